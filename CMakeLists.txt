@@ -1,0 +1,81 @@
+cmake_minimum_required(VERSION 3.18)
+project(graphexec VERSION 0.1.0 LANGUAGES C)
+
+option(GX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GX_BUILD_TESTS "Build the cmocka tests" ON)
+set(GX_WGPU_ROOT "" CACHE PATH "A folder that holds wgpu-native's headers and library")
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+string(REPLACE "-O3" "-O2" CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}")
+
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wvla -Werror
+                    -Wno-missing-field-initializers)
+if(GX_SANITIZE)
+    add_compile_options(-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+                        -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
+find_program(PROTOC_C protoc-c REQUIRED)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated})
+
+# What every part of the project compiles and links with.
+add_library(gx_common INTERFACE)
+target_include_directories(gx_common INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(gx_common SYSTEM INTERFACE ${generated})
+target_link_libraries(gx_common INTERFACE PkgConfig::PROTOBUF_C Threads::Threads ${CMAKE_DL_LIBS} m)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
+     base/*.c ir/*.c core/*.c backends/codegen/*.c backends/cpu_ref/*.c backends/cuda/*.c)
+file(GLOB backend_sources CONFIGURE_DEPENDS backends/*.c)
+add_library(gx_objects OBJECT ${library_sources} ${backend_sources})
+target_link_libraries(gx_objects PUBLIC gx_common)
+target_compile_definitions(gx_objects PRIVATE GX_VERSION="${PROJECT_VERSION}")
+
+# Builds each kernel file into the library: backends/cuda/kernels/map.cu is gx_source_map_cu.
+function(gx_embed_kernels)
+    foreach(source ${ARGN})
+        get_filename_component(file ${source} NAME)
+        string(MAKE_C_IDENTIFIER "gx_source_${file}" name)
+        add_custom_command(
+            OUTPUT ${generated}/${name}.c
+            COMMAND ${CMAKE_COMMAND} -DSOURCE=${source} -DNAME=${name}
+                    -DOUTPUT=${generated}/${name}.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+            DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
+        target_sources(gx_objects PRIVATE ${generated}/${name}.c)
+    endforeach()
+endfunction()
+
+file(GLOB cuda_kernels CONFIGURE_DEPENDS backends/cuda/kernels/*)
+gx_embed_kernels(${cuda_kernels})
+
+include(cmake/onnx.cmake OPTIONAL)
+include(cmake/webgpu.cmake OPTIONAL)
+
+add_library(graphexec_static STATIC $<TARGET_OBJECTS:gx_objects>)
+target_link_libraries(graphexec_static PUBLIC gx_common)
+set_target_properties(graphexec_static PROPERTIES OUTPUT_NAME graphexec)
+
+add_library(graphexec SHARED $<TARGET_OBJECTS:gx_objects>)
+target_link_libraries(graphexec PRIVATE gx_common)
+target_include_directories(graphexec PUBLIC include)
+set_target_properties(graphexec PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+include(cmake/programs.cmake OPTIONAL)
+if(GX_BUILD_TESTS)
+    include(cmake/tests.cmake OPTIONAL)
+endif()

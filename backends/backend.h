@@ -1,0 +1,119 @@
+/* What a device backend gives the planner and the executor. They use nothing else of it.
+ * All work on a device runs in the order in which it was asked for. */
+#ifndef GX_BACKENDS_BACKEND_H
+#define GX_BACKENDS_BACKEND_H
+
+#include "ir/fusion/fusion.h"
+
+#define GX_BACKEND_VERSION 1
+
+/* Each backend defines what these point to, and casts. */
+typedef struct gx_device gx_device;
+typedef struct gx_block gx_block;     /* of device memory */
+typedef struct gx_program gx_program; /* a compiled kernel */
+typedef struct gx_recording gx_recording;
+
+typedef struct gx_device_options {
+    const gx_allocator *allocator; /* outlives the device */
+    gx_precision precision;
+    size_t threads;           /* at least 1 */
+    const char *cache_folder; /* as in gx_options */
+    const char *target;       /* such as "sm_90": claim and compile only, with no device */
+} gx_device_options;
+
+/* The device's own, and up to date for as long as it is open. */
+typedef struct gx_device_info {
+    char description[160];
+    bool is_software;     /* emulated on the CPU, so the default order passes it over */
+    bool is_absent;       /* opened for a target: nothing can be allocated or launched */
+    gx_memory memory;     /* what `import` and `address` deal in; GX_MEMORY_HOST for neither */
+    uint64_t alignment;   /* of the offset of a span in a launch; at least 16 */
+    uint64_t block_limit; /* the largest block, in bytes */
+    gx_fusion_policy fusion;
+    uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
+    uint64_t kernels_loaded;   /* distinct kernels so far, from wherever */
+} gx_device_info;
+
+typedef struct gx_span {
+    gx_block *block;
+    uint64_t offset;
+    uint64_t size; /* may be 0 */
+} gx_span;
+
+typedef struct gx_launch {
+    const gx_program *program;
+    const gx_span *spans; /* for each slot of its kernel */
+    gx_span parameters;   /* the value of every symbol, by number, as int64 */
+    uint32_t first_site;  /* added to the position of a fault's site; at least 1 */
+
+    /* The grid must serve all values of the symbols in these ranges: see gx_dim_capacity(). */
+    const int64_t *low;
+    const int64_t *high;
+} gx_launch;
+
+/* The first bad value since the last wait. */
+typedef struct gx_fault {
+    uint32_t site; /* 0 for none */
+    int64_t value;
+} gx_fault;
+
+/* A node as it is offered to a backend. */
+typedef struct gx_offer {
+    gx_algebra *algebra;
+    const gx_node *node;
+    size_t prim_count;
+    gx_prim *const *prims; /* its sources, then all that it lowers to */
+} gx_offer;
+
+typedef struct gx_backend {
+    uint32_t version;
+    const char *name;
+
+    /* GX_UNAVAILABLE says the cause and the cure. */
+    gx_status (*open)(const gx_device_options *options, gx_device **out, gx_error *error);
+    void (*close)(gx_device *device);
+    const gx_device_info *(*info)(const gx_device *device);
+
+    /* NULL accepts. Otherwise a reason that a user can act on, static or in the algebra's arena. */
+    const char *(*claim)(gx_device *device, const gx_offer *offer);
+
+    /* Compiles a program for each kernel. It runs under the guard of the algebra's arena, may
+     * record guards, and programs may refer to the algebra. GX_UNSUPPORTED declines kernel number
+     * `*declined`. On any failure the caller releases the programs that are not NULL. */
+    gx_status (*compile)(gx_device *device, gx_algebra *algebra, const gx_kernel *kernels,
+                         size_t count, gx_program **programs, size_t *declined, gx_error *error);
+    void (*release)(gx_device *device, gx_program *program);
+
+    /* A block may be freed while work that uses it is still queued. */
+    gx_status (*alloc)(gx_device *device, uint64_t size, gx_block **out, gx_error *error);
+    void (*free)(gx_device *device, gx_block *block);
+
+    /* Offsets are aligned; sizes are any. `bytes` is done with on return, so `read` waits. */
+    gx_status (*write)(gx_device *device, gx_span to, const void *bytes, gx_error *error);
+    gx_status (*read)(gx_device *device, gx_span from, void *bytes, gx_error *error);
+    gx_status (*copy)(gx_device *device, gx_span to, gx_span from, gx_error *error);
+
+    /* Neither compiles nor blocks. */
+    gx_status (*launch)(gx_device *device, const gx_launch *launches, size_t count,
+                        gx_error *error);
+
+    /* Waits for all work, then reads the fault word and clears it. */
+    gx_status (*wait)(gx_device *device, gx_fault *fault, gx_error *error);
+
+    /* Optional. Records without running; discard it before its blocks or programs go. */
+    gx_status (*capture)(gx_device *device, const gx_launch *launches, size_t count,
+                         gx_recording **out, gx_error *error);
+    gx_status (*replay)(gx_device *device, gx_recording *recording, gx_error *error);
+    void (*discard)(gx_device *device, gx_recording *recording);
+
+    /* Optional. `import` makes a block of an application's memory, which `free` leaves alone. If
+     * `*block` is not NULL it is an earlier import, and is pointed here without allocating. */
+    gx_status (*import)(gx_device *device, void *address, uint64_t size, gx_block **block,
+                        gx_error *error);
+    void *(*address)(gx_device *device, gx_span span);
+} gx_backend;
+
+extern const gx_backend gx_cuda_backend;
+extern const gx_backend gx_webgpu_backend;
+
+#endif

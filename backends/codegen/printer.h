@@ -1,0 +1,113 @@
+/* Prints expressions as statements of a C-like language. The GPU backends share the order of
+ * evaluation, the scoping and the merging of neighbouring accesses; a dialect spells the rest.
+ *
+ * Each part is computed once, into a named value, in the innermost open scope. Names depend only
+ * on the order of printing, so kernels of the same structure have the same source. */
+#ifndef GX_BACKENDS_CODEGEN_PRINTER_H
+#define GX_BACKENDS_CODEGEN_PRINTER_H
+
+#include "base/text.h"
+#include "ir/kernel.h"
+
+#define GX_MAX_LANES 16
+
+typedef struct gx_printer gx_printer;
+
+/* Functions that give text return an expression, in the algebra's arena; they may first print
+ * statements of their own. Operands arrive as names or literals. */
+typedef struct gx_dialect {
+    /* The name of a computing type; of the kernel's index type for GX_NONE. */
+    const char *(*type)(gx_printer *printer, gx_dtype type);
+
+    /* A declaration with its initial value, without the semicolon. */
+    const char *(*declare)(gx_printer *printer, gx_dtype type, const char *name, const char *value,
+                           bool is_mutable);
+
+    /* Indices. `divide` gets a DIV or MOD atom's kind, and whether `left` may be negative. */
+    const char *(*index_literal)(gx_printer *printer, int64_t value);
+    const char *(*symbol)(gx_printer *printer, size_t position); /* see gx_printer_symbols() */
+    const char *(*divide)(gx_printer *printer, gx_atom_kind kind, const char *left,
+                          const char *right, bool may_be_negative);
+    const char *(*index_from_data)(gx_printer *printer, gx_dtype type, const char *value);
+
+    /* CONSTANT, INDEX (whose operand is its index), SELECT, and CAST and all operators after it. */
+    const char *(*operation)(gx_printer *printer, const gx_expr *expr, const char *const *operands);
+
+    /* A statement that latches the kernel's site number `site` with an int64 value. */
+    void (*fault)(gx_printer *printer, size_t site, const char *value);
+
+    /* The most neighbouring elements of a slot that one access may move: a power of two. */
+    size_t (*widest_access)(gx_printer *printer, size_t slot);
+
+    /* Move `count` neighbouring elements, of the buffer's computing type. `count` is a power of
+     * two, no more than the widest access, and divides `offset`. */
+    void (*read)(gx_printer *printer, size_t slot, const char *offset, size_t count,
+                 const char **values);
+    void (*write)(gx_printer *printer, size_t slot, const char *offset, size_t count,
+                  const char *const *values);
+} gx_dialect;
+
+struct gx_printer {
+    gx_algebra *algebra;
+    gx_arena *arena;
+    const gx_kernel *kernel;
+    const gx_dialect *dialect;
+    void *context; /* the dialect's */
+    gx_text *text; /* where statements go; may be changed between top-level scopes */
+    struct gx_printer_state *state;
+};
+
+gx_printer *gx_printer_new(gx_algebra *algebra, const gx_kernel *kernel, const gx_dialect *dialect,
+                           void *context, gx_text *text);
+
+/* The numbers of the symbols printed so far, in order of first use. Symbols are numbered anew in
+ * each plan, so a kernel gets these numbers at launch and keeps them out of its source. */
+const size_t *gx_printer_symbols(const gx_printer *printer, size_t *count);
+
+/* ---- Statements and scopes ---- */
+
+void gx_print_line(gx_printer *printer, const char *format, ...) GX_PRINTF(2, 3);
+
+/* Prints the text and "{". What is computed or bound inside is forgotten at the closing brace. */
+void gx_print_open(gx_printer *printer, const char *format, ...) GX_PRINTF(2, 3);
+void gx_print_close(gx_printer *printer);
+
+/* A name that is not in use, and a new constant of that name. GX_NONE declares an index. */
+const char *gx_printer_name(gx_printer *printer);
+const char *gx_print_constant(gx_printer *printer, gx_dtype type, const char *value);
+
+/* Says what holds a loop variable (a constant one is passed over), or any expression's value:
+ * an argument, or a fold that the template has computed. */
+void gx_printer_bind_index(gx_printer *printer, const gx_dim *index, const char *name);
+void gx_printer_bind(gx_printer *printer, const gx_expr *expr, const char *name);
+
+/* ---- Values: each prints what it needs and returns a name or a literal ---- */
+
+const char *gx_print_dim(gx_printer *printer, const gx_dim *dim);
+const char *gx_print_expr(gx_printer *printer, const gx_expr *expr);
+
+/* ---- Lanes: neighbouring points of one axis, computed by one thread ---- */
+
+/* `count` points that start at `group.index` * `count`. Bind `group.index` before printing. */
+typedef struct gx_lanes {
+    gx_axis axis;
+    gx_axis group;
+    size_t count;
+} gx_lanes;
+
+/* The most lanes, a power of two up to `most`, that surely divide the axis. It records no guard. */
+gx_lanes gx_lanes_split(gx_algebra *algebra, gx_axis axis, size_t most);
+
+/* `expr` at one lane. Argument 0 becomes the argument numbered as the lane. */
+const gx_expr *gx_lanes_expr(gx_algebra *algebra, const gx_lanes *lanes, const gx_expr *expr,
+                             size_t lane);
+
+/* `expr` at every lane. Lanes share loops and branches where they can, and reads of neighbouring
+ * elements become one. */
+void gx_print_lanes(gx_printer *printer, const gx_lanes *lanes, const gx_expr *expr,
+                    const char **values);
+
+/* The stores at every lane; all values are computed before the first is written. */
+void gx_print_stores(gx_printer *printer, const gx_lanes *lanes, gx_stores stores);
+
+#endif

@@ -1,0 +1,33 @@
+/* What the library needs from the operating system. */
+#ifndef GX_BASE_SYSTEM_H
+#define GX_BASE_SYSTEM_H
+
+#include "base/error.h"
+
+typedef struct gx_mapping {
+    const uint8_t *bytes; /* NULL for an empty file */
+    size_t size;
+} gx_mapping;
+
+/* Maps a regular file for reading. Errors name the path. */
+gx_status gx_file_map(const char *path, gx_mapping *out, gx_error *error);
+void gx_file_unmap(gx_mapping *mapping);
+
+/* Writes the pieces one after another. Readers see the old file or the whole new one. */
+gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count, gx_error *error);
+
+/* Makes a folder and its missing parents. */
+gx_status gx_folder_make(const char *path, gx_error *error);
+
+/* Milliseconds on a clock that never goes back. */
+double gx_now_ms(void);
+
+/* The CPUs that this process may run on. */
+size_t gx_cpu_count(void);
+
+/* Calls `work` for each index below `count`, on up to `threads` threads, the caller's among them.
+ * It cannot fail: without more threads the caller does it all. */
+void gx_parallel_for(size_t count, size_t threads, void (*work)(void *context, size_t index),
+                     void *context);
+
+#endif

@@ -1,0 +1,70 @@
+/* What `gx` and the tests use beyond the public API. This header is not installed. */
+#ifndef GX_CORE_TOOLS_H
+#define GX_CORE_TOOLS_H
+
+#include "ir/graph.h"
+
+typedef struct gx_backend gx_backend;
+
+typedef struct gx_tool_options {
+    const char *target;        /* such as "sm_90": plan and compile for a GPU that is not there */
+    const gx_backend *backend; /* takes the place of the built-in one that has its name */
+    bool keep_values;          /* reuse no memory, so that gx_executor_visit_values() works */
+    bool poison;               /* fill buffers with NaN bits, and check guard bands round them */
+} gx_tool_options;
+
+gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *options,
+                                     const gx_tool_options *tools, gx_executor **out,
+                                     gx_error *error);
+
+/* Copies the inputs now bound to the devices that read them; later runs use those copies. */
+gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *error);
+
+/* Counts since the executor was opened. */
+typedef struct gx_statistics {
+    uint64_t plans_made;
+    uint64_t kernels_compiled; /* not counting those that a cache supplied */
+    uint64_t kernels_loaded;
+    uint64_t device_allocations;
+    uint64_t bytes_uploaded; /* of tensors; the parameter block does not count */
+    uint64_t bytes_downloaded;
+    uint64_t recordings_made;
+    uint64_t replays;
+    uint64_t eager_launches;
+} gx_statistics;
+
+gx_statistics gx_executor_statistics(const gx_executor *executor);
+
+/* One launch of the plan that gx_executor_plan() last gave. */
+typedef struct gx_step {
+    size_t stage;
+    const char *backend;
+    const char *kind; /* "matmul", "map" and so on; "node" on the host */
+    bool is_captured;
+    size_t node_count;
+    const size_t *nodes; /* positions in the plan's nodes */
+} gx_step;
+
+const gx_step *gx_executor_steps(const gx_executor *executor, size_t *count);
+
+/* The device of a backend that the executor has opened, or NULL. */
+const char *gx_executor_device_name(const gx_executor *executor, const char *backend);
+
+/* Shows each value that the last run left in memory, as a dense host tensor that lasts for the
+ * call. Its type may be narrower than the value's own. Needs `keep_values`. */
+typedef gx_status (*gx_value_visitor)(void *context, const gx_value *value, const gx_tensor *tensor,
+                                      gx_error *error);
+gx_status gx_executor_visit_values(gx_executor *executor, gx_value_visitor visit, void *context,
+                                   gx_error *error);
+
+typedef struct gx_backend_report {
+    const char *name;
+    bool is_available;
+    bool is_default;   /* the default order uses it */
+    char detail[1020]; /* its device, or the cause and the cure */
+} gx_backend_report;
+
+/* Tries to open backend number `index` of the default order; false past the last. */
+bool gx_backend_probe(size_t index, gx_backend_report *out);
+
+#endif

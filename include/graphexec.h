@@ -1,0 +1,241 @@
+/* graphexec: runs ONNX models on CUDA, WebGPU or the CPU.
+ *
+ * Load a gx_model, open a gx_executor on it, set its inputs, run, and read the outputs. A call
+ * that can fail returns a status and, if `error` is not NULL, says there what went wrong and
+ * where. The library never prints, exits or aborts. Enumerations and the structs that the library
+ * hands out by pointer may gain members at their end. */
+#ifndef GRAPHEXEC_H
+#define GRAPHEXEC_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define GX_API __attribute__((visibility("default")))
+#else
+#define GX_API
+#endif
+
+/* The library's version, such as "0.1.0". */
+GX_API const char *gx_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum gx_status {
+    GX_OK = 0,
+    GX_INVALID_ARGUMENT = 1, /* the call itself is wrong */
+    GX_INVALID_MODEL = 2,    /* not an ONNX model, or one that breaks the specification */
+    GX_INVALID_INPUT = 3,    /* an input is missing, or its name, type or shape does not fit */
+    GX_UNSUPPORTED = 4,      /* valid, but the chosen backends or mode cannot run it */
+    GX_UNAVAILABLE = 5,      /* a named backend has no device or driver here */
+    GX_IO_ERROR = 6,         /* a file could not be read or written */
+    GX_NO_MEMORY = 7,        /* on the host or on the device */
+    GX_FAULT = 8,            /* a node met a bad value, such as an index out of range */
+    GX_DEVICE_ERROR = 9,     /* the driver reported a failure */
+    GX_INTERNAL = 10         /* a bug in graphexec */
+} gx_status;
+
+typedef struct gx_error {
+    gx_status status;
+    char message[1020];
+} gx_error;
+
+/* ---- Tensors ---- */
+
+/* Element types have ONNX's numbers. Those under 8 bits are packed, first in the lowest bits. */
+typedef enum gx_dtype {
+    GX_NONE = 0, /* an optional that holds nothing, or a type that the model does not declare */
+    GX_F32 = 1,
+    GX_U8 = 2,
+    GX_I8 = 3,
+    GX_U16 = 4,
+    GX_I16 = 5,
+    GX_I32 = 6,
+    GX_I64 = 7,
+    GX_STRING = 8, /* elements are gx_string */
+    GX_BOOL = 9,   /* one byte, 0 or 1 */
+    GX_F16 = 10,
+    GX_F64 = 11,
+    GX_U32 = 12,
+    GX_U64 = 13,
+    GX_COMPLEX64 = 14,
+    GX_COMPLEX128 = 15,
+    GX_BF16 = 16,
+    GX_F8E4M3FN = 17,
+    GX_F8E4M3FNUZ = 18,
+    GX_F8E5M2 = 19,
+    GX_F8E5M2FNUZ = 20,
+    GX_U4 = 21,
+    GX_I4 = 22,
+    GX_F4E2M1 = 23,
+    GX_F8E8M0 = 24,
+    GX_U2 = 25,
+    GX_I2 = 26,
+    GX_SEQUENCE = 1000, /* of rank 1; elements are gx_tensor */
+    GX_MAP = 1001       /* of shape [2]; elements are gx_tensor: the keys, then the values */
+} gx_dtype;
+
+/* UTF-8 text that need not end in a zero byte. */
+typedef struct gx_string {
+    const char *bytes;
+    size_t size;
+} gx_string;
+
+typedef enum gx_memory {
+    GX_MEMORY_HOST = 0,
+    GX_MEMORY_CUDA = 1 /* a device pointer in the primary context of the executor's GPU */
+} gx_memory;
+
+/* A view of dense, row-major data. It owns nothing. */
+typedef struct gx_tensor {
+    gx_dtype type;
+    gx_memory memory;
+    size_t rank;
+    const int64_t *shape;
+    void *data;
+} gx_tensor;
+
+/* The name that ONNX gives a type, such as "float16". */
+GX_API const char *gx_dtype_name(gx_dtype type);
+
+/* ---- Models ---- */
+
+/* The source of all host memory. It is called from several threads at once. */
+typedef struct gx_allocator {
+    void *context;
+    void *(*allocate)(void *context, size_t size); /* aligned as by malloc; NULL on failure */
+    void (*release)(void *context, void *memory);
+} gx_allocator;
+
+/* Zero it, set `size` to its sizeof, then set what you need. */
+typedef struct gx_load_options {
+    size_t size;
+    const gx_allocator *allocator; /* copied; the model's executors use it too. NULL: malloc */
+    const char *data_folder;       /* holds the external data. NULL: the model file's folder */
+} gx_load_options;
+
+/* A loaded model never changes, so threads may share it. */
+typedef struct gx_model gx_model;
+
+/* Loads an ONNX model; `options` may be NULL. `bytes` is not needed once the call returns, but
+ * external data files are mapped and must not change while the model lives. */
+GX_API gx_status gx_model_load(const char *path, const gx_load_options *options, gx_model **out,
+                               gx_error *error);
+GX_API gx_status gx_model_load_memory(const void *bytes, size_t size,
+                                      const gx_load_options *options, gx_model **out,
+                                      gx_error *error);
+GX_API void gx_model_free(gx_model *model);
+
+/* An input or output as the model declares it. It lives as long as the model. */
+typedef struct gx_port {
+    const char *name;
+    gx_dtype type;
+    bool has_shape;   /* false where even the rank is open */
+    bool is_required; /* false for an input that has a default value or is an ONNX optional */
+    size_t rank;
+    const int64_t *shape;         /* -1 for a size that is open */
+    const char *const *dim_names; /* the name of each open size; "" where there is none */
+} gx_port;
+
+/* An index past the end gives NULL. */
+GX_API size_t gx_model_input_count(const gx_model *model);
+GX_API const gx_port *gx_model_input(const gx_model *model, size_t index);
+GX_API size_t gx_model_output_count(const gx_model *model);
+GX_API const gx_port *gx_model_output(const gx_model *model, size_t index);
+
+/* ---- Running ---- */
+
+typedef enum gx_mode {
+    GX_MODE_AUTO = 0,   /* eager at first; records a stage when it runs for the second time */
+    GX_MODE_EAGER = 1,  /* launches kernel by kernel */
+    GX_MODE_CAPTURE = 2 /* records at once; GX_UNSUPPORTED where nothing can be recorded */
+} gx_mode;
+
+/* How float32 matmuls, convolutions and attention may be computed. Sums stay in float32. */
+typedef enum gx_precision {
+    GX_PRECISION_MODEL = 0,
+    GX_PRECISION_TF32 = 1,
+    GX_PRECISION_FP16 = 2,
+    GX_PRECISION_BF16 = 3
+} gx_precision;
+
+/* Zero it, set `size` to its sizeof, then set what you need. */
+typedef struct gx_options {
+    size_t size;
+    const char *backends; /* by preference, such as "cuda,webgpu"; NULL: the best available */
+    gx_mode mode;
+    gx_precision precision;
+    size_t threads;           /* the most host threads to use; 0: one for each usable CPU */
+    const char *cache_folder; /* for compiled kernels. NULL: the user's cache; "": none */
+    bool no_fallback;         /* refuse a node that would leave the first backend */
+} gx_options;
+
+/* An executor serves one thread at a time. */
+typedef struct gx_executor gx_executor;
+
+/* Prepares to run `model`, which must outlive the executor; `options` may be NULL. Planning and
+ * compiling wait for the first run, when the sizes are known. */
+GX_API gx_status gx_executor_open(const gx_model *model, const gx_options *options,
+                                  gx_executor **out, gx_error *error);
+GX_API void gx_executor_close(gx_executor *executor);
+
+/* Binds an input for all later runs. The shape is copied. The data is borrowed and read by each
+ * run, so it may change between runs; work that writes it on a device must have finished. */
+GX_API gx_status gx_executor_set_input(gx_executor *executor, const char *name,
+                                       const gx_tensor *tensor, gx_error *error);
+
+/* Makes `output` a state: each successful run's value becomes the next run's `input`, without
+ * leaving its device. gx_executor_set_input() gives the first value, and resets it. */
+GX_API gx_status gx_executor_feed_back(gx_executor *executor, const char *output, const char *input,
+                                       gx_error *error);
+
+/* Runs the model and waits for it. A failed run has no outputs and advances no state, and the
+ * executor can run again. */
+GX_API gx_status gx_executor_run(gx_executor *executor, gx_error *error);
+
+/* Gives an output of the last run in the memory that you ask for, copying it there if need be.
+ * Its shape and data are the executor's, and last until the next run. */
+GX_API gx_status gx_executor_output(gx_executor *executor, size_t index, gx_memory memory,
+                                    gx_tensor *out, gx_error *error);
+
+/* ---- Where each node runs, and why ---- */
+
+typedef struct gx_decline {
+    const char *backend;
+    const char *reason;
+} gx_decline;
+
+typedef struct gx_placement {
+    const char *name;
+    const char *op;
+    const char *backend; /* "folded" for a node that no longer runs */
+    size_t decline_count;
+    const gx_decline *declines; /* from the backends that were asked before it */
+} gx_placement;
+
+typedef struct gx_plan {
+    size_t node_count;
+    const gx_placement *const *nodes; /* one for each node of the file, in the file's order */
+    size_t launches;                  /* device kernels and host nodes in one run */
+    size_t stages;                    /* stretches of the run that stay on one backend */
+    size_t captured_stages;           /* those that this mode records and replays */
+    size_t fallback_count;            /* nodes that compute on another backend than the first */
+    uint64_t weight_bytes;            /* on devices */
+    uint64_t working_bytes;           /* for all other tensors */
+} gx_plan;
+
+/* Plans and compiles for the inputs now bound. Where a size or a branch depends on computed
+ * data, it runs the model up to there, but advances no state. The plan is the executor's, and
+ * lasts until this is called again. */
+GX_API gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

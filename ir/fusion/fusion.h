@@ -1,0 +1,33 @@
+/* Turns the primitives of one stage into kernels: what is inlined, what is stored, and how. */
+#ifndef GX_IR_FUSION_FUSION_H
+#define GX_IR_FUSION_FUSION_H
+
+#include "ir/kernel.h"
+
+/* What a backend can run. What it has no tuned kernel for becomes maps and row kernels. */
+typedef struct gx_fusion_policy {
+    bool has_matmul;
+    int64_t max_attention_width; /* of a head, in keys and in values; 0 for no attention kernel */
+    size_t max_slots;            /* buffers in one kernel */
+    gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
+} gx_fusion_policy;
+
+typedef struct gx_schedule {
+    size_t buffer_count;
+    const gx_buffer *const *buffers;
+
+    /* The first `setup_count` each fill one prepared buffer, from constant and prepared ones and
+     * no symbol; they run only if no earlier plan has made it. The rest run every time. */
+    size_t kernel_count;
+    size_t setup_count;
+    const gx_kernel *kernels;
+
+    const gx_buffer *const *outputs; /* for each output asked for; no two are the same */
+} gx_schedule;
+
+/* Schedules all that `outputs` need. It may record guards. It leaves the primitives as they are,
+ * and everything that it makes lives in the algebra's arena. */
+gx_status gx_fuse(gx_algebra *algebra, const gx_fusion_policy *policy, gx_prim *const *outputs,
+                  size_t output_count, gx_schedule *out, gx_error *error);
+
+#endif

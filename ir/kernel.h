@@ -1,0 +1,133 @@
+/* Kernels: primitives after fusion, as loops over flat buffers. This is all that a device
+ * backend runs. Expressions here use READ and never LOAD. */
+#ifndef GX_IR_KERNEL_H
+#define GX_IR_KERNEL_H
+
+#include "ir/prim.h"
+
+typedef enum gx_buffer_role {
+    GX_BUFFER_INPUT,     /* of `prim`, a GX_PRIM_INPUT */
+    GX_BUFFER_CONSTANT,  /* of `prim`, a GX_PRIM_CONSTANT, as it is in the model */
+    GX_BUFFER_PREPARED,  /* made once from constants by a set-up kernel: packed weights */
+    GX_BUFFER_TEMPORARY, /* lives within the stage */
+    GX_BUFFER_OUTPUT     /* dense, row-major, and of the type of `prim` */
+} gx_buffer_role;
+
+typedef struct gx_buffer {
+    size_t id; /* its position in the schedule */
+    gx_buffer_role role;
+    gx_dtype type;       /* may be narrower than that of `prim`, under a lower precision */
+    const gx_dim *count; /* of elements; its first is aligned to at least 16 bytes */
+    gx_hash identity;    /* of a constant or prepared one: equal means equal contents */
+
+    /* What it holds, and the stride of each of its axes. NULL for scratch of fusion's own. */
+    const gx_prim *prim;
+    const gx_dim *const *strides;
+} gx_buffer;
+
+/* A buffer in one kernel's list. Kernels that differ only in their buffers have the same source. */
+typedef struct gx_slot {
+    const gx_buffer *buffer;
+    bool is_written;
+} gx_slot;
+
+typedef struct gx_store {
+    size_t slot;
+    const gx_dim *offset;
+    const gx_expr *value;
+    const gx_expr *condition; /* NULL for always; where it fails, nothing else is computed */
+} gx_store;
+
+typedef struct gx_stores {
+    const gx_store *items;
+    size_t count;
+} gx_stores;
+
+typedef enum gx_kernel_kind {
+    /* `stores` at each `column`. The first store's offset rises with it. */
+    GX_KERNEL_MAP,
+
+    /* For each `row`: the `folds` in order, then `row_stores` once, then `stores` at each
+     * `column`. A group of threads shares each of these folds; any other is a plain loop. */
+    GX_KERNEL_ROW,
+
+    /* For each `row`: `stores` at each `column`, with argument 0 as `value` folded by `fold` over
+     * the columns so far. */
+    GX_KERNEL_SCAN,
+
+    /* For each `row`: `stores` at each `column`, with the int64 argument 0 as the column whose
+     * `value` has that place in the order. There is one store, plainly of that argument. */
+    GX_KERNEL_SORT,
+
+    /* The one store at each `column`, into a buffer that an earlier kernel has filled. Offsets may
+     * repeat; with `folds_stores` the value is folded by `fold` into what is there. */
+    GX_KERNEL_SCATTER,
+
+    /* For each `row`, for each `step` in order: `stores` at each `column`. They may read what
+     * earlier steps of the row stored. */
+    GX_KERNEL_RECURRENCE,
+
+    /* For each `batch`, `row` and `column`: `stores`, with argument 0 as the sum. */
+    GX_KERNEL_MATMUL,
+
+    /* For each `batch`, `row` (a query) and `column` (a channel of the values): `stores`, with
+     * argument 0 as the sum over `key` of softmax(score) * value. */
+    GX_KERNEL_ATTENTION
+} gx_kernel_kind;
+
+typedef struct gx_matmul {
+    gx_axis depth;
+    const gx_expr *left;   /* of batch, row and depth */
+    const gx_expr *right;  /* of batch, column and depth */
+    gx_dtype operand_type; /* f16, bf16 or f32, to which operands may be rounded; or int32 */
+} gx_matmul;
+
+typedef struct gx_attention {
+    gx_axis depth;
+    gx_axis key;
+    const gx_expr *queries; /* of batch, row and depth */
+    const gx_expr *keys;    /* of batch, key and depth */
+    const gx_expr *values;  /* of batch, key and column */
+    const gx_expr *score;   /* of batch, row, key, and argument 0 as query times key */
+    gx_dtype operand_type;  /* f16, bf16 or f32 */
+    bool empty_rows_are_zero;
+} gx_attention;
+
+typedef struct gx_kernel {
+    gx_kernel_kind kind;
+    size_t slot_count;
+    const gx_slot *slots; /* in order of first use; a buffer appears once */
+    size_t site_count;
+    const gx_fault_site *const *sites; /* a fault is reported by its position here */
+    size_t node_count;
+    const gx_node *const *nodes; /* those that it stands for, in running order */
+
+    /* An axis that the kind does not use has extent 1. */
+    gx_axis batch;
+    gx_axis row;
+    gx_axis step;
+    gx_axis column;
+    gx_stores stores;
+
+    size_t fold_count;
+    const gx_expr *const *folds; /* REDUCE expressions that use no variable but `row` */
+    gx_stores row_stores;
+    bool rows_are_adjacent; /* in memory, while a fold's elements are far apart */
+
+    const gx_expr *value;
+    gx_expr_op fold;
+    bool folds_stores;
+    bool descending;
+
+    gx_matmul matmul;
+    gx_attention attention;
+} gx_kernel;
+
+/* Calls `visit` on every part of every expression of the kernel, offsets included. */
+void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
+                     void (*visit)(void *context, const gx_expr *expr), void *context);
+
+/* "map", "matmul" and so on. */
+const char *gx_kernel_kind_name(gx_kernel_kind kind);
+
+#endif

@@ -1,0 +1,115 @@
+/* Primitives: the few things that every operator lowers to. Each defines one tensor, element by
+ * element. Making one costs nothing at run time: fusion decides which ever reach memory. */
+#ifndef GX_IR_PRIM_H
+#define GX_IR_PRIM_H
+
+#include "ir/algebra/expr.h"
+#include "ir/op.h"
+
+/* Lowerings may split an axis, as for groups or heads. */
+#define GX_MAX_PRIM_RANK (GX_MAX_RANK + 4)
+
+typedef enum gx_prim_kind {
+    GX_PRIM_INPUT,    /* comes from outside the stage, dense and row-major */
+    GX_PRIM_CONSTANT, /* `constant` */
+
+    /* `body` at each element. With folds in the body it is also every reduction, pool and norm. */
+    GX_PRIM_MAP,
+
+    /* The sum of `left` * `right` over the `depth` axes: matmul, convolution, Einsum. `body` says
+     * the same as a fold, for backends with no tuned kernel. */
+    GX_PRIM_MATMUL,
+
+    /* `body` folded by `fold` along the last axis, up to and including each element. */
+    GX_PRIM_SCAN,
+
+    /* The int64 positions that sort `body` along the last axis: stable, NaN as the greatest. */
+    GX_PRIM_SORT,
+
+    /* `body` at each element; then, for each point of `update_axis` where `condition` holds,
+     * `update` is put at `target`, or folded into it. */
+    GX_PRIM_SCATTER,
+
+    /* A map of shape [rows, steps, width] whose body may load this primitive itself, in the same
+     * row and at earlier steps. */
+    GX_PRIM_RECURRENCE
+} gx_prim_kind;
+
+/* Which operands an axis of a matmul's result moves through. Axes of one role count row-major. */
+typedef enum gx_role {
+    GX_ROLE_BATCH, /* both */
+    GX_ROLE_ROW,   /* `left` only */
+    GX_ROLE_COLUMN /* `right` only; weights go on the right */
+} gx_role;
+
+typedef struct gx_prim_matmul {
+    gx_role roles[GX_MAX_PRIM_RANK];
+    size_t depth_count;
+    gx_axis depth[GX_MAX_PRIM_RANK]; /* a convolution's channel comes last */
+    const gx_expr *left;
+    const gx_expr *right;
+    gx_dtype operand_type; /* holds both operands exactly; the sum has the primitive's type */
+} gx_prim_matmul;
+
+typedef struct gx_prim_scatter {
+    gx_axis update_axis;
+    const gx_expr *condition; /* computed first; NULL for always */
+    const gx_expr *update;
+    const gx_dim *target[GX_MAX_PRIM_RANK];
+    bool folds;
+} gx_prim_scatter;
+
+struct gx_prim {
+    gx_prim_kind kind;
+    size_t id;     /* unique in its algebra, and above that of every other one that it loads */
+    gx_dtype type; /* as stored, should it be; `body` has the computing type of this */
+    size_t rank;
+    const gx_dim *shape[GX_MAX_PRIM_RANK];
+    const gx_dim *index[GX_MAX_PRIM_RANK]; /* the loop variable of each axis */
+    const gx_expr *body;
+
+    const gx_node *node;   /* that it was lowered from; NULL for inputs and constants */
+    const gx_value *value; /* that it equals, if any; set by the planner */
+
+    const gx_tensor *constant;
+    gx_hash identity; /* of a constant: the same one has the same in every plan of a model */
+    gx_prim_matmul *matmul;
+    gx_prim_scatter *scatter;
+    gx_expr_op fold;
+    bool descending;
+
+    /* Set on a softmax along the last axis of `softmax_of`, so that fusion can find attention. */
+    gx_prim *softmax_of;
+    bool empty_rows_are_zero; /* a row of nothing but -inf gives zeros, not NaN */
+};
+
+/* A lowering's view of a node whose shape rule has passed. */
+struct gx_lowering {
+    gx_algebra *algebra;
+    const gx_node *node;
+    const gx_fact *const *inputs;
+    const gx_fact *outputs;
+    gx_prim *const *sources;  /* for each input, even one read as sizes; NULL for one left out */
+    gx_prim **results;        /* to set, with the type and shape of `outputs`; may be sources */
+    GX_ARRAY(gx_prim *) made; /* all that the lowering has made, in order */
+    gx_error *error;
+};
+
+/* A primitive with new loop variables and no body yet, numbered by gx_algebra_next_prim_id(). */
+gx_prim *gx_prim_new(gx_algebra *algebra, gx_prim_kind kind, gx_dtype type, size_t rank,
+                     const gx_dim *const *shape);
+size_t gx_algebra_next_prim_id(gx_algebra *algebra);
+
+/* The primitive for a fact with `data` or `elements`: a map that needs no memory for a scalar or
+ * for sizes, else a constant with the given identity. */
+gx_prim *gx_prim_of_fact(gx_algebra *algebra, const gx_fact *fact, gx_hash identity);
+
+/* Calls `visit` on every part of every expression of the primitive. */
+void gx_prim_visit(gx_algebra *algebra, const gx_prim *prim,
+                   void (*visit)(void *context, const gx_expr *expr), void *context);
+
+/* Runs the node's lowering. GX_UNSUPPORTED is a decline, and the message is then just the reason:
+ * there is no lowering, a type is not numeric, or the lowering does not take this form. */
+gx_status gx_op_lower(gx_lowering *lowering);
+
+#endif

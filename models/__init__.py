@@ -1,0 +1,1 @@
+"""Real models as test folders: downloading, exporting, carrying and comparing them."""

@@ -1,0 +1,82 @@
+"""The models by name, and how a request for one becomes a test folder."""
+
+import pkgutil
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx
+
+from . import graphs, reference
+from .layout import Feed
+from .request import EXPORTERS, Request
+
+if TYPE_CHECKING:
+    from .export import Network
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Makers are named as "module:function", so that only an export needs PyTorch installed."""
+
+    published: str | None = None
+    network: str | None = None
+    has_random: bool = False
+    has_weights: bool = True
+
+
+CATALOG = {
+    "minilm": Entry(published="published:minilm", network="encoders:bert", has_random=True),
+    "bert-base": Entry(network="encoders:bert", has_random=True),
+    "bert-tiny": Entry(network="encoders:bert", has_random=True, has_weights=False),
+    "resnet18": Entry(network="resnets:resnet", has_random=True),
+    "resnet50": Entry(network="resnets:resnet", has_random=True),
+    "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
+}
+
+
+def resolve(request: Request) -> Request:
+    """`request` with its defaults filled in. Raises ValueError for a form that does not exist."""
+    entry = CATALOG[request.name]
+    if request.random and not entry.has_random:
+        raise ValueError(f"{request.name} has no random form; strip and restore it instead")
+    if request.exporter and not entry.network:
+        raise ValueError(f"{request.name} comes only as an ONNX file; leave out --exporter")
+    random = request.random or not entry.has_weights
+    exported = random or not entry.published
+    exporter = request.exporter or (EXPORTERS[0] if exported else None)
+    convert = request.fp16 and (request.convert or not exporter)
+    return replace(request, random=random, exporter=exporter, convert=convert)
+
+
+def network(request: Request) -> "Network":
+    made: Network = pkgutil.resolve_name(f"models.{CATALOG[request.name].network}")(request)
+    return made
+
+
+def _model_and_feeds(request: Request) -> tuple[onnx.ModelProto, list[Feed]]:
+    if not request.exporter:
+        model, feeds = pkgutil.resolve_name(f"models.{CATALOG[request.name].published}")(request)
+        return model, feeds
+    from .export import export
+
+    made = network(request)
+    return export(made, request.exporter, request.fp16 and not request.convert), made.feeds
+
+
+def make(request: Request, root: Path) -> str:
+    """Writes the resolved `request` under `root`, and returns a line that describes the folder."""
+    try:
+        model, feeds = _model_and_feeds(request)
+    except OSError as error:
+        if request.random or not CATALOG[request.name].has_random:
+            raise
+        cause = str(error).partition("\n")[0]
+        print(f"{request.name}: using random weights, as download failed: {cause}", file=sys.stderr)
+        return make(resolve(replace(request, random=True)), root)
+    if request.convert:
+        model = graphs.convert_to_fp16(model)
+    folder = root / request.folder_name
+    reference.write_folder(folder, model, feeds)
+    return f"{folder}: {len(model.graph.node)} nodes: {' '.join(graphs.operators(model))}"

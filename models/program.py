@@ -1,0 +1,73 @@
+"""Running gx from the scripts here."""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import layout
+from .layout import Array
+
+DEFAULT_PATH = Path(__file__).resolve().parents[1] / "build" / "gx"
+
+
+class Failure(Exception):
+    """A run that did not finish well; the text is the end of what it printed."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gx",
+        type=shlex.split,
+        default=[os.environ.get("GX", str(DEFAULT_PATH))],
+        metavar="COMMAND",
+        help="the program, perhaps behind a wrapper (default: $GX, else build/gx)",
+    )
+    parser.add_argument("--timeout", type=float, default=900, help="seconds allowed for each run")
+
+
+@dataclass(frozen=True)
+class Program:
+    command: Sequence[str]
+    timeout: float
+
+    def run(self, *arguments: str | Path) -> str:
+        """Returns what gx wrote to stdout, or raises Failure."""
+        try:
+            process = subprocess.run(
+                [*self.command, *arguments],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=self.timeout,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Failure(str(error)) from error
+        if process.returncode != 0:
+            lines = process.stdout.splitlines()[:12] + process.stderr.splitlines()[-12:]
+            text = "\n    ".join(line[:400] for line in lines)
+            raise Failure(f"exit status {process.returncode}: {text}")
+        return process.stdout
+
+    def json(self, *arguments: str | Path) -> Any:
+        text = self.run(*arguments, "--json")
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise Failure(f"gx printed no JSON object: {text[:200]}") from error
+
+    def outputs(self, *arguments: str | Path) -> list[Array]:
+        with tempfile.TemporaryDirectory(prefix="gx-outputs-") as folder:
+            self.run("exec", *arguments, "-o", folder)
+            return layout.read_outputs(Path(folder))
+
+
+def model_arguments(data_set: Path) -> list[str]:
+    """The arguments that name the model and the inputs of `data_set`."""
+    return [str(data_set.parent / layout.MODEL_FILE), *layout.input_arguments(data_set)]

@@ -1,0 +1,76 @@
+"""Fixtures for tests that drive gx. The helpers behind them are in harness.py."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import ROOT, Gx  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[item for item in items if "long" in item.keywords])
+        items[:] = [item for item in items if "long" not in item.keywords]
+
+
+@pytest.fixture(scope="session")
+def gx_path():
+    path = Path(os.environ.get("GX", ROOT / "build" / "gx")).resolve()
+    if not path.is_file():
+        pytest.exit(f"{path} does not exist: build it, or set GX", returncode=2)
+    return path
+
+
+@pytest.fixture(scope="session")
+def gx(gx_path, tmp_path_factory):
+    return Gx(gx_path, tmp_path_factory.mktemp("gx"))
+
+
+@pytest.fixture(scope="session")
+def lacking():
+    """lacking(name, why) skips the test, or fails it if GX_REQUIRE lists that name."""
+    required = re.split(r"[,\s]+", os.environ.get("GX_REQUIRE", ""))
+
+    def stop(name, why):
+        (pytest.fail if name in required else pytest.skip)(f"{name} is not available: {why}")
+
+    return stop
+
+
+@pytest.fixture(scope="session")
+def require(gx, lacking):
+    """require(name) returns the backend's name if this machine has it; see `lacking`."""
+    backends = {entry["name"]: entry for entry in gx.json("devices")["backends"]}
+
+    def check(name):
+        entry = backends.get(name, {})
+        if not entry.get("available"):
+            lacking(name, entry.get("reason", "see gx devices"))
+        return name
+
+    return check
+
+
+@pytest.fixture(params=["cpu_ref", "webgpu", "cuda"])
+def backend(request, require):
+    return require(request.param)
+
+
+@pytest.fixture(params=["webgpu", "cuda"])
+def device(request, require):
+    """Like `backend`, for the backends with memory of their own."""
+    return require(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -70,6 +70,9 @@ typedef struct gx_op_family {
     size_t count;
 } gx_op_family;
 
+/* NULL past the last. */
+const gx_op_family *gx_op_family_at(size_t index);
+
 /* Finds the row for a node's domain, name and opset, and checks its number of inputs. An operator
  * or version that is not known is GX_UNSUPPORTED. The caller blames the node. */
 gx_status gx_op_find(const gx_node *node, const gx_op **out, gx_error *error);

@@ -1,0 +1,39 @@
+/* Finding and running an operator's loop. */
+#include "backends/cpu_ref/families.h"
+
+#include <string.h>
+
+static const gx_ref_family *const families[] = {
+    /* Operators on tensors in general. */
+    &gx_ref_optional,
+
+    /* Layers of neural networks. */
+};
+
+const gx_ref_op *gx_ref_find(const gx_node *node) {
+    for (size_t family = 0; family < GX_COUNT(families); family++) {
+        if (strcmp(families[family]->domain, node->domain) != 0)
+            continue;
+        for (size_t row = 0; row < families[family]->count; row++)
+            if (strcmp(families[family]->ops[row].name, node->op_type) == 0)
+                return &families[family]->ops[row];
+    }
+    return NULL;
+}
+
+/* Whether the shape rule gave every output, and each is empty. */
+static bool has_nothing_to_write(const gx_ref_call *call) {
+    for (size_t output = 0; output < call->node->output_count; output++) {
+        const gx_tensor *tensor = &call->outputs[output];
+        if (call->node->outputs[output] && (tensor->type == GX_NONE || gx_tensor_count(tensor) > 0))
+            return false;
+    }
+    return true;
+}
+
+gx_status gx_ref_run_node(const gx_ref_op *op, const gx_ref_call *call) {
+    if (has_nothing_to_write(call))
+        return GX_OK;
+    gx_status status = op->run(call);
+    return status == GX_OK ? GX_OK : gx_node_blame(call->node, status, call->error);
+}

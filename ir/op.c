@@ -1,0 +1,104 @@
+/* Finding an operator's row, and facts about values. */
+#include "ir/ops/families.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static const gx_op_family *const families[] = {
+    /* Operators on tensors in general. */
+    &gx_ops_control,
+
+    /* Layers of neural networks. */
+};
+
+const gx_op_family *gx_op_family_at(size_t index) {
+    return index < GX_COUNT(families) ? families[index] : NULL;
+}
+
+/* The newest row that is no newer than the node's opset. `oldest` gets the first of all rows. */
+static const gx_op *find_row(const gx_node *node, const gx_op **oldest) {
+    const gx_op *best = NULL;
+    for (size_t family = 0; family < GX_COUNT(families); family++) {
+        if (strcmp(families[family]->domain, node->domain) != 0)
+            continue;
+        for (size_t row = 0; row < families[family]->count; row++) {
+            const gx_op *op = &families[family]->ops[row];
+            if (strcmp(op->name, node->op_type) != 0)
+                continue;
+            if (!*oldest || op->since < (*oldest)->since)
+                *oldest = op;
+            if (op->since <= node->opset && (!best || op->since > best->since))
+                best = op;
+        }
+    }
+    return best;
+}
+
+static gx_status check_inputs(const gx_node *node, const gx_op *op, gx_error *error) {
+    if (node->input_count < op->inputs.least)
+        return gx_fail(error, GX_INVALID_MODEL, "it has %zu inputs, but needs at least %zu",
+                       node->input_count, op->inputs.least);
+    for (size_t input = op->inputs.most; input < node->input_count; input++)
+        if (node->inputs[input])
+            return gx_fail(error, GX_INVALID_MODEL, "it has %zu inputs, but takes at most %zu",
+                           node->input_count, op->inputs.most);
+    for (size_t input = 0; input < op->inputs.least; input++)
+        if (!node->inputs[input])
+            return gx_fail(error, GX_INVALID_MODEL, "input %zu cannot be left out", input);
+    return GX_OK;
+}
+
+gx_status gx_op_find(const gx_node *node, const gx_op **out, gx_error *error) {
+    const char *domain = node->domain[0] ? node->domain : "ai.onnx";
+    const gx_op *oldest = NULL;
+    const gx_op *op = find_row(node, &oldest);
+    *out = NULL;
+    if (!oldest)
+        return gx_fail(error, GX_UNSUPPORTED,
+                       "the operator %s of domain %s, opset %" PRId64 ", is not supported",
+                       node->op_type, domain, node->opset);
+    if (!op)
+        return gx_fail(error, GX_UNSUPPORTED,
+                       "the operator %s of domain %s is supported from opset %" PRId64
+                       ", but the model uses opset %" PRId64,
+                       node->op_type, domain, oldest->since, node->opset);
+    GX_TRY(check_inputs(node, op, error));
+    *out = op;
+    return GX_OK;
+}
+
+bool gx_fact_can_have_elements(const gx_fact *fact) {
+    if (fact->is_open || (!gx_dtype_is_integer(fact->type) && fact->type != GX_BOOL))
+        return false;
+    int64_t count = 1;
+    for (size_t axis = 0; axis < fact->rank; axis++) {
+        int64_t size = 0;
+        if (!gx_dim_is_constant(fact->shape[axis], &size) || size < 0 ||
+            size > GX_MAX_SIZE_ELEMENTS)
+            return false;
+        count *= size;
+        if (count > GX_MAX_SIZE_ELEMENTS)
+            return false;
+    }
+    return true;
+}
+
+gx_fact gx_fact_of_tensor(gx_algebra *algebra, const gx_tensor *tensor) {
+    gx_fact fact = {.type = tensor->type, .rank = tensor->rank, .data = tensor};
+    for (size_t axis = 0; axis < tensor->rank; axis++)
+        fact.shape[axis] = gx_dim_constant(algebra, tensor->shape[axis]);
+    if (!gx_fact_can_have_elements(&fact))
+        return fact;
+
+    int64_t count = gx_tensor_count(tensor);
+    const gx_dim **elements =
+        GX_NEW_ARRAY(gx_algebra_arena(algebra), const gx_dim *, (size_t)count + 1);
+    for (int64_t i = 0; i < count; i++)
+        elements[i] = gx_dim_constant(algebra, gx_element_integer(tensor->type, tensor->data, i));
+    fact.elements = elements;
+    return fact;
+}
+
+const gx_dim *gx_fact_count(gx_algebra *algebra, const gx_fact *fact) {
+    return gx_dim_product(algebra, fact->shape, fact->rank);
+}

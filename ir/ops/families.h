@@ -1,0 +1,12 @@
+/* The files of this folder that define operators. Each is also listed in ir/op.c. */
+#ifndef GX_IR_OPS_FAMILIES_H
+#define GX_IR_OPS_FAMILIES_H
+
+#include "ir/op.h"
+
+/* Operators on tensors in general. */
+extern const gx_op_family gx_ops_control;
+
+/* Layers of neural networks. */
+
+#endif

@@ -1,0 +1,166 @@
+#include "base/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    MOST_THREADS = 256,
+    NAME_ATTEMPTS = 1000
+};
+
+static gx_status fail_on_path(const char *action, const char *path, int cause, gx_error *error) {
+    char buffer[128];
+    return gx_fail(error, cause == ENOMEM ? GX_NO_MEMORY : GX_IO_ERROR, "cannot %s '%.800s': %s",
+                   action, path, strerror_r(cause, buffer, sizeof buffer));
+}
+
+static gx_status map_descriptor(int file, const char *path, gx_mapping *out, gx_error *error) {
+    struct stat about;
+    if (fstat(file, &about) != 0)
+        return fail_on_path("read", path, errno, error);
+    if (!S_ISREG(about.st_mode))
+        return gx_fail(error, GX_IO_ERROR, "cannot read '%.800s': it is %s", path,
+                       S_ISDIR(about.st_mode) ? "a folder" : "not a regular file");
+    if (about.st_size == 0)
+        return GX_OK;
+    void *bytes = mmap(NULL, (size_t)about.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+    if (bytes == MAP_FAILED)
+        return fail_on_path("map", path, errno, error);
+    *out = (gx_mapping){bytes, (size_t)about.st_size};
+    return GX_OK;
+}
+
+gx_status gx_file_map(const char *path, gx_mapping *out, gx_error *error) {
+    *out = (gx_mapping){0};
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe must not block */
+    if (file < 0)
+        return fail_on_path("open", path, errno, error);
+    gx_status status = map_descriptor(file, path, out, error);
+    close(file);
+    return status;
+}
+
+void gx_file_unmap(gx_mapping *mapping) {
+    if (mapping->bytes)
+        munmap((void *)mapping->bytes, mapping->size);
+    *mapping = (gx_mapping){0};
+}
+
+/* Returns 0 or the cause of failure. */
+static int write_pieces(int file, const gx_mapping *pieces, size_t count) {
+    for (size_t index = 0; index < count; index++) {
+        for (size_t done = 0; done < pieces[index].size;) {
+            ssize_t written = write(file, pieces[index].bytes + done, pieces[index].size - done);
+            if (written < 0 && errno != EINTR)
+                return errno;
+            done += written < 0 ? 0 : (size_t)written;
+        }
+    }
+    return 0;
+}
+
+/* Makes a new file in the folder of `path`, and leaves its name in `draft`. */
+static int create_draft(const char *path, char draft[PATH_MAX]) {
+    const char *slash = strrchr(path, '/');
+    int folder_length = slash ? (int)(slash - path) + 1 : 0;
+    for (int attempt = 0; attempt < NAME_ATTEMPTS; attempt++) {
+        if (snprintf(draft, PATH_MAX, "%.*s.gx-%d-%d.tmp", folder_length, path, (int)getpid(),
+                     attempt) >= PATH_MAX) {
+            errno = ENAMETOOLONG;
+            return -1;
+        }
+        int file = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (file >= 0 || errno != EEXIST)
+            return file;
+    }
+    return -1;
+}
+
+gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count, gx_error *error) {
+    char draft[PATH_MAX];
+    int file = create_draft(path, draft);
+    if (file < 0)
+        return fail_on_path("write", path, errno, error);
+    int cause = write_pieces(file, pieces, count);
+    if (close(file) != 0 && cause == 0)
+        cause = errno;
+    if (cause == 0 && rename(draft, path) != 0)
+        cause = errno;
+    if (cause == 0)
+        return GX_OK;
+    unlink(draft);
+    return fail_on_path("write", path, cause, error);
+}
+
+static bool is_folder(const char *path) {
+    struct stat about;
+    return stat(path, &about) == 0 && S_ISDIR(about.st_mode);
+}
+
+gx_status gx_folder_make(const char *path, gx_error *error) {
+    char partial[PATH_MAX];
+    size_t length = strlen(path);
+    if (length == 0 || length >= sizeof partial)
+        return fail_on_path("make the folder", path, length ? ENAMETOOLONG : ENOENT, error);
+    for (size_t end = 1; end <= length; end++) {
+        if (end < length && path[end] != '/')
+            continue;
+        memcpy(partial, path, end);
+        partial[end] = '\0';
+        int cause = mkdir(partial, 0777) == 0 ? 0 : errno;
+        if (cause != 0 && !is_folder(partial))
+            return fail_on_path("make the folder", partial, cause, error);
+    }
+    return GX_OK;
+}
+
+double gx_now_ms(void) {
+    struct timespec now = {0};
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+size_t gx_cpu_count(void) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        return (size_t)CPU_COUNT(&allowed);
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    return online > 0 ? (size_t)online : 1;
+}
+
+typedef struct shared_loop {
+    atomic_size_t next;
+    size_t count;
+    void (*work)(void *context, size_t index);
+    void *context;
+} shared_loop;
+
+static void *drain(void *argument) {
+    shared_loop *loop = argument;
+    for (size_t index = loop->next++; index < loop->count; index = loop->next++)
+        loop->work(loop->context, index);
+    return NULL;
+}
+
+void gx_parallel_for(size_t count, size_t threads, void (*work)(void *context, size_t index),
+                     void *context) {
+    shared_loop loop = {.count = count, .work = work, .context = context};
+    pthread_t others[MOST_THREADS];
+    size_t started = 0;
+    while (started + 1 < threads && started + 1 < count && started < MOST_THREADS &&
+           pthread_create(&others[started], NULL, drain, &loop) == 0)
+        started++;
+    drain(&loop);
+    for (size_t index = 0; index < started; index++)
+        pthread_join(others[index], NULL);
+}

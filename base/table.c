@@ -1,0 +1,94 @@
+#include "base/table.h"
+
+#include <string.h>
+
+struct gx_table_entry {
+    const void *key; /* NULL in a free entry */
+    size_t size;
+    uint64_t hash;
+    void *value;
+};
+
+typedef struct gx_table_entry table_entry;
+
+/* A bijection in which each bit of `word` reaches each bit of the result. */
+static uint64_t scramble(uint64_t word) {
+    word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9U;
+    word = (word ^ (word >> 27)) * 0x94d049bb133111ebU;
+    return word ^ (word >> 31);
+}
+
+gx_hash gx_hash_integer(gx_hash hash, uint64_t value) {
+    uint64_t low = scramble((hash.low ^ value) + 0x9e3779b97f4a7c15U);
+    uint64_t high = scramble(hash.high + (value << 32 | value >> 32) + 0xd1b54a32d192ed03U);
+    return (gx_hash){.low = low + high, .high = low + 2 * high};
+}
+
+gx_hash gx_hash_bytes(gx_hash hash, const void *bytes, size_t size) {
+    const uint8_t *next = bytes;
+    size_t left = size;
+    for (; left >= sizeof(uint64_t); left -= sizeof(uint64_t), next += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        memcpy(&word, next, sizeof word);
+        hash = gx_hash_integer(hash, word);
+    }
+    uint64_t tail = 0;
+    if (left > 0)
+        memcpy(&tail, next, left);
+    return gx_hash_integer(gx_hash_integer(hash, tail), size);
+}
+
+bool gx_hash_equal(gx_hash left, gx_hash right) {
+    return left.low == right.low && left.high == right.high;
+}
+
+/* The entry that holds the key, or the free one where it belongs. */
+static table_entry *find(const gx_table *table, const void *key, size_t size, uint64_t hash) {
+    size_t mask = table->capacity - 1;
+    for (size_t index = hash & mask;; index = (index + 1) & mask) {
+        table_entry *entry = &table->entries[index];
+        if (!entry->key)
+            return entry;
+        if (entry->hash == hash && entry->size == size &&
+            (size == 0 || memcmp(entry->key, key, size) == 0))
+            return entry;
+    }
+}
+
+static void enlarge(gx_table *table, gx_arena *arena) {
+    gx_table larger = {.count = table->count};
+    larger.capacity = table->capacity ? table->capacity * 2 : 16;
+    larger.entries = GX_NEW_ARRAY(arena, table_entry, larger.capacity);
+    for (size_t index = 0; index < table->capacity; index++) {
+        const table_entry *entry = &table->entries[index];
+        if (entry->key)
+            *find(&larger, entry->key, entry->size, entry->hash) = *entry;
+    }
+    *table = larger;
+}
+
+void *gx_table_get(const gx_table *table, const void *key, size_t size) {
+    if (table->count == 0)
+        return NULL;
+    return find(table, key, size, gx_hash_bytes((gx_hash){0}, key, size).low)->value;
+}
+
+void gx_table_put(gx_table *table, gx_arena *arena, const void *key, size_t size, void *value) {
+    if (table->count >= table->capacity / 2)
+        enlarge(table, arena);
+    uint64_t hash = gx_hash_bytes((gx_hash){0}, key, size).low;
+    table_entry *entry = find(table, key, size, hash);
+    if (!entry->key) {
+        *entry = (table_entry){gx_arena_copy(arena, key, size, 1), size, hash, NULL};
+        table->count++;
+    }
+    entry->value = value;
+}
+
+void *gx_table_get_by_address(const gx_table *table, const void *key) {
+    return gx_table_get(table, (const void *)&key, sizeof key);
+}
+
+void gx_table_put_by_address(gx_table *table, gx_arena *arena, const void *key, void *value) {
+    gx_table_put(table, arena, (const void *)&key, sizeof key, value);
+}

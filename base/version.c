@@ -1,0 +1,5 @@
+#include <graphexec.h>
+
+const char *gx_version(void) {
+    return GX_VERSION;
+}

@@ -1,0 +1,27 @@
+# The command-line tool and the examples.
+
+# Programs bring jemalloc and hand it to the library through gx_allocator. The sanitizers have an
+# allocator of their own.
+add_library(gx_program INTERFACE)
+target_link_libraries(gx_program INTERFACE graphexec_static)
+if(NOT GX_SANITIZE)
+    pkg_check_modules(JEMALLOC REQUIRED IMPORTED_TARGET jemalloc)
+    target_link_libraries(gx_program INTERFACE PkgConfig::JEMALLOC)
+    target_compile_definitions(gx_program INTERFACE GX_JEMALLOC)
+endif()
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+if(cli_sources)
+    add_executable(gx ${cli_sources})
+    target_link_libraries(gx PRIVATE gx_program)
+    add_custom_command(TARGET gx POST_BUILD
+        COMMAND ${CMAKE_COMMAND} -E create_symlink gx ${PROJECT_BINARY_DIR}/exec)
+endif()
+
+# Examples see only what a user sees: the public header and the shared library.
+file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
+foreach(source ${example_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(example_${name} ${source})
+    target_link_libraries(example_${name} PRIVATE graphexec)
+endforeach()

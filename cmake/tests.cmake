@@ -1,0 +1,25 @@
+# Each tests/c/test_*.c is a cmocka program. One that exits with 77 was skipped.
+enable_testing()
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+add_library(gx_test INTERFACE)
+target_link_libraries(gx_test INTERFACE gx_program PkgConfig::CMOCKA)
+target_compile_definitions(gx_test INTERFACE GX_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                                             GX_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+set(test_libraries gx_test)
+file(GLOB support_sources CONFIGURE_DEPENDS tests/c/support/*.c)
+if(support_sources)
+    add_library(gx_test_support STATIC ${support_sources})
+    target_link_libraries(gx_test_support PUBLIC gx_test)
+    set(test_libraries gx_test_support)
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE ${test_libraries})
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+endforeach()

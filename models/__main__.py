@@ -2,23 +2,19 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from . import catalog, workers
+from .program import positive
 from .request import EXPORTERS, Request
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m models", description=__doc__)
     add = parser.add_argument
     add("names", nargs="+", metavar="NAME", choices=catalog.CATALOG, help="%(choices)s")
-    add("-o", "--output", type=Path, default=Path(__file__).parent / "cache", metavar="DIR")
+    add("-o", "--output", type=Path, default=catalog.CACHE, metavar="DIR")
     add("--exporter", choices=EXPORTERS, help="default: the published file, else torchscript")
     add("--random", action="store_true", help="random weights; needs no network")
     add("--fp16", action="store_true", help="export a half module, or convert a published file")
@@ -54,12 +50,8 @@ def main() -> int:
         parser.error(str(error))
     if options.keep:
         requests = [each for each in requests if not (options.output / each.folder_name).exists()]
-    with workers.pool(max(1, min(options.jobs, len(requests)))) as pool:
-        jobs = {
-            request.folder_name: pool.submit(catalog.make, request, options.output)
-            for request in requests
-        }
-        return 0 if workers.report(jobs) else 1
+    jobs = {each.folder_name: partial(catalog.make, each, options.output) for each in requests}
+    return 0 if workers.run_all(jobs, options.jobs) else 1
 
 
 if __name__ == "__main__":

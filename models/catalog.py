@@ -15,6 +15,8 @@ from .request import EXPORTERS, Request
 if TYPE_CHECKING:
     from .export import Network
 
+CACHE = Path(__file__).parent / "cache"
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -33,6 +35,17 @@ CATALOG = {
     "resnet18": Entry(network="resnets:resnet", has_random=True),
     "resnet50": Entry(network="resnets:resnet", has_random=True),
     "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
+    "minilm-quantized": Entry(published="published:minilm_quantized"),
+    "piper": Entry(published="published:piper"),
+    "kokoro": Entry(published="published:kokoro"),
+    "whisper-tiny-encoder": Entry(network="speech:whisper_encoder"),
+    "whisper-tiny-decoder": Entry(network="speech:whisper_decoder"),
+    "wav2vec2": Entry(network="speech:wav2vec2"),
+    "distilgpt2": Entry(network="language:distilgpt2"),
+    "t5-small": Entry(network="language:t5"),
+    "vit-base": Entry(network="vision:vit"),
+    "detr": Entry(network="vision:detr"),
+    "random-forest": Entry(published="forest:random_forest"),
 }
 
 

@@ -145,7 +145,7 @@ def main() -> int:
     add("--precisions", nargs="+", default=["model"], choices=("model", "tf32", "fp16"))
     add("--no-fallback", action="store_true", help="every node must run on the backend")
     add("--heavy-on-device", action="store_true", help="matmul, convolution and attention must")
-    add("-j", "--jobs", type=int, default=1, metavar="N", help="runs at once")
+    add("-j", "--jobs", type=program.positive, default=1, metavar="N", help="runs at once")
     program.add_arguments(parser)
     options = parser.parse_args()
     choices = itertools.product(options.backends, options.modes, options.precisions)

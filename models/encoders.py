@@ -6,7 +6,7 @@ import torch
 from transformers import BertConfig, BertModel
 
 from . import samples
-from .export import Network
+from .export import Network, fields
 from .request import Request
 
 REPOSITORIES = {
@@ -42,11 +42,6 @@ def _randomise(model: torch.nn.Module) -> None:
             module.bias.normal_(0, 0.05)
 
 
-def _encode(model: torch.nn.Module, **inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    result = model(**inputs)
-    return result.last_hidden_state, result.pooler_output
-
-
 def bert(request: Request) -> Network:
     model: torch.nn.Module
     if request.random:
@@ -59,4 +54,5 @@ def bert(request: Request) -> Network:
         model = BertModel.from_pretrained(REPOSITORIES[request.name])
         feeds = samples.sentence_feeds(REPOSITORIES[request.name], request)
     dynamic = {name: {0: "batch", 1: "sequence"} for name in feeds[0]}
-    return Network(model.eval(), _encode, ["last_hidden_state", "pooler_output"], feeds, dynamic)
+    outputs = ["last_hidden_state", "pooler_output"]
+    return Network(model.eval(), fields(*outputs), outputs, feeds, dynamic)

@@ -32,6 +32,16 @@ class Network:
     dynamic: dict[str, dict[int, str]]
 
 
+def fields(*names: str, **settings: Any) -> Call:
+    """A call that passes `settings` too, and picks `names` from a transformers model's result."""
+
+    def call(model: torch.nn.Module, **inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = model(**inputs, **settings)
+        return tuple(result[name] for name in names)
+
+    return call
+
+
 class Positional(torch.nn.Module):
     """A network as the exporters and the compiler like it: tensors in, tensors out."""
 

@@ -21,7 +21,13 @@ class Failure(Exception):
     """A run that did not finish well; the text is the end of what it printed."""
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser, timeout: float = 900) -> None:
     parser.add_argument(
         "--gx",
         type=shlex.split,
@@ -29,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COMMAND",
         help="the program, perhaps behind a wrapper (default: $GX, else build/gx)",
     )
-    parser.add_argument("--timeout", type=float, default=900, help="seconds allowed for each run")
+    parser.add_argument(
+        "--timeout", type=float, default=timeout, help="seconds allowed for each run"
+    )
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,14 @@ class Program:
             return json.loads(text)
         except ValueError as error:
             raise Failure(f"gx printed no JSON object: {text[:200]}") from error
+
+    def device(self, backend: str) -> str:
+        """The name of the device behind `backend`. Raises Failure if there is none."""
+        entries = {entry["name"]: entry for entry in self.json("devices")["backends"]}
+        entry = entries.get(backend, {})
+        if not entry.get("available"):
+            raise Failure(f"{backend} is not available: {entry.get('reason', 'see gx devices')}")
+        return str(entry.get("device") or backend)
 
     def outputs(self, *arguments: str | Path) -> list[Array]:
         with tempfile.TemporaryDirectory(prefix="gx-outputs-") as folder:

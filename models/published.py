@@ -1,5 +1,10 @@
 """Models whose authors publish an ONNX file."""
 
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 
@@ -10,11 +15,47 @@ from .request import Request
 Published = tuple[onnx.ModelProto, list[Feed]]
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+PIPER = "rhasspy/piper-voices"
+PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 
 
 def _download(repository: str, file: str) -> onnx.ModelProto:
     return onnx.load(hf_hub_download(repository, file))
 
 
+def _download_json(repository: str, file: str) -> Any:
+    return json.loads(Path(hf_hub_download(repository, file)).read_bytes())
+
+
 def minilm(request: Request) -> Published:
     return _download(MINILM, "onnx/model.onnx"), samples.sentence_feeds(MINILM, request)
+
+
+def minilm_quantized(request: Request) -> Published:
+    return _download(MINILM, "onnx/model_quantized.onnx"), samples.sentence_feeds(MINILM, request)
+
+
+def _piper_feed(phonemes: str, ids_by_phoneme: dict[str, list[int]]) -> Feed:
+    """Piper takes phonemes between ^ and $, with _ after each. Its noise scales are set to 0."""
+    ids = [number for symbol in "_".join(f"^{phonemes}$") for number in ids_by_phoneme[symbol]]
+    return {
+        "input": np.array([ids]),
+        "input_lengths": np.array([len(ids)]),
+        "scales": np.array([0.0, 1.0, 0.0]),
+    }
+
+
+def piper(_: Request) -> Published:
+    ids_by_phoneme = _download_json(PIPER, f"{PIPER_VOICE}.json")["phoneme_id_map"]
+    feeds = [_piper_feed(phonemes, ids_by_phoneme) for phonemes in samples.PHONEMES]
+    return _download(PIPER, PIPER_VOICE), feeds
+
+
+def kokoro(_: Request) -> Published:
+    """With a made-up voice: any small style vector exercises the same graph."""
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 256))
+    vocabulary = _download_json(KOKORO, "tokenizer.json")["model"]["vocab"]
+    tokens = ([vocabulary[symbol] for symbol in f"${phonemes}$"] for phonemes in samples.PHONEMES)
+    feeds = [{"input_ids": np.array([ids]), "style": style, "speed": np.ones(1)} for ids in tokens]
+    return _download(KOKORO, "onnx/model.onnx"), feeds

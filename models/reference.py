@@ -45,8 +45,11 @@ def _as_declared(array: Array, value: onnx.ValueInfoProto) -> Array:
     return array.astype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
 
 
-def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if array.dtype == np.float16 else array
+def widened(feed: Feed) -> Feed:
+    return {
+        name: array.astype(np.float32) if array.dtype == np.float16 else array
+        for name, array in feed.items()
+    }
 
 
 class Reference:
@@ -64,7 +67,7 @@ class Reference:
         self.outputs = list(model.graph.output)
 
     def run(self, inputs: Feed) -> Feed:
-        results = self.session.run(None, {name: _widened(array) for name, array in inputs.items()})
+        results = self.session.run(None, widened(inputs))
         return {
             value.name: result.astype(np.float16) if graphs.is_fp16(value) else result
             for value, result in zip(self.outputs, results, strict=True)

@@ -12,6 +12,8 @@ SENTENCES = (
     "Where is the nearest station?",
     "A compiler turns source code into instructions that a processor can run.",
 )
+# "Hello." and "The ferry leaves at seven."
+PHONEMES = ("həlˈoʊ.", "ðə fˈɛɹi lˈiːvz æt sˈɛvən.")  # noqa: RUF001
 DEFAULT_LENGTH = 128
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)

@@ -1,0 +1,72 @@
+"""The benchmark's results, and the table of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from models import table
+
+# The PyTorch peer's usual medians on an H100 80GB HBM3 in fp16, by model, batch and length.
+USUAL_H100_MS = {
+    ("minilm", 1, 128): 0.28,
+    ("minilm", 32, 128): 0.81,
+    ("bert-base", 1, 128): 0.70,
+    ("bert-base", 32, 128): 2.87,
+    ("resnet50", 1, None): 0.46,
+    ("resnet50", 32, None): 1.46,
+}
+# Two cards differ by up to 7%. Beyond this, the peer was disturbed and the ratio flatters gx.
+SLOW_PEER = 1.15
+
+
+@dataclass
+class Row:
+    model: str
+    batch: int
+    length: int | None
+    fp16: bool
+    gx: dict[str, float] = field(default_factory=dict)
+    pytorch_ms: float | None = None
+    pytorch_device: str | None = None
+    onnxruntime_ms: float | None = None
+    error_to_pytorch: float | None = None
+    error_to_onnxruntime: float | None = None
+    wrong: bool = False
+    problems: list[str] = field(default_factory=list)
+
+
+def check_peer_speed(row: Row) -> None:
+    usual = USUAL_H100_MS.get((row.model, row.batch, row.length))
+    comparable = row.fp16 and "H100 80GB HBM3" in (row.pytorch_device or "")
+    if comparable and usual and row.pytorch_ms and row.pytorch_ms > SLOW_PEER * usual:
+        row.problems.append(f"PyTorch usually takes {usual} ms on this card: distrust this row")
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _cells(row: Row) -> dict[str, str]:
+    median = row.gx.get("median_ms")
+    ratio = row.pytorch_ms / median if row.pytorch_ms and median else None
+    return {
+        "model": row.model,
+        "batch": str(row.batch),
+        "tokens": _number(row.length, "d"),
+        "gx ms": _number(median, ".3f"),
+        "p10": _number(row.gx.get("p10_ms"), ".3f"),
+        "p90": _number(row.gx.get("p90_ms"), ".3f"),
+        "PyTorch ms": _number(row.pytorch_ms, ".3f"),
+        "PyTorch / gx": "WRONG" if row.wrong else _number(ratio, ".2f"),
+        "ORT CPU ms": _number(row.onnxruntime_ms, ".3f"),
+        "error to PyTorch": _number(row.error_to_pytorch, ".1e"),
+        "error to ORT": _number(row.error_to_onnxruntime, ".1e"),
+    }
+
+
+def render(rows: Sequence[Row]) -> str:
+    """The table, less the columns that no row has, then what went wrong."""
+    cells = [_cells(row) for row in rows]
+    header = [title for title in cells[0] if any(line[title] != "-" for line in cells)]
+    lines = [table.render(header, [[line[title] for title in header] for line in cells])]
+    lines += [f"{row.model}, batch {row.batch}: {text}" for row in rows for text in row.problems]
+    return "\n".join(lines)

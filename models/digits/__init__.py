@@ -1,0 +1,1 @@
+"""The model that is bundled with the project."""

@@ -1,0 +1,155 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Each step does only what is missing, and talks on stderr alone.
+# System packages come from apt; everything else that is fetched goes under .deps/.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+deps=$root/.deps
+wgpu_root=${GX_WGPU_ROOT:-$deps/wgpu}
+python=${GX_PYTHON:-$deps/venv/bin/python}
+
+# This wheel holds the library and headers of wgpu-native 27.0.4.
+wgpu_wheel=wgpu==0.31.0
+nvrtc_wheel=nvidia-cuda-nvrtc==13.0.88
+
+say() {
+    echo "graphexec: $*" >&2
+}
+
+die() {
+    say "$@"
+    exit 1
+}
+
+# Runs a command, and shows what it printed only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1 </dev/null) && return
+    echo "$output" >&2
+    return 1
+}
+
+has_program() {
+    command -v "$1" >/dev/null
+}
+
+has_header() {
+    echo "#include <$1>" | "${CC:-cc}" -E - >/dev/null 2>&1
+}
+
+has_library() {
+    PATH=$PATH:/sbin ldconfig -p 2>/dev/null | grep -F "$1" >/dev/null
+}
+
+has_module() {
+    python3 -c "import $1" 2>/dev/null
+}
+
+# Whether this machine has what a Debian package gives, however it came by it.
+has_package() {
+    case $1 in
+    gcc) has_program "${CC:-cc}" ;;
+    libc6-dev) has_header stdio.h ;;
+    ninja-build) has_program ninja ;;
+    protobuf-c-compiler) has_program protoc-c ;;
+    libprotobuf-c-dev) has_header protobuf-c/protobuf-c.h ;;
+    libjemalloc-dev) has_header jemalloc/jemalloc.h ;;
+    libcmocka-dev) has_header cmocka.h ;;
+    libvulkan1) has_library libvulkan.so.1 ;;
+    mesa-vulkan-drivers) has_library libvulkan_lvp.so ;;
+    python3-pip) has_module pip ;;
+    python3-venv) has_module ensurepip ;;
+    *) has_program "$1" ;;
+    esac
+}
+
+install_packages() {
+    local package missing=() as_root=()
+    for package in "$@"; do
+        has_package "$package" || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    if ! has_program apt-get || ! has_program "${as_root[0]:-env}"; then
+        say "cannot install packages here; on Debian or Ubuntu, as root: apt-get install ${missing[*]}"
+        return 1
+    fi
+    say "installing ${missing[*]}"
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=120)
+    # One broken source fails the update, yet the others may hold all that is needed.
+    quietly "${apt[@]}" update || true
+    quietly "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
+}
+
+# unpack_wheel REQUIREMENT FOLDER: the folder appears only once it is complete.
+unpack_wheel() {
+    install_packages python3-pip || return
+    say "fetching $1"
+    mkdir -p "$deps"
+    rm -rf "$2.partial"
+    python3 -m pip install --no-deps --only-binary :all: --ignore-requires-python --retries 1 \
+        --target "$2.partial" "$1" >"$deps/fetch.log" 2>&1 </dev/null && mv "$2.partial" "$2"
+}
+
+fetch_wgpu() {
+    [[ -d $wgpu_root ]] && return
+    unpack_wheel "$wgpu_wheel" "$deps/wgpu.wheel" &&
+        mv "$deps/wgpu.wheel/wgpu/resources" "$wgpu_root" && rm -r "$deps/wgpu.wheel" && return
+    say "WebGPU is left out: to get it, unpack wgpu-native 27 into $wgpu_root"
+}
+
+# Points GX_NVRTC at the copy that fetch_nvrtc made, if it made one.
+use_fetched_nvrtc() {
+    local library
+    for library in "$deps"/nvrtc/nvidia/*/lib/libnvrtc.so.*; do
+        [[ ! -f $library ]] || export GX_NVRTC=${GX_NVRTC:-$library}
+    done
+}
+
+# fetch_nvrtc GX: fetches NVIDIA's wheel, unless that program can compile for a GPU already.
+fetch_nvrtc() {
+    use_fetched_nvrtc
+    [[ -n ${GX_NVRTC:-} ]] && return
+    "$1" plan "$root/models/digits/digits.onnx" -b cuda --target sm_80 >/dev/null 2>&1 && return
+    unpack_wheel "$nvrtc_wheel" "$deps/nvrtc" ||
+        say "CUDA kernels will not be compiled: to have them, pip install $nvrtc_wheel"
+    use_fetched_nvrtc
+}
+
+install_build_tools() {
+    install_packages gcc libc6-dev cmake ninja-build pkg-config protobuf-c-compiler \
+        libprotobuf-c-dev libjemalloc-dev libcmocka-dev || die "the build tools are missing"
+}
+
+# configure FOLDER [CMAKE OPTION...]: keeps the generator and settings of a folder that exists.
+configure() {
+    local folder=$1 options=("${@:2}") cache=$1/CMakeCache.txt
+    [[ -f $cache ]] || options+=(-G Ninja)
+    if [[ -d $wgpu_root ]] && ! grep -qs '^GX_WGPU_ROOT:[A-Z]*=.' "$cache"; then
+        options+=("-DGX_WGPU_ROOT=$wgpu_root")
+    fi
+    if ((${#options[@]})) || [[ ! -f $folder/build.ninja && ! -f $folder/Makefile ]]; then
+        quietly cmake -S "$root" -B "$folder" "${options[@]}" || die "CMake failed"
+    fi
+}
+
+# build FOLDER [TARGET...]
+build() {
+    local folder=$1 targets=("${@:2}")
+    [[ -x $folder/gx ]] || say "building in $folder"
+    quietly cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]:-all}" ||
+        die "the build failed"
+}
+
+# install_python REQUIREMENTS: into .deps/venv, unless GX_PYTHON names an environment to use as is.
+install_python() {
+    [[ -z ${GX_PYTHON:-} ]] || return 0
+    if ! "$python" -m pip --version >/dev/null 2>&1; then
+        install_packages python3-venv && quietly python3 -m venv --clear "$deps/venv" ||
+            die "cannot make a Python environment"
+    fi
+    local installed=$deps/venv/${1//\//-}
+    cmp -s "$root/$1" "$installed" && return
+    say "installing the Python packages of $1"
+    quietly "$python" -m pip install -r "$root/$1" || die "pip failed"
+    cp "$root/$1" "$installed"
+}

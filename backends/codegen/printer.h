@@ -71,10 +71,12 @@ void gx_print_line(gx_printer *printer, const char *format, ...) GX_PRINTF(2, 3)
 /* Prints the text and "{". What is computed or bound inside is forgotten at the closing brace. */
 void gx_print_open(gx_printer *printer, const char *format, ...) GX_PRINTF(2, 3);
 void gx_print_close(gx_printer *printer);
+void gx_print_close_with(gx_printer *printer, const char *ending); /* after the brace */
 
 /* A name that is not in use, and a new constant of that name. GX_NONE declares an index. */
 const char *gx_printer_name(gx_printer *printer);
 const char *gx_print_constant(gx_printer *printer, gx_dtype type, const char *value);
+const char *gx_print_variable(gx_printer *printer, gx_dtype type, const char *value);
 
 /* Says what holds a loop variable (a constant one is passed over), or any expression's value:
  * an argument, or a fold that the template has computed. */
@@ -85,6 +87,19 @@ void gx_printer_bind(gx_printer *printer, const gx_expr *expr, const char *name)
 
 const char *gx_print_dim(gx_printer *printer, const gx_dim *dim);
 const char *gx_print_expr(gx_printer *printer, const gx_expr *expr);
+
+/* Several at once, which share branches, loops and accesses where they can. */
+void gx_print_exprs(gx_printer *printer, const gx_expr *const *exprs, size_t count,
+                    const char **values);
+
+/* Prints only the reads that the expressions surely make and that `accepts` takes, so that they
+ * are under way before their values are needed. */
+void gx_print_reads(gx_printer *printer, const gx_expr *const *exprs, size_t count,
+                    bool (*accepts)(void *context, const gx_expr *read), void *context);
+
+/* The text of one step of a fold, such as "left + right". */
+const char *gx_spell_fold(gx_printer *printer, gx_expr_op fold, gx_dtype type, const char *left,
+                          const char *right);
 
 /* ---- Lanes: neighbouring points of one axis, computed by one thread ---- */
 
@@ -101,13 +116,16 @@ gx_lanes gx_lanes_split(gx_algebra *algebra, gx_axis axis, size_t most);
 /* `expr` at one lane. Argument 0 becomes the argument numbered as the lane. */
 const gx_expr *gx_lanes_expr(gx_algebra *algebra, const gx_lanes *lanes, const gx_expr *expr,
                              size_t lane);
+const gx_dim *gx_lanes_dim(gx_algebra *algebra, const gx_lanes *lanes, const gx_dim *dim,
+                           size_t lane);
 
 /* `expr` at every lane. Lanes share loops and branches where they can, and reads of neighbouring
  * elements become one. */
 void gx_print_lanes(gx_printer *printer, const gx_lanes *lanes, const gx_expr *expr,
                     const char **values);
 
-/* The stores at every lane; all values are computed before the first is written. */
+/* The stores at every lane. The values of those with one condition, or with none, are all computed
+ * before the first of them is written. */
 void gx_print_stores(gx_printer *printer, const gx_lanes *lanes, gx_stores stores);
 
 #endif

@@ -53,7 +53,7 @@ class Trial:
     def _error_to(self, peer: str, expected: Sequence[Array]) -> float | None:
         if self.outputs is None:
             return None
-        outcome = compare.judge(self.outputs, expected, reduced=False)
+        outcome = compare.judge(self.outputs, expected)
         if outcome.complaint:
             self.row.wrong = True
             self.row.problems.append(f"gx differs from {peer}: {outcome.complaint}")

@@ -99,6 +99,7 @@ def shrink(source: Path, target: Path, action: str, above: int = LARGE) -> None:
     with layout.replacing(target) as draft:
         (_narrow if action == "narrow" else _strip)(contents, above, draft)
         (draft / SKELETON_FILE).write_bytes(lzma.compress(contents.model.SerializeToString()))
+        layout.write_tolerance(draft, layout.read_tolerance(source))
         for path, tensor in contents.inputs.items():
             (draft / path.parent).mkdir(exist_ok=True)
             onnx.save_tensor(tensor, draft / path)
@@ -132,6 +133,7 @@ def restore(source: Path, target: Path, fp16: bool = False) -> None:
     """Writes `target` and, with `fp16`, a converted copy beside it."""
     contents = _restored(source)
     reference.write_folder(target, contents.model, contents.feeds())
+    layout.write_tolerance(target, layout.read_tolerance(source))
     if fp16:
         converted = graphs.convert_to_fp16(contents.model)
         reference.write_folder(target.with_name(f"{target.name}-fp16"), converted, contents.feeds())

@@ -1,5 +1,6 @@
 """The models by name, and how a request for one becomes a test folder."""
 
+import math
 import pkgutil
 import sys
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from . import graphs, reference
+from . import graphs, layout, reference
 from .layout import Feed
 from .request import EXPORTERS, Request
 
@@ -26,6 +27,8 @@ class Entry:
     network: str | None = None
     has_random: bool = False
     has_weights: bool = True
+    # Only for a model on which ONNX Runtime, with and without its rewrites, disagrees with itself.
+    tolerance: float | None = None
 
 
 CATALOG = {
@@ -35,9 +38,14 @@ CATALOG = {
     "resnet18": Entry(network="resnets:resnet", has_random=True),
     "resnet50": Entry(network="resnets:resnet", has_random=True),
     "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
-    "minilm-quantized": Entry(published="published:minilm_quantized"),
+    # A difference in the last bit moves an activation to the next of its 256 levels.
+    "minilm-quantized": Entry(published="published:minilm_quantized", tolerance=2e-2),
     "piper": Entry(published="published:piper"),
-    "kokoro": Entry(published="published:kokoro"),
+    # Its source takes the angle of near-empty frequency bins, which rounding turns into noise.
+    # The whole is held to its shape and to finite values, and its two parts to the usual limit.
+    "kokoro": Entry(published="published:kokoro", tolerance=math.inf),
+    "kokoro-front": Entry(published="published:kokoro_front"),
+    "kokoro-vocoder": Entry(published="published:kokoro_vocoder"),
     "whisper-tiny-encoder": Entry(network="speech:whisper_encoder"),
     "whisper-tiny-decoder": Entry(network="speech:whisper_decoder"),
     "wav2vec2": Entry(network="speech:wav2vec2"),
@@ -92,4 +100,5 @@ def make(request: Request, root: Path) -> str:
         model = graphs.convert_to_fp16(model)
     folder = root / request.folder_name
     reference.write_folder(folder, model, feeds)
+    layout.write_tolerance(folder, CATALOG[request.name].tolerance)
     return f"{folder}: {len(model.graph.node)} nodes: {' '.join(graphs.operators(model))}"

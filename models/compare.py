@@ -49,15 +49,17 @@ def _is_fp16(outputs: Sequence[Array]) -> bool:
     return any(output.dtype == np.float16 for output in outputs)
 
 
-def judge(actual: Sequence[Array], expected: Sequence[Array], reduced: bool) -> Outcome:
-    """The worst output's error. `reduced` says that the run was asked for less than float32."""
+def judge(
+    actual: Sequence[Array], expected: Sequence[Array], limit: float | None = None
+) -> Outcome:
+    """The worst output's error, held to `limit` or else to that of the outputs' type."""
     if not expected or len(actual) != len(expected):
         return Outcome(None, f"{len(actual)} outputs where {len(expected)} are stored")
-    half = reduced or _is_fp16(expected)
-    limit = reference.FLOAT16_TOLERANCE if half else reference.FLOAT32_TOLERANCE
+    if limit is None:
+        limit = reference.FLOAT16_TOLERANCE if _is_fp16(expected) else reference.FLOAT32_TOLERANCE
     errors = list(map(reference.relative_error, actual, expected))
     error = max(errors)
-    if error <= limit:
+    if math.isfinite(error) and error <= limit:
         return Outcome(error)
     index = errors.index(error)
     if math.isfinite(error):
@@ -86,7 +88,17 @@ def _run(gx: Program, data_set: Path, setting: Setting) -> Outcome:
             _check_placement(gx, data_set, setting)
     except Failure as failure:
         return Outcome(None, str(failure))
-    return judge(actual, layout.read_outputs(data_set), setting.precision != "model")
+    limit = layout.read_tolerance(data_set.parent)
+    if setting.precision != "model":
+        limit = max(limit or 0, reference.FLOAT16_TOLERANCE)
+    return judge(actual, layout.read_outputs(data_set), limit)
+
+
+def _title(folder: Path) -> str:
+    limit = layout.read_tolerance(folder)
+    if limit is None:
+        return folder.name
+    return f"{folder.name} ({'shape only' if math.isinf(limit) else f'limit {limit:.0e}'})"
 
 
 def _cell(outcomes: Sequence[Outcome]) -> str:
@@ -127,7 +139,7 @@ def compare(gx: Program, folders: Sequence[Path], settings: Sequence[Setting], j
         }
     outcomes = {key: [job.result() for job in started] for key, started in runs.items()}
     rows = [
-        [folder.name, *(_cell(outcomes[folder, setting]) for setting in settings)]
+        [_title(folder), *(_cell(outcomes[folder, setting]) for setting in settings)]
         for folder in folders
     ]
     print(table.render(["model", *(setting.title for setting in settings)], rows))

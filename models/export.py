@@ -72,6 +72,10 @@ def _example(network: Network) -> Feed:
 
 
 def _torchscript(network: Network, dtype: torch.dtype, **names: Any) -> onnx.ModelProto:
+    if dtype == torch.float16 and hasattr(network.module, "set_attn_implementation"):
+        # This exporter gives scaled_dot_product_attention a float32 mask whatever the module's
+        # type, and the file that results is ill-typed.
+        network.module.set_attn_implementation("eager")
     file: Any = io.BytesIO()
     torch.onnx.export(
         Positional(network),
@@ -108,6 +112,9 @@ def export(network: Network, exporter: str, fp16: bool) -> onnx.ModelProto:
     with warnings.catch_warnings(), torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         write = _dynamo if exporter == "dynamo" else _torchscript
-        return write(
+        model = write(
             network, dtype, input_names=list(network.feeds[0]), output_names=network.outputs
         )
+    # Widening for the expected outputs would hide a mix of float types that no runtime accepts.
+    onnx.checker.check_model(model, full_check=True)
+    return model

@@ -15,6 +15,8 @@ Array = NDArray[Any]
 Feed = dict[str, Array]
 
 MODEL_FILE = "model.onnx"
+# Not part of ONNX's layout: a relative L2 error that replaces the usual limit.
+TOLERANCE_FILE = "tolerance.txt"
 
 
 def find_folders(roots: Iterable[Path], marker: str = MODEL_FILE) -> list[Path]:
@@ -64,6 +66,16 @@ def write_tensors(data_set: Path, kind: str, tensors: Mapping[str, Array]) -> No
     data_set.mkdir(parents=True, exist_ok=True)
     for index, (name, array) in enumerate(tensors.items()):
         onnx.save_tensor(numpy_helper.from_array(array, name), data_set / f"{kind}_{index}.pb")
+
+
+def read_tolerance(folder: Path) -> float | None:
+    path = folder / TOLERANCE_FILE
+    return float(path.read_text()) if path.exists() else None
+
+
+def write_tolerance(folder: Path, tolerance: float | None) -> None:
+    if tolerance is not None:
+        (folder / TOLERANCE_FILE).write_text(f"{tolerance}\n")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 
-from . import samples
+from . import reference, samples
 from .layout import Feed
 from .request import Request
 
@@ -18,6 +18,9 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER = "rhasspy/piper-voices"
 PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+KOKORO_FEATURES = "/decoder/decoder/decode.3/Div_4_output_0"
+KOKORO_PHASES = "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0"
+KOKORO_SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"
 
 
 def _download(repository: str, file: str) -> onnx.ModelProto:
@@ -54,8 +57,38 @@ def piper(_: Request) -> Published:
 
 def kokoro(_: Request) -> Published:
     """With a made-up voice: any small style vector exercises the same graph."""
-    style = np.random.default_rng(0).normal(0, 0.1, (1, 256))
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
     vocabulary = _download_json(KOKORO, "tokenizer.json")["model"]["vocab"]
     tokens = ([vocabulary[symbol] for symbol in f"${phonemes}$"] for phonemes in samples.PHONEMES)
-    feeds = [{"input_ids": np.array([ids]), "style": style, "speed": np.ones(1)} for ids in tokens]
+    speed = np.ones(1, np.float32)
+    feeds = [{"input_ids": np.array([ids]), "style": style, "speed": speed} for ids in tokens]
     return _download(KOKORO, "onnx/model.onnx"), feeds
+
+
+def _part(model: onnx.ModelProto, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
+    """The nodes between two sets of values. Those that are inner ones are float32 of rank 3."""
+    outer = {value.name for value in (*model.graph.input, *model.graph.output)}
+    whole = onnx.ModelProto()
+    whole.CopyFrom(model)
+    del whole.graph.value_info[:]
+    whole.graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 3)
+        for name in (*inputs, *outputs)
+        if name not in outer
+    )
+    return onnx.utils.Extractor(whole).extract_model(inputs, outputs)
+
+
+def kokoro_front(request: Request) -> Published:
+    """Kokoro up to its source of harmonics."""
+    model, feeds = kokoro(request)
+    return _part(model, list(feeds[0]), [KOKORO_FEATURES, KOKORO_PHASES]), feeds
+
+
+def kokoro_vocoder(request: Request) -> Published:
+    """Kokoro after its source of harmonics, whose spectrum is recorded as an input."""
+    model, feeds = kokoro(request)
+    recorded = [KOKORO_FEATURES, KOKORO_SPECTRUM]
+    before = reference.Reference(_part(model, list(feeds[0]), recorded))
+    feeds = [{"style": feed["style"], **before.run(feed)} for feed in feeds]
+    return _part(model, list(feeds[0]), ["waveform"]), feeds

@@ -1,5 +1,7 @@
 """Fixtures for tests that drive gx. The helpers behind them are in harness.py."""
 
+import contextlib
+import fcntl
 import os
 import re
 from pathlib import Path
@@ -9,7 +11,9 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import ROOT, Gx  # noqa: E402
+from harness import ROOT, TEST_MODELS, Gx  # noqa: E402
+
+from models import carry  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -69,6 +73,48 @@ def backend(request, require):
 def device(request, require):
     """Like `backend`, for the backends with memory of their own."""
     return require(request.param)
+
+
+@pytest.fixture(scope="session")
+def nvrtc(gx, lacking):
+    """For tests that compile CUDA kernels with `gx plan --target`, which needs no GPU."""
+    digits = ROOT / "models" / "digits" / "digits.onnx"
+    process = gx.run("plan", digits, "-b", "cuda", "--target", "sm_80", status=None)
+    if process.returncode == 2 and "nvrtc" in process.stderr.lower():
+        lacking("nvrtc", process.stderr.strip())
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A temporary folder that is the same for all of pytest-xdist's processes."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def exclusively(shared_folder):
+    """`with exclusively(name)` admits one test process at a time."""
+
+    @contextlib.contextmanager
+    def lock(name):
+        with (shared_folder / f"{name}.lock").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    return lock
+
+
+@pytest.fixture(scope="session")
+def network(shared_folder, exclusively):
+    """network("minilm") is that folder of tests/models, refilled, with ONNX Runtime's outputs."""
+
+    def restore(name):
+        with exclusively(name):
+            if not (shared_folder / name).exists():
+                carry.restore(TEST_MODELS / name, shared_folder / name)
+        return shared_folder / name
+
+    return restore
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Building small models, running gx on them, and comparing with ONNX Runtime."""
 
+import functools
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ from onnx import helper, numpy_helper
 from models import graphs, layout, reference
 
 ROOT = Path(__file__).resolve().parents[2]
+TEST_MODELS = ROOT / "tests" / "models"
 
 
 def make_model(nodes, inputs, outputs=("y",), initializers=None, opset=21, shapes=None):
@@ -78,6 +80,10 @@ class Gx:
         return str(self.path)
 
     __str__ = __fspath__
+
+    @functools.cached_property
+    def sanitized(self):
+        return b"__asan_init" in self.path.read_bytes()
 
     def run(self, *arguments, status=0, env=None):
         """Runs gx and returns the finished process, asserting its exit status unless None."""

@@ -170,7 +170,14 @@ const gx_dim *gx_dim_at(gx_algebra *algebra, const gx_dim *dim, const gx_dim *fr
 void gx_expr_visit(gx_algebra *algebra, const gx_expr *expr,
                    void (*visit)(void *context, const gx_expr *expr), void *context);
 
+/* The same for the expressions inside an index. */
+void gx_dim_visit(gx_algebra *algebra, const gx_dim *dim,
+                  void (*visit)(void *context, const gx_expr *expr), void *context);
+
 /* Whether the variable `index` occurs free in `expr`. */
 bool gx_expr_uses(gx_algebra *algebra, const gx_expr *expr, const gx_dim *index);
+
+/* Whether `expr` only compares indices that come from no data. */
+bool gx_expr_is_index_condition(const gx_expr *expr);
 
 #endif

@@ -6,7 +6,7 @@
 
 static const gx_op_family *const families[] = {
     /* Operators on tensors in general. */
-    &gx_ops_control,
+    &gx_ops_control, &gx_ops_slice,
 
     /* Layers of neural networks. */
 };

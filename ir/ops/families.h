@@ -6,6 +6,7 @@
 
 /* Operators on tensors in general. */
 extern const gx_op_family gx_ops_control;
+extern const gx_op_family gx_ops_slice;
 
 /* Layers of neural networks. */
 

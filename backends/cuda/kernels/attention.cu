@@ -1,0 +1,327 @@
+// Attention with an online softmax: the scores never reach memory. A warp takes 16 queries and
+// WARP_KEYS keys at a time. With few queries, KEY_WARPS warps share them and take different keys,
+// and their partial results are merged at the end.
+
+constexpr int TILE_QUERIES = 16 * QUERY_WARPS;
+constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS;
+constexpr int PADDED_DEPTH = (DEPTH + 15) / 16 * 16;
+constexpr int PADDED_WIDTH = (WIDTH + 15) / 16 * 16;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// The spare chunk keeps eight lines in different banks.
+template <int ELEMENTS> struct PaddedTile {
+    static constexpr int CHUNKS = ELEMENTS / CHUNK;
+    static constexpr int PITCH = (CHUNKS + 1) * CHUNK_BYTES;
+    char *start;
+
+    INLINE char *at(int line, int chunk) const {
+        return start + line * PITCH + chunk * CHUNK_BYTES;
+    }
+
+    INLINE PaddedTile from(int line) const {
+        return PaddedTile{at(line, 0)};
+    }
+};
+
+typedef PaddedTile<PADDED_DEPTH> KeyTile;
+typedef PaddedTile<PADDED_WIDTH> ValueTile;
+
+constexpr int STAGE_BYTES = TILE_KEYS * (KeyTile::PITCH + ValueTile::PITCH);
+
+INLINE KeyTile query_tile() {
+    return KeyTile{tile_memory};
+}
+
+INLINE KeyTile key_tile(int stage) {
+    return KeyTile{query_tile().at(TILE_QUERIES, 0) + stage * STAGE_BYTES};
+}
+
+INLINE ValueTile value_tile(int stage) {
+    return ValueTile{key_tile(stage).at(TILE_KEYS, 0)};
+}
+
+typedef float Scores[1][WARP_KEYS / 8][4];
+
+// A lane's share of its two queries. `total` is not yet summed over the four lanes of a row.
+struct Running {
+    float greatest[2];
+    float total[2];
+    float weighted[PADDED_WIDTH / 8][4];
+};
+
+template <auto METHOD, int LANES, int LINES, class Tile>
+INLINE void fetch_tile(const Kernel &kernel, Tile tile, index_t batch, index_t first_line,
+                       index_t line_count, int length) {
+    constexpr int CHUNKS = LINES * Tile::CHUNKS;
+    constexpr int UNROLLED = LANES == DIRECT ? 16 : 2;
+#pragma unroll UNROLLED
+    for (int first = 0; first < CHUNKS; first += THREADS) {
+        const unsigned item = first + threadIdx.x;
+        const int line = item / Tile::CHUNKS;
+        const int chunk = item % Tile::CHUNKS;
+        if (CHUNKS % THREADS == 0 || item < CHUNKS)
+            fetch_chunk<METHOD, LANES>(kernel, tile.at(line, chunk), batch, first_line + line,
+                                       chunk, length, first_line + line < line_count);
+    }
+}
+
+INLINE void fetch_keys(const Kernel &kernel, index_t batch, index_t first_key, int stage) {
+    if (first_key < kernel.key_count()) {
+        fetch_tile<&Kernel::keys, KEYS_LANES, TILE_KEYS>(kernel, key_tile(stage), batch, first_key,
+                                                         kernel.key_count(), DEPTH);
+        fetch_tile<&Kernel::values, VALUES_LANES, TILE_KEYS>(kernel, value_tile(stage), batch,
+                                                             first_key, kernel.key_count(), WIDTH);
+    }
+    commit_copies();
+}
+
+// exp(score - greatest), and 0 where both are -inf. Subtracting first keeps -3.4e38 finite.
+INLINE float weigh(float score, float greatest) {
+    const float shift = greatest == -infinity<float>() ? 0.0f : greatest;
+    float weight;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"((score - shift) * LOG2_E));
+    return weight;
+}
+
+struct ScoreInputs {
+    float at[WARP_KEYS / 8][4][SCORE_INPUTS > 0 ? SCORE_INPUTS : 1];
+};
+
+// Calls `visit(j, i, query, key, exists)` for each of this lane's scores. Surplus queries and keys
+// repeat the last, so that nothing is read out of bounds.
+template <bool HAS_SURPLUS_KEYS, class Visit>
+INLINE void visit_scores(const Kernel &kernel, index_t first_query, index_t first_key,
+                         Visit visit) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 8; j++) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const index_t query = min(first_query + lane / 4 + 8 * (i / 2), kernel.rows() - 1);
+            const index_t key = first_key + 8 * j + 2 * (lane % 4) + i % 2;
+            const bool exists = !HAS_SURPLUS_KEYS || key < kernel.key_count();
+            visit(j, i, query, exists ? key : kernel.key_count() - 1, exists);
+        }
+    }
+}
+
+template <class Visit>
+INLINE void for_each_score(const Kernel &kernel, index_t first_query, index_t first_key,
+                           Visit visit) {
+    if (first_key + WARP_KEYS <= kernel.key_count())
+        visit_scores<false>(kernel, first_query, first_key, visit);
+    else
+        visit_scores<true>(kernel, first_query, first_key, visit);
+}
+
+INLINE void fetch_score_inputs(const Kernel &kernel, index_t batch, index_t first_query,
+                               index_t first_key, ScoreInputs &inputs) {
+    for_each_score(kernel, first_query, first_key,
+                   [&](int j, int i, index_t query, index_t key, bool) {
+                       kernel.fetch_score_inputs(batch, query, key, inputs.at[j][i]);
+                   });
+}
+
+INLINE void finish_scores(const Kernel &kernel, index_t batch, index_t first_query,
+                          index_t first_key, const ScoreInputs &inputs, Scores &scores) {
+    for_each_score(kernel, first_query, first_key,
+                   [&](int j, int i, index_t query, index_t key, bool exists) {
+                       float &score = scores[0][j][i];
+                       score = kernel.score(batch, query, key, score, inputs.at[j][i]);
+                       score = exists ? score : -infinity<float>();
+                   });
+}
+
+// Turns scores into weights, and rescales what has been summed under an earlier maximum.
+INLINE void weigh_scores(Scores &scores, Running &running) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float greatest = running.greatest[half];
+#pragma unroll
+        for (int j = 0; j < WARP_KEYS / 8; j++)
+            greatest = fmaxf(greatest, fmaxf(scores[0][j][2 * half], scores[0][j][2 * half + 1]));
+        greatest = fmaxf(greatest, __shfl_xor_sync(~0u, greatest, 1));
+        greatest = fmaxf(greatest, __shfl_xor_sync(~0u, greatest, 2));
+
+        const float rescale = weigh(running.greatest[half], greatest);
+        running.greatest[half] = greatest;
+        running.total[half] *= rescale;
+#pragma unroll
+        for (int i = 2 * half; i < 2 * half + 2; i++) {
+#pragma unroll
+            for (int j = 0; j < PADDED_WIDTH / 8; j++)
+                running.weighted[j][i] *= rescale;
+#pragma unroll
+            for (int j = 0; j < WARP_KEYS / 8; j++) {
+                scores[0][j][i] = weigh(scores[0][j][i], greatest);
+                running.total[half] += scores[0][j][i];
+            }
+        }
+    }
+}
+
+#if OPERAND <= OPERAND_BF16
+
+// Two fragments of sums are laid out just as one left operand of the tensor cores.
+INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 8; j += 2) {
+        const float(&low)[4] = weights[0][j];
+        const float(&high)[4] = weights[0][j + 1];
+        const unsigned left[4] = {pack_operands(low[0], low[1]), pack_operands(low[2], low[3]),
+                                  pack_operands(high[0], high[1]), pack_operands(high[2], high[3])};
+#pragma unroll
+        for (int chunk = 0; chunk < ValueTile::CHUNKS; chunk += 2) {
+            unsigned right[4];
+            load_matrices_transposed(values.at(8 * j + lane % 16, chunk + lane / 16), right);
+            multiply_fragment(running.weighted[chunk], left, right[0], right[1]);
+            multiply_fragment(running.weighted[chunk + 1], left, right[2], right[3]);
+        }
+    }
+}
+
+#else
+
+INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 8; j++) {
+#pragma unroll 1
+        for (int holder = 0; holder < 4; holder++) {
+#pragma unroll
+            for (int odd = 0; odd < 2; odd++) {
+                const float upper = __shfl_sync(~0u, weights[0][j][odd], holder, 4);
+                const float lower = __shfl_sync(~0u, weights[0][j][2 + odd], holder, 4);
+                const Sums2 *line = (const Sums2 *)values.at(8 * j + 2 * holder + odd, 0);
+#pragma unroll
+                for (int across = 0; across < PADDED_WIDTH / 8; across++) {
+                    const Sums2 pair = line[4 * across + lane % 4];
+                    float(&sums)[4] = running.weighted[across];
+#pragma unroll
+                    for (int i = 0; i < 4; i++)
+                        sums[i] = __fmaf_rn(i < 2 ? upper : lower, pair.at[i % 2], sums[i]);
+                }
+            }
+        }
+    }
+}
+
+#endif
+
+// A warp's result for one query. These take the place of the tiles once all keys are done.
+struct alignas(16) Partial {
+    float weighted[PADDED_WIDTH];
+    float greatest;
+    float total;
+    float padding[6];
+};
+
+INLINE Partial &partial(int key_warp, int query) {
+    return ((Partial *)tile_memory)[key_warp * TILE_QUERIES + query];
+}
+
+INLINE void share_partials(const Running &running, int key_warp, int first_query) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        Partial &to = partial(key_warp, first_query + 8 * half + lane / 4);
+        float total = running.total[half];
+        total += __shfl_xor_sync(~0u, total, 1);
+        total += __shfl_xor_sync(~0u, total, 2);
+        if (lane % 4 == 0) {
+            to.greatest = running.greatest[half];
+            to.total = total;
+        }
+#pragma unroll
+        for (int j = 0; j < PADDED_WIDTH / 8; j++)
+            *(Sums2 *)&to.weighted[8 * j + 2 * (lane % 4)] =
+                Sums2{{running.weighted[j][2 * half], running.weighted[j][2 * half + 1]}};
+    }
+}
+
+INLINE void merge_partials(int query, int group, float (&results)[RESULT_LANES]) {
+    float greatest = -infinity<float>();
+#pragma unroll
+    for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++)
+        greatest = fmaxf(greatest, partial(key_warp, query).greatest);
+
+    float total = 0.0f;
+#pragma unroll
+    for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++) {
+        const Partial &from = partial(key_warp, query);
+        const float rescale = KEY_WARPS == 1 ? 1.0f : weigh(from.greatest, greatest);
+        float weighted[RESULT_LANES];
+        load_sums<RESULT_LANES>(from.weighted + group * RESULT_LANES, weighted);
+        total = __fmaf_rn(rescale, from.total, total);
+#pragma unroll
+        for (int lane = 0; lane < RESULT_LANES; lane++)
+            results[lane] = __fmaf_rn(rescale, weighted[lane], results[lane]);
+    }
+    const float inverse = EMPTY_ROWS_ARE_ZERO && !(total > 0.0f) ? 0.0f : 1.0f / total;
+#pragma unroll
+    for (int lane = 0; lane < RESULT_LANES; lane++)
+        results[lane] *= inverse;
+}
+
+INLINE void store_tile(const Kernel &kernel, index_t batch, index_t first_query) {
+    constexpr int ROW_GROUPS = WIDTH / RESULT_LANES;
+    for (unsigned item = threadIdx.x; item < TILE_QUERIES * ROW_GROUPS; item += THREADS) {
+        const int query = item / ROW_GROUPS;
+        const int group = item % ROW_GROUPS;
+        if (first_query + query >= kernel.rows())
+            break;
+        float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
+        float results[RESULT_LANES] = {};
+        kernel.fetch_side_inputs(batch, first_query + query, group, sides);
+        merge_partials(query, group, results);
+        kernel.store_results(batch, first_query + query, group, results, sides);
+    }
+}
+
+ENTRY(const Arguments arguments) {
+    launch_dependents();
+    const Kernel kernel(arguments);
+    const index_t tiles_down = ceil_div(kernel.rows(), TILE_QUERIES);
+    const index_t tile = blockIdx.x;
+    const bool has_work = tile < kernel.batches() * tiles_down;
+    const index_t batch = has_work ? tile / tiles_down : 0;
+    const index_t first_query = (tile - batch * tiles_down) * TILE_QUERIES;
+    const int warp_query = threadIdx.x / 32 % QUERY_WARPS * 16;
+    const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
+    wait_for_inputs();
+    if (!has_work)
+        return;
+
+    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(kernel, query_tile(), batch,
+                                                              first_query, kernel.rows(), DEPTH);
+    fetch_keys(kernel, batch, 0, 0);
+
+    Running running = {{-infinity<float>(), -infinity<float>()}};
+    int stage = 0;
+#pragma unroll 1
+    for (index_t first_key = 0; first_key < kernel.key_count(); first_key += TILE_KEYS) {
+        const int warp_key = key_warp * WARP_KEYS;
+        ScoreInputs inputs;
+        fetch_score_inputs(kernel, batch, first_query + warp_query, first_key + warp_key, inputs);
+        wait_for_copies<0>();
+        __syncthreads();
+        fetch_keys(kernel, batch, first_key + TILE_KEYS, stage ^ 1);
+
+        if (first_key + warp_key < kernel.key_count()) {
+            Scores scores = {};
+            warp_product<KeyTile::CHUNKS>(query_tile().from(warp_query),
+                                          key_tile(stage).from(warp_key), scores);
+            finish_scores(kernel, batch, first_query + warp_query, first_key + warp_key, inputs,
+                          scores);
+            weigh_scores(scores, running);
+            add_values(scores, value_tile(stage).from(warp_key), running);
+        }
+        stage ^= 1;
+    }
+    wait_for_copies<0>();
+    __syncthreads();
+    share_partials(running, key_warp, warp_query);
+    __syncthreads();
+    store_tile(kernel, batch, first_query);
+}

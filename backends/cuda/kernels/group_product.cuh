@@ -1,0 +1,104 @@
+// Hopper's asynchronous product of 64 rows, by a group of four warps, straight from tiles whose
+// 128-byte lines are swizzled. Each warp gets 16 of the rows, in the fragments of warp_product().
+
+#if OPERAND == OPERAND_BF16
+#define WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 "
+#else
+#define WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 "
+#endif
+
+#define FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define FOUR_FRAGMENTS(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
+
+INLINE void start_product_32(float (*sums)[4], unsigned long long left, unsigned long long right) {
+    asm volatile(
+        WGMMA(
+            "m64n32k16") "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+                         "%16, %17, 1, 1, 1, 0, 0;"
+        : FOUR_FRAGMENTS(0)
+        : "l"(left), "l"(right));
+}
+
+INLINE void start_product_64(float (*sums)[4], unsigned long long left, unsigned long long right) {
+    asm volatile(
+        WGMMA("m64n64k16") "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                           "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "
+                           "%30, %31}, "
+                           "%32, %33, 1, 1, 1, 0, 0;"
+        : FOUR_FRAGMENTS(0), FOUR_FRAGMENTS(4)
+        : "l"(left), "l"(right));
+}
+
+INLINE void start_product_96(float (*sums)[4], unsigned long long left, unsigned long long right) {
+    asm volatile(
+        WGMMA("m64n96k16") "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                           "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "
+                           "%30, %31, "
+                           "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, "
+                           "%46, %47}, "
+                           "%48, %49, 1, 1, 1, 0, 0;"
+        : FOUR_FRAGMENTS(0), FOUR_FRAGMENTS(4), FOUR_FRAGMENTS(8)
+        : "l"(left), "l"(right));
+}
+
+INLINE void start_product_128(float (*sums)[4], unsigned long long left, unsigned long long right) {
+    asm volatile(
+        WGMMA(
+            "m64n128k16") "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                          "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "
+                          "%30, %31, "
+                          "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, "
+                          "%46, %47, "
+                          "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, "
+                          "%62, %63}, "
+                          "%64, %65, 1, 1, 1, 0, 0;"
+        : FOUR_FRAGMENTS(0), FOUR_FRAGMENTS(4), FOUR_FRAGMENTS(8), FOUR_FRAGMENTS(12)
+        : "l"(left), "l"(right));
+}
+
+INLINE unsigned long long describe_tile(const char *start) {
+    constexpr unsigned long long SWIZZLE_128_BYTES = 1ull << 62;
+    constexpr unsigned long long EIGHT_LINES_APART = (1024ull / 16) << 32;
+    constexpr unsigned long long UNUSED_STRIDE = 1ull << 16;
+    const unsigned address = (shared_address(start) & 0x3ffff) / 16;
+    return SWIZZLE_128_BYTES | EIGHT_LINES_APART | UNUSED_STRIDE | address;
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores, after a barrier.
+INLINE void publish_tiles() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <int ACROSS>
+INLINE void start_group_product(const char *left, const char *right, float (&sums)[ACROSS][4]) {
+    const unsigned long long rows = describe_tile(left);
+    const unsigned long long columns = describe_tile(right);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int chunk = 0; chunk < 8; chunk += 2) {
+        if constexpr (ACROSS == 4) {
+            start_product_32(sums, rows + chunk, columns + chunk);
+        } else if constexpr (ACROSS == 8) {
+            start_product_64(sums, rows + chunk, columns + chunk);
+        } else if constexpr (ACROSS == 12) {
+            start_product_96(sums, rows + chunk, columns + chunk);
+        } else {
+            // A descriptor counts chunks, and a fragment's eight lines hold 64 of them.
+#pragma unroll
+            for (int j = 0; j < ACROSS; j += 16)
+                start_product_128(sums + j, rows + chunk, columns + chunk + 64 * j);
+        }
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int STILL_RUNNING> INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+// Stops the compiler from moving a use of the sums across this point, among running products.
+template <int ACROSS> INLINE void pin_sums(float (&sums)[ACROSS][4]) {
+#pragma unroll
+    for (int j = 0; j < ACROSS; j++)
+        asm volatile("" : FRAGMENT(j)::"memory");
+}

@@ -1,0 +1,102 @@
+// Moves a tuned kernel's operands into shared memory, 16 bytes (a chunk) at a time.
+// The generator sets OPERAND to the type in which they are multiplied.
+
+#define OPERAND_F16 0
+#define OPERAND_BF16 1
+#define OPERAND_TF32 2
+#define OPERAND_F32 3
+#define OPERAND_I32 4
+
+#if OPERAND == OPERAND_I32
+typedef int sum_t;
+#else
+typedef float sum_t;
+#endif
+
+constexpr int CHUNK_BYTES = 16;
+constexpr int CHUNK = OPERAND <= OPERAND_BF16 ? 8 : 4;
+
+struct alignas(16) Sums4 {
+    sum_t at[4];
+};
+
+struct alignas(8) Sums2 {
+    sum_t at[2];
+};
+
+extern __shared__ __align__(1024) char tile_memory[];
+
+INLINE unsigned shared_address(const void *pointer) {
+    return (unsigned)__cvta_generic_to_shared(pointer);
+}
+
+// An absent chunk is filled with zeros, and `from` is not read.
+INLINE void copy_chunk(char *to, const void *from, bool is_present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(is_present ? CHUNK_BYTES : 0)
+                 : "memory");
+}
+
+INLINE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int STILL_PENDING> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+INLINE unsigned pack_operands(float low, float high) {
+    return OPERAND == OPERAND_BF16 ? pack_pair<BF16>(low, high) : pack_pair<F16>(low, high);
+}
+
+INLINE void store_chunk(char *to, const sum_t (&values)[CHUNK]) {
+#if OPERAND <= OPERAND_BF16
+    *(uint4 *)to =
+        make_uint4(pack_operands(values[0], values[1]), pack_operands(values[2], values[3]),
+                   pack_operands(values[4], values[5]), pack_operands(values[6], values[7]));
+#else
+    *(Sums4 *)to = Sums4{{values[0], values[1], values[2], values[3]}};
+#endif
+}
+
+// Fetches chunk number `chunk` of a line that has `length` elements, with zeros past its end.
+// The operand's generated METHOD computes LANES neighbouring elements; where LANES is DIRECT, it
+// gives the address of a chunk that lies in memory just as it is needed.
+constexpr int DIRECT = 0;
+
+template <auto METHOD, int LANES>
+INLINE void fetch_chunk(const Kernel &kernel, char *to, index_t batch, index_t line, index_t chunk,
+                        index_t length, bool is_wanted) {
+    if constexpr (LANES == DIRECT) {
+        bool is_present;
+        const void *from = (kernel.*METHOD)(batch, line, chunk, is_present);
+        copy_chunk(to, from, is_wanted && is_present && chunk * CHUNK < length);
+    } else {
+        constexpr int GROUPS = CHUNK / LANES;
+        sum_t values[CHUNK] = {};
+#pragma unroll
+        for (int i = 0; i < GROUPS; i++) {
+            const index_t group = chunk * GROUPS + i;
+            if (is_wanted && group * LANES < length)
+                (kernel.*METHOD)(batch, line, group, values + i * LANES);
+        }
+        store_chunk(to, values);
+    }
+}
+
+// Reads COUNT neighbouring sums from shared memory in as few accesses as their alignment allows.
+template <int COUNT> INLINE void load_sums(const sum_t *from, sum_t *to) {
+    if constexpr (COUNT % 4 == 0) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i += 4) {
+            const Sums4 four = *(const Sums4 *)(from + i);
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                to[i + j] = four.at[j];
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            to[i] = from[i];
+    }
+}

@@ -1,0 +1,104 @@
+// A warp's product of two tiles in shared memory, both with depth along their lines.
+// Sums are held in 16 x 8 fragments, as the tensor cores hold them: a lane has rows lane / 4 and
+// lane / 4 + 8, and in each the columns 2 * (lane % 4) and the next.
+
+INLINE void load_matrices(const char *line, unsigned (&to)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(line))
+                 : "memory");
+}
+
+INLINE void load_matrices_transposed(const char *line, unsigned (&to)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(line))
+                 : "memory");
+}
+
+#if OPERAND <= OPERAND_TF32
+
+#if OPERAND == OPERAND_F16
+#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+#elif OPERAND == OPERAND_BF16
+#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+#else
+#define MMA "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+#endif
+
+INLINE void multiply_fragment(float (&sums)[4], const unsigned (&left)[4], unsigned right_low,
+                              unsigned right_high) {
+    asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
+INLINE void load_fragment(const char *line, unsigned (&to)[4]) {
+    load_matrices(line, to);
+#if OPERAND == OPERAND_TF32
+    // The tensor cores would cut the low bits off, which biases every sum toward zero.
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i]) : "f"(__uint_as_float(to[i])));
+#endif
+}
+
+// `Tile::at(line, chunk)` is the address of a chunk.
+template <int CHUNKS, int DOWN, int ACROSS, class Tile>
+INLINE void warp_product(Tile left, Tile right, float (&sums)[DOWN][ACROSS][4]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+        unsigned rows[DOWN][4];
+#pragma unroll
+        for (int i = 0; i < DOWN; i++)
+            load_fragment(left.at(16 * i + lane % 16, chunk + lane / 16), rows[i]);
+#pragma unroll
+        for (int j = 0; j < ACROSS; j += 2) {
+            unsigned columns[4];
+            load_fragment(right.at(8 * (j + lane / 16) + lane % 8, chunk + lane / 8 % 2), columns);
+#pragma unroll
+            for (int i = 0; i < DOWN; i++) {
+                multiply_fragment(sums[i][j], rows[i], columns[0], columns[1]);
+                multiply_fragment(sums[i][j + 1], rows[i], columns[2], columns[3]);
+            }
+        }
+    }
+}
+
+#else
+
+INLINE float multiply_add(float left, float right, float sum) {
+    return __fmaf_rn(left, right, sum);
+}
+
+INLINE int multiply_add(int left, int right, int sum) {
+    return (int)((unsigned)left * (unsigned)right + (unsigned)sum);
+}
+
+template <int CHUNKS, int DOWN, int ACROSS, class Tile>
+INLINE void warp_product(Tile left, Tile right, sum_t (&sums)[DOWN][ACROSS][4]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll 2
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        Sums4 rows[2 * DOWN];
+#pragma unroll
+        for (int i = 0; i < 2 * DOWN; i++)
+            rows[i] = *(const Sums4 *)left.at(8 * i + lane / 4, chunk);
+#pragma unroll
+        for (int j = 0; j < 2 * ACROSS; j++) {
+            const int line = 8 * (j / 2) + 2 * (lane % 4) + j % 2;
+            const Sums4 column = *(const Sums4 *)right.at(line, chunk);
+#pragma unroll
+            for (int k = 0; k < 4; k++) {
+#pragma unroll
+                for (int i = 0; i < 2 * DOWN; i++) {
+                    sum_t &sum = sums[i / 2][j / 2][2 * (i % 2) + j % 2];
+                    sum = multiply_add(rows[i].at[k], column.at[k], sum);
+                }
+            }
+        }
+    }
+}
+
+#endif

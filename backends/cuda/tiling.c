@@ -1,0 +1,141 @@
+/* Chooses a matmul's tile, and how many blocks share its depth, by estimating the time of each. */
+#include "backends/cuda/tuned.h"
+
+#include "base/checked.h"
+#include "base/dtype.h"
+
+#include <math.h>
+
+#define LINE_BYTES 128
+#define MAX_STAGES 12
+
+typedef struct tile_shape {
+    int rows;
+    int columns;
+    int warps_down;
+    int warps_across;
+} tile_shape;
+
+/* A way to multiply. The times are in microseconds, fitted to measurements on Hopper. */
+typedef struct product_unit {
+    const tile_shape *shapes;
+    size_t shape_count;
+    bool uses_warp_groups;
+    double wave;          /* to start and finish the blocks that are resident together */
+    double slab;          /* for each slab of a wave */
+    double slab_lines;    /* for each slab of a block, per 128 lines fetched */
+    double slab_products; /* for each slab of a block, per 4096 sums */
+} product_unit;
+
+typedef struct problem {
+    int64_t batches;
+    int64_t rows;
+    int64_t columns;
+    int64_t slabs;
+} problem;
+
+static const tile_shape group_shapes[] = {
+    {64, 32, 4, 1}, {64, 64, 4, 2}, {64, 128, 4, 1}, {128, 64, 8, 1}, {128, 128, 8, 1}};
+static const tile_shape warp_shapes[] = {{16, 32, 1, 2}, {32, 32, 2, 2},  {32, 64, 2, 4},
+                                         {64, 64, 2, 4}, {128, 64, 2, 2}, {128, 128, 2, 4}};
+
+static const product_unit group_cores = {
+    group_shapes, GX_COUNT(group_shapes), true, 1.2, 0.06, 0.15, 0.034};
+static const product_unit tensor_cores = {
+    warp_shapes, GX_COUNT(warp_shapes), false, 1.2, 0.08, 0.15, 0.14};
+static const product_unit plain_cores = {
+    warp_shapes, GX_COUNT(warp_shapes) - 1, false, 0.8, 0.25, 0.33, 0.8};
+
+static const int splits[] = {1, 2, 3, 4, 6, 8};
+
+static problem size_problem(const gx_cuda_source *source) {
+    gx_algebra *algebra = source->algebra;
+    const gx_kernel *kernel = source->kernel;
+    int64_t slab_depth =
+        (int64_t)LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
+    int64_t depth = gx_cuda_size_class(algebra, kernel->matmul.depth.extent, 512, 8192);
+    return (problem){gx_cuda_size_class(algebra, kernel->batch.extent, 4, 256),
+                     gx_cuda_size_class(algebra, kernel->row.extent, 64, 32768),
+                     gx_cuda_size_class(algebra, kernel->column.extent, 128, 4096),
+                     gx_max(1, gx_ceil_div(depth, slab_depth))};
+}
+
+static const product_unit *choose_unit(const gx_cuda_source *source, const problem *size) {
+    gx_dtype type = source->kernel->matmul.operand_type;
+    if (type == GX_F16 || type == GX_BF16)
+        return source->machine->arch == 90 && size->rows > 16 ? &group_cores : &tensor_cores;
+    bool is_tf32 = type == GX_F32 && source->machine->precision == GX_PRECISION_TF32;
+    return is_tf32 ? &tensor_cores : &plain_cores;
+}
+
+static double count_blocks(const problem *size, const gx_cuda_tiling *tiling) {
+    return (double)size->batches * (double)gx_ceil_div(size->rows, tiling->rows) *
+           (double)gx_ceil_div(size->columns, tiling->columns) * tiling->split;
+}
+
+/* Half of an SM's shared memory lets the next kernel start beside this one and load its weights.
+ * A few large tiles take all of it, or two of them would land on one SM while others stand idle. */
+static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size,
+                             const gx_cuda_tiling *tiling) {
+    int64_t all = (int64_t)machine->shared_bytes;
+    bool is_large = tiling->rows * tiling->columns >= 128 * 128;
+    bool wants_all = is_large && count_blocks(size, tiling) <= machine->sm_count;
+    return wants_all ? all : gx_min(all, gx_max(all / 2 - 1024, 98 * 1024));
+}
+
+/* False where too few stages fit. */
+static bool fit_stages(const gx_cuda_machine *machine, const problem *size,
+                       gx_cuda_tiling *tiling) {
+    int64_t slab_bytes = (int64_t)(tiling->rows + tiling->columns) * LINE_BYTES;
+    int64_t gathered_bytes = tiling->split * gx_ceil_div(tiling->rows, tiling->split) *
+                             (tiling->columns + 8) * (int64_t)sizeof(float);
+    int64_t beside_ring = tiling->split > 1 ? gathered_bytes : 0;
+    int64_t fitting = (shared_budget(machine, size, tiling) - beside_ring) / slab_bytes;
+    int64_t useful = gx_max(3, gx_ceil_div(size->slabs, tiling->split) + 2);
+    tiling->stages = (int)gx_min(gx_min(fitting, useful), MAX_STAGES);
+    tiling->shared_bytes =
+        (size_t)gx_max(tiling->stages * slab_bytes + beside_ring, gathered_bytes);
+    return tiling->stages >= 3;
+}
+
+static double estimate_time(const gx_cuda_machine *machine, const product_unit *unit,
+                            const problem *size, const gx_cuda_tiling *tiling) {
+    /* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
+    int sm_count = tiling->split > 2 ? machine->sm_count * 10 / 11 : machine->sm_count;
+    double blocks_per_sm = ceil(count_blocks(size, tiling) / sm_count);
+    double waves = ceil(blocks_per_sm / 2);
+    double slabs = (double)gx_ceil_div(size->slabs, tiling->split);
+    double lines = (tiling->rows + tiling->columns) / 128.0;
+    double sums = tiling->rows * tiling->columns / 4096.0;
+
+    double block = slabs * (unit->slab_lines * lines + unit->slab_products * sums) + 0.4 * sums;
+    double time = waves * (unit->wave + slabs * unit->slab) + blocks_per_sm * block;
+    if (tiling->split > 1)
+        time += 0.3 + blocks_per_sm * 0.5 * sums + 0.1 * tiling->split;
+    return time;
+}
+
+gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source) {
+    const gx_cuda_machine *machine = source->machine;
+    problem size = size_problem(source);
+    const product_unit *unit = choose_unit(source, &size);
+    size_t split_count = machine->arch >= 90 ? GX_COUNT(splits) : 1;
+
+    gx_cuda_tiling best = {0};
+    double best_time = 0;
+    for (size_t i = 0; i < unit->shape_count; i++) {
+        const tile_shape *shape = &unit->shapes[i];
+        for (size_t j = 0; j < split_count && splits[j] <= size.slabs; j++) {
+            gx_cuda_tiling tiling = {shape->rows,         shape->columns,         shape->warps_down,
+                                     shape->warps_across, unit->uses_warp_groups, splits[j]};
+            if (!fit_stages(machine, &size, &tiling))
+                continue;
+            double time = estimate_time(machine, unit, &size, &tiling);
+            if (best.rows == 0 || time < best_time) {
+                best = tiling;
+                best_time = time;
+            }
+        }
+    }
+    return best;
+}

@@ -1,0 +1,63 @@
+/* The generators of the tensor-core kernels, and what they share. */
+#ifndef GX_BACKENDS_CUDA_TUNED_H
+#define GX_BACKENDS_CUDA_TUNED_H
+
+#include "backends/cuda/generate.h"
+
+#define GX_CUDA_MAX_ATTENTION_WIDTH 128
+#define GX_CUDA_CHUNK_BYTES 16
+
+gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error);
+gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error);
+
+/* ---- Operands: see kernels/tile.cuh ---- */
+
+/* A matrix for each batch, whose lines run `along` the axis that is contiguous in a tile. */
+typedef struct gx_cuda_operand {
+    const char *method; /* "left" */
+    const char *prefix; /* of its constants: "LEFT" */
+    const gx_expr *value;
+    gx_dtype type;
+    gx_axis line;
+    gx_axis along;
+} gx_cuda_operand;
+
+/* A constant for the preprocessor to test. */
+void gx_cuda_define_macro(gx_cuda_source *source, const char *name, int64_t value);
+
+/* Sets OPERAND. With `may_use_tf32`, float32 follows the machine's precision. */
+void gx_cuda_define_operand_type(gx_cuda_source *source, gx_dtype type, bool may_use_tf32);
+
+/* Adds the operand's method and its constants _LANES, _IS_CONSTANT and _LINES_ARE_ADJACENT. */
+void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operand);
+
+/* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
+ * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */
+int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most);
+
+/* ---- Epilogues. A side input is a part that reads memory but does not need the sum, so it can
+ * be fetched while the product is still being computed. ---- */
+
+/* Adds fetch_side_inputs() and store_results(), with RESULT_LANES and SIDE_INPUTS. */
+void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type);
+
+/* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
+void gx_cuda_print_score(gx_cuda_source *source);
+
+/* ---- A matmul's tiles: see kernels/matmul.cu ---- */
+
+typedef struct gx_cuda_tiling {
+    int rows;
+    int columns;
+    int warps_down;
+    int warps_across;
+    bool uses_warp_groups;
+    int split;
+    int stages;
+    size_t shared_bytes;
+} gx_cuda_tiling;
+
+/* It may record guards. */
+gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source);
+
+#endif

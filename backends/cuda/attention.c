@@ -44,7 +44,8 @@ static void choose_warps(const gx_cuda_source *source, attention_tiling *tiling)
     bool has_few_queries = queries <= WARP_QUERIES;
     tiling->query_warps = has_few_queries || warps_per_sm <= 1.5 ? 1 : warps_per_sm <= 4 ? 2 : 4;
     tiling->key_warps = tiling->query_warps == 4 ? 1 : 4;
-    tiling->warp_keys = 32;
+    tiling->warp_keys =
+        gx_dtype_bits(kernel->attention.operand_type) == 32 && tiling->key_warps > 1 ? 16 : 32;
 
     int64_t budget = gx_min((int64_t)source->machine->shared_bytes, 112 * 1024);
     while (shared_bytes(tiling, kernel->attention.operand_type) > budget) {
@@ -65,7 +66,7 @@ static void print_operands(gx_cuda_source *source) {
         {"queries", "QUERIES", attention->queries, type, kernel->row, attention->depth},
         {"keys", "KEYS", attention->keys, type, attention->key, attention->depth},
         {"values", "VALUES", attention->values, type, attention->key, kernel->column}};
-    gx_cuda_define_operand_type(source, type, false);
+    gx_cuda_define_macro(source, "OPERAND", gx_cuda_arithmetic_for(source->machine, type));
     for (size_t i = 0; i < GX_COUNT(operands); i++)
         gx_cuda_print_operand(source, &operands[i]);
 }

@@ -4,18 +4,35 @@
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
 extern const char gx_source_group_product_cuh[];
+extern const char gx_source_matmul_ring_cuh[];
+extern const char gx_source_matmul_warps_cuh[];
+extern const char gx_source_matmul_groups_cuh[];
 extern const char gx_source_matmul_cu[];
 
+#define BARRIER_BYTES 256
+#define RESERVED_BYTES_PER_BLOCK 1024
+
 static void define_tiling(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
-    bool two_fit = 2 * (tiling->shared_bytes + 1024) <= source->machine->shared_bytes + 1024;
+    source->shared_bytes = tiling->shared_bytes + BARRIER_BYTES;
+    bool two_fit =
+        2 * source->shared_bytes + RESERVED_BYTES_PER_BLOCK <= source->machine->shared_bytes;
+    int sums = tiling->rows * tiling->columns;
+    int multipliers = 32 * tiling->warps_down * tiling->warps_across;
+
+    /* Two blocks of the largest tile leave registers for only two more warps each. */
+    int own_fetchers = two_fit && sums >= 128 * 128 ? 64 : 128;
+    source->threads = (unsigned)(multipliers + (tiling->uses_warp_groups ? own_fetchers : 0));
+    gx_cuda_define(source, "FETCHERS", tiling->uses_warp_groups ? own_fetchers : multipliers);
     gx_cuda_define(source, "TILE_ROWS", tiling->rows);
     gx_cuda_define(source, "TILE_COLUMNS", tiling->columns);
     gx_cuda_define(source, "WARPS_DOWN", tiling->warps_down);
     gx_cuda_define(source, "WARPS_ACROSS", tiling->warps_across);
     gx_cuda_define(source, "STAGES", tiling->stages);
+    gx_cuda_define(source, "BARRIER_OFFSET", (int64_t)tiling->shared_bytes);
     gx_cuda_define(source, "BLOCKS_PER_SM", two_fit ? 2 : 1);
+    gx_cuda_define(source, "SPARE_REGISTERS", sums <= 64 * 64 ? 48 : 0);
     gx_cuda_define_macro(source, "SPLIT", tiling->split);
-    gx_cuda_define_macro(source, "USES_WARP_GROUPS", tiling->uses_warp_groups);
+    gx_cuda_define_macro(source, "OPERAND", tiling->arithmetic);
 }
 
 static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
@@ -26,13 +43,14 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
     source->grid[0] = gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
     source->grid[2] = gx_dim_constant(source->algebra, tiling->split);
     source->cluster_depth = (unsigned)tiling->split;
-    source->threads = 32 * (unsigned)(tiling->warps_down * tiling->warps_across);
-    source->shared_bytes = tiling->shared_bytes;
-    source->wants_arch_features = tiling->uses_warp_groups;
+
+    bool uses_groups = tiling->uses_warp_groups;
+    source->wants_arch_features = uses_groups;
     source->templates[0] = gx_source_tile_cuh;
-    source->templates[1] =
-        tiling->uses_warp_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh;
-    source->templates[2] = gx_source_matmul_cu;
+    source->templates[1] = uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh;
+    source->templates[2] = gx_source_matmul_ring_cuh;
+    source->templates[3] = uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh;
+    source->templates[4] = gx_source_matmul_cu;
 }
 
 gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
@@ -45,7 +63,6 @@ gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
 
     define_tiling(source, &tiling);
     set_launch(source, &tiling);
-    gx_cuda_define_operand_type(source, type, true);
     gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_size_method(source, "rows", kernel->row.extent);

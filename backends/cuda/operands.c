@@ -21,17 +21,17 @@ void gx_cuda_define_macro(gx_cuda_source *source, const char *name, int64_t valu
     gx_text_printf(&source->constants, "#define %s %lld\n", name, (long long)value);
 }
 
-void gx_cuda_define_operand_type(gx_cuda_source *source, gx_dtype type, bool may_use_tf32) {
-    const char *name = "F32";
-    if (type == GX_F16)
-        name = "F16";
-    else if (type == GX_BF16)
-        name = "BF16";
-    else if (type == GX_I32)
-        name = "I32";
-    else if (may_use_tf32 && source->machine->precision == GX_PRECISION_TF32)
-        name = "TF32";
-    gx_text_printf(&source->constants, "#define OPERAND OPERAND_%s\n", name);
+gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_machine *machine, gx_dtype operand_type) {
+    switch (operand_type) {
+    case GX_F16:
+        return GX_CUDA_F16;
+    case GX_BF16:
+        return GX_CUDA_BF16;
+    case GX_I32:
+        return GX_CUDA_PLAIN_I32;
+    default:
+        return machine->precision == GX_PRECISION_TF32 ? GX_CUDA_TF32 : GX_CUDA_SPLIT_F32;
+    }
 }
 
 int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most) {

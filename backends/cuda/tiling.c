@@ -34,19 +34,21 @@ typedef struct problem {
     int64_t slabs;
 } problem;
 
-static const tile_shape group_shapes[] = {
-    {64, 32, 4, 1}, {64, 64, 4, 2}, {64, 128, 4, 1}, {128, 64, 8, 1}, {128, 128, 8, 1}};
-static const tile_shape warp_shapes[] = {{16, 32, 1, 2}, {32, 32, 2, 2},  {32, 64, 2, 4},
-                                         {64, 64, 2, 4}, {128, 64, 2, 2}, {128, 128, 2, 4}};
+static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64, 128, 4, 1},
+                                          {128, 64, 8, 1}, {128, 96, 8, 1}, {128, 128, 8, 1}};
+
+/* The last has too many sums for all but the 16-bit types. */
+static const tile_shape warp_shapes[] = {{16, 32, 1, 2}, {32, 32, 2, 2},  {32, 64, 2, 2},
+                                         {64, 64, 2, 2}, {128, 64, 2, 2}, {128, 128, 2, 4}};
 
 static const product_unit group_cores = {
-    group_shapes, GX_COUNT(group_shapes), true, 1.2, 0.06, 0.15, 0.034};
+    group_shapes, GX_COUNT(group_shapes), true, 1.0, 0.057, 0.076, 0.046};
 static const product_unit tensor_cores = {
-    warp_shapes, GX_COUNT(warp_shapes), false, 1.2, 0.08, 0.15, 0.14};
-static const product_unit plain_cores = {
-    warp_shapes, GX_COUNT(warp_shapes) - 1, false, 0.8, 0.25, 0.33, 0.8};
+    warp_shapes, GX_COUNT(warp_shapes), false, 1.0, 0.08, 0.12, 0.14};
+static const product_unit slow_cores = {
+    warp_shapes, GX_COUNT(warp_shapes) - 1, false, 1.0, 0.3, 0.15, 0.45};
 
-static const int splits[] = {1, 2, 3, 4, 6, 8};
+static const int splits[] = {1, 2, 4, 8};
 
 static problem size_problem(const gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
@@ -60,12 +62,18 @@ static problem size_problem(const gx_cuda_source *source) {
                      gx_max(1, gx_ceil_div(depth, slab_depth))};
 }
 
-static const product_unit *choose_unit(const gx_cuda_source *source, const problem *size) {
-    gx_dtype type = source->kernel->matmul.operand_type;
-    if (type == GX_F16 || type == GX_BF16)
-        return source->machine->arch == 90 && size->rows > 16 ? &group_cores : &tensor_cores;
-    bool is_tf32 = type == GX_F32 && source->machine->precision == GX_PRECISION_TF32;
-    return is_tf32 ? &tensor_cores : &plain_cores;
+/* A short float32 sum gains nothing from the tensor cores. */
+static gx_cuda_arithmetic choose_arithmetic(const gx_cuda_source *source, const problem *size) {
+    gx_cuda_arithmetic arithmetic =
+        gx_cuda_arithmetic_for(source->machine, source->kernel->matmul.operand_type);
+    return arithmetic == GX_CUDA_SPLIT_F32 && size->slabs == 1 ? GX_CUDA_PLAIN_F32 : arithmetic;
+}
+
+static const product_unit *choose_unit(const gx_cuda_machine *machine, const problem *size,
+                                       gx_cuda_arithmetic arithmetic) {
+    if (arithmetic > GX_CUDA_TF32)
+        return &slow_cores;
+    return machine->arch == 90 && size->rows > 16 ? &group_cores : &tensor_cores;
 }
 
 static double count_blocks(const problem *size, const gx_cuda_tiling *tiling) {
@@ -77,10 +85,10 @@ static double count_blocks(const problem *size, const gx_cuda_tiling *tiling) {
  * A few large tiles take all of it, or two of them would land on one SM while others stand idle. */
 static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size,
                              const gx_cuda_tiling *tiling) {
-    int64_t all = (int64_t)machine->shared_bytes;
-    bool is_large = tiling->rows * tiling->columns >= 128 * 128;
+    int64_t all = (int64_t)machine->shared_bytes - 1024;
+    bool is_large = tiling->uses_warp_groups && tiling->rows * tiling->columns >= 64 * 128;
     bool wants_all = is_large && count_blocks(size, tiling) <= machine->sm_count;
-    return wants_all ? all : gx_min(all, gx_max(all / 2 - 1024, 98 * 1024));
+    return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
 /* False where too few stages fit. */
@@ -108,17 +116,18 @@ static double estimate_time(const gx_cuda_machine *machine, const product_unit *
     double lines = (tiling->rows + tiling->columns) / 128.0;
     double sums = tiling->rows * tiling->columns / 4096.0;
 
-    double block = slabs * (unit->slab_lines * lines + unit->slab_products * sums) + 0.4 * sums;
+    double block = slabs * (unit->slab_lines * lines + unit->slab_products * sums) + 0.6 * sums;
     double time = waves * (unit->wave + slabs * unit->slab) + blocks_per_sm * block;
     if (tiling->split > 1)
-        time += 0.3 + blocks_per_sm * 0.5 * sums + 0.1 * tiling->split;
+        time += 0.3 + blocks_per_sm * 0.27 * sums + 0.1 * tiling->split;
     return time;
 }
 
 gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source) {
     const gx_cuda_machine *machine = source->machine;
     problem size = size_problem(source);
-    const product_unit *unit = choose_unit(source, &size);
+    gx_cuda_arithmetic arithmetic = choose_arithmetic(source, &size);
+    const product_unit *unit = choose_unit(machine, &size, arithmetic);
     size_t split_count = machine->arch >= 90 ? GX_COUNT(splits) : 1;
 
     gx_cuda_tiling best = {0};
@@ -126,8 +135,9 @@ gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source) {
     for (size_t i = 0; i < unit->shape_count; i++) {
         const tile_shape *shape = &unit->shapes[i];
         for (size_t j = 0; j < split_count && splits[j] <= size.slabs; j++) {
-            gx_cuda_tiling tiling = {shape->rows,         shape->columns,         shape->warps_down,
-                                     shape->warps_across, unit->uses_warp_groups, splits[j]};
+            gx_cuda_tiling tiling = {
+                shape->rows, shape->columns,         shape->warps_down, shape->warps_across,
+                arithmetic,  unit->uses_warp_groups, splits[j]};
             if (!fit_stages(machine, &size, &tiling))
                 continue;
             double time = estimate_time(machine, unit, &size, &tiling);

@@ -25,8 +25,18 @@ typedef struct gx_cuda_operand {
 /* A constant for the preprocessor to test. */
 void gx_cuda_define_macro(gx_cuda_source *source, const char *name, int64_t value);
 
-/* Sets OPERAND. With `may_use_tf32`, float32 follows the machine's precision. */
-void gx_cuda_define_operand_type(gx_cuda_source *source, gx_dtype type, bool may_use_tf32);
+/* How operands are multiplied. The order is that of the OPERAND_ macros. */
+typedef enum gx_cuda_arithmetic {
+    GX_CUDA_F16,
+    GX_CUDA_BF16,
+    GX_CUDA_TF32,
+    GX_CUDA_SPLIT_F32, /* float32 accuracy from three tf32 products */
+    GX_CUDA_PLAIN_F32,
+    GX_CUDA_PLAIN_I32
+} gx_cuda_arithmetic;
+
+/* The fastest that keeps the precision asked for. */
+gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_machine *machine, gx_dtype operand_type);
 
 /* Adds the operand's method and its constants _LANES, _IS_CONSTANT and _LINES_ARE_ADJACENT. */
 void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operand);
@@ -51,10 +61,11 @@ typedef struct gx_cuda_tiling {
     int columns;
     int warps_down;
     int warps_across;
+    gx_cuda_arithmetic arithmetic;
     bool uses_warp_groups;
     int split;
     int stages;
-    size_t shared_bytes;
+    size_t shared_bytes; /* of the ring and the gathered sums */
 } gx_cuda_tiling;
 
 /* It may record guards. */

@@ -183,28 +183,28 @@ INLINE void add_values(const Scores &weights, ValueTile values, Running &running
 
 #else
 
+// A lane holds keys 2t and 2t + 1 where the tensor cores expect t and t + 4. The order of a sum is
+// free, so the values are simply read in the same order.
 INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
     const int lane = threadIdx.x % 32;
+    float part[PADDED_WIDTH / 8][4] = {};
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 8; j++) {
-#pragma unroll 1
-        for (int holder = 0; holder < 4; holder++) {
+        const float(&held)[4] = weights[0][j];
+        const float *even = (const float *)values.at(8 * j + 2 * (lane % 4), 0) + lane / 4;
+        const float *odd = (const float *)values.at(8 * j + 2 * (lane % 4) + 1, 0) + lane / 4;
+        const Operands left = make_operands(held[0], held[2], held[1], held[3]);
 #pragma unroll
-            for (int odd = 0; odd < 2; odd++) {
-                const float upper = __shfl_sync(~0u, weights[0][j][odd], holder, 4);
-                const float lower = __shfl_sync(~0u, weights[0][j][2 + odd], holder, 4);
-                const Sums2 *line = (const Sums2 *)values.at(8 * j + 2 * holder + odd, 0);
-#pragma unroll
-                for (int across = 0; across < PADDED_WIDTH / 8; across++) {
-                    const Sums2 pair = line[4 * across + lane % 4];
-                    float(&sums)[4] = running.weighted[across];
-#pragma unroll
-                    for (int i = 0; i < 4; i++)
-                        sums[i] = __fmaf_rn(i < 2 ? upper : lower, pair.at[i % 2], sums[i]);
-                }
-            }
+        for (int across = 0; across < PADDED_WIDTH / 8; across += 2) {
+            const Operands right = make_operands(even[8 * across], odd[8 * across],
+                                                 even[8 * across + 8], odd[8 * across + 8]);
+            multiply_operands(part[across], left, right, 0);
+            multiply_operands(part[across + 1], left, right, 2);
         }
     }
+#pragma unroll
+    for (int i = 0; i < PADDED_WIDTH / 2; i++)
+        running.weighted[i / 4][i % 4] += part[i / 4][i % 4];
 }
 
 #endif

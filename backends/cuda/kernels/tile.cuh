@@ -4,8 +4,9 @@
 #define OPERAND_F16 0
 #define OPERAND_BF16 1
 #define OPERAND_TF32 2
-#define OPERAND_F32 3
-#define OPERAND_I32 4
+#define OPERAND_SPLIT_F32 3
+#define OPERAND_F32 4
+#define OPERAND_I32 5
 
 #if OPERAND == OPERAND_I32
 typedef int sum_t;

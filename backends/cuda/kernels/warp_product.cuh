@@ -16,7 +16,7 @@ INLINE void load_matrices_transposed(const char *line, unsigned (&to)[4]) {
                  : "memory");
 }
 
-#if OPERAND <= OPERAND_TF32
+#if OPERAND <= OPERAND_SPLIT_F32
 
 #if OPERAND == OPERAND_F16
 #define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
@@ -33,36 +33,112 @@ INLINE void multiply_fragment(float (&sums)[4], const unsigned (&left)[4], unsig
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
 }
 
-INLINE void load_fragment(const char *line, unsigned (&to)[4]) {
-    load_matrices(line, to);
-#if OPERAND == OPERAND_TF32
-    // The tensor cores would cut the low bits off, which biases every sum toward zero.
+// The tensor cores would cut the low bits off, which biases every sum toward zero.
+INLINE unsigned round_to_tf32(unsigned bits) {
+    unsigned rounded;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+    return rounded;
+}
+
+#if OPERAND == OPERAND_SPLIT_F32
+
+// A float32 as the sum of two tf32 numbers. Three products of those leave out only low * low,
+// which is under 2^-21 of the whole. An infinity takes part in the main product alone, since
+// multiplying it by a low part of zero would give NaN.
+struct Operands {
+    unsigned whole[4];
+    unsigned high[4];
+    unsigned low[4];
+
+    INLINE void prepare() {
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i]) : "f"(__uint_as_float(to[i])));
+        for (int i = 0; i < 4; i++) {
+            const float value = __uint_as_float(whole[i]);
+            const float finite = fabsf(value) < infinity<float>() ? value : 0.0f;
+            const float rest = finite - __uint_as_float(__float_as_uint(finite) & 0xffffe000u);
+            high[i] = __float_as_uint(finite);
+            low[i] = __float_as_uint(rest) + 0x1000u; // rounds, once the low bits are cut off
+        }
+    }
+};
+
+INLINE void multiply_operands(float (&sums)[4], const Operands &rows, const Operands &columns,
+                              int first) {
+    multiply_fragment(sums, rows.low, columns.high[first], columns.high[first + 1]);
+    multiply_fragment(sums, rows.high, columns.low[first], columns.low[first + 1]);
+    multiply_fragment(sums, rows.whole, columns.whole[first], columns.whole[first + 1]);
+}
+
+#else
+
+struct Operands {
+    unsigned whole[4];
+
+    INLINE void prepare() {
+        if constexpr (OPERAND == OPERAND_TF32) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                whole[i] = round_to_tf32(whole[i]);
+        }
+    }
+};
+
+INLINE void multiply_operands(float (&sums)[4], const Operands &rows, const Operands &columns,
+                              int first) {
+    multiply_fragment(sums, rows.whole, columns.whole[first], columns.whole[first + 1]);
+}
+
 #endif
+
+INLINE Operands load_operands(const char *line) {
+    Operands operands;
+    load_matrices(line, operands.whole);
+    operands.prepare();
+    return operands;
+}
+
+INLINE Operands make_operands(float first, float second, float third, float fourth) {
+    Operands operands = {{__float_as_uint(first), __float_as_uint(second), __float_as_uint(third),
+                          __float_as_uint(fourth)}};
+    operands.prepare();
+    return operands;
+}
+
+template <int CHUNKS, int DOWN, int ACROSS, class Tile>
+INLINE void multiply_chunks(Tile left, Tile right, float (&sums)[DOWN][ACROSS][4]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+        Operands rows[DOWN];
+#pragma unroll
+        for (int i = 0; i < DOWN; i++)
+            rows[i] = load_operands(left.at(16 * i + lane % 16, chunk + lane / 16));
+#pragma unroll
+        for (int j = 0; j < ACROSS; j += 2) {
+            const Operands columns =
+                load_operands(right.at(8 * (j + lane / 16) + lane % 8, chunk + lane / 8 % 2));
+#pragma unroll
+            for (int i = 0; i < DOWN; i++) {
+                multiply_operands(sums[i][j], rows[i], columns, 0);
+                multiply_operands(sums[i][j + 1], rows[i], columns, 2);
+            }
+        }
+    }
 }
 
 // `Tile::at(line, chunk)` is the address of a chunk.
 template <int CHUNKS, int DOWN, int ACROSS, class Tile>
 INLINE void warp_product(Tile left, Tile right, float (&sums)[DOWN][ACROSS][4]) {
-    const int lane = threadIdx.x % 32;
+    if constexpr (OPERAND != OPERAND_SPLIT_F32) {
+        multiply_chunks<CHUNKS>(left, right, sums);
+    } else {
+        // The tensor cores add with rounding toward zero, so they are given only short sums.
+        float part[DOWN][ACROSS][4] = {};
+        multiply_chunks<CHUNKS>(left, right, part);
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
-        unsigned rows[DOWN][4];
-#pragma unroll
-        for (int i = 0; i < DOWN; i++)
-            load_fragment(left.at(16 * i + lane % 16, chunk + lane / 16), rows[i]);
-#pragma unroll
-        for (int j = 0; j < ACROSS; j += 2) {
-            unsigned columns[4];
-            load_fragment(right.at(8 * (j + lane / 16) + lane % 8, chunk + lane / 8 % 2), columns);
-#pragma unroll
-            for (int i = 0; i < DOWN; i++) {
-                multiply_fragment(sums[i][j], rows[i], columns[0], columns[1]);
-                multiply_fragment(sums[i][j + 1], rows[i], columns[2], columns[3]);
-            }
-        }
+        for (int i = 0; i < DOWN * ACROSS * 4; i++)
+            sums[i / 4 / ACROSS][i / 4 % ACROSS][i % 4] +=
+                part[i / 4 / ACROSS][i / 4 % ACROSS][i % 4];
     }
 }
 

@@ -1,0 +1,114 @@
+// A matmul's main loop on Hopper. Some warps only fetch, and the others only start asynchronous
+// products; for each stage, one barrier says that it is full and another that it is free again.
+
+// A product that is still running keeps its stage, which only a long ring can afford.
+constexpr int PRODUCTS_RUNNING = STAGES >= 4;
+constexpr bool STORES_OPERANDS = LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT;
+
+struct Barriers {
+    unsigned long long full[STAGES];
+    unsigned long long free[STAGES];
+};
+
+INLINE Barriers &barriers() {
+    return *(Barriers *)(tile_memory + BARRIER_OFFSET);
+}
+
+INLINE void make_barrier(unsigned long long &barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
+                 : "memory");
+}
+
+INLINE void arrive(unsigned long long &barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Arrives once all that this thread has fetched so far is in shared memory.
+INLINE void arrive_when_fetched(unsigned long long &barrier) {
+    if constexpr (STORES_OPERANDS) {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+                     : "memory");
+        arrive(barrier);
+    } else {
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+            : "memory");
+    }
+}
+
+INLINE void wait_for_phase(unsigned long long &barrier, int parity) {
+    asm volatile("{\n"
+                 ".reg .pred is_done;\n"
+                 "AGAIN: mbarrier.try_wait.parity.shared.b64 is_done, [%0], %1;\n"
+                 "@!is_done bra AGAIN;\n"
+                 "}" ::"r"(shared_address(&barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+INLINE void fetch_all_slabs(const Kernel &kernel, const Place &place) {
+    fetch_weights_early(kernel, place, STAGES);
+    wait_for_inputs();
+#pragma unroll 1
+    for (int slab = 0; slab < min(STAGES, place.slab_count); slab++) {
+        complete_slab(kernel, place, slab);
+        arrive_when_fetched(barriers().full[slab]);
+    }
+    int stage = 0;
+    int parity = 0;
+#pragma unroll 1
+    for (int slab = STAGES; slab < place.slab_count; slab++) {
+        wait_for_phase(barriers().free[stage], parity);
+        fetch_left(kernel, place, slab, stage);
+        fetch_right(kernel, place, slab, stage);
+        arrive_when_fetched(barriers().full[stage]);
+        stage = next_stage(stage);
+        parity ^= stage == 0;
+    }
+}
+
+INLINE void multiply_all_slabs(const Place &place, Fragments &sums) {
+    const int left_offset = warp_row() / 64 * 64 * LINE_BYTES;
+    const int right_offset = warp_column() * LINE_BYTES;
+    int slab = 0;
+    int stage = 0;
+    int earlier_stage = 0;
+    int parity = 0;
+    pin_sums(sums[0]);
+#pragma unroll 1
+    do {
+        wait_for_phase(barriers().full[stage], parity);
+        publish_tiles();
+        start_group_product(left_slab(stage) + left_offset, right_slab(stage) + right_offset,
+                            sums[0]);
+        wait_for_products<PRODUCTS_RUNNING>();
+        if (slab >= PRODUCTS_RUNNING && threadIdx.x % 32 == 0)
+            arrive(barriers().free[PRODUCTS_RUNNING ? earlier_stage : stage]);
+        earlier_stage = stage;
+        stage = next_stage(stage);
+        parity ^= stage == 0;
+    } while (++slab < place.slab_count);
+    wait_for_products<0>();
+    pin_sums(sums[0]);
+}
+
+// Calls `meanwhile` where a thread has time to spare, and `deliver` in those that hold sums.
+template <class Meanwhile, class Deliver>
+INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
+                     Deliver deliver) {
+    if (threadIdx.x < STAGES) {
+        make_barrier(barriers().full[threadIdx.x], FETCHERS);
+        make_barrier(barriers().free[threadIdx.x], MULTIPLIERS / 32);
+    }
+    __syncthreads();
+    if (warp_number() >= MULTIPLIERS / 32) {
+        fetch_all_slabs(kernel, place);
+        meanwhile();
+    } else {
+        wait_for_inputs();
+        meanwhile();
+        Fragments sums = {};
+        multiply_all_slabs(place, sums);
+        deliver(sums);
+    }
+}

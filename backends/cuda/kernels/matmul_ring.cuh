@@ -1,0 +1,126 @@
+// A matmul's block streams both operands through a ring of STAGES slabs in shared memory. A slab
+// is 128 bytes of each line. FETCHERS threads, the block's last, fill it.
+
+constexpr int LINE_CHUNKS = 8;
+constexpr int LINE_BYTES = LINE_CHUNKS * CHUNK_BYTES;
+constexpr int SLAB_BYTES = (TILE_ROWS + TILE_COLUMNS) * LINE_BYTES;
+constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN;
+constexpr int WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
+constexpr int MULTIPLIERS = 32 * WARPS_DOWN * WARPS_ACROSS;
+
+typedef sum_t Fragments[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
+
+struct SwizzledTile {
+    char *start;
+
+    INLINE char *at(int line, int chunk) const {
+        return start + line * LINE_BYTES + (chunk ^ (line & 7)) * CHUNK_BYTES;
+    }
+};
+
+struct Place {
+    index_t batch;
+    index_t row;
+    index_t column;
+    index_t first_slab;
+    int slab_count;
+    int part;
+};
+
+// Through a shuffle, so that the compiler knows it to be the same in all lanes.
+INLINE int warp_number() {
+    return __shfl_sync(~0u, threadIdx.x / 32, 0);
+}
+
+INLINE int warp_row() {
+    return (unsigned)warp_number() % WARPS_DOWN * WARP_ROWS;
+}
+
+INLINE int warp_column() {
+    return WARPS_ACROSS == 1 ? 0 : (unsigned)warp_number() / WARPS_DOWN * WARP_COLUMNS;
+}
+
+INLINE unsigned fetcher() {
+    return threadIdx.x - (THREADS - FETCHERS);
+}
+
+template <auto METHOD, int LANES, int LINES, bool LINES_ARE_ADJACENT>
+INLINE void fetch_slab(const Kernel &kernel, char *slab_start, index_t batch, index_t first_line,
+                       index_t line_count, index_t slab) {
+    constexpr int CHUNKS = LINES * LINE_CHUNKS;
+    const SwizzledTile tile = {slab_start};
+#pragma unroll
+    for (int first = 0; first < CHUNKS; first += FETCHERS) {
+        int line = fetcher() / LINE_CHUNKS;
+        int chunk = fetcher() % LINE_CHUNKS;
+        char *to = tile.at(line, chunk) + first * CHUNK_BYTES;
+        line += first / LINE_CHUNKS;
+        if constexpr (LINES_ARE_ADJACENT) {
+            line = (first + fetcher()) % LINES;
+            chunk = (first + fetcher()) / LINES;
+            to = tile.at(line, chunk);
+        }
+        if (CHUNKS % FETCHERS == 0 || first + fetcher() < CHUNKS)
+            fetch_chunk<METHOD, LANES>(kernel, to, batch, first_line + line,
+                                       slab * LINE_CHUNKS + chunk, kernel.depth(),
+                                       first_line + line < line_count);
+    }
+}
+
+INLINE char *left_slab(int stage) {
+    return tile_memory + stage * SLAB_BYTES;
+}
+
+INLINE char *right_slab(int stage) {
+    return left_slab(stage) + TILE_ROWS * LINE_BYTES;
+}
+
+INLINE void fetch_left(const Kernel &kernel, const Place &place, int slab, int stage) {
+    fetch_slab<&Kernel::left, LEFT_LANES, TILE_ROWS, LEFT_LINES_ARE_ADJACENT>(
+        kernel, left_slab(stage), place.batch, place.row, kernel.rows(), place.first_slab + slab);
+}
+
+INLINE void fetch_right(const Kernel &kernel, const Place &place, int slab, int stage) {
+    fetch_slab<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT>(
+        kernel, right_slab(stage), place.batch, place.column, kernel.columns(),
+        place.first_slab + slab);
+}
+
+// Asks the L2 cache for the weights from slab `first` on.
+template <auto METHOD>
+INLINE void prefetch_weights(const Kernel &kernel, const Place &place, int first) {
+    const int lines = (place.slab_count - first) * TILE_COLUMNS;
+#pragma unroll 1
+    for (int item = fetcher(); item < lines; item += FETCHERS) {
+        const index_t column = place.column + (unsigned)item % TILE_COLUMNS;
+        const index_t slab = place.first_slab + first + (unsigned)item / TILE_COLUMNS;
+        bool is_present;
+        const void *from = (kernel.*METHOD)(place.batch, column, slab * LINE_CHUNKS, is_present);
+        if (is_present && column < kernel.columns())
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+    }
+}
+
+// Weights do not depend on the kernel before this one, so they load while it still runs.
+INLINE void fetch_weights_early(const Kernel &kernel, const Place &place, int slabs) {
+    if constexpr (RIGHT_IS_CONSTANT) {
+#pragma unroll 1
+        for (int slab = 0; slab < min(slabs, place.slab_count); slab++)
+            fetch_right(kernel, place, slab, slab);
+        if constexpr (RIGHT_LANES == DIRECT) {
+            if (place.row == 0)
+                prefetch_weights<&Kernel::right>(kernel, place, slabs);
+        }
+    }
+}
+
+// The rest of a slab for which fetch_weights_early() was called.
+INLINE void complete_slab(const Kernel &kernel, const Place &place, int slab) {
+    fetch_left(kernel, place, slab, slab);
+    if constexpr (!RIGHT_IS_CONSTANT)
+        fetch_right(kernel, place, slab, slab);
+}
+
+INLINE int next_stage(int stage) {
+    return stage + 1 == STAGES ? 0 : stage + 1;
+}

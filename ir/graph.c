@@ -50,6 +50,15 @@ bool gx_node_has_output(const gx_node *node, size_t index) {
     return index < node->output_count && node->outputs[index];
 }
 
+size_t gx_node_read_count(const gx_node *node) {
+    return node->input_count + node->capture_count;
+}
+
+const gx_value *gx_node_read(const gx_node *node, size_t index) {
+    return index < node->input_count ? node->inputs[index]
+                                     : node->captures[index - node->input_count];
+}
+
 gx_status gx_node_blame(const gx_node *node, gx_status status, gx_error *error) {
     return gx_error_prefix(error, status, "node '%.300s' (%.80s)", node->name, node->op_type);
 }

@@ -40,6 +40,7 @@ typedef struct gx_attribute {
         const gx_graph *graph;
         gx_dtype type;
     };
+    bool is_list; /* how the file wrote it */
 } gx_attribute;
 
 struct gx_node {
@@ -105,6 +106,10 @@ int64_t gx_node_int_at(const gx_node *node, const char *name, size_t index, int6
 
 bool gx_node_has_input(const gx_node *node, size_t index);
 bool gx_node_has_output(const gx_node *node, size_t index);
+
+/* All that a node reads: its inputs, NULL where left out, and then its captures. */
+size_t gx_node_read_count(const gx_node *node);
+const gx_value *gx_node_read(const gx_node *node, size_t index);
 
 /* Prefixes the error with "node 'NAME' (OP)" and returns `status`. */
 gx_status gx_node_blame(const gx_node *node, gx_status status, gx_error *error);

@@ -1,0 +1,120 @@
+/* The public functions on models. */
+#include "ir/onnx/onnx.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct loading {
+    gx_load_options options;
+    const char *path; /* NULL for a model in memory */
+    gx_mapping file;
+    gx_model *model;
+    gx_arena scratch;
+} loading;
+
+static const char *folder_of(gx_arena *arena, const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? gx_arena_printf(arena, "%.*s", (int)(slash - path) + (slash == path), path)
+                 : ".";
+}
+
+static gx_status parse(void *context, gx_error *error) {
+    loading *load = context;
+    gx_data_folders folders = {.folder = load->options.data_folder};
+    char real_path[PATH_MAX];
+    if (load->path && !folders.folder)
+        folders.folder = folder_of(&load->scratch, load->path);
+    if (load->path && realpath(load->path, real_path))
+        folders.link_folder = folder_of(&load->scratch, real_path);
+    return gx_onnx_load(load->model, load->file, folders, &load->scratch, error);
+}
+
+/* Options from an older caller are shorter, and the rest stays zero. */
+static gx_status read_options(const gx_load_options *given, gx_load_options *out, gx_error *error) {
+    if (given && given->size < sizeof given->size)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "set the load options' `size` to their sizeof");
+    if (given)
+        memcpy(out, given, given->size < sizeof *out ? given->size : sizeof *out);
+    if (!out->allocator)
+        out->allocator = gx_allocator_default();
+    if (!out->allocator->allocate || !out->allocator->release)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the allocator lacks a function");
+    return GX_OK;
+}
+
+static gx_status load_model(const char *path, gx_mapping file, const gx_load_options *options,
+                            gx_model **out, gx_error *error) {
+    loading load = {.path = path, .file = file};
+    GX_TRY(read_options(options, &load.options, error));
+    load.model = gx_allocate(load.options.allocator, 1, sizeof *load.model);
+    if (!load.model)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    load.model->allocator = *load.options.allocator;
+    gx_arena_init(&load.model->arena, &load.model->allocator);
+    gx_arena_init(&load.scratch, &load.model->allocator);
+    gx_status status = gx_arena_guard_both(&load.model->arena, &load.scratch, parse, &load, error);
+    gx_arena_free(&load.scratch);
+    if (status == GX_OK)
+        *out = load.model;
+    else
+        gx_model_free(load.model);
+    return status;
+}
+
+gx_status gx_model_load(const char *path, const gx_load_options *options, gx_model **out,
+                        gx_error *error) {
+    if (out)
+        *out = NULL;
+    if (!path || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "gx_model_load: `path` or `out` is NULL");
+    gx_mapping file = {0};
+    GX_TRY(gx_file_map(path, &file, error));
+    gx_status status = load_model(path, file, options, out, error);
+    gx_file_unmap(&file);
+    if (status == GX_OK)
+        return GX_OK;
+    enum {
+        LONGEST_PATH = 300
+    }; /* the end of a longer one says the most */
+    size_t length = strlen(path);
+    if (length > LONGEST_PATH)
+        return gx_error_prefix(error, status, "...%s", path + length - LONGEST_PATH);
+    return gx_error_prefix(error, status, "%s", path);
+}
+
+gx_status gx_model_load_memory(const void *bytes, size_t size, const gx_load_options *options,
+                               gx_model **out, gx_error *error) {
+    if (out)
+        *out = NULL;
+    if ((!bytes && size > 0) || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT,
+                       "gx_model_load_memory: `bytes` or `out` is NULL");
+    return load_model(NULL, (gx_mapping){bytes, size}, options, out, error);
+}
+
+void gx_model_free(gx_model *model) {
+    if (!model)
+        return;
+    for (size_t index = 0; index < model->mappings.count; index++)
+        gx_file_unmap(&model->mappings.items[index]);
+    gx_arena_free(&model->arena);
+    gx_allocator allocator = model->allocator;
+    gx_release(&allocator, model);
+}
+
+size_t gx_model_input_count(const gx_model *model) {
+    return model ? model->graph->input_count : 0;
+}
+
+const gx_port *gx_model_input(const gx_model *model, size_t index) {
+    return index < gx_model_input_count(model) ? &model->graph->input_ports[index] : NULL;
+}
+
+size_t gx_model_output_count(const gx_model *model) {
+    return model ? model->graph->output_count : 0;
+}
+
+const gx_port *gx_model_output(const gx_model *model, size_t index) {
+    return index < gx_model_output_count(model) ? &model->graph->output_ports[index] : NULL;
+}

@@ -1,0 +1,102 @@
+/* Weights that a model keeps in other files. */
+#include "ir/onnx/tensors.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *find_entry(const GxOnnx__Tensor *message, const char *key) {
+    for (size_t index = 0; index < message->n_external_data; index++)
+        if (strcmp(gx_wire_text(message->external_data[index]->key), key) == 0)
+            return message->external_data[index]->value;
+    return NULL;
+}
+
+/* Leaves `*out` as it is where the entry is absent. */
+static gx_status read_number(const GxOnnx__Tensor *message, const char *key, size_t *out,
+                             gx_error *error) {
+    const char *text = find_entry(message, key);
+    if (!text)
+        return GX_OK;
+    char *end = NULL;
+    *out = strtoull(text, &end, 10); /* an overflow gives a size that no file has */
+    if (!isdigit((unsigned char)text[0]) || *end != '\0')
+        return gx_fail(error, GX_INVALID_MODEL, "the %s of its external data, '%.80s', is no size",
+                       key, text);
+    return GX_OK;
+}
+
+static bool climbs_out(const char *location) {
+    if (location[0] == '/')
+        return true;
+    for (const char *part = location; part; part = strchr(part, '/')) {
+        part += *part == '/';
+        if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || part[2] == '\0'))
+            return true;
+    }
+    return false;
+}
+
+static bool lies_in(const char *real_path, const char *folder) {
+    char real_folder[PATH_MAX];
+    if (!folder || !realpath(folder, real_folder))
+        return false;
+    size_t length = strlen(real_folder);
+    return strncmp(real_path, real_folder, length) == 0 &&
+           (real_path[length] == '/' || length == 1);
+}
+
+/* Download caches link a model and its data into one store, so a link may lead to the folder that
+ * really holds the model. A file that does not exist is left for opening to report. */
+static bool links_out(const char *path, gx_data_folders folders) {
+    char real_path[PATH_MAX];
+    return realpath(path, real_path) && !lies_in(real_path, folders.folder) &&
+           !lies_in(real_path, folders.link_folder);
+}
+
+static gx_status map_location(gx_tensor_reader *reader, const char *location, gx_mapping *out) {
+    const gx_mapping *known = gx_table_get(&reader->files, location, strlen(location));
+    if (known) {
+        *out = *known;
+        return GX_OK;
+    }
+    if (!reader->folders.folder)
+        return gx_fail(reader->error, GX_INVALID_ARGUMENT,
+                       "its data is in the file '%.300s', and no data folder is given", location);
+    const char *path = gx_arena_printf(reader->scratch, "%s/%s", reader->folders.folder, location);
+    if (climbs_out(location) || links_out(path, reader->folders))
+        return gx_fail(reader->error, GX_INVALID_MODEL,
+                       "its external data '%.300s' lies outside the model's folder", location);
+    gx_model *model = reader->model;
+    GX_PUSH(&model->arena, model->mappings, (gx_mapping){0});
+    gx_mapping *mapping = &model->mappings.items[model->mappings.count - 1];
+    GX_TRY(gx_file_map(path, mapping, reader->error));
+    *out = *mapping;
+    gx_table_put(&reader->files, reader->scratch, location, strlen(location),
+                 gx_arena_copy(reader->scratch, mapping, 1, sizeof *mapping));
+    return GX_OK;
+}
+
+gx_status gx_external_data_find(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
+                                size_t size, const uint8_t **out) {
+    const char *location = gx_wire_text(find_entry(message, "location"));
+    if (!*location)
+        return gx_fail(reader->error, GX_INVALID_MODEL, "its external data has no location");
+    size_t offset = 0;
+    size_t length = 0;
+    GX_TRY(read_number(message, "offset", &offset, reader->error));
+    GX_TRY(read_number(message, "length", &length, reader->error));
+    if (length != 0 && length != size)
+        return gx_fail(reader->error, GX_INVALID_MODEL,
+                       "it takes %zu bytes, but its external data has %zu", size, length);
+    gx_mapping file = {0};
+    GX_TRY(map_location(reader, location, &file));
+    if (size > 0 && (offset > file.size || size > file.size - offset))
+        return gx_fail(reader->error, GX_INVALID_MODEL,
+                       "'%.300s' is truncated or a Git LFS pointer: it has %zu bytes, and %zu are "
+                       "needed at offset %zu",
+                       location, file.size, size, offset);
+    *out = size > 0 ? file.bytes + offset : NULL;
+    return GX_OK;
+}

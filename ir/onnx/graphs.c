@@ -1,0 +1,156 @@
+/* Models and graphs: their inputs, initializers and outputs. */
+#include "ir/onnx/loader.h"
+
+#include <string.h>
+
+/* Before this version of the format, every initializer had to be listed as an input. */
+enum {
+    IR_WITH_FREE_INITIALIZERS = 4
+};
+
+static const GxOnnx__Type *unwrap_optional(const GxOnnx__Type *type) {
+    while (type && type->maybe)
+        type = type->maybe->member;
+    return type;
+}
+
+static const GxOnnx__TensorType *tensor_type(const GxOnnx__Type *type) {
+    type = unwrap_optional(type);
+    if (!type)
+        return NULL;
+    return type->tensor ? type->tensor : type->sparse;
+}
+
+gx_dtype gx_type_decode(const GxOnnx__Type *type) {
+    const GxOnnx__TensorType *tensor = tensor_type(type);
+    if (tensor)
+        return tensor->element_type > 0 && tensor->element_type < GX_SEQUENCE
+                   ? (gx_dtype)tensor->element_type
+                   : GX_NONE;
+    type = unwrap_optional(type);
+    if (type && type->sequence)
+        return GX_SEQUENCE;
+    return type && type->map ? GX_MAP : GX_NONE;
+}
+
+static gx_port decode_port(gx_arena *arena, const GxOnnx__Port *message) {
+    gx_port port = {.name = gx_arena_printf(arena, "%s", gx_wire_text(message->name)),
+                    .type = gx_type_decode(message->type),
+                    .is_required = !message->type || !message->type->maybe};
+    const GxOnnx__TensorType *tensor = tensor_type(message->type);
+    port.has_shape = tensor && tensor->shape;
+    port.rank = port.has_shape ? tensor->shape->n_dims : 0;
+    int64_t *shape = GX_NEW_ARRAY(arena, int64_t, port.rank);
+    const char **names = GX_NEW_ARRAY(arena, const char *, port.rank);
+    for (size_t axis = 0; axis < port.rank; axis++) {
+        const GxOnnx__Dimension *dim = tensor->shape->dims[axis];
+        shape[axis] = dim->has_size && dim->size >= 0 ? dim->size : -1;
+        names[axis] = shape[axis] < 0 && dim->name ? gx_arena_printf(arena, "%s", dim->name) : "";
+    }
+    port.shape = shape;
+    port.dim_names = names;
+    return port;
+}
+
+static gx_value *find_own(const gx_scope *scope, const char *name) {
+    return gx_table_get(&scope->names, name, strlen(name));
+}
+
+/* Of two initializers with one name the later counts, as it does in ONNX Runtime. */
+static gx_status load_initializer(gx_loader *loader, gx_scope *scope, size_t depth,
+                                  const GxOnnx__Tensor *dense, const GxOnnx__Sparse *sparse) {
+    const GxOnnx__Tensor *named = dense ? dense : sparse->values;
+    const char *name = gx_wire_text(named ? named->name : NULL);
+    gx_tensor *tensor = GX_NEW(loader->arena, gx_tensor);
+    gx_status status = dense ? gx_tensor_decode(&loader->tensors, dense, tensor)
+                             : gx_sparse_decode(&loader->tensors, sparse, tensor);
+    if (status != GX_OK)
+        return gx_error_prefix(loader->error, status, "initializer '%.300s'", name);
+    gx_value *value = find_own(scope, name);
+    if (!value)
+        value = gx_scope_declare(loader, scope, name, depth);
+    value->constant = tensor;
+    return GX_OK;
+}
+
+static gx_status load_inputs(gx_loader *loader, const GxOnnx__Graph *message, gx_scope *scope,
+                             size_t depth, gx_graph *graph) {
+    gx_port *ports = GX_NEW_ARRAY(loader->arena, gx_port, message->n_inputs);
+    graph->inputs = GX_NEW_ARRAY(loader->arena, const gx_value *, message->n_inputs);
+    graph->input_ports = ports;
+    for (size_t index = 0; index < message->n_inputs; index++) {
+        gx_port port = decode_port(loader->arena, message->inputs[index]);
+        gx_value *value = find_own(scope, port.name);
+        if (value && value->is_input)
+            return gx_fail(loader->error, GX_INVALID_MODEL, "input '%.300s' is declared twice",
+                           port.name);
+        if (value && depth > 0 && loader->message->ir_version < IR_WITH_FREE_INITIALIZERS)
+            continue; /* the node that runs the subgraph passes nothing for it */
+        if (value)
+            port.is_required = false;
+        else
+            value = gx_scope_declare(loader, scope, port.name, depth);
+        value->is_input = true;
+        ports[graph->input_count] = port;
+        graph->inputs[graph->input_count++] = value;
+    }
+    return GX_OK;
+}
+
+static gx_status load_outputs(gx_loader *loader, const GxOnnx__Graph *message,
+                              const gx_scope *scope, gx_graph *graph) {
+    gx_port *ports = GX_NEW_ARRAY(loader->arena, gx_port, message->n_outputs);
+    graph->outputs = GX_NEW_ARRAY(loader->arena, const gx_value *, message->n_outputs);
+    graph->output_ports = ports;
+    graph->output_count = message->n_outputs;
+    for (size_t index = 0; index < message->n_outputs; index++) {
+        ports[index] = decode_port(loader->arena, message->outputs[index]);
+        gx_value *value = NULL;
+        if (gx_scope_find(loader, scope, ports[index].name, &value) != GX_OK || !value)
+            return gx_fail(loader->error, GX_INVALID_MODEL, "nothing defines the output '%.300s'",
+                           ports[index].name);
+        graph->outputs[index] = value;
+    }
+    return GX_OK;
+}
+
+gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const gx_scope *outer,
+                        size_t depth, const gx_graph **out) {
+    gx_graph *graph = GX_NEW(loader->arena, gx_graph);
+    gx_scope scope = {.outer = outer, .call = outer ? outer->call : NULL};
+    for (size_t index = 0; index < message->n_initializers; index++)
+        GX_TRY(load_initializer(loader, &scope, depth, message->initializers[index], NULL));
+    for (size_t index = 0; index < message->n_sparse_initializers; index++)
+        GX_TRY(load_initializer(loader, &scope, depth, NULL, message->sparse_initializers[index]));
+    GX_TRY(load_inputs(loader, message, &scope, depth, graph));
+    gx_draft draft = {.depth = depth};
+    GX_TRY(gx_load_nodes(loader, &draft, &scope, message->nodes, message->n_nodes, NULL));
+    graph->node_count = draft.nodes.count;
+    graph->nodes = gx_arena_copy(loader->arena, (const void *)draft.nodes.items, draft.nodes.count,
+                                 sizeof(const gx_node *));
+    *out = graph;
+    return load_outputs(loader, message, &scope, graph);
+}
+
+gx_status gx_onnx_load(gx_model *model, gx_mapping file, gx_data_folders folders, gx_arena *scratch,
+                       gx_error *error) {
+    const char *what = "an ONNX model";
+    ProtobufCMessage *parsed = NULL;
+    GX_TRY(gx_wire_parse(&gx_onnx__model__descriptor, file, what, &model->arena, scratch, &parsed,
+                         error));
+    const GxOnnx__Model *message = (const GxOnnx__Model *)parsed;
+    if (!message->graph)
+        return gx_wire_refuse(file, what, "it has no graph; it is truncated, or in another format",
+                              error);
+    if (message->n_opsets == 0 && message->ir_version >= 3)
+        return gx_fail(error, GX_INVALID_MODEL, "it names no opset; it may be truncated");
+    gx_loader loader = {.model = model,
+                        .message = message,
+                        .arena = &model->arena,
+                        .scratch = scratch,
+                        .error = error,
+                        .tensors = {&model->arena, scratch, model, folders, {0}, error}};
+    gx_functions_index(&loader);
+    GX_TRY(gx_load_graph(&loader, message->graph, NULL, 0, &model->graph));
+    return gx_graph_order(&loader, model->graph);
+}

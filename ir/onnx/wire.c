@@ -1,0 +1,179 @@
+#include "ir/onnx/wire.h"
+
+#include <ctype.h>
+#include <string.h>
+
+/* protobuf-c recurses once for each level. A subgraph takes three. */
+enum {
+    DEEPEST_MESSAGE = 128
+};
+
+typedef enum verdict {
+    SOUND,
+    CUT_SHORT,
+    MALFORMED,
+    TOO_DEEP
+} verdict;
+
+typedef struct cursor {
+    const uint8_t *next;
+    const uint8_t *end;
+} cursor;
+
+static verdict read_varint(cursor *at, uint64_t *out) {
+    *out = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+        if (at->next == at->end)
+            return CUT_SHORT;
+        uint8_t byte = *at->next++;
+        *out |= (uint64_t)(byte & 0x7f) << shift;
+        if (byte < 0x80)
+            return SOUND;
+    }
+    return MALFORMED;
+}
+
+/* Steps over a field's value and gives its bytes, which are none for a varint. */
+static verdict read_payload(cursor *at, uint64_t wire_type, cursor *payload) {
+    uint64_t length = wire_type == PROTOBUF_C_WIRE_TYPE_64BIT ? 8 : 4;
+    verdict result = SOUND;
+    if (wire_type == PROTOBUF_C_WIRE_TYPE_VARINT) {
+        result = read_varint(at, &length);
+        length = 0;
+    } else if (wire_type == PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED) {
+        result = read_varint(at, &length);
+    } else if (wire_type != PROTOBUF_C_WIRE_TYPE_64BIT && wire_type != PROTOBUF_C_WIRE_TYPE_32BIT) {
+        result = MALFORMED;
+    }
+    if (result != SOUND)
+        return result;
+    if (length > (uint64_t)(at->end - at->next))
+        return CUT_SHORT;
+    *payload = (cursor){at->next, at->next + length};
+    at->next += length;
+    return SOUND;
+}
+
+static verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int depth) {
+    if (depth > DEEPEST_MESSAGE)
+        return TOO_DEEP;
+    while (at.next < at.end) {
+        uint64_t key = 0;
+        verdict result = read_varint(&at, &key);
+        if (result == SOUND && (key < 8 || key > UINT32_MAX))
+            result = MALFORMED;
+        if (result != SOUND)
+            return result;
+        const ProtobufCFieldDescriptor *field =
+            protobuf_c_message_descriptor_get_field(type, (unsigned)(key >> 3));
+        bool is_message = field && field->type == PROTOBUF_C_TYPE_MESSAGE;
+        cursor payload = {0};
+        result = read_payload(&at, key & 7, &payload);
+        if (result == SOUND && is_message)
+            result = inspect(field->descriptor, payload, depth + 1);
+        else if (result == CUT_SHORT && depth > 0)
+            result = MALFORMED; /* the message round it is whole */
+        if (result != SOUND)
+            return result;
+    }
+    return SOUND;
+}
+
+static bool starts_with(gx_mapping file, const char *start) {
+    size_t length = strlen(start);
+    return file.size >= length && memcmp(file.bytes, start, length) == 0;
+}
+
+static bool is_text(gx_mapping file) {
+    for (size_t index = 0; index < file.size && index < 512; index++)
+        if (file.bytes[index] < ' ' && !isspace(file.bytes[index]))
+            return false;
+    return true;
+}
+
+/* NULL where the format is not one that is often mistaken for ONNX. */
+static const char *recognise(gx_mapping file) {
+    static const char *const signatures[][2] = {
+        {"version https://git-lfs", "it is a Git LFS pointer; fetch the file with `git lfs pull`"},
+        {"\x1f\x8b", "it is a gzip archive; unpack it first"},
+        {"PK\x03\x04", "it is a zip archive, such as a PyTorch checkpoint; unpack or export it"},
+        {"\x80\x02", "it is a Python pickle, such as a PyTorch checkpoint; export it to ONNX"},
+        {"\x80\x04", "it is a Python pickle; export it to ONNX"},
+        {"GGUF", "it is a GGUF file"},
+        {"\x89HDF", "it is an HDF5 file, such as a Keras model; export it to ONNX"},
+        {"\x93NUMPY", "it is a NumPy array"},
+    };
+    if (file.size == 0)
+        return "it is empty";
+    for (size_t index = 0; index < GX_COUNT(signatures); index++)
+        if (starts_with(file, signatures[index][0]))
+            return signatures[index][1];
+    if (file.size > 10 && memcmp(file.bytes + 4, "\0\0\0\0{\"", 6) == 0)
+        return "it is a safetensors file, which holds weights but no graph";
+    if (file.size > 8 && memcmp(file.bytes + 4, "ORTM", 4) == 0)
+        return "it is in ONNX Runtime's own .ort format";
+    if (file.size > 8 && memcmp(file.bytes + 4, "TFL3", 4) == 0)
+        return "it is a TensorFlow Lite model";
+    if (!is_text(file))
+        return NULL;
+    while (file.size > 1 && isspace(file.bytes[0]))
+        file = (gx_mapping){file.bytes + 1, file.size - 1};
+    return starts_with(file, "<") ? "it is HTML or XML; a download may have saved a web page"
+                                  : "it is text";
+}
+
+gx_status gx_wire_refuse(gx_mapping file, const char *what, const char *otherwise,
+                         gx_error *error) {
+    const char *format = recognise(file);
+    return gx_fail(error, GX_INVALID_MODEL, "not %s: %s", what, format ? format : otherwise);
+}
+
+typedef struct arena_pair {
+    gx_arena *lasting;
+    gx_arena *scratch;
+} arena_pair;
+
+/* The parser holds nothing but these arenas' memory, so running out may jump past it. */
+static void *allocate_for_parser(void *context, size_t size) {
+    arena_pair *arenas = context;
+    return gx_arena_alloc(size >= GX_WIRE_LASTING_BYTES ? arenas->lasting : arenas->scratch, size,
+                          1);
+}
+
+static void release_for_parser(void *context, void *memory) {
+    (void)context;
+    (void)memory;
+}
+
+gx_status gx_wire_parse(const ProtobufCMessageDescriptor *type, gx_mapping file, const char *what,
+                        gx_arena *lasting, gx_arena *scratch, ProtobufCMessage **out,
+                        gx_error *error) {
+    static const uint8_t nothing[1] = {0};
+    const uint8_t *bytes = file.size > 0 ? file.bytes : nothing;
+    verdict result = inspect(type, (cursor){bytes, bytes + file.size}, 0);
+    if (result == TOO_DEEP)
+        return gx_fail(error, GX_UNSUPPORTED,
+                       "its graphs or types nest too deeply (over %d levels)", DEEPEST_MESSAGE);
+    if (result == CUT_SHORT)
+        return gx_wire_refuse(file, what, "it is truncated, or in another format", error);
+    arena_pair arenas = {lasting, scratch};
+    ProtobufCAllocator allocator = {allocate_for_parser, release_for_parser, &arenas};
+    *out = result == SOUND ? protobuf_c_message_unpack(type, &allocator, file.size, bytes) : NULL;
+    if (*out)
+        return GX_OK;
+    return gx_wire_refuse(file, what,
+                          file.size > INT32_MAX ? "above 2 GiB, weights must be external data"
+                                                : "it is damaged, or in another format",
+                          error);
+}
+
+gx_status gx_wire_write(gx_arena *arena, const char *path, const ProtobufCMessage *message,
+                        gx_error *error) {
+    size_t size = protobuf_c_message_get_packed_size(message);
+    if (size > INT32_MAX)
+        return gx_fail(error, GX_UNSUPPORTED, "cannot write '%s': a message holds at most 2 GiB",
+                       path);
+    uint8_t *bytes = gx_arena_alloc(arena, size, 1);
+    gx_mapping whole = {bytes, protobuf_c_message_pack(message, bytes)};
+    return gx_file_write(path, &whole, 1, error);
+}

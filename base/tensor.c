@@ -42,6 +42,12 @@ size_t gx_tensor_bytes(const gx_tensor *tensor) {
     return gx_dtype_bytes(tensor->type, gx_tensor_count(tensor), &bytes) ? bytes : 0;
 }
 
+bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right) {
+    if (left->rank != right->rank)
+        return false;
+    return left->rank == 0 || memcmp(left->shape, right->shape, left->rank * sizeof(int64_t)) == 0;
+}
+
 gx_status gx_tensor_make(gx_arena *arena, gx_dtype type, size_t rank, const int64_t *shape,
                          gx_tensor *out, gx_error *error) {
     size_t bytes = 0;

@@ -14,6 +14,7 @@ gx_status gx_tensor_measure(gx_dtype type, size_t rank, const int64_t *shape, si
 /* For tensors that have passed gx_tensor_measure(). */
 int64_t gx_tensor_count(const gx_tensor *tensor);
 size_t gx_tensor_bytes(const gx_tensor *tensor);
+bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right);
 
 /* A tensor of zeros in `arena`, with its own copy of `shape`. */
 gx_status gx_tensor_make(gx_arena *arena, gx_dtype type, size_t rank, const int64_t *shape,

@@ -11,12 +11,10 @@ if(NOT GX_SANITIZE)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-if(cli_sources)
-    add_executable(gx ${cli_sources})
-    target_link_libraries(gx PRIVATE gx_program)
-    add_custom_command(TARGET gx POST_BUILD
-        COMMAND ${CMAKE_COMMAND} -E create_symlink gx ${PROJECT_BINARY_DIR}/exec)
-endif()
+add_executable(gx ${cli_sources})
+target_link_libraries(gx PRIVATE gx_program)
+add_custom_command(TARGET gx POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E create_symlink gx ${PROJECT_BINARY_DIR}/exec)
 
 # Examples see only what a user sees: the public header and the shared library.
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)

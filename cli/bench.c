@@ -1,0 +1,105 @@
+/* gx bench */
+#include "cli/commands.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The warm-up covers recording, and gives a GPU's clocks time to rise. */
+enum {
+    LEAST_WARM_UPS = 2,
+    WARM_UP_MS = 300,
+    LEAST_RUNS = 5,
+    MOST_RUNS = 10000,
+    TIMED_MS = 1000
+};
+
+typedef GX_ARRAY(double) time_list;
+
+static gx_status run_once(cli_session *session, double *elapsed_ms, gx_error *error) {
+    double started = gx_now_ms();
+    GX_TRY(session->options->has_host_io ? cli_session_run(session, error)
+                                         : gx_executor_run(session->executor, error));
+    *elapsed_ms = gx_now_ms() - started;
+    return GX_OK;
+}
+
+static int compare_times(const void *left, const void *right) {
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+static bool wants_another(const cli_options *options, size_t done, double elapsed_ms) {
+    if (options->runs > 0)
+        return done < options->runs;
+    return done < LEAST_RUNS || (done < MOST_RUNS && elapsed_ms < TIMED_MS);
+}
+
+/* Gives at least one time, in rising order. */
+static gx_status time_warm_runs(cli_session *session, time_list *times, gx_error *error) {
+    double elapsed = 0;
+    if (!session->options->has_host_io)
+        GX_TRY(gx_executor_keep_inputs_on_device(session->executor, error));
+    double started = gx_now_ms();
+    for (int run = 0; run < LEAST_WARM_UPS || gx_now_ms() - started < WARM_UP_MS; run++)
+        GX_TRY(run_once(session, &elapsed, error));
+    started = gx_now_ms();
+    do {
+        GX_TRY(run_once(session, &elapsed, error));
+        GX_PUSH(session->arena, *times, elapsed);
+    } while (wants_another(session->options, times->count, gx_now_ms() - started));
+    qsort(times->items, times->count, sizeof *times->items, compare_times);
+    return GX_OK;
+}
+
+static double quantile(const time_list *times, double fraction) {
+    double position = fraction * (double)(times->count - 1);
+    size_t below = (size_t)position;
+    size_t above = below + (below + 1 < times->count);
+    return times->items[below] +
+           (position - (double)below) * (times->items[above] - times->items[below]);
+}
+
+static void report_times(cli_context *context, double load_ms, double first_ms,
+                         const time_list *times) {
+    gx_statistics statistics = gx_executor_statistics(context->session.executor);
+    gx_text *json = &context->json;
+    cli_json_real(json, "load_ms", load_ms);
+    cli_json_real(json, "first_ms", first_ms);
+    cli_json_real(json, "median_ms", quantile(times, 0.5));
+    cli_json_real(json, "p10_ms", quantile(times, 0.1));
+    cli_json_real(json, "p90_ms", quantile(times, 0.9));
+    cli_json_count(json, "runs", times->count);
+    cli_json_bool(json, "host_io", context->options.has_host_io);
+    cli_json_count(json, "kernels_compiled", statistics.kernels_compiled);
+    cli_json_count(json, "kernels_loaded", statistics.kernels_loaded);
+    if (context->options.is_json)
+        return;
+    printf("load: %.2f ms\nfirst run: %.2f ms, %s compiled\n", load_ms, first_ms,
+           cli_counted(context->arena, statistics.kernels_compiled, "kernel", "kernels"));
+    printf("warm run: median %.4f ms, p10 %.4f ms, p90 %.4f ms (%s, %s)\n", quantile(times, 0.5),
+           quantile(times, 0.1), quantile(times, 0.9),
+           cli_counted(context->arena, times->count, "run", "runs"),
+           context->options.has_host_io ? "with copies from and to the host"
+                                        : "inputs and outputs stay on the device");
+}
+
+gx_status cli_bench(cli_context *context, gx_error *error) {
+    cli_session *session = &context->session;
+    double started = gx_now_ms();
+    GX_TRY(cli_session_load(session, context->options.paths.items[0], error));
+    GX_TRY(cli_session_open(session, error));
+    double load_ms = gx_now_ms() - started;
+    GX_TRY(cli_session_prepare(session, error));
+    GX_TRY(cli_session_bind(session, error));
+    double first_ms = 0;
+    time_list times = {0};
+    const gx_plan *plan = NULL;
+    GX_TRY(run_once(session, &first_ms, error));
+    GX_TRY(time_warm_runs(session, &times, error));
+    GX_TRY(gx_executor_plan(session->executor, &plan, error));
+    cli_report_generated(context);
+    cli_report_placement(context, plan);
+    cli_json_count(&context->json, "launches", plan->launches);
+    report_times(context, load_ms, first_ms, &times);
+    return GX_OK;
+}

@@ -1,0 +1,38 @@
+/* The commands, and what they share in reporting. */
+#ifndef GX_CLI_COMMANDS_H
+#define GX_CLI_COMMANDS_H
+
+#include "cli/json.h"
+#include "cli/session.h"
+
+/* A command prints its text, or under --json adds members to `json`. */
+typedef struct cli_context {
+    cli_options options;
+    cli_session session;
+    gx_arena *arena;
+    gx_text json;
+    bool has_failed; /* the command did its job, and found a fault */
+} cli_context;
+
+gx_status cli_exec(cli_context *context, gx_error *error);
+gx_status cli_plan(cli_context *context, gx_error *error);
+gx_status cli_check(cli_context *context, gx_error *error);
+gx_status cli_bench(cli_context *context, gx_error *error);
+gx_status cli_test(cli_context *context, gx_error *error);
+gx_status cli_devices(cli_context *context, gx_error *error);
+
+/* Text from a file, made safe for one line of a terminal. */
+const char *cli_plain(gx_arena *arena, const char *text);
+
+/* Such as "1 node" or "3 nodes". */
+const char *cli_counted(gx_arena *arena, size_t count, const char *one, const char *many);
+
+/* Says which inputs were generated, if any. */
+void cli_report_generated(cli_context *context);
+
+/* Says on which backends the nodes run, and which fell back and why. */
+void cli_report_placement(cli_context *context, const gx_plan *plan);
+
+void cli_json_placement(gx_text *json, const gx_placement *node);
+
+#endif

@@ -1,0 +1,266 @@
+#include "cli/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char *const command_names[] = {"exec", "plan",    "check", "bench",
+                                            "test", "devices", "help",  "version"};
+
+/* Sets of commands. */
+enum {
+    EXEC = 1 << CLI_EXEC,
+    PLAN = 1 << CLI_PLAN,
+    CHECK = 1 << CLI_CHECK,
+    BENCH = 1 << CLI_BENCH,
+    TEST = 1 << CLI_TEST,
+    ONE_MODEL = EXEC | PLAN | CHECK | BENCH,
+    RUNNING = ONE_MODEL | TEST,
+    ALL = 0xff
+};
+
+typedef enum value_kind {
+    SWITCH,
+    TEXT,
+    PAIR,
+    COUNT,
+    POSITIVE,
+    REAL,
+    MODE,
+    PRECISION
+} value_kind;
+
+typedef struct flag {
+    const char *name;
+    char letter;
+    const char *placeholder;
+    value_kind kind;
+    size_t offset; /* in cli_options */
+    int commands;
+    const char *help;
+} flag;
+
+#define AT(member) offsetof(cli_options, member)
+
+static const flag flags[] = {
+    {"input", 'i', "NAME=FILE", PAIR, AT(inputs), ONE_MODEL,
+     "an input, as .npy or .pb; those not given are generated"},
+    {"dim", 0, "NAME=N", PAIR, AT(dims), ONE_MODEL,
+     "an open size of generated inputs, by name or as INPUT:AXIS (1)"},
+    {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL, "the seed of generated inputs (0)"},
+    {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | CHECK,
+     "exec: write the outputs; check: write the faulty piece as a test"},
+    {"backends", 'b', "LIST", TEXT, AT(run.backends), RUNNING,
+     "by preference, such as cuda,webgpu; cpu_ref is the implied last"},
+    {"no-fallback", 0, "", SWITCH, AT(run.no_fallback), RUNNING,
+     "refuse a node that would leave the first backend"},
+    {"mode", 0, "MODE", MODE, AT(run.mode), RUNNING, "auto, eager or capture"},
+    {"precision", 0, "P", PRECISION, AT(run.precision), RUNNING, "model, tf32, fp16 or bf16"},
+    {"threads", 0, "N", POSITIVE, AT(run.threads), RUNNING, "the most host threads to use"},
+    {"cache", 0, "DIR", TEXT, AT(run.cache_folder), RUNNING,
+     "the folder for compiled kernels; '' for none"},
+    {"poison", 0, "", SWITCH, AT(tools.poison), RUNNING,
+     "fill device buffers with NaN and guard their ends"},
+    {"target", 0, "ARCH", TEXT, AT(tools.target), PLAN,
+     "plan: compile for a CUDA GPU that is not there, such as sm_90"},
+    {"oracle", 0, "", SWITCH, AT(uses_oracle), EXEC | TEST,
+     "exec, test: run the plain loops alone, with no planner"},
+    {"host-io", 0, "", SWITCH, AT(has_host_io), BENCH,
+     "bench: copy the inputs and outputs in each run"},
+    {"runs", 0, "N", POSITIVE, AT(runs), BENCH, "bench: the timed runs (those that fit a second)"},
+    {"jobs", 'j', "N", POSITIVE, AT(jobs), TEST, "test: the folders to run at once (1)"},
+    {"timeout", 0, "SECONDS", POSITIVE, AT(timeout_s), TEST, "test: fail a slower folder"},
+    {"rtol", 0, "X", REAL, AT(rtol), TEST, "test: the relative tolerance (1e-3)"},
+    {"atol", 0, "X", REAL, AT(atol), TEST, "test: the absolute tolerance (1e-7)"},
+    {"json", 0, "", SWITCH, AT(is_json), ALL, "print one JSON object and nothing else"},
+};
+
+void cli_print_help(void) {
+    puts("gx runs ONNX models on CUDA, WebGPU or the CPU.\n\n"
+         "Usage:\n"
+         "  gx [exec] MODEL   run the model and summarise its outputs\n"
+         "  gx plan MODEL     say where each node runs and why, and what is fused and captured\n"
+         "  gx check MODEL    compare with the oracle and name the first node that goes wrong\n"
+         "  gx bench MODEL    time loading, the first run and warm runs\n"
+         "  gx test DIR...    run folders in ONNX's test layout, searched recursively\n"
+         "  gx devices        list the backends, and how to get those that are missing\n"
+         "  gx --help, gx --version\n\n"
+         "Options:");
+    for (size_t index = 0; index < GX_COUNT(flags); index++) {
+        const flag *option = &flags[index];
+        int width = option->letter ? printf("  -%c, ", option->letter) : printf("      ");
+        width += printf("--%s %s", option->name, option->placeholder);
+        printf("%*s%s\n", 27 - width, "", option->help);
+    }
+    puts("\nExit status: 0 success; 1 a run, check or test failed; 2 bad usage, or a model or\n"
+         "input that is refused.");
+}
+
+bool cli_read_count(const char *text, size_t *out) {
+    char *end = NULL;
+    errno = 0;
+    *out = (size_t)strtoll(text, &end, 10);
+    return isdigit((unsigned char)text[0]) && *end == '\0' && errno == 0;
+}
+
+static bool read_real(const char *text, double *out) {
+    char *end = NULL;
+    *out = strtod(text, &end);
+    return end != text && *end == '\0' && isfinite(*out) && *out >= 0;
+}
+
+/* -1 where it is none of them. */
+static int find_word(const char *word, const char *const *choices, size_t count) {
+    for (size_t index = 0; index < count; index++)
+        if (strcmp(word, choices[index]) == 0)
+            return (int)index;
+    return -1;
+}
+
+/* NULL on success, else what the value should have been. */
+static const char *store(gx_arena *arena, const flag *option, const char *value, cli_options *out) {
+    static const char *const modes[] = {"auto", "eager", "capture"};
+    static const char *const precisions[] = {"model", "tf32", "fp16", "bf16"};
+    void *field = (char *)out + option->offset;
+    int choice = 0;
+    switch (option->kind) {
+    case SWITCH:
+        *(bool *)field = true;
+        return value ? "no value" : NULL;
+    case TEXT:
+        *(const char **)field = value;
+        return NULL;
+    case PAIR:
+        GX_PUSH(arena, *(cli_words *)field, value);
+        return strchr(value, '=') ? NULL : option->placeholder;
+    case COUNT:
+        return cli_read_count(value, field) ? NULL : "a whole number";
+    case POSITIVE:
+        return cli_read_count(value, field) && *(size_t *)field > 0 ? NULL : "a number above 0";
+    case REAL:
+        return read_real(value, field) ? NULL : "a number of at least 0";
+    case MODE:
+        choice = find_word(value, modes, GX_COUNT(modes));
+        out->run.mode = choice < 0 ? GX_MODE_AUTO : (gx_mode)choice;
+        break;
+    case PRECISION:
+        choice = find_word(value, precisions, GX_COUNT(precisions));
+        out->run.precision = choice < 0 ? GX_PRECISION_MODEL : (gx_precision)choice;
+        break;
+    }
+    return choice < 0 ? option->help : NULL;
+}
+
+/* `*value` is set where it is part of the word, as in --seed=1 or -j4. */
+static const flag *find_flag(const char *word, const char **value) {
+    for (size_t index = 0; index < GX_COUNT(flags); index++) {
+        const flag *option = &flags[index];
+        size_t length = strlen(option->name);
+        if (word[1] == option->letter) {
+            *value = word[2] ? word + 2 : NULL;
+            return option;
+        }
+        if (word[1] == '-' && strncmp(word + 2, option->name, length) == 0 &&
+            (word[2 + length] == '\0' || word[2 + length] == '=')) {
+            *value = word[2 + length] ? word + 3 + length : NULL;
+            return option;
+        }
+    }
+    return NULL;
+}
+
+typedef struct parser {
+    gx_arena *arena;
+    char **next;
+    char **end;
+    bool is_used[GX_COUNT(flags)];
+    cli_options *out;
+    gx_error *error;
+} parser;
+
+static gx_status parse_flag(parser *at, const char *word) {
+    const char *value = NULL;
+    const flag *option = find_flag(word, &value);
+    if (!option)
+        return gx_fail(at->error, GX_INVALID_ARGUMENT, "unknown option '%s'; see gx --help", word);
+    at->is_used[option - flags] = true;
+    if (!value && option->kind != SWITCH) {
+        if (at->next == at->end)
+            return gx_fail(at->error, GX_INVALID_ARGUMENT, "%s needs %s", word,
+                           option->placeholder);
+        value = *at->next++;
+    }
+    const char *wanted = store(at->arena, option, value, at->out);
+    if (wanted)
+        return gx_fail(at->error, GX_INVALID_ARGUMENT, "--%s takes %s, not '%s'", option->name,
+                       wanted, value);
+    return GX_OK;
+}
+
+/* The first word names the command, or else it is the model to run. */
+static gx_status take_command(cli_options *out, bool is_exec_link, gx_error *error) {
+    if (out->paths.count == 0)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "give a model or a command; see gx --help");
+    const char *word = out->paths.items[0];
+    int command = is_exec_link ? -1 : find_word(word, command_names, GX_COUNT(command_names));
+    if (command >= 0) {
+        out->command = (cli_command)command;
+        out->paths.items++;
+        out->paths.count--;
+    } else if (!is_exec_link && !strpbrk(word, "./") && access(word, F_OK) != 0) {
+        return gx_fail(error, GX_INVALID_ARGUMENT,
+                       "'%s' is neither a command nor a file; see gx --help", word);
+    }
+    return GX_OK;
+}
+
+static gx_status check_usage(const parser *at) {
+    const cli_options *options = at->out;
+    const char *name = command_names[options->command];
+    int command = 1 << options->command;
+    for (size_t index = 0; index < GX_COUNT(flags); index++)
+        if (at->is_used[index] && !(flags[index].commands & command))
+            return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not take --%s", name,
+                           flags[index].name);
+    if ((command & RUNNING) && options->paths.count == 0)
+        return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s needs %s", name,
+                       command == TEST ? "a folder" : "a model");
+    size_t most = command & ONE_MODEL ? 1 : 0;
+    if (command != TEST && options->command != CLI_HELP && options->paths.count > most)
+        return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not expect '%s'", name,
+                       options->paths.items[most]);
+    if (options->uses_oracle && options->run.backends &&
+        strcmp(options->run.backends, "cpu_ref") != 0)
+        return gx_fail(at->error, GX_INVALID_ARGUMENT, "--oracle uses no backend but cpu_ref");
+    return GX_OK;
+}
+
+gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_options *out,
+                            gx_error *error) {
+    *out = (cli_options){.run.size = sizeof out->run, .jobs = 1, .rtol = 1e-3, .atol = 1e-7};
+    out->is_json = find_word("--json", (const char *const *)words, (size_t)count) > 0;
+    parser at = {arena, words + (count > 0), words + count, {false}, out, error};
+    bool takes_flags = true;
+    while (at.next < at.end) {
+        const char *word = *at.next++;
+        if (!takes_flags || word[0] != '-' || word[1] == '\0') {
+            GX_PUSH(arena, out->paths, word);
+        } else if (strcmp(word, "--") == 0) {
+            takes_flags = false;
+        } else if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
+            out->command = CLI_HELP;
+            return GX_OK;
+        } else if (strcmp(word, "--version") == 0) {
+            out->command = CLI_VERSION;
+            return GX_OK;
+        } else {
+            GX_TRY(parse_flag(&at, word));
+        }
+    }
+    GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));
+    return check_usage(&at);
+}

@@ -1,0 +1,48 @@
+/* The command line, parsed. */
+#ifndef GX_CLI_OPTIONS_H
+#define GX_CLI_OPTIONS_H
+
+#include "core/tools.h"
+
+typedef enum cli_command {
+    CLI_EXEC,
+    CLI_PLAN,
+    CLI_CHECK,
+    CLI_BENCH,
+    CLI_TEST,
+    CLI_DEVICES,
+    CLI_HELP,
+    CLI_VERSION
+} cli_command;
+
+typedef GX_ARRAY(const char *) cli_words;
+
+typedef struct cli_options {
+    cli_command command;
+    cli_words paths;
+    cli_words inputs; /* NAME=FILE */
+    cli_words dims;   /* NAME=N */
+    const char *output_folder;
+    gx_options run;
+    gx_tool_options tools;
+    size_t seed;
+    size_t runs; /* 0: as many as fit a second */
+    size_t jobs;
+    size_t timeout_s; /* 0: none */
+    double rtol;
+    double atol;
+    bool is_json;
+    bool uses_oracle;
+    bool has_host_io;
+} cli_options;
+
+/* `is_json` is set even when this fails. */
+gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_options *out,
+                            gx_error *error);
+
+/* Reads a whole number in decimal, with nothing round it. */
+bool cli_read_count(const char *text, size_t *out);
+
+void cli_print_help(void);
+
+#endif

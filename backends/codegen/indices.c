@@ -105,3 +105,9 @@ void gx_list_data(gx_printer *printer, const gx_dim *dim, gx_expr_list *list) {
         }
     }
 }
+
+bool gx_printer_takes_data(gx_printer *printer, const gx_dim *dim) {
+    gx_expr_list data = {0};
+    gx_list_data(printer, dim, &data);
+    return data.count > 0;
+}

@@ -97,6 +97,9 @@ void gx_print_exprs(gx_printer *printer, const gx_expr *const *exprs, size_t cou
 void gx_print_reads(gx_printer *printer, const gx_expr *const *exprs, size_t count,
                     bool (*accepts)(void *context, const gx_expr *read), void *context);
 
+/* Whether an index depends on the value of an expression. */
+bool gx_printer_takes_data(gx_printer *printer, const gx_dim *dim);
+
 /* The text of one step of a fold, such as "left + right". */
 const char *gx_spell_fold(gx_printer *printer, gx_expr_op fold, gx_dtype type, const char *left,
                           const char *right);

@@ -50,6 +50,14 @@ typedef struct gx_cuda_source {
     size_t shared_bytes;      /* dynamic */
     unsigned cluster_depth;   /* blocks along z in a cluster, from sm_90; 0 or 1 for no clusters */
     bool wants_arch_features; /* compile for sm_90a, not sm_90 */
+    bool strides_over_grid;   /* the grid is cut off at its limit in x, rather than failing */
+
+    /* Kernels leave all that they can of the first-level cache to shared memory, since two that
+     * divide it differently cannot overlap on an SM. This asks for the cache instead. */
+    bool wants_cache;
+
+    /* While set, reads of constant slots are issued just where they are printed. */
+    bool reads_early;
 
     gx_text constants; /* may be added to freely */
     gx_text methods;

@@ -1,0 +1,25 @@
+/* The parts of the generator, other than the tuned kernels. */
+#ifndef GX_BACKENDS_CUDA_GENERATORS_H
+#define GX_BACKENDS_CUDA_GENERATORS_H
+
+#include "backends/cuda/generate.h"
+
+/* Its context is the gx_cuda_source. */
+extern const gx_dialect gx_cuda_dialect;
+
+/* "Fold::ADD" and so on. */
+const char *gx_cuda_fold_name(gx_expr_op fold);
+
+/* Whether 32 bits hold every index of the kernel. It records the guards that keep this true. */
+bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
+
+/* Sets a grid for for_each_block() over `count` items, of which a block takes `per_block`. */
+void gx_cuda_cover(gx_cuda_source *source, const gx_dim *count, int64_t per_block);
+
+void gx_cuda_generate_map(gx_cuda_source *source); /* scatters too */
+void gx_cuda_generate_row(gx_cuda_source *source);
+void gx_cuda_generate_scan(gx_cuda_source *source);
+void gx_cuda_generate_sort(gx_cuda_source *source);
+void gx_cuda_generate_recurrence(gx_cuda_source *source);
+
+#endif

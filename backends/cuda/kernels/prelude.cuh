@@ -1,0 +1,278 @@
+// What every kernel starts with: launch order, faults, and the operators of ir/algebra/expr.h.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+#define ENTRY extern "C" __global__ void __launch_bounds__(THREADS) ENTRY_NAME
+#define KERNEL_ENTRY(blocks)                                                                       \
+    extern "C" __global__ void __launch_bounds__(THREADS, blocks) ENTRY_NAME
+
+constexpr int WARP = 32;
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+template <bool CHOICE, class Then, class Otherwise> struct Choose {
+    typedef Then Type;
+};
+
+template <class Then, class Otherwise> struct Choose<false, Then, Otherwise> {
+    typedef Otherwise Type;
+};
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+template <class T> constexpr bool IS_FLOAT = IS_SAME<T, float> || IS_SAME<T, double>;
+template <class T> constexpr bool IS_SIGNED = (T)-1 < (T)0;
+
+// The unsigned type of a register that holds a T.
+template <class T> using Word = typename Choose<sizeof(T) == 8, u64, u32>::Type;
+
+// ---- Launches ----
+
+// Lets the next kernel start. It then waits for this one to end before it touches its results.
+INLINE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Volatile, so that the load is not put off until after the wait.
+INLINE i64 read_symbol(const i64 *parameters, u32 number) {
+    i64 value;
+    asm volatile("ld.global.nc.s64 %0, [%1];" : "=l"(value) : "l"(parameters + number));
+    return value;
+}
+
+// Calls `work` with this block's share of `count` pieces. With 32-bit indices the grid has a block
+// for each piece.
+template <class Index, class Work> INLINE void for_each_block(Index count, Work work) {
+    if constexpr (sizeof(Index) == 4) {
+        if ((Index)blockIdx.x < count)
+            work((Index)blockIdx.x);
+    } else {
+        for (Index block = blockIdx.x; block < count; block += gridDim.x)
+            work(block);
+    }
+}
+
+// ---- Faults ----
+
+struct FaultReport {
+    i64 value;
+    u32 site;
+};
+
+// The first thread to take the claim, which is on the device, fills the report in host memory.
+struct FaultWord {
+    u32 *claim;
+    FaultReport *report;
+};
+
+INLINE void latch_fault(const FaultWord &word, u32 site, i64 value) {
+    if (atomicCAS(word.claim, 0u, site) == 0u) {
+        word.report->value = value;
+        word.report->site = site;
+    }
+}
+
+// ---- Indices; a divisor is positive ----
+
+template <class T> INLINE T plain_div(T left, T right) {
+    return (T)((Word<T>)left / (Word<T>)right);
+}
+
+template <class T> INLINE T plain_mod(T left, T right) {
+    return (T)((Word<T>)left % (Word<T>)right);
+}
+
+template <class T> INLINE T floor_div(T left, T right) {
+    const T sign = left < 0 ? -1 : 0;
+    return plain_div<T>(left ^ sign, right) ^ sign;
+}
+
+template <class T> INLINE T floor_mod(T left, T right) {
+    return left - floor_div(left, right) * right;
+}
+
+template <class T, class Divisor> INLINE T ceil_div(T value, Divisor divisor) {
+    return plain_div<T>(value + (divisor - 1), divisor);
+}
+
+// ---- Conversions ----
+
+template <class To, class From> INLINE To bit_cast(From value) {
+    static_assert(sizeof(To) == sizeof(From));
+    To result;
+    memcpy(&result, &value, sizeof result);
+    return result;
+}
+
+template <class T> INLINE T infinity() {
+    return (T)bit_cast<float>(0x7f800000u);
+}
+
+template <class To, class From> INLINE To cast(From value) {
+    if constexpr (IS_SAME<To, bool>)
+        return value != (From)0;
+    else if constexpr (IS_SAME<From, float> && !IS_FLOAT<To>)
+        return value != value ? (To)0 : (To)__float2ll_rz(value);
+    else if constexpr (IS_SAME<From, double> && !IS_FLOAT<To>)
+        return value != value ? (To)0 : (To)__double2ll_rz(value);
+    else
+        return (To)value;
+}
+
+// ---- Arithmetic. Integers are computed unsigned, so that they wrap. ----
+
+template <class T> INLINE T add(T left, T right) {
+    if constexpr (IS_FLOAT<T>)
+        return left + right;
+    else
+        return (T)((Word<T>)left + (Word<T>)right);
+}
+
+template <class T> INLINE T subtract(T left, T right) {
+    if constexpr (IS_FLOAT<T>)
+        return left - right;
+    else
+        return (T)((Word<T>)left - (Word<T>)right);
+}
+
+// The product is rounded before a sum takes it. Fused, x * s - max(x * s) would miss 0, and
+// quantisation would round some values to the other side.
+template <class T> INLINE T multiply_rounded(T left, T right) {
+    if constexpr (IS_SAME<T, float>)
+        return __fmul_rn(left, right);
+    else if constexpr (IS_SAME<T, double>)
+        return __dmul_rn(left, right);
+    else
+        return (T)((Word<T>)left * (Word<T>)right);
+}
+
+template <class T> INLINE T negate(T value) {
+    if constexpr (IS_FLOAT<T>)
+        return -value;
+    else
+        return subtract((T)0, value);
+}
+
+template <class T> INLINE T absolute(T value) {
+    if constexpr (IS_FLOAT<T>)
+        return fabs(value);
+    else if constexpr (IS_SIGNED<T>)
+        return value < 0 ? negate(value) : value;
+    else
+        return value;
+}
+
+template <class T> INLINE T complement(T value) {
+    if constexpr (IS_SAME<T, bool>)
+        return !value;
+    else
+        return (T)~value;
+}
+
+template <class T> INLINE T quotient(T left, T right) {
+    if constexpr (IS_FLOAT<T>)
+        return left / right;
+    else if (IS_SIGNED<T> && right == (T)-1)
+        return negate(left);
+    else
+        return right == (T)0 ? (T)0 : (T)(left / right);
+}
+
+template <class T> INLINE T truncated_remainder(T left, T right) {
+    if constexpr (IS_FLOAT<T>)
+        return fmod(left, right);
+    else
+        return right == (T)0 || (IS_SIGNED<T> && right == (T)-1) ? (T)0 : (T)(left % right);
+}
+
+template <class T> INLINE T power(T base, T exponent) {
+    if constexpr (IS_FLOAT<T>) {
+        return pow(base, exponent);
+    } else {
+        if constexpr (IS_SIGNED<T>) {
+            if (exponent < 0 && base != 1 && base != -1)
+                return 0;
+        }
+        T result = 1;
+        for (Word<T> rest = (Word<T>)exponent; rest != 0; rest >>= 1) {
+            if (rest & 1)
+                result = multiply_rounded(result, base);
+            base = multiply_rounded(base, base);
+        }
+        return result;
+    }
+}
+
+template <class T> INLINE T minimum(T left, T right) {
+    if constexpr (IS_SAME<T, float>) {
+        float result;
+        asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
+        return result;
+    } else {
+        return left < right || left != left ? left : right;
+    }
+}
+
+template <class T> INLINE T maximum(T left, T right) {
+    if constexpr (IS_SAME<T, float>) {
+        float result;
+        asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
+        return result;
+    } else {
+        return left > right || left != left ? left : right;
+    }
+}
+
+template <class T> INLINE T shift_left(T value, T count) {
+    return (Word<T>)count >= 8 * sizeof(T) ? (T)0 : (T)((Word<T>)value << count);
+}
+
+template <class T> INLINE T shift_right(T value, T count) {
+    if ((Word<T>)count < 8 * sizeof(T))
+        return (T)(value >> count);
+    return IS_SIGNED<T> ? (T)(value >> (8 * sizeof(T) - 1)) : (T)0;
+}
+
+// ---- Folds ----
+
+enum class Fold {
+    ADD,
+    MUL,
+    MIN,
+    MAX,
+    AND,
+    OR
+};
+
+template <Fold FOLD, class T> INLINE T combine(T left, T right) {
+    if constexpr (FOLD == Fold::ADD)
+        return add(left, right);
+    else if constexpr (FOLD == Fold::MUL)
+        return multiply_rounded(left, right);
+    else if constexpr (FOLD == Fold::MIN)
+        return minimum(left, right);
+    else if constexpr (FOLD == Fold::MAX)
+        return maximum(left, right);
+    else if constexpr (FOLD == Fold::AND)
+        return (T)(left & right);
+    else
+        return (T)(left | right);
+}
+
+// A type that the warp's shuffles take, and that holds any T.
+template <class T> using Shuffled = typename Choose<(sizeof(T) < 4), int, T>::Type;

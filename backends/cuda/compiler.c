@@ -1,0 +1,249 @@
+#include "backends/cuda/compiler.h"
+
+#include "backends/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+extern const char gx_source_prelude_cuh[];
+extern const char gx_source_elements_cuh[];
+
+enum {
+    OLDEST_MAJOR = 12,
+    MOST_ARCHS = 128,
+    LOG_SHOWN = 700
+};
+
+static const char *const fixed_options[] = {"--std=c++17", "--device-as-default-execution-space",
+                                            "--disable-warnings"};
+
+static const gx_cuda_import nvrtc_imports[] = {
+    {"nvrtcVersion", offsetof(gx_nvrtc, version)},
+    {"nvrtcGetErrorString", offsetof(gx_nvrtc, error_text)},
+    {"nvrtcGetNumSupportedArchs", offsetof(gx_nvrtc, arch_count)},
+    {"nvrtcGetSupportedArchs", offsetof(gx_nvrtc, archs)},
+    {"nvrtcCreateProgram", offsetof(gx_nvrtc, create)},
+    {"nvrtcDestroyProgram", offsetof(gx_nvrtc, destroy)},
+    {"nvrtcCompileProgram", offsetof(gx_nvrtc, compile)},
+    {"nvrtcGetProgramLogSize", offsetof(gx_nvrtc, log_size)},
+    {"nvrtcGetProgramLog", offsetof(gx_nvrtc, log)},
+    {"nvrtcGetCUBINSize", offsetof(gx_nvrtc, cubin_size)},
+    {"nvrtcGetCUBIN", offsetof(gx_nvrtc, cubin)},
+};
+
+/* ---- Finding it ---- */
+
+typedef struct search {
+    gx_cuda_compiler *compiler;
+    int arch;
+    int newest_major;
+    char refusal[200]; /* of the last one that was found and would not do */
+} search;
+
+static bool knows_arch(const gx_nvrtc *nvrtc, int arch) {
+    int archs[MOST_ARCHS];
+    int count = 0;
+    if (nvrtc->arch_count(&count) != 0 || count > MOST_ARCHS || nvrtc->archs(archs) != 0)
+        return false;
+    for (int i = 0; i < count; i++) {
+        if (archs[i] == arch)
+            return true;
+    }
+    return false;
+}
+
+/* NVRTC opens this library by its bare name, which fails unless it is loaded or on the path. */
+static void load_builtins(const gx_cuda_compiler *compiler, void *library) {
+    Dl_info found;
+    if (!dladdr(dlsym(library, nvrtc_imports[0].name), &found) || !found.dli_fname)
+        return;
+    const char *slash = strrchr(found.dli_fname, '/');
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%.*slibnvrtc-builtins.so.%d.%d",
+                   slash ? (int)(slash - found.dli_fname) + 1 : 0, found.dli_fname, compiler->major,
+                   compiler->minor);
+    void *builtins = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (builtins)
+        dlclose(builtins);
+}
+
+static bool is_suitable(search *wanted) {
+    gx_cuda_compiler *compiler = wanted->compiler;
+    if (compiler->nvrtc.version(&compiler->major, &compiler->minor) != 0)
+        return false;
+    const char *problem = NULL;
+    if (compiler->major < OLDEST_MAJOR)
+        problem = "it is too old";
+    else if (compiler->major > wanted->newest_major)
+        problem = "it is newer than the driver";
+    else if (!knows_arch(&compiler->nvrtc, wanted->arch))
+        problem = "it does not know that architecture";
+    if (problem)
+        (void)snprintf(wanted->refusal, sizeof wanted->refusal,
+                       "NVRTC %d.%d cannot compile for this sm_%d, as %s", compiler->major,
+                       compiler->minor, wanted->arch, problem);
+    return !problem;
+}
+
+static bool try_library(search *wanted, const char *path) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (!library)
+        return false;
+    bool is_found = !gx_cuda_import_all(library, nvrtc_imports, GX_COUNT(nvrtc_imports),
+                                        &wanted->compiler->nvrtc) &&
+                    is_suitable(wanted);
+    if (is_found)
+        load_builtins(wanted->compiler, library);
+    dlclose(library);
+    return is_found;
+}
+
+static bool try_folder(search *wanted, const char *root, int root_length, const char *folder) {
+    char pattern[PATH_MAX];
+    int length = snprintf(pattern, sizeof pattern, "%.*s/%s/libnvrtc.so.[1-9][0-9]", root_length,
+                          root, folder);
+    glob_t matches;
+    if (length >= (int)sizeof pattern || glob(pattern, 0, NULL, &matches) != 0)
+        return false;
+    bool is_found = false;
+    for (size_t i = matches.gl_pathc; i > 0 && !is_found; i--)
+        is_found = try_library(wanted, matches.gl_pathv[i - 1]);
+    globfree(&matches);
+    return is_found;
+}
+
+/* `root` may be that of a toolkit or of a Python installation. */
+static bool try_root(search *wanted, const char *root, size_t length) {
+    static const char *const folders[] = {"lib64", "lib", "lib/python3*/*-packages/nvidia/cu*/lib",
+                                          ".local/lib/python3*/site-packages/nvidia/cu*/lib"};
+    for (size_t i = 0; i < GX_COUNT(folders) && root[0] == '/' && length < PATH_MAX; i++) {
+        if (try_folder(wanted, root, (int)length, folders[i]))
+            return true;
+    }
+    return false;
+}
+
+static bool try_roots_of_programs(search *wanted) {
+    static const char bin[] = "/bin";
+    const size_t bin_length = sizeof bin - 1;
+    for (const char *entry = secure_getenv("PATH"); entry && *entry; entry += *entry == ':') {
+        size_t length = strcspn(entry, ":");
+        if (length > bin_length && strncmp(entry + length - bin_length, bin, bin_length) == 0 &&
+            try_root(wanted, entry, length - bin_length))
+            return true;
+        entry += length;
+    }
+    return false;
+}
+
+static bool try_usual_places(search *wanted) {
+    if (try_library(wanted, "libnvrtc.so.13") || try_library(wanted, "libnvrtc.so.12"))
+        return true;
+    const char *const roots[] = {secure_getenv("CUDA_HOME"),
+                                 secure_getenv("CUDA_PATH"),
+                                 "/usr/local/cuda",
+                                 "/usr/local/cuda-*",
+                                 secure_getenv("VIRTUAL_ENV"),
+                                 secure_getenv("CONDA_PREFIX"),
+                                 secure_getenv("HOME")};
+    for (size_t i = 0; i < GX_COUNT(roots); i++) {
+        if (roots[i] && try_root(wanted, roots[i], strlen(roots[i])))
+            return true;
+    }
+    return try_roots_of_programs(wanted);
+}
+
+static gx_hash hash_text(gx_hash hash, const char *text) {
+    return gx_hash_bytes(hash, text, strlen(text));
+}
+
+static gx_hash identify(const gx_cuda_compiler *compiler) {
+    gx_hash hash = gx_hash_integer((gx_hash){0}, (uint64_t)compiler->major);
+    hash = gx_hash_integer(hash, (uint64_t)compiler->minor);
+    for (size_t i = 0; i < GX_COUNT(fixed_options); i++)
+        hash = hash_text(hash, fixed_options[i]);
+    return hash_text(hash_text(hash, gx_source_prelude_cuh), gx_source_elements_cuh);
+}
+
+gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest_major,
+                                gx_error *error) {
+    search wanted = {compiler, arch, newest_major, "NVRTC (libnvrtc.so) was not found"};
+    const char *named = secure_getenv("GX_NVRTC");
+    if (named && *named) {
+        if (!try_library(&wanted, named))
+            return gx_fail(error, GX_UNAVAILABLE,
+                           "%s at '%.500s': set GX_NVRTC to the library's file, or unset it",
+                           wanted.refusal, named);
+    } else if (!try_usual_places(&wanted)) {
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "%s: run `pip install nvidia-cuda-nvrtc%s`, install the CUDA Toolkit, or set "
+                       "GX_NVRTC to the library's file",
+                       wanted.refusal, newest_major == OLDEST_MAJOR ? "-cu12" : "");
+    }
+    compiler->identity = identify(compiler);
+    return GX_OK;
+}
+
+/* ---- Compiling ---- */
+
+char *gx_cuda_whole_source(const gx_allocator *allocator, const char *text) {
+    size_t size = strlen(gx_source_prelude_cuh) + strlen(gx_source_elements_cuh) + strlen(text) + 1;
+    char *source = gx_allocate(allocator, size, 1);
+    if (source)
+        (void)snprintf(source, size, "%s%s%s", gx_source_prelude_cuh, gx_source_elements_cuh, text);
+    return source;
+}
+
+static gx_status report_log(const gx_nvrtc *nvrtc, const gx_allocator *allocator,
+                            nvrtc_program program, int result, gx_error *error) {
+    size_t size = 0;
+    char *log = nvrtc->log_size(program, &size) == 0 ? gx_allocate(allocator, size + 1, 1) : NULL;
+    bool has_log = log && nvrtc->log(program, log) == 0;
+    gx_status status = gx_fail(error, GX_INTERNAL,
+                               "a kernel did not compile (%s; GX_DUMP_KERNELS keeps sources): %.*s",
+                               nvrtc->error_text(result), LOG_SHOWN, has_log ? log : "");
+    gx_release(allocator, log);
+    return status;
+}
+
+static gx_status compile_program(const gx_nvrtc *nvrtc, const gx_allocator *allocator,
+                                 nvrtc_program program, const char *target, gx_cubin *out,
+                                 gx_error *error) {
+    char architecture[48];
+    (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s", target);
+    const char *options[GX_COUNT(fixed_options) + 1] = {architecture};
+    for (size_t i = 0; i < GX_COUNT(fixed_options); i++)
+        options[i + 1] = fixed_options[i];
+    int result = nvrtc->compile(program, (int)GX_COUNT(options), options);
+    if (result == 0)
+        result = nvrtc->cubin_size(program, &out->size);
+    if (result != 0)
+        return report_log(nvrtc, allocator, program, result, error);
+    out->bytes = gx_allocate(allocator, out->size, 1);
+    if (!out->bytes)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for a compiled kernel");
+    result = nvrtc->cubin(program, out->bytes);
+    return result == 0 ? GX_OK : report_log(nvrtc, allocator, program, result, error);
+}
+
+gx_status gx_cuda_compile_source(const gx_cuda_compiler *compiler, const gx_allocator *allocator,
+                                 const char *source, const char *target, gx_cubin *out,
+                                 gx_error *error) {
+    const gx_nvrtc *nvrtc = &compiler->nvrtc;
+    *out = (gx_cubin){0};
+    nvrtc_program program = NULL;
+    int result = nvrtc->create(&program, source, "kernel.cu", 0, NULL, NULL);
+    if (result != 0)
+        return gx_fail(error, GX_INTERNAL, "NVRTC did not start: %s", nvrtc->error_text(result));
+    gx_status status = compile_program(nvrtc, allocator, program, target, out, error);
+    nvrtc->destroy(&program);
+    if (status != GX_OK) {
+        gx_release(allocator, out->bytes);
+        *out = (gx_cubin){0};
+    }
+    return status;
+}

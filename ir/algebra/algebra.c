@@ -219,3 +219,7 @@ const gx_dim *gx_dim_from_data(gx_algebra *algebra, const gx_expr *value, const 
         return gx_dim_constant(algebra, value->integer);
     return gx_dim_of_atom(algebra, GX_ATOM_DATA, extent, NULL, value);
 }
+
+const gx_dim *gx_atom_dim(const gx_atom *atom) {
+    return gx_atom_inside(atom)->dim;
+}

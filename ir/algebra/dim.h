@@ -90,6 +90,9 @@ const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum)
 /* A new loop variable, unlike any other. */
 gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent);
 
+/* The dimension that is just this atom. */
+const gx_dim *gx_atom_dim(const gx_atom *atom);
+
 /* An index that comes from data. The caller has clamped it or guards its use by a branch. */
 const gx_dim *gx_dim_from_data(gx_algebra *algebra, const gx_expr *value, const gx_dim *extent);
 

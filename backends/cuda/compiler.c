@@ -143,13 +143,10 @@ static bool try_roots_of_programs(search *wanted) {
 static bool try_usual_places(search *wanted) {
     if (try_library(wanted, "libnvrtc.so.13") || try_library(wanted, "libnvrtc.so.12"))
         return true;
-    const char *const roots[] = {secure_getenv("CUDA_HOME"),
-                                 secure_getenv("CUDA_PATH"),
-                                 "/usr/local/cuda",
-                                 "/usr/local/cuda-*",
-                                 secure_getenv("VIRTUAL_ENV"),
-                                 secure_getenv("CONDA_PREFIX"),
-                                 secure_getenv("HOME")};
+    const char *const roots[] = {
+        secure_getenv("CUDA_HOME"), secure_getenv("CUDA_PATH"),   "/usr/local/cuda",
+        "/usr/local/cuda-*",        secure_getenv("VIRTUAL_ENV"), secure_getenv("CONDA_PREFIX"),
+        secure_getenv("HOME")};
     for (size_t i = 0; i < GX_COUNT(roots); i++) {
         if (roots[i] && try_root(wanted, roots[i], strlen(roots[i])))
             return true;
@@ -179,10 +176,11 @@ gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest
                            "%s at '%.500s': set GX_NVRTC to the library's file, or unset it",
                            wanted.refusal, named);
     } else if (!try_usual_places(&wanted)) {
-        return gx_fail(error, GX_UNAVAILABLE,
-                       "%s: run `pip install nvidia-cuda-nvrtc%s`, install the CUDA Toolkit, or set "
-                       "GX_NVRTC to the library's file",
-                       wanted.refusal, newest_major == OLDEST_MAJOR ? "-cu12" : "");
+        return gx_fail(
+            error, GX_UNAVAILABLE,
+            "%s: run `pip install nvidia-cuda-nvrtc%s`, install the CUDA Toolkit, or set "
+            "GX_NVRTC to the library's file",
+            wanted.refusal, newest_major == OLDEST_MAJOR ? "-cu12" : "");
     }
     compiler->identity = identify(compiler);
     return GX_OK;

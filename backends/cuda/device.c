@@ -31,7 +31,7 @@ gx_status gx_cuda_leave(gx_cuda_device *device, cu_result result, const char *ac
 /* A target stands for the largest GPU of its architecture, since tiles depend on these. */
 static gx_cuda_machine typical_machine(int arch) {
     static const gx_cuda_machine known[] = {
-        {80, 108, 163L * KIB}, {86, 84, 99L * KIB},   {87, 16, 163L * KIB},  {89, 142, 99L * KIB},
+        {80, 108, 163L * KIB}, {86, 84, 99L * KIB},    {87, 16, 163L * KIB},  {89, 142, 99L * KIB},
         {90, 132, 227L * KIB}, {100, 148, 227L * KIB}, {120, 188, 99L * KIB},
     };
     for (size_t i = 0; i < GX_COUNT(known); i++) {
@@ -43,13 +43,14 @@ static gx_cuda_machine typical_machine(int arch) {
 
 static gx_status open_target(gx_cuda_device *device, const char *target, gx_error *error) {
     static const char prefix[] = "sm_";
-    const char *digits = strncmp(target, prefix, strlen(prefix)) == 0 ? target + strlen(prefix) : "";
+    const char *digits =
+        strncmp(target, prefix, strlen(prefix)) == 0 ? target + strlen(prefix) : "";
     size_t length = strspn(digits, "0123456789");
     int arch = length <= 3 && digits[length] == '\0' ? (int)strtol(digits, NULL, 10) : 0;
     if (arch < OLDEST_ARCH)
-        return gx_fail(error, GX_INVALID_ARGUMENT,
-                       "the target '%.100s' is not a CUDA architecture from sm_80 on, such as sm_90",
-                       target);
+        return gx_fail(
+            error, GX_INVALID_ARGUMENT,
+            "the target '%.100s' is not a CUDA architecture from sm_80 on, such as sm_90", target);
     device->machine = typical_machine(arch);
     device->info.is_absent = true;
     (void)snprintf(device->info.description, sizeof device->info.description, "target sm_%d", arch);

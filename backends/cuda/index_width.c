@@ -17,7 +17,7 @@ static const gx_dim *bounded_magnitude(survey *seen, const gx_dim *dim);
 static const gx_dim *atom_magnitude(survey *seen, const gx_atom *atom) {
     gx_algebra *algebra = seen->algebra;
     if (atom->kind == GX_ATOM_SYMBOL) {
-        const gx_dim *symbol = gx_dim_of_atom(algebra, atom);
+        const gx_dim *symbol = gx_atom_dim(atom);
         return gx_dim_max(algebra, symbol, gx_dim_affine(algebra, symbol, -1, 0));
     }
     const gx_dim *left = bounded_magnitude(seen, atom->left);
@@ -28,7 +28,9 @@ static const gx_dim *atom_magnitude(survey *seen, const gx_atom *atom) {
         return right;
     if (atom->kind != GX_ATOM_DIV)
         return gx_dim_max(algebra, left, right);
-    bool divides_safely = atom->right->is_size && gx_dim_never_negative(algebra, gx_dim_affine(algebra, atom->right, 1, -1));
+    bool divides_safely =
+        atom->right->is_size &&
+        gx_dim_never_negative(algebra, gx_dim_affine(algebra, atom->right, 1, -1));
     return divides_safely ? gx_dim_ceil_div(algebra, left, atom->right) : left;
 }
 
@@ -47,7 +49,8 @@ static const gx_dim *magnitude_of(survey *seen, const gx_dim *dim) {
     sum = gx_dim_constant(algebra, literal_magnitude(seen, dim->constant));
     for (size_t i = 0; i < dim->term_count; i++) {
         const gx_term *term = &dim->terms[i];
-        const gx_dim *product = gx_dim_constant(algebra, literal_magnitude(seen, term->coefficient));
+        const gx_dim *product =
+            gx_dim_constant(algebra, literal_magnitude(seen, term->coefficient));
         for (size_t j = 0; j < term->factor_count && seen->is_narrow; j++)
             product = gx_dim_mul(algebra, product, atom_magnitude(seen, term->factors[j]));
         sum = gx_dim_add(algebra, sum, product);
@@ -80,9 +83,8 @@ static void survey_stores(survey *seen, gx_stores stores) {
 
 bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel) {
     survey seen = {.algebra = algebra, .is_narrow = true};
-    const gx_axis axes[] = {kernel->batch,        kernel->row,
-                            kernel->step,         kernel->column,
-                            kernel->matmul.depth, kernel->attention.depth,
+    const gx_axis axes[] = {kernel->batch,        kernel->row,          kernel->step,
+                            kernel->column,       kernel->matmul.depth, kernel->attention.depth,
                             kernel->attention.key};
     for (size_t i = 0; i < GX_COUNT(axes); i++) {
         if (axes[i].extent)

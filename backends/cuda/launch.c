@@ -48,7 +48,8 @@ static gx_status size_grid(const gx_cuda_source *source, const gx_launch *launch
 }
 
 /* `may_overlap` says whether this kernel may start before the one before it has ended, and is left
- * saying so for the next. Nothing overlaps a copy or a set-up kernel, whose results are read early. */
+ * saying so for the next. Nothing overlaps a copy or a set-up kernel, whose results are read early.
+ */
 static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, bool *may_overlap,
                             gx_error *error) {
     const gx_cuda_program *program = (const gx_cuda_program *)launch->program;

@@ -55,7 +55,8 @@ static gx_lanes choose_lanes(gx_cuda_source *source, bool has_loops) {
     if (lanes.count > 1 || most == 1 || gx_dim_at_most(algebra, column.extent, LARGE_MAP) ||
         !gx_dim_multiple_of(algebra, column.extent, (int64_t)most))
         return lanes;
-    const gx_dim *groups = gx_dim_div(algebra, column.extent, gx_dim_constant(algebra, (int64_t)most));
+    const gx_dim *groups =
+        gx_dim_div(algebra, column.extent, gx_dim_constant(algebra, (int64_t)most));
     return (gx_lanes){column, gx_axis_new(algebra, groups), most};
 }
 

@@ -152,7 +152,8 @@ static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes
 
 static cu_result download(gx_cuda_device *device, void *bytes, cu_address from, size_t size) {
     char *target = bytes;
-    cu_result result = size > LARGEST_STAGED_COPY ? CU_SUCCESS : take_staging(device, size, &target);
+    cu_result result =
+        size > LARGEST_STAGED_COPY ? CU_SUCCESS : take_staging(device, size, &target);
     if (result == CU_SUCCESS)
         result = device->driver.download(target, from, size, device->stream);
     if (result == CU_SUCCESS)

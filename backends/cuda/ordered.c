@@ -60,7 +60,8 @@ static unsigned scan_team(gx_cuda_source *source) {
     int64_t count = 0;
     if (gx_dim_is_constant(columns, &count) && count <= LONGEST_SCAN_BY_THREAD)
         return 1;
-    return gx_dim_at_most(source->algebra, columns, LONGEST_SCAN_BY_WARP) ? WARP : LONG_SCAN_THREADS;
+    return gx_dim_at_most(source->algebra, columns, LONGEST_SCAN_BY_WARP) ? WARP
+                                                                          : LONG_SCAN_THREADS;
 }
 
 void gx_cuda_generate_scan(gx_cuda_source *source) {

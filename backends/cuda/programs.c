@@ -128,8 +128,9 @@ static void build(void *context, size_t index) {
     const build_batch *batch = context;
     build_job *job = &batch->jobs[index];
     char *source = gx_cuda_whole_source(batch->device->allocator, job->program->code.text);
-    job->status = source ? build_from(batch->device, job, source)
-                         : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a kernel's source");
+    job->status = source
+                      ? build_from(batch->device, job, source)
+                      : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a kernel's source");
     gx_release(batch->device->allocator, source);
 }
 

@@ -179,7 +179,8 @@ static void place_steps(row_shape *shape, const gx_lanes *lanes) {
     if (!gx_dim_is_constant(lanes->group.extent, &sure_groups))
         sure_groups = 0;
     for (int64_t step = 0; step < shape->steps; step++) {
-        const char *group = gx_arena_printf(printer->arena, "member + %" PRId64, step * shape->team);
+        const char *group =
+            gx_arena_printf(printer->arena, "member + %" PRId64, step * shape->team);
         if ((step + 1) * shape->team > sure_groups) {
             shape->exists[step] = gx_print_constant(
                 printer, GX_BOOL, gx_arena_printf(printer->arena, "%s < %s", group, groups));
@@ -301,7 +302,8 @@ void gx_cuda_generate_row(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     row_shape shape = {.source = source, .most_lanes = most_lanes(kernel)};
     const gx_axis *axis = common_axis(kernel);
-    gx_lanes lanes = axis ? gx_lanes_split(source->algebra, *axis, shape.most_lanes) : (gx_lanes){0};
+    gx_lanes lanes =
+        axis ? gx_lanes_split(source->algebra, *axis, shape.most_lanes) : (gx_lanes){0};
     bool is_resident = axis && choose_resident(&shape, &lanes);
     if (!is_resident)
         shape.team = choose_streaming_team(&shape);

@@ -236,9 +236,7 @@ template <int BYTES> INLINE void store_words(void *to, const Words &words) {
 
 // ---- COUNT neighbouring elements, at an offset that is a multiple of COUNT ----
 
-template <class T, int COUNT> struct Lanes {
-    typename T::Value at[COUNT];
-};
+template <class T, int COUNT> struct Lanes { typename T::Value at[COUNT]; };
 
 template <class T> constexpr int PER_BYTE = T::BITS < 8 ? 8 / T::BITS : 1;
 

@@ -17,9 +17,7 @@ typedef unsigned long long u64;
 constexpr int WARP = 32;
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
-template <bool CHOICE, class Then, class Otherwise> struct Choose {
-    typedef Then Type;
-};
+template <bool CHOICE, class Then, class Otherwise> struct Choose { typedef Then Type; };
 
 template <class Then, class Otherwise> struct Choose<false, Then, Otherwise> {
     typedef Otherwise Type;

@@ -211,10 +211,6 @@ const gx_dim *gx_dim_of_atom(gx_algebra *algebra, gx_atom_kind kind, const gx_di
     return node->dim;
 }
 
-const gx_dim *gx_atom_dim(const gx_atom *atom) {
-    return gx_atom_inside(atom)->dim;
-}
-
 const gx_dim *gx_dim_from_data(gx_algebra *algebra, const gx_expr *value, const gx_dim *extent) {
     if (value->op == GX_EXPR_INDEX && value->type == GX_I64)
         return value->dim;

@@ -87,9 +87,6 @@ const gx_dim *gx_dim_constant(gx_algebra *algebra, int64_t value);
 /* A new symbol. Its maker sees to it that no value below `minimum` is ever set. */
 const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum);
 
-/* The dimension that is just this atom. */
-const gx_dim *gx_atom_dim(const gx_atom *atom);
-
 /* A new loop variable, unlike any other. */
 gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent);
 

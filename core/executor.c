@@ -1,0 +1,274 @@
+/* Opening, running and closing an executor. */
+#include "core/executor.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static gx_status read_options(const gx_options *given, gx_options *out, gx_error *error) {
+    *out = (gx_options){.size = sizeof *out};
+    if (given && given->size < sizeof given->size)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the options' `size` is not set");
+    if (given)
+        memcpy(out, given, given->size < sizeof *out ? given->size : sizeof *out);
+    if ((unsigned)out->mode > GX_MODE_CAPTURE)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "mode %d is unknown", (int)out->mode);
+    if ((unsigned)out->precision > GX_PRECISION_BF16)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "precision %d is unknown", (int)out->precision);
+    if (out->threads == 0)
+        out->threads = gx_cpu_count();
+    return GX_OK;
+}
+
+static void init_routine(gx_executor *executor, gx_routine *routine, const gx_graph *graph,
+                         size_t capture_count) {
+    routine->graph = graph;
+    routine->frame = (gx_frame){&executor->lanes, graph->input_count + capture_count};
+    routine->arguments = (gx_frame){&executor->lanes};
+    gx_arena_init(&routine->arena, executor->lanes.allocator);
+}
+
+static void need_value(gx_executor *executor, const gx_value *value) {
+    if (value && value->producer)
+        executor->needed_nodes[value->producer->id] = true;
+}
+
+/* Finds the nodes that the graph's outputs need, and makes a routine for each body among them. */
+static void survey(gx_executor *executor, const gx_graph *graph) {
+    for (size_t output = 0; output < graph->output_count; output++)
+        need_value(executor, graph->outputs[output]);
+    for (size_t index = graph->node_count; index-- > 0;) {
+        const gx_node *node = graph->nodes[index];
+        if (!executor->needed_nodes[node->id])
+            continue;
+        for (size_t input = 0; input < node->input_count; input++)
+            need_value(executor, node->inputs[input]);
+        for (size_t capture = 0; capture < node->capture_count; capture++)
+            need_value(executor, node->captures[capture]);
+        for (size_t attribute = 0; attribute < node->attribute_count; attribute++)
+            if (node->attributes[attribute].kind == GX_ATTRIBUTE_GRAPH)
+                survey(executor, node->attributes[attribute].graph);
+        const gx_graph *body = gx_node_graph(node, "body");
+        if (body) {
+            executor->bodies[node->id] = GX_NEW(&executor->arena, gx_routine);
+            init_routine(executor, executor->bodies[node->id], body, node->capture_count);
+        }
+    }
+}
+
+static gx_status check_capture(const gx_executor *executor, gx_error *error) {
+    if (executor->options.mode != GX_MODE_CAPTURE)
+        return GX_OK;
+    for (size_t index = 0; index < executor->lanes.count; index++)
+        if (executor->lanes.items[index].backend->capture)
+            return GX_OK;
+    return gx_fail(error, GX_UNSUPPORTED,
+                   "nothing can be captured: the model runs on %s, which cannot record launches",
+                   executor->lanes.count ? executor->lanes.items[0].backend->name : GX_ORACLE_NAME);
+}
+
+typedef struct opening {
+    gx_executor *executor;
+    const gx_tool_options *tools;
+} opening;
+
+static const char *keep_text(gx_executor *executor, const char *text) {
+    return text ? gx_arena_printf(&executor->arena, "%s", text) : NULL;
+}
+
+static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools, gx_error *error) {
+    gx_options *options = &executor->options;
+    options->backends = keep_text(executor, options->backends);
+    options->cache_folder = keep_text(executor, options->cache_folder);
+    gx_device_options wanted = {&executor->model->allocator, options->precision, options->threads,
+                                options->cache_folder, keep_text(executor, tools->target)};
+    gx_device_list devices;
+    GX_TRY(gx_registry_open(options->backends, tools->backend, &wanted, &devices, error));
+    gx_lanes_init(&executor->lanes, wanted.allocator, &devices, &executor->statistics);
+    return check_capture(executor, error);
+}
+
+static gx_status open_executor(void *context, gx_error *error) {
+    const opening *asked = context;
+    gx_executor *executor = asked->executor;
+    const gx_model *model = executor->model;
+    const gx_graph *graph = model->graph;
+    gx_arena *arena = &executor->arena;
+    executor->keeps_values = asked->tools->keep_values;
+    executor->poisons = asked->tools->poison;
+    GX_TRY(open_lanes(executor, asked->tools, error));
+    executor->inputs = GX_NEW_ARRAY(arena, gx_input, graph->input_count);
+    executor->outputs = GX_NEW_ARRAY(arena, gx_output, graph->output_count);
+    executor->needed_nodes = GX_NEW_ARRAY(arena, bool, model->node_count);
+    executor->bodies = GX_NEW_ARRAY(arena, gx_routine *, model->node_count);
+    init_routine(executor, &executor->main, graph, 0);
+    survey(executor, graph);
+    for (size_t input = 0; input < graph->input_count; input++)
+        GX_TRY(gx_holder_ensure(&executor->lanes, &executor->inputs[input].holder, error));
+    return GX_OK;
+}
+
+gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *options,
+                                     const gx_tool_options *tools, gx_executor **out,
+                                     gx_error *error) {
+    if (out)
+        *out = NULL;
+    if (!model || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the model and `out` cannot be NULL");
+    gx_options settings;
+    GX_TRY(read_options(options, &settings, error));
+    const gx_allocator *allocator = &model->allocator;
+    gx_executor *executor = gx_allocate(allocator, 1, sizeof *executor);
+    if (!executor)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    executor->model = model;
+    executor->options = settings;
+    executor->lanes.allocator = allocator;
+    gx_arena_init(&executor->arena, allocator);
+    gx_arena_init(&executor->scratch, allocator);
+    gx_arena_init(&executor->kept_arena, allocator);
+    opening asked = {executor, tools ? tools : &(gx_tool_options){0}};
+    gx_status status = gx_arena_guard(&executor->arena, open_executor, &asked, error);
+    if (status == GX_OK)
+        *out = executor;
+    else
+        gx_executor_close(executor);
+    return status;
+}
+
+gx_status gx_executor_open(const gx_model *model, const gx_options *options, gx_executor **out,
+                           gx_error *error) {
+    return gx_executor_open_for_tools(model, options, NULL, out, error);
+}
+
+void gx_executor_close(gx_executor *executor) {
+    if (!executor)
+        return;
+    const gx_model *model = executor->model;
+    gx_report_free(executor);
+    gx_routine_free(executor, &executor->main);
+    for (size_t node = 0; executor->bodies && node < model->node_count; node++)
+        if (executor->bodies[node])
+            gx_routine_free(executor, executor->bodies[node]);
+    for (size_t input = 0; executor->inputs && input < model->graph->input_count; input++)
+        gx_holder_free(executor->inputs[input].holder);
+    for (size_t output = 0; executor->outputs && output < model->graph->output_count; output++)
+        gx_holder_free(executor->outputs[output].state);
+    gx_lanes_close(&executor->lanes);
+    gx_arena_free(&executor->kept_arena);
+    gx_arena_free(&executor->scratch);
+    gx_arena_free(&executor->arena);
+    gx_release(&model->allocator, executor);
+}
+
+/* A state trades holders with its slot, so the two take turns and nothing is copied. */
+static void hand_out(gx_executor *executor, const gx_result *results) {
+    const gx_graph *graph = executor->model->graph;
+    for (size_t index = 0; index < graph->output_count; index++) {
+        gx_output *output = &executor->outputs[index];
+        gx_holder **slot = &executor->main.frame.holders[results[index].slot];
+        output->result = *slot;
+        if (output->state) {
+            *slot = output->state;
+            output->state = output->result;
+        }
+    }
+    for (size_t index = 0; index < graph->input_count; index++)
+        executor->inputs[index].reads_state = executor->inputs[index].source != NULL;
+}
+
+gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
+    if (!executor)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor cannot be NULL");
+    if (executor->lanes.count > 0 && executor->lanes.items[0].info->is_absent)
+        return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
+    for (size_t output = 0; output < executor->model->graph->output_count; output++)
+        executor->outputs[output].result = NULL;
+    gx_forget_values(executor);
+    gx_call call = {executor, &executor->main, &executor->main.frame};
+    const gx_result *results = NULL;
+    gx_status status = gx_inputs_lend(executor, call.frame, error);
+    if (status == GX_OK)
+        status = gx_routine_run(&call, &results, error);
+    gx_status settled = gx_lanes_settle(&executor->lanes, status == GX_OK ? error : NULL);
+    GX_TRY(status);
+    GX_TRY(settled);
+    hand_out(executor, results);
+    return GX_OK;
+}
+
+static gx_status output_on_device(gx_executor *executor, gx_holder *holder, gx_memory memory,
+                                  void **address, gx_error *error) {
+    gx_lane *lane = gx_lane_for_memory(executor, memory);
+    if (!lane)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor has no device with that memory");
+    if (!gx_type_is_flat(holder->tensor.type))
+        return gx_fail(error, GX_INVALID_ARGUMENT, "a value of type %s stays on the host",
+                       gx_dtype_name(holder->tensor.type));
+    GX_TRY(gx_holder_to_lane(holder, lane, 0, error));
+    GX_TRY(gx_lanes_settle(&executor->lanes, error));
+    *address = lane->backend->address(lane->device, holder->residences[lane->index].span);
+    return GX_OK;
+}
+
+gx_status gx_executor_output(gx_executor *executor, size_t index, gx_memory memory, gx_tensor *out,
+                             gx_error *error) {
+    if (!executor || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
+    *out = (gx_tensor){0};
+    const gx_graph *graph = executor->model->graph;
+    if (index >= graph->output_count)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "there is no output %zu: the model has %zu",
+                       index, graph->output_count);
+    gx_holder *holder = executor->outputs[index].result;
+    if (!holder)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "there are no outputs without a successful run");
+    void *address = NULL;
+    gx_status status = memory == GX_MEMORY_HOST
+                           ? gx_holder_to_host(holder, error)
+                           : output_on_device(executor, holder, memory, &address, error);
+    if (status != GX_OK)
+        return gx_error_prefix(error, status, "output '%.300s'", graph->output_ports[index].name);
+    *out = holder->tensor;
+    out->memory = memory;
+    if (memory != GX_MEMORY_HOST)
+        out->data = address;
+    return GX_OK;
+}
+
+gx_statistics gx_executor_statistics(const gx_executor *executor) {
+    gx_statistics statistics = executor->statistics;
+    for (size_t index = 0; index < executor->lanes.count; index++) {
+        statistics.kernels_compiled += executor->lanes.items[index].info->kernels_compiled;
+        statistics.kernels_loaded += executor->lanes.items[index].info->kernels_loaded;
+    }
+    return statistics;
+}
+
+const char *gx_executor_device_name(const gx_executor *executor, const char *backend) {
+    for (size_t index = 0; index < executor->lanes.count; index++)
+        if (strcmp(executor->lanes.items[index].backend->name, backend) == 0)
+            return executor->lanes.items[index].info->description;
+    return NULL;
+}
+
+bool gx_backend_probe(size_t index, gx_backend_report *out) {
+    const gx_backend *backend = gx_registry_backend(index);
+    if (!backend) {
+        *out = (gx_backend_report){GX_ORACLE_NAME, true, true, "plain loops on the CPU"};
+        return index == GX_MAX_DEVICES;
+    }
+    *out = (gx_backend_report){backend->name};
+    gx_device_options options = {.allocator = gx_allocator_default(), .threads = 1};
+    gx_device *device = NULL;
+    gx_error error = {0};
+    if (backend->open(&options, &device, &error) != GX_OK) {
+        (void)snprintf(out->detail, sizeof out->detail, "%s", error.message);
+        return true;
+    }
+    const gx_device_info *info = backend->info(device);
+    out->is_available = true;
+    out->is_default = !info->is_software;
+    (void)snprintf(out->detail, sizeof out->detail, "%s", info->description);
+    backend->close(device);
+    return true;
+}

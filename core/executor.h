@@ -1,0 +1,181 @@
+/* The executor's insides, and the parts that run a plan. */
+#ifndef GX_CORE_EXECUTOR_H
+#define GX_CORE_EXECUTOR_H
+
+#include "core/plan.h"
+
+typedef struct gx_report gx_report;
+
+typedef struct gx_output {
+    gx_holder *result; /* of the last run, if it succeeded */
+    gx_holder *state;  /* NULL unless it is fed back */
+} gx_output;
+
+typedef struct gx_input {
+    bool is_bound;
+    gx_tensor tensor;
+    int64_t shape[GX_MAX_RANK];
+    gx_holder *holder;
+    bool is_kept;      /* the holder's copies on devices serve every run */
+    gx_output *source; /* that is fed back to it */
+    bool reads_state;  /* the source has run since the input was last set */
+} gx_input;
+
+typedef struct gx_kept_value {
+    const gx_value *value;
+    gx_tensor tensor;
+} gx_kept_value;
+
+struct gx_executor {
+    const gx_model *model;
+    gx_options options;
+    bool keeps_values;
+    bool poisons;
+    gx_statistics statistics;
+    uint64_t random;
+    gx_lanes lanes;
+
+    gx_arena arena;     /* for as long as the executor lives */
+    gx_arena scratch;   /* for one node on the host, or one layout */
+    gx_table folded;    /* the outputs of constant tasks, by identity */
+    bool *needed_nodes; /* by id: whether an output of its graph depends on it */
+    gx_routine main;
+    gx_routine **bodies; /* by the id of their node, whose captures follow their inputs */
+    gx_input *inputs;
+    gx_output *outputs;
+
+    gx_arena kept_arena;
+    GX_ARRAY(gx_kept_value) kept;
+
+    gx_report *report;
+    bool is_rehearsing; /* for gx_executor_plan(): runs little, records nothing, and reports */
+};
+
+/* ---- inputs.c ---- */
+
+/* Lends the inputs now bound to a frame of the main graph. */
+gx_status gx_inputs_lend(gx_executor *executor, gx_frame *frame, gx_error *error);
+
+/* The open lane that deals in this memory, or NULL. */
+gx_lane *gx_lane_for_memory(gx_executor *executor, gx_memory memory);
+
+/* ---- routine.c ---- */
+
+/* One run of a graph. The frame has its inputs. */
+typedef struct gx_call {
+    gx_executor *executor;
+    gx_routine *routine;
+    gx_frame *frame;
+    const gx_task *caller; /* of a body */
+} gx_call;
+
+/* Finds or makes each segment and runs it. The results tell which slots have the outputs. */
+gx_status gx_routine_run(const gx_call *call, const gx_result **results, gx_error *error);
+void gx_routine_free(gx_executor *executor, gx_routine *routine);
+
+/* ---- conditions.c ---- */
+
+/* Sets the segment's symbols from the frame, for as long as its conditions hold. */
+gx_status gx_segment_fits(const gx_call *call, const gx_segment *segment, bool *fits,
+                          gx_error *error);
+
+/* ---- planner.c ---- */
+
+/* Plans the first segment of `root`, or one that follows `parent`, for what the frame now holds.
+ * After a failure the root can only be freed. */
+gx_status gx_segment_plan(const gx_call *call, gx_root *root, gx_segment *parent, gx_segment **out,
+                          gx_error *error);
+
+/* ---- host.c ---- */
+
+void gx_fact_shape(gx_algebra *algebra, const gx_fact *fact, int64_t *shape);
+
+/* The bytes of a tensor with this fact now; 0 if it is open or too large. */
+size_t gx_fact_bytes(gx_algebra *algebra, const gx_fact *fact);
+
+/* Gives the holder the fact's type and current shape. */
+gx_status gx_holder_reshape_to_fact(gx_holder *holder, gx_algebra *algebra, const gx_fact *fact,
+                                    gx_error *error);
+
+/* A host tensor with the fact's contents, or with no data if it has none. `arena` is guarded. */
+gx_status gx_fact_tensor(gx_algebra *algebra, const gx_fact *fact, gx_arena *arena, gx_tensor *out,
+                         gx_error *error);
+
+/* For each of the node's inputs that is computed, its tensor on the host. */
+gx_status gx_task_gather(const gx_frame *frame, const gx_task *task, const gx_tensor **inputs,
+                         gx_error *error);
+
+/* Gives the inputs that are NULL, but not left out, a tensor made from their fact. */
+gx_status gx_task_complete(gx_algebra *algebra, const gx_task *task, const gx_tensor **inputs,
+                           gx_arena *arena, gx_error *error);
+
+/* Runs a task with the oracle. An input that is NULL is taken from its fact, and an output that is
+ * zeroed is made in `arena`, which is guarded. */
+gx_status gx_task_evaluate(gx_executor *executor, gx_algebra *algebra, const gx_task *task,
+                           const gx_tensor **inputs, gx_tensor *outputs, gx_arena *arena,
+                           gx_error *error);
+
+/* Runs a task on the host, from the frame to the frame. */
+gx_status gx_task_run(const gx_call *call, gx_algebra *algebra, const gx_task *task,
+                      gx_error *error);
+
+/* Computes with the oracle what a stage of an absent device would. */
+gx_status gx_stage_emulate(const gx_call *call, const gx_stage *stage, gx_error *error);
+
+gx_status gx_result_copy(const gx_call *call, gx_algebra *algebra, const gx_result *result,
+                         gx_error *error);
+
+/* Copies a task's outputs to their slots, unless they were made there. */
+gx_status gx_task_deliver(const gx_frame *frame, const gx_task *task, const gx_tensor *outputs,
+                          gx_error *error);
+
+/* ---- control.c ---- */
+
+gx_status gx_control_run(const gx_call *call, gx_algebra *algebra, const gx_task *task,
+                         gx_error *error);
+
+/* ---- layout.c ---- */
+
+/* The layout for the symbols' current values. */
+gx_status gx_stage_layout(gx_executor *executor, gx_stage *stage, gx_layout **out, gx_error *error);
+
+/* The bytes that a buffer's contents fill now; 0 if they are too many. */
+size_t gx_buffer_bytes(gx_algebra *algebra, const gx_buffer *buffer);
+
+/* ---- weights.c ---- */
+
+/* Uploads and prepares those of the stage's weights that the lane lacks, and sets their spans. */
+gx_status gx_stage_load_weights(gx_stage *stage, const gx_layout *layout, gx_error *error);
+
+/* ---- launch.c ---- */
+
+gx_status gx_stage_launch(const gx_call *call, gx_stage *stage, gx_error *error);
+bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage);
+
+/* Launches kernels `first` to `end` - 1 on the stage's spans, stopping at one that faults. */
+gx_status gx_stage_launch_eagerly(gx_stage *stage, const gx_layout *layout, size_t first,
+                                  size_t end, gx_error *error);
+
+/* ---- inspect.c ---- */
+
+#define GX_GUARD_BAND 256
+#define GX_POISON_BYTE 0xff
+
+/* Before and after a stage's launches. */
+gx_status gx_stage_poison(gx_executor *executor, const gx_stage *stage, const gx_layout *layout,
+                          gx_error *error);
+gx_status gx_stage_check_bands(gx_executor *executor, const gx_stage *stage,
+                               const gx_layout *layout, gx_error *error);
+
+/* Keep copies for gx_executor_visit_values(), if it is asked for. */
+gx_status gx_stage_keep_values(const gx_call *call, const gx_stage *stage, gx_error *error);
+gx_status gx_task_keep_values(const gx_call *call, const gx_task *task, gx_error *error);
+void gx_forget_values(gx_executor *executor);
+
+/* ---- report.c ---- */
+
+/* Adds a segment that the rehearsal has reached to the report. */
+gx_status gx_report_segment(const gx_call *call, const gx_segment *segment, gx_error *error);
+void gx_report_free(gx_executor *executor);
+
+#endif

@@ -1,0 +1,139 @@
+/* Binding an executor's inputs. */
+#include "core/executor.h"
+
+#include <stdio.h>
+#include <string.h>
+
+gx_lane *gx_lane_for_memory(gx_executor *executor, gx_memory memory) {
+    for (size_t index = 0; index < executor->lanes.count; index++) {
+        gx_lane *lane = &executor->lanes.items[index];
+        if (lane->info->memory == memory && !lane->info->is_absent && lane->backend->import &&
+            lane->backend->address)
+            return lane;
+    }
+    return NULL;
+}
+
+static gx_status find_port(const gx_port *ports, size_t count, const char *kind, const char *name,
+                           size_t *out, gx_error *error) {
+    for (*out = 0; *out < count; (*out)++)
+        if (strcmp(ports[*out].name, name) == 0)
+            return GX_OK;
+    char names[500] = "none";
+    size_t length = 0;
+    for (size_t index = 0; index < count && length < sizeof names; index++)
+        length += (size_t)snprintf(names + length, sizeof names - length, "%s'%s'",
+                                   index > 0 ? ", " : "", ports[index].name);
+    return gx_fail(error, GX_INVALID_INPUT, "the model has no %s '%.300s'; it has %s%s", kind, name,
+                   names, length < sizeof names ? "" : "...");
+}
+
+static gx_status check_memory(gx_executor *executor, const char *name, const gx_tensor *tensor,
+                              gx_error *error) {
+    if (tensor->memory == GX_MEMORY_HOST)
+        return GX_OK;
+    if (!gx_lane_for_memory(executor, tensor->memory))
+        return gx_fail(
+            error, GX_INVALID_INPUT,
+            "input '%.300s' is in a device's memory, but the executor has no such device", name);
+    if (!gx_type_is_flat(tensor->type))
+        return gx_fail(error, GX_INVALID_INPUT, "input '%.300s' of type %s must be on the host",
+                       name, gx_dtype_name(tensor->type));
+    return GX_OK;
+}
+
+gx_status gx_executor_set_input(gx_executor *executor, const char *name, const gx_tensor *tensor,
+                                gx_error *error) {
+    if (!executor || !name || !tensor)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor, name and tensor cannot be NULL");
+    const gx_graph *graph = executor->model->graph;
+    size_t index = 0;
+    GX_TRY(find_port(graph->input_ports, graph->input_count, "input", name, &index, error));
+    GX_TRY(check_memory(executor, name, tensor, error));
+    GX_TRY(gx_port_check(&graph->input_ports[index], tensor, error));
+    gx_input *input = &executor->inputs[index];
+    for (size_t axis = 0; axis < tensor->rank; axis++)
+        input->shape[axis] = tensor->shape[axis];
+    input->tensor = *tensor;
+    input->tensor.shape = input->shape;
+    input->is_bound = true;
+    input->is_kept = false;
+    input->reads_state = false;
+    return GX_OK;
+}
+
+gx_status gx_executor_feed_back(gx_executor *executor, const char *output, const char *input,
+                                gx_error *error) {
+    if (!executor || !output || !input)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and the names cannot be NULL");
+    const gx_graph *graph = executor->model->graph;
+    size_t from = 0;
+    size_t to = 0;
+    GX_TRY(find_port(graph->output_ports, graph->output_count, "output", output, &from, error));
+    GX_TRY(find_port(graph->input_ports, graph->input_count, "input", input, &to, error));
+    gx_dtype given = graph->output_ports[from].type;
+    gx_dtype taken = graph->input_ports[to].type;
+    if (given != GX_NONE && taken != GX_NONE && given != taken)
+        return gx_fail(error, GX_INVALID_INPUT,
+                       "output '%.300s' has type %s, but input '%.300s' takes %s", output,
+                       gx_dtype_name(given), input, gx_dtype_name(taken));
+    gx_output *source = &executor->outputs[from];
+    GX_TRY(gx_holder_ensure(&executor->lanes, &source->state, error));
+    if (executor->inputs[to].source != source)
+        executor->inputs[to].reads_state = false;
+    executor->inputs[to].source = source;
+    return GX_OK;
+}
+
+static gx_status refresh(gx_executor *executor, gx_input *input, gx_error *error) {
+    if (input->is_kept)
+        return GX_OK;
+    if (input->tensor.memory == GX_MEMORY_HOST)
+        return gx_holder_borrow(input->holder, &input->tensor, error);
+    return gx_holder_import(input->holder, gx_lane_for_memory(executor, input->tensor.memory),
+                            &input->tensor, error);
+}
+
+static gx_status lend(gx_executor *executor, size_t index, gx_holder **out, gx_error *error) {
+    const gx_graph *graph = executor->model->graph;
+    const gx_port *port = &graph->input_ports[index];
+    gx_input *input = &executor->inputs[index];
+    if (input->reads_state) {
+        *out = input->source->state;
+        gx_tensor state = (*out)->tensor;
+        if (!(*out)->is_on_host)
+            state.data = *out; /* the check asks only that there is some */
+        return gx_port_check(port, &state, error);
+    }
+    *out = NULL;
+    if (!input->is_bound && graph->inputs[index]->constant)
+        return GX_OK;
+    if (!input->is_bound && port->is_required)
+        return gx_fail(error, GX_INVALID_INPUT, "input '%.300s' is not set", port->name);
+    *out = input->holder; /* an optional that is not bound holds nothing */
+    return refresh(executor, input, error);
+}
+
+gx_status gx_inputs_lend(gx_executor *executor, gx_frame *frame, gx_error *error) {
+    GX_TRY(gx_frame_reserve(frame, frame->input_count, error));
+    for (size_t index = 0; index < frame->input_count; index++)
+        GX_TRY(lend(executor, index, &frame->holders[index], error));
+    return GX_OK;
+}
+
+gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *error) {
+    gx_lane *lane = &executor->lanes.items[0];
+    if (executor->lanes.count == 0 || lane->info->is_absent)
+        return GX_OK;
+    for (size_t index = 0; index < executor->model->graph->input_count; index++) {
+        gx_input *input = &executor->inputs[index];
+        if (!input->is_bound || !gx_dtype_is_numeric(input->tensor.type))
+            continue;
+        input->is_kept = false;
+        GX_TRY(refresh(executor, input, error));
+        if (input->holder->bytes <= gx_lane_span_limit(lane))
+            GX_TRY(gx_holder_to_lane(input->holder, lane, 0, error));
+        input->is_kept = true;
+    }
+    return gx_lanes_settle(&executor->lanes, error);
+}

@@ -1,0 +1,13 @@
+// Every shader's entry point. The generator supplies THREADS, load_symbols, group_count and finish,
+// and the kernel's kind supplies run.
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) place: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
+        @builtin(local_invocation_index) thread: u32) {
+    load_symbols();
+    let group = place.y * grid.x + place.x;
+    if (group < u32(group_count())) {
+        run(i32(group), i32(thread));
+        finish();
+    }
+}

@@ -1,0 +1,19 @@
+// Folds one value from each member of a team, and gives all of them the result. The generator puts
+// a name in place of $0, the type in place of $1, and one step of the fold in place of $2.
+
+fn $0(member: i32, thread: i32, partial: $1) -> $1 {
+    var total = partial;
+    shared_$1[thread] = total;
+    for (var half = TEAM / 2; half > 0; half >>= 1u) {
+        workgroupBarrier();
+        if (member < half) {
+            let other = shared_$1[thread + half * MEMBER_STRIDE];
+            total = $2;
+            shared_$1[thread] = total;
+        }
+    }
+    workgroupBarrier();
+    total = shared_$1[thread - member * MEMBER_STRIDE];
+    workgroupBarrier();
+    return total;
+}

@@ -1,0 +1,93 @@
+#include "backends/webgpu/native/api.h"
+
+#include <ctype.h>
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    MAJOR_VERSION = 27
+};
+
+typedef struct entry_point {
+    const char *name;
+    size_t offset;
+} entry_point;
+
+#define ENTRY_POINT(name) {"wgpu" #name, offsetof(gx_wgpu, name)},
+static const entry_point entry_points[] = {GX_WGPU_FUNCTIONS(ENTRY_POINT)};
+
+static const char *const library_paths[] = {
+#ifdef GX_WGPU_LIBRARY
+    GX_WGPU_LIBRARY,
+#endif
+    "libwgpu_native.so",
+    "libwgpu_native-release.so",
+};
+
+/* The library stays mapped for good, because threads run its destructors when they end. */
+static void *open_path(const char *path) {
+    return dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+}
+
+static gx_status open_library(gx_wgpu *wgpu, gx_error *error) {
+    const char *chosen = getenv("GX_WGPU_LIBRARY");
+    if (chosen && *chosen) {
+        wgpu->library = open_path(chosen);
+        if (!wgpu->library)
+            return gx_fail(error, GX_UNAVAILABLE, "GX_WGPU_LIBRARY cannot be opened: %s",
+                           dlerror());
+        return GX_OK;
+    }
+    for (size_t i = 0; i < GX_COUNT(library_paths); i++) {
+        wgpu->library = open_path(library_paths[i]);
+        if (wgpu->library)
+            return GX_OK;
+    }
+    return gx_fail(error, GX_UNAVAILABLE,
+                   "wgpu-native was not found; run scripts/run, or set GX_WGPU_LIBRARY to the "
+                   "library of wgpu-native %d",
+                   MAJOR_VERSION);
+}
+
+gx_status gx_wgpu_load(gx_wgpu *wgpu, gx_error *error) {
+    GX_TRY(open_library(wgpu, error));
+    for (size_t i = 0; i < GX_COUNT(entry_points); i++) {
+        void *address = dlsym(wgpu->library, entry_points[i].name);
+        if (!address)
+            return gx_fail(error, GX_UNAVAILABLE, "the WebGPU library lacks %s; use wgpu-native %d",
+                           entry_points[i].name, MAJOR_VERSION);
+        memcpy((char *)wgpu + entry_points[i].offset, (const void *)&address, sizeof(address));
+    }
+
+    /* Structures change between releases. A library built from source reports 0. */
+    unsigned major = wgpu->GetVersion() >> 24;
+    if (major != 0 && major != MAJOR_VERSION)
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "the library is wgpu-native %u; set GX_WGPU_LIBRARY to release %d", major,
+                       MAJOR_VERSION);
+    return GX_OK;
+}
+
+void gx_wgpu_unload(gx_wgpu *wgpu) {
+    if (wgpu->library)
+        dlclose(wgpu->library);
+    wgpu->library = NULL;
+}
+
+WGPUStringView gx_wgpu_text(const char *text) {
+    return (WGPUStringView){text, strlen(text)};
+}
+
+void gx_wgpu_copy_text(char *to, size_t capacity, WGPUStringView text) {
+    size_t size = 0;
+    for (size_t i = 0; text.data && i < text.length && text.data[i] && size + 1 < capacity; i++) {
+        if (!isspace((unsigned char)text.data[i]))
+            to[size++] = text.data[i];
+        else if (size > 0 && to[size - 1] != ' ')
+            to[size++] = ' ';
+    }
+    if (size > 0 && to[size - 1] == ' ')
+        size--;
+    to[size] = '\0';
+}

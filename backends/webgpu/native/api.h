@@ -1,0 +1,73 @@
+/* The functions of wgpu-native that we call, found at run time. */
+#ifndef GX_BACKENDS_WEBGPU_NATIVE_API_H
+#define GX_BACKENDS_WEBGPU_NATIVE_API_H
+
+#include "base/error.h"
+
+#include <wgpu.h>
+
+#define GX_WGPU_FUNCTIONS(X)                                                                       \
+    X(AdapterGetInfo)                                                                              \
+    X(AdapterGetLimits)                                                                            \
+    X(AdapterInfoFreeMembers)                                                                      \
+    X(AdapterRelease)                                                                              \
+    X(AdapterRequestDevice)                                                                        \
+    X(BindGroupAddRef)                                                                             \
+    X(BindGroupLayoutRelease)                                                                      \
+    X(BindGroupRelease)                                                                            \
+    X(BufferGetConstMappedRange)                                                                   \
+    X(BufferMapAsync)                                                                              \
+    X(BufferRelease)                                                                               \
+    X(BufferUnmap)                                                                                 \
+    X(CommandBufferRelease)                                                                        \
+    X(CommandEncoderBeginComputePass)                                                              \
+    X(CommandEncoderCopyBufferToBuffer)                                                            \
+    X(CommandEncoderFinish)                                                                        \
+    X(CommandEncoderRelease)                                                                       \
+    X(ComputePassEncoderDispatchWorkgroups)                                                        \
+    X(ComputePassEncoderEnd)                                                                       \
+    X(ComputePassEncoderRelease)                                                                   \
+    X(ComputePassEncoderSetBindGroup)                                                              \
+    X(ComputePassEncoderSetPipeline)                                                               \
+    X(ComputePipelineRelease)                                                                      \
+    X(CreateInstance)                                                                              \
+    X(DeviceCreateBindGroup)                                                                       \
+    X(DeviceCreateBindGroupLayout)                                                                 \
+    X(DeviceCreateBuffer)                                                                          \
+    X(DeviceCreateCommandEncoder)                                                                  \
+    X(DeviceCreateComputePipeline)                                                                 \
+    X(DeviceCreatePipelineLayout)                                                                  \
+    X(DeviceCreateShaderModule)                                                                    \
+    X(DeviceDestroy)                                                                               \
+    X(DeviceGetLimits)                                                                             \
+    X(DeviceGetQueue)                                                                              \
+    X(DevicePoll)                                                                                  \
+    X(DevicePopErrorScope)                                                                         \
+    X(DevicePushErrorScope)                                                                        \
+    X(DeviceRelease)                                                                               \
+    X(GetVersion)                                                                                  \
+    X(InstanceRelease)                                                                             \
+    X(InstanceRequestAdapter)                                                                      \
+    X(PipelineLayoutRelease)                                                                       \
+    X(QueueRelease)                                                                                \
+    X(QueueSubmit)                                                                                 \
+    X(QueueWriteBuffer)                                                                            \
+    X(ShaderModuleRelease)
+
+#define GX_WGPU_MEMBER(name) __typeof__(wgpu##name) *(name);
+
+typedef struct gx_wgpu {
+    void *library;
+    GX_WGPU_FUNCTIONS(GX_WGPU_MEMBER)
+} gx_wgpu;
+
+/* Opens $GX_WGPU_LIBRARY if it is set, else the build's library, else the loader's. */
+gx_status gx_wgpu_load(gx_wgpu *wgpu, gx_error *error);
+void gx_wgpu_unload(gx_wgpu *wgpu);
+
+WGPUStringView gx_wgpu_text(const char *text);
+
+/* Copies a message on one line, cut to fit. */
+void gx_wgpu_copy_text(char *to, size_t capacity, WGPUStringView text);
+
+#endif

@@ -1,0 +1,71 @@
+/* Error scopes, and the one way in which commands reach the queue. */
+#include "backends/webgpu/native/device.h"
+
+#include <string.h>
+
+typedef struct caught_error {
+    bool is_set;
+    char message[800];
+} caught_error;
+
+static void catch_error(WGPUPopErrorScopeStatus status, WGPUErrorType type, WGPUStringView message,
+                        void *context, void *unused) {
+    (void)unused;
+    caught_error *caught = context;
+    caught->is_set = status != WGPUPopErrorScopeStatus_Success || type != WGPUErrorType_NoError;
+    gx_wgpu_copy_text(caught->message, sizeof(caught->message), message);
+}
+
+static bool pop_scope(gx_webgpu_device *device, caught_error *caught) {
+    WGPUPopErrorScopeCallbackInfo callback = {
+        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = catch_error, .userdata1 = caught};
+    caught->is_set = false;
+    device->wgpu.DevicePopErrorScope(device->handle, callback);
+    return caught->is_set;
+}
+
+void gx_webgpu_enter(gx_webgpu_device *device) {
+    device->wgpu.DevicePushErrorScope(device->handle, WGPUErrorFilter_Validation);
+    device->wgpu.DevicePushErrorScope(device->handle, WGPUErrorFilter_OutOfMemory);
+}
+
+gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *error) {
+    caught_error memory;
+    caught_error validation;
+    bool lacks_memory = pop_scope(device, &memory);
+    bool is_invalid = pop_scope(device, &validation);
+
+    /* Most calls on a lost device say so only in the text of a validation error. */
+    if (is_invalid && strstr(validation.message, "device is lost"))
+        device->is_lost = true;
+    GX_TRY(gx_webgpu_check_alive(device, error));
+    if (lacks_memory)
+        return gx_fail(error, GX_NO_MEMORY, "the WebGPU device has no memory to %s", what);
+    if (is_invalid)
+        return gx_fail(error, GX_DEVICE_ERROR, "WebGPU could not %s: %s", what, validation.message);
+    return GX_OK;
+}
+
+gx_status gx_webgpu_check_alive(const gx_webgpu_device *device, gx_error *error) {
+    if (device->is_lost)
+        return gx_fail(error, GX_DEVICE_ERROR, "the WebGPU device was lost, with all that it held");
+    return GX_OK;
+}
+
+WGPUCommandEncoder gx_webgpu_begin(gx_webgpu_device *device) {
+    gx_webgpu_enter(device);
+    return device->wgpu.DeviceCreateCommandEncoder(device->handle, NULL);
+}
+
+gx_status gx_webgpu_submit(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
+                           gx_error *error) {
+    WGPUCommandBuffer commands = device->wgpu.CommandEncoderFinish(encoder, NULL);
+    gx_status status = gx_webgpu_leave(device, what, error);
+    if (status == GX_OK) {
+        device->wgpu.QueueSubmit(device->queue, 1, &commands);
+        device->unsent_bytes = 0;
+    }
+    device->wgpu.CommandBufferRelease(commands);
+    device->wgpu.CommandEncoderRelease(encoder);
+    return status;
+}

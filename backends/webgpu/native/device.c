@@ -1,0 +1,216 @@
+/* Opening and closing a device. */
+#include "backends/webgpu/native/device.h"
+
+#include "backends/webgpu/native/program.h"
+#include "base/checked.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    /* Mesa's software driver leaves every loop once a thread has run this many iterations. */
+    SOFTWARE_LOOP_LIMIT = 65535,
+    MOST_THREADS = 1024
+};
+
+/* What a request for an adapter or a device gave. Its callback runs before the request returns. */
+typedef struct answer {
+    WGPUAdapter adapter;
+    WGPUDevice device;
+    char message[400];
+} answer;
+
+static void take_adapter(WGPURequestAdapterStatus status, WGPUAdapter adapter,
+                         WGPUStringView message, void *context, void *unused) {
+    (void)unused;
+    answer *given = context;
+    given->adapter = status == WGPURequestAdapterStatus_Success ? adapter : NULL;
+    gx_wgpu_copy_text(given->message, sizeof(given->message), message);
+}
+
+static void take_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStringView message,
+                        void *context, void *unused) {
+    (void)unused;
+    answer *given = context;
+    given->device = status == WGPURequestDeviceStatus_Success ? device : NULL;
+    gx_wgpu_copy_text(given->message, sizeof(given->message), message);
+}
+
+static void note_loss(const WGPUDevice *handle, WGPUDeviceLostReason reason, WGPUStringView message,
+                      void *context, void *unused) {
+    (void)handle, (void)reason, (void)message, (void)unused;
+    gx_webgpu_device *device = context;
+    device->is_lost = true;
+}
+
+/* Scopes catch all errors but the driver's internal ones, after which no result can be trusted. */
+static void note_stray_error(const WGPUDevice *handle, WGPUErrorType type, WGPUStringView message,
+                             void *context, void *unused) {
+    (void)type;
+    note_loss(handle, WGPUDeviceLostReason_Unknown, message, context, unused);
+}
+
+static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
+    /* OpenGL is left out: probing it is slow and prints. */
+    WGPUInstanceExtras extras = {.chain.sType = (WGPUSType)WGPUSType_InstanceExtras,
+                                 .backends = WGPUInstanceBackend_Primary,
+                                 .flags = WGPUInstanceFlag_DiscardHalLabels};
+    device->instance =
+        device->wgpu.CreateInstance(&(WGPUInstanceDescriptor){.nextInChain = &extras.chain});
+    if (!device->instance)
+        return gx_fail(error, GX_UNAVAILABLE, "wgpu-native could not start");
+
+    answer given = {0};
+    WGPURequestAdapterOptions options = {.featureLevel = WGPUFeatureLevel_Core,
+                                         .powerPreference = WGPUPowerPreference_HighPerformance};
+    WGPURequestAdapterCallbackInfo callback = {
+        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_adapter, .userdata1 = &given};
+    device->wgpu.InstanceRequestAdapter(device->instance, &options, callback);
+    device->adapter = given.adapter;
+    if (!device->adapter)
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "no WebGPU adapter was found; install libvulkan1 and your GPU's Vulkan "
+                       "driver (NVIDIA's also needs libegl1), or mesa-vulkan-drivers");
+    return GX_OK;
+}
+
+/* NULL `limits` asks for the defaults, which every adapter has. */
+static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limits,
+                                gx_error *error) {
+    WGPUDeviceDescriptor descriptor = {
+        .label = gx_wgpu_text("graphexec"),
+        .requiredLimits = limits,
+        .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
+                                   .callback = note_loss,
+                                   .userdata1 = device},
+        .uncapturedErrorCallbackInfo = {.callback = note_stray_error, .userdata1 = device}};
+    answer given = {0};
+    WGPURequestDeviceCallbackInfo callback = {
+        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_device, .userdata1 = &given};
+    device->wgpu.AdapterRequestDevice(device->adapter, &descriptor, callback);
+    device->handle = given.device;
+    if (!device->handle)
+        return gx_fail(error, GX_UNAVAILABLE, "the WebGPU adapter gave no device: %s",
+                       given.message);
+    device->queue = device->wgpu.DeviceGetQueue(device->handle);
+    return GX_OK;
+}
+
+/* The adapter's own limits are asked for first. */
+static gx_status open_device(gx_webgpu_device *device, bool is_plain, gx_error *error) {
+    WGPULimits limits = {0};
+    if (!is_plain &&
+        device->wgpu.AdapterGetLimits(device->adapter, &limits) == WGPUStatus_Success &&
+        request_device(device, &limits, NULL) == GX_OK)
+        return GX_OK;
+    return request_device(device, NULL, error);
+}
+
+static gx_status describe_adapter(gx_webgpu_device *device, bool is_plain, gx_error *error) {
+    WGPUAdapterInfo adapter = {0};
+    if (device->wgpu.AdapterGetInfo(device->adapter, &adapter) != WGPUStatus_Success)
+        return gx_fail(error, GX_UNAVAILABLE, "the WebGPU adapter does not describe itself");
+    char name[120];
+    gx_wgpu_copy_text(name, sizeof(name), adapter.device);
+    (void)snprintf(device->info.description, sizeof(device->info.description), "%s%s", name,
+                   is_plain ? ", default limits" : "");
+    device->info.is_software = adapter.adapterType == WGPUAdapterType_CPU;
+    device->wgpu.AdapterInfoFreeMembers(adapter);
+    return GX_OK;
+}
+
+static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *error) {
+    WGPULimits limits = {0};
+    if (device->wgpu.DeviceGetLimits(device->handle, &limits) != WGPUStatus_Success)
+        return gx_fail(error, GX_UNAVAILABLE, "the WebGPU device does not give its limits");
+    uint32_t threads = MOST_THREADS;
+    while (threads > limits.maxComputeInvocationsPerWorkgroup ||
+           threads > limits.maxComputeWorkgroupSizeX)
+        threads /= 2;
+
+    const uint64_t whole_accesses = ~(uint64_t)(GX_WGSL_WIDEST_ACCESS - 1);
+    bool is_software = device->info.is_software;
+    device->target =
+        (gx_wgsl_target){.max_threads = threads,
+                         .storage_bindings = (uint32_t)gx_min(
+                             limits.maxStorageBuffersPerShaderStage, GX_WGSL_MAX_STORAGE_BINDINGS),
+                         .binding_limit = limits.maxStorageBufferBindingSize & whole_accesses,
+                         .buffer_limit = limits.maxBufferSize & whole_accesses & INT64_MAX,
+                         .loop_limit = is_software ? SOFTWARE_LOOP_LIMIT : 0,
+                         .divides_exactly = is_software,
+                         .favours_cpu = is_software && !is_plain};
+
+    device->info.memory = GX_MEMORY_HOST;
+    device->info.alignment = limits.minStorageBufferOffsetAlignment;
+    if (device->info.alignment < GX_WGSL_WIDEST_ACCESS)
+        device->info.alignment = GX_WGSL_WIDEST_ACCESS;
+    device->info.block_limit = device->target.buffer_limit;
+    device->info.fusion = (gx_fusion_policy){.has_matmul = true,
+                                             .max_slots = device->target.storage_bindings - 1,
+                                             .f32_operand_type = GX_F32};
+    return GX_OK;
+}
+
+static gx_status make_own_buffers(gx_webgpu_device *device, gx_error *error) {
+    GX_TRY(gx_webgpu_buffer_new(device, sizeof(gx_wgsl_fault_word),
+                                WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc |
+                                    WGPUBufferUsage_CopyDst,
+                                &device->fault_word, error));
+    GX_TRY(gx_webgpu_buffer_new(device, GX_WGSL_MAX_SYMBOLS * sizeof(int64_t),
+                                WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst, &device->symbols,
+                                error));
+    return gx_webgpu_buffer_new(device, GX_WGSL_WIDEST_ACCESS, WGPUBufferUsage_Storage,
+                                &device->placeholder, error);
+}
+
+static gx_status start(gx_webgpu_device *device, gx_error *error) {
+    const char *limits = getenv("GX_WEBGPU_LIMITS");
+    bool is_plain = limits && *limits;
+    if (is_plain && strcmp(limits, "default") != 0)
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or leave it out", limits);
+    GX_TRY(gx_wgpu_load(&device->wgpu, error));
+    GX_TRY(find_adapter(device, error));
+    GX_TRY(describe_adapter(device, is_plain, error));
+    GX_TRY(open_device(device, is_plain, error));
+    GX_TRY(read_limits(device, is_plain, error));
+    return make_own_buffers(device, error);
+}
+
+gx_status gx_webgpu_open(const gx_device_options *options, gx_device **out, gx_error *error) {
+    *out = NULL;
+    gx_webgpu_device *device = gx_allocate(options->allocator, 1, sizeof(*device));
+    if (!device)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for the WebGPU device");
+    device->allocator = options->allocator;
+    device->threads = options->threads;
+    gx_status status = start(device, error);
+    if (status == GX_OK)
+        *out = (gx_device *)device;
+    else
+        gx_webgpu_close((gx_device *)device);
+    return status;
+}
+
+void gx_webgpu_close(gx_device *opaque) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    if (!device)
+        return;
+    gx_webgpu_pipelines_trim(device, 0);
+    gx_webgpu_buffer_drop(device, &device->fault_word);
+    gx_webgpu_buffer_drop(device, &device->symbols);
+    gx_webgpu_buffer_drop(device, &device->placeholder);
+    gx_webgpu_buffer_drop(device, &device->readback.buffer);
+    gx_webgpu_buffer_drop(device, &device->detour.buffer);
+    if (device->queue)
+        device->wgpu.QueueRelease(device->queue);
+    if (device->handle)
+        device->wgpu.DeviceRelease(device->handle);
+    if (device->adapter)
+        device->wgpu.AdapterRelease(device->adapter);
+    if (device->instance)
+        device->wgpu.InstanceRelease(device->instance);
+    gx_wgpu_unload(&device->wgpu);
+    gx_release(device->allocator, device);
+}

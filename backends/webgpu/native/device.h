@@ -1,0 +1,111 @@
+/* The WebGPU device, and what the files that drive it share.
+ *
+ * wgpu-native aborts on a command buffer that failed validation, on a null or empty binding and on
+ * the range of a buffer that is not mapped. So every call runs in an error scope, and nothing is
+ * submitted or read until its scope has come back clean. */
+#ifndef GX_BACKENDS_WEBGPU_NATIVE_DEVICE_H
+#define GX_BACKENDS_WEBGPU_NATIVE_DEVICE_H
+
+#include "backends/backend.h"
+#include "backends/webgpu/native/api.h"
+#include "backends/webgpu/wgsl/shader.h"
+
+#include <stdatomic.h>
+
+/* A buffer of the device's own, which grows on demand. */
+typedef struct gx_webgpu_spare {
+    WGPUBuffer buffer;
+    uint64_t size;
+} gx_webgpu_spare;
+
+typedef struct gx_webgpu_device {
+    gx_device_info info;
+    gx_wgsl_target target;
+    const gx_allocator *allocator;
+    size_t threads;
+
+    gx_wgpu wgpu;
+    WGPUInstance instance;
+    WGPUAdapter adapter;
+    WGPUDevice handle;
+    WGPUQueue queue;
+    atomic_bool is_lost;
+
+    WGPUBuffer fault_word;
+    WGPUBuffer symbols;         /* the parameters of the launches that run next */
+    WGPUBuffer placeholder;     /* bound in place of an empty span */
+    gx_webgpu_spare readback;   /* mapped by the host */
+    WGPUMapAsyncStatus mapping; /* how the last mapping of it ended */
+    gx_webgpu_spare detour;     /* for copies within one buffer */
+    uint64_t unsent_bytes;      /* written to the queue since the last submission */
+    bool may_have_faulted;
+
+    struct gx_webgpu_pipeline *pipelines; /* the most recently wanted first */
+    struct gx_webgpu_program *programs;
+} gx_webgpu_device;
+
+typedef struct gx_webgpu_block {
+    const gx_webgpu_device *device;
+    WGPUBuffer buffer;
+    uint64_t size;
+    bool was_bound;
+} gx_webgpu_block;
+
+static inline gx_webgpu_device *gx_webgpu_device_of(gx_device *device) {
+    return (gx_webgpu_device *)device;
+}
+
+static inline gx_webgpu_block *gx_webgpu_block_of(gx_block *block) {
+    return (gx_webgpu_block *)block;
+}
+
+/* For a power of two `multiple`, and sizes that a buffer can have. */
+static inline uint64_t gx_webgpu_round_up(uint64_t size, uint64_t multiple) {
+    return (size + multiple - 1) & ~(multiple - 1);
+}
+
+/* ---- device.c ---- */
+
+gx_status gx_webgpu_open(const gx_device_options *options, gx_device **out, gx_error *error);
+void gx_webgpu_close(gx_device *opaque);
+
+/* ---- commands.c ---- */
+
+/* `leave` reports the first error since `enter`, as a failure to do `what`. */
+void gx_webgpu_enter(gx_webgpu_device *device);
+gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *error);
+
+gx_status gx_webgpu_check_alive(const gx_webgpu_device *device, gx_error *error);
+
+/* `begin` enters a scope; `submit` leaves it, and releases the encoder whatever happens. */
+WGPUCommandEncoder gx_webgpu_begin(gx_webgpu_device *device);
+gx_status gx_webgpu_submit(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
+                           gx_error *error);
+
+/* ---- memory.c ---- */
+
+/* `*out` is NULL on failure. */
+gx_status gx_webgpu_buffer_new(gx_webgpu_device *device, uint64_t size, WGPUBufferUsage usage,
+                               WGPUBuffer *out, gx_error *error);
+void gx_webgpu_buffer_drop(gx_webgpu_device *device, WGPUBuffer *buffer);
+
+/* That the span is aligned, and inside a block of this device. */
+gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_error *error);
+
+gx_status gx_webgpu_alloc(gx_device *opaque, uint64_t size, gx_block **out, gx_error *error);
+void gx_webgpu_free(gx_device *opaque, gx_block *block);
+gx_status gx_webgpu_write(gx_device *opaque, gx_span to, const void *bytes, gx_error *error);
+gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error *error);
+gx_status gx_webgpu_copy(gx_device *opaque, gx_span to, gx_span from, gx_error *error);
+gx_status gx_webgpu_wait(gx_device *opaque, gx_fault *fault, gx_error *error);
+
+/* ---- launch.c ---- */
+
+gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t count,
+                           gx_error *error);
+gx_status gx_webgpu_capture(gx_device *opaque, const gx_launch *launches, size_t count,
+                            gx_recording **out, gx_error *error);
+gx_status gx_webgpu_replay(gx_device *opaque, gx_recording *recording, gx_error *error);
+void gx_webgpu_discard(gx_device *opaque, gx_recording *recording);
+
+#endif

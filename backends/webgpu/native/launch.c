@@ -1,0 +1,184 @@
+/* Dispatching programs, at once or from a recording.
+ *
+ * A command buffer can be submitted only once, so a recording holds the checked pipelines, bind
+ * groups and grids, and a replay encodes them again into one submission. */
+#include "backends/webgpu/native/program.h"
+#include "base/checked.h"
+
+enum {
+    GROUPS_PER_DIMENSION = 65535,
+    EAGER_BATCH = 32 /* dispatches in one submission, so the device starts early */
+};
+
+typedef struct dispatch {
+    WGPUComputePipeline pipeline;
+    WGPUBindGroup group; /* one reference to it */
+    uint32_t width;
+    uint32_t height;
+    gx_span parameters; /* empty where the shader reads no symbol */
+    bool may_fault;
+} dispatch;
+
+typedef struct dispatch_list {
+    size_t count;
+    dispatch items[];
+} dispatch_list;
+
+/* A shader numbers its group as y * width + x, and leaves if that is past its work. */
+static void fold_grid(int64_t groups, dispatch *out) {
+    groups = gx_min(groups, INT32_MAX);
+    out->height = (uint32_t)gx_ceil_div(groups, GROUPS_PER_DIMENSION);
+    out->width = (uint32_t)gx_ceil_div(groups, out->height);
+}
+
+static gx_status find_parameters(const gx_webgpu_device *device, const gx_wgsl_shader *shader,
+                                 gx_span parameters, dispatch *out, gx_error *error) {
+    if (shader->symbol_count == 0)
+        return GX_OK;
+    GX_TRY(gx_webgpu_check_span(device, parameters, error));
+    uint64_t count = parameters.size / sizeof(int64_t);
+    for (size_t i = 0; i < shader->symbol_count; i++)
+        if (shader->symbols[i] >= count)
+            return gx_fail(error, GX_INVALID_ARGUMENT, "it lacks symbol %zu", shader->symbols[i]);
+    out->parameters = parameters;
+    out->parameters.size = (uint64_t)gx_min((int64_t)count, GX_WGSL_MAX_SYMBOLS) * sizeof(int64_t);
+    return GX_OK;
+}
+
+/* Leaves `out->group` NULL where there is nothing to run. */
+static gx_status prepare(gx_webgpu_device *device, const gx_launch *launch, dispatch *out,
+                         gx_error *error) {
+    const gx_webgpu_program *program = (const gx_webgpu_program *)launch->program;
+    *out = (dispatch){0};
+    if (program->device != device)
+        return gx_webgpu_blame(
+            program, gx_fail(error, GX_INVALID_ARGUMENT, "it belongs to another device"), error);
+    int64_t groups = gx_dim_capacity(program->shader.groups, launch->low, launch->high);
+    if (groups <= 0)
+        return GX_OK;
+    gx_status status = find_parameters(device, &program->shader, launch->parameters, out, error);
+    if (status != GX_OK) {
+        gx_error_prefix(error, status, "binding %d, the symbols", GX_WGSL_SYMBOLS_BINDING);
+        return gx_webgpu_blame(program, status, error);
+    }
+    GX_TRY(gx_webgpu_bind(device, launch, &out->group, error));
+    device->wgpu.BindGroupAddRef(out->group);
+    out->pipeline = program->pipeline->handle;
+    out->may_fault = program->shader.has_fault_word;
+    fold_grid(groups, out);
+    return GX_OK;
+}
+
+/* `*prepared` counts the dispatches to drop, on failure too. */
+static gx_status prepare_all(gx_webgpu_device *device, const gx_launch *launches, size_t count,
+                             dispatch *dispatches, size_t *prepared, gx_error *error) {
+    *prepared = 0;
+    GX_TRY(gx_webgpu_check_alive(device, error));
+    for (size_t i = 0; i < count; i++) {
+        GX_TRY(prepare(device, &launches[i], &dispatches[*prepared], error));
+        *prepared += dispatches[*prepared].group != NULL;
+    }
+    return GX_OK;
+}
+
+static void drop_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        device->wgpu.BindGroupRelease(dispatches[i].group);
+}
+
+/* How many dispatches from the first on can do with one block of parameters, and that block. */
+static size_t measure_pass(const dispatch *dispatches, size_t count, gx_span *parameters) {
+    *parameters = (gx_span){0};
+    for (size_t i = 0; i < count; i++) {
+        gx_span wanted = dispatches[i].parameters;
+        if (parameters->size == 0)
+            *parameters = wanted;
+        else if (wanted.size > 0 &&
+                 (wanted.block != parameters->block || wanted.offset != parameters->offset ||
+                  wanted.size != parameters->size))
+            return i;
+    }
+    return count;
+}
+
+static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
+                        const dispatch *dispatches, size_t count) {
+    const gx_wgpu *wgpu = &device->wgpu;
+    WGPUComputePassEncoder pass = wgpu->CommandEncoderBeginComputePass(encoder, NULL);
+    for (const dispatch *next = dispatches; next < dispatches + count; next++) {
+        wgpu->ComputePassEncoderSetPipeline(pass, next->pipeline);
+        wgpu->ComputePassEncoderSetBindGroup(pass, 0, next->group, 0, NULL);
+        wgpu->ComputePassEncoderDispatchWorkgroups(pass, next->width, next->height, 1);
+        device->may_have_faulted |= next->may_fault;
+    }
+    wgpu->ComputePassEncoderEnd(pass);
+    wgpu->ComputePassEncoderRelease(pass);
+}
+
+/* Parameters are copied to a uniform buffer, which costs no storage binding. */
+static gx_status submit_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                            gx_error *error) {
+    if (count == 0)
+        return gx_webgpu_check_alive(device, error);
+    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
+    for (size_t done = 0; done < count;) {
+        gx_span parameters;
+        size_t length = measure_pass(dispatches + done, count - done, &parameters);
+        if (parameters.size > 0)
+            device->wgpu.CommandEncoderCopyBufferToBuffer(
+                encoder, gx_webgpu_block_of(parameters.block)->buffer, parameters.offset,
+                device->symbols, 0, parameters.size);
+        encode_pass(device, encoder, dispatches + done, length);
+        done += length;
+    }
+    return gx_webgpu_submit(device, encoder, "launch kernels", error);
+}
+
+gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t count,
+                           gx_error *error) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    gx_status status = GX_OK;
+    for (size_t done = 0; done < count && status == GX_OK; done += EAGER_BATCH) {
+        dispatch batch[EAGER_BATCH];
+        size_t length = count - done < EAGER_BATCH ? count - done : EAGER_BATCH;
+        size_t prepared = 0;
+        status = prepare_all(device, launches + done, length, batch, &prepared, error);
+        if (status == GX_OK)
+            status = submit_all(device, batch, prepared, error);
+        drop_all(device, batch, prepared);
+    }
+    return status;
+}
+
+gx_status gx_webgpu_capture(gx_device *opaque, const gx_launch *launches, size_t count,
+                            gx_recording **out, gx_error *error) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    *out = NULL;
+    size_t size = 0;
+    dispatch_list *list = NULL;
+    if (gx_checked_size_mul(count, sizeof(dispatch), &size) &&
+        gx_checked_size_add(size, sizeof(*list), &size))
+        list = gx_allocate(device->allocator, 1, size);
+    if (!list)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for a recording");
+    gx_status status = prepare_all(device, launches, count, list->items, &list->count, error);
+    if (status == GX_OK)
+        *out = (gx_recording *)list;
+    else
+        gx_webgpu_discard(opaque, (gx_recording *)list);
+    return status;
+}
+
+gx_status gx_webgpu_replay(gx_device *opaque, gx_recording *recording, gx_error *error) {
+    const dispatch_list *list = (const dispatch_list *)recording;
+    return submit_all(gx_webgpu_device_of(opaque), list->items, list->count, error);
+}
+
+void gx_webgpu_discard(gx_device *opaque, gx_recording *recording) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    dispatch_list *list = (dispatch_list *)recording;
+    if (!list)
+        return;
+    drop_all(device, list->items, list->count);
+    gx_release(device->allocator, list);
+}

@@ -1,0 +1,142 @@
+/* Puts a shader together: its kind's code, its bindings, the entry point and the library. */
+#include "backends/webgpu/wgsl/writer.h"
+
+#include "base/dtype.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+const char *gx_wgsl_refuse_type(gx_dtype type) {
+    if (type == GX_F64)
+        return "WGSL has no 64-bit floats";
+    return gx_dtype_is_numeric(type) ? NULL : "WGSL holds only numbers";
+}
+
+void gx_wgsl_refuse(gx_wgsl_writer *writer, const char *format, ...) {
+    if (writer->refusal)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    writer->refusal = gx_arena_vprintf(writer->arena, format, arguments);
+    va_end(arguments);
+}
+
+const char *gx_wgsl_fill(gx_arena *arena, const char *pattern, const char *const *arguments) {
+    size_t size = 1;
+    for (const char *at = pattern; *at; at++)
+        size += *at == '$' ? strlen(arguments[*++at - '0']) : 1;
+    char *filled = GX_NEW_ARRAY(arena, char, size);
+    char *end = filled;
+    for (const char *at = pattern; *at; at++) {
+        if (*at == '$')
+            end = stpcpy(end, arguments[*++at - '0']);
+        else
+            *end++ = *at;
+    }
+    return filled;
+}
+
+void gx_wgsl_define(gx_wgsl_writer *writer, const char *name, int64_t value) {
+    gx_print_line(writer->printer, "const %s = %" PRId64 "i;", name, value);
+}
+
+void gx_wgsl_define_size(gx_wgsl_writer *writer, const char *name, const gx_dim *size) {
+    gx_wgsl_check_index(writer, size);
+    gx_print_open(writer->printer, "fn %s() -> i32", name);
+    gx_print_line(writer->printer, "return %s;", gx_print_dim(writer->printer, size));
+    gx_print_close(writer->printer);
+}
+
+const gx_dim *gx_wgsl_divide_up(gx_wgsl_writer *writer, const gx_dim *size, int64_t divisor) {
+    return gx_dim_ceil_div(writer->algebra, size, gx_dim_constant(writer->algebra, divisor));
+}
+
+void gx_wgsl_set_grid(gx_wgsl_writer *writer, int64_t threads, const gx_dim *items, int64_t share) {
+    writer->shader->groups = gx_wgsl_divide_up(writer, items, share);
+    gx_wgsl_define(writer, "THREADS", threads);
+    gx_wgsl_define_size(writer, "group_count", writer->shader->groups);
+}
+
+static void write_kind(gx_wgsl_writer *writer) {
+    static void (*const writers[])(gx_wgsl_writer *) = {
+        [GX_KERNEL_MAP] = gx_wgsl_write_map,
+        [GX_KERNEL_ROW] = gx_wgsl_write_row,
+        [GX_KERNEL_SCAN] = gx_wgsl_write_scan,
+        [GX_KERNEL_SORT] = gx_wgsl_write_sort,
+        [GX_KERNEL_SCATTER] = gx_wgsl_write_scatter,
+        [GX_KERNEL_RECURRENCE] = gx_wgsl_write_recurrence,
+        [GX_KERNEL_MATMUL] = gx_wgsl_write_matmul,
+    };
+    gx_kernel_kind kind = writer->kernel->kind;
+    if ((size_t)kind < GX_COUNT(writers))
+        writers[kind](writer);
+    else
+        gx_wgsl_refuse(writer, "there is no %s kernel", gx_kernel_kind_name(kind));
+}
+
+static void write_symbols(gx_wgsl_writer *writer) {
+    gx_printer *printer = writer->printer;
+    gx_wgsl_shader *shader = writer->shader;
+    shader->symbols = gx_printer_symbols(printer, &shader->symbol_count);
+    gx_wgsl_define(writer, "SYMBOL_QUADS", (int64_t)(shader->symbol_count / 4 + 1));
+    gx_wgsl_define(writer, "SYMBOL_PAIRS", GX_WGSL_MAX_SYMBOLS / 2);
+    for (size_t i = 0; i < shader->symbol_count; i++) {
+        if (shader->symbols[i] >= GX_WGSL_MAX_SYMBOLS)
+            gx_wgsl_refuse(writer, "the plan has more than %d open sizes", GX_WGSL_MAX_SYMBOLS);
+        gx_print_line(printer, "var<private> symbol%zu: i32;", i);
+    }
+    gx_print_open(printer, "fn load_symbols()");
+    for (size_t i = 0; i < shader->symbol_count; i++)
+        gx_print_line(printer, "symbol%zu = symbol_at(%zuu);", i, i);
+    gx_print_close(printer);
+}
+
+/* The count of iterations leaves out those that depend on data, so the shader checks as well. */
+static void write_finish(gx_wgsl_writer *writer) {
+    bool checks_loops = writer->target->loop_limit > 0 && writer->loops.count > 0;
+    writer->shader->has_fault_word = checks_loops || writer->kernel->site_count > 0;
+    gx_print_open(writer->printer, "fn finish()");
+    if (checks_loops)
+        gx_print_line(writer->printer, "report_cut_loops();");
+    gx_print_close(writer->printer);
+}
+
+static void start_writer(gx_wgsl_writer *writer, bool spreads_widely) {
+    *writer->shader = (gx_wgsl_shader){0};
+    writer->text = (gx_text){.arena = writer->arena};
+    writer->printer =
+        gx_printer_new(writer->algebra, writer->kernel, &gx_wgsl_dialect, writer, &writer->text);
+    writer->uses = GX_NEW_ARRAY(writer->arena, gx_wgsl_use, writer->kernel->slot_count);
+    writer->loops.count = 0;
+    writer->spreads_widely = spreads_widely;
+}
+
+static void write_within_loop_limit(gx_wgsl_writer *writer) {
+    for (int attempt = 0; attempt < 2; attempt++) {
+        start_writer(writer, attempt > 0);
+        write_kind(writer);
+        if (writer->refusal || gx_wgsl_loops_fit(writer))
+            return;
+    }
+    gx_wgsl_refuse(writer,
+                   "one thread would run more than %" PRId64
+                   " loop iterations, after which the software WebGPU driver ends loops early",
+                   writer->target->loop_limit);
+}
+
+const char *gx_wgsl_generate(gx_algebra *algebra, const gx_wgsl_target *target,
+                             const gx_kernel *kernel, gx_wgsl_shader *out) {
+    gx_wgsl_writer writer = {algebra, gx_algebra_arena(algebra), target, kernel, out};
+    gx_wgsl_check_kernel(&writer);
+    if (!writer.refusal)
+        write_within_loop_limit(&writer);
+    if (writer.refusal)
+        return writer.refusal;
+    write_symbols(&writer);
+    write_finish(&writer);
+    gx_wgsl_declare_slots(&writer);
+    gx_text_append(&writer.text, gx_source_main_wgsl);
+    gx_wgsl_link(&writer.text);
+    out->source = writer.text.bytes;
+    return writer.refusal;
+}

@@ -1,0 +1,68 @@
+/* Turns a kernel into a WGSL shader. Nothing here needs a device. */
+#ifndef GX_BACKENDS_WEBGPU_WGSL_SHADER_H
+#define GX_BACKENDS_WEBGPU_WGSL_SHADER_H
+
+#include "ir/kernel.h"
+
+enum {
+    /* Two uniform buffers come first, then the pieces, then the fault word if there is one. */
+    GX_WGSL_LAUNCH_BINDING = 0,
+    GX_WGSL_SYMBOLS_BINDING = 1,
+    GX_WGSL_FIRST_PIECE_BINDING = 2,
+
+    GX_WGSL_MAX_STORAGE_BINDINGS = 16,
+    GX_WGSL_MAX_SYMBOLS = 2048,
+    GX_WGSL_WIDEST_ACCESS = 16 /* in bytes; every binding's size is a multiple of it */
+};
+
+/* The launch buffer, followed by the number of each symbol that the shader reads. */
+typedef struct gx_wgsl_launch {
+    uint32_t first_site;
+    uint32_t probe_iterations; /* 2, out of the compiler's sight */
+    uint32_t padding[2];
+} gx_wgsl_launch;
+
+typedef struct gx_wgsl_fault_word {
+    uint16_t is_claimed;
+    uint16_t has_cut_loop; /* the driver ended some loop early */
+    uint32_t site;
+    int64_t value;
+} gx_wgsl_fault_word;
+
+typedef struct gx_wgsl_target {
+    uint32_t max_threads;      /* in a workgroup; a power of two, at least 256 */
+    uint32_t storage_bindings; /* in a shader */
+    uint64_t binding_limit;    /* in bytes */
+    uint64_t buffer_limit;
+    int64_t loop_limit;   /* iterations of all loops in one thread; 0 for no limit */
+    bool divides_exactly; /* floats, as IEEE 754 does */
+    bool favours_cpu;     /* few wide threads are faster than many that cooperate */
+} gx_wgsl_target;
+
+/* The part of a slot that one binding holds. Most slots are one piece. */
+typedef struct gx_wgsl_piece {
+    size_t slot;
+    uint64_t offset;
+    uint64_t limit; /* on its size */
+} gx_wgsl_piece;
+
+typedef struct gx_wgsl_shader {
+    const char *source;
+    const char *variant;  /* such as "matmul 64x64" */
+    const gx_dim *groups; /* how many workgroups it needs; more do no harm */
+    size_t piece_count;
+    gx_wgsl_piece pieces[GX_WGSL_MAX_STORAGE_BINDINGS];
+    bool has_fault_word;
+    size_t symbol_count;
+    const size_t *symbols;
+} gx_wgsl_shader;
+
+/* Runs under the guard of the algebra's arena, and may record guards. Returns NULL, or the reason
+ * why the target cannot run the kernel. */
+const char *gx_wgsl_generate(gx_algebra *algebra, const gx_wgsl_target *target,
+                             const gx_kernel *kernel, gx_wgsl_shader *out);
+
+/* NULL, or the reason why shaders cannot hold a type. */
+const char *gx_wgsl_refuse_type(gx_dtype type);
+
+#endif

@@ -1,0 +1,25 @@
+# The WebGPU backend. It needs wgpu-native's headers here, and opens the library at run time.
+set(wgpu_hints ${GX_WGPU_ROOT} $ENV{GX_WGPU_ROOT} $ENV{CONDA_PREFIX})
+set(wgpu_folders include include/webgpu webgpu)
+find_path(GX_WGPU_HEADER_FOLDER wgpu.h HINTS ${wgpu_hints} PATH_SUFFIXES ${wgpu_folders})
+find_path(GX_WEBGPU_HEADER_FOLDER webgpu.h HINTS ${wgpu_hints} PATH_SUFFIXES ${wgpu_folders})
+find_library(GX_WGPU_LIBRARY NAMES wgpu_native wgpu_native-release HINTS ${wgpu_hints}
+             PATH_SUFFIXES lib)
+
+if(NOT GX_WGPU_HEADER_FOLDER OR NOT GX_WEBGPU_HEADER_FOLDER)
+    message(STATUS "WebGPU is left out: set GX_WGPU_ROOT to wgpu-native 27 (see docs/webgpu.md)")
+    target_sources(gx_objects PRIVATE ${PROJECT_SOURCE_DIR}/backends/webgpu/absent.c)
+    return()
+endif()
+
+file(GLOB webgpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu/native/*.c
+     ${PROJECT_SOURCE_DIR}/backends/webgpu/wgsl/*.c)
+file(GLOB webgpu_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu/kernels/*.wgsl)
+target_sources(gx_objects PRIVATE ${webgpu_sources})
+gx_embed_kernels(${webgpu_kernels})
+set_property(SOURCE ${webgpu_sources} APPEND PROPERTY COMPILE_OPTIONS
+             -isystem${GX_WGPU_HEADER_FOLDER} -isystem${GX_WEBGPU_HEADER_FOLDER})
+if(GX_WGPU_LIBRARY)
+    set_property(SOURCE ${PROJECT_SOURCE_DIR}/backends/webgpu/native/api.c APPEND PROPERTY
+                 COMPILE_DEFINITIONS GX_WGPU_LIBRARY="${GX_WGPU_LIBRARY}")
+endif()

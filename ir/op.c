@@ -6,7 +6,8 @@
 
 static const gx_op_family *const families[] = {
     /* Operators on tensors in general. */
-    &gx_ops_control, &gx_ops_slice,
+    &gx_ops_control, &gx_ops_slice,    &gx_ops_elementwise, &gx_ops_activation, &gx_ops_cast,
+    &gx_ops_reshape, &gx_ops_movement, &gx_ops_generate,    &gx_ops_indexing,   &gx_ops_reduce,
 
     /* Layers of neural networks. */
 };

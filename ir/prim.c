@@ -37,13 +37,6 @@ static const gx_expr *pick_element(gx_algebra *algebra, const gx_fact *fact, con
     return gx_expr_select(algebra, is_lower, lower, upper);
 }
 
-static const gx_expr *first_element(gx_algebra *algebra, const gx_tensor *tensor) {
-    if (gx_dtype_is_float(tensor->type))
-        return gx_expr_real(algebra, tensor->type, gx_element_real(tensor->type, tensor->data, 0));
-    return gx_expr_integer(algebra, tensor->type,
-                           gx_element_integer(tensor->type, tensor->data, 0));
-}
-
 gx_prim *gx_prim_of_fact(gx_algebra *algebra, const gx_fact *fact, gx_hash identity) {
     gx_prim *prim = gx_prim_new(algebra, GX_PRIM_MAP, fact->type, fact->rank, fact->shape);
     int64_t count = gx_dim_value(algebra, gx_fact_count(algebra, fact));
@@ -54,7 +47,7 @@ gx_prim *gx_prim_of_fact(gx_algebra *algebra, const gx_fact *fact, gx_hash ident
     } else if (count == 0) {
         prim->body = gx_expr_identity(algebra, GX_EXPR_ADD, fact->type);
     } else if (fact->data) {
-        prim->body = first_element(algebra, fact->data);
+        prim->body = gx_first_element(algebra, fact->data);
     } else {
         const gx_dim *position = gx_dim_flatten(algebra, prim->index, prim->shape, prim->rank);
         prim->body = pick_element(algebra, fact, position, 0, count);

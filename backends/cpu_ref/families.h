@@ -6,6 +6,13 @@
 
 /* Operators on tensors in general. */
 extern const gx_ref_family gx_ref_optional;
+extern const gx_ref_family gx_ref_unary;
+extern const gx_ref_family gx_ref_binary;
+extern const gx_ref_family gx_ref_cast;
+extern const gx_ref_family gx_ref_movement;
+extern const gx_ref_family gx_ref_generate;
+extern const gx_ref_family gx_ref_indexing;
+extern const gx_ref_family gx_ref_reduce;
 
 /* Layers of neural networks. */
 

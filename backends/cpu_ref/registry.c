@@ -5,7 +5,8 @@
 
 static const gx_ref_family *const families[] = {
     /* Operators on tensors in general. */
-    &gx_ref_optional,
+    &gx_ref_optional, &gx_ref_unary,    &gx_ref_binary,   &gx_ref_cast,
+    &gx_ref_movement, &gx_ref_generate, &gx_ref_indexing, &gx_ref_reduce,
 
     /* Layers of neural networks. */
 };

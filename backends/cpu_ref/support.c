@@ -54,6 +54,28 @@ int gx_ref_compare(const gx_tensor *left, int64_t left_position, const gx_tensor
     return (first > second) - (first < second);
 }
 
+void gx_ref_sort(int64_t *order, int64_t count,
+                 int (*compare)(const void *context, int64_t left, int64_t right),
+                 const void *context) {
+    int64_t *runs = order + count;
+    for (int64_t i = 0; i < count; i++)
+        order[i] = i;
+    for (int64_t width = 1; width < count; width *= 2) {
+        memcpy(runs, order, (size_t)count * sizeof(*order));
+        for (int64_t first = 0; first + width < count; first += 2 * width) {
+            int64_t middle = first + width;
+            int64_t end = gx_min(middle + width, count);
+            int64_t left = first;
+            int64_t right = middle;
+            for (int64_t i = first; i < end; i++) {
+                bool takes_left = right == end ||
+                                  (left < middle && compare(context, runs[left], runs[right]) <= 0);
+                order[i] = takes_left ? runs[left++] : runs[right++];
+            }
+        }
+    }
+}
+
 double *gx_ref_widen(const gx_ref_call *call, const gx_tensor *tensor) {
     int64_t count = gx_tensor_count(tensor);
     double *wide = GX_NEW_ARRAY(call->arena, double, (size_t)count + 1);

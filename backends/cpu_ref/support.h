@@ -39,6 +39,12 @@ void gx_ref_clear(const gx_tensor *tensor);
 int gx_ref_compare(const gx_tensor *left, int64_t left_position, const gx_tensor *right,
                    int64_t right_position);
 
+/* Fills `order` with the numbers below `count`, sorted by `compare`; equals keep their order.
+ * `order` needs room for twice as many. */
+void gx_ref_sort(int64_t *order, int64_t count,
+                 int (*compare)(const void *context, int64_t left, int64_t right),
+                 const void *context);
+
 /* All elements as doubles, in the call's arena. */
 double *gx_ref_widen(const gx_ref_call *call, const gx_tensor *tensor);
 

@@ -3,10 +3,21 @@
 
 #include <math.h>
 
+gx_dtype gx_real_type(gx_dtype type) {
+    return type == GX_F32 || gx_dtype_bits(type) <= 16 ? GX_F32 : GX_F64;
+}
+
 const gx_expr *gx_like(gx_algebra *algebra, const gx_expr *like, double value) {
     if (gx_dtype_is_float(like->type))
         return gx_expr_real(algebra, like->type, value);
     return gx_expr_integer(algebra, like->type, gx_element_integer(GX_F64, &value, 0));
+}
+
+const gx_expr *gx_first_element(gx_algebra *algebra, const gx_tensor *tensor) {
+    if (gx_dtype_is_float(tensor->type))
+        return gx_expr_real(algebra, tensor->type, gx_element_real(tensor->type, tensor->data, 0));
+    return gx_expr_integer(algebra, tensor->type,
+                           gx_element_integer(tensor->type, tensor->data, 0));
 }
 
 const gx_expr *gx_add(gx_algebra *algebra, const gx_expr *left, const gx_expr *right) {

@@ -7,6 +7,14 @@
 /* Operators on tensors in general. */
 extern const gx_op_family gx_ops_control;
 extern const gx_op_family gx_ops_slice;
+extern const gx_op_family gx_ops_elementwise;
+extern const gx_op_family gx_ops_activation;
+extern const gx_op_family gx_ops_cast;
+extern const gx_op_family gx_ops_reshape;
+extern const gx_op_family gx_ops_movement;
+extern const gx_op_family gx_ops_generate;
+extern const gx_op_family gx_ops_indexing;
+extern const gx_op_family gx_ops_reduce;
 
 /* Layers of neural networks. */
 

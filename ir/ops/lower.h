@@ -91,8 +91,14 @@ const gx_fault_site *gx_lower_site(gx_lowering *lowering, const char *subject,
 
 /* ---- Short names for arithmetic on expressions ---- */
 
+/* The float type in which to work on values of `type` without losing digits. */
+gx_dtype gx_real_type(gx_dtype type);
+
 /* A constant of the type of `like`. */
 const gx_expr *gx_like(gx_algebra *algebra, const gx_expr *like, double value);
+
+/* The first element of a numeric host tensor, as a constant. */
+const gx_expr *gx_first_element(gx_algebra *algebra, const gx_tensor *tensor);
 
 const gx_expr *gx_add(gx_algebra *algebra, const gx_expr *left, const gx_expr *right);
 const gx_expr *gx_sub(gx_algebra *algebra, const gx_expr *left, const gx_expr *right);

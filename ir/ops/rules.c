@@ -25,6 +25,13 @@ const gx_fact *gx_rule_input(const gx_inference *inference, size_t input) {
     return input < inference->node->input_count ? inference->inputs[input] : NULL;
 }
 
+gx_status gx_rule_all_given(const gx_inference *inference) {
+    for (size_t input = 0; input < inference->node->input_count; input++)
+        if (!inference->inputs[input])
+            return gx_rule_refuse(inference, "input %zu cannot be left out", input);
+    return GX_OK;
+}
+
 static unsigned class_of(gx_dtype type) {
     if (gx_dtype_is_float(type))
         return GX_TYPES_FLOAT;

@@ -62,6 +62,9 @@ gx_shape_text gx_rule_shape_text(const gx_inference *inference, size_t rank,
 /* NULL for one that is left out, or past the node's last. */
 const gx_fact *gx_rule_input(const gx_inference *inference, size_t input);
 
+/* For variadic operators: no input is left out. */
+gx_status gx_rule_all_given(const gx_inference *inference);
+
 gx_status gx_rule_type(const gx_inference *inference, size_t input, unsigned classes);
 gx_status gx_rule_type_is(const gx_inference *inference, size_t input, gx_dtype type);
 gx_status gx_rule_rank(const gx_inference *inference, size_t input, size_t least, size_t most);

@@ -6,10 +6,25 @@
 
 static const gx_op_family *const families[] = {
     /* Operators on tensors in general. */
-    &gx_ops_control, &gx_ops_slice,    &gx_ops_elementwise, &gx_ops_activation, &gx_ops_cast,
-    &gx_ops_reshape, &gx_ops_movement, &gx_ops_generate,    &gx_ops_indexing,   &gx_ops_reduce,
+    &gx_ops_control,
+    &gx_ops_slice,
+    &gx_ops_elementwise,
+    &gx_ops_activation,
+    &gx_ops_cast,
+    &gx_ops_reshape,
+    &gx_ops_movement,
+    &gx_ops_generate,
+    &gx_ops_indexing,
+    &gx_ops_reduce,
 
     /* Layers of neural networks. */
+    &gx_ops_conv,
+    &gx_ops_fused_conv,
+    &gx_ops_matmul,
+    &gx_ops_fused_matmul,
+    &gx_ops_norm,
+    &gx_ops_pool,
+    &gx_ops_softmax,
 };
 
 const gx_op_family *gx_op_family_at(size_t index) {

@@ -15,5 +15,12 @@ extern const gx_ref_family gx_ref_indexing;
 extern const gx_ref_family gx_ref_reduce;
 
 /* Layers of neural networks. */
+extern const gx_ref_family gx_ref_convs;
+extern const gx_ref_family gx_ref_fused_convs;
+extern const gx_ref_family gx_ref_matmuls;
+extern const gx_ref_family gx_ref_fused_matmuls;
+extern const gx_ref_family gx_ref_norms;
+extern const gx_ref_family gx_ref_pools;
+extern const gx_ref_family gx_ref_softmaxes;
 
 #endif

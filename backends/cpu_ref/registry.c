@@ -5,10 +5,23 @@
 
 static const gx_ref_family *const families[] = {
     /* Operators on tensors in general. */
-    &gx_ref_optional, &gx_ref_unary,    &gx_ref_binary,   &gx_ref_cast,
-    &gx_ref_movement, &gx_ref_generate, &gx_ref_indexing, &gx_ref_reduce,
+    &gx_ref_optional,
+    &gx_ref_unary,
+    &gx_ref_binary,
+    &gx_ref_cast,
+    &gx_ref_movement,
+    &gx_ref_generate,
+    &gx_ref_indexing,
+    &gx_ref_reduce,
 
     /* Layers of neural networks. */
+    &gx_ref_convs,
+    &gx_ref_fused_convs,
+    &gx_ref_matmuls,
+    &gx_ref_fused_matmuls,
+    &gx_ref_norms,
+    &gx_ref_pools,
+    &gx_ref_softmaxes,
 };
 
 const gx_ref_op *gx_ref_find(const gx_node *node) {

@@ -17,5 +17,12 @@ extern const gx_op_family gx_ops_indexing;
 extern const gx_op_family gx_ops_reduce;
 
 /* Layers of neural networks. */
+extern const gx_op_family gx_ops_conv;
+extern const gx_op_family gx_ops_fused_conv;
+extern const gx_op_family gx_ops_matmul;
+extern const gx_op_family gx_ops_fused_matmul;
+extern const gx_op_family gx_ops_norm;
+extern const gx_op_family gx_ops_pool;
+extern const gx_op_family gx_ops_softmax;
 
 #endif

@@ -17,6 +17,10 @@ gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *op
                                      const gx_tool_options *tools, gx_executor **out,
                                      gx_error *error);
 
+gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *options,
+                                   const gx_tool_options *tools, const gx_tensor *const *inputs,
+                                   const char *folder, gx_check **out, gx_error *error);
+
 /* Copies the inputs now bound to the devices that read them; later runs use those copies. */
 gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *error);
 

@@ -234,6 +234,39 @@ typedef struct gx_plan {
  * lasts until this is called again. */
 GX_API gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error *error);
 
+/* ---- Where numbers go wrong ---- */
+
+typedef struct gx_finding {
+    const char *name; /* of a node of the file */
+    const char *op;
+    const char *backend;
+    const char *reason;
+    double error; /* at the worst element, relative to it and its tensor; may be infinite */
+    size_t fused_count;
+    const char *const *fused; /* the nodes that were computed with it, and share the suspicion */
+} gx_finding;
+
+typedef struct gx_check {
+    /* NULL when all is well. Else the first node that disagrees with the oracle on the inputs that
+     * it really got, or that makes the NaN or infinity which reaches an output. */
+    const gx_finding *first_divergence;
+    const gx_finding *first_non_finite; /* made from finite inputs, harmless or not; or NULL */
+    size_t values_compared;
+    size_t values_random; /* not compared, as they depend on random numbers */
+    double worst_error;   /* among the values that agree */
+    double output_error;  /* relative L2, of the worst output against a run of the oracle alone */
+    bool wrote_test;
+} gx_check;
+
+/* Runs the model as an executor with these `options` would, fused and captured, and compares each
+ * kernel with plain loops on the host. `inputs` has a host tensor, or NULL, for each of the model's
+ * inputs. A divergence is no failure of the call; if `folder` is not NULL, its nodes and data are
+ * written there as an ONNX test, never over another. Free the result with gx_check_free(). */
+GX_API gx_status gx_model_check(const gx_model *model, const gx_options *options,
+                                const gx_tensor *const *inputs, const char *folder, gx_check **out,
+                                gx_error *error);
+GX_API void gx_check_free(gx_check *check);
+
 #ifdef __cplusplus
 }
 #endif

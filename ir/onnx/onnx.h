@@ -37,12 +37,16 @@ typedef struct gx_piece_port {
     gx_tensor tensor;
 } gx_piece_port;
 
-/* Nodes in running order. What they read is a constant, an input, or made among them. */
+/* Nodes in running order. What they read is a constant, one of these ports, or made among them. */
 typedef struct gx_piece {
     GX_ARRAY(const gx_node *) nodes;
     GX_ARRAY(gx_piece_port) inputs;
-    GX_ARRAY(gx_piece_port) outputs;
+    GX_ARRAY(gx_piece_port) fixed; /* computed in the model, and written as constants */
+    gx_piece_port output;
 } gx_piece;
+
+/* Refuses a folder that already holds a model or a test, which may be the user's own. */
+gx_status gx_onnx_check_vacant(gx_arena *arena, const char *folder, gx_error *error);
 
 /* Writes `folder`/model.onnx and `folder`/test_data_set_0. */
 gx_status gx_onnx_write_test(gx_arena *arena, const char *folder, const gx_piece *piece,

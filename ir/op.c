@@ -25,6 +25,12 @@ static const gx_op_family *const families[] = {
     &gx_ops_norm,
     &gx_ops_pool,
     &gx_ops_softmax,
+    &gx_ops_block_quantized,
+    &gx_ops_qlinear,
+    &gx_ops_quantize,
+    &gx_ops_microsoft_quantize,
+    &gx_ops_quantized_product,
+    &gx_ops_microsoft_product,
 };
 
 const gx_op_family *gx_op_family_at(size_t index) {

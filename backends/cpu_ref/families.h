@@ -22,5 +22,11 @@ extern const gx_ref_family gx_ref_fused_matmuls;
 extern const gx_ref_family gx_ref_norms;
 extern const gx_ref_family gx_ref_pools;
 extern const gx_ref_family gx_ref_softmaxes;
+extern const gx_ref_family gx_ref_block_quantized;
+extern const gx_ref_family gx_ref_qlinear;
+extern const gx_ref_family gx_ref_quantizers;
+extern const gx_ref_family gx_ref_microsoft_quantizers;
+extern const gx_ref_family gx_ref_quantized_products;
+extern const gx_ref_family gx_ref_microsoft_products;
 
 #endif

@@ -22,6 +22,12 @@ static const gx_ref_family *const families[] = {
     &gx_ref_norms,
     &gx_ref_pools,
     &gx_ref_softmaxes,
+    &gx_ref_block_quantized,
+    &gx_ref_qlinear,
+    &gx_ref_quantizers,
+    &gx_ref_microsoft_quantizers,
+    &gx_ref_quantized_products,
+    &gx_ref_microsoft_products,
 };
 
 const gx_ref_op *gx_ref_find(const gx_node *node) {

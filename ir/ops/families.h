@@ -24,5 +24,11 @@ extern const gx_op_family gx_ops_fused_matmul;
 extern const gx_op_family gx_ops_norm;
 extern const gx_op_family gx_ops_pool;
 extern const gx_op_family gx_ops_softmax;
+extern const gx_op_family gx_ops_block_quantized;
+extern const gx_op_family gx_ops_qlinear;
+extern const gx_op_family gx_ops_quantize;
+extern const gx_op_family gx_ops_microsoft_quantize;
+extern const gx_op_family gx_ops_quantized_product;
+extern const gx_op_family gx_ops_microsoft_product;
 
 #endif

@@ -96,8 +96,12 @@ gx_status cli_bench(cli_context *context, gx_error *error) {
     const gx_plan *plan = NULL;
     GX_TRY(run_once(session, &first_ms, error));
     GX_TRY(time_warm_runs(session, &times, error));
+    if (context->options.has_profile)
+        GX_TRY(gx_executor_profile(session->executor, error));
     GX_TRY(gx_executor_plan(session->executor, &plan, error));
     cli_report_generated(context);
+    if (context->options.has_profile)
+        cli_report_steps(context, plan);
     cli_report_placement(context, plan);
     cli_json_count(&context->json, "launches", plan->launches);
     report_times(context, load_ms, first_ms, &times);

@@ -30,6 +30,9 @@ const char *cli_counted(gx_arena *arena, size_t count, const char *one, const ch
 /* Says which inputs were generated, if any. */
 void cli_report_generated(cli_context *context);
 
+/* Lists the plan's launches, with their times if it has them. */
+void cli_report_steps(cli_context *context, const gx_plan *plan);
+
 /* Says on which backends the nodes run, and which fell back and why. */
 void cli_report_placement(cli_context *context, const gx_plan *plan);
 

@@ -71,6 +71,7 @@ static const flag flags[] = {
      "exec, test: run the plain loops alone, with no planner"},
     {"host-io", 0, "", SWITCH, AT(has_host_io), BENCH,
      "bench: copy the inputs and outputs in each run"},
+    {"profile", 0, "", SWITCH, AT(has_profile), BENCH, "bench: also time each launch"},
     {"runs", 0, "N", POSITIVE, AT(runs), BENCH, "bench: the timed runs (those that fit a second)"},
     {"jobs", 'j', "N", POSITIVE, AT(jobs), TEST, "test: the folders to run at once (1)"},
     {"timeout", 0, "SECONDS", POSITIVE, AT(timeout_s), TEST, "test: fail a slower folder"},

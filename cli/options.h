@@ -34,6 +34,7 @@ typedef struct cli_options {
     bool is_json;
     bool uses_oracle;
     bool has_host_io;
+    bool has_profile;
 } cli_options;
 
 /* `is_json` is set even when this fails. */

@@ -30,6 +30,8 @@ static void print_steps(gx_arena *arena, const gx_plan *plan, const gx_step *ste
         if (index == 0 || step->stage != steps[index - 1].stage)
             printf("stage %zu on %s, %s:\n", step->stage, step->backend,
                    step->is_captured ? "captured" : "not captured");
+        if (step->microseconds)
+            printf("%9.2f us", *step->microseconds);
         printf("  %-10s", step->kind);
         for (size_t member = 0; member < step->node_count; member++)
             printf("%s%s", member > 0 ? " + " : " ",
@@ -49,6 +51,8 @@ static void add_steps(gx_text *json, const gx_plan *plan, const gx_step *steps, 
         cli_json_text(json, "backend", step->backend);
         cli_json_text(json, "kind", step->kind);
         cli_json_bool(json, "captured", step->is_captured);
+        if (step->microseconds)
+            cli_json_real(json, "microseconds", *step->microseconds);
         cli_json_open(json, "nodes", '[');
         for (size_t member = 0; member < step->node_count; member++)
             cli_json_text(json, NULL, plan->nodes[step->nodes[member]]->name);
@@ -56,6 +60,15 @@ static void add_steps(gx_text *json, const gx_plan *plan, const gx_step *steps, 
         cli_json_close(json, '}');
     }
     cli_json_close(json, ']');
+}
+
+void cli_report_steps(cli_context *context, const gx_plan *plan) {
+    size_t count = 0;
+    const gx_step *steps = gx_executor_steps(context->session.executor, &count);
+    if (context->options.is_json)
+        add_steps(&context->json, plan, steps, count);
+    else
+        print_steps(context->arena, plan, steps, count);
 }
 
 static void add_plan(gx_text *json, const gx_plan *plan, gx_statistics statistics) {
@@ -86,17 +99,15 @@ gx_status cli_plan(cli_context *context, gx_error *error) {
     GX_TRY(cli_session_open(session, error));
     GX_TRY(cli_session_bind(session, error));
     GX_TRY(gx_executor_plan(session->executor, &plan, error));
-    size_t step_count = 0;
-    const gx_step *steps = gx_executor_steps(session->executor, &step_count);
     cli_report_generated(context);
     if (context->options.is_json) {
         add_plan(&context->json, plan, gx_executor_statistics(session->executor));
-        add_steps(&context->json, plan, steps, step_count);
+        cli_report_steps(context, plan);
         cli_report_placement(context, plan);
         return GX_OK;
     }
     print_nodes(arena, plan);
-    print_steps(arena, plan, steps, step_count);
+    cli_report_steps(context, plan);
     cli_report_placement(context, plan);
     printf("plan: %s in %s, %zu captured; %s\n",
            cli_counted(arena, plan->launches, "launch", "launches"),

@@ -47,6 +47,9 @@ struct gx_executor {
     gx_arena kept_arena;
     GX_ARRAY(gx_kept_value) kept;
 
+    bool is_profiling;
+    gx_table launch_times; /* by kernel */
+
     gx_report *report;
     bool is_rehearsing; /* for gx_executor_plan(): runs little, records nothing, and reports */
 };
@@ -171,6 +174,14 @@ gx_status gx_stage_check_bands(gx_executor *executor, const gx_stage *stage,
 gx_status gx_stage_keep_values(const gx_call *call, const gx_stage *stage, gx_error *error);
 gx_status gx_task_keep_values(const gx_call *call, const gx_task *task, gx_error *error);
 void gx_forget_values(gx_executor *executor);
+
+/* ---- profile.c ---- */
+
+/* Times the stage's launches, which must have been aimed at their spans. */
+gx_status gx_stage_profile(gx_executor *executor, const gx_stage *stage, gx_error *error);
+
+/* NULL for a kernel that has not been timed. */
+const double *gx_launch_microseconds(const gx_executor *executor, const gx_kernel *kernel);
 
 /* ---- report.c ---- */
 

@@ -136,6 +136,11 @@ static gx_status launch_kernels(gx_executor *executor, gx_stage *stage, gx_layou
                                 gx_error *error) {
     if (gx_stage_launch_count(stage) == 0)
         return GX_OK;
+    if (executor->is_profiling && stage->lane->backend->capture) {
+        GX_TRY(set_spans(stage, layout, error));
+        aim_launches(stage, layout, stage->schedule.setup_count, stage->schedule.kernel_count);
+        GX_TRY(gx_stage_profile(executor, stage, error));
+    }
     if (gx_stage_is_captured(executor, stage) && !executor->is_rehearsing) {
         bool is_new = false;
         gx_replay *replay = find_replay(stage, layout, &is_new);

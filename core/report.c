@@ -107,6 +107,8 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
         const gx_kernel *kernel = &stage->schedule.kernels[index];
         add_step(context, stage, gx_kernel_kind_name(kernel->kind), kernel->nodes,
                  kernel->node_count);
+        report->steps.items[report->steps.count - 1].microseconds =
+            gx_launch_microseconds(context->call->executor, kernel);
     }
     /* On a later lane a constant may have been declined by none of the earlier ones. */
     for (size_t index = 0; stage->lane->index == 0 && index < stage->deferred.count; index++)

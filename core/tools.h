@@ -46,10 +46,14 @@ typedef struct gx_step {
     const char *kind; /* "matmul", "map" and so on; "node" on the host */
     bool is_captured;
     size_t node_count;
-    const size_t *nodes; /* positions in the plan's nodes */
+    const size_t *nodes;        /* positions in the plan's nodes */
+    const double *microseconds; /* NULL unless gx_executor_profile() has timed it */
 } gx_step;
 
 const gx_step *gx_executor_steps(const gx_executor *executor, size_t *count);
+
+/* A run that also times each launch on a backend that can record, for later plans to show. */
+gx_status gx_executor_profile(gx_executor *executor, gx_error *error);
 
 /* The device of a backend that the executor has opened, or NULL. */
 const char *gx_executor_device_name(const gx_executor *executor, const char *backend);

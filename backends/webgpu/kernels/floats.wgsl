@@ -32,9 +32,9 @@ fn is_finite(value: f32) -> bool {
     return magnitude_bits(value) < INFINITY_BITS;
 }
 
-// `value`, negated where `signed` has its sign bit.
-fn times_sign(value: f32, signed: f32) -> f32 {
-    return from_bits(bitcast<u32>(value) ^ sign_bit(signed));
+// `value`, negated where `other` has its sign bit.
+fn times_sign(value: f32, other: f32) -> f32 {
+    return from_bits(bitcast<u32>(value) ^ sign_bit(other));
 }
 
 fn nan_if(value: f32, condition: bool) -> f32 {

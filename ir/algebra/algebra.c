@@ -151,6 +151,13 @@ void gx_memo_put(gx_algebra *algebra, gx_memo *memo, const void *key, const void
     memo->count++;
 }
 
+bool gx_memo_add(gx_algebra *algebra, gx_memo *memo, const void *key) {
+    if (gx_memo_get(memo, key))
+        return false;
+    gx_memo_put(algebra, memo, key, key);
+    return true;
+}
+
 /* ---- Atoms ---- */
 
 static gx_atom_node *atom_new(gx_algebra *algebra, gx_atom_kind kind) {

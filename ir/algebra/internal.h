@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "ir/algebra/expr.h"
+#include "ir/algebra/memo.h"
 
 /* Bounds that hold wherever computing the value does not overflow. */
 typedef struct gx_interval {
@@ -49,14 +50,13 @@ typedef struct gx_expr_node {
     gx_variables variables;
 } gx_expr_node;
 
-/* A map between addresses for one walk. Its space is used again by later walks. */
-typedef struct gx_memo {
+struct gx_memo {
     struct gx_memo_entry *entries;
     size_t count;
     size_t capacity;
     uint64_t walk;
     struct gx_memo *next_spare;
-} gx_memo;
+};
 
 struct gx_algebra {
     gx_arena *arena;
@@ -92,11 +92,6 @@ static inline gx_variables gx_expr_variables(const gx_expr *expr) {
 gx_variables gx_variables_join(gx_algebra *algebra, gx_variables left, gx_variables right);
 gx_variables gx_variables_without(gx_algebra *algebra, gx_variables all, const gx_dim *index);
 bool gx_variables_have(gx_variables variables, const gx_dim *index);
-
-gx_memo *gx_memo_open(gx_algebra *algebra);
-void gx_memo_close(gx_algebra *algebra, gx_memo *memo);
-const void *gx_memo_get(const gx_memo *memo, const void *key);
-void gx_memo_put(gx_algebra *algebra, gx_memo *memo, const void *key, const void *value);
 
 /* Brackets work whose overflow is no error. The second says whether the work stayed in range. */
 bool gx_attempt_begin(gx_algebra *algebra);

@@ -91,8 +91,8 @@ static const gx_expr *rebuild_reduce(const rewriter *walk, const gx_expr *reduce
     return gx_expr_reduce(algebra, reduce->fold, axis, rewrite_expr(walk, operand));
 }
 
-static const gx_expr *rebuild_operation(gx_algebra *algebra, const gx_expr *expr,
-                                        const gx_expr *const *operands) {
+const gx_expr *gx_expr_with_operands(gx_algebra *algebra, const gx_expr *expr,
+                                     const gx_expr *const *operands) {
     switch (expr->op) {
     case GX_EXPR_FAULT:
         return gx_expr_fault(algebra, expr->type, expr->site, operands[0]);
@@ -138,7 +138,7 @@ static const gx_expr *rebuild(const rewriter *walk, const gx_expr *expr) {
         return rewrite_expr(walk, expr->operands[operands[0]->integer ? 1 : 2]);
     for (size_t i = 1; i < expr->operand_count; i++)
         operands[i] = rewrite_expr(walk, expr->operands[i]);
-    return rebuild_operation(algebra, expr, operands);
+    return gx_expr_with_operands(algebra, expr, operands);
 }
 
 static const gx_expr *rewrite_expr(const rewriter *walk, const gx_expr *expr) {
@@ -195,15 +195,8 @@ typedef struct visitor {
 
 static void visit_expr(const visitor *walk, const gx_expr *expr);
 
-static bool is_first_sight(const visitor *walk, const void *part) {
-    if (gx_memo_get(walk->seen, part))
-        return false;
-    gx_memo_put(walk->algebra, walk->seen, part, part);
-    return true;
-}
-
 static void visit_dim(const visitor *walk, const gx_dim *dim) {
-    if (!dim || !gx_dim_inside(dim)->has_data || !is_first_sight(walk, dim))
+    if (!dim || !gx_dim_inside(dim)->has_data || !gx_memo_add(walk->algebra, walk->seen, dim))
         return;
     for (size_t i = 0; i < dim->term_count; i++) {
         for (size_t j = 0; j < dim->terms[i].factor_count; j++) {
@@ -217,7 +210,7 @@ static void visit_dim(const visitor *walk, const gx_dim *dim) {
 }
 
 static void visit_expr(const visitor *walk, const gx_expr *expr) {
-    if (!is_first_sight(walk, expr))
+    if (!gx_memo_add(walk->algebra, walk->seen, expr))
         return;
     for (size_t i = 0; i < expr->operand_count; i++)
         visit_expr(walk, expr->operands[i]);

@@ -1,0 +1,107 @@
+/* Makes each fold a unit of its own, so that a norm looks the same whether the model has it as one
+ * node or as ten. Inlining then decides which folds share a kernel. */
+#include "ir/fusion/passes.h"
+
+#define FEW_ROWS 64
+#define LONG_ROW 65536
+#define PIECE_COUNT 256
+#define PIECE_ALIGNMENT INT64_C(16)
+
+/* Nested folds up to this many elements stay nested, since a window's loops need no division. */
+#define WINDOW_LIMIT 64
+
+bool gx_rows_starve_device(gx_fusion *fusion, const gx_dim *rows, const gx_dim *length) {
+    if (gx_dim_divisor(rows) > FEW_ROWS)
+        return false;
+    return !gx_dim_at_most(fusion->algebra, length, LONG_ROW) &&
+           gx_dim_at_most(fusion->algebra, rows, FEW_ROWS);
+}
+
+/* A fold of folds as one, so that a group of threads can share all of it. */
+static const gx_expr *merge_nested(gx_fusion *fusion, const gx_expr *fold) {
+    gx_axis axes[GX_MAX_PRIM_RANK] = {{0}};
+    const gx_dim *from[GX_MAX_PRIM_RANK];
+    const gx_dim *to[GX_MAX_PRIM_RANK];
+    size_t count = 0;
+    double length = 1;
+    const gx_expr *operand = fold;
+    for (; count < GX_MAX_PRIM_RANK && operand->op == GX_EXPR_REDUCE &&
+           operand->fold == fold->fold && operand->axis.extent->is_size;
+         operand = operand->operands[0]) {
+        from[count] = operand->axis.index;
+        axes[count++] = operand->axis;
+        length *= gx_dim_is_constant(operand->axis.extent, NULL)
+                      ? gx_typical_size(fusion, operand->axis.extent)
+                      : WINDOW_LIMIT;
+    }
+    if (count < 2 || length <= WINDOW_LIMIT)
+        return fold;
+    gx_axis flat = gx_axes_flatten(fusion, axes, count, to);
+    const gx_rewrite rewrite = {.count = count, .from = from, .to = to};
+    return gx_expr_reduce(fusion->algebra, fold->fold, flat,
+                          gx_expr_rewrite(fusion->algebra, operand, &rewrite));
+}
+
+/* Folds pieces of each row in one kernel, and their results in another. */
+static void fold_in_pieces(gx_fusion *fusion, gx_unit *unit) {
+    gx_algebra *algebra = fusion->algebra;
+    const gx_expr *fold = unit->parts[GX_PART_BODY];
+    const gx_dim *rounds = gx_dim_ceil_div(algebra, fold->axis.extent,
+                                           gx_dim_constant(algebra, PIECE_COUNT * PIECE_ALIGNMENT));
+    gx_axis piece = gx_axis_new(algebra, gx_dim_constant(algebra, PIECE_COUNT));
+    gx_axis within = gx_axis_new(algebra, gx_dim_affine(algebra, rounds, PIECE_ALIGNMENT, 0));
+    const gx_dim *position =
+        gx_dim_add(algebra, gx_dim_mul(algebra, piece.index, within.extent), within.index);
+    const gx_expr *element =
+        gx_expr_branch(algebra, gx_expr_index_less(algebra, position, fold->axis.extent),
+                       gx_expr_at(algebra, fold->operands[0], fold->axis.index, position),
+                       gx_expr_identity(algebra, fold->fold, fold->type));
+    gx_axis axes[GX_MAX_PRIM_RANK] = {{0}};
+    size_t count = gx_unit_axes_in(fusion, unit, fold, axes);
+    axes[count++] = piece;
+    const gx_expr *partial;
+    gx_unit *pieces = gx_unit_outline(fusion, gx_expr_reduce(algebra, fold->fold, within, element),
+                                      axes, count, &partial);
+    pieces->prim.node = unit->prim.node;
+    pieces->prim.id = unit->prim.id;
+    unit->parts[GX_PART_BODY] = gx_expr_reduce(algebra, fold->fold, piece, partial);
+}
+
+/* The unit's body is a fold. */
+static void shape_fold(gx_fusion *fusion, gx_unit *unit) {
+    const gx_expr *fold = merge_nested(fusion, unit->parts[GX_PART_BODY]);
+    unit->parts[GX_PART_BODY] = fold;
+    if (fold->op == GX_EXPR_REDUCE && unit->prim.rank < GX_MAX_PRIM_RANK &&
+        gx_rows_starve_device(fusion, gx_unit_extent(fusion, unit, gx_unit_all_axes(unit)),
+                              fold->axis.extent))
+        fold_in_pieces(fusion, unit);
+}
+
+static void separate(gx_fusion *fusion, gx_unit *unit) {
+    for (;;) {
+        gx_survey survey = gx_survey_unit(fusion, unit);
+        if (survey.folds.count == 0)
+            return;
+        const gx_expr *body = unit->parts[GX_PART_BODY];
+        const gx_expr *fold = survey.folds.items[0];
+        if (fold == body && gx_unit_axes_of_expr(fusion, unit, fold) == gx_unit_all_axes(unit)) {
+            shape_fold(fusion, unit);
+            return;
+        }
+        gx_axis axes[GX_MAX_PRIM_RANK] = {{0}};
+        const gx_expr *load;
+        size_t count = gx_unit_axes_in(fusion, unit, fold, axes);
+        gx_unit *alone = gx_unit_outline(fusion, fold, axes, count, &load);
+        alone->prim.node = unit->prim.node;
+        alone->prim.id = unit->prim.id;
+        shape_fold(fusion, alone);
+        unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, body, fold, load);
+    }
+}
+
+void gx_fusion_separate_folds(gx_fusion *fusion) {
+    size_t count = fusion->units.count;
+    for (size_t i = 0; i < count; i++)
+        if (fusion->units.items[i]->prim.kind == GX_PRIM_MAP)
+            separate(fusion, fusion->units.items[i]);
+}

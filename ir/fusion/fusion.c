@@ -1,0 +1,34 @@
+#include "ir/fusion/passes.h"
+
+#define TYPICAL_SYMBOL 128
+
+static const int64_t *typical_symbols(gx_algebra *algebra) {
+    size_t count;
+    gx_algebra_symbols(algebra, &count);
+    int64_t *values = GX_NEW_ARRAY(gx_algebra_arena(algebra), int64_t, count);
+    for (size_t i = 0; i < count; i++)
+        values[i] = TYPICAL_SYMBOL;
+    return values;
+}
+
+gx_status gx_fuse(gx_algebra *algebra, const gx_fusion_policy *policy, gx_prim *const *outputs,
+                  size_t output_count, gx_schedule *out, gx_error *error) {
+    static void (*const passes[])(gx_fusion *) = {
+        gx_fusion_dissolve_views, gx_fusion_find_attention, gx_fusion_separate_folds,
+        gx_fusion_limit_slots,    gx_fusion_grow_epilogues, gx_fusion_inline_maps,
+        gx_fusion_merge_siblings, gx_fusion_choose_layouts, gx_fusion_prepare_operands};
+    gx_fusion fusion = {.algebra = algebra,
+                        .arena = gx_algebra_arena(algebra),
+                        .policy = policy,
+                        .typical_symbols = typical_symbols(algebra)};
+    gx_fusion_import(&fusion, outputs, output_count);
+    gx_fusion_sort(&fusion);
+    for (size_t i = 0; i < GX_COUNT(passes); i++) {
+        passes[i](&fusion);
+        gx_fusion_sort(&fusion);
+    }
+    gx_fusion_emit(&fusion, out);
+    if (gx_algebra_take_overflow(algebra))
+        return gx_fail(error, GX_UNSUPPORTED, "an index does not fit in 64 bits");
+    return GX_OK;
+}

@@ -1,0 +1,157 @@
+/* Copies the primitives that the outputs need into units. */
+#include "ir/fusion/passes.h"
+
+typedef struct importer {
+    gx_fusion *fusion;
+    gx_table units; /* by primitive */
+    gx_units found;
+} importer;
+
+static gx_unit *unit_of(importer *import, const gx_prim *prim) {
+    gx_arena *arena = import->fusion->arena;
+    gx_unit *unit = gx_table_get_by_address(&import->units, prim);
+    if (unit)
+        return unit;
+    unit = GX_NEW(arena, gx_unit);
+    unit->prim = *prim;
+    unit->original = prim;
+    unit->stored = prim->type;
+    for (size_t i = 0; i < prim->rank; i++)
+        unit->order[i] = i;
+    gx_table_put_by_address(&import->units, arena, prim, unit);
+    GX_PUSH(arena, import->found, unit);
+    return unit;
+}
+
+/* A load of nothing is never computed, so any value will do. */
+static const gx_expr *load_unit(void *context, const gx_expr *expr) {
+    importer *import = context;
+    if (expr->op != GX_EXPR_LOAD)
+        return expr;
+    gx_unit *unit = unit_of(import, expr->prim);
+    if (gx_unit_is_empty(unit))
+        return gx_expr_integer(import->fusion->algebra, expr->type, 0);
+    return gx_unit_load(import->fusion, unit, expr->coordinates);
+}
+
+/* A product with one column or one term has nothing for tiles to share: a fold suits it better. */
+static bool suits_matmul_kernel(const gx_fusion *fusion, const gx_prim *prim) {
+    const gx_prim_matmul *matmul = prim->matmul;
+    bool has_columns = false;
+    bool has_depth = false;
+    for (size_t i = 0; i < prim->rank; i++)
+        has_columns |= matmul->roles[i] == GX_ROLE_COLUMN && !gx_dim_is(prim->shape[i], 1);
+    for (size_t i = 0; i < matmul->depth_count; i++) {
+        if (gx_dim_is(matmul->depth[i].extent, 0))
+            return false;
+        has_depth |= !gx_dim_is(matmul->depth[i].extent, 1);
+    }
+    gx_dtype sum = gx_computing_type(prim->type);
+    return fusion->policy->has_matmul && has_columns && has_depth &&
+           (sum == GX_F32 || sum == GX_I32) && matmul->left->type == sum &&
+           matmul->right->type == sum;
+}
+
+static gx_dtype kernel_operand_type(const gx_prim *prim) {
+    gx_dtype type = prim->matmul->operand_type;
+    return type == GX_F16 || type == GX_BF16 ? type : gx_computing_type(prim->type);
+}
+
+static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
+    const gx_prim *prim = unit->original;
+    gx_product *product = GX_NEW(fusion->arena, gx_product);
+    bool has_seen_column = false;
+    product->axis_count = prim->rank;
+    for (size_t i = 0; i < prim->rank; i++) {
+        product->axes[i] = (gx_axis){prim->index[i], prim->shape[i]};
+        product->roles[i] = prim->matmul->roles[i];
+        product->place[i] = prim->index[i];
+        product->is_convolution |= has_seen_column && product->roles[i] == GX_ROLE_ROW;
+        has_seen_column |= product->roles[i] == GX_ROLE_COLUMN;
+    }
+    for (size_t i = 0; i < prim->matmul->depth_count; i++)
+        if (!gx_dim_is(prim->matmul->depth[i].extent, 1))
+            product->depth[product->depth_count++] = prim->matmul->depth[i];
+    product->operand_type = kernel_operand_type(prim);
+    unit->product = product;
+    unit->parts[GX_PART_LEFT] = prim->matmul->left;
+    unit->parts[GX_PART_RIGHT] = prim->matmul->right;
+    unit->parts[GX_PART_BODY] = gx_expr_argument(fusion->algebra, prim->type, 0);
+}
+
+static void import_scatter(gx_fusion *fusion, gx_unit *unit) {
+    const gx_prim *prim = unit->original;
+    const gx_dim *target =
+        gx_dim_flatten(fusion->algebra, prim->scatter->target, prim->shape, prim->rank);
+    unit->parts[GX_PART_CONDITION] = prim->scatter->condition;
+    unit->parts[GX_PART_TARGET] = gx_expr_index(fusion->algebra, GX_I64, target);
+    unit->parts[GX_PART_UPDATE] = prim->scatter->update;
+}
+
+static void import_unit(importer *import, gx_unit *unit) {
+    gx_fusion *fusion = import->fusion;
+    const gx_prim *prim = unit->original;
+    if (prim->kind == GX_PRIM_INPUT || prim->kind == GX_PRIM_CONSTANT)
+        return;
+    unit->parts[GX_PART_BODY] = prim->body;
+    if (prim->kind == GX_PRIM_MATMUL && suits_matmul_kernel(fusion, prim))
+        import_matmul(fusion, unit);
+    else if (prim->kind == GX_PRIM_SCATTER && !gx_dim_is(prim->scatter->update_axis.extent, 0))
+        import_scatter(fusion, unit);
+    else if (prim->kind == GX_PRIM_MATMUL || prim->kind == GX_PRIM_SCATTER)
+        unit->prim.kind = GX_PRIM_MAP;
+    const gx_rewrite rewrite = {.replace = load_unit, .context = import};
+    gx_unit_rewrite(fusion, unit, &rewrite);
+    if (prim->softmax_of)
+        unit->softmax_input = gx_unit_load(fusion, unit_of(import, prim->softmax_of), prim->index);
+}
+
+/* Primitives are numbered in running order, and most numbers between two of a stage are its own. */
+static void append_in_order(gx_fusion *fusion, gx_units found) {
+    size_t least = SIZE_MAX;
+    size_t most = 0;
+    for (size_t i = 0; i < found.count; i++) {
+        size_t id = found.items[i]->prim.id;
+        least = id < least ? id : least;
+        most = id > most ? id : most;
+    }
+    size_t span = found.count > 0 ? most - least + 1 : 0;
+    gx_unit **by_id = GX_NEW_ARRAY(fusion->arena, gx_unit *, span);
+    for (size_t i = 0; i < found.count; i++)
+        by_id[found.items[i]->prim.id - least] = found.items[i];
+    for (size_t i = 0; i < span; i++)
+        if (by_id[i])
+            GX_PUSH(fusion->arena, fusion->units, by_id[i]);
+}
+
+/* Each output needs a buffer of its own. */
+static gx_unit *as_output(gx_fusion *fusion, gx_unit *unit) {
+    if (unit->is_output || unit->prim.kind == GX_PRIM_INPUT ||
+        unit->prim.kind == GX_PRIM_CONSTANT) {
+        gx_unit *copy = gx_unit_new(fusion, unit->prim.type, unit->prim.rank, unit->prim.shape);
+        copy->original = unit->original;
+        if (!gx_unit_is_empty(unit))
+            copy->parts[GX_PART_BODY] = gx_unit_load(fusion, unit, copy->prim.index);
+        unit = copy;
+    }
+    unit->is_output = true;
+    return unit;
+}
+
+void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count) {
+    importer import = {.fusion = fusion};
+    for (size_t i = 0; i < count; i++)
+        unit_of(&import, outputs[i]);
+    for (size_t i = 0; i < import.found.count; i++)
+        if (!gx_unit_is_empty(import.found.items[i]))
+            import_unit(&import, import.found.items[i]);
+    append_in_order(fusion, import.found);
+    for (size_t i = 0; i < count; i++) {
+        gx_unit *output = as_output(fusion, unit_of(&import, outputs[i]));
+        if (gx_unit_is_empty(output)) {
+            output->prim.kind = GX_PRIM_MAP;
+            output->parts[GX_PART_BODY] = gx_expr_integer(fusion->algebra, output->prim.type, 0);
+        }
+        GX_PUSH(fusion->arena, fusion->outputs, output);
+    }
+}

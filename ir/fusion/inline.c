@@ -1,0 +1,235 @@
+/* Decides which maps reach memory. It works backward from the outputs, so by a map's turn all that
+ * use it have settled into their kernels, and both arms of a diamond have become one load. */
+#include "base/dtype.h"
+#include "ir/fusion/passes.h"
+
+/* Costs, in additions: what may be recomputed anywhere, and by each pass over a row. */
+#define CHEAP_COST 4
+#define ROW_COST 24
+#define ROW_PASSES 4.5
+
+/* Work that takes less time than a launch. */
+#define TRIFLING_WORK 32768
+
+/* ---- Forward: which maps hang on a fold, and along which axes ---- */
+
+static gx_axis_set rows_of_load(gx_fusion *fusion, const gx_unit *unit, const gx_expr *load) {
+    gx_axis_set rows = 0;
+    for (size_t i = 0; i < load->prim->rank; i++)
+        if (gx_axis_set_has(gx_loaded_unit(load)->rows, i))
+            rows |= gx_unit_axes_of_dim(fusion, unit, load->coordinates[i]);
+    return rows;
+}
+
+static void find_rows(gx_fusion *fusion, gx_unit *unit) {
+    gx_survey survey = gx_survey_unit(fusion, unit);
+    unit->needs_rows = unit->has_folds = survey.folds.count > 0;
+    for (size_t i = 0; i < survey.folds.count; i++)
+        unit->rows |= gx_unit_axes_of_expr(fusion, unit, survey.folds.items[i]);
+    for (size_t i = 0; i < survey.uses.count && !unit->has_folds; i++) {
+        const gx_use *use = &survey.uses.items[i];
+        const gx_unit *source = gx_loaded_unit(use->load);
+        if (!source->needs_rows || source->is_output || source->is_constant || use->is_guarded)
+            continue;
+        bool is_spread = gx_typical_elements(fusion, source) < gx_typical_elements(fusion, unit);
+        if (is_spread || (source->consumers.count == 1 && !unit->needs_rows)) {
+            unit->needs_rows = true;
+            unit->rows = rows_of_load(fusion, unit, use->load);
+        }
+    }
+}
+
+/* ---- Backward: judging one map ---- */
+
+typedef struct candidate {
+    gx_fusion *fusion;
+    gx_unit *unit;
+    gx_survey own;
+    gx_units hosts; /* the stored units that load it */
+    size_t load_count;
+    double repeats;       /* of all its loads together */
+    bool is_only_weights; /* every load is in a matmul's right operand */
+    gx_axis_set rows;     /* of the last host, that its fold depends on */
+} candidate;
+
+static void find_hosts(candidate *map) {
+    gx_fusion *fusion = map->fusion;
+    size_t seen = ++fusion->mark;
+    for (size_t i = 0; i < map->unit->consumers.count; i++) {
+        gx_unit *consumer = map->unit->consumers.items[i];
+        if (!consumer->is_absorbed && consumer->mark != seen)
+            GX_PUSH(fusion->arena, map->hosts, consumer);
+        consumer->mark = seen;
+    }
+}
+
+/* Whether the fold behind this load could be computed once for each of the host's rows. */
+static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use) {
+    gx_fusion *fusion = map->fusion;
+    const gx_unit *unit = map->unit;
+    if (host->prim.kind != GX_PRIM_MAP || use->is_guarded || (unit->has_folds && use->along))
+        return false;
+    for (size_t i = 0; i < unit->prim.rank && use->along; i++)
+        if (gx_axis_set_has(unit->rows, i) &&
+            gx_dim_uses(fusion->algebra, use->load->coordinates[i], use->along))
+            return false;
+    map->rows = rows_of_load(fusion, host, use->load);
+    if ((host->has_folds && host->rows != map->rows) ||
+        gx_typical_count(fusion, host, map->rows) > gx_typical_count(fusion, unit, unit->rows))
+        return false;
+    return !unit->has_folds ||
+           !gx_rows_starve_device(
+               fusion, gx_unit_extent(fusion, host, map->rows),
+               gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows));
+}
+
+static bool suits_place(candidate *map, const gx_unit *host, const gx_use *use) {
+    const gx_unit *unit = map->unit;
+    bool is_weights = use->part == GX_PART_RIGHT && !gx_unit_is_attention(host);
+    map->is_only_weights &= is_weights;
+    if (use->part < GX_PART_SCORE)
+        return is_weights && unit->is_constant && !unit->has_folds && !map->own.has_loops;
+    return !unit->needs_rows || rows_line_up(map, host, use);
+}
+
+static size_t sources_after_inlining(const candidate *map, const gx_survey *host) {
+    size_t seen = ++map->fusion->mark;
+    size_t count = 0;
+    map->unit->mark = seen;
+    for (size_t i = 0; i < host->uses.count + map->own.uses.count; i++) {
+        const gx_use *use = i < host->uses.count ? &host->uses.items[i]
+                                                 : &map->own.uses.items[i - host->uses.count];
+        count += gx_loaded_unit(use->load)->mark != seen;
+        gx_loaded_unit(use->load)->mark = seen;
+    }
+    return count;
+}
+
+/* Sorts compute their values many times, and recurrences have few threads to do it with. */
+static bool fits_host(candidate *map, const gx_unit *host) {
+    if (host->prim.kind == GX_PRIM_SORT || host->prim.kind == GX_PRIM_RECURRENCE ||
+        host->sources.count > GX_KERNEL_SIZE_LIMIT)
+        return false;
+    gx_survey survey = gx_survey_unit(map->fusion, host);
+    size_t size = survey.size;
+    for (size_t i = 0; i < survey.uses.count; i++) {
+        const gx_use *use = &survey.uses.items[i];
+        if (gx_loaded_unit(use->load) != map->unit)
+            continue;
+        if (!suits_place(map, host, use))
+            return false;
+        map->load_count++;
+        map->repeats += use->repeats;
+        size += map->own.size;
+    }
+    return size <= GX_KERNEL_SIZE_LIMIT &&
+           sources_after_inlining(map, &survey) < map->fusion->policy->max_slots;
+}
+
+/* How much computing the map reads, as a multiple of what storing it would take. */
+static double relative_reads(const candidate *map) {
+    double bits = 0;
+    double elements = gx_typical_elements(map->fusion, map->unit);
+    for (size_t i = 0; i < map->own.uses.count; i++) {
+        const gx_unit *source = gx_loaded_unit(map->own.uses.items[i].load);
+        double count = gx_typical_elements(map->fusion, source);
+        bits += (count < elements ? count : elements) * (double)gx_dtype_bits(source->prim.type);
+    }
+    return bits / (elements * (double)gx_dtype_bits(map->unit->prim.type));
+}
+
+static size_t large_load_count(const candidate *map) {
+    size_t count = 0;
+    double elements = gx_typical_elements(map->fusion, map->unit);
+    for (size_t i = 0; i < map->own.uses.count; i++) {
+        const gx_use *use = &map->own.uses.items[i];
+        gx_axis_set axes = gx_unit_axes_of_expr(map->fusion, map->unit, use->load);
+        count += gx_typical_count(map->fusion, map->unit, axes) == elements && !use->is_guarded;
+    }
+    return count;
+}
+
+/* A constant costs nothing to prepare, unless it takes far more memory than what it is made of. */
+static bool is_better_prepared(const candidate *map) {
+    for (size_t i = 0; i < map->hosts.count; i++)
+        if (map->unit->is_constant && !map->hosts.items[i]->is_constant)
+            return map->unit->has_folds || relative_reads(map) >= 0.75;
+    return false;
+}
+
+static bool is_worth_inlining(const candidate *map, double recomputed) {
+    const gx_unit *unit = map->unit;
+    double cost = map->own.cost + unit->repeated_cost;
+    bool has_one_host = map->hosts.count == 1;
+    if (map->is_only_weights)
+        return true;
+    if (is_better_prepared(map))
+        return false;
+    if (unit->has_folds || map->own.has_loops)
+        return map->load_count == 1 && (unit->has_folds || recomputed <= 1);
+    if (unit->needs_rows && !has_one_host)
+        return false;
+    if (has_one_host && (recomputed <= 1 || map->repeats * (cost + 1) <= TRIFLING_WORK))
+        return true;
+    if (unit->needs_rows && unit->rows == gx_unit_all_axes(unit) && map->load_count == 1)
+        return true;
+    if (has_one_host && map->hosts.items[0]->has_folds && recomputed <= ROW_PASSES)
+        return cost <= ROW_COST;
+    if (!has_one_host && map->own.has_faults)
+        return false;
+    if (has_one_host && map->own.cost == 0)
+        return true;
+    return cost <= CHEAP_COST && large_load_count(map) <= 1;
+}
+
+static const gx_expr *expand_candidate(void *context, const gx_expr *expr) {
+    const candidate *map = context;
+    if (expr->op != GX_EXPR_LOAD || gx_loaded_unit(expr) != map->unit)
+        return expr;
+    return gx_load_expand(map->fusion, expr);
+}
+
+static void inline_into(candidate *map, gx_unit *host) {
+    gx_fusion *fusion = map->fusion;
+    const gx_rewrite rewrite = {.replace = expand_candidate, .context = map};
+    gx_unit_rewrite(fusion, host, &rewrite);
+    gx_unit_absorb(fusion, host, map->unit);
+    for (size_t i = 0; i < map->unit->sources.count; i++)
+        GX_PUSH(fusion->arena, map->unit->sources.items[i]->consumers, host);
+    if (map->unit->has_folds) {
+        host->has_folds = true;
+        host->rows = map->rows;
+    }
+}
+
+static void judge(gx_fusion *fusion, gx_unit *unit) {
+    candidate map = {.fusion = fusion, .unit = unit, .is_only_weights = true};
+    map.own = gx_survey_unit(fusion, unit);
+    find_hosts(&map);
+    for (size_t i = 0; i < map.hosts.count; i++)
+        if (!fits_host(&map, map.hosts.items[i]))
+            return;
+    double recomputed = map.repeats / gx_typical_elements(fusion, unit);
+    if (!is_worth_inlining(&map, recomputed))
+        return;
+    unit->is_absorbed = true;
+    for (size_t i = 0; i < map.hosts.count; i++)
+        inline_into(&map, map.hosts.items[i]);
+    bool is_repeated = recomputed > 1 && !unit->needs_rows;
+    for (size_t i = 0; i < unit->sources.count && is_repeated; i++) {
+        gx_unit *source = unit->sources.items[i];
+        if (source->repeated_cost < unit->repeated_cost + map.own.cost)
+            source->repeated_cost = unit->repeated_cost + map.own.cost;
+    }
+}
+
+void gx_fusion_inline_maps(gx_fusion *fusion) {
+    for (size_t i = 0; i < fusion->units.count; i++)
+        if (fusion->units.items[i]->prim.kind == GX_PRIM_MAP)
+            find_rows(fusion, fusion->units.items[i]);
+    for (size_t i = fusion->units.count; i-- > 0;) {
+        gx_unit *unit = fusion->units.items[i];
+        if (unit->prim.kind == GX_PRIM_MAP && !unit->is_output)
+            judge(fusion, unit);
+    }
+}

@@ -1,0 +1,61 @@
+/* The passes of fusion, in the order in which they run. Each expects a sorted graph. */
+#ifndef GX_IR_FUSION_PASSES_H
+#define GX_IR_FUSION_PASSES_H
+
+#include "ir/fusion/units.h"
+
+/* The most operations and terms that a pass lets one kernel grow to. */
+#define GX_KERNEL_SIZE_LIMIT 512
+
+void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count);
+void gx_fusion_dissolve_views(gx_fusion *fusion);
+void gx_fusion_find_attention(gx_fusion *fusion);
+void gx_fusion_separate_folds(gx_fusion *fusion);
+void gx_fusion_limit_slots(gx_fusion *fusion);
+void gx_fusion_grow_epilogues(gx_fusion *fusion);
+void gx_fusion_inline_maps(gx_fusion *fusion);
+void gx_fusion_merge_siblings(gx_fusion *fusion);
+void gx_fusion_choose_layouts(gx_fusion *fusion);
+void gx_fusion_prepare_operands(gx_fusion *fusion);
+void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
+
+/* ---- What one pass lends to another ---- */
+
+/* Whether so few rows, each so long, would leave most of a device idle. It may record guards. */
+bool gx_rows_starve_device(gx_fusion *fusion, const gx_dim *rows, const gx_dim *length);
+
+/* The type in which a product's kernel multiplies. */
+gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *product);
+
+/* Whether a matmul's right operand is made from constants once, to be read plainly. */
+bool gx_product_packs_weights(gx_fusion *fusion, const gx_unit *unit);
+
+/* The load that an operand is, perhaps under a mask of zeros; or NULL. */
+const gx_expr *gx_operand_load(const gx_expr *operand);
+
+/* The order of axes, outermost first, in which `coordinates` move most slowly through memory
+ * while `loops` run, the last of them fastest. */
+void gx_order_for_loops(gx_fusion *fusion, const gx_dim *const *coordinates, size_t rank,
+                        const gx_dim *const *loops, size_t loop_count, size_t *order);
+
+/* The order that suits the product which has `load` in one of its operands. */
+void gx_order_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part, const gx_expr *load,
+                          size_t *order);
+
+/* The load of the largest unit that is not constant, or else of any; NULL if there is none. */
+const gx_use *gx_main_use(gx_fusion *fusion, const gx_survey *survey);
+
+void gx_unit_strides(gx_fusion *fusion, const gx_unit *unit, const gx_dim **strides);
+const gx_dim *gx_unit_offset(gx_fusion *fusion, const gx_unit *unit,
+                             const gx_dim *const *coordinates);
+
+/* The buffer of a unit whose layout is settled. The caller numbers it. */
+gx_buffer *gx_unit_make_buffer(gx_fusion *fusion, const gx_unit *unit);
+
+/* Fills in the nodes that a kernel stands for. */
+void gx_kernel_list_nodes(gx_fusion *fusion, gx_unit *unit, gx_kernel *kernel);
+
+/* Stands for what a set-up kernel writes; it depends on no address and no order of creation. */
+gx_hash gx_kernel_identity(gx_algebra *algebra, const gx_kernel *kernel);
+
+#endif

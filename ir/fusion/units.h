@@ -1,0 +1,181 @@
+/* Fusion's working graph. Each primitive becomes a *unit*, whose loads name other units. The
+ * passes rewrite units into one another; each that is left gets a buffer and a kernel. */
+#ifndef GX_IR_FUSION_UNITS_H
+#define GX_IR_FUSION_UNITS_H
+
+#include "ir/fusion/fusion.h"
+
+typedef struct gx_unit gx_unit;
+typedef GX_ARRAY(gx_unit *) gx_units;
+
+/* A set of a unit's axes, one bit for each. */
+typedef uint32_t gx_axis_set;
+
+/* The expressions that a unit may have. */
+typedef enum gx_part {
+    GX_PART_LEFT,  /* of a matmul; the queries of attention */
+    GX_PART_RIGHT, /* of a matmul; the keys of attention */
+    GX_PART_VALUES,
+    GX_PART_SCORE,
+    GX_PART_BODY, /* of a product, its epilogue: the sum is argument 0 */
+    GX_PART_CONDITION,
+    GX_PART_TARGET, /* a scatter's row-major position, as an int64 */
+    GX_PART_UPDATE,
+    GX_PART_COUNT
+} gx_part;
+
+/* The loops of a matmul or of attention. Its unit has the shape of the epilogue's result. */
+typedef struct gx_product {
+    size_t axis_count; /* once flattened there are three, in the order of gx_role */
+    gx_axis axes[GX_MAX_PRIM_RANK];
+    gx_role roles[GX_MAX_PRIM_RANK];
+    size_t depth_count;
+    gx_axis depth[GX_MAX_PRIM_RANK];
+    gx_axis key;
+    gx_dtype operand_type;
+    bool is_convolution;
+    bool empty_rows_are_zero;
+    const gx_dim *place[GX_MAX_PRIM_RANK]; /* the element of the unit that a sum becomes */
+
+    /* Merged matmuls. The leader has the loops and operands; each keeps its epilogue. */
+    gx_unit *leader;
+    gx_unit *next_sibling;
+    const gx_expr *columns_owned;
+} gx_product;
+
+struct gx_unit {
+    gx_prim prim;            /* kind, type, shape and variables; first, so that loads lead here */
+    const gx_prim *original; /* NULL for one that fusion has made */
+    const gx_expr *parts[GX_PART_COUNT];
+    gx_product *product;
+    const gx_expr *softmax_input; /* at the same element, where the unit is a softmax */
+    bool is_output;
+    gx_units absorbed;    /* those whose work it has taken over */
+    gx_unit *valued_view; /* a view of all of it that is a value of the graph */
+
+    /* Set by gx_fusion_sort(). */
+    size_t position;
+    size_t mark;
+    gx_units sources;
+    gx_units consumers;
+    bool is_constant; /* the same in every run and every plan */
+
+    /* For epilogues and inlining. */
+    bool is_absorbed;
+    bool needs_rows;      /* it is, or is made from, a fold that can share its kernel */
+    gx_axis_set rows;     /* the axes that this fold depends on */
+    bool has_folds;       /* of its own or inlined, all of them over `rows` */
+    double repeated_cost; /* of the consumers that were inlined although they are recomputed */
+
+    /* In memory. */
+    bool has_layout;
+    size_t order[GX_MAX_PRIM_RANK]; /* its axes, outermost first */
+    gx_axis_set dropped;            /* axes along which it does not change, and has no extent */
+    gx_dtype stored;
+    gx_unit *staged; /* the latest copy made for a product to read */
+    gx_buffer *buffer;
+};
+
+typedef struct gx_fusion {
+    gx_algebra *algebra;
+    gx_arena *arena;
+    const gx_fusion_policy *policy;
+    gx_units units; /* after a sort: the live ones, each after its sources */
+    gx_units outputs;
+    size_t mark; /* the latest given to any unit */
+    const int64_t *typical_symbols;
+} gx_fusion;
+
+static inline gx_unit *gx_loaded_unit(const gx_expr *load) {
+    return (gx_unit *)load->prim;
+}
+
+static inline bool gx_axis_set_has(gx_axis_set set, size_t axis) {
+    return (set >> axis & 1U) != 0;
+}
+
+static inline bool gx_unit_is_attention(const gx_unit *unit) {
+    return unit->parts[GX_PART_SCORE] != NULL;
+}
+
+/* ---- units.c ---- */
+
+/* Drops the units that no output needs, orders the others, and links them. */
+void gx_fusion_sort(gx_fusion *fusion);
+
+/* A map with no body yet. */
+gx_unit *gx_unit_new(gx_fusion *fusion, gx_dtype type, size_t rank, const gx_dim *const *shape);
+
+/* A map that holds `expr` at each point of `axes`. `*load` gets the load that equals `expr`. */
+gx_unit *gx_unit_outline(gx_fusion *fusion, const gx_expr *expr, const gx_axis *axes, size_t count,
+                         const gx_expr **load);
+
+/* Writes the axes that `expr` uses to `out`, and returns their number. */
+size_t gx_unit_axes_in(gx_fusion *fusion, const gx_unit *unit, const gx_expr *expr, gx_axis *out);
+
+const gx_expr *gx_unit_load(gx_fusion *fusion, gx_unit *unit, const gx_dim *const *coordinates);
+
+/* `expr`, which is in the variables of the loaded unit, at the element that `load` names. */
+const gx_expr *gx_expr_at_load(gx_fusion *fusion, const gx_expr *expr, const gx_expr *load);
+const gx_expr *gx_load_expand(gx_fusion *fusion, const gx_expr *load);
+const gx_expr *gx_expr_replace(gx_fusion *fusion, const gx_expr *expr, const gx_expr *from,
+                               const gx_expr *to);
+
+/* Rewrites every part, and a product's place. */
+void gx_unit_rewrite(gx_fusion *fusion, gx_unit *unit, const gx_rewrite *rewrite);
+void gx_unit_absorb(gx_fusion *fusion, gx_unit *unit, gx_unit *absorbed);
+
+/* The axes with more than one element, and those that an expression or an index uses. */
+gx_axis_set gx_unit_all_axes(const gx_unit *unit);
+gx_axis_set gx_unit_axes_of_expr(gx_fusion *fusion, const gx_unit *unit, const gx_expr *expr);
+gx_axis_set gx_unit_axes_of_dim(gx_fusion *fusion, const gx_unit *unit, const gx_dim *dim);
+const gx_dim *gx_unit_extent(gx_fusion *fusion, const gx_unit *unit, gx_axis_set axes);
+bool gx_unit_is_empty(const gx_unit *unit);
+
+/* Sizes for choosing between forms that are all right. Every symbol is taken at one typical value,
+ * so that the kernels do not depend on which sizes happened to come first. */
+double gx_typical_size(const gx_fusion *fusion, const gx_dim *size);
+double gx_typical_count(const gx_fusion *fusion, const gx_unit *unit, gx_axis_set axes);
+double gx_typical_elements(const gx_fusion *fusion, const gx_unit *unit);
+
+/* Records a guard only where the answer is yes. */
+bool gx_sizes_match(gx_fusion *fusion, const gx_dim *left, const gx_dim *right);
+
+/* One axis for several, which count row-major. `coordinates` gets each in terms of it. */
+gx_axis gx_axes_flatten(gx_fusion *fusion, const gx_axis *axes, size_t count,
+                        const gx_dim **coordinates);
+
+/* ---- survey.c ---- */
+
+typedef struct gx_use {
+    const gx_expr *load;
+    gx_part part;
+    double repeats;      /* how often the kernel typically computes it */
+    bool is_guarded;     /* a branch keeps it from some points */
+    const gx_dim *along; /* the variable of the innermost fold that it moves with, if any */
+} gx_use;
+
+typedef struct gx_survey {
+    GX_ARRAY(gx_use) uses; /* each load of each part once */
+
+    /* Of a map: those that can be computed before all else, since no branch guards them and they
+     * use only the map's variables. Inner ones come first. */
+    GX_ARRAY(const gx_expr *) folds;
+    bool has_loops; /* any other fold */
+    bool has_faults;
+    bool has_symbols;
+    bool has_data; /* in an index */
+    size_t size;   /* operations and terms */
+    double cost;   /* arithmetic, in additions; that on indices is free */
+} gx_survey;
+
+gx_survey gx_survey_unit(gx_fusion *fusion, const gx_unit *unit);
+gx_survey gx_survey_expr(gx_fusion *fusion, const gx_expr *expr);
+
+/* The distinct units that are loaded. */
+size_t gx_survey_source_count(gx_fusion *fusion, const gx_survey *survey);
+
+/* Whether it loads only constant units, and has no symbols or faults. */
+bool gx_survey_is_constant(const gx_survey *survey);
+
+#endif

@@ -1,0 +1,60 @@
+/* Dissolves the maps that only move or mask elements, so that later passes see who really uses
+ * what. */
+#include "ir/fusion/passes.h"
+
+/* Indices that refuse to simplify must not grow without end. */
+#define VIEW_SIZE_LIMIT 64
+
+static bool only_moves(const gx_expr *body) {
+    if (body->op == GX_EXPR_BRANCH)
+        return gx_expr_is_index_condition(body->operands[0]) && only_moves(body->operands[1]) &&
+               body->operands[2]->op == GX_EXPR_CONSTANT;
+    return body->operand_count == 0;
+}
+
+static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
+    if (unit->prim.kind != GX_PRIM_MAP || !only_moves(unit->parts[GX_PART_BODY]))
+        return false;
+    gx_survey survey = gx_survey_unit(fusion, unit);
+    return !survey.has_data && survey.size <= VIEW_SIZE_LIMIT;
+}
+
+typedef struct dissolver {
+    gx_fusion *fusion;
+    gx_unit *consumer;
+    size_t view_mark;
+} dissolver;
+
+static const gx_expr *look_through(void *context, const gx_expr *expr) {
+    const dissolver *pass = context;
+    if (expr->op != GX_EXPR_LOAD || gx_loaded_unit(expr)->mark != pass->view_mark)
+        return expr;
+    gx_unit_absorb(pass->fusion, pass->consumer, gx_loaded_unit(expr));
+    return gx_load_expand(pass->fusion, expr);
+}
+
+static void note_valued_view(gx_fusion *fusion, gx_unit *view) {
+    const gx_expr *body = view->parts[GX_PART_BODY];
+    if (body->op != GX_EXPR_LOAD || !view->original || !view->original->value)
+        return;
+    gx_unit *source = gx_loaded_unit(body);
+    if (!source->valued_view && source->prim.type == view->prim.type &&
+        gx_unit_extent(fusion, source, gx_unit_all_axes(source)) ==
+            gx_unit_extent(fusion, view, gx_unit_all_axes(view)))
+        source->valued_view = view;
+}
+
+void gx_fusion_dissolve_views(gx_fusion *fusion) {
+    dissolver pass = {.fusion = fusion, .view_mark = ++fusion->mark};
+    const gx_rewrite rewrite = {.replace = look_through, .context = &pass};
+    for (size_t i = 0; i < fusion->units.count; i++) {
+        gx_unit *unit = pass.consumer = fusion->units.items[i];
+        gx_unit_rewrite(fusion, unit, &rewrite);
+        if (unit->softmax_input)
+            unit->softmax_input = gx_expr_rewrite(fusion->algebra, unit->softmax_input, &rewrite);
+        if (is_view(fusion, unit)) {
+            unit->mark = pass.view_mark;
+            note_valued_view(fusion, unit);
+        }
+    }
+}

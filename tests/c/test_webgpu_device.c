@@ -1,4 +1,5 @@
-/* The device's rules: what would make wgpu abort, or a driver go wrong, is an error or a decline. */
+/* The device's rules: what would make wgpu abort, or a driver go wrong, is an error or a decline.
+ */
 #include "tests/c/support/webgpu_rig.h"
 
 #include <pthread.h>
@@ -45,7 +46,8 @@ static void a_bad_binding_is_named_in_full(void **state) {
     for (size_t i = 0; i < GX_COUNT(cases); i++) {
         gx_launch launch = gx_rig_launch(rig);
         launch.spans = (const gx_span[]){rig->spans[0], cases[i].span};
-        assert_int_equal(backend->launch(rig->device, &launch, 1, &rig->error), GX_INVALID_ARGUMENT);
+        assert_int_equal(backend->launch(rig->device, &launch, 1, &rig->error),
+                         GX_INVALID_ARGUMENT);
         assert_says(rig, "node 'flip' (Neg): map kernel (1-wide): "
                          "binding 3, the written output 'flipped' (int32): ");
         assert_says(rig, cases[i].complaint);
@@ -98,8 +100,9 @@ static void a_fault_is_latched_once_whether_launched_or_replayed(void **state) {
     const gx_expr *index = gx_rig_input(rig, GX_I64, (const int64_t[]){5, bad, 6});
     const gx_expr *is_bad =
         gx_expr_binary(algebra, GX_EXPR_LESS, index, gx_expr_integer(algebra, GX_I64, 0));
-    gx_rig_output(rig, GX_I64,
-                  gx_expr_branch(algebra, is_bad, gx_expr_fault(algebra, GX_I64, &site, index), index));
+    gx_rig_output(
+        rig, GX_I64,
+        gx_expr_branch(algebra, is_bad, gx_expr_fault(algebra, GX_I64, &site, index), index));
     rig->kernel.sites = sites;
     rig->kernel.site_count = GX_COUNT(sites);
     assert_int_equal(gx_rig_compile(rig), GX_OK);
@@ -141,7 +144,8 @@ static size_t build_long_sum(gx_rig *rig, int64_t count, gx_expr_op term) {
     gx_rig_start(rig, GX_KERNEL_MAP, 1, 1);
     gx_axis axis = gx_axis_new(algebra, gx_dim_constant(algebra, count));
     const gx_expr *one = gx_rig_input(rig, GX_I32, &(int32_t){1});
-    const gx_expr *large = gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, axis.index, 1, 1 << 30));
+    const gx_expr *large =
+        gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, axis.index, 1, 1 << 30));
     const gx_expr *sum =
         gx_expr_reduce(algebra, GX_EXPR_ADD, axis, gx_expr_binary(algebra, term, one, large));
     return gx_rig_output(rig, GX_I32, sum);

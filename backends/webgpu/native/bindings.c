@@ -69,7 +69,7 @@ static gx_status make_launch_buffer(gx_webgpu_device *device, const gx_wgsl_shad
                                     uint32_t first_site, WGPUBuffer *out, gx_error *error) {
     struct {
         gx_wgsl_launch head;
-        uint32_t numbers[GX_WGSL_MAX_SYMBOLS + 4];
+        uint32_t numbers[GX_WGSL_MAX_SHADER_SYMBOLS + 4];
     } contents = {.head = {.first_site = first_site, .probe_iterations = 2}};
     for (size_t i = 0; i < shader->symbol_count; i++)
         contents.numbers[i] = (uint32_t)shader->symbols[i];

@@ -66,18 +66,17 @@ static void write_kind(gx_wgsl_writer *writer) {
         [GX_KERNEL_SCATTER] = gx_wgsl_write_scatter,
         [GX_KERNEL_RECURRENCE] = gx_wgsl_write_recurrence,
         [GX_KERNEL_MATMUL] = gx_wgsl_write_matmul,
+[GX_KERNEL_ATTENTION] = gx_wgsl_write_attention,
     };
-    gx_kernel_kind kind = writer->kernel->kind;
-    if ((size_t)kind < GX_COUNT(writers))
-        writers[kind](writer);
-    else
-        gx_wgsl_refuse(writer, "there is no %s kernel", gx_kernel_kind_name(kind));
+    writers[writer->kernel->kind](writer);
 }
 
 static void write_symbols(gx_wgsl_writer *writer) {
     gx_printer *printer = writer->printer;
     gx_wgsl_shader *shader = writer->shader;
     shader->symbols = gx_printer_symbols(printer, &shader->symbol_count);
+    if (shader->symbol_count > GX_WGSL_MAX_SHADER_SYMBOLS)
+        gx_wgsl_refuse(writer, "its kernel has more than %d open sizes", GX_WGSL_MAX_SHADER_SYMBOLS);
     gx_wgsl_define(writer, "SYMBOL_QUADS", (int64_t)(shader->symbol_count / 4 + 1));
     gx_wgsl_define(writer, "SYMBOL_PAIRS", GX_WGSL_MAX_SYMBOLS / 2);
     for (size_t i = 0; i < shader->symbol_count; i++) {

@@ -15,6 +15,7 @@ extern const char gx_source_scan_wgsl[];
 extern const char gx_source_sort_wgsl[];
 extern const char gx_source_recurrence_wgsl[];
 extern const char gx_source_matmul_wgsl[];
+extern const char gx_source_attention_wgsl[];
 
 /* How the shader uses a slot, which decides how it is declared. Widths are sets of 1, 2, 4 words.
  */
@@ -131,5 +132,6 @@ void gx_wgsl_write_scan(gx_wgsl_writer *writer);
 void gx_wgsl_write_sort(gx_wgsl_writer *writer);
 void gx_wgsl_write_recurrence(gx_wgsl_writer *writer);
 void gx_wgsl_write_matmul(gx_wgsl_writer *writer);
+void gx_wgsl_write_attention(gx_wgsl_writer *writer);
 
 #endif

@@ -1,0 +1,111 @@
+/* What kernels/attention.wgsl needs of a kernel. */
+#include "backends/webgpu/wgsl/product.h"
+
+#include "base/checked.h"
+
+#include <inttypes.h>
+
+enum {
+    THREADS = 128,
+    SOFTWARE_THREADS = 16
+};
+
+/* Lanes that have no line of their own repeat the first. */
+static void close_with_quad(gx_printer *printer, const gx_expr *const *lanes, size_t count) {
+    const char *values[GX_WGSL_QUAD];
+    gx_print_exprs(printer, lanes, count, values);
+    for (size_t i = count; i < GX_WGSL_QUAD; i++)
+        values[i] = values[0];
+    gx_print_line(printer, "return %s;", gx_wgsl_fill(printer->arena, "vec4($0, $1, $2, $3)", values));
+    gx_print_close(printer);
+}
+
+typedef struct score_lane {
+    gx_algebra *algebra;
+    size_t lane;
+} score_lane;
+
+static const gx_expr *number_argument(void *context, const gx_expr *expr) {
+    const score_lane *at = context;
+    return expr->op == GX_EXPR_ARGUMENT ? gx_expr_argument(at->algebra, GX_F32, at->lane) : expr;
+}
+
+static void write_scores(gx_wgsl_writer *writer, gx_lanes depth) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    const gx_attention *attention = &kernel->attention;
+    gx_wgsl_product product = {writer, GX_F32, depth};
+    gx_print_open(printer, "fn scores_at(batch: i32, first_row: i32, key: i32) -> vec4<f32>");
+    gx_wgsl_product_bind(&product, kernel->batch.index, "batch");
+    gx_wgsl_product_bind(&product, attention->key.index, "key");
+    gx_wgsl_lines rows = gx_wgsl_product_lines(&product, kernel->row, "first_row", GX_WGSL_QUAD);
+    gx_wgsl_product_add(&product, attention->queries, kernel->row, &rows);
+    gx_wgsl_product_add(&product, attention->keys, attention->key,
+                        &(gx_wgsl_lines){1, {attention->key.index}});
+    gx_wgsl_product_print(&product, rows.count, 1, "0", "1");
+
+    const gx_expr *scores[GX_WGSL_QUAD];
+    for (size_t i = 0; i < rows.count; i++) {
+        gx_printer_bind(printer, gx_expr_argument(writer->algebra, GX_F32, i),
+                        gx_arena_printf(writer->arena, "sum%zu_0", i));
+        score_lane at = {writer->algebra, i};
+        gx_rewrite rewrite = {1, &kernel->row.index, &rows.indices[i], number_argument, &at};
+        scores[i] = gx_expr_rewrite(writer->algebra, attention->score, &rewrite);
+    }
+    close_with_quad(printer, scores, rows.count);
+}
+
+static void write_values(gx_wgsl_writer *writer) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    gx_wgsl_product product = {writer, GX_F32};
+    gx_print_open(printer, "fn values_at(batch: i32, key: i32, column: i32) -> vec4<f32>");
+    gx_printer_bind_index(printer, kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, kernel->attention.key.index, "key");
+    gx_wgsl_lines columns = gx_wgsl_product_lines(&product, kernel->column, "column", GX_WGSL_QUAD);
+    const gx_expr *values[GX_WGSL_QUAD];
+    for (size_t i = 0; i < columns.count; i++)
+        values[i] = gx_expr_at(writer->algebra, kernel->attention.values, kernel->column.index,
+                               columns.indices[i]);
+    close_with_quad(printer, values, columns.count);
+}
+
+static void note_loops(gx_wgsl_writer *writer, gx_lanes depth, int64_t threads, int64_t quads) {
+    gx_algebra *algebra = writer->algebra;
+    const gx_attention *attention = &writer->kernel->attention;
+    const gx_dim *chunks = gx_wgsl_divide_up(writer, attention->key.extent, threads);
+    const gx_dim *turns = gx_dim_affine(algebra, depth.group.extent, 1, 2);
+    gx_wgsl_note_loop(writer, attention->depth.index, gx_dim_mul(algebra, chunks, turns));
+    gx_wgsl_note_loop(writer, attention->key.index,
+                      gx_dim_affine(algebra, chunks, 2 * (quads + 1), 0));
+    gx_wgsl_note_loop(writer, writer->kernel->column.index,
+                      gx_dim_constant(algebra, GX_WGSL_QUAD * (2 * threads / quads + 8)));
+}
+
+void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
+    gx_algebra *algebra = writer->algebra;
+    const gx_kernel *kernel = writer->kernel;
+    const gx_attention *attention = &kernel->attention;
+    int64_t quads = 1;
+    while (!gx_dim_at_most(algebra, kernel->column.extent, quads * GX_WGSL_QUAD))
+        quads *= 2;
+    bool is_narrow = writer->target->favours_cpu && !writer->spreads_widely;
+    int64_t threads = is_narrow ? gx_max(SOFTWARE_THREADS, quads) : THREADS;
+    gx_lanes depth = gx_lanes_split(algebra, attention->depth, is_narrow ? 2 : 8);
+    writer->shader->variant = gx_arena_printf(writer->arena, "chunks of %" PRId64 " keys", threads);
+    gx_wgsl_check_index(writer, attention->depth.extent);
+    note_loops(writer, depth, threads, quads);
+
+    const gx_dim *down = gx_wgsl_divide_up(writer, kernel->row.extent, GX_WGSL_QUAD);
+    gx_wgsl_set_grid(writer, threads, gx_dim_mul(algebra, kernel->batch.extent, down), 1);
+    gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
+    gx_print_line(writer->printer, "const EMPTY_ROWS_ARE_ZERO = %s;",
+                  attention->empty_rows_are_zero ? "true" : "false");
+    gx_wgsl_define_size(writer, "blocks_down", down);
+    gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
+    gx_wgsl_define_size(writer, "key_count", attention->key.extent);
+    write_scores(writer, depth);
+    write_values(writer);
+    gx_wgsl_write_store_sums(writer, GX_F32);
+    gx_text_append(&writer->text, gx_source_attention_wgsl);
+}

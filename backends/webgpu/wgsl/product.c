@@ -1,0 +1,129 @@
+#include "backends/webgpu/wgsl/product.h"
+
+#include "base/checked.h"
+
+int64_t gx_wgsl_at_most_extent(const gx_dim *extent, int64_t wanted) {
+    int64_t value = 0;
+    return gx_dim_is_constant(extent, &value) ? gx_max(gx_min(value, wanted), 1) : wanted;
+}
+
+void gx_wgsl_product_bind(gx_wgsl_product *product, const gx_dim *index, const char *name) {
+    gx_printer_bind_index(product->writer->printer, index, name);
+    gx_table_put_by_address(&product->outer_indices, product->writer->arena, index, product);
+}
+
+/* Each run of lanes gets a variable of its own, so the printer can merge reads along it. */
+gx_wgsl_lines gx_wgsl_product_lines(gx_wgsl_product *product, gx_axis axis, const char *first,
+                                    int64_t wanted) {
+    gx_printer *printer = product->writer->printer;
+    gx_wgsl_lines lines = {0};
+    while (lines.count < (size_t)gx_wgsl_at_most_extent(axis.extent, wanted)) {
+        gx_lanes lanes = gx_lanes_split(printer->algebra, axis, gx_min(wanted, GX_WGSL_QUAD));
+        if (lanes.count == 1)
+            lanes.group = gx_axis_new(printer->algebra, axis.extent);
+        const char *group =
+            gx_arena_printf(printer->arena, "min(quotient(%s + %zu, %zu), %s - 1)", first,
+                            lines.count, lanes.count, gx_print_dim(printer, lanes.group.extent));
+        gx_wgsl_product_bind(product, lanes.group.index, gx_print_constant(printer, GX_NONE, group));
+        for (size_t lane = 0; lane < lanes.count; lane++)
+            lines.indices[lines.count++] = gx_lanes_dim(printer->algebra, &lanes, axis.index, lane);
+    }
+    return lines;
+}
+
+void gx_wgsl_product_add(gx_wgsl_product *product, const gx_expr *operand, gx_axis axis,
+                         const gx_wgsl_lines *lines) {
+    gx_algebra *algebra = product->writer->algebra;
+    operand = gx_expr_cast(algebra, product->type, operand);
+    for (size_t i = 0; i < lines->count; i++) {
+        const gx_expr *line = gx_expr_at(algebra, operand, axis.index, lines->indices[i]);
+        for (size_t lane = 0; lane < product->depth.count; lane++)
+            GX_PUSH(product->writer->arena, product->elements,
+                    gx_lanes_expr(algebra, &product->depth, line, lane));
+    }
+}
+
+/* Prints the quotients and remainders in `dim` that the loop does not change, which not every
+ * driver would move out of it. Returns whether that is so of all of `dim`. */
+static bool hoist_atoms(gx_wgsl_product *product, const gx_dim *dim) {
+    bool is_invariant = true;
+    for (const gx_term *term = dim->terms; term < dim->terms + dim->term_count; term++) {
+        for (size_t i = 0; i < term->factor_count; i++) {
+            const gx_atom *atom = term->factors[i];
+            const gx_dim *whole = gx_atom_dim(atom);
+            bool is_ready =
+                whole->is_size || gx_table_get_by_address(&product->outer_indices, whole);
+            if (!is_ready && atom->kind != GX_ATOM_AXIS && atom->kind != GX_ATOM_DATA)
+                is_ready = hoist_atoms(product, atom->left) && hoist_atoms(product, atom->right);
+            if (is_ready)
+                gx_print_dim(product->writer->printer, whole);
+            is_invariant &= is_ready;
+        }
+    }
+    return is_invariant;
+}
+
+static void hoist_from(void *context, const gx_expr *expr) {
+    if (expr->op == GX_EXPR_READ || expr->op == GX_EXPR_NOT_NEGATIVE)
+        hoist_atoms(context, expr->dim);
+}
+
+static void print_turn(gx_wgsl_product *product, size_t rows, size_t columns) {
+    gx_printer *printer = product->writer->printer;
+    size_t lanes = product->depth.count;
+    const char **values = GX_NEW_ARRAY(printer->arena, const char *, product->elements.count);
+    gx_print_exprs(printer, product->elements.items, product->elements.count, values);
+    for (size_t row = 0; row < rows; row++) {
+        for (size_t column = 0; column < columns; column++) {
+            gx_text terms = {.arena = printer->arena};
+            for (size_t lane = 0; lane < lanes; lane++)
+                gx_text_printf(&terms, " + %s * %s", values[row * lanes + lane],
+                               values[(rows + column) * lanes + lane]);
+            gx_print_line(printer, "sum%zu_%zu = sum%zu_%zu%s;", row, column, row, column,
+                          terms.bytes);
+        }
+    }
+}
+
+void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns,
+                           const char *first_turn, const char *step) {
+    gx_printer *printer = product->writer->printer;
+    for (size_t i = 0; i < product->elements.count; i++)
+        gx_expr_visit(printer->algebra, product->elements.items[i], hoist_from, product);
+    for (size_t i = 0; i < rows * columns; i++)
+        gx_print_line(printer, "var sum%zu_%zu = %s();", i / columns, i % columns,
+                      gx_wgsl_type(product->type));
+    gx_print_open(printer, "for (var turn = %s; turn < %s; turn += %s)", first_turn,
+                  gx_print_dim(printer, product->depth.group.extent), step);
+    gx_printer_bind_index(printer, product->depth.group.index, "turn");
+    print_turn(product, rows, columns);
+    gx_print_close(printer);
+}
+
+void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    gx_lanes lanes = gx_lanes_split(writer->algebra, kernel->column, GX_WGSL_QUAD);
+    gx_print_open(printer, "fn store_sums(batch: i32, row: i32, column: i32, sums: vec4<%s>)",
+                  gx_wgsl_type(type));
+    gx_printer_bind_index(printer, kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, kernel->row.index, "row");
+    const char *columns = gx_print_dim(printer, kernel->column.extent);
+    if (lanes.count == GX_WGSL_QUAD) {
+        gx_print_line(printer, "const lane = 0;");
+        gx_print_open(printer, "if (column < %s)", columns);
+    } else {
+        gx_print_open(printer, "for (var lane = 0; lane < min(4, %s - column); lane += %zu)",
+                      columns, lanes.count);
+    }
+    gx_print_line(printer, "let group = quotient(column + lane, %zu);", lanes.count);
+    gx_printer_bind_index(printer, lanes.group.index, "group");
+    for (size_t lane = 0; lane < lanes.count; lane++) {
+        const char *sum = gx_arena_printf(writer->arena, "sums[lane + %zu]", lane);
+        gx_printer_bind(printer, gx_expr_argument(writer->algebra, type, lane),
+                        gx_print_constant(printer, type, sum));
+    }
+    gx_print_stores(printer, &lanes, kernel->stores);
+    gx_print_close(printer);
+    gx_print_close(printer);
+}

@@ -1,0 +1,45 @@
+/* Sums of products in registers, which matmul and attention share. The inner loop's body is printed
+ * unrolled, because wgpu adds a counter to every loop, and that keeps drivers from unrolling it. */
+#ifndef GX_BACKENDS_WEBGPU_WGSL_PRODUCT_H
+#define GX_BACKENDS_WEBGPU_WGSL_PRODUCT_H
+
+#include "backends/webgpu/wgsl/writer.h"
+
+#define GX_WGSL_QUAD 4
+
+/* Set the first three members and zero the rest. */
+typedef struct gx_wgsl_product {
+    gx_wgsl_writer *writer;
+    gx_dtype type; /* of the sums */
+    gx_lanes depth;
+    GX_ARRAY(const gx_expr *) elements; /* of one turn: each lane of each row, then of each column */
+    gx_table outer_indices;             /* the variables that are bound before the loop */
+} gx_wgsl_product;
+
+/* Neighbouring points of an axis. Those past its end repeat the last ones, so no read needs a test. */
+typedef struct gx_wgsl_lines {
+    size_t count;
+    const gx_dim *indices[GX_MAX_LANES];
+} gx_wgsl_lines;
+
+/* `wanted`, or the extent where that is a smaller constant, but at least 1. */
+int64_t gx_wgsl_at_most_extent(const gx_dim *extent, int64_t wanted);
+
+void gx_wgsl_product_bind(gx_wgsl_product *product, const gx_dim *index, const char *name);
+
+/* Up to `wanted` lines from `first`, which is a multiple of `wanted`. */
+gx_wgsl_lines gx_wgsl_product_lines(gx_wgsl_product *product, gx_axis axis, const char *first,
+                                    int64_t wanted);
+
+/* Adds `operand` at each of the lines of `axis`: first the rows, then the columns. */
+void gx_wgsl_product_add(gx_wgsl_product *product, const gx_expr *operand, gx_axis axis,
+                         const gx_wgsl_lines *lines);
+
+/* Declares `sum<row>_<column>`, and prints the loop that adds to them. */
+void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns,
+                           const char *first_turn, const char *step);
+
+/* Writes `store_sums`, which runs the kernel's stores on those of four columns that exist. */
+void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type);
+
+#endif

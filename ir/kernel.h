@@ -80,6 +80,10 @@ typedef struct gx_matmul {
     const gx_expr *left;   /* of batch, row and depth */
     const gx_expr *right;  /* of batch, column and depth */
     gx_dtype operand_type; /* f16, bf16 or f32, to which operands may be rounded; or int32 */
+
+    /* It is within the policy's thin limits, has no batches, a constant depth and constant 16-bit
+     * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
+    bool is_thin;
 } gx_matmul;
 
 typedef struct gx_attention {

@@ -6,9 +6,12 @@
 
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
+extern const char gx_source_cluster_cuh[];
+extern const char gx_source_attention_step_cuh[];
 extern const char gx_source_attention_cu[];
 
 #define WARP_QUERIES 16
+#define LARGEST_CLUSTER 8
 
 typedef struct attention_tiling {
     int64_t depth;
@@ -16,38 +19,69 @@ typedef struct attention_tiling {
     int64_t query_warps;
     int64_t key_warps;
     int64_t warp_keys;
+    int64_t split;
+    bool reads_a_cache;
 } attention_tiling;
 
 static int64_t padded(int64_t elements) {
     return gx_ceil_div(elements, 16) * 16;
 }
 
+static int64_t partial_bytes(const attention_tiling *tiling) {
+    return (padded(tiling->width) + 8) * (int64_t)sizeof(float);
+}
+
 /* The tiles, in two stages, and later the partial results in their place. */
-static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
+static int64_t tile_bytes(const attention_tiling *tiling, gx_dtype type) {
     int64_t element_bytes = (int64_t)gx_dtype_bits(type) / 8;
     int64_t key_pitch = padded(tiling->depth) * element_bytes + GX_CUDA_CHUNK_BYTES;
     int64_t value_pitch = padded(tiling->width) * element_bytes + GX_CUDA_CHUNK_BYTES;
     int64_t queries = tiling->query_warps * WARP_QUERIES;
     int64_t keys = tiling->key_warps * tiling->warp_keys;
-    int64_t partial_bytes = (padded(tiling->width) + 8) * (int64_t)sizeof(float);
     return gx_max(queries * key_pitch + 2 * keys * (key_pitch + value_pitch),
-                  queries * tiling->key_warps * partial_bytes);
+                  queries * tiling->key_warps * partial_bytes(tiling));
+}
+
+static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
+    return tile_bytes(tiling, type) +
+           (tiling->split > 1 ? WARP_QUERIES * partial_bytes(tiling) : 0);
+}
+
+/* A decoder's step: one tile of queries for each head, and only the keys to share out. */
+static void spread_keys(const gx_cuda_source *source, attention_tiling *tiling, int64_t batches) {
+    const gx_cuda_machine *machine = source->machine;
+    *tiling = (attention_tiling){tiling->depth, tiling->width, 1, 8, 16, 1, true};
+    while (machine->arch >= 90 && tiling->split < LARGEST_CLUSTER &&
+           2 * tiling->split * batches <= machine->sm_count)
+        tiling->split *= 2;
 }
 
 /* Warps share queries and split the keys for as long as that is what fills the GPU. */
+static void spread_queries(const gx_cuda_source *source, attention_tiling *tiling, double warps) {
+    double warps_per_sm = warps / source->machine->sm_count;
+    tiling->query_warps = warps_per_sm <= 1.5 ? 1 : warps_per_sm <= 4 ? 2 : 4;
+    tiling->key_warps = tiling->query_warps == 4 ? 1 : 4;
+    bool is_float32 = source->kernel->attention.operand_type == GX_F32;
+    tiling->warp_keys = is_float32 && tiling->key_warps > 1 ? 16 : 32;
+    tiling->split = 1;
+}
+
 static void choose_warps(const gx_cuda_source *source, attention_tiling *tiling) {
     const gx_kernel *kernel = source->kernel;
     int64_t batches = gx_cuda_size_class(source->algebra, kernel->batch.extent, 32, 256);
     int64_t queries = gx_cuda_size_class(source->algebra, kernel->row.extent, 128, 2048);
-    double warps_per_sm =
-        (double)batches * (double)gx_ceil_div(queries, WARP_QUERIES) / source->machine->sm_count;
-    bool has_few_queries = queries <= WARP_QUERIES;
-    tiling->query_warps = has_few_queries || warps_per_sm <= 1.5 ? 1 : warps_per_sm <= 4 ? 2 : 4;
-    tiling->key_warps = tiling->query_warps == 4 ? 1 : 4;
-    tiling->warp_keys =
-        gx_dtype_bits(kernel->attention.operand_type) == 32 && tiling->key_warps > 1 ? 16 : 32;
+    int64_t keys = INT64_MAX;
+    bool has_few_keys = gx_dim_is_constant(kernel->attention.key.extent, &keys) && keys <= 128;
+    if (queries <= WARP_QUERIES && !has_few_keys)
+        spread_keys(source, tiling, gx_max(batches, 1));
+    else
+        spread_queries(source, tiling,
+                       (double)batches * (double)gx_ceil_div(queries, WARP_QUERIES));
 
-    int64_t budget = gx_min((int64_t)source->machine->shared_bytes, 112 * 1024);
+    /* Half of the shared memory leaves room for a second block. */
+    int64_t budget = (int64_t)source->machine->shared_bytes;
+    if (!tiling->reads_a_cache || batches > source->machine->sm_count)
+        budget = gx_min(budget, (int64_t)112 * 1024);
     while (shared_bytes(tiling, kernel->attention.operand_type) > budget) {
         if (tiling->warp_keys > 16)
             tiling->warp_keys /= 2;
@@ -85,22 +119,29 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     const gx_dim *tiles_down =
         gx_cuda_ceil_div(source, kernel->row.extent, tiling.query_warps * WARP_QUERIES);
     source->grid[0] = gx_dim_mul(source->algebra, kernel->batch.extent, tiles_down);
+    source->grid[2] = gx_dim_constant(source->algebra, tiling.split);
+    source->cluster_depth = (unsigned)tiling.split;
     source->threads = 32 * (unsigned)(tiling.query_warps * tiling.key_warps);
     source->templates[0] = gx_source_tile_cuh;
     source->templates[1] = gx_source_warp_product_cuh;
-    source->templates[2] = gx_source_attention_cu;
+    source->templates[2] = gx_source_cluster_cuh;
+    source->templates[3] = gx_source_attention_step_cuh;
+    source->templates[4] = gx_source_attention_cu;
 
     gx_cuda_define(source, "DEPTH", tiling.depth);
     gx_cuda_define(source, "WIDTH", tiling.width);
     gx_cuda_define(source, "QUERY_WARPS", tiling.query_warps);
     gx_cuda_define(source, "KEY_WARPS", tiling.key_warps);
     gx_cuda_define(source, "WARP_KEYS", tiling.warp_keys);
+    gx_cuda_define_macro(source, "SPLIT", tiling.split);
+    gx_cuda_define(source, "READS_A_CACHE", tiling.reads_a_cache);
+    gx_cuda_define(source, "EXCHANGE_OFFSET", tile_bytes(&tiling, attention->operand_type));
     gx_cuda_define(source, "EMPTY_ROWS_ARE_ZERO", attention->empty_rows_are_zero);
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_size_method(source, "key_count", attention->key.extent);
     print_operands(source);
     gx_cuda_print_score(source);
-    gx_cuda_print_epilogue(source, GX_F32);
+    gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     return GX_OK;
 }

@@ -143,7 +143,9 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         .fusion = {.has_matmul = true,
                    .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
                    .max_slots = GX_CUDA_MAX_SLOTS,
-                   .f32_operand_type = f32_operand_type(options->precision)},
+                   .f32_operand_type = f32_operand_type(options->precision),
+                   .thin_rows = GX_CUDA_THIN_ROWS,
+                   .thin_elements = GX_CUDA_THIN_ELEMENTS},
     };
     gx_cuda_cache_open(&device->cache, options->cache_folder);
     gx_status status =

@@ -169,14 +169,15 @@ static void print_store_method(gx_cuda_source *source, const gx_lanes *lanes, pa
 }
 
 /* As many lanes as fill one chunk of the first store. */
-static gx_lanes result_lanes(const gx_cuda_source *source) {
+static gx_lanes result_lanes(const gx_cuda_source *source, size_t most) {
     const gx_kernel *kernel = source->kernel;
     gx_dtype stored = kernel->slots[kernel->stores.items[0].slot].buffer->type;
-    return gx_lanes_split(source->algebra, kernel->column, gx_dtype_bits(stored) >= 32 ? 4 : 8);
+    size_t filling = gx_dtype_bits(stored) >= 32 ? 4 : 8;
+    return gx_lanes_split(source->algebra, kernel->column, filling < most ? filling : most);
 }
 
-void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type) {
-    gx_lanes lanes = result_lanes(source);
+void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes) {
+    gx_lanes lanes = result_lanes(source, most_lanes);
     part_list parts = split_stores(gx_algebra_arena(source->algebra), source->kernel->stores);
     size_t side_count = assign_sides(source->algebra, &lanes, parts);
     gx_cuda_define(source, "RESULT_LANES", (int64_t)lanes.count);

@@ -59,7 +59,10 @@ static gx_status run_generator(gx_cuda_source *source, gx_error *error) {
         gx_cuda_generate_recurrence(source);
         break;
     case GX_KERNEL_MATMUL:
-        return gx_cuda_generate_matmul(source, error);
+        if (!source->kernel->matmul.is_thin)
+            return gx_cuda_generate_matmul(source, error);
+        gx_cuda_generate_thin_matmul(source);
+        break;
     case GX_KERNEL_ATTENTION:
         return gx_cuda_generate_attention(source, error);
     }

@@ -16,6 +16,10 @@ bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
 /* Sets a grid for for_each_block() over `count` items, of which a block takes `per_block`. */
 void gx_cuda_cover(gx_cuda_source *source, const gx_dim *count, int64_t per_block);
 
+/* The operand of a fold at every lane, folded into one value. */
+const char *gx_cuda_print_group_fold(gx_printer *printer, const gx_expr *fold,
+                                     const gx_lanes *lanes);
+
 void gx_cuda_generate_map(gx_cuda_source *source); /* scatters too */
 void gx_cuda_generate_row(gx_cuda_source *source);
 void gx_cuda_generate_scan(gx_cuda_source *source);

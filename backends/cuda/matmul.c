@@ -7,6 +7,7 @@ extern const char gx_source_group_product_cuh[];
 extern const char gx_source_matmul_ring_cuh[];
 extern const char gx_source_matmul_warps_cuh[];
 extern const char gx_source_matmul_groups_cuh[];
+extern const char gx_source_cluster_cuh[];
 extern const char gx_source_matmul_cu[];
 
 #define BARRIER_BYTES 256
@@ -50,7 +51,8 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
     source->templates[1] = uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh;
     source->templates[2] = gx_source_matmul_ring_cuh;
     source->templates[3] = uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh;
-    source->templates[4] = gx_source_matmul_cu;
+    source->templates[4] = gx_source_cluster_cuh;
+    source->templates[5] = gx_source_matmul_cu;
 }
 
 gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
@@ -72,6 +74,6 @@ gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
         source, &(gx_cuda_operand){"left", "LEFT", matmul->left, type, kernel->row, matmul->depth});
     gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right, type,
                                                      kernel->column, matmul->depth});
-    gx_cuda_print_epilogue(source, gx_computing_type(type));
+    gx_cuda_print_epilogue(source, gx_computing_type(type), GX_MAX_LANES);
     return GX_OK;
 }

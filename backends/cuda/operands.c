@@ -121,11 +121,9 @@ static bool lines_are_adjacent(const gx_cuda_source *source, const gx_cuda_opera
     return distance == 1 || distance == 2;
 }
 
-static void bind_position(gx_cuda_source *source, const gx_cuda_operand *operand,
-                          const gx_lanes *lanes) {
+static void bind_position(gx_cuda_source *source, const gx_cuda_operand *operand) {
     gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
     gx_printer_bind_index(source->printer, operand->line.index, "line");
-    gx_printer_bind_index(source->printer, lanes->group.index, "group");
 }
 
 static void print_direct(gx_cuda_source *source, const gx_cuda_operand *operand,
@@ -134,11 +132,20 @@ static void print_direct(gx_cuda_source *source, const gx_cuda_operand *operand,
     gx_cuda_open_method(
         source, "const void *%s(index_t batch, index_t line, index_t group, bool &is_present)",
         operand->method);
-    bind_position(source, operand, lanes);
+    bind_position(source, operand);
+    gx_printer_bind_index(printer, lanes->group.index, "group");
     gx_print_line(printer, "is_present = %s;", gx_print_expr(printer, chunk.condition));
     gx_print_line(printer, "return b%zu + %s;", chunk.read->slot,
                   gx_print_dim(printer, chunk.read->dim));
     gx_cuda_close_method(source);
+}
+
+void gx_cuda_print_values(gx_cuda_source *source, const gx_lanes *lanes, const gx_expr *value) {
+    const char *values[GX_MAX_LANES];
+    gx_printer_bind_index(source->printer, lanes->group.index, "group");
+    gx_print_lanes(source->printer, lanes, value, values);
+    for (size_t lane = 0; lane < lanes->count; lane++)
+        gx_print_line(source->printer, "to[%zu] = %s;", lane, values[lane]);
 }
 
 static void print_computed(gx_cuda_source *source, const gx_cuda_operand *operand,
@@ -146,12 +153,8 @@ static void print_computed(gx_cuda_source *source, const gx_cuda_operand *operan
     gx_dtype type = gx_computing_type(operand->type);
     gx_cuda_open_method(source, "void %s(index_t batch, index_t line, index_t group, %s *to)",
                         operand->method, gx_cuda_value_type(type));
-    bind_position(source, operand, lanes);
-    const char *values[GX_MAX_LANES];
-    gx_print_lanes(source->printer, lanes, gx_expr_cast(source->algebra, type, operand->value),
-                   values);
-    for (size_t lane = 0; lane < lanes->count; lane++)
-        gx_print_line(source->printer, "to[%zu] = %s;", lane, values[lane]);
+    bind_position(source, operand);
+    gx_cuda_print_values(source, lanes, gx_expr_cast(source->algebra, type, operand->value));
     gx_cuda_close_method(source);
 }
 

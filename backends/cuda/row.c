@@ -135,8 +135,8 @@ static const char *print_tree(gx_printer *printer, const gx_expr *fold, const ch
                              gx_spell_fold(printer, fold->fold, fold->type, left, right));
 }
 
-static const char *print_group_fold(gx_printer *printer, const gx_expr *fold,
-                                    const gx_lanes *lanes) {
+const char *gx_cuda_print_group_fold(gx_printer *printer, const gx_expr *fold,
+                                     const gx_lanes *lanes) {
     const char *values[GX_MAX_LANES];
     gx_print_lanes(printer, lanes, fold->operands[0], values);
     return print_tree(printer, fold, values, lanes->count);
@@ -237,7 +237,7 @@ static const char *print_resident_share(const row_shape *shape, const gx_expr *f
     const char *parts[MOST_STEPS] = {0};
     for (int64_t step = 0; step < shape->steps; step++) {
         gx_lanes lanes = lanes_at(shape, step, fold->axis);
-        parts[step] = print_group_fold(printer, fold, &lanes);
+        parts[step] = gx_cuda_print_group_fold(printer, fold, &lanes);
         if (!shape->exists[step])
             continue;
         const char *choice = gx_arena_printf(printer->arena, "%s ? %s : %s", shape->exists[step],
@@ -272,7 +272,7 @@ static const char *print_streaming_share(const row_shape *shape, const gx_expr *
     const char *part = gx_printer_name(printer);
     gx_print_open(printer, "const auto %s = [&](index_t group)", part);
     gx_printer_bind_index(printer, lanes.group.index, "group");
-    gx_print_line(printer, "return %s;", print_group_fold(printer, fold, &lanes));
+    gx_print_line(printer, "return %s;", gx_cuda_print_group_fold(printer, fold, &lanes));
     gx_print_close_with(printer, ";");
     const char *groups = gx_print_dim(printer, lanes.group.extent);
     return gx_arena_printf(printer->arena, "fold_share<%s>(member, %s, %s, %s)",

@@ -5,9 +5,12 @@
 #include "backends/cuda/generate.h"
 
 #define GX_CUDA_MAX_ATTENTION_WIDTH 128
+#define GX_CUDA_THIN_ROWS 8
+#define GX_CUDA_THIN_ELEMENTS 49152 /* of the left operand, which stays in shared memory */
 #define GX_CUDA_CHUNK_BYTES 16
 
 gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error);
+void gx_cuda_generate_thin_matmul(gx_cuda_source *source);
 gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error);
 
 /* ---- Operands: see kernels/tile.cuh ---- */
@@ -41,6 +44,12 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_machine *machine, gx_dty
 /* Adds the operand's method and its constants _LANES, _IS_CONSTANT and _LINES_ARE_ADJACENT. */
 void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operand);
 
+/* Prints `value` at every lane into `to`, in a method whose `group` says which lanes. */
+void gx_cuda_print_values(gx_cuda_source *source, const gx_lanes *lanes, const gx_expr *value);
+
+/* Adds nibbles() if a matmul's weights are 4-bit codes in a form that has a fast decoder. */
+bool gx_cuda_print_nibbles(gx_cuda_source *source);
+
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
  * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */
 int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most);
@@ -49,7 +58,7 @@ int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t leas
  * be fetched while the product is still being computed. ---- */
 
 /* Adds fetch_side_inputs() and store_results(), with RESULT_LANES and SIDE_INPUTS. */
-void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type);
+void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes);
 
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
 void gx_cuda_print_score(gx_cuda_source *source);

@@ -10,6 +10,11 @@ typedef struct gx_fusion_policy {
     int64_t max_attention_width; /* of a head, in keys and in values; 0 for no attention kernel */
     size_t max_slots;            /* buffers in one kernel */
     gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
+
+    /* The most rows, and rows times depth, of a thin matmul; 0 for none. Rows that are not constant
+     * count as `thin_rows`. */
+    int64_t thin_rows;
+    int64_t thin_elements;
 } gx_fusion_policy;
 
 typedef struct gx_schedule {

@@ -1,215 +1,7 @@
-// Attention with an online softmax: the scores never reach memory. A warp takes 16 queries and
-// WARP_KEYS keys at a time. With few queries, KEY_WARPS warps share them and take different keys,
-// and their partial results are merged at the end.
+// Attention whose scores never reach memory. With few queries, KEY_WARPS warps share them and take
+// different keys, and so do the SPLIT blocks of a cluster; their partial results are then merged.
 
-constexpr int TILE_QUERIES = 16 * QUERY_WARPS;
-constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS;
-constexpr int PADDED_DEPTH = (DEPTH + 15) / 16 * 16;
-constexpr int PADDED_WIDTH = (WIDTH + 15) / 16 * 16;
-constexpr float LOG2_E = 1.4426950408889634f;
-
-// The spare chunk keeps eight lines in different banks.
-template <int ELEMENTS> struct PaddedTile {
-    static constexpr int CHUNKS = ELEMENTS / CHUNK;
-    static constexpr int PITCH = (CHUNKS + 1) * CHUNK_BYTES;
-    char *start;
-
-    INLINE char *at(int line, int chunk) const {
-        return start + line * PITCH + chunk * CHUNK_BYTES;
-    }
-
-    INLINE PaddedTile from(int line) const {
-        return PaddedTile{at(line, 0)};
-    }
-};
-
-typedef PaddedTile<PADDED_DEPTH> KeyTile;
-typedef PaddedTile<PADDED_WIDTH> ValueTile;
-
-constexpr int STAGE_BYTES = TILE_KEYS * (KeyTile::PITCH + ValueTile::PITCH);
-
-INLINE KeyTile query_tile() {
-    return KeyTile{tile_memory};
-}
-
-INLINE KeyTile key_tile(int stage) {
-    return KeyTile{query_tile().at(TILE_QUERIES, 0) + stage * STAGE_BYTES};
-}
-
-INLINE ValueTile value_tile(int stage) {
-    return ValueTile{key_tile(stage).at(TILE_KEYS, 0)};
-}
-
-typedef float Scores[1][WARP_KEYS / 8][4];
-
-// A lane's share of its two queries. `total` is not yet summed over the four lanes of a row.
-struct Running {
-    float greatest[2];
-    float total[2];
-    float weighted[PADDED_WIDTH / 8][4];
-};
-
-template <auto METHOD, int LANES, int LINES, class Tile>
-INLINE void fetch_tile(const Kernel &kernel, Tile tile, index_t batch, index_t first_line,
-                       index_t line_count, int length) {
-    constexpr int CHUNKS = LINES * Tile::CHUNKS;
-    constexpr int UNROLLED = LANES == DIRECT ? 16 : 2;
-#pragma unroll UNROLLED
-    for (int first = 0; first < CHUNKS; first += THREADS) {
-        const unsigned item = first + threadIdx.x;
-        const int line = item / Tile::CHUNKS;
-        const int chunk = item % Tile::CHUNKS;
-        if (CHUNKS % THREADS == 0 || item < CHUNKS)
-            fetch_chunk<METHOD, LANES>(kernel, tile.at(line, chunk), batch, first_line + line,
-                                       chunk, length, first_line + line < line_count);
-    }
-}
-
-INLINE void fetch_keys(const Kernel &kernel, index_t batch, index_t first_key, int stage) {
-    if (first_key < kernel.key_count()) {
-        fetch_tile<&Kernel::keys, KEYS_LANES, TILE_KEYS>(kernel, key_tile(stage), batch, first_key,
-                                                         kernel.key_count(), DEPTH);
-        fetch_tile<&Kernel::values, VALUES_LANES, TILE_KEYS>(kernel, value_tile(stage), batch,
-                                                             first_key, kernel.key_count(), WIDTH);
-    }
-    commit_copies();
-}
-
-// exp(score - greatest), and 0 where both are -inf. Subtracting first keeps -3.4e38 finite.
-INLINE float weigh(float score, float greatest) {
-    const float shift = greatest == -infinity<float>() ? 0.0f : greatest;
-    float weight;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"((score - shift) * LOG2_E));
-    return weight;
-}
-
-struct ScoreInputs {
-    float at[WARP_KEYS / 8][4][SCORE_INPUTS > 0 ? SCORE_INPUTS : 1];
-};
-
-// Calls `visit(j, i, query, key, exists)` for each of this lane's scores. Surplus queries and keys
-// repeat the last, so that nothing is read out of bounds.
-template <bool HAS_SURPLUS_KEYS, class Visit>
-INLINE void visit_scores(const Kernel &kernel, index_t first_query, index_t first_key,
-                         Visit visit) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int j = 0; j < WARP_KEYS / 8; j++) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const index_t query = min(first_query + lane / 4 + 8 * (i / 2), kernel.rows() - 1);
-            const index_t key = first_key + 8 * j + 2 * (lane % 4) + i % 2;
-            const bool exists = !HAS_SURPLUS_KEYS || key < kernel.key_count();
-            visit(j, i, query, exists ? key : kernel.key_count() - 1, exists);
-        }
-    }
-}
-
-template <class Visit>
-INLINE void for_each_score(const Kernel &kernel, index_t first_query, index_t first_key,
-                           Visit visit) {
-    if (first_key + WARP_KEYS <= kernel.key_count())
-        visit_scores<false>(kernel, first_query, first_key, visit);
-    else
-        visit_scores<true>(kernel, first_query, first_key, visit);
-}
-
-INLINE void fetch_score_inputs(const Kernel &kernel, index_t batch, index_t first_query,
-                               index_t first_key, ScoreInputs &inputs) {
-    for_each_score(kernel, first_query, first_key,
-                   [&](int j, int i, index_t query, index_t key, bool) {
-                       kernel.fetch_score_inputs(batch, query, key, inputs.at[j][i]);
-                   });
-}
-
-INLINE void finish_scores(const Kernel &kernel, index_t batch, index_t first_query,
-                          index_t first_key, const ScoreInputs &inputs, Scores &scores) {
-    for_each_score(kernel, first_query, first_key,
-                   [&](int j, int i, index_t query, index_t key, bool exists) {
-                       float &score = scores[0][j][i];
-                       score = kernel.score(batch, query, key, score, inputs.at[j][i]);
-                       score = exists ? score : -infinity<float>();
-                   });
-}
-
-// Turns scores into weights, and rescales what has been summed under an earlier maximum.
-INLINE void weigh_scores(Scores &scores, Running &running) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        float greatest = running.greatest[half];
-#pragma unroll
-        for (int j = 0; j < WARP_KEYS / 8; j++)
-            greatest = fmaxf(greatest, fmaxf(scores[0][j][2 * half], scores[0][j][2 * half + 1]));
-        greatest = fmaxf(greatest, __shfl_xor_sync(~0u, greatest, 1));
-        greatest = fmaxf(greatest, __shfl_xor_sync(~0u, greatest, 2));
-
-        const float rescale = weigh(running.greatest[half], greatest);
-        running.greatest[half] = greatest;
-        running.total[half] *= rescale;
-#pragma unroll
-        for (int i = 2 * half; i < 2 * half + 2; i++) {
-#pragma unroll
-            for (int j = 0; j < PADDED_WIDTH / 8; j++)
-                running.weighted[j][i] *= rescale;
-#pragma unroll
-            for (int j = 0; j < WARP_KEYS / 8; j++) {
-                scores[0][j][i] = weigh(scores[0][j][i], greatest);
-                running.total[half] += scores[0][j][i];
-            }
-        }
-    }
-}
-
-#if OPERAND <= OPERAND_BF16
-
-// Two fragments of sums are laid out just as one left operand of the tensor cores.
-INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int j = 0; j < WARP_KEYS / 8; j += 2) {
-        const float(&low)[4] = weights[0][j];
-        const float(&high)[4] = weights[0][j + 1];
-        const unsigned left[4] = {pack_operands(low[0], low[1]), pack_operands(low[2], low[3]),
-                                  pack_operands(high[0], high[1]), pack_operands(high[2], high[3])};
-#pragma unroll
-        for (int chunk = 0; chunk < ValueTile::CHUNKS; chunk += 2) {
-            unsigned right[4];
-            load_matrices_transposed(values.at(8 * j + lane % 16, chunk + lane / 16), right);
-            multiply_fragment(running.weighted[chunk], left, right[0], right[1]);
-            multiply_fragment(running.weighted[chunk + 1], left, right[2], right[3]);
-        }
-    }
-}
-
-#else
-
-// A lane holds keys 2t and 2t + 1 where the tensor cores expect t and t + 4. The order of a sum is
-// free, so the values are simply read in the same order.
-INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
-    const int lane = threadIdx.x % 32;
-    float part[PADDED_WIDTH / 8][4] = {};
-#pragma unroll
-    for (int j = 0; j < WARP_KEYS / 8; j++) {
-        const float(&held)[4] = weights[0][j];
-        const float *even = (const float *)values.at(8 * j + 2 * (lane % 4), 0) + lane / 4;
-        const float *odd = (const float *)values.at(8 * j + 2 * (lane % 4) + 1, 0) + lane / 4;
-        const Operands left = make_operands(held[0], held[2], held[1], held[3]);
-#pragma unroll
-        for (int across = 0; across < PADDED_WIDTH / 8; across += 2) {
-            const Operands right = make_operands(even[8 * across], odd[8 * across],
-                                                 even[8 * across + 8], odd[8 * across + 8]);
-            multiply_operands(part[across], left, right, 0);
-            multiply_operands(part[across + 1], left, right, 2);
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < PADDED_WIDTH / 2; i++)
-        running.weighted[i / 4][i % 4] += part[i / 4][i % 4];
-}
-
-#endif
-
-// A warp's result for one query. These take the place of the tiles once all keys are done.
+// A result for one query over some of the keys.
 struct alignas(16) Partial {
     float weighted[PADDED_WIDTH];
     float greatest;
@@ -217,8 +9,14 @@ struct alignas(16) Partial {
     float padding[6];
 };
 
+// The warps' results take the place of the tiles once all keys are done.
 INLINE Partial &partial(int key_warp, int query) {
     return ((Partial *)tile_memory)[key_warp * TILE_QUERIES + query];
+}
+
+// The blocks' results for a query go to block `query % SPLIT`, beyond its tiles.
+INLINE Partial &block_partial(int block, int query) {
+    return ((Partial *)(tile_memory + EXCHANGE_OFFSET))[query / SPLIT * SPLIT + block];
 }
 
 INLINE void share_partials(const Running &running, int key_warp, int first_query) {
@@ -240,80 +38,141 @@ INLINE void share_partials(const Running &running, int key_warp, int first_query
     }
 }
 
-INLINE void merge_partials(int query, int group, float (&results)[RESULT_LANES]) {
-    float greatest = -infinity<float>();
-#pragma unroll
-    for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++)
-        greatest = fmaxf(greatest, partial(key_warp, query).greatest);
+template <int LANES> struct Merged {
+    float weighted[LANES];
+    float greatest;
+    float total;
+};
 
-    float total = 0.0f;
+// Merges COUNT partial results that lie `stride` apart, for LANES channels from `first` on.
+template <int COUNT, int LANES>
+INLINE Merged<LANES> merge(const Partial *partials, int stride, int first) {
+    Merged<LANES> merged = {{}, -infinity<float>(), 0.0f};
 #pragma unroll
-    for (int key_warp = 0; key_warp < KEY_WARPS; key_warp++) {
-        const Partial &from = partial(key_warp, query);
-        const float rescale = KEY_WARPS == 1 ? 1.0f : weigh(from.greatest, greatest);
-        float weighted[RESULT_LANES];
-        load_sums<RESULT_LANES>(from.weighted + group * RESULT_LANES, weighted);
-        total = __fmaf_rn(rescale, from.total, total);
+    for (int i = 0; i < COUNT; i++)
+        merged.greatest = fmaxf(merged.greatest, partials[i * stride].greatest);
 #pragma unroll
-        for (int lane = 0; lane < RESULT_LANES; lane++)
-            results[lane] = __fmaf_rn(rescale, weighted[lane], results[lane]);
+    for (int i = 0; i < COUNT; i++) {
+        const Partial &from = partials[i * stride];
+        const float rescale = COUNT == 1 ? 1.0f : weigh(from.greatest, merged.greatest);
+        float weighted[LANES];
+        load_sums<LANES>(from.weighted + first, weighted);
+        merged.total = __fmaf_rn(rescale, from.total, merged.total);
+#pragma unroll
+        for (int lane = 0; lane < LANES; lane++)
+            merged.weighted[lane] = __fmaf_rn(rescale, weighted[lane], merged.weighted[lane]);
     }
-    const float inverse = EMPTY_ROWS_ARE_ZERO && !(total > 0.0f) ? 0.0f : 1.0f / total;
-#pragma unroll
-    for (int lane = 0; lane < RESULT_LANES; lane++)
-        results[lane] *= inverse;
+    return merged;
 }
 
-INLINE void store_tile(const Kernel &kernel, index_t batch, index_t first_query) {
+INLINE void send_partials(int query_count) {
+    constexpr int PAIRS = PADDED_WIDTH / 2;
+    for (unsigned item = threadIdx.x; item < query_count * PAIRS; item += THREADS) {
+        const int query = item / PAIRS;
+        const int first = item % PAIRS * 2;
+        const Merged<2> merged = merge<KEY_WARPS, 2>(&partial(0, query), TILE_QUERIES, first);
+        Partial &to = block_partial(blockIdx.z, query);
+        send_pair(to.weighted + first, query % SPLIT, merged.weighted[0], merged.weighted[1]);
+        if (first == 0)
+            send_pair(&to.greatest, query % SPLIT, merged.greatest, merged.total);
+    }
+    wait_for_sums();
+}
+
+INLINE void store_queries(const Kernel &kernel, const Work &work, int query_count) {
     constexpr int ROW_GROUPS = WIDTH / RESULT_LANES;
-    for (unsigned item = threadIdx.x; item < TILE_QUERIES * ROW_GROUPS; item += THREADS) {
-        const int query = item / ROW_GROUPS;
+    for (unsigned item = threadIdx.x;; item += THREADS) {
+        const int query = item / ROW_GROUPS * SPLIT + (SPLIT > 1 ? blockIdx.z : 0);
         const int group = item % ROW_GROUPS;
-        if (first_query + query >= kernel.rows())
+        if (query >= query_count)
             break;
         float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
-        float results[RESULT_LANES] = {};
-        kernel.fetch_side_inputs(batch, first_query + query, group, sides);
-        merge_partials(query, group, results);
-        kernel.store_results(batch, first_query + query, group, results, sides);
+        kernel.fetch_side_inputs(work.batch, work.first_query + query, group, sides);
+        const int first = group * RESULT_LANES;
+        Merged<RESULT_LANES> merged =
+            SPLIT > 1 ? merge<SPLIT, RESULT_LANES>(&block_partial(0, query), 1, first)
+                      : merge<KEY_WARPS, RESULT_LANES>(&partial(0, query), TILE_QUERIES, first);
+        const bool is_zero = EMPTY_ROWS_ARE_ZERO && !(merged.total > 0.0f);
+        const float inverse = is_zero ? 0.0f : 1.0f / merged.total;
+#pragma unroll
+        for (int lane = 0; lane < RESULT_LANES; lane++)
+            merged.weighted[lane] *= inverse;
+        kernel.store_results(work.batch, work.first_query + query, group, merged.weighted, sides);
     }
+}
+
+// A cache of keys and values comes from DRAM, and all but its newest rows are already there.
+template <auto METHOD, int LANES, int LENGTH>
+INLINE void prefetch_lines(const Kernel &kernel, const Work &work) {
+    if constexpr (LANES == DIRECT) {
+        constexpr int PIECES = (LENGTH / CHUNK + 3) / 4;
+        const int lines = min(work.end_key - work.first_key, (index_t)(3 * TILE_KEYS));
+#pragma unroll 1
+        for (int item = threadIdx.x; item < lines * PIECES; item += THREADS) {
+            bool is_present;
+            const void *from = (kernel.*METHOD)(work.batch, work.first_key + item / PIECES,
+                                                item % PIECES * 4, is_present);
+            if (is_present)
+                prefetch(from);
+        }
+    }
+}
+
+// Returns false for a block beyond the work that the current sizes leave.
+INLINE bool find_work(const Kernel &kernel, Work &work) {
+    const index_t tiles_down = ceil_div(kernel.rows(), TILE_QUERIES);
+    const index_t tile = blockIdx.x;
+    if (tile >= kernel.batches() * tiles_down)
+        return false;
+    work.batch = tile / tiles_down;
+    work.first_query = (tile - work.batch * tiles_down) * TILE_QUERIES;
+
+    // Shares are whole steps, so only the last step of all has surplus keys.
+    const index_t share = ceil_div(kernel.key_count(), SPLIT * WARP_KEYS) * WARP_KEYS;
+    work.first_key = SPLIT > 1 ? (index_t)blockIdx.z * share : 0;
+    work.end_key = min(work.first_key + share, kernel.key_count());
+    return true;
 }
 
 ENTRY(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
-    const index_t tiles_down = ceil_div(kernel.rows(), TILE_QUERIES);
-    const index_t tile = blockIdx.x;
-    const bool has_work = tile < kernel.batches() * tiles_down;
-    const index_t batch = has_work ? tile / tiles_down : 0;
-    const index_t first_query = (tile - batch * tiles_down) * TILE_QUERIES;
+    Work work;
+    if (!find_work(kernel, work)) {
+        wait_for_inputs();
+        return;
+    }
+    if constexpr (READS_A_CACHE) {
+        prefetch_lines<&Kernel::keys, KEYS_LANES, DEPTH>(kernel, work);
+        prefetch_lines<&Kernel::values, VALUES_LANES, WIDTH>(kernel, work);
+    }
+    wait_for_cluster();
+    wait_for_inputs();
+
+    fetch_keys(kernel, work, work.first_key, 0);
+    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(
+        kernel, query_tile(), work.batch, work.first_query, kernel.rows(), DEPTH);
+    commit_copies();
+
     const int warp_query = threadIdx.x / 32 % QUERY_WARPS * 16;
     const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
-    wait_for_inputs();
-    if (!has_work)
-        return;
-
-    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(kernel, query_tile(), batch,
-                                                              first_query, kernel.rows(), DEPTH);
-    fetch_keys(kernel, batch, 0, 0);
-
+    const int warp_key = key_warp * WARP_KEYS;
+    const index_t first_query = work.first_query + warp_query;
     Running running = {{-infinity<float>(), -infinity<float>()}};
     int stage = 0;
 #pragma unroll 1
-    for (index_t first_key = 0; first_key < kernel.key_count(); first_key += TILE_KEYS) {
-        const int warp_key = key_warp * WARP_KEYS;
+    for (index_t first_key = work.first_key; first_key < work.end_key; first_key += TILE_KEYS) {
         ScoreInputs inputs;
-        fetch_score_inputs(kernel, batch, first_query + warp_query, first_key + warp_key, inputs);
+        fetch_score_inputs(kernel, work.batch, first_query, first_key + warp_key, inputs);
         wait_for_copies<0>();
         __syncthreads();
-        fetch_keys(kernel, batch, first_key + TILE_KEYS, stage ^ 1);
+        fetch_keys(kernel, work, first_key + TILE_KEYS, stage ^ 1);
 
-        if (first_key + warp_key < kernel.key_count()) {
+        if (first_key + warp_key < work.end_key) {
             Scores scores = {};
             warp_product<KeyTile::CHUNKS>(query_tile().from(warp_query),
                                           key_tile(stage).from(warp_key), scores);
-            finish_scores(kernel, batch, first_query + warp_query, first_key + warp_key, inputs,
-                          scores);
+            finish_scores(kernel, work.batch, first_query, first_key + warp_key, inputs, scores);
             weigh_scores(scores, running);
             add_values(scores, value_tile(stage).from(warp_key), running);
         }
@@ -323,5 +182,9 @@ ENTRY(const Arguments arguments) {
     __syncthreads();
     share_partials(running, key_warp, warp_query);
     __syncthreads();
-    store_tile(kernel, batch, first_query);
+
+    const int query_count = min(kernel.rows() - work.first_query, (index_t)TILE_QUERIES);
+    if constexpr (SPLIT > 1)
+        send_partials(query_count);
+    store_queries(kernel, work, query_count);
 }

@@ -97,7 +97,7 @@ INLINE void prefetch_weights(const Kernel &kernel, const Place &place, int first
         bool is_present;
         const void *from = (kernel.*METHOD)(place.batch, column, slab * LINE_CHUNKS, is_present);
         if (is_present && column < kernel.columns())
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+            prefetch(from);
     }
 }
 

@@ -53,6 +53,17 @@ INLINE i64 read_symbol(const i64 *parameters, u32 number) {
     return value;
 }
 
+// Asks the L2 cache for data, which is safe at any time: all writes go through it.
+INLINE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+INLINE void prefetch_by_first_block(const void *start, int bytes) {
+    for (int offset = 64 * threadIdx.x; blockIdx.x == 0 && offset < bytes;
+         offset += 64 * blockDim.x)
+        prefetch((const char *)start + offset);
+}
+
 // Calls `work` with this block's share of `count` pieces. With 32-bit indices the grid has a block
 // for each piece.
 template <class Index, class Work> INLINE void for_each_block(Index count, Work work) {
@@ -270,6 +281,13 @@ template <Fold FOLD, class T> INLINE T combine(T left, T right) {
         return (T)(left & right);
     else
         return (T)(left | right);
+}
+
+template <Fold FOLD> INLINE float fold_warp(float value) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2)
+        value = combine<FOLD>(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+    return value;
 }
 
 // A type that the warp's shuffles take, and that holds any T.

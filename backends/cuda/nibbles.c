@@ -1,0 +1,115 @@
+/* Recognises 4-bit weights, (code - zero) * scale, that a kernel can decode 32 at a time with
+ * half-precision instructions. Any other form is computed element by element. */
+#include "backends/cuda/tuned.h"
+
+#include "base/dtype.h"
+
+#define RUN 32
+
+typedef struct nibble {
+    const gx_expr *read;
+    int64_t shift; /* within a byte that holds two */
+    const gx_expr *zero;
+    const gx_expr *scale;
+} nibble;
+
+/* Only conversions that keep every value from -16 to 16, or every byte. */
+static const gx_expr *skip_widening(const gx_expr *expr) {
+    while (expr->op == GX_EXPR_CAST && gx_dtype_is_integer(expr->operands[0]->type) &&
+           (expr->type == GX_F32 || expr->type == GX_I32 || expr->type == GX_I64))
+        expr = expr->operands[0];
+    return expr;
+}
+
+static bool has_constant(const gx_expr *expr, gx_expr_op op, int64_t value) {
+    return expr->op == op && expr->operands[1]->op == GX_EXPR_CONSTANT &&
+           expr->operands[1]->integer == value;
+}
+
+static bool match_code(const gx_expr *expr, nibble *out) {
+    expr = skip_widening(expr);
+    bool is_masked = has_constant(expr, GX_EXPR_AND, 15);
+    if (is_masked) {
+        expr = expr->operands[0];
+        out->shift = has_constant(expr, GX_EXPR_SHIFT_RIGHT, 4) ? 4 : 0;
+        if (has_constant(expr, GX_EXPR_SHIFT_RIGHT, out->shift))
+            expr = expr->operands[0];
+        expr = skip_widening(expr);
+    }
+    out->read = expr;
+    if (expr->op != GX_EXPR_READ)
+        return false;
+    return is_masked ? expr->stored == GX_U8 : expr->stored == GX_U4 || expr->stored == GX_I4;
+}
+
+/* The zero must be a small integer, or adding it to 1024 in half precision would round. */
+static bool is_small_zero(const gx_expr *zero) {
+    nibble unused = {0};
+    if (zero->op == GX_EXPR_CONSTANT && zero->type == GX_F32)
+        return zero->real >= 0 && zero->real <= 15 && zero->real == (int)zero->real;
+    if (zero->op == GX_EXPR_CONSTANT)
+        return gx_dtype_is_integer(zero->type) && zero->integer >= 0 && zero->integer <= 15;
+    return has_constant(skip_widening(zero), GX_EXPR_AND, 15) || match_code(zero, &unused);
+}
+
+static bool match_nibble(const gx_expr *expr, nibble *out) {
+    if (expr->op != GX_EXPR_MUL || expr->type != GX_F32)
+        return false;
+    *out = (nibble){.scale = expr->operands[1]};
+    const gx_expr *level = skip_widening(expr->operands[0]);
+    if (level->op == GX_EXPR_SUB && (level->type == GX_F32 || level->type == GX_I32)) {
+        out->zero = level->operands[1];
+        level = level->operands[0];
+    }
+    bool scale_is_half = out->scale->op == GX_EXPR_READ && out->scale->stored == GX_F16;
+    return scale_is_half && (!out->zero || is_small_zero(out->zero)) && match_code(level, out);
+}
+
+/* Whether the lanes are 16 aligned bytes of codes, in order, with one zero and one scale. */
+static bool match_run(gx_algebra *algebra, const gx_expr *weight, const gx_lanes *lanes,
+                      nibble *first) {
+    int64_t per_element = 1;
+    for (int64_t lane = 0; lane < RUN; lane++) {
+        nibble found = {0};
+        if (!match_nibble(gx_lanes_expr(algebra, lanes, weight, (size_t)lane), &found))
+            return false;
+        if (lane == 0) {
+            *first = found;
+            per_element = found.read->stored == GX_U8 ? 2 : 1;
+        }
+        if (found.zero != first->zero || found.scale != first->scale ||
+            found.read->slot != first->read->slot || found.shift != lane % per_element * 4 ||
+            found.read->dim != gx_dim_affine(algebra, first->read->dim, 1, lane / per_element))
+            return false;
+    }
+    return gx_dim_divisor(first->read->dim) % (RUN / per_element) == 0;
+}
+
+bool gx_cuda_print_nibbles(gx_cuda_source *source) {
+    gx_algebra *algebra = source->algebra;
+    gx_printer *printer = source->printer;
+    const gx_matmul *matmul = &source->kernel->matmul;
+    if (matmul->operand_type != GX_F16 || gx_dim_divisor(matmul->depth.extent) % RUN != 0)
+        return false;
+    const gx_dim *runs = gx_dim_div(algebra, matmul->depth.extent, gx_dim_constant(algebra, RUN));
+    gx_lanes lanes = {matmul->depth, gx_axis_new(algebra, runs), RUN};
+    nibble first = {0};
+    if (!match_run(algebra, matmul->right, &lanes, &first))
+        return false;
+
+    /* Flipping the sign bit of a signed code adds 8 to it. */
+    int signs = first.read->stored == GX_I4 ? 8 : 0;
+    const gx_expr *zero = first.zero ? first.zero : gx_expr_real(algebra, GX_F32, 0);
+    gx_cuda_define(source, "NIBBLE_SIGNS", signs);
+    gx_cuda_open_method(
+        source, "const void *nibbles(index_t column, index_t run, float &zero, float &scale)");
+    gx_printer_bind_index(printer, source->kernel->column.index, "column");
+    gx_printer_bind_index(printer, lanes.group.index, "run");
+    gx_print_line(printer, "zero = %s + %d;",
+                  gx_print_expr(printer, gx_expr_cast(algebra, GX_F32, zero)), signs);
+    gx_print_line(printer, "scale = %s;", gx_print_expr(printer, first.scale));
+    gx_print_line(printer, "return address_of(b%zu, (index_t)%s);", first.read->slot,
+                  gx_print_dim(printer, first.read->dim));
+    gx_cuda_close_method(source);
+    return true;
+}

@@ -44,7 +44,7 @@ static bool contents_fit(const gx_condition *condition, const gx_holder *holder,
     return true;
 }
 
-gx_status gx_segment_fits(const gx_call *call, const gx_segment *segment, bool *fits,
+gx_status gx_segment_fits(const gx_invocation *call, const gx_segment *segment, bool *fits,
                           gx_error *error) {
     GX_TRY(gx_frame_reserve(call->frame, segment->frame_size, error));
     gx_holder *const *holders = call->frame->holders;

@@ -5,12 +5,12 @@
 #include "backends/cpu_ref/control.h"
 
 typedef struct control_run {
-    const gx_call *outer;
+    const gx_invocation *outer;
     gx_algebra *algebra;
-    gx_call body;
+    gx_invocation body;
 } control_run;
 
-static gx_status lend_tensor(const gx_call *body, size_t slot, const gx_tensor *tensor,
+static gx_status lend_tensor(const gx_invocation *body, size_t slot, const gx_tensor *tensor,
                              gx_error *error) {
     gx_holder *holder = body->routine->arguments.holders[slot];
     body->frame->holders[slot] = holder;
@@ -38,7 +38,7 @@ static gx_status lend_captures(const control_run *run, gx_error *error) {
 
 static gx_status run_body(void *context, const gx_graph *graph, const gx_tensor *inputs,
                           gx_tensor *outputs, gx_error *error) {
-    const gx_call *body = context;
+    const gx_invocation *body = context;
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(lend_tensor(body, input, &inputs[input], error));
     const gx_result *results = NULL;
@@ -67,7 +67,7 @@ static gx_status drive(void *context, gx_error *error) {
     return gx_task_deliver(run->outer->frame, task, outputs, error);
 }
 
-gx_status gx_control_run(const gx_call *call, gx_algebra *algebra, const gx_task *task,
+gx_status gx_control_run(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
                          gx_error *error) {
     gx_routine *routine = call->executor->bodies[task->node->id];
     if (!routine) {

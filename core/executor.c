@@ -184,7 +184,7 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     for (size_t output = 0; output < executor->model->graph->output_count; output++)
         executor->outputs[output].result = NULL;
     gx_forget_values(executor);
-    gx_call call = {executor, &executor->main, &executor->main.frame};
+    gx_invocation call = {executor, &executor->main, &executor->main.frame};
     const gx_result *results = NULL;
     gx_status status = gx_inputs_lend(executor, call.frame, error);
     if (status == GX_OK)

@@ -65,29 +65,29 @@ gx_lane *gx_lane_for_memory(gx_executor *executor, gx_memory memory);
 /* ---- routine.c ---- */
 
 /* One run of a graph. The frame has its inputs. */
-typedef struct gx_call {
+typedef struct gx_invocation {
     gx_executor *executor;
     gx_routine *routine;
     gx_frame *frame;
     const gx_task *caller; /* of a body */
-} gx_call;
+} gx_invocation;
 
 /* Finds or makes each segment and runs it. The results tell which slots have the outputs. */
-gx_status gx_routine_run(const gx_call *call, const gx_result **results, gx_error *error);
+gx_status gx_routine_run(const gx_invocation *call, const gx_result **results, gx_error *error);
 void gx_routine_free(gx_executor *executor, gx_routine *routine);
 
 /* ---- conditions.c ---- */
 
 /* Sets the segment's symbols from the frame, for as long as its conditions hold. */
-gx_status gx_segment_fits(const gx_call *call, const gx_segment *segment, bool *fits,
+gx_status gx_segment_fits(const gx_invocation *call, const gx_segment *segment, bool *fits,
                           gx_error *error);
 
 /* ---- planner.c ---- */
 
 /* Plans the first segment of `root`, or one that follows `parent`, for what the frame now holds.
  * After a failure the root can only be freed. */
-gx_status gx_segment_plan(const gx_call *call, gx_root *root, gx_segment *parent, gx_segment **out,
-                          gx_error *error);
+gx_status gx_segment_plan(const gx_invocation *call, gx_root *root, gx_segment *parent,
+                          gx_segment **out, gx_error *error);
 
 /* ---- host.c ---- */
 
@@ -119,13 +119,13 @@ gx_status gx_task_evaluate(gx_executor *executor, gx_algebra *algebra, const gx_
                            gx_error *error);
 
 /* Runs a task on the host, from the frame to the frame. */
-gx_status gx_task_run(const gx_call *call, gx_algebra *algebra, const gx_task *task,
+gx_status gx_task_run(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
                       gx_error *error);
 
 /* Computes with the oracle what a stage of an absent device would. */
-gx_status gx_stage_emulate(const gx_call *call, const gx_stage *stage, gx_error *error);
+gx_status gx_stage_emulate(const gx_invocation *call, const gx_stage *stage, gx_error *error);
 
-gx_status gx_result_copy(const gx_call *call, gx_algebra *algebra, const gx_result *result,
+gx_status gx_result_copy(const gx_invocation *call, gx_algebra *algebra, const gx_result *result,
                          gx_error *error);
 
 /* Copies a task's outputs to their slots, unless they were made there. */
@@ -134,7 +134,7 @@ gx_status gx_task_deliver(const gx_frame *frame, const gx_task *task, const gx_t
 
 /* ---- control.c ---- */
 
-gx_status gx_control_run(const gx_call *call, gx_algebra *algebra, const gx_task *task,
+gx_status gx_control_run(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
                          gx_error *error);
 
 /* ---- layout.c ---- */
@@ -152,7 +152,7 @@ gx_status gx_stage_load_weights(gx_stage *stage, const gx_layout *layout, gx_err
 
 /* ---- launch.c ---- */
 
-gx_status gx_stage_launch(const gx_call *call, gx_stage *stage, gx_error *error);
+gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *error);
 bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage);
 
 /* Launches kernels `first` to `end` - 1 on the stage's spans, stopping at one that faults. */
@@ -171,8 +171,8 @@ gx_status gx_stage_check_bands(gx_executor *executor, const gx_stage *stage,
                                const gx_layout *layout, gx_error *error);
 
 /* Keep copies for gx_executor_visit_values(), if it is asked for. */
-gx_status gx_stage_keep_values(const gx_call *call, const gx_stage *stage, gx_error *error);
-gx_status gx_task_keep_values(const gx_call *call, const gx_task *task, gx_error *error);
+gx_status gx_stage_keep_values(const gx_invocation *call, const gx_stage *stage, gx_error *error);
+gx_status gx_task_keep_values(const gx_invocation *call, const gx_task *task, gx_error *error);
 void gx_forget_values(gx_executor *executor);
 
 /* ---- profile.c ---- */
@@ -186,7 +186,7 @@ const double *gx_launch_microseconds(const gx_executor *executor, const gx_kerne
 /* ---- report.c ---- */
 
 /* Adds a segment that the rehearsal has reached to the report. */
-gx_status gx_report_segment(const gx_call *call, const gx_segment *segment, gx_error *error);
+gx_status gx_report_segment(const gx_invocation *call, const gx_segment *segment, gx_error *error);
 void gx_report_free(gx_executor *executor);
 
 #endif

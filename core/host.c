@@ -108,7 +108,7 @@ gx_status gx_task_deliver(const gx_frame *frame, const gx_task *task, const gx_t
 }
 
 typedef struct host_run {
-    const gx_call *call;
+    const gx_invocation *call;
     gx_algebra *algebra;
     const gx_task *task;
     const gx_stage *stage;
@@ -146,7 +146,7 @@ static gx_status run_task(void *context, gx_error *error) {
     return gx_task_deliver(run->call->frame, task, outputs, error);
 }
 
-gx_status gx_task_run(const gx_call *call, gx_algebra *algebra, const gx_task *task,
+gx_status gx_task_run(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
                       gx_error *error) {
     if (gx_task_is_control(task))
         return gx_control_run(call, algebra, task, error);
@@ -182,7 +182,7 @@ static gx_status emulate_stage(void *context, gx_error *error) {
     return GX_OK;
 }
 
-gx_status gx_stage_emulate(const gx_call *call, const gx_stage *stage, gx_error *error) {
+gx_status gx_stage_emulate(const gx_invocation *call, const gx_stage *stage, gx_error *error) {
     gx_arena arena;
     gx_arena_init(&arena, call->executor->lanes.allocator);
     host_run run = {call, stage->segment->root->algebra, .stage = stage, .arena = &arena};
@@ -191,7 +191,7 @@ gx_status gx_stage_emulate(const gx_call *call, const gx_stage *stage, gx_error 
     return status;
 }
 
-gx_status gx_result_copy(const gx_call *call, gx_algebra *algebra, const gx_result *result,
+gx_status gx_result_copy(const gx_invocation *call, gx_algebra *algebra, const gx_result *result,
                          gx_error *error) {
     gx_holder *const *holders = call->frame->holders;
     gx_holder *holder = holders[result->slot];

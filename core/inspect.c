@@ -70,7 +70,7 @@ gx_status gx_stage_check_bands(gx_executor *executor, const gx_stage *stage,
 /* ---- Kept values ---- */
 
 typedef struct keeping {
-    const gx_call *call;
+    const gx_invocation *call;
     const gx_stage *stage;
     const gx_task *task;
 } keeping;
@@ -113,7 +113,7 @@ static gx_status keep_temporary(gx_executor *executor, const gx_stage *stage,
     return GX_OK;
 }
 
-static gx_status keep_cell(const gx_call *call, const gx_known *known, gx_error *error) {
+static gx_status keep_cell(const gx_invocation *call, const gx_known *known, gx_error *error) {
     gx_holder *holder = call->frame->holders[known->cell->slot];
     GX_TRY(gx_holder_to_host(holder, error));
     keep(call->executor, known->value,
@@ -158,11 +158,11 @@ static gx_status keep_if_asked(keeping kept, gx_guarded work, gx_error *error) {
     return gx_arena_guard_both(&executor->kept_arena, &executor->scratch, work, &kept, error);
 }
 
-gx_status gx_stage_keep_values(const gx_call *call, const gx_stage *stage, gx_error *error) {
+gx_status gx_stage_keep_values(const gx_invocation *call, const gx_stage *stage, gx_error *error) {
     return keep_if_asked((keeping){call, .stage = stage}, keep_stage, error);
 }
 
-gx_status gx_task_keep_values(const gx_call *call, const gx_task *task, gx_error *error) {
+gx_status gx_task_keep_values(const gx_invocation *call, const gx_task *task, gx_error *error) {
     return keep_if_asked((keeping){call, .task = task}, keep_task, error);
 }
 

@@ -67,8 +67,8 @@ gx_status gx_stage_launch_eagerly(gx_stage *stage, const gx_layout *layout, size
 }
 
 /* Brings the inputs to the device, and makes room there for the outputs. */
-static gx_status bind_boundaries(const gx_call *call, gx_stage *stage, const gx_layout *layout,
-                                 gx_error *error) {
+static gx_status bind_boundaries(const gx_invocation *call, gx_stage *stage,
+                                 const gx_layout *layout, gx_error *error) {
     gx_lane *lane = stage->lane;
     gx_algebra *algebra = stage->segment->root->algebra;
     uint64_t band = call->executor->poisons ? GX_GUARD_BAND : 0;
@@ -154,7 +154,7 @@ static gx_status launch_kernels(gx_executor *executor, gx_stage *stage, gx_layou
                                    stage->schedule.kernel_count, error);
 }
 
-gx_status gx_stage_launch(const gx_call *call, gx_stage *stage, gx_error *error) {
+gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *error) {
     gx_executor *executor = call->executor;
     size_t symbol_count = 0;
     const int64_t *symbols = gx_algebra_symbols(stage->segment->root->algebra, &symbol_count);

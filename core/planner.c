@@ -117,8 +117,8 @@ static gx_status plan_segment(void *context, gx_error *error) {
     return gx_frame_reserve(planner->call->frame, segment->frame_size, error);
 }
 
-gx_status gx_segment_plan(const gx_call *call, gx_root *root, gx_segment *parent, gx_segment **out,
-                          gx_error *error) {
+gx_status gx_segment_plan(const gx_invocation *call, gx_root *root, gx_segment *parent,
+                          gx_segment **out, gx_error *error) {
     gx_error reason = {0}; /* the planner reads declines from it, so it cannot be NULL */
     request asked = {{.call = call,
                       .executor = call->executor,

@@ -6,7 +6,7 @@
 #include "core/executor.h"
 
 typedef struct gx_planner {
-    const gx_call *call;
+    const gx_invocation *call;
     gx_executor *executor;
     gx_root *root;
     gx_segment *segment;

@@ -19,7 +19,7 @@ struct gx_report {
 };
 
 typedef struct reporting {
-    const gx_call *call;
+    const gx_invocation *call;
     const gx_segment *segment;
     gx_report *report;
     gx_lanes *lanes;
@@ -142,7 +142,7 @@ static gx_status report_segment(void *data, gx_error *error) {
     return GX_OK;
 }
 
-gx_status gx_report_segment(const gx_call *call, const gx_segment *segment, gx_error *error) {
+gx_status gx_report_segment(const gx_invocation *call, const gx_segment *segment, gx_error *error) {
     gx_report *report = call->executor->report;
     if (gx_table_get_by_address(&report->segments, segment))
         return GX_OK;
@@ -170,7 +170,7 @@ static gx_status begin_report(void *context, gx_error *error) {
 /* It has a frame of its own, so that the outputs of the last run stay as they are. */
 static gx_status rehearse(gx_executor *executor, gx_error *error) {
     gx_frame frame = {&executor->lanes, executor->main.frame.input_count};
-    gx_call call = {executor, &executor->main, &frame};
+    gx_invocation call = {executor, &executor->main, &frame};
     const gx_result *results = NULL;
     uint64_t random = executor->random;
     executor->is_rehearsing = true;

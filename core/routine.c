@@ -38,7 +38,7 @@ void gx_routine_free(gx_executor *executor, gx_routine *routine) {
 }
 
 /* The plan in use is always its routine's first. */
-static gx_status plan_or_drop(const gx_call *call, gx_segment *parent, gx_segment **out,
+static gx_status plan_or_drop(const gx_invocation *call, gx_segment *parent, gx_segment **out,
                               gx_error *error) {
     gx_status status = gx_segment_plan(call, call->routine->roots, parent, out, error);
     if (status != GX_OK)
@@ -46,7 +46,7 @@ static gx_status plan_or_drop(const gx_call *call, gx_segment *parent, gx_segmen
     return status;
 }
 
-static gx_status make_root(const gx_call *call, gx_segment **out, gx_error *error) {
+static gx_status make_root(const gx_invocation *call, gx_segment **out, gx_error *error) {
     gx_routine *routine = call->routine;
     const gx_allocator *allocator = call->executor->lanes.allocator;
     gx_root *root = gx_allocate(allocator, 1, sizeof *root);
@@ -65,7 +65,7 @@ static gx_status make_root(const gx_call *call, gx_segment **out, gx_error *erro
     return GX_OK;
 }
 
-static gx_status find_first_segment(const gx_call *call, gx_segment **out, gx_error *error) {
+static gx_status find_first_segment(const gx_invocation *call, gx_segment **out, gx_error *error) {
     gx_routine *routine = call->routine;
     if (routine->roots && routine->roots->fork_count > MOST_FORKS)
         drop_root(call->executor, &routine->roots);
@@ -84,7 +84,7 @@ static gx_status find_first_segment(const gx_call *call, gx_segment **out, gx_er
     return make_root(call, out, error);
 }
 
-static gx_status find_next_segment(const gx_call *call, gx_segment *parent, gx_segment **out,
+static gx_status find_next_segment(const gx_invocation *call, gx_segment *parent, gx_segment **out,
                                    gx_error *error) {
     gx_segment **link = &parent->children;
     for (; *link; link = &(*link)->sibling) {
@@ -106,7 +106,7 @@ static gx_status find_next_segment(const gx_call *call, gx_segment *parent, gx_s
     return GX_OK;
 }
 
-static gx_status run_stage(const gx_call *call, gx_stage *stage, gx_error *error) {
+static gx_status run_stage(const gx_invocation *call, gx_stage *stage, gx_error *error) {
     if (stage->lane && stage->lane->info->is_absent)
         return gx_stage_emulate(call, stage, error);
     if (stage->lane)
@@ -130,7 +130,8 @@ static size_t count_stages_to_rehearse(const gx_segment *segment) {
     return 0;
 }
 
-static gx_status run_segment(const gx_call *call, const gx_segment *segment, gx_error *error) {
+static gx_status run_segment(const gx_invocation *call, const gx_segment *segment,
+                             gx_error *error) {
     bool is_rehearsing = call->executor->is_rehearsing;
     if (is_rehearsing)
         GX_TRY(gx_report_segment(call, segment, error));
@@ -146,7 +147,7 @@ static gx_status run_segment(const gx_call *call, const gx_segment *segment, gx_
     return GX_OK;
 }
 
-gx_status gx_routine_run(const gx_call *call, const gx_result **results, gx_error *error) {
+gx_status gx_routine_run(const gx_invocation *call, const gx_result **results, gx_error *error) {
     gx_segment *segment = NULL;
     GX_TRY(find_first_segment(call, &segment, error));
     GX_TRY(run_segment(call, segment, error));

@@ -101,7 +101,7 @@ static gx_known *read_shape(gx_planner *planner, const gx_value *value, gx_cell 
 }
 
 void gx_planner_read_inputs(gx_planner *planner) {
-    const gx_call *call = planner->call;
+    const gx_invocation *call = planner->call;
     const gx_graph *graph = call->routine->graph;
     named_sizes named = {0};
     for (size_t slot = 0; slot < call->frame->input_count; slot++) {

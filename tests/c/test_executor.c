@@ -1,0 +1,234 @@
+/* The executor's contract: inputs, options, faults, and running out of memory. */
+#include "tests/c/support/test.h"
+
+/* y = -table[index] + bias, where `bias` has a default. */
+static void sketch_lookup(gx_test *test) {
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "table", GX_F32, "rows");
+    gx_sketch_input(sketch, "index", GX_I64, "2");
+    gx_sketch_input(sketch, "bias", GX_F32, "1");
+    gx_test_constant(test, "bias", GX_F32, "1", "100");
+    gx_sketch_node(sketch, "Gather", "table,index", "picked");
+    gx_sketch_node(sketch, "Sub", "bias,picked", "y");
+    gx_sketch_node(sketch, "Exp", "table", "unused");
+    gx_sketch_output(sketch, "y", GX_F32);
+}
+
+static void bind_lookup(gx_test *test) {
+    gx_test_set(test, "table", GX_F32, "3", "1,2,3");
+    gx_test_set(test, "index", GX_I64, "2", "0,-1");
+}
+
+static gx_status try_set(gx_test *test, const char *name, gx_tensor tensor) {
+    return gx_executor_set_input(test->executor, name, &tensor, &test->error);
+}
+
+static void wrong_inputs_are_named(void **state) {
+    gx_test *test = *state;
+    sketch_lookup(test);
+    gx_test_open(test);
+    gx_tensor floats = gx_test_tensor(test, GX_F32, "2", "0,1");
+    assert_fails(test, try_set(test, "tabel", floats), GX_INVALID_INPUT,
+                 "no input 'tabel'; it has 'table', 'index', 'bias'");
+    assert_fails(test, try_set(test, "index", floats), GX_INVALID_INPUT, "'index' has type float");
+    assert_fails(test, try_set(test, "bias", floats), GX_INVALID_INPUT, "'bias' has shape [2]");
+    gx_test_bind(test, "table", floats);
+    assert_fails(test, gx_test_run(test), GX_INVALID_INPUT, "input 'index' is not set");
+    floats.data = NULL;
+    assert_fails(test, try_set(test, "table", floats), GX_INVALID_INPUT, "'table'");
+    if (!gx_test_is_on(test, "cuda")) {
+        floats.memory = GX_MEMORY_CUDA;
+        assert_fails(test, try_set(test, "table", floats), GX_INVALID_INPUT, "no such device");
+    }
+    bind_lookup(test);
+    assert_ok(test, gx_test_run(test));
+    gx_tensor output;
+    assert_fails(test, gx_executor_output(test->executor, 1, GX_MEMORY_HOST, &output, &test->error),
+                 GX_INVALID_ARGUMENT, "no output 1");
+}
+
+static void a_default_serves_until_the_input_is_set(void **state) {
+    gx_test *test = *state;
+    sketch_lookup(test);
+    gx_test_open(test);
+    bind_lookup(test);
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2", "99,97");
+    gx_test_set(test, "bias", GX_F32, "1", "10");
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2", "9,7");
+    assert_string_equal(gx_test_placement(gx_test_plan(test), "unused")->backend, "folded");
+}
+
+static void each_run_reads_the_bound_data_again(void **state) {
+    gx_test *test = *state;
+    sketch_lookup(test);
+    gx_test_open(test);
+    bind_lookup(test);
+    gx_tensor table = gx_test_tensor(test, GX_F32, "3", "1,2,3");
+    gx_test_bind(test, "table", table);
+    for (int run = 0; run < 4; run++) {
+        *(float *)table.data = (float)run;
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 0, "2", gx_arena_printf(&test->arena, "%d,97", 100 - run));
+    }
+}
+
+static void sizes_with_one_name_may_differ(void **state) {
+    gx_test *test = *state;
+    gx_sketch_input(test->sketch, "left", GX_F32, "n");
+    gx_sketch_input(test->sketch, "right", GX_F32, "n");
+    gx_sketch_node(test->sketch, "Concat", "left,right", "y");
+    gx_sketch_int(test->sketch, "axis", 0);
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    gx_test_open(test);
+    gx_test_set(test, "left", GX_F32, "2", "1,2");
+    gx_test_set(test, "right", GX_F32, "2", "3,4");
+    assert_ok(test, gx_test_run(test));
+    gx_test_set(test, "right", GX_F32, "3", "3,4,5");
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "5", "1,2,3,4,5");
+}
+
+static void outputs_may_be_inputs_constants_sizes_or_repeated(void **state) {
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "x", GX_F32, "n");
+    gx_test_constant(test, "fixed", GX_F32, "2", "8,9");
+    gx_sketch_node(sketch, "Neg", "x", "y");
+    gx_sketch_node(sketch, "Shape", "y", "size");
+    const char *const floats[] = {"x", "fixed", "y", "y"};
+    for (size_t output = 0; output < GX_COUNT(floats); output++)
+        gx_sketch_output(sketch, floats[output], GX_F32);
+    gx_sketch_output(sketch, "size", GX_I64);
+    gx_test_open(test);
+    gx_tensor input = gx_test_tensor(test, GX_F32, "3", "1,2,3");
+    gx_test_bind(test, "x", input);
+    assert_ok(test, gx_test_run(test));
+    *(float *)input.data = 0;
+    gx_test_expect(test, 0, "3", "1,2,3");
+    gx_test_expect(test, 1, "2", "8,9");
+    gx_test_expect(test, 2, "3", "-1,-2,-3");
+    gx_test_expect(test, 3, "3", "-1,-2,-3");
+    gx_test_expect(test, 4, "1", "3");
+}
+
+static void check_fault_and_recovery(gx_test *test, gx_mode mode) {
+    test->options.mode = mode;
+    gx_test_open(test);
+    bind_lookup(test);
+    for (int round = 0; round < 3; round++) {
+        gx_test_set(test, "index", GX_I64, "2", "1,12");
+        assert_int_equal(gx_test_run(test), GX_FAULT);
+        assert_string_equal(
+            test->error.message,
+            "node 'picked' (Gather): index 12 is out of range for an axis of size 3");
+        gx_tensor output;
+        assert_int_equal(gx_executor_output(test->executor, 0, GX_MEMORY_HOST, &output, NULL),
+                         GX_INVALID_ARGUMENT);
+        gx_test_set(test, "index", GX_I64, "2", "1,2");
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 0, "2", "98,97");
+    }
+}
+
+static void a_bad_index_fails_alike_in_every_mode_and_the_next_run_works(void **state) {
+    gx_test *test = *state;
+    sketch_lookup(test);
+    check_fault_and_recovery(test, GX_MODE_AUTO);
+    check_fault_and_recovery(test, GX_MODE_EAGER);
+    assert_int_equal(gx_test_statistics(test).replays, 0);
+    if (gx_test_is_on(test, "cpu_ref"))
+        return;
+    check_fault_and_recovery(test, GX_MODE_CAPTURE);
+    assert_int_equal(gx_test_statistics(test).replays, 6);
+}
+
+static gx_status try_backends(gx_test *test, const char *backends) {
+    test->options.backends = backends;
+    return gx_executor_open(test->model, &test->options, &test->executor, &test->error);
+}
+
+static void wrong_options_are_refused(void **state) {
+    gx_test *test = *state;
+    sketch_lookup(test);
+    assert_ok(test, gx_test_load(test));
+    assert_fails(test, try_backends(test, "metal"), GX_INVALID_ARGUMENT, "'metal' is unknown");
+    assert_fails(test, try_backends(test, "cpu_ref,"), GX_INVALID_ARGUMENT, "'' is unknown");
+    assert_fails(test, try_backends(test, "cpu"), GX_UNAVAILABLE, "not part of this build");
+    test->options.mode = GX_MODE_CAPTURE;
+    assert_fails(test, try_backends(test, "cpu_ref"), GX_UNSUPPORTED, "nothing can be captured");
+    test->options.size = 0;
+    assert_fails(test, try_backends(test, "cpu_ref"), GX_INVALID_ARGUMENT, "`size`");
+    assert_null(test->executor);
+}
+
+/* A fold, a fallback, a size from data and a loop: each way of allocating. */
+static void sketch_some_of_everything(gx_test *test) {
+    gx_sketch *body = gx_sketch_new(&test->arena);
+    gx_sketch_input(body, "turn", GX_I64, "");
+    gx_sketch_input(body, "goes_on", GX_BOOL, "");
+    gx_sketch_input(body, "before", GX_F32, NULL);
+    gx_sketch_node(body, "Add", "before,step", "after");
+    gx_sketch_output(body, "goes_on", GX_BOOL);
+    gx_sketch_output(body, "after", GX_F32);
+
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "x", GX_F32, "n");
+    gx_test_constant(test, "turns", GX_I64, "", "2");
+    gx_test_constant(test, "steps", GX_F32, "2", "1,2");
+    gx_sketch_node(sketch, "Neg", "steps", "step");
+    gx_sketch_node(sketch, "NonZero", "x", "places");
+    gx_sketch_node(sketch, "Gather", "x,places", "picked");
+    gx_sketch_node(sketch, "Loop", "turns,,picked", "y");
+    gx_sketch_graph(sketch, "body", body);
+    gx_sketch_output(sketch, "y", GX_F32);
+}
+
+static gx_status plan_and_run(gx_test *test, const gx_tensor *input) {
+    const gx_plan *plan = NULL;
+    gx_tensor output;
+    GX_TRY(gx_executor_set_input(test->executor, "x", input, &test->error));
+    GX_TRY(gx_executor_plan(test->executor, &plan, &test->error));
+    GX_TRY(gx_test_run(test));
+    GX_TRY(gx_test_run(test));
+    return gx_executor_output(test->executor, 0, GX_MEMORY_HOST, &output, &test->error);
+}
+
+static void any_allocation_may_fail(void **state) {
+    gx_test *test = *state;
+    sketch_some_of_everything(test);
+    gx_tensor input = gx_test_tensor(test, GX_F32, "3", "10,0,20");
+    test->options.threads = 1;
+    do {
+        test->failing_allocation++;
+        test->allocations = 0;
+        gx_status status = gx_test_try_open(test);
+        if (status == GX_OK)
+            status = plan_and_run(test, &input);
+        if (status != GX_OK)
+            assert_fails(test, status, GX_NO_MEMORY, "memory");
+        if (status != GX_OK && test->executor)
+            assert_ok(test, plan_and_run(test, &input));
+        if (test->executor)
+            gx_test_expect(test, 0, "1,2", "8,16");
+        gx_test_close(test);
+        assert_int_equal(test->live_allocations, 0);
+    } while (test->allocations >= test->failing_allocation);
+    assert_true(test->failing_allocation > 20);
+}
+
+int main(void) {
+    const struct CMUnitTest anywhere[] = {
+        cmocka_unit_test(wrong_inputs_are_named),
+        cmocka_unit_test(a_default_serves_until_the_input_is_set),
+        cmocka_unit_test(each_run_reads_the_bound_data_again),
+        cmocka_unit_test(sizes_with_one_name_may_differ),
+        cmocka_unit_test(outputs_may_be_inputs_constants_sizes_or_repeated),
+        cmocka_unit_test(a_bad_index_fails_alike_in_every_mode_and_the_next_run_works),
+        cmocka_unit_test(any_allocation_may_fail),
+    };
+    const struct CMUnitTest once[] = {cmocka_unit_test(wrong_options_are_refused)};
+    int failed = gx_test_each_backend(anywhere, GX_COUNT(anywhere));
+    return failed + gx_test_on("cpu_ref", once, GX_COUNT(once)) != 0;
+}

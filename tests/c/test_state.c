@@ -1,0 +1,153 @@
+/* Outputs that are fed back as inputs. */
+#include "tests/c/support/test.h"
+
+static void feed_back(gx_test *test, const char *output, const char *input) {
+    assert_ok(test, gx_executor_feed_back(test->executor, output, input, &test->error));
+}
+
+/* next = total + table[index] */
+static void open_counter(gx_test *test) {
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "total", GX_F32, "2");
+    gx_sketch_input(sketch, "index", GX_I64, "2");
+    gx_test_constant(test, "table", GX_F32, "3", "1,2,10");
+    gx_sketch_node(sketch, "Gather", "table,index", "step");
+    gx_sketch_node(sketch, "Add", "total,step", "next");
+    gx_sketch_output(sketch, "next", GX_F32);
+    gx_test_open(test);
+    feed_back(test, "next", "total");
+    gx_test_set(test, "total", GX_F32, "2", "0,5");
+    gx_test_set(test, "index", GX_I64, "2", "0,1");
+}
+
+static void state_stays_on_the_device_for_100_captured_runs(void **state) {
+    gx_test *test = *state;
+    test->options.mode = GX_MODE_CAPTURE;
+    open_counter(test);
+    assert_ok(test, gx_executor_keep_inputs_on_device(test->executor, &test->error));
+    for (int run = 0; run < 3; run++)
+        assert_ok(test, gx_test_run(test));
+    gx_statistics before = gx_test_statistics(test);
+    size_t allocations = test->allocations;
+    for (int run = 0; run < 100; run++)
+        assert_ok(test, gx_test_run(test));
+
+    gx_statistics after = gx_test_statistics(test);
+    assert_int_equal(after.replays - before.replays, 100);
+    assert_int_equal(after.eager_launches, 0);
+    assert_int_equal(after.recordings_made, before.recordings_made);
+    assert_int_equal(after.bytes_uploaded, before.bytes_uploaded);
+    assert_int_equal(after.bytes_downloaded, 0);
+    assert_int_equal(after.device_allocations, before.device_allocations);
+    assert_int_equal(test->allocations, allocations);
+    gx_test_expect(test, 0, "2", "103,211");
+}
+
+static void state_advances_once_a_run(void **state) {
+    gx_test *test = *state;
+    open_counter(test);
+    for (int run = 1; run <= 10; run++) {
+        gx_test_plan(test);
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 0, "2", gx_arena_printf(&test->arena, "%d,%d", run, 5 + 2 * run));
+    }
+}
+
+static void a_failed_run_advances_no_state(void **state) {
+    gx_test *test = *state;
+    open_counter(test);
+    for (int run = 0; run < 6; run++)
+        assert_ok(test, gx_test_run(test));
+    gx_test_set(test, "index", GX_I64, "2", "0,3");
+    assert_fails(test, gx_test_run(test), GX_FAULT, "'step'");
+    gx_test_set(test, "index", GX_I64, "2", "2,2");
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2", "16,27");
+}
+
+static void setting_the_input_resets_the_state(void **state) {
+    gx_test *test = *state;
+    open_counter(test);
+    assert_ok(test, gx_test_run(test));
+    gx_test_set(test, "total", GX_F32, "2", "100,200");
+    assert_ok(test, gx_test_run(test));
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2", "102,204");
+}
+
+static void state_may_grow(void **state) {
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "past", GX_F32, "n");
+    gx_sketch_input(sketch, "token", GX_F32, "1");
+    gx_sketch_node(sketch, "Concat", "past,token", "present");
+    gx_sketch_int(sketch, "axis", 0);
+    gx_sketch_output(sketch, "present", GX_F32);
+    gx_test_open(test);
+    feed_back(test, "present", "past");
+    gx_test_set(test, "past", GX_F32, "0", "");
+    gx_tensor token = gx_test_tensor(test, GX_F32, "1", "0");
+    gx_test_bind(test, "token", token);
+    const int64_t length = 70;
+    gx_tensor expected = gx_test_zeros(test, GX_F32, 1, &length);
+    for (int64_t step = 0; step < length; step++) {
+        *(float *)token.data = ((float *)expected.data)[step] = (float)(step * step);
+        assert_ok(test, gx_test_run(test));
+    }
+    assert_int_equal(gx_test_statistics(test).bytes_downloaded, 0);
+    assert_in_range(gx_test_statistics(test).plans_made, 1, 3);
+    gx_tensor actual = gx_test_output(test, 0);
+    gx_test_assert_near(&actual, &expected, 0);
+}
+
+/* One output is just the other input, and both states change in the same run. */
+static void states_may_trade_places(void **state) {
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "older", GX_I32, "1");
+    gx_sketch_input(sketch, "newer", GX_I32, "1");
+    gx_sketch_node(sketch, "Add", "older,newer", "sum");
+    gx_sketch_node(sketch, "Identity", "newer", "kept");
+    gx_sketch_output(sketch, "sum", GX_I32);
+    gx_sketch_output(sketch, "kept", GX_I32);
+    gx_test_open(test);
+    feed_back(test, "sum", "newer");
+    feed_back(test, "kept", "older");
+    gx_test_set(test, "older", GX_I32, "1", "0");
+    gx_test_set(test, "newer", GX_I32, "1", "1");
+    for (int run = 0; run < 10; run++)
+        assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "1", "89");
+    gx_test_expect(test, 1, "1", "55");
+}
+
+static void state_that_outgrows_its_input_is_refused(void **state) {
+    gx_test *test = *state;
+    gx_sketch_input(test->sketch, "x", GX_F32, "2");
+    gx_sketch_node(test->sketch, "Concat", "x,x", "y");
+    gx_sketch_int(test->sketch, "axis", 0);
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    gx_test_open(test);
+    assert_fails(test, gx_executor_feed_back(test->executor, "z", "x", &test->error),
+                 GX_INVALID_INPUT, "no output 'z'");
+    feed_back(test, "y", "x");
+    gx_test_set(test, "x", GX_F32, "2", "1,2");
+    assert_ok(test, gx_test_run(test));
+    assert_fails(test, gx_test_run(test), GX_INVALID_INPUT, "input 'x' has shape [4]");
+}
+
+int main(void) {
+    const struct CMUnitTest anywhere[] = {
+        cmocka_unit_test(state_advances_once_a_run),
+        cmocka_unit_test(a_failed_run_advances_no_state),
+        cmocka_unit_test(setting_the_input_resets_the_state),
+        cmocka_unit_test(state_may_grow),
+        cmocka_unit_test(states_may_trade_places),
+        cmocka_unit_test(state_that_outgrows_its_input_is_refused),
+    };
+    const struct CMUnitTest on_devices[] = {
+        cmocka_unit_test(state_stays_on_the_device_for_100_captured_runs),
+    };
+    int failed = gx_test_each_backend(anywhere, GX_COUNT(anywhere));
+    return failed + gx_test_each_device(on_devices, GX_COUNT(on_devices)) != 0;
+}

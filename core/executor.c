@@ -19,14 +19,6 @@ static gx_status read_options(const gx_options *given, gx_options *out, gx_error
     return GX_OK;
 }
 
-static void init_routine(gx_executor *executor, gx_routine *routine, const gx_graph *graph,
-                         size_t capture_count) {
-    routine->graph = graph;
-    routine->frame = (gx_frame){&executor->lanes, graph->input_count + capture_count};
-    routine->arguments = (gx_frame){&executor->lanes};
-    gx_arena_init(&routine->arena, executor->lanes.allocator);
-}
-
 static void need_value(gx_executor *executor, const gx_value *value) {
     if (value && value->producer)
         executor->needed_nodes[value->producer->id] = true;
@@ -50,7 +42,7 @@ static void survey(gx_executor *executor, const gx_graph *graph) {
         const gx_graph *body = gx_node_graph(node, "body");
         if (body) {
             executor->bodies[node->id] = GX_NEW(&executor->arena, gx_routine);
-            init_routine(executor, executor->bodies[node->id], body, node->capture_count);
+            gx_routine_init(executor, executor->bodies[node->id], body, node->capture_count);
         }
     }
 }
@@ -100,7 +92,7 @@ static gx_status open_executor(void *context, gx_error *error) {
     executor->outputs = GX_NEW_ARRAY(arena, gx_output, graph->output_count);
     executor->needed_nodes = GX_NEW_ARRAY(arena, bool, model->node_count);
     executor->bodies = GX_NEW_ARRAY(arena, gx_routine *, model->node_count);
-    init_routine(executor, &executor->main, graph, 0);
+    gx_routine_init(executor, &executor->main, graph, 0);
     survey(executor, graph);
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(gx_holder_ensure(&executor->lanes, &executor->inputs[input].holder, error));

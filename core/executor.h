@@ -74,6 +74,9 @@ typedef struct gx_invocation {
 
 /* Finds or makes each segment and runs it. The results tell which slots have the outputs. */
 gx_status gx_routine_run(const gx_invocation *call, const gx_result **results, gx_error *error);
+
+void gx_routine_init(gx_executor *executor, gx_routine *routine, const gx_graph *graph,
+                     size_t capture_count);
 void gx_routine_free(gx_executor *executor, gx_routine *routine);
 
 /* ---- conditions.c ---- */
@@ -127,10 +130,6 @@ gx_status gx_stage_emulate(const gx_invocation *call, const gx_stage *stage, gx_
 
 gx_status gx_result_copy(const gx_invocation *call, gx_algebra *algebra, const gx_result *result,
                          gx_error *error);
-
-/* Copies a task's outputs to their slots, unless they were made there. */
-gx_status gx_task_deliver(const gx_frame *frame, const gx_task *task, const gx_tensor *outputs,
-                          gx_error *error);
 
 /* ---- control.c ---- */
 

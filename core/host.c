@@ -94,8 +94,9 @@ gx_status gx_task_evaluate(gx_executor *executor, gx_algebra *algebra, const gx_
     return gx_ref_run_node(task->loop, &call);
 }
 
-gx_status gx_task_deliver(const gx_frame *frame, const gx_task *task, const gx_tensor *outputs,
-                          gx_error *error) {
+/* Copies a task's outputs to their slots, unless they were made there. */
+static gx_status deliver(const gx_frame *frame, const gx_task *task, const gx_tensor *outputs,
+                         gx_error *error) {
     for (size_t output = 0; output < task->node->output_count; output++) {
         const gx_known *known = task->outputs[output];
         if (!known || !known->cell || !known->cell->has_slot)
@@ -143,7 +144,7 @@ static gx_status run_task(void *context, gx_error *error) {
     }
     GX_TRY(gx_task_evaluate(run->call->executor, run->algebra, task, inputs, outputs, run->arena,
                             error));
-    return gx_task_deliver(run->call->frame, task, outputs, error);
+    return deliver(run->call->frame, task, outputs, error);
 }
 
 gx_status gx_task_run(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
@@ -168,7 +169,7 @@ static gx_status emulate_task(const host_run *run, const gx_task *task, gx_table
     for (size_t output = 0; output < task->node->output_count; output++)
         if (task->outputs[output])
             gx_table_put_by_address(made, run->arena, task->outputs[output], &outputs[output]);
-    return gx_task_deliver(run->call->frame, task, outputs, error);
+    return deliver(run->call->frame, task, outputs, error);
 }
 
 static gx_status emulate_stage(void *context, gx_error *error) {

@@ -195,8 +195,13 @@ struct gx_routine {
     const gx_graph *graph;
     gx_root *roots;
     gx_frame frame;
-    gx_frame arguments; /* of a body: what it is lent where the caller has no holder */
-    gx_arena arena;     /* of a body: for its owner's run */
+
+    /* Of a body. */
+    gx_frame arguments; /* for each input: its holder, where it has none of the caller's */
+    size_t first_state; /* the inputs that are carried from turn to turn in holders */
+    size_t state_count;
+    gx_arena arena; /* for its node's run */
+    gx_arena turn_arenas[2];
 };
 
 /* Whether the value has to be read from its cell. */
@@ -217,6 +222,10 @@ static inline bool gx_task_reads_contents(const gx_task *task) {
 static inline gx_cell *gx_task_input_cell(const gx_task *task, size_t input) {
     const gx_known *known = task->inputs[input];
     return gx_task_reads_contents(task) && gx_known_is_computed(known) ? known->cell : NULL;
+}
+
+static inline bool gx_routine_carries(const gx_routine *routine, size_t input) {
+    return input >= routine->first_state && input - routine->first_state < routine->state_count;
 }
 
 /* The kernels that a stage launches in every run. */

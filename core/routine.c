@@ -29,12 +29,25 @@ static void drop_root(gx_executor *executor, gx_root **link) {
     free_root(executor, root);
 }
 
+void gx_routine_init(gx_executor *executor, gx_routine *routine, const gx_graph *graph,
+                     size_t capture_count) {
+    gx_lanes *lanes = &executor->lanes;
+    routine->graph = graph;
+    routine->frame = (gx_frame){lanes, graph->input_count + capture_count};
+    routine->arguments = (gx_frame){lanes};
+    gx_arena_init(&routine->arena, lanes->allocator);
+    for (size_t turn = 0; turn < GX_COUNT(routine->turn_arenas); turn++)
+        gx_arena_init(&routine->turn_arenas[turn], lanes->allocator);
+}
+
 void gx_routine_free(gx_executor *executor, gx_routine *routine) {
     while (routine->roots)
         drop_root(executor, &routine->roots);
     gx_frame_clear(&routine->frame);
     gx_frame_clear(&routine->arguments);
     gx_arena_free(&routine->arena);
+    for (size_t turn = 0; turn < GX_COUNT(routine->turn_arenas); turn++)
+        gx_arena_free(&routine->turn_arenas[turn]);
 }
 
 /* The plan in use is always its routine's first. */

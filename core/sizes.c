@@ -114,6 +114,8 @@ void gx_planner_read_inputs(gx_planner *planner) {
         if (slot < graph->input_count) {
             value = graph->inputs[slot];
             expected.port = graph->input_ports ? &graph->input_ports[slot] : NULL;
+            if (gx_routine_carries(call->routine, slot))
+                expected.outer = &call->caller->inputs[slot]->fact;
         } else {
             const gx_node *owner = call->caller->node;
             size_t capture = slot - graph->input_count;

@@ -152,6 +152,7 @@ static gx_status add_task(gx_planner *planner, const gx_node *node) {
             continue;
         gx_known *known = GX_NEW(planner->arena, gx_known);
         *known = (gx_known){task->facts[output], node->outputs[output], .is_stable = is_stable};
+        known->fact.data = NULL; /* only folding gives data, along with its identity */
         task->outputs[output] = known;
         gx_planner_define(planner, node->outputs[output], known);
     }

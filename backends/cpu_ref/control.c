@@ -19,7 +19,7 @@ typedef struct repeater {
     size_t state_count;
     tensor_list *piles;
     size_t pile_count;
-    gx_arena arenas[2];
+    gx_arena *arenas;
     size_t turn;
 } repeater;
 
@@ -390,11 +390,12 @@ static gx_status run_guarded(void *context, gx_error *error) {
 }
 
 gx_status gx_ref_run_control(const gx_ref_call *call, const gx_ref_body *body) {
-    repeater loop = {.call = call, .body = body};
-    for (size_t turn = 0; turn < GX_COUNT(loop.arenas); turn++)
-        gx_arena_init(&loop.arenas[turn], call->arena->allocator);
+    gx_arena own[2];
+    repeater loop = {.call = call, .body = body, .arenas = body->arenas ? body->arenas : own};
+    for (size_t turn = 0; turn < GX_COUNT(own); turn++)
+        gx_arena_init(&own[turn], call->arena->allocator);
     gx_status status = gx_arena_guard(call->arena, run_guarded, &loop, call->error);
-    for (size_t turn = 0; turn < GX_COUNT(loop.arenas); turn++)
-        gx_arena_free(&loop.arenas[turn]);
+    for (size_t turn = 0; turn < GX_COUNT(own); turn++)
+        gx_arena_free(&own[turn]);
     return status == GX_OK ? GX_OK : gx_node_blame(call->node, status, call->error);
 }

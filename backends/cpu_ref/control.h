@@ -10,6 +10,7 @@ typedef struct gx_ref_body {
     gx_status (*run)(void *context, const gx_graph *graph, const gx_tensor *inputs,
                      gx_tensor *outputs, gx_error *error);
     void *context;
+    gx_arena *arenas; /* optional: two for the state, so that a later run allocates nothing */
 } gx_ref_body;
 
 /* Makes the node's outputs in the call's arena. Errors name the node. */

@@ -214,6 +214,17 @@ static void a_warm_loop_allocates_nothing(void **state) {
     assert_int_equal(test->allocations, allocations);
 }
 
+static void carried_values_stay_on_their_device(void **state) {
+    gx_test *test = *state;
+    sketch_loop(test);
+    gx_test_open(test);
+    gx_test_set(test, "turns", GX_I64, "", "5");
+    gx_test_bind(test, "x", gx_test_noise(test, "1000"));
+    run(test);
+    assert_in_range(gx_test_statistics(test).bytes_downloaded, 0, 5 * sizeof(float));
+    assert_int_equal(gx_test_output(test, 0).shape[0], 1005);
+}
+
 static void scan_sums_rows(void **state) {
     gx_test *test = *state;
     gx_sketch *body = gx_sketch_new(&test->arena);
@@ -279,6 +290,7 @@ int main(void) {
         cmocka_unit_test(planning_leaves_the_last_outputs_alone),
         cmocka_unit_test(a_loop_carries_values_that_grow),
         cmocka_unit_test(a_warm_loop_allocates_nothing),
+        cmocka_unit_test(carried_values_stay_on_their_device),
         cmocka_unit_test(scan_sums_rows),
     };
     const struct CMUnitTest caches[] = {

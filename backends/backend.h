@@ -19,6 +19,8 @@ typedef struct gx_device_options {
     size_t threads;           /* at least 1 */
     const char *cache_folder; /* as in gx_options */
     const char *target;       /* such as "sm_90": claim and compile only, with no device */
+    void *webgpu_device;      /* these two as in gx_options */
+    void *webgpu_adapter;
 } gx_device_options;
 
 /* The device's own, and up to date for as long as it is open. */
@@ -32,6 +34,7 @@ typedef struct gx_device_info {
     gx_fusion_policy fusion;
     uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
     uint64_t kernels_loaded;   /* distinct kernels so far, from wherever */
+    bool is_lost; /* a call has given GX_DEVICE_LOST; all that can still be done is to free */
 } gx_device_info;
 
 typedef struct gx_span {
@@ -111,6 +114,9 @@ typedef struct gx_backend {
     gx_status (*import)(gx_device *device, void *address, uint64_t size, gx_block **block,
                         gx_error *error);
     void *(*address)(gx_device *device, gx_span span);
+
+    /* Optional, for tests: destroys the device as a reset of the driver would. */
+    void (*lose)(gx_device *device);
 } gx_backend;
 
 extern const gx_backend gx_cuda_backend;

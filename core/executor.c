@@ -71,8 +71,13 @@ static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools,
     gx_options *options = &executor->options;
     options->backends = keep_text(executor, options->backends);
     options->cache_folder = keep_text(executor, options->cache_folder);
-    gx_device_options wanted = {&executor->model->allocator, options->precision, options->threads,
-                                options->cache_folder, keep_text(executor, tools->target)};
+    gx_device_options wanted = {&executor->model->allocator,
+                                options->precision,
+                                options->threads,
+                                options->cache_folder,
+                                keep_text(executor, tools->target),
+                                options->webgpu_device,
+                                options->webgpu_adapter};
     gx_device_list devices;
     GX_TRY(gx_registry_open(options->backends, tools->backend, &wanted, &devices, error));
     gx_lanes_init(&executor->lanes, wanted.allocator, &devices, &executor->statistics);

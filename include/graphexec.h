@@ -37,7 +37,8 @@ typedef enum gx_status {
     GX_NO_MEMORY = 7,        /* on the host or on the device */
     GX_FAULT = 8,            /* a node met a bad value, such as an index out of range */
     GX_DEVICE_ERROR = 9,     /* the driver reported a failure */
-    GX_INTERNAL = 10         /* a bug in graphexec */
+    GX_INTERNAL = 10,        /* a bug in graphexec */
+    GX_DEVICE_LOST = 11      /* the device was reset or destroyed, with all that it held */
 } gx_status;
 
 typedef struct gx_error {
@@ -88,7 +89,8 @@ typedef struct gx_string {
 
 typedef enum gx_memory {
     GX_MEMORY_HOST = 0,
-    GX_MEMORY_CUDA = 1 /* a device pointer in the primary context of the executor's GPU */
+    GX_MEMORY_CUDA = 1,  /* a device pointer in the primary context of the executor's GPU */
+    GX_MEMORY_WEBGPU = 2 /* a WGPUBuffer of the `webgpu_device` in the executor's options */
 } gx_memory;
 
 /* A view of dense, row-major data. It owns nothing. */
@@ -173,6 +175,10 @@ typedef struct gx_options {
     size_t threads;           /* the most host threads to use; 0: one for each usable CPU */
     const char *cache_folder; /* for compiled kernels. NULL: the user's cache; "": none */
     bool no_fallback;         /* refuse a node that would leave the first backend */
+
+    /* Optional: the application's WGPUDevice and its WGPUAdapter, for the webgpu backend. */
+    void *webgpu_device;
+    void *webgpu_adapter;
 } gx_options;
 
 /* An executor serves one thread at a time. */

@@ -12,7 +12,8 @@ enum {
     /* Mesa's software driver leaves every loop once a thread has run this many iterations. */
     SOFTWARE_LOOP_LIMIT = 65535,
     MOST_THREADS = 1024,
-    SHARED_BYTES_PER_THREAD = 24 /* a row kernel may fold one value of each type; wgpu does not check */
+    SHARED_BYTES_PER_THREAD =
+        24 /* a row kernel may fold one value of each type; wgpu does not check */
 };
 
 /* What a request for an adapter or a device gave. Its callback runs before the request returns. */
@@ -148,7 +149,8 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
     if (device->info.alignment < GX_WGSL_WIDEST_ACCESS)
         device->info.alignment = GX_WGSL_WIDEST_ACCESS;
     device->info.block_limit = device->target.buffer_limit;
-    device->info.fusion = (gx_fusion_policy){.has_matmul = true, .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,
+    device->info.fusion = (gx_fusion_policy){.has_matmul = true,
+                                             .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,
                                              .max_slots = device->target.storage_bindings - 1,
                                              .f32_operand_type = GX_F32};
     return GX_OK;

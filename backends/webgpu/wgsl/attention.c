@@ -16,7 +16,8 @@ static void close_with_quad(gx_printer *printer, const gx_expr *const *lanes, si
     gx_print_exprs(printer, lanes, count, values);
     for (size_t i = count; i < GX_WGSL_QUAD; i++)
         values[i] = values[0];
-    gx_print_line(printer, "return %s;", gx_wgsl_fill(printer->arena, "vec4($0, $1, $2, $3)", values));
+    gx_print_line(printer, "return %s;",
+                  gx_wgsl_fill(printer->arena, "vec4($0, $1, $2, $3)", values));
     gx_print_close(printer);
 }
 

@@ -24,7 +24,8 @@ gx_wgsl_lines gx_wgsl_product_lines(gx_wgsl_product *product, gx_axis axis, cons
         const char *group =
             gx_arena_printf(printer->arena, "min(quotient(%s + %zu, %zu), %s - 1)", first,
                             lines.count, lanes.count, gx_print_dim(printer, lanes.group.extent));
-        gx_wgsl_product_bind(product, lanes.group.index, gx_print_constant(printer, GX_NONE, group));
+        gx_wgsl_product_bind(product, lanes.group.index,
+                             gx_print_constant(printer, GX_NONE, group));
         for (size_t lane = 0; lane < lanes.count; lane++)
             lines.indices[lines.count++] = gx_lanes_dim(printer->algebra, &lanes, axis.index, lane);
     }

@@ -12,11 +12,13 @@ typedef struct gx_wgsl_product {
     gx_wgsl_writer *writer;
     gx_dtype type; /* of the sums */
     gx_lanes depth;
-    GX_ARRAY(const gx_expr *) elements; /* of one turn: each lane of each row, then of each column */
-    gx_table outer_indices;             /* the variables that are bound before the loop */
+    GX_ARRAY(const gx_expr *)
+    elements;               /* of one turn: each lane of each row, then of each column */
+    gx_table outer_indices; /* the variables that are bound before the loop */
 } gx_wgsl_product;
 
-/* Neighbouring points of an axis. Those past its end repeat the last ones, so no read needs a test. */
+/* Neighbouring points of an axis. Those past its end repeat the last ones, so no read needs a test.
+ */
 typedef struct gx_wgsl_lines {
     size_t count;
     const gx_dim *indices[GX_MAX_LANES];

@@ -66,7 +66,7 @@ static void write_kind(gx_wgsl_writer *writer) {
         [GX_KERNEL_SCATTER] = gx_wgsl_write_scatter,
         [GX_KERNEL_RECURRENCE] = gx_wgsl_write_recurrence,
         [GX_KERNEL_MATMUL] = gx_wgsl_write_matmul,
-[GX_KERNEL_ATTENTION] = gx_wgsl_write_attention,
+        [GX_KERNEL_ATTENTION] = gx_wgsl_write_attention,
     };
     writers[writer->kernel->kind](writer);
 }
@@ -76,7 +76,8 @@ static void write_symbols(gx_wgsl_writer *writer) {
     gx_wgsl_shader *shader = writer->shader;
     shader->symbols = gx_printer_symbols(printer, &shader->symbol_count);
     if (shader->symbol_count > GX_WGSL_MAX_SHADER_SYMBOLS)
-        gx_wgsl_refuse(writer, "its kernel has more than %d open sizes", GX_WGSL_MAX_SHADER_SYMBOLS);
+        gx_wgsl_refuse(writer, "its kernel has more than %d open sizes",
+                       GX_WGSL_MAX_SHADER_SYMBOLS);
     gx_wgsl_define(writer, "SYMBOL_QUADS", (int64_t)(shader->symbol_count / 4 + 1));
     gx_wgsl_define(writer, "SYMBOL_PAIRS", GX_WGSL_MAX_SYMBOLS / 2);
     for (size_t i = 0; i < shader->symbol_count; i++) {

@@ -57,7 +57,7 @@ static void run_folders(const suite *tests) {
     gx_status status = hold_devices(&holder, &error);
     if (status != GX_OK)
         abandon(shared, &error);
-    while (!shared->is_abandoned && status != GX_DEVICE_ERROR) {
+    while (!shared->is_abandoned && status != GX_DEVICE_ERROR && status != GX_DEVICE_LOST) {
         size_t index = shared->next++;
         if (index >= tests->folders.count)
             break;

@@ -197,6 +197,54 @@ static void what_wgsl_cannot_hold_is_declined(void **state) {
     }
 }
 
+static gx_status try_call(gx_rig *rig, int call, gx_recording *recording) {
+    gx_launch launch = gx_rig_launch(rig);
+    int32_t data[3] = {0};
+    gx_block *block = NULL;
+    gx_fault fault;
+    switch (call) {
+    case 0:
+        return backend->alloc(rig->device, 4, &block, &rig->error);
+    case 1:
+        return backend->write(rig->device, rig->spans[0], data, &rig->error);
+    case 2:
+        return backend->read(rig->device, rig->spans[0], data, &rig->error);
+    case 3:
+        return backend->copy(rig->device, rig->spans[1], rig->spans[0], &rig->error);
+    case 4:
+        return backend->launch(rig->device, &launch, 1, &rig->error);
+    case 5:
+        return backend->replay(rig->device, recording, &rig->error);
+    default:
+        return backend->wait(rig->device, &fault, &rig->error);
+    }
+}
+
+static void loss_is_a_status_whichever_call_meets_it(void **state) {
+    gx_rig *rig = *state;
+    gx_device *kept = rig->device;
+    gx_device_options options = {.allocator = gx_allocator_default(), .threads = 1};
+    gx_rig_start(rig, GX_KERNEL_MAP, 1, 1);
+    for (int call = 0; call <= 6; call++) {
+        assert_int_equal(backend->open(&options, &rig->device, &rig->error), GX_OK);
+        build_negation(rig, 3, (const int32_t[]){1, 2, 3});
+        assert_int_equal(gx_rig_compile(rig), GX_OK);
+        gx_launch launch = gx_rig_launch(rig);
+        gx_recording *recording = NULL;
+        assert_int_equal(backend->capture(rig->device, &launch, 1, &recording, NULL), GX_OK);
+        assert_int_equal(backend->replay(rig->device, recording, NULL), GX_OK);
+
+        backend->lose(rig->device);
+        assert_int_equal(try_call(rig, call, recording), GX_DEVICE_LOST);
+        assert_true(backend->info(rig->device)->is_lost);
+        assert_int_equal(try_call(rig, 5, recording), GX_DEVICE_LOST);
+        backend->discard(rig->device, recording);
+        gx_rig_start(rig, GX_KERNEL_MAP, 1, 1);
+        backend->close(rig->device);
+    }
+    rig->device = kept;
+}
+
 static void *use_a_device(void *succeeded) {
     gx_device_options options = {.allocator = gx_allocator_default(), .threads = 1};
     gx_device *device = NULL;
@@ -234,6 +282,7 @@ int main(void) {
         cmocka_unit_test(equal_sources_compile_once),
         cmocka_unit_test(long_loops_are_right_or_refused),
         cmocka_unit_test(what_wgsl_cannot_hold_is_declined),
+        cmocka_unit_test(loss_is_a_status_whichever_call_meets_it),
         cmocka_unit_test(threads_may_each_have_a_device),
     };
     return gx_rig_main(tests, GX_COUNT(tests));

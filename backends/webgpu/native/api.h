@@ -7,6 +7,7 @@
 #include <wgpu.h>
 
 #define GX_WGPU_FUNCTIONS(X)                                                                       \
+    X(AdapterAddRef)                                                                               \
     X(AdapterGetInfo)                                                                              \
     X(AdapterGetLimits)                                                                            \
     X(AdapterInfoFreeMembers)                                                                      \
@@ -15,7 +16,10 @@
     X(BindGroupAddRef)                                                                             \
     X(BindGroupLayoutRelease)                                                                      \
     X(BindGroupRelease)                                                                            \
+    X(BufferAddRef)                                                                                \
     X(BufferGetConstMappedRange)                                                                   \
+    X(BufferGetSize)                                                                               \
+    X(BufferGetUsage)                                                                              \
     X(BufferMapAsync)                                                                              \
     X(BufferRelease)                                                                               \
     X(BufferUnmap)                                                                                 \
@@ -31,6 +35,7 @@
     X(ComputePassEncoderSetPipeline)                                                               \
     X(ComputePipelineRelease)                                                                      \
     X(CreateInstance)                                                                              \
+    X(DeviceAddRef)                                                                                \
     X(DeviceCreateBindGroup)                                                                       \
     X(DeviceCreateBindGroupLayout)                                                                 \
     X(DeviceCreateBuffer)                                                                          \

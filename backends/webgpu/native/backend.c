@@ -44,4 +44,7 @@ const gx_backend gx_webgpu_backend = {
     .capture = gx_webgpu_capture,
     .replay = gx_webgpu_replay,
     .discard = gx_webgpu_discard,
+    .import = gx_webgpu_import,
+    .address = gx_webgpu_address,
+    .lose = gx_webgpu_lose,
 };

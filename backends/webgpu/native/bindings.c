@@ -44,9 +44,11 @@ static gx_status check_room(const gx_webgpu_program *program, size_t slot, gx_sp
 static gx_span piece_of(gx_span span, const gx_wgsl_piece *piece) {
     if (span.size <= piece->offset)
         return (gx_span){0};
+    uint64_t offset = span.offset + piece->offset;
+    uint64_t room = gx_webgpu_block_of(span.block)->room - offset;
     uint64_t size = gx_webgpu_round_up(span.size - piece->offset, GX_WGSL_WIDEST_ACCESS);
-    return (gx_span){span.block, span.offset + piece->offset,
-                     size < piece->limit ? size : piece->limit};
+    size = size < room ? size : room;
+    return (gx_span){span.block, offset, size < piece->limit ? size : piece->limit};
 }
 
 static gx_status describe_group(const gx_webgpu_device *device, const gx_webgpu_program *program,
@@ -166,6 +168,8 @@ static bool group_holds(const gx_webgpu_group *group, size_t piece_count, const 
 }
 
 void gx_webgpu_unbind(gx_webgpu_device *device, const gx_block *block) {
+    if (!((const gx_webgpu_block *)block)->was_bound)
+        return;
     for (gx_webgpu_program *program = device->programs; program; program = program->next)
         for (size_t i = 0; i < GX_WEBGPU_GROUPS_KEPT; i++)
             if (group_holds(&program->groups[i], program->shader.piece_count, block))

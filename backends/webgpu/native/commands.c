@@ -46,9 +46,10 @@ gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *
     return GX_OK;
 }
 
-gx_status gx_webgpu_check_alive(const gx_webgpu_device *device, gx_error *error) {
-    if (device->is_lost)
-        return gx_fail(error, GX_DEVICE_ERROR, "the WebGPU device was lost, with all that it held");
+gx_status gx_webgpu_check_alive(gx_webgpu_device *device, gx_error *error) {
+    device->info.is_lost = device->is_lost;
+    if (device->info.is_lost)
+        return gx_fail(error, GX_DEVICE_LOST, "the WebGPU device was lost, with all that it held");
     return GX_OK;
 }
 

@@ -101,12 +101,27 @@ static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limi
 
 /* The adapter's own limits are asked for first. */
 static gx_status open_device(gx_webgpu_device *device, bool is_plain, gx_error *error) {
+    GX_TRY(find_adapter(device, error));
     WGPULimits limits = {0};
     if (!is_plain &&
         device->wgpu.AdapterGetLimits(device->adapter, &limits) == WGPUStatus_Success &&
         request_device(device, &limits, NULL) == GX_OK)
         return GX_OK;
     return request_device(device, NULL, error);
+}
+
+/* Only the adapter tells whether this is the software driver, which needs care with loops. */
+static gx_status adopt_device(gx_webgpu_device *device, const gx_device_options *options,
+                              gx_error *error) {
+    if (!options->webgpu_adapter)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "`webgpu_device` needs its `webgpu_adapter`");
+    device->is_adopted = true;
+    device->adapter = options->webgpu_adapter;
+    device->handle = options->webgpu_device;
+    device->wgpu.AdapterAddRef(device->adapter);
+    device->wgpu.DeviceAddRef(device->handle);
+    device->queue = device->wgpu.DeviceGetQueue(device->handle);
+    return GX_OK;
 }
 
 static gx_status describe_adapter(gx_webgpu_device *device, bool is_plain, gx_error *error) {
@@ -122,10 +137,20 @@ static gx_status describe_adapter(gx_webgpu_device *device, bool is_plain, gx_er
     return GX_OK;
 }
 
+static bool has_default_limits(const WGPULimits *limits) {
+    return limits->maxComputeInvocationsPerWorkgroup >= 256 &&
+           limits->maxComputeWorkgroupSizeX >= 256 &&
+           limits->maxComputeWorkgroupStorageSize >= 16 << 10 &&
+           limits->maxStorageBuffersPerShaderStage >= 8 &&
+           limits->maxStorageBufferBindingSize >= 128 << 20 && limits->maxBufferSize >= 256 << 20;
+}
+
 static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *error) {
     WGPULimits limits = {0};
     if (device->wgpu.DeviceGetLimits(device->handle, &limits) != WGPUStatus_Success)
         return gx_fail(error, GX_UNAVAILABLE, "the WebGPU device does not give its limits");
+    if (!has_default_limits(&limits))
+        return gx_fail(error, GX_UNAVAILABLE, "the WebGPU device has less than the default limits");
     uint32_t threads = MOST_THREADS;
     while (threads > limits.maxComputeInvocationsPerWorkgroup ||
            threads > limits.maxComputeWorkgroupSizeX ||
@@ -144,7 +169,7 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
                          .divides_exactly = is_software,
                          .favours_cpu = is_software && !is_plain};
 
-    device->info.memory = GX_MEMORY_HOST;
+    device->info.memory = device->is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;
     device->info.alignment = limits.minStorageBufferOffsetAlignment;
     if (device->info.alignment < GX_WGSL_WIDEST_ACCESS)
         device->info.alignment = GX_WGSL_WIDEST_ACCESS;
@@ -168,16 +193,17 @@ static gx_status make_own_buffers(gx_webgpu_device *device, gx_error *error) {
                                 &device->placeholder, error);
 }
 
-static gx_status start(gx_webgpu_device *device, gx_error *error) {
+static gx_status start(gx_webgpu_device *device, const gx_device_options *options,
+                       gx_error *error) {
     const char *limits = getenv("GX_WEBGPU_LIMITS");
-    bool is_plain = limits && *limits;
+    bool is_plain = limits && *limits && !options->webgpu_device;
     if (is_plain && strcmp(limits, "default") != 0)
         return gx_fail(error, GX_UNAVAILABLE,
                        "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or leave it out", limits);
     GX_TRY(gx_wgpu_load(&device->wgpu, error));
-    GX_TRY(find_adapter(device, error));
+    GX_TRY(options->webgpu_device ? adopt_device(device, options, error)
+                                  : open_device(device, is_plain, error));
     GX_TRY(describe_adapter(device, is_plain, error));
-    GX_TRY(open_device(device, is_plain, error));
     GX_TRY(read_limits(device, is_plain, error));
     return make_own_buffers(device, error);
 }
@@ -189,7 +215,7 @@ gx_status gx_webgpu_open(const gx_device_options *options, gx_device **out, gx_e
         return gx_fail(error, GX_NO_MEMORY, "out of memory for the WebGPU device");
     device->allocator = options->allocator;
     device->threads = options->threads;
-    gx_status status = start(device, error);
+    gx_status status = start(device, options, error);
     if (status == GX_OK)
         *out = (gx_device *)device;
     else
@@ -217,4 +243,11 @@ void gx_webgpu_close(gx_device *opaque) {
         device->wgpu.InstanceRelease(device->instance);
     gx_wgpu_unload(&device->wgpu);
     gx_release(device->allocator, device);
+}
+
+/* wgpu says nothing at this point, so later calls have to find out, as after a real loss. */
+void gx_webgpu_lose(gx_device *opaque) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    if (!device->is_adopted)
+        device->wgpu.DeviceDestroy(device->handle);
 }

@@ -29,7 +29,8 @@ typedef struct gx_webgpu_device {
     WGPUAdapter adapter;
     WGPUDevice handle;
     WGPUQueue queue;
-    atomic_bool is_lost;
+    atomic_bool is_lost; /* callbacks set it, on any thread */
+    bool is_adopted;
 
     WGPUBuffer fault_word;
     WGPUBuffer symbols;         /* the parameters of the launches that run next */
@@ -48,7 +49,9 @@ typedef struct gx_webgpu_block {
     const gx_webgpu_device *device;
     WGPUBuffer buffer;
     uint64_t size;
+    uint64_t room; /* in the buffer, which a binding must not overrun */
     bool was_bound;
+    bool is_imported;
 } gx_webgpu_block;
 
 static inline gx_webgpu_device *gx_webgpu_device_of(gx_device *device) {
@@ -68,6 +71,7 @@ static inline uint64_t gx_webgpu_round_up(uint64_t size, uint64_t multiple) {
 
 gx_status gx_webgpu_open(const gx_device_options *options, gx_device **out, gx_error *error);
 void gx_webgpu_close(gx_device *opaque);
+void gx_webgpu_lose(gx_device *opaque);
 
 /* ---- commands.c ---- */
 
@@ -75,7 +79,7 @@ void gx_webgpu_close(gx_device *opaque);
 void gx_webgpu_enter(gx_webgpu_device *device);
 gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *error);
 
-gx_status gx_webgpu_check_alive(const gx_webgpu_device *device, gx_error *error);
+gx_status gx_webgpu_check_alive(gx_webgpu_device *device, gx_error *error);
 
 /* `begin` enters a scope; `submit` leaves it, and releases the encoder whatever happens. */
 WGPUCommandEncoder gx_webgpu_begin(gx_webgpu_device *device);
@@ -94,6 +98,9 @@ gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_
 
 gx_status gx_webgpu_alloc(gx_device *opaque, uint64_t size, gx_block **out, gx_error *error);
 void gx_webgpu_free(gx_device *opaque, gx_block *block);
+gx_status gx_webgpu_import(gx_device *opaque, void *address, uint64_t size, gx_block **block,
+                           gx_error *error);
+void *gx_webgpu_address(gx_device *opaque, gx_span span);
 gx_status gx_webgpu_write(gx_device *opaque, gx_span to, const void *bytes, gx_error *error);
 gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error *error);
 gx_status gx_webgpu_copy(gx_device *opaque, gx_span to, gx_span from, gx_error *error);

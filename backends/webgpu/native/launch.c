@@ -21,7 +21,11 @@ typedef struct dispatch {
 
 typedef struct dispatch_list {
     size_t count;
-    dispatch items[];
+    dispatch *items;
+
+    /* The executor knows a recording by these handles, so none may be reused for another buffer. */
+    size_t import_count;
+    WGPUBuffer *imports;
 } dispatch_list;
 
 /* A shader numbers its group as y * width + x, and leaves if that is past its work. */
@@ -150,18 +154,43 @@ gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t 
     return status;
 }
 
+static size_t slot_count(const gx_launch *launch) {
+    return ((const gx_webgpu_program *)launch->program)->kernel.slot_count;
+}
+
+static void hold_imports(gx_webgpu_device *device, const gx_launch *launch, dispatch_list *list) {
+    for (size_t slot = 0; slot < slot_count(launch); slot++) {
+        const gx_webgpu_block *block = gx_webgpu_block_of(launch->spans[slot].block);
+        if (block && block->is_imported) {
+            device->wgpu.BufferAddRef(block->buffer);
+            list->imports[list->import_count++] = block->buffer;
+        }
+    }
+}
+
+static gx_status record(gx_webgpu_device *device, const gx_launch *launches, size_t count,
+                        dispatch_list *list, gx_error *error) {
+    size_t slots = 0;
+    for (size_t i = 0; i < count; i++)
+        slots += slot_count(&launches[i]);
+    list->items = gx_allocate(device->allocator, count, sizeof(*list->items));
+    list->imports = (WGPUBuffer *)gx_allocate(device->allocator, slots, sizeof(WGPUBuffer));
+    if (!list->items || !list->imports)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for a recording");
+    GX_TRY(prepare_all(device, launches, count, list->items, &list->count, error));
+    for (size_t i = 0; i < count; i++)
+        hold_imports(device, &launches[i], list);
+    return GX_OK;
+}
+
 gx_status gx_webgpu_capture(gx_device *opaque, const gx_launch *launches, size_t count,
                             gx_recording **out, gx_error *error) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     *out = NULL;
-    size_t size = 0;
-    dispatch_list *list = NULL;
-    if (gx_checked_size_mul(count, sizeof(dispatch), &size) &&
-        gx_checked_size_add(size, sizeof(*list), &size))
-        list = gx_allocate(device->allocator, 1, size);
+    dispatch_list *list = gx_allocate(device->allocator, 1, sizeof(*list));
     if (!list)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a recording");
-    gx_status status = prepare_all(device, launches, count, list->items, &list->count, error);
+    gx_status status = record(device, launches, count, list, error);
     if (status == GX_OK)
         *out = (gx_recording *)list;
     else
@@ -180,5 +209,9 @@ void gx_webgpu_discard(gx_device *opaque, gx_recording *recording) {
     if (!list)
         return;
     drop_all(device, list->items, list->count);
+    for (size_t i = 0; i < list->import_count; i++)
+        device->wgpu.BufferRelease(list->imports[i]);
+    gx_release(device->allocator, (void *)list->imports);
+    gx_release(device->allocator, list->items);
     gx_release(device->allocator, list);
 }

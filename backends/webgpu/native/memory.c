@@ -53,10 +53,11 @@ gx_status gx_webgpu_alloc(gx_device *opaque, uint64_t size, gx_block **out, gx_e
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a block");
     block->device = device;
     block->size = size;
-    gx_status status = gx_webgpu_buffer_new(
-        device, gx_webgpu_round_up(size ? size : 1, GX_WGSL_WIDEST_ACCESS),
-        WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst, &block->buffer,
-        error);
+    block->room = gx_webgpu_round_up(size ? size : 1, GX_WGSL_WIDEST_ACCESS);
+    gx_status status = gx_webgpu_buffer_new(device, block->room,
+                                            WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc |
+                                                WGPUBufferUsage_CopyDst,
+                                            &block->buffer, error);
     if (status == GX_OK)
         *out = (gx_block *)block;
     else
@@ -68,10 +69,52 @@ void gx_webgpu_free(gx_device *opaque, gx_block *block) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     if (!block)
         return;
-    if (gx_webgpu_block_of(block)->was_bound)
-        gx_webgpu_unbind(device, block);
+    gx_webgpu_unbind(device, block);
     gx_webgpu_buffer_drop(device, &gx_webgpu_block_of(block)->buffer);
     gx_release(device->allocator, block);
+}
+
+static gx_status check_foreign(const gx_webgpu_device *device, WGPUBuffer buffer, uint64_t size,
+                               gx_error *error) {
+    const WGPUBufferUsage usage = WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc;
+    uint64_t room = device->wgpu.BufferGetSize(buffer);
+    if ((device->wgpu.BufferGetUsage(buffer) & usage) != usage)
+        return gx_fail(error, GX_INVALID_INPUT,
+                       "a WGPUBuffer needs the usages Storage and CopySrc");
+    if (size > room - room % WORD)
+        return gx_fail(error, GX_INVALID_INPUT,
+                       "a WGPUBuffer of %" PRIu64 " bytes cannot hold %" PRIu64
+                       " bytes in whole 4-byte words",
+                       room, size);
+    return GX_OK;
+}
+
+gx_status gx_webgpu_import(gx_device *opaque, void *address, uint64_t size, gx_block **block,
+                           gx_error *error) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    WGPUBuffer buffer = address;
+    GX_TRY(check_foreign(device, buffer, size, error));
+    if (!*block)
+        *block = gx_allocate(device->allocator, 1, sizeof(gx_webgpu_block));
+    gx_webgpu_block *imported = gx_webgpu_block_of(*block);
+    if (!imported)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for a block");
+    if (imported->buffer != buffer) {
+        gx_webgpu_unbind(device, *block);
+        gx_webgpu_buffer_drop(device, &imported->buffer);
+        device->wgpu.BufferAddRef(buffer);
+        uint64_t room = device->wgpu.BufferGetSize(buffer);
+        *imported =
+            (gx_webgpu_block){device, buffer, .room = room - room % WORD, .is_imported = true};
+    }
+    imported->size = size;
+    return GX_OK;
+}
+
+/* The executor asks only for spans that are whole blocks. */
+void *gx_webgpu_address(gx_device *opaque, gx_span span) {
+    (void)opaque;
+    return span.block ? gx_webgpu_block_of(span.block)->buffer : NULL;
 }
 
 gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_error *error) {
@@ -93,7 +136,7 @@ gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_
     return GX_OK;
 }
 
-static gx_status check_transfer(const gx_webgpu_device *device, gx_span span, const char *role,
+static gx_status check_transfer(gx_webgpu_device *device, gx_span span, const char *role,
                                 gx_error *error) {
     GX_TRY(gx_webgpu_check_alive(device, error));
     gx_status status = gx_webgpu_check_span(device, span, error);
@@ -109,7 +152,10 @@ static gx_status finish_queue(gx_webgpu_device *device, gx_error *error) {
     if (device->unsent_bytes > 0)
         GX_TRY(gx_webgpu_submit(device, gx_webgpu_begin(device), "send data", error));
     device->wgpu.DevicePoll(device->handle, true, NULL);
-    return gx_webgpu_check_alive(device, error);
+
+    /* Polling a lost device succeeds; making an encoder is what reports the loss. */
+    device->wgpu.CommandEncoderRelease(gx_webgpu_begin(device));
+    return gx_webgpu_leave(device, "wait", error);
 }
 
 static gx_status write_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,

@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 enum {
     EXIT_FAILED = 1,
@@ -74,7 +75,16 @@ static bool is_refusal(gx_status status) {
            status == GX_INVALID_INPUT || status == GX_UNSUPPORTED || status == GX_UNAVAILABLE;
 }
 
+/* With no desktop session, Mesa's Vulkan layer for choosing a GPU prints an error as it looks for
+ * one. The library cannot turn it off: changing the environment is not safe once there are threads.
+ */
+static void quieten_vulkan(void) {
+    if (!getenv("XDG_RUNTIME_DIR") && !getenv("MESA_VK_DEVICE_SELECT") && !getenv("DRI_PRIME"))
+        setenv("NODEVICE_SELECT", "1", 0);
+}
+
 int main(int count, char **words) {
+    quieten_vulkan();
     gx_arena arena;
     gx_arena_init(&arena, cli_allocator());
     invocation call = {count, words, {.arena = &arena, .json.arena = &arena}};

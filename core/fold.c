@@ -1,5 +1,6 @@
 /* Constant folding with the oracle. A large result is deferred: a device inlines or packs it, and
- * the oracle computes it only if the host turns out to need it. */
+ * the oracle computes it only if the host turns out to need it. Devices take no notice of that, so
+ * that every plan asks them for the same weights. */
 #include "core/planner.h"
 
 enum {
@@ -118,17 +119,15 @@ static gx_status fold_task(gx_planner *planner, gx_task *task) {
     if (!fold.results)
         GX_TRY(compute(&fold, planner->error));
     for (size_t output = 0; output < task->node->output_count; output++) {
-        gx_known *known = task->outputs[output];
-        if (!known)
-            continue;
-        known->fact = gx_fact_of_tensor(planner->algebra, &fold.results[output]);
-        known->deferred = NULL;
+        if (task->outputs[output])
+            task->outputs[output]->fact =
+                gx_fact_of_tensor(planner->algebra, &fold.results[output]);
     }
     return GX_OK;
 }
 
 gx_status gx_planner_force(gx_planner *planner, gx_known *known) {
-    if (!known || !known->deferred)
+    if (!known || !known->deferred || known->fact.data)
         return GX_OK;
     return fold_task(planner, known->deferred);
 }

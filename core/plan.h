@@ -31,7 +31,7 @@ typedef struct gx_known {
     gx_fact fact;
     const gx_value *value;
     gx_cell *cell;
-    gx_task *deferred; /* computes this constant, which has not been needed on the host so far */
+    gx_task *deferred; /* computes this large constant; it has data once the host has needed it */
     gx_hash identity;  /* of a constant */
     bool is_stable;    /* it follows from the model's constants alone */
 } gx_known;

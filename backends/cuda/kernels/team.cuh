@@ -42,7 +42,7 @@ template <Fold FOLD, int NUMBER, class T> INLINE T fold_team(T value) {
     } else if constexpr (TEAM <= WARP) {
         return fold_in_warp<FOLD, TEAM>(value);
     } else {
-        __shared__ __align__(16) T parts[TEAM / WARP];
+        __shared__ __align__(16) T parts[(TEAM + WARP - 1) / WARP];
         value = fold_in_warp<FOLD, WARP>(value);
         if (threadIdx.x % WARP == 0)
             parts[threadIdx.x / WARP] = value;

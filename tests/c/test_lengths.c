@@ -6,7 +6,7 @@
 #include "tests/c/support/encoder.h"
 
 enum {
-    MOST_PLANS = 4,
+    MOST_PLANS = 8,
     MOST_KERNELS = 48,
     MOST_LAUNCHES = 60
 };

@@ -194,6 +194,16 @@ static bool is_square(const gx_expr *expr) {
            expr->operands[1]->op == GX_EXPR_CONSTANT && expr->operands[1]->real == 2;
 }
 
+/* The compiler already turns division by a power of two into a product. */
+static bool divides_by_plain_constant(const gx_expr *expr) {
+    if (expr->op != GX_EXPR_DIV || expr->type != GX_F32 ||
+        expr->operands[1]->op != GX_EXPR_CONSTANT)
+        return false;
+    double divisor = expr->operands[1]->real;
+    int exponent = 0;
+    return divisor > 0x1p-20 && divisor < 0x1p20 && frexp(divisor, &exponent) != 0.5;
+}
+
 static const char *spell_operator(gx_arena *arena, const gx_expr *expr,
                                   const char *const *operands) {
     const spelling *how = &spellings[expr->op];
@@ -201,6 +211,8 @@ static const char *spell_operator(gx_arena *arena, const gx_expr *expr,
         return operands[0];
     if (is_square(expr))
         return gx_arena_printf(arena, "multiply_rounded(%s, %s)", operands[0], operands[0]);
+    if (divides_by_plain_constant(expr))
+        return gx_arena_printf(arena, "quotient_by_constant(%s, %s)", operands[0], operands[1]);
     if (how->infix)
         return gx_arena_printf(arena, "%s %s %s", operands[0], how->infix, operands[1]);
     if (expr->operand_count == 1)

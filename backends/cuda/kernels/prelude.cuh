@@ -202,6 +202,16 @@ template <class T> INLINE T quotient(T left, T right) {
         return right == (T)0 ? (T)0 : (T)(left / right);
 }
 
+// For a positive constant near 1 in scale. It has no branch, unlike a general division, so lanes
+// overlap. The correction rounds the quotient correctly unless the residual underflows.
+INLINE float quotient_by_constant(float left, float right) {
+    const float reciprocal = 1.0f / right;
+    const float estimate = __fmul_rn(left, reciprocal);
+    const float residual = __fmaf_rn(estimate, right, -left);
+    return fabsf(estimate) == infinity<float>() ? estimate
+                                                : __fmaf_rn(-residual, reciprocal, estimate);
+}
+
 template <class T> INLINE T truncated_remainder(T left, T right) {
     if constexpr (IS_FLOAT<T>)
         return fmod(left, right);

@@ -24,14 +24,14 @@ INLINE Value scan_team(Value value, Value identity, Value &carry) {
     }
     Value total = (Value)__shfl_sync(WHOLE_WARP, (Shuffled<Value>)value, WARP - 1);
     if constexpr (TEAM > WARP) {
-        __shared__ Value totals[TEAM / WARP];
+        __shared__ Value totals[THREADS / WARP];
         const int warp = threadIdx.x / WARP;
         __syncthreads();
         if (lane == 0)
             totals[warp] = total;
         __syncthreads();
         total = identity;
-        for (int other = 0; other < TEAM / WARP; other++) {
+        for (int other = 0; other < THREADS / WARP; other++) {
             if (other == warp)
                 before = combine<FOLD>(before, total);
             total = combine<FOLD>(total, totals[other]);

@@ -2,6 +2,7 @@
 // Where ROWS_ARE_ADJACENT, neighbouring threads take neighbouring rows instead.
 
 constexpr int BLOCK_ROWS = THREADS / TEAM;
+constexpr int TEAM_WARPS = (TEAM + WARP - 1) / WARP;
 
 INLINE int team_in_block() {
     return BLOCK_ROWS == 1 ? 0 : ROWS_ARE_ADJACENT ? threadIdx.x % BLOCK_ROWS : threadIdx.x / TEAM;
@@ -42,12 +43,12 @@ template <Fold FOLD, int NUMBER, class T> INLINE T fold_team(T value) {
     } else if constexpr (TEAM <= WARP) {
         return fold_in_warp<FOLD, TEAM>(value);
     } else {
-        __shared__ __align__(16) T parts[(TEAM + WARP - 1) / WARP];
+        __shared__ __align__(16) T parts[TEAM_WARPS];
         value = fold_in_warp<FOLD, WARP>(value);
         if (threadIdx.x % WARP == 0)
             parts[threadIdx.x / WARP] = value;
         __syncthreads();
-        return fold_parts<FOLD, TEAM / WARP, 1>(parts);
+        return fold_parts<FOLD, TEAM_WARPS, 1>(parts);
     }
 }
 

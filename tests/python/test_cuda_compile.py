@@ -1,0 +1,101 @@
+"""Generating, compiling and caching CUDA kernels. These need NVRTC, but no GPU."""
+
+import numpy as np
+import pytest
+from harness import make_model
+from onnx import helper
+
+pytestmark = pytest.mark.usefixtures("nvrtc")
+
+INPUTS = {"x": np.ones((4, 64), np.float32)}
+
+
+def softmax(name="softmax"):
+    return make_model([helper.make_node("Softmax", ["x"], ["y"], name=name)], INPUTS)
+
+
+def plan(gx, model, *arguments, inputs=None, target="sm_90", **options):
+    staged = gx.stage(model, INPUTS if inputs is None else inputs)
+    placement = ["-b", "cuda", "--no-fallback", "--target", target]
+    return gx.json("plan", *staged, *placement, *arguments, **options)
+
+
+def compiled(gx, cache, **options):
+    return plan(gx, softmax(), "--cache", cache, **options)["kernels_compiled"]
+
+
+def sources(gx, model, folder, *arguments, **options):
+    """What was generated for each distinct kernel, without the prelude."""
+    plan(gx, model, *arguments, env={"GX_DUMP_KERNELS": str(folder)}, **options)
+    return sorted(path.read_text().split("#define ENTRY_NAME")[1] for path in folder.iterdir())
+
+
+def test_the_cache_serves_a_second_process(gx, tmp_path):
+    assert compiled(gx, tmp_path) == 1
+    assert compiled(gx, tmp_path) == 0
+    assert compiled(gx, tmp_path, target="sm_80") == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda data: data[:100], lambda data: data[:-1] + bytes([data[-1] ^ 1])],
+    ids=["empty", "truncated", "flipped"],
+)
+def test_a_damaged_entry_is_built_again(gx, tmp_path, damage):
+    compiled(gx, tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert compiled(gx, tmp_path) == 1
+    assert compiled(gx, tmp_path) == 0
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(gx, tmp_path):
+    (tmp_path / "file").touch()
+    assert [compiled(gx, tmp_path / "file" / "cache") for _ in range(2)] == [1, 1]
+
+
+def test_the_environment_names_the_cache(gx, tmp_path, monkeypatch):
+    monkeypatch.delenv("GX_CACHE_DIR", raising=False)
+    plan(gx, softmax(), "--cache", "", env={"XDG_CACHE_HOME": str(tmp_path)})
+    assert not list(tmp_path.iterdir())
+    plan(gx, softmax(), env={"XDG_CACHE_HOME": str(tmp_path)})
+    plan(gx, softmax(), env={"GX_CACHE_DIR": str(tmp_path / "named")})
+    assert sorted(path.parent.name for path in tmp_path.glob("*/*")) == ["graphexec", "named"]
+
+
+def test_names_stay_out_of_the_source(gx, tmp_path):
+    hostile = sources(gx, softmax('*/ "\n#error %s%n \\'), tmp_path / "hostile")
+    assert hostile == sources(gx, softmax(), tmp_path / "plain")
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_", "90", "sm_90;", "sm_99999999999"])
+def test_a_bad_target_is_refused(gx, target):
+    process = gx.run("plan", *gx.stage(softmax()), "-b", "cuda", "--target", target, status=2)
+    assert target in process.stderr
+
+
+def test_a_missing_compiler_is_named_with_its_cure(gx, tmp_path):
+    arguments = ["plan", *gx.stage(softmax()), "-b", "cuda", "--target", "sm_90"]
+    process = gx.run(*arguments, status=2, env={"GX_NVRTC": str(tmp_path / "absent.so")})
+    assert "absent.so" in process.stderr
+    assert "GX_NVRTC" in process.stderr
+
+
+@pytest.mark.parametrize(("rows", "index_type"), [(4, "i32"), (1 << 26, "i64")])
+def test_indices_widen_for_large_tensors(gx, tmp_path, rows, index_type):
+    inputs = {"x": np.ones(64, np.int8)}
+    expand = helper.make_node("Expand", ["x", "shape"], ["y"])
+    model = make_model([expand], inputs, initializers={"shape": [rows, 64]})
+    (source,) = sources(gx, model, tmp_path, inputs=inputs)
+    assert f"using index_t = {index_type};" in source
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_a_norm_reads_each_tensor_once(gx, tmp_path, target):
+    inputs = {"x": np.ones((128, 768), np.float16)}
+    weights = {name: np.arange(768).astype(np.float16) for name in ("scale", "bias")}
+    norm = helper.make_node("LayerNormalization", ["x", "scale", "bias"], ["y"])
+    model = make_model([norm], inputs, initializers=weights)
+    (source,) = sources(gx, model, tmp_path, inputs=inputs, target=target)
+    assert source.count(" load<") == source.count(" load<8") == 3
+    assert source.count(" store<") == source.count(" store<8") == 1

@@ -23,3 +23,9 @@ foreach(source ${test_sources})
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endforeach()
+
+add_dependencies(test_shared_library graphexec)
+add_test(NAME example_classify
+         COMMAND example_classify ${PROJECT_SOURCE_DIR}/models/digits/digits.onnx)
+set_tests_properties(example_classify PROPERTIES PASS_REGULAR_EXPRESSION "digit: 1\n"
+                     FAIL_REGULAR_EXPRESSION "Sanitizer")

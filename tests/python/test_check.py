@@ -1,0 +1,106 @@
+"""gx check. tests/c/test_check.c plants wrong kernels."""
+
+import numpy as np
+import onnx
+import pytest
+from harness import TEST_MODELS, make_model
+from onnx import TensorProto, helper
+
+from models import layout, reference
+
+
+def node(op, inputs, output, **attributes):
+    return helper.make_node(op, inputs.split(), [output], name=f"make_{output}", **attributes)
+
+
+def check(gx, nodes, inputs, backend, *arguments, initializers=None, status=0):
+    model = make_model(nodes, inputs, initializers=initializers)
+    report = gx.json("check", *gx.stage(model, inputs), "-b", backend, *arguments, status=status)
+    assert report["ok"] == (status == 0) == (report["first_divergence"] is None)
+    return report
+
+
+@pytest.mark.parametrize("last", ["Add", "Div"])
+def test_an_fp16_overflow_is_named_where_it_starts(gx, backend, tmp_path, last):
+    """After Div a fused kernel is finite again, and the model as written is not."""
+    inputs = {"x": np.linspace(-300, 300, 64).astype(np.float16)}
+    nodes = [node("Abs", "x", "a"), node("Mul", "a a", "square"), node(last, "square k", "y")]
+    constants = {"k": np.float16(1000)}
+    report = check(gx, nodes, inputs, backend, "-o", tmp_path, initializers=constants, status=1)
+    found = report["first_divergence"]
+    assert (found["name"], found["op"]) == ("make_square", "Mul")
+    assert "float16" in found["reason"]
+    assert onnx.load(tmp_path / "model.onnx").graph.node[-1].name == "make_square"
+    assert gx.json("test", tmp_path, "--oracle")["passed"] == 1
+
+
+def test_the_piece_is_a_test_that_onnx_runtime_passes(gx, backend, tmp_path, rng):
+    inputs = {"x": rng.standard_normal((4, 6), np.float32)}
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Transpose", "x", "turned", perm=[1, 0]),
+        node("Reshape", "turned shape", "folded"),
+        node("LeakyRelu", "folded", "leaky", alpha=0.5),
+        node("Sqrt", "leaky", "root"),
+        node("Neg", "root", "y"),
+    ]
+    report = check(gx, nodes, inputs, backend, "-o", tmp_path, status=1)
+    assert report["first_divergence"]["name"] == "make_root"
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    data_set = tmp_path / "test_data_set_0"
+    session = reference.open_session((tmp_path / "model.onnx").read_bytes())
+    (result,) = session.run(None, layout.read_feed(data_set))
+    np.testing.assert_allclose(result, layout.read_outputs(data_set)[0], rtol=1e-6)
+    assert gx.json("test", tmp_path, "-b", backend)["passed"] == 1
+
+
+def test_a_mask_that_overflows_harmlessly_is_only_noted(gx, backend, rng):
+    inputs = {"x": rng.standard_normal((3, 8)).astype(np.float16)}
+    inputs["mask"] = np.array([0] * 6 + [-3e38] * 2, np.float32)
+    nodes = [
+        node("Cast", "mask", "half", to=TensorProto.FLOAT16),
+        node("Add", "x half", "masked"),
+        node("Softmax", "masked", "y"),
+    ]
+    assert check(gx, nodes, inputs, backend)["first_non_finite"]["name"] == "make_half"
+
+
+def test_a_nan_that_was_given_is_nobodys_fault(gx, backend):
+    inputs = {"x": np.array([np.nan, -np.inf, 1], np.float32)}
+    assert check(gx, [node("Neg", "x", "y")], inputs, backend)["first_non_finite"] is None
+
+
+def test_a_nan_inside_a_branch_names_both_nodes(gx, backend):
+    def branch(op):
+        result = onnx.ValueInfoProto(name=op)
+        return helper.make_graph([node(op, "x", op)], op, [], [result])
+
+    inputs = {"x": -np.ones(4, np.float32), "c": np.array(True)}
+    nodes = [node("If", "c", "y", then_branch=branch("Sqrt"), else_branch=branch("Neg"))]
+    found = check(gx, nodes, inputs, backend, status=1)["first_divergence"]
+    assert found["name"] == "make_y"
+    assert "make_Sqrt" in found["reason"]
+
+
+def test_rounding_that_a_model_amplifies_is_no_alarm(gx, device, rng):
+    """The oracle rounds the sum to float16, and the fused kernel does not."""
+    inputs = {"x": rng.standard_normal(4096).astype(np.float16)}
+    nodes = [node("Add", "x k", "sum"), node("Sub", "sum k", "y")]
+    report = check(gx, nodes, inputs, device, initializers={"k": np.float16(1000.5)})
+    assert report["values_compared"] == 1
+    assert report["worst_error"] > 0.05
+
+
+def test_random_values_are_not_compared(gx, backend):
+    inputs = {"x": np.zeros(64, np.float32)}
+    nodes = [node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "y")]
+    assert check(gx, nodes, inputs, backend)["values_random"] > 0
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in TEST_MODELS.glob("*-tiny-*")))
+def test_real_architectures_raise_no_alarm(gx, network, device, name):
+    folder = network(name)
+    inputs = layout.input_arguments(layout.data_sets(folder)[-1])
+    report = gx.json("check", folder / "model.onnx", *inputs, "-b", device)
+    assert report["values_compared"] > 10
+    assert report["output_error"] < (1e-2 if name.endswith("fp16") else 1e-4)

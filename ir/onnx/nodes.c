@@ -7,7 +7,7 @@
 /* Functions that call each other twice over would otherwise fill all memory from a tiny file. */
 enum {
     DEEPEST_NESTING = 64,
-    MOST_INLINED_NODES = 1 << 20
+    MOST_INLINED_NODES = 1 << 18
 };
 
 /* What the name of an argument stands for when the call leaves it out. */

@@ -2,15 +2,12 @@
 #include "backends/backend.h"
 #include "core/tools.h"
 #include "tests/c/support/budget.h"
+#include "tests/c/support/test.h"
 
 #include <ftw.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include <cmocka.h>
 
 enum {
     BATCH = 5
@@ -72,9 +69,8 @@ static gx_check *check_with(fixture *test, const char *node, double factor, cons
     gx_status status =
         gx_model_check_for_tools(test->model, &options, &(gx_tool_options){.backend = &backend},
                                  test->inputs, folder, &check, &error);
-    const char *required = getenv("GX_REQUIRE");
-    if (status == GX_UNAVAILABLE && !(required && strstr(required, "webgpu")))
-        skip();
+    if (status == GX_UNAVAILABLE)
+        gx_test_lacks("webgpu", error.message);
     if (status != GX_OK)
         fail_msg("%s", error.message);
     assert_true(plant.replays > 0);

@@ -16,6 +16,9 @@ static const gx_op_family *const families[] = {
     &gx_ops_generate,
     &gx_ops_indexing,
     &gx_ops_reduce,
+    &gx_ops_pad,
+    &gx_ops_random,
+    &gx_ops_sequence,
 
     /* Layers of neural networks. */
     &gx_ops_conv,

@@ -13,6 +13,10 @@ extern const gx_ref_family gx_ref_movement;
 extern const gx_ref_family gx_ref_generate;
 extern const gx_ref_family gx_ref_indexing;
 extern const gx_ref_family gx_ref_reduce;
+extern const gx_ref_family gx_ref_pad;
+extern const gx_ref_family gx_ref_random;
+extern const gx_ref_family gx_ref_selection;
+extern const gx_ref_family gx_ref_sequence;
 
 /* Layers of neural networks. */
 extern const gx_ref_family gx_ref_convs;

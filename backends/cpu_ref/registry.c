@@ -13,6 +13,10 @@ static const gx_ref_family *const families[] = {
     &gx_ref_generate,
     &gx_ref_indexing,
     &gx_ref_reduce,
+    &gx_ref_pad,
+    &gx_ref_random,
+    &gx_ref_selection,
+    &gx_ref_sequence,
 
     /* Layers of neural networks. */
     &gx_ref_convs,

@@ -194,25 +194,28 @@ static bool is_square(const gx_expr *expr) {
            expr->operands[1]->op == GX_EXPR_CONSTANT && expr->operands[1]->real == 2;
 }
 
-/* The compiler already turns division by a power of two into a product. */
-static bool divides_by_plain_constant(const gx_expr *expr) {
-    if (expr->op != GX_EXPR_DIV || expr->type != GX_F32 ||
-        expr->operands[1]->op != GX_EXPR_CONSTANT)
+/* A constant, or most likely a row's statistic. The compiler already makes a product of a division
+ * by a power of two. */
+static bool shares_divisor(const gx_printer *printer, const gx_expr *expr) {
+    if (expr->op != GX_EXPR_DIV || expr->type != GX_F32)
         return false;
-    double divisor = expr->operands[1]->real;
+    const gx_expr *divisor = expr->operands[1];
     int exponent = 0;
-    return divisor > 0x1p-20 && divisor < 0x1p20 && frexp(divisor, &exponent) != 0.5;
+    if (divisor->op == GX_EXPR_CONSTANT)
+        return fabs(frexp(divisor->real, &exponent)) != 0.5;
+    return printer->kernel->kind == GX_KERNEL_ROW;
 }
 
-static const char *spell_operator(gx_arena *arena, const gx_expr *expr,
+static const char *spell_operator(gx_printer *printer, const gx_expr *expr,
                                   const char *const *operands) {
+    gx_arena *arena = printer->arena;
     const spelling *how = &spellings[expr->op];
     if (is_rounding(expr->op) && !gx_dtype_is_float(expr->type))
         return operands[0];
     if (is_square(expr))
         return gx_arena_printf(arena, "multiply_rounded(%s, %s)", operands[0], operands[0]);
-    if (divides_by_plain_constant(expr))
-        return gx_arena_printf(arena, "quotient_by_constant(%s, %s)", operands[0], operands[1]);
+    if (shares_divisor(printer, expr))
+        return gx_arena_printf(arena, "quotient_by_shared(%s, %s)", operands[0], operands[1]);
     if (how->infix)
         return gx_arena_printf(arena, "%s %s %s", operands[0], how->infix, operands[1]);
     if (expr->operand_count == 1)
@@ -239,7 +242,7 @@ static const char *operation(gx_printer *printer, const gx_expr *expr,
     case GX_EXPR_IS_NAN:
         return gx_arena_printf(arena, "%s != %s", operands[0], operands[0]);
     default:
-        return spell_operator(arena, expr, operands);
+        return spell_operator(printer, expr, operands);
     }
 }
 

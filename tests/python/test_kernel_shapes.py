@@ -118,3 +118,13 @@ def test_division_by_a_constant_is_exact(gx, require, rng, divisor):
         expected = inputs["x"] / np.float32(divisor)
     (actual,) = gx.matches(model, inputs, require("cuda"), expected=[expected], rtol=0, atol=0)
     assert np.array_equal(np.signbit(actual[expected == 0]), [False, True])
+
+
+def test_division_by_a_statistic_of_the_row_is_exact(gx, require, rng):
+    sizes = np.array([1, -3, 1e-25, -7e25, 4e37, 0, np.inf], np.float32)[:, None]
+    x = sizes * rng.uniform(1, 8, (len(sizes), 1000)).astype(np.float32)
+    nodes = [node("ReduceMax", ["x", "axes"], ["most"]), node("Div", ["x", "most"])]
+    model = make_model(nodes, {"x": x}, initializers={"axes": [1]})
+    with np.errstate(invalid="ignore"):
+        expected = x / x.max(axis=1, keepdims=True)
+    gx.matches(model, {"x": x}, require("cuda"), expected=[expected], rtol=0, atol=0)

@@ -170,7 +170,7 @@ template <class T> INLINE typename T::Value narrow(typename T::Value value) {
 enum class Path {
     PLAIN,
     CONSTANT, // through the read-only cache, and free to move
-    EARLY     // the same, but issued where it is written
+    EARLY     // issued where it is written, ahead of wait_for_inputs()
 };
 
 struct Words {
@@ -180,19 +180,19 @@ struct Words {
 template <int BYTES> INLINE Words load_words_early(const void *from) {
     Words words = {};
     if constexpr (BYTES == 16)
-        asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                      : "l"(from));
     else if constexpr (BYTES == 8)
-        asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];"
+        asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
                      : "=r"(words.at[0]), "=r"(words.at[1])
                      : "l"(from));
     else if constexpr (BYTES == 4)
-        asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
+        asm volatile("ld.global.u32 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
     else if constexpr (BYTES == 2)
-        asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
+        asm volatile("ld.global.u16 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
     else
-        asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
+        asm volatile("ld.global.u8 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
     return words;
 }
 

@@ -46,10 +46,10 @@ INLINE void wait_for_inputs() {
 #endif
 }
 
-// Volatile, so that the load is not put off until after the wait.
+// The assembler puts a read-only load off until after the wait, but not a plain one.
 INLINE i64 read_symbol(const i64 *parameters, u32 number) {
     i64 value;
-    asm volatile("ld.global.nc.s64 %0, [%1];" : "=l"(value) : "l"(parameters + number));
+    asm volatile("ld.global.s64 %0, [%1];" : "=l"(value) : "l"(parameters + number));
     return value;
 }
 
@@ -202,14 +202,18 @@ template <class T> INLINE T quotient(T left, T right) {
         return right == (T)0 ? (T)0 : (T)(left / right);
 }
 
-// For a positive constant near 1 in scale. It has no branch, unlike a general division, so lanes
+// Division where lanes share the divisor, and so its reciprocal. The rest has no branch, so they
 // overlap. The correction rounds the quotient correctly unless the residual underflows.
-INLINE float quotient_by_constant(float left, float right) {
-    const float reciprocal = 1.0f / right;
-    const float estimate = __fmul_rn(left, reciprocal);
-    const float residual = __fmaf_rn(estimate, right, -left);
-    return fabsf(estimate) == infinity<float>() ? estimate
-                                                : __fmaf_rn(-residual, reciprocal, estimate);
+INLINE float quotient_by_shared(float left, float right) {
+    const float size = fabsf(right);
+    const float scale = size > 0x1p64f ? 0x1p-64f : size < 0x1p-64f ? 0x1p64f : 1.0f;
+    const float divisor = size * scale;
+    const float dividend = left * copysignf(scale, right);
+    const float reciprocal = 1.0f / divisor;
+    const float estimate = __fmul_rn(dividend, reciprocal);
+    const float residual = __fmaf_rn(estimate, divisor, -dividend);
+    const float corrected = __fmaf_rn(-residual, reciprocal, estimate);
+    return corrected != corrected ? estimate : corrected;
 }
 
 template <class T> INLINE T truncated_remainder(T left, T right) {

@@ -19,6 +19,9 @@ static const gx_op_family *const families[] = {
     &gx_ops_pad,
     &gx_ops_random,
     &gx_ops_sequence,
+    &gx_ops_text,
+    &gx_ops_features,
+    &gx_ops_estimators,
 
     /* Layers of neural networks. */
     &gx_ops_conv,

@@ -17,6 +17,10 @@ extern const gx_ref_family gx_ref_pad;
 extern const gx_ref_family gx_ref_random;
 extern const gx_ref_family gx_ref_selection;
 extern const gx_ref_family gx_ref_sequence;
+extern const gx_ref_family gx_ref_text;
+extern const gx_ref_family gx_ref_features;
+extern const gx_ref_family gx_ref_machines;
+extern const gx_ref_family gx_ref_trees;
 
 /* Layers of neural networks. */
 extern const gx_ref_family gx_ref_convs;

@@ -17,6 +17,10 @@ static const gx_ref_family *const families[] = {
     &gx_ref_random,
     &gx_ref_selection,
     &gx_ref_sequence,
+    &gx_ref_text,
+    &gx_ref_features,
+    &gx_ref_machines,
+    &gx_ref_trees,
 
     /* Layers of neural networks. */
     &gx_ref_convs,

@@ -45,7 +45,7 @@ void gx_ref_sort(int64_t *order, int64_t count,
                  int (*compare)(const void *context, int64_t left, int64_t right),
                  const void *context);
 
-/* All elements as doubles, in the call's arena. */
+/* All elements as doubles, in the call's arena, with room for one more. */
 double *gx_ref_widen(const gx_ref_call *call, const gx_tensor *tensor);
 
 /* ---- Coordinates ---- */
@@ -113,6 +113,21 @@ typedef struct gx_ref_list {
 
 /* The integers in `input` if the node has that, else in `attribute`, which may be NULL. */
 gx_ref_list gx_ref_ints(const gx_ref_call *call, size_t input, const char *attribute);
+
+/* The list that gx_node_list_of() finds, as a vector. */
+gx_tensor gx_ref_attribute(const gx_ref_call *call, const char *stem, gx_dtype type);
+
+/* Keys, and the order that sorts them. */
+typedef struct gx_ref_lookup {
+    gx_tensor keys;
+    int64_t count;
+    const int64_t *order;
+} gx_ref_lookup;
+
+gx_ref_lookup gx_ref_lookup_of(const gx_ref_call *call, const gx_tensor *keys);
+
+/* The position of the last key that equals an element, or -1. Integer keys suit any number. */
+int64_t gx_ref_lookup_find(const gx_ref_lookup *lookup, const gx_tensor *tensor, int64_t position);
 
 /* Checks an index that comes from data. With `wraps`, a negative one counts from the end. */
 gx_status gx_ref_index(const gx_ref_call *call, int64_t index, int64_t size, bool wraps,

@@ -18,6 +18,9 @@ extern const gx_op_family gx_ops_reduce;
 extern const gx_op_family gx_ops_pad;
 extern const gx_op_family gx_ops_random;
 extern const gx_op_family gx_ops_sequence;
+extern const gx_op_family gx_ops_text;
+extern const gx_op_family gx_ops_features;
+extern const gx_op_family gx_ops_estimators;
 
 /* Layers of neural networks. */
 extern const gx_op_family gx_ops_conv;

@@ -77,8 +77,8 @@ static gx_status lower_dropout(gx_lowering *lowering) {
 static const gx_op ops[] = {
     {"RandomNormal", 1, {0, 0}, 0, infer_random, NULL, GX_OP_RANDOM},
     {"RandomUniform", 1, {0, 0}, 0, infer_random, NULL, GX_OP_RANDOM},
-    {"RandomNormalLike", 1, {1, 1}, 0, infer_random_like, NULL, GX_OP_RANDOM},
-    {"RandomUniformLike", 1, {1, 1}, 0, infer_random_like, NULL, GX_OP_RANDOM},
+    {"RandomNormalLike", 1, {1, 1}, 0, infer_random_like, NULL, GX_OP_RANDOM | GX_OP_SHAPE_ONLY},
+    {"RandomUniformLike", 1, {1, 1}, 0, infer_random_like, NULL, GX_OP_RANDOM | GX_OP_SHAPE_ONLY},
     {"Bernoulli", 15, {1, 1}, 0, infer_bernoulli, NULL, GX_OP_RANDOM},
     {"Multinomial", 7, {1, 1}, 0, infer_multinomial, NULL, GX_OP_RANDOM},
     {"Dropout", 1, {1, 1}, 0, infer_dropout, lower_dropout},

@@ -1,0 +1,155 @@
+/* Thompson's construction: a pattern becomes states, and a match follows all of them at once. */
+#include "backends/cpu_ref/regex.h"
+
+enum {
+    MOST_WORK = 200000,
+    ACCEPT = 0,
+    EDGE_OF_TEXT = -1
+};
+
+/* With a `test`, it goes to `next` where that passes. Without, it goes to `next` and `other`. */
+typedef struct state {
+    const gx_pattern *test;
+    size_t next;
+    size_t other;
+    uint64_t visited; /* the last round that reached it */
+} state;
+
+struct gx_regex {
+    gx_arena *arena;
+    GX_ARRAY(state) states;
+    size_t work;
+    size_t start;
+    uint64_t round;
+    size_t *pending;
+    size_t *waiting; /* the states that want a character */
+    size_t waiting_count;
+};
+
+static size_t add_state(gx_regex *regex, const gx_pattern *test, size_t next, size_t other) {
+    state fresh = {test, next, other};
+    GX_PUSH(regex->arena, regex->states, fresh);
+    return regex->states.count - 1;
+}
+
+static size_t build(gx_regex *regex, const gx_pattern *pattern, size_t next);
+
+static size_t build_repeat(gx_regex *regex, const gx_pattern *repeat, size_t next) {
+    const gx_pattern *part = repeat->parts.items[0];
+    size_t start = next;
+    if (repeat->most < 0) {
+        start = add_state(regex, NULL, next, next);
+        size_t again = build(regex, part, start);
+        regex->states.items[start].other = again;
+    }
+    for (int count = repeat->least; count < repeat->most && regex->work <= MOST_WORK; count++)
+        start = add_state(regex, NULL, next, build(regex, part, start));
+    for (int count = 0; count < repeat->least; count++)
+        start = build(regex, part, start);
+    return start;
+}
+
+/* Returns the state from which `pattern` leads to `next`. */
+static size_t build(gx_regex *regex, const gx_pattern *pattern, size_t next) {
+    if (++regex->work > MOST_WORK || pattern->kind == GX_PATTERN_EMPTY)
+        return next;
+    if (pattern->kind == GX_PATTERN_SET || pattern->kind == GX_PATTERN_BOUNDARY)
+        return add_state(regex, pattern, next, next);
+    if (pattern->kind == GX_PATTERN_REPEAT)
+        return build_repeat(regex, pattern, next);
+    size_t start = next;
+    for (size_t part = pattern->parts.count; part-- > 0;) {
+        if (pattern->kind == GX_PATTERN_CHAIN || part + 1 == pattern->parts.count)
+            start = build(regex, pattern->parts.items[part], start);
+        else
+            start = add_state(regex, NULL, build(regex, pattern->parts.items[part], next), start);
+    }
+    return start;
+}
+
+gx_status gx_regex_compile(gx_arena *arena, const gx_pattern *pattern, gx_regex **out,
+                           gx_error *error) {
+    gx_regex *regex = GX_NEW(arena, gx_regex);
+    *out = regex;
+    regex->arena = arena;
+    regex->start = build(regex, pattern, add_state(regex, NULL, ACCEPT, ACCEPT));
+    if (regex->work > MOST_WORK)
+        return gx_fail(error, GX_UNSUPPORTED, "the pattern is too large");
+    regex->pending = GX_NEW_ARRAY(arena, size_t, 3 * regex->states.count + 1);
+    regex->waiting = GX_NEW_ARRAY(arena, size_t, regex->states.count);
+    return GX_OK;
+}
+
+static bool is_letter(int32_t character) {
+    return (character | 0x20) >= 'a' && (character | 0x20) <= 'z';
+}
+
+static bool is_in_word(int32_t character) {
+    return is_letter(character) || (character >= '0' && character <= '9') || character == '_';
+}
+
+static bool is_at(gx_boundary boundary, int32_t before, int32_t after) {
+    switch (boundary) {
+    case GX_TEXT_START:
+        return before == EDGE_OF_TEXT;
+    case GX_TEXT_END:
+        return after == EDGE_OF_TEXT;
+    case GX_LINE_START:
+        return before == EDGE_OF_TEXT || before == '\n';
+    case GX_LINE_END:
+        return after == EDGE_OF_TEXT || after == '\n';
+    default:
+        return (is_in_word(before) != is_in_word(after)) == (boundary == GX_WORD_EDGE);
+    }
+}
+
+static bool is_in_ranges(const gx_pattern *set, int32_t character) {
+    for (size_t i = 0; i < set->ranges.count; i++)
+        if (character >= set->ranges.items[i].first && character <= set->ranges.items[i].last)
+            return true;
+    return false;
+}
+
+static bool is_in_set(const gx_pattern *set, int32_t character) {
+    bool is_listed = is_in_ranges(set, character) || (set->ignores_case && is_letter(character) &&
+                                                      is_in_ranges(set, character ^ 0x20));
+    return is_listed != set->is_negated;
+}
+
+/* Goes as far from the pending states as it can without a character. */
+static void spread(gx_regex *regex, size_t pending_count, int32_t before, int32_t after) {
+    regex->round++;
+    regex->waiting_count = 0;
+    while (pending_count > 0) {
+        size_t index = regex->pending[--pending_count];
+        state *own = &regex->states.items[index];
+        if (own->visited == regex->round)
+            continue;
+        own->visited = regex->round;
+        if (own->test && own->test->kind == GX_PATTERN_SET) {
+            regex->waiting[regex->waiting_count++] = index;
+        } else if (!own->test || is_at(own->test->boundary, before, after)) {
+            regex->pending[pending_count++] = own->next;
+            regex->pending[pending_count++] = own->other;
+        }
+    }
+}
+
+bool gx_regex_matches(gx_regex *regex, gx_string text) {
+    size_t pending_count = 1;
+    regex->pending[0] = regex->start;
+    int32_t before = EDGE_OF_TEXT;
+    while (text.size > 0 && pending_count > 0) {
+        int32_t character = gx_utf8_take(&text);
+        spread(regex, pending_count, before, character);
+        pending_count = 0;
+        for (size_t i = 0; i < regex->waiting_count; i++) {
+            const state *own = &regex->states.items[regex->waiting[i]];
+            if (is_in_set(own->test, character))
+                regex->pending[pending_count++] = own->next;
+        }
+        before = character;
+    }
+    spread(regex, pending_count, before, EDGE_OF_TEXT);
+    return regex->states.items[ACCEPT].visited == regex->round;
+}

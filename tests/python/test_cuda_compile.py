@@ -99,3 +99,33 @@ def test_a_norm_reads_each_tensor_once(gx, tmp_path, target):
     (source,) = sources(gx, model, tmp_path, inputs=inputs, target=target)
     assert source.count(" load<") == source.count(" load<8") == 3
     assert source.count(" store<") == source.count(" store<8") == 1
+
+
+def test_a_transpose_is_read_in_bands(gx, tmp_path):
+    inputs = {"x": np.ones((3, 128, 64), np.float32)}
+    model = make_model([helper.make_node("Transpose", ["x"], ["y"], perm=[0, 2, 1])], inputs)
+    (source,) = sources(gx, model, tmp_path, inputs=inputs)
+    assert "BAND = 8;" in source
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_quantised_row_takes_one_read_of_each_tensor_for_a_store(gx, tmp_path, bits):
+    inputs = {"at": np.zeros(512, np.int64)}
+    weights = {
+        "codes": np.ones((10, 1024 * bits // 8), np.uint8),
+        "scales": np.arange(80).reshape(10, 8).astype(np.float16),
+        "zeros": np.arange(10 * bits).reshape(10, bits).astype(np.uint8),
+    }
+    weights["codes"][0, 0] = 2
+    gather = helper.make_node(
+        "GatherBlockQuantized",
+        ["codes", "at", "scales", "zeros"],
+        ["y"],
+        domain="com.microsoft",
+        bits=bits,
+        block_size=128,
+    )
+    model = make_model([gather], inputs, initializers=weights)
+    (source,) = sources(gx, model, tmp_path, inputs=inputs)
+    assert (source.count(" load<"), source.count("latch_fault")) == (4, 1)
+    assert source.count(" store<") == source.count(" store<8") == 1

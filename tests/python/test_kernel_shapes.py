@@ -99,6 +99,15 @@ def test_broadcast_over_any_count(gx, device, rng, shape, is_open):
     gx.matches(model, inputs, device, rtol=0, atol=0)
 
 
+@open_or_fixed
+@pytest.mark.parametrize("shape", [(1, 5, 3), (3, 128, 37), (2, 77, 100)])
+def test_transposing_any_shape(gx, device, rng, shape, is_open):
+    inputs = {"x": rng.standard_normal(shape).astype(np.float16)}
+    transpose = node("Transpose", ["x"], perm=[0, 2, 1])
+    model = make_model([transpose], inputs, shapes=open_shapes(inputs, is_open))
+    gx.matches(model, inputs, device, rtol=0, atol=0)
+
+
 def test_a_scaled_row_meets_its_own_maximum(gx, require):
     """A fused multiply-add would leave the product's rounding error in the exponent."""
     inputs = {"x": np.array([[3.3e30, 1e30, -2e30, 0]], np.float32)}

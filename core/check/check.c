@@ -1,7 +1,7 @@
 /* gx_model_check(): the runs that it compares, and the verdict. */
 #include "backends/cpu_ref/cpu_ref.h"
 #include "core/check/walk.h"
-#include "core/tools.h"
+#include "core/executor.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -15,7 +15,7 @@ typedef struct report {
 
 typedef struct checker {
     gx_check_walk walk;
-    gx_options options;
+    const gx_options *options;
     gx_tool_options tools;
     const char *folder;
     gx_arena arena;
@@ -33,7 +33,7 @@ static gx_status run_warm(checker *work, bool keeps_values, gx_error *error) {
     gx_executor_close(work->executor);
     work->executor = NULL;
     work->tools.keep_values = keeps_values;
-    GX_TRY(gx_executor_open_for_tools(model, &work->options, &work->tools, &work->executor, error));
+    GX_TRY(gx_executor_open_for_tools(model, work->options, &work->tools, &work->executor, error));
     for (size_t index = 0; index < gx_model_input_count(model); index++)
         if (work->walk.inputs[index])
             GX_TRY(gx_executor_set_input(work->executor, gx_model_input(model, index)->name,
@@ -41,7 +41,7 @@ static gx_status run_warm(checker *work, bool keeps_values, gx_error *error) {
     GX_TRY(gx_executor_run(work->executor, error));
     gx_statistics statistics = gx_executor_statistics(work->executor);
     work->uses_device = statistics.eager_launches + statistics.replays > 0;
-    if (statistics.eager_launches > 0 && work->options.mode != GX_MODE_EAGER)
+    if (statistics.eager_launches > 0 && work->executor->options.mode != GX_MODE_EAGER)
         return gx_executor_run(work->executor, error);
     return GX_OK;
 }
@@ -83,6 +83,8 @@ static gx_status store_value(void *context, const gx_value *value, const gx_tens
 static gx_status gather_runs(checker *work, gx_error *error) {
     const gx_graph *graph = work->walk.model->graph;
     GX_TRY(run_warm(work, true, error));
+    work->walk.threads = work->executor->options.threads;
+    work->walk.precision = work->executor->options.precision;
     GX_TRY(gx_executor_visit_values(work->executor, store_value, work, error));
     GX_TRY(copy_outputs(work, &work->kept, error));
     for (size_t index = 0; index < graph->output_count; index++)
@@ -263,12 +265,10 @@ static gx_status run_check(void *context, gx_error *error) {
     return give_verdict(work, wrong, error);
 }
 
-static gx_status check_arguments(const gx_model *model, const gx_options *options,
-                                 const gx_tensor *const *inputs, gx_error *error) {
+static gx_status check_arguments(const gx_model *model, const gx_tensor *const *inputs,
+                                 gx_error *error) {
     if (!model || (!inputs && gx_model_input_count(model) > 0))
         return gx_fail(error, GX_INVALID_ARGUMENT, "gx_model_check: `model` or `inputs` is NULL");
-    if (options && options->size < sizeof options->size)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "set the options' `size` to their sizeof");
     for (size_t index = 0; index < gx_model_input_count(model); index++)
         if (inputs[index] && inputs[index]->memory != GX_MEMORY_HOST)
             return gx_fail(error, GX_INVALID_INPUT, "input '%s' must be on the host to be checked",
@@ -282,14 +282,11 @@ gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *opti
     if (!out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "gx_model_check: `out` is NULL");
     *out = NULL;
-    GX_TRY(check_arguments(model, options, inputs, error));
-    checker work = {.tools = *tools, .folder = folder};
-    if (options)
-        memcpy(&work.options, options,
-               options->size < sizeof *options ? options->size : sizeof *options);
-    work.options.size = sizeof work.options;
-    size_t threads = work.options.threads > 0 ? work.options.threads : gx_cpu_count();
-    work.walk = (gx_check_walk){model, inputs, &work.arena, threads, work.options.precision};
+    GX_TRY(check_arguments(model, inputs, error));
+    checker work = {.walk = {model, inputs, &work.arena},
+                    .options = options,
+                    .tools = *tools,
+                    .folder = folder};
     work.report = gx_allocate(&model->allocator, 1, sizeof *work.report);
     if (!work.report)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");

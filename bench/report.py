@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from models import table
 
@@ -24,7 +25,7 @@ class Row:
     batch: int
     length: int | None
     fp16: bool
-    gx: dict[str, float] = field(default_factory=dict)
+    gx: dict[str, Any] = field(default_factory=dict)
     pytorch_ms: float | None = None
     pytorch_device: str | None = None
     onnxruntime_ms: float | None = None

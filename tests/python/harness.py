@@ -120,7 +120,12 @@ class Gx:
     def exec(self, model, inputs, *arguments):
         """The outputs of `gx exec`, in the graph's order."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        self.run("exec", *self.stage(model, inputs), "-o", folder, *arguments)
+        staged = self.stage(model, inputs)
+        self.run("exec", *staged, "-o", folder, *arguments)
+        if "webgpu" in arguments:
+            # With no GPU to run it on, the same model can at least be compiled for one.
+            for target in os.environ.get("GX_COMPILE_FOR", "").split():
+                self.run("plan", *staged, "-b", "cuda", "--target", target)
         return layout.read_outputs(folder)
 
     def plan(self, model, inputs, *arguments):

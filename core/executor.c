@@ -71,16 +71,17 @@ static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools,
     gx_options *options = &executor->options;
     options->backends = keep_text(executor, options->backends);
     options->cache_folder = keep_text(executor, options->cache_folder);
-    gx_device_options wanted = {&executor->model->allocator,
-                                options->precision,
-                                options->threads,
-                                options->cache_folder,
-                                keep_text(executor, tools->target),
-                                options->webgpu_device,
-                                options->webgpu_adapter};
+    gx_device_options *wanted = &executor->device_options;
+    *wanted = (gx_device_options){&executor->model->allocator,
+                                  options->precision,
+                                  options->threads,
+                                  options->cache_folder,
+                                  keep_text(executor, tools->target),
+                                  options->webgpu_device,
+                                  options->webgpu_adapter};
     gx_device_list devices;
-    GX_TRY(gx_registry_open(options->backends, tools->backend, &wanted, &devices, error));
-    gx_lanes_init(&executor->lanes, wanted.allocator, &devices, &executor->statistics);
+    GX_TRY(gx_registry_open(options->backends, tools->backend, wanted, &devices, error));
+    gx_lanes_init(&executor->lanes, wanted->allocator, &devices, &executor->statistics);
     return check_capture(executor, error);
 }
 
@@ -181,6 +182,7 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     for (size_t output = 0; output < executor->model->graph->output_count; output++)
         executor->outputs[output].result = NULL;
     gx_forget_values(executor);
+    GX_TRY(gx_executor_recover(executor, error));
     gx_invocation call = {executor, &executor->main, &executor->main.frame};
     const gx_result *results = NULL;
     gx_status status = gx_inputs_lend(executor, call.frame, error);

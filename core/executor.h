@@ -33,6 +33,7 @@ struct gx_executor {
     bool poisons;
     gx_statistics statistics;
     uint64_t random;
+    gx_device_options device_options;
     gx_lanes lanes;
 
     gx_arena arena;     /* for as long as the executor lives */
@@ -62,6 +63,11 @@ gx_status gx_inputs_lend(gx_executor *executor, gx_frame *frame, gx_error *error
 /* The open lane that deals in this memory, or NULL. */
 gx_lane *gx_lane_for_memory(gx_executor *executor, gx_memory memory);
 
+/* ---- recovery.c ---- */
+
+/* Opens a new device in the place of each that was lost. */
+gx_status gx_executor_recover(gx_executor *executor, gx_error *error);
+
 /* ---- routine.c ---- */
 
 /* One run of a graph. The frame has its inputs. */
@@ -77,6 +83,8 @@ gx_status gx_routine_run(const gx_invocation *call, const gx_result **results, g
 
 void gx_routine_init(gx_executor *executor, gx_routine *routine, const gx_graph *graph,
                      size_t capture_count);
+
+/* Frees the plans and the memory; the routine can run again. */
 void gx_routine_free(gx_executor *executor, gx_routine *routine);
 
 /* ---- conditions.c ---- */

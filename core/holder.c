@@ -19,14 +19,19 @@ gx_status gx_holder_ensure(gx_lanes *lanes, gx_holder **holder, gx_error *error)
     return GX_OK;
 }
 
+void gx_holder_leave_lane(gx_holder *holder, gx_lane *lane) {
+    gx_lane_free(lane, &holder->blocks[lane->index]);
+    if (holder->import_lane == lane)
+        gx_lane_free(lane, &holder->import);
+    holder->residences[lane->index] = (gx_residence){0};
+}
+
 void gx_holder_free(gx_holder *holder) {
     if (!holder)
         return;
     gx_lanes *lanes = holder->lanes;
     for (size_t index = 0; index < lanes->count; index++)
-        gx_lane_free(&lanes->items[index], &holder->blocks[index]);
-    if (holder->import_lane)
-        gx_lane_free(holder->import_lane, &holder->import);
+        gx_holder_leave_lane(holder, &lanes->items[index]);
     gx_arena_free(&holder->arena);
     gx_release(lanes->allocator, holder->buffer);
     gx_release(lanes->allocator, holder);
@@ -98,6 +103,10 @@ static gx_lane *lane_of(const gx_holder *holder) {
     return NULL;
 }
 
+bool gx_holder_has_value(const gx_holder *holder) {
+    return holder->is_on_host || lane_of(holder);
+}
+
 gx_status gx_holder_to_host(gx_holder *holder, gx_error *error) {
     if (holder->is_on_host)
         return GX_OK;
@@ -142,7 +151,7 @@ static gx_status copy_on_lane(gx_holder *holder, gx_lane *lane, gx_span from, gx
 }
 
 gx_status gx_holder_import(gx_holder *holder, gx_lane *lane, const gx_tensor *tensor,
-                           gx_error *error) {
+                           bool must_copy, gx_error *error) {
     GX_TRY(reshape_like(holder, tensor, error));
     if (holder->bytes == 0)
         return gx_holder_place_on_lane(holder, lane, 0, error);
@@ -150,7 +159,7 @@ gx_status gx_holder_import(gx_holder *holder, gx_lane *lane, const gx_tensor *te
     GX_TRY(lane->backend->import(lane->device, tensor->data, holder->bytes, &holder->import.block,
                                  error));
     holder->import.size = holder->bytes;
-    if ((uintptr_t)tensor->data % GX_WIDEST_ACCESS != 0)
+    if (must_copy || (uintptr_t)tensor->data % GX_WIDEST_ACCESS != 0)
         return copy_on_lane(holder, lane, holder->import, error);
     holder->residences[lane->index] = (gx_residence){holder->import, tensor->data};
     return GX_OK;

@@ -28,6 +28,10 @@ bool gx_type_is_flat(gx_dtype type);
 gx_status gx_holder_ensure(gx_lanes *lanes, gx_holder **holder, gx_error *error);
 void gx_holder_free(gx_holder *holder);
 
+/* Frees what it has on a lane. If the value was only there, it then has none. */
+void gx_holder_leave_lane(gx_holder *holder, gx_lane *lane);
+bool gx_holder_has_value(const gx_holder *holder);
+
 /* Begins a new value, which is nowhere yet. */
 gx_status gx_holder_reshape(gx_holder *holder, gx_dtype type, size_t rank, const int64_t *shape,
                             gx_error *error);
@@ -45,9 +49,10 @@ gx_status gx_holder_to_lane(gx_holder *holder, gx_lane *lane, uint64_t capacity,
 /* Makes the value a host tensor's, sharing its data. */
 gx_status gx_holder_borrow(gx_holder *holder, const gx_tensor *tensor, gx_error *error);
 
-/* The same for a tensor in the memory of `lane`, which is copied if it is not aligned. */
+/* The same for a tensor in the memory of `lane`, which is copied if it is not aligned or
+ * `must_copy` is set. */
 gx_status gx_holder_import(gx_holder *holder, gx_lane *lane, const gx_tensor *tensor,
-                           gx_error *error);
+                           bool must_copy, gx_error *error);
 
 /* Makes the value a copy of a host tensor, or of another holder's value on the same device. */
 gx_status gx_holder_assign(gx_holder *holder, const gx_tensor *tensor, gx_error *error);

@@ -42,6 +42,34 @@ static gx_status check_memory(gx_executor *executor, const char *name, const gx_
     return GX_OK;
 }
 
+static bool lies_in(const gx_tensor *tensor, const gx_lane *lane, const gx_holder *result) {
+    const void *start = result->is_on_host ? result->tensor.data : NULL;
+    if (lane) {
+        gx_span span = result->residences[lane->index].span;
+        start = span.block ? lane->backend->address(lane->device, span) : NULL;
+    }
+    return start && (uintptr_t)tensor->data - (uintptr_t)start < result->bytes;
+}
+
+/* The next run overwrites the last one's outputs, so an input that is one of them gets a copy. */
+static gx_status copy_if_output(gx_executor *executor, gx_input *input, gx_error *error) {
+    gx_memory memory = input->tensor.memory;
+    gx_lane *lane = memory == GX_MEMORY_HOST ? NULL : gx_lane_for_memory(executor, memory);
+    for (size_t index = 0; index < executor->model->graph->output_count; index++) {
+        const gx_holder *result = executor->outputs[index].result;
+        if (!result || !lies_in(&input->tensor, lane, result))
+            continue;
+        if (lane) {
+            input->is_kept = true;
+            return gx_holder_import(input->holder, lane, &input->tensor, true, error);
+        }
+        GX_TRY(gx_holder_assign(input->holder, &input->tensor, error));
+        input->tensor.data = input->holder->tensor.data;
+        return GX_OK;
+    }
+    return GX_OK;
+}
+
 gx_status gx_executor_set_input(gx_executor *executor, const char *name, const gx_tensor *tensor,
                                 gx_error *error) {
     if (!executor || !name || !tensor)
@@ -56,10 +84,11 @@ gx_status gx_executor_set_input(gx_executor *executor, const char *name, const g
         input->shape[axis] = tensor->shape[axis];
     input->tensor = *tensor;
     input->tensor.shape = input->shape;
-    input->is_bound = true;
     input->is_kept = false;
     input->reads_state = false;
-    return GX_OK;
+    gx_status status = copy_if_output(executor, input, error);
+    input->is_bound = status == GX_OK;
+    return status;
 }
 
 gx_status gx_executor_feed_back(gx_executor *executor, const char *output, const char *input,
@@ -91,7 +120,7 @@ static gx_status refresh(gx_executor *executor, gx_input *input, gx_error *error
     if (input->tensor.memory == GX_MEMORY_HOST)
         return gx_holder_borrow(input->holder, &input->tensor, error);
     return gx_holder_import(input->holder, gx_lane_for_memory(executor, input->tensor.memory),
-                            &input->tensor, error);
+                            &input->tensor, false, error);
 }
 
 static gx_status lend(gx_executor *executor, size_t index, gx_holder **out, gx_error *error) {
@@ -100,6 +129,10 @@ static gx_status lend(gx_executor *executor, size_t index, gx_holder **out, gx_e
     gx_input *input = &executor->inputs[index];
     if (input->reads_state) {
         *out = input->source->state;
+        if (!gx_holder_has_value(*out))
+            return gx_fail(error, GX_DEVICE_LOST,
+                           "the state in input '%.300s' was lost with its device; set it again",
+                           port->name);
         gx_tensor state = (*out)->tensor;
         if (!(*out)->is_on_host)
             state.data = *out; /* the check asks only that there is some */
@@ -127,7 +160,8 @@ gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *err
         return GX_OK;
     for (size_t index = 0; index < executor->model->graph->input_count; index++) {
         gx_input *input = &executor->inputs[index];
-        if (!input->is_bound || !gx_dtype_is_numeric(input->tensor.type))
+        if (!input->is_bound || input->tensor.memory != GX_MEMORY_HOST ||
+            !gx_dtype_is_numeric(input->tensor.type))
             continue;
         input->is_kept = false;
         GX_TRY(refresh(executor, input, error));

@@ -26,19 +26,19 @@ int64_t gx_bucket_high(int64_t value) {
     return gx_bucket_low(value) - 1 + bucket_width(value);
 }
 
+static void init_lane(gx_lane *lane, gx_opened_device opened, size_t index,
+                      const gx_allocator *allocator, gx_statistics *statistics) {
+    *lane = (gx_lane){opened.backend, opened.device, opened.backend->info(opened.device), index,
+                      statistics};
+    gx_arena_init(&lane->arena, allocator);
+}
+
 void gx_lanes_init(gx_lanes *lanes, const gx_allocator *allocator, const gx_device_list *devices,
                    gx_statistics *statistics) {
     lanes->allocator = allocator;
     lanes->count = devices->count;
-    for (size_t index = 0; index < devices->count; index++) {
-        gx_lane *lane = &lanes->items[index];
-        lane->backend = devices->items[index].backend;
-        lane->device = devices->items[index].device;
-        lane->info = lane->backend->info(lane->device);
-        lane->index = index;
-        lane->statistics = statistics;
-        gx_arena_init(&lane->arena, allocator);
-    }
+    for (size_t index = 0; index < devices->count; index++)
+        init_lane(&lanes->items[index], devices->items[index], index, allocator, statistics);
 }
 
 static void close_lane(gx_lane *lane) {
@@ -52,6 +52,14 @@ static void close_lane(gx_lane *lane) {
     gx_release(lane->arena.allocator, lane->parameter_values);
     gx_arena_free(&lane->arena);
     lane->backend->close(lane->device);
+}
+
+void gx_lane_replace_device(gx_lane *lane, gx_device *device) {
+    lane->statistics->kernels_compiled += lane->info->kernels_compiled;
+    lane->statistics->kernels_loaded += lane->info->kernels_loaded;
+    close_lane(lane);
+    init_lane(lane, (gx_opened_device){lane->backend, device}, lane->index, lane->arena.allocator,
+              lane->statistics);
 }
 
 void gx_lanes_close(gx_lanes *lanes) {

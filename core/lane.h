@@ -69,6 +69,9 @@ void gx_lanes_init(gx_lanes *lanes, const gx_allocator *allocator, const gx_devi
                    gx_statistics *statistics);
 void gx_lanes_close(gx_lanes *lanes);
 
+/* Frees all that is on the lane's device and closes it. No plan or holder may still use it. */
+void gx_lane_replace_device(gx_lane *lane, gx_device *device);
+
 /* Waits for every lane that is busy. */
 gx_status gx_lanes_settle(gx_lanes *lanes, gx_error *error);
 

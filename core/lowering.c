@@ -2,6 +2,8 @@
  * a backend to accept or decline, and then chained to the others of its stage. */
 #include "core/planner.h"
 
+#include <inttypes.h>
+
 typedef struct builder {
     gx_planner *planner;
     gx_stage *stage;
@@ -261,6 +263,31 @@ static void decline_kernel(gx_planner *planner, const gx_lane *lane, size_t posi
     }
 }
 
+/* A guard on each size would cost every run some time, so a limit beyond any memory gets none. */
+static bool fits_blocks(gx_algebra *algebra, const gx_lane *lane, const gx_kernel *kernel) {
+    uint64_t limit = gx_lane_span_limit(lane);
+    for (size_t slot = 0; limit < UINT64_C(1) << 40 && slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        if (!gx_dim_at_most(algebra, buffer->count,
+                            (int64_t)(limit * 8 / gx_dtype_bits(buffer->type))))
+            return false;
+    }
+    return true;
+}
+
+static gx_status compile_kernels(gx_planner *planner, gx_lane *lane, const gx_kernel *kernels,
+                                 size_t count, gx_program **programs, size_t *declined) {
+    for (*declined = 0; *declined < count; (*declined)++)
+        if (!fits_blocks(planner->algebra, lane, &kernels[*declined]))
+            return gx_fail(planner->error, GX_UNSUPPORTED,
+                           "one of its tensors is above the device's limit of %" PRIu64 " bytes",
+                           gx_lane_span_limit(lane));
+    if (count == 0)
+        return GX_OK;
+    return lane->backend->compile(lane->device, planner->algebra, kernels, count, programs,
+                                  declined, planner->error);
+}
+
 /* The kernels of all stages go to the backend at once, so that it can compile them in parallel. */
 static gx_status compile(gx_planner *planner, gx_lane *lane, bool *is_declined) {
     const gx_segment *segment = planner->segment;
@@ -275,10 +302,8 @@ static gx_status compile(gx_planner *planner, gx_lane *lane, bool *is_declined) 
     GX_PUSH(planner->arena, planner->root->compiled,
             ((gx_compiled){lane, kernels.count, programs}));
     size_t declined = 0;
-    gx_status status = GX_OK;
-    if (kernels.count > 0)
-        status = lane->backend->compile(lane->device, planner->algebra, kernels.items,
-                                        kernels.count, programs, &declined, planner->error);
+    gx_status status =
+        compile_kernels(planner, lane, kernels.items, kernels.count, programs, &declined);
     if (status == GX_UNSUPPORTED && declined < kernels.count) {
         decline_kernel(planner, lane, declined);
         *is_declined = true;

@@ -189,6 +189,7 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
     *out = NULL;
     gx_report_free(executor);
+    GX_TRY(gx_executor_recover(executor, error));
     gx_report *report = gx_allocate(executor->lanes.allocator, 1, sizeof *report);
     if (!report)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");

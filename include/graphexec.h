@@ -191,7 +191,8 @@ GX_API gx_status gx_executor_open(const gx_model *model, const gx_options *optio
 GX_API void gx_executor_close(gx_executor *executor);
 
 /* Binds an input for all later runs. The shape is copied. The data is borrowed and read by each
- * run, so it may change between runs; work that writes it on a device must have finished. */
+ * run, so it may change between runs; work that writes it on a device must have finished. Only an
+ * output of the last run is copied. */
 GX_API gx_status gx_executor_set_input(gx_executor *executor, const char *name,
                                        const gx_tensor *tensor, gx_error *error);
 

@@ -220,6 +220,45 @@ static void small_blocks_and_poison_change_no_result(void **state) {
     gx_test_assert_near(&actual, &expected, 0);
 }
 
+static void a_tensor_too_large_for_the_device_stays_on_the_host(void **state) {
+    gx_test *test = *state;
+    install_spy(test)->info = with_small_blocks;
+    gx_sketch_input(test->sketch, "x", GX_F32, "n");
+    gx_sketch_node(test->sketch, "Neg", "x", "y");
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    gx_test_open(test);
+    gx_test_bind(test, "x", gx_test_noise(test, "20480"));
+    assert_ok(test, gx_test_run(test));
+    assert_int_equal(gx_test_plan(test)->fallback_count, 0);
+    gx_tensor input = gx_test_noise(test, "20481");
+    gx_test_bind(test, "x", input);
+    assert_non_null(strstr(gx_test_plan(test)->nodes[0]->declines[0].reason, "limit of 81920"));
+    assert_ok(test, gx_test_run(test));
+    assert_true(((float *)gx_test_output(test, 0).data)[20480] == -((float *)input.data)[20480]);
+}
+
+static void a_lost_device_is_replaced_but_its_state_is_gone(void **state) {
+    gx_test *test = *state;
+    if (!install_spy(test)->lose)
+        skip();
+    gx_sketch_input(test->sketch, "total", GX_F32, "2");
+    gx_test_constant(test, "step", GX_F32, "2", "1,2");
+    gx_sketch_node(test->sketch, "Add", "total,step", "next");
+    gx_sketch_output(test->sketch, "next", GX_F32);
+    gx_test_open(test);
+    assert_ok(test, gx_executor_feed_back(test->executor, "next", "total", &test->error));
+    gx_test_set(test, "total", GX_F32, "2", "0,0");
+    for (int run = 0; run < 5; run++)
+        assert_ok(test, gx_test_run(test));
+    spy.real->lose(spy.device);
+    assert_fails(test, gx_test_run(test), GX_DEVICE_LOST, "lost");
+    assert_fails(test, gx_test_run(test), GX_DEVICE_LOST, "the state in input 'total'");
+    gx_test_set(test, "total", GX_F32, "2", "10,20");
+    for (int run = 0; run < 5; run++)
+        assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2", "15,30");
+}
+
 static gx_status launch_and_overrun(gx_device *device, const gx_launch *launches, size_t count,
                                     gx_error *error) {
     GX_TRY(spy.real->launch(device, launches, count, error));
@@ -388,6 +427,8 @@ int main(void) {
         cmocka_unit_test(a_kernel_declined_when_compiling_is_placed_again),
         cmocka_unit_test(plans_share_their_weights),
         cmocka_unit_test(small_blocks_and_poison_change_no_result),
+        cmocka_unit_test(a_tensor_too_large_for_the_device_stays_on_the_host),
+        cmocka_unit_test(a_lost_device_is_replaced_but_its_state_is_gone),
         cmocka_unit_test(poison_finds_a_write_past_the_end),
         cmocka_unit_test(kept_values_include_temporaries),
         cmocka_unit_test(device_tensors_go_in_and_out_with_no_copy_to_the_host),

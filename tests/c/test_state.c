@@ -136,6 +136,30 @@ static void state_that_outgrows_its_input_is_refused(void **state) {
     assert_fails(test, gx_test_run(test), GX_INVALID_INPUT, "input 'x' has shape [4]");
 }
 
+static void feed_back_by_hand(gx_test *test, gx_memory memory) {
+    gx_test_set(test, "x", GX_F32, "1", "1");
+    for (int run = 0; run < 3; run++) {
+        assert_ok(test, gx_test_run(test));
+        gx_tensor output;
+        assert_ok(test, gx_executor_output(test->executor, 0, memory, &output, &test->error));
+        gx_test_bind(test, "x", output);
+    }
+    gx_test_expect(test, 0, "8", "-1,1,1,-1,1,-1,-1,1");
+}
+
+static void an_output_may_be_set_as_the_next_input(void **state) {
+    gx_test *test = *state;
+    gx_sketch_input(test->sketch, "x", GX_F32, "n");
+    gx_sketch_node(test->sketch, "Neg", "x", "negated");
+    gx_sketch_node(test->sketch, "Concat", "negated,x", "y");
+    gx_sketch_int(test->sketch, "axis", 0);
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    gx_test_open(test);
+    feed_back_by_hand(test, GX_MEMORY_HOST);
+    if (gx_test_is_on(test, "cuda"))
+        feed_back_by_hand(test, GX_MEMORY_CUDA);
+}
+
 int main(void) {
     const struct CMUnitTest anywhere[] = {
         cmocka_unit_test(state_advances_once_a_run),
@@ -144,6 +168,7 @@ int main(void) {
         cmocka_unit_test(state_may_grow),
         cmocka_unit_test(states_may_trade_places),
         cmocka_unit_test(state_that_outgrows_its_input_is_refused),
+        cmocka_unit_test(an_output_may_be_set_as_the_next_input),
     };
     const struct CMUnitTest on_devices[] = {
         cmocka_unit_test(state_stays_on_the_device_for_100_captured_runs),

@@ -159,7 +159,9 @@ gx_status gx_holder_import(gx_holder *holder, gx_lane *lane, const gx_tensor *te
     GX_TRY(lane->backend->import(lane->device, tensor->data, holder->bytes, &holder->import.block,
                                  error));
     holder->import.size = holder->bytes;
-    if (must_copy || (uintptr_t)tensor->data % GX_WIDEST_ACCESS != 0)
+    bool is_aligned =
+        tensor->memory == GX_MEMORY_WEBGPU || (uintptr_t)tensor->data % GX_WIDEST_ACCESS == 0;
+    if (must_copy || !is_aligned)
         return copy_on_lane(holder, lane, holder->import, error);
     holder->residences[lane->index] = (gx_residence){holder->import, tensor->data};
     return GX_OK;

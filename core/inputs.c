@@ -48,6 +48,8 @@ static bool lies_in(const gx_tensor *tensor, const gx_lane *lane, const gx_holde
         gx_span span = result->residences[lane->index].span;
         start = span.block ? lane->backend->address(lane->device, span) : NULL;
     }
+    if (tensor->memory == GX_MEMORY_WEBGPU) /* a handle, not an address */
+        return start && start == tensor->data;
     return start && (uintptr_t)tensor->data - (uintptr_t)start < result->bytes;
 }
 
@@ -144,7 +146,8 @@ static gx_status lend(gx_executor *executor, size_t index, gx_holder **out, gx_e
     if (!input->is_bound && port->is_required)
         return gx_fail(error, GX_INVALID_INPUT, "input '%.300s' is not set", port->name);
     *out = input->holder; /* an optional that is not bound holds nothing */
-    return refresh(executor, input, error);
+    gx_status status = refresh(executor, input, error);
+    return status == GX_OK ? GX_OK : gx_error_prefix(error, status, "input '%.300s'", port->name);
 }
 
 gx_status gx_inputs_lend(gx_executor *executor, gx_frame *frame, gx_error *error) {

@@ -316,39 +316,18 @@ static void kept_values_include_temporaries(void **state) {
     assert_int_equal(visit.seen, 2);
 }
 
-/* ---- An application's device memory. For WebGPU, a block's handle plays its address. ---- */
+/* ---- An application's device memory ---- */
 
+/* WebGPU offers its buffers only on the application's own device; the test plays that part. */
 static const gx_device_info *with_addresses(const gx_device *device) {
     spy.info = *spy.real->info(device);
-    spy.info.memory = GX_MEMORY_CUDA;
+    if (spy.real == &gx_webgpu_backend)
+        spy.info.memory = GX_MEMORY_WEBGPU;
     return &spy.info;
 }
 
-static gx_status import_handle(gx_device *device, void *address, uint64_t size, gx_block **block,
-                               gx_error *error) {
-    (void)device, (void)size, (void)error;
-    *block = address;
-    return GX_OK;
-}
-
-static void *handle_of(gx_device *device, gx_span span) {
-    (void)device;
-    return span.block;
-}
-
-static void free_unless_imported(gx_device *device, gx_block *block) {
-    if (block != spy.application_blocks[0] && block != spy.application_blocks[1])
-        spy.real->free(device, block);
-}
-
 static void open_with_addresses(gx_test *test) {
-    install_spy(test);
-    if (!spy.real->import) {
-        spy.backend.info = with_addresses;
-        spy.backend.import = import_handle;
-        spy.backend.address = handle_of;
-        spy.backend.free = free_unless_imported;
-    }
+    install_spy(test)->info = with_addresses;
     gx_sketch_input(test->sketch, "x", GX_F32, "4");
     gx_sketch_node(test->sketch, "Neg", "x", "y");
     gx_sketch_output(test->sketch, "y", GX_F32);
@@ -366,22 +345,21 @@ static gx_tensor put_on_device(gx_test *test, size_t block, const char *values) 
     assert_ok(test, spy.real->write(spy.device, span, host.data, &test->error));
     assert_ok(test, spy.real->wait(spy.device, &fault, &test->error));
     gx_tensor tensor = gx_test_tensor(test, GX_F32, "4", "0,0,0,0");
-    tensor.memory = GX_MEMORY_CUDA;
-    tensor.data = spy.backend.address(spy.device, span);
+    tensor.memory = spy.info.memory;
+    tensor.data = spy.real->address(spy.device, span);
     return tensor;
 }
 
 static void expect_on_device(gx_test *test, const char *values) {
     gx_tensor output;
-    assert_ok(test, gx_executor_output(test->executor, 0, GX_MEMORY_CUDA, &output, &test->error));
-    assert_int_equal(output.memory, GX_MEMORY_CUDA);
+    assert_ok(test, gx_executor_output(test->executor, 0, spy.info.memory, &output, &test->error));
+    assert_int_equal(output.memory, spy.info.memory);
     gx_tensor actual = gx_test_zeros(test, output.type, output.rank, output.shape);
     gx_span span = {NULL, 0, gx_tensor_bytes(&actual)};
     assert_ok(test,
-              spy.backend.import(spy.device, output.data, span.size, &span.block, &test->error));
+              spy.real->import(spy.device, output.data, span.size, &span.block, &test->error));
     assert_ok(test, spy.real->read(spy.device, span, actual.data, &test->error));
-    if (spy.real->import)
-        spy.real->free(spy.device, span.block);
+    spy.real->free(spy.device, span.block);
     gx_tensor expected = gx_test_tensor(test, GX_F32, "4", values);
     gx_test_assert_near(&actual, &expected, 0);
 }
@@ -410,7 +388,7 @@ static void device_tensors_go_in_and_out_with_no_copy_to_the_host(void **state) 
     gx_statistics statistics = gx_test_statistics(test);
     assert_int_equal(statistics.bytes_uploaded + statistics.bytes_downloaded, 0);
     assert_int_equal(statistics.recordings_made, 2);
-    if (!spy.real->import)
+    if (spy.info.memory != GX_MEMORY_CUDA)
         return;
     second.data = (float *)second.data + 1; /* no longer aligned */
     gx_test_bind(test, "x", second);

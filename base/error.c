@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#undef gx_fail
+
 /* A long name must not push the cause out of the message. */
 enum {
     LONGEST_PREFIX = 400

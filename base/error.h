@@ -21,4 +21,13 @@ gx_status gx_fail(gx_error *error, gx_status status, const char *format, ...) GX
 gx_status gx_error_prefix(gx_error *error, gx_status status, const char *format, ...)
     GX_PRINTF(3, 4);
 
+/* The analyser sees one file at a time, and would take a failure for a possible success. */
+#ifdef __clang_analyzer__
+static inline gx_status gx_known_status(gx_status returned, gx_status status) {
+    (void)returned;
+    return status;
+}
+#define gx_fail(error, status, ...) gx_known_status((gx_fail)(error, status, __VA_ARGS__), status)
+#endif
+
 #endif

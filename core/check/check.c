@@ -31,7 +31,6 @@ typedef struct checker {
 static gx_status run_warm(checker *work, bool keeps_values, gx_error *error) {
     const gx_model *model = work->walk.model;
     gx_executor_close(work->executor);
-    work->executor = NULL;
     work->tools.keep_values = keeps_values;
     GX_TRY(gx_executor_open_for_tools(model, work->options, &work->tools, &work->executor, error));
     for (size_t index = 0; index < gx_model_input_count(model); index++)
@@ -267,9 +266,9 @@ static gx_status run_check(void *context, gx_error *error) {
 
 static gx_status check_arguments(const gx_model *model, const gx_tensor *const *inputs,
                                  gx_error *error) {
-    if (!model || (!inputs && gx_model_input_count(model) > 0))
+    if (!model || (!inputs && model->graph->input_count > 0))
         return gx_fail(error, GX_INVALID_ARGUMENT, "gx_model_check: `model` or `inputs` is NULL");
-    for (size_t index = 0; index < gx_model_input_count(model); index++)
+    for (size_t index = 0; index < model->graph->input_count; index++)
         if (inputs[index] && inputs[index]->memory != GX_MEMORY_HOST)
             return gx_fail(error, GX_INVALID_INPUT, "input '%s' must be on the host to be checked",
                            gx_model_input(model, index)->name);

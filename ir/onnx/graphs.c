@@ -57,13 +57,20 @@ static gx_value *find_own(const gx_scope *scope, const char *name) {
 }
 
 /* Of two initializers with one name the later counts, as it does in ONNX Runtime. */
-static gx_status load_initializer(gx_loader *loader, gx_scope *scope, size_t depth,
-                                  const GxOnnx__Tensor *dense, const GxOnnx__Sparse *sparse) {
-    const GxOnnx__Tensor *named = dense ? dense : sparse->values;
-    const char *name = gx_wire_text(named ? named->name : NULL);
+static gx_status load_initializer(gx_loader *loader, const GxOnnx__Graph *graph, size_t index,
+                                  gx_scope *scope, size_t depth) {
     gx_tensor *tensor = GX_NEW(loader->arena, gx_tensor);
-    gx_status status = dense ? gx_tensor_decode(&loader->tensors, dense, tensor)
-                             : gx_sparse_decode(&loader->tensors, sparse, tensor);
+    const GxOnnx__Tensor *named = NULL;
+    gx_status status = GX_OK;
+    if (index < graph->n_initializers) {
+        named = graph->initializers[index];
+        status = gx_tensor_decode(&loader->tensors, named, tensor);
+    } else {
+        const GxOnnx__Sparse *sparse = graph->sparse_initializers[index - graph->n_initializers];
+        named = sparse->values;
+        status = gx_sparse_decode(&loader->tensors, sparse, tensor);
+    }
+    const char *name = gx_wire_text(named ? named->name : NULL);
     if (status != GX_OK)
         return gx_error_prefix(loader->error, status, "initializer '%.300s'", name);
     gx_value *value = find_own(scope, name);
@@ -118,10 +125,9 @@ gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const g
                         size_t depth, const gx_graph **out) {
     gx_graph *graph = GX_NEW(loader->arena, gx_graph);
     gx_scope scope = {.outer = outer, .call = outer ? outer->call : NULL};
-    for (size_t index = 0; index < message->n_initializers; index++)
-        GX_TRY(load_initializer(loader, &scope, depth, message->initializers[index], NULL));
-    for (size_t index = 0; index < message->n_sparse_initializers; index++)
-        GX_TRY(load_initializer(loader, &scope, depth, NULL, message->sparse_initializers[index]));
+    size_t initializer_count = message->n_initializers + message->n_sparse_initializers;
+    for (size_t index = 0; index < initializer_count; index++)
+        GX_TRY(load_initializer(loader, message, index, &scope, depth));
     GX_TRY(load_inputs(loader, message, &scope, depth, graph));
     gx_draft draft = {.depth = depth};
     GX_TRY(gx_load_nodes(loader, &draft, &scope, message->nodes, message->n_nodes, NULL));

@@ -49,16 +49,16 @@ static gx_status decode_optional(gx_tensor_reader *reader, const GxOnnx__Sequenc
                                  gx_tensor *out) {
     gx_tensor members = {0};
     GX_TRY(decode_sequence(reader, message, &members));
-    if (members.shape[0] > 1)
+    if (gx_tensor_count(&members) > 1)
         return gx_fail(reader->error, GX_INVALID_MODEL, "an optional holds several values");
-    *out = members.shape[0] == 1 ? *(gx_tensor *)members.data : (gx_tensor){0};
+    *out = gx_tensor_count(&members) == 1 ? *(gx_tensor *)members.data : (gx_tensor){0};
     return GX_OK;
 }
 
 /* A map's values are stored as a sequence of scalars, and held as one tensor. */
 static gx_status join_scalars(gx_tensor_reader *reader, const gx_tensor *sequence, gx_tensor *out) {
     const gx_tensor *scalars = sequence->data;
-    int64_t count = sequence->shape[0];
+    int64_t count = gx_tensor_count(sequence);
     GX_TRY(make_list(reader, count > 0 ? scalars[0].type : GX_F32, (size_t)count, out));
     for (int64_t index = 0; index < count; index++) {
         const gx_tensor *scalar = &scalars[index];
@@ -79,7 +79,7 @@ static gx_status decode_map(gx_tensor_reader *reader, const GxOnnx__Map *message
     GX_TRY(decode_sequence(reader, message->values ? message->values : &no_values, &values));
     bool has_text_keys = message->key_type == GX_STRING;
     size_t count = has_text_keys ? message->n_string_keys : message->n_keys;
-    if (values.shape[0] != (int64_t)count)
+    if (gx_tensor_count(&values) != (int64_t)count)
         return gx_fail(reader->error, GX_INVALID_MODEL, "a map's keys and values differ in number");
     GX_TRY(make_list(reader, has_text_keys ? GX_STRING : GX_I64, count, keys));
     if (has_text_keys)

@@ -104,3 +104,20 @@ def test_real_architectures_raise_no_alarm(gx, network, device, name):
     report = gx.json("check", folder / "model.onnx", *inputs, "-b", device)
     assert report["values_compared"] > 10
     assert report["output_error"] < (1e-2 if name.endswith("fp16") else 1e-4)
+
+
+def test_a_loop_is_written_whole_with_what_it_captures(gx, backend, tmp_path):
+    body = (
+        "b (int64 i, bool c, float[2] v) => (bool d, float[2] w) { d = Identity(c) w = Mul(v, a) }"
+    )
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) '
+        "<int64 n = {9}, bool yes = {1}>"
+        f"{{ a = Abs(x)  [grow] y = Loop <body = {body}> (n, yes, x) }}"
+    )
+    inputs = {"x": np.array([2, 1e10], np.float32)}
+    report = gx.json("check", *gx.stage(model, inputs), "-b", backend, "-o", tmp_path, status=1)
+    assert report["first_divergence"]["name"] == "grow"
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    assert layout.read_outputs(tmp_path / "test_data_set_0")[0].tolist() == [1024, np.inf]
+    assert gx.json("test", tmp_path, "-b", backend)["passed"] == 1

@@ -62,8 +62,7 @@ static void fold_in_pieces(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *partial;
     gx_unit *pieces = gx_unit_outline(fusion, gx_expr_reduce(algebra, fold->fold, within, element),
                                       axes, count, &partial);
-    pieces->prim.node = unit->prim.node;
-    pieces->prim.id = unit->prim.id;
+    gx_unit_credit(pieces, unit);
     unit->parts[GX_PART_BODY] = gx_expr_reduce(algebra, fold->fold, piece, partial);
 }
 
@@ -92,8 +91,7 @@ static void separate(gx_fusion *fusion, gx_unit *unit) {
         const gx_expr *load;
         size_t count = gx_unit_axes_in(fusion, unit, fold, axes);
         gx_unit *alone = gx_unit_outline(fusion, fold, axes, count, &load);
-        alone->prim.node = unit->prim.node;
-        alone->prim.id = unit->prim.id;
+        gx_unit_credit(alone, unit);
         shape_fold(fusion, alone);
         unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, body, fold, load);
     }

@@ -73,6 +73,7 @@ static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
         if (!gx_dim_is(prim->matmul->depth[i].extent, 1))
             product->depth[product->depth_count++] = prim->matmul->depth[i];
     product->operand_type = kernel_operand_type(prim);
+    product->origin = unit;
     unit->product = product;
     unit->parts[GX_PART_LEFT] = prim->matmul->left;
     unit->parts[GX_PART_RIGHT] = prim->matmul->right;

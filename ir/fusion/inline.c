@@ -8,6 +8,9 @@
 #define ROW_COST 24
 #define ROW_PASSES 4.5
 
+/* A mean serves the variance and the result. One that serves more is bound to be stored. */
+#define MAX_ROW_CONSUMERS 2
+
 /* Work that takes less time than a launch. */
 #define TRIFLING_WORK 32768
 
@@ -29,7 +32,8 @@ static void find_rows(gx_fusion *fusion, gx_unit *unit) {
     for (size_t i = 0; i < survey.uses.count && !unit->has_folds; i++) {
         const gx_use *use = &survey.uses.items[i];
         const gx_unit *source = gx_loaded_unit(use->load);
-        if (!source->needs_rows || source->is_output || source->is_constant || use->is_guarded)
+        if (!source->needs_rows || source->is_output || source->is_constant || use->is_guarded ||
+            source->consumers.count > MAX_ROW_CONSUMERS)
             continue;
         bool is_spread = gx_typical_elements(fusion, source) < gx_typical_elements(fusion, unit);
         if (is_spread || (source->consumers.count == 1 && !unit->needs_rows)) {
@@ -83,12 +87,32 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
                gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows));
 }
 
+/* How much computing the map reads, as a multiple of what storing it would take. */
+static double relative_reads(const candidate *map) {
+    double bits = 0;
+    double elements = gx_typical_elements(map->fusion, map->unit);
+    for (size_t i = 0; i < map->own.uses.count; i++) {
+        const gx_unit *source = gx_loaded_unit(map->own.uses.items[i].load);
+        double count = gx_typical_elements(map->fusion, source);
+        bits += (count < elements ? count : elements) * (double)gx_dtype_bits(source->prim.type);
+    }
+    return bits / (elements * (double)gx_dtype_bits(map->unit->prim.type));
+}
+
+/* Bytes less their zero point: storing them as the sum's type would only make more to read. */
+static bool unpacks_integers(const candidate *map, const gx_unit *host) {
+    return host->product->operand_type == GX_I32 && map->own.cost <= CHEAP_COST &&
+           relative_reads(map) <= 0.5;
+}
+
 static bool suits_place(candidate *map, const gx_unit *host, const gx_use *use) {
     const gx_unit *unit = map->unit;
     bool is_weights = use->part == GX_PART_RIGHT && !gx_unit_is_attention(host);
     map->is_only_weights &= is_weights;
+    if (use->part < GX_PART_SCORE && (unit->has_folds || map->own.has_loops))
+        return false;
     if (use->part < GX_PART_SCORE)
-        return is_weights && unit->is_constant && !unit->has_folds && !map->own.has_loops;
+        return (is_weights && unit->is_constant) || unpacks_integers(map, host);
     return !unit->needs_rows || rows_line_up(map, host, use);
 }
 
@@ -124,18 +148,6 @@ static bool fits_host(candidate *map, const gx_unit *host) {
     }
     return size <= GX_KERNEL_SIZE_LIMIT &&
            sources_after_inlining(map, &survey) < map->fusion->policy->max_slots;
-}
-
-/* How much computing the map reads, as a multiple of what storing it would take. */
-static double relative_reads(const candidate *map) {
-    double bits = 0;
-    double elements = gx_typical_elements(map->fusion, map->unit);
-    for (size_t i = 0; i < map->own.uses.count; i++) {
-        const gx_unit *source = gx_loaded_unit(map->own.uses.items[i].load);
-        double count = gx_typical_elements(map->fusion, source);
-        bits += (count < elements ? count : elements) * (double)gx_dtype_bits(source->prim.type);
-    }
-    return bits / (elements * (double)gx_dtype_bits(map->unit->prim.type));
 }
 
 static size_t large_load_count(const candidate *map) {

@@ -14,6 +14,7 @@ void gx_fusion_separate_folds(gx_fusion *fusion);
 void gx_fusion_limit_slots(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
+void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
@@ -29,6 +30,18 @@ gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *prod
 
 /* Whether a matmul's right operand is made from constants once, to be read plainly. */
 bool gx_product_packs_weights(gx_fusion *fusion, const gx_unit *unit);
+
+/* Whether an operand that reads `load` is large enough, and is read often enough. */
+bool gx_operand_is_worth_copying(gx_fusion *fusion, const gx_unit *unit, gx_part part,
+                                 const gx_expr *load);
+
+/* The elements that a kernel for products fetches at once. */
+int64_t gx_vector_lanes(gx_dtype type);
+
+/* A constant axis rounded up, and `expr` along it with zeros past the end of its own. */
+gx_axis gx_axis_padded(gx_algebra *algebra, gx_axis axis, int64_t multiple);
+const gx_expr *gx_expr_zero_extended(gx_algebra *algebra, const gx_expr *expr, gx_axis own,
+                                     gx_axis longer);
 
 /* The load that an operand is, perhaps under a mask of zeros; or NULL. */
 const gx_expr *gx_operand_load(const gx_expr *operand);

@@ -21,8 +21,7 @@ static const gx_expr *store(const cutter *cut, const gx_expr *expr, const gx_exp
     const gx_expr *load;
     size_t count = gx_unit_axes_in(cut->fusion, cut->unit, body, axes);
     gx_unit *stored = gx_unit_outline(cut->fusion, body, axes, count, &load);
-    stored->prim.node = cut->unit->prim.node;
-    stored->prim.id = cut->unit->prim.id;
+    gx_unit_credit(stored, cut->unit);
     return load;
 }
 

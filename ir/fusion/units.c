@@ -81,6 +81,11 @@ void gx_unit_absorb(gx_fusion *fusion, gx_unit *unit, gx_unit *absorbed) {
     GX_PUSH(fusion->arena, unit->absorbed, absorbed);
 }
 
+void gx_unit_credit(gx_unit *helper, const gx_unit *served) {
+    helper->prim.node = served->prim.node;
+    helper->prim.id = served->prim.id;
+}
+
 /* ---- Axes and sizes ---- */
 
 gx_axis_set gx_unit_all_axes(const gx_unit *unit) {

@@ -32,6 +32,7 @@ typedef struct gx_product {
     size_t depth_count;
     gx_axis depth[GX_MAX_PRIM_RANK];
     gx_axis key;
+    const gx_unit *origin; /* the unit that had it before any epilogue */
     gx_dtype operand_type;
     bool is_convolution;
     bool empty_rows_are_zero;
@@ -123,7 +124,10 @@ const gx_expr *gx_expr_replace(gx_fusion *fusion, const gx_expr *expr, const gx_
 
 /* Rewrites every part, and a product's place. */
 void gx_unit_rewrite(gx_fusion *fusion, gx_unit *unit, const gx_rewrite *rewrite);
+
+/* These keep track of the nodes that a unit stands for. */
 void gx_unit_absorb(gx_fusion *fusion, gx_unit *unit, gx_unit *absorbed);
+void gx_unit_credit(gx_unit *helper, const gx_unit *served);
 
 /* The axes with more than one element, and those that an expression or an index uses. */
 gx_axis_set gx_unit_all_axes(const gx_unit *unit);

@@ -1,5 +1,5 @@
 /* Dissolves the maps that only move or mask elements, so that later passes see who really uses
- * what. */
+ * what. A map that repeats an earlier one is a view of it. */
 #include "ir/fusion/passes.h"
 
 /* Indices that refuse to simplify must not grow without end. */
@@ -23,6 +23,7 @@ typedef struct dissolver {
     gx_fusion *fusion;
     gx_unit *consumer;
     size_t view_mark;
+    gx_table maps;
 } dissolver;
 
 static const gx_expr *look_through(void *context, const gx_expr *expr) {
@@ -44,6 +45,26 @@ static void note_valued_view(gx_fusion *fusion, gx_unit *view) {
         source->valued_view = view;
 }
 
+/* The first map of each type and shape lends its variables, so that equal bodies are the same. */
+static void reuse_equal_map(dissolver *pass, gx_unit *unit) {
+    gx_fusion *fusion = pass->fusion;
+    uintptr_t key[2 + GX_MAX_PRIM_RANK] = {0, unit->prim.type};
+    size_t size = (2 + unit->prim.rank) * sizeof(*key);
+    for (size_t i = 0; i < unit->prim.rank; i++)
+        key[2 + i] = (uintptr_t)unit->prim.shape[i];
+    const gx_unit *lender = gx_table_get(&pass->maps, key, size);
+    if (!lender) {
+        lender = unit;
+        gx_table_put(&pass->maps, fusion->arena, key, size, unit);
+    }
+    key[0] = (uintptr_t)gx_load_expand(fusion, gx_unit_load(fusion, unit, lender->prim.index));
+    gx_unit *equal = gx_table_get(&pass->maps, key, size);
+    if (equal)
+        unit->parts[GX_PART_BODY] = gx_unit_load(fusion, equal, unit->prim.index);
+    else
+        gx_table_put(&pass->maps, fusion->arena, key, size, unit);
+}
+
 void gx_fusion_dissolve_views(gx_fusion *fusion) {
     dissolver pass = {.fusion = fusion, .view_mark = ++fusion->mark};
     const gx_rewrite rewrite = {.replace = look_through, .context = &pass};
@@ -52,6 +73,9 @@ void gx_fusion_dissolve_views(gx_fusion *fusion) {
         gx_unit_rewrite(fusion, unit, &rewrite);
         if (unit->softmax_input)
             unit->softmax_input = gx_expr_rewrite(fusion->algebra, unit->softmax_input, &rewrite);
+        if (unit->prim.kind == GX_PRIM_MAP && !only_moves(unit->parts[GX_PART_BODY]) &&
+            !unit->is_output && !unit->softmax_input)
+            reuse_equal_map(&pass, unit);
         if (is_view(fusion, unit)) {
             unit->mark = pass.view_mark;
             note_valued_view(fusion, unit);

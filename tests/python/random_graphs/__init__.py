@@ -1,0 +1,1 @@
+"""Seeded random graphs, run on a backend and compared with the oracle."""

@@ -1,0 +1,227 @@
+"""What fusion looks for, spelt in many ways, and with a detail wrong now and then."""
+
+import operator
+
+import numpy as np
+
+from . import steps
+from .graph import ONE, Size, need, product
+from .steps import with_axis
+
+# A large epsilon keeps a row of nearly equal elements from magnifying rounding errors.
+EPSILON = 0.25
+
+
+def linear(graph, value, width):
+    need(value.rank > 0)
+    depth = value.shape[-1]
+    scale = max(*depth, 1) ** -0.5
+    if graph.chance(0.2):
+        weights = graph.transpose(graph.weights([width, depth], scale), [1, 0])
+    else:
+        weights = graph.weights([depth, width], scale)
+    if graph.chance(0.1):
+        weights = graph.binary("Mul", weights, graph.weights([width]))
+    shape = (*value.shape[:-1], width)
+    result = graph.node("MatMul", [value, weights], shape, bound=2 * value.bound)
+    return graph.binary("Add", result, graph.weights([width])) if graph.chance(0.6) else result
+
+
+def dense(graph, value, _):
+    return linear(graph, value, graph.pick(graph.size(), graph.size(8, 16, 40, 136), *value.shape))
+
+
+def quantised_dense(graph, value, _):
+    need(value.rank > 0 and value.shape[-1].is_static and not value.is_empty)
+    depth, width = value.shape[-1][0], graph.pick(3, 8, 16)
+    packed = graph.constant(graph.numbers.integers(-100, 100, (depth, width)), np.int8)
+    scales = graph.constant(graph.numbers.uniform(0.005, 0.01, width) / depth**0.5)
+    weights = graph.node("DequantizeLinear", [packed, scales], dtype=value.dtype, axis=1)
+    return graph.node("MatMul", [value, weights], (*value.shape[:-1], width), bound=2 * value.bound)
+
+
+def matmul(graph, value, earlier):
+    """Both operands are computed; the second is often the first, or what it came from."""
+    need(value.rank > 1)
+    other = graph.pick(*[x for x in earlier if x.shape == value.shape])
+    swapped = graph.transpose(other, [*range(value.rank - 2), value.rank - 1, value.rank - 2])
+    left, right = graph.pick((value, swapped), (swapped, value))
+    bound = value.bound * other.bound * max(left.shape[-1])
+    return graph.node("MatMul", [left, right], (*left.shape[:-1], right.shape[-1]), bound=bound)
+
+
+def siblings(graph, value, _):
+    """Several products of one value; a later one may depend on an earlier one."""
+    width = graph.pick(8, 8, 16, 24, 6)
+    result = linear(graph, value, width)
+    for _ in range(graph.pick(1, 2, 4)):
+        other = linear(graph, value, width)
+        if graph.chance(0.7):
+            other = steps.sliced(graph, other, other.rank - 1, 0, 1)
+        result = graph.binary(graph.pick("Add", "Max"), steps.unary(graph, result, []), other)
+    return result
+
+
+def gelu(graph, value, _):
+    error = graph.node("Erf", [graph.binary("Div", value, graph.constant(2**0.5))], bound=1)
+    gate = graph.binary("Mul", value, graph.binary("Add", error, graph.constant(1)))
+    return graph.binary("Mul", gate, graph.constant(0.5))
+
+
+def layer_norm(graph, value, _):
+    axis = graph.axis(value)
+    need(not value.is_empty)
+    inputs = [value, graph.weights(value.shape[axis:]), graph.weights(value.shape[axis:])]
+    return graph.node("LayerNormalization", inputs, bound=4, axis=axis, epsilon=EPSILON)
+
+
+def spelt_norm(graph, value, _):
+    axes = steps.some_axes(graph, value)
+    if graph.chance(0.7):
+        value = graph.binary("Sub", value, steps.reduced(graph, "ReduceMean", value, axes))
+    if graph.chance(0.15):
+        axes = steps.some_axes(graph, value)
+    squares = graph.binary("Pow", value, graph.constant(2))
+    spread = steps.reduced(graph, "ReduceMean", squares, axes)
+    deviation = graph.node("Sqrt", [graph.binary("Add", spread, graph.constant(EPSILON))])
+    return graph.binary("Div", value, deviation, bound=4)
+
+
+# ---- Windows ----
+
+
+def window(graph, value):
+    """Attributes for a window over the value's spatial axes, and the sizes that it gives."""
+    need(value.rank in (3, 4) and not value.is_empty)
+    kernel, strides, pads, sizes = [], [], [], []
+    for size in value.shape[2:]:
+        kernel.append(graph.pick(1, 2, 3, 3))
+        strides.append(graph.pick(1, 1, 2))
+        pads.append(graph.pick(0, kernel[-1] // 2))
+        slack = size.apply(operator.add, 2 * pads[-1] - kernel[-1])
+        need(min(slack) >= 0)
+        sizes.append(slack.apply(lambda room: room // strides[-1] + 1))
+    return {"kernel_shape": kernel, "strides": strides, "pads": pads * 2}, sizes
+
+
+def convolution(graph, value, _):
+    attributes, sizes = window(graph, value)
+    need(value.shape[1].is_static)
+    channels = value.shape[1][0]
+    groups = graph.pick(1, 1, 1, channels, 2 - channels % 2)
+    outputs = graph.pick(channels, groups * graph.pick(2, 3, 8, 32))
+    kernel = [channels // groups, *attributes["kernel_shape"]]
+    inputs = [value, graph.weights([outputs, *kernel], np.prod(kernel) ** -0.5)]
+    inputs += [graph.weights([outputs])] * graph.pick(0, 1)
+    shape = [value.shape[0], outputs, *sizes]
+    return graph.node("Conv", inputs, shape, bound=2 * value.bound + 1, group=groups, **attributes)
+
+
+def pool(graph, value, _):
+    attributes, sizes = window(graph, value)
+    shape = [*value.shape[:2], *sizes]
+    return graph.node(graph.pick("MaxPool", "AveragePool"), [value], shape, **attributes)
+
+
+def batch_norm(graph, value, _):
+    need(value.rank > 2 and value.shape[1].is_static)
+    parameters = [graph.weights([value.shape[1]]) for _ in range(3)]
+    variance = graph.constant(graph.numbers.uniform(1, 2, value.shape[1][0]))
+    return graph.node("BatchNormalization", [value, *parameters, variance], bound=value.bound + 2)
+
+
+# ---- Attention ----
+
+
+def heads_of(graph, value, count, width):
+    batch, length, _ = value.shape
+    split = graph.reshape(linear(graph, value, count * width), [batch, length, count, width])
+    return graph.transpose(split, [0, 2, 1, 3])
+
+
+def repeated_heads(graph, value, times):
+    batch, count, length, width = value.shape
+    wide = [batch, count, Size.of(times), length, width]
+    apart = graph.reshape(value, with_axis(wide, 2, ONE))
+    copies = graph.moved("Expand", [apart, graph.shape_tensor(wide)], wide)
+    return graph.reshape(copies, [batch, count.apply(operator.mul, times), length, width])
+
+
+def maybe_scaled(graph, value):
+    if graph.chance(0.6):
+        return value
+    op, factor = graph.pick(("Mul", 0.5), ("Div", 2), ("Mul", -0.25))
+    factors = graph.constant(factor) if graph.chance(0.8) else graph.constant([[factor]])
+    return graph.binary(op, value, factors, bound=value.bound)
+
+
+def masked(graph, scores, hides_whole_rows):
+    """The first key stays visible unless whole rows may be hidden."""
+
+    def fill(extents, _):
+        visible = graph.numbers.random(extents) < (0.4 if hides_whole_rows else 0.7)
+        visible[..., :1] |= not hides_whole_rows
+        return visible
+
+    shape = [graph.pick(size, ONE) for size in scores.shape[:-1]] + [scores.shape[-1]]
+    visible, hidden = graph.input(shape, np.bool_, fill), graph.constant(-np.inf)
+    if graph.chance(0.5):
+        return graph.node("Where", [visible, scores, hidden], scores.shape, scores.dtype)
+    bias = graph.node("Where", [visible, graph.constant(0), hidden], dtype=scores.dtype)
+    return graph.binary("Add", scores, bias)
+
+
+def attention_weights(graph, scores):
+    scores = maybe_scaled(graph, scores)
+    if graph.chance(0.2):
+        scores = graph.pick(steps.unary, steps.binary, steps.softmax)(graph, scores, [scores])
+    if graph.chance(0.1):
+        return graph.node("Softmax", [scores], bound=1, axis=graph.pick(1, 2))
+    is_guarded = graph.chance(0.4)
+    if graph.chance(0.7):
+        scores = masked(graph, scores, is_guarded)
+    weights = graph.node("Softmax", [scores], bound=1, axis=-1)
+    if is_guarded:
+        is_nan = graph.node("IsNaN", [weights], dtype=np.bool_)
+        filler = graph.constant(graph.pick(0, 0, 0, 0.125))
+        weights = graph.node("Where", [is_nan, filler, weights], dtype=weights.dtype)
+    if graph.chance(0.15):
+        weights = graph.pick(steps.unary, steps.binary)(graph, weights, [weights])
+    return weights
+
+
+def attention(graph, value, earlier):
+    need(value.rank == 3 and value.bound <= 2)
+    shared, times = graph.pick(1, 2, 3), graph.pick(1, 1, 2)
+    depth, width = graph.pick((8, 8), (16, 16), (32, 32), (4, 12), (5, 3), (1, 8), (8, 1))
+    memory = value
+    if graph.chance(0.3):
+        memory = graph.input([value.shape[0], graph.size(3, 9, 70), 8])
+    queries = maybe_scaled(graph, heads_of(graph, value, shared * times, depth))
+    keys, values = heads_of(graph, memory, shared, depth), heads_of(graph, memory, shared, width)
+    if times > 1 and (shared > 1 or graph.chance(0.5)):
+        keys, values = repeated_heads(graph, keys, times), repeated_heads(graph, values, times)
+    keys = maybe_scaled(graph, graph.transpose(keys, [0, 1, 3, 2]))
+    scores = graph.node("MatMul", [queries, keys], (*queries.shape[:3], keys.shape[3]), bound=8)
+    weights = attention_weights(graph, scores)
+    need(weights.shape == scores.shape)
+    if graph.chance(0.15):
+        earlier.append(graph.pick(scores, weights))
+    mixed = graph.node("MatMul", [weights, values], (*queries.shape[:3], width), bound=8)
+    merged = graph.transpose(mixed, [0, 2, 1, 3])
+    return graph.reshape(merged, [*merged.shape[:2], product(merged.shape[2:])])
+
+
+PATTERNS = {
+    dense: 8,
+    quantised_dense: 1,
+    matmul: 3,
+    siblings: 2,
+    gelu: 1,
+    layer_norm: 2,
+    spelt_norm: 3,
+    convolution: 10,
+    pool: 3,
+    batch_norm: 1,
+    attention: 14,
+}

@@ -13,13 +13,15 @@ static gx_status check_output(const gx_inference *inference, size_t output) {
         return gx_rule_refuse(inference, "it names output %zu, which the operator does not have",
                               output);
     int64_t sizes[GX_MAX_RANK] = {0};
-    for (size_t axis = 0; axis < fact->rank; axis++) {
+    for (size_t axis = 0; axis < fact->rank; axis++)
         sizes[axis] = gx_dim_value(algebra, fact->shape[axis]);
+    if (gx_algebra_take_overflow(algebra))
+        return gx_rule_refuse(inference, "its sizes overflow 64 bits");
+    for (size_t axis = 0; axis < fact->rank; axis++)
         if (gx_dim_less(algebra, fact->shape[axis], gx_dim_constant(algebra, 0)))
             return gx_rule_refuse(inference,
                                   "axis %zu of output %zu would have the negative size %" PRId64,
                                   axis, output, sizes[axis]);
-    }
     size_t bytes = 0;
     if (gx_tensor_measure(fact->type, fact->rank, sizes, &bytes, NULL) != GX_OK)
         return gx_rule_refuse(inference, "output %zu, of shape %s, would be too large", output,
@@ -41,8 +43,7 @@ static gx_status run_rule(const gx_inference *inference) {
 gx_status gx_op_infer(const gx_inference *inference) {
     (void)gx_algebra_take_overflow(inference->algebra);
     gx_status status = run_rule(inference);
-    if (gx_algebra_take_overflow(inference->algebra) && status == GX_OK)
-        status = gx_rule_refuse(inference, "its sizes overflow 64 bits");
+    (void)gx_algebra_take_overflow(inference->algebra);
     if (status != GX_OK)
         return gx_node_blame(inference->node, status, inference->error);
     gx_fold_sizes(inference);

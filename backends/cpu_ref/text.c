@@ -3,6 +3,7 @@
 #include "backends/cpu_ref/support.h"
 #include "base/table.h"
 
+#include <math.h>
 #include <string.h>
 
 typedef GX_ARRAY(gx_string) string_list;
@@ -198,6 +199,20 @@ static void count_grams(const gx_ref_call *call, const vocabulary *words, int64_
     }
 }
 
+/* Weights are listed in the pool's order, not the output's. */
+static void weigh_counts(const gx_ref_call *call, int64_t width) {
+    gx_tensor given = gx_ref_attribute(call, "weights", GX_F32);
+    gx_ref_list columns = gx_ref_ints(call, SIZE_MAX, "ngram_indexes");
+    double *weights = GX_NEW_ARRAY(call->arena, double, (size_t)width);
+    for (int64_t gram = 0; gram < (int64_t)columns.count; gram++)
+        weights[columns.items[gram]] = gram < given.shape[0] ? gx_ref_real(&given, gram) : 1;
+    double most = gx_node_string_is(call->node, "mode", "TF", "IDF") ? 1 : INFINITY;
+    int64_t count = gx_tensor_count(call->outputs);
+    for (int64_t i = 0; i < count; i++)
+        gx_ref_set_real(call->outputs, i,
+                        weights[i % width] * fmin(gx_ref_real(call->outputs, i), most));
+}
+
 static gx_status run_tf_idf(const gx_ref_call *call) {
     const gx_tensor *tokens = call->inputs[0];
     int64_t length = tokens->shape[tokens->rank - 1];
@@ -212,15 +227,8 @@ static gx_status run_tf_idf(const gx_ref_call *call) {
         for (int64_t skipped = 0; skipped <= most_skipped; skipped++)
             count_grams(call, &words, start, skipped + 1, (row + 1) * length, counts + row * width);
     }
-    if (gx_node_string_is(call->node, "mode", "TF", "TF"))
-        return GX_OK;
-    bool counts_once = gx_node_string_is(call->node, "mode", "TF", "IDF");
-    gx_tensor weights = gx_ref_attribute(call, "weights", GX_F32);
-    int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
-        double weight = i % width < weights.shape[0] ? gx_ref_real(&weights, i % width) : 1;
-        gx_ref_set_real(call->outputs, i, weight * (counts_once && counts[i] > 0 ? 1 : counts[i]));
-    }
+    if (!gx_node_string_is(call->node, "mode", "TF", "TF"))
+        weigh_counts(call, width);
     return GX_OK;
 }
 

@@ -1,0 +1,200 @@
+"""The operators of ai.onnx.ml against ONNX Runtime."""
+
+import itertools
+
+import numpy as np
+import pytest
+from harness import make_model
+from onnx import helper
+
+FEATURES = 4
+TESTS = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
+TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
+
+
+def one_node(operator, inputs, outputs=("y",), **attributes):
+    node = helper.make_node(operator, list(inputs), outputs, domain="ai.onnx.ml", **attributes)
+    return make_model([node], inputs, outputs)
+
+
+def check(gx, operator, x, outputs=("y",), **attributes):
+    inputs = x if isinstance(x, dict) else {"x": x}
+    gx.matches(one_node(operator, inputs, outputs, **attributes), inputs, "cpu_ref")
+
+
+def classify(gx, operator, x, **attributes):
+    check(gx, operator, x, ("labels", "scores"), **attributes)
+
+
+def floats(rng, count, low=-1.0):
+    return rng.uniform(low, 1, count).tolist()
+
+
+@pytest.fixture
+def samples(rng):
+    return rng.normal(size=(40, FEATURES)).astype(np.float32)
+
+
+@pytest.fixture
+def gappy_samples(rng):
+    """Whole numbers, which meet thresholds exactly, and missing values."""
+    return rng.choice([-2, -1, 0, 1, 2, np.nan], (60, FEATURES)).astype(np.float32)
+
+
+def forest(rng, prefix, targets, low=-1.0):
+    """Five full trees of three levels. Each leaf votes for each of `targets`."""
+    nodes = list(itertools.product(range(5), range(15)))
+    votes = [(tree, node, target) for tree, node in nodes if node >= 7 for target in targets]
+    return {
+        "nodes_treeids": [tree for tree, _ in nodes],
+        "nodes_nodeids": [node for _, node in nodes],
+        "nodes_modes": [rng.choice(TESTS) if node < 7 else "LEAF" for _, node in nodes],
+        "nodes_featureids": rng.integers(0, FEATURES, len(nodes)).tolist(),
+        "nodes_values": rng.choice([-1.0, 0.0, 1.0], len(nodes)).tolist(),
+        "nodes_missing_value_tracks_true": rng.integers(0, 2, len(nodes)).tolist(),
+        "nodes_truenodeids": [2 * node + 1 if node < 7 else 0 for _, node in nodes],
+        "nodes_falsenodeids": [2 * node + 2 if node < 7 else 0 for _, node in nodes],
+        f"{prefix}_treeids": [vote[0] for vote in votes],
+        f"{prefix}_nodeids": [vote[1] for vote in votes],
+        f"{prefix}_ids": [vote[2] for vote in votes],
+        f"{prefix}_weights": [weight / 5 for weight in floats(rng, len(votes), low)],
+    }
+
+
+@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
+def test_tree_regressor(gx, rng, gappy_samples, aggregate):
+    attributes = {"n_targets": 3, "base_values": floats(rng, 3), "aggregate_function": aggregate}
+    check(
+        gx, "TreeEnsembleRegressor", gappy_samples, **forest(rng, "target", range(3)), **attributes
+    )
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_tree_classifier(gx, rng, gappy_samples, transform):
+    attributes = {"classlabels_strings": ["red", "green", "blue"], "post_transform": transform}
+    trees = forest(rng, "class", range(3))
+    classify(gx, "TreeEnsembleClassifier", gappy_samples, **trees, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("low", "attributes"),
+    [
+        (0.0, {}),
+        (-1.0, {}),
+        (-1.0, {"post_transform": "LOGISTIC"}),
+        (-1.0, {"post_transform": "LOGISTIC", "base_values": [0.1]}),
+    ],
+)
+def test_two_classes_share_one_score(gx, rng, gappy_samples, low, attributes):
+    trees = forest(rng, "class", [0], low) | attributes
+    classify(gx, "TreeEnsembleClassifier", gappy_samples, **trees, classlabels_int64s=[7, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("nodes_featureids", FEATURES, "a feature that the input lacks"),
+        ("nodes_truenodeids", 99, "a node that does not exist"),
+        ("nodes_falsenodeids", 0, "a cycle"),
+        ("nodes_modes", "BRANCH_SOMETIMES", "an unknown mode"),
+        ("target_ids", 1, "target that does not exist"),
+    ],
+)
+def test_a_broken_tree_is_refused(gx, rng, gappy_samples, name, value, complaint):
+    trees = forest(rng, "target", [0])
+    trees[name][0] = value
+    inputs = {"x": gappy_samples}
+    model = one_node("TreeEnsembleRegressor", inputs, **trees, n_targets=1)
+    assert complaint in gx.run("exec", *gx.stage(model, inputs), status=2).stderr
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_linear_models(gx, rng, samples, transform):
+    lines = {"coefficients": floats(rng, 3 * FEATURES), "intercepts": floats(rng, 3)}
+    lines["post_transform"] = transform
+    check(gx, "LinearRegressor", samples, targets=3, **lines)
+    classify(gx, "LinearClassifier", samples, classlabels_ints=[5, 1, 9], **lines)
+
+
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC"])
+def test_two_classes_share_one_line(gx, rng, samples, transform):
+    line = {"coefficients": floats(rng, FEATURES), "intercepts": [0.2], "post_transform": transform}
+    classify(gx, "LinearClassifier", samples, classlabels_strings=["no", "yes"], **line)
+
+
+def machine(rng, kernel, vectors, rows, pairs):
+    return {
+        "kernel_type": kernel,
+        "kernel_params": [0.3, 0.5, 3.0],
+        "support_vectors": floats(rng, vectors * FEATURES),
+        "coefficients": floats(rng, rows * vectors),
+        "rho": floats(rng, pairs),
+    }
+
+
+@pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
+def test_support_vector_regression(gx, rng, samples, kernel):
+    check(gx, "SVMRegressor", samples, n_supports=6, **machine(rng, kernel, 6, 1, 1))
+
+
+@pytest.mark.parametrize("with_probabilities", [False, True])
+@pytest.mark.parametrize("sizes", [[3, 2], [2, 1, 3, 2]])
+def test_support_vector_classification(gx, rng, samples, sizes, with_probabilities):
+    pairs = len(sizes) * (len(sizes) - 1) // 2
+    attributes = machine(rng, "RBF", sum(sizes), len(sizes) - 1, pairs)
+    if with_probabilities:
+        attributes |= {"prob_a": floats(rng, pairs, -4), "prob_b": floats(rng, pairs)}
+    labels = [10 * (k + 1) for k in range(len(sizes))]
+    classify(
+        gx, "SVMClassifier", samples, vectors_per_class=sizes, classlabels_ints=labels, **attributes
+    )
+
+
+def test_preparing_numbers(gx, rng, samples, gappy_samples):
+    check(gx, "Scaler", samples, offset=floats(rng, FEATURES), scale=floats(rng, FEATURES))
+    check(gx, "Scaler", np.arange(6).reshape(2, 3), offset=[1.5], scale=[2.0])
+    check(gx, "Binarizer", samples, threshold=0.3)
+    fillers = floats(rng, FEATURES)
+    check(gx, "Imputer", gappy_samples, imputed_value_floats=fillers, replaced_value_float=np.nan)
+    check(
+        gx, "Imputer", np.arange(6).reshape(2, 3), imputed_value_int64s=[9], replaced_value_int64=4
+    )
+    for norm in ["MAX", "L1", "L2"]:
+        check(gx, "Normalizer", np.vstack([samples, 0 * samples[0]]), norm=norm)
+    check(gx, "ArrayFeatureExtractor", {"x": samples[0], "columns": np.array([[3], [0]])})
+    check(gx, "FeatureVectorizer", {"a": samples, "b": samples[:, :2]}, inputdimensions=[3, 4])
+
+
+def test_categories(gx):
+    words = np.array([["b", "z"], ["a", "é"]], object)
+    numbers = np.array([[4, -1], [2, 7]])
+    pairs = {"cats_strings": ["é", "a", "b"], "cats_int64s": [7, 4, 5]}
+    check(gx, "CategoryMapper", words, **pairs, default_int64=-5)
+    check(gx, "CategoryMapper", numbers, **pairs, default_string="other")
+    check(gx, "OneHotEncoder", words, cats_strings=["é", "a", "b"])
+    check(gx, "OneHotEncoder", numbers.astype(np.float32), cats_int64s=[7, 4, -1])
+    check(gx, "LabelEncoder", words, keys_strings=["a", "é"], values_floats=[0.5, 2.0])
+
+
+def test_nan_can_be_a_key(gx):
+    """The specification says so, though ONNX Runtime misses it before opset 4."""
+    inputs = {"x": np.array([0.5, np.nan, 3], np.float32)}
+    model = one_node("LabelEncoder", inputs, keys_floats=[np.nan, 0.5], values_int64s=[8, 9])
+    gx.matches(model, inputs, "cpu_ref", expected=[[9, 8, -1]])
+
+
+def test_maps_are_made_and_read(gx, samples):
+    def node(operator, source, result, **attributes):
+        return helper.make_node(operator, [source], [result], domain="ai.onnx.ml", **attributes)
+
+    nodes = [
+        node("ZipMap", "x", "maps", classlabels_int64s=[5, 0, 2, 3]),
+        helper.make_node("SequenceAt", ["maps", "second"], ["map"]),
+        node("DictVectorizer", "map", "picked", int64_vocabulary=[2, 9, 5]),
+        node("CastMap", "map", "dense"),
+        node("CastMap", "map", "sparse", map_form="SPARSE", max_map=5),
+    ]
+    model = make_model(nodes, {"x": samples}, ["picked", "dense", "sparse"], {"second": 1})
+    five, zero, two, three = samples[1]
+    rows = [[two, 0, five], [zero, two, three, five], [zero, 0, two, three, 0]]
+    gx.matches(model, {"x": samples}, "cpu_ref", expected=[np.float32([row]) for row in rows])

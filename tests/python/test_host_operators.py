@@ -1,0 +1,149 @@
+"""Strings and random numbers, which stay on the host."""
+
+import numpy as np
+import pytest
+from harness import make_model
+from onnx import helper
+from sweep import assert_sweep, text_model
+
+
+def strings(*words):
+    return np.array(words, object)
+
+
+def check_node(gx, operator, x, outputs=("y",), **attributes):
+    model = make_model(
+        [helper.make_node(operator, ["x"], outputs, **attributes)], {"x": x}, outputs
+    )
+    assert_sweep(gx, "cpu_ref", model, [{"x": x}])
+
+
+TEXTS = strings(
+    *[
+        "",
+        "a",
+        "ab",
+        "abab",
+        "ABab",
+        "aaa",
+        "a\nb",
+        "a b",
+        "a-]",
+        "{,2}",
+        "é",
+        "日本",
+        "x_9",
+        "7.25",
+    ]
+)
+PATTERNS = [
+    "",
+    "(ab)+",
+    "(?i)(?:ab){2}",
+    "(?i:A)b|a{3,}",
+    "a{1,2}?b?",
+    "(a*)*|(|b)+",
+    "a.b",
+    "(?s)a.b",
+    r"(?m)^a$\n^b$",
+    r"\Aa\b.\bb\z",
+    r"a\Bb",
+    "[]a-]+",
+    r"[^\W\d]+",
+    r"[[:alpha:]_]+\d",
+    r"\d+(?P<cents>\.\d\d)?",
+    r"\x61\x{62}|\S\s\S",
+    "{,2}",
+    ".",
+    "[一-龥]{2}",
+]
+
+
+def test_regular_expressions_match_as_in_re2(gx):
+    names = [f"y{k}" for k in range(len(PATTERNS))]
+    nodes = [
+        helper.make_node("RegexFullMatch", ["x"], [name], pattern=pattern)
+        for name, pattern in zip(names, PATTERNS, strict=True)
+    ]
+    assert_sweep(gx, "cpu_ref", make_model(nodes, {"x": TEXTS}, names), [{"x": TEXTS}])
+
+
+def test_nested_repeats_do_not_backtrack(gx):
+    check_node(gx, "RegexFullMatch", strings("a" * 5000, "a" * 5000 + "b"), pattern="(a+)+b")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["(a", "a)", "[a", "*a", "a{3,2}", r"\1", "(?=a)", r"\pL", "(a{1000}){1000}", "(" * 999],
+)
+def test_a_bad_or_unsupported_pattern_is_refused(gx, pattern):
+    model = make_model(
+        [helper.make_node("RegexFullMatch", ["x"], ["y"], pattern=pattern)], {"x": TEXTS}
+    )
+    assert "pattern" in gx.run("exec", *gx.stage(model, {"x": TEXTS}), status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "attributes", [{}, {"maxsplit": 1}, {"delimiter": "--"}, {"delimiter": " ", "maxsplit": 2}]
+)
+def test_string_split(gx, attributes):
+    texts = strings("  one two  three ", "", "a--b----c--", "---", "é ü")
+    check_node(gx, "StringSplit", texts, ("pieces", "counts"), **attributes)
+
+
+@pytest.mark.parametrize("action", ["NONE", "LOWER", "UPPER"])
+def test_string_normalizer_knows_letters_outside_ascii(gx, action):
+    words = strings("École", "the", "ДОМ", "Über", "The", "naïve")[None]
+    attributes = {"stopwords": ["THE", "über"], "case_change_action": action, "locale": "C.UTF-8"}
+    check_node(gx, "StringNormalizer", words, **attributes)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_tf_idf_of_skipping_word_grams(gx, rng, mode):
+    check_node(
+        gx,
+        "TfIdfVectorizer",
+        rng.choice(strings("a", "b", "c", "d"), (3, 20)),
+        mode=mode,
+        pool_strings=list("ac" + "abcabb" + "abc"),
+        ngram_counts=[0, 2, 8],
+        ngram_indexes=[1, 0, 5, 3, 2, 4],
+        weights=[0.5, 1.5, 2.0, 3.0, 4.0, 0.25],
+        min_gram_length=1,
+        max_gram_length=3,
+        max_skip_count=2,
+    )
+
+
+def draw(gx, text, x, **constants):
+    return gx.exec(text_model(text, {"x": x}, **constants), {"x": x}, "-b", "cpu_ref")
+
+
+def test_draws_have_the_stated_distributions(gx):
+    text = """
+        normal = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
+        uniform = RandomUniform<low = -1.0, high = 5.0, shape = [40001]>()
+        coins = Bernoulli(x)
+        classes = Multinomial<sample_size = 40001>(logits)
+    """
+    logits = np.array([[1000 + np.log(3), -np.inf, 1000]], np.float32)
+    normal, uniform, coins, classes = draw(gx, text, np.full(40001, 0.2, np.float32), logits=logits)
+    np.testing.assert_allclose([normal.mean(), normal.std()], [3, 2], atol=0.05)
+    np.testing.assert_allclose(
+        [uniform.min(), uniform.mean(), uniform.max()], [-1, 2, 5], atol=0.05
+    )
+    np.testing.assert_allclose(coins.mean(), 0.2, atol=0.01)
+    np.testing.assert_allclose(np.bincount(classes[0]) / classes.size, [0.75, 0, 0.25], atol=0.01)
+
+
+def test_only_nodes_with_one_seed_draw_alike(gx):
+    text = """
+        a = RandomUniformLike(x)
+        b = RandomUniformLike(x)
+        c = RandomUniformLike<seed = 7.0>(x)
+        d = RandomUniformLike<seed = 7.0>(x)
+    """
+    a, b, c, d = draw(gx, text, np.zeros(2000))
+    assert abs(np.corrcoef(a, b)[0, 1]) < 0.1
+    np.testing.assert_array_equal(c, d)
+    np.testing.assert_array_equal(c, np.random.RandomState(7).uniform(size=2000))

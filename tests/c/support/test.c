@@ -1,5 +1,7 @@
 #include "tests/c/support/test.h"
 
+#include "backends/backend.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,6 +50,16 @@ static int tear_down(void **state) {
     return leaked > 0 ? -1 : 0;
 }
 
+/* Making a CUDA context is slow, so one stays open while the tests come and go. */
+static gx_device *hold_context(const char *backend) {
+    gx_device_options options = {.allocator = gx_allocator_default(), .threads = 1};
+    gx_device *device = NULL;
+    gx_error error;
+    if (strcmp(backend, "cuda") != 0 || gx_cuda_backend.open(&options, &device, &error) != GX_OK)
+        return NULL;
+    return device;
+}
+
 int gx_test_on(const char *backend, const struct CMUnitTest *tests, size_t count) {
     struct CMUnitTest *bound = calloc(count, sizeof *bound);
     if (!bound)
@@ -57,7 +69,10 @@ int gx_test_on(const char *backend, const struct CMUnitTest *tests, size_t count
                                            tear_down, (void *)backend};
     cmocka_set_test_filter(getenv("GX_TESTS"));
     print_message("On %s:\n", backend);
+    gx_device *held = hold_context(backend);
     int failed = _cmocka_run_group_tests(backend, bound, count, NULL, NULL);
+    if (held)
+        gx_cuda_backend.close(held);
     free(bound);
     return failed;
 }

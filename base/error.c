@@ -5,6 +5,7 @@
 #include <string.h>
 
 #undef gx_fail
+#undef gx_error_prefix
 
 /* A long name must not push the cause out of the message. */
 enum {

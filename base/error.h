@@ -28,6 +28,8 @@ static inline gx_status gx_known_status(gx_status returned, gx_status status) {
     return status;
 }
 #define gx_fail(error, status, ...) gx_known_status((gx_fail)(error, status, __VA_ARGS__), status)
+#define gx_error_prefix(error, status, ...)                                                        \
+    gx_known_status((gx_error_prefix)(error, status, __VA_ARGS__), status)
 #endif
 
 #endif

@@ -17,9 +17,13 @@ file(GLOB webgpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu
 file(GLOB webgpu_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu/kernels/*.wgsl)
 target_sources(gx_objects PRIVATE ${webgpu_sources})
 gx_embed_kernels(${webgpu_kernels})
-set_property(SOURCE ${webgpu_sources} APPEND PROPERTY COMPILE_OPTIONS
-             -isystem${GX_WGPU_HEADER_FOLDER} -isystem${GX_WEBGPU_HEADER_FOLDER})
+set(wgpu_options -isystem${GX_WGPU_HEADER_FOLDER} -isystem${GX_WEBGPU_HEADER_FOLDER})
+set_property(SOURCE ${webgpu_sources} APPEND PROPERTY COMPILE_OPTIONS ${wgpu_options})
 if(GX_WGPU_LIBRARY)
     set_property(SOURCE ${PROJECT_SOURCE_DIR}/backends/webgpu/native/api.c APPEND PROPERTY
                  COMPILE_DEFINITIONS GX_WGPU_LIBRARY="${GX_WGPU_LIBRARY}")
 endif()
+
+# One test plays an application that calls wgpu-native itself.
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/tests/c/test_webgpu_adopted.c APPEND PROPERTY
+             COMPILE_OPTIONS ${wgpu_options} -DGX_HAS_WEBGPU)

@@ -193,6 +193,7 @@ static void matmuls_are_right_up_to_their_edges(void **state) {
     check_matmul(*state, GX_F32, (extents){6, 10}, 7);
     check_matmul(*state, GX_F32, (extents){1, 37}, 1024);
     check_matmul(*state, GX_F32, (extents){131, 68}, 52);
+    check_matmul(*state, GX_F32, (extents){203, 134}, 160);
     check_matmul(*state, GX_F16, (extents){601, 12}, 40);
     check_matmul(*state, GX_I8, (extents){19, 6}, 70002);
 }

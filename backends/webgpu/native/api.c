@@ -2,6 +2,8 @@
 
 #include <ctype.h>
 #include <dlfcn.h>
+#include <link.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -73,6 +75,32 @@ void gx_wgpu_unload(gx_wgpu *wgpu) {
     if (wgpu->library)
         dlclose(wgpu->library);
     wgpu->library = NULL;
+}
+
+typedef struct driver_search {
+    size_t to_pass; /* drivers before the one that is wanted */
+    char path[4096];
+} driver_search;
+
+static int find_driver(struct dl_phdr_info *object, size_t size, void *context) {
+    (void)size;
+    driver_search *search = context;
+    if (!strstr(object->dlpi_name, "libvulkan") || search->to_pass-- > 0)
+        return 0;
+    (void)snprintf(search->path, sizeof(search->path), "%s", object->dlpi_name);
+    return 1;
+}
+
+/* One search for each, as opening a library during a search could deadlock. */
+void gx_wgpu_keep_drivers(void) {
+    for (size_t kept = 0;; kept++) {
+        driver_search search = {kept};
+        if (!dl_iterate_phdr(find_driver, &search))
+            return;
+        void *driver = dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+        if (driver)
+            dlclose(driver);
+    }
 }
 
 WGPUStringView gx_wgpu_text(const char *text) {

@@ -18,6 +18,7 @@
     X(BindGroupRelease)                                                                            \
     X(BufferAddRef)                                                                                \
     X(BufferGetConstMappedRange)                                                                   \
+    X(BufferDestroy)                                                                               \
     X(BufferGetSize)                                                                               \
     X(BufferGetUsage)                                                                              \
     X(BufferMapAsync)                                                                              \
@@ -69,6 +70,10 @@ typedef struct gx_wgpu {
 /* Opens $GX_WGPU_LIBRARY if it is set, else the build's library, else the loader's. */
 gx_status gx_wgpu_load(gx_wgpu *wgpu, gx_error *error);
 void gx_wgpu_unload(gx_wgpu *wgpu);
+
+/* Keeps the Vulkan loader and Mesa's drivers that are now mapped for the life of the process. They
+ * are slow to load again, and leak what they allocate once each time that they are unloaded. */
+void gx_wgpu_keep_drivers(void);
 
 WGPUStringView gx_wgpu_text(const char *text);
 

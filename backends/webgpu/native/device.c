@@ -70,6 +70,7 @@ static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
         .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_adapter, .userdata1 = &given};
     device->wgpu.InstanceRequestAdapter(device->instance, &options, callback);
     device->adapter = given.adapter;
+    gx_wgpu_keep_drivers();
     if (!device->adapter)
         return gx_fail(error, GX_UNAVAILABLE,
                        "no WebGPU adapter was found; install libvulkan1 and your GPU's Vulkan "

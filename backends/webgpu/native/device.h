@@ -98,13 +98,16 @@ gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_
 
 gx_status gx_webgpu_alloc(gx_device *opaque, uint64_t size, gx_block **out, gx_error *error);
 void gx_webgpu_free(gx_device *opaque, gx_block *block);
-gx_status gx_webgpu_import(gx_device *opaque, void *address, uint64_t size, gx_block **block,
-                           gx_error *error);
-void *gx_webgpu_address(gx_device *opaque, gx_span span);
 gx_status gx_webgpu_write(gx_device *opaque, gx_span to, const void *bytes, gx_error *error);
 gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error *error);
 gx_status gx_webgpu_copy(gx_device *opaque, gx_span to, gx_span from, gx_error *error);
 gx_status gx_webgpu_wait(gx_device *opaque, gx_fault *fault, gx_error *error);
+
+/* ---- import.c ---- */
+
+gx_status gx_webgpu_import(gx_device *opaque, void *address, uint64_t size, gx_block **block,
+                           gx_error *error);
+void *gx_webgpu_address(gx_device *opaque, gx_span span);
 
 /* ---- launch.c ---- */
 

@@ -13,7 +13,8 @@ enum {
     SOFTWARE_THREADS = 32,
     MOST_TEAM = 32,
     BUSY_THREADS = 1 << 16, /* that keep a large GPU occupied */
-    FEW_ROWS = 512
+    FEW_ROWS = 512,
+    SMALL_MATMUL = 1 << 22 /* in products */
 };
 
 typedef struct tiling {
@@ -66,17 +67,31 @@ static int64_t team_to_fill(const gx_wgsl_writer *writer, const tiling *tiles, i
     return team;
 }
 
+/* The constant factor of a size; its symbols count as typical ones. */
+static double typical_size(const gx_dim *size) {
+    return size->term_count == 0 ? (double)size->constant : 64.0 * (double)gx_dim_divisor(size);
+}
+
+/* On a CPU, compiling a large block takes longer than running a small matmul. */
+static void choose_for_cpu(const gx_kernel *kernel, tiling *tiles) {
+    double products = typical_size(kernel->batch.extent) * typical_size(kernel->row.extent) *
+                      typical_size(kernel->column.extent) *
+                      typical_size(kernel->matmul.depth.extent);
+    bool is_small = products < SMALL_MATMUL;
+    bool is_wide = gx_wgsl_at_most_extent(kernel->column.extent, MOST_LINES) > QUAD;
+    tiles->rows = gx_wgsl_at_most_extent(kernel->row.extent, is_small ? 2 : MOST_LINES);
+    tiles->columns = is_wide && !is_small ? MOST_LINES : QUAD;
+    tiles->band = tiles->team = 1;
+    tiles->threads = SOFTWARE_THREADS;
+}
+
 static tiling choose_tiling(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     gx_algebra *algebra = writer->algebra;
     tiling tiles = {.depth =
                         gx_lanes_split(algebra, kernel->matmul.depth, depth_lanes_wanted(writer))};
     if (writer->target->favours_cpu && !writer->spreads_widely) {
-        tiles.rows = gx_wgsl_at_most_extent(kernel->row.extent, MOST_LINES);
-        tiles.columns =
-            gx_wgsl_at_most_extent(kernel->column.extent, MOST_LINES) > QUAD ? MOST_LINES : QUAD;
-        tiles.band = tiles.team = 1;
-        tiles.threads = SOFTWARE_THREADS;
+        choose_for_cpu(kernel, &tiles);
         return tiles;
     }
     int64_t rows = 0;

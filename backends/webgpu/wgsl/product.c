@@ -9,7 +9,7 @@ int64_t gx_wgsl_at_most_extent(const gx_dim *extent, int64_t wanted) {
 
 void gx_wgsl_product_bind(gx_wgsl_product *product, const gx_dim *index, const char *name) {
     gx_printer_bind_index(product->writer->printer, index, name);
-    gx_table_put_by_address(&product->outer_indices, product->writer->arena, index, product);
+    gx_table_put_by_address(&product->bound_indices, product->writer->arena, index, product);
 }
 
 /* Each run of lanes gets a variable of its own, so the printer can merge reads along it. */
@@ -44,29 +44,34 @@ void gx_wgsl_product_add(gx_wgsl_product *product, const gx_expr *operand, gx_ax
     }
 }
 
-/* Prints the quotients and remainders in `dim` that the loop does not change, which not every
- * driver would move out of it. Returns whether that is so of all of `dim`. */
+/* Prints the quotients and remainders in `dim` whose variables are bound, as not every driver would
+ * move them out of the loop or share them among branches. Returns whether all of `dim` is so. */
 static bool hoist_atoms(gx_wgsl_product *product, const gx_dim *dim) {
-    bool is_invariant = true;
+    bool is_all_ready = true;
     for (const gx_term *term = dim->terms; term < dim->terms + dim->term_count; term++) {
         for (size_t i = 0; i < term->factor_count; i++) {
             const gx_atom *atom = term->factors[i];
             const gx_dim *whole = gx_atom_dim(atom);
             bool is_ready =
-                whole->is_size || gx_table_get_by_address(&product->outer_indices, whole);
+                whole->is_size || gx_table_get_by_address(&product->bound_indices, whole);
             if (!is_ready && atom->kind != GX_ATOM_AXIS && atom->kind != GX_ATOM_DATA)
                 is_ready = hoist_atoms(product, atom->left) && hoist_atoms(product, atom->right);
             if (is_ready)
                 gx_print_dim(product->writer->printer, whole);
-            is_invariant &= is_ready;
+            is_all_ready &= is_ready;
         }
     }
-    return is_invariant;
+    return is_all_ready;
 }
 
 static void hoist_from(void *context, const gx_expr *expr) {
     if (expr->op == GX_EXPR_READ || expr->op == GX_EXPR_NOT_NEGATIVE)
         hoist_atoms(context, expr->dim);
+}
+
+static void hoist(gx_wgsl_product *product) {
+    for (size_t i = 0; i < product->elements.count; i++)
+        gx_expr_visit(product->writer->algebra, product->elements.items[i], hoist_from, product);
 }
 
 static void print_turn(gx_wgsl_product *product, size_t rows, size_t columns) {
@@ -89,14 +94,14 @@ static void print_turn(gx_wgsl_product *product, size_t rows, size_t columns) {
 void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns,
                            const char *first_turn, const char *step) {
     gx_printer *printer = product->writer->printer;
-    for (size_t i = 0; i < product->elements.count; i++)
-        gx_expr_visit(printer->algebra, product->elements.items[i], hoist_from, product);
+    hoist(product);
     for (size_t i = 0; i < rows * columns; i++)
         gx_print_line(printer, "var sum%zu_%zu = %s();", i / columns, i % columns,
                       gx_wgsl_type(product->type));
     gx_print_open(printer, "for (var turn = %s; turn < %s; turn += %s)", first_turn,
                   gx_print_dim(printer, product->depth.group.extent), step);
-    gx_printer_bind_index(printer, product->depth.group.index, "turn");
+    gx_wgsl_product_bind(product, product->depth.group.index, "turn");
+    hoist(product);
     print_turn(product, rows, columns);
     gx_print_close(printer);
 }

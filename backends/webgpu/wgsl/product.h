@@ -14,7 +14,7 @@ typedef struct gx_wgsl_product {
     gx_lanes depth;
     GX_ARRAY(const gx_expr *)
     elements;               /* of one turn: each lane of each row, then of each column */
-    gx_table outer_indices; /* the variables that are bound before the loop */
+    gx_table bound_indices; /* the loop variables that have a value so far */
 } gx_wgsl_product;
 
 /* Neighbouring points of an axis. Those past its end repeat the last ones, so no read needs a test.

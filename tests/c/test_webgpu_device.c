@@ -52,7 +52,7 @@ static void a_bad_binding_is_named_in_full(void **state) {
                          "binding 3, the written output 'flipped' (int32): ");
         assert_says(rig, cases[i].complaint);
     }
-    gx_fault fault;
+    gx_fault fault = {0};
     assert_int_equal(launch_and_wait(rig, gx_rig_launch(rig), &fault), GX_OK);
     assert_memory_equal(gx_rig_read(rig, output), ((const int32_t[]){-1, -2, -3}), 12);
 }
@@ -109,7 +109,7 @@ static void a_fault_is_latched_once_whether_launched_or_replayed(void **state) {
     gx_launch launch = gx_rig_launch(rig);
     launch.first_site = 10;
 
-    gx_fault fault;
+    gx_fault fault = {0};
     assert_int_equal(launch_and_wait(rig, launch, &fault), GX_OK);
     assert_true(fault.site == 11 && fault.value == bad);
     gx_recording *recording = NULL;
@@ -169,7 +169,7 @@ static void long_loops_are_right_or_refused(void **state) {
     /* Each power has a loop of its own, whose length only the data decides. */
     output = build_long_sum(rig, 10000, GX_EXPR_POW);
     assert_int_equal(gx_rig_compile(rig), GX_OK);
-    gx_fault fault;
+    gx_fault fault = {0};
     if (launch_and_wait(rig, gx_rig_launch(rig), &fault) == GX_OK)
         assert_int_equal(*(int32_t *)gx_rig_read(rig, output), 10000);
     else
@@ -201,7 +201,7 @@ static gx_status try_call(gx_rig *rig, int call, gx_recording *recording) {
     gx_launch launch = gx_rig_launch(rig);
     int32_t data[3] = {0};
     gx_block *block = NULL;
-    gx_fault fault;
+    gx_fault fault = {0};
     switch (call) {
     case 0:
         return backend->alloc(rig->device, 4, &block, &rig->error);

@@ -176,7 +176,7 @@ static exact_integer integer_result(gx_expr_op op, exact_integer left, exact_int
     case GX_EXPR_SUB:
         return left - right;
     case GX_EXPR_MUL:
-        return (exact_integer)((uint64_t)left * (uint64_t)right);
+        return (int64_t)left * (exact_integer)(int64_t)right;
     case GX_EXPR_DIV:
         return right == 0 ? 0 : left / right;
     case GX_EXPR_REM:

@@ -5,12 +5,13 @@
 
 /* For each place along each axis of the output, the input's place, or -1 for none. */
 typedef struct sources {
+    size_t rank;
     int64_t *along[GX_MAX_RANK];
 } sources;
 
 static sources shifted_sources(const gx_ref_call *call, const int64_t *before) {
-    sources from = {0};
-    for (size_t axis = 0; axis < call->outputs->rank; axis++) {
+    sources from = {call->outputs->rank};
+    for (size_t axis = 0; axis < from.rank; axis++) {
         int64_t length = call->outputs->shape[axis];
         from.along[axis] = GX_NEW_ARRAY(call->arena, int64_t, (size_t)length);
         for (int64_t place = 0; place < length; place++) {
@@ -53,7 +54,7 @@ static void assemble(const gx_ref_call *call, const sources *from) {
     int64_t at[GX_MAX_RANK] = {0};
     for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
         bool is_inside = true;
-        for (size_t axis = 0; axis < walk.rank; axis++) {
+        for (size_t axis = 0; axis < from->rank; axis++) {
             at[axis] = from->along[axis][walk.at[axis]];
             is_inside = is_inside && at[axis] >= 0;
         }
@@ -76,7 +77,7 @@ static gx_status run_pad(const gx_ref_call *call) {
     for (size_t i = 0; i < pads.count / 2; i++)
         before[axes.count ? gx_ref_axis(axes.items[i], rank) : i] = pads.items[i];
     sources from = shifted_sources(call, before);
-    for (size_t axis = 0; axis < rank && strcmp(mode, "constant") != 0; axis++)
+    for (size_t axis = 0; axis < from.rank && strcmp(mode, "constant") != 0; axis++)
         extend_ends(mode, from.along[axis], call->outputs->shape[axis]);
     assemble(call, &from);
     return GX_OK;

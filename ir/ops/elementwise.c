@@ -244,9 +244,9 @@ static gx_status lower_mod(gx_lowering *lowering) {
 
 /* As pow(x, 0.5), which is +0 for -0 and +inf for -inf. */
 static const gx_expr *half_power(gx_algebra *algebra, const gx_expr *base) {
-    return gx_expr_select(algebra, gx_equal(algebra, base, gx_like(algebra, base, -INFINITY)),
-                          gx_like(algebra, base, INFINITY),
-                          gx_abs(algebra, gx_sqrt(algebra, base)));
+    const gx_expr *is_edge = gx_or(algebra, gx_equal(algebra, base, gx_like(algebra, base, 0)),
+                                   gx_equal(algebra, base, gx_like(algebra, base, -INFINITY)));
+    return gx_sqrt(algebra, gx_expr_select(algebra, is_edge, gx_abs(algebra, base), base));
 }
 
 /* NULL for an exponent that needs the general function. */

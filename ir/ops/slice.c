@@ -38,8 +38,13 @@ static void slice_axis(gx_algebra *algebra, gx_slice *slice, size_t axis, const 
     if (gx_dim_less(algebra, span, zero))
         span = zero;
     slice->start[axis] = start;
-    slice->shape.dims[axis] =
-        gx_dim_ceil_div(algebra, span, gx_dim_constant(algebra, step > 0 ? step : -step));
+    int64_t stride = step > 0 ? step : -step;
+    /* A stride too long for 32-bit indices nearly always takes one element, and can then be left
+     * out. */
+    if (stride >= INT32_MAX && gx_dim_at_most(algebra, span, stride))
+        slice->shape.dims[axis] = gx_dim_constant(algebra, !gx_dim_equal_to(algebra, span, 0));
+    else
+        slice->shape.dims[axis] = gx_dim_ceil_div(algebra, span, gx_dim_constant(algebra, stride));
 }
 
 gx_status gx_slice_read(const gx_inference *inference, gx_slice *out) {

@@ -149,10 +149,10 @@ def test_arithmetic_on_sizes_keeps_signs_and_widths(gx, backend):
         least = Min(shape, five)
         count = ReduceProd(shape)
         scaled = Mul(shape, large)
-        wrapped = Cast<to = 6>(scaled)
+        wrapped = Cast<to = 5>(scaled)
         reversed = Slice(shape, last, lowest, last, last)
     """
-    constants = {"five": 5, "divisors": [2, -3], "large": 2**29, "last": [-1], "lowest": [LOWEST]}
+    constants = {"five": 5, "divisors": [2, -3], "large": 2**13, "last": [-1], "lowest": [LOWEST]}
     sweep(gx, backend, text, counting_feeds((2, 3), (3, 9), (8, 4), (0, 1), (12, 5)), **constants)
 
 

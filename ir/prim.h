@@ -59,6 +59,16 @@ typedef struct gx_prim_scatter {
     bool folds;
 } gx_prim_scatter;
 
+/* Says that a map is `base` with `patch` put in along `axis`, as when a cache grows. If `base`,
+ * which has the map's type and shape, is a state, only the patch is written, into the state's own
+ * memory. Otherwise the map's body is computed, like any other's. */
+typedef struct gx_prim_append {
+    gx_prim *base;
+    gx_prim *patch; /* has the map's sizes, but for `axis` */
+    size_t axis;
+    const gx_expr *start; /* an integer, of the patch's other variables, at which the patch fits */
+} gx_prim_append;
+
 struct gx_prim {
     gx_prim_kind kind;
     size_t id;     /* unique in its algebra, and above that of every other one that it loads */
@@ -75,6 +85,8 @@ struct gx_prim {
     gx_hash identity; /* of a constant: the same one has the same in every plan of a model */
     gx_prim_matmul *matmul;
     gx_prim_scatter *scatter;
+    const gx_prim_append *append;
+    bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
     gx_expr_op fold;
     bool descending;
 

@@ -10,6 +10,7 @@ typedef struct gx_fusion_policy {
     int64_t max_attention_width; /* of a head, in keys and in values; 0 for no attention kernel */
     size_t max_slots;            /* buffers in one kernel */
     gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
+    bool rounds_to_tf32;         /* float32 operands are rounded to 10 bits of fraction as stored */
 
     /* The most rows, and rows times depth, of a thin matmul; 0 for none. Rows that are not constant
      * count as `thin_rows`. */
@@ -27,7 +28,8 @@ typedef struct gx_schedule {
     size_t setup_count;
     const gx_kernel *kernels;
 
-    const gx_buffer *const *outputs; /* for each output asked for; no two are the same */
+    /* For each output asked for; no two are the same. An append to a state has the state's. */
+    const gx_buffer *const *outputs;
 } gx_schedule;
 
 /* Schedules all that `outputs` need. It may record guards. It leaves the primitives as they are,

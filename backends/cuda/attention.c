@@ -11,7 +11,6 @@ extern const char gx_source_attention_step_cuh[];
 extern const char gx_source_attention_cu[];
 
 #define WARP_QUERIES 16
-#define LARGEST_CLUSTER 8
 
 typedef struct attention_tiling {
     int64_t depth;
@@ -51,7 +50,7 @@ static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
 static void spread_keys(const gx_cuda_source *source, attention_tiling *tiling, int64_t batches) {
     const gx_cuda_machine *machine = source->machine;
     *tiling = (attention_tiling){tiling->depth, tiling->width, 1, 8, 16, 1, true};
-    while (machine->arch >= 90 && tiling->split < LARGEST_CLUSTER &&
+    while (machine->arch >= 90 && tiling->split < GX_CUDA_LARGEST_CLUSTER &&
            2 * tiling->split * batches <= machine->sm_count)
         tiling->split *= 2;
 }

@@ -121,6 +121,18 @@ static size_t assign_sides(gx_algebra *algebra, const gx_lanes *lanes, part_list
     return total;
 }
 
+static size_t count_row_sides(const gx_cuda_source *source, part_list parts) {
+    size_t count = 0;
+    for (size_t i = 0; i < parts.count; i++) {
+        const store_part *part = &parts.items[i];
+        for (size_t side = 0; side < part->sides.count; side++)
+            count +=
+                part->condition != NULL ||
+                gx_expr_uses(source->algebra, part->sides.items[side], source->kernel->row.index);
+    }
+    return count;
+}
+
 static void bind_place(gx_cuda_source *source, const gx_dim *third, const char *name) {
     gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
     gx_printer_bind_index(source->printer, source->kernel->row.index, "row");
@@ -182,6 +194,7 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
     size_t side_count = assign_sides(source->algebra, &lanes, parts);
     gx_cuda_define(source, "RESULT_LANES", (int64_t)lanes.count);
     gx_cuda_define(source, "SIDE_INPUTS", (int64_t)side_count);
+    gx_cuda_define(source, "ROW_SIDE_INPUTS", (int64_t)count_row_sides(source, parts));
     print_fetch_method(source, &lanes, parts);
     print_store_method(source, &lanes, parts, sum_type);
 }

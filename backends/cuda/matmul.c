@@ -1,4 +1,4 @@
-/* Generates the kernel for a matmul or convolution, from kernels/matmul.cu. */
+/* Generates the kernel for a matmul or convolution, from kernels/matmul.cu or matmul_stream.cu. */
 #include "backends/cuda/tuned.h"
 
 extern const char gx_source_tile_cuh[];
@@ -8,8 +8,11 @@ extern const char gx_source_matmul_ring_cuh[];
 extern const char gx_source_matmul_warps_cuh[];
 extern const char gx_source_matmul_groups_cuh[];
 extern const char gx_source_cluster_cuh[];
+extern const char gx_source_matmul_finish_cuh[];
+extern const char gx_source_matmul_stream_cu[];
 extern const char gx_source_matmul_cu[];
 
+#define OWN_FINISHERS 256
 #define BARRIER_BYTES 256
 #define RESERVED_BYTES_PER_BLOCK 1024
 
@@ -22,8 +25,10 @@ static void define_tiling(gx_cuda_source *source, const gx_cuda_tiling *tiling) 
 
     /* Two blocks of the largest tile leave registers for only two more warps each. */
     int own_fetchers = two_fit && sums >= 128 * 128 ? 64 : 128;
-    source->threads = (unsigned)(multipliers + (tiling->uses_warp_groups ? own_fetchers : 0));
+    int threads = multipliers + (tiling->uses_warp_groups ? own_fetchers : 0);
+    source->threads = (unsigned)(threads + (tiling->is_streamed ? OWN_FINISHERS : 0));
     gx_cuda_define(source, "FETCHERS", tiling->uses_warp_groups ? own_fetchers : multipliers);
+    gx_cuda_define(source, "FINISHERS", tiling->is_streamed ? OWN_FINISHERS : threads);
     gx_cuda_define(source, "TILE_ROWS", tiling->rows);
     gx_cuda_define(source, "TILE_COLUMNS", tiling->columns);
     gx_cuda_define(source, "WARPS_DOWN", tiling->warps_down);
@@ -31,7 +36,7 @@ static void define_tiling(gx_cuda_source *source, const gx_cuda_tiling *tiling) 
     gx_cuda_define(source, "STAGES", tiling->stages);
     gx_cuda_define(source, "BARRIER_OFFSET", (int64_t)tiling->shared_bytes);
     gx_cuda_define(source, "BLOCKS_PER_SM", two_fit ? 2 : 1);
-    gx_cuda_define(source, "SPARE_REGISTERS", sums <= 64 * 64 ? 48 : 0);
+    gx_cuda_define(source, "SUMS_OFFSET", (int64_t)tiling->sums_offset);
     gx_cuda_define_macro(source, "SPLIT", tiling->split);
     gx_cuda_define_macro(source, "OPERAND", tiling->arithmetic);
 }
@@ -42,6 +47,9 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
                              gx_cuda_ceil_div(source, kernel->row.extent, tiling->rows),
                              gx_cuda_ceil_div(source, kernel->column.extent, tiling->columns)};
     source->grid[0] = gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
+    if (tiling->is_streamed)
+        source->grid[0] = gx_dim_min(source->algebra, source->grid[0],
+                                     gx_dim_constant(source->algebra, source->machine->sm_count));
     source->grid[2] = gx_dim_constant(source->algebra, tiling->split);
     source->cluster_depth = (unsigned)tiling->split;
 
@@ -52,7 +60,8 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
     source->templates[2] = gx_source_matmul_ring_cuh;
     source->templates[3] = uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh;
     source->templates[4] = gx_source_cluster_cuh;
-    source->templates[5] = gx_source_matmul_cu;
+    source->templates[5] = gx_source_matmul_finish_cuh;
+    source->templates[6] = tiling->is_streamed ? gx_source_matmul_stream_cu : gx_source_matmul_cu;
 }
 
 gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {

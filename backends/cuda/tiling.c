@@ -48,8 +48,6 @@ static const product_unit tensor_cores = {
 static const product_unit slow_cores = {
     warp_shapes, GX_COUNT(warp_shapes) - 1, false, 1.0, 0.3, 0.15, 0.45};
 
-static const int splits[] = {1, 2, 4, 8};
-
 static problem size_problem(const gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_kernel *kernel = source->kernel;
@@ -87,7 +85,8 @@ static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size
                              const gx_cuda_tiling *tiling) {
     int64_t all = (int64_t)machine->shared_bytes - 1024;
     bool is_large = tiling->uses_warp_groups && tiling->rows * tiling->columns >= 64 * 128;
-    bool wants_all = is_large && count_blocks(size, tiling) <= machine->sm_count;
+    bool wants_all =
+        tiling->is_streamed || (is_large && count_blocks(size, tiling) <= machine->sm_count);
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
@@ -95,19 +94,34 @@ static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size
 static bool fit_stages(const gx_cuda_machine *machine, const problem *size,
                        gx_cuda_tiling *tiling) {
     int64_t slab_bytes = (int64_t)(tiling->rows + tiling->columns) * LINE_BYTES;
-    int64_t gathered_bytes = tiling->split * gx_ceil_div(tiling->rows, tiling->split) *
-                             (tiling->columns + 8) * (int64_t)sizeof(float);
-    int64_t beside_ring = tiling->split > 1 ? gathered_bytes : 0;
+    int64_t sum_bytes = (int64_t)tiling->rows * tiling->columns * (int64_t)sizeof(float);
+    int64_t beside_ring = tiling->split > 1 || tiling->is_streamed ? sum_bytes : 0;
     int64_t fitting = (shared_budget(machine, size, tiling) - beside_ring) / slab_bytes;
-    int64_t useful = gx_max(3, gx_ceil_div(size->slabs, tiling->split) + 2);
-    tiling->stages = (int)gx_min(gx_min(fitting, useful), MAX_STAGES);
-    tiling->shared_bytes =
-        (size_t)gx_max(tiling->stages * slab_bytes + beside_ring, gathered_bytes);
+    if (!tiling->is_streamed)
+        fitting = gx_min(fitting, gx_max(3, gx_ceil_div(size->slabs, tiling->split) + 2));
+    tiling->stages = (int)gx_min(fitting, MAX_STAGES);
+    int64_t ring_bytes = tiling->stages * slab_bytes;
+    tiling->sums_offset = beside_ring ? (size_t)ring_bytes : 0;
+    tiling->shared_bytes = (size_t)gx_max(ring_bytes + beside_ring, sum_bytes);
     return tiling->stages >= 3;
+}
+
+/* The products and the epilogues overlap, so the slower of them sets the pace. */
+static double estimate_streaming(const gx_cuda_machine *machine, const problem *size,
+                                 const gx_cuda_tiling *tiling) {
+    double tiles_per_sm = ceil(count_blocks(size, tiling) / machine->sm_count);
+    double lines = (tiling->rows + tiling->columns) / 128.0;
+    double sums = tiling->rows * tiling->columns / 4096.0;
+    double product = (double)size->slabs * (0.05 + 0.1 * lines + 0.03 * sums) + 0.15 * sums;
+    double epilogue = 0.6 * sums;
+    return 1.5 + (tiles_per_sm - 1) * fmax(product, epilogue) + product + epilogue;
 }
 
 static double estimate_time(const gx_cuda_machine *machine, const product_unit *unit,
                             const problem *size, const gx_cuda_tiling *tiling) {
+    if (tiling->is_streamed)
+        return estimate_streaming(machine, size, tiling);
+
     /* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
     int sm_count = tiling->split > 2 ? machine->sm_count * 10 / 11 : machine->sm_count;
     double blocks_per_sm = ceil(count_blocks(size, tiling) / sm_count);
@@ -123,29 +137,40 @@ static double estimate_time(const gx_cuda_machine *machine, const product_unit *
     return time;
 }
 
-gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source) {
-    const gx_cuda_machine *machine = source->machine;
-    problem size = size_problem(source);
-    gx_cuda_arithmetic arithmetic = choose_arithmetic(source, &size);
-    const product_unit *unit = choose_unit(machine, &size, arithmetic);
-    size_t split_count = machine->arch >= 90 ? GX_COUNT(splits) : 1;
+typedef struct search {
+    const gx_cuda_machine *machine;
+    const product_unit *unit;
+    problem size;
+    gx_cuda_tiling best;
+    double best_time;
+} search;
 
-    gx_cuda_tiling best = {0};
-    double best_time = 0;
-    for (size_t i = 0; i < unit->shape_count; i++) {
-        const tile_shape *shape = &unit->shapes[i];
-        for (size_t j = 0; j < split_count && splits[j] <= size.slabs; j++) {
-            gx_cuda_tiling tiling = {
-                shape->rows, shape->columns,         shape->warps_down, shape->warps_across,
-                arithmetic,  unit->uses_warp_groups, splits[j]};
-            if (!fit_stages(machine, &size, &tiling))
-                continue;
-            double time = estimate_time(machine, unit, &size, &tiling);
-            if (best.rows == 0 || time < best_time) {
-                best = tiling;
-                best_time = time;
-            }
-        }
+static void consider(search *state, gx_cuda_tiling tiling) {
+    if (!fit_stages(state->machine, &state->size, &tiling))
+        return;
+    double time = estimate_time(state->machine, state->unit, &state->size, &tiling);
+    if (state->best.rows == 0 || time < state->best_time) {
+        state->best = tiling;
+        state->best_time = time;
     }
-    return best;
+}
+
+gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source) {
+    search state = {.machine = source->machine, .size = size_problem(source)};
+    gx_cuda_arithmetic arithmetic = choose_arithmetic(source, &state.size);
+    state.unit = choose_unit(state.machine, &state.size, arithmetic);
+    int64_t most_split =
+        state.machine->arch >= 90 ? gx_min(GX_CUDA_LARGEST_CLUSTER, state.size.slabs) : 1;
+    for (size_t i = 0; i < state.unit->shape_count; i++) {
+        const tile_shape *shape = &state.unit->shapes[i];
+        gx_cuda_tiling tiling = {shape->rows,         shape->columns, shape->warps_down,
+                                 shape->warps_across, arithmetic,     state.unit->uses_warp_groups};
+        for (tiling.split = 1; tiling.split <= most_split; tiling.split *= 2)
+            consider(&state, tiling);
+        tiling.split = 1;
+        tiling.is_streamed = true;
+        if (tiling.uses_warp_groups && count_blocks(&state.size, &tiling) > state.machine->sm_count)
+            consider(&state, tiling);
+    }
+    return state.best;
 }

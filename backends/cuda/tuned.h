@@ -7,6 +7,7 @@
 #define GX_CUDA_MAX_ATTENTION_WIDTH 128
 #define GX_CUDA_THIN_ROWS 8
 #define GX_CUDA_THIN_ELEMENTS 49152 /* of the left operand, which stays in shared memory */
+#define GX_CUDA_LARGEST_CLUSTER 8
 #define GX_CUDA_CHUNK_BYTES 16
 
 gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error);
@@ -57,7 +58,8 @@ int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t leas
 /* ---- Epilogues. A side input is a part that reads memory but does not need the sum, so it can
  * be fetched while the product is still being computed. ---- */
 
-/* Adds fetch_side_inputs() and store_results(), with RESULT_LANES and SIDE_INPUTS. */
+/* Adds fetch_side_inputs() and store_results(), with RESULT_LANES, SIDE_INPUTS and
+ * ROW_SIDE_INPUTS, those of them that are fetched anew for each row. */
 void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes);
 
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
@@ -73,8 +75,10 @@ typedef struct gx_cuda_tiling {
     gx_cuda_arithmetic arithmetic;
     bool uses_warp_groups;
     int split;
+    bool is_streamed; /* a block for each SM works through the tiles */
     int stages;
-    size_t shared_bytes; /* of the ring and the gathered sums */
+    size_t sums_offset;  /* 0 where they take the ring's place */
+    size_t shared_bytes; /* of the ring and the sums */
 } gx_cuda_tiling;
 
 /* It may record guards. */

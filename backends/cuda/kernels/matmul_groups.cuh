@@ -8,6 +8,8 @@ constexpr bool STORES_OPERANDS = LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT;
 struct Barriers {
     unsigned long long full[STAGES];
     unsigned long long free[STAGES];
+    unsigned long long sums_full; // these two serve a block that has several tiles
+    unsigned long long sums_free;
 };
 
 INLINE Barriers &barriers() {
@@ -46,69 +48,97 @@ INLINE void wait_for_phase(unsigned long long &barrier, int parity) {
                  : "memory");
 }
 
-INLINE void fetch_all_slabs(const Kernel &kernel, const Place &place) {
-    fetch_weights_early(kernel, place, STAGES);
-    wait_for_inputs();
-#pragma unroll 1
-    for (int slab = 0; slab < min(STAGES, place.slab_count); slab++) {
-        complete_slab(kernel, place, slab);
-        arrive_when_fetched(barriers().full[slab]);
-    }
-    int stage = 0;
-    int parity = 0;
-#pragma unroll 1
-    for (int slab = STAGES; slab < place.slab_count; slab++) {
-        wait_for_phase(barriers().free[stage], parity);
-        fetch_left(kernel, place, slab, stage);
-        fetch_right(kernel, place, slab, stage);
-        arrive_when_fetched(barriers().full[stage]);
-        stage = next_stage(stage);
-        parity ^= stage == 0;
-    }
-}
-
-INLINE void multiply_all_slabs(const Place &place, Fragments &sums) {
-    const int left_offset = warp_row() / 64 * 64 * LINE_BYTES;
-    const int right_offset = warp_column() * LINE_BYTES;
-    int slab = 0;
-    int stage = 0;
-    int earlier_stage = 0;
-    int parity = 0;
-    pin_sums(sums[0]);
-#pragma unroll 1
-    do {
-        wait_for_phase(barriers().full[stage], parity);
-        publish_tiles();
-        start_group_product(left_slab(stage) + left_offset, right_slab(stage) + right_offset,
-                            sums[0]);
-        wait_for_products<PRODUCTS_RUNNING>();
-        if (slab >= PRODUCTS_RUNNING && threadIdx.x % 32 == 0)
-            arrive(barriers().free[PRODUCTS_RUNNING ? earlier_stage : stage]);
-        earlier_stage = stage;
-        stage = next_stage(stage);
-        parity ^= stage == 0;
-    } while (++slab < place.slab_count);
-    wait_for_products<0>();
-    pin_sums(sums[0]);
-}
-
-// Calls `meanwhile` where a thread has time to spare, and `deliver` in those that hold sums.
-template <class Meanwhile, class Deliver>
-INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
-                     Deliver deliver) {
+INLINE void make_barriers() {
     if (threadIdx.x < STAGES) {
         make_barrier(barriers().full[threadIdx.x], FETCHERS);
         make_barrier(barriers().free[threadIdx.x], MULTIPLIERS / 32);
+    } else if (threadIdx.x == STAGES) {
+        make_barrier(barriers().sums_full, MULTIPLIERS);
+        make_barrier(barriers().sums_free, FINISHERS);
     }
     __syncthreads();
+}
+
+struct RingCursor {
+    int stage;
+    int parity; // of the laps so far
+
+    INLINE void advance() {
+        stage = next_stage(stage);
+        parity ^= stage == 0;
+    }
+};
+
+// Waits for the inputs, and fetches into the empty ring. Returns the number of slabs.
+INLINE int fill_ring(const Kernel &kernel, const Place &place, RingCursor &cursor) {
+    const int count = min(STAGES, place.slab_count);
+    fetch_weights_early(kernel, place, STAGES);
+    wait_for_inputs();
+#pragma unroll 1
+    for (int slab = 0; slab < count; slab++) {
+        complete_slab(kernel, place, slab);
+        arrive_when_fetched(barriers().full[slab]);
+        cursor.advance();
+    }
+    return count;
+}
+
+// A new barrier counts as having ended the phase before its first, so the first lap never waits.
+INLINE void fetch_slabs(const Kernel &kernel, const Place &place, int first, RingCursor &cursor) {
+#pragma unroll 1
+    for (int slab = first; slab < place.slab_count; slab++) {
+        wait_for_phase(barriers().free[cursor.stage], cursor.parity ^ 1);
+        fetch_left(kernel, place, slab, cursor.stage);
+        fetch_right(kernel, place, slab, cursor.stage);
+        arrive_when_fetched(barriers().full[cursor.stage]);
+        cursor.advance();
+    }
+}
+
+INLINE void free_stage(int stage) {
+    if (threadIdx.x % 32 == 0)
+        arrive(barriers().free[stage]);
+}
+
+INLINE void multiply_slabs(const Place &place, RingCursor &cursor, Fragments &sums) {
+    const int left_offset = warp_row() / 64 * 64 * LINE_BYTES;
+    const int right_offset = warp_column() * LINE_BYTES;
+    int slab = 0;
+    int earlier_stage = 0;
+    pin_sums(sums[0]);
+#pragma unroll 1
+    do {
+        wait_for_phase(barriers().full[cursor.stage], cursor.parity);
+        publish_tiles();
+        start_group_product(left_slab(cursor.stage) + left_offset,
+                            right_slab(cursor.stage) + right_offset, sums[0]);
+        wait_for_products<PRODUCTS_RUNNING>();
+        if (slab >= PRODUCTS_RUNNING)
+            free_stage(PRODUCTS_RUNNING ? earlier_stage : cursor.stage);
+        earlier_stage = cursor.stage;
+        cursor.advance();
+    } while (++slab < place.slab_count);
+    wait_for_products<0>();
+    pin_sums(sums[0]);
+    if constexpr (PRODUCTS_RUNNING)
+        free_stage(earlier_stage);
+}
+
+// For a block with one tile. Calls `meanwhile` where a thread has time to spare, and `deliver` in
+// those that hold sums.
+template <class Meanwhile, class Deliver>
+INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
+                     Deliver deliver) {
+    RingCursor cursor = {};
+    make_barriers();
     if (warp_number() >= MULTIPLIERS / 32) {
-        fetch_all_slabs(kernel, place);
+        fetch_slabs(kernel, place, fill_ring(kernel, place, cursor), cursor);
         meanwhile();
     } else {
         wait_for_inputs();
         meanwhile();
         Fragments sums = {};
-        multiply_all_slabs(place, sums);
+        multiply_slabs(place, cursor, sums);
         deliver(sums);
     }
 }

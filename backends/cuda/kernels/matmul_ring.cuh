@@ -27,6 +27,31 @@ struct Place {
     int part;
 };
 
+// Returns false for a tile beyond the work that the current sizes leave.
+INLINE bool find_place(const Kernel &kernel, index_t tile, Place &place) {
+    const index_t tiles_down = ceil_div(kernel.rows(), TILE_ROWS);
+    const index_t tiles_across = ceil_div(kernel.columns(), TILE_COLUMNS);
+    if (tile >= kernel.batches() * tiles_down * tiles_across)
+        return false;
+    const index_t band = tile / tiles_across;
+    place.batch = HAS_BATCHES ? band / tiles_down : 0;
+    place.row = (band - place.batch * tiles_down) * TILE_ROWS;
+    place.column = (tile - band * tiles_across) * TILE_COLUMNS;
+
+    const index_t slabs = ceil_div(kernel.depth(), LINE_CHUNKS * CHUNK);
+    place.part = SPLIT > 1 ? blockIdx.z : 0;
+    place.first_slab = slabs * place.part / SPLIT;
+    place.slab_count = slabs * (place.part + 1) / SPLIT - place.first_slab;
+
+    // A part with no depth takes a slab of zeros: a loop that might not run would make the
+    // compiler wait for each asynchronous product.
+    if (place.slab_count == 0) {
+        place.first_slab = slabs;
+        place.slab_count = 1;
+    }
+    return true;
+}
+
 // Through a shuffle, so that the compiler knows it to be the same in all lanes.
 INLINE int warp_number() {
     return __shfl_sync(~0u, threadIdx.x / 32, 0);

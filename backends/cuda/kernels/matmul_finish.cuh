@@ -1,0 +1,106 @@
+// A tile's sums go through shared memory, so that each of FINISHERS threads can finish and store
+// a *group* of neighbouring columns in several rows.
+//
+// With SPLIT above 1 the blocks of a cluster share a tile and each takes a part of the depth. Each
+// then sends its sums to the block that owns their rows, which adds them in a fixed order.
+
+constexpr int OWNED_ROWS = TILE_ROWS / SPLIT;
+constexpr int ROW_GROUPS = TILE_COLUMNS / RESULT_LANES;
+constexpr int TURN_ROWS = FINISHERS / ROW_GROUPS;
+constexpr int TURNS = (OWNED_ROWS + TURN_ROWS - 1) / TURN_ROWS;
+
+// The side inputs of a round of turns are fetched together. Those that are the same in every row,
+// such as a bias, then take their registers only once.
+constexpr int FITTING_TURNS = ROW_SIDE_INPUTS <= 8 ? 4 : ROW_SIDE_INPUTS <= 16 ? 2 : 1;
+constexpr int ROUND_TURNS = TURNS < FITTING_TURNS ? TURNS : FITTING_TURNS;
+
+// The sums are [SPLIT][OWNED_ROWS][TILE_COLUMNS], with runs of four columns swapped about so that
+// neither the rows of a fragment nor the groups of a row meet in a bank.
+INLINE sum_t *gathered_sum(int part, unsigned row, unsigned column) {
+    const unsigned place = column ^ (row % 4 * 8) ^ (column / 32 % 2 * 4);
+    return (sum_t *)(tile_memory + SUMS_OFFSET) + (part * OWNED_ROWS + row) * TILE_COLUMNS + place;
+}
+
+INLINE void send_sums(const Kernel &kernel, const Place &place, const Fragments &sums) {
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned first_row = warp_row() + lane / 4;
+    const unsigned first_column = warp_column() + 2 * (lane % 4);
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS / 8; i++) {
+        const unsigned row = first_row + 8 * i;
+        if (place.row + (int)row >= kernel.rows())
+            continue;
+#pragma unroll
+        for (int j = 0; j < WARP_COLUMNS / 8; j++)
+            send_pair(gathered_sum(place.part, row % OWNED_ROWS, first_column + 8 * j),
+                      row / OWNED_ROWS, sums[i / 2][j][2 * (i % 2)],
+                      sums[i / 2][j][2 * (i % 2) + 1]);
+    }
+}
+
+class Finisher {
+    const Kernel &kernel;
+    index_t batch;
+    index_t first_row; // of those that the block owns
+    index_t group;
+    int own_row;
+    int own_column;
+    int row_count; // 0 for a thread with nothing to do
+    float sides[ROUND_TURNS][SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
+
+    INLINE void add_parts(int row, sum_t (&totals)[RESULT_LANES]) const {
+        constexpr int RUN = RESULT_LANES < 4 ? RESULT_LANES : 4;
+#pragma unroll
+        for (int first = 0; first < RESULT_LANES; first += RUN) {
+            load_sums<RUN>(gathered_sum(0, row, own_column + first), totals + first);
+#pragma unroll
+            for (int part = 1; part < SPLIT; part++) {
+                sum_t more[RUN];
+                load_sums<RUN>(gathered_sum(part, row, own_column + first), more);
+#pragma unroll
+                for (int i = 0; i < RUN; i++)
+                    totals[first + i] = add(totals[first + i], more[i]);
+            }
+        }
+    }
+
+  public:
+    INLINE Finisher(const Kernel &kernel, const Place &place, unsigned number) : kernel(kernel) {
+        batch = place.batch;
+        first_row = place.row + place.part * OWNED_ROWS;
+        group = place.column / RESULT_LANES + number % ROW_GROUPS;
+        own_row = number / ROW_GROUPS;
+        own_column = number % ROW_GROUPS * RESULT_LANES;
+        const bool has_group = own_row < TURN_ROWS && group * RESULT_LANES < kernel.columns();
+        row_count = has_group ? min(kernel.rows() - first_row, (index_t)OWNED_ROWS) : 0;
+    }
+
+    // A surplus turn repeats the last row, so that the fetches need no branch between them.
+    INLINE void fetch_round(int first_turn) {
+        if (own_row >= row_count)
+            return;
+#pragma unroll
+        for (int i = 0; i < ROUND_TURNS; i++) {
+            const int row = min(own_row + (first_turn + i) * TURN_ROWS, row_count - 1);
+            kernel.fetch_side_inputs(batch, first_row + row, group, sides[i]);
+        }
+    }
+
+    // Expects the first round to have been fetched.
+    INLINE void finish() {
+#pragma unroll 1
+        for (int first_turn = 0; first_turn < TURNS; first_turn += ROUND_TURNS) {
+            if (first_turn > 0)
+                fetch_round(first_turn);
+#pragma unroll
+            for (int i = 0; i < ROUND_TURNS; i++) {
+                const int row = own_row + (first_turn + i) * TURN_ROWS;
+                if (row >= row_count)
+                    return;
+                sum_t totals[RESULT_LANES];
+                add_parts(row, totals);
+                kernel.store_results(batch, first_row + row, group, totals, sides[i]);
+            }
+        }
+    }
+};

@@ -46,12 +46,18 @@ static gx_status infer_concat(const gx_inference *inference) {
     GX_TRY(gx_rule_one_type(inference, 0, SIZE_MAX, GX_TYPES_TENSOR));
     GX_TRY(read_concat_axis(inference, &axis));
     gx_shape shape = gx_shape_of(inference->inputs[0]);
-    const gx_dim *total = shape.dims[axis];
-    for (size_t input = 1; input < inference->node->input_count; input++) {
+    const gx_dim *total = gx_dim_constant(inference->algebra, 0);
+    for (size_t input = 0; input < inference->node->input_count; input++) {
         GX_TRY(gx_rule_rank(inference, input, shape.rank, shape.rank));
-        shape.dims[axis] = inference->inputs[input]->shape[axis];
+        const gx_fact *part = inference->inputs[input];
+        /* A part that adds nothing, such as an empty cache, need not fit in its other sizes. */
+        if (gx_dim_equal_to(inference->algebra, part->shape[axis], 0))
+            continue;
+        if (gx_dim_is(total, 0))
+            shape = gx_shape_of(part);
+        shape.dims[axis] = part->shape[axis];
         GX_TRY(gx_rule_shape_is(inference, input, shape.rank, shape.dims));
-        total = gx_dim_add(inference->algebra, total, shape.dims[axis]);
+        total = gx_dim_add(inference->algebra, total, part->shape[axis]);
     }
     shape.dims[axis] = total;
     return gx_rule_output(inference, 0, inference->inputs[0]->type, shape.rank, shape.dims);

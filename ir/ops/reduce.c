@@ -123,20 +123,13 @@ static const struct {
     {"ReduceLogSum", reduce_log_sum}, {"ReduceLogSumExp", reduce_log_sum_exp},
 };
 
-/* An axis may be named twice. None at all means every axis, unless the node says otherwise. */
+/* No axes at all means every axis, unless the node says otherwise. */
 static gx_status read_reduced_axes(const gx_inference *inference, gx_axes *out) {
     size_t rank = inference->inputs[0]->rank;
-    gx_ints named;
-    *out = (gx_axes){0};
-    GX_TRY(gx_rule_ints(inference, 1, "axes", &named));
-    bool takes_all = named.count == 0 && !gx_node_int(inference->node, "noop_with_empty_axes", 0);
-    for (size_t axis = 0; axis < rank; axis++)
-        out->has[axis] = takes_all;
-    for (size_t i = 0; i < named.count; i++) {
-        size_t axis = 0;
-        GX_TRY(gx_rule_axis(inference, named.items[i], rank, &axis));
-        out->has[axis] = true;
-    }
+    GX_TRY(gx_rule_axis_set(inference, 1, "axes", rank, out));
+    if (out->count == 0 && !gx_node_int(inference->node, "noop_with_empty_axes", 0))
+        for (size_t axis = 0; axis < rank; axis++)
+            out->has[axis] = true;
     return GX_OK;
 }
 

@@ -95,7 +95,7 @@ static gx_status infer_flatten(const gx_inference *inference) {
 static gx_status infer_squeeze(const gx_inference *inference) {
     const gx_fact *data = inference->inputs[0];
     gx_axes axes;
-    GX_TRY(gx_rule_axes(inference, 1, "axes", data->rank, &axes));
+    GX_TRY(gx_rule_axis_set(inference, 1, "axes", data->rank, &axes));
     gx_shape shape = {0};
     for (size_t axis = 0; axis < data->rank; axis++) {
         bool may_go = axes.count == 0 || axes.has[axis];

@@ -202,21 +202,32 @@ gx_status gx_rule_ints(const gx_inference *inference, size_t input, const char *
     return GX_OK;
 }
 
-gx_status gx_rule_axes(const gx_inference *inference, size_t input, const char *attribute,
-                       size_t rank, gx_axes *out) {
-    *out = (gx_axes){0};
-    gx_ints list;
-    GX_TRY(gx_rule_ints(inference, input, attribute, &list));
-    out->is_given = list.is_given;
-    for (size_t i = 0; i < list.count; i++) {
+static gx_status read_axes(const gx_inference *inference, const gx_ints *list, size_t rank,
+                           gx_axes *out) {
+    *out = (gx_axes){.is_given = list->is_given};
+    for (size_t i = 0; i < list->count; i++) {
         size_t axis = 0;
-        GX_TRY(gx_rule_axis(inference, list.items[i], rank, &axis));
-        if (out->has[axis])
-            return gx_rule_refuse(inference, "axis %zu is named twice", axis);
+        GX_TRY(gx_rule_axis(inference, list->items[i], rank, &axis));
+        if (!out->has[axis])
+            out->items[out->count++] = axis;
         out->has[axis] = true;
-        out->items[out->count++] = axis;
     }
     return GX_OK;
+}
+
+gx_status gx_rule_axis_set(const gx_inference *inference, size_t input, const char *attribute,
+                           size_t rank, gx_axes *out) {
+    gx_ints list;
+    GX_TRY(gx_rule_ints(inference, input, attribute, &list));
+    return read_axes(inference, &list, rank, out);
+}
+
+gx_status gx_rule_axes(const gx_inference *inference, size_t input, const char *attribute,
+                       size_t rank, gx_axes *out) {
+    gx_ints list;
+    GX_TRY(gx_rule_ints(inference, input, attribute, &list));
+    GX_TRY(read_axes(inference, &list, rank, out));
+    return out->count == list.count ? GX_OK : gx_rule_refuse(inference, "an axis is named twice");
 }
 
 gx_status gx_rule_size(const gx_inference *inference, size_t input, const gx_dim **out) {

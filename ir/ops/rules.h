@@ -102,6 +102,10 @@ gx_status gx_rule_ints(const gx_inference *inference, size_t input, const char *
 gx_status gx_rule_axes(const gx_inference *inference, size_t input, const char *attribute,
                        size_t rank, gx_axes *out);
 
+/* As gx_rule_axes(), but an axis may be named twice. */
+gx_status gx_rule_axis_set(const gx_inference *inference, size_t input, const char *attribute,
+                           size_t rank, gx_axes *out);
+
 /* The one integer in an input that the node has. */
 gx_status gx_rule_size(const gx_inference *inference, size_t input, const gx_dim **out);
 

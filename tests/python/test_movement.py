@@ -100,6 +100,11 @@ def test_concat_of_many_parts_some_empty(gx, backend):
     sweep(gx, backend, f"y = Concat<axis = 1>({', '.join(feed(0))})", [feed(0), feed(2)])
 
 
+def test_an_empty_part_need_not_fit_the_others(gx, backend):
+    feeds = [{"past": counting(*shape), "x": counting(2, 3)} for shape in [(1, 0), (2, 4), (2, 0)]]
+    sweep(gx, backend, "y = Concat<axis = 1>(past, x)", feeds)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.int64, bool])
 def test_repeating_and_shuffling_other_types(gx, backend, dtype):
     text = """
@@ -176,7 +181,7 @@ MALFORMED = [
     ("y = Reshape(x, c)", [-1, -1], "one -1"),
     ("y = Reshape(x, c)", [0, 0, 0], "copies axis 2"),
     ("y = Squeeze(x, c)", [1], "axis 1 has size 3"),
-    ("y = Unsqueeze(x, c)", [1, -3], "axis 1 is named twice"),
+    ("y = Unsqueeze(x, c)", [1, -3], "an axis is named twice"),
     ("y = Expand(x, c)", [4], "do not broadcast"),
     ("y = Expand(x, c)", [2**62, 1, 1], "too large"),
     ("y = Tile(x, c)", [2], "1 repeats for 2 axes"),

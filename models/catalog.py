@@ -40,7 +40,8 @@ CATALOG = {
     "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
     # A difference in the last bit moves an activation to the next of its 256 levels.
     "minilm-quantized": Entry(published="published:minilm_quantized", tolerance=2e-2),
-    "piper": Entry(published="published:piper"),
+    # ONNX Runtime is 6e-5 from itself here, so two correct results can be over 1e-4 apart.
+    "piper": Entry(published="published:piper", tolerance=2e-4),
     # Its source takes the angle of near-empty frequency bins, which rounding turns into noise.
     # The whole is held to its shape and to finite values, and its two parts to the usual limit.
     "kokoro": Entry(published="published:kokoro", tolerance=math.inf),

@@ -24,19 +24,28 @@ static const gx_op_family *const families[] = {
     &gx_ops_estimators,
 
     /* Layers of neural networks. */
+    &gx_ops_attention,
+    &gx_ops_flex_attention,
+    &gx_ops_block_quantized,
     &gx_ops_conv,
     &gx_ops_fused_conv,
+    &gx_ops_group_query_attention,
+    &gx_ops_linear_attention,
     &gx_ops_matmul,
     &gx_ops_fused_matmul,
+    &gx_ops_multi_head_attention,
     &gx_ops_norm,
     &gx_ops_pool,
-    &gx_ops_softmax,
-    &gx_ops_block_quantized,
     &gx_ops_qlinear,
     &gx_ops_quantize,
     &gx_ops_microsoft_quantize,
     &gx_ops_quantized_product,
     &gx_ops_microsoft_product,
+    &gx_ops_recurrent,
+    &gx_ops_rotary,
+    &gx_ops_microsoft_rotary,
+    &gx_ops_softmax,
+    &gx_ops_transformer,
 };
 
 const gx_op_family *gx_op_family_at(size_t index) {

@@ -23,18 +23,26 @@ extern const gx_ref_family gx_ref_machines;
 extern const gx_ref_family gx_ref_trees;
 
 /* Layers of neural networks. */
+extern const gx_ref_family gx_ref_attentions;
+extern const gx_ref_family gx_ref_flex_attention;
+extern const gx_ref_family gx_ref_microsoft_rotary;
+extern const gx_ref_family gx_ref_block_quantized;
 extern const gx_ref_family gx_ref_convs;
 extern const gx_ref_family gx_ref_fused_convs;
+extern const gx_ref_family gx_ref_group_query_attention;
+extern const gx_ref_family gx_ref_linear_attention;
 extern const gx_ref_family gx_ref_matmuls;
 extern const gx_ref_family gx_ref_fused_matmuls;
+extern const gx_ref_family gx_ref_multi_head_attention;
 extern const gx_ref_family gx_ref_norms;
 extern const gx_ref_family gx_ref_pools;
-extern const gx_ref_family gx_ref_softmaxes;
-extern const gx_ref_family gx_ref_block_quantized;
 extern const gx_ref_family gx_ref_qlinear;
 extern const gx_ref_family gx_ref_quantizers;
 extern const gx_ref_family gx_ref_microsoft_quantizers;
 extern const gx_ref_family gx_ref_quantized_products;
 extern const gx_ref_family gx_ref_microsoft_products;
+extern const gx_ref_family gx_ref_recurrent;
+extern const gx_ref_family gx_ref_softmaxes;
+extern const gx_ref_family gx_ref_transformer;
 
 #endif

@@ -23,19 +23,27 @@ static const gx_ref_family *const families[] = {
     &gx_ref_trees,
 
     /* Layers of neural networks. */
+    &gx_ref_attentions,
+    &gx_ref_flex_attention,
+    &gx_ref_microsoft_rotary,
+    &gx_ref_block_quantized,
     &gx_ref_convs,
     &gx_ref_fused_convs,
+    &gx_ref_group_query_attention,
+    &gx_ref_linear_attention,
     &gx_ref_matmuls,
     &gx_ref_fused_matmuls,
+    &gx_ref_multi_head_attention,
     &gx_ref_norms,
     &gx_ref_pools,
-    &gx_ref_softmaxes,
-    &gx_ref_block_quantized,
     &gx_ref_qlinear,
     &gx_ref_quantizers,
     &gx_ref_microsoft_quantizers,
     &gx_ref_quantized_products,
     &gx_ref_microsoft_products,
+    &gx_ref_recurrent,
+    &gx_ref_softmaxes,
+    &gx_ref_transformer,
 };
 
 const gx_ref_op *gx_ref_find(const gx_node *node) {

@@ -121,13 +121,35 @@ static gx_status load_outputs(gx_loader *loader, const GxOnnx__Graph *message,
     return GX_OK;
 }
 
+static gx_status load_initializers(gx_loader *loader, const GxOnnx__Graph *message, gx_scope *scope,
+                                   size_t depth) {
+    size_t initializer_count = message->n_initializers + message->n_sparse_initializers;
+    for (size_t index = 0; index < initializer_count; index++)
+        GX_TRY(load_initializer(loader, message, index, scope, depth));
+    return GX_OK;
+}
+
+gx_status gx_inline_graph(gx_loader *loader, gx_draft *draft, const gx_scope *outer,
+                          const GxOnnx__Graph *message, const gx_value **value) {
+    if (!message || message->n_inputs != 1 || message->n_outputs != 1)
+        return gx_fail(loader->error, GX_INVALID_MODEL,
+                       "it must be a graph with one input and one output");
+    gx_scope scope = {.outer = outer, .call = outer->call};
+    const char *name = gx_wire_text(message->inputs[0]->name);
+    GX_TRY(load_initializers(loader, message, &scope, draft->depth));
+    gx_table_put(&scope.names, loader->scratch, name, strlen(name), (void *)*value);
+    GX_TRY(gx_load_nodes(loader, draft, &scope, message->nodes, message->n_nodes, NULL));
+    gx_graph ends = {0};
+    GX_TRY(load_outputs(loader, message, &scope, &ends));
+    *value = ends.outputs[0];
+    return GX_OK;
+}
+
 gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const gx_scope *outer,
                         size_t depth, const gx_graph **out) {
     gx_graph *graph = GX_NEW(loader->arena, gx_graph);
     gx_scope scope = {.outer = outer, .call = outer ? outer->call : NULL};
-    size_t initializer_count = message->n_initializers + message->n_sparse_initializers;
-    for (size_t index = 0; index < initializer_count; index++)
-        GX_TRY(load_initializer(loader, message, index, &scope, depth));
+    GX_TRY(load_initializers(loader, message, &scope, depth));
     GX_TRY(load_inputs(loader, message, &scope, depth, graph));
     gx_draft draft = {.depth = depth};
     GX_TRY(gx_load_nodes(loader, &draft, &scope, message->nodes, message->n_nodes, NULL));

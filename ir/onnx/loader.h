@@ -55,6 +55,18 @@ gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const g
 gx_status gx_load_nodes(gx_loader *loader, gx_draft *draft, gx_scope *scope,
                         GxOnnx__Node *const *nodes, size_t count, const gx_table *results);
 
+/* Adds the nodes of a graph with one input and one output to `draft`. `value` is its argument, and
+ * becomes its result. */
+gx_status gx_inline_graph(gx_loader *loader, gx_draft *draft, const gx_scope *outer,
+                          const GxOnnx__Graph *message, const gx_value **value);
+
+/* Adds the steps of a FlexAttention node, whose inputs and outputs are set, to `draft`. */
+gx_status gx_load_flex_attention(gx_loader *loader, gx_draft *draft, const gx_scope *scope,
+                                 const GxOnnx__Node *message, gx_node *node);
+
+/* Numbers a finished node, and makes it the producer of its outputs. */
+void gx_draft_add(gx_loader *loader, gx_draft *draft, gx_node *node);
+
 gx_value *gx_scope_declare(gx_loader *loader, gx_scope *scope, const char *name, size_t depth);
 
 /* Fails for a name that nothing defines. An empty name, or an argument left out, gives NULL. */

@@ -101,7 +101,7 @@ static const GxOnnx__Function *find_function(gx_loader *loader, const GxOnnx__No
 }
 
 /* The loader made the values, so it may still write to them. */
-static void add_node(gx_loader *loader, gx_draft *draft, gx_node *node) {
+void gx_draft_add(gx_loader *loader, gx_draft *draft, gx_node *node) {
     node->id = loader->model->node_count++;
     for (size_t index = 0; index < node->output_count; index++)
         if (node->outputs[index])
@@ -125,7 +125,7 @@ static gx_status add_copy(gx_loader *loader, gx_draft *draft, const gx_node *cal
                       .output_count = 1};
     node->inputs = gx_arena_copy(loader->arena, (const void *)&from, 1, sizeof(const gx_value *));
     node->outputs = gx_arena_copy(loader->arena, (const void *)&to, 1, sizeof(const gx_value *));
-    add_node(loader, draft, node);
+    gx_draft_add(loader, draft, node);
     return gx_op_find(node, &node->op, loader->error);
 }
 
@@ -187,9 +187,11 @@ static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *s
         GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
         return gx_load_constant(loader, node, &((gx_value *)node->outputs[0])->constant);
     }
+    if (strcmp(node->domain, "ai.onnx.preview") == 0 && strcmp(node->op_type, "FlexAttention") == 0)
+        return gx_load_flex_attention(loader, draft, scope, message, node);
     GX_TRY(gx_op_find(node, &node->op, loader->error));
     GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
-    add_node(loader, draft, node);
+    gx_draft_add(loader, draft, node);
     return GX_OK;
 }
 

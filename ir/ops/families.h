@@ -23,18 +23,27 @@ extern const gx_op_family gx_ops_features;
 extern const gx_op_family gx_ops_estimators;
 
 /* Layers of neural networks. */
+extern const gx_op_family gx_ops_attention;
+extern const gx_op_family gx_ops_flex_attention;
+extern const gx_op_family gx_ops_block_quantized;
 extern const gx_op_family gx_ops_conv;
 extern const gx_op_family gx_ops_fused_conv;
+extern const gx_op_family gx_ops_group_query_attention;
+extern const gx_op_family gx_ops_linear_attention;
 extern const gx_op_family gx_ops_matmul;
 extern const gx_op_family gx_ops_fused_matmul;
+extern const gx_op_family gx_ops_multi_head_attention;
 extern const gx_op_family gx_ops_norm;
 extern const gx_op_family gx_ops_pool;
-extern const gx_op_family gx_ops_softmax;
-extern const gx_op_family gx_ops_block_quantized;
 extern const gx_op_family gx_ops_qlinear;
 extern const gx_op_family gx_ops_quantize;
 extern const gx_op_family gx_ops_microsoft_quantize;
 extern const gx_op_family gx_ops_quantized_product;
 extern const gx_op_family gx_ops_microsoft_product;
+extern const gx_op_family gx_ops_recurrent;
+extern const gx_op_family gx_ops_rotary;
+extern const gx_op_family gx_ops_microsoft_rotary;
+extern const gx_op_family gx_ops_softmax;
+extern const gx_op_family gx_ops_transformer;
 
 #endif

@@ -29,6 +29,20 @@ const gx_expr *gx_mean(gx_algebra *algebra, gx_axis axis, const gx_expr *term) {
                   gx_expr_index(algebra, term->type, axis.extent));
 }
 
+const gx_expr *gx_short_sum(gx_algebra *algebra, gx_axis axis, const gx_expr *term) {
+    enum {
+        MOST_TERMS = 4
+    };
+    int64_t count = 0;
+    if (!gx_dim_is_constant(axis.extent, &count) || count < 2 || count > MOST_TERMS)
+        return gx_expr_reduce(algebra, GX_EXPR_ADD, axis, term);
+    const gx_expr *sum = gx_expr_at(algebra, term, axis.index, gx_dim_constant(algebra, 0));
+    for (int64_t step = 1; step < count; step++)
+        sum = gx_add(algebra, sum,
+                     gx_expr_at(algebra, term, axis.index, gx_dim_constant(algebra, step)));
+    return sum;
+}
+
 gx_prim *gx_lower_mean(gx_lowering *lowering, gx_prim *source, gx_axis_set axes) {
     gx_algebra *algebra = lowering->algebra;
     gx_statistic mean = gx_statistic_begin(lowering, gx_computing_type(source->type), source, axes);

@@ -23,6 +23,9 @@ gx_statistic gx_statistic_begin(gx_lowering *lowering, gx_dtype type, const gx_p
 /* The mean of `term` along an axis. */
 const gx_expr *gx_mean(gx_algebra *algebra, gx_axis axis, const gx_expr *term);
 
+/* The sum of `term` along an axis. A few terms are written out, which leaves no loop. */
+const gx_expr *gx_short_sum(gx_algebra *algebra, gx_axis axis, const gx_expr *term);
+
 /* The mean of a primitive over some axes, in its computing type. */
 gx_prim *gx_lower_mean(gx_lowering *lowering, gx_prim *source, gx_axis_set axes);
 

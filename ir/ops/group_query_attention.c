@@ -1,0 +1,337 @@
+/* GroupQueryAttention of com.microsoft. How much of the cache is in use is data, not a shape. */
+#include "ir/ops/families.h"
+#include "ir/ops/heads.h"
+#include "ir/ops/statistics.h"
+
+#include <inttypes.h>
+
+enum {
+    QUERIES,
+    KEYS,
+    VALUES,
+    PAST_KEYS,
+    PAST_VALUES,
+    LAST_POSITIONS, /* seqlens_k: of each sample's last valid token */
+    TOTAL_LENGTH,
+    COSINES,
+    SINES,
+    POSITIONS,
+    BIAS,
+    SINKS,
+    KEY_SCALE,
+    VALUE_SCALE,
+    QUERY_NORM,
+    KEY_NORM,
+    INPUT_COUNT
+};
+
+typedef struct grouped_form {
+    gx_shape heads[VALUES + 1]; /* of the new tokens */
+    const gx_dim *total;        /* the most valid tokens that any sample has */
+    const gx_dim *past_capacity;
+    bool is_first_prompt; /* no sample has a past, and short ones are padded at the end */
+} grouped_form;
+
+static gx_status read_heads(const gx_inference *inference, gx_shape *heads) {
+    gx_algebra *algebra = inference->algebra;
+    const gx_fact *queries = inference->inputs[QUERIES];
+    const gx_dim *counts[VALUES + 1] = {0};
+    GX_TRY(gx_rule_head_count(inference, "num_heads", &counts[QUERIES]));
+    GX_TRY(gx_rule_head_count(inference, "kv_num_heads", &counts[KEYS]));
+    counts[VALUES] = counts[KEYS];
+    bool is_packed = !inference->inputs[KEYS];
+    if (is_packed != !inference->inputs[VALUES])
+        return gx_rule_refuse(inference, "keys and values must both be given, or both be packed");
+    const gx_dim *all =
+        gx_dim_add(algebra, counts[QUERIES], gx_dim_affine(algebra, counts[KEYS], 2, 0));
+    for (size_t part = QUERIES; part <= VALUES; part++) {
+        const gx_fact *source = is_packed ? queries : inference->inputs[part];
+        GX_TRY(gx_rule_rank(inference, part, 3, 3));
+        GX_TRY(gx_rule_split_heads(inference, source, source->shape[2],
+                                   is_packed ? all : counts[part], &heads[part]));
+        heads[part].dims[GX_HEAD] = counts[part];
+    }
+    GX_TRY(gx_rule_size_is(inference, "the number of keys", heads[KEYS].dims[GX_TOKEN],
+                           queries->shape[1]));
+    return gx_rule_attention(inference, &heads[QUERIES], &heads[KEYS], &heads[VALUES]);
+}
+
+static gx_status read_grouped(const gx_inference *inference, grouped_form *out) {
+    gx_algebra *algebra = inference->algebra;
+    *out = (grouped_form){.past_capacity = gx_dim_constant(algebra, 0)};
+    if (!gx_rule_input(inference, LAST_POSITIONS) || !gx_rule_input(inference, TOTAL_LENGTH))
+        return gx_rule_refuse(inference, "seqlens_k and total_sequence_length must be given");
+    GX_TRY(read_heads(inference, out->heads));
+    GX_TRY(gx_rule_size(inference, TOTAL_LENGTH, &out->total));
+    const gx_dim *tokens = out->heads[QUERIES].dims[GX_TOKEN];
+    if (gx_dim_less(algebra, out->total, tokens))
+        return gx_rule_refuse(
+            inference, "total_sequence_length is %" PRId64 ", but %" PRId64 " tokens are new",
+            gx_dim_value(algebra, out->total), gx_dim_value(algebra, tokens));
+    out->is_first_prompt = gx_dim_equal(algebra, out->total, tokens);
+    GX_TRY(gx_rule_rank(inference, PAST_KEYS, GX_HEADS_RANK, GX_HEADS_RANK));
+    if (inference->inputs[PAST_KEYS])
+        out->past_capacity = inference->inputs[PAST_KEYS]->shape[GX_TOKEN];
+    return GX_OK;
+}
+
+static gx_status check_supported(const gx_inference *inference) {
+    const gx_node *node = inference->node;
+    const char *feature = NULL;
+    if (gx_rule_input(inference, KEY_SCALE) || gx_rule_input(inference, VALUE_SCALE))
+        feature = "a quantised cache";
+    if (gx_node_int(node, "sliding_window_cache", 0))
+        feature = "sliding_window_cache";
+    if (gx_node_has_output(node, 3))
+        feature = "the output of scores";
+    return feature ? gx_fail(inference->error, GX_UNSUPPORTED, "%s is not supported", feature)
+                   : GX_OK;
+}
+
+static gx_status check_rotary(const gx_inference *inference, const gx_shape *queries) {
+    const gx_fact *cosines = gx_rule_input(inference, COSINES);
+    const gx_dim *tokens[] = {queries->dims[GX_BATCH], queries->dims[GX_TOKEN]};
+    if (!gx_node_int(inference->node, "do_rotary", 0))
+        return GX_OK;
+    if (!cosines || !gx_rule_input(inference, SINES))
+        return gx_rule_refuse(inference, "do_rotary needs cos_cache and sin_cache");
+    GX_TRY(gx_rule_rank(inference, COSINES, 2, 2));
+    GX_TRY(gx_rule_shape_is(inference, SINES, 2, cosines->shape));
+    if (gx_dim_less(inference->algebra, queries->dims[GX_CHANNEL],
+                    gx_dim_affine(inference->algebra, cosines->shape[1], 2, 0)))
+        return gx_rule_refuse(inference, "cos_cache is wider than half a head");
+    GX_TRY(gx_rule_type_is(inference, POSITIONS, GX_I64));
+    return gx_rule_broadcasts_to(inference, POSITIONS, 2, tokens);
+}
+
+static gx_status check_extras(const gx_inference *inference, const grouped_form *form) {
+    gx_shape scores = form->heads[QUERIES];
+    for (size_t input = KEYS; input < INPUT_COUNT; input++)
+        if (input != LAST_POSITIONS && input != TOTAL_LENGTH && input != POSITIONS)
+            GX_TRY(gx_rule_type_is(inference, input, inference->inputs[QUERIES]->type));
+    GX_TRY(gx_rule_type_is(inference, LAST_POSITIONS, GX_I32));
+    GX_TRY(gx_rule_size_is(inference, "the size of seqlens_k",
+                           gx_fact_count(inference->algebra, inference->inputs[LAST_POSITIONS]),
+                           scores.dims[GX_BATCH]));
+    GX_TRY(check_rotary(inference, &scores));
+    GX_TRY(gx_rule_shape_is(inference, SINKS, 1, &scores.dims[GX_HEAD]));
+    GX_TRY(gx_rule_shape_is(inference, QUERY_NORM, 1, &scores.dims[GX_CHANNEL]));
+    GX_TRY(gx_rule_shape_is(inference, KEY_NORM, 1, &scores.dims[GX_CHANNEL]));
+    scores.dims[GX_KEY] = form->total;
+    return gx_rule_broadcasts_to(inference, BIAS, scores.rank, scores.dims);
+}
+
+static gx_status infer_grouped(const gx_inference *inference) {
+    gx_dtype type = inference->inputs[QUERIES]->type;
+    grouped_form form;
+    GX_TRY(check_supported(inference));
+    GX_TRY(gx_rule_type(inference, QUERIES, GX_TYPES_FLOAT));
+    GX_TRY(read_grouped(inference, &form));
+    GX_TRY(check_extras(inference, &form));
+    if (!inference->inputs[PAST_KEYS] != !inference->inputs[PAST_VALUES])
+        return gx_rule_refuse(inference, "past_key and past_value must be given together");
+    bool grows = gx_dim_less(inference->algebra, form.past_capacity, form.total);
+    for (size_t part = KEYS; part <= VALUES; part++) {
+        gx_shape cache = form.heads[part];
+        cache.dims[GX_TOKEN] = form.past_capacity;
+        GX_TRY(gx_rule_shape_is(inference, PAST_KEYS + part - KEYS, cache.rank, cache.dims));
+        cache.dims[GX_TOKEN] = grows ? form.total : form.past_capacity;
+        gx_rule_output(inference, part, type, cache.rank, cache.dims);
+    }
+    return gx_rule_merged_output(inference, type, &form.heads[QUERIES],
+                                 form.heads[VALUES].dims[GX_CHANNEL]);
+}
+
+/* Each sample's valid tokens and how many of them are past, as int32 [batch, 1]. */
+typedef struct token_counts {
+    gx_prim *valid;
+    gx_prim *past;
+} token_counts;
+
+static token_counts count_tokens(gx_lowering *lowering, const grouped_form *form) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_dim *tokens = form->heads[QUERIES].dims[GX_TOKEN];
+    const gx_dim *shape[] = {form->heads[QUERIES].dims[GX_BATCH], gx_dim_constant(algebra, 1)};
+    const gx_dim *least = form->is_first_prompt ? shape[1] : tokens;
+    const gx_dim *most =
+        gx_dim_min(algebra, form->total, gx_dim_add(algebra, form->past_capacity, tokens));
+    token_counts counts = {gx_lower_map(lowering, GX_I32, 2, shape)};
+    const gx_expr *last =
+        gx_lower_load_flat(lowering, lowering->sources[LAST_POSITIONS], counts.valid->index[0]);
+    const gx_expr *fewest = gx_expr_index(algebra, GX_I32, least);
+    const gx_expr *fits =
+        gx_and(algebra, gx_less_equal(algebra, gx_affine(algebra, fewest, 1, -1), last),
+               gx_less(algebra, last, gx_expr_index(algebra, GX_I32, most)));
+    const gx_fault_site *site = gx_lower_site(
+        lowering, "seqlens_k", "does not fit the new tokens and a cache of length", most);
+    const gx_expr *fault =
+        gx_expr_fault(algebra, GX_I32, site, gx_expr_cast(algebra, GX_I64, last));
+    counts.valid->body = gx_expr_branch(algebra, fits, gx_affine(algebra, last, 1, 1),
+                                        gx_add(algebra, fault, fewest));
+
+    counts.past = gx_lower_map(lowering, GX_I32, 2, shape);
+    counts.past->body =
+        form->is_first_prompt
+            ? gx_expr_integer(algebra, GX_I32, 0)
+            : gx_sub(algebra, gx_expr_load(algebra, counts.valid, counts.past->index),
+                     gx_expr_index(algebra, GX_I32, tokens));
+    return counts;
+}
+
+static gx_prim *new_heads(gx_lowering *lowering, const grouped_form *form, size_t part) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_shape *shape = &form->heads[part];
+    if (lowering->sources[KEYS])
+        return gx_lower_split_heads(lowering, lowering->sources[part], shape);
+    const gx_dim *first = gx_dim_constant(algebra, 0);
+    for (size_t earlier = QUERIES; earlier < part; earlier++)
+        first = gx_dim_add(algebra, first, form->heads[earlier].dims[GX_HEAD]);
+    gx_prim *own =
+        gx_lower_slice(lowering, lowering->sources[QUERIES], 2,
+                       gx_dim_mul(algebra, first, shape->dims[GX_CHANNEL]),
+                       gx_dim_mul(algebra, shape->dims[GX_HEAD], shape->dims[GX_CHANNEL]));
+    return gx_lower_split_heads(lowering, own, shape);
+}
+
+static gx_prim *normalize_heads(gx_lowering *lowering, gx_prim *heads, gx_prim *scale) {
+    if (!scale)
+        return heads;
+    gx_moments moments = gx_lower_moments(lowering, heads, GX_AXIS(GX_CHANNEL), false,
+                                          gx_node_float(lowering->node, "qk_norm_epsilon", 1e-6F));
+    gx_prim *map = gx_lower_map(lowering, heads->type, heads->rank, heads->shape);
+    map->body = gx_scale_and_shift(lowering, gx_standardized(lowering, heads, &moments, map->index),
+                                   scale, NULL, map);
+    return map;
+}
+
+/* In a first prompt, only the first of the given positions counts. */
+static gx_prim *token_positions(gx_lowering *lowering, const grouped_form *form, gx_prim *start) {
+    gx_prim *given = gx_lower_source(lowering, POSITIONS);
+    if (given && !form->is_first_prompt)
+        return given;
+    if (given) {
+        start = gx_lower_map(lowering, given->type, 0, given->shape);
+        start->body = gx_lower_scalar(lowering, given);
+    }
+    return gx_lower_count_from(lowering, start, &form->heads[QUERIES]);
+}
+
+static const gx_expr *load_count(gx_lowering *lowering, gx_prim *counts, const gx_prim *map) {
+    return gx_lower_load_flat(lowering, counts, map->index[GX_BATCH]);
+}
+
+/* The past tokens, then the new ones, then zeros. */
+static gx_prim *update_cache(gx_lowering *lowering, const grouped_form *form, size_t part,
+                             gx_prim *heads, gx_prim *past_counts) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *past = lowering->sources[PAST_KEYS + part - KEYS];
+    gx_prim *cache = gx_lower_result(lowering, part);
+    const gx_expr *slot = gx_expr_index(algebra, GX_I32, cache->index[GX_TOKEN]);
+    const gx_expr *token = gx_sub(algebra, slot, load_count(lowering, past_counts, cache));
+    const gx_dim *tokens = heads->shape[GX_TOKEN];
+    const gx_expr *own = gx_lower_load_along(
+        lowering, heads, cache->index, GX_TOKEN,
+        form->is_first_prompt ? cache->index[GX_TOKEN] : gx_dim_from_data(algebra, token, tokens));
+    const gx_expr *zero = gx_like(algebra, own, 0);
+    cache->body = gx_expr_branch(
+        algebra, gx_less(algebra, token, gx_expr_index(algebra, GX_I32, tokens)), own, zero);
+    if (!form->is_first_prompt) {
+        bool has_past = !gx_dim_equal_to(algebra, form->past_capacity, 0);
+        cache->body = gx_expr_branch(algebra, gx_less(algebra, token, gx_like(algebra, token, 0)),
+                                     has_past ? gx_expr_load(algebra, past, cache->index) : zero,
+                                     cache->body);
+    }
+    return gx_lower_slice(lowering, cache, GX_TOKEN, gx_dim_constant(algebra, 0), form->total);
+}
+
+static bool has_sink(const gx_lowering *lowering) {
+    return gx_lower_source(lowering, SINKS) ||
+           gx_node_int(lowering->node, "smooth_softmax", 0) == 1;
+}
+
+/* A sink is one more key, with a fixed score and a value of zeros. */
+static gx_prim *append_sink(gx_lowering *lowering, gx_prim *heads) {
+    const gx_dim *shape[] = {heads->shape[GX_BATCH], heads->shape[GX_HEAD],
+                             gx_dim_constant(lowering->algebra, 1), heads->shape[GX_CHANNEL]};
+    gx_prim *zeros = gx_lower_map(lowering, heads->type, GX_HEADS_RANK, shape);
+    zeros->body = gx_expr_real(lowering->algebra, heads->type, 0);
+    return gx_lower_append_cache(lowering, heads, zeros);
+}
+
+static const gx_expr *is_visible(gx_lowering *lowering, const token_counts *counts,
+                                 const gx_prim *scores) {
+    gx_algebra *algebra = lowering->algebra;
+    int64_t window = gx_node_int(lowering->node, "local_window_size", -1);
+    const gx_expr *key = gx_expr_index(algebra, GX_I32, scores->index[GX_KEY]);
+    const gx_expr *position = gx_add(algebra, load_count(lowering, counts->past, scores),
+                                     gx_expr_index(algebra, GX_I32, scores->index[GX_TOKEN]));
+    const gx_expr *visible = gx_less(algebra, key, load_count(lowering, counts->valid, scores));
+    if (gx_node_int(lowering->node, "causal", 1))
+        visible = gx_and(algebra, visible, gx_less_equal(algebra, key, position));
+    if (window >= 0 && window <= INT32_MAX)
+        visible = gx_and(algebra, visible,
+                         gx_less(algebra, gx_sub(algebra, position, key),
+                                 gx_expr_integer(algebra, GX_I32, window)));
+    return visible;
+}
+
+static gx_prim *mask_scores(gx_lowering *lowering, const grouped_form *form,
+                            const token_counts *counts, gx_prim *products) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *sinks = gx_lower_source(lowering, SINKS);
+    gx_prim *scores = gx_lower_rescore(lowering, gx_lower_softcap(lowering, products));
+    const gx_expr *zero = gx_like(algebra, scores->body, 0);
+    const gx_expr *is_token = has_sink(lowering)
+                                  ? gx_expr_index_less(algebra, scores->index[GX_KEY], form->total)
+                                  : gx_expr_integer(algebra, GX_BOOL, 1);
+    if (gx_lower_source(lowering, BIAS))
+        scores->body = gx_add(
+            algebra, scores->body,
+            gx_expr_branch(algebra, is_token, gx_lower_operand(lowering, BIAS, scores), zero));
+    gx_mask_scores(algebra, scores, is_visible(lowering, counts, scores));
+    scores->body =
+        gx_expr_select(algebra, is_token, scores->body,
+                       sinks ? gx_expr_load(algebra, sinks, &scores->index[GX_HEAD]) : zero);
+    return scores;
+}
+
+static gx_status lower_grouped(gx_lowering *lowering) {
+    gx_inference inference = gx_lower_inference(lowering);
+    grouped_form form;
+    GX_TRY(read_grouped(&inference, &form));
+    token_counts counts = count_tokens(lowering, &form);
+    gx_rotation rotation = {0};
+    if (gx_node_int(lowering->node, "do_rotary", 0))
+        rotation = (gx_rotation){lowering->sources[COSINES]->shape[1],
+                                 gx_node_int(lowering->node, "rotary_interleaved", 0) != 0,
+                                 lowering->sources[COSINES], lowering->sources[SINES],
+                                 token_positions(lowering, &form, counts.past)};
+    gx_prim *heads[VALUES + 1];
+    for (size_t part = QUERIES; part <= VALUES; part++) {
+        heads[part] = new_heads(lowering, &form, part);
+        if (part != VALUES)
+            heads[part] = normalize_heads(lowering, heads[part],
+                                          gx_lower_source(lowering, QUERY_NORM + part));
+        if (part != VALUES && rotation.pairs)
+            heads[part] = gx_lower_rotate(lowering, heads[part], &rotation);
+        if (part != QUERIES)
+            heads[part] = update_cache(lowering, &form, part, heads[part], counts.past);
+        if (part != QUERIES && has_sink(lowering))
+            heads[part] = append_sink(lowering, heads[part]);
+    }
+    gx_prim *scores = mask_scores(lowering, &form, &counts,
+                                  gx_lower_scores(lowering, heads[QUERIES], heads[KEYS]));
+    gx_prim *weights = gx_lower_softmax(lowering, heads[VALUES]->type, scores, true);
+    return gx_lower_finish_heads(lowering, gx_lower_mix(lowering, weights, heads[VALUES]));
+}
+
+static const gx_op ops[] = {
+    {"GroupQueryAttention",
+     1,
+     {1, INPUT_COUNT},
+     GX_INPUT(TOTAL_LENGTH),
+     infer_grouped,
+     lower_grouped},
+};
+
+const gx_op_family gx_ops_group_query_attention = {"com.microsoft", ops, GX_COUNT(ops)};

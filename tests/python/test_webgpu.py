@@ -150,6 +150,36 @@ def test_float64_is_declined_with_the_reason(gx, webgpu):
     gx.matches(model, {"x": x}, webgpu, fallback=True)
 
 
+def test_drivers_do_not_simplify_float_arithmetic(gx, either, rng):
+    x = rng.uniform(-100, 100, 999).astype(np.float32)
+    x[:4] = [np.inf, -np.inf, np.nan, 1e30]
+    zero, large, small = np.float32([0, 12582912, 1e-20])
+    nodes = [
+        make_node("Mul", ["x", "zero"], ["times_zero"]),
+        make_node("Sub", ["x", "x"], ["less_itself"]),
+        make_node("Add", ["x", "large"], ["raised"]),
+        make_node("Sub", ["raised", "large"], ["rounded"]),
+        make_node("Div", ["x", "small"], ["overflowed"]),
+        make_node("Mul", ["overflowed", "small"], ["restored"]),
+        make_node("Equal", ["x", "x"], ["is_number"]),
+    ]
+    outputs = ["times_zero", "less_itself", "rounded", "restored", "is_number"]
+    model = make_model(nodes, {"x": x}, outputs, {"zero": zero, "large": large, "small": small})
+    with np.errstate(all="ignore"):
+        expected = [x * zero, x - x, x + large - large, x / small * small, ~np.isnan(x)]
+    gx.matches(model, {"x": x}, either, expected=expected, rtol=1e-6, atol=0)
+
+
+def test_exact_quotients_are_exact(gx, either):
+    divisors = np.arange(1, 200, dtype=np.float32)
+    inputs = {"x": np.outer(divisors, divisors), "divisors": divisors}
+    nodes = [make_node("Div", ["x", "divisors"], ["y"]), make_node("Div", ["x", "by"], ["z"])]
+    model = make_model(nodes, inputs, ["y", "z"], {"by": np.float32(41)})
+    y, z = gx.matches(model, inputs, either)
+    assert (y == divisors[:, None]).all()
+    assert (z[40] == divisors).all()
+
+
 def attention_model(inputs, zeroes_empty_rows):
     nodes = [
         make_node("MatMul", ["q", "k"], ["products"]),

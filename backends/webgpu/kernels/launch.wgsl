@@ -4,7 +4,8 @@
 struct Launch {
     first_site: u32,
     probe_iterations: u32,
-    @align(16) symbol_numbers: array<vec4<u32>, SYMBOL_QUADS>,
+    zeros: vec2<u32>,
+    symbol_numbers: array<vec4<u32>, SYMBOL_QUADS>,
 }
 
 @group(0) @binding(0) var<uniform> launch: Launch;
@@ -16,6 +17,16 @@ fn symbol_at(position: u32) -> i32 {
     let number = launch.symbol_numbers[position / 4u][position % 4u];
     let pair = symbol_pairs[number / 2u];
     return select(pair.x, pair.z, number % 2u == 1u);
+}
+
+// The same value, but not to the compiler, which would take x * 0 and x - x as 0 for any x, and
+// would cancel the terms of (x + c) - c. The two functions differ so that their results do.
+fn hidden_constant(value: f32) -> f32 {
+    return bitcast<f32>(bitcast<u32>(value) ^ launch.zeros.x);
+}
+
+fn hidden(value: f32) -> f32 {
+    return bitcast<f32>(bitcast<u32>(value) ^ launch.zeros.y);
 }
 
 struct FaultWord {

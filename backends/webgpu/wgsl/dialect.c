@@ -47,11 +47,11 @@ static const char *const operators[][FAMILY_COUNT] = {
     [GX_EXPR_ATANH] = {"atanh_f32($0)"},
     [GX_EXPR_ADD] = {"($0 + $1)", "($0 + $1)", "($0 + $1)", "add_wide($0, $1)", "add_wide($0, $1)",
                      "($0 | $1)"},
-    [GX_EXPR_SUB] = {"($0 - $1)", "($0 - $1)", "($0 - $1)", "sub_wide($0, $1)", "sub_wide($0, $1)",
-                     "($0 != $1)"},
+    [GX_EXPR_SUB] = {"($0 - hidden($1))", "($0 - $1)", "($0 - $1)", "sub_wide($0, $1)",
+                     "sub_wide($0, $1)", "($0 != $1)"},
     [GX_EXPR_MUL] = {"($0 * $1)", "($0 * $1)", "($0 * $1)", "mul_wide($0, $1)", "mul_wide($0, $1)",
                      "($0 & $1)"},
-    [GX_EXPR_DIV] = {"($0 / $1)", "div_i32($0, $1)", "div_u32($0, $1)", "div_i64($0, $1)",
+    [GX_EXPR_DIV] = {"($0 / hidden($1))", "div_i32($0, $1)", "div_u32($0, $1)", "div_i64($0, $1)",
                      "divide_u64($0, $1).xy"},
     [GX_EXPR_REM] = {"rem_f32($0, $1)", "rem_i32($0, $1)", "rem_u32($0, $1)", "rem_i64($0, $1)",
                      "divide_u64($0, $1).zw"},
@@ -173,8 +173,16 @@ static const char *spell_constant(gx_printer *printer, const gx_expr *constant) 
 static const char *pattern_of(const gx_wgsl_writer *writer, const gx_expr *expr) {
     family operands = family_of(expr->operands[0]->type);
     if (operands == REAL && expr->op == GX_EXPR_DIV && !writer->target->divides_exactly)
-        return "refined_quotient($0, $1)";
+        return "refined_quotient($0, hidden($1))";
     return operators[expr->op][operands];
+}
+
+static const char *hide_if_constant(gx_arena *arena, const gx_expr *expr, size_t operand,
+                                    const char *value) {
+    bool is_arithmetic = expr->type == GX_F32 && expr->op >= GX_EXPR_ADD && expr->op <= GX_EXPR_DIV;
+    if (is_arithmetic && expr->operands[operand]->op == GX_EXPR_CONSTANT)
+        return gx_arena_printf(arena, "hidden_constant(%s)", value);
+    return value;
 }
 
 static const char *spell_operator(gx_printer *printer, const gx_expr *expr,
@@ -186,7 +194,10 @@ static const char *spell_operator(gx_printer *printer, const gx_expr *expr,
                        gx_dtype_name(expr->operands[0]->type));
         return operands[0];
     }
-    return narrow(printer->arena, expr->type, gx_wgsl_fill(printer->arena, pattern, operands));
+    const char *values[GX_COUNT(expr->operands)] = {0};
+    for (size_t i = 0; i < expr->operand_count; i++)
+        values[i] = hide_if_constant(printer->arena, expr, i, operands[i]);
+    return narrow(printer->arena, expr->type, gx_wgsl_fill(printer->arena, pattern, values));
 }
 
 static const char *spell_operation(gx_printer *printer, const gx_expr *expr,

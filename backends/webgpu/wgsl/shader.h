@@ -21,7 +21,7 @@ enum {
 typedef struct gx_wgsl_launch {
     uint32_t first_site;
     uint32_t probe_iterations; /* 2, out of the compiler's sight */
-    uint32_t padding[2];
+    uint32_t zeros[2];         /* likewise */
 } gx_wgsl_launch;
 
 typedef struct gx_wgsl_fault_word {

@@ -144,6 +144,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
                    .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
                    .max_slots = GX_CUDA_MAX_SLOTS,
                    .f32_operand_type = f32_operand_type(options->precision),
+                   .rounds_to_tf32 = options->precision == GX_PRECISION_TF32,
                    .thin_rows = GX_CUDA_THIN_ROWS,
                    .thin_elements = GX_CUDA_THIN_ELEMENTS},
     };

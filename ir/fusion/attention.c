@@ -7,6 +7,7 @@
 /* The most maps that are looked through on either side of the softmax. */
 #define MAX_STEPS 8
 #define SCORE_SIZE_LIMIT 160
+#define MAX_GROUP 32
 
 typedef struct match {
     gx_fusion *fusion;
@@ -173,6 +174,39 @@ static bool is_narrow_enough(const gx_fusion *fusion, const gx_product *first,
     return true;
 }
 
+static bool keys_use(gx_fusion *fusion, const gx_unit *unit, const gx_rewrite *split,
+                     const gx_dim *index) {
+    for (gx_part part = GX_PART_RIGHT; part <= GX_PART_VALUES; part++)
+        if (gx_expr_uses(fusion->algebra,
+                         gx_expr_rewrite(fusion->algebra, unit->parts[part], split), index))
+            return true;
+    return false;
+}
+
+/* Neighbouring heads with the same keys and values become rows, so that these are read once. */
+static void share_keys_along(gx_fusion *fusion, gx_unit *unit, size_t axis) {
+    gx_algebra *algebra = fusion->algebra;
+    gx_product *product = unit->product;
+    gx_axis heads = product->axes[axis];
+    for (int64_t size = MAX_GROUP; size > 1 && gx_dim_is_constant(heads.extent, NULL); size--) {
+        if (heads.extent->constant % size != 0)
+            continue;
+        gx_axis group =
+            gx_axis_new(algebra, gx_dim_constant(algebra, heads.extent->constant / size));
+        gx_axis member = gx_axis_new(algebra, gx_dim_constant(algebra, size));
+        const gx_dim *head =
+            gx_dim_add(algebra, gx_dim_affine(algebra, group.index, size, 0), member.index);
+        const gx_rewrite split = {.count = 1, .from = &heads.index, .to = &head};
+        if (keys_use(fusion, unit, &split, member.index))
+            continue;
+        gx_unit_rewrite(fusion, unit, &split);
+        product->axes[axis] = group;
+        product->roles[product->axis_count] = GX_ROLE_ROW;
+        product->axes[product->axis_count++] = member;
+        return;
+    }
+}
+
 /* Gives the second matmul the first one's depth; an axis that the keys move with is no row. */
 static void become_attention(match *found, const gx_product *first, const gx_expr **parts) {
     gx_fusion *fusion = found->fusion;
@@ -188,6 +222,9 @@ static void become_attention(match *found, const gx_product *first, const gx_exp
         product->operand_type = GX_F32;
     product->is_convolution = false;
     product->empty_rows_are_zero = found->zeroes_empty_rows;
+    for (size_t i = product->axis_count; i-- > 0;)
+        if (product->roles[i] == GX_ROLE_BATCH && product->axis_count < GX_MAX_PRIM_RANK)
+            share_keys_along(fusion, found->unit, i);
     for (size_t i = 0; i < found->passed.count; i++)
         gx_unit_absorb(fusion, found->unit, found->passed.items[i]);
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define MAX_MEMBERS 48
+#define SIBLING_STEPS 6
 
 /* A unit in terms of the product's loops. */
 typedef struct member {
@@ -136,13 +137,41 @@ static bool fits_one_kernel(const chain *grown, const gx_expr *value) {
     return survey.size <= GX_KERNEL_SIZE_LIMIT / 2 && slots <= fusion->policy->max_slots;
 }
 
+/* Whether `unit` is a matmul of `input` by weights, or follows one within a few maps. */
+static bool follows_matmul_of(gx_fusion *fusion, const gx_unit *unit, const gx_unit *input,
+                              int steps) {
+    if (unit->product)
+        return gx_product_can_be_thin(fusion, unit) &&
+               unit->parts[GX_PART_LEFT]->op == GX_EXPR_LOAD &&
+               gx_loaded_unit(unit->parts[GX_PART_LEFT]) == input;
+    for (size_t i = 0; steps > 0 && unit != input && i < unit->sources.count && i < 2; i++)
+        if (follows_matmul_of(fusion, unit->sources.items[i], input, steps - 1))
+            return true;
+    return false;
+}
+
+/* A gate and what it gates are better merged, since a thin matmul after them can multiply the two.
+ * That holds for any number of rows, so that all plans share one copy of the weights. */
+static bool reads_sibling(const chain *grown, const gx_unit *unit) {
+    const gx_unit *first = grown->members[0].unit;
+    const gx_expr *left = first->parts[GX_PART_LEFT];
+    if (left->op != GX_EXPR_LOAD || !gx_product_can_be_thin(grown->fusion, first))
+        return false;
+    for (size_t i = 0; i < unit->sources.count; i++)
+        if (!member_of(grown, unit->sources.items[i]) &&
+            follows_matmul_of(grown->fusion, unit->sources.items[i], gx_loaded_unit(left),
+                              SIBLING_STEPS))
+            return true;
+    return false;
+}
+
 static bool try_join(chain *grown, gx_unit *unit) {
     gx_fusion *fusion = grown->fusion;
-    if (unit->prim.kind != GX_PRIM_MAP || unit->is_absorbed || grown->count == MAX_MEMBERS ||
-        unit->is_constant != grown->members[0].unit->is_constant)
+    if (unit->prim.kind != GX_PRIM_MAP || unit->is_absorbed || unit->state ||
+        grown->count == MAX_MEMBERS || unit->is_constant != grown->members[0].unit->is_constant)
         return false;
     gx_survey survey = gx_survey_unit(fusion, unit);
-    if (survey.has_loops || survey.folds.count > 0)
+    if (survey.has_loops || survey.folds.count > 0 || reads_sibling(grown, unit))
         return false;
     const gx_expr *load = NULL;
     for (size_t i = 0; i < survey.uses.count && !load; i++)

@@ -89,11 +89,44 @@ static void import_scatter(gx_fusion *fusion, gx_unit *unit) {
     unit->parts[GX_PART_UPDATE] = prim->scatter->update;
 }
 
+static bool appends_in_place(importer *import, const gx_prim *prim) {
+    const gx_prim *base = prim->append ? prim->append->base : NULL;
+    return base && base->kind == GX_PRIM_INPUT && base->is_state && !unit_of(import, base)->state;
+}
+
+/* To its readers the result is an input, which is there once the patch has been written. */
+static void import_append(importer *import, gx_unit *unit) {
+    gx_fusion *fusion = import->fusion;
+    const gx_prim_append *append = unit->original->append;
+    gx_unit *source = unit_of(import, append->patch);
+    unit->prim.kind = GX_PRIM_INPUT;
+    unit->state = unit_of(import, append->base);
+    unit->state->state = unit->state;
+    if (gx_unit_is_empty(source))
+        return;
+    gx_unit *patch = gx_unit_new(fusion, unit->prim.type, source->prim.rank, source->prim.shape);
+    const gx_rewrite rewrite = {.count = source->prim.rank,
+                                .from = source->prim.index,
+                                .to = patch->prim.index,
+                                .replace = load_unit,
+                                .context = import};
+    patch->parts[GX_PART_BODY] = gx_unit_load(fusion, source, patch->prim.index);
+    patch->parts[GX_PART_TARGET] = gx_expr_rewrite(fusion->algebra, append->start, &rewrite);
+    patch->prim.append = append;
+    patch->state = unit->state;
+    gx_unit_credit(patch, unit);
+    unit->patch = patch;
+}
+
 static void import_unit(importer *import, gx_unit *unit) {
     gx_fusion *fusion = import->fusion;
     const gx_prim *prim = unit->original;
     if (prim->kind == GX_PRIM_INPUT || prim->kind == GX_PRIM_CONSTANT)
         return;
+    if (appends_in_place(import, prim)) {
+        import_append(import, unit);
+        return;
+    }
     unit->parts[GX_PART_BODY] = prim->body;
     if (prim->kind == GX_PRIM_MATMUL && suits_matmul_kernel(fusion, prim))
         import_matmul(fusion, unit);
@@ -127,8 +160,8 @@ static void append_in_order(gx_fusion *fusion, gx_units found) {
 
 /* Each output needs a buffer of its own. */
 static gx_unit *as_output(gx_fusion *fusion, gx_unit *unit) {
-    if (unit->is_output || unit->prim.kind == GX_PRIM_INPUT ||
-        unit->prim.kind == GX_PRIM_CONSTANT) {
+    if (unit->is_output || unit->original->kind == GX_PRIM_INPUT ||
+        unit->original->kind == GX_PRIM_CONSTANT) {
         gx_unit *copy = gx_unit_new(fusion, unit->prim.type, unit->prim.rank, unit->prim.shape);
         copy->original = unit->original;
         if (!gx_unit_is_empty(unit))
@@ -146,7 +179,11 @@ void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count) 
     for (size_t i = 0; i < import.found.count; i++)
         if (!gx_unit_is_empty(import.found.items[i]))
             import_unit(&import, import.found.items[i]);
+    gx_units patches = fusion->units;
+    fusion->units = (gx_units){0};
     append_in_order(fusion, import.found);
+    for (size_t i = 0; i < patches.count; i++)
+        GX_PUSH(fusion->arena, fusion->units, patches.items[i]);
     for (size_t i = 0; i < count; i++) {
         gx_unit *output = as_output(fusion, unit_of(&import, outputs[i]));
         if (gx_unit_is_empty(output)) {

@@ -71,7 +71,8 @@ static void find_hosts(candidate *map) {
 static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use) {
     gx_fusion *fusion = map->fusion;
     const gx_unit *unit = map->unit;
-    if (host->prim.kind != GX_PRIM_MAP || use->is_guarded || (unit->has_folds && use->along))
+    if (host->prim.kind != GX_PRIM_MAP || use->part != GX_PART_BODY ||
+        (unit->has_folds && use->along))
         return false;
     for (size_t i = 0; i < unit->prim.rank && use->along; i++)
         if (gx_axis_set_has(unit->rows, i) &&
@@ -136,17 +137,19 @@ static bool fits_host(candidate *map, const gx_unit *host) {
         return false;
     gx_survey survey = gx_survey_unit(map->fusion, host);
     size_t size = survey.size;
+    bool is_always_guarded = true;
     for (size_t i = 0; i < survey.uses.count; i++) {
         const gx_use *use = &survey.uses.items[i];
         if (gx_loaded_unit(use->load) != map->unit)
             continue;
         if (!suits_place(map, host, use))
             return false;
+        is_always_guarded &= use->is_guarded;
         map->load_count++;
         map->repeats += use->repeats;
         size += map->own.size;
     }
-    return size <= GX_KERNEL_SIZE_LIMIT &&
+    return size <= GX_KERNEL_SIZE_LIMIT && !(map->unit->needs_rows && is_always_guarded) &&
            sources_after_inlining(map, &survey) < map->fusion->policy->max_slots;
 }
 
@@ -241,7 +244,7 @@ void gx_fusion_inline_maps(gx_fusion *fusion) {
             find_rows(fusion, fusion->units.items[i]);
     for (size_t i = fusion->units.count; i-- > 0;) {
         gx_unit *unit = fusion->units.items[i];
-        if (unit->prim.kind == GX_PRIM_MAP && !unit->is_output)
+        if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit))
             judge(fusion, unit);
     }
 }

@@ -69,6 +69,11 @@ gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *prod
     return product->operand_type == GX_F32 && lowered != GX_NONE ? lowered : product->operand_type;
 }
 
+void gx_unit_store_as_operand(const gx_fusion *fusion, gx_unit *unit, const gx_product *product) {
+    unit->stored = gx_product_operand_type(fusion, product);
+    unit->is_rounded = unit->stored == GX_F32 && fusion->policy->rounds_to_tf32;
+}
+
 const gx_use *gx_main_use(gx_fusion *fusion, const gx_survey *survey) {
     const gx_use *main_use = NULL;
     double largest = -1;
@@ -86,7 +91,7 @@ const gx_use *gx_main_use(gx_fusion *fusion, const gx_survey *survey) {
 /* ---- Choosing ---- */
 
 static bool is_fusions_to_place(const gx_unit *unit) {
-    return !unit->is_output && (unit->prim.kind == GX_PRIM_MAP || unit->product);
+    return gx_unit_is_optional(unit) && (unit->prim.kind == GX_PRIM_MAP || unit->product);
 }
 
 static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part) {
@@ -100,7 +105,7 @@ static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part par
     source->has_layout = true;
     if (source->stored == GX_F32 && unit->product->operand_type == GX_F32 &&
         use->load == gx_operand_load(unit->parts[part]))
-        source->stored = gx_product_operand_type(fusion, unit->product);
+        gx_unit_store_as_operand(fusion, source, unit->product);
 }
 
 /* A convolution's result that only goes into narrowed operands need not be wider than they are. */

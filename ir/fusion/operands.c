@@ -38,11 +38,11 @@ static double typical_depth(const gx_fusion *fusion, const gx_product *product) 
 
 /* ---- Weights ---- */
 
-bool gx_product_packs_weights(gx_fusion *fusion, const gx_unit *unit) {
+gx_weights gx_product_weights(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
-    if (!right || gx_unit_is_attention(unit) || !gx_dtype_is_float(product->operand_type))
-        return false;
+    if (!right || gx_unit_is_attention(unit))
+        return GX_WEIGHTS_NONE;
     double packed = typical_depth(fusion, product);
     bool is_static = true;
     for (size_t i = 0; i < product->axis_count; i++) {
@@ -57,7 +57,7 @@ bool gx_product_packs_weights(gx_fusion *fusion, const gx_unit *unit) {
         is_static &= gx_dim_is_constant(product->depth[i].extent, NULL);
     gx_survey survey = gx_survey_expr(fusion, right);
     if (!is_static || !gx_survey_is_constant(&survey))
-        return false;
+        return GX_WEIGHTS_NONE;
     const gx_unit *largest = NULL;
     double total = 0;
     for (size_t i = 0; i < survey.uses.count; i++) {
@@ -66,8 +66,10 @@ bool gx_product_packs_weights(gx_fusion *fusion, const gx_unit *unit) {
         if (!largest || gx_typical_elements(fusion, source) > gx_typical_elements(fusion, largest))
             largest = source;
     }
-    bool is_quantised = largest && gx_dtype_bits(largest->prim.type) <= 8;
-    return !is_quantised && packed <= total * PACKED_GROWTH + PACKED_SLACK;
+    if (!gx_dtype_is_float(product->operand_type) ||
+        (largest && gx_dtype_bits(largest->prim.type) <= 8))
+        return GX_WEIGHTS_QUANTISED;
+    return packed <= total * PACKED_GROWTH + PACKED_SLACK ? GX_WEIGHTS_PLAIN : GX_WEIGHTS_NONE;
 }
 
 gx_axis gx_axis_padded(gx_algebra *algebra, gx_axis axis, int64_t multiple) {
@@ -93,7 +95,8 @@ static void pack_weights(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *load;
     gx_unit *packed = gx_unit_outline(fusion, gx_expr_zero_extended(algebra, right, depth, axes[2]),
                                       axes + first, GX_COUNT(axes) - first, &load);
-    packed->stored = gx_product_operand_type(fusion, product);
+    gx_unit_store_as_operand(fusion, packed, product);
+    gx_unit_credit(packed, product->origin);
     unit->parts[GX_PART_RIGHT] = gx_expr_at(algebra, load, axes[2].index, depth.index);
 }
 
@@ -116,12 +119,21 @@ static bool reads_vectors(gx_fusion *fusion, const gx_unit *unit, const gx_dim *
     return !gx_dim_uses(algebra, start, lane.index) && gx_dim_divisor(start) % lanes == 0;
 }
 
+static bool is_ready_as_it_lies(gx_fusion *fusion, const gx_product *product, const gx_expr *load) {
+    const gx_unit *source = gx_loaded_unit(load);
+    gx_dtype type = gx_product_operand_type(fusion, product);
+    return source->stored == type &&
+           (source->is_rounded || type != GX_F32 || !fusion->policy->rounds_to_tf32) &&
+           reads_vectors(fusion, source, load->coordinates,
+                         product->depth[product->depth_count - 1]);
+}
+
 /* A copy of what `load` reads, as the product wants it. */
 static gx_unit *staged_copy(gx_fusion *fusion, const gx_unit *unit, gx_part part,
                             const gx_expr *load) {
     gx_unit *source = gx_loaded_unit(load);
     gx_unit *copy = gx_unit_new(fusion, load->type, source->prim.rank, source->prim.shape);
-    copy->stored = gx_product_operand_type(fusion, unit->product);
+    gx_unit_store_as_operand(fusion, copy, unit->product);
     gx_order_for_operand(fusion, unit, part, load, copy->order);
     if (source->staged && source->staged->stored == copy->stored &&
         memcmp(source->staged->order, copy->order, sizeof(copy->order)) == 0)
@@ -147,10 +159,8 @@ static void stage_operand(gx_fusion *fusion, gx_unit *unit, gx_part part) {
     const gx_expr *load = gx_operand_load(unit->parts[part]);
     if (!load || !gx_operand_is_worth_copying(fusion, unit, part, load))
         return;
-    const gx_unit *source = gx_loaded_unit(load);
     gx_axis depth = product->depth[product->depth_count - 1];
-    if (source->stored == gx_product_operand_type(fusion, product) &&
-        reads_vectors(fusion, source, load->coordinates, depth))
+    if (is_ready_as_it_lies(fusion, product, load))
         return;
     gx_unit *copy = staged_copy(fusion, unit, part, load);
     if (reads_vectors(fusion, copy, load->coordinates, depth))
@@ -171,15 +181,21 @@ static void flatten_depth(gx_fusion *fusion, gx_unit *unit) {
     product->depth_count = 1;
 }
 
+/* Weights that already lie well, such as an embedding table that is used again at the end, are not
+ * kept a second time. */
 static void prepare(gx_fusion *fusion, gx_unit *unit) {
-    bool packs = gx_product_packs_weights(fusion, unit);
-    if (!gx_unit_is_attention(unit) && gx_dtype_is_float(unit->product->operand_type)) {
+    const gx_product *product = unit->product;
+    gx_weights weights = gx_product_weights(fusion, unit);
+    if (!gx_unit_is_attention(unit) && !product->is_thin &&
+        gx_dtype_is_float(product->operand_type)) {
         stage_operand(fusion, unit, GX_PART_LEFT);
-        if (!packs)
+        if (weights == GX_WEIGHTS_NONE)
             stage_operand(fusion, unit, GX_PART_RIGHT);
     }
     flatten_depth(fusion, unit);
-    if (packs)
+    const gx_expr *right = unit->parts[GX_PART_RIGHT];
+    if (weights == GX_WEIGHTS_PLAIN &&
+        (right->op != GX_EXPR_LOAD || !is_ready_as_it_lies(fusion, product, right)))
         pack_weights(fusion, unit);
 }
 

@@ -16,8 +16,10 @@ void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
+void gx_fusion_find_thin_matmuls(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
+void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
 /* ---- What one pass lends to another ---- */
@@ -27,9 +29,36 @@ bool gx_rows_starve_device(gx_fusion *fusion, const gx_dim *rows, const gx_dim *
 
 /* The type in which a product's kernel multiplies. */
 gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *product);
+void gx_unit_store_as_operand(const gx_fusion *fusion, gx_unit *unit, const gx_product *product);
 
-/* Whether a matmul's right operand is made from constants once, to be read plainly. */
-bool gx_product_packs_weights(gx_fusion *fusion, const gx_unit *unit);
+/* What a unit's right operand is. */
+typedef enum gx_weights {
+    GX_WEIGHTS_NONE,     /* not that of a matmul, or not constant */
+    GX_WEIGHTS_PLAIN,    /* constant, and packed once in the operand type */
+    GX_WEIGHTS_QUANTISED /* constant, and decoded as it is read */
+} gx_weights;
+
+gx_weights gx_product_weights(gx_fusion *fusion, const gx_unit *unit);
+
+/* For flattened matmuls with quantised weights: whether one formula decodes both, and that formula
+ * for `count` of them side by side along `column`, over tables that set-up kernels join. */
+bool gx_tables_match(gx_fusion *fusion, const gx_unit *first, const gx_unit *second);
+const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t count,
+                              gx_axis column);
+
+/* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
+bool gx_product_can_be_thin(gx_fusion *fusion, const gx_unit *unit);
+
+/* A map as a kernel's loops. Without `has_folds`, all its axes count as rows. */
+typedef struct gx_map_form {
+    gx_survey survey;
+    bool has_folds; /* that a group of threads shares */
+    gx_axis_set rows;
+    gx_axis_set columns;
+    bool rows_are_adjacent;
+} gx_map_form;
+
+gx_map_form gx_map_form_of(gx_fusion *fusion, const gx_unit *unit);
 
 /* Whether an operand that reads `load` is large enough, and is read often enough. */
 bool gx_operand_is_worth_copying(gx_fusion *fusion, const gx_unit *unit, gx_part part,

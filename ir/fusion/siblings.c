@@ -44,7 +44,7 @@ typedef struct family {
 static bool may_merge(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
     return product && !product->columns_owned && !unit->is_constant &&
-           gx_product_packs_weights(fusion, unit) &&
+           gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE &&
            gx_dim_is(product->axes[GX_ROLE_BATCH].extent, 1) &&
            product->axes[GX_ROLE_COLUMN].extent->constant % COLUMN_ALIGNMENT == 0;
 }
@@ -93,10 +93,14 @@ static void try_adopt(family *group, gx_unit *unit) {
     if (unit->position <= leader->position || !may_merge(fusion, unit) ||
         !is_ready_by(unit, leader) || !has_same_left(fusion, leader, unit))
         return;
+    gx_weights kind = gx_product_weights(fusion, leader);
+    if (gx_product_weights(fusion, unit) != kind ||
+        (kind == GX_WEIGHTS_QUANTISED && !gx_tables_match(fusion, leader, unit)))
+        return;
     gx_survey epilogue = gx_survey_expr(fusion, unit->parts[GX_PART_BODY]);
     gx_survey weights = gx_survey_expr(fusion, unit->parts[GX_PART_RIGHT]);
     size_t added = gx_survey_source_count(fusion, &epilogue) + 1;
-    if (weights.uses.count > added)
+    if (kind == GX_WEIGHTS_PLAIN && weights.uses.count > added)
         added = weights.uses.count;
     if (group->slots + added > fusion->policy->max_slots)
         return;
@@ -126,6 +130,9 @@ static void merge(const family *group) {
     for (size_t i = 0; i < group->count; i++)
         end = gx_dim_add(algebra, end, group->members[i]->product->axes[GX_ROLE_COLUMN].extent);
     gx_axis column = gx_axis_new(algebra, end);
+    const gx_expr *joined = gx_product_weights(fusion, leader) == GX_WEIGHTS_QUANTISED
+                                ? gx_tables_join(fusion, group->members, group->count, column)
+                                : NULL;
     const gx_expr *right = NULL;
     for (size_t i = group->count; i-- > 0;) {
         gx_unit *unit = group->members[i];
@@ -140,12 +147,12 @@ static void merge(const family *group) {
         unit->product->axes[GX_ROLE_COLUMN] = column;
         if (unit != leader) {
             unit->parts[GX_PART_LEFT] = unit->parts[GX_PART_RIGHT] = NULL;
-            unit->product->leader = leader;
-            group->members[i - 1]->product->next_sibling = unit;
+            unit->leader = leader;
+            group->members[i - 1]->next_sibling = unit;
             gx_unit_absorb(fusion, leader, unit);
         }
     }
-    leader->parts[GX_PART_RIGHT] = right;
+    leader->parts[GX_PART_RIGHT] = joined ? joined : right;
 }
 
 static void gather_siblings(gx_fusion *fusion, gx_unit *leader) {

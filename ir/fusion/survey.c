@@ -141,9 +141,9 @@ static void survey_part(const surveyor *walk, const gx_expr *expr, double repeat
 }
 
 static double repeats_of_part(const gx_fusion *fusion, const gx_unit *unit, gx_part part) {
-    if (part > GX_PART_BODY)
+    if (part > GX_PART_BODY && !unit->state)
         return gx_typical_size(fusion, unit->prim.scatter->update_axis.extent);
-    if (part == GX_PART_BODY)
+    if (part >= GX_PART_BODY)
         return gx_typical_elements(fusion, unit);
     const gx_product *product = unit->product;
     double repeats = gx_unit_is_attention(unit) ? gx_typical_size(fusion, product->key.extent) : 1;
@@ -156,7 +156,8 @@ static double repeats_of_part(const gx_fusion *fusion, const gx_unit *unit, gx_p
 gx_survey gx_survey_unit(gx_fusion *fusion, const gx_unit *unit) {
     gx_survey survey = {0};
     for (gx_part part = 0; part < GX_PART_COUNT; part++) {
-        const surveyor walk = {fusion, unit->prim.kind == GX_PRIM_MAP ? unit : NULL, part, &survey};
+        bool is_map = unit->prim.kind == GX_PRIM_MAP && part == GX_PART_BODY;
+        const surveyor walk = {fusion, is_map ? unit : NULL, part, &survey};
         if (unit->parts[part])
             survey_part(&walk, unit->parts[part], repeats_of_part(fusion, unit, part));
     }

@@ -176,16 +176,16 @@ static void note_source(void *context, const gx_expr *expr) {
     GX_PUSH(finder->fusion->arena, *sources, gx_loaded_unit(expr));
 }
 
-/* Merged matmuls run as their leader, which thus needs what any of them loads. */
+/* Siblings run as their leader, which thus needs what any of them loads. */
 static void find_sources(gx_fusion *fusion, gx_unit *unit) {
     source_finder finder = {fusion, unit};
+    gx_unit *writer = unit->leader ? unit->leader : unit->patch;
     unit->sources.count = 0;
-    if (unit->product && unit->product->leader) {
-        GX_PUSH(fusion->arena, unit->sources, unit->product->leader);
+    if (writer) {
+        GX_PUSH(fusion->arena, unit->sources, writer);
         return;
     }
-    for (const gx_unit *member = unit; member;
-         member = member->product ? member->product->next_sibling : NULL)
+    for (const gx_unit *member = unit; member; member = member->next_sibling)
         for (size_t i = 0; i < GX_PART_COUNT; i++)
             if (member->parts[i])
                 gx_expr_visit(fusion->algebra, member->parts[i], note_source, &finder);
@@ -221,7 +221,7 @@ static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
     if (unit->prim.kind == GX_PRIM_CONSTANT)
         return true;
     if ((unit->prim.kind != GX_PRIM_MAP && unit->prim.kind != GX_PRIM_MATMUL) || unit->is_output ||
-        gx_unit_is_attention(unit) || !has_constant_extents(unit))
+        unit->state || gx_unit_is_attention(unit) || !has_constant_extents(unit))
         return false;
     for (size_t i = 0; i < unit->sources.count; i++)
         if (!unit->sources.items[i]->is_constant)
@@ -232,6 +232,7 @@ static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
 
 static void append_sorted(gx_fusion *fusion, gx_units *sorted, gx_unit *unit) {
     unit->position = sorted->count;
+    unit->turn = unit->leader ? unit->leader->turn : (double)unit->position;
     unit->is_constant = is_constant(fusion, unit);
     GX_PUSH(fusion->arena, *sorted, unit);
     for (size_t i = 0; i < unit->sources.count; i++)

@@ -19,7 +19,7 @@ typedef enum gx_part {
     GX_PART_SCORE,
     GX_PART_BODY, /* of a product, its epilogue: the sum is argument 0 */
     GX_PART_CONDITION,
-    GX_PART_TARGET, /* a scatter's row-major position, as an int64 */
+    GX_PART_TARGET, /* a scatter's row-major position, or a patch's start */
     GX_PART_UPDATE,
     GX_PART_COUNT
 } gx_part;
@@ -37,11 +37,11 @@ typedef struct gx_product {
     bool is_convolution;
     bool empty_rows_are_zero;
     const gx_dim *place[GX_MAX_PRIM_RANK]; /* the element of the unit that a sum becomes */
+    const gx_expr *columns_owned;          /* among merged matmuls */
 
-    /* Merged matmuls. The leader has the loops and operands; each keeps its epilogue. */
-    gx_unit *leader;
-    gx_unit *next_sibling;
-    const gx_expr *columns_owned;
+    bool is_thin;
+    size_t fold_count; /* in the left operand of a thin one */
+    const gx_expr **folds;
 } gx_product;
 
 struct gx_unit {
@@ -54,8 +54,17 @@ struct gx_unit {
     gx_units absorbed;    /* those whose work it has taken over */
     gx_unit *valued_view; /* a view of all of it that is a value of the graph */
 
+    /* Units that share a kernel, which runs as the first. Of matmuls, only it has operands. */
+    gx_unit *leader;
+    gx_unit *next_sibling;
+
+    /* An append in place is two units: the patch, and the state as it is afterward. */
+    gx_unit *state; /* of both, and of itself: the input whose memory they use */
+    gx_unit *patch; /* of the latter */
+
     /* Set by gx_fusion_sort(). */
     size_t position;
+    double turn; /* the position, until merging moves it between two others */
     size_t mark;
     gx_units sources;
     gx_units consumers;
@@ -73,6 +82,7 @@ struct gx_unit {
     size_t order[GX_MAX_PRIM_RANK]; /* its axes, outermost first */
     gx_axis_set dropped;            /* axes along which it does not change, and has no extent */
     gx_dtype stored;
+    bool is_rounded; /* to tf32 */
     gx_unit *staged; /* the latest copy made for a product to read */
     gx_buffer *buffer;
 };
@@ -93,6 +103,11 @@ static inline gx_unit *gx_loaded_unit(const gx_expr *load) {
 
 static inline bool gx_axis_set_has(gx_axis_set set, size_t axis) {
     return (set >> axis & 1U) != 0;
+}
+
+/* Whether it needs memory only if fusion finds that best. */
+static inline bool gx_unit_is_optional(const gx_unit *unit) {
+    return !unit->is_output && !unit->state;
 }
 
 static inline bool gx_unit_is_attention(const gx_unit *unit) {

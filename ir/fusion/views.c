@@ -13,7 +13,7 @@ static bool only_moves(const gx_expr *body) {
 }
 
 static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
-    if (unit->prim.kind != GX_PRIM_MAP || !only_moves(unit->parts[GX_PART_BODY]))
+    if (unit->prim.kind != GX_PRIM_MAP || unit->state || !only_moves(unit->parts[GX_PART_BODY]))
         return false;
     gx_survey survey = gx_survey_unit(fusion, unit);
     return !survey.has_data && survey.size <= VIEW_SIZE_LIMIT;
@@ -74,7 +74,7 @@ void gx_fusion_dissolve_views(gx_fusion *fusion) {
         if (unit->softmax_input)
             unit->softmax_input = gx_expr_rewrite(fusion->algebra, unit->softmax_input, &rewrite);
         if (unit->prim.kind == GX_PRIM_MAP && !only_moves(unit->parts[GX_PART_BODY]) &&
-            !unit->is_output && !unit->softmax_input)
+            gx_unit_is_optional(unit) && !unit->softmax_input)
             reuse_equal_map(&pass, unit);
         if (is_view(fusion, unit)) {
             unit->mark = pass.view_mark;

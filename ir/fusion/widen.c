@@ -113,7 +113,7 @@ static bool try_widen(gx_fusion *fusion, gx_unit *unit, size_t inner_count, int6
     const gx_expr *unused_load;
     gx_unit *copy = gx_unit_outline(fusion, along_run(&plan, element, padded), plan.axes, plan.rank,
                                     &unused_load);
-    copy->stored = product->operand_type;
+    gx_unit_store_as_operand(fusion, copy, product);
     gx_unit_credit(copy, product->origin);
     unit->parts[GX_PART_LEFT] =
         gx_expr_branch(algebra, plan.outer_mask, gx_unit_load(fusion, copy, plan.read_at),
@@ -142,6 +142,6 @@ static void widen(gx_fusion *fusion, gx_unit *unit) {
 void gx_fusion_widen_depths(gx_fusion *fusion) {
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++)
-        if (gx_product_packs_weights(fusion, fusion->units.items[i]))
+        if (gx_product_weights(fusion, fusion->units.items[i]) == GX_WEIGHTS_PLAIN)
             widen(fusion, fusion->units.items[i]);
 }

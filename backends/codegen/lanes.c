@@ -156,11 +156,9 @@ static void print_writes(gx_printer *printer, store_list stores, const char **va
         if (!values[first])
             continue;
         size_t slot = stores.items[first].slot;
-        offsets[first] = stores.items[first].offset;
-        for (size_t i = first + 1; i < stores.count; i++)
+        for (size_t i = 0; i < stores.count; i++)
             offsets[i] = values[i] && stores.items[i].slot == slot ? stores.items[i].offset : NULL;
         gx_access access = gx_access_find(printer, slot, offsets, stores.count, first, false);
-        offsets[first] = NULL;
         const char *elements[GX_MAX_LANES] = {0};
         for (size_t i = 0; i < access.width; i++) {
             elements[i] = values[access.members[i]];

@@ -46,6 +46,12 @@ static const gx_op_family *const families[] = {
     &gx_ops_microsoft_rotary,
     &gx_ops_softmax,
     &gx_ops_transformer,
+    &gx_ops_einsum,
+    &gx_ops_region,
+    &gx_ops_resize,
+    &gx_ops_sampling,
+    &gx_ops_signal,
+    &gx_ops_unpool,
 };
 
 const gx_op_family *gx_op_family_at(size_t index) {

@@ -5,8 +5,8 @@
 
 #include <math.h>
 
-/* Doubles in the shape of `like`, each the bias of its channel. */
-static double *start_sums(const gx_ref_call *call, const gx_tensor *bias, const gx_tensor *like) {
+double *gx_ref_channel_biases(const gx_ref_call *call, const gx_tensor *bias,
+                              const gx_tensor *like) {
     double *sums = gx_ref_doubles(call, like).data;
     int64_t plane = gx_ref_span(like, 2, like->rank);
     int64_t count = bias ? gx_tensor_count(like) : 0;
@@ -70,7 +70,7 @@ gx_status gx_ref_convolve(const gx_ref_call *call, const gx_tensor *image, const
             grid_offsets(call, &padded, weights->shape[1], window.kernel, window.dilation),
         .column_offsets = grid_offsets(call, &padded, 1, window.places, window.stride)};
     const double *filters = gx_ref_widen(call, weights);
-    *out = start_sums(call, bias, like);
+    *out = gx_ref_channel_biases(call, bias, like);
     product.sums = *out;
     for (int64_t sample = 0; sample < image->shape[0]; sample++) {
         pad_sample(&window, image, sample, &padded);
@@ -152,7 +152,7 @@ static gx_status run_conv_transpose(const gx_ref_call *call) {
     product.left = matrix;
     product.sums = gx_arena_alloc(call->arena, (size_t)product.columns, row_bytes);
 
-    double *sums = start_sums(call, gx_ref_input(call, 2), output);
+    double *sums = gx_ref_channel_biases(call, gx_ref_input(call, 2), output);
     for (int64_t part = 0; part < input->shape[0] * groups; part++) {
         product.origin = part * product.depth * product.columns;
         for (gx_ref_walk tap = gx_ref_walk_shape(window.rank, window.kernel); !tap.done;

@@ -44,5 +44,11 @@ extern const gx_ref_family gx_ref_microsoft_products;
 extern const gx_ref_family gx_ref_recurrent;
 extern const gx_ref_family gx_ref_softmaxes;
 extern const gx_ref_family gx_ref_transformer;
+extern const gx_ref_family gx_ref_einsum;
+extern const gx_ref_family gx_ref_region;
+extern const gx_ref_family gx_ref_resize;
+extern const gx_ref_family gx_ref_sampling;
+extern const gx_ref_family gx_ref_signal;
+extern const gx_ref_family gx_ref_unpool;
 
 #endif

@@ -44,6 +44,12 @@ static const gx_ref_family *const families[] = {
     &gx_ref_recurrent,
     &gx_ref_softmaxes,
     &gx_ref_transformer,
+    &gx_ref_einsum,
+    &gx_ref_region,
+    &gx_ref_resize,
+    &gx_ref_sampling,
+    &gx_ref_signal,
+    &gx_ref_unpool,
 };
 
 const gx_ref_op *gx_ref_find(const gx_node *node) {

@@ -29,6 +29,10 @@ static inline int64_t gx_ref_window_pixel(const gx_ref_window *window, size_t ax
 int64_t gx_ref_window_position(const gx_ref_window *window, const int64_t *place,
                                const int64_t *tap);
 
+/* Doubles in the shape of `like`, each the bias of its channel; zeros if `bias` is NULL. */
+double *gx_ref_channel_biases(const gx_ref_call *call, const gx_tensor *bias,
+                              const gx_tensor *like);
+
 /* Each gives doubles in the shape of `like`, with the node's attributes. The convolution adds
  * `bias` unless that is NULL. */
 gx_status gx_ref_convolve(const gx_ref_call *call, const gx_tensor *image, const gx_tensor *weights,

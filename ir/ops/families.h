@@ -45,5 +45,11 @@ extern const gx_op_family gx_ops_rotary;
 extern const gx_op_family gx_ops_microsoft_rotary;
 extern const gx_op_family gx_ops_softmax;
 extern const gx_op_family gx_ops_transformer;
+extern const gx_op_family gx_ops_einsum;
+extern const gx_op_family gx_ops_region;
+extern const gx_op_family gx_ops_resize;
+extern const gx_op_family gx_ops_sampling;
+extern const gx_op_family gx_ops_signal;
+extern const gx_op_family gx_ops_unpool;
 
 #endif

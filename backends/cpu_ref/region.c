@@ -1,0 +1,215 @@
+/* Operators on boxes in an image: RoiAlign, MaxRoiPool and NonMaxSuppression. */
+#include "backends/cpu_ref/support.h"
+
+#include <math.h>
+
+/* The samples of one bin along one axis. Those outside `first` to `end` - 1 are off the image. */
+typedef struct bin_axis {
+    double start;
+    double spacing;
+    double count;
+    int64_t first;
+    int64_t end;
+    int64_t size; /* of the image */
+} bin_axis;
+
+static bin_axis find_bin(const gx_ref_call *call, const int64_t *at, size_t axis) {
+    const gx_node *node = call->node;
+    double scale = gx_node_float(node, "spatial_scale", 1);
+    bool is_centered = gx_node_string_is(node, "coordinate_transformation_mode",
+                                         node->opset < 16 ? "" : "half_pixel", "half_pixel");
+    int64_t edge = at[0] * 4 + (axis == 2 ? 1 : 0);
+    double low = gx_ref_real(call->inputs[1], edge) * scale;
+    double length = gx_ref_real(call->inputs[1], edge + 2) * scale - low;
+    double width = (is_centered ? length : fmax(length, 1)) / (double)call->outputs[0].shape[axis];
+    int64_t stated = gx_node_int(node, "sampling_ratio", 0);
+    bin_axis bin = {.count = stated > 0 ? (double)stated : ceilf((float)width),
+                    .end = gx_max(stated, 0),
+                    .size = call->inputs[0]->shape[axis]};
+    bin.spacing = width / bin.count;
+    bin.start = low - (is_centered ? 0.5 : 0) + (double)at[axis] * width + bin.spacing / 2;
+    if (stated <= 0 && bin.count >= 1 && bin.count < 0x1p53) {
+        bin.first = (int64_t)fmin(fmax((-2 - bin.start) / bin.spacing, 0), bin.count);
+        bin.end =
+            (int64_t)fmin(fmax(((double)bin.size - bin.start) / bin.spacing + 2, 0), bin.count);
+    }
+    return bin;
+}
+
+/* The two pixels round a sample and their weights, which are 0 off the image. */
+typedef struct straddle {
+    int64_t pixels[2];
+    double weights[2];
+} straddle;
+
+static straddle straddle_of(const bin_axis *bin, int64_t sample) {
+    double place = bin->start + (double)sample * bin->spacing;
+    if (!(place >= -1 && place <= (double)bin->size))
+        return (straddle){0};
+    place = fmin(fmax(place, 0), (double)(bin->size - 1));
+    int64_t low = (int64_t)place;
+    return (straddle){{low, gx_min(low + 1, bin->size - 1)},
+                      {1 - (place - (double)low), place - (double)low}};
+}
+
+static double pool_samples(const gx_tensor *image, int64_t plane, const bin_axis *rows,
+                           const bin_axis *columns, bool averages) {
+    double count = rows->count * columns->count;
+    bool skips =
+        (double)(rows->end - rows->first) * (double)(columns->end - columns->first) < count;
+    double pooled = averages || skips || !(rows->count >= 1 && columns->count >= 1) ? 0 : -INFINITY;
+    for (int64_t row = rows->first; row < rows->end; row++) {
+        straddle down = straddle_of(rows, row);
+        for (int64_t column = columns->first; column < columns->end; column++) {
+            straddle across = straddle_of(columns, column);
+            for (size_t corner = 0; corner < 4; corner++) {
+                int64_t pixel = (plane * rows->size + down.pixels[corner / 2]) * columns->size +
+                                across.pixels[corner % 2];
+                double term = down.weights[corner / 2] * across.weights[corner % 2] *
+                              gx_ref_real(image, pixel);
+                pooled = averages ? pooled + term / count : fmax(pooled, term);
+            }
+        }
+    }
+    return pooled;
+}
+
+static gx_status run_align(const gx_ref_call *call) {
+    const gx_tensor *image = call->inputs[0];
+    bool averages = gx_node_string_is(call->node, "mode", "avg", "avg");
+    const int64_t *shape = call->outputs[0].shape;
+    const int64_t bins[] = {shape[0], 1, shape[2], shape[3]};
+    for (gx_ref_walk bin = gx_ref_walk_shape(4, bins); !bin.done; gx_ref_walk_next(&bin)) {
+        int64_t sample = gx_ref_integer(call->inputs[2], bin.at[0]);
+        GX_TRY(gx_ref_index(call, sample, image->shape[0], false, &sample));
+        bin_axis rows = find_bin(call, bin.at, 2);
+        bin_axis columns = find_bin(call, bin.at, 3);
+        for (int64_t channel = 0; channel < shape[1]; channel++) {
+            const int64_t at[] = {bin.at[0], channel, bin.at[2], bin.at[3]};
+            gx_ref_set_real(
+                &call->outputs[0], gx_ref_position(&call->outputs[0], at),
+                pool_samples(image, sample * shape[1] + channel, &rows, &columns, averages));
+        }
+    }
+    return GX_OK;
+}
+
+/* The first pixel of a bin, and the one after its last; in float32, as in ONNX Runtime. */
+static void find_pixels(const gx_ref_call *call, const int64_t *at, size_t axis, int64_t *range) {
+    float scale = gx_node_float(call->node, "spatial_scale", 1);
+    int64_t edge = at[0] * 5 + (axis == 2 ? 2 : 1);
+    float low = roundf((float)gx_ref_real(call->inputs[1], edge) * scale);
+    float high = roundf((float)gx_ref_real(call->inputs[1], edge + 2) * scale);
+    float width = fmaxf(high - low + 1, 1) / (float)call->outputs[0].shape[axis];
+    double size = (double)call->inputs[0]->shape[axis];
+    range[0] = (int64_t)fmin(fmax(low + floorf((float)at[axis] * width), 0), size);
+    range[1] = (int64_t)fmin(fmax(low + ceilf((float)(at[axis] + 1) * width), 0), size);
+}
+
+static gx_status run_max_pool(const gx_ref_call *call) {
+    const gx_tensor *image = call->inputs[0];
+    for (gx_ref_walk bin = gx_ref_walk_of(&call->outputs[0]); !bin.done; gx_ref_walk_next(&bin)) {
+        int64_t at[] = {gx_ref_integer(call->inputs[1], bin.at[0] * 5), bin.at[1], 0, 0};
+        GX_TRY(gx_ref_index(call, at[0], image->shape[0], false, &at[0]));
+        int64_t rows[2];
+        int64_t columns[2];
+        find_pixels(call, bin.at, 2, rows);
+        find_pixels(call, bin.at, 3, columns);
+        double peak = rows[0] < rows[1] && columns[0] < columns[1] ? -INFINITY : 0;
+        for (at[2] = rows[0]; at[2] < rows[1]; at[2]++)
+            for (at[3] = columns[0]; at[3] < columns[1]; at[3]++)
+                peak = fmax(peak, gx_ref_real(image, gx_ref_position(image, at)));
+        gx_ref_set_real(&call->outputs[0], bin.position, peak);
+    }
+    return GX_OK;
+}
+
+/* ---- NonMaxSuppression; overlaps are float32, since one may equal the threshold ---- */
+
+typedef struct box {
+    float low[2];
+    float high[2];
+} box;
+
+static box read_box(const gx_ref_call *call, int64_t index, bool has_centers) {
+    box read;
+    for (int64_t axis = 0; axis < 2; axis++) {
+        float first = (float)gx_ref_real(call->inputs[0], index * 4 + axis);
+        float second = (float)gx_ref_real(call->inputs[0], index * 4 + 2 + axis);
+        read.low[axis] = has_centers ? first - second / 2 : fminf(first, second);
+        read.high[axis] = has_centers ? first + second / 2 : fmaxf(first, second);
+    }
+    return read;
+}
+
+static float area_of(const box *own) {
+    return fmaxf(own->high[0] - own->low[0], 0) * fmaxf(own->high[1] - own->low[1], 0);
+}
+
+static bool overlaps_any(const box *own, const box *others, int64_t count, float threshold) {
+    for (const box *other = others; other < others + count; other++) {
+        box both = {{fmaxf(own->low[0], other->low[0]), fmaxf(own->low[1], other->low[1])},
+                    {fminf(own->high[0], other->high[0]), fminf(own->high[1], other->high[1])}};
+        float shared = area_of(&both);
+        if (shared > 0 && shared / (area_of(own) + area_of(other) - shared) > threshold)
+            return true;
+    }
+    return false;
+}
+
+static int compare_descending(const void *context, int64_t left, int64_t right) {
+    const double *scores = context;
+    return (scores[left] < scores[right]) - (scores[left] > scores[right]);
+}
+
+typedef struct suppression {
+    const double *scores;
+    int64_t *order;
+    box *kept;
+    GX_ARRAY(int64_t) chosen; /* triples of sample, class and box */
+} suppression;
+
+static void suppress_class(const gx_ref_call *call, suppression *work,
+                           const gx_ref_walk *class_at) {
+    int64_t count = call->inputs[1]->shape[2];
+    const double *scores = work->scores + class_at->position * count;
+    int64_t most = gx_ref_integer_or(call, 2, 0);
+    float threshold = (float)gx_ref_real_or(call, 3, 0);
+    bool has_centers = gx_node_int(call->node, "center_point_box", 0) != 0;
+    gx_ref_sort(work->order, count, compare_descending, scores);
+    int64_t kept = 0;
+    for (int64_t place = 0; place < count && kept < most; place++) {
+        int64_t index = work->order[place];
+        if (gx_ref_input(call, 4) && !(scores[index] > gx_ref_real_or(call, 4, 0)))
+            continue;
+        box own = read_box(call, class_at->at[0] * count + index, has_centers);
+        if (overlaps_any(&own, work->kept, kept, threshold))
+            continue;
+        work->kept[kept++] = own;
+        const int64_t triple[] = {class_at->at[0], class_at->at[1], index};
+        for (size_t entry = 0; entry < GX_COUNT(triple); entry++)
+            GX_PUSH(call->arena, work->chosen, triple[entry]);
+    }
+}
+
+static gx_status run_suppression(const gx_ref_call *call) {
+    const gx_tensor *scores = call->inputs[1];
+    size_t count = gx_tensor_count(scores) > 0 ? (size_t)scores->shape[2] : 0;
+    suppression work = {gx_ref_widen(call, scores), GX_NEW_ARRAY(call->arena, int64_t, 2 * count),
+                        GX_NEW_ARRAY(call->arena, box, count)};
+    for (gx_ref_walk walk = gx_ref_walk_shape(2, scores->shape); count > 0 && !walk.done;
+         gx_ref_walk_next(&walk))
+        suppress_class(call, &work, &walk);
+    GX_TRY(gx_ref_make(call, 0, GX_I64, 2, (int64_t[]){(int64_t)work.chosen.count / 3, 3}));
+    for (size_t entry = 0; entry < work.chosen.count; entry++)
+        gx_ref_set_integer(&call->outputs[0], (int64_t)entry, work.chosen.items[entry]);
+    return GX_OK;
+}
+
+static const gx_ref_op ops[] = {
+    {"RoiAlign", run_align},
+    {"MaxRoiPool", run_max_pool},
+    {"NonMaxSuppression", run_suppression},
+};
+
+const gx_ref_family gx_ref_region = {"", ops, GX_COUNT(ops)};

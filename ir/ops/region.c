@@ -1,0 +1,202 @@
+/* Operators on boxes in an image: RoiAlign, MaxRoiPool and NonMaxSuppression. */
+#include "ir/ops/families.h"
+#include "ir/ops/interpolation.h"
+
+#include <math.h>
+
+enum {
+    BOXES = 1,
+    SAMPLE_INDICES
+};
+
+/* `bins` are the height and width of the output; each box is `columns` numbers. */
+static gx_status infer_pooled(const gx_inference *inference, const int64_t *bins, int64_t columns) {
+    gx_algebra *algebra = inference->algebra;
+    const gx_fact *image = inference->inputs[0];
+    GX_TRY(gx_rule_one_type(inference, 0, BOXES, GX_TYPES_FLOAT));
+    GX_TRY(gx_rule_rank(inference, 0, 4, 4));
+    GX_TRY(gx_rule_rank(inference, BOXES, 2, 2));
+    const gx_dim *const *boxes = inference->inputs[BOXES]->shape;
+    GX_TRY(gx_rule_size_is(inference, "the length of a box", boxes[1],
+                           gx_dim_constant(algebra, columns)));
+    const gx_dim *shape[4] = {boxes[0], image->shape[1]};
+    for (size_t axis = 0; axis < 2; axis++) {
+        if (bins[axis] < 1 || bins[axis] > INT32_MAX)
+            return gx_rule_refuse(inference, "the output's height and width must be from 1 to %d",
+                                  INT32_MAX);
+        if (gx_dim_equal_to(algebra, image->shape[2 + axis], 0))
+            return gx_rule_refuse(inference, "the image has no pixels");
+        shape[2 + axis] = gx_dim_constant(algebra, bins[axis]);
+    }
+    return gx_rule_output(inference, 0, image->type, 4, shape);
+}
+
+static const gx_expr *box_entry(gx_lowering *lowering, const gx_prim *result, size_t column) {
+    return gx_lower_load_along(lowering, lowering->sources[BOXES], result->index, 1,
+                               gx_dim_constant(lowering->algebra, (int64_t)column));
+}
+
+/* An edge in pixels. After `skipped` numbers, a box is left, top, right and bottom. */
+static const gx_expr *box_edge(gx_lowering *lowering, const gx_prim *result, size_t skipped,
+                               size_t axis, bool is_end) {
+    return gx_affine(lowering->algebra,
+                     box_entry(lowering, result, skipped + 1 - axis + (is_end ? 2 : 0)),
+                     gx_node_float(lowering->node, "spatial_scale", 1), 0);
+}
+
+/* ---- RoiAlign ---- */
+
+static gx_status infer_align(const gx_inference *inference) {
+    static const char *const modes[] = {"avg", "max", NULL};
+    static const char *const transforms[] = {"half_pixel", "output_half_pixel", NULL};
+    const gx_node *node = inference->node;
+    const int64_t bins[] = {gx_node_int(node, "output_height", 1),
+                            gx_node_int(node, "output_width", 1)};
+    int64_t samples = gx_node_int(node, "sampling_ratio", 0);
+    size_t choice = 0;
+    GX_TRY(gx_rule_choice(inference, "mode", modes, &choice));
+    GX_TRY(gx_rule_choice(inference, "coordinate_transformation_mode", transforms, &choice));
+    if (samples > INT16_MAX)
+        return gx_rule_refuse(inference, "sampling_ratio must be at most %d", INT16_MAX);
+    GX_TRY(infer_pooled(inference, bins, 4));
+    GX_TRY(gx_rule_type(inference, SAMPLE_INDICES, GX_TYPES_SIGNED));
+    return gx_rule_shape_is(inference, SAMPLE_INDICES, 1, inference->inputs[BOXES]->shape);
+}
+
+/* Where sample `step` of `count` in the result's bin lies, along one axis. */
+static const gx_expr *sample_place(gx_lowering *lowering, const gx_prim *result, size_t axis,
+                                   const gx_dim *step, int64_t count) {
+    gx_algebra *algebra = lowering->algebra;
+    const char *otherwise = lowering->node->opset >= 16 ? "half_pixel" : "";
+    bool is_centered = gx_node_string_is(lowering->node, "coordinate_transformation_mode",
+                                         otherwise, "half_pixel");
+    const gx_expr *start = box_edge(lowering, result, 0, axis, false);
+    const gx_expr *length = gx_sub(algebra, box_edge(lowering, result, 0, axis, true), start);
+    if (!is_centered)
+        length = gx_maximum(algebra, length, gx_like(algebra, length, 1));
+    const gx_dim *place =
+        gx_dim_add(algebra, gx_dim_affine(algebra, result->index[2 + axis], count, 0), step);
+    const gx_dim *places = gx_dim_affine(algebra, result->shape[2 + axis], count, 0);
+    const gx_expr *fraction =
+        gx_div(algebra, gx_affine(algebra, gx_expr_index(algebra, result->type, place), 1, 0.5),
+               gx_expr_index(algebra, result->type, places));
+    return gx_add(algebra, gx_affine(algebra, start, 1, is_centered ? -0.5 : 0),
+                  gx_mul(algebra, fraction, length));
+}
+
+static gx_status lower_align(gx_lowering *lowering) {
+    gx_algebra *algebra = lowering->algebra;
+    int64_t count = gx_node_int(lowering->node, "sampling_ratio", 0);
+    if (count <= 0)
+        return gx_lower_decline(
+            lowering, "sampling_ratio is 0, so the number of samples depends on the boxes");
+    gx_sampler sampler = {lowering->sources[0], GX_FILTER_LINEAR, GX_BORDER_REPEATED};
+    gx_prim *result = gx_lower_result(lowering, 0);
+    gx_data_index sample = gx_lower_data_index(
+        lowering, gx_expr_load(algebra, lowering->sources[SAMPLE_INDICES], result->index),
+        sampler.image->shape[0], false);
+    const gx_dim *grid[] = {gx_dim_constant(algebra, count), gx_dim_constant(algebra, count)};
+    const gx_dim *steps[2];
+    gx_axis samples = gx_axis_new(algebra, gx_dim_product(algebra, grid, 2));
+    gx_dim_unflatten(algebra, samples.index, grid, 2, steps);
+
+    const gx_expr *point[2];
+    const gx_expr *is_near = gx_expr_integer(algebra, GX_BOOL, 1);
+    for (size_t axis = 0; axis < 2; axis++) {
+        const gx_dim *extent = sampler.image->shape[2 + axis];
+        const gx_expr *place = sample_place(lowering, result, axis, steps[axis], count);
+        const gx_expr *last =
+            gx_expr_index(algebra, place->type, gx_dim_affine(algebra, extent, 1, -1));
+        is_near = gx_and(algebra, is_near,
+                         gx_pixel_is_inside(algebra, gx_affine(algebra, place, 1, 1),
+                                            gx_dim_affine(algebra, extent, 1, 2)));
+        point[axis] = gx_minimum(algebra, gx_relu(algebra, place), last);
+    }
+    const gx_dim *plane[] = {sample.index, result->index[1]};
+    gx_neighborhood around = gx_neighborhood_of(algebra, &sampler, plane, point);
+    bool averages = gx_node_string_is(lowering->node, "mode", "avg", "avg");
+    gx_expr_op fold = averages ? GX_EXPR_ADD : GX_EXPR_MAX;
+    const gx_expr *value =
+        gx_expr_select(algebra, is_near, gx_expr_reduce(algebra, fold, around.taps, around.term),
+                       gx_like(algebra, around.term, 0));
+    value = gx_affine(algebra, gx_expr_reduce(algebra, fold, samples, value),
+                      averages ? 1 / (double)(count * count) : 1, 0);
+    result->body = gx_lower_checked(lowering, &sample, value);
+    return GX_OK;
+}
+
+/* ---- MaxRoiPool ---- */
+
+static gx_status infer_max_pool(const gx_inference *inference) {
+    const int64_t bins[] = {gx_node_int_at(inference->node, "pooled_shape", 0, 0),
+                            gx_node_int_at(inference->node, "pooled_shape", 1, 0)};
+    return infer_pooled(inference, bins, 5);
+}
+
+static const gx_expr *round_half_away(gx_algebra *algebra, const gx_expr *value) {
+    const gx_expr *size =
+        gx_expr_unary(algebra, GX_EXPR_FLOOR, gx_affine(algebra, gx_abs(algebra, value), 1, 0.5));
+    return gx_expr_select(algebra, gx_less(algebra, value, gx_like(algebra, value, 0)),
+                          gx_neg(algebra, size), size);
+}
+
+/* Whether a pixel overlaps the result's bin along one axis. */
+static const gx_expr *is_in_bin(gx_lowering *lowering, const gx_prim *result, size_t axis,
+                                const gx_dim *pixel) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_expr *start = round_half_away(algebra, box_edge(lowering, result, 1, axis, false));
+    const gx_expr *end = round_half_away(algebra, box_edge(lowering, result, 1, axis, true));
+    const gx_expr *length = gx_affine(algebra, gx_relu(algebra, gx_sub(algebra, end, start)), 1, 1);
+    const gx_expr *size =
+        gx_div(algebra, length, gx_expr_index(algebra, result->type, result->shape[2 + axis]));
+    const gx_expr *bin = gx_expr_index(algebra, result->type, result->index[2 + axis]);
+    const gx_expr *within = gx_sub(algebra, gx_expr_index(algebra, result->type, pixel), start);
+    return gx_and(algebra,
+                  gx_less(algebra, gx_mul(algebra, bin, size), gx_affine(algebra, within, 1, 1)),
+                  gx_less(algebra, within, gx_mul(algebra, gx_affine(algebra, bin, 1, 1), size)));
+}
+
+static gx_status lower_max_pool(gx_lowering *lowering) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *image = lowering->sources[0];
+    gx_prim *result = gx_lower_result(lowering, 0);
+    gx_data_index sample =
+        gx_lower_data_index(lowering, box_entry(lowering, result, 0), image->shape[0], false);
+    gx_axis pixels[] = {gx_axis_new(algebra, image->shape[2]),
+                        gx_axis_new(algebra, image->shape[3])};
+    const gx_dim *at[] = {sample.index, result->index[1], pixels[0].index, pixels[1].index};
+    const gx_expr *peak = gx_expr_load(algebra, image, at);
+    const gx_expr *nothing = gx_like(algebra, peak, -INFINITY);
+    for (size_t axis = 2; axis-- > 0;) {
+        const gx_expr *inside = is_in_bin(lowering, result, axis, pixels[axis].index);
+        peak = gx_expr_reduce(algebra, GX_EXPR_MAX, pixels[axis],
+                              gx_expr_branch(algebra, inside, peak, nothing));
+    }
+    peak =
+        gx_expr_select(algebra, gx_equal(algebra, peak, nothing), gx_like(algebra, peak, 0), peak);
+    result->body = gx_lower_checked(lowering, &sample, peak);
+    return GX_OK;
+}
+
+/* ---- NonMaxSuppression ---- */
+
+static gx_status infer_suppression(const gx_inference *inference) {
+    GX_TRY(gx_rule_one_type(inference, 0, 1, GX_TYPES_FLOAT));
+    GX_TRY(gx_rule_rank(inference, 1, 3, 3));
+    const gx_dim *const *scores = inference->inputs[1]->shape;
+    const gx_dim *boxes[] = {scores[0], scores[2], gx_dim_constant(inference->algebra, 4)};
+    GX_TRY(gx_rule_shape_is(inference, 0, 3, boxes));
+    for (size_t limit = 2; limit < inference->node->input_count; limit++) {
+        GX_TRY(gx_rule_type(inference, limit, limit == 2 ? GX_TYPES_SIGNED : GX_TYPES_FLOAT));
+        GX_TRY(gx_rule_single(inference, limit));
+    }
+    return gx_infer_open(inference);
+}
+
+static const gx_op ops[] = {
+    {"RoiAlign", 10, {3, 3}, 0, infer_align, lower_align},
+    {"MaxRoiPool", 1, {2, 2}, 0, infer_max_pool, lower_max_pool},
+    {"NonMaxSuppression", 10, {2, 5}, 0, infer_suppression, NULL},
+};
+
+const gx_op_family gx_ops_region = {"", ops, GX_COUNT(ops)};

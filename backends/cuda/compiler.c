@@ -18,8 +18,17 @@ enum {
     LOG_SHOWN = 700
 };
 
-static const char *const fixed_options[] = {"--std=c++17", "--device-as-default-execution-space",
-                                            "--disable-warnings"};
+typedef struct option {
+    const char *text;
+    int since; /* 1204 for NVRTC 12.4 */
+} option;
+
+/* NVRTC's own cache would start the driver, and keep a second copy of each kernel. */
+static const option known_options[] = {{"--std=c++17", 0},
+                                       {"--device-as-default-execution-space", 0},
+                                       {"--disable-warnings", 0},
+                                       {"--minimal", 1204},
+                                       {"--no-cache", 1209}};
 
 static const gx_cuda_import nvrtc_imports[] = {
     {"nvrtcVersion", offsetof(gx_nvrtc, version)},
@@ -161,8 +170,8 @@ static gx_hash hash_text(gx_hash hash, const char *text) {
 static gx_hash identify(const gx_cuda_compiler *compiler) {
     gx_hash hash = gx_hash_integer((gx_hash){0}, (uint64_t)compiler->major);
     hash = gx_hash_integer(hash, (uint64_t)compiler->minor);
-    for (size_t i = 0; i < GX_COUNT(fixed_options); i++)
-        hash = hash_text(hash, fixed_options[i]);
+    for (size_t i = 0; i < GX_COUNT(known_options); i++)
+        hash = hash_text(hash, known_options[i].text);
     return hash_text(hash_text(hash, gx_source_prelude_cuh), gx_source_elements_cuh);
 }
 
@@ -208,15 +217,19 @@ static gx_status report_log(const gx_nvrtc *nvrtc, const gx_allocator *allocator
     return status;
 }
 
-static gx_status compile_program(const gx_nvrtc *nvrtc, const gx_allocator *allocator,
+static gx_status compile_program(const gx_cuda_compiler *compiler, const gx_allocator *allocator,
                                  nvrtc_program program, const char *target, gx_cubin *out,
                                  gx_error *error) {
+    const gx_nvrtc *nvrtc = &compiler->nvrtc;
     char architecture[48];
     (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s", target);
-    const char *options[GX_COUNT(fixed_options) + 1] = {architecture};
-    for (size_t i = 0; i < GX_COUNT(fixed_options); i++)
-        options[i + 1] = fixed_options[i];
-    int result = nvrtc->compile(program, (int)GX_COUNT(options), options);
+    const char *options[GX_COUNT(known_options) + 1] = {architecture};
+    int count = 1;
+    for (size_t i = 0; i < GX_COUNT(known_options); i++) {
+        if (known_options[i].since <= compiler->major * 100 + compiler->minor)
+            options[count++] = known_options[i].text;
+    }
+    int result = nvrtc->compile(program, count, options);
     if (result == 0)
         result = nvrtc->cubin_size(program, &out->size);
     if (result != 0)
@@ -237,7 +250,7 @@ gx_status gx_cuda_compile_source(const gx_cuda_compiler *compiler, const gx_allo
     int result = nvrtc->create(&program, source, "kernel.cu", 0, NULL, NULL);
     if (result != 0)
         return gx_fail(error, GX_INTERNAL, "NVRTC did not start: %s", nvrtc->error_text(result));
-    gx_status status = compile_program(nvrtc, allocator, program, target, out, error);
+    gx_status status = compile_program(compiler, allocator, program, target, out, error);
     nvrtc->destroy(&program);
     if (status != GX_OK) {
         gx_release(allocator, out->bytes);

@@ -41,12 +41,36 @@ static gx_cuda_machine typical_machine(int arch) {
     return (gx_cuda_machine){arch, 128, 99L * KIB};
 }
 
+/* 0 unless the text is just a short number. */
+static int parse_arch(const char *digits) {
+    size_t length = strspn(digits, "0123456789");
+    return length <= 3 && digits[length] == '\0' ? (int)strtol(digits, NULL, 10) : 0;
+}
+
+/* Runs the kernels of an older architecture, so that one GPU can test them all. */
+static gx_status limit_arch(gx_cuda_device *device, gx_error *error) {
+    const char *asked = secure_getenv("GX_CUDA_ARCH");
+    device->real_arch = device->machine.arch;
+    if (!asked || !*asked)
+        return GX_OK;
+    int arch = parse_arch(asked);
+    if (arch < OLDEST_ARCH || arch > device->real_arch)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "GX_CUDA_ARCH is '%.20s', not from %d to %d",
+                       asked, OLDEST_ARCH, device->real_arch);
+    size_t shared_bytes = typical_machine(arch).shared_bytes;
+    device->machine.arch = arch;
+    if (shared_bytes < device->machine.shared_bytes)
+        device->machine.shared_bytes = shared_bytes;
+    size_t length = strlen(device->info.description);
+    (void)snprintf(device->info.description + length, sizeof device->info.description - length,
+                   ", as sm_%d", arch);
+    return GX_OK;
+}
+
 static gx_status open_target(gx_cuda_device *device, const char *target, gx_error *error) {
     static const char prefix[] = "sm_";
-    const char *digits =
-        strncmp(target, prefix, strlen(prefix)) == 0 ? target + strlen(prefix) : "";
-    size_t length = strspn(digits, "0123456789");
-    int arch = length <= 3 && digits[length] == '\0' ? (int)strtol(digits, NULL, 10) : 0;
+    int arch =
+        strncmp(target, prefix, strlen(prefix)) == 0 ? parse_arch(target + strlen(prefix)) : 0;
     if (arch < OLDEST_ARCH)
         return gx_fail(
             error, GX_INVALID_ARGUMENT,
@@ -152,6 +176,8 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
     gx_status status =
         options->target ? open_target(device, options->target, error) : open_gpu(device, error);
     device->machine.precision = options->precision;
+    if (status == GX_OK)
+        status = limit_arch(device, error);
     if (status == GX_OK)
         *out = (gx_device *)device;
     else

@@ -32,6 +32,7 @@ typedef struct gx_cuda_fault_report {
 typedef struct gx_cuda_device {
     gx_device_info info;
     gx_cuda_machine machine;
+    int real_arch; /* compiled for; the machine's may be older */
     const gx_allocator *allocator;
     size_t threads;
     gx_cuda_compiler compiler;
@@ -42,7 +43,8 @@ typedef struct gx_cuda_device {
     gx_cuda_driver driver;
     cu_context context;
     cu_stream stream;
-    char *staging;       /* pinned; small copies pass through it */
+    char *staging; /* pinned; small copies pass through it */
+    size_t staging_size;
     size_t staging_used; /* by copies that may still be queued */
     cu_address fault_claim;
     volatile gx_cuda_fault_report *fault_report;

@@ -194,18 +194,6 @@ static bool is_square(const gx_expr *expr) {
            expr->operands[1]->op == GX_EXPR_CONSTANT && expr->operands[1]->real == 2;
 }
 
-/* A constant, or most likely a row's statistic. The compiler already makes a product of a division
- * by a power of two. */
-static bool shares_divisor(const gx_printer *printer, const gx_expr *expr) {
-    if (expr->op != GX_EXPR_DIV || expr->type != GX_F32)
-        return false;
-    const gx_expr *divisor = expr->operands[1];
-    int exponent = 0;
-    if (divisor->op == GX_EXPR_CONSTANT)
-        return fabs(frexp(divisor->real, &exponent)) != 0.5;
-    return printer->kernel->kind == GX_KERNEL_ROW;
-}
-
 static const char *spell_operator(gx_printer *printer, const gx_expr *expr,
                                   const char *const *operands) {
     gx_arena *arena = printer->arena;
@@ -214,8 +202,9 @@ static const char *spell_operator(gx_printer *printer, const gx_expr *expr,
         return operands[0];
     if (is_square(expr))
         return gx_arena_printf(arena, "multiply_rounded(%s, %s)", operands[0], operands[0]);
-    if (shares_divisor(printer, expr))
-        return gx_arena_printf(arena, "quotient_by_shared(%s, %s)", operands[0], operands[1]);
+    const char *shortcut = gx_cuda_spell_shortcut(printer, expr, operands);
+    if (shortcut)
+        return shortcut;
     if (how->infix)
         return gx_arena_printf(arena, "%s %s %s", operands[0], how->infix, operands[1]);
     if (expr->operand_count == 1)

@@ -7,6 +7,10 @@
 /* Its context is the gx_cuda_source. */
 extern const gx_dialect gx_cuda_dialect;
 
+/* A faster spelling of the operation, or NULL. */
+const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
+                                   const char *const *operands);
+
 /* "Fold::ADD" and so on. */
 const char *gx_cuda_fold_name(gx_expr_op fold);
 

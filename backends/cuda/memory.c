@@ -5,9 +5,10 @@
 #include <string.h>
 
 enum {
-    STAGING_BYTES = 2 << 20,
+    /* The driver carves small pinned buffers from what it has, but large ones take milliseconds. */
+    FIRST_STAGING_BYTES = 64 << 10,
+    LARGEST_STAGED_COPY = 1 << 20,
     STAGING_ALIGNMENT = 256,
-    LARGEST_STAGED_COPY = STAGING_BYTES / 2,
 
     /* Stores of packed elements update the whole word round them. */
     BLOCK_GRAIN = 16
@@ -27,18 +28,14 @@ static cu_result clear_fault(gx_cuda_device *device) {
     return device->driver.fill(device->fault_claim, 0, sizeof(uint32_t), device->stream);
 }
 
-/* One pinned allocation holds the staging buffer, and then the fault report. */
 cu_result gx_cuda_memory_open(gx_cuda_device *device) {
     const gx_cuda_driver *driver = &device->driver;
-    void *pinned = NULL;
-    cu_result result =
-        driver->host_alloc(&pinned, STAGING_BYTES + sizeof(gx_cuda_fault_report), CU_HOST_MAPPED);
+    void *report = NULL;
+    cu_result result = driver->host_alloc(&report, sizeof(gx_cuda_fault_report), CU_HOST_MAPPED);
     if (result != CU_SUCCESS)
         return result;
-    device->staging = pinned;
-    device->fault_report = (gx_cuda_fault_report *)(device->staging + STAGING_BYTES);
-    result = driver->host_address(&device->fault_report_address, pinned, 0);
-    device->fault_report_address += STAGING_BYTES;
+    device->fault_report = report;
+    result = driver->host_address(&device->fault_report_address, report, 0);
     if (result == CU_SUCCESS)
         result = driver->alloc(&device->fault_claim, sizeof(uint32_t));
     return result == CU_SUCCESS ? clear_fault(device) : result;
@@ -47,6 +44,8 @@ cu_result gx_cuda_memory_open(gx_cuda_device *device) {
 void gx_cuda_memory_close(gx_cuda_device *device) {
     if (device->fault_claim)
         device->driver.free(device->fault_claim);
+    if (device->fault_report)
+        device->driver.host_free((void *)device->fault_report);
     if (device->staging)
         device->driver.host_free(device->staging);
 }
@@ -130,11 +129,34 @@ gx_status gx_cuda_import_block(gx_device *handle, void *address, uint64_t size, 
 
 /* ---- Copies ---- */
 
+/* Nothing may be queued that uses the old buffer. */
+static cu_result grow_staging(gx_cuda_device *device, size_t size) {
+    void *larger = NULL;
+    cu_result result = device->driver.host_alloc(&larger, size, 0);
+    if (result != CU_SUCCESS)
+        return result;
+    if (device->staging)
+        device->driver.host_free(device->staging);
+    device->staging = larger;
+    device->staging_size = size;
+    return CU_SUCCESS;
+}
+
+/* The buffer is kept at twice the largest copy, so that a run's copies seldom wait for room. */
 static cu_result take_staging(gx_cuda_device *device, size_t size, char **out) {
-    cu_result result = device->staging_used + size > STAGING_BYTES ? drain(device) : CU_SUCCESS;
+    size_t wanted = FIRST_STAGING_BYTES;
+    while (wanted < 2 * size)
+        wanted *= 2;
+    cu_result result = CU_SUCCESS;
+    if (wanted > device->staging_size || device->staging_used + size > device->staging_size)
+        result = drain(device);
+    if (result == CU_SUCCESS && wanted > device->staging_size)
+        result = grow_staging(device, wanted);
+    if (result != CU_SUCCESS)
+        return result;
     *out = device->staging + device->staging_used;
     device->staging_used += round_up(size, STAGING_ALIGNMENT);
-    return result;
+    return CU_SUCCESS;
 }
 
 static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes, size_t size) {

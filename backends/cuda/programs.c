@@ -185,7 +185,7 @@ static bool is_in_batch(const build_batch *batch, const gx_cuda_module *module) 
 static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program, build_batch *batch,
                                gx_error *error) {
     build_job *job = &batch->jobs[batch->count];
-    (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->machine.arch,
+    (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->real_arch,
                    program->code.source->wants_arch_features ? "a" : "");
     program->module = use_module(device, key_of(device, &program->code, job->target));
     if (!program->module)

@@ -129,3 +129,12 @@ def test_a_quantised_row_takes_one_read_of_each_tensor_for_a_store(gx, tmp_path,
     (source,) = sources(gx, model, tmp_path, inputs=inputs)
     assert (source.count(" load<"), source.count("latch_fault")) == (4, 1)
     assert source.count(" store<") == source.count(" store<8") == 1
+
+
+def test_a_newer_gpu_can_take_the_kernels_of_an_older(gx, tmp_path, monkeypatch):
+    inputs = {"x": np.ones((256, 256), np.float16), "w": np.ones((256, 256), np.float16)}
+    model = make_model([helper.make_node("MatMul", ["x", "w"], ["y"])], inputs)
+    assert "wgmma" in "".join(sources(gx, model, tmp_path / "own", inputs=inputs))
+    monkeypatch.setenv("GX_CUDA_ARCH", "80")
+    assert "wgmma" not in "".join(sources(gx, model, tmp_path / "older", inputs=inputs))
+    assert all(path.name.endswith(".sm_90.cu") for path in (tmp_path / "older").iterdir())

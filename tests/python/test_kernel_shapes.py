@@ -1,5 +1,7 @@
 """Sizes on both sides of each point where a device backend changes the form of a kernel."""
 
+import math
+
 import numpy as np
 import pytest
 from harness import make_model
@@ -137,3 +139,26 @@ def test_division_by_a_statistic_of_the_row_is_exact(gx, require, rng):
     with np.errstate(invalid="ignore"):
         expected = x / x.max(axis=1, keepdims=True)
     gx.matches(model, {"x": x}, require("cuda"), expected=[expected], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "formula"),
+    [
+        ([("Div", "x", "root"), ("Erf",), ("Add", "one")], lambda x: 1 + math.erf(x / 2**0.5)),
+        ([("Tanh", "x"), ("Add", "one")], lambda x: 1 + math.tanh(x)),
+        ([("Sigmoid", "x")], lambda x: (1 + math.tanh(x / 2)) / 2),
+    ],
+    ids=["erf", "tanh", "sigmoid"],
+)
+def test_short_forms_of_activations_keep_their_accuracy(gx, require, nodes, formula):
+    special = [0, 50, -50, 1e4, -1e4, 3e38, -3e38, np.inf, -np.inf, np.nan]
+    inputs = {"x": np.append(np.linspace(-9, 9, 100_001), special).astype(np.float32)}
+    chain = [
+        node(op, [f"v{index - 1}"][:index] + operands, [f"v{index}"])
+        for index, (op, *operands) in enumerate(nodes)
+    ]
+    constants = {"root": np.float32(2**0.5), "one": np.float32(1)}
+    model = make_model(chain, inputs, chain[-1].output, constants)
+    expected = np.array([formula(float(x)) for x in inputs["x"]], np.float32)
+    (actual,) = gx.matches(model, inputs, require("cuda"), expected=[expected], rtol=0, atol=4e-7)
+    assert not actual[inputs["x"] <= -1e4].any()

@@ -271,6 +271,41 @@ template <class T> INLINE T shift_right(T value, T count) {
     return IS_SIGNED<T> ? (T)(value >> (8 * sizeof(T) - 1)) : (T)0;
 }
 
+// ---- Activations, to within three units in the last place of 1 ----
+
+INLINE float near_reciprocal(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
+INLINE float near_exp2(float value) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
+// The polynomial is a minimax fit of log2(erfc(t)) / t, weighted for the absolute error of erfc,
+// which is 1.6e-8. It falls without end, so large values need no clamp.
+INLINE float one_plus_erf(float value) {
+    const float size = fabsf(value);
+    float fit = -4.53584071e-05f;
+    fit = __fmaf_rn(fit, size, 0.000445506099f);
+    fit = __fmaf_rn(fit, size, -0.00148943672f);
+    fit = __fmaf_rn(fit, size, -0.000774637447f);
+    fit = __fmaf_rn(fit, size, 0.0282536875f);
+    fit = __fmaf_rn(fit, size, -0.148481622f);
+    fit = __fmaf_rn(fit, size, -0.918416381f);
+    fit = __fmaf_rn(fit, size, -1.62790859f);
+    const float tail = near_exp2(fit * size);
+    return value > 0.0f ? 2.0f - tail : tail;
+}
+
+INLINE float one_plus_tanh(float value) {
+    constexpr float TWICE_LOG2_E = 2.88539008f;
+    return 2.0f * near_reciprocal(1.0f + near_exp2(-TWICE_LOG2_E * value));
+}
+
 // ---- Folds ----
 
 enum class Fold {

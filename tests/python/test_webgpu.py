@@ -161,12 +161,13 @@ def test_drivers_do_not_simplify_float_arithmetic(gx, either, rng):
         make_node("Sub", ["raised", "large"], ["rounded"]),
         make_node("Div", ["x", "small"], ["overflowed"]),
         make_node("Mul", ["overflowed", "small"], ["restored"]),
-        make_node("Equal", ["x", "x"], ["is_number"]),
+        make_node("Sqrt", ["x"], ["root"]),
+        make_node("Mul", ["root", "root"], ["square"]),
     ]
-    outputs = ["times_zero", "less_itself", "rounded", "restored", "is_number"]
+    outputs = ["times_zero", "less_itself", "rounded", "restored", "square"]
     model = make_model(nodes, {"x": x}, outputs, {"zero": zero, "large": large, "small": small})
     with np.errstate(all="ignore"):
-        expected = [x * zero, x - x, x + large - large, x / small * small, ~np.isnan(x)]
+        expected = [x * zero, x - x, x + large - large, x / small * small, np.sqrt(x) ** 2]
     gx.matches(model, {"x": x}, either, expected=expected, rtol=1e-6, atol=0)
 
 

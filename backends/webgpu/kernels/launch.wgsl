@@ -19,8 +19,8 @@ fn symbol_at(position: u32) -> i32 {
     return select(pair.x, pair.z, number % 2u == 1u);
 }
 
-// The same value, but not to the compiler, which would take x * 0 and x - x as 0 for any x, and
-// would cancel the terms of (x + c) - c. The two functions differ so that their results do.
+// The same value, but not to the compiler, which would simplify x * 0, x - x, sqrt(x) * sqrt(x) and
+// the like as for real numbers. There are two, so that the terms of (x + c) - c differ.
 fn hidden_constant(value: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(value) ^ launch.zeros.x);
 }

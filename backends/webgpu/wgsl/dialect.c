@@ -19,16 +19,16 @@ typedef enum family {
 
 /* For each operator, in the order of the families. */
 static const char *const operators[][FAMILY_COUNT] = {
-    [GX_EXPR_NEG] = {"-$0", "-$0", "(0u - $0)", "sub_wide(wide(), $0)", "sub_wide(wide(), $0)",
-                     "$0"},
+    [GX_EXPR_NEG] = {"hidden(-$0)", "-$0", "(0u - $0)", "sub_wide(wide(), $0)",
+                     "sub_wide(wide(), $0)", "$0"},
     [GX_EXPR_ABS] = {"abs($0)", "i32(magnitude_i32($0))", "$0", "abs_i64($0)", "$0", "$0"},
     [GX_EXPR_NOT] = {NULL, "~$0", "~$0", "~$0", "~$0", "!$0"},
     [GX_EXPR_IS_NAN] = {"is_nan($0)", "false", "false", "false", "false", "false"},
     [GX_EXPR_FLOOR] = {"floor($0)", "$0", "$0", "$0", "$0", "$0"},
     [GX_EXPR_CEIL] = {"ceil($0)", "$0", "$0", "$0", "$0", "$0"},
     [GX_EXPR_ROUND] = {"round($0)", "$0", "$0", "$0", "$0", "$0"},
-    [GX_EXPR_SQRT] = {"sqrt($0)"},
-    [GX_EXPR_EXP] = {"exp($0)"},
+    [GX_EXPR_SQRT] = {"hidden(sqrt($0))"},
+    [GX_EXPR_EXP] = {"hidden(exp($0))"},
     [GX_EXPR_EXPM1] = {"expm1_f32($0)"},
     [GX_EXPR_LOG] = {"log_f32($0)"},
     [GX_EXPR_LOG1P] = {"log1p_f32($0)"},

@@ -70,6 +70,10 @@ gx_status gx_segment_fits(const gx_invocation *call, const gx_segment *segment, 
             GX_TRY(gx_holder_to_host(holders[condition->slot], error));
             *fits = contents_fit(condition, holders[condition->slot], symbols);
             break;
+        case GX_CONDITION_CAPACITY:
+            symbols[condition->growth->symbol] =
+                gx_growth_capacity(call->executor, algebra, condition->growth);
+            break;
         case GX_CONDITION_COMPUTE:
             GX_TRY(gx_task_run(call, algebra, condition->task, error));
             break;

@@ -19,6 +19,14 @@ static gx_status read_options(const gx_options *given, gx_options *out, gx_error
     return GX_OK;
 }
 
+static gx_status check_output(const gx_executor *executor, size_t index, gx_error *error) {
+    size_t count = executor->model->graph->output_count;
+    if (index < count)
+        return GX_OK;
+    return gx_fail(error, GX_INVALID_ARGUMENT, "there is no output %zu: the model has %zu", index,
+                   count);
+}
+
 static void need_value(gx_executor *executor, const gx_value *value) {
     if (value && value->producer)
         executor->needed_nodes[value->producer->id] = true;
@@ -27,7 +35,8 @@ static void need_value(gx_executor *executor, const gx_value *value) {
 /* Finds the nodes that the graph's outputs need, and makes a routine for each body among them. */
 static void survey(gx_executor *executor, const gx_graph *graph) {
     for (size_t output = 0; output < graph->output_count; output++)
-        need_value(executor, graph->outputs[output]);
+        if (gx_output_is_wanted(executor, graph, output))
+            need_value(executor, graph->outputs[output]);
     for (size_t index = graph->node_count; index-- > 0;) {
         const gx_node *node = graph->nodes[index];
         if (!executor->needed_nodes[node->id])
@@ -40,11 +49,44 @@ static void survey(gx_executor *executor, const gx_graph *graph) {
             if (node->attributes[attribute].kind == GX_ATTRIBUTE_GRAPH)
                 survey(executor, node->attributes[attribute].graph);
         const gx_graph *body = gx_node_graph(node, "body");
-        if (body) {
+        if (body && !executor->bodies[node->id]) {
             executor->bodies[node->id] = GX_NEW(&executor->arena, gx_routine);
             gx_routine_init(executor, executor->bodies[node->id], body, node->capture_count);
         }
     }
+}
+
+void gx_executor_rewire(gx_executor *executor) {
+    const gx_graph *graph = executor->model->graph;
+    gx_hash wiring = {0};
+    for (size_t output = 0; output < graph->output_count; output++)
+        if (executor->outputs[output].is_left_out)
+            wiring = gx_hash_integer(wiring, output);
+    for (size_t input = 0; input < graph->input_count; input++)
+        if (executor->inputs[input].source)
+            wiring = gx_hash_integer(gx_hash_integer(wiring, ~input),
+                                     (uintptr_t)executor->inputs[input].source);
+    executor->wiring = wiring;
+    executor->is_surveyed = false;
+}
+
+/* Every routine was made when all outputs were wanted, so this allocates nothing. */
+void gx_executor_survey(gx_executor *executor) {
+    if (!executor->is_surveyed) {
+        memset(executor->needed_nodes, 0, executor->model->node_count * sizeof(bool));
+        survey(executor, executor->model->graph);
+    }
+    executor->is_surveyed = true;
+}
+
+gx_status gx_executor_want_output(gx_executor *executor, size_t index, bool is_wanted,
+                                  gx_error *error) {
+    GX_TRY(check_output(executor, index, error));
+    if (executor->outputs[index].is_left_out == is_wanted) {
+        executor->outputs[index].is_left_out = !is_wanted;
+        gx_executor_rewire(executor);
+    }
+    return GX_OK;
 }
 
 static gx_status check_capture(const gx_executor *executor, gx_error *error) {
@@ -99,7 +141,7 @@ static gx_status open_executor(void *context, gx_error *error) {
     executor->needed_nodes = GX_NEW_ARRAY(arena, bool, model->node_count);
     executor->bodies = GX_NEW_ARRAY(arena, gx_routine *, model->node_count);
     gx_routine_init(executor, &executor->main, graph, 0);
-    survey(executor, graph);
+    gx_executor_survey(executor);
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(gx_holder_ensure(&executor->lanes, &executor->inputs[input].holder, error));
     return GX_OK;
@@ -158,20 +200,33 @@ void gx_executor_close(gx_executor *executor) {
     gx_release(&model->allocator, executor);
 }
 
-/* A state trades holders with its slot, so the two take turns and nothing is copied. */
+/* A state that has not grown in place trades holders with its slot, so the two take turns and
+ * nothing is copied. */
+static void hand_out_one(gx_executor *executor, gx_output *output, const gx_result *result) {
+    if (result->growth) {
+        gx_holder_set_length(output->state,
+                             gx_dim_value(executor->main.roots->algebra, result->growth->length));
+        output->result = output->state;
+        return;
+    }
+    gx_holder **slot = &executor->main.frame.holders[result->slot];
+    output->result = *slot;
+    if (output->state) {
+        *slot = output->state;
+        output->state = output->result;
+    }
+}
+
 static void hand_out(gx_executor *executor, const gx_result *results) {
     const gx_graph *graph = executor->model->graph;
-    for (size_t index = 0; index < graph->output_count; index++) {
-        gx_output *output = &executor->outputs[index];
-        gx_holder **slot = &executor->main.frame.holders[results[index].slot];
-        output->result = *slot;
-        if (output->state) {
-            *slot = output->state;
-            output->state = output->result;
-        }
+    for (size_t index = 0; index < graph->output_count; index++)
+        if (results[index].known)
+            hand_out_one(executor, &executor->outputs[index], &results[index]);
+    for (size_t index = 0; index < graph->input_count; index++) {
+        gx_input *input = &executor->inputs[index];
+        if (input->source && input->source->result)
+            input->reads_state = true;
     }
-    for (size_t index = 0; index < graph->input_count; index++)
-        executor->inputs[index].reads_state = executor->inputs[index].source != NULL;
 }
 
 gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
@@ -215,12 +270,11 @@ gx_status gx_executor_output(gx_executor *executor, size_t index, gx_memory memo
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
     *out = (gx_tensor){0};
     const gx_graph *graph = executor->model->graph;
-    if (index >= graph->output_count)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "there is no output %zu: the model has %zu",
-                       index, graph->output_count);
+    GX_TRY(check_output(executor, index, error));
     gx_holder *holder = executor->outputs[index].result;
     if (!holder)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "there are no outputs without a successful run");
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the last run gave no output '%.300s'",
+                       graph->output_ports[index].name);
     void *address = NULL;
     gx_status status = memory == GX_MEMORY_HOST
                            ? gx_holder_to_host(holder, error)

@@ -9,6 +9,8 @@ typedef struct gx_report gx_report;
 typedef struct gx_output {
     gx_holder *result; /* of the last run, if it succeeded */
     gx_holder *state;  /* NULL unless it is fed back */
+    int64_t reserved_length;
+    bool is_left_out;
 } gx_output;
 
 typedef struct gx_input {
@@ -40,10 +42,12 @@ struct gx_executor {
     gx_arena scratch;   /* for one node on the host, or one layout */
     gx_table folded;    /* the outputs of constant tasks, by identity */
     bool *needed_nodes; /* by id: whether an output of its graph depends on it */
+    bool is_surveyed;
     gx_routine main;
     gx_routine **bodies; /* by the id of their node, whose captures follow their inputs */
     gx_input *inputs;
     gx_output *outputs;
+    gx_hash wiring; /* stands for the outputs that are left out or fed back */
 
     gx_arena kept_arena;
     GX_ARRAY(gx_kept_value) kept;
@@ -54,6 +58,20 @@ struct gx_executor {
     gx_report *report;
     bool is_rehearsing; /* for gx_executor_plan(): runs little, records nothing, and reports */
 };
+
+/* Whether a pass through the graph has to give this output. */
+static inline bool gx_output_is_wanted(const gx_executor *executor, const gx_graph *graph,
+                                       size_t output) {
+    return graph != executor->model->graph || !executor->outputs[output].is_left_out;
+}
+
+/* ---- executor.c ---- */
+
+/* To be called once an output has been fed back, left out or wanted again. */
+void gx_executor_rewire(gx_executor *executor);
+
+/* Brings `needed_nodes` up to date. */
+void gx_executor_survey(gx_executor *executor);
 
 /* ---- inputs.c ---- */
 
@@ -138,6 +156,12 @@ gx_status gx_stage_emulate(const gx_invocation *call, const gx_stage *stage, gx_
 
 gx_status gx_result_copy(const gx_invocation *call, gx_algebra *algebra, const gx_result *result,
                          gx_error *error);
+
+/* ---- growth.c ---- */
+
+/* The room that the state has, or is to get, for this run. */
+int64_t gx_growth_capacity(const gx_executor *executor, gx_algebra *algebra,
+                           const gx_growth *growth);
 
 /* ---- control.c ---- */
 

@@ -23,6 +23,8 @@ void gx_holder_leave_lane(gx_holder *holder, gx_lane *lane) {
     gx_lane_free(lane, &holder->blocks[lane->index]);
     if (holder->import_lane == lane)
         gx_lane_free(lane, &holder->import);
+    if (holder->spread.lane == lane)
+        gx_holder_free_spread(holder);
     holder->residences[lane->index] = (gx_residence){0};
 }
 
@@ -59,6 +61,7 @@ gx_status gx_holder_reshape(gx_holder *holder, gx_dtype type, size_t rank, const
     }
     holder->tensor.data = NULL;
     holder->is_on_host = false;
+    holder->spread.has_value = false;
     memset(holder->residences, 0, sizeof holder->residences);
     return GX_OK;
 }
@@ -104,18 +107,19 @@ static gx_lane *lane_of(const gx_holder *holder) {
 }
 
 bool gx_holder_has_value(const gx_holder *holder) {
-    return holder->is_on_host || lane_of(holder);
+    return holder->is_on_host || holder->spread.has_value || lane_of(holder);
 }
 
 gx_status gx_holder_to_host(gx_holder *holder, gx_error *error) {
     if (holder->is_on_host)
         return GX_OK;
     gx_lane *lane = lane_of(holder);
-    if (!lane)
+    if (!gx_holder_has_value(holder))
         return gx_fail(error, GX_INTERNAL, "a value is read before it is computed");
     GX_TRY(gx_holder_place_on_host(holder, error));
-    gx_status status = gx_lane_download(lane, holder->residences[lane->index].span, holder->buffer,
-                                        holder->bytes, error);
+    gx_status status = lane ? gx_lane_download(lane, holder->residences[lane->index].span,
+                                               holder->buffer, holder->bytes, error)
+                            : gx_holder_gather(holder, error);
     holder->is_on_host = status == GX_OK;
     return status;
 }
@@ -194,10 +198,12 @@ gx_status gx_holder_assign(gx_holder *holder, const gx_tensor *tensor, gx_error 
     return GX_OK;
 }
 
-gx_status gx_holder_copy(gx_holder *holder, const gx_holder *from, gx_error *error) {
+gx_status gx_holder_copy(gx_holder *holder, gx_holder *from, gx_error *error) {
     gx_lane *lane = lane_of(from);
-    if (!lane)
+    if (!lane) {
+        GX_TRY(gx_holder_to_host(from, error));
         return gx_holder_assign(holder, &from->tensor, error);
+    }
     GX_TRY(reshape_like(holder, &from->tensor, error));
     return copy_on_lane(holder, lane, from->residences[lane->index].span, error);
 }

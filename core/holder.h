@@ -5,11 +5,21 @@
 
 #include "core/lane.h"
 
+/* A block in which one axis has room for `capacity`, whatever the value's own length. */
+typedef struct gx_spread {
+    gx_lane *lane;
+    gx_span span;
+    size_t axis;
+    int64_t capacity;
+    bool has_value;
+} gx_spread;
+
 typedef struct gx_holder {
     gx_tensor tensor; /* `data` is set while `is_on_host` */
     size_t bytes;
     bool is_on_host;
     gx_residence residences[GX_MAX_DEVICES]; /* zeroed where the value is not */
+    gx_spread spread;
 
     gx_lanes *lanes;
     int64_t shape[GX_MAX_RANK];
@@ -56,7 +66,28 @@ gx_status gx_holder_import(gx_holder *holder, gx_lane *lane, const gx_tensor *te
 
 /* Makes the value a copy of a host tensor, or of another holder's value on the same device. */
 gx_status gx_holder_assign(gx_holder *holder, const gx_tensor *tensor, gx_error *error);
-gx_status gx_holder_copy(gx_holder *holder, const gx_holder *from, gx_error *error);
+gx_status gx_holder_copy(gx_holder *holder, gx_holder *from, gx_error *error);
+
+/* ---- spread.c; only for types of whole bytes ---- */
+
+/* The least capacity for so many rows that a lane can work with. */
+int64_t gx_spread_capacity(const gx_lane *lane, size_t row_bytes, int64_t rows_wanted);
+
+/* Makes the holder's spread have the value of `from`, which may be the holder itself. */
+gx_status gx_holder_spread(gx_holder *holder, gx_holder *from, gx_lane *lane, size_t axis,
+                           int64_t capacity, gx_error *error);
+void gx_holder_free_spread(gx_holder *holder);
+
+/* Makes the value as many rows of its spread. */
+void gx_holder_set_length(gx_holder *holder, int64_t length);
+
+/* Shortens an axis of a value that the holder owns. */
+gx_status gx_holder_truncate(gx_holder *holder, size_t axis, int64_t length, gx_error *error);
+
+/* Reads the spread's value into the holder's buffer. */
+gx_status gx_holder_gather(gx_holder *holder, gx_error *error);
+
+/* ---- Frames ---- */
 
 /* Holders by slot. The first `input_count` are lent by the caller; NULL there means the default. */
 typedef struct gx_frame {

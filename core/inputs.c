@@ -1,6 +1,7 @@
 /* Binding an executor's inputs. */
 #include "core/executor.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -113,7 +114,47 @@ gx_status gx_executor_feed_back(gx_executor *executor, const char *output, const
     if (executor->inputs[to].source != source)
         executor->inputs[to].reads_state = false;
     executor->inputs[to].source = source;
+    gx_executor_rewire(executor);
     return GX_OK;
+}
+
+static gx_status find_state(gx_executor *executor, const char *name, gx_input **out,
+                            gx_error *error) {
+    const gx_graph *graph = executor->model->graph;
+    size_t index = 0;
+    GX_TRY(find_port(graph->input_ports, graph->input_count, "input", name, &index, error));
+    *out = &executor->inputs[index];
+    if ((*out)->source)
+        return GX_OK;
+    return gx_fail(error, GX_INVALID_ARGUMENT, "no output is fed back to input '%.300s'", name);
+}
+
+gx_status gx_executor_reserve_state(gx_executor *executor, const char *input, int64_t length,
+                                    gx_error *error) {
+    gx_input *fed = NULL;
+    GX_TRY(find_state(executor, input, &fed, error));
+    if (length < 0 || length > INT32_MAX)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "a state cannot have the length %" PRId64,
+                       length);
+    fed->source->reserved_length = length;
+    return GX_OK;
+}
+
+gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, size_t axis,
+                                     int64_t length, gx_error *error) {
+    gx_input *fed = NULL;
+    GX_TRY(find_state(executor, input, &fed, error));
+    const gx_tensor *tensor = fed->reads_state ? &fed->source->state->tensor : &fed->tensor;
+    if (axis >= tensor->rank || length < 0 || length > tensor->shape[axis])
+        return gx_fail(error, GX_INVALID_ARGUMENT,
+                       "input '%.300s' of shape %s cannot be cut to %" PRId64 " along axis %zu",
+                       input, gx_shape_format(tensor->rank, tensor->shape).text, length, axis);
+    if (length == tensor->shape[axis])
+        return GX_OK;
+    if (!fed->reads_state || !gx_type_is_flat(tensor->type) || gx_dtype_bits(tensor->type) < 8)
+        return gx_fail(error, GX_INVALID_ARGUMENT,
+                       "input '%.300s' is not a state of whole bytes that a run has made", input);
+    return gx_holder_truncate(fed->source->state, axis, length, error);
 }
 
 static gx_status refresh(gx_executor *executor, gx_input *input, gx_error *error) {

@@ -5,7 +5,8 @@
 
 enum {
     LARGEST_EXACT_BUCKET = 8,
-    FEWEST_PARAMETERS = 256
+    FEWEST_PARAMETERS = 256,
+    MOST_ZEROS = 1 << 20
 };
 
 /* For a value above the exact buckets. */
@@ -48,6 +49,7 @@ static void close_lane(gx_lane *lane) {
             lane->backend->free(lane->device, lane->weight_blocks.items[index]);
     for (size_t index = 0; index < GX_MAX_WORKING_BLOCKS; index++)
         gx_lane_free(lane, &lane->working[index]);
+    gx_lane_free(lane, &lane->zeros);
     gx_lane_free(lane, &lane->parameters);
     gx_release(lane->arena.allocator, lane->parameter_values);
     gx_arena_free(&lane->arena);
@@ -167,6 +169,32 @@ gx_status gx_lane_copy(gx_lane *lane, gx_span to, gx_span from, size_t bytes, gx
         return GX_OK;
     lane->is_busy = true;
     return lane->backend->copy(lane->device, start_of(to, bytes), start_of(from, bytes), error);
+}
+
+static gx_status make_zeros(gx_lane *lane, gx_error *error) {
+    uint64_t limit = gx_lane_span_limit(lane);
+    size_t size = limit < MOST_ZEROS ? (size_t)limit : MOST_ZEROS;
+    void *zeros = gx_allocate(lane->arena.allocator, size, 1);
+    if (!zeros)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    gx_status status = gx_lane_reserve(lane, &lane->zeros, size, error);
+    if (status == GX_OK)
+        status = lane->backend->write(lane->device, lane->zeros, zeros, error);
+    if (status != GX_OK)
+        gx_lane_free(lane, &lane->zeros);
+    gx_release(lane->arena.allocator, zeros);
+    return status;
+}
+
+gx_status gx_lane_clear(gx_lane *lane, gx_span span, gx_error *error) {
+    if (!lane->zeros.block)
+        GX_TRY(make_zeros(lane, error));
+    for (uint64_t done = 0; done < span.size; done += lane->zeros.size) {
+        uint64_t rest = span.size - done;
+        GX_TRY(gx_lane_copy(lane, (gx_span){span.block, span.offset + done}, lane->zeros,
+                            rest < lane->zeros.size ? rest : lane->zeros.size, error));
+    }
+    return GX_OK;
 }
 
 static gx_status grow_parameters(gx_lane *lane, size_t count, gx_error *error) {

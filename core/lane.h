@@ -42,6 +42,7 @@ typedef struct gx_lane {
 
     gx_span working[GX_MAX_WORKING_BLOCKS];
 
+    gx_span zeros;
     gx_span parameters;
     int64_t *parameter_values; /* what the block holds */
     size_t parameter_count;
@@ -95,6 +96,8 @@ gx_status gx_lane_upload(gx_lane *lane, gx_span to, const void *from, size_t byt
                          gx_error *error);
 gx_status gx_lane_download(gx_lane *lane, gx_span from, void *to, size_t bytes, gx_error *error);
 gx_status gx_lane_copy(gx_lane *lane, gx_span to, gx_span from, size_t bytes, gx_error *error);
+
+gx_status gx_lane_clear(gx_lane *lane, gx_span span, gx_error *error);
 
 /* Makes the parameter block begin with these values; it is written only if it does not. */
 gx_status gx_lane_set_parameters(gx_lane *lane, const int64_t *values, size_t count,

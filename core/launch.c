@@ -76,6 +76,14 @@ static gx_status bind_boundaries(const gx_invocation *call, gx_stage *stage,
         const gx_boundary *boundary = &stage->boundaries.items[index];
         gx_holder *holder = call->frame->holders[boundary->known->cell->slot];
         uint64_t capacity = layout->extents[boundary->buffer->id].size;
+        const gx_growth *growth = boundary->growth;
+        if (growth) {
+            gx_holder *state = call->executor->outputs[growth->output].state;
+            GX_TRY(gx_holder_spread(state, holder, lane, growth->axis,
+                                    gx_dim_value(algebra, growth->capacity), error));
+            stage->residences[index] = (gx_residence){state->spread.span};
+            continue;
+        }
         if (index < stage->input_count) {
             GX_TRY(gx_holder_to_lane(holder, lane, capacity, error));
         } else {

@@ -9,6 +9,7 @@ typedef struct builder {
     gx_stage *stage;
     gx_table prims;  /* by known */
     gx_table inputs; /* the known of each GX_PRIM_INPUT */
+    GX_ARRAY(const gx_growth *) growths;
     bool is_declined;
 } builder;
 
@@ -110,6 +111,14 @@ static gx_status find_source(builder *build, const gx_task *task, gx_known *know
     return GX_OK;
 }
 
+static void try_growing_in_place(builder *build, const gx_prim *prim, const gx_known *known) {
+    const gx_known *old = gx_table_get_by_address(&build->inputs, prim->append->base);
+    const gx_growth *growth =
+        gx_planner_grow_in_place(build->planner, build->stage->lane, &build->prims, old, known);
+    if (growth)
+        GX_PUSH(&build->planner->scratch, build->growths, growth);
+}
+
 static gx_status chain_task(builder *build, gx_task *task) {
     gx_planner *planner = build->planner;
     gx_prim **sources = GX_NEW_ARRAY(&planner->scratch, gx_prim *, task->input_count);
@@ -130,23 +139,35 @@ static gx_status chain_task(builder *build, gx_task *task) {
         if (!prim->value)
             prim->value = known->value;
         gx_table_put_by_address(&build->prims, &planner->scratch, known, prim);
+        if (prim->append && prim->node == task->node)
+            try_growing_in_place(build, prim, known);
     }
     return GX_OK;
 }
 
 /* ---- Fusing ---- */
 
-static gx_status find_inputs(builder *build) {
+/* The states come last among the outputs that fusion was asked for, from `first` on. */
+static const gx_growth *growth_of(const builder *build, size_t first, const gx_buffer *buffer) {
+    for (size_t index = 0; index < build->growths.count; index++)
+        if (build->stage->schedule.outputs[first + index] == buffer)
+            return build->growths.items[index];
+    return NULL;
+}
+
+static gx_status find_inputs(builder *build, size_t first_growth) {
     gx_stage *stage = build->stage;
     for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
         const gx_buffer *buffer = stage->schedule.buffers[index];
         if (buffer->role != GX_BUFFER_INPUT)
             continue;
-        const gx_known *known = gx_table_get_by_address(&build->inputs, buffer->prim);
+        const gx_growth *growth = growth_of(build, first_growth, buffer);
+        const gx_known *known =
+            growth ? growth->old : gx_table_get_by_address(&build->inputs, buffer->prim);
         if (!gx_known_is_computed(known))
             return gx_fail(build->planner->error, GX_INTERNAL,
                            "a kernel reads a value of which only the shape is known");
-        GX_PUSH(build->planner->arena, stage->boundaries, ((gx_boundary){buffer, known}));
+        GX_PUSH(build->planner->arena, stage->boundaries, ((gx_boundary){buffer, known, growth}));
     }
     stage->input_count = stage->boundaries.count;
     return GX_OK;
@@ -167,9 +188,11 @@ static gx_status fuse(builder *build) {
             GX_PUSH(&planner->scratch, prims, gx_table_get_by_address(&build->prims, known));
         }
     }
+    for (size_t index = 0; index < build->growths.count; index++)
+        GX_PUSH(&planner->scratch, prims, build->growths.items[index]->whole);
     GX_TRY(gx_fuse(planner->algebra, &stage->lane->info->fusion, prims.items, prims.count,
                    &stage->schedule, planner->error));
-    GX_TRY(find_inputs(build));
+    GX_TRY(find_inputs(build, outputs.count));
     for (size_t index = 0; index < outputs.count; index++)
         GX_PUSH(planner->arena, stage->boundaries,
                 ((gx_boundary){stage->schedule.outputs[index], outputs.items[index]}));
@@ -325,6 +348,9 @@ static gx_status compile(gx_planner *planner, gx_lane *lane, bool *is_declined) 
 gx_status gx_planner_build_stages(gx_planner *planner, bool *is_declined) {
     *is_declined = false;
     const gx_segment *segment = planner->segment;
+    size_t result_count = segment->results ? planner->call->routine->graph->output_count : 0;
+    for (size_t output = 0; output < result_count; output++)
+        segment->results[output].growth = NULL;
     for (size_t index = 0; index < segment->stages.count && !*is_declined; index++)
         if (segment->stages.items[index]->lane)
             GX_TRY(schedule_stage(planner, segment->stages.items[index], is_declined));

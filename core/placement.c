@@ -37,7 +37,8 @@ static void keep_what_remains(gx_planner *planner, const gx_cursor *cursor) {
             keep_value(planner, node->captures[capture], true);
     }
     for (size_t output = 0; output < graph->output_count; output++)
-        keep_value(planner, graph->outputs[output], true);
+        if (gx_output_is_wanted(planner->executor, graph, output))
+            keep_value(planner, graph->outputs[output], true);
 }
 
 static bool has_needed_output(const gx_task *task) {

@@ -57,6 +57,21 @@ struct gx_task {
     bool is_never_early;
 };
 
+/* A state that grows in place: `old`, an input, becomes the graph's output number `output`. */
+typedef struct gx_growth {
+    gx_lane *lane;
+    const gx_known *old;
+    size_t output;
+    gx_dtype type;
+    size_t axis;
+    const gx_dim *old_length;
+    const gx_dim *length;
+    const gx_dim *row_size; /* elements in one step along the axis */
+    const gx_dim *capacity;
+    size_t symbol;  /* of the capacity, if this is the first state that has it */
+    gx_prim *whole; /* the state at its capacity, once it has been appended to */
+} gx_growth;
+
 /* How one number is matched: a size of an axis, or an element that is read as a size. */
 typedef struct gx_match {
     enum {
@@ -78,6 +93,7 @@ typedef enum gx_condition_kind {
     GX_CONDITION_SHAPE,    /* the value in `slot` has `type`, and its shape fits `matches` */
     GX_CONDITION_ELEMENTS, /* its elements fit `matches` */
     GX_CONDITION_BYTES,    /* its bytes are those of `data` */
+    GX_CONDITION_CAPACITY, /* sets the symbol of `growth` */
     GX_CONDITION_COMPUTE   /* runs `task` on the host, for later conditions to read */
 } gx_condition_kind;
 
@@ -90,12 +106,14 @@ typedef struct gx_condition {
     const gx_match *matches;
     const gx_tensor *data;
     const gx_task *task;
+    const gx_growth *growth;
 } gx_condition;
 
 /* A value that enters or leaves a device's stage. */
 typedef struct gx_boundary {
     const gx_buffer *buffer;
     const gx_known *known;
+    const gx_growth *growth; /* of an input that the stage also appends to */
 } gx_boundary;
 
 typedef struct gx_extent {
@@ -147,7 +165,8 @@ typedef struct gx_cursor {
 
 /* An output of the graph. Each has a slot to itself, so that state can take its holder away. */
 typedef struct gx_result {
-    const gx_known *known;
+    const gx_known *known;   /* NULL for one that is not wanted */
+    const gx_growth *growth; /* of one that is in its state's holder, and has no slot */
     size_t slot;
     bool is_copy;
 } gx_result;
@@ -187,6 +206,7 @@ struct gx_root {
     gx_arena arena;
     gx_algebra *algebra;
     gx_segment *segment;
+    gx_hash wiring; /* the executor's, when it was made */
     GX_ARRAY(gx_compiled) compiled;
     size_t fork_count; /* segments that have an older sibling */
 };

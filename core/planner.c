@@ -33,6 +33,8 @@ static gx_status find_results(gx_planner *planner) {
     const gx_graph *graph = planner->call->routine->graph;
     gx_result *results = GX_NEW_ARRAY(planner->arena, gx_result, graph->output_count);
     for (size_t output = 0; output < graph->output_count; output++) {
+        if (!gx_output_is_wanted(planner->executor, graph, output))
+            continue;
         gx_known *known = gx_planner_find(planner, graph->outputs[output]);
         if (!known)
             return gx_fail(planner->error, GX_INTERNAL, "output %zu has no value", output);
@@ -126,6 +128,7 @@ gx_status gx_segment_plan(const gx_invocation *call, gx_root *root, gx_segment *
                       .arena = &root->arena,
                       .error = &reason},
                      parent};
+    gx_executor_survey(call->executor);
     gx_arena *scratch = &asked.planner.scratch;
     gx_arena_init(scratch, root->arena.allocator);
     gx_status status = gx_arena_guard_both(&root->arena, scratch, plan_segment, &asked, &reason);

@@ -19,6 +19,7 @@ typedef struct gx_planner {
     gx_cursor cursor;
     bool is_blocked; /* the next node needs what this segment computes */
     GX_ARRAY(gx_task *) tasks;
+    GX_ARRAY(const gx_growth *) growths; /* those with a symbol of their own */
 } gx_planner;
 
 /* ---- walk.c ---- */
@@ -69,6 +70,13 @@ gx_status gx_planner_offer(gx_planner *planner, gx_task *task, gx_lane *lane);
 /* Lowers, fuses and compiles the stages on devices. If a lane declines some tasks after all, it
  * sets their `declines` and `*is_declined`. */
 gx_status gx_planner_build_stages(gx_planner *planner, bool *is_declined);
+
+/* ---- growth.c ---- */
+
+/* `prims` has the primitive of each known of a stage, and that of `known` appends to that of
+ * `old`. Makes it do so in place, or returns NULL. */
+gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_lane *lane, const gx_table *prims,
+                                    const gx_known *old, const gx_known *known);
 
 /* ---- slots.c ---- */
 

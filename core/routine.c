@@ -66,6 +66,7 @@ static gx_status make_root(const gx_invocation *call, gx_segment **out, gx_error
     if (!root)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     gx_arena_init(&root->arena, allocator);
+    root->wiring = call->executor->wiring;
     root->next = routine->roots;
     routine->roots = root;
     GX_TRY(plan_or_drop(call, NULL, out, error));
@@ -85,7 +86,8 @@ static gx_status find_first_segment(const gx_invocation *call, gx_segment **out,
     for (gx_root **link = &routine->roots; *link; link = &(*link)->next) {
         gx_root *root = *link;
         bool fits = false;
-        GX_TRY(gx_segment_fits(call, root->segment, &fits, error));
+        if (call->caller || gx_hash_equal(root->wiring, call->executor->wiring))
+            GX_TRY(gx_segment_fits(call, root->segment, &fits, error));
         if (!fits)
             continue;
         *link = root->next;

@@ -13,7 +13,8 @@ static void note_use(allocation *slots, gx_cell *cell, size_t step) {
         step = SIZE_MAX;
     cell->last_step = step;
     bool is_inherited = !cell->producer || cell->producer->segment != slots->planner->segment;
-    if (is_inherited && slots->busy_until.items[cell->slot] < step)
+    if (is_inherited && cell->slot < slots->busy_until.count &&
+        slots->busy_until.items[cell->slot] < step)
         slots->busy_until.items[cell->slot] = step;
 }
 
@@ -81,6 +82,8 @@ static void assign_results(allocation *slots) {
     slots->step++;
     for (size_t output = 0; output < planner->call->routine->graph->output_count; output++) {
         gx_result *result = &planner->segment->results[output];
+        if (!result->known || result->growth)
+            continue;
         gx_cell *cell = gx_known_is_computed(result->known) ? result->known->cell : NULL;
         result->is_copy = !cell || !cell->producer || gx_table_get_by_address(&taken, cell);
         if (result->is_copy) {

@@ -168,7 +168,31 @@ static gx_prim *concat_few(gx_lowering *lowering, gx_prim *const *parts, size_t 
     return whole;
 }
 
+void gx_lower_mark_append(gx_lowering *lowering, gx_prim *map, gx_prim_append append) {
+    map->append = gx_arena_copy(gx_algebra_arena(lowering->algebra), &append, 1, sizeof append);
+}
+
+/* It is a map of its own even where the base is empty, so that it can bear the mark. */
+static gx_prim *append_rows(gx_lowering *lowering, gx_prim *const *parts, size_t axis) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_dim *start = parts[0]->shape[axis];
+    gx_prim *whole = NULL;
+    if (gx_dim_equal_to(algebra, start, 0)) {
+        whole = resized_map(lowering, parts[1], axis, parts[1]->shape[axis]);
+        whole->body = gx_expr_load(algebra, parts[1], whole->index);
+    } else {
+        whole = concat_few(lowering, parts, 2, axis);
+    }
+    gx_lower_mark_append(
+        lowering, whole,
+        (gx_prim_append){parts[0], parts[1], axis, gx_expr_index(algebra, GX_I64, start)});
+    return whole;
+}
+
 gx_prim *gx_lower_concat(gx_lowering *lowering, gx_prim *const *parts, size_t count, size_t axis) {
+    if (count == 2 && parts[0]->kind == GX_PRIM_INPUT &&
+        !gx_dim_equal_to(lowering->algebra, parts[1]->shape[axis], 0))
+        return append_rows(lowering, parts, axis);
     gx_prim **level = GX_NEW_ARRAY(gx_algebra_arena(lowering->algebra), gx_prim *, count);
     size_t left = 0;
     for (size_t part = 0; part < count; part++)

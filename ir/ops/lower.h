@@ -43,6 +43,10 @@ gx_prim *gx_lower_slice(gx_lowering *lowering, gx_prim *source, size_t axis, con
 /* Joins at least one part along `axis`. */
 gx_prim *gx_lower_concat(gx_lowering *lowering, gx_prim *const *parts, size_t count, size_t axis);
 
+/* Lets the planner append in place, should the base be a state. The base may be shorter than the
+ * map, and nothing may depend on the map's elements past the patch. */
+void gx_lower_mark_append(gx_lowering *lowering, gx_prim *map, gx_prim_append append);
+
 /* Makes `source`, reshaped to an output's shape, its result. Returns GX_OK. */
 gx_status gx_lower_finish(gx_lowering *lowering, size_t output, gx_prim *source);
 

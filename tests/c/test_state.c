@@ -100,6 +100,87 @@ static void state_may_grow(void **state) {
     gx_test_assert_near(&actual, &expected, 0);
 }
 
+/* A cache [2, length, 3] whose rows are `token`'s numbers, and the sum of it all. */
+static void open_cache(gx_test *test) {
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "past", GX_F32, "2,n,3");
+    gx_sketch_input(sketch, "token", GX_F32, "2,m,3");
+    gx_sketch_node(sketch, "Concat", "past", "same");
+    gx_sketch_int(sketch, "axis", 1);
+    gx_sketch_node(sketch, "Neg", "token", "rows");
+    gx_sketch_node(sketch, "Concat", "same,rows", "present");
+    gx_sketch_int(sketch, "axis", 1);
+    gx_sketch_node(sketch, "ReduceSum", "present", "sum");
+    gx_sketch_output(sketch, "present", GX_F32);
+    gx_sketch_output(sketch, "sum", GX_F32);
+    gx_test_open(test);
+    feed_back(test, "present", "past");
+    gx_test_set(test, "past", GX_F32, "2,0,3", "");
+    gx_test_set(test, "token", GX_F32, "2,1,3", "1,2,3,4,5,6");
+}
+
+static gx_status cut_cache(gx_test *test, size_t axis, int64_t length) {
+    return gx_executor_truncate_state(test->executor, "past", axis, length, &test->error);
+}
+
+static void a_cache_can_be_cut_and_reset(void **state) {
+    gx_test *test = *state;
+    open_cache(test);
+    for (int run = 0; run < 3; run++)
+        assert_ok(test, gx_test_run(test));
+    assert_fails(test, cut_cache(test, 1, 4), GX_INVALID_ARGUMENT, "[2, 3, 3]");
+    assert_ok(test, cut_cache(test, 1, 1));
+    gx_test_set(test, "token", GX_F32, "2,2,3", "0,0,7,0,0,8,0,0,9,0,0,10");
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2,3,3", "-1,-2,-3,0,0,-7,0,0,-8,-4,-5,-6,0,0,-9,0,0,-10");
+    gx_test_expect(test, 1, "1,1,1", "-55");
+
+    gx_test_set(test, "past", GX_F32, "2,1,3", "9,8,7,6,5,4");
+    gx_test_set(test, "token", GX_F32, "2,1,3", "1,1,1,2,2,2");
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2,2,3", "9,8,7,-1,-1,-1,6,5,4,-2,-2,-2");
+}
+
+static void a_run_may_leave_outputs_out(void **state) {
+    gx_test *test = *state;
+    open_cache(test);
+    size_t all_launches = gx_test_plan(test)->launches;
+    gx_tensor output;
+    for (int round = 1; round <= 3; round++) {
+        assert_ok(test, gx_executor_want_output(test->executor, 1, false, &test->error));
+        assert_ok(test, gx_test_run(test));
+        assert_fails(test,
+                     gx_executor_output(test->executor, 1, GX_MEMORY_HOST, &output, &test->error),
+                     GX_INVALID_ARGUMENT, "no output 'sum'");
+        assert_string_equal(gx_test_placement(gx_test_plan(test), "sum")->backend, "folded");
+        assert_true(gx_test_plan(test)->launches < all_launches);
+
+        assert_ok(test, gx_executor_want_output(test->executor, 1, true, &test->error));
+        assert_ok(test, gx_executor_want_output(test->executor, 0, false, &test->error));
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 1, "1,1,1", gx_arena_printf(&test->arena, "%d", -21 * (round + 1)));
+        assert_ok(test, gx_executor_want_output(test->executor, 0, true, &test->error));
+    }
+}
+
+static void a_cache_grows_in_place(void **state) {
+    gx_test *test = *state;
+    open_cache(test);
+    gx_statistics early = {0};
+    for (int run = 1; run <= 700; run++) {
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 1, "1,1,1", gx_arena_printf(&test->arena, "%d", -21 * run));
+        if (run == 10)
+            early = gx_test_statistics(test);
+        if (run == 250)
+            assert_int_equal(gx_test_statistics(test).device_allocations, early.device_allocations);
+    }
+    assert_int_equal(gx_test_statistics(test).bytes_downloaded, 700 * sizeof(float));
+    gx_tensor cache = gx_test_output(test, 0);
+    for (int64_t index = 0; index < gx_tensor_count(&cache); index++)
+        assert_int_equal(((float *)cache.data)[index], -(index / 2100 * 3 + index % 3 + 1));
+}
+
 /* One output is just the other input, and both states change in the same run. */
 static void states_may_trade_places(void **state) {
     gx_test *test = *state;
@@ -166,12 +247,15 @@ int main(void) {
         cmocka_unit_test(a_failed_run_advances_no_state),
         cmocka_unit_test(setting_the_input_resets_the_state),
         cmocka_unit_test(state_may_grow),
+        cmocka_unit_test(a_cache_can_be_cut_and_reset),
+        cmocka_unit_test(a_run_may_leave_outputs_out),
         cmocka_unit_test(states_may_trade_places),
         cmocka_unit_test(state_that_outgrows_its_input_is_refused),
         cmocka_unit_test(an_output_may_be_set_as_the_next_input),
     };
     const struct CMUnitTest on_devices[] = {
         cmocka_unit_test(state_stays_on_the_device_for_100_captured_runs),
+        cmocka_unit_test(a_cache_grows_in_place),
     };
     int failed = gx_test_each_backend(anywhere, GX_COUNT(anywhere));
     return failed + gx_test_each_device(on_devices, GX_COUNT(on_devices)) != 0;

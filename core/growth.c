@@ -67,20 +67,6 @@ static const gx_task *only_reader(const gx_planner *planner, const gx_cell *cell
     return count == 1 ? reader : NULL;
 }
 
-/* Whether the old value goes to `task` alone, perhaps through nodes that leave it as it is. */
-static bool leads_only_to(const gx_planner *planner, const gx_table *prims, const gx_known *old,
-                          const gx_task *task) {
-    const gx_prim *prim = gx_table_get_by_address(prims, old);
-    for (;;) {
-        const gx_task *reader = only_reader(planner, old->cell);
-        if (!reader || reader == task)
-            return reader == task;
-        old = reader->node->output_count == 1 ? reader->outputs[0] : NULL;
-        if (!old || gx_table_get_by_address(prims, old) != prim)
-            return false;
-    }
-}
-
 /* Planning runs the stages that come before a loop, and must leave the state alone. */
 static bool stays_in_stage(const gx_planner *planner, const gx_cell *cell) {
     for (size_t index = 0; index < planner->tasks.count; index++) {
@@ -101,13 +87,13 @@ static bool feeds_only(const gx_executor *executor, size_t output, size_t input)
     return true;
 }
 
-static bool can_grow(const gx_planner *planner, const gx_table *prims, const gx_known *old,
-                     const gx_known *grown, size_t *output) {
+static bool can_grow(const gx_planner *planner, const gx_known *old, const gx_known *grown,
+                     size_t *output) {
     return !planner->call->caller && planner->segment->results && gx_known_is_computed(old) &&
            !old->cell->producer && grown->cell && gx_dtype_bits(old->fact.type) >= 8 &&
            count_results(planner, grown->cell, output) == 1 &&
            feeds_only(planner->executor, *output, old->cell->slot) &&
-           leads_only_to(planner, prims, old, grown->cell->producer) &&
+           only_reader(planner, old->cell) == grown->cell->producer &&
            stays_in_stage(planner, grown->cell);
 }
 
@@ -150,13 +136,12 @@ static void rewrite(gx_planner *planner, gx_prim *grown, gx_growth *growth) {
     growth->whole = whole;
 }
 
-gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_lane *lane, const gx_table *prims,
+gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_lane *lane, gx_prim *grown,
                                     const gx_known *old, const gx_known *known) {
     gx_algebra *algebra = planner->algebra;
-    gx_prim *grown = gx_table_get_by_address(prims, known);
     const gx_prim_append *append = grown->append;
     size_t output = 0;
-    if (!can_grow(planner, prims, old, known, &output) ||
+    if (!can_grow(planner, old, known, &output) ||
         gx_dim_equal_to(algebra, gx_dim_product(algebra, append->patch->shape, grown->rank), 0))
         return NULL;
     size_t inner = append->axis + 1;

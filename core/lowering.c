@@ -111,10 +111,10 @@ static gx_status find_source(builder *build, const gx_task *task, gx_known *know
     return GX_OK;
 }
 
-static void try_growing_in_place(builder *build, const gx_prim *prim, const gx_known *known) {
+static void try_growing_in_place(builder *build, gx_prim *prim, const gx_known *known) {
     const gx_known *old = gx_table_get_by_address(&build->inputs, prim->append->base);
     const gx_growth *growth =
-        gx_planner_grow_in_place(build->planner, build->stage->lane, &build->prims, old, known);
+        gx_planner_grow_in_place(build->planner, build->stage->lane, prim, old, known);
     if (growth)
         GX_PUSH(&build->planner->scratch, build->growths, growth);
 }

@@ -73,9 +73,8 @@ gx_status gx_planner_build_stages(gx_planner *planner, bool *is_declined);
 
 /* ---- growth.c ---- */
 
-/* `prims` has the primitive of each known of a stage, and that of `known` appends to that of
- * `old`. Makes it do so in place, or returns NULL. */
-gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_lane *lane, const gx_table *prims,
+/* `grown`, the primitive of `known`, appends to `old`. Makes it do so in place, or returns NULL. */
+gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_lane *lane, gx_prim *grown,
                                     const gx_known *old, const gx_known *known);
 
 /* ---- slots.c ---- */

@@ -146,6 +146,8 @@ static bool is_arithmetic_on_sizes(const gx_task *task) {
 static gx_status add_task(gx_planner *planner, const gx_node *node) {
     gx_task *task = new_task(planner, node);
     GX_TRY(infer(planner, task));
+    if (is_op(node, "Concat") && node->input_count == 1) /* as exporters pass a cache on */
+        return alias(planner, node->outputs[0], node->inputs[0]);
     bool is_stable = has_stable_inputs(task);
     for (size_t output = 0; output < node->output_count; output++) {
         if (!node->outputs[output])

@@ -166,8 +166,10 @@ static token_counts count_tokens(gx_lowering *lowering, const grouped_form *form
         lowering, "seqlens_k", "does not fit the new tokens and a cache of length", most);
     const gx_expr *fault =
         gx_expr_fault(algebra, GX_I32, site, gx_expr_cast(algebra, GX_I64, last));
-    counts.valid->body = gx_expr_branch(algebra, fits, gx_affine(algebra, last, 1, 1),
-                                        gx_add(algebra, fault, fewest));
+    /* After a fault the new tokens go last, where they overwrite no past ones. */
+    counts.valid->body =
+        gx_expr_branch(algebra, fits, gx_affine(algebra, last, 1, 1),
+                       gx_add(algebra, fault, gx_expr_index(algebra, GX_I32, most)));
 
     counts.past = gx_lower_map(lowering, GX_I32, 2, shape);
     counts.past->body =
@@ -241,6 +243,10 @@ static gx_prim *update_cache(gx_lowering *lowering, const grouped_form *form, si
                                      has_past ? gx_expr_load(algebra, past, cache->index) : zero,
                                      cache->body);
     }
+    if (past)
+        gx_lower_mark_append(
+            lowering, cache,
+            (gx_prim_append){past, heads, GX_TOKEN, load_count(lowering, past_counts, heads)});
     return gx_lower_slice(lowering, cache, GX_TOKEN, gx_dim_constant(algebra, 0), form->total);
 }
 

@@ -181,6 +181,72 @@ static void a_cache_grows_in_place(void **state) {
         assert_int_equal(((float *)cache.data)[index], -(index / 2100 * 3 + index % 3 + 1));
 }
 
+static void sketch_grouped_attention(gx_test *test) {
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "packed", GX_F32, "2,tokens,128");
+    gx_sketch_input(sketch, "past_keys", GX_F32, "2,2,past,16");
+    gx_sketch_input(sketch, "past_values", GX_F32, "2,2,past,16");
+    gx_sketch_input(sketch, "last", GX_I32, "2");
+    gx_sketch_input(sketch, "total", GX_I32, "");
+    gx_sketch_node(sketch, "com.microsoft:GroupQueryAttention",
+                   "packed,,,past_keys,past_values,last,total", "y,keys,values");
+    gx_sketch_int(sketch, "num_heads", 4);
+    gx_sketch_int(sketch, "kv_num_heads", 2);
+    gx_sketch_output(sketch, "y", GX_F32);
+    gx_sketch_output(sketch, "keys", GX_F32);
+    gx_sketch_output(sketch, "values", GX_F32);
+}
+
+/* Prompts of 5 and 3 tokens, then steps, of which one fails and is tried again. */
+static void decode(gx_test *test, int64_t room, const gx_tensor *tokens, gx_tensor *results,
+                   int steps) {
+    gx_test_open(test);
+    feed_back(test, "keys", "past_keys");
+    feed_back(test, "values", "past_values");
+    gx_tensor empty = gx_test_zeros(test, GX_F32, 4, (int64_t[]){2, 2, room, 16});
+    gx_test_bind(test, "past_keys", empty);
+    gx_test_bind(test, "past_values", empty);
+    for (int step = 0; step < steps; step++) {
+        gx_test_bind(test, "packed", tokens[step]);
+        gx_test_set(test, "total", GX_I32, "", gx_arena_printf(&test->arena, "%d", 5 + step));
+        gx_test_set(test, "last", GX_I32, "2", "-7,1000");
+        if (step == 6)
+            assert_fails(test, gx_test_run(test), GX_FAULT, "seqlens_k");
+        gx_test_set(test, "last", GX_I32, "2",
+                    gx_arena_printf(&test->arena, "%d,%d", 4 + step, 2 + step));
+        assert_ok(test, gx_test_run(test));
+        gx_tensor output = gx_test_output(test, 0);
+        results[step] = gx_tensor_clone(&test->arena, &output);
+    }
+}
+
+/* The cache starts empty and grows, or has all of its room from the start. */
+static void grouped_attention_appends_to_its_cache_in_place(void **state) {
+    gx_test *test = *state;
+    enum {
+        STEPS = 10
+    };
+    gx_tensor tokens[STEPS];
+    gx_tensor expected[STEPS];
+    gx_tensor actual[STEPS];
+    sketch_grouped_attention(test);
+    for (int step = 0; step < STEPS; step++)
+        tokens[step] = gx_test_noise(test, step == 0 ? "2,5,128" : "2,1,128");
+    const char *device = test->options.backends;
+    test->options.backends = "cpu_ref";
+    decode(test, 0, tokens, expected, STEPS);
+    test->options.backends = device;
+    test->options.no_fallback = true;
+    for (int64_t room = 0; room <= 20; room += 20) {
+        decode(test, room, tokens, actual, STEPS);
+        for (int step = 1; step < STEPS; step++)
+            gx_test_assert_near(&actual[step], &expected[step], 1e-5);
+        gx_test_set(test, "total", GX_I32, "", "15");
+        gx_tensor keys = gx_test_output(test, 1);
+        assert_true(gx_test_plan(test)->working_bytes < 4 * gx_tensor_bytes(&keys));
+    }
+}
+
 /* One output is just the other input, and both states change in the same run. */
 static void states_may_trade_places(void **state) {
     gx_test *test = *state;
@@ -256,6 +322,7 @@ int main(void) {
     const struct CMUnitTest on_devices[] = {
         cmocka_unit_test(state_stays_on_the_device_for_100_captured_runs),
         cmocka_unit_test(a_cache_grows_in_place),
+        cmocka_unit_test(grouped_attention_appends_to_its_cache_in_place),
     };
     int failed = gx_test_each_backend(anywhere, GX_COUNT(anywhere));
     return failed + gx_test_each_device(on_devices, GX_COUNT(on_devices)) != 0;

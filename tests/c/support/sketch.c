@@ -121,7 +121,10 @@ static void close_node(gx_sketch *sketch) {
 void gx_sketch_node(gx_sketch *sketch, const char *op, const char *inputs, const char *outputs) {
     close_node(sketch);
     put_bytes(&sketch->node, 3, outputs, strcspn(outputs, ","));
-    put_text(&sketch->node, 4, op);
+    const char *colon = strchr(op, ':');
+    put_text(&sketch->node, 4, colon ? colon + 1 : op);
+    if (colon)
+        put_bytes(&sketch->node, 7, op, (size_t)(colon - op));
     for (gx_string name; next_item(&inputs, &name);)
         put_bytes(&sketch->node, 1, name.bytes, name.size);
     for (gx_string name; next_item(&outputs, &name);)
@@ -162,6 +165,10 @@ gx_mapping gx_sketch_model(gx_sketch *sketch) {
     put_integer(&opset, 2, OPSET);
     put_integer(&model, 1, IR_VERSION);
     put_message(&model, 7, &sketch->graph);
+    put_message(&model, 8, &opset);
+    opset.bytes.count = 0;
+    put_text(&opset, 1, "com.microsoft");
+    put_integer(&opset, 2, 1);
     put_message(&model, 8, &opset);
     return (gx_mapping){model.bytes.items, model.bytes.count};
 }

@@ -15,7 +15,8 @@ void gx_sketch_input(gx_sketch *sketch, const char *name, gx_dtype type, const c
 void gx_sketch_output(gx_sketch *sketch, const char *name, gx_dtype type);
 void gx_sketch_constant(gx_sketch *sketch, const char *name, gx_tensor tensor);
 
-/* The node takes the name of its first output. Attributes go to the latest node. */
+/* The node takes the name of its first output, and `op` may begin with "com.microsoft:".
+ * Attributes go to the latest node. */
 void gx_sketch_node(gx_sketch *sketch, const char *op, const char *inputs, const char *outputs);
 void gx_sketch_int(gx_sketch *sketch, const char *name, int64_t value);
 void gx_sketch_ints(gx_sketch *sketch, const char *name, const char *values);

@@ -139,7 +139,7 @@ static GxOnnx__Sequence *encode_members(gx_arena *arena, const char *name, const
         if (member->type == GX_SEQUENCE) {
             message->member_kind = MEMBER_SEQUENCE;
             message->sequences[message->n_sequences++] =
-                encode_members(arena, NULL, member->data, (size_t)member->shape[0]);
+                encode_members(arena, NULL, member->data, (size_t)gx_tensor_count(member));
         } else if (member->type == GX_MAP) {
             message->member_kind = MEMBER_MAP;
             message->maps[message->n_maps++] = encode_map(arena, NULL, member);
@@ -185,7 +185,7 @@ gx_status gx_onnx_write_value(gx_arena *arena, const char *path, const char *nam
     if (is_optional || value->type == GX_NONE)
         message = &encode_members(arena, name, value, 1)->base;
     else if (value->type == GX_SEQUENCE)
-        message = &encode_members(arena, name, value->data, (size_t)value->shape[0])->base;
+        message = &encode_members(arena, name, value->data, (size_t)gx_tensor_count(value))->base;
     else if (value->type == GX_MAP)
         message = &encode_map(arena, name, value)->base;
     else

@@ -148,28 +148,49 @@ typedef struct token_counts {
     gx_prim *past;
 } token_counts;
 
+static const gx_dim *most_tokens(gx_algebra *algebra, const grouped_form *form) {
+    const gx_dim *tokens = form->heads[QUERIES].dims[GX_TOKEN];
+    return gx_dim_min(algebra, form->total, gx_dim_add(algebra, form->past_capacity, tokens));
+}
+
+/* Whether a sample's last position leaves room for the new tokens, and is inside the cache. */
+static const gx_expr *position_fits(gx_algebra *algebra, const grouped_form *form,
+                                    const gx_expr *last) {
+    const gx_dim *least =
+        form->is_first_prompt ? gx_dim_constant(algebra, 1) : form->heads[QUERIES].dims[GX_TOKEN];
+    const gx_expr *lowest = gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, least, 1, -1));
+    return gx_and(
+        algebra, gx_less_equal(algebra, lowest, last),
+        gx_less(algebra, last, gx_expr_index(algebra, GX_I32, most_tokens(algebra, form))));
+}
+
+/* The new values carry the check of the positions. That leaves the counts free of this node's
+ * fault, so that all the layers of a model share them. */
+static gx_prim *check_positions(gx_lowering *lowering, const grouped_form *form, gx_prim *values) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *checked = gx_lower_map(lowering, values->type, values->rank, values->shape);
+    const gx_expr *last =
+        gx_lower_load_flat(lowering, lowering->sources[LAST_POSITIONS], checked->index[GX_BATCH]);
+    const gx_fault_site *site =
+        gx_lower_site(lowering, "seqlens_k", "does not fit the new tokens and a cache of length",
+                      most_tokens(algebra, form));
+    checked->body = gx_expr_branch(
+        algebra, position_fits(algebra, form, last), gx_expr_load(algebra, values, checked->index),
+        gx_expr_fault(algebra, values->type, site, gx_expr_cast(algebra, GX_I64, last)));
+    return checked;
+}
+
 static token_counts count_tokens(gx_lowering *lowering, const grouped_form *form) {
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *tokens = form->heads[QUERIES].dims[GX_TOKEN];
     const gx_dim *shape[] = {form->heads[QUERIES].dims[GX_BATCH], gx_dim_constant(algebra, 1)};
-    const gx_dim *least = form->is_first_prompt ? shape[1] : tokens;
-    const gx_dim *most =
-        gx_dim_min(algebra, form->total, gx_dim_add(algebra, form->past_capacity, tokens));
     token_counts counts = {gx_lower_map(lowering, GX_I32, 2, shape)};
     const gx_expr *last =
         gx_lower_load_flat(lowering, lowering->sources[LAST_POSITIONS], counts.valid->index[0]);
-    const gx_expr *fewest = gx_expr_index(algebra, GX_I32, least);
-    const gx_expr *fits =
-        gx_and(algebra, gx_less_equal(algebra, gx_affine(algebra, fewest, 1, -1), last),
-               gx_less(algebra, last, gx_expr_index(algebra, GX_I32, most)));
-    const gx_fault_site *site = gx_lower_site(
-        lowering, "seqlens_k", "does not fit the new tokens and a cache of length", most);
-    const gx_expr *fault =
-        gx_expr_fault(algebra, GX_I32, site, gx_expr_cast(algebra, GX_I64, last));
     /* After a fault the new tokens go last, where they overwrite no past ones. */
     counts.valid->body =
-        gx_expr_branch(algebra, fits, gx_affine(algebra, last, 1, 1),
-                       gx_add(algebra, fault, gx_expr_index(algebra, GX_I32, most)));
+        gx_expr_select(algebra, position_fits(algebra, form, last), gx_affine(algebra, last, 1, 1),
+                       gx_expr_index(algebra, GX_I32, most_tokens(algebra, form)));
 
     counts.past = gx_lower_map(lowering, GX_I32, 2, shape);
     counts.past->body =
@@ -320,6 +341,8 @@ static gx_status lower_grouped(gx_lowering *lowering) {
                                           gx_lower_source(lowering, QUERY_NORM + part));
         if (part != VALUES && rotation.pairs)
             heads[part] = gx_lower_rotate(lowering, heads[part], &rotation);
+        if (part == VALUES)
+            heads[part] = check_positions(lowering, &form, heads[part]);
         if (part != QUERIES)
             heads[part] = update_cache(lowering, &form, part, heads[part], counts.past);
         if (part != QUERIES && has_sink(lowering))

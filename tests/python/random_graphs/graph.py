@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 DATA_SETS = 2
-OPSET = 21
+OPSETS = {"": 21, "com.microsoft": 1}
 
 # No value may have more elements than this, so that the oracle stays quick.
 MAX_ELEMENTS = 100_000
@@ -221,6 +221,5 @@ class Graph:
                 if name in self.constants
             ],
         )
-        return helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10
-        )
+        imports = [helper.make_opsetid(*opset) for opset in OPSETS.items()]
+        return helper.make_model(graph, opset_imports=imports, ir_version=10)

@@ -10,10 +10,15 @@ from .steps import with_axis
 
 # A large epsilon keeps a row of nearly equal elements from magnifying rounding errors.
 EPSILON = 0.25
+BLOCK = 16
 
 
-def linear(graph, value, width):
-    need(value.rank > 0)
+def times(graph, value, weights):
+    shape = (*value.shape[:-1], weights.shape[-1])
+    return graph.node("MatMul", [value, weights], shape, bound=2 * value.bound)
+
+
+def times_floats(graph, value, width):
     depth = value.shape[-1]
     scale = max(*depth, 1) ** -0.5
     if graph.chance(0.2):
@@ -22,8 +27,46 @@ def linear(graph, value, width):
         weights = graph.weights([depth, width], scale)
     if graph.chance(0.1):
         weights = graph.binary("Mul", weights, graph.weights([width]))
-    shape = (*value.shape[:-1], width)
-    result = graph.node("MatMul", [value, weights], shape, bound=2 * value.bound)
+    return times(graph, value, weights)
+
+
+def fixed_depth(value):
+    need(value.shape[-1].is_static and not value.is_empty)
+    return value.shape[-1][0]
+
+
+def times_bytes(graph, value, width):
+    depth = fixed_depth(value)
+    packed = graph.constant(graph.numbers.integers(-100, 100, (depth, width)), np.int8)
+    scales = graph.numbers.uniform(0.005, 0.01, graph.pick(width, width, ())) / depth**0.5
+    inputs = [packed, graph.constant(scales)]
+    return times(graph, value, graph.node("DequantizeLinear", inputs, dtype=value.dtype, axis=1))
+
+
+def times_nibbles(graph, value, width):
+    depth = fixed_depth(value)
+    blocks = -(-depth // BLOCK)
+    tables = [
+        graph.constant(graph.numbers.integers(0, 256, (width, blocks, BLOCK // 2)), np.uint8),
+        graph.constant(graph.numbers.uniform(0.05, 0.1, width * blocks) / depth**0.5),
+        graph.constant(graph.numbers.integers(0, 256, width * -(-blocks // 2)), np.uint8),
+    ]
+    return graph.node(
+        "MatMulNBits",
+        [value, *tables[: graph.pick(2, 3, 3, 3)]],
+        (*value.shape[:-1], width),
+        bound=2 * value.bound,
+        domain="com.microsoft",
+        K=depth,
+        N=width,
+        bits=4,
+        block_size=BLOCK,
+    )
+
+
+def linear(graph, value, width, multiply=times_floats):
+    need(value.rank > 0)
+    result = multiply(graph, value, width)
     return graph.binary("Add", result, graph.weights([width])) if graph.chance(0.6) else result
 
 
@@ -32,12 +75,7 @@ def dense(graph, value, _):
 
 
 def quantised_dense(graph, value, _):
-    need(value.rank > 0 and value.shape[-1].is_static and not value.is_empty)
-    depth, width = value.shape[-1][0], graph.pick(3, 8, 16)
-    packed = graph.constant(graph.numbers.integers(-100, 100, (depth, width)), np.int8)
-    scales = graph.constant(graph.numbers.uniform(0.005, 0.01, width) / depth**0.5)
-    weights = graph.node("DequantizeLinear", [packed, scales], dtype=value.dtype, axis=1)
-    return graph.node("MatMul", [value, weights], (*value.shape[:-1], width), bound=2 * value.bound)
+    return linear(graph, value, graph.pick(3, 8, 16), graph.pick(times_bytes, times_nibbles))
 
 
 def matmul(graph, value, earlier):
@@ -53,13 +91,16 @@ def matmul(graph, value, earlier):
 def siblings(graph, value, _):
     """Several products of one value; a later one may depend on an earlier one."""
     width = graph.pick(8, 8, 16, 24, 6)
-    result = linear(graph, value, width)
-    for _ in range(graph.pick(1, 2, 4)):
-        other = linear(graph, value, width)
-        if graph.chance(0.7):
+    multiply = graph.pick(times_floats, times_floats, times_bytes, times_nibbles)
+    if graph.chance(0.4):
+        value = graph.pick(layer_norm, spelt_norm)(graph, value, [])
+    result = linear(graph, value, width, multiply)
+    for _ in range(graph.pick(1, 1, 2, 4)):
+        other = linear(graph, value, width, multiply)
+        if graph.chance(0.5):
             other = steps.sliced(graph, other, other.rank - 1, 0, 1)
         result = graph.binary(graph.pick("Add", "Max"), steps.unary(graph, result, []), other)
-    return result
+    return dense(graph, result, []) if graph.chance(0.5) and result.bound < 8 else result
 
 
 def gelu(graph, value, _):
@@ -85,6 +126,32 @@ def spelt_norm(graph, value, _):
     spread = steps.reduced(graph, "ReduceMean", squares, axes)
     deviation = graph.node("Sqrt", [graph.binary("Add", spread, graph.constant(EPSILON))])
     return graph.binary("Div", value, deviation, bound=4)
+
+
+def rotated(graph, value):
+    last, half = value.rank - 1, value.shape[-1][0] // 2
+    upper = graph.node("Neg", [steps.sliced(graph, value, last, half, 2 * half)])
+    turned = graph.node(
+        "Concat", [upper, steps.sliced(graph, value, last, 0, half)], value.shape, axis=last
+    )
+    terms = [graph.binary("Mul", x, graph.input(value.shape[-1:])) for x in (value, turned)]
+    return graph.binary("Add", *terms)
+
+
+def split_projection(graph, value, earlier):
+    """One product cut into heads, each part with work of its own, as before attention."""
+    width = graph.pick(8, 16, 6)
+    counts = [graph.pick(1, 2, 4) for _ in range(3)]
+    joined = linear(graph, value, width * sum(counts))
+    for part, count in enumerate(counts):
+        start = width * sum(counts[:part])
+        heads = steps.sliced(graph, joined, joined.rank - 1, start, start + width * count)
+        heads = graph.reshape(heads, [*value.shape[:-1], count, width])
+        if graph.chance(0.6):
+            heads = graph.pick(layer_norm, spelt_norm)(graph, heads, [])
+        heads = rotated(graph, heads) if graph.chance(0.6) else steps.unary(graph, heads, [])
+        earlier.append(heads)
+    return earlier.pop()
 
 
 # ---- Windows ----
@@ -139,12 +206,12 @@ def heads_of(graph, value, count, width):
     return graph.transpose(split, [0, 2, 1, 3])
 
 
-def repeated_heads(graph, value, times):
+def repeated_heads(graph, value, group):
     batch, count, length, width = value.shape
-    wide = [batch, count, Size.of(times), length, width]
+    wide = [batch, count, Size.of(group), length, width]
     apart = graph.reshape(value, with_axis(wide, 2, ONE))
     copies = graph.moved("Expand", [apart, graph.shape_tensor(wide)], wide)
-    return graph.reshape(copies, [batch, count.apply(operator.mul, times), length, width])
+    return graph.reshape(copies, [batch, count.apply(operator.mul, group), length, width])
 
 
 def maybe_scaled(graph, value):
@@ -192,15 +259,15 @@ def attention_weights(graph, scores):
 
 def attention(graph, value, earlier):
     need(value.rank == 3 and value.bound <= 2)
-    shared, times = graph.pick(1, 2, 3), graph.pick(1, 1, 2)
+    shared, group = graph.pick(1, 2, 3), graph.pick(1, 1, 2)
     depth, width = graph.pick((8, 8), (16, 16), (32, 32), (4, 12), (5, 3), (1, 8), (8, 1))
     memory = value
     if graph.chance(0.3):
         memory = graph.input([value.shape[0], graph.size(3, 9, 70), 8])
-    queries = maybe_scaled(graph, heads_of(graph, value, shared * times, depth))
+    queries = maybe_scaled(graph, heads_of(graph, value, shared * group, depth))
     keys, values = heads_of(graph, memory, shared, depth), heads_of(graph, memory, shared, width)
-    if times > 1 and (shared > 1 or graph.chance(0.5)):
-        keys, values = repeated_heads(graph, keys, times), repeated_heads(graph, values, times)
+    if group > 1 and (shared > 1 or graph.chance(0.5)):
+        keys, values = repeated_heads(graph, keys, group), repeated_heads(graph, values, group)
     keys = maybe_scaled(graph, graph.transpose(keys, [0, 1, 3, 2]))
     scores = graph.node("MatMul", [queries, keys], (*queries.shape[:3], keys.shape[3]), bound=8)
     weights = attention_weights(graph, scores)
@@ -216,7 +283,8 @@ PATTERNS = {
     dense: 8,
     quantised_dense: 1,
     matmul: 3,
-    siblings: 2,
+    siblings: 4,
+    split_projection: 2,
     gelu: 1,
     layer_norm: 2,
     spelt_norm: 3,

@@ -3,6 +3,7 @@
 #ifndef GX_BACKENDS_BACKEND_H
 #define GX_BACKENDS_BACKEND_H
 
+#include "backends/blockwise.h"
 #include "ir/fusion/fusion.h"
 
 #define GX_BACKEND_VERSION 1
@@ -114,6 +115,9 @@ typedef struct gx_backend {
     gx_status (*import)(gx_device *device, void *address, uint64_t size, gx_block **block,
                         gx_error *error);
     void *(*address)(gx_device *device, gx_span span);
+
+    /* Optional. Queues the job, whose arrays are in the memory that `import` deals in. */
+    gx_status (*convert_blocks)(gx_device *device, const gx_blockwise_job *job, gx_error *error);
 
     /* Optional, for tests: destroys the device as a reset of the driver would. */
     void (*lose)(gx_device *device);

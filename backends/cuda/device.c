@@ -217,4 +217,5 @@ const gx_backend gx_cuda_backend = {
     .discard = gx_cuda_discard,
     .import = gx_cuda_import_block,
     .address = gx_cuda_address,
+    .convert_blocks = gx_cuda_convert_blocks,
 };

@@ -68,6 +68,8 @@ cu_result gx_cuda_memory_open(gx_cuda_device *device);
 void gx_cuda_memory_close(gx_cuda_device *device);
 
 cu_address gx_cuda_span_address(gx_span span);
+gx_status gx_cuda_find_on_device(gx_cuda_device *device, void *address, cu_address *out,
+                                 gx_error *error);
 
 gx_status gx_cuda_alloc(gx_device *handle, uint64_t size, gx_block **out, gx_error *error);
 void gx_cuda_free(gx_device *handle, gx_block *block);
@@ -85,8 +87,17 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
                           size_t count, gx_program **programs, size_t *declined, gx_error *error);
 void gx_cuda_release(gx_device *handle, gx_program *program);
 
+/* A kernel that is not generated: `preamble` sets the constants of `text`. It
+ * stays loaded until the next gx_cuda_compile(). */
+gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, const char *text,
+                               const char *entry, cu_function *out, gx_error *error);
+
 /* Unloads modules that no program uses, but for the `kept` most recent ones. */
 void gx_cuda_drop_modules(gx_cuda_device *device, size_t kept);
+
+/* ---- blockwise.c ---- */
+
+gx_status gx_cuda_convert_blocks(gx_device *handle, const gx_blockwise_job *job, gx_error *error);
 
 /* ---- launch.c ---- */
 

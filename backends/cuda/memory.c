@@ -103,8 +103,8 @@ void gx_cuda_free(gx_device *handle, gx_block *block) {
 }
 
 /* A kernel that touched a wrong pointer would break the context for the whole process. */
-static gx_status find_on_device(gx_cuda_device *device, void *address, cu_address *out,
-                                gx_error *error) {
+gx_status gx_cuda_find_on_device(gx_cuda_device *device, void *address, cu_address *out,
+                                 gx_error *error) {
     GX_TRY(gx_cuda_enter(device, error));
     cu_result result =
         device->driver.pointer_attribute(out, CU_POINTER_DEVICE_ADDRESS, (uintptr_t)address);
@@ -118,7 +118,7 @@ gx_status gx_cuda_import_block(gx_device *handle, void *address, uint64_t size, 
     gx_cuda_device *device = gx_cuda_device_of(handle);
     cu_address found = 0;
     if (size > 0)
-        GX_TRY(find_on_device(device, address, &found, error));
+        GX_TRY(gx_cuda_find_on_device(device, address, &found, error));
     if (!*block)
         *block = gx_allocate(device->allocator, 1, sizeof(cuda_block));
     if (!*block)

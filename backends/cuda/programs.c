@@ -221,3 +221,24 @@ void gx_cuda_release(gx_device *handle, gx_program *program) {
     if (program)
         ((gx_cuda_program *)program)->module->users--;
 }
+
+gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, const char *text,
+                               const char *entry, cu_function *out, gx_error *error) {
+    size_t size = strlen(preamble) + strlen(text) + 1;
+    char *joined = gx_allocate(device->allocator, size, 1);
+    if (!joined)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for a kernel's source");
+    (void)snprintf(joined, size, "%s%s", preamble, text);
+    const gx_cuda_source source = {.wants_cache = true};
+    gx_cuda_program program = {.code = {.text = joined, .entry = entry, .source = &source}};
+    build_job job = {0};
+    build_batch batch = {device, &job, 0};
+    gx_status status = attach_module(device, &program, &batch, error);
+    if (program.module) {
+        status = build_all(device, &batch, error);
+        *out = program.module->function;
+        program.module->users--;
+    }
+    gx_release(device->allocator, joined);
+    return status;
+}

@@ -36,8 +36,8 @@ INLINE int lane() {
 
 template <class Work> INLINE void for_each_warp(i64 count, Work work) {
     constexpr int WARPS = THREADS / WARP;
-    for (i64 item = (i64)blockIdx.x * WARPS + threadIdx.x / WARP; item < count;
-         item += (i64)gridDim.x * WARPS)
+    const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0); // known to be uniform
+    for (i64 item = (i64)blockIdx.x * WARPS + warp; item < count; item += (i64)gridDim.x * WARPS)
         work(item);
 }
 

@@ -221,11 +221,14 @@ template <Path PATH, int BYTES> INLINE Words load_words(const void *from) {
     }
 }
 
+// Left to itself, the compiler splits some wide stores.
 template <int BYTES> INLINE void store_words(void *to, const Words &words) {
     if constexpr (BYTES == 16)
-        *(uint4 *)to = make_uint4(words.at[0], words.at[1], words.at[2], words.at[3]);
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.at[0]),
+                     "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]));
     else if constexpr (BYTES == 8)
-        *(uint2 *)to = make_uint2(words.at[0], words.at[1]);
+        asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(words.at[0]),
+                     "r"(words.at[1]));
     else if constexpr (BYTES == 4)
         *(u32 *)to = words.at[0];
     else if constexpr (BYTES == 2)

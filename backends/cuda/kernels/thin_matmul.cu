@@ -35,6 +35,8 @@ struct Weights {
 
 #if WEIGHTS_ARE_NIBBLES
 
+constexpr bool DECODES_WEIGHTS = true;
+
 // 0x6400 is the half 1024, whose low bits count units: a code put there needs no conversion.
 // The halves come out in the order 0, 4, 1, 5, 2, 6, 3, 7.
 INLINE uint4 expand_nibbles(unsigned codes, unsigned low_bias, unsigned high_bias, unsigned scale) {
@@ -75,6 +77,8 @@ INLINE void store_left(uint4 &to, const float (&at)[CHUNK]) {
 
 #else
 
+constexpr bool DECODES_WEIGHTS = RIGHT_LANES != DIRECT;
+
 template <auto METHOD = &Kernel::right>
 INLINE Run load_run(const Kernel &kernel, index_t column, index_t run) {
     Run result = {};
@@ -82,7 +86,7 @@ INLINE Run load_run(const Kernel &kernel, index_t column, index_t run) {
         bool is_present;
         const void *from = (kernel.*METHOD)(0, column, run, is_present);
         if (is_present)
-            result.chunks[0] = __ldg((const uint4 *)from);
+            result.chunks[0] = bit_cast<uint4>(load_words<Path::EARLY, CHUNK_BYTES>(from));
     } else {
         fetch_chunk<METHOD, RIGHT_LANES>(kernel, (char *)result.chunks, 0, column, run, DEPTH,
                                          true);
@@ -116,12 +120,22 @@ INLINE void load_weights(const Kernel &kernel, index_t first_column, int round, 
     }
 }
 
-// Keeps the compiler from putting off the loading and decoding until the weights are used.
-INLINE void pin_weights(Weights &weights) {
-    unsigned *words = (unsigned *)&weights;
+// The assembler moves the wait ahead of read-only loads and of arithmetic, unless it depends on
+// them. Weights that need no decoding are loaded early, and may arrive along with the inputs.
+INLINE void wait_after_decoding(const Weights &weights) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (DECODES_WEIGHTS) {
+        const unsigned *words = (const unsigned *)&weights;
+        unsigned digest = 0;
 #pragma unroll
-    for (int i = 0; i < sizeof(Weights) / sizeof(unsigned); i++)
-        asm volatile("" : "+r"(words[i]));
+        for (int i = 0; i < sizeof(Weights) / sizeof(unsigned); i++)
+            digest ^= words[i];
+        asm volatile("{ .reg .pred odd; setp.eq.u32 odd, %0, 0x9e3779b9;\n"
+                     "@!odd bra DECODED; nanosleep.u32 0; DECODED: }" ::"r"(digest)
+                     : "memory");
+    }
+#endif
+    wait_for_inputs();
 }
 
 // The warps that share a row each compute its folds, which costs less than a barrier would.
@@ -200,8 +214,7 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     Weights weights;
     kernel.prefetch_constants();
     load_weights(kernel, first_column, 0, weights);
-    pin_weights(weights);
-    wait_for_inputs();
+    wait_after_decoding(weights);
 
     float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
     if (finishes())

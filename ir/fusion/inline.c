@@ -24,6 +24,21 @@ static gx_axis_set rows_of_load(gx_fusion *fusion, const gx_unit *unit, const gx
     return rows;
 }
 
+/* Whether the load's row exists even where a branch keeps the load from being computed. */
+static bool row_always_exists(gx_fusion *fusion, const gx_use *use) {
+    gx_algebra *algebra = fusion->algebra;
+    const gx_unit *source = gx_loaded_unit(use->load);
+    for (size_t i = 0; i < source->prim.rank && use->is_guarded; i++) {
+        const gx_dim *row = use->load->coordinates[i];
+        if (gx_axis_set_has(source->rows, i) &&
+            (gx_survey_expr(fusion, gx_expr_index(algebra, GX_I64, row)).has_data ||
+             gx_expr_index_within(algebra, row, source->prim.shape[i]) !=
+                 gx_expr_integer(algebra, GX_BOOL, true)))
+            return false;
+    }
+    return true;
+}
+
 static void find_rows(gx_fusion *fusion, gx_unit *unit) {
     gx_survey survey = gx_survey_unit(fusion, unit);
     unit->needs_rows = unit->has_folds = survey.folds.count > 0;
@@ -32,8 +47,8 @@ static void find_rows(gx_fusion *fusion, gx_unit *unit) {
     for (size_t i = 0; i < survey.uses.count && !unit->has_folds; i++) {
         const gx_use *use = &survey.uses.items[i];
         const gx_unit *source = gx_loaded_unit(use->load);
-        if (!source->needs_rows || source->is_output || source->is_constant || use->is_guarded ||
-            source->consumers.count > MAX_ROW_CONSUMERS)
+        if (!source->needs_rows || source->is_output || source->is_constant ||
+            !row_always_exists(fusion, use) || source->consumers.count > MAX_ROW_CONSUMERS)
             continue;
         bool is_spread = gx_typical_elements(fusion, source) < gx_typical_elements(fusion, unit);
         if (is_spread || (source->consumers.count == 1 && !unit->needs_rows)) {
@@ -72,7 +87,7 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
     gx_fusion *fusion = map->fusion;
     const gx_unit *unit = map->unit;
     if (host->prim.kind != GX_PRIM_MAP || use->part != GX_PART_BODY ||
-        (unit->has_folds && use->along))
+        !row_always_exists(fusion, use) || (unit->has_folds && use->along))
         return false;
     for (size_t i = 0; i < unit->prim.rank && use->along; i++)
         if (gx_axis_set_has(unit->rows, i) &&
@@ -137,19 +152,17 @@ static bool fits_host(candidate *map, const gx_unit *host) {
         return false;
     gx_survey survey = gx_survey_unit(map->fusion, host);
     size_t size = survey.size;
-    bool is_always_guarded = true;
     for (size_t i = 0; i < survey.uses.count; i++) {
         const gx_use *use = &survey.uses.items[i];
         if (gx_loaded_unit(use->load) != map->unit)
             continue;
         if (!suits_place(map, host, use))
             return false;
-        is_always_guarded &= use->is_guarded;
         map->load_count++;
         map->repeats += use->repeats;
         size += map->own.size;
     }
-    return size <= GX_KERNEL_SIZE_LIMIT && !(map->unit->needs_rows && is_always_guarded) &&
+    return size <= GX_KERNEL_SIZE_LIMIT &&
            sources_after_inlining(map, &survey) < map->fusion->policy->max_slots;
 }
 
@@ -215,6 +228,9 @@ static void inline_into(candidate *map, gx_unit *host) {
         host->has_folds = true;
         host->rows = map->rows;
     }
+    for (size_t i = 0; i < map->own.folds.count; i++)
+        gx_table_put_by_address(&fusion->safe_folds, fusion->arena,
+                                map->own.folds.items[i]->axis.index, host);
 }
 
 static void judge(gx_fusion *fusion, gx_unit *unit) {

@@ -86,9 +86,12 @@ static void survey_fold(const surveyor *walk, scope here, const gx_expr *fold) {
     for (size_t i = 0; i < survey->folds.count; i++)
         if (survey->folds.items[i] == fold)
             return;
-    bool comes_first = walk->map && !here.is_guarded && fold->axis.extent->is_size &&
-                       !innermost_fold_in(walk, &here, fold);
+    bool is_safe =
+        !here.is_guarded || gx_table_get_by_address(&fusion->safe_folds, fold->axis.index);
+    bool comes_first =
+        walk->map && is_safe && fold->axis.extent->is_size && !innermost_fold_in(walk, &here, fold);
     scope inside = here;
+    inside.is_guarded &= !comes_first;
     inside.outer = &here;
     inside.along = fold->axis.index;
     inside.seen = gx_memo_open(fusion->algebra);

@@ -95,6 +95,7 @@ typedef struct gx_fusion {
     gx_units outputs;
     size_t mark; /* the latest given to any unit */
     const int64_t *typical_symbols;
+    gx_table safe_folds; /* by variable: inlined folds that need no branch round them */
 } gx_fusion;
 
 static inline gx_unit *gx_loaded_unit(const gx_expr *load) {

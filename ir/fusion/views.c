@@ -1,5 +1,6 @@
 /* Dissolves the maps that only move or mask elements, so that later passes see who really uses
  * what. A map that repeats an earlier one is a view of it. */
+#include "base/dtype.h"
 #include "ir/fusion/passes.h"
 
 /* Indices that refuse to simplify must not grow without end. */
@@ -12,8 +13,16 @@ static bool only_moves(const gx_expr *body) {
     return body->operand_count == 0;
 }
 
+/* A sum that is kept in fewer bits than it was computed in should reach memory only in those. */
+static bool narrows_product(const gx_unit *unit) {
+    const gx_expr *body = unit->parts[GX_PART_BODY];
+    return body->op == GX_EXPR_LOAD && body->prim->kind == GX_PRIM_MATMUL &&
+           gx_dtype_bits(unit->prim.type) < gx_dtype_bits(body->prim->type);
+}
+
 static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
-    if (unit->prim.kind != GX_PRIM_MAP || unit->state || !only_moves(unit->parts[GX_PART_BODY]))
+    if (unit->prim.kind != GX_PRIM_MAP || unit->state || !only_moves(unit->parts[GX_PART_BODY]) ||
+        narrows_product(unit))
         return false;
     gx_survey survey = gx_survey_unit(fusion, unit);
     return !survey.has_data && survey.size <= VIEW_SIZE_LIMIT;

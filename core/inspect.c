@@ -96,8 +96,8 @@ static gx_status keep_temporary(gx_executor *executor, const gx_stage *stage,
                                 const gx_buffer *buffer, gx_error *error) {
     gx_algebra *algebra = stage->segment->root->algebra;
     const gx_prim *prim = buffer->prim;
-    int64_t shape[GX_MAX_PRIM_RANK];
-    int64_t strides[GX_MAX_PRIM_RANK];
+    int64_t shape[GX_MAX_PRIM_RANK] = {0};
+    int64_t strides[GX_MAX_PRIM_RANK] = {0};
     for (size_t axis = 0; axis < prim->rank; axis++) {
         shape[axis] = gx_dim_value(algebra, prim->shape[axis]);
         strides[axis] = gx_dim_value(algebra, buffer->strides[axis]);

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 enum {
-    MOST_LAYOUTS = 128
+    MOST_LAYOUTS = 128,
+    SHORTEST_GROWING_BUCKET = 256
 };
 
 typedef struct tenant {
@@ -29,6 +30,22 @@ size_t gx_buffer_bytes(gx_algebra *algebra, const gx_buffer *buffer) {
     return gx_dtype_bytes(buffer->type, gx_dim_value(algebra, buffer->count), &bytes) ? bytes : 0;
 }
 
+/* The length of a state that grows in place changes with every run and sizes little else, so its
+ * buckets are whole doublings, and a recording serves many runs. */
+static void widen_range(const layout_job *job, const gx_growth *growth) {
+    const gx_dim *length = growth->old_length;
+    if (length->term_count != 1 || length->terms[0].factors[0]->kind != GX_ATOM_SYMBOL)
+        return;
+    size_t symbol = length->terms[0].factors[0]->symbol;
+    int64_t high = SHORTEST_GROWING_BUCKET;
+    while (high <= job->symbols[symbol] && high < INT64_MAX / 4)
+        high *= 2;
+    if (high <= job->symbols[symbol])
+        return;
+    job->layout->low[symbol] = high > SHORTEST_GROWING_BUCKET ? high / 2 : GX_LEAST_SYMBOL;
+    job->layout->high[symbol] = high - 1;
+}
+
 static void set_ranges(const layout_job *job, bool is_exact) {
     const gx_segment *segment = job->stage->segment;
     gx_layout *layout = job->layout;
@@ -37,6 +54,9 @@ static void set_ranges(const layout_job *job, bool is_exact) {
         layout->low[symbol] = is_exact ? value : gx_bucket_low(value);
         layout->high[symbol] = is_exact ? value : gx_bucket_high(value);
     }
+    for (size_t index = 0; !is_exact && index < job->stage->input_count; index++)
+        if (job->stage->boundaries.items[index].growth)
+            widen_range(job, job->stage->boundaries.items[index].growth);
 }
 
 /* Returns the first buffer that is too large for the lane, or NULL. */

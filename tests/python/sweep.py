@@ -21,7 +21,7 @@ def text_model(text, feed, opset=21, **constants):
     return make_model(nodes, feed, outputs, constants, opset, shapes)
 
 
-def assert_sweep(gx, backend, model, feeds, expected=None, fallback=False):
+def assert_sweep(gx, backend, model, feeds, expected=None, fallback=False, options=()):
     """One executor runs each feed in turn, so a plan that outlives its sizes gives itself away.
 
     `expected` maps a feed to the outputs; by default ONNX Runtime does.
@@ -36,7 +36,7 @@ def assert_sweep(gx, backend, model, feeds, expected=None, fallback=False):
         arrays = map(np.asarray, outputs)
         layout.write_tensors(data_set, "output", dict(zip(names, arrays, strict=True)))
     placement = ["-b", backend] + ([] if fallback else ["--no-fallback"])
-    report = gx.json("test", folder, *placement, status=None)
+    report = gx.json("test", folder, *placement, *options, status=None)
     assert report.get("passed") == 1, report
 
 

@@ -1,0 +1,145 @@
+"""Pools, resizing, and sampling at points and in boxes."""
+
+import numpy as np
+import pytest
+from layers import check, codes, images, message, normal
+
+SIZES = images((2, 3, 7, 8), (3, 2, 10, 5), (1, 1, 6, 9), (2, 3, 9, 6))
+WINDOWS = [
+    "kernel_shape = [3, 2], strides = [2, 3], pads = [1, 0, 2, 1]",
+    "kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1], ceil_mode = 1",
+    "kernel_shape = [2, 3], dilations = [2, 1], pads = [1, 1, 0, 2], strides = [1, 2]",
+    'kernel_shape = [3, 4], strides = [2, 3], auto_pad = "SAME_UPPER"',
+    'kernel_shape = [2, 3], strides = [1, 2], auto_pad = "SAME_LOWER"',
+]
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_pools_over_changing_sizes(gx, backend, window):
+    text = f"""
+        peaks, places = MaxPool<{window}>(x)
+        again, by_columns = MaxPool<{window}, storage_order = 1>(x)
+        mean = AveragePool<{window}>(x)
+        padded_mean = AveragePool<{window}, count_include_pad = 1>(x)
+        norm = LpPool<{window}, p = 3>(x)
+    """
+    check(gx, backend, text, SIZES)
+
+
+def test_max_pool_takes_the_first_of_equal_codes(gx, backend):
+    text = "y, places = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)"
+    check(gx, backend, text, [{"x": codes(2, 3, 9, dtype=np.int8) // 100}])
+
+
+def test_global_pools(gx, backend):
+    text = "peak = GlobalMaxPool(x) mean = GlobalAveragePool(x) norm = GlobalLpPool<p = 1>(x)"
+    check(gx, backend, text, SIZES)
+
+
+def test_unpooling_restores_the_peaks_and_checks_their_places(gx, backend):
+    window = "kernel_shape = [2, 2], strides = [2, 2]"
+    text = f"peaks, places = MaxPool<{window}>(x) y = MaxUnpool<{window}>(peaks, places)"
+    check(gx, backend, text, images((2, 3, 4, 6), (1, 2, 8, 2)))
+    feed = {"x": (1, 1, 1, 2), "places": [[[[0, 8]]]]}
+    said = message(gx, backend, f"y = MaxUnpool<{window}>(x, places)", feed, 1)
+    assert "index 8 is out of range for an axis of size 8" in said
+
+
+def test_col2im_sums_overlapping_blocks(gx, backend):
+    text = "y = Col2Im<strides = [2, 1], dilations = [1, 2], pads = [1, 0, 1, 1]>(x, image, block)"
+    check(gx, backend, text, images((2, 12, 12), (1, 6, 12)), image=[5, 5], block=[3, 2])
+
+
+TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+FILTERS = [
+    'mode = "nearest"',
+    'mode = "nearest", nearest_mode = "floor"',
+    'mode = "nearest", nearest_mode = "ceil"',
+    'mode = "nearest", nearest_mode = "round_prefer_ceil"',
+    'mode = "linear"',
+    'mode = "cubic", exclude_outside = 1, cubic_coeff_a = -0.5',
+]
+
+
+def resizes(transform, operands):
+    return "\n".join(
+        f'y{index} = Resize<coordinate_transformation_mode = "{transform}", {mode}>({operands})'
+        for index, mode in enumerate(FILTERS)
+    )
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_resize_to_changing_sizes(gx, backend, transform):
+    pairs = [((5, 4), (10, 12)), ((5, 4), (7, 3)), ((9, 6), (4, 11)), ((6, 3), (1, 9))]
+    feeds = [{"x": (1, 2, *old), "sizes": [1, 2, *new]} for old, new in pairs]
+    check(gx, backend, resizes(transform, 'x, "", "", sizes'), feeds)
+
+
+@pytest.mark.parametrize("scales", [[2, 3], [0.5, 1.5], [0.7, 1.3]])
+def test_resize_by_scales(gx, backend, scales):
+    text = resizes("half_pixel", 'x, "", scales')
+    check(gx, backend, text, SIZES[:3], scales=np.float32([1, 1, *scales]))
+
+
+@pytest.mark.parametrize(("operator", "opset"), [("Upsample", 9), ("Resize", 10)])
+def test_early_resizing_is_asymmetric(gx, backend, operator, opset):
+    text = f'near = {operator}(x, scales) smooth = {operator}<mode = "linear">(x, scales)'
+    scales = np.float32([1, 1, 1.5, 2 if opset == 9 else 0.75])
+    check(gx, backend, text, SIZES[:2], opset=opset, scales=scales)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("corners", [0, 1])
+def test_grid_sample_inside_and_far_outside(gx, backend, padding, corners):
+    attributes = f'padding_mode = "{padding}", align_corners = {corners}'
+    text = "\n".join(
+        f'{mode} = GridSample<mode = "{mode}", {attributes}>(x, grid)'
+        for mode in ("nearest", "linear", "cubic")
+    )
+    feeds = [{"x": (2, 3, 4, 5), "grid": (2, 6, 7, 2)}, {"x": (1, 2, 3, 2), "grid": (1, 5, 1, 2)}]
+    check(gx, backend, text, feeds)
+
+
+BOXES = np.float32([[0, 0, 15, 13], [3.3, 2.1, 9.4, 12], [-9, -7, 30, 6], [5, 5, 5.2, 5.1]])
+
+
+@pytest.mark.parametrize("samples", [0, 3])
+@pytest.mark.parametrize("opset", [10, 16])
+def test_roi_align(gx, backend, samples, opset):
+    text = f"""y = RoiAlign<output_height = 2, output_width = 3, sampling_ratio = {samples},
+        spatial_scale = 0.5>(x, boxes, samples)"""
+    feed = {"x": (2, 3, 7, 8), "boxes": BOXES, "samples": [1, 0, 1, 0]}
+    check(gx, backend, text, [feed], opset=opset, fallback=samples == 0)
+    said = message(gx, backend, text, feed | {"samples": [1, 0, 2, 0]}, 1, opset=opset)
+    assert "index 2 is out of range for an axis of size 2" in said
+
+
+def test_max_roi_pool(gx, backend):
+    boxes = np.column_stack([np.float32([1, 0, 1, 0]), BOXES])
+    text = "y = MaxRoiPool<pooled_shape = [3, 2], spatial_scale = 0.5>(x, boxes)"
+    check(gx, backend, text, [{"x": (2, 3, 7, 8), "boxes": boxes}])
+
+
+@pytest.mark.parametrize("centers", [0, 1])
+def test_suppression_of_many_boxes(gx, centers):
+    text = f"y = NonMaxSuppression<center_point_box = {centers}>(x, scores, most, overlap, least)"
+    feed = {"x": np.abs(normal(2, 60, 4)), "scores": (2, 3, 60)}
+    limits = {"most": [9], "overlap": np.float32([0.2]), "least": np.float32([0.1])}
+    check(gx, "cpu_ref", text, [feed], **limits)
+
+
+@pytest.mark.parametrize(
+    ("text", "argument", "complaint"),
+    [
+        ("y = MaxPool(x)", [0], "kernel_shape is missing"),
+        ("y = AveragePool<kernel_shape = [2]>(x)", [0], "kernel_shape has 1 entries"),
+        ("y = AveragePool<kernel_shape = [9, 9]>(x)", [0], "does not fit"),
+        ('y = Resize(x, "", a)', np.float32([1, 1, 2]), "scales has 3 entries"),
+        ('y = Resize(x, "", a)', np.float32([1, 1, 0, 2]), "must be positive"),
+        ('y = Resize(x, "", "", a)', [1, 2, -3, 4], "negative"),
+        ('y = Resize<mode = "area">(x, "", "", a)', [1, 2, 3, 4], "area"),
+        ("y = GridSample(x, a)", (1, 2, 2, 3), "[1, 2, 2, 2]"),
+    ],
+)
+def test_malformed_nodes_are_refused(gx, text, argument, complaint):
+    assert complaint in message(gx, "cpu_ref", text, {"x": (1, 2, 4, 4)}, 2, a=argument)

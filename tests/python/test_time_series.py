@@ -1,0 +1,97 @@
+"""Recurrent layers and Fourier transforms."""
+
+import numpy as np
+import pytest
+from layers import check, images, message, normal
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def weights(operator, directions):
+    rows = GATES[operator] * 5
+    shapes = {"w": (rows, 3), "r": (rows, 5), "b": (2 * rows,), "p": (15,)}
+    return {name: normal(directions, *shape, scale=0.5) for name, shape in shapes.items()}
+
+
+def layer(operator, attributes, lengths='""', outputs="y, last"):
+    if operator == "LSTM":
+        operands = f"x, w, r, b, {lengths}, h, c, p"
+        return f"{outputs}, cells = LSTM<hidden_size = 5, {attributes}>({operands})"
+    return f"{outputs} = {operator}<hidden_size = 5, {attributes}>(x, w, r, b, {lengths}, h)"
+
+
+def sequence(length, batch, directions):
+    return {"x": (length, batch, 3), "h": (directions, batch, 5), "c": (directions, batch, 5)}
+
+
+@pytest.mark.parametrize("operator", GATES)
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+def test_each_direction_with_and_without_lengths(gx, backend, operator, direction):
+    count = 2 if direction == "bidirectional" else 1
+    attributes = f'direction = "{direction}"'
+    feeds = [sequence(4, 3, count), sequence(7, 2, count), sequence(1, 1, count)]
+    check(gx, backend, layer(operator, attributes), feeds, **weights(operator, count))
+    feeds = [feeds[0] | {"n": np.int32([2, 4, 0])}, feeds[1] | {"n": np.int32([7, 1])}]
+    check(gx, backend, layer(operator, attributes, "n"), feeds, **weights(operator, count))
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        ("GRU", "linear_before_reset = 1"),
+        ("GRU", "clip = 0.5"),
+        ("LSTM", "input_forget = 1, clip = 0.8"),
+        ("RNN", 'activations = ["Relu", "Softsign"]'),
+        (
+            "GRU",
+            'activations = ["HardSigmoid", "Tanh", "Sigmoid", "LeakyRelu"],'
+            "activation_alpha = [0.3, 0.2], activation_beta = [0.4]",
+        ),
+    ],
+)
+def test_the_options_of_cells(gx, backend, operator, attributes):
+    text = layer(operator, f'direction = "bidirectional", {attributes}', outputs='"", last')
+    check(gx, backend, text, [sequence(4, 2, 2)], **weights(operator, 2))
+
+
+@pytest.mark.parametrize("length", [-1, 5])
+def test_a_length_past_the_sequence_is_a_fault(gx, backend, length):
+    feed = sequence(4, 2, 1) | {"n": np.int32([1, length])}
+    text = layer("GRU", 'direction = "reverse"', "n")
+    said = message(gx, backend, text, feed, 1, **weights("GRU", 1))
+    assert f"length {length} does not fit a sequence of length 4" in said
+
+
+def test_weights_of_the_wrong_shape_are_refused(gx):
+    text = layer("LSTM", 'direction = "forward"')
+    assert "[1, 20, 3]" in message(gx, "cpu_ref", text, sequence(4, 2, 1), 2, **weights("GRU", 1))
+
+
+def as_complex(signal):
+    return signal[..., 0] + (1j * signal[..., 1] if signal.shape[-1] == 2 else 0)
+
+
+def as_pairs(spectrum):
+    return np.stack([spectrum.real, spectrum.imag], -1).astype(np.float32)
+
+
+@pytest.mark.parametrize("length", [5, 12, 13])
+def test_transforms_cut_or_pad_the_signal(gx, backend, length):
+    def expected(x):
+        signal = as_complex(x.astype(np.float64))
+        real = np.fft.irfft(signal, length, 1)[..., None].astype(np.float32)
+        forward, inverse = np.fft.fft(signal, length, 1), np.fft.ifft(signal, length, 1)
+        return [as_pairs(forward), as_pairs(inverse), real]
+
+    text = """
+        forward = DFT(x, n, axis)
+        inverse = DFT<inverse = 1>(x, n, axis)
+        real = DFT<inverse = 1, onesided = 1>(x, n, axis)
+    """
+    feeds = images((2, 9, 3, 2), (1, 4, 2, 2))
+    check(gx, backend, text, feeds, expected=expected, n=length, axis=1)
+
+
+def test_short_time_transform_with_a_window(gx, backend):
+    text = "window = HannWindow(n) y = STFT(x, hop, window, n)"
+    check(gx, backend, text, images((2, 40, 1), (1, 57, 1), (1, 16, 1)), n=16, hop=5)

@@ -124,6 +124,12 @@ gx_status gx_folder_make(const char *path, gx_error *error) {
     return GX_OK;
 }
 
+const char *gx_path_folder(gx_arena *arena, const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? gx_arena_printf(arena, "%.*s", (int)(slash - path) + (slash == path), path)
+                 : ".";
+}
+
 double gx_now_ms(void) {
     struct timespec now = {0};
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -2,7 +2,7 @@
 #ifndef GX_BASE_SYSTEM_H
 #define GX_BASE_SYSTEM_H
 
-#include "base/error.h"
+#include "base/memory.h"
 
 typedef struct gx_mapping {
     const uint8_t *bytes; /* NULL for an empty file */
@@ -18,6 +18,9 @@ gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count
 
 /* Makes a folder and its missing parents. */
 gx_status gx_folder_make(const char *path, gx_error *error);
+
+/* The folder that holds `path`: "." for a bare name. */
+const char *gx_path_folder(gx_arena *arena, const char *path);
 
 /* Milliseconds on a clock that never goes back. */
 double gx_now_ms(void);

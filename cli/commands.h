@@ -19,6 +19,7 @@ gx_status cli_plan(cli_context *context, gx_error *error);
 gx_status cli_check(cli_context *context, gx_error *error);
 gx_status cli_bench(cli_context *context, gx_error *error);
 gx_status cli_test(cli_context *context, gx_error *error);
+gx_status cli_generate(cli_context *context, gx_error *error);
 gx_status cli_devices(cli_context *context, gx_error *error);
 
 /* Text from a file, made safe for one line of a terminal. */

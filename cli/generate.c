@@ -1,206 +1,263 @@
-/* Inputs that the user did not give. Their values follow from how the graph uses them. */
-#include "base/checked.h"
-#include "base/table.h"
-#include "base/text.h"
-#include "cli/session.h"
+/* gx generate */
+#include "cli/commands.h"
+#include "cli/npy.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
-typedef struct generator {
-    cli_session *session;
-    gx_table sizes; /* a size's name, or INPUT:AXIS -> int64_t */
-    int64_t *rows;  /* by value id: the shortest table that it indexes; 0 for none */
-    gx_error *error;
-} generator;
+typedef GX_ARRAY(int64_t) token_list;
 
-static void set_size(generator *maker, const char *name, size_t length, int64_t size) {
-    gx_arena *arena = maker->session->arena;
-    gx_table_put(&maker->sizes, arena, name, length, gx_arena_copy(arena, &size, 1, sizeof size));
-}
+typedef struct sequence {
+    token_list prompt;
+    token_list chosen;
+} sequence;
 
-static const char *axis_name(const generator *maker, const gx_port *port, size_t axis) {
-    return gx_arena_printf(maker->session->arena, "%s:%zu", port->name, axis);
-}
+/* A step is warm if nothing was planned, compiled or recorded in it. */
+typedef struct stopwatch {
+    double started_ms;
+    double last_ms;
+    gx_statistics last;
+    bool is_warm;
+    double prefill_ms;
+    size_t steps;
+    size_t warm_tokens;
+    double warm_ms;
+} stopwatch;
 
-/* Collects the names that --dim may use, and the sizes that given inputs have for them. */
-static void collect_names(generator *maker, gx_table *known, gx_text *listed) {
-    const cli_session *session = maker->session;
-    for (size_t index = 0; index < gx_model_input_count(session->model); index++) {
-        const gx_port *port = gx_model_input(session->model, index);
-        const gx_tensor *given = session->inputs[index];
-        for (size_t axis = 0; axis < port->rank; axis++) {
-            if (port->shape[axis] >= 0)
-                continue;
-            const char *position = axis_name(maker, port, axis);
-            const char *name = *port->dim_names[axis] ? port->dim_names[axis] : position;
-            if (!gx_table_get(known, name, strlen(name)))
-                gx_text_printf(listed, "%s'%s'", listed->size > 0 ? ", " : "", name);
-            gx_table_put(known, session->arena, name, strlen(name), known);
-            gx_table_put(known, session->arena, position, strlen(position), known);
-            if (given && axis < given->rank)
-                set_size(maker, name, strlen(name), given->shape[axis]);
-        }
-    }
-}
+typedef struct decoding {
+    cli_context *context;
+    gx_decoder *decoder;
+    size_t batch;
+    sequence *sequences;
+    token_list forced;
+    gx_tensor logits; /* [tokens, batch, vocabulary], made at the first token */
+    gx_token token;   /* the one being delivered */
+    gx_error failure; /* in delivering it */
+    bool is_streaming;
+    stopwatch watch;
+} decoding;
 
-static gx_status collect_sizes(generator *maker) {
-    gx_table known = {0};
-    gx_text listed = {.arena = maker->session->arena};
-    collect_names(maker, &known, &listed);
-    const cli_words *dims = &maker->session->options->dims;
-    for (size_t index = 0; index < dims->count; index++) {
-        const char *pair = dims->items[index];
-        size_t length = (size_t)(strrchr(pair, '=') - pair);
-        size_t size = 0;
-        if (!cli_read_count(pair + length + 1, &size))
-            return gx_fail(maker->error, GX_INVALID_ARGUMENT, "--dim takes NAME=N, not '%s'", pair);
-        if (!gx_table_get(&known, pair, length))
-            return gx_fail(maker->error, GX_INVALID_ARGUMENT,
-                           "no input has an open size '%.*s'; the model has %s", (int)length, pair,
-                           listed.size > 0 ? listed.bytes : "none");
-        set_size(maker, pair, length, (int64_t)size);
-    }
-    return GX_OK;
-}
-
-/* A name that is not set is 1, unless it is a sum such as "past + 1", as exporters write. */
-static int64_t named_size(const generator *maker, const char *name) {
-    const int64_t *known = gx_table_get(&maker->sizes, name, strlen(name));
-    if (known || !strchr(name, '+'))
-        return known ? *known : 1;
-    int64_t sum = 0;
-    for (const char *next = name + strspn(name, " +"); *next; next += strspn(next, " +")) {
-        size_t length = strcspn(next, " +");
-        const char *term = gx_arena_printf(maker->session->arena, "%.*s", (int)length, next);
-        size_t number = 0;
-        int64_t size = cli_read_count(term, &number) ? (int64_t)number : named_size(maker, term);
-        if (!gx_checked_add(sum, size, &sum))
-            return INT64_MAX;
+static gx_status parse_tokens(gx_arena *arena, const char *text, token_list *out, gx_error *error) {
+    for (const char *next = text;; next++) {
+        next += strspn(next, " ");
+        size_t length = strcspn(next, ",");
+        size_t id = 0;
+        if (!cli_read_count(gx_arena_printf(arena, "%.*s", (int)length, next), &id))
+            return gx_fail(error, GX_INVALID_ARGUMENT,
+                           "'%.*s' is no token id; give whole numbers such as 1,2,3", (int)length,
+                           next);
+        GX_PUSH(arena, *out, (int64_t)id);
         next += length;
-    }
-    return sum;
-}
-
-static int64_t choose_size(const generator *maker, const gx_port *port, size_t axis) {
-    if (port->shape[axis] >= 0)
-        return port->shape[axis];
-    const char *position = axis_name(maker, port, axis);
-    const int64_t *size = gx_table_get(&maker->sizes, position, strlen(position));
-    return size ? *size : named_size(maker, port->dim_names[axis]);
-}
-
-static bool is_op(const gx_node *node, const char *name) {
-    return strcmp(node->op_type, name) == 0;
-}
-
-/* Whether the output holds the values of the first input, or near enough. */
-static bool passes_values(const gx_node *node) {
-    static const char *const names[] = {"Cast",    "DequantizeLinear", "Expand",
-                                        "Flatten", "Identity",         "Reshape",
-                                        "Slice",   "Squeeze",          "Unsqueeze"};
-    for (size_t index = 0; index < GX_COUNT(names); index++)
-        if (is_op(node, names[index]))
-            return gx_node_has_input(node, 0) && gx_node_has_output(node, 0);
-    return false;
-}
-
-static void limit_rows(generator *maker, const gx_value *indices, int64_t rows) {
-    int64_t *limit = &maker->rows[indices->id];
-    if (rows > 0 && (*limit == 0 || rows < *limit))
-        *limit = rows;
-}
-
-static void note_lookup(generator *maker, const gx_node *node, size_t indices_at, size_t table_at,
-                        int64_t axis) {
-    if (!gx_node_has_input(node, indices_at) || !gx_node_has_input(node, table_at))
-        return;
-    const gx_value *table = node->inputs[table_at];
-    while (table->producer &&
-           (is_op(table->producer, "Cast") || is_op(table->producer, "Identity") ||
-            is_op(table->producer, "DequantizeLinear")))
-        table = table->producer->inputs[0];
-    int64_t rank = table->constant ? (int64_t)table->constant->rank : 0;
-    /* In a table of unknown size, only the first row is sure to exist. */
-    limit_rows(maker, node->inputs[indices_at],
-               axis >= -rank && axis < rank ? table->constant->shape[(axis + rank) % rank] : 1);
-}
-
-/* Walks backwards, so that a lookup's limit reaches the input that feeds it. */
-static void find_lookups(generator *maker, const gx_graph *graph) {
-    for (size_t position = graph->node_count; position-- > 0;) {
-        const gx_node *node = graph->nodes[position];
-        for (size_t index = 0; index < node->attribute_count; index++)
-            if (node->attributes[index].kind == GX_ATTRIBUTE_GRAPH)
-                find_lookups(maker, node->attributes[index].graph);
-        if (is_op(node, "Gather") || is_op(node, "GatherElements")) {
-            note_lookup(maker, node, 1, 0, gx_node_int(node, "axis", 0));
-        } else if (is_op(node, "GatherBlockQuantized")) {
-            note_lookup(maker, node, 1, 0, gx_node_int(node, "gather_axis", 0));
-        } else if (is_op(node, "EmbedLayerNormalization")) {
-            note_lookup(maker, node, 0, 2, 0);
-            note_lookup(maker, node, 1, 4, 0);
-        } else if (passes_values(node)) {
-            limit_rows(maker, node->inputs[0], maker->rows[node->outputs[0]->id]);
-        }
+        if (!*next)
+            return GX_OK;
     }
 }
 
-/* Indices are rows of their table, floats lie in [0, 1), and bytes are pixels or quantised data.
- * Other integers and bools are masks, lengths or counts, for all of which 1 is valid. */
-static void fill(gx_tensor *tensor, int64_t rows, gx_hash stream) {
-    gx_dtype type = tensor->type;
-    int64_t count = gx_tensor_count(tensor);
-    if (type == GX_COMPLEX64 || type == GX_COMPLEX128) {
-        type = type == GX_COMPLEX64 ? GX_F32 : GX_F64;
-        count *= 2;
-    }
-    if (rows > 0 && gx_dtype_is_numeric(type) && (double)rows > gx_dtype_highest(type))
-        rows = (int64_t)gx_dtype_highest(type);
-    for (int64_t index = 0; index < count; index++) {
-        uint64_t bits = gx_hash_integer(stream, (uint64_t)index).low;
-        if (type == GX_STRING)
-            ((gx_string *)tensor->data)[index] = (gx_string){&"abcdefgh"[bits % 8], 1};
-        else if (rows > 0)
-            gx_element_set_integer(type, tensor->data, index, (int64_t)(bits % (uint64_t)rows));
-        else if (gx_dtype_is_float(type))
-            gx_element_set_real(type, tensor->data, index, (double)(bits >> 40) * 0x1p-24);
-        else if (gx_dtype_is_integer(type) && gx_dtype_bits(type) <= 8)
-            gx_element_set_integer(type, tensor->data, index, (int64_t)(bits >> 1));
-        else
-            gx_element_set_integer(type, tensor->data, index, 1);
-    }
+static gx_status read_prompts(decoding *work, gx_error *error) {
+    const cli_decoding *asked = &work->context->options.decoding;
+    gx_arena *arena = work->context->arena;
+    if (asked->prompts.count == 0)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "gx generate needs a prompt: --tokens 1,2,3");
+    work->batch = asked->batch > 0 ? asked->batch : asked->prompts.count;
+    if (work->batch < asked->prompts.count)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "there are more prompts than --batch");
+    work->sequences = GX_NEW_ARRAY(arena, sequence, work->batch);
+    for (size_t row = 0; row < work->batch; row++)
+        GX_TRY(parse_tokens(arena, asked->prompts.items[row % asked->prompts.count],
+                            &work->sequences[row].prompt, error));
+    return asked->forced ? parse_tokens(arena, asked->forced, &work->forced, error) : GX_OK;
 }
 
-static gx_status generate(generator *maker, size_t index) {
-    cli_session *session = maker->session;
-    const gx_port *port = gx_model_input(session->model, index);
-    if (!port->has_shape || port->type == GX_NONE)
-        return gx_fail(maker->error, GX_INVALID_INPUT,
-                       "the model does not declare it as a tensor of known rank; give it with -i");
-    int64_t *shape = GX_NEW_ARRAY(session->arena, int64_t, port->rank);
-    for (size_t axis = 0; axis < port->rank; axis++)
-        shape[axis] = choose_size(maker, port, axis);
-    gx_tensor *tensor = GX_NEW(session->arena, gx_tensor);
-    GX_TRY(gx_tensor_make(session->arena, port->type, port->rank, shape, tensor, maker->error));
-    gx_hash stream = gx_hash_integer((gx_hash){0}, session->options->seed);
-    fill(tensor, maker->rows[session->model->graph->inputs[index]->id],
-         gx_hash_bytes(stream, port->name, strlen(port->name)));
-    session->inputs[index] = tensor;
-    GX_PUSH(session->arena, session->generated, index);
+/* A step's tokens arrive in the order of their sequences. */
+static void note_time(decoding *work, bool starts_step) {
+    stopwatch *watch = &work->watch;
+    if (starts_step) {
+        gx_statistics now = gx_executor_statistics(gx_decoder_executor(work->decoder));
+        double now_ms = gx_now_ms();
+        watch->is_warm = watch->steps > 0 && now.plans_made == watch->last.plans_made &&
+                         now.kernels_loaded == watch->last.kernels_loaded &&
+                         now.recordings_made == watch->last.recordings_made;
+        if (watch->steps++ == 0)
+            watch->prefill_ms = now_ms - watch->started_ms;
+        watch->warm_ms += watch->is_warm ? now_ms - watch->last_ms : 0;
+        watch->last = now;
+        watch->last_ms = now_ms;
+    }
+    watch->warm_tokens += watch->is_warm;
+}
+
+static gx_status keep_token(void *argument, gx_error *error) {
+    decoding *work = argument;
+    gx_arena *arena = work->context->arena;
+    const gx_token *token = &work->token;
+    token_list *chosen = &work->sequences[token->sequence].chosen;
+    int64_t shape[] = {(int64_t)work->context->options.decoding.count, (int64_t)work->batch,
+                       (int64_t)token->logit_count};
+    if (token->logits && !work->logits.data)
+        GX_TRY(gx_tensor_make(arena, GX_F32, 3, shape, &work->logits, error));
+    if (token->logits)
+        memcpy((float *)work->logits.data +
+                   (chosen->count * work->batch + token->sequence) * token->logit_count,
+               token->logits, token->logit_count * sizeof(float));
+    if (work->is_streaming) {
+        printf("%s%" PRId64, chosen->count > 0 ? "," : "", token->id);
+        (void)fflush(stdout);
+    }
+    GX_PUSH(arena, *chosen, token->id);
     return GX_OK;
 }
 
-gx_status cli_generate_inputs(cli_session *session, gx_error *error) {
-    const gx_model *model = session->model;
-    generator maker = {.session = session, .error = error};
-    maker.rows = GX_NEW_ARRAY(session->arena, int64_t, model->value_count);
-    GX_TRY(collect_sizes(&maker));
-    find_lookups(&maker, model->graph);
-    for (size_t index = 0; index < gx_model_input_count(model); index++) {
-        const gx_port *port = gx_model_input(model, index);
-        if (!session->inputs[index] && port->is_required && generate(&maker, index) != GX_OK)
-            return gx_error_prefix(error, GX_INVALID_INPUT, "cannot generate input '%s'",
-                                   port->name);
+static bool take_token(void *argument, const gx_token *token) {
+    decoding *work = argument;
+    note_time(work, work->watch.steps == 0 || token->sequence <= work->token.sequence);
+    work->token = *token;
+    return gx_arena_guard(work->context->arena, keep_token, work, &work->failure) == GX_OK;
+}
+
+static gx_status generate(decoding *work, size_t count, gx_error *error) {
+    const cli_options *options = &work->context->options;
+    gx_generation generation = options->decoding.generation;
+    generation.size = sizeof generation;
+    generation.max_tokens = count;
+    generation.seed = options->seed;
+    generation.wants_logits = options->output_folder != NULL;
+    generation.on_token = take_token;
+    generation.context = work;
+    GX_TRY(gx_decoder_generate(work->decoder, &generation, error));
+    if (work->failure.status != GX_OK)
+        *error = work->failure;
+    return work->failure.status;
+}
+
+static gx_status replace_last_tokens(decoding *work, int64_t id, gx_error *error) {
+    for (size_t row = 0; row < work->batch; row++) {
+        size_t count = 0;
+        gx_decoder_tokens(work->decoder, row, &count);
+        GX_TRY(gx_decoder_rewind(work->decoder, row, count - 1, error));
+        GX_TRY(gx_decoder_append(work->decoder, row, &id, 1, error));
     }
     return GX_OK;
+}
+
+static gx_status run_once(decoding *work, gx_error *error) {
+    for (size_t row = 0; row < work->batch; row++) {
+        sequence *own = &work->sequences[row];
+        own->chosen.count = 0;
+        GX_TRY(gx_decoder_rewind(work->decoder, row, 0, error));
+        if (gx_decoder_append(work->decoder, row, own->prompt.items, own->prompt.count, error))
+            return GX_INVALID_INPUT;
+    }
+    work->watch = (stopwatch){.started_ms = gx_now_ms()};
+    size_t left = work->context->options.decoding.count;
+    for (size_t index = 0; index < work->forced.count && left > 1; index++, left--) {
+        GX_TRY(generate(work, 1, error));
+        GX_TRY(replace_last_tokens(work, work->forced.items[index], error));
+    }
+    return generate(work, left, error);
+}
+
+static void add_tokens(gx_text *json, const char *key, const token_list *tokens) {
+    cli_json_open(json, key, '[');
+    for (size_t index = 0; index < tokens->count; index++)
+        cli_json_count(json, NULL, (uint64_t)tokens->items[index]);
+    cli_json_close(json, ']');
+}
+
+static void report_tokens(const decoding *work) {
+    cli_context *context = work->context;
+    add_tokens(&context->json, "tokens", &work->sequences[0].chosen);
+    cli_json_open(&context->json, "sequences", '[');
+    for (size_t row = 0; row < work->batch; row++) {
+        const token_list *chosen = &work->sequences[row].chosen;
+        add_tokens(&context->json, NULL, chosen);
+        if (context->options.is_json || work->is_streaming)
+            continue;
+        for (size_t index = 0; index < chosen->count; index++)
+            printf("%s%" PRId64, index > 0 ? "," : "", chosen->items[index]);
+        putchar('\n');
+    }
+    cli_json_close(&context->json, ']');
+}
+
+static void report_speed(const decoding *work, const gx_plan *plan, double load_ms) {
+    const stopwatch *watch = &work->watch;
+    gx_text *json = &work->context->json;
+    double rate = watch->warm_ms > 0 ? 1e3 * (double)watch->warm_tokens / watch->warm_ms : 0;
+    cli_json_real(json, "load_ms", load_ms);
+    cli_json_real(json, "prefill_ms", watch->prefill_ms);
+    cli_json_real(json, "tokens_per_s", rate);
+    cli_json_count(json, "warm_tokens", watch->warm_tokens);
+    cli_json_count(json, "launches", plan->launches);
+    cli_json_count(json, "stages", plan->stages);
+    cli_json_count(json, "weight_bytes", plan->weight_bytes);
+    cli_json_count(json, "working_bytes", plan->working_bytes);
+    cli_json_count(json, "kernels_compiled", watch->last.kernels_compiled);
+    if (!work->context->options.is_json)
+        printf("time: %.2f ms to load, %.2f ms to the first token, %.1f tokens/s over %s\n",
+               load_ms, watch->prefill_ms, rate,
+               cli_counted(work->context->arena, watch->warm_tokens, "warm token", "warm tokens"));
+}
+
+/* Rows of a sequence that ended early stay zero. */
+static gx_status write_logits(const decoding *work, gx_error *error) {
+    cli_context *context = work->context;
+    const char *folder = context->options.output_folder;
+    if (!folder || !work->logits.data)
+        return GX_OK;
+    GX_TRY(gx_folder_make(folder, error));
+    return cli_npy_write(context->arena, gx_arena_printf(context->arena, "%s/logits.npy", folder),
+                         &work->logits, error);
+}
+
+static gx_status run_and_report(decoding *work, double load_ms, gx_error *error) {
+    cli_context *context = work->context;
+    const cli_options *options = &context->options;
+    gx_status status = GX_OK;
+    work->is_streaming = !options->is_json && work->batch == 1 && options->runs <= 1;
+    for (size_t run = 0; run == 0 || (run < options->runs && status == GX_OK); run++)
+        status = run_once(work, error);
+    if (work->is_streaming && work->sequences[0].chosen.count > 0)
+        putchar('\n');
+    if (status != GX_OK && (status != GX_CONTEXT_FULL || work->watch.steps == 0))
+        return status;
+    if (status == GX_CONTEXT_FULL) {
+        (void)fprintf(stderr, "gx: %s\n", error->message);
+        context->has_failed = true;
+    }
+    cli_json_bool(&context->json, "context_full", status == GX_CONTEXT_FULL);
+    GX_TRY(write_logits(work, error));
+    const gx_plan *plan = NULL;
+    GX_TRY(gx_decoder_plan_step(work->decoder, options->has_profile, &plan, error));
+    report_tokens(work);
+    cli_report_placement(context, plan);
+    if (options->has_profile)
+        cli_report_steps(context, plan);
+    report_speed(work, plan, load_ms);
+    return GX_OK;
+}
+
+static gx_status open_and_run(void *argument, gx_error *error) {
+    decoding *work = argument;
+    const cli_options *options = &work->context->options;
+    GX_TRY(read_prompts(work, error));
+    gx_load_options load = {.size = sizeof load, .allocator = cli_allocator()};
+    gx_decoder_options wanted = {
+        sizeof wanted,          &load, &options->run, work->batch, options->decoding.context,
+        options->decoding.chunk};
+    double started = gx_now_ms();
+    gx_status status = gx_decoder_open_for_tools(options->paths.items[0], &wanted, &options->tools,
+                                                 &work->decoder, error);
+    if (status != GX_OK)
+        return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
+    work->context->session.executor = gx_decoder_executor(work->decoder);
+    return run_and_report(work, gx_now_ms() - started, error);
+}
+
+gx_status cli_generate(cli_context *context, gx_error *error) {
+    decoding work = {.context = context};
+    gx_status status = gx_arena_guard(context->arena, open_and_run, &work, error);
+    context->session.executor = NULL; /* it was the decoder's */
+    gx_decoder_close(work.decoder);
+    return status;
 }

@@ -26,6 +26,8 @@ static gx_status run_command(cli_context *context, gx_error *error) {
         return cli_bench(context, error);
     case CLI_TEST:
         return cli_test(context, error);
+    case CLI_GENERATE:
+        return cli_generate(context, error);
     case CLI_DEVICES:
         return cli_devices(context, error);
     case CLI_HELP:

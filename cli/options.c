@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *const command_names[] = {"exec", "plan",    "check", "bench",
-                                            "test", "devices", "help",  "version"};
+static const char *const command_names[] = {"exec",     "plan",    "check", "bench",  "test",
+                                            "generate", "devices", "help",  "version"};
 
 /* Sets of commands. */
 enum {
@@ -18,14 +18,16 @@ enum {
     CHECK = 1 << CLI_CHECK,
     BENCH = 1 << CLI_BENCH,
     TEST = 1 << CLI_TEST,
+    GENERATE = 1 << CLI_GENERATE,
     ONE_MODEL = EXEC | PLAN | CHECK | BENCH,
-    RUNNING = ONE_MODEL | TEST,
-    ALL = 0xff
+    RUNNING = ONE_MODEL | TEST | GENERATE,
+    ALL = 0xffff
 };
 
 typedef enum value_kind {
     SWITCH,
     TEXT,
+    WORDS,
     PAIR,
     COUNT,
     POSITIVE,
@@ -51,9 +53,10 @@ static const flag flags[] = {
      "an input, as .npy or .pb; those not given are generated"},
     {"dim", 0, "NAME=N", PAIR, AT(dims), ONE_MODEL,
      "an open size of generated inputs, by name or as INPUT:AXIS (1)"},
-    {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL, "the seed of generated inputs (0)"},
-    {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | CHECK,
-     "exec: write the outputs; check: write the faulty piece as a test"},
+    {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL | GENERATE,
+     "the seed of generated inputs and of sampling (0)"},
+    {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | CHECK | GENERATE,
+     "write exec's outputs, check's faulty piece, or generate's logits"},
     {"backends", 'b', "LIST", TEXT, AT(run.backends), RUNNING,
      "by preference, such as cuda,webgpu; cpu_ref is the implied last"},
     {"no-fallback", 0, "", SWITCH, AT(run.no_fallback), RUNNING,
@@ -71,12 +74,34 @@ static const flag flags[] = {
      "exec, test: run the plain loops alone, with no planner"},
     {"host-io", 0, "", SWITCH, AT(has_host_io), BENCH,
      "bench: copy the inputs and outputs in each run"},
-    {"profile", 0, "", SWITCH, AT(has_profile), BENCH, "bench: also time each launch"},
-    {"runs", 0, "N", POSITIVE, AT(runs), BENCH, "bench: the timed runs (those that fit a second)"},
+    {"profile", 0, "", SWITCH, AT(has_profile), BENCH | GENERATE,
+     "bench, generate: also time each launch"},
+    {"runs", 0, "N", POSITIVE, AT(runs), BENCH | GENERATE,
+     "bench: the timed runs; generate: repeat, and report the last"},
     {"jobs", 'j', "N", POSITIVE, AT(jobs), TEST, "test: the folders to run at once (1)"},
     {"timeout", 0, "SECONDS", POSITIVE, AT(timeout_s), TEST, "test: fail a slower folder"},
     {"rtol", 0, "X", REAL, AT(rtol), TEST, "test: the relative tolerance (1e-3)"},
     {"atol", 0, "X", REAL, AT(atol), TEST, "test: the absolute tolerance (1e-7)"},
+    {"tokens", 0, "1,2,3", WORDS, AT(decoding.prompts), GENERATE,
+     "generate: a prompt; give several for a batch"},
+    {"count", 'n', "N", POSITIVE, AT(decoding.count), GENERATE,
+     "generate: the most new tokens (32)"},
+    {"batch", 0, "N", POSITIVE, AT(decoding.batch), GENERATE,
+     "generate: repeat the prompts to fill N sequences"},
+    {"temperature", 0, "X", REAL, AT(decoding.generation.temperature), GENERATE,
+     "generate: sample (0, or 1 with --top-k or --top-p)"},
+    {"top-k", 0, "N", COUNT, AT(decoding.generation.top_k), GENERATE,
+     "generate: sample from the N likeliest tokens"},
+    {"top-p", 0, "X", REAL, AT(decoding.generation.top_p), GENERATE,
+     "generate: sample from the fewest tokens whose odds reach X"},
+    {"ignore-eos", 0, "", SWITCH, AT(decoding.generation.ignores_end), GENERATE,
+     "generate: go on past an end-of-sequence token"},
+    {"force", 0, "1,2,3", TEXT, AT(decoding.forced), GENERATE,
+     "generate: feed these in place of the first tokens chosen"},
+    {"context", 0, "N", POSITIVE, AT(decoding.context), GENERATE,
+     "generate: the most tokens in a sequence"},
+    {"chunk", 0, "N", POSITIVE, AT(decoding.chunk), GENERATE,
+     "generate: the most prompt tokens in one run (512)"},
     {"json", 0, "", SWITCH, AT(is_json), ALL, "print one JSON object and nothing else"},
 };
 
@@ -88,6 +113,7 @@ void cli_print_help(void) {
          "  gx check MODEL    compare with the oracle and name the first node that goes wrong\n"
          "  gx bench MODEL    time loading, the first run and warm runs\n"
          "  gx test DIR...    run folders in ONNX's test layout, searched recursively\n"
+         "  gx generate MODEL continue --tokens 1,2,3 with a language model, by -n tokens\n"
          "  gx devices        list the backends, and how to get those that are missing\n"
          "  gx --help, gx --version\n\n"
          "Options:");
@@ -135,9 +161,10 @@ static const char *store(gx_arena *arena, const flag *option, const char *value,
     case TEXT:
         *(const char **)field = value;
         return NULL;
+    case WORDS:
     case PAIR:
         GX_PUSH(arena, *(cli_words *)field, value);
-        return strchr(value, '=') ? NULL : option->placeholder;
+        return option->kind == WORDS || strchr(value, '=') ? NULL : option->placeholder;
     case COUNT:
         return cli_read_count(value, field) ? NULL : "a whole number";
     case POSITIVE:
@@ -230,7 +257,7 @@ static gx_status check_usage(const parser *at) {
     if ((command & RUNNING) && options->paths.count == 0)
         return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s needs %s", name,
                        command == TEST ? "a folder" : "a model");
-    size_t most = command & ONE_MODEL ? 1 : 0;
+    size_t most = command & (ONE_MODEL | GENERATE) ? 1 : 0;
     if (command != TEST && options->command != CLI_HELP && options->paths.count > most)
         return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not expect '%s'", name,
                        options->paths.items[most]);
@@ -243,6 +270,7 @@ static gx_status check_usage(const parser *at) {
 gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_options *out,
                             gx_error *error) {
     *out = (cli_options){.run.size = sizeof out->run, .jobs = 1, .rtol = 1e-3, .atol = 1e-7};
+    out->decoding = (cli_decoding){.count = 32, .generation.temperature = NAN};
     out->is_json = find_word("--json", (const char *const *)words, (size_t)count) > 0;
     parser at = {arena, words + (count > 0), words + count, {false}, out, error};
     bool takes_flags = true;
@@ -262,6 +290,9 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
             GX_TRY(parse_flag(&at, word));
         }
     }
+    gx_generation *sampling = &out->decoding.generation;
+    if (isnan(sampling->temperature))
+        sampling->temperature = sampling->top_k > 0 || sampling->top_p > 0;
     GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));
     return check_usage(&at);
 }

@@ -10,12 +10,23 @@ typedef enum cli_command {
     CLI_CHECK,
     CLI_BENCH,
     CLI_TEST,
+    CLI_GENERATE,
     CLI_DEVICES,
     CLI_HELP,
     CLI_VERSION
 } cli_command;
 
 typedef GX_ARRAY(const char *) cli_words;
+
+typedef struct cli_decoding {
+    cli_words prompts;
+    const char *forced;
+    size_t count;
+    size_t batch;
+    size_t context;
+    size_t chunk;
+    gx_generation generation;
+} cli_decoding;
 
 typedef struct cli_options {
     cli_command command;
@@ -25,6 +36,7 @@ typedef struct cli_options {
     const char *output_folder;
     gx_options run;
     gx_tool_options tools;
+    cli_decoding decoding;
     size_t seed;
     size_t runs; /* 0: as many as fit a second */
     size_t jobs;

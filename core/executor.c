@@ -1,15 +1,13 @@
 /* Opening, running and closing an executor. */
 #include "core/executor.h"
 
+#include "core/options.h"
+
 #include <stdio.h>
 #include <string.h>
 
 static gx_status read_options(const gx_options *given, gx_options *out, gx_error *error) {
-    *out = (gx_options){.size = sizeof *out};
-    if (given && given->size < sizeof given->size)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the options' `size` is not set");
-    if (given)
-        memcpy(out, given, given->size < sizeof *out ? given->size : sizeof *out);
+    GX_TRY(gx_options_copy(out, sizeof *out, given, error));
     if ((unsigned)out->mode > GX_MODE_CAPTURE)
         return gx_fail(error, GX_INVALID_ARGUMENT, "mode %d is unknown", (int)out->mode);
     if ((unsigned)out->precision > GX_PRECISION_BF16)

@@ -1,4 +1,5 @@
 /* The public functions on models. */
+#include "core/options.h"
 #include "ir/onnx/onnx.h"
 
 #include <limits.h>
@@ -13,40 +14,21 @@ typedef struct loading {
     gx_arena scratch;
 } loading;
 
-static const char *folder_of(gx_arena *arena, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? gx_arena_printf(arena, "%.*s", (int)(slash - path) + (slash == path), path)
-                 : ".";
-}
-
 static gx_status parse(void *context, gx_error *error) {
     loading *load = context;
     gx_data_folders folders = {.folder = load->options.data_folder};
     char real_path[PATH_MAX];
     if (load->path && !folders.folder)
-        folders.folder = folder_of(&load->scratch, load->path);
+        folders.folder = gx_path_folder(&load->scratch, load->path);
     if (load->path && realpath(load->path, real_path))
-        folders.link_folder = folder_of(&load->scratch, real_path);
+        folders.link_folder = gx_path_folder(&load->scratch, real_path);
     return gx_onnx_load(load->model, load->file, folders, &load->scratch, error);
-}
-
-/* Options from an older caller are shorter, and the rest stays zero. */
-static gx_status read_options(const gx_load_options *given, gx_load_options *out, gx_error *error) {
-    if (given && given->size < sizeof given->size)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "set the load options' `size` to their sizeof");
-    if (given)
-        memcpy(out, given, given->size < sizeof *out ? given->size : sizeof *out);
-    if (!out->allocator)
-        out->allocator = gx_allocator_default();
-    if (!out->allocator->allocate || !out->allocator->release)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the allocator lacks a function");
-    return GX_OK;
 }
 
 static gx_status load_model(const char *path, gx_mapping file, const gx_load_options *options,
                             gx_model **out, gx_error *error) {
     loading load = {.path = path, .file = file};
-    GX_TRY(read_options(options, &load.options, error));
+    GX_TRY(gx_load_options_read(options, &load.options, error));
     load.model = gx_allocate(load.options.allocator, 1, sizeof *load.model);
     if (!load.model)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");

@@ -79,6 +79,17 @@ typedef gx_status (*gx_value_visitor)(void *context, const gx_value *value, cons
 gx_status gx_executor_visit_values(gx_executor *executor, gx_value_visitor visit, void *context,
                                    gx_error *error);
 
+gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *options,
+                                    const gx_tool_options *tools, gx_decoder **out,
+                                    gx_error *error);
+
+/* For its statistics and steps. */
+gx_executor *gx_decoder_executor(const gx_decoder *decoder);
+
+/* The plan of the next step, after generating. Timing its launches empties the caches. */
+gx_status gx_decoder_plan_step(gx_decoder *decoder, bool is_profiled, const gx_plan **out,
+                               gx_error *error);
+
 typedef struct gx_backend_report {
     const char *name;
     bool is_available;

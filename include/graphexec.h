@@ -38,7 +38,9 @@ typedef enum gx_status {
     GX_FAULT = 8,            /* a node met a bad value, such as an index out of range */
     GX_DEVICE_ERROR = 9,     /* the driver reported a failure */
     GX_INTERNAL = 10,        /* a bug in graphexec */
-    GX_DEVICE_LOST = 11      /* the device was reset or destroyed, with all that it held */
+    GX_DEVICE_LOST = 11,     /* the device was reset or destroyed, with all that it held */
+    GX_CONTEXT_FULL = 12,    /* a decoder's sequence has no room for another token */
+    GX_CANCELLED = 13        /* by gx_decoder_cancel() */
 } gx_status;
 
 typedef struct gx_error {
@@ -273,6 +275,67 @@ GX_API gx_status gx_model_check(const gx_model *model, const gx_options *options
                                 const gx_tensor *const *inputs, const char *folder, gx_check **out,
                                 gx_error *error);
 GX_API void gx_check_free(gx_check *check);
+
+/* ---- Decoding with a language model ---- */
+
+/* Zero it, set `size` to its sizeof, then set what you need. */
+typedef struct gx_decoder_options {
+    size_t size;
+    const gx_load_options *load;
+    const gx_options *run;
+    size_t batch;   /* sequences; 0: one */
+    size_t context; /* the most tokens in a sequence; 0: what the model's configuration says */
+    size_t chunk;   /* the most prompt tokens of a sequence in one run; 0: 512 */
+} gx_decoder_options;
+
+/* A model, its cache, and sequences of token ids. It serves one thread at a time. */
+typedef struct gx_decoder gx_decoder;
+
+/* `path` is an ONNX file with past keys and values, or a folder as onnxruntime-genai or Hugging
+ * Face lays it out. `options` may be NULL. */
+GX_API gx_status gx_decoder_open(const char *path, const gx_decoder_options *options,
+                                 gx_decoder **out, gx_error *error);
+GX_API void gx_decoder_close(gx_decoder *decoder);
+
+/* Adds to a sequence, or keeps only its start. The model sees neither until it next generates. */
+GX_API gx_status gx_decoder_append(gx_decoder *decoder, size_t sequence, const int64_t *tokens,
+                                   size_t count, gx_error *error);
+GX_API gx_status gx_decoder_rewind(gx_decoder *decoder, size_t sequence, size_t length,
+                                   gx_error *error);
+
+/* All of a sequence so far, in the decoder's memory; NULL if there is no such sequence. */
+GX_API const int64_t *gx_decoder_tokens(const gx_decoder *decoder, size_t sequence, size_t *count);
+
+typedef struct gx_token {
+    size_t sequence;
+    int64_t id;
+    bool is_end;         /* an end-of-sequence token */
+    const float *logits; /* that it was chosen from, if asked for; they last for the call */
+    size_t logit_count;
+} gx_token;
+
+/* Zero it, set `size` to its sizeof, then set what you need. */
+typedef struct gx_generation {
+    size_t size;
+    size_t max_tokens;  /* for each sequence; 0: no limit */
+    double temperature; /* 0: always the likeliest token */
+    size_t top_k;       /* 0: all tokens */
+    double top_p;       /* 0 or 1: all tokens */
+    uint64_t seed;
+    bool ignores_end;
+    bool wants_logits;
+    bool (*on_token)(void *context, const gx_token *token); /* false stops; may be NULL */
+    void *context;
+} gx_generation;
+
+/* Continues every sequence until it ends or has `max_tokens` more. `on_token` must not change the
+ * decoder. After any failure the sequences hold the tokens delivered so far, and the decoder can
+ * be rewound and used again. */
+GX_API gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generation,
+                                     gx_error *error);
+
+/* Makes a running gx_decoder_generate() return GX_CANCELLED. Any thread or signal may call it. */
+GX_API void gx_decoder_cancel(gx_decoder *decoder);
 
 #ifdef __cplusplus
 }

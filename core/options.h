@@ -1,0 +1,14 @@
+/* The public structs of options, which begin with their own size. */
+#ifndef GX_CORE_OPTIONS_H
+#define GX_CORE_OPTIONS_H
+
+#include "base/error.h"
+
+/* Fills all `size` bytes of `out`. What an older caller's struct lacks, or all for NULL, is zero.
+ */
+gx_status gx_options_copy(void *out, size_t size, const void *given, gx_error *error);
+
+/* The same, and sees to it that there is an allocator. */
+gx_status gx_load_options_read(const gx_load_options *given, gx_load_options *out, gx_error *error);
+
+#endif

@@ -88,13 +88,12 @@ static masked_read peel_masks(gx_algebra *algebra, const gx_expr *expr, gx_dtype
 static bool find_chunk(const gx_cuda_source *source, const gx_cuda_operand *operand,
                        const gx_lanes *lanes, masked_read *first) {
     gx_algebra *algebra = source->algebra;
-    if (survey_reads(source, operand->value).count != 1)
+    *first = peel_masks(algebra, gx_lanes_expr(algebra, lanes, operand->value, 0), operand->type);
+    if (!first->read || survey_reads(source, operand->value).count != 1)
         return false;
-    for (size_t lane = 0; lane < lanes->count; lane++) {
+    for (size_t lane = 1; lane < lanes->count; lane++) {
         const gx_expr *value = gx_lanes_expr(algebra, lanes, operand->value, lane);
         masked_read element = peel_masks(algebra, value, operand->type);
-        if (lane == 0)
-            *first = element;
         if (!element.read || element.condition != first->condition ||
             element.read->dim != gx_dim_affine(algebra, first->read->dim, 1, (int64_t)lane))
             return false;

@@ -42,7 +42,7 @@ static const tile_shape warp_shapes[] = {{16, 32, 1, 2}, {32, 32, 2, 2},  {32, 6
                                          {64, 64, 2, 2}, {128, 64, 2, 2}, {128, 128, 2, 4}};
 
 static const product_unit group_cores = {
-    group_shapes, GX_COUNT(group_shapes), true, 1.0, 0.057, 0.076, 0.046};
+    group_shapes, GX_COUNT(group_shapes), true, 0.93, 0.048, 0.121, 0.019};
 static const product_unit tensor_cores = {
     warp_shapes, GX_COUNT(warp_shapes), false, 1.0, 0.08, 0.12, 0.14};
 static const product_unit slow_cores = {
@@ -110,11 +110,10 @@ static bool fit_stages(const gx_cuda_machine *machine, const problem *size,
 static double estimate_streaming(const gx_cuda_machine *machine, const problem *size,
                                  const gx_cuda_tiling *tiling) {
     double tiles_per_sm = ceil(count_blocks(size, tiling) / machine->sm_count);
-    double lines = (tiling->rows + tiling->columns) / 128.0;
     double sums = tiling->rows * tiling->columns / 4096.0;
-    double product = (double)size->slabs * (0.05 + 0.1 * lines + 0.03 * sums) + 0.15 * sums;
-    double epilogue = 0.6 * sums;
-    return 1.5 + (tiles_per_sm - 1) * fmax(product, epilogue) + product + epilogue;
+    double product = (double)size->slabs * (0.16 + 0.064 * sums) + 0.27 * sums;
+    double epilogue = 0.9 * sums;
+    return (tiles_per_sm - 1) * fmax(product, epilogue) + product + epilogue;
 }
 
 static double estimate_time(const gx_cuda_machine *machine, const product_unit *unit,
@@ -130,10 +129,10 @@ static double estimate_time(const gx_cuda_machine *machine, const product_unit *
     double lines = (tiling->rows + tiling->columns) / 128.0;
     double sums = tiling->rows * tiling->columns / 4096.0;
 
-    double block = slabs * (unit->slab_lines * lines + unit->slab_products * sums) + 0.6 * sums;
+    double block = slabs * (unit->slab_lines * lines + unit->slab_products * sums) + 0.56 * sums;
     double time = waves * (unit->wave + slabs * unit->slab) + blocks_per_sm * block;
     if (tiling->split > 1)
-        time += 0.3 + blocks_per_sm * 0.27 * sums + 0.1 * tiling->split;
+        time += 0.45 + blocks_per_sm * 0.12 * sums + 0.14 * tiling->split;
     return time;
 }
 

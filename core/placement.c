@@ -1,4 +1,4 @@
-/* Which tasks run, where, and in which stage. */
+/* Where each task runs, and in which stage. */
 #include "core/planner.h"
 
 /* An island of at most so many tasks, on tensors of at most so many elements, takes the host less
@@ -13,61 +13,6 @@ static const char island_reason[] =
 
 static bool is_made_here(const gx_planner *planner, const gx_cell *cell) {
     return cell && cell->producer && cell->producer->segment == planner->segment;
-}
-
-/* ---- Pruning ---- */
-
-static void keep_value(gx_planner *planner, const gx_value *value, bool reads_contents) {
-    const gx_known *known = value ? planner->values[value->id] : NULL;
-    if (!gx_known_is_computed(known) || (!reads_contents && !known->fact.is_open))
-        return;
-    known->cell->is_needed = true;
-    known->cell->outlives_segment = true;
-}
-
-static void keep_what_remains(gx_planner *planner, const gx_cursor *cursor) {
-    const gx_graph *graph = cursor->graph;
-    for (size_t index = cursor->next; index < graph->node_count; index++) {
-        const gx_node *node = graph->nodes[index];
-        if (!planner->executor->needed_nodes[node->id])
-            continue;
-        for (size_t input = 0; input < node->input_count; input++)
-            keep_value(planner, node->inputs[input], !(node->op->traits & GX_OP_SHAPE_ONLY));
-        for (size_t capture = 0; capture < node->capture_count; capture++)
-            keep_value(planner, node->captures[capture], true);
-    }
-    for (size_t output = 0; output < graph->output_count; output++)
-        if (gx_output_is_wanted(planner->executor, graph, output))
-            keep_value(planner, graph->outputs[output], true);
-}
-
-static bool has_needed_output(const gx_task *task) {
-    for (size_t output = 0; output < task->node->output_count; output++)
-        if (task->outputs[output] && task->outputs[output]->cell->is_needed)
-            return true;
-    return false;
-}
-
-void gx_planner_prune(gx_planner *planner) {
-    for (size_t id = 0; id < planner->executor->model->value_count; id++)
-        if (planner->values[id] && planner->values[id]->cell)
-            planner->values[id]->cell->outlives_segment = false;
-    for (const gx_cursor *cursor = &planner->cursor; cursor; cursor = cursor->outer)
-        keep_what_remains(planner, cursor);
-
-    gx_task **tasks = planner->tasks.items;
-    for (size_t index = planner->tasks.count; index-- > 0;) {
-        gx_task *task = tasks[index];
-        task->is_needed = has_needed_output(task);
-        for (size_t input = 0; task->is_needed && input < task->input_count; input++)
-            if (gx_task_input_cell(task, input))
-                gx_task_input_cell(task, input)->is_needed = true;
-    }
-    size_t kept = 0;
-    for (size_t index = 0; index < planner->tasks.count; index++)
-        if (tasks[index]->is_needed)
-            tasks[kept++] = tasks[index];
-    planner->tasks.count = kept;
 }
 
 /* ---- Choosing a lane ---- */

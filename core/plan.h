@@ -155,13 +155,12 @@ struct gx_stage {
     gx_residence *residences; /* for each boundary, in this run */
 };
 
-/* Where the walk is: in a graph, or in a branch of `owner`, an If of the graph at `outer`. */
-typedef struct gx_cursor {
-    const gx_graph *graph;
-    size_t next;
-    const gx_node *owner;
-    const struct gx_cursor *outer;
-} gx_cursor;
+/* What the walk has to do: a node, or else making `name`, an output of an If, stand for `value`. */
+typedef struct gx_errand {
+    const gx_node *node;
+    const gx_value *name;
+    const gx_value *value;
+} gx_errand;
 
 /* An output of the graph. Each has a slot to itself, so that state can take its holder away. */
 typedef struct gx_result {
@@ -190,7 +189,7 @@ struct gx_segment {
     size_t symbol_count;      /* above each of those */
 
     /* What a child starts from. */
-    gx_cursor cursor;
+    GX_ARRAY(gx_errand) remaining; /* in running order */
     GX_ARRAY(gx_definition) definitions;
     GX_ARRAY(uint64_t) slot_bytes;
 };

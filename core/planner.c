@@ -3,7 +3,6 @@
 
 static void inherit(gx_planner *planner, const gx_segment *parent) {
     gx_segment *segment = planner->segment;
-    planner->cursor = parent->cursor;
     for (size_t index = 0; index < parent->symbols.count; index++)
         GX_PUSH(planner->arena, segment->symbols, parent->symbols.items[index]);
     for (size_t slot = 0; slot < parent->slot_bytes.count; slot++)
@@ -22,7 +21,6 @@ static void inherit(gx_planner *planner, const gx_segment *parent) {
 
 static void begin(gx_planner *planner) {
     gx_segment *segment = planner->segment;
-    planner->cursor = (gx_cursor){.graph = planner->call->routine->graph};
     segment->frame_size = planner->call->frame->input_count;
     for (size_t slot = 0; slot < segment->frame_size; slot++)
         GX_PUSH(planner->arena, segment->slot_bytes, 0);
@@ -48,7 +46,8 @@ static gx_status find_results(gx_planner *planner) {
 /* Mode capture promises a recording, unless the run has nothing to compute. */
 static gx_status check_capture(const gx_planner *planner) {
     const gx_executor *executor = planner->executor;
-    if (executor->options.mode != GX_MODE_CAPTURE || planner->call->caller || planner->is_blocked)
+    if (executor->options.mode != GX_MODE_CAPTURE || planner->call->caller ||
+        !planner->segment->results)
         return GX_OK;
     const gx_task *uncaptured = NULL;
     for (const gx_segment *segment = planner->segment; segment; segment = segment->parent) {
@@ -108,13 +107,12 @@ static gx_status plan_segment(void *context, gx_error *error) {
         begin(planner);
 
     GX_TRY(gx_planner_walk(planner));
-    if (!planner->is_blocked)
+    if (gx_planner_ends_graph(planner))
         GX_TRY(find_results(planner));
     GX_TRY(make_stages(planner));
     if (gx_algebra_take_overflow(planner->algebra))
         return gx_fail(error, GX_NO_MEMORY, "the sizes of the tensors overflow 64 bits");
     gx_planner_take_guards(planner);
-    segment->cursor = planner->cursor;
     gx_algebra_symbols(planner->algebra, &segment->symbol_count);
     return gx_frame_reserve(planner->call->frame, segment->frame_size, error);
 }

@@ -5,6 +5,13 @@
 
 #include "core/executor.h"
 
+/* What became of an errand. */
+typedef struct gx_visit {
+    gx_errand errand;
+    bool is_put_off;
+    const gx_known *result; /* one of the values that it defined, if that is computed */
+} gx_visit;
+
 typedef struct gx_planner {
     const gx_invocation *call;
     gx_executor *executor;
@@ -15,16 +22,18 @@ typedef struct gx_planner {
     gx_arena scratch; /* gone once the segment is made */
     gx_error *error;
 
-    gx_known **values; /* by id */
-    gx_cursor cursor;
-    bool is_blocked; /* the next node needs what this segment computes */
+    gx_known **values;           /* by id */
+    GX_ARRAY(gx_errand) errands; /* the next one last */
+    GX_ARRAY(gx_visit) visits;   /* in running order */
+    bool is_blocked;             /* the errand at hand needs what this segment computes */
     GX_ARRAY(gx_task *) tasks;
     GX_ARRAY(const gx_growth *) growths; /* those with a symbol of their own */
 } gx_planner;
 
 /* ---- walk.c ---- */
 
-/* Turns nodes into tasks until the graph ends or the walk is blocked. */
+/* Turns the parent's remaining errands, or the whole graph, into tasks. It puts off those that need
+ * data which this segment computes, and all that depend on them. */
 gx_status gx_planner_walk(gx_planner *planner);
 
 /* NULL for a value that is left out or that the walk has not reached. */
@@ -36,7 +45,8 @@ void gx_planner_define(gx_planner *planner, const gx_value *value, gx_known *kno
 /* Defines the routine's inputs from what the frame holds. */
 void gx_planner_read_inputs(gx_planner *planner);
 
-/* See to it that a value's fact is not open, or has contents. Either may block the walk instead. */
+/* See to it that a value's fact is not open, or has contents. Either may instead block the errand,
+ * and mark the value's cell as needed. */
 void gx_planner_need_shape(gx_planner *planner, const gx_value *value);
 gx_status gx_planner_need_contents(gx_planner *planner, const gx_value *value);
 
@@ -54,10 +64,15 @@ gx_status gx_planner_add_constant(gx_planner *planner, gx_task *task);
 /* Folds the task that a deferred value comes from; any other value, or NULL, is left alone. */
 gx_status gx_planner_force(gx_planner *planner, gx_known *known);
 
-/* ---- placement.c ---- */
+/* ---- prune.c ---- */
 
-/* Drops the tasks that nothing needs, and marks the cells that outlive the segment. */
+bool gx_planner_ends_graph(const gx_planner *planner);
+
+/* Keeps the tasks that the results need or, before the graph's end, that the blocked errands need.
+ * Others go back among the remaining errands. Marks the cells that outlive the segment. */
 void gx_planner_prune(gx_planner *planner);
+
+/* ---- placement.c ---- */
 
 /* Gives each task to the first lane that accepts it, and groups the tasks into stages. */
 gx_status gx_planner_place(gx_planner *planner);

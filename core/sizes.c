@@ -133,6 +133,11 @@ static bool is_at_hand(const gx_planner *planner, const gx_cell *cell) {
     return !cell->producer || cell->producer->segment != planner->segment;
 }
 
+static void block_on(gx_planner *planner, gx_cell *cell) {
+    cell->is_needed = true;
+    planner->is_blocked = true;
+}
+
 void gx_planner_need_shape(gx_planner *planner, const gx_value *value) {
     gx_known *known = gx_planner_find(planner, value);
     if (!known->fact.is_open)
@@ -141,7 +146,7 @@ void gx_planner_need_shape(gx_planner *planner, const gx_value *value) {
         gx_planner_define(planner, value,
                           read_shape(planner, known->value, known->cell, &(expectation){0}));
     else
-        planner->is_blocked = true;
+        block_on(planner, known->cell);
 }
 
 /* ---- Arithmetic on sizes that the algebra cannot follow, such as a detour through floats ---- */
@@ -274,18 +279,15 @@ static gx_status read_contents(gx_planner *planner, const gx_value *value, const
 
 gx_status gx_planner_need_contents(gx_planner *planner, const gx_value *value) {
     gx_planner_need_shape(planner, value);
-    if (planner->is_blocked)
-        return GX_OK;
     gx_known *known = gx_planner_find(planner, value);
     GX_TRY(gx_planner_force(planner, known));
-    if (!gx_known_is_computed(known))
+    if (known->fact.is_open || !gx_known_is_computed(known))
         return GX_OK;
-    if (!is_at_hand(planner, known->cell))
-        known = early_value(planner, known, 0);
-    if (!known) {
-        planner->is_blocked = true;
+    gx_known *source = is_at_hand(planner, known->cell) ? known : early_value(planner, known, 0);
+    if (!source) {
+        block_on(planner, known->cell);
         return GX_OK;
     }
-    GX_TRY(compute_early(planner, known));
-    return read_contents(planner, value, known);
+    GX_TRY(compute_early(planner, source));
+    return read_contents(planner, value, source);
 }

@@ -22,18 +22,28 @@ gx_known *gx_planner_find(gx_planner *planner, const gx_value *value) {
     return planner->values[value->id];
 }
 
-static gx_status check_defined(gx_planner *planner, const gx_value *value) {
-    if (!value || gx_planner_find(planner, value))
-        return GX_OK;
-    return gx_fail(planner->error, GX_INVALID_MODEL, "value '%.300s' is read but never set",
-                   value->name);
+static gx_visit *latest_visit(const gx_planner *planner) {
+    return &planner->visits.items[planner->visits.count - 1];
+}
+
+/* An errand may be done again in a later segment. What was learnt about its values then stays. */
+static void define_result(gx_planner *planner, const gx_value *value, gx_known *known) {
+    if (!value || planner->values[value->id])
+        return;
+    gx_planner_define(planner, value, known);
+    if (known->cell)
+        latest_visit(planner)->result = known;
 }
 
 static gx_status alias(gx_planner *planner, const gx_value *name, const gx_value *value) {
-    GX_TRY(check_defined(planner, value));
-    if (name && value)
-        gx_planner_define(planner, name, gx_planner_find(planner, value));
+    define_result(planner, name, gx_planner_find(planner, value));
     return GX_OK;
+}
+
+static void push_nodes(gx_planner *planner, const gx_graph *graph) {
+    for (size_t index = graph->node_count; index-- > 0;)
+        if (planner->executor->needed_nodes[graph->nodes[index]->id])
+            GX_PUSH(&planner->scratch, planner->errands, ((gx_errand){graph->nodes[index]}));
 }
 
 static bool is_op(const gx_node *node, const char *op_type) {
@@ -67,23 +77,17 @@ static gx_status enter_branch(gx_planner *planner, const gx_node *node) {
                 node->output_count);
         return gx_node_blame(node, GX_INVALID_MODEL, planner->error);
     }
-    planner->cursor.next++;
-    const gx_cursor *outer = gx_arena_copy(planner->arena, &planner->cursor, 1, sizeof *outer);
-    planner->cursor = (gx_cursor){.graph = branch, .owner = node, .outer = outer};
+    for (size_t output = 0; output < node->output_count; output++)
+        if (node->outputs[output])
+            GX_PUSH(&planner->scratch, planner->errands,
+                    ((gx_errand){NULL, node->outputs[output], branch->outputs[output]}));
+    push_nodes(planner, branch);
     return GX_OK;
 }
 
-static gx_status leave_branch(gx_planner *planner) {
-    const gx_cursor *cursor = &planner->cursor;
-    for (size_t output = 0; output < cursor->owner->output_count; output++)
-        GX_TRY(alias(planner, cursor->owner->outputs[output], cursor->graph->outputs[output]));
-    planner->cursor = *cursor->outer;
-    return GX_OK;
-}
-
-/* Gets all that the shape rule will ask of the inputs, unless the walk is blocked. */
+/* Gets all that the shape rule will ask of the inputs, unless that blocks the errand. */
 static gx_status prepare_inputs(gx_planner *planner, const gx_node *node) {
-    for (size_t input = 0; input < node->input_count && !planner->is_blocked; input++) {
+    for (size_t input = 0; input < node->input_count; input++) {
         if (!node->inputs[input])
             continue;
         if (input < 32 && (node->op->read_as_sizes & GX_INPUT(input)))
@@ -143,6 +147,18 @@ static bool is_arithmetic_on_sizes(const gx_task *task) {
     return true;
 }
 
+static void add_computed(gx_planner *planner, gx_task *task) {
+    for (size_t output = 0; output < task->node->output_count; output++) {
+        gx_known *known = task->outputs[output];
+        if (!known)
+            continue;
+        known->is_stable = false;
+        known->cell = GX_NEW(planner->arena, gx_cell);
+        known->cell->producer = task;
+    }
+    GX_PUSH(&planner->scratch, planner->tasks, task);
+}
+
 static gx_status add_task(gx_planner *planner, const gx_node *node) {
     gx_task *task = new_task(planner, node);
     GX_TRY(infer(planner, task));
@@ -156,55 +172,62 @@ static gx_status add_task(gx_planner *planner, const gx_node *node) {
         *known = (gx_known){task->facts[output], node->outputs[output], .is_stable = is_stable};
         known->fact.data = NULL; /* only folding gives data, along with its identity */
         task->outputs[output] = known;
-        gx_planner_define(planner, node->outputs[output], known);
     }
-    if (is_arithmetic_on_sizes(task))
-        return GX_OK;
-    if (gx_task_is_constant(task))
-        return gx_planner_add_constant(planner, task);
-    for (size_t output = 0; output < node->output_count; output++) {
-        gx_known *known = task->outputs[output];
-        if (!known)
-            continue;
-        known->is_stable = false;
-        known->cell = GX_NEW(planner->arena, gx_cell);
-        known->cell->producer = task;
-    }
-    GX_PUSH(&planner->scratch, planner->tasks, task);
+    if (!is_arithmetic_on_sizes(task) && gx_task_is_constant(task))
+        GX_TRY(gx_planner_add_constant(planner, task));
+    else if (!is_arithmetic_on_sizes(task))
+        add_computed(planner, task);
+    for (size_t output = 0; output < node->output_count; output++)
+        define_result(planner, node->outputs[output], task->outputs[output]);
     return GX_OK;
 }
 
 static gx_status walk_node(gx_planner *planner, const gx_node *node) {
-    for (size_t input = 0; input < node->input_count; input++)
-        GX_TRY(check_defined(planner, node->inputs[input]));
     if (is_op(node, "If"))
         return enter_branch(planner, node);
-    if (is_op(node, "Identity") && node->output_count == 1) {
-        planner->cursor.next++;
+    if (is_op(node, "Identity") && node->output_count == 1)
         return alias(planner, node->outputs[0], node->inputs[0]);
-    }
     if (!(node->op->traits & GX_OP_CONTROL))
         GX_TRY(prepare_inputs(planner, node));
-    if (planner->is_blocked)
-        return GX_OK;
-    planner->cursor.next++;
-    return add_task(planner, node);
+    return planner->is_blocked ? GX_OK : add_task(planner, node);
+}
+
+/* A value that the errand reads and that is not defined yet, or NULL. The nodes of a branch wait
+ * for its captures themselves. */
+static const gx_value *awaited_value(gx_planner *planner, gx_errand errand) {
+    const gx_node *node = errand.node;
+    if (!node)
+        return gx_planner_find(planner, errand.value) ? NULL : errand.value;
+    size_t count = node->input_count + (is_op(node, "If") ? 0 : node->capture_count);
+    for (size_t index = 0; index < count; index++) {
+        const gx_value *value = gx_node_read(node, index);
+        if (value && !gx_planner_find(planner, value))
+            return value;
+    }
+    return NULL;
 }
 
 gx_status gx_planner_walk(gx_planner *planner) {
-    gx_cursor *cursor = &planner->cursor;
-    while (!planner->is_blocked) {
-        if (cursor->next == cursor->graph->node_count) {
-            if (!cursor->outer)
-                break;
-            GX_TRY(leave_branch(planner));
+    const gx_segment *parent = planner->segment->parent;
+    for (size_t index = parent ? parent->remaining.count : 0; index-- > 0;)
+        GX_PUSH(&planner->scratch, planner->errands, parent->remaining.items[index]);
+    if (!parent)
+        push_nodes(planner, planner->call->routine->graph);
+    bool has_blocked = false;
+    while (planner->errands.count > 0) {
+        gx_errand errand = planner->errands.items[--planner->errands.count];
+        const gx_value *awaited = awaited_value(planner, errand);
+        if (awaited && !has_blocked)
+            return gx_fail(planner->error, GX_INVALID_MODEL, "value '%.300s' is read but never set",
+                           awaited->name);
+        GX_PUSH(&planner->scratch, planner->visits, ((gx_visit){errand, .is_put_off = true}));
+        if (awaited)
             continue;
-        }
-        const gx_node *node = cursor->graph->nodes[cursor->next];
-        if (planner->executor->needed_nodes[node->id])
-            GX_TRY(walk_node(planner, node));
-        else
-            cursor->next++;
+        planner->is_blocked = false;
+        GX_TRY(errand.node ? walk_node(planner, errand.node)
+                           : alias(planner, errand.name, errand.value));
+        latest_visit(planner)->is_put_off = planner->is_blocked;
+        has_blocked = has_blocked || planner->is_blocked;
     }
     return GX_OK;
 }

@@ -30,6 +30,34 @@ static void sizes_may_come_from_the_data(void **state) {
     assert_int_equal(gx_test_statistics(test).plans_made, 3);
 }
 
+/* The second NonZero comes after the first one's reader, and `late` before either. */
+static void independent_sizes_share_a_segment(void **state) {
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "x", GX_F32, "n");
+    gx_sketch_node(sketch, "Neg", "x", "late");
+    gx_sketch_node(sketch, "Identity", "late", "same");
+    gx_sketch_node(sketch, "NonZero", "x", "places");
+    gx_sketch_node(sketch, "Gather", "same,places", "y");
+    gx_sketch_node(sketch, "Relu", "x", "positive");
+    gx_sketch_node(sketch, "NonZero", "positive", "others");
+    gx_sketch_node(sketch, "Gather", "positive,others", "z");
+    gx_sketch_output(sketch, "y", GX_F32);
+    gx_sketch_output(sketch, "z", GX_F32);
+    gx_test_open(test);
+    gx_test_set(test, "x", GX_F32, "4", "1,-2,0,3");
+    run(test);
+    gx_test_expect(test, 0, "1,3", "-1,2,-3");
+    gx_test_expect(test, 1, "1,2", "1,3");
+    assert_int_equal(gx_test_statistics(test).plans_made, 2);
+    const gx_plan *plan = gx_test_plan(test);
+    size_t count = 0;
+    const gx_step *steps = gx_executor_steps(test->executor, &count);
+    for (size_t step = 0; step < count; step++)
+        if (steps[step].nodes[0] == 0)
+            assert_int_equal(steps[step].stage, plan->stages - 1);
+}
+
 static void an_input_that_gives_sizes_becomes_a_symbol(void **state) {
     gx_test *test = *state;
     gx_sketch *sketch = test->sketch;
@@ -284,6 +312,7 @@ static void plans_beyond_the_bounds_of_the_caches_are_made_again(void **state) {
 int main(void) {
     const struct CMUnitTest anywhere[] = {
         cmocka_unit_test(sizes_may_come_from_the_data),
+        cmocka_unit_test(independent_sizes_share_a_segment),
         cmocka_unit_test(an_input_that_gives_sizes_becomes_a_symbol),
         cmocka_unit_test(sizes_computed_in_floats_end_no_stage),
         cmocka_unit_test(if_follows_the_data),

@@ -1,0 +1,186 @@
+/* A decoder's state over many calls. tests/python/test_generate.py checks its numbers. */
+#include "tests/c/support/test.h"
+
+static const char folder[] = GX_SOURCE_DIR "/tests/decoders/qwen3-int4-cpu";
+static const int64_t prompt[] = {1, 5, 77, 300, 9};
+
+/* What ONNX Runtime continues it with. */
+static const int64_t answer[] = {114, 74, 32, 341, 59, 324, 205, 485, 65, 185, 389, 642};
+
+enum {
+    PROMPT = GX_COUNT(prompt),
+    ANSWER = GX_COUNT(answer),
+    VOCABULARY = 700
+};
+
+typedef struct listener {
+    gx_test *test;
+    gx_decoder *decoder;
+    size_t heard;
+    size_t stop_at; /* these count tokens from 1; 0 for never */
+    size_t cancel_at;
+    size_t mark_at;
+    gx_statistics mark;
+    size_t allocations_at_mark;
+} listener;
+
+static gx_statistics statistics_of(const listener *ear) {
+    return gx_executor_statistics(gx_decoder_executor(ear->decoder));
+}
+
+static bool hear(void *context, const gx_token *token) {
+    listener *ear = context;
+    assert_null(token->logits);
+    if (++ear->heard == ear->cancel_at)
+        gx_decoder_cancel(ear->decoder);
+    if (ear->heard == ear->mark_at) {
+        ear->mark = statistics_of(ear);
+        ear->allocations_at_mark = ear->test->allocations;
+    }
+    return ear->heard != ear->stop_at;
+}
+
+static gx_status try_open(listener *ear, gx_decoder_options options) {
+    gx_load_options load = {.size = sizeof load, .allocator = &ear->test->allocator};
+    options.size = sizeof options;
+    options.load = &load;
+    options.run = &ear->test->options;
+    return gx_decoder_open(folder, &options, &ear->decoder, &ear->test->error);
+}
+
+static void append(const listener *ear, size_t sequence, const int64_t *tokens, size_t count) {
+    assert_ok(ear->test,
+              gx_decoder_append(ear->decoder, sequence, tokens, count, &ear->test->error));
+}
+
+static listener open_decoder(void **state, gx_decoder_options options) {
+    listener ear = {*state};
+    gx_status status = try_open(&ear, options);
+    if (status == GX_UNAVAILABLE)
+        gx_test_lacks(ear.test->options.backends, ear.test->error.message);
+    assert_ok(ear.test, status);
+    append(&ear, 0, prompt, PROMPT);
+    return ear;
+}
+
+static gx_status generate(listener *ear, size_t count) {
+    gx_generation generation = {sizeof generation, count, .on_token = hear, .context = ear};
+    ear->heard = 0;
+    return gx_decoder_generate(ear->decoder, &generation, &ear->test->error);
+}
+
+static void expect_answer(const listener *ear, size_t sequence, size_t count) {
+    size_t length = 0;
+    const int64_t *tokens = gx_decoder_tokens(ear->decoder, sequence, &length);
+    assert_int_equal(length, PROMPT + count);
+    assert_memory_equal(tokens + PROMPT, answer, count * sizeof *answer);
+}
+
+static void a_bad_token_gives_an_error_and_no_token_and_can_be_rewound(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    assert_ok(ear.test, generate(&ear, 8));
+    assert_true(statistics_of(&ear).replays > 0 || gx_test_is_on(ear.test, "cpu_ref"));
+    assert_ok(ear.test, gx_decoder_rewind(ear.decoder, 0, PROMPT + 7, NULL));
+    append(&ear, 0, &(int64_t){VOCABULARY}, 1);
+    assert_fails(ear.test, generate(&ear, 4), GX_FAULT, "700");
+    assert_int_equal(ear.heard, 0);
+    assert_ok(ear.test, gx_decoder_rewind(ear.decoder, 0, PROMPT + 7, NULL));
+    assert_ok(ear.test, generate(&ear, 5));
+    expect_answer(&ear, 0, ANSWER);
+    gx_decoder_close(ear.decoder);
+}
+
+static void stopping_cancelling_and_a_full_context_lose_nothing(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){.context = PROMPT + ANSWER});
+    ear.stop_at = 2;
+    assert_ok(ear.test, generate(&ear, 0));
+    expect_answer(&ear, 0, 2);
+    ear = (listener){ear.test, ear.decoder, .cancel_at = 3};
+    assert_fails(ear.test, generate(&ear, 0), GX_CANCELLED, "cancelled");
+    expect_answer(&ear, 0, 5);
+    ear.cancel_at = 0;
+    for (int round = 0; round < 2; round++) {
+        assert_fails(ear.test, generate(&ear, 0), GX_CONTEXT_FULL, "17 tokens");
+        expect_answer(&ear, 0, ANSWER);
+        assert_int_equal(gx_decoder_append(ear.decoder, 0, prompt, 1, NULL), GX_CONTEXT_FULL);
+        assert_ok(ear.test, gx_decoder_rewind(ear.decoder, 0, PROMPT + 1, NULL));
+    }
+    gx_decoder_close(ear.decoder);
+}
+
+static void sequences_are_rewound_and_extended_apart(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){.batch = 2, .chunk = 3});
+    append(&ear, 1, prompt, 2);
+    assert_ok(ear.test, generate(&ear, 4));
+    expect_answer(&ear, 0, 4);
+    assert_ok(ear.test, gx_decoder_rewind(ear.decoder, 1, 2, NULL));
+    append(&ear, 1, prompt + 2, PROMPT - 2);
+    append(&ear, 1, answer, 7);
+    assert_ok(ear.test, generate(&ear, 3));
+    expect_answer(&ear, 0, 7);
+    expect_answer(&ear, 1, 10);
+    assert_ok(ear.test, gx_decoder_rewind(ear.decoder, 1, PROMPT, NULL));
+    assert_ok(ear.test, generate(&ear, 5));
+    expect_answer(&ear, 0, ANSWER);
+    expect_answer(&ear, 1, 5);
+    gx_decoder_close(ear.decoder);
+}
+
+static void a_warm_step_is_one_replay_and_one_token_read(void **state) {
+    enum {
+        WARM = 7,
+        STEPS = 4
+    };
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    append(&ear, 0, answer, ANSWER);
+    ear.mark_at = WARM;
+    assert_ok(ear.test, generate(&ear, WARM + STEPS));
+    gx_statistics end = statistics_of(&ear);
+    assert_int_equal(end.replays - ear.mark.replays, STEPS);
+    assert_int_equal(end.eager_launches, ear.mark.eager_launches);
+    assert_int_equal(end.bytes_uploaded, ear.mark.bytes_uploaded);
+    assert_int_equal(end.bytes_downloaded - ear.mark.bytes_downloaded, STEPS * sizeof(int64_t));
+    assert_int_equal(end.device_allocations, ear.mark.device_allocations);
+    assert_int_equal(ear.test->allocations, ear.allocations_at_mark);
+    gx_decoder_close(ear.decoder);
+}
+
+static void wrong_calls_are_refused(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){.batch = 2});
+    assert_fails(ear.test, generate(&ear, 1), GX_INVALID_INPUT, "sequence 1");
+    assert_int_equal(gx_decoder_append(ear.decoder, 2, prompt, 1, NULL), GX_INVALID_ARGUMENT);
+    assert_int_equal(gx_decoder_append(ear.decoder, 0, &(int64_t){-1}, 1, NULL), GX_INVALID_INPUT);
+    assert_int_equal(gx_decoder_rewind(ear.decoder, 0, PROMPT + 1, NULL), GX_INVALID_ARGUMENT);
+    assert_null(gx_decoder_tokens(ear.decoder, 2, NULL));
+    gx_decoder_close(ear.decoder);
+}
+
+static void each_allocation_of_opening_may_fail(void **state) {
+    listener ear = {*state};
+    gx_status status = GX_NO_MEMORY;
+    for (size_t failing = 1; status == GX_NO_MEMORY; failing++) {
+        ear.test->failing_allocation = ear.test->allocations + failing;
+        status = try_open(&ear, (gx_decoder_options){0});
+        gx_decoder_close(ear.decoder);
+        assert_int_equal(ear.test->live_allocations, 0);
+    }
+    assert_ok(ear.test, status);
+}
+
+int main(void) {
+    const struct CMUnitTest everywhere[] = {
+        cmocka_unit_test(a_bad_token_gives_an_error_and_no_token_and_can_be_rewound),
+        cmocka_unit_test(stopping_cancelling_and_a_full_context_lose_nothing),
+        cmocka_unit_test(sequences_are_rewound_and_extended_apart),
+    };
+    const struct CMUnitTest on_devices[] = {
+        cmocka_unit_test(a_warm_step_is_one_replay_and_one_token_read),
+    };
+    const struct CMUnitTest on_the_host[] = {
+        cmocka_unit_test(wrong_calls_are_refused),
+        cmocka_unit_test(each_allocation_of_opening_may_fail),
+    };
+    return gx_test_each_backend(everywhere, GX_COUNT(everywhere)) +
+           gx_test_each_device(on_devices, GX_COUNT(on_devices)) +
+           gx_test_on("cpu_ref", on_the_host, GX_COUNT(on_the_host));
+}

@@ -22,6 +22,8 @@ typedef struct gx_device_options {
     const char *target;       /* such as "sm_90": claim and compile only, with no device */
     void *webgpu_device;      /* these two as in gx_options */
     void *webgpu_adapter;
+    const gx_device
+        *webgpu_donor; /* lends its WGPUDevice, which is slow to make, and outlives this */
 } gx_device_options;
 
 /* The device's own, and up to date for as long as it is open. */

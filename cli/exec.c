@@ -1,6 +1,5 @@
 /* gx exec */
 #include "cli/commands.h"
-#include "cli/npy.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -119,23 +118,6 @@ static void add_output(gx_text *json, const char *name, const gx_tensor *tensor)
     cli_json_close(json, '}');
 }
 
-static gx_status write_outputs(cli_context *context, gx_error *error) {
-    const cli_session *session = &context->session;
-    const char *folder = context->options.output_folder;
-    GX_TRY(gx_folder_make(folder, error));
-    for (size_t index = 0; index < gx_model_output_count(session->model); index++) {
-        const gx_port *port = gx_model_output(session->model, index);
-        const gx_tensor *output = &session->outputs[index];
-        bool is_npy = cli_npy_can_write(output->type);
-        const char *path = gx_arena_printf(context->arena, "%s/output_%zu.%s", folder, index,
-                                           is_npy ? "npy" : "pb");
-        GX_TRY(is_npy ? cli_npy_write(context->arena, path, output, error)
-                      : gx_onnx_write_value(context->arena, path, port->name, output,
-                                            !port->is_required, error));
-    }
-    return GX_OK;
-}
-
 static void report_outputs(cli_context *context) {
     const cli_session *session = &context->session;
     cli_json_open(&context->json, "outputs", '[');
@@ -159,7 +141,7 @@ gx_status cli_exec(cli_context *context, gx_error *error) {
     GX_TRY(cli_session_run(session, error));
     double finished = gx_now_ms();
     if (context->options.output_folder)
-        GX_TRY(write_outputs(context, error));
+        GX_TRY(cli_session_write_outputs(session, context->options.output_folder, error));
     cli_report_generated(context);
     report_outputs(context);
     if (session->executor) {

@@ -100,7 +100,9 @@ gx_status cli_folders_find(gx_arena *arena, const cli_words *roots, cli_words *o
 typedef struct trial {
     cli_session session;
     const char *folder;
+    size_t number;
     bool has_fallback;
+    gx_error mismatch; /* the first; later data sets still run, so that -o has them all */
 } trial;
 
 /* The files input_0.pb, input_1.pb and so on, or those of the outputs. */
@@ -179,8 +181,10 @@ static gx_status compare_outputs(cli_session *session, const char *data_set, gx_
 }
 
 /* One executor serves all data sets, unless an input must go back to its default. */
-static gx_status run_data_set(trial *test, const char *data_set, gx_error *error) {
+static gx_status run_data_set(trial *test, const char *name, gx_error *error) {
     cli_session *session = &test->session;
+    const char *data_set = join(session->arena, test->folder, name);
+    const char *output_folder = session->options->output_folder;
     const gx_tensor **earlier = session->inputs;
     GX_TRY(read_inputs(session, data_set, error));
     bool needs_executor = !session->executor;
@@ -190,7 +194,14 @@ static gx_status run_data_set(trial *test, const char *data_set, gx_error *error
         GX_TRY(cli_session_open(session, error));
     GX_TRY(cli_session_bind(session, error));
     GX_TRY(cli_session_run(session, error));
-    GX_TRY(compare_outputs(session, data_set, error));
+    if (output_folder) {
+        const char *path =
+            gx_arena_printf(session->arena, "%s/%zu/%s", output_folder, test->number, name);
+        GX_TRY(cli_session_write_outputs(session, path, error));
+    }
+    if (test->mismatch.status == GX_OK &&
+        compare_outputs(session, data_set, &test->mismatch) != GX_OK)
+        gx_error_prefix(&test->mismatch, test->mismatch.status, "%s", name);
     if (session->executor) {
         const gx_plan *plan = NULL;
         GX_TRY(gx_executor_plan(session->executor, &plan, error));
@@ -209,19 +220,22 @@ static gx_status run_data_sets(void *context, gx_error *error) {
     for (size_t index = 0; index < names.count; index++) {
         if (!is_data_set(names.items[index]))
             continue;
-        gx_status status = run_data_set(test, join(arena, test->folder, names.items[index]), error);
+        gx_status status = run_data_set(test, names.items[index], error);
         if (status != GX_OK)
             return gx_error_prefix(error, status, "%s", names.items[index]);
         count++;
     }
+    if (test->mismatch.status != GX_OK)
+        return gx_fail(error, test->mismatch.status, "%s", test->mismatch.message);
     return count > 0 ? GX_OK : gx_fail(error, GX_INVALID_INPUT, "it has no test_data_set_0");
 }
 
-gx_status cli_folder_run(const cli_options *options, const char *folder, bool *has_fallback,
-                         gx_error *error) {
+gx_status cli_folder_run(const cli_options *options, const char *folder, size_t number,
+                         bool *has_fallback, gx_error *error) {
     gx_arena arena;
     gx_arena_init(&arena, cli_allocator());
-    trial test = {.session = {.options = options, .arena = &arena}, .folder = folder};
+    trial test = {
+        .session = {.options = options, .arena = &arena}, .folder = folder, .number = number};
     gx_status status = gx_arena_guard(&arena, run_data_sets, &test, error);
     cli_session_close(&test.session);
     gx_arena_free(&arena);

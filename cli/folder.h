@@ -8,9 +8,10 @@
 gx_status cli_folders_find(gx_arena *arena, const cli_words *roots, cli_words *out,
                            gx_error *error);
 
-/* Succeeds if every data set gives its expected outputs. */
-gx_status cli_folder_run(const cli_options *options, const char *folder, bool *has_fallback,
-                         gx_error *error);
+/* Succeeds if every data set gives its expected outputs. Under -o, they go in a folder named
+ * `number`. */
+gx_status cli_folder_run(const cli_options *options, const char *folder, size_t number,
+                         bool *has_fallback, gx_error *error);
 
 /* Fails, saying where, unless the values agree to the tolerances of `options`. */
 gx_status cli_compare(const cli_options *options, const gx_tensor *actual,

@@ -93,6 +93,22 @@ gx_status cli_session_run(cli_session *session, gx_error *error) {
     return GX_OK;
 }
 
+gx_status cli_session_write_outputs(const cli_session *session, const char *folder,
+                                    gx_error *error) {
+    GX_TRY(gx_folder_make(folder, error));
+    for (size_t index = 0; index < gx_model_output_count(session->model); index++) {
+        const gx_port *port = gx_model_output(session->model, index);
+        const gx_tensor *output = &session->outputs[index];
+        bool is_npy = cli_npy_can_write(output->type);
+        const char *path = gx_arena_printf(session->arena, "%s/output_%zu.%s", folder, index,
+                                           is_npy ? "npy" : "pb");
+        GX_TRY(is_npy ? cli_npy_write(session->arena, path, output, error)
+                      : gx_onnx_write_value(session->arena, path, port->name, output,
+                                            !port->is_required, error));
+    }
+    return GX_OK;
+}
+
 void cli_session_close(cli_session *session) {
     if (session->executor)
         close_executor(session);

@@ -28,6 +28,8 @@ gx_status cli_session_bind(cli_session *session, gx_error *error);
 
 /* Runs on the bound inputs and brings all outputs to the host. */
 gx_status cli_session_run(cli_session *session, gx_error *error);
+gx_status cli_session_write_outputs(const cli_session *session, const char *folder,
+                                    gx_error *error);
 void cli_session_close(cli_session *session);
 
 /* Reads a .npy or .pb file. `name` is as for gx_onnx_read_value(). Errors name the file. */

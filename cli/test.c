@@ -41,8 +41,8 @@ static void abandon(ledger *shared, const gx_error *cause) {
         shared->cause = *cause;
 }
 
-/* An executor on an empty model checks the options once, and keeps the devices' drivers loaded
- * between folders. */
+/* An executor on an empty model checks the options once, and keeps the devices open between
+ * folders. */
 static gx_status hold_devices(cli_session *session, gx_error *error) {
     static const uint8_t empty_model[] = {0x3a, 0x00}; /* field 7, the graph, of no bytes */
     GX_TRY(gx_model_load_memory(empty_model, sizeof empty_model, NULL, &session->model, error));
@@ -57,6 +57,8 @@ static void run_folders(const suite *tests) {
     gx_status status = hold_devices(&holder, &error);
     if (status != GX_OK)
         abandon(shared, &error);
+    cli_options for_folders = *options;
+    for_folders.tools.donor = holder.executor;
     while (!shared->is_abandoned && status != GX_DEVICE_ERROR && status != GX_DEVICE_LOST) {
         size_t index = shared->next++;
         if (index >= tests->folders.count)
@@ -64,8 +66,8 @@ static void run_folders(const suite *tests) {
         outcome *result = &shared->outcomes[index];
         result->worker = getpid();
         alarm(options->timeout_s < INT32_MAX ? (unsigned)options->timeout_s : 0);
-        status = cli_folder_run(options, tests->folders.items[index], &result->has_fallback,
-                                &result->error);
+        status = cli_folder_run(&for_folders, tests->folders.items[index], index,
+                                &result->has_fallback, &result->error);
         alarm(0);
         result->has_passed = status == GX_OK;
         result->worker = 0;

@@ -120,7 +120,11 @@ static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools,
                                   options->webgpu_device,
                                   options->webgpu_adapter};
     gx_device_list devices;
-    GX_TRY(gx_registry_open(options->backends, tools->backend, wanted, &devices, error));
+    gx_device_options first = *wanted;
+    for (size_t index = 0; tools->donor && index < tools->donor->lanes.count; index++)
+        if (tools->donor->lanes.items[index].backend == &gx_webgpu_backend)
+            first.webgpu_donor = tools->donor->lanes.items[index].device;
+    GX_TRY(gx_registry_open(options->backends, tools->backend, &first, &devices, error));
     gx_lanes_init(&executor->lanes, wanted->allocator, &devices, &executor->statistics);
     return check_capture(executor, error);
 }

@@ -9,6 +9,7 @@ typedef struct gx_backend gx_backend;
 typedef struct gx_tool_options {
     const char *target;        /* such as "sm_90": plan and compile for a GPU that is not there */
     const gx_backend *backend; /* takes the place of the built-in one that has its name */
+    const gx_executor *donor;  /* lends its WebGPU device, and must be closed last */
     bool keep_values;          /* reuse no memory, so that gx_executor_visit_values() works */
     bool poison;               /* fill buffers with NaN bits, and check guard bands round them */
 } gx_tool_options;

@@ -4,6 +4,8 @@ import argparse
 import itertools
 import math
 import sys
+import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +19,9 @@ from .program import Failure, Program
 
 # With --heavy-on-device, an operator whose name holds one of these may not run on the host.
 HEAVY_OPERATORS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum")
+
+# `gx test` judges element by element; here the whole tensor's error counts.
+ANY_FINITE_VALUE = ("--atol", "1e300")
 
 
 @dataclass(frozen=True)
@@ -81,17 +86,36 @@ def _check_placement(gx: Program, data_set: Path, setting: Setting) -> None:
         raise Failure(f"{len(strays)} heavy nodes left the device: {', '.join(strays[:3])}")
 
 
-def _run(gx: Program, data_set: Path, setting: Setting) -> Outcome:
-    try:
-        actual = gx.outputs(*program.model_arguments(data_set), *setting.arguments)
-        if setting.heavy_on_device:
-            _check_placement(gx, data_set, setting)
-    except Failure as failure:
-        return Outcome(None, str(failure))
+def _judge_data_set(data_set: Path, written: Path, setting: Setting) -> Outcome:
     limit = layout.read_tolerance(data_set.parent)
     if setting.precision != "model":
         limit = max(limit or 0, reference.FLOAT16_TOLERANCE)
-    return judge(actual, layout.read_outputs(data_set), limit)
+    return judge(layout.read_outputs(written), layout.read_outputs(data_set), limit)
+
+
+def _run(gx: Program, folders: Sequence[Path], setting: Setting) -> dict[Path, list[Outcome]]:
+    """One process runs all the folders, since opening a GPU takes longer than most models."""
+    outcomes: dict[Path, list[Outcome]] = {}
+    with tempfile.TemporaryDirectory(prefix="gx-outputs-") as scratch:
+        try:
+            arguments = [*setting.arguments, *ANY_FINITE_VALUE, "-o", scratch]
+            report = gx.json("test", *folders, *arguments, statuses=(0, 1))
+        except Failure as failure:
+            return {folder: [Outcome(None, str(failure))] for folder in folders}
+        reasons = {Path(entry["name"]): entry["reason"] for entry in report["failures"]}
+        for number, folder in enumerate(folders):
+            written = Path(scratch, str(number))
+            if folder in reasons:
+                outcomes[folder] = [Outcome(None, reasons[folder])]
+                continue
+            data_sets = layout.data_sets(folder)
+            outcomes[folder] = [_judge_data_set(x, written / x.name, setting) for x in data_sets]
+    for folder in folders if setting.heavy_on_device else ():
+        try:
+            _check_placement(gx, layout.data_sets(folder)[0], setting)
+        except Failure as failure:
+            outcomes[folder].append(Outcome(None, str(failure)))
+    return outcomes
 
 
 def _title(folder: Path) -> str:
@@ -110,34 +134,28 @@ def _cell(outcomes: Sequence[Outcome]) -> str:
     return f"{max(errors):.1e}" + (" FAILED" if any(each.complaint for each in outcomes) else "")
 
 
-def _data_sets(folder: Path, setting: Setting) -> list[Path]:
-    """None for a float16 file under --precision fp16, which would repeat the plain run."""
+def _would_repeat(folder: Path, setting: Setting) -> bool:
+    """A float16 file under --precision fp16 runs just as it does without."""
     data_sets = layout.data_sets(folder)
     if not data_sets:
         raise SystemExit(f"{folder} has no data sets")
-    repeats = setting.precision == "fp16" and _is_fp16(layout.read_outputs(data_sets[0]))
-    return [] if repeats else data_sets
+    return setting.precision == "fp16" and _is_fp16(layout.read_outputs(data_sets[0]))
 
 
 def compare(gx: Program, folders: Sequence[Path], settings: Sequence[Setting], jobs: int) -> bool:
     """Prints the table, and each failure as it is found. Returns whether all runs passed."""
+    outcomes: dict[tuple[Path, Setting], list[Outcome]] = defaultdict(list)
 
-    def run(data_set: Path, setting: Setting) -> Outcome:
-        outcome = _run(gx, data_set, setting)
-        if outcome.complaint:
-            print(f"{data_set} ({setting.title}): {outcome.complaint}", file=sys.stderr, flush=True)
-        return outcome
+    def run(share: Sequence[Path]) -> None:
+        for setting in settings:
+            chosen = [folder for folder in share if not _would_repeat(folder, setting)]
+            for folder, found in (_run(gx, chosen, setting) if chosen else {}).items():
+                outcomes[folder, setting] = found
+                for complaint in filter(None, (each.complaint for each in found)):
+                    print(f"{folder} ({setting.title}): {complaint}", file=sys.stderr, flush=True)
 
     with ThreadPoolExecutor(jobs) as pool:
-        # Setting by setting, so that later ones find a folder's kernels in the cache.
-        runs = {
-            (folder, setting): [
-                pool.submit(run, each, setting) for each in _data_sets(folder, setting)
-            ]
-            for setting in settings
-            for folder in folders
-        }
-    outcomes = {key: [job.result() for job in started] for key, started in runs.items()}
+        list(pool.map(run, (folders[first::jobs] for first in range(jobs))))
     rows = [
         [_title(folder), *(_cell(outcomes[folder, setting]) for setting in settings)]
         for folder in folders

@@ -45,7 +45,7 @@ class Program:
     command: Sequence[str]
     timeout: float
 
-    def run(self, *arguments: str | Path) -> str:
+    def run(self, *arguments: str | Path, statuses: Sequence[int] = (0,)) -> str:
         """Returns what gx wrote to stdout, or raises Failure."""
         try:
             process = subprocess.run(
@@ -57,18 +57,18 @@ class Program:
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Failure(str(error)) from error
-        if process.returncode != 0:
+        if process.returncode not in statuses:
             lines = process.stdout.splitlines()[:12] + process.stderr.splitlines()[-12:]
             text = "\n    ".join(line[:400] for line in lines)
             raise Failure(f"exit status {process.returncode}: {text}")
         return process.stdout
 
-    def json(self, *arguments: str | Path) -> Any:
-        text = self.run(*arguments, "--json")
+    def json(self, *arguments: str | Path, statuses: Sequence[int] = (0,)) -> Any:
+        text = self.run(*arguments, "--json", statuses=statuses)
         try:
             return json.loads(text)
         except ValueError as error:
-            raise Failure(f"gx printed no JSON object: {text[:200]}") from error
+            raise Failure(f"gx printed no JSON object: {text[:2000]}") from error
 
     def device(self, backend: str) -> str:
         """The name of the device behind `backend`. Raises Failure if there is none."""

@@ -33,7 +33,10 @@ def nibble_tables(shape, quantize_axis, dtype, has_zeros):
     blocks = list(shape)
     blocks[quantize_axis] = -(-shape[quantize_axis] // 16)
     lowest = -8 if dtype == INT4 else 0
-    tables = {"data": (codes(*shape) % 16 + np.int8(lowest)).astype(dtype), "scales": normal(*blocks)}
+    tables = {
+        "data": (codes(*shape) % 16 + np.int8(lowest)).astype(dtype),
+        "scales": normal(*blocks),
+    }
     if has_zeros:
         tables["zeros"] = (codes(*blocks, seed=1) % 16 + np.int8(lowest)).astype(dtype)
     return tables

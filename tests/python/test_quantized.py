@@ -26,7 +26,9 @@ def assert_within_a_step(gx, backend, text, feed, **constants):
 @pytest.mark.parametrize("dtype", [*TYPES, np.int16])
 def test_halves_round_to_even_and_extremes_saturate(gx, backend, dtype):
     feed = {"x": np.float32([0.25, 0.75, -0.25, -0.75, 1.25, 1e6, -1e6])}
-    text = "y = QuantizeLinear(x, s, z) q = QuantizeLinear(x, s, z) back = DequantizeLinear(q, s, z)"
+    text = (
+        "y = QuantizeLinear(x, s, z) q = QuantizeLinear(x, s, z) back = DequantizeLinear(q, s, z)"
+    )
     check(gx, backend, text, [feed], s=np.float32(0.5), z=dtype(3))
 
 
@@ -81,7 +83,12 @@ def test_convolutions_pad_with_the_zero_point(gx, backend, groups):
         again = QLinearConv{window}(x, xs, xz, w, ws, wz, ys, xz, b)
     """
     weights = {"w": codes(4, 4 // groups, 2, 3), "ws": scales(4), "wz": np.full(4, 120, np.uint8)}
-    others = {"xs": scales(), "xz": np.uint8(99), "ys": np.float32(0.1), "b": np.int32([5, -900, 0, 7])}
+    others = {
+        "xs": scales(),
+        "xz": np.uint8(99),
+        "ys": np.float32(0.1),
+        "b": np.int32([5, -900, 0, 7]),
+    }
     check(gx, backend, text, [{"x": codes(2, 4, 5, 6)}], **weights, **others)
 
 

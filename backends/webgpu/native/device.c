@@ -111,17 +111,21 @@ static gx_status open_device(gx_webgpu_device *device, bool is_plain, gx_error *
     return request_device(device, NULL, error);
 }
 
+static void share_device(gx_webgpu_device *device, WGPUAdapter adapter, WGPUDevice handle) {
+    device->adapter = adapter;
+    device->handle = handle;
+    device->wgpu.AdapterAddRef(adapter);
+    device->wgpu.DeviceAddRef(handle);
+    device->queue = device->wgpu.DeviceGetQueue(handle);
+}
+
 /* Only the adapter tells whether this is the software driver, which needs care with loops. */
 static gx_status adopt_device(gx_webgpu_device *device, const gx_device_options *options,
                               gx_error *error) {
     if (!options->webgpu_adapter)
         return gx_fail(error, GX_INVALID_ARGUMENT, "`webgpu_device` needs its `webgpu_adapter`");
     device->is_adopted = true;
-    device->adapter = options->webgpu_adapter;
-    device->handle = options->webgpu_device;
-    device->wgpu.AdapterAddRef(device->adapter);
-    device->wgpu.DeviceAddRef(device->handle);
-    device->queue = device->wgpu.DeviceGetQueue(device->handle);
+    share_device(device, options->webgpu_adapter, options->webgpu_device);
     return GX_OK;
 }
 
@@ -202,8 +206,13 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
         return gx_fail(error, GX_UNAVAILABLE,
                        "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or leave it out", limits);
     GX_TRY(gx_wgpu_load(&device->wgpu, error));
-    GX_TRY(options->webgpu_device ? adopt_device(device, options, error)
-                                  : open_device(device, is_plain, error));
+    const gx_webgpu_device *donor = (const gx_webgpu_device *)options->webgpu_donor;
+    if (options->webgpu_device)
+        GX_TRY(adopt_device(device, options, error));
+    else if (donor)
+        share_device(device, donor->adapter, donor->handle);
+    else
+        GX_TRY(open_device(device, is_plain, error));
     GX_TRY(describe_adapter(device, is_plain, error));
     GX_TRY(read_limits(device, is_plain, error));
     return make_own_buffers(device, error);

@@ -65,6 +65,7 @@ gx_embed_kernels(${cuda_kernels})
 
 include(cmake/onnx.cmake OPTIONAL)
 include(cmake/webgpu.cmake OPTIONAL)
+include(cmake/cpu.cmake)
 
 add_library(graphexec_static STATIC $<TARGET_OBJECTS:gx_objects>)
 target_link_libraries(graphexec_static PUBLIC gx_common)

@@ -127,5 +127,6 @@ typedef struct gx_backend {
 
 extern const gx_backend gx_cuda_backend;
 extern const gx_backend gx_webgpu_backend;
+extern const gx_backend gx_cpu_backend;
 
 #endif

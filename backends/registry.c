@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-static const gx_backend *const built_in[GX_MAX_DEVICES] = {&gx_cuda_backend, &gx_webgpu_backend};
+static const gx_backend *const built_in[GX_MAX_DEVICES] = {&gx_cuda_backend, &gx_webgpu_backend,
+                                                           &gx_cpu_backend};
 
 typedef struct choice {
     size_t count;
@@ -19,9 +20,6 @@ static bool is_named(gx_string name, const char *text) {
 }
 
 static gx_status choose_one(choice *chosen, gx_string name, gx_error *error) {
-    if (is_named(name, "cpu"))
-        return gx_fail(error, GX_UNAVAILABLE,
-                       "backend cpu is not part of this build; use cpu_ref to run on the CPU");
     for (size_t index = 0; index < chosen->count; index++)
         if (is_named(name, chosen->backends[index]->name))
             return GX_OK;
@@ -32,7 +30,7 @@ static gx_status choose_one(choice *chosen, gx_string name, gx_error *error) {
         }
     }
     return gx_fail(error, GX_INVALID_ARGUMENT,
-                   "backend '%.*s' is unknown; choose from cuda, webgpu and cpu_ref",
+                   "backend '%.*s' is unknown; choose from cuda, webgpu, cpu and cpu_ref",
                    (int)(name.size < 100 ? name.size : 100), name.bytes);
 }
 

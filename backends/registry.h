@@ -4,7 +4,7 @@
 
 #include "backends/backend.h"
 
-#define GX_MAX_DEVICES 2
+#define GX_MAX_DEVICES 3
 #define GX_ORACLE_NAME "cpu_ref"
 
 typedef struct gx_opened_device {

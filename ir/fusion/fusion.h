@@ -16,6 +16,9 @@ typedef struct gx_fusion_policy {
      * count as `thin_rows`. */
     int64_t thin_rows;
     int64_t thin_elements;
+
+    /* If not 0, weights are packed as float32 in panels of this many columns, step after step. */
+    int64_t panel_columns;
 } gx_fusion_policy;
 
 typedef struct gx_schedule {

@@ -155,7 +155,6 @@ static void wrong_options_are_refused(void **state) {
     assert_ok(test, gx_test_load(test));
     assert_fails(test, try_backends(test, "metal"), GX_INVALID_ARGUMENT, "'metal' is unknown");
     assert_fails(test, try_backends(test, "cpu_ref,"), GX_INVALID_ARGUMENT, "'' is unknown");
-    assert_fails(test, try_backends(test, "cpu"), GX_UNAVAILABLE, "not part of this build");
     test->options.mode = GX_MODE_CAPTURE;
     assert_fails(test, try_backends(test, "cpu_ref"), GX_UNSUPPORTED, "nothing can be captured");
     test->options.size = 0;

@@ -64,7 +64,7 @@ def require(gx, lacking):
     return check
 
 
-@pytest.fixture(params=["cpu_ref", "webgpu", "cuda"])
+@pytest.fixture(params=["cpu_ref", "cpu", "webgpu", "cuda"])
 def backend(request, require):
     return require(request.param)
 

@@ -258,12 +258,12 @@ def test_bench_reports_its_keys(gx, backend, extra):
     assert report["runs"] == 7
     assert 0 < report["p10_ms"] <= report["median_ms"] <= report["p90_ms"]
     assert min(report["load_ms"], report["first_ms"]) > 0
-    assert (report["kernels_compiled"] == 0) == (backend == "cpu_ref")
+    assert (report["kernels_compiled"] == 0) == backend.startswith("cpu")
 
 
 def test_devices_explains_each_backend(gx):
     backends = {entry["name"]: entry for entry in gx.json("devices")["backends"]}
-    assert {"cuda", "webgpu", "cpu_ref"} <= set(backends)
+    assert {"cuda", "webgpu", "cpu", "cpu_ref"} <= set(backends)
     assert backends["cpu_ref"]["available"]
     for name, entry in backends.items():
         assert entry["detail"]

@@ -84,6 +84,7 @@ int gx_test_each_device(const struct CMUnitTest *tests, size_t count) {
 
 int gx_test_each_backend(const struct CMUnitTest *tests, size_t count) {
     int failed = gx_test_on("cpu_ref", tests, count);
+    failed += gx_test_on("cpu", tests, count);
     return failed + gx_test_each_device(tests, count);
 }
 

@@ -72,10 +72,7 @@ static gx_status infer_attention(const gx_inference *inference) {
     shape.dims[GX_KEY] = heads[KEYS].dims[GX_TOKEN];
     GX_TRY(check_mask(inference, shape));
     gx_rule_output(inference, TRACE, type, shape.rank, shape.dims);
-    shape.dims[GX_CHANNEL] = heads[VALUES].dims[GX_CHANNEL];
-    if (inference->inputs[QUERIES]->rank == GX_HEADS_RANK)
-        return gx_rule_output(inference, 0, type, shape.rank, shape.dims);
-    return gx_rule_merged_output(inference, type, &shape, shape.dims[GX_CHANNEL]);
+    return gx_rule_heads_output(inference, type, &shape, heads[VALUES].dims[GX_CHANNEL]);
 }
 
 static void apply_mask(gx_lowering *lowering, gx_prim *mask, gx_prim *scores) {
@@ -185,7 +182,8 @@ static gx_status infer_flex_mix(const gx_inference *inference) {
                            weights.dims[GX_KEY]));
     weights.dims[GX_CHANNEL] = values.dims[GX_CHANNEL];
     GX_TRY(gx_rule_attention(inference, &weights, &values, &values));
-    return gx_rule_output(inference, 0, inference->inputs[1]->type, weights.rank, weights.dims);
+    return gx_rule_heads_output(inference, inference->inputs[1]->type, &weights,
+                                values.dims[GX_CHANNEL]);
 }
 
 static gx_status lower_flex_mix(gx_lowering *lowering) {

@@ -138,8 +138,8 @@ static gx_status infer_grouped(const gx_inference *inference) {
         cache.dims[GX_TOKEN] = grows ? form.total : form.past_capacity;
         gx_rule_output(inference, part, type, cache.rank, cache.dims);
     }
-    return gx_rule_merged_output(inference, type, &form.heads[QUERIES],
-                                 form.heads[VALUES].dims[GX_CHANNEL]);
+    return gx_rule_heads_output(inference, type, &form.heads[QUERIES],
+                                form.heads[VALUES].dims[GX_CHANNEL]);
 }
 
 /* Each sample's valid tokens and how many of them are past, as int32 [batch, 1]. */

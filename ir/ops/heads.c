@@ -5,6 +5,11 @@
 #include <inttypes.h>
 #include <math.h>
 
+/* Kernels are specialised for the number and size of heads, even where a file leaves them open. */
+static const gx_dim *fixed(gx_algebra *algebra, const gx_dim *size) {
+    return gx_dim_constant(algebra, gx_dim_pin(algebra, size));
+}
+
 gx_status gx_rule_head_count(const gx_inference *inference, const char *name, const gx_dim **out) {
     int64_t count = gx_node_int(inference->node, name, 0);
     *out = gx_dim_constant(inference->algebra, count);
@@ -63,16 +68,22 @@ gx_status gx_rule_append_cache(const gx_inference *inference, size_t cache, gx_s
     GX_TRY(gx_rule_rank(inference, cache, GX_HEADS_RANK, GX_HEADS_RANK));
     gx_shape expected = *heads;
     expected.dims[GX_TOKEN] = past->shape[GX_TOKEN];
-    heads->dims[GX_TOKEN] =
-        gx_dim_add(inference->algebra, past->shape[GX_TOKEN], heads->dims[GX_TOKEN]);
+    const gx_dim *added = heads->dims[GX_TOKEN];
+    *heads = gx_shape_of(past);
+    heads->dims[GX_TOKEN] = gx_dim_add(inference->algebra, past->shape[GX_TOKEN], added);
     return gx_rule_shape_is(inference, cache, expected.rank, expected.dims);
 }
 
-gx_status gx_rule_merged_output(const gx_inference *inference, gx_dtype type,
-                                const gx_shape *queries, const gx_dim *channels) {
-    const gx_dim *shape[] = {queries->dims[GX_BATCH], queries->dims[GX_TOKEN],
-                             gx_dim_mul(inference->algebra, queries->dims[GX_HEAD], channels)};
-    return gx_rule_output(inference, 0, type, GX_COUNT(shape), shape);
+gx_status gx_rule_heads_output(const gx_inference *inference, gx_dtype type,
+                               const gx_shape *queries, const gx_dim *channels) {
+    gx_algebra *algebra = inference->algebra;
+    const gx_dim *split[] = {queries->dims[GX_BATCH], fixed(algebra, queries->dims[GX_HEAD]),
+                             queries->dims[GX_TOKEN], fixed(algebra, channels)};
+    if (inference->inputs[0]->rank == GX_HEADS_RANK)
+        return gx_rule_output(inference, 0, type, GX_COUNT(split), split);
+    const gx_dim *merged[] = {split[GX_BATCH], split[GX_TOKEN],
+                              gx_dim_mul(algebra, split[GX_HEAD], split[GX_CHANNEL])};
+    return gx_rule_output(inference, 0, type, GX_COUNT(merged), merged);
 }
 
 double gx_attention_scale(gx_lowering *lowering, const gx_dim *channels) {
@@ -115,7 +126,8 @@ gx_prim *gx_lower_scores(gx_lowering *lowering, gx_prim *queries, gx_prim *keys)
                              queries->shape[GX_TOKEN], keys->shape[GX_TOKEN]};
     gx_prim *product =
         gx_product_begin(lowering, gx_computing_type(queries->type), GX_HEADS_RANK, shape);
-    const gx_dim *channel = gx_product_depth(lowering, product, queries->shape[GX_CHANNEL]);
+    const gx_dim *channel =
+        gx_product_depth(lowering, product, fixed(algebra, queries->shape[GX_CHANNEL]));
     const gx_dim *shared =
         gx_dim_div(algebra, product->index[GX_HEAD], group_size(algebra, queries, keys));
     const gx_dim *key_at[] = {product->index[GX_BATCH], shared, product->index[GX_KEY], channel};
@@ -159,8 +171,9 @@ gx_prim *gx_lower_mix(gx_lowering *lowering, gx_prim *weights, gx_prim *values) 
     };
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *group = group_size(algebra, weights, values);
-    const gx_dim *grouped[] = {values->shape[GX_BATCH], values->shape[GX_HEAD],
-                               weights->shape[GX_TOKEN], group, values->shape[GX_CHANNEL]};
+    const gx_dim *grouped[] = {weights->shape[GX_BATCH], fixed(algebra, values->shape[GX_HEAD]),
+                               weights->shape[GX_TOKEN], group,
+                               fixed(algebra, values->shape[GX_CHANNEL])};
     gx_prim *product = gx_product_begin(lowering, values->type, RANK, grouped);
     const gx_dim *const *own = product->index;
     const gx_dim *key = gx_product_depth(lowering, product, weights->shape[GX_KEY]);
@@ -170,8 +183,8 @@ gx_prim *gx_lower_mix(gx_lowering *lowering, gx_prim *weights, gx_prim *values) 
     gx_product_end(lowering, product, gx_expr_load(algebra, weights, weight_at),
                    gx_expr_load(algebra, values, value_at), values->type);
 
-    const gx_dim *shape[] = {grouped[GX_BATCH], weights->shape[GX_HEAD], grouped[GX_TOKEN],
-                             grouped[CHANNEL]};
+    const gx_dim *shape[] = {grouped[GX_BATCH], fixed(algebra, weights->shape[GX_HEAD]),
+                             grouped[GX_TOKEN], grouped[CHANNEL]};
     return gx_lower_reshape(lowering, gx_lower_move_axis(lowering, product, MEMBER, GX_TOKEN),
                             GX_HEADS_RANK, shape);
 }

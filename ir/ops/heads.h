@@ -32,9 +32,9 @@ gx_status gx_rule_attention(const gx_inference *inference, const gx_shape *queri
 /* Checks an optional cache against new keys or values, and adds its tokens to theirs. */
 gx_status gx_rule_append_cache(const gx_inference *inference, size_t cache, gx_shape *heads);
 
-/* Sets output 0 to [batch, tokens, heads * channels]. */
-gx_status gx_rule_merged_output(const gx_inference *inference, gx_dtype type,
-                                const gx_shape *queries, const gx_dim *channels);
+/* Sets output 0: by heads if input 0 is, and else [batch, tokens, heads * channels]. */
+gx_status gx_rule_heads_output(const gx_inference *inference, gx_dtype type,
+                               const gx_shape *queries, const gx_dim *channels);
 
 /* The attribute `scale`, or 1 / sqrt(`channels`) if that is absent or 0. */
 double gx_attention_scale(gx_lowering *lowering, const gx_dim *channels);

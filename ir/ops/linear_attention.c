@@ -63,7 +63,7 @@ static gx_status infer_linear(const gx_inference *inference) {
     GX_TRY(gx_rule_type(inference, PAST_STATE, GX_TYPES_FLOAT));
     GX_TRY(gx_rule_shape_is(inference, PAST_STATE, state.rank, state.dims));
     gx_rule_output(inference, 1, past ? past->type : type, state.rank, state.dims);
-    return gx_rule_merged_output(inference, type, &heads[QUERIES], state.dims[GX_CHANNEL]);
+    return gx_rule_heads_output(inference, type, &heads[QUERIES], state.dims[GX_CHANNEL]);
 }
 
 /* Each column of a head's state evolves alone, so it is a row of the recurrence. Step 0 is the

@@ -78,7 +78,7 @@ static gx_status infer_attended(const gx_inference *inference, const input_layou
     GX_TRY(gx_rule_type_is(inference, layout->past, type));
     GX_TRY(gx_rule_type_is(inference, layout->attention_bias, type));
     GX_TRY(gx_rule_broadcasts_to(inference, layout->attention_bias, scores->rank, scores->dims));
-    return gx_rule_merged_output(inference, type, &heads[QUERIES], heads[VALUES].dims[GX_CHANNEL]);
+    return gx_rule_heads_output(inference, type, &heads[QUERIES], heads[VALUES].dims[GX_CHANNEL]);
 }
 
 /* The channels of the parts before `end`, over all their heads. */

@@ -71,8 +71,8 @@ def resizes(transform, operands):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_resize_to_changing_sizes(gx, backend, transform):
     pairs = [((5, 4), (10, 12)), ((5, 4), (7, 3)), ((9, 6), (4, 11)), ((6, 3), (1, 9))]
-    feeds = [{"x": (1, 2, *old), "sizes": [1, 2, *new]} for old, new in pairs]
-    check(gx, backend, resizes(transform, 'x, "", "", sizes'), feeds)
+    feeds = [{"x": (1, 2, *old), "like": (1, 2, *new)} for old, new in pairs]
+    check(gx, backend, "sizes = Shape(like) " + resizes(transform, 'x, "", "", sizes'), feeds)
 
 
 @pytest.mark.parametrize("scales", [[2, 3], [0.5, 1.5], [0.7, 1.3]])

@@ -1,0 +1,123 @@
+"""ONNX's own test suites, and tests/cases, on each backend."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from harness import ROOT
+
+from models import graphs, layout
+
+DATA = Path(os.environ.get("GX_ONNX_TESTS", Path(onnx.__file__).parent / "backend/test/data"))
+MODEL_SUITES = ["simple", "pytorch-converted", "pytorch-operator"]
+NODE_TESTS = 1765
+LEAST_SHARE = 0.985
+LEAST_SHARE_WITHOUT_FALLBACK = {"cuda": 0.88, "webgpu": 0.82}
+JOBS = min(os.cpu_count(), 16)
+
+TRAINING = """
+    adagrad adagrad_multiple adam adam_multiple momentum momentum_multiple nesterov_momentum
+    gradient_of_add gradient_of_add_and_mul
+"""
+IMAGE_DECODER = """
+    image_decoder_decode_bmp_rgb image_decoder_decode_jpeg2k_rgb image_decoder_decode_jpeg_bgr
+    image_decoder_decode_jpeg_grayscale image_decoder_decode_jpeg_rgb image_decoder_decode_png_rgb
+    image_decoder_decode_pnm_rgb image_decoder_decode_tiff_rgb image_decoder_decode_webp_rgb
+"""
+DRAWN_BY_NUMPY = """
+    bernoulli bernoulli_double bernoulli_seed
+    bernoulli_expanded bernoulli_double_expanded bernoulli_seed_expanded
+"""
+# These store 1.9e-7, the rounding of NumPy's float32 FFT, where the transform is exactly 0.
+ROUNDED_BY_NUMPY = "dft_inverse dft_inverse_opset19"
+EXCEPTIONS = {
+    f"test_{name}"
+    for names in (TRAINING, IMAGE_DECODER, DRAWN_BY_NUMPY, ROUNDED_BY_NUMPY)
+    for name in names.split()
+}
+
+
+def folders_of(*suites):
+    return layout.find_folders(DATA / suite for suite in suites)
+
+
+def run_folders(gx, folders, *arguments):
+    """Asserts that exactly the exceptions fail, and returns the report."""
+    names = [folder.name for folder in folders]
+    report = gx.json("test", *folders, *arguments, "-j", JOBS, "--timeout", 300, status=None)
+    assert "failures" in report, report
+    reasons = {Path(entry["name"]).name: entry["reason"] for entry in report["failures"]}
+    print(f"{' '.join(arguments)}: {report['passed']} of {len(names)} pass,", end=" ")
+    print(f"{report['passed_without_fallback']} without fallback")
+    unexpected = [f"{name}: {why}" for name, why in reasons.items() if name not in EXCEPTIONS]
+    assert not unexpected, "\n".join(unexpected)
+    assert set(reasons) == EXCEPTIONS.intersection(names)
+    assert report["passed"] == len(names) - len(reasons) > 0
+    return report
+
+
+@pytest.mark.parametrize("suite", ["node", *MODEL_SUITES])
+@pytest.mark.parametrize("way", [["--oracle"], ["-b", "cpu_ref"]], ids=["oracle", "cpu_ref"])
+def test_suite_on_the_host(gx, suite, way):
+    run_folders(gx, folders_of(suite), *way)
+
+
+def test_the_exceptions_are_few():
+    names = {folder.name for folder in folders_of("node")}
+    assert len(names) == NODE_TESTS
+    assert len(names - EXCEPTIONS) >= LEAST_SHARE * NODE_TESTS
+
+
+def test_a_sample_of_the_suites_on_a_device(gx, device):
+    run_folders(gx, folders_of("node", *MODEL_SUITES)[::7], "-b", device)
+
+
+@pytest.mark.long
+def test_whole_node_suite_on_a_device(gx, device):
+    report = run_folders(gx, folders_of("node"), "-b", device)
+    assert report["passed_without_fallback"] >= LEAST_SHARE_WITHOUT_FALLBACK[device] * NODE_TESTS
+
+
+@pytest.mark.long
+def test_whole_model_suites_on_a_device(gx, device):
+    run_folders(gx, folders_of(*MODEL_SUITES), "-b", device)
+
+
+def input_arguments(folder):
+    """By position, since a sequence's file and many a tensor's hold no name."""
+    ports = graphs.fed_inputs(onnx.load(folder / layout.MODEL_FILE))
+    files = layout.tensor_files(layout.data_sets(folder)[0], "input")
+    pairs = zip(ports, files, strict=False)
+    return [word for port, file in pairs for word in ("-i", f"{port.name}={file}")]
+
+
+@pytest.mark.long
+def test_node_tests_compile_for_cuda(gx, nvrtc):
+    def has_no_fallback(folder):
+        model = [folder / layout.MODEL_FILE, *input_arguments(folder)]
+        return gx.json("plan", *model, "-b", "cuda", "--target", "sm_90")["fallback_count"] == 0
+
+    folders = [folder for folder in folders_of("node") if folder.name not in EXCEPTIONS]
+    with ThreadPoolExecutor(JOBS) as pool:
+        count = sum(pool.map(has_no_fallback, folders))
+    print(f"{count} of {NODE_TESTS} compile for sm_90 without fallback")
+    assert count >= LEAST_SHARE_WITHOUT_FALLBACK["cuda"] * NODE_TESTS
+
+
+@pytest.mark.parametrize("name", ROUNDED_BY_NUMPY.split())
+def test_the_inverse_transforms_match_numpy_in_double_precision(gx, backend, name):
+    folder = DATA / "node" / f"test_{name}"
+    feed = layout.read_feed(layout.data_sets(folder)[0])
+    signal = feed["x"].astype(np.float64) @ [1, 1j]
+    exact = np.fft.ifft(signal, axis=1)
+    expected = [np.stack([exact.real, exact.imag], -1).astype(np.float32)]
+    gx.matches(folder / layout.MODEL_FILE, feed, backend, expected=expected, rtol=1e-3, atol=1e-7)
+
+
+def test_cases_that_other_runtimes_got_wrong(gx, backend):
+    report = run_folders(gx, layout.find_folders([ROOT / "tests" / "cases"]), "-b", backend)
+    declined = [] if backend == "cpu_ref" else ["gather_quantized_axis_one"]
+    assert [Path(name).name for name in report["passed_with_fallback"]] == declined

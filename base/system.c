@@ -1,13 +1,18 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <limits.h>
+#include <link.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -128,6 +133,38 @@ const char *gx_path_folder(gx_arena *arena, const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? gx_arena_printf(arena, "%.*s", (int)(slash - path) + (slash == path), path)
                  : ".";
+}
+
+/* The real path of the file that holds this code. */
+static bool find_own_file(char path[PATH_MAX]) {
+    static const char marker = 0;
+    Dl_info found;
+    struct link_map *object = NULL;
+    if (!dladdr1(&marker, &found, (void **)&object, RTLD_DL_LINKMAP))
+        return false;
+    return realpath(object->l_name[0] ? object->l_name : "/proc/self/exe", path) != NULL;
+}
+
+bool gx_find_in_wheels(const char *pattern, bool (*take)(void *context, const char *path),
+                       void *context) {
+    /* pip puts the library in a package's folder, and the program in the environment's bin. */
+    static const char *const packages[] = {"..", "../lib/python3*/*-packages"};
+    char own[PATH_MAX];
+    if (getauxval(AT_SECURE) || !find_own_file(own))
+        return false;
+    *strrchr(own, '/') = '\0';
+    bool is_taken = false;
+    for (size_t place = 0; place < GX_COUNT(packages) && !is_taken; place++) {
+        char whole[PATH_MAX];
+        int length = snprintf(whole, sizeof whole, "%s/%s/%s", own, packages[place], pattern);
+        glob_t matches;
+        if (length >= (int)sizeof whole || glob(whole, 0, NULL, &matches) != 0)
+            continue;
+        for (size_t match = matches.gl_pathc; match > 0 && !is_taken; match--)
+            is_taken = take(context, matches.gl_pathv[match - 1]);
+        globfree(&matches);
+    }
+    return is_taken;
 }
 
 double gx_now_ms(void) {

@@ -22,6 +22,11 @@ gx_status gx_folder_make(const char *path, gx_error *error);
 /* The folder that holds `path`: "." for a bare name. */
 const char *gx_path_folder(gx_arena *arena, const char *path);
 
+/* Offers `take` each file that matches `pattern` among the Python packages that this library or
+ * program was installed beside, until it returns true. False if it never does. */
+bool gx_find_in_wheels(const char *pattern, bool (*take)(void *context, const char *path),
+                       void *context);
+
 /* Milliseconds on a clock that never goes back. */
 double gx_now_ms(void);
 

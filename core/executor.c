@@ -299,6 +299,13 @@ gx_statistics gx_executor_statistics(const gx_executor *executor) {
     return statistics;
 }
 
+const char *gx_executor_backend(const gx_executor *executor, size_t index) {
+    if (!executor || index > executor->lanes.count)
+        return NULL;
+    return index < executor->lanes.count ? executor->lanes.items[index].backend->name
+                                         : GX_ORACLE_NAME;
+}
+
 const char *gx_executor_device_name(const gx_executor *executor, const char *backend) {
     for (size_t index = 0; index < executor->lanes.count; index++)
         if (strcmp(executor->lanes.items[index].backend->name, backend) == 0)
@@ -307,6 +314,8 @@ const char *gx_executor_device_name(const gx_executor *executor, const char *bac
 }
 
 bool gx_backend_probe(size_t index, gx_backend_report *out) {
+    if (!out)
+        return false;
     const gx_backend *backend = gx_registry_backend(index);
     if (!backend) {
         *out = (gx_backend_report){GX_ORACLE_NAME, true, true, "plain loops on the CPU"};

@@ -75,14 +75,18 @@ static gx_status copy_if_output(gx_executor *executor, gx_input *input, gx_error
 
 gx_status gx_executor_set_input(gx_executor *executor, const char *name, const gx_tensor *tensor,
                                 gx_error *error) {
-    if (!executor || !name || !tensor)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor, name and tensor cannot be NULL");
+    if (!executor || !name)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and the name cannot be NULL");
     const gx_graph *graph = executor->model->graph;
     size_t index = 0;
     GX_TRY(find_port(graph->input_ports, graph->input_count, "input", name, &index, error));
+    gx_input *input = &executor->inputs[index];
+    if (!tensor) {
+        *input = (gx_input){.holder = input->holder, .source = input->source};
+        return GX_OK;
+    }
     GX_TRY(check_memory(executor, name, tensor, error));
     GX_TRY(gx_port_check(&graph->input_ports[index], tensor, error));
-    gx_input *input = &executor->inputs[index];
     for (size_t axis = 0; axis < tensor->rank; axis++)
         input->shape[axis] = tensor->shape[axis];
     input->tensor = *tensor;

@@ -85,6 +85,10 @@ void gx_model_free(gx_model *model) {
     gx_release(&allocator, model);
 }
 
+const gx_metadata *gx_model_metadata(const gx_model *model) {
+    return model ? &model->metadata : NULL;
+}
+
 size_t gx_model_input_count(const gx_model *model) {
     return model ? model->graph->input_count : 0;
 }

@@ -91,14 +91,4 @@ gx_executor *gx_decoder_executor(const gx_decoder *decoder);
 gx_status gx_decoder_plan_step(gx_decoder *decoder, bool is_profiled, const gx_plan **out,
                                gx_error *error);
 
-typedef struct gx_backend_report {
-    const char *name;
-    bool is_available;
-    bool is_default;   /* the default order uses it */
-    char detail[1020]; /* its device, or the cause and the cure */
-} gx_backend_report;
-
-/* Tries to open backend number `index` of the default order; false past the last. */
-bool gx_backend_probe(size_t index, gx_backend_report *out);
-
 #endif

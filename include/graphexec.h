@@ -144,6 +144,7 @@ typedef struct gx_port {
     size_t rank;
     const int64_t *shape;         /* -1 for a size that is open */
     const char *const *dim_names; /* the name of each open size; "" where there is none */
+    const char *type_text;        /* as ONNX writes it, such as "seq(tensor(float))"; or "" */
 } gx_port;
 
 /* An index past the end gives NULL. */
@@ -151,6 +152,37 @@ GX_API size_t gx_model_input_count(const gx_model *model);
 GX_API const gx_port *gx_model_input(const gx_model *model, size_t index);
 GX_API size_t gx_model_output_count(const gx_model *model);
 GX_API const gx_port *gx_model_output(const gx_model *model, size_t index);
+
+typedef struct gx_property {
+    const char *key;
+    const char *value;
+} gx_property;
+
+/* What the file says about itself; "" or 0 where it is silent. It lives as long as the model. */
+typedef struct gx_metadata {
+    const char *producer;
+    const char *domain;
+    const char *description;
+    const char *graph_name;
+    const char *graph_description;
+    int64_t version;
+    size_t property_count;
+    const gx_property *properties;
+} gx_metadata;
+
+GX_API const gx_metadata *gx_model_metadata(const gx_model *model);
+
+/* ---- Backends ---- */
+
+typedef struct gx_backend_report {
+    const char *name;
+    bool is_available;
+    bool is_default;   /* the default order uses it */
+    char detail[1020]; /* its device, or the cause and the cure */
+} gx_backend_report;
+
+/* Tries to open backend number `index` of the default order; false past the last. */
+GX_API bool gx_backend_probe(size_t index, gx_backend_report *out);
 
 /* ---- Running ---- */
 
@@ -192,9 +224,12 @@ GX_API gx_status gx_executor_open(const gx_model *model, const gx_options *optio
                                   gx_executor **out, gx_error *error);
 GX_API void gx_executor_close(gx_executor *executor);
 
+/* The name of each backend that it uses, by preference; NULL past the last, which is "cpu_ref". */
+GX_API const char *gx_executor_backend(const gx_executor *executor, size_t index);
+
 /* Binds an input for all later runs. The shape is copied. The data is borrowed and read by each
  * run, so it may change between runs; work that writes it on a device must have finished. Only an
- * output of the last run is copied. */
+ * output of the last run is copied. A NULL `tensor` unbinds the input. */
 GX_API gx_status gx_executor_set_input(gx_executor *executor, const char *name,
                                        const gx_tensor *tensor, gx_error *error);
 

@@ -87,6 +87,7 @@ struct gx_model {
     size_t node_count;
     size_t file_node_count;
     const gx_file_node *file_nodes;
+    gx_metadata metadata;
 };
 
 /* An attribute that is absent, empty or of another kind gives NULL or `otherwise`. */

@@ -1,6 +1,7 @@
 #include "backends/cuda/compiler.h"
 
 #include "backends/cuda/driver.h"
+#include "base/system.h"
 
 #include <dlfcn.h>
 #include <glob.h>
@@ -149,7 +150,13 @@ static bool try_roots_of_programs(search *wanted) {
     return false;
 }
 
+static bool try_wheel(void *wanted, const char *path) {
+    return try_library(wanted, path);
+}
+
 static bool try_usual_places(search *wanted) {
+    if (gx_find_in_wheels("nvidia/cu*/lib/libnvrtc.so.[1-9][0-9]", try_wheel, wanted))
+        return true;
     if (try_library(wanted, "libnvrtc.so.13") || try_library(wanted, "libnvrtc.so.12"))
         return true;
     const char *const roots[] = {

@@ -33,9 +33,52 @@ gx_dtype gx_type_decode(const GxOnnx__Type *type) {
     return type && type->map ? GX_MAP : GX_NONE;
 }
 
+static const char *keep_text(gx_arena *arena, const char *text) {
+    return gx_arena_printf(arena, "%s", gx_wire_text(text));
+}
+
+static const char *element_text(int32_t type) {
+    if (type == GX_F32 || type == GX_F64)
+        return type == GX_F32 ? "float" : "double";
+    return type > 0 && type < GX_SEQUENCE ? gx_dtype_name((gx_dtype)type) : "undefined";
+}
+
+static const char *type_text(gx_arena *arena, const GxOnnx__Type *type) {
+    if (!type)
+        return "";
+    if (type->maybe)
+        return gx_arena_printf(arena, "optional(%s)", type_text(arena, type->maybe->member));
+    const GxOnnx__TensorType *tensor = tensor_type(type);
+    if (tensor)
+        return gx_arena_printf(arena, "%s(%s)", type->tensor ? "tensor" : "sparse_tensor",
+                               element_text(tensor->element_type));
+    if (type->sequence)
+        return gx_arena_printf(arena, "seq(%s)", type_text(arena, type->sequence->member));
+    if (type->map)
+        return gx_arena_printf(arena, "map(%s,%s)", element_text(type->map->key_type),
+                               type_text(arena, type->map->value));
+    return "";
+}
+
+static gx_metadata decode_metadata(gx_arena *arena, const GxOnnx__Model *message) {
+    gx_property *properties = GX_NEW_ARRAY(arena, gx_property, message->n_properties);
+    for (size_t index = 0; index < message->n_properties; index++)
+        properties[index] = (gx_property){keep_text(arena, message->properties[index]->key),
+                                          keep_text(arena, message->properties[index]->value)};
+    return (gx_metadata){.producer = keep_text(arena, message->producer_name),
+                         .domain = keep_text(arena, message->domain),
+                         .description = keep_text(arena, message->description),
+                         .graph_name = keep_text(arena, message->graph->name),
+                         .graph_description = keep_text(arena, message->graph->description),
+                         .version = message->version,
+                         .property_count = message->n_properties,
+                         .properties = properties};
+}
+
 static gx_port decode_port(gx_arena *arena, const GxOnnx__Port *message) {
-    gx_port port = {.name = gx_arena_printf(arena, "%s", gx_wire_text(message->name)),
+    gx_port port = {.name = keep_text(arena, message->name),
                     .type = gx_type_decode(message->type),
+                    .type_text = type_text(arena, message->type),
                     .is_required = !message->type || !message->type->maybe};
     const GxOnnx__TensorType *tensor = tensor_type(message->type);
     port.has_shape = tensor && tensor->shape;
@@ -178,6 +221,7 @@ gx_status gx_onnx_load(gx_model *model, gx_mapping file, gx_data_folders folders
                         .scratch = scratch,
                         .error = error,
                         .tensors = {&model->arena, scratch, model, folders, {0}, error}};
+    model->metadata = decode_metadata(&model->arena, message);
     gx_functions_index(&loader);
     GX_TRY(gx_load_graph(&loader, message->graph, NULL, 0, &model->graph));
     return gx_graph_order(&loader, model->graph);

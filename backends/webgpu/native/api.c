@@ -1,5 +1,7 @@
 #include "backends/webgpu/native/api.h"
 
+#include "base/system.h"
+
 #include <ctype.h>
 #include <dlfcn.h>
 #include <link.h>
@@ -32,6 +34,12 @@ static void *open_path(const char *path) {
     return dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
 }
 
+static bool open_wheel(void *context, const char *path) {
+    gx_wgpu *wgpu = context;
+    wgpu->library = open_path(path);
+    return wgpu->library != NULL;
+}
+
 static gx_status open_library(gx_wgpu *wgpu, gx_error *error) {
     const char *chosen = getenv("GX_WGPU_LIBRARY");
     if (chosen && *chosen) {
@@ -46,9 +54,11 @@ static gx_status open_library(gx_wgpu *wgpu, gx_error *error) {
         if (wgpu->library)
             return GX_OK;
     }
+    if (gx_find_in_wheels("wgpu/resources/libwgpu_native-release.so", open_wheel, wgpu))
+        return GX_OK;
     return gx_fail(error, GX_UNAVAILABLE,
-                   "wgpu-native was not found; run scripts/run, or set GX_WGPU_LIBRARY to the "
-                   "library of wgpu-native %d",
+                   "wgpu-native was not found; run `pip install 'graphexec[webgpu]'` or "
+                   "scripts/run, or set GX_WGPU_LIBRARY to the library of wgpu-native %d",
                    MAJOR_VERSION);
 }
 

@@ -1,117 +1,12 @@
 #include "core/decoder/wrapper.h"
 
-#include "base/table.h"
-#include "ir/op.h"
+#include "core/decoder/writer.h"
 
 #include <string.h>
 
-enum {
-    OPSET = 21,
-    MOST_OPERANDS = 3
-};
-
-typedef struct builder {
-    gx_model *model;
-    const gx_graph *own; /* the model's graph */
-    const gx_decoder_config *config;
-    int64_t batch;
-    gx_arena *arena;
-    gx_wrapping *out;
-    gx_error *error;
-    gx_table values; /* by the short names that this file uses */
-    GX_ARRAY(const gx_node *) nodes;
-    GX_ARRAY(gx_file_node) file_nodes;
-    GX_ARRAY(const gx_value *) inputs;
-    GX_ARRAY(gx_port) input_ports;
-    GX_ARRAY(const gx_value *) outputs;
-    GX_ARRAY(gx_port) output_ports;
-    gx_node *last;
-} builder;
-
-/* ---- Writing nodes. Names are separated by spaces, and naming a value again replaces it. ---- */
-
-static void name_value(builder *graph, const char *name, const gx_value *value) {
-    gx_table_put(&graph->values, graph->arena, name, strlen(name), (void *)value);
-}
-
-static gx_value *value_named(const builder *graph, const char *name) {
-    return gx_table_get(&graph->values, name, strlen(name));
-}
-
-static gx_value *new_value(builder *graph, const char *name) {
-    gx_value *value = GX_NEW(graph->arena, gx_value);
-    value->name = name;
-    value->id = graph->model->value_count++;
-    name_value(graph, name, value);
-    return value;
-}
-
-static void add_constant(builder *graph, const char *name, size_t rank, int64_t count,
-                         const int64_t *numbers) {
-    gx_tensor tensor = {.type = GX_I64, .rank = rank, .shape = &count, .data = (void *)numbers};
-    tensor = gx_tensor_clone(graph->arena, &tensor);
-    new_value(graph, name)->constant = gx_arena_copy(graph->arena, &tensor, 1, sizeof tensor);
-}
-
-static void add_input(builder *graph, const char *name, gx_dtype type) {
-    gx_value *value = new_value(graph, name);
-    value->is_input = true;
-    GX_PUSH(graph->arena, graph->inputs, value);
-    GX_PUSH(graph->arena, graph->input_ports, ((gx_port){name, type, .is_required = true}));
-}
-
-static void add_output(builder *graph, const char *name, gx_dtype type) {
-    const char *full = gx_arena_printf(graph->arena, "gx.%s", name);
-    GX_PUSH(graph->arena, graph->outputs, value_named(graph, name));
-    GX_PUSH(graph->arena, graph->output_ports, ((gx_port){full, type, .is_required = true}));
-}
-
-static size_t list_values(builder *graph, const char *names, bool are_new, const gx_value ***out) {
-    *out = GX_NEW_ARRAY(graph->arena, const gx_value *, MOST_OPERANDS);
-    size_t count = 0;
-    for (; *names; names += strspn(names, " ")) {
-        size_t length = strcspn(names, " ");
-        const char *name = gx_arena_printf(graph->arena, "%.*s", (int)length, names);
-        (*out)[count++] = are_new ? new_value(graph, name) : value_named(graph, name);
-        names += length;
-    }
-    return count;
-}
-
-static void add_node(builder *graph, const char *outputs, const char *op, const char *inputs) {
-    gx_node *node = GX_NEW(graph->arena, gx_node);
-    *node = (gx_node){.name = gx_arena_printf(graph->arena, "decoder/%s", outputs),
-                      .op_type = op,
-                      .domain = "",
-                      .opset = OPSET,
-                      .id = graph->model->node_count++,
-                      .file_index = graph->file_nodes.count};
-    node->input_count = list_values(graph, inputs, false, &node->inputs);
-    node->output_count = list_values(graph, outputs, true, &node->outputs);
-    for (size_t index = 0; index < node->output_count; index++)
-        ((gx_value *)node->outputs[index])->producer = node;
-    GX_PUSH(graph->arena, graph->nodes, node);
-    GX_PUSH(graph->arena, graph->file_nodes, ((gx_file_node){node->name, op}));
-    graph->last = node;
-}
-
-/* Gives the last node its one attribute. */
-static void set_attribute(builder *graph, const char *name, int64_t number) {
-    gx_attribute *attribute = GX_NEW(graph->arena, gx_attribute);
-    *attribute = (gx_attribute){.name = name, .kind = GX_ATTRIBUTE_INTS, .count = 1};
-    attribute->ints = gx_arena_copy(graph->arena, &number, 1, sizeof number);
-    graph->last->attributes = attribute;
-    graph->last->attribute_count = 1;
-}
-
-static void add_cast(builder *graph, const char *output, const char *input, gx_dtype type) {
-    add_node(graph, output, "Cast", input);
-    set_attribute(graph, "to", type);
-}
-
-static void add_on_rows(builder *graph, const char *outputs, const char *op, const char *inputs) {
-    add_node(graph, outputs, op, inputs);
-    set_attribute(graph, "axis", 1);
+static void add_on_rows(gx_writer *graph, const char *outputs, const char *op, const char *inputs) {
+    gx_write_node(graph, outputs, op, inputs);
+    gx_write_attribute(graph, "axis", 1);
 }
 
 /* ---- The caches ---- */
@@ -138,7 +33,7 @@ static const char *present_name(gx_arena *arena, gx_cache_names names, const cha
 }
 
 /* The output that continues an input, or the count of outputs. */
-static size_t find_present(const builder *graph, const char *past) {
+static size_t find_present(const gx_writer *graph, const char *past) {
     const gx_graph *own = graph->own;
     size_t found = own->output_count;
     const gx_decoder_config *config = graph->config;
@@ -152,7 +47,7 @@ static size_t find_present(const builder *graph, const char *past) {
 }
 
 /* A cache is [batch, heads, tokens, channels], or [batch, tokens, channels] with one head. */
-static gx_status describe_cache(builder *graph, const gx_port *port, gx_cache *out) {
+static gx_status describe_cache(gx_writer *graph, const gx_port *port, gx_cache *out) {
     if (port->rank < 3 || port->rank > 4 || port->shape[port->rank - 2] > 0)
         return gx_fail(graph->error, GX_UNSUPPORTED,
                        "cache '%s' has shape %s, but must be [batch, heads, open length, channels]",
@@ -176,7 +71,7 @@ static gx_status describe_cache(builder *graph, const gx_port *port, gx_cache *o
     return gx_tensor_make(graph->arena, port->type, port->rank, shape, &out->empty, graph->error);
 }
 
-static gx_status find_caches(builder *graph) {
+static gx_status find_caches(gx_writer *graph) {
     const gx_graph *own = graph->own;
     for (size_t index = 0; index < own->input_count; index++) {
         gx_port port = own->input_ports[index];
@@ -194,7 +89,7 @@ static gx_status find_caches(builder *graph) {
         return gx_fail(
             graph->error, GX_UNSUPPORTED,
             "it has no past_key_values inputs with present outputs; export it with them");
-    name_value(graph, "cache", graph->inputs.items[0]);
+    gx_writer_name(graph, "cache", graph->inputs.items[0]);
     return GX_OK;
 }
 
@@ -203,7 +98,7 @@ static bool is_grouped_attention(const gx_node *node) {
 }
 
 /* GroupQueryAttention puts each sequence's new token right after its own past. */
-static bool allows_gaps(const builder *graph) {
+static bool allows_gaps(const gx_writer *graph) {
     for (size_t index = 0; index < graph->out->caches.count; index++) {
         const gx_value *present =
             graph->own->outputs[find_present(graph, graph->out->caches.items[index].past)];
@@ -215,47 +110,47 @@ static bool allows_gaps(const builder *graph) {
 
 /* ---- Before the model. All that comes from shapes alone launches nothing. ---- */
 
-static void add_lengths(builder *graph) {
-    add_constant(graph, "0", 0, 1, (int64_t[]){0});
-    add_constant(graph, "1", 0, 1, (int64_t[]){1});
-    add_constant(graph, "[1]", 1, 1, (int64_t[]){1});
-    add_constant(graph, "[batch]", 1, 1, &graph->batch);
-    add_constant(graph, "[batch,1]", 1, 2, (int64_t[]){graph->batch, 1});
-    add_constant(graph, "axis", 0, 1, (int64_t[]){(int64_t)graph->out->caches.items[0].axis});
-    add_node(graph, "cache_shape", "Shape", "cache");
-    add_node(graph, "tokens_shape", "Shape", GX_DECODER_TOKENS);
-    add_node(graph, "past", "Gather", "cache_shape axis");
-    add_node(graph, "new", "Gather", "tokens_shape 1");
-    add_node(graph, "total", "Add", "past new");
-    add_node(graph, "has_past", "Greater", "past 0");
-    add_node(graph, "places", "Range", "past total 1");
-    add_cast(graph, "total32", "total", GX_I32);
-    add_node(graph, "last", "Sub", "total 1");
-    add_cast(graph, "last", "last", GX_I32);
+static void add_lengths(gx_writer *graph) {
+    gx_write_constant(graph, "0", 0, 1, (int64_t[]){0});
+    gx_write_constant(graph, "1", 0, 1, (int64_t[]){1});
+    gx_write_constant(graph, "[1]", 1, 1, (int64_t[]){1});
+    gx_write_constant(graph, "[batch]", 1, 1, &graph->batch);
+    gx_write_constant(graph, "[batch,1]", 1, 2, (int64_t[]){graph->batch, 1});
+    gx_write_constant(graph, "axis", 0, 1, (int64_t[]){(int64_t)graph->out->caches.items[0].axis});
+    gx_write_node(graph, "cache_shape", "Shape", "cache");
+    gx_write_node(graph, "tokens_shape", "Shape", GX_DECODER_TOKENS);
+    gx_write_node(graph, "past", "Gather", "cache_shape axis");
+    gx_write_node(graph, "new", "Gather", "tokens_shape 1");
+    gx_write_node(graph, "total", "Add", "past new");
+    gx_write_node(graph, "has_past", "Greater", "past 0");
+    gx_write_node(graph, "places", "Range", "past total 1");
+    gx_write_cast(graph, "total32", "total", GX_I32);
+    gx_write_node(graph, "last", "Sub", "total 1");
+    gx_write_cast(graph, "last", "last", GX_I32);
     if (graph->out->allows_gaps)
-        add_node(graph, "last", "Sub", "last " GX_DECODER_GAPS);
+        gx_write_node(graph, "last", "Sub", "last " GX_DECODER_GAPS);
     else
-        add_node(graph, "last", "Expand", "last [batch,1]");
+        gx_write_node(graph, "last", "Expand", "last [batch,1]");
 }
 
-static void add_mask_and_positions(builder *graph) {
+static void add_mask_and_positions(gx_writer *graph) {
     if (graph->out->allows_gaps) {
-        add_node(graph, "columns", "Range", "0 total 1");
-        add_cast(graph, "columns", "columns", GX_I32);
-        add_node(graph, "mask", "LessOrEqual", "columns last");
-        add_cast(graph, "gaps", GX_DECODER_GAPS, GX_I64);
-        add_node(graph, "positions", "Sub", "places gaps");
+        gx_write_node(graph, "columns", "Range", "0 total 1");
+        gx_write_cast(graph, "columns", "columns", GX_I32);
+        gx_write_node(graph, "mask", "LessOrEqual", "columns last");
+        gx_write_cast(graph, "gaps", GX_DECODER_GAPS, GX_I64);
+        gx_write_node(graph, "positions", "Sub", "places gaps");
         return;
     }
-    add_node(graph, "[total]", "Reshape", "total [1]");
-    add_node(graph, "mask_shape", "Concat", "[batch] [total]");
-    set_attribute(graph, "axis", 0);
-    add_node(graph, "mask", "Expand", "1 mask_shape");
-    add_node(graph, "positions", "Expand", "places tokens_shape");
+    gx_write_node(graph, "[total]", "Reshape", "total [1]");
+    gx_write_node(graph, "mask_shape", "Concat", "[batch] [total]");
+    gx_write_attribute(graph, "axis", 0);
+    gx_write_node(graph, "mask", "Expand", "1 mask_shape");
+    gx_write_node(graph, "positions", "Expand", "places tokens_shape");
 }
 
 /* The name of what stands for one of the model's inputs, or NULL. */
-static const char *source_for(builder *graph, const gx_port *port) {
+static const char *source_for(gx_writer *graph, const gx_port *port) {
     const gx_decoder_config *config = graph->config;
     if (strcmp(port->name, config->tokens_name) == 0) {
         graph->out->starts_with_one = port->rank == 2 && port->shape[1] == 1;
@@ -264,7 +159,7 @@ static const char *source_for(builder *graph, const gx_port *port) {
     }
     if (strcmp(port->name, "use_cache_branch") == 0) {
         graph->out->continues_by_one = true; /* that branch was traced with one token */
-        add_node(graph, "[has_past]", "Reshape", "has_past [1]");
+        gx_write_node(graph, "[has_past]", "Reshape", "has_past [1]");
         return "[has_past]";
     }
     if (strcmp(port->name, config->mask_name) == 0)
@@ -277,7 +172,7 @@ static const char *source_for(builder *graph, const gx_port *port) {
 }
 
 /* Each input of the model that is no cache becomes the output of a node, or its own default. */
-static gx_status supply_inputs(builder *graph) {
+static gx_status supply_inputs(gx_writer *graph) {
     bool has_tokens = false;
     for (size_t index = 0; index < graph->own->input_count; index++) {
         const gx_port *port = &graph->own->input_ports[index];
@@ -292,7 +187,7 @@ static gx_status supply_inputs(builder *graph) {
         value->is_input = false;
         if (!source)
             continue;
-        add_cast(graph, "supplied", source, port->type == GX_NONE ? GX_I64 : port->type);
+        gx_write_cast(graph, "supplied", source, port->type == GX_NONE ? GX_I64 : port->type);
         graph->last->outputs[0] = value;
         value->producer = graph->last;
         value->constant = NULL;
@@ -304,7 +199,7 @@ static gx_status supply_inputs(builder *graph) {
 }
 
 /* The model would count the lengths back out of the mask, which takes a launch. */
-static void add_own_nodes(builder *graph) {
+static void add_own_nodes(gx_writer *graph) {
     enum {
         LAST_POSITIONS = 5,
         TOTAL_LENGTH = 6
@@ -313,8 +208,8 @@ static void add_own_nodes(builder *graph) {
         const gx_node *node = graph->own->nodes[index];
         if (is_grouped_attention(node) && gx_node_has_input(node, TOTAL_LENGTH) &&
             gx_node_has_input(node, 3) && node->inputs[3]->is_input) {
-            node->inputs[LAST_POSITIONS] = value_named(graph, "last");
-            node->inputs[TOTAL_LENGTH] = value_named(graph, "total32");
+            node->inputs[LAST_POSITIONS] = gx_writer_value(graph, "last");
+            node->inputs[TOTAL_LENGTH] = gx_writer_value(graph, "total32");
         }
         GX_PUSH(graph->arena, graph->nodes, node);
     }
@@ -322,44 +217,44 @@ static void add_own_nodes(builder *graph) {
 
 /* ---- After the model ---- */
 
-static void add_running_odds(builder *graph, const char *scores) {
-    add_node(graph, "odds", "Softmax", scores);
-    add_node(graph, "sums", "CumSum", "odds 1");
+static void add_running_odds(gx_writer *graph, const char *scores) {
+    gx_write_node(graph, "odds", "Softmax", scores);
+    gx_write_node(graph, "sums", "CumSum", "odds 1");
 }
 
 /* The first place where `sums` passes a random share of `whole`. */
-static void add_draw(builder *graph, const char *output) {
-    add_node(graph, "goal", "Mul", "whole draw");
-    add_node(graph, "passed", "Greater", "sums goal");
-    add_cast(graph, "passed", "passed", GX_I32);
+static void add_draw(gx_writer *graph, const char *output) {
+    gx_write_node(graph, "goal", "Mul", "whole draw");
+    gx_write_node(graph, "passed", "Greater", "sums goal");
+    gx_write_cast(graph, "passed", "passed", GX_I32);
     add_on_rows(graph, output, "ArgMax", "passed");
 }
 
-static void add_sampling(builder *graph) {
-    add_constant(graph, "draw_rows", 0, 1, (int64_t[]){GX_DECODER_DRAW_ROWS});
-    add_node(graph, "draw_row", "Mod", "past draw_rows");
-    add_node(graph, "draw", "Gather", GX_DECODER_DRAWS " draw_row");
-    add_node(graph, "scores", "Mul", "logits " GX_DECODER_INVERSE_TEMPERATURE);
+static void add_sampling(gx_writer *graph) {
+    gx_write_constant(graph, "draw_rows", 0, 1, (int64_t[]){GX_DECODER_DRAW_ROWS});
+    gx_write_node(graph, "draw_row", "Mod", "past draw_rows");
+    gx_write_node(graph, "draw", "Gather", GX_DECODER_DRAWS " draw_row");
+    gx_write_node(graph, "scores", "Mul", "logits " GX_DECODER_INVERSE_TEMPERATURE);
     add_running_odds(graph, "scores");
-    add_node(graph, "whole", "ReduceMax", "sums [1]");
+    gx_write_node(graph, "whole", "ReduceMax", "sums [1]");
     add_draw(graph, "drawn");
 
-    add_node(graph, "logits_shape", "Shape", "logits");
-    add_node(graph, "vocabulary", "Gather", "logits_shape [1]");
-    add_node(graph, "k", "Min", "vocabulary " GX_DECODER_TOP_K);
-    add_node(graph, "top_scores top_tokens", "TopK", "scores k");
+    gx_write_node(graph, "logits_shape", "Shape", "logits");
+    gx_write_node(graph, "vocabulary", "Gather", "logits_shape [1]");
+    gx_write_node(graph, "k", "Min", "vocabulary " GX_DECODER_TOP_K);
+    gx_write_node(graph, "top_scores top_tokens", "TopK", "scores k");
     add_running_odds(graph, "top_scores");
-    add_node(graph, "before", "Sub", "sums odds");
-    add_node(graph, "is_kept", "Less", "before " GX_DECODER_TOP_P);
-    add_cast(graph, "is_kept", "is_kept", GX_F32);
-    add_node(graph, "kept_sums", "Mul", "sums is_kept");
-    add_node(graph, "whole", "ReduceMax", "kept_sums [1]");
+    gx_write_node(graph, "before", "Sub", "sums odds");
+    gx_write_node(graph, "is_kept", "Less", "before " GX_DECODER_TOP_P);
+    gx_write_cast(graph, "is_kept", "is_kept", GX_F32);
+    gx_write_node(graph, "kept_sums", "Mul", "sums is_kept");
+    gx_write_node(graph, "whole", "ReduceMax", "kept_sums [1]");
     add_draw(graph, "rank");
     add_on_rows(graph, "drawn_from_top", "GatherElements", "top_tokens rank");
 }
 
 /* A device gives a row one group of threads, so a long row is searched as many short ones. */
-static void add_likeliest(builder *graph, const gx_port *logits) {
+static void add_likeliest(gx_writer *graph, const gx_port *logits) {
     enum {
         MOST_PARTS = 256,
         LEAST_PART = 256
@@ -372,37 +267,37 @@ static void add_likeliest(builder *graph, const gx_port *logits) {
         add_on_rows(graph, "likeliest", "ArgMax", "rows");
         return;
     }
-    add_constant(graph, "parts_shape", 1, 2, (int64_t[]){graph->batch * parts, -1});
-    add_constant(graph, "part_size", 0, 1, (int64_t[]){vocabulary / parts});
-    add_constant(graph, "checked_shape", 1, 2, (int64_t[]){graph->batch, vocabulary});
-    add_node(graph, "parts", "Reshape", "rows checked_shape");
-    add_node(graph, "parts", "Reshape", "parts parts_shape");
-    add_node(graph, "bests", "ReduceMax", "parts [1]");
+    gx_write_constant(graph, "parts_shape", 1, 2, (int64_t[]){graph->batch * parts, -1});
+    gx_write_constant(graph, "part_size", 0, 1, (int64_t[]){vocabulary / parts});
+    gx_write_constant(graph, "checked_shape", 1, 2, (int64_t[]){graph->batch, vocabulary});
+    gx_write_node(graph, "parts", "Reshape", "rows checked_shape");
+    gx_write_node(graph, "parts", "Reshape", "parts parts_shape");
+    gx_write_node(graph, "bests", "ReduceMax", "parts [1]");
     add_on_rows(graph, "offsets", "ArgMax", "parts");
-    add_node(graph, "bests", "Reshape", "bests rows_shape");
-    add_node(graph, "offsets", "Reshape", "offsets rows_shape");
+    gx_write_node(graph, "bests", "Reshape", "bests rows_shape");
+    gx_write_node(graph, "offsets", "Reshape", "offsets rows_shape");
     add_on_rows(graph, "part", "ArgMax", "bests");
     add_on_rows(graph, "offset", "GatherElements", "offsets part");
-    add_node(graph, "start", "Mul", "part part_size");
-    add_node(graph, "likeliest", "Add", "start offset");
+    gx_write_node(graph, "start", "Mul", "part part_size");
+    gx_write_node(graph, "likeliest", "Add", "start offset");
 }
 
-static gx_status add_outputs(builder *graph) {
+static gx_status add_outputs(gx_writer *graph) {
     const gx_graph *own = graph->own;
     size_t logits = find_port(own->output_ports, own->output_count, graph->config->logits_name);
     if (logits == own->output_count)
         return gx_fail(graph->error, GX_UNSUPPORTED, "it has no output '%s'",
                        graph->config->logits_name);
-    name_value(graph, "own_logits", own->outputs[logits]);
-    add_constant(graph, "rows_shape", 1, 2, (int64_t[]){graph->batch, -1});
-    add_node(graph, "rows", "Reshape", "own_logits rows_shape");
-    add_cast(graph, "logits", "rows", GX_F32);
+    gx_writer_name(graph, "own_logits", own->outputs[logits]);
+    gx_write_constant(graph, "rows_shape", 1, 2, (int64_t[]){graph->batch, -1});
+    gx_write_node(graph, "rows", "Reshape", "own_logits rows_shape");
+    gx_write_cast(graph, "logits", "rows", GX_F32);
     add_likeliest(graph, &own->output_ports[logits]);
     add_sampling(graph);
-    add_output(graph, "likeliest", GX_I64);
-    add_output(graph, "drawn", GX_I64);
-    add_output(graph, "drawn_from_top", GX_I64);
-    add_output(graph, "logits", GX_F32);
+    gx_write_output(graph, "likeliest", GX_I64);
+    gx_write_output(graph, "drawn", GX_I64);
+    gx_write_output(graph, "drawn_from_top", GX_I64);
+    gx_write_output(graph, "logits", GX_F32);
     for (size_t index = 0; index < graph->out->caches.count; index++) {
         size_t present = find_present(graph, graph->out->caches.items[index].past);
         GX_PUSH(graph->arena, graph->outputs, own->outputs[present]);
@@ -411,39 +306,22 @@ static gx_status add_outputs(builder *graph) {
     return GX_OK;
 }
 
-static gx_status install(builder *graph) {
-    for (size_t index = 0; index < graph->nodes.count; index++) {
-        gx_node *node = (gx_node *)graph->nodes.items[index];
-        if (!node->op)
-            GX_TRY(gx_op_find(node, &node->op, graph->error));
-    }
-    gx_graph *whole = GX_NEW(graph->arena, gx_graph);
-    *whole = (gx_graph){graph->nodes.count,   graph->nodes.items,       graph->inputs.count,
-                        graph->inputs.items,  graph->input_ports.items, graph->outputs.count,
-                        graph->outputs.items, graph->output_ports.items};
-    graph->model->graph = whole;
-    graph->model->file_nodes = graph->file_nodes.items;
-    graph->model->file_node_count = graph->file_nodes.count;
-    return GX_OK;
-}
-
 gx_status gx_decoder_wrap(gx_model *model, const gx_decoder_config *config, size_t batch,
                           gx_wrapping *out, gx_error *error) {
-    builder graph = {model, model->graph, config, (int64_t)batch, &model->arena, out, error};
-    for (size_t index = 0; index < model->file_node_count; index++)
-        GX_PUSH(graph.arena, graph.file_nodes, model->file_nodes[index]);
+    gx_writer graph = {model, model->graph, config, (int64_t)batch, &model->arena, out, error};
+    gx_writer_begin(&graph);
     GX_TRY(find_caches(&graph));
     out->allows_gaps = allows_gaps(&graph);
-    add_input(&graph, GX_DECODER_TOKENS, GX_I64);
-    add_input(&graph, GX_DECODER_GAPS, GX_I32);
-    add_input(&graph, GX_DECODER_DRAWS, GX_F32);
-    add_input(&graph, GX_DECODER_INVERSE_TEMPERATURE, GX_F32);
-    add_input(&graph, GX_DECODER_TOP_P, GX_F32);
-    add_input(&graph, GX_DECODER_TOP_K, GX_I64);
+    gx_write_input(&graph, GX_DECODER_TOKENS, GX_I64);
+    gx_write_input(&graph, GX_DECODER_GAPS, GX_I32);
+    gx_write_input(&graph, GX_DECODER_DRAWS, GX_F32);
+    gx_write_input(&graph, GX_DECODER_INVERSE_TEMPERATURE, GX_F32);
+    gx_write_input(&graph, GX_DECODER_TOP_P, GX_F32);
+    gx_write_input(&graph, GX_DECODER_TOP_K, GX_I64);
     add_lengths(&graph);
     add_mask_and_positions(&graph);
     GX_TRY(supply_inputs(&graph));
     add_own_nodes(&graph);
     GX_TRY(add_outputs(&graph));
-    return install(&graph);
+    return gx_writer_install(&graph);
 }

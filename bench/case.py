@@ -18,10 +18,14 @@ class Case:
     # Export with fixed sizes, as the PyTorch peer is compiled, instead of dynamic axes.
     static: bool
     root: Path
+    precision: str
+    backend: str
+    group: str
 
     @property
     def folder(self) -> Path:
-        return self.root / (self.request.folder_name + ("-static" if self.static else ""))
+        marks = "-static" * self.static + "-tf32" * (self.precision == "tf32")
+        return self.root / (self.request.folder_name + marks)
 
     @property
     def data_set(self) -> Path:

@@ -8,8 +8,9 @@ from torch.fx.experimental.optimization import fuse
 
 from models import workers
 from models.export import Positional, to_tensors
+from models.layout import Array
 
-from . import timing
+from . import serving, timing
 from .case import Case
 
 Tensors = tuple[torch.Tensor, ...]
@@ -20,7 +21,9 @@ def _prepare(case: Case, device: str) -> tuple[torch.nn.Module, Tensors]:
     dtype = torch.float16 if case.request.fp16 else torch.float32
     inputs = tuple(tensor.to(device) for tensor in to_tensors(network.feeds[0], dtype))
     if any(isinstance(module, torch.nn.BatchNorm2d) for module in network.module.modules()):
-        network.module = fuse(network.module).to(memory_format=torch.channels_last)
+        network.module = fuse(network.module)
+    if inputs[0].dim() == 4:
+        network.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         inputs = tuple(tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs)
     return Positional(network).to(device, dtype), inputs
 
@@ -49,21 +52,25 @@ def _capture(forward: Callable[[], Tensors]) -> tuple[Callable[[], object], Tens
     return replay, outputs
 
 
-def steps(case: Case) -> Iterator[Any]:
-    """Yields the device's name with the outputs, then the median time."""
+def _compile(case: Case, module: torch.nn.Module) -> Callable[..., Tensors]:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
-    # gx gives a float32 model float32 accuracy, so the peer must too. fp16 is not affected.
-    torch.backends.cudnn.allow_tf32 = case.request.fp16
-    on_gpu = torch.cuda.is_available()
-    module, inputs = _prepare(case, "cuda" if on_gpu else "cpu")
+    torch.backends.cudnn.allow_tf32 = case.precision != "fp32"
+    torch.backends.cuda.matmul.allow_tf32 = case.precision == "tf32"
     # A process compiles one case, so nothing is left of another's shapes. A break in the graph
     # would slow the peer unseen: fullgraph makes it an error.
-    compiled = torch.compile(module, dynamic=False, fullgraph=True)
+    compiled: Callable[..., Tensors] = torch.compile(module, dynamic=False, fullgraph=True)
+    return compiled
+
+
+def steps(case: Case) -> Iterator[Any]:
+    """Yields the device's name with the outputs, then the median time."""
+    on_gpu = torch.cuda.is_available()
+    module, inputs = _prepare(case, "cuda" if on_gpu else "cpu")
+    compiled = _compile(case, module)
 
     def forward() -> Tensors:
-        results: Tensors = compiled(*inputs)
-        return results
+        return compiled(*inputs)
 
     run, outputs = _capture(forward) if on_gpu else (forward, forward())
     device = torch.cuda.get_device_name() if on_gpu else "CPU"
@@ -71,3 +78,35 @@ def steps(case: Case) -> Iterator[Any]:
     if not on_gpu:
         torch.set_num_threads(workers.cores())
     yield timing.median_ms(run)
+
+
+def serving_steps(case: Case) -> Iterator[Any]:
+    """Yields the output for its bucket's first request, then the time of each of its requests."""
+    longest = case.request.length
+    assert longest
+    encoder = case.network().module.to("cuda", torch.float16).eval()
+    compiled = _compile(case, encoder)
+    # The ids and the mask travel together, and the copies are part of the graph.
+    sent = torch.ones(2, longest, dtype=torch.int64, pin_memory=True)
+    shape = (1, longest, encoder.config.hidden_size)
+    received = torch.empty(shape, dtype=torch.float16, pin_memory=True)
+
+    def forward() -> Tensors:
+        ids, mask = sent.to("cuda", non_blocking=True).split(1)
+        hidden = compiled(input_ids=ids, attention_mask=mask)[0]
+        return (received.copy_(hidden, non_blocking=True),)
+
+    replay, _ = _capture(forward)
+    padded, result = sent.numpy(), received.numpy()
+
+    def serve(ids: Array) -> Array:
+        padded[:] = 0
+        padded[0, : ids.size] = ids[0]
+        padded[1, : ids.size] = 1
+        replay()
+        own: Array = result[:, : ids.size].copy()
+        return own
+
+    all_ids = serving.requests(longest)
+    yield serve(all_ids[0])
+    yield serving.time_each(serve, all_ids)

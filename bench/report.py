@@ -1,10 +1,13 @@
 """The benchmark's results, and the table of them."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from models import table
+
+from .serving import Result
 
 # The PyTorch peer's usual medians on an H100 80GB HBM3 in fp16, by model, batch and length.
 USUAL_H100_MS = {
@@ -21,10 +24,11 @@ SLOW_PEER = 1.15
 
 @dataclass
 class Row:
+    group: str
     model: str
     batch: int
     length: int | None
-    fp16: bool
+    precision: str
     gx: dict[str, Any] = field(default_factory=dict)
     pytorch_ms: float | None = None
     pytorch_device: str | None = None
@@ -34,10 +38,15 @@ class Row:
     wrong: bool = False
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def ratio(self) -> float | None:
+        median = self.gx.get("median_ms")
+        return self.pytorch_ms / median if self.pytorch_ms and median and not self.wrong else None
+
 
 def check_peer_speed(row: Row) -> None:
     usual = USUAL_H100_MS.get((row.model, row.batch, row.length))
-    comparable = row.fp16 and "H100 80GB HBM3" in (row.pytorch_device or "")
+    comparable = row.precision == "fp16" and "H100 80GB HBM3" in (row.pytorch_device or "")
     if comparable and usual and row.pytorch_ms and row.pytorch_ms > SLOW_PEER * usual:
         row.problems.append(f"PyTorch usually takes {usual} ms on this card: distrust this row")
 
@@ -47,17 +56,16 @@ def _number(value: float | None, form: str) -> str:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    median = row.gx.get("median_ms")
-    ratio = row.pytorch_ms / median if row.pytorch_ms and median else None
     return {
         "model": row.model,
         "batch": str(row.batch),
         "tokens": _number(row.length, "d"),
-        "gx ms": _number(median, ".3f"),
+        "precision": row.precision,
+        "gx ms": _number(row.gx.get("median_ms"), ".3f"),
         "p10": _number(row.gx.get("p10_ms"), ".3f"),
         "p90": _number(row.gx.get("p90_ms"), ".3f"),
         "PyTorch ms": _number(row.pytorch_ms, ".3f"),
-        "PyTorch / gx": "WRONG" if row.wrong else _number(ratio, ".2f"),
+        "PyTorch / gx": "WRONG" if row.wrong else _number(row.ratio, ".2f"),
         "ORT CPU ms": _number(row.onnxruntime_ms, ".3f"),
         "error to PyTorch": _number(row.error_to_pytorch, ".1e"),
         "error to ORT": _number(row.error_to_onnxruntime, ".1e"),
@@ -69,5 +77,25 @@ def render(rows: Sequence[Row]) -> str:
     cells = [_cells(row) for row in rows]
     header = [title for title in cells[0] if any(line[title] != "-" for line in cells)]
     lines = [table.render(header, [[line[title] for title in header] for line in cells])]
-    lines += [f"{row.model}, batch {row.batch}: {text}" for row in rows for text in row.problems]
+    for group in dict.fromkeys(row.group for row in rows):
+        ratios = [row.ratio or 0 for row in rows if row.group == group]
+        if len(ratios) > 1 and all(ratios):
+            mean = statistics.geometric_mean(ratios)
+            lines.append(f"{group}: geometric mean {mean:.2f}, least {min(ratios):.2f}")
+    for row in rows:
+        lines += [f"{row.model}, batch {row.batch}, {row.precision}: {x}" for x in row.problems]
     return "\n".join(lines)
+
+
+def render_serving(result: Result) -> str:
+    ours, theirs = result.gx_mean_ms, result.pytorch_mean_ms
+    ratio = theirs / ours if ours and theirs else None
+    lines = [
+        f"requests of random lengths: gx {_number(ours, '.3f')} ms each, "
+        f"PyTorch {_number(theirs, '.3f')} ms, PyTorch / gx {_number(ratio, '.2f')}, "
+        f"error {_number(result.error_to_pytorch, '.1e')}",
+        f"slowest over the median for its length: {_number(result.worst_against_median, '.2f')}",
+        f"load to first result: {_number(result.cold_start_s, '.2f')} s with an empty cache, "
+        f"{_number(result.warm_start_s, '.2f')} s with a warm one",
+    ]
+    return "\n".join(lines + result.problems)

@@ -38,6 +38,9 @@ CATALOG = {
     "resnet18": Entry(network="resnets:resnet", has_random=True),
     "resnet50": Entry(network="resnets:resnet", has_random=True),
     "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
+    "mobilenet-v3": Entry(network="convnets:mobilenet", has_random=True, has_weights=False),
+    "convnext-tiny": Entry(network="convnets:convnext", has_random=True, has_weights=False),
+    "unet": Entry(network="convnets:unet", has_random=True, has_weights=False),
     # A difference in the last bit moves an activation to the next of its 256 levels.
     "minilm-quantized": Entry(published="published:minilm_quantized", tolerance=2e-2),
     # ONNX Runtime is 6e-5 from itself here, so two correct results can be over 1e-4 apart.
@@ -47,12 +50,12 @@ CATALOG = {
     "kokoro": Entry(published="published:kokoro", tolerance=math.inf),
     "kokoro-front": Entry(published="published:kokoro_front"),
     "kokoro-vocoder": Entry(published="published:kokoro_vocoder"),
-    "whisper-tiny-encoder": Entry(network="speech:whisper_encoder"),
+    "whisper-tiny-encoder": Entry(network="speech:whisper_encoder", has_random=True),
     "whisper-tiny-decoder": Entry(network="speech:whisper_decoder"),
     "wav2vec2": Entry(network="speech:wav2vec2"),
     "distilgpt2": Entry(network="language:distilgpt2"),
     "t5-small": Entry(network="language:t5"),
-    "vit-base": Entry(network="vision:vit"),
+    "vit-base": Entry(network="vision:vit", has_random=True),
     "detr": Entry(network="vision:detr"),
     "random-forest": Entry(published="forest:random_forest"),
 }

@@ -1,5 +1,7 @@
 """timm's ResNets, with published or random weights."""
 
+from collections.abc import Iterable
+
 import timm
 import torch
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
@@ -23,7 +25,7 @@ def _tiny() -> torch.nn.Module:
 
 
 @torch.no_grad()
-def _randomise(model: torch.nn.Module) -> None:
+def calibrate(model: torch.nn.Module, branch_ends: Iterable[torch.nn.BatchNorm2d]) -> None:
     """Gives each batch norm its own scale and bias, and the statistics of real pictures."""
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -31,15 +33,13 @@ def _randomise(model: torch.nn.Module) -> None:
             module.bias.normal_(0.2, 0.2)
             module.momentum = 1.0
     # As in a trained network, a block adds little: large branches would amplify rounding.
-    for module in model.modules():
-        if isinstance(module, BasicBlock | Bottleneck):
-            last = module.bn3 if isinstance(module, Bottleneck) else module.bn2
-            last.weight.mul_(0.25)
-            last.bias.mul_(0.25)
+    for last in branch_ends:
+        last.weight.mul_(0.25)
+        last.bias.mul_(0.25)
     model.train()(torch.from_numpy(samples.photographs(4, 128, 128)))
 
 
-def _classify(model: torch.nn.Module, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def classify(model: torch.nn.Module, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (model(pixel_values),)
 
 
@@ -50,6 +50,7 @@ def resnet(request: Request) -> Network:
     else:
         model = timm.create_model(f"{request.name}.a1_in1k", pretrained=not request.random)
     if request.random:
-        _randomise(model)
+        blocks = [each for each in model.modules() if isinstance(each, BasicBlock | Bottleneck)]
+        calibrate(model, [x.bn3 if isinstance(x, Bottleneck) else x.bn2 for x in blocks])
     feeds = samples.photograph_feeds(64 if request.name == TINY else 224, request)
-    return Network(model.eval(), _classify, ["logits"], feeds, {"pixel_values": {0: "batch"}})
+    return Network(model.eval(), classify, ["logits"], feeds, {"pixel_values": {0: "batch"}})

@@ -1,8 +1,14 @@
-"""Speech recognisers with their published weights."""
+"""Speech recognisers."""
 
 import numpy as np
 import torch
-from transformers import Wav2Vec2ForCTC, WhisperFeatureExtractor, WhisperForConditionalGeneration
+from transformers import (
+    Wav2Vec2ForCTC,
+    WhisperConfig,
+    WhisperFeatureExtractor,
+    WhisperForConditionalGeneration,
+)
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from . import samples
 from .export import Network, fields
@@ -21,9 +27,15 @@ def _spectrograms(*seconds: float) -> Array:
     return spectrograms
 
 
-def whisper_encoder(_: Request) -> Network:
-    encoder = WhisperForConditionalGeneration.from_pretrained(WHISPER).model.encoder
-    feeds = [{"input_features": _spectrograms(3)}, {"input_features": _spectrograms(2, 9)}]
+def whisper_encoder(request: Request) -> Network:
+    if request.random:
+        torch.manual_seed(0)
+        # The configuration's defaults are Whisper-tiny's sizes.
+        encoder = WhisperEncoder(WhisperConfig()).eval()
+    else:
+        encoder = WhisperForConditionalGeneration.from_pretrained(WHISPER).model.encoder
+    batches = [(3,) * request.batch] if request.batch else [(3,), (2, 9)]
+    feeds = [{"input_features": _spectrograms(*seconds)} for seconds in batches]
     outputs = ["last_hidden_state"]
     return Network(encoder, fields(*outputs), outputs, feeds, {"input_features": {0: "batch"}})
 

@@ -1,6 +1,7 @@
-"""Vision transformers with their published weights."""
+"""Vision transformers."""
 
-from transformers import DetrForObjectDetection, ViTForImageClassification
+import torch
+from transformers import DetrForObjectDetection, ViTConfig, ViTForImageClassification
 
 from . import samples
 from .export import Network, fields
@@ -8,7 +9,11 @@ from .request import Request
 
 
 def vit(request: Request) -> Network:
-    model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    if request.random:
+        torch.manual_seed(0)
+        model = ViTForImageClassification(ViTConfig(num_labels=1000)).eval()
+    else:
+        model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     feeds = samples.photograph_feeds(224, request)
     return Network(model, fields("logits"), ["logits"], feeds, {"pixel_values": {0: "batch"}})
 

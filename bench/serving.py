@@ -52,10 +52,8 @@ def time_each(serve: Serve, all_ids: Sequence[Array]) -> list[float]:
 def worst_against_median(all_ids: Sequence[Array], times: Sequence[float]) -> float:
     by_length = [times[index] for index in np.argsort([ids.size for ids in all_ids])]
     starts = np.clip(np.arange(len(times)) - NEIGHBOURS // 2, 0, len(times) - NEIGHBOURS)
-    return max(
-        own / float(np.median(by_length[start : start + NEIGHBOURS]))
-        for own, start in zip(by_length, starts, strict=True)
-    )
+    medians = [statistics.median(by_length[start : start + NEIGHBOURS]) for start in starts]
+    return float(np.max(np.divide(by_length, medians)))
 
 
 def _open(path: os.PathLike[str], backend: str) -> Any:

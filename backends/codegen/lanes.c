@@ -156,8 +156,10 @@ static void print_writes(gx_printer *printer, store_list stores, const char **va
         if (!values[first])
             continue;
         size_t slot = stores.items[first].slot;
-        for (size_t i = 0; i < stores.count; i++)
-            offsets[i] = values[i] && stores.items[i].slot == slot ? stores.items[i].offset : NULL;
+        for (size_t i = 0; i < stores.count; i++) {
+            bool may_join = i == first || (values[i] && stores.items[i].slot == slot);
+            offsets[i] = may_join ? stores.items[i].offset : NULL;
+        }
         gx_access access = gx_access_find(printer, slot, offsets, stores.count, first, false);
         const char *elements[GX_MAX_LANES] = {0};
         for (size_t i = 0; i < access.width; i++) {

@@ -18,7 +18,7 @@ static double gate_at(const linear_layer *layer, const gx_tensor *gate, const in
                       int64_t channel) {
     int64_t channels = layer->keys.count * layer->keys.width;
     int64_t entry = (at[1] * layer->keys.width + channel) / (channels / gate->shape[2]);
-    return gx_ref_real(gate, gx_ref_position(gate, (int64_t[]){at[0], at[2], entry}));
+    return gx_ref_real(gate, (at[0] * gate->shape[1] + at[2]) * gate->shape[2] + entry);
 }
 
 /* `state` is [channels of keys, channels of values]. */

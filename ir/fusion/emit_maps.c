@@ -17,12 +17,14 @@ static const gx_dim *count_rows(gx_fusion *fusion, const gx_unit *unit, const gx
 static family_loops plan_loops(gx_fusion *fusion, const gx_unit *leader) {
     gx_algebra *algebra = fusion->algebra;
     family_loops loops = {.width = gx_dim_constant(algebra, 1)};
-    for (const gx_unit *unit = leader; unit; unit = unit->next_sibling) {
-        gx_map_form form = gx_map_form_of(fusion, unit);
+    const gx_unit *member = leader;
+    do {
+        gx_map_form form = gx_map_form_of(fusion, member);
         loops.has_folds |= form.has_folds;
         if (form.has_folds)
-            loops.width = gx_unit_extent(fusion, unit, form.columns);
-    }
+            loops.width = gx_unit_extent(fusion, member, form.columns);
+        member = member->next_sibling;
+    } while (member);
     const gx_dim *first = count_rows(fusion, leader, loops.width);
     const gx_dim *total = first;
     for (const gx_unit *unit = leader->next_sibling; unit; unit = unit->next_sibling) {

@@ -232,9 +232,8 @@ static gx_status infer_matmul(const gx_inference *inference) {
 }
 
 static gx_prim *table_rows(gx_lowering *lowering, const matmul_form *form, size_t input) {
-    gx_prim *source = gx_lower_source(lowering, input);
     const gx_dim *shape[] = {form->columns, form->row_lengths[input]};
-    return source ? gx_lower_reshape(lowering, source, 2, shape) : NULL;
+    return gx_lower_reshape(lowering, gx_lower_source(lowering, input), 2, shape);
 }
 
 static const gx_expr *load_weight(gx_lowering *lowering, const matmul_form *form,
@@ -257,7 +256,8 @@ static gx_status lower_matmul(gx_lowering *lowering) {
     GX_TRY(read_matmul(&inference, &form));
     block_table table = {form.format, table_rows(lowering, &form, 1)};
     table.scales = table_rows(lowering, &form, SCALES);
-    table.zero_points = table_rows(lowering, &form, ZERO_POINTS);
+    if (gx_lower_source(lowering, ZERO_POINTS))
+        table.zero_points = table_rows(lowering, &form, ZERO_POINTS);
 
     const gx_fact *output = &lowering->outputs[0];
     size_t last = output->rank - 1;

@@ -4,15 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-gx_status gx_rule_refuse(const gx_inference *inference, const char *format, ...) {
-    char message[sizeof(inference->error->message)];
-    va_list arguments;
-    va_start(arguments, format);
-    (void)vsnprintf(message, sizeof(message), format, arguments);
-    va_end(arguments);
-    return gx_fail(inference->error, GX_INVALID_MODEL, "%s", message);
-}
-
 gx_shape_text gx_rule_shape_text(const gx_inference *inference, size_t rank,
                                  const gx_dim *const *dims) {
     int64_t values[GX_MAX_RANK];

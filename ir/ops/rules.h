@@ -51,7 +51,9 @@ enum {
 /* For the `input` of a list that can only be an attribute. */
 #define GX_NO_INPUT SIZE_MAX
 
-gx_status gx_rule_refuse(const gx_inference *inference, const char *format, ...) GX_PRINTF(2, 3);
+/* A macro, so that static analysis sees that it never succeeds. */
+#define gx_rule_refuse(inference, ...)                                                             \
+    (gx_fail((inference)->error, GX_INVALID_MODEL, __VA_ARGS__), GX_INVALID_MODEL)
 
 /* A shape's current values, for a message. */
 gx_shape_text gx_rule_shape_text(const gx_inference *inference, size_t rank,

@@ -48,12 +48,24 @@ static size_t occurrences(gx_mapping text, const char *word) {
     return count;
 }
 
-static void it_exports_the_public_header_and_nothing_else(void **state) {
+static size_t occurrences_in_headers(const char *word) {
+    glob_t paths;
+    assert_int_equal(glob(GX_SOURCE_DIR "/include/*.h", 0, NULL, &paths), 0);
+    size_t count = 0;
+    for (size_t index = 0; index < paths.gl_pathc; index++) {
+        gx_mapping header;
+        assert_int_equal(gx_file_map(paths.gl_pathv[index], &header, NULL), GX_OK);
+        count += occurrences(header, word);
+        gx_file_unmap(&header);
+    }
+    globfree(&paths);
+    return count;
+}
+
+static void it_exports_the_public_headers_and_nothing_else(void **state) {
     (void)state;
     gx_mapping file;
-    gx_mapping header;
     assert_int_equal(gx_file_map(library_path, &file, NULL), GX_OK);
-    assert_int_equal(gx_file_map(GX_SOURCE_DIR "/include/graphexec.h", &header, NULL), GX_OK);
     section symbols = find_section(file, SHT_DYNSYM);
     size_t exported = 0;
     for (size_t index = 0; index < symbols.count; index++) {
@@ -61,12 +73,11 @@ static void it_exports_the_public_header_and_nothing_else(void **state) {
         const char *name = symbols.names + symbol->st_name;
         if (symbol->st_shndx == SHN_UNDEF || ELF64_ST_BIND(symbol->st_info) == STB_LOCAL)
             continue;
-        if (strncmp(name, "gx_", 3) != 0 || occurrences(header, name) == 0)
+        if (strncmp(name, "gx_", 3) != 0 || occurrences_in_headers(name) == 0)
             fail_msg("%s is exported", name);
         exported++;
     }
-    assert_int_equal(exported, occurrences(header, "\nGX_API "));
-    gx_file_unmap(&header);
+    assert_int_equal(exported, occurrences_in_headers("\nGX_API "));
     gx_file_unmap(&file);
 }
 
@@ -89,7 +100,7 @@ static void it_needs_neither_jemalloc_nor_cuda(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_loads_at_run_time_and_reads_a_model),
-        cmocka_unit_test(it_exports_the_public_header_and_nothing_else),
+        cmocka_unit_test(it_exports_the_public_headers_and_nothing_else),
         cmocka_unit_test(it_needs_neither_jemalloc_nor_cuda),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

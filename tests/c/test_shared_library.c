@@ -2,6 +2,7 @@
 #include "base/system.h"
 
 #include <dlfcn.h>
+#include <glob.h>
 #include <link.h>
 #include <setjmp.h>
 #include <stdarg.h>

@@ -28,7 +28,7 @@ def _prepare(case: Case, device: str) -> tuple[torch.nn.Module, Tensors]:
     return Positional(network).to(device, dtype), inputs
 
 
-def _capture(forward: Callable[[], Tensors]) -> tuple[Callable[[], object], Tensors]:
+def capture(forward: Callable[[], Tensors]) -> tuple[Callable[[], object], Tensors]:
     """A function that replays `forward` and waits, and the tensors that it fills."""
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -72,7 +72,7 @@ def steps(case: Case) -> Iterator[Any]:
     def forward() -> Tensors:
         return compiled(*inputs)
 
-    run, outputs = _capture(forward) if on_gpu else (forward, forward())
+    run, outputs = capture(forward) if on_gpu else (forward, forward())
     device = torch.cuda.get_device_name() if on_gpu else "CPU"
     yield device, [output.cpu().numpy() for output in outputs]
     if not on_gpu:
@@ -96,7 +96,7 @@ def serving_steps(case: Case) -> Iterator[Any]:
         hidden = compiled(input_ids=ids, attention_mask=mask)[0]
         return (received.copy_(hidden, non_blocking=True),)
 
-    replay, _ = _capture(forward)
+    replay, _ = capture(forward)
     padded, result = sent.numpy(), received.numpy()
 
     def serve(ids: Array) -> Array:

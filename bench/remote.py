@@ -11,10 +11,8 @@ from typing import Any
 
 from models.program import Failure
 
-from .case import Case
 
-
-def _serve(connection: Connection, generator: str, case: Case) -> None:
+def _serve(connection: Connection, generator: str, case: object) -> None:
     # What libraries print must stay out of the table.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
@@ -30,7 +28,7 @@ def _serve(connection: Connection, generator: str, case: Case) -> None:
 class Remote:
     """The first step starts at once. A crash or a hang there costs this Remote's results alone."""
 
-    def __init__(self, generator: str, case: Case, timeout: float) -> None:
+    def __init__(self, generator: str, case: object, timeout: float) -> None:
         context = multiprocessing.get_context("spawn")
         self.timeout = timeout
         self.connection, far_end = context.Pipe()

@@ -51,7 +51,7 @@ def check_peer_speed(row: Row) -> None:
         row.problems.append(f"PyTorch usually takes {usual} ms on this card: distrust this row")
 
 
-def _number(value: float | None, form: str) -> str:
+def number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
@@ -59,24 +59,28 @@ def _cells(row: Row) -> dict[str, str]:
     return {
         "model": row.model,
         "batch": str(row.batch),
-        "tokens": _number(row.length, "d"),
+        "tokens": number(row.length, "d"),
         "precision": row.precision,
-        "gx ms": _number(row.gx.get("median_ms"), ".3f"),
-        "p10": _number(row.gx.get("p10_ms"), ".3f"),
-        "p90": _number(row.gx.get("p90_ms"), ".3f"),
-        "PyTorch ms": _number(row.pytorch_ms, ".3f"),
-        "PyTorch / gx": "WRONG" if row.wrong else _number(row.ratio, ".2f"),
-        "ORT CPU ms": _number(row.onnxruntime_ms, ".3f"),
-        "error to PyTorch": _number(row.error_to_pytorch, ".1e"),
-        "error to ORT": _number(row.error_to_onnxruntime, ".1e"),
+        "gx ms": number(row.gx.get("median_ms"), ".3f"),
+        "p10": number(row.gx.get("p10_ms"), ".3f"),
+        "p90": number(row.gx.get("p90_ms"), ".3f"),
+        "PyTorch ms": number(row.pytorch_ms, ".3f"),
+        "PyTorch / gx": "WRONG" if row.wrong else number(row.ratio, ".2f"),
+        "ORT CPU ms": number(row.onnxruntime_ms, ".3f"),
+        "error to PyTorch": number(row.error_to_pytorch, ".1e"),
+        "error to ORT": number(row.error_to_onnxruntime, ".1e"),
     }
 
 
-def render(rows: Sequence[Row]) -> str:
-    """The table, less the columns that no row has, then what went wrong."""
-    cells = [_cells(row) for row in rows]
+def render_filled(cells: Sequence[dict[str, str]]) -> str:
+    """A table, less the columns that no row has."""
     header = [title for title in cells[0] if any(line[title] != "-" for line in cells)]
-    lines = [table.render(header, [[line[title] for title in header] for line in cells])]
+    return table.render(header, [[line[title] for title in header] for line in cells])
+
+
+def render(rows: Sequence[Row]) -> str:
+    """The table, then what went wrong."""
+    lines = [render_filled([_cells(row) for row in rows])]
     for group in dict.fromkeys(row.group for row in rows):
         ratios = [row.ratio or 0 for row in rows if row.group == group]
         if len(ratios) > 1 and all(ratios):
@@ -91,11 +95,11 @@ def render_serving(result: Result) -> str:
     ours, theirs = result.gx_mean_ms, result.pytorch_mean_ms
     ratio = theirs / ours if ours and theirs else None
     lines = [
-        f"requests of random lengths: gx {_number(ours, '.3f')} ms each, "
-        f"PyTorch {_number(theirs, '.3f')} ms, PyTorch / gx {_number(ratio, '.2f')}, "
-        f"error {_number(result.error_to_pytorch, '.1e')}",
-        f"slowest over the median for its length: {_number(result.worst_against_median, '.2f')}",
-        f"load to first result: {_number(result.cold_start_s, '.2f')} s with an empty cache, "
-        f"{_number(result.warm_start_s, '.2f')} s with a warm one",
+        f"requests of random lengths: gx {number(ours, '.3f')} ms each, "
+        f"PyTorch {number(theirs, '.3f')} ms, PyTorch / gx {number(ratio, '.2f')}, "
+        f"error {number(result.error_to_pytorch, '.1e')}",
+        f"slowest over the median for its length: {number(result.worst_against_median, '.2f')}",
+        f"load to first result: {number(result.cold_start_s, '.2f')} s with an empty cache, "
+        f"{number(result.warm_start_s, '.2f')} s with a warm one",
     ]
     return "\n".join(lines + result.problems)

@@ -13,8 +13,6 @@ enum {
     TIMED_MS = 1000
 };
 
-typedef GX_ARRAY(double) time_list;
-
 static gx_status run_once(cli_session *session, double *elapsed_ms, gx_error *error) {
     double started = gx_now_ms();
     GX_TRY(session->options->has_host_io ? cli_session_run(session, error)
@@ -34,8 +32,8 @@ static bool wants_another(const cli_options *options, size_t done, double elapse
     return done < LEAST_RUNS || (done < MOST_RUNS && elapsed_ms < TIMED_MS);
 }
 
-/* Gives at least one time, in rising order. */
-static gx_status time_warm_runs(cli_session *session, time_list *times, gx_error *error) {
+/* Gives at least one time. */
+static gx_status time_warm_runs(cli_session *session, cli_samples *times, gx_error *error) {
     double elapsed = 0;
     if (!session->options->has_host_io)
         GX_TRY(gx_executor_keep_inputs_on_device(session->executor, error));
@@ -47,27 +45,27 @@ static gx_status time_warm_runs(cli_session *session, time_list *times, gx_error
         GX_TRY(run_once(session, &elapsed, error));
         GX_PUSH(session->arena, *times, elapsed);
     } while (wants_another(session->options, times->count, gx_now_ms() - started));
-    qsort(times->items, times->count, sizeof *times->items, compare_times);
     return GX_OK;
 }
 
-static double quantile(const time_list *times, double fraction) {
-    double position = fraction * (double)(times->count - 1);
+double cli_quantile(const cli_samples *samples, double fraction) {
+    qsort(samples->items, samples->count, sizeof *samples->items, compare_times);
+    double position = fraction * (double)(samples->count - 1);
     size_t below = (size_t)position;
-    size_t above = below + (below + 1 < times->count);
-    return times->items[below] +
-           (position - (double)below) * (times->items[above] - times->items[below]);
+    size_t above = below + (below + 1 < samples->count);
+    return samples->items[below] +
+           (position - (double)below) * (samples->items[above] - samples->items[below]);
 }
 
 static void report_times(cli_context *context, double load_ms, double first_ms,
-                         const time_list *times) {
+                         const cli_samples *times) {
     gx_statistics statistics = gx_executor_statistics(context->session.executor);
     gx_text *json = &context->json;
     cli_json_real(json, "load_ms", load_ms);
     cli_json_real(json, "first_ms", first_ms);
-    cli_json_real(json, "median_ms", quantile(times, 0.5));
-    cli_json_real(json, "p10_ms", quantile(times, 0.1));
-    cli_json_real(json, "p90_ms", quantile(times, 0.9));
+    cli_json_real(json, "median_ms", cli_quantile(times, 0.5));
+    cli_json_real(json, "p10_ms", cli_quantile(times, 0.1));
+    cli_json_real(json, "p90_ms", cli_quantile(times, 0.9));
     cli_json_count(json, "runs", times->count);
     cli_json_bool(json, "host_io", context->options.has_host_io);
     cli_json_count(json, "kernels_compiled", statistics.kernels_compiled);
@@ -76,8 +74,8 @@ static void report_times(cli_context *context, double load_ms, double first_ms,
         return;
     printf("load: %.2f ms\nfirst run: %.2f ms, %s compiled\n", load_ms, first_ms,
            cli_counted(context->arena, statistics.kernels_compiled, "kernel", "kernels"));
-    printf("warm run: median %.4f ms, p10 %.4f ms, p90 %.4f ms (%s, %s)\n", quantile(times, 0.5),
-           quantile(times, 0.1), quantile(times, 0.9),
+    printf("warm run: median %.4f ms, p10 %.4f ms, p90 %.4f ms (%s, %s)\n",
+           cli_quantile(times, 0.5), cli_quantile(times, 0.1), cli_quantile(times, 0.9),
            cli_counted(context->arena, times->count, "run", "runs"),
            context->options.has_host_io ? "with copies from and to the host"
                                         : "inputs and outputs stay on the device");
@@ -92,7 +90,7 @@ gx_status cli_bench(cli_context *context, gx_error *error) {
     GX_TRY(cli_session_prepare(session, error));
     GX_TRY(cli_session_bind(session, error));
     double first_ms = 0;
-    time_list times = {0};
+    cli_samples times = {0};
     const gx_plan *plan = NULL;
     GX_TRY(run_once(session, &first_ms, error));
     GX_TRY(time_warm_runs(session, &times, error));

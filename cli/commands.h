@@ -22,6 +22,11 @@ gx_status cli_test(cli_context *context, gx_error *error);
 gx_status cli_generate(cli_context *context, gx_error *error);
 gx_status cli_devices(cli_context *context, gx_error *error);
 
+typedef GX_ARRAY(double) cli_samples;
+
+/* Sorts the samples, of which there is at least one. */
+double cli_quantile(const cli_samples *samples, double fraction);
+
 /* Text from a file, made safe for one line of a terminal. */
 const char *cli_plain(gx_arena *arena, const char *text);
 

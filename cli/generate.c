@@ -22,7 +22,9 @@ typedef struct stopwatch {
     double prefill_ms;
     size_t steps;
     size_t warm_tokens;
+    size_t warm_steps;
     double warm_ms;
+    gx_statistics warm; /* only its launches and allocations are counted */
 } stopwatch;
 
 typedef struct decoding {
@@ -36,6 +38,8 @@ typedef struct decoding {
     gx_error failure; /* in delivering it */
     bool is_streaming;
     stopwatch watch;
+    cli_samples prefill_times; /* of each run */
+    cli_samples rates;
 } decoding;
 
 static gx_status parse_tokens(gx_arena *arena, const char *text, token_list *out, gx_error *error) {
@@ -69,21 +73,29 @@ static gx_status read_prompts(decoding *work, gx_error *error) {
     return asked->forced ? parse_tokens(arena, asked->forced, &work->forced, error) : GX_OK;
 }
 
+static void note_step(stopwatch *watch, gx_statistics now) {
+    double now_ms = gx_now_ms();
+    watch->is_warm = watch->steps > 0 && now.plans_made == watch->last.plans_made &&
+                     now.kernels_loaded == watch->last.kernels_loaded &&
+                     now.recordings_made == watch->last.recordings_made;
+    if (watch->steps++ == 0)
+        watch->prefill_ms = now_ms - watch->started_ms;
+    if (watch->is_warm) {
+        watch->warm_steps++;
+        watch->warm_ms += now_ms - watch->last_ms;
+        watch->warm.replays += now.replays - watch->last.replays;
+        watch->warm.eager_launches += now.eager_launches - watch->last.eager_launches;
+        watch->warm.device_allocations += now.device_allocations - watch->last.device_allocations;
+    }
+    watch->last = now;
+    watch->last_ms = now_ms;
+}
+
 /* A step's tokens arrive in the order of their sequences. */
 static void note_time(decoding *work, bool starts_step) {
     stopwatch *watch = &work->watch;
-    if (starts_step) {
-        gx_statistics now = gx_executor_statistics(gx_decoder_executor(work->decoder));
-        double now_ms = gx_now_ms();
-        watch->is_warm = watch->steps > 0 && now.plans_made == watch->last.plans_made &&
-                         now.kernels_loaded == watch->last.kernels_loaded &&
-                         now.recordings_made == watch->last.recordings_made;
-        if (watch->steps++ == 0)
-            watch->prefill_ms = now_ms - watch->started_ms;
-        watch->warm_ms += watch->is_warm ? now_ms - watch->last_ms : 0;
-        watch->last = now;
-        watch->last_ms = now_ms;
-    }
+    if (starts_step)
+        note_step(watch, gx_executor_statistics(gx_decoder_executor(work->decoder)));
     watch->warm_tokens += watch->is_warm;
 }
 
@@ -183,19 +195,27 @@ static void report_tokens(const decoding *work) {
 static void report_speed(const decoding *work, const gx_plan *plan, double load_ms) {
     const stopwatch *watch = &work->watch;
     gx_text *json = &work->context->json;
-    double rate = watch->warm_ms > 0 ? 1e3 * (double)watch->warm_tokens / watch->warm_ms : 0;
+    double rate = cli_quantile(&work->rates, 0.5);
+    double prefill_ms = cli_quantile(&work->prefill_times, 0.5);
     cli_json_real(json, "load_ms", load_ms);
-    cli_json_real(json, "prefill_ms", watch->prefill_ms);
+    cli_json_real(json, "prefill_ms", prefill_ms);
     cli_json_real(json, "tokens_per_s", rate);
-    cli_json_count(json, "warm_tokens", watch->warm_tokens);
+    cli_json_open(json, "warm", '{');
+    cli_json_count(json, "tokens", watch->warm_tokens);
+    cli_json_count(json, "steps", watch->warm_steps);
+    cli_json_count(json, "replays", watch->warm.replays);
+    cli_json_count(json, "eager_launches", watch->warm.eager_launches);
+    cli_json_count(json, "device_allocations", watch->warm.device_allocations);
+    cli_json_close(json, '}');
     cli_json_count(json, "launches", plan->launches);
     cli_json_count(json, "stages", plan->stages);
     cli_json_count(json, "weight_bytes", plan->weight_bytes);
     cli_json_count(json, "working_bytes", plan->working_bytes);
+    cli_json_count(json, "most_device_bytes", watch->last.most_device_bytes);
     cli_json_count(json, "kernels_compiled", watch->last.kernels_compiled);
     if (!work->context->options.is_json)
         printf("time: %.2f ms to load, %.2f ms to the first token, %.1f tokens/s over %s\n",
-               load_ms, watch->prefill_ms, rate,
+               load_ms, prefill_ms, rate,
                cli_counted(work->context->arena, watch->warm_tokens, "warm token", "warm tokens"));
 }
 
@@ -215,8 +235,13 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     const cli_options *options = &context->options;
     gx_status status = GX_OK;
     work->is_streaming = !options->is_json && work->batch == 1 && options->runs <= 1;
-    for (size_t run = 0; run == 0 || (run < options->runs && status == GX_OK); run++)
+    for (size_t run = 0; run == 0 || (run < options->runs && status == GX_OK); run++) {
         status = run_once(work, error);
+        const stopwatch *watch = &work->watch;
+        double rate = watch->warm_ms > 0 ? 1e3 * (double)watch->warm_tokens / watch->warm_ms : 0;
+        GX_PUSH(context->arena, work->rates, rate);
+        GX_PUSH(context->arena, work->prefill_times, watch->prefill_ms);
+    }
     if (work->is_streaming && work->sequences[0].chosen.count > 0)
         putchar('\n');
     if (status != GX_OK && (status != GX_CONTEXT_FULL || work->watch.steps == 0))

@@ -77,7 +77,7 @@ static const flag flags[] = {
     {"profile", 0, "", SWITCH, AT(has_profile), BENCH | GENERATE,
      "bench, generate: also time each launch"},
     {"runs", 0, "N", POSITIVE, AT(runs), BENCH | GENERATE,
-     "bench: the timed runs; generate: repeat, and report the last"},
+     "bench: the timed runs; generate: repeat, and report medians"},
     {"jobs", 'j', "N", POSITIVE, AT(jobs), TEST, "test: the folders to run at once (1)"},
     {"timeout", 0, "SECONDS", POSITIVE, AT(timeout_s), TEST, "test: fail a slower folder"},
     {"rtol", 0, "X", REAL, AT(rtol), TEST, "test: the relative tolerance (1e-3)"},

@@ -50,6 +50,7 @@ typedef struct gx_statistics {
     uint64_t recordings_made;
     uint64_t replays;
     uint64_t eager_launches;
+    uint64_t most_device_bytes; /* that one device has held at once */
 } gx_statistics;
 
 gx_statistics gx_executor_statistics(const gx_executor *executor);

@@ -30,7 +30,7 @@ def relative_error(actual: Array, expected: Array) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def open_session(model: bytes) -> onnxruntime.InferenceSession:
+def open_session(model: bytes | Path) -> onnxruntime.InferenceSession:
     """A session that runs the nodes as written: ONNX Runtime's rewrites are not the reference."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

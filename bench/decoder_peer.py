@@ -1,0 +1,155 @@
+"""The PyTorch peer for decoding: a hand-written module with a static cache and merged projections,
+compiled for fixed shapes and replayed as a CUDA graph."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from models.decoder_weights import DATA_FILE
+
+from . import timing
+from .decoder_case import DecoderCase
+from .pytorch_peer import Tensors, capture
+
+Read = Callable[[str], torch.Tensor]
+
+
+def _reader(case: DecoderCase, device: str) -> Read:
+    """Reads the file's float16 weights, with matrices turned the way PyTorch keeps them."""
+    weights = case.weights()
+
+    def read(name: str) -> torch.Tensor:
+        place = {entry.key: entry.value for entry in weights[name].external_data}
+        count, offset = int(place["length"]) // 2, int(place["offset"])
+        array = np.fromfile(case.folder / DATA_FILE, np.float16, count, offset=offset)
+        tensor = torch.from_numpy(array).to(device).view(*weights[name].dims)
+        return tensor.T.contiguous() if "MatMul" in name else tensor
+
+    return read
+
+
+def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype) * weight
+
+
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, case: DecoderCase, read: Read) -> None:
+        super().__init__()
+        self.sizes = sizes = case.sizes
+        gate_up = [read(f"mlp.{part}_proj.MatMul.weight") for part in ("gate", "up")]
+        buffers = {
+            "attention_norm": read("input_layernorm.weight"),
+            "qkv": read("attn.qkv_proj.MatMul.weight"),
+            "out": read("attn.o_proj.MatMul.weight"),
+            "perceptron_norm": read("post_attention_layernorm.weight"),
+            "gate_up": torch.cat(gate_up),
+            "down": read("mlp.down_proj.MatMul.weight"),
+        }
+        if sizes.family == "qwen3":
+            buffers |= {f"{part}_norm": read(f"attn.{part}_norm.layernorm.weight") for part in "qk"}
+        shape = (1, sizes.cache_heads, case.context, sizes.head_size)
+        buffers |= {name: buffers["qkv"].new_zeros(shape) for name in ("keys", "values")}
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+
+    def forward(
+        self, x: torch.Tensor, positions: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> torch.Tensor:
+        sizes = self.sizes
+        packed = functional.linear(_norm(x, self.attention_norm, sizes.epsilon), self.qkv)
+        q, k, v = (
+            part.unflatten(-1, (-1, sizes.head_size)).transpose(1, 2)
+            for part in packed.split(sizes.widths, -1)
+        )
+        if sizes.family == "qwen3":
+            q, k = _norm(q, self.q_norm, sizes.epsilon), _norm(k, self.k_norm, sizes.epsilon)
+        self.keys.index_copy_(2, positions, _rotate(k, cos, sin))
+        self.values.index_copy_(2, positions, v)
+        # The cache is exactly full, so the peer needs no mask and gets its fastest kernel.
+        mixed = functional.scaled_dot_product_attention(
+            _rotate(q, cos, sin), self.keys, self.values, is_causal=x.shape[1] > 1, enable_gqa=True
+        )
+        x = x + functional.linear(mixed.transpose(1, 2).flatten(2), self.out)
+        normed = _norm(x, self.perceptron_norm, sizes.epsilon)
+        gate, up = functional.linear(normed, self.gate_up).chunk(2, -1)
+        return x + functional.linear(functional.silu(gate) * up, self.down)
+
+
+class Decoder(torch.nn.Module):
+    def __init__(self, case: DecoderCase, read: Read) -> None:
+        super().__init__()
+        self.sizes = sizes = case.sizes
+
+        def read_layer(index: int) -> Read:
+            return lambda name: read(f"model.layers.{index}.{name}")
+
+        self.layers = torch.nn.ModuleList(Layer(case, read_layer(i)) for i in range(sizes.layers))
+        head = read("lm_head.MatMul.weight")
+        self.register_buffer("head", head)
+        self.register_buffer("words", head if sizes.is_tied else read("model.embed_tokens.weight"))
+        self.register_buffer("norm", read_layer(sizes.layers)("final_norm_layernorm.weight"))
+        self.register_buffer("cos", read("cos_cache"))
+        self.register_buffer("sin", read("sin_cache"))
+
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> Tensors:
+        """The last token's logits, and the likeliest next token."""
+        x, cos, sin = self.words[tokens], self.cos[positions], self.sin[positions]
+        for layer in self.layers:
+            x = layer(x, positions, cos, sin)
+        logits = functional.linear(_norm(x[:, -1], self.norm, self.sizes.epsilon), self.head)
+        return logits, logits.argmax(-1)
+
+
+def _steps(case: DecoderCase, first: int) -> Iterator[Any]:
+    """Yields the device's name with the logits, then the median time of tokens from `first` on."""
+    torch.set_grad_enabled(False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    module = Decoder(case, _reader(case, device))
+    tokens = torch.tensor([case.tokens(case.context)], device=device)
+    positions = torch.arange(case.context, device=device)
+    if first > 0:
+        module(tokens, positions)
+    inputs = tokens[:, first:].clone(), positions[first:].clone()
+    compiled = torch.compile(module, dynamic=False, fullgraph=True)
+
+    def forward() -> Tensors:
+        results: Tensors = compiled(*inputs)
+        return results
+
+    run, outputs = capture(forward) if device == "cuda" else (forward, forward())
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    yield name, outputs[0][0].float().cpu().numpy()
+    yield timing.median_ms(run)
+
+
+def prefill(case: DecoderCase) -> Iterator[Any]:
+    return _steps(case, 0)
+
+
+def step(case: DecoderCase) -> Iterator[Any]:
+    return _steps(case, case.context - 1)
+
+
+def copy_bandwidth(_: None) -> Iterator[float | None]:
+    """Yields when it is ready, then the bytes that a copy reads and writes in a second."""
+    on_gpu = torch.cuda.is_available()
+    size = 1 << 31 if on_gpu else 1 << 25
+    source = torch.zeros(size // 2, dtype=torch.float16, device="cuda" if on_gpu else "cpu")
+    target = source.clone()
+
+    def copy() -> None:
+        target.copy_(source)
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    yield None
+    yield 2 * size / timing.median_ms(copy) * 1e3

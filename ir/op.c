@@ -27,6 +27,8 @@ static const gx_op_family *const families[] = {
     &gx_ops_attention,
     &gx_ops_flex_attention,
     &gx_ops_block_quantized,
+    &gx_ops_bitsandbytes,
+    &gx_ops_ggml,
     &gx_ops_conv,
     &gx_ops_fused_conv,
     &gx_ops_group_query_attention,

@@ -78,7 +78,7 @@ struct gx_prim {
     const gx_dim *index[GX_MAX_PRIM_RANK]; /* the loop variable of each axis */
     const gx_expr *body;
 
-    const gx_node *node;   /* that it was lowered from; NULL for inputs and constants */
+    const gx_node *node;   /* that it was lowered from; NULL for the model's own values */
     const gx_value *value; /* that it equals, if any; set by the planner */
 
     const gx_tensor *constant;
@@ -87,6 +87,7 @@ struct gx_prim {
     gx_prim_scatter *scatter;
     const gx_prim_append *append;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
+    bool is_repacked; /* a map that makes weights quicker to read, and so is always stored */
     gx_expr_op fold;
     bool descending;
 

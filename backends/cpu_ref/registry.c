@@ -27,6 +27,8 @@ static const gx_ref_family *const families[] = {
     &gx_ref_flex_attention,
     &gx_ref_microsoft_rotary,
     &gx_ref_block_quantized,
+    &gx_ref_bitsandbytes,
+    &gx_ref_ggml,
     &gx_ref_convs,
     &gx_ref_fused_convs,
     &gx_ref_group_query_attention,

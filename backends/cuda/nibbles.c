@@ -1,8 +1,15 @@
-/* Recognises 4-bit weights, (code - zero) * scale, that a kernel can decode 32 at a time with
- * half-precision instructions. Any other form is computed element by element. */
+/* Recognises 4-bit weights that a kernel can decode 32 at a time with half-precision instructions,
+ * and describes their format to it. Any other form is computed element by element.
+ *
+ *   (code - zero) * scale     low nibble first: MatMulNBits
+ *   code * scale - drop       low nibble first: Q4_K
+ *   book[code] * scale        high nibble first: NF4 and FP4 */
 #include "backends/cuda/tuned.h"
 
+#include "base/books.h"
 #include "base/dtype.h"
+
+#include <inttypes.h>
 
 #define RUN 32
 
@@ -11,6 +18,8 @@ typedef struct nibble {
     int64_t shift; /* within a byte that holds two */
     const gx_expr *zero;
     const gx_expr *scale;
+    const gx_expr *drop;
+    const gx_tensor *book;
 } nibble;
 
 /* Only conversions that keep every value from -16 to 16, or every byte. */
@@ -52,11 +61,31 @@ static bool is_small_zero(const gx_expr *zero) {
     return has_constant(skip_widening(zero), GX_EXPR_AND, 15) || match_code(zero, &unused);
 }
 
-static bool match_nibble(const gx_expr *expr, nibble *out) {
+/* Only the tables of lowerings are taken for books: their entries are from -1 to 1. */
+static bool match_entry(const gx_kernel *kernel, const gx_expr *read, nibble *out) {
+    const gx_buffer *buffer = kernel->slots[read->slot].buffer;
+    if (buffer->role != GX_BUFFER_CONSTANT || !buffer->prim->node ||
+        !gx_dim_is(buffer->count, GX_BOOK_CODES) || read->dim->term_count != 1)
+        return false;
+    const gx_atom *index = read->dim->terms[0].factors[0];
+    out->book = buffer->prim->constant;
+    return gx_atom_dim(index) == read->dim && index->data && match_code(index->data, out) &&
+           out->read->stored == GX_U8;
+}
+
+static bool match_nibble(const gx_kernel *kernel, const gx_expr *expr, nibble *out) {
+    if (expr->op == GX_EXPR_SUB) {
+        out->drop = expr->operands[1];
+        expr = expr->operands[0];
+    }
     if (expr->op != GX_EXPR_MUL || expr->type != GX_F32)
         return false;
-    *out = (nibble){.scale = expr->operands[1]};
+    out->scale = expr->operands[1];
     const gx_expr *level = skip_widening(expr->operands[0]);
+    if (out->drop)
+        return match_code(level, out);
+    if (level->op == GX_EXPR_READ && level->type == GX_F32)
+        return match_entry(kernel, level, out);
     if (level->op == GX_EXPR_SUB && (level->type == GX_F32 || level->type == GX_I32)) {
         out->zero = level->operands[1];
         level = level->operands[0];
@@ -65,24 +94,43 @@ static bool match_nibble(const gx_expr *expr, nibble *out) {
     return scale_is_half && (!out->zero || is_small_zero(out->zero)) && match_code(level, out);
 }
 
-/* Whether the lanes are 16 aligned bytes of codes, in order, with one zero and one scale. */
-static bool match_run(gx_algebra *algebra, const gx_expr *weight, const gx_lanes *lanes,
-                      nibble *first) {
+/* Whether the lanes are 16 aligned bytes of codes, in order, that share all else. */
+static bool match_run(const gx_cuda_source *source, const gx_lanes *lanes, nibble *first) {
+    gx_algebra *algebra = source->algebra;
+    const gx_kernel *kernel = source->kernel;
     int64_t per_element = 1;
     for (int64_t lane = 0; lane < RUN; lane++) {
         nibble found = {0};
-        if (!match_nibble(gx_lanes_expr(algebra, lanes, weight, (size_t)lane), &found))
+        if (!match_nibble(kernel, gx_lanes_expr(algebra, lanes, kernel->matmul.right, (size_t)lane),
+                          &found))
             return false;
         if (lane == 0) {
             *first = found;
             per_element = found.read->stored == GX_U8 ? 2 : 1;
         }
-        if (found.zero != first->zero || found.scale != first->scale ||
-            found.read->slot != first->read->slot || found.shift != lane % per_element * 4 ||
+        int64_t shift = (lane + (first->book != NULL)) % per_element * 4;
+        if (found.zero != first->zero || found.scale != first->scale || found.drop != first->drop ||
+            found.book != first->book || found.read->slot != first->read->slot ||
+            found.shift != shift ||
             found.read->dim != gx_dim_affine(algebra, first->read->dim, 1, lane / per_element))
             return false;
     }
     return gx_dim_divisor(first->read->dim) % (RUN / per_element) == 0;
+}
+
+/* The entries as halves: all their low bytes, then all their high ones, four in a word. */
+static void define_book(gx_cuda_source *source, const gx_tensor *book) {
+    uint32_t words[2 * GX_BOOK_CODES / 4] = {0};
+    for (int code = 0; code < GX_BOOK_CODES; code++) {
+        uint16_t half = 0;
+        gx_element_set_real(GX_F16, &half, 0, gx_element_real(book->type, book->data, code));
+        words[code / 4] |= (half & 0xffU) << code % 4 * 8;
+        words[(GX_BOOK_CODES + code) / 4] |= (uint32_t)(half >> 8) << code % 4 * 8;
+    }
+    gx_text_append(&source->constants, "#define NIBBLE_BOOK");
+    for (size_t i = 0; i < GX_COUNT(words); i++)
+        gx_text_printf(&source->constants, " 0x%08" PRIx32 "u,", words[i]);
+    gx_text_append(&source->constants, "\n");
 }
 
 bool gx_cuda_print_nibbles(gx_cuda_source *source) {
@@ -94,20 +142,23 @@ bool gx_cuda_print_nibbles(gx_cuda_source *source) {
     const gx_dim *runs = gx_dim_div(algebra, matmul->depth.extent, gx_dim_constant(algebra, RUN));
     gx_lanes lanes = {matmul->depth, gx_axis_new(algebra, runs), RUN};
     nibble first = {0};
-    if (!match_run(algebra, matmul->right, &lanes, &first))
+    if (!match_run(source, &lanes, &first))
         return false;
 
     /* Flipping the sign bit of a signed code adds 8 to it. */
     int signs = first.read->stored == GX_I4 ? 8 : 0;
     const gx_expr *zero = first.zero ? first.zero : gx_expr_real(algebra, GX_F32, 0);
     gx_cuda_define(source, "NIBBLE_SIGNS", signs);
-    gx_cuda_open_method(
-        source, "const void *nibbles(index_t column, index_t run, float &zero, float &scale)");
+    if (first.book)
+        define_book(source, first.book);
+    gx_cuda_open_method(source, "const void *nibbles(index_t column, index_t run, float &zero, "
+                                "float &scale, float &drop)");
     gx_printer_bind_index(printer, source->kernel->column.index, "column");
     gx_printer_bind_index(printer, lanes.group.index, "run");
     gx_print_line(printer, "zero = %s + %d;",
                   gx_print_expr(printer, gx_expr_cast(algebra, GX_F32, zero)), signs);
     gx_print_line(printer, "scale = %s;", gx_print_expr(printer, first.scale));
+    gx_print_line(printer, "drop = %s;", first.drop ? gx_print_expr(printer, first.drop) : "0.0f");
     gx_print_line(printer, "return address_of(b%zu, (index_t)%s);", first.read->slot,
                   gx_print_dim(printer, first.read->dim));
     gx_cuda_close_method(source);

@@ -3,12 +3,26 @@
 
 typedef struct importer {
     gx_fusion *fusion;
-    gx_table units; /* by primitive */
+    gx_table units;  /* by primitive */
+    gx_table tables; /* the constants that lowerings made, by identity */
     gx_units found;
 } importer;
 
+/* Nodes that bring the same table of their own, such as a code book, share the first. */
+static const gx_prim *first_equal(importer *import, const gx_prim *prim) {
+    if (prim->kind != GX_PRIM_CONSTANT || !prim->node)
+        return prim;
+    const gx_prim *first = gx_table_get(&import->tables, &prim->identity, sizeof prim->identity);
+    if (first)
+        return first;
+    gx_table_put(&import->tables, import->fusion->arena, &prim->identity, sizeof prim->identity,
+                 (void *)prim);
+    return prim;
+}
+
 static gx_unit *unit_of(importer *import, const gx_prim *prim) {
     gx_arena *arena = import->fusion->arena;
+    prim = first_equal(import, prim);
     gx_unit *unit = gx_table_get_by_address(&import->units, prim);
     if (unit)
         return unit;

@@ -49,7 +49,7 @@ static const gx_expr *note_table(void *context, const gx_expr *expr) {
         return expr;
     table found = {.load = expr};
     if (weights->count == MAX_TABLES || gx_dtype_bits(expr->prim->type) < 8 ||
-        !find_column_axis(weights, &found)) {
+        gx_survey_expr(weights->fusion, expr).has_data || !find_column_axis(weights, &found)) {
         weights->is_irregular = true;
         return expr;
     }
@@ -69,8 +69,7 @@ static formula formula_of(gx_fusion *fusion, const gx_unit *unit, const gx_unit 
     const gx_rewrite rewrite = {unit->product->depth_count, from, to, note_table, &weights};
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
     weights.skeleton = gx_expr_rewrite(fusion->algebra, right, &rewrite);
-    weights.is_irregular |= gx_survey_expr(fusion, right).has_data ||
-                            gx_expr_uses(fusion->algebra, weights.skeleton, weights.column.index);
+    weights.is_irregular |= gx_expr_uses(fusion->algebra, weights.skeleton, weights.column.index);
     return weights;
 }
 
@@ -117,6 +116,8 @@ static const gx_expr *join_table(gx_fusion *fusion, gx_unit *const *members, siz
         const gx_dim *start = gx_dim_sub(algebra, end, piece->shape[model->axis]);
         at[model->axis] = gx_dim_sub(algebra, index, start);
         const gx_expr *own = gx_expr_load(algebra, piece, at);
+        if (piece->is_repacked)
+            own = gx_load_expand(fusion, own); /* so that the piece is not kept as well */
         *body = *body ? gx_expr_branch(algebra, gx_expr_index_less(algebra, index, end), own, *body)
                       : own;
         end = start;

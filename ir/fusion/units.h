@@ -108,7 +108,7 @@ static inline bool gx_axis_set_has(gx_axis_set set, size_t axis) {
 
 /* Whether it needs memory only if fusion finds that best. */
 static inline bool gx_unit_is_optional(const gx_unit *unit) {
-    return !unit->is_output && !unit->state;
+    return !unit->is_output && !unit->state && !unit->prim.is_repacked;
 }
 
 static inline bool gx_unit_is_attention(const gx_unit *unit) {

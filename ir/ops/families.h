@@ -26,6 +26,8 @@ extern const gx_op_family gx_ops_estimators;
 extern const gx_op_family gx_ops_attention;
 extern const gx_op_family gx_ops_flex_attention;
 extern const gx_op_family gx_ops_block_quantized;
+extern const gx_op_family gx_ops_bitsandbytes;
+extern const gx_op_family gx_ops_ggml;
 extern const gx_op_family gx_ops_conv;
 extern const gx_op_family gx_ops_fused_conv;
 extern const gx_op_family gx_ops_group_query_attention;

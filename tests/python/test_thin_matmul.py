@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from four_bit import random_product
 from harness import make_model
 from onnx import helper
 
@@ -52,3 +53,11 @@ def test_four_bit_weights_after_a_norm(gx, require, rng, rows, depth, columns, h
     matrix = (codes.astype(np.float64) - zeros[:, :blocks, None]) * steps[..., None]
     exact = normed @ matrix.reshape(columns, depth).T
     check(gx, require("cuda"), x, [norm, product], {**weights, "scale": scale}, exact)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
+@pytest.mark.parametrize("form", ["nf4", "fp4", "q4_k"])
+def test_other_four_bit_formats_after_a_norm(gx, require, rng, rows, depth, columns, form):
+    x, norm, scale, normed = normalised(rng, rows, depth)
+    product, weights, matrix = random_product(rng, form, depth, columns, np.float16, "normed")
+    check(gx, require("cuda"), x, [norm, product], {**weights, "scale": scale}, normed @ matrix.T)

@@ -1,0 +1,19 @@
+/* ggml's Q4_K blocks. A block starts with two float16 units. Each of its parts has two 6-bit
+ * factors, one for each unit, and a value is unit 0 * factor 0 * code - unit 1 * factor 1. */
+#ifndef GX_BASE_Q4_K_H
+#define GX_BASE_Q4_K_H
+
+#include <stdint.h>
+
+enum {
+    GX_Q4_K_VALUES = 256,
+    GX_Q4_K_BYTES = 144,
+    GX_Q4_K_PARTS = 8,
+    GX_Q4_K_PART = 32,      /* values in each */
+    GX_Q4_K_FACTORS_AT = 4, /* 12 bytes */
+    GX_Q4_K_CODES_AT = 16   /* an even part in the low nibbles, and the next in the high ones */
+};
+
+void gx_q4_k_decode(const uint8_t block[GX_Q4_K_BYTES], float values[GX_Q4_K_VALUES]);
+
+#endif

@@ -82,8 +82,8 @@ static double history_at(const gx_ref_call *call, const int64_t *channel, int64_
     const gx_tensor *source = time < 0 ? gx_ref_input(call, 3) : call->inputs[0];
     if (!source)
         return 0;
-    const int64_t at[] = {channel[0], channel[1], time < 0 ? source->shape[2] + time : time};
-    return gx_ref_real(source, gx_ref_position(source, at));
+    int64_t row = channel[0] * source->shape[1] + channel[1];
+    return gx_ref_real(source, (row + (time < 0)) * source->shape[2] + time);
 }
 
 static gx_status run_causal_conv(const gx_ref_call *call) {

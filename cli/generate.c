@@ -152,7 +152,7 @@ static gx_status replace_last_tokens(decoding *work, int64_t id, gx_error *error
     return GX_OK;
 }
 
-static gx_status run_once(decoding *work, gx_error *error) {
+static gx_status set_prompts(decoding *work, gx_error *error) {
     for (size_t row = 0; row < work->batch; row++) {
         sequence *own = &work->sequences[row];
         own->chosen.count = 0;
@@ -160,6 +160,11 @@ static gx_status run_once(decoding *work, gx_error *error) {
         if (gx_decoder_append(work->decoder, row, own->prompt.items, own->prompt.count, error))
             return GX_INVALID_INPUT;
     }
+    return GX_OK;
+}
+
+static gx_status run_once(decoding *work, gx_error *error) {
+    GX_TRY(set_prompts(work, error));
     work->watch = (stopwatch){.started_ms = gx_now_ms()};
     size_t left = work->context->options.decoding.count;
     for (size_t index = 0; index < work->forced.count && left > 1; index++, left--) {
@@ -262,6 +267,31 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     return GX_OK;
 }
 
+static gx_status plan_phase(decoding *work, bool is_prefill, gx_error *error) {
+    cli_context *context = work->context;
+    const char *name = is_prefill ? "prefill" : "step";
+    gx_generation generation = context->options.decoding.generation;
+    generation.max_tokens = context->options.decoding.count;
+    const gx_plan *plan = NULL;
+    GX_TRY(gx_decoder_plan_for_target(work->decoder, &generation, is_prefill, &plan, error));
+    if (!context->options.is_json)
+        printf("%s: %s\n", name, cli_counted(context->arena, plan->launches, "launch", "launches"));
+    cli_json_open(&context->json, name, '{');
+    cli_json_count(&context->json, "launches", plan->launches);
+    cli_json_count(&context->json, "weight_bytes", plan->weight_bytes);
+    cli_json_count(&context->json, "working_bytes", plan->working_bytes);
+    cli_report_steps(context, plan);
+    cli_report_placement(context, plan);
+    cli_json_close(&context->json, '}');
+    return GX_OK;
+}
+
+static gx_status plan_for_target(decoding *work, gx_error *error) {
+    GX_TRY(set_prompts(work, error));
+    GX_TRY(plan_phase(work, true, error));
+    return plan_phase(work, false, error);
+}
+
 static gx_status open_and_run(void *argument, gx_error *error) {
     decoding *work = argument;
     const cli_options *options = &work->context->options;
@@ -276,6 +306,8 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
     work->context->session.executor = gx_decoder_executor(work->decoder);
+    if (options->tools.target)
+        return plan_for_target(work, error);
     return run_and_report(work, gx_now_ms() - started, error);
 }
 

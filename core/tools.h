@@ -88,6 +88,11 @@ gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *
 /* For its statistics and steps. */
 gx_executor *gx_decoder_executor(const gx_decoder *decoder);
 
+/* For a decoder that was opened for a target, once its prompts are there: the plan of their first
+ * chunk, or of the step after them. */
+gx_status gx_decoder_plan_for_target(gx_decoder *decoder, const gx_generation *generation,
+                                     bool is_prefill, const gx_plan **out, gx_error *error);
+
 /* The plan of the next step, after generating. Timing its launches empties the caches. */
 gx_status gx_decoder_plan_step(gx_decoder *decoder, bool is_profiled, const gx_plan **out,
                                gx_error *error);

@@ -285,3 +285,33 @@ gx_status gx_decoder_plan_step(gx_decoder *decoder, bool is_profiled, const gx_p
     }
     return gx_executor_plan(decoder->executor, out, error);
 }
+
+/* Sets each cache to as many zeros as the decoder's length says. */
+static gx_status bind_zero_caches(void *context, gx_error *error) {
+    gx_decoder *decoder = context;
+    for (size_t index = 0; index < decoder->wrapping.caches.count; index++) {
+        const gx_cache *cache = &decoder->wrapping.caches.items[index];
+        gx_tensor zeros = cache->empty;
+        int64_t shape[GX_MAX_RANK];
+        for (size_t axis = 0; axis < zeros.rank; axis++)
+            shape[axis] = axis == cache->axis ? (int64_t)decoder->length : zeros.shape[axis];
+        GX_TRY(gx_tensor_make(&decoder->arena, zeros.type, zeros.rank, shape, &zeros, error));
+        GX_TRY(gx_executor_set_input(decoder->executor, cache->past, &zeros, error));
+    }
+    return GX_OK;
+}
+
+gx_status gx_decoder_plan_for_target(gx_decoder *decoder, const gx_generation *generation,
+                                     bool is_prefill, const gx_plan **out, gx_error *error) {
+    generating work = {decoder, *generation};
+    size_t end = prefill_end(decoder);
+    is_prefill &= end > 0 && !decoder->wrapping.starts_with_one;
+    GX_TRY(choose_sampling(&work, error));
+    GX_TRY(reserve_caches(decoder, generation->max_tokens, error));
+    decoder->length = is_prefill ? 0 : end;
+    GX_TRY(gx_arena_guard(&decoder->arena, bind_zero_caches, decoder, error));
+    GX_TRY(bind_settings(decoder, error));
+    GX_TRY(bind_tokens(decoder, is_prefill ? least(decoder->chunk, end) : 1, error));
+    GX_TRY(want_outputs(decoder, is_prefill ? GX_DECODER_OWN_OUTPUTS : work.choice, false, error));
+    return gx_executor_plan(decoder->executor, out, error);
+}

@@ -42,38 +42,14 @@ static const gx_expr *merge_nested(gx_fusion *fusion, const gx_expr *fold) {
                           gx_expr_rewrite(fusion->algebra, operand, &rewrite));
 }
 
-/* Folds pieces of each row in one kernel, and their results in another. */
-static void fold_in_pieces(gx_fusion *fusion, gx_unit *unit) {
-    gx_algebra *algebra = fusion->algebra;
-    const gx_expr *fold = unit->parts[GX_PART_BODY];
-    const gx_dim *rounds = gx_dim_ceil_div(algebra, fold->axis.extent,
-                                           gx_dim_constant(algebra, PIECE_COUNT * PIECE_ALIGNMENT));
-    gx_axis piece = gx_axis_new(algebra, gx_dim_constant(algebra, PIECE_COUNT));
-    gx_axis within = gx_axis_new(algebra, gx_dim_affine(algebra, rounds, PIECE_ALIGNMENT, 0));
-    const gx_dim *position =
-        gx_dim_add(algebra, gx_dim_mul(algebra, piece.index, within.extent), within.index);
-    const gx_expr *element =
-        gx_expr_branch(algebra, gx_expr_index_less(algebra, position, fold->axis.extent),
-                       gx_expr_at(algebra, fold->operands[0], fold->axis.index, position),
-                       gx_expr_identity(algebra, fold->fold, fold->type));
-    gx_axis axes[GX_MAX_PRIM_RANK] = {{0}};
-    size_t count = gx_unit_axes_in(fusion, unit, fold, axes);
-    axes[count++] = piece;
-    const gx_expr *partial;
-    gx_unit *pieces = gx_unit_outline(fusion, gx_expr_reduce(algebra, fold->fold, within, element),
-                                      axes, count, &partial);
-    gx_unit_credit(pieces, unit);
-    unit->parts[GX_PART_BODY] = gx_expr_reduce(algebra, fold->fold, piece, partial);
-}
-
 /* The unit's body is a fold. */
 static void shape_fold(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *fold = merge_nested(fusion, unit->parts[GX_PART_BODY]);
     unit->parts[GX_PART_BODY] = fold;
-    if (fold->op == GX_EXPR_REDUCE && unit->prim.rank < GX_MAX_PRIM_RANK &&
+    unit->needs_pieces =
+        fold->op == GX_EXPR_REDUCE &&
         gx_rows_starve_device(fusion, gx_unit_extent(fusion, unit, gx_unit_all_axes(unit)),
-                              fold->axis.extent))
-        fold_in_pieces(fusion, unit);
+                              fold->axis.extent);
 }
 
 static void separate(gx_fusion *fusion, gx_unit *unit) {
@@ -102,4 +78,70 @@ void gx_fusion_separate_folds(gx_fusion *fusion) {
     for (size_t i = 0; i < count; i++)
         if (fusion->units.items[i]->prim.kind == GX_PRIM_MAP)
             separate(fusion, fusion->units.items[i]);
+}
+
+/* ---- Once layouts are known ---- */
+
+/* A fold that runs across its source's innermost axis in long strides takes that digit first. */
+static const gx_expr *in_memory_order(void *context, const gx_expr *fold) {
+    gx_fusion *fusion = context;
+    gx_algebra *algebra = fusion->algebra;
+    if (fold->op != GX_EXPR_REDUCE)
+        return fold;
+    gx_survey survey = gx_survey_expr(fusion, fold->operands[0]);
+    const gx_use *use = gx_main_use(fusion, &survey);
+    const gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
+    if (!source || source->prim.rank == 0 ||
+        gx_typical_size(fusion, fold->axis.extent) <= WINDOW_LIMIT)
+        return fold;
+    const gx_dim *innermost = use->load->coordinates[source->order[source->prim.rank - 1]];
+    const gx_dim *seam = gx_dim_seam(algebra, innermost, fold->axis);
+    if (!seam)
+        return fold;
+    const gx_dim *digits = gx_dim_div(algebra, fold->axis.extent, seam);
+    const gx_dim *index = fold->axis.index;
+    const gx_dim *position =
+        gx_dim_add(algebra, gx_dim_mul(algebra, gx_dim_mod(algebra, index, digits), seam),
+                   gx_dim_div(algebra, index, digits));
+    return gx_expr_reduce(algebra, fold->fold, fold->axis,
+                          gx_expr_at(algebra, fold->operands[0], index, position));
+}
+
+/* Folds pieces of each row in one kernel, and their results in another. */
+static void fold_in_pieces(gx_fusion *fusion, gx_unit *unit, const gx_expr *fold) {
+    gx_algebra *algebra = fusion->algebra;
+    const gx_dim *rounds = gx_dim_ceil_div(algebra, fold->axis.extent,
+                                           gx_dim_constant(algebra, PIECE_COUNT * PIECE_ALIGNMENT));
+    gx_axis piece = gx_axis_new(algebra, gx_dim_constant(algebra, PIECE_COUNT));
+    gx_axis within = gx_axis_new(algebra, gx_dim_affine(algebra, rounds, PIECE_ALIGNMENT, 0));
+    const gx_dim *position =
+        gx_dim_add(algebra, gx_dim_mul(algebra, piece.index, within.extent), within.index);
+    const gx_expr *element =
+        gx_expr_branch(algebra, gx_expr_index_less(algebra, position, fold->axis.extent),
+                       gx_expr_at(algebra, fold->operands[0], fold->axis.index, position),
+                       gx_expr_identity(algebra, fold->fold, fold->type));
+    gx_axis axes[GX_MAX_PRIM_RANK] = {piece};
+    size_t count = 1 + gx_unit_axes_in(fusion, unit, fold, axes + 1);
+    const gx_expr *partial;
+    gx_unit *pieces = gx_unit_outline(fusion, gx_expr_reduce(algebra, fold->fold, within, element),
+                                      axes, count, &partial);
+    gx_unit_credit(pieces, unit);
+    gx_unit_absorb(fusion, pieces, unit);
+    const gx_expr *total = gx_expr_reduce(algebra, fold->fold, piece, partial);
+    gx_table_put_by_address(&fusion->safe_folds, fusion->arena, piece.index, unit);
+    unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], fold, total);
+}
+
+void gx_fusion_arrange_folds(gx_fusion *fusion) {
+    const gx_rewrite reorder = {.replace = in_memory_order, .context = fusion};
+    size_t count = fusion->units.count;
+    for (size_t i = 0; i < count; i++) {
+        gx_unit *unit = fusion->units.items[i];
+        if (!unit->has_folds)
+            continue;
+        gx_unit_rewrite(fusion, unit, &reorder);
+        gx_survey survey = gx_survey_unit(fusion, unit);
+        if (unit->needs_pieces && survey.folds.count == 1 && unit->prim.rank < GX_MAX_PRIM_RANK)
+            fold_in_pieces(fusion, unit, survey.folds.items[0]);
+    }
 }

@@ -8,57 +8,8 @@
 #define ROW_COST 24
 #define ROW_PASSES 4.5
 
-/* A mean serves the variance and the result. One that serves more is bound to be stored. */
-#define MAX_ROW_CONSUMERS 2
-
 /* Work that takes less time than a launch. */
 #define TRIFLING_WORK 32768
-
-/* ---- Forward: which maps hang on a fold, and along which axes ---- */
-
-static gx_axis_set rows_of_load(gx_fusion *fusion, const gx_unit *unit, const gx_expr *load) {
-    gx_axis_set rows = 0;
-    for (size_t i = 0; i < load->prim->rank; i++)
-        if (gx_axis_set_has(gx_loaded_unit(load)->rows, i))
-            rows |= gx_unit_axes_of_dim(fusion, unit, load->coordinates[i]);
-    return rows;
-}
-
-/* Whether the load's row exists even where a branch keeps the load from being computed. */
-static bool row_always_exists(gx_fusion *fusion, const gx_use *use) {
-    gx_algebra *algebra = fusion->algebra;
-    const gx_unit *source = gx_loaded_unit(use->load);
-    for (size_t i = 0; i < source->prim.rank && use->is_guarded; i++) {
-        const gx_dim *row = use->load->coordinates[i];
-        if (gx_axis_set_has(source->rows, i) &&
-            (gx_survey_expr(fusion, gx_expr_index(algebra, GX_I64, row)).has_data ||
-             gx_expr_index_within(algebra, row, source->prim.shape[i]) !=
-                 gx_expr_integer(algebra, GX_BOOL, true)))
-            return false;
-    }
-    return true;
-}
-
-static void find_rows(gx_fusion *fusion, gx_unit *unit) {
-    gx_survey survey = gx_survey_unit(fusion, unit);
-    unit->needs_rows = unit->has_folds = survey.folds.count > 0;
-    for (size_t i = 0; i < survey.folds.count; i++)
-        unit->rows |= gx_unit_axes_of_expr(fusion, unit, survey.folds.items[i]);
-    for (size_t i = 0; i < survey.uses.count && !unit->has_folds; i++) {
-        const gx_use *use = &survey.uses.items[i];
-        const gx_unit *source = gx_loaded_unit(use->load);
-        if (!source->needs_rows || source->is_output || source->is_constant ||
-            !row_always_exists(fusion, use) || source->consumers.count > MAX_ROW_CONSUMERS)
-            continue;
-        bool is_spread = gx_typical_elements(fusion, source) < gx_typical_elements(fusion, unit);
-        if (is_spread || (source->consumers.count == 1 && !unit->needs_rows)) {
-            unit->needs_rows = true;
-            unit->rows = rows_of_load(fusion, unit, use->load);
-        }
-    }
-}
-
-/* ---- Backward: judging one map ---- */
 
 typedef struct candidate {
     gx_fusion *fusion;
@@ -87,20 +38,23 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
     gx_fusion *fusion = map->fusion;
     const gx_unit *unit = map->unit;
     if (host->prim.kind != GX_PRIM_MAP || use->part != GX_PART_BODY ||
-        !row_always_exists(fusion, use) || (unit->has_folds && use->along))
+        !gx_row_always_exists(fusion, use) || (unit->has_folds && use->along))
         return false;
     for (size_t i = 0; i < unit->prim.rank && use->along; i++)
         if (gx_axis_set_has(unit->rows, i) &&
             gx_dim_uses(fusion->algebra, use->load->coordinates[i], use->along))
             return false;
-    map->rows = rows_of_load(fusion, host, use->load);
+    map->rows = gx_rows_of_load(fusion, host, use->load);
     if ((host->has_folds && host->rows != map->rows) ||
         gx_typical_count(fusion, host, map->rows) > gx_typical_count(fusion, unit, unit->rows))
         return false;
-    return !unit->has_folds ||
-           !gx_rows_starve_device(
-               fusion, gx_unit_extent(fusion, host, map->rows),
-               gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows));
+    if (!unit->has_folds)
+        return true;
+    const gx_dim *rows = gx_unit_extent(fusion, host, map->rows);
+    const gx_dim *columns = gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows);
+    if (unit->needs_pieces)
+        return !host->has_folds && gx_dim_is(columns, 1);
+    return !host->needs_pieces && !gx_rows_starve_device(fusion, rows, columns);
 }
 
 /* How much computing the map reads, as a multiple of what storing it would take. */
@@ -226,6 +180,7 @@ static void inline_into(candidate *map, gx_unit *host) {
         GX_PUSH(fusion->arena, map->unit->sources.items[i]->consumers, host);
     if (map->unit->has_folds) {
         host->has_folds = true;
+        host->needs_pieces = map->unit->needs_pieces;
         host->rows = map->rows;
     }
     for (size_t i = 0; i < map->own.folds.count; i++)
@@ -257,7 +212,7 @@ static void judge(gx_fusion *fusion, gx_unit *unit) {
 void gx_fusion_inline_maps(gx_fusion *fusion) {
     for (size_t i = 0; i < fusion->units.count; i++)
         if (fusion->units.items[i]->prim.kind == GX_PRIM_MAP)
-            find_rows(fusion, fusion->units.items[i]);
+            gx_unit_find_rows(fusion, fusion->units.items[i]);
     for (size_t i = fusion->units.count; i-- > 0;) {
         gx_unit *unit = fusion->units.items[i];
         if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit))

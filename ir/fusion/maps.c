@@ -7,6 +7,9 @@
 /* One thread computes a fold of up to this many elements, where no other needs its result. */
 #define SHORT_FOLD 64
 
+#define LONG_FOLD 512
+#define CACHED_ELEMENTS (1 << 19)
+
 #define MAX_SIBLINGS 4
 #define MAX_FOLDS 4
 #define MAX_CANDIDATES 16
@@ -36,6 +39,15 @@ static bool rows_are_adjacent(gx_fusion *fusion, const gx_unit *unit, const gx_m
     return false;
 }
 
+/* Threads that take neighbouring rows would then be too few, and the cache absorbs the strides. */
+static bool has_few_long_rows(gx_fusion *fusion, const gx_unit *unit, const gx_map_form *form) {
+    const gx_dim *rows = gx_unit_extent(fusion, unit, form->rows);
+    const gx_dim *length = form->survey.folds.items[0]->axis.extent;
+    return gx_dim_is_constant(length, NULL) && length->constant >= LONG_FOLD &&
+           gx_dim_divisor(rows) <= CACHED_ELEMENTS / length->constant &&
+           gx_dim_at_most(fusion->algebra, rows, CACHED_ELEMENTS / length->constant);
+}
+
 gx_map_form gx_map_form_of(gx_fusion *fusion, const gx_unit *unit) {
     gx_map_form form = {.survey = gx_survey_unit(fusion, unit)};
     gx_axis_set stored = gx_unit_all_axes(unit) & ~unit->dropped;
@@ -47,7 +59,8 @@ gx_map_form gx_map_form_of(gx_fusion *fusion, const gx_unit *unit) {
     if (!form.has_folds)
         form.rows = stored;
     form.columns = stored & ~form.rows;
-    form.rows_are_adjacent = form.has_folds && rows_are_adjacent(fusion, unit, &form);
+    form.rows_are_adjacent = form.has_folds && rows_are_adjacent(fusion, unit, &form) &&
+                             !has_few_long_rows(fusion, unit, &form);
     return form;
 }
 

@@ -13,11 +13,13 @@ void gx_fusion_find_attention(gx_fusion *fusion);
 void gx_fusion_separate_folds(gx_fusion *fusion);
 void gx_fusion_limit_slots(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
+void gx_fusion_split_axes(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
 void gx_fusion_find_thin_matmuls(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
+void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
@@ -26,6 +28,18 @@ void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
 /* Whether so few rows, each so long, would leave most of a device idle. It may record guards. */
 bool gx_rows_starve_device(gx_fusion *fusion, const gx_dim *rows, const gx_dim *length);
+
+/* Sets `needs_rows`, `rows` and `has_folds` of a map, from its own folds and from its sources. */
+void gx_unit_find_rows(gx_fusion *fusion, gx_unit *unit);
+
+/* The axes of `unit` that choose the row of what it loads. */
+gx_axis_set gx_rows_of_load(gx_fusion *fusion, const gx_unit *unit, const gx_expr *load);
+
+/* Whether the load's row exists even where a branch keeps the load from being computed. */
+bool gx_row_always_exists(gx_fusion *fusion, const gx_use *use);
+
+/* A size that divides the axis evenly, and by which `coordinate` divides its variable; or NULL. */
+const gx_dim *gx_dim_seam(gx_algebra *algebra, const gx_dim *coordinate, gx_axis axis);
 
 /* The type in which a product's kernel multiplies. */
 gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *product);

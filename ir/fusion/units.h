@@ -75,6 +75,7 @@ struct gx_unit {
     bool needs_rows;      /* it is, or is made from, a fold that can share its kernel */
     gx_axis_set rows;     /* the axes that this fold depends on */
     bool has_folds;       /* of its own or inlined, all of them over `rows` */
+    bool needs_pieces;    /* its one fold is too long, and has too few rows, for one kernel */
     double repeated_cost; /* of the consumers that were inlined although they are recomputed */
 
     /* In memory. */

@@ -110,6 +110,19 @@ def test_a_norm_spelt_out_is_one_kernel(kernels):
     assert kernels(graph, graph.norm(total)) == ["row"]
 
 
+def test_a_group_norm_between_convolutions_is_one_kernel(kernels):
+    graph = Sketch()
+    image = graph.op("Conv", graph.input(2, 8, 12, 10), graph.weight(16, 8, 1, 1))
+    groups = graph.op("Reshape", image, graph.integers(2, 4, -1))
+    normed = graph.op("InstanceNormalization", groups, graph.weight(4), graph.weight(4))
+    image = graph.op(
+        "Mul", graph.op("Reshape", normed, graph.op("Shape", image)), graph.weight(16, 1, 1)
+    )
+    image = graph.op("Mul", image, graph.op("Sigmoid", image))
+    result = graph.op("Conv", image, graph.weight(8, 16, 1, 1))
+    assert kernels(graph, result) == ["matmul", "row", "matmul"]
+
+
 def test_statistics_along_two_axes_are_not_recomputed_for_each_element(kernels):
     graph = Sketch()
     value = graph.input(70, 80)

@@ -128,6 +128,17 @@ def spelt_norm(graph, value, _):
     return graph.binary("Div", value, deviation, bound=4)
 
 
+def group_norm(graph, value, _):
+    need(value.rank > 2 and value.shape[1].is_static and not value.is_empty)
+    groups = graph.pick(*[count for count in (1, 2, 3, 4) if value.shape[1][0] % count == 0])
+    rest = product(value.shape[1:]).apply(operator.floordiv, groups)
+    inputs = [graph.reshape(value, [value.shape[0], groups, rest])]
+    inputs += [graph.weights([groups]), graph.weights([groups])]
+    normed = graph.node("InstanceNormalization", inputs, bound=4, epsilon=EPSILON)
+    result = graph.reshape(normed, value.shape)
+    return gelu(graph, result, []) if graph.chance(0.5) else result
+
+
 def rotated(graph, value):
     last, half = value.rank - 1, value.shape[-1][0] // 2
     upper = graph.node("Neg", [steps.sliced(graph, value, last, half, 2 * half)])
@@ -287,6 +298,7 @@ PATTERNS = {
     split_projection: 2,
     gelu: 1,
     layer_norm: 2,
+    group_norm: 3,
     spelt_norm: 3,
     convolution: 10,
     pool: 3,

@@ -20,8 +20,10 @@ typedef struct gx_device_options {
     size_t threads;           /* at least 1 */
     const char *cache_folder; /* as in gx_options */
     const char *target;       /* such as "sm_90": claim and compile only, with no device */
-    void *webgpu_device;      /* these two as in gx_options */
+    void *webgpu_device;      /* the rest as in gx_options */
     void *webgpu_adapter;
+    int cuda_device;
+    void *cuda_stream;
     const gx_device
         *webgpu_donor; /* lends its WGPUDevice, which is slow to make, and outlives this */
 } gx_device_options;
@@ -34,6 +36,7 @@ typedef struct gx_device_info {
     gx_memory memory;     /* what `import` and `address` deal in; GX_MEMORY_HOST for neither */
     uint64_t alignment;   /* of the offset of a span in a launch; at least 16 */
     uint64_t block_limit; /* the largest block, in bytes */
+    uintptr_t pool; /* devices with the same, unless 0, can read and free each other's blocks */
     gx_fusion_policy fusion;
     uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
     uint64_t kernels_loaded;   /* distinct kernels so far, from wherever */

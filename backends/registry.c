@@ -94,8 +94,9 @@ gx_status gx_registry_open(const char *names, const gx_backend *substitute,
         const gx_backend *backend = chosen.backends[index];
         if (substitute && strcmp(substitute->name, backend->name) == 0)
             backend = substitute;
-        status = open_one(backend, options, names || options->target, index < chosen.usable_count,
-                          out, error);
+        bool is_implied = chosen.backends[index] == &gx_cuda_backend && options->cuda_device != 0;
+        status = open_one(backend, options, names || options->target || is_implied,
+                          index < chosen.usable_count, out, error);
     }
     while (status != GX_OK && out->count > 0) {
         const gx_opened_device *opened = &out->items[--out->count];

@@ -48,6 +48,22 @@ bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right) {
     return left->rank == 0 || memcmp(left->shape, right->shape, left->rank * sizeof(int64_t)) == 0;
 }
 
+gx_status gx_tensor_check_target(const gx_tensor *target, const gx_tensor *source, size_t *bytes,
+                                 gx_error *error) {
+    gx_dtype type = source->type;
+    if (type == GX_NONE || type == GX_STRING || type == GX_SEQUENCE || type == GX_MAP)
+        return gx_fail(error, GX_INVALID_INPUT, "a value of type %s cannot be copied",
+                       gx_dtype_name(type));
+    bool has_shape = target->shape || target->rank == 0;
+    if (target->type != type || !has_shape || !gx_tensor_same_shape(target, source))
+        return gx_fail(error, GX_INVALID_INPUT, "the target must have type %s and shape %s",
+                       gx_dtype_name(type), gx_shape_format(source->rank, source->shape).text);
+    *bytes = gx_tensor_bytes(source);
+    if (*bytes > 0 && !target->data)
+        return gx_fail(error, GX_INVALID_INPUT, "the target has no data");
+    return GX_OK;
+}
+
 gx_status gx_tensor_make(gx_arena *arena, gx_dtype type, size_t rank, const int64_t *shape,
                          gx_tensor *out, gx_error *error) {
     size_t bytes = 0;

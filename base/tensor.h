@@ -16,6 +16,10 @@ int64_t gx_tensor_count(const gx_tensor *tensor);
 size_t gx_tensor_bytes(const gx_tensor *tensor);
 bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right);
 
+/* Checks that the caller's `target` can take the data of a sound tensor, and gives its bytes. */
+gx_status gx_tensor_check_target(const gx_tensor *target, const gx_tensor *source, size_t *bytes,
+                                 gx_error *error);
+
 /* A tensor of zeros in `arena`, with its own copy of `shape`. */
 gx_status gx_tensor_make(gx_arena *arena, gx_dtype type, size_t rank, const int64_t *shape,
                          gx_tensor *out, gx_error *error);

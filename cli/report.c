@@ -117,7 +117,7 @@ void cli_report_placement(cli_context *context, const gx_plan *plan) {
     cli_json_open(&context->json, "fallbacks", '[');
     for (size_t index = 0; index < plan->node_count; index++) {
         const gx_placement *node = plan->nodes[index];
-        if (node->decline_count == 0 || is_folded(node))
+        if (!node->is_fallback)
             continue;
         cli_json_placement(&context->json, node);
         if (count++ < MOST_LISTED && is_listing)

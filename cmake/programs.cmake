@@ -23,3 +23,12 @@ foreach(source ${example_sources})
     add_executable(example_${name} ${source})
     target_link_libraries(example_${name} PRIVATE graphexec)
 endforeach()
+
+# A plug-in is a library that sees only the public headers, and links nothing.
+function(gx_add_plugin name source)
+    add_library(${name} MODULE ${source})
+    target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+    set_target_properties(${name} PROPERTIES PREFIX "")
+endfunction()
+
+gx_add_plugin(moving_average examples/plugin/moving_average.c)

@@ -24,6 +24,11 @@ foreach(source ${test_sources})
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endforeach()
 
+gx_add_plugin(plugin_quirks tests/c/plugins/quirks.c)
+gx_add_plugin(plugin_from_the_future tests/c/plugins/quirks.c)
+target_compile_definitions(plugin_quirks PRIVATE VERSION_SHIFT=0)
+target_compile_definitions(plugin_from_the_future PRIVATE VERSION_SHIFT=1)
+add_dependencies(test_plugins graphexec moving_average plugin_quirks plugin_from_the_future)
 add_dependencies(test_shared_library graphexec)
 add_test(NAME example_classify
          COMMAND example_classify ${PROJECT_SOURCE_DIR}/models/digits/digits.onnx)

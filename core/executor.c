@@ -17,14 +17,6 @@ static gx_status read_options(const gx_options *given, gx_options *out, gx_error
     return GX_OK;
 }
 
-static gx_status check_output(const gx_executor *executor, size_t index, gx_error *error) {
-    size_t count = executor->model->graph->output_count;
-    if (index < count)
-        return GX_OK;
-    return gx_fail(error, GX_INVALID_ARGUMENT, "there is no output %zu: the model has %zu", index,
-                   count);
-}
-
 static void need_value(gx_executor *executor, const gx_value *value) {
     if (value && value->producer)
         executor->needed_nodes[value->producer->id] = true;
@@ -77,16 +69,6 @@ void gx_executor_survey(gx_executor *executor) {
     executor->is_surveyed = true;
 }
 
-gx_status gx_executor_want_output(gx_executor *executor, size_t index, bool is_wanted,
-                                  gx_error *error) {
-    GX_TRY(check_output(executor, index, error));
-    if (executor->outputs[index].is_left_out == is_wanted) {
-        executor->outputs[index].is_left_out = !is_wanted;
-        gx_executor_rewire(executor);
-    }
-    return GX_OK;
-}
-
 static gx_status check_capture(const gx_executor *executor, gx_error *error) {
     if (executor->options.mode != GX_MODE_CAPTURE)
         return GX_OK;
@@ -118,14 +100,16 @@ static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools,
                                   options->cache_folder,
                                   keep_text(executor, tools->target),
                                   options->webgpu_device,
-                                  options->webgpu_adapter};
+                                  options->webgpu_adapter,
+                                  options->cuda_device,
+                                  options->cuda_stream};
     gx_device_list devices;
     gx_device_options first = *wanted;
     for (size_t index = 0; tools->donor && index < tools->donor->lanes.count; index++)
         if (tools->donor->lanes.items[index].backend == &gx_webgpu_backend)
             first.webgpu_donor = tools->donor->lanes.items[index].device;
     GX_TRY(gx_registry_open(options->backends, tools->backend, &first, &devices, error));
-    gx_lanes_init(&executor->lanes, wanted->allocator, &devices, &executor->statistics);
+    gx_lanes_init(&executor->lanes, &devices, &executor->statistics);
     return check_capture(executor, error);
 }
 
@@ -158,18 +142,23 @@ gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *op
         return gx_fail(error, GX_INVALID_ARGUMENT, "the model and `out` cannot be NULL");
     gx_options settings;
     GX_TRY(read_options(options, &settings, error));
-    const gx_allocator *allocator = &model->allocator;
-    gx_executor *executor = gx_allocate(allocator, 1, sizeof *executor);
+    gx_executor *executor = gx_allocate(&model->allocator, 1, sizeof *executor);
     if (!executor)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     executor->model = model;
     executor->options = settings;
+    const gx_allocator *allocator =
+        gx_meter_init(&executor->meter, &model->allocator, settings.memory_limit);
     executor->lanes.allocator = allocator;
+    executor->lanes.pools = model->pools;
+    executor->lanes.precision = settings.precision;
+    executor->lanes.memory_limit = settings.memory_limit;
     gx_arena_init(&executor->arena, allocator);
     gx_arena_init(&executor->scratch, allocator);
     gx_arena_init(&executor->kept_arena, allocator);
     opening asked = {executor, tools ? tools : &(gx_tool_options){0}};
     gx_status status = gx_arena_guard(&executor->arena, open_executor, &asked, error);
+    status = gx_limits_explain(executor, status, error);
     if (status == GX_OK)
         *out = executor;
     else
@@ -231,13 +220,7 @@ static void hand_out(gx_executor *executor, const gx_result *results) {
     }
 }
 
-gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
-    if (!executor)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor cannot be NULL");
-    if (executor->lanes.count > 0 && executor->lanes.items[0].info->is_absent)
-        return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
-    for (size_t output = 0; output < executor->model->graph->output_count; output++)
-        executor->outputs[output].result = NULL;
+static gx_status run_once(gx_executor *executor, gx_error *error) {
     gx_forget_values(executor);
     GX_TRY(gx_executor_recover(executor, error));
     gx_invocation call = {executor, &executor->main, &executor->main.frame};
@@ -252,47 +235,24 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     return GX_OK;
 }
 
-static gx_status output_on_device(gx_executor *executor, gx_holder *holder, gx_memory memory,
-                                  void **address, gx_error *error) {
-    gx_lane *lane = gx_lane_for_memory(executor, memory);
-    if (!lane)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor has no device with that memory");
-    if (!gx_type_is_flat(holder->tensor.type))
-        return gx_fail(error, GX_INVALID_ARGUMENT, "a value of type %s stays on the host",
-                       gx_dtype_name(holder->tensor.type));
-    GX_TRY(gx_holder_to_lane(holder, lane, 0, error));
-    GX_TRY(gx_lanes_settle(&executor->lanes, error));
-    *address = lane->backend->address(lane->device, holder->residences[lane->index].span);
-    return GX_OK;
-}
-
-gx_status gx_executor_output(gx_executor *executor, size_t index, gx_memory memory, gx_tensor *out,
-                             gx_error *error) {
-    if (!executor || !out)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
-    *out = (gx_tensor){0};
-    const gx_graph *graph = executor->model->graph;
-    GX_TRY(check_output(executor, index, error));
-    gx_holder *holder = executor->outputs[index].result;
-    if (!holder)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the last run gave no output '%.300s'",
-                       graph->output_ports[index].name);
-    void *address = NULL;
-    gx_status status = memory == GX_MEMORY_HOST
-                           ? gx_holder_to_host(holder, error)
-                           : output_on_device(executor, holder, memory, &address, error);
-    if (status != GX_OK)
-        return gx_error_prefix(error, status, "output '%.300s'", graph->output_ports[index].name);
-    *out = holder->tensor;
-    out->memory = memory;
-    if (memory != GX_MEMORY_HOST)
-        out->data = address;
-    return GX_OK;
+gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
+    if (!executor)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor cannot be NULL");
+    if (executor->lanes.count > 0 && executor->lanes.items[0].info->is_absent)
+        return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
+    for (size_t output = 0; output < executor->model->graph->output_count; output++)
+        executor->outputs[output].result = NULL;
+    gx_limits_begin(executor);
+    gx_status status = run_once(executor, error);
+    if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
+        gx_executor_trim(executor);
+    return gx_limits_explain(executor, status, error);
 }
 
 gx_statistics gx_executor_statistics(const gx_executor *executor) {
     gx_statistics statistics = executor->statistics;
     for (size_t index = 0; index < executor->lanes.count; index++) {
+        statistics.device_bytes += gx_lane_held_bytes(&executor->lanes.items[index]);
         statistics.kernels_compiled += executor->lanes.items[index].info->kernels_compiled;
         statistics.kernels_loaded += executor->lanes.items[index].info->kernels_loaded;
     }

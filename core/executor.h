@@ -2,6 +2,7 @@
 #ifndef GX_CORE_EXECUTOR_H
 #define GX_CORE_EXECUTOR_H
 
+#include "base/meter.h"
 #include "core/plan.h"
 
 typedef struct gx_report gx_report;
@@ -37,6 +38,10 @@ struct gx_executor {
     uint64_t random;
     gx_device_options device_options;
     gx_lanes lanes;
+
+    gx_meter meter; /* of its host memory */
+    atomic_bool is_cancelled;
+    double deadline_ms;
 
     gx_arena arena;     /* for as long as the executor lives */
     gx_arena scratch;   /* for one node on the host, or one layout */
@@ -80,6 +85,15 @@ gx_status gx_inputs_lend(gx_executor *executor, gx_frame *frame, gx_error *error
 
 /* The open lane that deals in this memory, or NULL. */
 gx_lane *gx_lane_for_memory(gx_executor *executor, gx_memory memory);
+
+/* ---- limits.c ---- */
+
+/* Before a run or a rehearsal, and between its steps. */
+void gx_limits_begin(gx_executor *executor);
+gx_status gx_limits_check(const gx_executor *executor, gx_error *error);
+
+/* Returns `status`, and names the memory limit in the error if that is the cause. */
+gx_status gx_limits_explain(gx_executor *executor, gx_status status, gx_error *error);
 
 /* ---- recovery.c ---- */
 

@@ -104,6 +104,7 @@ static bool has_stable_outputs(const gx_task *task) {
 
 static gx_status compute(folding *fold, gx_error *error) {
     const gx_task *task = fold->task;
+    GX_TRY(gx_limits_check(fold->planner->executor, error));
     for (size_t input = 0; gx_task_reads_contents(task) && input < task->input_count; input++)
         GX_TRY(gx_planner_force(fold->planner, task->inputs[input]));
     fold->home = has_stable_outputs(task) ? &fold->planner->executor->arena : fold->planner->arena;

@@ -22,21 +22,28 @@ gx_status gx_holder_ensure(gx_lanes *lanes, gx_holder **holder, gx_error *error)
 void gx_holder_leave_lane(gx_holder *holder, gx_lane *lane) {
     gx_lane_free(lane, &holder->blocks[lane->index]);
     if (holder->import_lane == lane)
-        gx_lane_free(lane, &holder->import);
+        gx_lane_let_go(lane, &holder->import);
     if (holder->spread.lane == lane)
         gx_holder_free_spread(holder);
     holder->residences[lane->index] = (gx_residence){0};
 }
 
-void gx_holder_free(gx_holder *holder) {
-    if (!holder)
-        return;
+void gx_holder_empty(gx_holder *holder) {
     gx_lanes *lanes = holder->lanes;
     for (size_t index = 0; index < lanes->count; index++)
         gx_holder_leave_lane(holder, &lanes->items[index]);
     gx_arena_free(&holder->arena);
     gx_release(lanes->allocator, holder->buffer);
-    gx_release(lanes->allocator, holder);
+    holder->buffer = NULL;
+    holder->tensor.data = NULL;
+    holder->is_on_host = false;
+}
+
+void gx_holder_free(gx_holder *holder) {
+    if (!holder)
+        return;
+    gx_holder_empty(holder);
+    gx_release(holder->lanes->allocator, holder);
 }
 
 static bool has_shape(const gx_holder *holder, gx_dtype type, size_t rank, const int64_t *shape) {

@@ -38,6 +38,9 @@ bool gx_type_is_flat(gx_dtype type);
 gx_status gx_holder_ensure(gx_lanes *lanes, gx_holder **holder, gx_error *error);
 void gx_holder_free(gx_holder *holder);
 
+/* Frees all of its storage, and so its value. */
+void gx_holder_empty(gx_holder *holder);
+
 /* Frees what it has on a lane. If the value was only there, it then has none. */
 void gx_holder_leave_lane(gx_holder *holder, gx_lane *lane);
 bool gx_holder_has_value(const gx_holder *holder);

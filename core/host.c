@@ -89,6 +89,11 @@ gx_status gx_task_evaluate(gx_executor *executor, gx_algebra *algebra, const gx_
     for (size_t output = 0; output < node->output_count; output++)
         if (task->outputs[output] && !task->facts[output].is_open && !outputs[output].data)
             GX_TRY(make_tensor(algebra, &task->facts[output], arena, &outputs[output], error));
+    if (task->offered.plugin) {
+        gx_status status = gx_plugin_run(task->offered.plugin, node, inputs, outputs,
+                                         executor->options.threads, arena, error);
+        return status == GX_OK ? GX_OK : gx_node_blame(node, status, error);
+    }
     gx_ref_call call = {node, inputs, outputs, arena, executor->options.threads, &executor->random,
                         error};
     return gx_ref_run_node(task->loop, &call);

@@ -27,32 +27,30 @@ int64_t gx_bucket_high(int64_t value) {
     return gx_bucket_low(value) - 1 + bucket_width(value);
 }
 
-static void init_lane(gx_lane *lane, gx_opened_device opened, size_t index,
-                      const gx_allocator *allocator, gx_statistics *statistics) {
-    *lane = (gx_lane){opened.backend, opened.device, opened.backend->info(opened.device), index,
-                      statistics};
-    gx_arena_init(&lane->arena, allocator);
+static void init_lane(gx_lane *lane, gx_opened_device opened, size_t index, const gx_lanes *lanes,
+                      gx_statistics *statistics) {
+    *lane = (gx_lane){opened.backend, opened.device, opened.backend->info(opened.device),
+                      index,          statistics,    .lanes = lanes};
 }
 
-void gx_lanes_init(gx_lanes *lanes, const gx_allocator *allocator, const gx_device_list *devices,
-                   gx_statistics *statistics) {
-    lanes->allocator = allocator;
+void gx_lanes_init(gx_lanes *lanes, const gx_device_list *devices, gx_statistics *statistics) {
     lanes->count = devices->count;
     for (size_t index = 0; index < devices->count; index++)
-        init_lane(&lanes->items[index], devices->items[index], index, allocator, statistics);
+        init_lane(&lanes->items[index], devices->items[index], index, lanes, statistics);
 }
 
-static void close_lane(gx_lane *lane) {
+void gx_lane_trim(gx_lane *lane) {
     gx_lane_discard_all(lane);
-    for (size_t index = 0; index < lane->weight_blocks.count; index++)
-        if (lane->weight_blocks.items[index])
-            lane->backend->free(lane->device, lane->weight_blocks.items[index]);
     for (size_t index = 0; index < GX_MAX_WORKING_BLOCKS; index++)
         gx_lane_free(lane, &lane->working[index]);
     gx_lane_free(lane, &lane->zeros);
+}
+
+static void close_lane(gx_lane *lane) {
+    gx_lane_trim(lane);
     gx_lane_free(lane, &lane->parameters);
-    gx_release(lane->arena.allocator, lane->parameter_values);
-    gx_arena_free(&lane->arena);
+    gx_pool_leave(lane->lanes->pools, lane->pool, lane->device);
+    gx_release(lane->lanes->allocator, lane->parameter_values);
     lane->backend->close(lane->device);
 }
 
@@ -60,7 +58,7 @@ void gx_lane_replace_device(gx_lane *lane, gx_device *device) {
     lane->statistics->kernels_compiled += lane->info->kernels_compiled;
     lane->statistics->kernels_loaded += lane->info->kernels_loaded;
     close_lane(lane);
-    init_lane(lane, (gx_opened_device){lane->backend, device}, lane->index, lane->arena.allocator,
+    init_lane(lane, (gx_opened_device){lane->backend, device}, lane->index, lane->lanes,
               lane->statistics);
 }
 
@@ -98,12 +96,37 @@ uint64_t gx_lane_room(const gx_lane *lane, uint64_t bytes) {
     return room < limit ? room : limit;
 }
 
-void gx_lane_free(gx_lane *lane, gx_span *whole) {
+void gx_lane_let_go(gx_lane *lane, gx_span *whole) {
     if (!whole->block)
         return;
     gx_lane_discard_using(lane, whole->block);
     lane->backend->free(lane->device, whole->block);
     *whole = (gx_span){0};
+}
+
+void gx_lane_free(gx_lane *lane, gx_span *whole) {
+    if (whole->block)
+        lane->held_bytes -= gx_lane_room(lane, whole->size);
+    gx_lane_let_go(lane, whole);
+}
+
+uint64_t gx_lane_held_bytes(const gx_lane *lane) {
+    return lane->held_bytes + (lane->pool ? lane->pool->bytes : 0);
+}
+
+gx_status gx_lane_alloc(gx_lane *lane, uint64_t bytes, gx_block **out, gx_error *error) {
+    uint64_t limit = lane->lanes->memory_limit;
+    uint64_t held = gx_lane_held_bytes(lane);
+    if (limit && held + bytes > limit)
+        return gx_fail(error, GX_NO_MEMORY,
+                       "the memory limit of %" PRIu64 " bytes is too low: %s holds %" PRIu64
+                       " and needs %" PRIu64 " more",
+                       limit, lane->backend->name, held, bytes);
+    GX_TRY(lane->backend->alloc(lane->device, bytes, out, error));
+    lane->statistics->device_allocations++;
+    if (lane->statistics->most_device_bytes < held + bytes)
+        lane->statistics->most_device_bytes = held + bytes;
+    return GX_OK;
 }
 
 gx_status gx_lane_reserve(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_error *error) {
@@ -115,11 +138,11 @@ gx_status gx_lane_reserve(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_erro
                        bytes, gx_lane_span_limit(lane), lane->backend->name);
     gx_lane_free(lane, whole);
     gx_block *block = NULL;
-    uint64_t room = gx_lane_room(lane, bytes);
-    GX_TRY(lane->backend->alloc(lane->device, room, &block, error));
-    lane->statistics->device_allocations++;
     /* The padding is left out, so that it stays beyond whatever the span is later asked to hold. */
-    *whole = (gx_span){block, 0, gx_round_up(bytes ? bytes : 1, GX_WIDEST_ACCESS)};
+    uint64_t size = gx_round_up(bytes ? bytes : 1, GX_WIDEST_ACCESS);
+    GX_TRY(gx_lane_alloc(lane, gx_lane_room(lane, size), &block, error));
+    lane->held_bytes += gx_lane_room(lane, size);
+    *whole = (gx_span){block, 0, size};
     return GX_OK;
 }
 
@@ -174,7 +197,7 @@ gx_status gx_lane_copy(gx_lane *lane, gx_span to, gx_span from, size_t bytes, gx
 static gx_status make_zeros(gx_lane *lane, gx_error *error) {
     uint64_t limit = gx_lane_span_limit(lane);
     size_t size = limit < MOST_ZEROS ? (size_t)limit : MOST_ZEROS;
-    void *zeros = gx_allocate(lane->arena.allocator, size, 1);
+    void *zeros = gx_allocate(lane->lanes->allocator, size, 1);
     if (!zeros)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     gx_status status = gx_lane_reserve(lane, &lane->zeros, size, error);
@@ -182,7 +205,7 @@ static gx_status make_zeros(gx_lane *lane, gx_error *error) {
         status = lane->backend->write(lane->device, lane->zeros, zeros, error);
     if (status != GX_OK)
         gx_lane_free(lane, &lane->zeros);
-    gx_release(lane->arena.allocator, zeros);
+    gx_release(lane->lanes->allocator, zeros);
     return status;
 }
 
@@ -199,10 +222,10 @@ gx_status gx_lane_clear(gx_lane *lane, gx_span span, gx_error *error) {
 
 static gx_status grow_parameters(gx_lane *lane, size_t count, gx_error *error) {
     size_t capacity = count * 2 > FEWEST_PARAMETERS ? count * 2 : FEWEST_PARAMETERS;
-    int64_t *values = gx_allocate(lane->arena.allocator, capacity, sizeof *values);
+    int64_t *values = gx_allocate(lane->lanes->allocator, capacity, sizeof *values);
     if (!values)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
-    gx_release(lane->arena.allocator, lane->parameter_values);
+    gx_release(lane->lanes->allocator, lane->parameter_values);
     lane->parameter_values = values;
     lane->parameter_count = 0;
     gx_lane_discard_all(lane);

@@ -4,6 +4,7 @@
 #define GX_CORE_LANE_H
 
 #include "backends/registry.h"
+#include "core/pool.h"
 #include "core/tools.h"
 
 #define GX_MAX_WORKING_BLOCKS 256
@@ -36,9 +37,9 @@ typedef struct gx_lane {
     bool is_busy; /* work has been queued since the last wait */
     uint64_t clock;
 
-    gx_arena arena;
-    gx_table weights; /* by identity */
-    GX_ARRAY(gx_block *) weight_blocks;
+    const struct gx_lanes *lanes;
+    gx_pool *pool;       /* NULL until it has weights */
+    uint64_t held_bytes; /* in blocks other than the pool's */
 
     gx_span working[GX_MAX_WORKING_BLOCKS];
 
@@ -53,6 +54,9 @@ typedef struct gx_lane {
 
 typedef struct gx_lanes {
     const gx_allocator *allocator;
+    gx_pools *pools;
+    gx_precision precision;
+    uint64_t memory_limit; /* for each lane; 0 for none */
     size_t count;
     gx_lane items[GX_MAX_DEVICES];
 } gx_lanes;
@@ -65,9 +69,8 @@ static inline uint64_t gx_round_up(uint64_t value, uint64_t multiple) {
     return (value + multiple - 1) / multiple * multiple;
 }
 
-/* Takes over the devices. */
-void gx_lanes_init(gx_lanes *lanes, const gx_allocator *allocator, const gx_device_list *devices,
-                   gx_statistics *statistics);
+/* Takes over the devices. The members before `count` must be set. */
+void gx_lanes_init(gx_lanes *lanes, const gx_device_list *devices, gx_statistics *statistics);
 void gx_lanes_close(gx_lanes *lanes);
 
 /* Frees all that is on the lane's device and closes it. No plan or holder may still use it. */
@@ -82,10 +85,22 @@ uint64_t gx_lane_span_limit(const gx_lane *lane);
 /* The aligned room that a span of `bytes`, at most the limit, takes in a block. */
 uint64_t gx_lane_room(const gx_lane *lane, uint64_t bytes);
 
+/* The bytes in all of its blocks, those of its pool included. */
+uint64_t gx_lane_held_bytes(const gx_lane *lane);
+
+/* A new block, within the memory limit. The caller counts its bytes. */
+gx_status gx_lane_alloc(gx_lane *lane, uint64_t bytes, gx_block **out, gx_error *error);
+
 /* Makes `whole`, which is zeroed or spans a whole block, hold at least `bytes`. Growing loses its
  * contents, and the recordings that use it. */
 gx_status gx_lane_reserve(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_error *error);
 void gx_lane_free(gx_lane *lane, gx_span *whole);
+
+/* The same for a block that was imported. */
+void gx_lane_let_go(gx_lane *lane, gx_span *whole);
+
+/* Frees the working blocks and the recordings. */
+void gx_lane_trim(gx_lane *lane);
 
 /* Working memory is one range of offsets, cut into blocks at multiples of the span limit. */
 gx_status gx_lane_reserve_working(gx_lane *lane, uint64_t bytes, gx_error *error);

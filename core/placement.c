@@ -23,9 +23,24 @@ static gx_status refuse_fallback(const gx_planner *planner, const gx_task *task)
     return gx_node_blame(task->node, GX_UNSUPPORTED, planner->error);
 }
 
+static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
+    const gx_plugins *plugins = planner->executor->model->plugins;
+    const gx_node *node = task->node;
+    if (!plugins || task->offered.declines || gx_task_is_control(task) ||
+        !gx_task_reads_contents(task))
+        return GX_OK;
+    gx_dtype *types = GX_NEW_ARRAY(&planner->scratch, gx_dtype, node->input_count);
+    for (size_t input = 0; input < node->input_count; input++)
+        types[input] = task->inputs[input] ? task->inputs[input]->fact.type : GX_NONE;
+    gx_status status =
+        gx_plugins_offer(plugins, node, types, planner->arena, &task->offered, planner->error);
+    return status == GX_OK ? GX_OK : gx_node_blame(node, status, planner->error);
+}
+
 static gx_status choose_lane(gx_planner *planner, gx_task *task) {
     gx_lanes *lanes = &planner->executor->lanes;
-    task->lane = gx_task_is_control(task) ? lanes->count : 0;
+    GX_TRY(offer_to_plugins(planner, task));
+    task->lane = gx_task_is_control(task) || task->offered.plugin ? lanes->count : 0;
     for (; task->lane < lanes->count; task->lane++) {
         if (!task->declines[task->lane])
             GX_TRY(gx_planner_offer(planner, task, &lanes->items[task->lane]));

@@ -7,6 +7,7 @@
 
 #include "backends/cpu_ref/cpu_ref.h"
 #include "core/holder.h"
+#include "ir/plugins.h"
 
 typedef struct gx_root gx_root;
 typedef struct gx_routine gx_routine;
@@ -48,6 +49,7 @@ struct gx_task {
     const gx_segment *segment;
     size_t lane;                          /* the number of lanes stands for the host */
     const char *declines[GX_MAX_DEVICES]; /* the reason of each lane that has declined it */
+    gx_plugin_choice offered;             /* a plug-in that takes it runs it on the host */
     size_t phase;                         /* the same for the tasks of a stage, rising with them */
     bool is_needed;
 

@@ -64,7 +64,9 @@ static gx_status check_capture(const gx_planner *planner) {
     if (!uncaptured)
         return GX_OK;
     const char *backend = executor->lanes.items[0].backend->name;
-    if (uncaptured->declines[0])
+    if (uncaptured->offered.plugin)
+        gx_fail(planner->error, GX_UNSUPPORTED, "a plug-in runs it");
+    else if (uncaptured->declines[0])
         gx_fail(planner->error, GX_UNSUPPORTED, "%s declines it: %s", backend,
                 uncaptured->declines[0]);
     else

@@ -36,7 +36,8 @@ static gx_status open_quantizer(gx_quantizer *quantizer, gx_memory memory, const
         return gx_fail(error, GX_UNSUPPORTED, "only host and CUDA memory can be quantised");
     gx_device_options device_options = {.allocator = &quantizer->allocator,
                                         .threads = quantizer->threads,
-                                        .cache_folder = options.cache_folder};
+                                        .cache_folder = options.cache_folder,
+                                        .cuda_device = options.cuda_device};
     return gx_registry_open("cuda", NULL, &device_options, &quantizer->devices, error);
 }
 

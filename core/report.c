@@ -3,8 +3,8 @@
 
 typedef struct placed_node {
     gx_placement placement;
-    bool computes; /* on `lane`; the host's driving of a loop does not count */
-    size_t lane;
+    bool computes; /* the host's driving of a loop does not count */
+    size_t lanes_declined;
 } placed_node;
 
 struct gx_report {
@@ -29,27 +29,42 @@ static const char *lane_name(const gx_lanes *lanes, size_t lane) {
     return lane < lanes->count ? lanes->items[lane].backend->name : GX_ORACLE_NAME;
 }
 
-/* A node of the file that stands for many, such as a function, shows its worst placement. */
-static void place_node(const reporting *context, const gx_task *task, size_t lane) {
-    gx_arena *arena = &context->report->arena;
-    placed_node *node = &context->report->nodes[task->node->file_index];
-    if (node->computes && (node->lane >= lane || gx_task_is_control(task)))
-        return;
-    node->placement.backend = lane_name(context->lanes, lane);
-    if (gx_task_is_control(task))
-        return;
-    gx_decline *declines = GX_NEW_ARRAY(arena, gx_decline, lane);
-    for (size_t index = 0; index < lane; index++)
-        declines[index] = (gx_decline){lane_name(context->lanes, index),
-                                       gx_arena_printf(arena, "%s", task->declines[index])};
-    node->placement.decline_count = lane;
-    node->placement.declines = declines;
-    node->computes = true;
-    node->lane = lane;
+static const char *runner_name(const gx_lanes *lanes, const gx_task *task, size_t lane) {
+    return task->offered.plugin ? task->offered.plugin->name : lane_name(lanes, lane);
 }
 
-static void add_step(const reporting *context, const gx_stage *stage, const char *kind,
-                     const gx_node *const *nodes, size_t node_count) {
+static void list_declines(const reporting *context, const gx_task *task, size_t lane_count,
+                          gx_placement *placement) {
+    gx_arena *arena = &context->report->arena;
+    size_t first = task->offered.decline_count;
+    gx_decline *declines = GX_NEW_ARRAY(arena, gx_decline, first + lane_count);
+    for (size_t index = 0; index < first + lane_count; index++) {
+        declines[index] = index < first ? task->offered.declines[index]
+                                        : (gx_decline){lane_name(context->lanes, index - first),
+                                                       task->declines[index - first]};
+        declines[index].reason = gx_arena_printf(arena, "%s", declines[index].reason);
+    }
+    placement->decline_count = first + lane_count;
+    placement->declines = declines;
+}
+
+/* A node of the file that stands for many, such as a function, shows its worst placement. */
+static void place_node(const reporting *context, const gx_task *task, size_t lane) {
+    placed_node *node = &context->report->nodes[task->node->file_index];
+    size_t declined = task->offered.plugin ? 0 : lane;
+    if (node->computes && (node->lanes_declined >= declined || gx_task_is_control(task)))
+        return;
+    node->placement.backend = runner_name(context->lanes, task, lane);
+    if (gx_task_is_control(task))
+        return;
+    list_declines(context, task, declined, &node->placement);
+    node->computes = true;
+    node->lanes_declined = declined;
+    node->placement.is_fallback = declined > 0;
+}
+
+static gx_step *add_step(const reporting *context, const gx_stage *stage, const char *kind,
+                         const gx_node *const *nodes, size_t node_count) {
     gx_report *report = context->report;
     size_t *positions = GX_NEW_ARRAY(&report->arena, size_t, node_count);
     gx_step step = {.stage = report->plan.stages,
@@ -62,6 +77,7 @@ static void add_step(const reporting *context, const gx_stage *stage, const char
             positions[step.node_count++] = nodes[index]->file_index;
     GX_PUSH(&report->arena, report->steps, step);
     report->plan.launches++;
+    return &report->steps.items[report->steps.count - 1];
 }
 
 static void count_slot(const reporting *context, const gx_known *known) {
@@ -105,10 +121,9 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
     for (size_t index = stage->schedule.setup_count; index < stage->schedule.kernel_count;
          index++) {
         const gx_kernel *kernel = &stage->schedule.kernels[index];
-        add_step(context, stage, gx_kernel_kind_name(kernel->kind), kernel->nodes,
-                 kernel->node_count);
-        report->steps.items[report->steps.count - 1].microseconds =
-            gx_launch_microseconds(context->call->executor, kernel);
+        gx_step *step = add_step(context, stage, gx_kernel_kind_name(kernel->kind), kernel->nodes,
+                                 kernel->node_count);
+        step->microseconds = gx_launch_microseconds(context->call->executor, kernel);
     }
     /* On a later lane a constant may have been declined by none of the earlier ones. */
     for (size_t index = 0; stage->lane->index == 0 && index < stage->deferred.count; index++)
@@ -121,7 +136,8 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
 static void report_task(const reporting *context, const gx_stage *stage, const gx_task *task) {
     place_node(context, task, task->lane);
     if (!stage->lane)
-        add_step(context, stage, "node", &task->node, 1);
+        add_step(context, stage, "node", &task->node, 1)->backend =
+            runner_name(context->lanes, task, task->lane);
     for (size_t output = 0; output < task->node->output_count; output++)
         if (task->outputs[output] && task->outputs[output]->cell->has_slot)
             count_slot(context, task->outputs[output]);
@@ -189,6 +205,7 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
     *out = NULL;
     gx_report_free(executor);
+    gx_limits_begin(executor);
     GX_TRY(gx_executor_recover(executor, error));
     gx_report *report = gx_allocate(executor->lanes.allocator, 1, sizeof *report);
     if (!report)
@@ -200,10 +217,10 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
         status = rehearse(executor, error);
     if (status != GX_OK) {
         gx_report_free(executor);
-        return status;
+        return gx_limits_explain(executor, status, error);
     }
     for (size_t index = 0; index < report->plan.node_count; index++)
-        if (report->nodes[index].lane > 0)
+        if (report->nodes[index].placement.is_fallback)
             report->plan.fallback_count++;
     *out = &report->plan;
     return GX_OK;

@@ -122,12 +122,15 @@ static gx_status find_next_segment(const gx_invocation *call, gx_segment *parent
 }
 
 static gx_status run_stage(const gx_invocation *call, gx_stage *stage, gx_error *error) {
+    GX_TRY(gx_limits_check(call->executor, error));
     if (stage->lane && stage->lane->info->is_absent)
         return gx_stage_emulate(call, stage, error);
     if (stage->lane)
         return gx_stage_launch(call, stage, error);
     for (size_t index = 0; index < stage->tasks.count; index++) {
         const gx_task *task = stage->tasks.items[index];
+        if (index > 0)
+            GX_TRY(gx_limits_check(call->executor, error));
         GX_TRY(gx_task_run(call, stage->segment->root->algebra, task, error));
         GX_TRY(gx_task_keep_values(call, task, error));
     }
@@ -164,6 +167,7 @@ static gx_status run_segment(const gx_invocation *call, const gx_segment *segmen
 
 gx_status gx_routine_run(const gx_invocation *call, const gx_result **results, gx_error *error) {
     gx_segment *segment = NULL;
+    GX_TRY(gx_limits_check(call->executor, error)); /* a loop's body may have no stage */
     GX_TRY(find_first_segment(call, &segment, error));
     GX_TRY(run_segment(call, segment, error));
     while (!segment->results) {

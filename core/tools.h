@@ -25,11 +25,6 @@ gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *opti
 /* Copies the inputs now bound to the devices that read them; later runs use those copies. */
 gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *error);
 
-/* Later runs leave out an output that is not wanted, and all that only it needs. If it is fed back,
- * its state stays as it is. */
-gx_status gx_executor_want_output(gx_executor *executor, size_t index, bool is_wanted,
-                                  gx_error *error);
-
 /* Says how long the state in `input` may become, should it grow in place. Otherwise its room is
  * doubled whenever it runs out. */
 gx_status gx_executor_reserve_state(gx_executor *executor, const char *input, int64_t length,
@@ -45,6 +40,7 @@ typedef struct gx_statistics {
     uint64_t kernels_compiled; /* not counting those that a cache supplied */
     uint64_t kernels_loaded;
     uint64_t device_allocations;
+    uint64_t device_bytes;   /* now, on all devices, with the weights that it shares */
     uint64_t bytes_uploaded; /* of tensors; the parameter block does not count */
     uint64_t bytes_downloaded;
     uint64_t recordings_made;

@@ -1,5 +1,5 @@
-/* Constants on a device. Each is uploaded or prepared once, whichever plans use it, and those that
- * arrive together share a block. */
+/* Constants on a device. Each is uploaded or prepared once, whichever plans and executors use it,
+ * and those that arrive together share a block. */
 #include "core/executor.h"
 
 typedef struct weight {
@@ -13,7 +13,7 @@ typedef struct loading {
 } loading;
 
 static weight *find_weight(const gx_lane *lane, const gx_buffer *buffer) {
-    return gx_table_get(&lane->weights, &buffer->identity, sizeof buffer->identity);
+    return gx_table_get(&lane->pool->weights, &buffer->identity, sizeof buffer->identity);
 }
 
 /* The weight of a buffer that stays on the device and has no memory yet, or NULL. */
@@ -31,10 +31,10 @@ static void register_weights(const loading *load) {
         const gx_buffer *buffer = stage->schedule.buffers[index];
         if (!stage->is_weight[index] || find_weight(lane, buffer))
             continue;
-        weight *made = GX_NEW(&lane->arena, weight);
+        weight *made = GX_NEW(&lane->pool->arena, weight);
         made->span.size = load->layout->extents[index].size;
-        gx_table_put(&lane->weights, &lane->arena, &buffer->identity, sizeof buffer->identity,
-                     made);
+        gx_table_put(&lane->pool->weights, &lane->pool->arena, &buffer->identity,
+                     sizeof buffer->identity, made);
     }
 }
 
@@ -52,11 +52,12 @@ static gx_status house_weights(const gx_stage *stage, size_t *next, gx_error *er
     }
     if (bytes == 0)
         return GX_OK;
-    GX_PUSH(&lane->arena, lane->weight_blocks, NULL);
+    gx_pool *pool = lane->pool;
+    GX_PUSH(&pool->arena, pool->blocks, NULL);
     gx_block *block = NULL;
-    GX_TRY(lane->backend->alloc(lane->device, bytes, &block, error));
-    lane->weight_blocks.items[lane->weight_blocks.count - 1] = block;
-    lane->statistics->device_allocations++;
+    GX_TRY(gx_lane_alloc(lane, bytes, &block, error));
+    pool->blocks.items[pool->blocks.count - 1] = block;
+    pool->bytes += bytes;
     uint64_t offset = 0;
     for (size_t index = first; index < *next; index++) {
         weight *homeless = homeless_weight(stage, index);
@@ -127,7 +128,7 @@ static gx_status prepare_weights(const loading *load, gx_error *error) {
     for (size_t index = 0; index < schedule->setup_count; index++)
         if (schedule->kernels[index].slot_count > most_slots)
             most_slots = schedule->kernels[index].slot_count;
-    gx_span *staging = gx_allocate(lane->arena.allocator, most_slots, sizeof *staging);
+    gx_span *staging = gx_allocate(lane->lanes->allocator, most_slots, sizeof *staging);
     if (!staging)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     gx_status status = GX_OK;
@@ -136,7 +137,7 @@ static gx_status prepare_weights(const loading *load, gx_error *error) {
             status = run_setup_kernel(load, index, staging, error);
     for (size_t slot = 0; slot < most_slots; slot++)
         gx_lane_free(lane, &staging[slot]);
-    gx_release(lane->arena.allocator, staging);
+    gx_release(lane->lanes->allocator, staging);
     return status;
 }
 
@@ -157,6 +158,18 @@ static gx_status load_weights(void *context, gx_error *error) {
 }
 
 gx_status gx_stage_load_weights(gx_stage *stage, const gx_layout *layout, gx_error *error) {
+    gx_lane *lane = stage->lane;
+    if (!lane->pool)
+        lane->pool =
+            gx_pool_join(lane->lanes->pools, lane->backend, lane->info, lane->lanes->precision);
+    if (!lane->pool)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     loading load = {stage, layout};
-    return gx_arena_guard(&stage->lane->arena, load_weights, &load, error);
+    pthread_mutex_lock(&lane->pool->lock);
+    gx_status status = gx_arena_guard(&lane->pool->arena, load_weights, &load, error);
+    gx_status waited = GX_OK;
+    if (lane->info->pool && lane->is_busy) /* other devices may read the weights at once */
+        waited = gx_lane_wait(lane, &(gx_fault){0}, status == GX_OK ? error : NULL);
+    pthread_mutex_unlock(&lane->pool->lock);
+    return status == GX_OK ? waited : status;
 }

@@ -40,7 +40,7 @@ typedef enum gx_status {
     GX_INTERNAL = 10,        /* a bug in graphexec */
     GX_DEVICE_LOST = 11,     /* the device was reset or destroyed, with all that it held */
     GX_CONTEXT_FULL = 12,    /* a decoder's sequence has no room for another token */
-    GX_CANCELLED = 13        /* by gx_decoder_cancel() */
+    GX_CANCELLED = 13        /* by a call from another thread, or by the time limit */
 } gx_status;
 
 typedef struct gx_error {
@@ -107,6 +107,24 @@ typedef struct gx_tensor {
 /* The name that ONNX gives a type, such as "float16". */
 GX_API const char *gx_dtype_name(gx_dtype type);
 
+/* Copies between numeric tensors of one type and shape, each on the host or on that GPU. It uses
+ * CUDA's legacy default stream, and waits. */
+GX_API gx_status gx_tensor_copy(const gx_tensor *to, const gx_tensor *from, int cuda_device,
+                                gx_error *error);
+
+/* ---- DLPack ---- */
+
+struct DLManagedTensor;
+
+/* A view of a DLTensor, which must be dense and row-major, on the CPU or on CUDA. */
+GX_API gx_status gx_dlpack_view(const void *dl_tensor, gx_tensor *out, gx_error *error);
+
+/* A new tensor with the type, shape and kind of memory of `like`, and contents that are not set.
+ * It belongs to no model, so host memory comes from malloc. gx_dlpack_free() calls its deleter. */
+GX_API gx_status gx_dlpack_new(const gx_tensor *like, int cuda_device, struct DLManagedTensor **out,
+                               gx_error *error);
+GX_API void gx_dlpack_free(struct DLManagedTensor *tensor);
+
 /* ---- Models ---- */
 
 /* The source of all host memory. It is called from several threads at once. */
@@ -121,6 +139,7 @@ typedef struct gx_load_options {
     size_t size;
     const gx_allocator *allocator; /* copied; the model's executors use it too. NULL: malloc */
     const char *data_folder;       /* holds the external data. NULL: the model file's folder */
+    const char *const *plugins;    /* paths, then a NULL; see graphexec_plugin.h. May be NULL */
 } gx_load_options;
 
 /* A loaded model never changes, so threads may share it. */
@@ -213,9 +232,18 @@ typedef struct gx_options {
     /* Optional: the application's WGPUDevice and its WGPUAdapter, for the webgpu backend. */
     void *webgpu_device;
     void *webgpu_adapter;
+
+    int cuda_device; /* the GPU's number */
+    void
+        *cuda_stream; /* a CUstream of its primary context, on which all work is queued; it must
+                         outlive the executor. NULL: one of our own. 1: the legacy default stream */
+
+    uint64_t memory_limit;  /* the most bytes to hold on the host, and on each device; 0: any */
+    uint64_t time_limit_ms; /* after which a run gives GX_CANCELLED; 0: none */
 } gx_options;
 
-/* An executor serves one thread at a time. */
+/* An executor serves one thread at a time. Open one for each thread: those of one model share its
+ * weights. */
 typedef struct gx_executor gx_executor;
 
 /* Prepares to run `model`, which must outlive the executor; `options` may be NULL. Planning and
@@ -228,8 +256,8 @@ GX_API void gx_executor_close(gx_executor *executor);
 GX_API const char *gx_executor_backend(const gx_executor *executor, size_t index);
 
 /* Binds an input for all later runs. The shape is copied. The data is borrowed and read by each
- * run, so it may change between runs; work that writes it on a device must have finished. Only an
- * output of the last run is copied. A NULL `tensor` unbinds the input. */
+ * run, so it may change between runs; work that writes it on a device must have finished, or be
+ * queued on `cuda_stream`. Only an output of the last run is copied. A NULL `tensor` unbinds it. */
 GX_API gx_status gx_executor_set_input(gx_executor *executor, const char *name,
                                        const gx_tensor *tensor, gx_error *error);
 
@@ -237,6 +265,11 @@ GX_API gx_status gx_executor_set_input(gx_executor *executor, const char *name,
  * leaving its device. gx_executor_set_input() gives the first value, and resets it. */
 GX_API gx_status gx_executor_feed_back(gx_executor *executor, const char *output, const char *input,
                                        gx_error *error);
+
+/* Later runs leave out an output that is not wanted, and all that only it needs. If it is fed back,
+ * its state stays as it is. */
+GX_API gx_status gx_executor_want_output(gx_executor *executor, size_t index, bool is_wanted,
+                                         gx_error *error);
 
 /* Runs the model and waits for it. A failed run has no outputs and advances no state, and the
  * executor can run again. */
@@ -246,6 +279,21 @@ GX_API gx_status gx_executor_run(gx_executor *executor, gx_error *error);
  * Its shape and data are the executor's, and last until the next run. */
 GX_API gx_status gx_executor_output(gx_executor *executor, size_t index, gx_memory memory,
                                     gx_tensor *out, gx_error *error);
+
+/* The same with only the type and shape, so that nothing is copied. */
+GX_API gx_status gx_executor_output_shape(const gx_executor *executor, size_t index, gx_tensor *out,
+                                          gx_error *error);
+
+/* Copies a numeric output into the caller's tensor, of the same type and shape, and waits. */
+GX_API gx_status gx_executor_copy_output(gx_executor *executor, size_t index, const gx_tensor *into,
+                                         gx_error *error);
+
+/* Makes the run in progress, if any, give GX_CANCELLED before its next stage, node on the host or
+ * turn of a loop. Any thread or signal handler may call it. */
+GX_API void gx_executor_cancel(gx_executor *executor);
+
+/* Frees the working memory and the last run's outputs. Plans, weights, inputs and states stay. */
+GX_API void gx_executor_trim(gx_executor *executor);
 
 /* ---- Where each node runs, and why ---- */
 
@@ -260,6 +308,7 @@ typedef struct gx_placement {
     const char *backend; /* "folded" for a node that no longer runs */
     size_t decline_count;
     const gx_decline *declines; /* from the backends that were asked before it */
+    bool is_fallback;           /* a built-in backend is among those */
 } gx_placement;
 
 typedef struct gx_plan {

@@ -37,8 +37,8 @@ typedef struct gx_blockwise {
 /* It converts arrays in one kind of memory, and serves one thread at a time. */
 typedef struct gx_quantizer gx_quantizer;
 
-/* `memory` is the host's or CUDA's. Of `options` only `threads` and `cache_folder` count. It and
- * `allocator` may be NULL. */
+/* `memory` is the host's or CUDA's. Of `options` only `threads`, `cache_folder` and `cuda_device`
+ * count. It and `allocator` may be NULL. */
 GX_API gx_status gx_quantizer_open(gx_memory memory, const gx_options *options,
                                    const gx_allocator *allocator, gx_quantizer **out,
                                    gx_error *error);

@@ -40,7 +40,8 @@ typedef enum gx_op_trait {
     GX_OP_RANDOM = 1,     /* differs from run to run, so it is never folded */
     GX_OP_SHAPE_ONLY = 2, /* reads only the type and shape of its inputs */
     GX_OP_CONTROL = 4,    /* it holds a graph, so whoever walks the outer graph runs it */
-    GX_OP_ANY_OUTPUT = 8  /* a node may leave out even its first output */
+    GX_OP_ANY_OUTPUT = 8, /* a node may leave out even its first output */
+    GX_OP_CUSTOM = 16     /* only a plug-in knows it; see plugins.h */
 } gx_op_trait;
 
 struct gx_op {

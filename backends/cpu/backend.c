@@ -73,6 +73,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
     device->threads = threads;
     device->info = (gx_device_info){.alignment = ALIGNMENT,
                                     .block_limit = UINT64_C(1) << 46,
+                                    .pool = 1,
                                     .fusion = {.has_matmul = true,
                                                .max_slots = 32,
                                                .f32_operand_type = GX_F32,

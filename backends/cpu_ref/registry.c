@@ -1,6 +1,8 @@
 /* Finding and running an operator's loop. */
 #include "backends/cpu_ref/families.h"
 
+#include "ir/plugins.h"
+
 #include <string.h>
 
 static const gx_ref_family *const families[] = {
@@ -54,7 +56,21 @@ static const gx_ref_family *const families[] = {
     &gx_ref_unpool,
 };
 
+/* A plug-in is the only definition of its own operators. */
+static gx_status run_custom(const gx_ref_call *call) {
+    const gx_node *node = call->node;
+    gx_plugin_choice choice;
+    GX_TRY(gx_plugins_offer(gx_plugins_of_custom_node(node), node,
+                            gx_plugin_input_types(node, call->inputs, call->arena), call->arena,
+                            &choice, call->error));
+    return gx_plugin_run(choice.plugin, node, call->inputs, call->outputs, call->threads,
+                         call->arena, call->error);
+}
+
 const gx_ref_op *gx_ref_find(const gx_node *node) {
+    static const gx_ref_op custom = {"", run_custom};
+    if (node->op && (node->op->traits & GX_OP_CUSTOM))
+        return &custom;
     for (size_t family = 0; family < GX_COUNT(families); family++) {
         if (strcmp(families[family]->domain, node->domain) != 0)
             continue;

@@ -81,7 +81,7 @@ static gx_status open_target(gx_cuda_device *device, const char *target, gx_erro
     return gx_cuda_compiler_load(&device->compiler, arch, INT_MAX, error);
 }
 
-static cu_result query_gpu(gx_cuda_device *device, int *gpu) {
+static cu_result query_gpu(gx_cuda_device *device, int ordinal, int *gpu) {
     const gx_cuda_driver *driver = &device->driver;
     int major = 0;
     int minor = 0;
@@ -93,7 +93,7 @@ static cu_result query_gpu(gx_cuda_device *device, int *gpu) {
                    {CU_DEVICE_MINOR, &minor},
                    {CU_DEVICE_SM_COUNT, &device->machine.sm_count},
                    {CU_DEVICE_SHARED_BYTES_OPT_IN, &shared_bytes}};
-    cu_result result = driver->device_get(gpu, 0);
+    cu_result result = driver->device_get(gpu, ordinal);
     for (size_t i = 0; i < GX_COUNT(queries) && result == CU_SUCCESS; i++)
         result = driver->device_attribute(queries[i].value, queries[i].attribute, *gpu);
     device->machine.arch = major * 10 + minor;
@@ -104,18 +104,20 @@ static cu_result query_gpu(gx_cuda_device *device, int *gpu) {
 }
 
 /* The primary context is never released: making it anew would cost the next executor 0.2 s. */
-static gx_status open_stream(gx_cuda_device *device, int gpu, gx_error *error) {
+static gx_status open_stream(gx_cuda_device *device, int gpu, cu_stream given, gx_error *error) {
     const gx_cuda_driver *driver = &device->driver;
     GX_TRY(gx_cuda_check(driver, driver->context_retain(&device->context, gpu), "open the GPU",
                          error));
     GX_TRY(gx_cuda_enter(device, error));
-    cu_result result = driver->stream_create(&device->stream, CU_STREAM_IS_NON_BLOCKING);
+    cu_result result = driver->stream_create(&device->own_stream, CU_STREAM_IS_NON_BLOCKING);
+    device->stream = given ? given : device->own_stream;
     if (result == CU_SUCCESS)
         result = gx_cuda_memory_open(device);
     return gx_cuda_leave(device, result, "set up a stream", error);
 }
 
-static gx_status open_gpu(gx_cuda_device *device, gx_error *error) {
+static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *options,
+                          gx_error *error) {
     const gx_cuda_driver *driver = &device->driver;
     GX_TRY(gx_cuda_driver_load(&device->driver, error));
     int version = 0;
@@ -124,14 +126,17 @@ static gx_status open_gpu(gx_cuda_device *device, gx_error *error) {
                        "the driver is for CUDA %d.%d: install version 525 or newer, for CUDA 12",
                        version / 1000, version % 1000 / 10);
     int gpu = 0;
-    if (gx_cuda_check(driver, query_gpu(device, &gpu), "find a GPU", error) != GX_OK)
-        return gx_error_prefix(error, GX_UNAVAILABLE, "check that nvidia-smi lists a GPU");
+    int ordinal = options->cuda_device;
+    if (gx_cuda_check(driver, query_gpu(device, ordinal, &gpu), "find a GPU", error) != GX_OK)
+        return gx_error_prefix(error, GX_UNAVAILABLE, "check that nvidia-smi lists GPU %d",
+                               ordinal);
+    device->info.pool = (uintptr_t)ordinal + 1;
     if (device->machine.arch < OLDEST_ARCH)
         return gx_fail(error, GX_UNAVAILABLE,
                        "%s is sm_%d, and kernels need sm_80 or newer: use the webgpu backend",
                        device->info.description, device->machine.arch);
     GX_TRY(gx_cuda_compiler_load(&device->compiler, device->machine.arch, version / 1000, error));
-    return open_stream(device, gpu, error);
+    return open_stream(device, gpu, options->cuda_stream, error);
 }
 
 static void close_device(gx_device *handle) {
@@ -139,10 +144,10 @@ static void close_device(gx_device *handle) {
     if (!device)
         return;
     gx_cuda_drop_modules(device, 0);
-    if (device->stream && gx_cuda_enter(device, NULL) == GX_OK) {
+    if (device->own_stream && gx_cuda_enter(device, NULL) == GX_OK) {
         device->driver.stream_wait(device->stream);
         gx_cuda_memory_close(device);
-        gx_cuda_leave(device, device->driver.stream_destroy(device->stream), "close", NULL);
+        gx_cuda_leave(device, device->driver.stream_destroy(device->own_stream), "close", NULL);
     }
     gx_release(device->allocator, device);
 }
@@ -173,8 +178,8 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
                    .thin_elements = GX_CUDA_THIN_ELEMENTS},
     };
     gx_cuda_cache_open(&device->cache, options->cache_folder);
-    gx_status status =
-        options->target ? open_target(device, options->target, error) : open_gpu(device, error);
+    gx_status status = options->target ? open_target(device, options->target, error)
+                                       : open_gpu(device, options, error);
     device->machine.precision = options->precision;
     if (status == GX_OK)
         status = limit_arch(device, error);

@@ -42,8 +42,9 @@ typedef struct gx_cuda_device {
     /* None of these is set for a target. */
     gx_cuda_driver driver;
     cu_context context;
-    cu_stream stream;
-    char *staging; /* pinned; small copies pass through it */
+    cu_stream stream;     /* the application's, or else `own_stream` */
+    cu_stream own_stream; /* on which recordings are made */
+    char *staging;        /* pinned; small copies pass through it */
     size_t staging_size;
     size_t staging_used; /* by copies that may still be queued */
     cu_address fault_claim;

@@ -114,7 +114,10 @@ gx_status gx_cuda_capture(gx_device *handle, const gx_launch *launches, size_t c
     *out = NULL;
     GX_TRY(gx_cuda_enter(device, error));
     cu_executable executable = NULL;
+    cu_stream stream = device->stream; /* the application's may be in use, or not recordable */
+    device->stream = device->own_stream;
     gx_status status = record(device, launches, count, &executable, error);
+    device->stream = stream;
     gx_cuda_leave(device, CU_SUCCESS, "", NULL);
     if (status == GX_OK)
         *out = (gx_recording *)executable;

@@ -1,6 +1,6 @@
 /* Nodes, the names that they read and write, and calls of the model's own functions. */
 #include "ir/onnx/loader.h"
-#include "ir/op.h"
+#include "ir/plugins.h"
 
 #include <string.h>
 
@@ -172,6 +172,15 @@ static gx_status inline_call(gx_loader *loader, gx_draft *draft, const gx_call *
     return GX_OK;
 }
 
+/* Plug-ins are asked when the node is planned, and the types of its inputs are known. */
+static gx_status find_op(gx_loader *loader, gx_node *node) {
+    gx_status status = gx_op_find(node, &node->op, loader->error);
+    if (status != GX_UNSUPPORTED || !loader->model->plugins)
+        return status;
+    node->op = &loader->model->plugins->custom_op;
+    return GX_OK;
+}
+
 static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *scope,
                            const GxOnnx__Node *message, gx_node *node) {
     GX_TRY(find_all(loader, scope, message->inputs, message->n_inputs, &node->inputs));
@@ -189,7 +198,7 @@ static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *s
     }
     if (strcmp(node->domain, "ai.onnx.preview") == 0 && strcmp(node->op_type, "FlexAttention") == 0)
         return gx_load_flex_attention(loader, draft, scope, message, node);
-    GX_TRY(gx_op_find(node, &node->op, loader->error));
+    GX_TRY(find_op(loader, node));
     GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
     gx_draft_add(loader, draft, node);
     return GX_OK;

@@ -1,0 +1,43 @@
+/* A pool has a model's weights in one device's memory. The lanes of all its executors share one
+ * where their devices can use each other's blocks; any other lane has one to itself. */
+#ifndef GX_CORE_POOL_H
+#define GX_CORE_POOL_H
+
+#include "backends/backend.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+typedef struct gx_pool {
+    struct gx_pool *next;
+    const gx_backend *backend;
+    uintptr_t kind; /* as `pool` in gx_device_info */
+    gx_precision precision;
+    size_t users;           /* changed under the lock of its list */
+    _Atomic uint64_t bytes; /* of its blocks */
+
+    pthread_mutex_t lock; /* for the rest. Work that fills a weight has ended when it is released */
+    gx_arena arena;
+    gx_table weights; /* by identity */
+    GX_ARRAY(gx_block *) blocks;
+} gx_pool;
+
+/* The pools of one model. */
+typedef struct gx_pools {
+    const gx_allocator *allocator;
+    pthread_mutex_t lock;
+    gx_pool *first;
+} gx_pools;
+
+/* NULL when memory runs out. */
+gx_pools *gx_pools_new(const gx_allocator *allocator);
+void gx_pools_free(gx_pools *pools);
+
+/* Finds or makes the pool for a device; NULL when memory runs out. */
+gx_pool *gx_pool_join(gx_pools *pools, const gx_backend *backend, const gx_device_info *info,
+                      gx_precision precision);
+
+/* The last to leave frees the weights, through its own device. */
+void gx_pool_leave(gx_pools *pools, gx_pool *pool, gx_device *device);
+
+#endif

@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
-project(graphexec VERSION 0.1.0 LANGUAGES C)
+project(graphexec VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Runs ONNX models on CUDA, WebGPU or the CPU")
 
 option(GX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(GX_BUILD_TESTS "Build the cmocka tests" ON)
@@ -68,15 +69,18 @@ include(cmake/webgpu.cmake OPTIONAL)
 include(cmake/cpu.cmake)
 
 add_library(graphexec_static STATIC $<TARGET_OBJECTS:gx_objects>)
-target_link_libraries(graphexec_static PUBLIC gx_common)
-set_target_properties(graphexec_static PROPERTIES OUTPUT_NAME graphexec)
+set(static_dependencies protobuf-c pthread ${CMAKE_DL_LIBS} m)
+target_link_libraries(graphexec_static PUBLIC $<BUILD_INTERFACE:gx_common>
+                      "$<INSTALL_INTERFACE:${static_dependencies}>")
+set_target_properties(graphexec_static PROPERTIES OUTPUT_NAME graphexec EXPORT_NAME static)
 
 add_library(graphexec SHARED $<TARGET_OBJECTS:gx_objects>)
 target_link_libraries(graphexec PRIVATE gx_common)
-target_include_directories(graphexec PUBLIC include)
+target_include_directories(graphexec PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(graphexec PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 include(cmake/programs.cmake OPTIONAL)
+include(cmake/install.cmake)
 if(GX_BUILD_TESTS)
     include(cmake/tests.cmake OPTIONAL)
 endif()

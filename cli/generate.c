@@ -296,7 +296,8 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     decoding *work = argument;
     const cli_options *options = &work->context->options;
     GX_TRY(read_prompts(work, error));
-    gx_load_options load = {.size = sizeof load, .allocator = cli_allocator()};
+    gx_load_options load = {
+        .size = sizeof load, .allocator = cli_allocator(), .plugins = options->plugins.items};
     gx_decoder_options wanted = {
         sizeof wanted,          &load, &options->run, work->batch, options->decoding.context,
         options->decoding.chunk};

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,6 +33,9 @@ typedef enum value_kind {
     COUNT,
     POSITIVE,
     REAL,
+    DEVICE,
+    BYTES,
+    SECONDS,
     MODE,
     PRECISION
 } value_kind;
@@ -66,6 +70,13 @@ static const flag flags[] = {
     {"threads", 0, "N", POSITIVE, AT(run.threads), RUNNING, "the most host threads to use"},
     {"cache", 0, "DIR", TEXT, AT(run.cache_folder), RUNNING,
      "the folder for compiled kernels; '' for none"},
+    {"plugin", 0, "FILE", WORDS, AT(plugins), RUNNING,
+     "load a plug-in, which is offered each node first"},
+    {"device", 0, "N", DEVICE, AT(run.cuda_device), RUNNING, "the number of the CUDA GPU (0)"},
+    {"memory-limit", 0, "BYTES", BYTES, AT(run.memory_limit), RUNNING,
+     "the most to hold on the host and on each device, such as 512M"},
+    {"time-limit", 0, "SECONDS", SECONDS, AT(run.time_limit_ms), RUNNING,
+     "stop a run that takes longer"},
     {"poison", 0, "", SWITCH, AT(tools.poison), RUNNING,
      "fill device buffers with NaN and guard their ends"},
     {"target", 0, "ARCH", TEXT, AT(tools.target), PLAN | GENERATE,
@@ -108,20 +119,20 @@ static const flag flags[] = {
 void cli_print_help(void) {
     puts("gx runs ONNX models on CUDA, WebGPU or the CPU.\n\n"
          "Usage:\n"
-         "  gx [exec] MODEL   run the model and summarise its outputs\n"
-         "  gx plan MODEL     say where each node runs and why, and what is fused and captured\n"
-         "  gx check MODEL    compare with the oracle and name the first node that goes wrong\n"
-         "  gx bench MODEL    time loading, the first run and warm runs\n"
-         "  gx test DIR...    run folders in ONNX's test layout, searched recursively\n"
-         "  gx generate MODEL continue --tokens 1,2,3 with a language model, by -n tokens\n"
-         "  gx devices        list the backends, and how to get those that are missing\n"
-         "  gx --help, gx --version\n\n"
+         "  gx [exec] MODEL    run the model and summarise its outputs\n"
+         "  gx plan MODEL      say where each node runs and why, and what is fused and captured\n"
+         "  gx check MODEL     compare with the oracle and name the first node that goes wrong\n"
+         "  gx bench MODEL     time loading, the first run and warm runs\n"
+         "  gx test DIR...     run folders in ONNX's test layout, searched recursively\n"
+         "  gx generate MODEL  continue --tokens 1,2,3 with a language model, by -n tokens\n"
+         "  gx devices         list the backends, and how to get those that are missing\n"
+         "  gx --help          show this; gx --version shows the version\n\n"
          "Options:");
     for (size_t index = 0; index < GX_COUNT(flags); index++) {
         const flag *option = &flags[index];
         int width = option->letter ? printf("  -%c, ", option->letter) : printf("      ");
         width += printf("--%s %s", option->name, option->placeholder);
-        printf("%*s%s\n", 27 - width, "", option->help);
+        printf("%*s%s\n", width < 29 ? 31 - width : 2, "", option->help);
     }
     puts("\nExit status: 0 success; 1 a run, check or test failed; 2 bad usage, or a model or\n"
          "input that is refused.");
@@ -138,6 +149,27 @@ static bool read_real(const char *text, double *out) {
     char *end = NULL;
     *out = strtod(text, &end);
     return end != text && *end == '\0' && isfinite(*out) && *out >= 0;
+}
+
+static bool read_device(const char *text, int *out) {
+    size_t number = 0;
+    bool fits = cli_read_count(text, &number) && number <= INT_MAX;
+    *out = fits ? (int)number : 0;
+    return fits;
+}
+
+/* A number above 0, in units of `scale`, rounded up. */
+static bool read_amount(const char *text, const char *unit, double scale, uint64_t *out) {
+    char *end = NULL;
+    double amount = ceil(strtod(text, &end) * scale);
+    bool fits = strcasecmp(end, unit) == 0 && amount > 0 && amount < 0x1p63;
+    *out = fits ? (uint64_t)amount : 0;
+    return fits;
+}
+
+static bool read_bytes(const char *text, uint64_t *out) {
+    return read_amount(text, "", 1, out) || read_amount(text, "K", 0x1p10, out) ||
+           read_amount(text, "M", 0x1p20, out) || read_amount(text, "G", 0x1p30, out);
 }
 
 /* -1 where it is none of them. */
@@ -171,6 +203,12 @@ static const char *store(gx_arena *arena, const flag *option, const char *value,
         return cli_read_count(value, field) && *(size_t *)field > 0 ? NULL : "a number above 0";
     case REAL:
         return read_real(value, field) ? NULL : "a number of at least 0";
+    case DEVICE:
+        return read_device(value, field) ? NULL : "a whole number";
+    case BYTES:
+        return read_bytes(value, field) ? NULL : "a number above 0, which may end in K, M or G";
+    case SECONDS:
+        return read_amount(value, "", 1e3, field) ? NULL : "a number above 0";
     case MODE:
         choice = find_word(value, modes, GX_COUNT(modes));
         out->run.mode = choice < 0 ? GX_MODE_AUTO : (gx_mode)choice;
@@ -293,6 +331,7 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
     gx_generation *sampling = &out->decoding.generation;
     if (isnan(sampling->temperature))
         sampling->temperature = sampling->top_k > 0 || sampling->top_p > 0;
+    GX_PUSH(arena, out->plugins, NULL);
     GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));
     return check_usage(&at);
 }

@@ -31,8 +31,9 @@ typedef struct cli_decoding {
 typedef struct cli_options {
     cli_command command;
     cli_words paths;
-    cli_words inputs; /* NAME=FILE */
-    cli_words dims;   /* NAME=N */
+    cli_words inputs;  /* NAME=FILE */
+    cli_words dims;    /* NAME=N */
+    cli_words plugins; /* ending in NULL */
     const char *output_folder;
     gx_options run;
     gx_tool_options tools;

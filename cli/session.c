@@ -31,7 +31,9 @@ const gx_allocator *cli_allocator(void) {
 #endif
 
 gx_status cli_session_load(cli_session *session, const char *path, gx_error *error) {
-    gx_load_options options = {.size = sizeof options, .allocator = cli_allocator()};
+    gx_load_options options = {.size = sizeof options,
+                               .allocator = cli_allocator(),
+                               .plugins = session->options->plugins.items};
     gx_status status = gx_model_load(path, &options, &session->model, error);
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;

@@ -21,7 +21,7 @@ file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
 foreach(source ${example_sources})
     get_filename_component(name ${source} NAME_WE)
     add_executable(example_${name} ${source})
-    target_link_libraries(example_${name} PRIVATE graphexec)
+    target_link_libraries(example_${name} PRIVATE graphexec Threads::Threads)
 endforeach()
 
 # A plug-in is a library that sees only the public headers, and links nothing.

@@ -48,6 +48,7 @@ has_module() {
 has_package() {
     case $1 in
     gcc) has_program "${CC:-cc}" ;;
+    g++) has_program c++ ;;
     libc6-dev) has_header stdio.h ;;
     ninja-build) has_program ninja ;;
     protobuf-c-compiler) has_program protoc-c ;;

@@ -28,13 +28,20 @@ class Blockwise(ctypes.Structure):
     )
 
 
+def call(library: ctypes.CDLL, name: str, *arguments: Any) -> None:
+    error = Error()
+    if getattr(library, name)(*arguments, ctypes.byref(error)) != 0:
+        raise RuntimeError(error.message.decode())
+
+
 class Quantizer:
-    """Addresses are integers. On CUDA it works on the default stream."""
+    """Addresses are integers. On CUDA it works on `stream`, at first the default one."""
 
     def __init__(self, library: Path, memory: int) -> None:
         self.library = ctypes.CDLL(str(library))
         self.handle = ctypes.c_void_p()
-        self.call("gx_quantizer_open", memory, None, None, ctypes.byref(self.handle))
+        self.stream = ctypes.c_void_p()
+        call(self.library, "gx_quantizer_open", memory, None, None, ctypes.byref(self.handle))
 
     def __enter__(self) -> "Quantizer":
         return self
@@ -42,15 +49,10 @@ class Quantizer:
     def __exit__(self, *_: object) -> None:
         self.library.gx_quantizer_close(self.handle)
 
-    def call(self, name: str, *arguments: Any) -> None:
-        error = Error()
-        if getattr(self.library, name)(*arguments, ctypes.byref(error)) != 0:
-            raise RuntimeError(error.message.decode())
-
     def quantize(self, dtype: int, values: int, packed: Blockwise) -> None:
-        address = ctypes.c_void_p(values)
-        self.call("gx_quantize", self.handle, dtype, address, ctypes.byref(packed), None)
+        arguments = dtype, ctypes.c_void_p(values), ctypes.byref(packed), self.stream
+        call(self.library, "gx_quantize", self.handle, *arguments)
 
     def dequantize(self, packed: Blockwise, dtype: int, values: int) -> None:
-        address = ctypes.c_void_p(values)
-        self.call("gx_dequantize", self.handle, ctypes.byref(packed), dtype, address, None)
+        arguments = ctypes.byref(packed), dtype, ctypes.c_void_p(values), self.stream
+        call(self.library, "gx_dequantize", self.handle, *arguments)

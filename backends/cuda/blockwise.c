@@ -16,7 +16,8 @@ enum {
     LEAST_CHUNKS = 4, /* of a lane, so that it has several loads in flight */
     CELL_SCALE = 15,
     WIDE_BYTES = 16,
-    PREAMBLE_BYTES = 512
+    PREAMBLE_BYTES = 512,
+    NARROW_COUNT = INT32_MAX - (1 << 20) /* with room to round up to tiles */
 };
 
 /* The kernel's struct Arguments. */
@@ -42,6 +43,7 @@ typedef struct kernel_step {
     int64_t block_size;
     int64_t chunks;
     bool has_sign_bit;
+    bool is_narrow; /* 32-bit indices are enough */
 } kernel_step;
 
 static long cell_of(float limit) {
@@ -87,9 +89,10 @@ static gx_status prepare(gx_cuda_device *device, const kernel_step *step, cu_fun
     (void)snprintf(preamble, sizeof preamble,
                    "\n#define ENTRY_NAME gx_blockwise\n#define STEP %s\nusing Element = %s;\n"
                    "constexpr int THREADS = %u, BLOCK = %d, CHUNKS = %d, HAS_SIGN_BIT = %d;\n"
-                   "constexpr float CELL_SCALE = %d;\n\n",
+                   "constexpr float CELL_SCALE = %d;\nusing index_t = %s;\n\n",
                    step->name, gx_cuda_element_type(step->type), step->threads,
-                   (int)step->block_size, (int)step->chunks, step->has_sign_bit, CELL_SCALE);
+                   (int)step->block_size, (int)step->chunks, step->has_sign_bit, CELL_SCALE,
+                   step->is_narrow ? "i32" : "i64");
     return gx_cuda_fixed_kernel(device, preamble, gx_source_blockwise_cu, "gx_blockwise", out,
                                 error);
 }
@@ -113,7 +116,8 @@ gx_status gx_cuda_convert_blocks(gx_device *handle, const gx_blockwise_job *job,
     const kernel_step steps[] = {
         {job->quantizes ? "quantize" : "dequantize", THREADS,
          gx_ceil_div(packed->count, chunks * row), job->type, packed->block_size, chunks,
-         job->quantizes && gx_code_book_of(packed->book)->has_sign_bit},
+         job->quantizes && gx_code_book_of(packed->book)->has_sign_bit,
+         packed->count <= NARROW_COUNT},
         {"sum_groups", THREADS, job->group_count, GX_F32, row, 1},
         {"find_offset", GX_OFFSET_SUMS, 1, GX_F32, row, 1},
         {"nest_groups", THREADS, job->group_count, GX_F32, row, 1},

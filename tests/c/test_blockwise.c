@@ -154,7 +154,9 @@ static void the_kernels_compile_without_a_gpu(void **state) {
     assert_int_equal(gx_cuda_backend.convert_blocks(bench->device, &job, NULL), GX_UNAVAILABLE);
     job.quantizes = true;
     assert_int_equal(gx_cuda_backend.convert_blocks(bench->device, &job, NULL), GX_UNAVAILABLE);
-    assert_int_equal(gx_cuda_backend.info(bench->device)->kernels_loaded, 5);
+    job.packed.count = (int64_t)1 << 32; /* only the first step has a form for each width */
+    assert_int_equal(gx_cuda_backend.convert_blocks(bench->device, &job, NULL), GX_UNAVAILABLE);
+    assert_int_equal(gx_cuda_backend.info(bench->device)->kernels_loaded, 6);
 }
 
 static void assert_refused(rig *bench, gx_dtype type, gx_blockwise packed, const char *cause) {

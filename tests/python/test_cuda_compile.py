@@ -1,6 +1,7 @@
 """Generating, compiling and caching CUDA kernels. These need NVRTC, but no GPU."""
 
 import numpy as np
+import onnx
 import pytest
 from harness import make_model
 from onnx import helper
@@ -138,3 +139,25 @@ def test_a_newer_gpu_can_take_the_kernels_of_an_older(gx, tmp_path, monkeypatch)
     monkeypatch.setenv("GX_CUDA_ARCH", "80")
     assert "wgmma" not in "".join(sources(gx, model, tmp_path / "older", inputs=inputs))
     assert all(path.name.endswith(".sm_90.cu") for path in (tmp_path / "older").iterdir())
+
+
+def test_every_kind_of_kernel_compiles_with_wide_indices(gx, tmp_path):
+    inputs = {"x": np.ones((1, 1, 16, 16), np.float16), "at": np.zeros((1, 1), np.int64)}
+    weights = {"shape": [1 << 24, 1, 16, 16], "w": np.eye(16, dtype=np.float16)[None]}
+    text = """
+        big = Expand(x, shape)
+        summed = CumSum(big, last)
+        soft = Softmax(summed)
+        product = MatMul(soft, w)
+        attended = Attention(product, product, product)
+        scattered = ScatterND(attended, at, x)
+        sorted, places = TopK(scattered, all)
+        steps = Reshape(sorted, sequence)
+        y = RNN<hidden_size = 16>(steps, w, w)
+    """
+    weights |= {"last": -1, "all": [16], "sequence": [2, -1, 16]}
+    nodes = onnx.parser.parse_graph(f"test () => () {{ {text} }}").node
+    model = make_model(nodes, inputs, initializers=weights, opset=23)
+    wide = [s for s in sources(gx, model, tmp_path, inputs=inputs) if "index_t = i64;" in s]
+    kinds = ("map", "row", "scan", "matmul", "attention", "scatter", "sort", "recurrence")
+    assert {source.split()[0] for source in wide} == {f"gx_{kind}" for kind in kinds}

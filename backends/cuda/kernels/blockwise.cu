@@ -1,5 +1,5 @@
-// NF4 and FP4; see backends/blockwise.h. The generator sets Element, BLOCK, HAS_SIGN_BIT and STEP,
-// the function below that the kernel runs.
+// NF4 and FP4; see backends/blockwise.h. The generator sets Element, index_t, BLOCK, HAS_SIGN_BIT
+// and STEP, the function below that the kernel runs.
 //
 // A warp takes a tile of CHUNKS * 32 chunks, each 8 elements or 4 bytes of codes. Tables of up to
 // 32 entries are spread over the lanes, and read by shuffles.
@@ -18,11 +18,11 @@ struct Arguments {
     u8 *absmax_codes; // null without nested statistics
     float *nested_absmax;
     float *nested_offset;
-    i64 count;
-    i64 block_count;
-    i64 group_count;
-    i64 aligned_count; // the elements that wide accesses may reach: all or none
-    float book[16];
+    alignas(8) index_t count; // each of these four is written as 64 bits, the low ones first
+    alignas(8) index_t block_count;
+    alignas(8) index_t group_count;
+    alignas(8) index_t aligned_count; // the elements that wide accesses may reach: all or none
+    alignas(8) float book[16];
     float cell_limits[WARP];
     u32 cell_codes[WARP]; // at or below the limit, and in the next 4 bits above it
     float nested_book[256];
@@ -34,17 +34,18 @@ INLINE int lane() {
     return threadIdx.x % WARP;
 }
 
-template <class Work> INLINE void for_each_warp(i64 count, Work work) {
+template <class Work> INLINE void for_each_warp(index_t count, Work work) {
     constexpr int WARPS = THREADS / WARP;
     const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0); // known to be uniform
-    for (i64 item = (i64)blockIdx.x * WARPS + warp; item < count; item += (i64)gridDim.x * WARPS)
+    for (index_t item = (index_t)blockIdx.x * WARPS + warp; item < count;
+         item += (index_t)gridDim.x * WARPS)
         work(item);
 }
 
 // Calls `work(first element of the lane's first chunk, whether wide accesses are safe)`.
 template <class Work> INLINE void for_each_tile(const Arguments &job, Work work) {
-    for_each_warp(ceil_div(job.count, TILE), [&](i64 tile) {
-        const i64 first = tile * TILE + lane() * CHUNK;
+    for_each_warp(ceil_div(job.count, TILE), [&](index_t tile) {
+        const index_t first = tile * TILE + lane() * CHUNK;
         if ((tile + 1) * TILE <= job.aligned_count)
             work(first, Flag<true>());
         else
@@ -75,7 +76,7 @@ INLINE constexpr int shift_of(int element) {
 // ---- Quantising ----
 
 template <bool IS_WIDE>
-INLINE void load_chunk(const Arguments &job, i64 first, float (&values)[CHUNK]) {
+INLINE void load_chunk(const Arguments &job, index_t first, float (&values)[CHUNK]) {
 #pragma unroll
     for (int i = 0; i < CHUNK; i += IS_WIDE ? PER_ACCESS : 1) {
         if constexpr (IS_WIDE) {
@@ -99,9 +100,9 @@ INLINE u32 code_of(float number, float cell_limit, u32 cell_codes) {
     return HAS_SIGN_BIT && number < 0.0f ? code + 8 : code;
 }
 
-template <bool IS_WIDE> INLINE void store_codes(const Arguments &job, i64 first, u32 codes) {
+template <bool IS_WIDE> INLINE void store_codes(const Arguments &job, index_t first, u32 codes) {
     if constexpr (IS_WIDE) {
-        *(u32 *)(job.codes + (u64)first / 2) = codes;
+        *(u32 *)(job.codes + (Word<index_t>)first / 2) = codes;
     } else {
         for (int i = 0; i < CHUNK && first + i < job.count; i += 2)
             job.codes[(first + i) / 2] = (u8)(codes >> 4 * i);
@@ -113,7 +114,7 @@ INLINE void quantize(const Arguments &job) {
     constexpr int RUN = BLOCK_CHUNKS / TEAM; // a lane's chunks of one block
     const float cell_limit = job.cell_limits[lane()];
     const u32 cell_codes = job.cell_codes[lane()];
-    for_each_tile(job, [&](i64 tile_first, auto is_wide) {
+    for_each_tile(job, [&](index_t tile_first, auto is_wide) {
         constexpr bool IS_WIDE = decltype(is_wide)::IS_SET;
         float values[CHUNKS][CHUNK];
 #pragma unroll
@@ -121,14 +122,14 @@ INLINE void quantize(const Arguments &job) {
             load_chunk<IS_WIDE>(job, tile_first + chunk * WARP * CHUNK, values[chunk]);
 #pragma unroll
         for (int start = 0; start < CHUNKS; start += RUN) {
-            const i64 first = tile_first + start * WARP * CHUNK;
+            const index_t first = tile_first + start * WARP * CHUNK;
             float absmax = 0.0f;
 #pragma unroll
             for (int i = 0; i < RUN * CHUNK; i++)
                 absmax = fmaxf(absmax, fabsf(values[start + i / CHUNK][i % CHUNK]));
             absmax = greatest_of_lanes<TEAM>(absmax);
             if (lane() % TEAM == 0 && (IS_WIDE || first < job.count))
-                job.absmax[(u64)first / BLOCK] = absmax;
+                job.absmax[(Word<index_t>)first / BLOCK] = absmax;
             const float scale = normalizer(absmax);
 #pragma unroll
             for (int chunk = 0; chunk < RUN; chunk++) {
@@ -146,7 +147,7 @@ INLINE void quantize(const Arguments &job) {
 
 // ---- Dequantising ----
 
-INLINE float absmax_of(const Arguments &job, u64 block) {
+INLINE float absmax_of(const Arguments &job, Word<index_t> block) {
     if (!job.absmax_codes)
         return __ldg(job.absmax + block);
     return __fmul_rn(job.nested_book[__ldg(job.absmax_codes + block)],
@@ -154,9 +155,9 @@ INLINE float absmax_of(const Arguments &job, u64 block) {
            __ldg(job.nested_offset);
 }
 
-template <bool IS_WIDE> INLINE u32 load_codes(const Arguments &job, i64 first) {
+template <bool IS_WIDE> INLINE u32 load_codes(const Arguments &job, index_t first) {
     if constexpr (IS_WIDE)
-        return __ldg((const u32 *)(job.codes + (u64)first / 2));
+        return __ldg((const u32 *)(job.codes + (Word<index_t>)first / 2));
     u32 codes = 0;
     for (int i = 0; i < CHUNK && first + i < job.count; i += 2)
         codes |= (u32)job.codes[(first + i) / 2] << 4 * i;
@@ -164,7 +165,7 @@ template <bool IS_WIDE> INLINE u32 load_codes(const Arguments &job, i64 first) {
 }
 
 template <int WIDTH, bool IS_WIDE>
-INLINE void store_chunk(const Arguments &job, i64 first, u32 codes, float absmax, float entry) {
+INLINE void store_chunk(const Arguments &job, index_t first, u32 codes, float absmax, float entry) {
 #pragma unroll
     for (int i = 0; i < CHUNK; i += WIDTH) {
         float values[WIDTH];
@@ -179,16 +180,16 @@ INLINE void store_chunk(const Arguments &job, i64 first, u32 codes, float absmax
 // Both halves of the warp hold the book, so a code needs no mask.
 INLINE void dequantize(const Arguments &job) {
     const float entry = job.book[lane() % 16];
-    for_each_tile(job, [&](i64 tile_first, auto is_wide) {
+    for_each_tile(job, [&](index_t tile_first, auto is_wide) {
         constexpr bool IS_WIDE = decltype(is_wide)::IS_SET;
         u32 codes[CHUNKS];
         float absmax[CHUNKS];
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            const i64 first = tile_first + chunk * WARP * CHUNK;
+            const index_t first = tile_first + chunk * WARP * CHUNK;
             codes[chunk] = load_codes<IS_WIDE>(job, first);
             absmax[chunk] =
-                IS_WIDE || first < job.count ? absmax_of(job, (u64)first / BLOCK) : 0.0f;
+                IS_WIDE || first < job.count ? absmax_of(job, (Word<index_t>)first / BLOCK) : 0.0f;
         }
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk++)
@@ -199,19 +200,20 @@ INLINE void dequantize(const Arguments &job) {
 
 // ---- Nested statistics: a warp for each group. Its share of the sum waits in nested_absmax. ----
 
-template <class Work> INLINE void for_each_block_of(const Arguments &job, i64 group, Work work) {
+template <class Work>
+INLINE void for_each_block_of(const Arguments &job, index_t group, Work work) {
 #pragma unroll
     for (int i = 0; i < NESTED_BLOCKS; i += WARP) {
-        const i64 block = group * NESTED_BLOCKS + i + lane();
+        const index_t block = group * NESTED_BLOCKS + i + lane();
         if (block < job.block_count)
             work(block);
     }
 }
 
 INLINE void sum_groups(const Arguments &job) {
-    for_each_warp(job.group_count, [&](i64 group) {
+    for_each_warp(job.group_count, [&](index_t group) {
         double sum = 0.0;
-        for_each_block_of(job, group, [&](i64 block) { sum += job.absmax[block]; });
+        for_each_block_of(job, group, [&](index_t block) { sum += job.absmax[block]; });
 #pragma unroll
         for (int distance = WARP / 2; distance > 0; distance /= 2)
             sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
@@ -224,7 +226,7 @@ INLINE void find_offset(const Arguments &job) {
     __shared__ double sums[THREADS];
     double sum = 0.0;
 #pragma unroll 8
-    for (i64 group = threadIdx.x; group < job.group_count; group += THREADS)
+    for (index_t group = threadIdx.x; group < job.group_count; group += THREADS)
         sum += job.nested_absmax[group];
     sums[threadIdx.x] = sum;
     __syncthreads();
@@ -241,16 +243,16 @@ INLINE void nest_groups(const Arguments &job) {
         limits[code] = (job.nested_book[code] + job.nested_book[code + 1]) / 2;
     __syncthreads();
     const float offset = *job.nested_offset;
-    for_each_warp(job.group_count, [&](i64 group) {
+    for_each_warp(job.group_count, [&](index_t group) {
         float widest = 0.0f;
-        for_each_block_of(job, group, [&](i64 block) {
+        for_each_block_of(job, group, [&](index_t block) {
             widest = fmaxf(widest, fabsf(job.absmax[block] - offset));
         });
         widest = greatest_of_lanes<WARP>(widest);
         if (lane() == 0)
             job.nested_absmax[group] = widest;
         const float scale = normalizer(widest);
-        for_each_block_of(job, group, [&](i64 block) {
+        for_each_block_of(job, group, [&](index_t block) {
             const float number = normalized(job.absmax[block] - offset, scale);
             int code = 0;
 #pragma unroll

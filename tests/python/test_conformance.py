@@ -16,7 +16,7 @@ MODEL_SUITES = ["simple", "pytorch-converted", "pytorch-operator"]
 NODE_TESTS = 1765
 LEAST_SHARE = 0.985
 LEAST_SHARE_WITHOUT_FALLBACK = {"cuda": 0.88, "webgpu": 0.82}
-JOBS = min(os.cpu_count(), 16)
+JOBS = int(os.environ.get("GX_JOBS", min(os.cpu_count(), 8)))
 
 TRAINING = """
     adagrad adagrad_multiple adam adam_multiple momentum momentum_multiple nesterov_momentum

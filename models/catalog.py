@@ -41,8 +41,9 @@ CATALOG = {
     "mobilenet-v3": Entry(network="convnets:mobilenet", has_random=True, has_weights=False),
     "convnext-tiny": Entry(network="convnets:convnext", has_random=True, has_weights=False),
     "unet": Entry(network="convnets:unet", has_random=True, has_weights=False),
-    # A difference in the last bit moves an activation to the next of its 256 levels.
-    "minilm-quantized": Entry(published="published:minilm_quantized", tolerance=2e-2),
+    # A difference in the last bit moves an activation to the next of its 256 levels, and so on
+    # through the layers: ONNX Runtime moves by 3.6e-2 when its norms' weights change by one bit.
+    "minilm-quantized": Entry(published="published:minilm_quantized", tolerance=5e-2),
     # ONNX Runtime is 6e-5 from itself here, so two correct results can be over 1e-4 apart.
     "piper": Entry(published="published:piper", tolerance=2e-4),
     # Its source takes the angle of near-empty frequency bins, which rounding turns into noise.

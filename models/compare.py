@@ -86,11 +86,24 @@ def _check_placement(gx: Program, data_set: Path, setting: Setting) -> None:
         raise Failure(f"{len(strays)} heavy nodes left the device: {', '.join(strays[:3])}")
 
 
-def _judge_data_set(data_set: Path, written: Path, setting: Setting) -> Outcome:
+def _wrong_kernel(gx: Program, data_set: Path, setting: Setting) -> str:
+    try:
+        gx.run("check", *program.model_arguments(data_set), *setting.arguments)
+    except Failure as failure:
+        return f"rounding does not explain the error: {failure}"
+    return ""
+
+
+def _judge_data_set(gx: Program, data_set: Path, written: Path, setting: Setting) -> Outcome:
+    """A folder's own limit could hide a fault, so a run that needs it must pass gx check too."""
+    actual, expected = layout.read_outputs(written), layout.read_outputs(data_set)
     limit = layout.read_tolerance(data_set.parent)
     if setting.precision != "model":
-        limit = max(limit or 0, reference.FLOAT16_TOLERANCE)
-    return judge(layout.read_outputs(written), layout.read_outputs(data_set), limit)
+        return judge(actual, expected, max(limit or 0, reference.FLOAT16_TOLERANCE))
+    outcome = judge(actual, expected, limit)
+    if outcome.complaint or limit == math.inf or not judge(actual, expected).complaint:
+        return outcome
+    return Outcome(outcome.error, _wrong_kernel(gx, data_set, setting))
 
 
 def _run(gx: Program, folders: Sequence[Path], setting: Setting) -> dict[Path, list[Outcome]]:
@@ -109,7 +122,9 @@ def _run(gx: Program, folders: Sequence[Path], setting: Setting) -> dict[Path, l
                 outcomes[folder] = [Outcome(None, reasons[folder])]
                 continue
             data_sets = layout.data_sets(folder)
-            outcomes[folder] = [_judge_data_set(x, written / x.name, setting) for x in data_sets]
+            outcomes[folder] = [
+                _judge_data_set(gx, x, written / x.name, setting) for x in data_sets
+            ]
     for folder in folders if setting.heavy_on_device else ():
         try:
             _check_placement(gx, layout.data_sets(folder)[0], setting)

@@ -30,11 +30,12 @@ def relative_error(actual: Array, expected: Array) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def open_session(model: bytes | Path) -> onnxruntime.InferenceSession:
+def open_session(model: bytes | Path, threads: int = 0) -> onnxruntime.InferenceSession:
     """A session that runs the nodes as written: ONNX Runtime's rewrites are not the reference."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Without this, 8-bit products saturate on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
@@ -63,7 +64,9 @@ class Reference:
         wide = onnx.ModelProto()
         wide.CopyFrom(model)
         graphs.widen(wide)
-        self.session = open_session(wide.SerializeToString())
+        # Threads add up a forest's votes in shares, whose rounding would decide a tied vote.
+        has_trees = any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node)
+        self.session = open_session(wide.SerializeToString(), threads=1 if has_trees else 0)
         self.outputs = list(model.graph.output)
 
     def run(self, inputs: Feed) -> Feed:

@@ -102,3 +102,24 @@ def test_fp16_copy_has_the_outputs_of_its_own_weights(folder):
     converted = carried(folder, "narrow", fp16=True).with_name("restored-fp16")
     assert graphs.is_fp16(onnx.load(converted / layout.MODEL_FILE).graph.output[0])
     assert_outputs_follow_weights(converted)
+
+
+def test_a_run_that_needs_its_folders_own_limit_must_pass_gx_check(gx, folder):
+    checked = []
+
+    class FindsAWrongKernel(program.Program):
+        def run(self, *arguments, **options):
+            if arguments[0] == "check":
+                checked.append(arguments)
+                raise program.Failure("a kernel is wrong")
+            return super().run(*arguments, **options)
+
+    def passes(kind):
+        return compare.compare(kind([str(gx)], 60), [folder], [compare.Setting("cpu")], jobs=1)
+
+    layout.write_tolerance(folder, 1e-2)
+    assert passes(FindsAWrongKernel) and not checked
+    (data_set,) = layout.data_sets(folder)
+    layout.write_tensors(data_set, "output", {"y": layout.read_outputs(data_set)[0] * 1.001})
+    assert passes(program.Program)
+    assert not passes(FindsAWrongKernel) and checked

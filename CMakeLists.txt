@@ -3,6 +3,7 @@ project(graphexec VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Runs ONNX models on CUDA, WebGPU or the CPU")
 
 option(GX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GX_WERROR "Make warnings errors" ON)
 option(GX_BUILD_TESTS "Build the cmocka tests" ON)
 set(GX_WGPU_ROOT "" CACHE PATH "A folder that holds wgpu-native's headers and library")
 
@@ -18,8 +19,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 string(REPLACE "-O3" "-O2" CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}")
 
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wvla -Werror
-                    -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wvla
+                    $<$<BOOL:${GX_WERROR}>:-Werror> -Wno-missing-field-initializers)
 if(GX_SANITIZE)
     add_compile_options(-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
@@ -27,9 +28,13 @@ if(GX_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
-find_program(PROTOC_C protoc-c REQUIRED)
+include(cmake/protobuf.cmake)
+
+# With paths taken from the tree's root, a wheel's build reuses the objects of any other.
+find_program(GX_CCACHE ccache)
+if(GX_CCACHE AND NOT CMAKE_C_COMPILER_LAUNCHER)
+    set(CMAKE_C_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${GX_CCACHE})
+endif()
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
@@ -80,7 +85,10 @@ target_include_directories(graphexec PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_D
 set_target_properties(graphexec PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 include(cmake/programs.cmake OPTIONAL)
-include(cmake/install.cmake)
+if(NOT SKBUILD)
+    include(cmake/install.cmake)
+endif()
+include(cmake/python.cmake)
 if(GX_BUILD_TESTS)
     include(cmake/tests.cmake OPTIONAL)
 endif()

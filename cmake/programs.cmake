@@ -1,10 +1,10 @@
 # The command-line tool and the examples.
 
 # Programs bring jemalloc and hand it to the library through gx_allocator. The sanitizers have an
-# allocator of their own.
+# allocator of their own, and the gx in a wheel must need nothing but the C library.
 add_library(gx_program INTERFACE)
 target_link_libraries(gx_program INTERFACE graphexec_static)
-if(NOT GX_SANITIZE)
+if(NOT GX_SANITIZE AND NOT SKBUILD)
     pkg_check_modules(JEMALLOC REQUIRED IMPORTED_TARGET jemalloc)
     target_link_libraries(gx_program INTERFACE PkgConfig::JEMALLOC)
     target_compile_definitions(gx_program INTERFACE GX_JEMALLOC)

@@ -1,5 +1,12 @@
 # The WebGPU backend. It needs wgpu-native's headers here, and opens the library at run time.
 set(wgpu_hints ${GX_WGPU_ROOT} $ENV{GX_WGPU_ROOT} $ENV{CONDA_PREFIX})
+if(SKBUILD)
+    execute_process(
+        COMMAND ${Python_EXECUTABLE} -c
+                "import importlib.util as u; print(u.find_spec('wgpu').submodule_search_locations[0], end='')"
+        OUTPUT_VARIABLE wgpu_package ERROR_QUIET)
+    list(PREPEND wgpu_hints ${wgpu_package}/resources)
+endif()
 set(wgpu_folders include include/webgpu webgpu)
 find_path(GX_WGPU_HEADER_FOLDER wgpu.h HINTS ${wgpu_hints} PATH_SUFFIXES ${wgpu_folders})
 find_path(GX_WEBGPU_HEADER_FOLDER webgpu.h HINTS ${wgpu_hints} PATH_SUFFIXES ${wgpu_folders})
@@ -19,7 +26,7 @@ target_sources(gx_objects PRIVATE ${webgpu_sources})
 gx_embed_kernels(${webgpu_kernels})
 set(wgpu_options -isystem${GX_WGPU_HEADER_FOLDER} -isystem${GX_WEBGPU_HEADER_FOLDER})
 set_property(SOURCE ${webgpu_sources} APPEND PROPERTY COMPILE_OPTIONS ${wgpu_options})
-if(GX_WGPU_LIBRARY)
+if(GX_WGPU_LIBRARY AND NOT SKBUILD)
     set_property(SOURCE ${PROJECT_SOURCE_DIR}/backends/webgpu/native/api.c APPEND PROPERTY
                  COMPILE_DEFINITIONS GX_WGPU_LIBRARY="${GX_WGPU_LIBRARY}")
 endif()

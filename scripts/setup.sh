@@ -57,6 +57,7 @@ has_package() {
     libcmocka-dev) has_header cmocka.h ;;
     libvulkan1) has_library libvulkan.so.1 ;;
     mesa-vulkan-drivers) has_library libvulkan_lvp.so ;;
+    python3-dev) python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ;;
     python3-pip) has_module pip ;;
     python3-venv) has_module ensurepip ;;
     *) has_program "$1" ;;
@@ -119,6 +120,7 @@ fetch_nvrtc() {
 install_build_tools() {
     install_packages gcc libc6-dev cmake ninja-build pkg-config protobuf-c-compiler \
         libprotobuf-c-dev libjemalloc-dev libcmocka-dev || die "the build tools are missing"
+    install_packages ccache || say "each build will compile everything anew"
 }
 
 # configure FOLDER [CMAKE OPTION...]: keeps the generator and settings of a folder that exists.

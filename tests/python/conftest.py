@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import importlib
 import os
 import re
 from pathlib import Path
@@ -37,6 +38,18 @@ def gx_path():
 @pytest.fixture(scope="session")
 def gx(gx_path, tmp_path_factory):
     return Gx(gx_path, tmp_path_factory.mktemp("gx"))
+
+
+@pytest.fixture(scope="session")
+def graphexec(gx):
+    """The Python package that was built with gx. Child processes find it too."""
+    if gx.sanitized and "asan" not in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("Python loads a sanitized library only with ASan in LD_PRELOAD")
+    folder = str(gx.path.parent / "python")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        yield importlib.import_module("graphexec")
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,13 @@ def make_model(nodes, inputs, outputs=("y",), initializers=None, opset=21, shape
     return onnx.shape_inference.infer_shapes(model)
 
 
+def parse_model(graph, domain=None, opset=25):
+    """The bytes of a model whose graph is written in ONNX's text format."""
+    imports = f'"": {opset}' + (f', "{domain}": 1' if domain else "")
+    text = f"<ir_version: 11, opset_import: [{imports}]> {graph}"
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
 def ort_outputs(model, inputs):
     """ONNX Runtime's outputs. A float16 model is computed in float32 and rounded at the end."""
     if any(graphs.is_fp16(value) for value in model.graph.output):

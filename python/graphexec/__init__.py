@@ -1,0 +1,95 @@
+"""Runs ONNX models on CUDA, WebGPU or the CPU, with the interface of ONNX Runtime."""
+
+import os
+
+import numpy
+
+from . import _errors, _native, _types, _values
+from ._binding import IOBinding
+from ._blockwise import Blockwise, dequantize, quantize
+from ._decoder import Decoder, Token
+from ._errors import (
+    Cancelled,
+    ContextFull,
+    DeviceError,
+    Error,
+    Fault,
+    FileError,
+    InvalidArgument,
+    InvalidModel,
+    OutOfMemory,
+    ProviderWarning,
+    Unavailable,
+    Unsupported,
+)
+from ._options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from ._ortvalue import OrtValue
+from ._providers import Device, devices, get_all_providers, get_available_providers, get_device
+from ._reports import Check, Finding, ModelMetadata, NodeArg, Placement, Plan
+from ._session import InferenceSession
+from ._stand_in import (
+    disable_telemetry_events,
+    preload_dlls,
+    replace_onnxruntime,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+
+__all__ = [
+    "Blockwise",
+    "Cancelled",
+    "Check",
+    "ContextFull",
+    "Decoder",
+    "Device",
+    "DeviceError",
+    "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "Fault",
+    "FileError",
+    "Finding",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "InvalidArgument",
+    "InvalidModel",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "OutOfMemory",
+    "Placement",
+    "Plan",
+    "ProviderWarning",
+    "RunOptions",
+    "SessionOptions",
+    "Token",
+    "Unavailable",
+    "Unsupported",
+    "__version__",
+    "dequantize",
+    "devices",
+    "disable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "preload_dlls",
+    "quantize",
+    "replace_onnxruntime",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]
+
+__version__: str = _native.version()
+
+_native.connect(_errors.from_status, numpy.empty, _types.NUMPY_TYPES, _values.build)
+
+# Mesa's layer for choosing a desktop's GPU prints an error where there is no desktop.
+if not {"XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"} & os.environ.keys():
+    os.environ.setdefault("NODEVICE_SELECT", "1")

@@ -1,0 +1,126 @@
+"""Generating tokens with a language model."""
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native, _providers
+from ._errors import InvalidArgument
+from ._options import Path, SessionOptions, not_negative
+from ._providers import Provider
+
+
+@dataclass(frozen=True)
+class Token:
+    sequence: int
+    id: int
+    is_end: bool
+    logits: NDArray[np.float32] | None
+    """Those that it was chosen from, if they were asked for."""
+
+
+class Decoder:
+    """A model, its cache, and `batch` sequences of token ids. Threads take turns with it.
+
+    `path` is an ONNX file with past keys and values, or a folder as onnxruntime-genai or Hugging
+    Face lays it out. `context` is the most tokens in a sequence, and `chunk` the most prompt
+    tokens in one run; 0 leaves the choice to the model and the library.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        *,
+        batch: int = 1,
+        context: int = 0,
+        chunk: int = 0,
+    ) -> None:
+        options = copy.copy(sess_options) or SessionOptions()
+        self._batch = not_negative("batch", batch) or 1
+        self._handle = _native.open_decoder(
+            os.fsencode(path),
+            options._load_settings(),
+            _providers.apply(options._run_settings(), _providers.normalize(providers, None)),
+            self._batch,
+            not_negative("context", context),
+            not_negative("chunk", chunk),
+        )
+        self._lock = threading.RLock()
+        self._is_busy = False
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_busy:
+                raise InvalidArgument("on_token cannot change the decoder; return False to stop it")
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                self._is_busy = False
+
+    def _checked(self, sequence: int) -> int:
+        if not 0 <= sequence < self._batch:
+            raise InvalidArgument(f"there is no sequence {sequence}: the batch has {self._batch}")
+        return sequence
+
+    def append(self, tokens: ArrayLike, sequence: int = 0) -> None:
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or (ids.size > 0 and ids.dtype.kind not in "iu"):
+            raise InvalidArgument("tokens must be a flat list of integers")
+        with self._changing():
+            _native.append_tokens(self._handle, self._checked(sequence), ids.astype(np.int64))
+
+    def rewind(self, length: int = 0, sequence: int = 0) -> None:
+        """Keeps only the first `length` tokens, and what is cached of them."""
+        with self._changing():
+            _native.rewind(self._handle, self._checked(sequence), not_negative("length", length))
+
+    def tokens(self, sequence: int = 0) -> list[int]:
+        """All of a sequence so far."""
+        with self._lock:
+            return _native.tokens(self._handle, self._checked(sequence))
+
+    def generate(
+        self,
+        max_tokens: int | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        ignore_end: bool = False,
+        logits: bool = False,
+        on_token: Callable[[Token], bool | None] | None = None,
+    ) -> list[list[int]]:
+        """Continues every sequence until it ends or has `max_tokens` more, and gives the new ids.
+
+        `on_token` sees each as it is made, and returns False to stop. After an exception the
+        sequences hold the tokens delivered so far.
+        """
+        made: list[list[int]] = [[] for _ in range(self._batch)]
+        if max_tokens == 0:
+            return made
+
+        def deliver(sequence: int, id: int, is_end: bool, row: NDArray[np.float32] | None) -> bool:
+            made[sequence].append(id)
+            answer = on_token(Token(sequence, id, is_end, row)) if on_token else None
+            return answer is None or bool(answer)
+
+        limit = not_negative("max_tokens", max_tokens or 0)
+        sampling = (temperature, not_negative("top_k", top_k), top_p, seed)
+        with self._changing():
+            _native.generate(self._handle, deliver, limit, *sampling, ignore_end, logits)
+        return made
+
+    def cancel(self) -> None:
+        """Makes a running `generate` raise Cancelled. Any thread may call it."""
+        _native.cancel_decoder(self._handle)

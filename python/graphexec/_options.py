@@ -1,0 +1,222 @@
+"""Options for a session and for a run, under ONNX Runtime's names where it has them."""
+
+from __future__ import annotations
+
+import enum
+import os
+import threading
+import time
+import warnings
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from . import _native
+from ._errors import InvalidArgument, Unsupported
+
+Path = str | os.PathLike[str]
+
+_MODES = ("auto", "eager", "capture")
+_PRECISIONS = ("model", "tf32", "fp16", "bf16")
+TF32 = _PRECISIONS.index("tf32")
+
+_NO_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
+_DATA_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
+_TRIM_KEY = "memory.enable_memory_arena_shrinkage"
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class LoadSettings(NamedTuple):
+    """gx_load_options."""
+
+    data_folder: bytes | None
+    plugins: tuple[bytes, ...]
+
+
+class RunSettings(NamedTuple):
+    """gx_options."""
+
+    backends: str | None
+    mode: int
+    precision: int
+    threads: int
+    cache_folder: bytes | None
+    no_fallback: bool
+    cuda_device: int
+    cuda_stream: int
+    memory_limit: int
+    time_limit_ms: int
+
+
+def position_among(choices: tuple[str, ...], option: str, chosen: str) -> int:
+    if chosen not in choices:
+        raise InvalidArgument(f"{option} is {chosen!r}; choose from {', '.join(choices)}")
+    return choices.index(chosen)
+
+
+def not_negative(option: str, number: int) -> int:
+    if number < 0:
+        raise InvalidArgument(f"{option} cannot be {number}")
+    return number
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise InvalidArgument(f"there is no configuration entry {key!r}")
+    return entries[key]
+
+
+@dataclass(slots=True, kw_only=True)
+class SessionOptions:
+    """A session copies these when it is made."""
+
+    precision: Literal["model", "tf32", "fp16", "bf16"] = "model"
+    """How float32 matmuls, convolutions and attention may be computed."""
+    mode: Literal["auto", "eager", "capture"] = "auto"
+    no_fallback: bool = False
+    """Refuse a node that would leave the first provider."""
+    cache_folder: Path | None = None
+    """For compiled kernels. None: the user's cache; "": no cache."""
+    data_folder: Path | None = None
+    """Holds the model's external data. None: the model's own folder."""
+    memory_limit: int = 0
+    """Bytes for each running thread, on the host and on each device. 0: no limit."""
+    time_limit_ms: int = 0
+    intra_op_num_threads: int = 0
+
+    # These tune ONNX Runtime's own workings, and have no effect here.
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_per_session_threads: bool = True
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+
+    # These would write files, so setting them gives a warning.
+    enable_profiling: bool = False
+    optimized_model_filepath: str = ""
+
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+    _plugins: tuple[bytes, ...] = field(default=(), repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries = {**self._entries, key: value}
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def register_custom_ops_library(self, path: Path) -> None:
+        """Loads a plug-in that was built for graphexec, not for ONNX Runtime."""
+        self._plugins = (*self._plugins, os.fsencode(os.path.abspath(path)))
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Has no effect: plans are made for the sizes that each run brings."""
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Has no effect: plans are made for the sizes that each run brings."""
+
+    def add_initializer(self, name: str, value: object) -> NoReturn:
+        raise Unsupported("weights cannot be replaced from outside; make them inputs of the model")
+
+    def add_external_initializers(self, names: object, values: object) -> NoReturn:
+        raise Unsupported("external weights must be in files; see SessionOptions.data_folder")
+
+    def _warn_of_unwritten_files(self) -> None:
+        if self.enable_profiling:
+            message = "enable_profiling writes nothing; use `gx bench --profile` or `--trace`"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        if self.optimized_model_filepath:
+            message = "optimized_model_filepath is not written: the graph is never rewritten"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _load_settings(self) -> LoadSettings:
+        folder = self.data_folder or self._entries.get(_DATA_FOLDER_KEY)
+        return LoadSettings(os.fsencode(os.path.abspath(folder)) if folder else None, self._plugins)
+
+    def _run_settings(self) -> RunSettings:
+        return RunSettings(
+            backends=None,
+            mode=position_among(_MODES, "mode", self.mode),
+            precision=position_among(_PRECISIONS, "precision", self.precision),
+            threads=not_negative("intra_op_num_threads", self.intra_op_num_threads),
+            cache_folder=None if self.cache_folder is None else os.fsencode(self.cache_folder),
+            no_fallback=self.no_fallback or self._entries.get(_NO_FALLBACK_KEY) == "1",
+            cuda_device=0,
+            cuda_stream=0,
+            memory_limit=not_negative("memory_limit", self.memory_limit),
+            time_limit_ms=not_negative("time_limit_ms", self.time_limit_ms),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, ({entry.name: getattr(self, entry.name) for entry in fields(self)},)
+
+
+def _restore(settings: dict[str, Any]) -> SessionOptions:
+    """By name, so that a pickle outlasts the addition of an option."""
+    return SessionOptions(**settings)
+
+
+class RunOptions:
+    """Setting `terminate` cancels the runs that were given these options, from any thread."""
+
+    def __init__(self) -> None:
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.only_execute_path_to_fetches = False
+        self._entries: dict[str, str] = {}
+        self._terminate = False
+        self._running: list[_native.Executor] = []
+        self._lock = threading.Lock()
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    @property
+    def _trims(self) -> bool:
+        return bool(self._entries.get(_TRIM_KEY))
+
+    @property
+    def terminate(self) -> bool:
+        return self._terminate
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._terminate = value
+        if value and self._running:
+            threading.Thread(target=self._cancel_all, daemon=True).start()
+
+    def _cancel_all(self) -> None:
+        """A run that is still reading its inputs misses a cancellation, so it is repeated."""
+        while self._terminate and self._running:
+            with self._lock:
+                for executor in self._running:
+                    _native.cancel(executor)
+            time.sleep(0.001)

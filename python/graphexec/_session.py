@@ -1,0 +1,272 @@
+"""A loaded model, with the interface of ONNX Runtime's InferenceSession."""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from . import _native, _providers, _reports, _tensor, _types
+from ._binding import IOBinding
+from ._errors import InvalidArgument
+from ._options import Path, RunOptions, SessionOptions
+from ._ortvalue import OrtValue
+from ._pool import Inputs, Pool
+from ._providers import Provider
+from ._reports import Check, ModelMetadata, NodeArg, Plan
+from ._source import Model, Source
+from ._tensor import Tensor
+
+Feed = Mapping[str, Any]
+
+
+def _unknown(kind: str, name: str, known: Iterable[str]) -> InvalidArgument:
+    return InvalidArgument(
+        f"the model has no {kind} {name!r}; it has {', '.join(map(repr, known)) or 'none'}"
+    )
+
+
+class InferenceSession:
+    """Runs an ONNX model. Threads may share a session, and it can be pickled.
+
+    With no `providers` it takes the best that the machine has. Planning and compiling wait for
+    the first run, when the sizes are known. Other keywords of ONNX Runtime's have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Model,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: object = None,
+        enable_fallback: object = None,
+        read_config_from_model: object = None,
+    ) -> None:
+        options = SessionOptions() if sess_options is None else copy.copy(sess_options)
+        if not isinstance(options, SessionOptions):
+            raise TypeError("sess_options must be a graphexec.SessionOptions")
+        options._warn_of_unwritten_files()
+        requested = _providers.normalize(providers, provider_options)
+        self._open(Source.of(path_or_bytes), options, requested)
+
+    def _open(
+        self, source: Source, options: SessionOptions, requested: _providers.Requested
+    ) -> None:
+        settings = _providers.apply(options._run_settings(), requested)
+        self._model = source.load(options._load_settings())
+        self._pool = Pool(self._model, settings)
+        self._source = source
+        self._options = options
+        self._requested = requested
+        self._inputs, self._outputs = _native.ports(self._model)
+        self._all_outputs = tuple(range(len(self._outputs)))
+        self._input_places = {port[0]: index for index, port in enumerate(self._inputs)}
+        self._output_places = {port[0]: index for index, port in enumerate(self._outputs)}
+        # Libraries that wrap ONNX Runtime read these.
+        self._model_path = None if source.contents is not None else str(source.path)
+        self._model_bytes = source.contents
+
+    # ---- Describing ----
+
+    def _declared_inputs(self, have_defaults: bool) -> list[NodeArg]:
+        return [
+            NodeArg(name, declared, list(shape))
+            for name, declared, shape, _, is_required in self._inputs
+            if have_defaults == (not is_required and not declared.startswith("optional"))
+        ]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._declared_inputs(have_defaults=False)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return self._declared_inputs(have_defaults=True)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg(name, declared, list(shape)) for name, declared, shape, *_ in self._outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        said = _native.metadata(self._model)
+        return ModelMetadata(*said[:-1], dict(said[-1]))
+
+    def get_session_options(self) -> SessionOptions:
+        return copy.copy(self._options)
+
+    def get_providers(self) -> list[str]:
+        """Those in use, by preference. `plan` tells which of them runs each node."""
+        return _providers.provider_names(self._pool.backends)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        options: dict[str, dict[str, str]] = {name: {} for name in self.get_providers()}
+        if "cuda" in self._pool.backends:
+            device = {"device_id": str(self._pool.settings.cuda_device)}
+            options["CUDAExecutionProvider"] = self._requested.get("cuda", {}) | device
+        return options
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        requested = _providers.normalize(providers, provider_options)
+        self._pool = Pool(self._model, _providers.apply(self._options._run_settings(), requested))
+        self._requested = requested
+
+    def disable_fallback(self) -> None:
+        """Has no effect: a run that fails is never tried again on another provider."""
+
+    def enable_fallback(self) -> None:
+        """Has no effect: a run that fails is never tried again on another provider."""
+
+    def end_profiling(self) -> str:
+        """There is no profile, so its name is empty."""
+        return ""
+
+    # ---- Running ----
+
+    def _input_index(self, name: str) -> int:
+        if name not in self._input_places:
+            raise _unknown("input", name, self._input_places)
+        return self._input_places[name]
+
+    def _output_indices(self, names: Sequence[str] | None) -> tuple[int, ...]:
+        if not names:
+            return self._all_outputs
+        if isinstance(names, str):
+            raise InvalidArgument(f"output_names must be a list, such as [{names!r}]")
+        try:
+            return tuple(map(self._output_places.__getitem__, names))
+        except KeyError as error:
+            raise _unknown("output", error.args[0], self._output_places) from None
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feed,
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """Gives the named outputs, or all, as new arrays, lists and dicts.
+
+        An input is a NumPy array of any strides, a tensor that speaks DLPack, an OrtValue, a list
+        or a dict. Dense arrays and tensors are read where they are. The GIL is released.
+        """
+        feed = input_feed if isinstance(input_feed, dict) else dict(input_feed)
+        outputs = self._output_indices(output_names)
+        return self._pool.call(_native.run, feed, outputs, None, run_options)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feed,
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on a new thread, which calls back with the outputs and "", or with the error."""
+        feed = dict(input_feed)
+
+        def run_and_report() -> None:
+            try:
+                outputs = self.run(output_names, feed, run_options)
+            except Exception as error:
+                callback([], user_data, str(error))
+            else:
+                callback(outputs, user_data, "")
+
+        threading.Thread(target=run_and_report).start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Feed,
+        run_options: RunOptions | None = None,
+        *,
+        device: Literal["cpu", "cuda"] = "cpu",
+    ) -> list[OrtValue]:
+        """Like `run`, but gives OrtValues, which are on the GPU if `device` says so."""
+        memory = _tensor.memory_named(device)
+        if memory == _tensor.CUDA:
+            self._accept_gpu_memory("an output", self._pool.settings.cuda_device)
+        outputs = self._output_indices(output_names)
+        targets: dict[int, Tensor | int] = dict.fromkeys(outputs, memory)
+        return self._run_into(dict(input_dict_ort_values), outputs, targets, run_options)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if iobinding._session is not self:
+            raise InvalidArgument("the binding belongs to another session")
+        if not iobinding._targets:
+            raise InvalidArgument("no output is bound")
+        iobinding._results = []
+        targets = iobinding._targets
+        iobinding._results = self._run_into(iobinding._feed, tuple(targets), targets, run_options)
+
+    def _accept_gpu_memory(self, what: str, device: int) -> None:
+        if "cuda" not in self._pool.backends or device != self._pool.settings.cuda_device:
+            raise InvalidArgument(f"{what} cannot be on GPU {device}: the session does not use it")
+        self._pool.use_default_stream()
+
+    def _run_into(
+        self,
+        feed: dict[str, Any],
+        outputs: tuple[int, ...],
+        targets: dict[int, Tensor | int],
+        run_options: RunOptions | None,
+    ) -> list[OrtValue]:
+        device = self._pool.settings.cuda_device
+
+        def place(index: int, element_type: int, shape: tuple[int, ...]) -> Tensor | None:
+            target = targets[index]
+            if isinstance(target, Tensor):
+                return target
+            if element_type not in _types.ELEMENT_TYPES:
+                return None
+            return _tensor.allocate(element_type, shape, target, device)
+
+        return list(map(OrtValue, self._pool.call(_native.run, feed, outputs, place, run_options)))
+
+    # ---- Beyond ONNX Runtime ----
+
+    def plan(self, input_feed: Feed) -> Plan:
+        """Plans and compiles for these inputs, and tells where each node runs and why."""
+        return _reports.plan_from(
+            self._pool.call(_native.plan, dict(input_feed), self._all_outputs)
+        )
+
+    def check(self, input_feed: Feed, folder: Path | None = None) -> Check:
+        """Compares each kernel with plain loops. A faulty one is written to `folder` as a test."""
+        inputs = Inputs(self._model, self._pool.settings._replace(cuda_stream=0))
+        tensors: list[Tensor | None] = [None] * len(self._inputs)
+        for name, value in input_feed.items():
+            index = self._input_index(name)
+            tensor = inputs.read(value, index)
+            is_on_gpu = tensor and tensor.memory == _tensor.CUDA
+            tensors[index] = (
+                _tensor.moved(tensor, _tensor.HOST, 0) if tensor and is_on_gpu else tensor
+            )
+        path = None if folder is None else os.fsencode(folder)
+        found = _native.check(self._model, self._pool.settings, tuple(tensors), path)
+        return _reports.check_from(found)
+
+    def trim(self) -> None:
+        """Gives back working memory, but for that of runs in progress."""
+        self._pool.trim()
+
+    # ---- Pickling ----
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model's bytes and the options. The providers are chosen anew where it is loaded."""
+        requested = {
+            backend: {key: text for key, text in options.items() if key != "user_compute_stream"}
+            for backend, options in self._requested.items()
+        }
+        return {"source": self._source.packed(), "options": self._options, "providers": requested}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._open(state["source"].unpacked(), state["options"], state["providers"])

@@ -1,0 +1,341 @@
+/* Executors. The package lends each to one thread at a time, and the GIL is released in a run. */
+#include "python/native/native.h"
+
+enum {
+    /* A larger output goes straight into its array, which is worth giving up the GIL again. */
+    MOST_STAGED_ELEMENTS = 1 << 16
+};
+
+typedef struct output_slot {
+    bool is_wanted;
+    gx_tensor tensor;
+} output_slot;
+
+typedef struct runner {
+    const gx_model *model;
+    gx_executor *executor;
+    PyObject *names;      /* of the inputs */
+    Py_buffer *buffers;   /* of the inputs, during a call */
+    output_slot *outputs; /* likewise */
+} runner;
+
+static void close_runner(void *pointer) {
+    runner *own = pointer;
+    gx_executor_close(own->executor);
+    Py_XDECREF(own->names);
+    PyMem_Free(own->buffers);
+    PyMem_Free(own->outputs);
+    PyMem_Free(own);
+}
+
+static const native_kind runner_kind = {"graphexec.executor", close_runner};
+
+static int read_runner(PyObject *given, void *out) {
+    *(runner **)out = native_unwrap(&runner_kind, given);
+    return *(runner **)out != NULL;
+}
+
+static PyObject *name_at(const void *model, size_t index) {
+    return native_text(gx_model_input(model, index)->name);
+}
+
+static bool open_runner(runner *own, const gx_options *options) {
+    size_t input_count = gx_model_input_count(own->model);
+    own->buffers = PyMem_Calloc(input_count, sizeof *own->buffers);
+    own->outputs = PyMem_Calloc(gx_model_output_count(own->model), sizeof *own->outputs);
+    if (!own->buffers || !own->outputs)
+        return PyErr_NoMemory();
+    own->names = native_list(input_count, name_at, own->model);
+    if (!own->names)
+        return false;
+    gx_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_status status = gx_executor_open(own->model, options, &own->executor, &error);
+    PyEval_RestoreThread(thread);
+    return status == GX_OK || native_raise(&error);
+}
+
+static PyObject *open_executor(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *parent = NULL;
+    gx_options options;
+    if (!PyArg_ParseTuple(arguments, "OO&", &parent, native_read_options, &options))
+        return NULL;
+    const gx_model *model = native_unwrap(&model_kind, parent);
+    if (!model)
+        return NULL;
+    runner *own = PyMem_Calloc(1, sizeof *own);
+    if (!own)
+        return PyErr_NoMemory();
+    own->model = model;
+    PyObject *handle = native_wrap(&runner_kind, own, parent);
+    if (handle && !open_runner(own, &options))
+        Py_CLEAR(handle);
+    return handle;
+}
+
+/* ---- Inputs ---- */
+
+typedef struct call {
+    runner *own;
+    PyObject *feed;     /* a dict */
+    PyObject *describe; /* (value, input's index) -> Tensor, for what is no plain array */
+    PyObject *kept;     /* what the inputs point into */
+} call;
+
+/* The usual input, a dense array of the declared type, is read in place with no Python code. */
+static bool view_array(PyObject *value, const gx_port *port, Py_buffer *buffer, int64_t *shape,
+                       gx_tensor *out) {
+    if (port->type == GX_NONE || !PyObject_CheckBuffer(value))
+        return false;
+    if (PyObject_GetBuffer(value, buffer, PyBUF_RECORDS_RO) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    if (native_buffer_type(buffer) != port->type)
+        return false;
+    for (int axis = 0; axis < buffer->ndim; axis++)
+        shape[axis] = buffer->shape[axis];
+    *out = (gx_tensor){port->type, GX_MEMORY_HOST, (size_t)buffer->ndim, shape, buffer->buf};
+    return true;
+}
+
+/* An input that is left out is unbound, as what it last pointed to may be gone. */
+static bool bind_input(const call *now, size_t index, PyObject *value) {
+    const gx_port *port = gx_model_input(now->own->model, index);
+    int64_t shape[NATIVE_MAX_RANK];
+    gx_tensor tensor;
+    bool is_given = value && value != Py_None;
+    if (is_given && !view_array(value, port, &now->own->buffers[index], shape, &tensor)) {
+        PyObject *described = native_keep(
+            now->kept, PyObject_CallFunction(now->describe, "On", value, (Py_ssize_t)index));
+        if (!described || !native_read_tensor(described, now->kept, &tensor))
+            return false;
+    }
+    gx_error error;
+    gx_status status =
+        gx_executor_set_input(now->own->executor, port->name, is_given ? &tensor : NULL, &error);
+    return status == GX_OK || native_raise(&error);
+}
+
+/* The library words the error. */
+static bool refuse_unknown_name(const call *now) {
+    PyObject *key = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(now->feed, &position, &key, NULL);) {
+        const char *name = NULL;
+        gx_error error;
+        if (!PyArg_Parse(key, "s;the name of an input must be a str", &name))
+            return false;
+        if (gx_executor_set_input(now->own->executor, name, NULL, &error) != GX_OK)
+            return native_raise(&error);
+    }
+    PyErr_SetString(PyExc_RuntimeError, "the inputs changed while they were read");
+    return false;
+}
+
+static bool bind_inputs(const call *now) {
+    Py_ssize_t found = 0;
+    for (size_t index = 0; index < gx_model_input_count(now->own->model); index++) {
+        PyObject *name = PyList_GetItem(now->own->names, (Py_ssize_t)index);
+        PyObject *value = PyDict_GetItem(now->feed, name);
+        found += value != NULL;
+        Py_XINCREF(value);
+        bool is_bound = bind_input(now, index, value);
+        Py_XDECREF(value);
+        if (!is_bound)
+            return false;
+    }
+    return found == PyDict_Size(now->feed) || refuse_unknown_name(now);
+}
+
+static void release_inputs(const call *now) {
+    for (size_t index = 0; index < gx_model_input_count(now->own->model); index++)
+        if (now->own->buffers[index].obj)
+            PyBuffer_Release(&now->own->buffers[index]);
+    Py_XDECREF(now->kept);
+}
+
+/* ---- Running ---- */
+
+/* `wanted` is a tuple of indices. */
+static bool choose_outputs(runner *own, PyObject *wanted) {
+    size_t count = gx_model_output_count(own->model);
+    for (size_t index = 0; index < count; index++)
+        own->outputs[index].is_wanted = false;
+    for (Py_ssize_t place = 0; place < PyTuple_Size(wanted); place++) {
+        size_t index = PyLong_AsSize_t(PyTuple_GetItem(wanted, place));
+        if (index >= count)
+            return PyErr_Format(PyExc_IndexError, "there is no output %zu", index);
+        own->outputs[index].is_wanted = true;
+    }
+    gx_error error;
+    for (size_t index = 0; index < count; index++)
+        if (gx_executor_want_output(own->executor, index, own->outputs[index].is_wanted, &error))
+            return native_raise(&error);
+    return true;
+}
+
+static bool is_large_array(const gx_tensor *tensor) {
+    int64_t count = 1;
+    for (size_t axis = 0; axis < tensor->rank; axis++)
+        count *= tensor->shape[axis];
+    return count > MOST_STAGED_ELEMENTS;
+}
+
+/* Runs without the GIL. */
+static gx_status run_and_stage(runner *own, bool stages, gx_error *error) {
+    gx_status status = gx_executor_run(own->executor, error);
+    for (size_t index = 0; status == GX_OK && index < gx_model_output_count(own->model); index++) {
+        gx_tensor *tensor = &own->outputs[index].tensor;
+        if (!own->outputs[index].is_wanted)
+            continue;
+        status = gx_executor_output_shape(own->executor, index, tensor, error);
+        if (status == GX_OK && stages && !is_large_array(tensor))
+            status = gx_executor_output(own->executor, index, GX_MEMORY_HOST, tensor, error);
+    }
+    return status;
+}
+
+static bool copy_output(runner *own, size_t index, const gx_tensor *into) {
+    gx_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_status status = gx_executor_copy_output(own->executor, index, into, &error);
+    PyEval_RestoreThread(thread);
+    return status == GX_OK || native_raise(&error);
+}
+
+static PyObject *fetch_value(runner *own, size_t index) {
+    gx_tensor tensor = own->outputs[index].tensor;
+    if (is_large_array(&tensor) && native_numpy_type(tensor.type)) {
+        Py_buffer buffer;
+        PyObject *array = native_empty_array(&tensor, &buffer);
+        if (!array)
+            return NULL;
+        tensor.memory = GX_MEMORY_HOST;
+        tensor.data = buffer.buf;
+        bool is_copied = copy_output(own, index, &tensor);
+        PyBuffer_Release(&buffer);
+        if (!is_copied)
+            Py_CLEAR(array);
+        return array;
+    }
+    gx_error error;
+    if (gx_executor_output(own->executor, index, GX_MEMORY_HOST, &tensor, &error) != GX_OK)
+        return native_raise(&error);
+    return native_value(&tensor);
+}
+
+/* `place` gives the Tensor to copy an output into, or None for a value on the host. */
+static PyObject *place_output(const call *now, PyObject *place, size_t index) {
+    const gx_tensor *tensor = &now->own->outputs[index].tensor;
+    PyObject *target = PyObject_CallFunction(place, "niN", (Py_ssize_t)index, (int)tensor->type,
+                                             native_shape(tensor));
+    if (target == Py_None) {
+        Py_DECREF(target);
+        return fetch_value(now->own, index);
+    }
+    gx_tensor into;
+    if (target &&
+        !(native_read_tensor(target, now->kept, &into) && copy_output(now->own, index, &into)))
+        Py_CLEAR(target);
+    return target;
+}
+
+static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
+    gx_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_status status = run_and_stage(now->own, !place, &error);
+    PyEval_RestoreThread(thread);
+    if (status != GX_OK)
+        return native_raise(&error);
+    Py_ssize_t count = PyTuple_Size(wanted);
+    PyObject *results = PyList_New(count);
+    for (Py_ssize_t position = 0; results && position < count; position++) {
+        size_t index = PyLong_AsSize_t(PyTuple_GetItem(wanted, position));
+        PyObject *result = place ? place_output(now, place, index) : fetch_value(now->own, index);
+        if (!result || PyList_SetItem(results, position, result) != 0)
+            Py_CLEAR(results);
+    }
+    return results;
+}
+
+static PyObject *plan_bound(const call *now, PyObject *wanted, PyObject *place) {
+    (void)wanted;
+    (void)place;
+    const gx_plan *made = NULL;
+    gx_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_status status = gx_executor_plan(now->own->executor, &made, &error);
+    PyEval_RestoreThread(thread);
+    return status == GX_OK ? native_plan(made) : native_raise(&error);
+}
+
+static PyObject *with_inputs(PyObject *arguments,
+                             PyObject *(*work)(const call *, PyObject *wanted, PyObject *place)) {
+    call now = {0};
+    PyObject *wanted = NULL;
+    PyObject *place = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O!OO!|O", read_runner, &now.own, &PyDict_Type, &now.feed,
+                          &now.describe, &PyTuple_Type, &wanted, &place))
+        return NULL;
+    now.kept = PyList_New(0);
+    bool is_ready = now.kept && bind_inputs(&now) && choose_outputs(now.own, wanted);
+    PyObject *result = is_ready ? work(&now, wanted, place == Py_None ? NULL : place) : NULL;
+    release_inputs(&now);
+    return result;
+}
+
+static PyObject *run(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return with_inputs(arguments, run_bound);
+}
+
+static PyObject *plan(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return with_inputs(arguments, plan_bound);
+}
+
+/* ---- The rest ---- */
+
+static PyObject *backend_at(const void *executor, size_t index) {
+    return native_text(gx_executor_backend(executor, index));
+}
+
+static PyObject *backends(PyObject *module, PyObject *handle) {
+    (void)module;
+    const runner *own = native_unwrap(&runner_kind, handle);
+    if (!own)
+        return NULL;
+    size_t count = 0;
+    while (gx_executor_backend(own->executor, count))
+        count++;
+    return native_list(count, backend_at, own->executor);
+}
+
+static PyObject *act_on(PyObject *handle, void (*action)(gx_executor *executor)) {
+    runner *own = native_unwrap(&runner_kind, handle);
+    if (!own)
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    action(own->executor);
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *cancel(PyObject *module, PyObject *handle) {
+    (void)module;
+    return act_on(handle, gx_executor_cancel);
+}
+
+static PyObject *trim(PyObject *module, PyObject *handle) {
+    (void)module;
+    return act_on(handle, gx_executor_trim);
+}
+
+PyMethodDef executor_methods[] = {{"open_executor", open_executor, METH_VARARGS},
+                                  {"run", run, METH_VARARGS},
+                                  {"plan", plan, METH_VARARGS},
+                                  {"backends", backends, METH_O},
+                                  {"cancel", cancel, METH_O},
+                                  {"trim", trim, METH_O},
+                                  {NULL}};

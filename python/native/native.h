@@ -1,0 +1,92 @@
+/* graphexec._native: the public C API for the Python package, which is its only caller. Handles
+ * are capsules and structs are tuples. A function that gives NULL or false has set an exception. */
+#ifndef GX_PYTHON_NATIVE_H
+#define GX_PYTHON_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <graphexec.h>
+
+enum {
+    NATIVE_MAX_RANK = 64 /* NumPy's; the library refuses what is above its own */
+};
+
+/* Python functions, given by connect(). */
+typedef struct native_hooks {
+    PyObject *make_error;  /* (status, message) -> exception */
+    PyObject *empty;       /* numpy.empty */
+    PyObject *numpy_types; /* tuple: NumPy's own dtype for each gx_dtype, or None */
+    PyObject *build;       /* (type, shape, contents) -> a value that is no plain array */
+} native_hooks;
+
+extern native_hooks hooks;
+
+/* ---- module.c ---- */
+
+PyObject *native_raise(const gx_error *error);
+PyObject *native_text(const char *text);
+PyObject *native_list(size_t count, PyObject *(*item)(const void *items, size_t index),
+                      const void *items);
+
+/* Appends a new reference to `list`, which takes it over. Gives it back, borrowed. */
+PyObject *native_keep(PyObject *list, PyObject *object);
+
+/* Zeroed memory that lasts as long as the list `kept`. */
+void *native_scratch(PyObject *kept, size_t count, size_t size);
+
+/* A capsule that closes `pointer` when it dies, and until then keeps `parent` alive, if any. */
+typedef struct native_kind {
+    const char *name;
+    void (*close)(void *pointer);
+} native_kind;
+
+PyObject *native_wrap(const native_kind *kind, void *pointer, PyObject *parent);
+void *native_unwrap(const native_kind *kind, PyObject *capsule);
+
+/* ---- values.c ---- */
+
+/* Reads a graphexec._tensor.Tensor, or None. What `out` points to lasts as long as both `given`
+ * and `kept`. */
+bool native_read_tensor(PyObject *given, PyObject *kept, gx_tensor *out);
+
+/* The type of a buffer that the library can read in place, or GX_NONE. */
+gx_dtype native_buffer_type(const Py_buffer *buffer);
+
+PyObject *native_shape(const gx_tensor *tensor);
+
+/* NumPy's own dtype for a type, borrowed; or NULL, with no exception. */
+PyObject *native_numpy_type(gx_dtype type);
+
+/* An array like `tensor`, whose type NumPy must have, and its writable buffer. */
+PyObject *native_empty_array(const gx_tensor *tensor, Py_buffer *buffer);
+
+/* A copy of a host value as an array, list, dict or None. */
+PyObject *native_value(const gx_tensor *tensor);
+
+/* ---- model.c ---- */
+
+extern const native_kind model_kind;
+
+/* Converters for PyArg_ParseTuple's O&. Their strings last as long as the tuple that they read. */
+int native_read_options(PyObject *given, void *options);
+
+typedef struct native_load_options {
+    gx_load_options options;
+    const char *plugins[64];
+} native_load_options;
+
+int native_read_load_options(PyObject *given, void *load_options);
+
+/* ---- reports.c ---- */
+
+PyObject *native_plan(const gx_plan *plan);
+PyObject *native_check(const gx_check *check);
+
+extern PyMethodDef model_methods[];
+extern PyMethodDef executor_methods[];
+extern PyMethodDef dlpack_methods[];
+extern PyMethodDef decoder_methods[];
+extern PyMethodDef blockwise_methods[];
+
+#endif

@@ -249,13 +249,16 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     }
     if (work->is_streaming && work->sequences[0].chosen.count > 0)
         putchar('\n');
-    if (status != GX_OK && (status != GX_CONTEXT_FULL || work->watch.steps == 0))
+    bool is_full = status == GX_CONTEXT_FULL || status == GX_POOL_EMPTY;
+    if (status != GX_OK && (!is_full || work->watch.steps == 0))
         return status;
-    if (status == GX_CONTEXT_FULL) {
+    if (is_full) {
         (void)fprintf(stderr, "gx: %s\n", error->message);
         context->has_failed = true;
     }
     cli_json_bool(&context->json, "context_full", status == GX_CONTEXT_FULL);
+    cli_json_bool(&context->json, "pool_empty", status == GX_POOL_EMPTY);
+    cli_json_count(&context->json, "cache_bytes", gx_decoder_cache_bytes(work->decoder));
     GX_TRY(write_logits(work, error));
     const gx_plan *plan = NULL;
     GX_TRY(gx_decoder_plan_step(work->decoder, options->has_profile, &plan, error));
@@ -298,9 +301,11 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     GX_TRY(read_prompts(work, error));
     gx_load_options load = {
         .size = sizeof load, .allocator = cli_allocator(), .plugins = options->plugins.items};
-    gx_decoder_options wanted = {
-        sizeof wanted,          &load, &options->run, work->batch, options->decoding.context,
-        options->decoding.chunk};
+    gx_decoder_options wanted = options->decoding.decoder;
+    wanted.size = sizeof wanted;
+    wanted.load = &load;
+    wanted.run = &options->run;
+    wanted.batch = work->batch;
     double started = gx_now_ms();
     gx_status status = gx_decoder_open_for_tools(options->paths.items[0], &wanted, &options->tools,
                                                  &work->decoder, error);

@@ -23,8 +23,7 @@ typedef struct cli_decoding {
     const char *forced;
     size_t count;
     size_t batch;
-    size_t context;
-    size_t chunk;
+    gx_decoder_options decoder;
     gx_generation generation;
 } cli_decoding;
 

@@ -131,6 +131,8 @@ static void rewrite(gx_planner *planner, gx_prim *grown, gx_growth *growth) {
     gx_prim *whole = gx_prim_new(algebra, GX_PRIM_MAP, grown->type, grown->rank, shape);
     whole->node = grown->node;
     whole->append = append;
+    grown->kind = GX_PRIM_MAP;
+    grown->scatter = NULL;
     grown->append = NULL;
     grown->body = gx_expr_load(algebra, whole, grown->index);
     growth->whole = whole;

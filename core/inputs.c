@@ -161,6 +161,13 @@ gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, s
     return gx_holder_truncate(fed->source->state, axis, length, error);
 }
 
+uint64_t gx_executor_state_bytes(const gx_executor *executor, size_t output) {
+    const gx_holder *state = executor->outputs[output].state;
+    if (!state)
+        return 0;
+    return state->spread.has_value ? state->spread.span.size : state->bytes;
+}
+
 static gx_status refresh(gx_executor *executor, gx_input *input, gx_error *error) {
     if (input->is_kept)
         return GX_OK;
@@ -208,7 +215,7 @@ gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *err
         return GX_OK;
     for (size_t index = 0; index < executor->model->graph->input_count; index++) {
         gx_input *input = &executor->inputs[index];
-        if (!input->is_bound || input->tensor.memory != GX_MEMORY_HOST ||
+        if (!input->is_bound || input->reads_state || input->tensor.memory != GX_MEMORY_HOST ||
             !gx_dtype_is_numeric(input->tensor.type))
             continue;
         input->is_kept = false;

@@ -34,6 +34,9 @@ gx_status gx_executor_reserve_state(gx_executor *executor, const char *input, in
 gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, size_t axis,
                                      int64_t length, gx_error *error);
 
+/* The memory that an output's state has, spare room included. */
+uint64_t gx_executor_state_bytes(const gx_executor *executor, size_t output);
+
 /* Counts since the executor was opened. */
 typedef struct gx_statistics {
     uint64_t plans_made;
@@ -83,6 +86,9 @@ gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *
 
 /* For its statistics and steps. */
 gx_executor *gx_decoder_executor(const gx_decoder *decoder);
+
+/* The memory that its keys and values have, spare room included. */
+uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder);
 
 /* For a decoder that was opened for a target, once its prompts are there: the plan of their first
  * chunk, or of the step after them. */

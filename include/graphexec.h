@@ -40,7 +40,8 @@ typedef enum gx_status {
     GX_INTERNAL = 10,        /* a bug in graphexec */
     GX_DEVICE_LOST = 11,     /* the device was reset or destroyed, with all that it held */
     GX_CONTEXT_FULL = 12,    /* a decoder's sequence has no room for another token */
-    GX_CANCELLED = 13        /* by a call from another thread, or by the time limit */
+    GX_CANCELLED = 13,       /* by a call from another thread, or by the time limit */
+    GX_POOL_EMPTY = 14       /* a sequence stopped for want of a cache page; the others went on */
 } gx_status;
 
 typedef struct gx_error {
@@ -370,6 +371,12 @@ typedef struct gx_decoder_options {
     size_t batch;   /* sequences; 0: one */
     size_t context; /* the most tokens in a sequence; 0: what the model's configuration says */
     size_t chunk;   /* the most prompt tokens of a sequence in one run; 0: 512 */
+
+    /* "contiguous" (NULL), "paged", "tiered", "tiered-int8", "tiered-int4" or "basis". */
+    const char *kv_cache;
+    size_t kv_page; /* tokens in a page; 0: 64 */
+    size_t kv_hot;  /* the latest tokens, which a tiered cache keeps exact; 0: 256 */
+    size_t kv_pool; /* the most tokens that the pages of all sequences hold; 0: no limit */
 } gx_decoder_options;
 
 /* A model, its cache, and sequences of token ids. It serves one thread at a time. */
@@ -386,6 +393,10 @@ GX_API gx_status gx_decoder_append(gx_decoder *decoder, size_t sequence, const i
                                    size_t count, gx_error *error);
 GX_API gx_status gx_decoder_rewind(gx_decoder *decoder, size_t sequence, size_t length,
                                    gx_error *error);
+
+/* Makes sequence `to` a copy of `from`. Unless the cache is contiguous, the two share the pages of
+ * their common start, and an empty sequence sits out until tokens are appended to it. */
+GX_API gx_status gx_decoder_fork(gx_decoder *decoder, size_t from, size_t to, gx_error *error);
 
 /* All of a sequence so far, in the decoder's memory; NULL if there is no such sequence. */
 GX_API const int64_t *gx_decoder_tokens(const gx_decoder *decoder, size_t sequence, size_t *count);

@@ -67,6 +67,7 @@ typedef struct gx_prim_append {
     gx_prim *patch; /* has the map's sizes, but for `axis` */
     size_t axis;
     const gx_expr *start; /* an integer, of the patch's other variables, at which the patch fits */
+    bool is_scattered;    /* `start` also moves along `axis`, and is each row's own place */
 } gx_prim_append;
 
 struct gx_prim {
@@ -88,6 +89,7 @@ struct gx_prim {
     const gx_prim_append *append;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
     bool is_repacked; /* a map that makes weights quicker to read, and so is always stored */
+    bool is_fetched;  /* a map that unpacks a cache: its readers compute it, and it is not stored */
     gx_expr_op fold;
     bool descending;
 

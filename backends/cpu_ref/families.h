@@ -29,6 +29,7 @@ extern const gx_ref_family gx_ref_microsoft_rotary;
 extern const gx_ref_family gx_ref_block_quantized;
 extern const gx_ref_family gx_ref_bitsandbytes;
 extern const gx_ref_family gx_ref_ggml;
+extern const gx_ref_family gx_ref_cache;
 extern const gx_ref_family gx_ref_convs;
 extern const gx_ref_family gx_ref_fused_convs;
 extern const gx_ref_family gx_ref_group_query_attention;

@@ -122,13 +122,6 @@ static double mask_score(const gx_ref_attention *attention, const int64_t *at, d
     return bias ? score + gx_ref_real(bias, gx_ref_broadcast(bias, 4, at)) : score;
 }
 
-static const double *read_sinks(const gx_ref_call *call, int64_t heads) {
-    if (gx_ref_input(call, SINKS))
-        return gx_ref_widen(call, call->inputs[SINKS]);
-    bool is_smooth = gx_node_int(call->node, "smooth_softmax", 0) == 1;
-    return is_smooth ? GX_NEW_ARRAY(call->arena, double, (size_t)heads) : NULL;
-}
-
 static gx_status run_grouped(const gx_ref_call *call) {
     decoding step;
     gx_ref_heads heads[3];
@@ -147,7 +140,7 @@ static gx_status run_grouped(const gx_ref_call *call) {
                                   .softcap = gx_node_float(call->node, "softcap", 0),
                                   .mask = mask_score,
                                   .context = &step,
-                                  .sinks = read_sinks(call, heads[0].count),
+                                  .sinks = gx_ref_sinks(call, SINKS, heads[0].count),
                                   .empty_rows_are_zero = true};
     gx_ref_attend(&attention);
     return GX_OK;

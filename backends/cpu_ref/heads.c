@@ -59,6 +59,13 @@ double gx_ref_attention_scale(const gx_node *node, int64_t width) {
     return scale == 0 ? pow((double)width, -0.5) : scale;
 }
 
+const double *gx_ref_sinks(const gx_ref_call *call, size_t input, int64_t heads) {
+    if (gx_ref_input(call, input))
+        return gx_ref_widen(call, call->inputs[input]);
+    bool is_smooth = gx_node_int(call->node, "smooth_softmax", 0) == 1;
+    return is_smooth ? GX_NEW_ARRAY(call->arena, double, (size_t)heads) : NULL;
+}
+
 static const double *shared_head(const gx_ref_attention *attention, const gx_ref_heads *shared,
                                  const int64_t *at, int64_t token) {
     return gx_ref_head(shared, at[0], at[1] * shared->count / attention->queries.count, token);

@@ -42,6 +42,9 @@ gx_ref_heads gx_ref_append_cache(const gx_ref_call *call, const gx_ref_heads *ca
 /* The node's `scale`, or 1 / sqrt(`width`) if that is absent or 0. */
 double gx_ref_attention_scale(const gx_node *node, int64_t width);
 
+/* The sinks in an input, else zeros under `smooth_softmax`, else NULL. */
+const double *gx_ref_sinks(const gx_ref_call *call, size_t input, int64_t heads);
+
 typedef enum gx_ref_score_stage {
     GX_REF_SCALED,
     GX_REF_CAPPED,

@@ -31,6 +31,7 @@ static const gx_ref_family *const families[] = {
     &gx_ref_block_quantized,
     &gx_ref_bitsandbytes,
     &gx_ref_ggml,
+    &gx_ref_cache,
     &gx_ref_convs,
     &gx_ref_fused_convs,
     &gx_ref_group_query_attention,

@@ -51,17 +51,19 @@ static gx_status open_parts(void *context, gx_error *error) {
     GX_TRY(gx_decoder_config_read(&decoder->arena, asked->path, &decoder->config, error));
     const char *path = decoder->config.model_path;
     GX_TRY(gx_model_load(path, &asked->load, &decoder->model, error));
+    const gx_graph *own = decoder->model->graph;
     gx_status status = gx_arena_guard(&decoder->model->arena, wrap, decoder, error);
     if (status != GX_OK)
         return gx_error_prefix(error, status, "%s", path);
     make_room(decoder, &asked->options);
+    GX_TRY(gx_pool_open(decoder, own, &asked->options, asked->tools->poison, error));
     GX_TRY(gx_executor_open_for_tools(decoder->model, asked->options.run, asked->tools,
                                       &decoder->executor, error));
     for (size_t index = 0; index < decoder->wrapping.caches.count; index++) {
         const gx_cache *cache = &decoder->wrapping.caches.items[index];
         GX_TRY(gx_executor_feed_back(decoder->executor, cache->present, cache->past, error));
     }
-    return GX_OK;
+    return decoder->pool ? gx_pool_connect(decoder, error) : GX_OK;
 }
 
 gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *options,
@@ -101,6 +103,7 @@ void gx_decoder_close(gx_decoder *decoder) {
     if (!decoder)
         return;
     gx_executor_close(decoder->executor);
+    gx_pool_close(decoder->pool);
     gx_model_free(decoder->model);
     gx_arena_free(&decoder->arena);
     gx_allocator allocator = decoder->allocator;
@@ -109,6 +112,15 @@ void gx_decoder_close(gx_decoder *decoder) {
 
 gx_executor *gx_decoder_executor(const gx_decoder *decoder) {
     return decoder->executor;
+}
+
+/* A pool's first state only measures the length. */
+uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder) {
+    uint64_t bytes = 0;
+    size_t first = GX_DECODER_OWN_OUTPUTS + (decoder->pool ? 1 : 0);
+    for (size_t output = first; output < decoder->model->graph->output_count; output++)
+        bytes += gx_executor_state_bytes(decoder->executor, output);
+    return bytes;
 }
 
 static gx_status check_sequence(const gx_decoder *decoder, size_t sequence, gx_error *error) {
@@ -148,6 +160,21 @@ gx_status gx_decoder_rewind(gx_decoder *decoder, size_t sequence, size_t length,
                        sequence, own->count, length);
     own->count = length;
     own->cached = own->cached < length ? own->cached : length;
+    if (decoder->pool)
+        gx_pool_rewind(decoder, sequence);
+    return GX_OK;
+}
+
+gx_status gx_decoder_fork(gx_decoder *decoder, size_t from, size_t to, gx_error *error) {
+    GX_TRY(check_sequence(decoder, from, error));
+    GX_TRY(check_sequence(decoder, to, error));
+    if (from == to)
+        return GX_OK;
+    const gx_sequence *source = &decoder->sequences[from];
+    GX_TRY(gx_decoder_rewind(decoder, to, 0, error));
+    GX_TRY(gx_decoder_append(decoder, to, source->tokens, source->count, error));
+    if (decoder->pool)
+        gx_pool_adopt(decoder, to);
     return GX_OK;
 }
 

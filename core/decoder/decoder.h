@@ -5,6 +5,7 @@
 
 #include "core/decoder/wrapper.h"
 #include "core/options.h"
+#include "core/pool/hooks.h"
 #include "core/tools.h"
 
 #include <stdatomic.h>
@@ -22,6 +23,7 @@ struct gx_decoder {
     gx_decoder_config config;
     gx_model *model;
     gx_wrapping wrapping;
+    gx_pool *pool; /* NULL while the caches are contiguous */
     gx_executor *executor;
     size_t batch;
     size_t context;

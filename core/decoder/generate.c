@@ -210,6 +210,8 @@ static gx_status run_steps(generating *work, gx_error *error) {
         if (decoder->length + 1 >= decoder->context)
             return gx_fail(error, GX_CONTEXT_FULL, "the context of %zu tokens is full",
                            decoder->context);
+        if (decoder->pool)
+            GX_TRY(gx_pool_prepare_step(decoder, error));
         if (work->needs_tokens)
             GX_TRY(bind_tokens(decoder, 1, error));
         GX_TRY(step(work, error));
@@ -256,6 +258,14 @@ static gx_status reserve_caches(gx_decoder *decoder, size_t max_tokens, gx_error
     return GX_OK;
 }
 
+static gx_status generate_with_pool(generating *work, gx_error *error) {
+    gx_decoder *decoder = work->decoder;
+    GX_TRY(bind_settings(decoder, error));
+    GX_TRY(want_outputs(decoder, GX_DECODER_OWN_OUTPUTS, false, error));
+    gx_status status = gx_pool_prefill(decoder, error);
+    return gx_pool_finish(decoder, status == GX_OK ? run_steps(work, error) : status, error);
+}
+
 gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generation,
                               gx_error *error) {
     if (!decoder)
@@ -267,11 +277,13 @@ gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generati
     size_t most = work.asked.max_tokens > 0 ? work.asked.max_tokens : SIZE_MAX;
     for (size_t row = 0; row < decoder->batch; row++) {
         gx_sequence *sequence = &decoder->sequences[row];
-        if (sequence->count == 0)
+        if (sequence->count == 0 && !decoder->pool)
             return gx_fail(error, GX_INVALID_INPUT, "sequence %zu has no token to continue", row);
         sequence->goal = sequence->count + least(most, decoder->context);
         sequence->cached = least(sequence->cached, sequence->count - 1);
     }
+    if (decoder->pool)
+        return generate_with_pool(&work, error);
     GX_TRY(reserve_caches(decoder, work.asked.max_tokens, error));
     GX_TRY(prefill(decoder, error));
     return run_steps(&work, error);
@@ -313,5 +325,7 @@ gx_status gx_decoder_plan_for_target(gx_decoder *decoder, const gx_generation *g
     GX_TRY(bind_settings(decoder, error));
     GX_TRY(bind_tokens(decoder, is_prefill ? least(decoder->chunk, end) : 1, error));
     GX_TRY(want_outputs(decoder, is_prefill ? GX_DECODER_OWN_OUTPUTS : work.choice, false, error));
+    if (decoder->pool)
+        GX_TRY(gx_pool_bind_for_target(decoder, is_prefill, error));
     return gx_executor_plan(decoder->executor, out, error);
 }

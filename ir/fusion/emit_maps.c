@@ -46,7 +46,9 @@ static gx_store store_body(gx_builder *build) {
     const gx_dim *start =
         gx_dim_from_data(fusion->algebra, gx_build_expr(build, unit->parts[GX_PART_TARGET]),
                          unit->state->prim.shape[axis]);
-    build->place[axis] = gx_dim_add(fusion->algebra, build->place[axis], start);
+    build->place[axis] = unit->prim.append->is_scattered
+                             ? start
+                             : gx_dim_add(fusion->algebra, build->place[axis], start);
     return gx_build_store(build, unit, gx_unit_offset(fusion, unit->state, build->place), value);
 }
 

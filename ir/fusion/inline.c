@@ -82,7 +82,8 @@ static bool suits_place(candidate *map, const gx_unit *host, const gx_use *use) 
     if (use->part < GX_PART_SCORE && (unit->has_folds || map->own.has_loops))
         return false;
     if (use->part < GX_PART_SCORE)
-        return (is_weights && unit->is_constant) || unpacks_integers(map, host);
+        return (is_weights && unit->is_constant) || unit->prim.is_fetched ||
+               unpacks_integers(map, host);
     return !unit->needs_rows || rows_line_up(map, host, use);
 }
 
@@ -143,7 +144,7 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
     const gx_unit *unit = map->unit;
     double cost = map->own.cost + unit->repeated_cost;
     bool has_one_host = map->hosts.count == 1;
-    if (map->is_only_weights)
+    if (map->is_only_weights || unit->prim.is_fetched)
         return true;
     if (is_better_prepared(map))
         return false;

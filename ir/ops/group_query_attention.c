@@ -276,15 +276,6 @@ static bool has_sink(const gx_lowering *lowering) {
            gx_node_int(lowering->node, "smooth_softmax", 0) == 1;
 }
 
-/* A sink is one more key, with a fixed score and a value of zeros. */
-static gx_prim *append_sink(gx_lowering *lowering, gx_prim *heads) {
-    const gx_dim *shape[] = {heads->shape[GX_BATCH], heads->shape[GX_HEAD],
-                             gx_dim_constant(lowering->algebra, 1), heads->shape[GX_CHANNEL]};
-    gx_prim *zeros = gx_lower_map(lowering, heads->type, GX_HEADS_RANK, shape);
-    zeros->body = gx_expr_real(lowering->algebra, heads->type, 0);
-    return gx_lower_append_cache(lowering, heads, zeros);
-}
-
 static const gx_expr *is_visible(gx_lowering *lowering, const token_counts *counts,
                                  const gx_prim *scores) {
     gx_algebra *algebra = lowering->algebra;
@@ -305,7 +296,6 @@ static const gx_expr *is_visible(gx_lowering *lowering, const token_counts *coun
 static gx_prim *mask_scores(gx_lowering *lowering, const grouped_form *form,
                             const token_counts *counts, gx_prim *products) {
     gx_algebra *algebra = lowering->algebra;
-    gx_prim *sinks = gx_lower_source(lowering, SINKS);
     gx_prim *scores = gx_lower_rescore(lowering, gx_lower_softcap(lowering, products));
     const gx_expr *zero = gx_like(algebra, scores->body, 0);
     const gx_expr *is_token = has_sink(lowering)
@@ -316,9 +306,8 @@ static gx_prim *mask_scores(gx_lowering *lowering, const grouped_form *form,
             algebra, scores->body,
             gx_expr_branch(algebra, is_token, gx_lower_operand(lowering, BIAS, scores), zero));
     gx_mask_scores(algebra, scores, is_visible(lowering, counts, scores));
-    scores->body =
-        gx_expr_select(algebra, is_token, scores->body,
-                       sinks ? gx_expr_load(algebra, sinks, &scores->index[GX_HEAD]) : zero);
+    if (has_sink(lowering))
+        gx_score_sink(algebra, scores, gx_lower_source(lowering, SINKS));
     return scores;
 }
 
@@ -346,7 +335,7 @@ static gx_status lower_grouped(gx_lowering *lowering) {
         if (part != QUERIES)
             heads[part] = update_cache(lowering, &form, part, heads[part], counts.past);
         if (part != QUERIES && has_sink(lowering))
-            heads[part] = append_sink(lowering, heads[part]);
+            heads[part] = gx_lower_append_sink(lowering, heads[part]);
     }
     gx_prim *scores = mask_scores(lowering, &form, &counts,
                                   gx_lower_scores(lowering, heads[QUERIES], heads[KEYS]));

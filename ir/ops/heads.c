@@ -114,6 +114,22 @@ gx_prim *gx_lower_append_cache(gx_lowering *lowering, gx_prim *cache, gx_prim *h
     return cache ? gx_lower_concat(lowering, parts, GX_COUNT(parts), GX_TOKEN) : heads;
 }
 
+gx_prim *gx_lower_append_sink(gx_lowering *lowering, gx_prim *heads) {
+    const gx_dim *shape[] = {heads->shape[GX_BATCH], heads->shape[GX_HEAD],
+                             gx_dim_constant(lowering->algebra, 1), heads->shape[GX_CHANNEL]};
+    gx_prim *zeros = gx_lower_map(lowering, heads->type, GX_HEADS_RANK, shape);
+    zeros->body = gx_expr_real(lowering->algebra, heads->type, 0);
+    return gx_lower_append_cache(lowering, heads, zeros);
+}
+
+void gx_score_sink(gx_algebra *algebra, gx_prim *scores, gx_prim *sinks) {
+    const gx_dim *tokens = gx_dim_affine(algebra, scores->shape[GX_KEY], 1, -1);
+    scores->body = gx_expr_select(
+        algebra, gx_expr_index_less(algebra, scores->index[GX_KEY], tokens), scores->body,
+        sinks ? gx_expr_load(algebra, sinks, &scores->index[GX_HEAD])
+              : gx_like(algebra, scores->body, 0));
+}
+
 /* How many heads of `heads` use each one of `shared`. */
 static const gx_dim *group_size(gx_algebra *algebra, const gx_prim *heads, const gx_prim *shared) {
     int64_t count = gx_dim_pin(algebra, heads->shape[GX_HEAD]);

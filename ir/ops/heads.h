@@ -51,6 +51,10 @@ gx_status gx_lower_finish_heads(gx_lowering *lowering, gx_prim *heads);
 /* `cache`, which may be NULL, and then `heads`. */
 gx_prim *gx_lower_append_cache(gx_lowering *lowering, gx_prim *cache, gx_prim *heads);
 
+/* A sink is one more key, with a value of zeros. Its score is in `sinks`, or 0 if that is NULL. */
+gx_prim *gx_lower_append_sink(gx_lowering *lowering, gx_prim *heads);
+void gx_score_sink(gx_algebra *algebra, gx_prim *scores, gx_prim *sinks);
+
 /* Queries times keys times the node's scale, in the computing type. */
 gx_prim *gx_lower_scores(gx_lowering *lowering, gx_prim *queries, gx_prim *keys);
 

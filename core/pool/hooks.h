@@ -1,0 +1,37 @@
+/* Where a decoder calls on its pool of pages, which it has unless its caches are contiguous. */
+#ifndef GX_CORE_POOL_HOOKS_H
+#define GX_CORE_POOL_HOOKS_H
+
+#include "ir/graph.h"
+
+typedef struct gx_pool gx_pool;
+
+/* Gives the decoder a pool, if its options or its model call for one, and then rewrites the wrapped
+ * graph. `own` is the graph as it was loaded. */
+gx_status gx_pool_open(gx_decoder *decoder, const gx_graph *own, const gx_decoder_options *options,
+                       bool shuffles, gx_error *error);
+void gx_pool_close(gx_pool *pool);
+
+/* Feeds the stores back, once there is an executor. */
+gx_status gx_pool_connect(gx_decoder *decoder, gx_error *error);
+
+/* After a sequence has been cut short. */
+void gx_pool_rewind(gx_decoder *decoder, size_t row);
+
+/* Shares the pages of the sequence that has the longest start in common with this one. */
+void gx_pool_adopt(gx_decoder *decoder, size_t row);
+
+/* Caches all but the last token of each sequence, and sets the length and gaps of the first step.
+ */
+gx_status gx_pool_prefill(gx_decoder *decoder, gx_error *error);
+
+/* Before each step. A sequence for which there is no page has reached its goal. */
+gx_status gx_pool_prepare_step(gx_decoder *decoder, gx_error *error);
+
+/* Ends a call that began with gx_pool_prefill(), and gives its status. */
+gx_status gx_pool_finish(gx_decoder *decoder, gx_status status, gx_error *error);
+
+/* Binds what the first chunk of a prompt, or the step after the prompts, would need. */
+gx_status gx_pool_bind_for_target(gx_decoder *decoder, bool is_prefill, gx_error *error);
+
+#endif

@@ -1,0 +1,250 @@
+"""gx generate --kv-cache. Under --poison the pool hands its pages out in a shuffled order."""
+
+import numpy as np
+import onnx
+import pytest
+from harness import make_model
+from onnx import helper
+from test_generate import (
+    PROMPTS,
+    QWEN,
+    QWEN_HALF,
+    generate,
+    joined,
+    reference_logits,
+    spelt_out_decoder,
+)
+
+from models import reference
+
+VOCABULARY, HEADS, SHARED, WIDTH, PAIRS, CONTEXT = 40, 4, 2, 16, 8, 2100
+SOFTCAP, WINDOWS = 3.0, (11, -1)
+PAGE, HOT, CHUNK, STEPS = 4, 5, 7, 14
+# What `windowed_decoder` writes by default. tests/c/test_pool.c uses it too.
+WINDOWED = QWEN.with_name("windowed")
+BITS = {"tiered-int8": 8, "tiered-int4": 4, "basis": 8}
+
+
+def draw_weights():
+    rng, hidden = np.random.default_rng(0), HEADS * WIDTH
+    weights = {"speeds": 100.0 ** (-np.arange(PAIRS) / PAIRS), "sinks": rng.normal(size=HEADS)}
+    weights["words"] = rng.normal(size=(VOCABULARY, hidden))
+    weights["head"] = rng.normal(size=(hidden, VOCABULARY)) / 8
+    for layer in range(len(WINDOWS)):
+        weights[f"in{layer}"] = rng.normal(size=(hidden, (HEADS + 2 * SHARED) * WIDTH)) / 6
+        weights[f"out{layer}"] = rng.normal(size=(hidden, hidden)) / 4
+    return {name: array.astype(np.float32) for name, array in weights.items()}
+
+
+WEIGHTS = draw_weights()
+LONG_PROMPTS = [np.random.default_rng(n).integers(VOCABULARY, size=n).tolist() for n in (33, 18, 1)]
+
+
+def windowed_decoder(folder, windows=WINDOWS, bias=False, **attributes):
+    """Two layers with grouped heads and softcap: one with a window, and one with sinks."""
+    node = helper.make_node
+    nodes = [
+        node("ReduceSum", ["attention_mask", "ones"], ["counts"], keepdims=0),
+        node("Sub", ["counts", "ones"], ["last64"]),
+        node("Cast", ["last64"], ["last"], to=onnx.TensorProto.INT32),
+        node("ReduceMax", ["counts"], ["total64"], keepdims=0),
+        node("Cast", ["total64"], ["total"], to=onnx.TensorProto.INT32),
+        node("Range", ["first", "context", "step"], ["positions"]),
+        node("Unsqueeze", ["positions", "ones"], ["column"]),
+        node("Mul", ["column", "speeds"], ["angles"]),
+        node("Cos", ["angles"], ["cos"]),
+        node("Sin", ["angles"], ["sin"]),
+        node("Gather", ["words", "input_ids"], ["x0"]),
+    ]
+    inputs = dict.fromkeys(["input_ids", "attention_mask"], np.zeros((1, 1), np.int64))
+    shapes = {"input_ids": ["batch", "new"], "attention_mask": ["batch", "total"]}
+    outputs = ["logits"]
+    settings = {"num_heads": HEADS, "kv_num_heads": SHARED, "do_rotary": 1, "softcap": SOFTCAP}
+    for layer, window in enumerate(windows):
+        past, present = (
+            [f"{stem}.{layer}.{part}" for part in "kv"] for stem in ("past", "present")
+        )
+        inputs |= dict.fromkeys(past, np.zeros(1, np.float32))
+        shapes |= {name: ["batch", SHARED, "past", WIDTH] for name in past}
+        outputs += present
+        extras = ["", "zero" if bias else "", "sinks" if layer else ""]
+        nodes += [
+            node("MatMul", [f"x{layer}", f"in{layer}"], [f"packed{layer}"]),
+            node(
+                "GroupQueryAttention",
+                [f"packed{layer}", "", "", *past, "last", "total", "cos", "sin", *extras],
+                [f"mixed{layer}", *present],
+                f"attention{layer}",
+                domain="com.microsoft",
+                local_window_size=window,
+                **settings | attributes,
+            ),
+            node("MatMul", [f"mixed{layer}", f"out{layer}"], [f"branch{layer}"]),
+            node("Add", [f"x{layer}", f"branch{layer}"], [f"x{layer + 1}"]),
+        ]
+    nodes.append(node("MatMul", [f"x{len(windows)}", "head"], ["logits"]))
+    constants = WEIGHTS | {"ones": [1], "zero": np.zeros((1, 1, 1, 1), np.float32)}
+    constants |= {"first": np.float32(0), "context": np.float32(CONTEXT), "step": np.float32(1)}
+    ports = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+    folder.mkdir(exist_ok=True)
+    onnx.save(make_model(nodes, inputs, ports, constants, shapes=shapes), folder / "model.onnx")
+    (folder / "config.json").write_text(f'{{"max_position_embeddings": {CONTEXT}}}')
+    return folder
+
+
+def rotated(rows):
+    """Of [tokens, heads, channels], from position 0 on."""
+    angles = np.arange(len(rows), dtype=np.float32)[:, None, None] * WEIGHTS["speeds"]
+    cos, sin = np.cos(angles), np.sin(angles)
+    low, high = np.split(rows, 2, axis=-1)
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+def quantized(rows, bits):
+    peak = np.abs(rows).max(-1, keepdims=True)
+    scale = np.where(peak == 0, 1, peak / (2 ** (bits - 1) - 1))
+    return np.rint(rows / scale) * scale.astype(np.float16)
+
+
+class NumpyDecoder:
+    """`windowed_decoder` with a lossy cache."""
+
+    def __init__(self, layout):
+        self.layout, self.tokens, self.rows, self.basis = layout, {}, {}, {}
+
+    def cached(self, sequence, name, new):
+        tokens = self.tokens[sequence]
+        rows = np.concatenate([self.rows.get((sequence, name), new[:0]), new])
+        self.rows[sequence, name] = rows
+        turned = rotated if name[0] == "k" else np.copy
+        if self.layout == "basis":
+            pairs = zip(tokens, rows, strict=True)
+            basis = np.array([self.basis.setdefault((name, token), row) for token, row in pairs])
+            return turned(basis + quantized(rows - basis, 8))
+        rows, cold = turned(rows), max(0, len(rows) - len(new) + 1 - HOT)
+        rows[:cold] = quantized(rows[:cold], BITS[self.layout])
+        return rows
+
+    def feed(self, sequence, tokens):
+        past = len(self.tokens.setdefault(sequence, []))
+        self.tokens[sequence] += tokens
+        ages = np.arange(past, past + len(tokens))[:, None] - np.arange(past + len(tokens))
+        x = WEIGHTS["words"][tokens].astype(np.float64)
+        for layer, window in enumerate(WINDOWS):
+            packed = (x @ WEIGHTS[f"in{layer}"]).reshape(len(tokens), -1, WIDTH)
+            queries, keys, values = np.split(packed, [HEADS, HEADS + SHARED], axis=1)
+            queries = rotated(np.pad(queries, ((past, 0), (0, 0), (0, 0))))[past:]
+            keys = self.cached(sequence, f"k{layer}", keys).repeat(HEADS // SHARED, 1)
+            values = self.cached(sequence, f"v{layer}", values).repeat(HEADS // SHARED, 1)
+            scores = np.einsum("qhc,khc->hqk", queries, keys) / np.sqrt(WIDTH)
+            odds = np.exp(SOFTCAP * np.tanh(scores / SOFTCAP))
+            odds *= (ages >= 0) & ((ages < window) | (window < 0))
+            odds /= odds.sum(-1, keepdims=True) + layer * np.exp(WEIGHTS["sinks"])[:, None, None]
+            mixed = np.einsum("hqk,khc->qhc", odds, values).reshape(len(tokens), -1)
+            x = x + mixed @ WEIGHTS[f"out{layer}"]
+        return x[-1] @ WEIGHTS["head"]
+
+    def logits(self, prompts, sequences):
+        for row, prompt in enumerate(prompts):
+            for start in range(0, len(prompt) - 1, CHUNK):
+                self.feed(row, prompt[:-1][start : start + CHUNK])
+        fed = [prompt[-1:] + new[:-1] for prompt, new in zip(prompts, sequences, strict=True)]
+        steps = zip(*fed, strict=True)
+        logits = [[self.feed(row, [token]) for row, token in enumerate(step)] for step in steps]
+        return np.array(logits, np.float32)
+
+
+def decode(gx, folder, prompts, layout, backend, output, *arguments):
+    settings = ["--kv-cache", layout, "--kv-page", PAGE, "--chunk", CHUNK, "-n", STEPS]
+    settings += ["--kv-hot", HOT] if layout.startswith("tiered") else []
+    settings += [
+        "--ignore-eos",
+        "--poison",
+        "--threads",
+        1,
+        "--no-fallback",
+        "-b",
+        backend,
+        "-o",
+        output,
+    ]
+    report = generate(gx, folder, prompts, *settings, *arguments)
+    return report, np.load(output / "logits.npy")
+
+
+def exact_logits(folder, prompts, sequences):
+    rows = zip(prompts, sequences, strict=True)
+    return np.stack([reference_logits(folder, old + new[:-1])[-len(new) :] for old, new in rows], 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("builder", "paged"),
+        ("spelt-out", "paged"),
+        ("spelt-out", "tiered"),
+        ("windowed", "tiered"),
+        ("windowed", "contiguous"),
+    ],
+)
+def test_exact_layouts_match_onnx_runtime(gx, backend, tmp_path, model, layout):
+    folder = {"builder": QWEN, "windowed": WINDOWED}.get(model) or spelt_out_decoder(tmp_path)
+    prompts = [*LONG_PROMPTS, LONG_PROMPTS[0][:12], [*LONG_PROMPTS[0][:30], 3]]
+    report, logits = decode(gx, folder, prompts, layout, backend, tmp_path)
+    expected = exact_logits(folder, prompts, report["sequences"])
+    assert reference.relative_error(logits, expected) < 1e-4
+    assert report["stages"] == 1 or backend == "cpu_ref"
+
+
+@pytest.mark.parametrize("layout", BITS)
+def test_lossy_layouts_match_numpy(gx, backend, tmp_path, layout):
+    report, logits = decode(gx, WINDOWED, LONG_PROMPTS, layout, backend, tmp_path)
+    expected = NumpyDecoder(layout).logits(LONG_PROMPTS, report["sequences"])
+    loss = reference.relative_error(
+        expected, exact_logits(WINDOWED, LONG_PROMPTS, report["sequences"])
+    )
+    assert 1e-3 < loss < (0.02 if BITS[layout] == 8 else 0.3)
+    # A value that lies between two codes may get either.
+    assert reference.relative_error(logits, expected) < loss / 20
+
+
+@pytest.mark.parametrize(("layout", "limit"), [("paged", 1e-2), ("tiered-int8", 3e-2)])
+def test_float16_with_norms_in_the_attention_node(gx, backend, tmp_path, layout, limit):
+    forced = ["--force", joined(range(100, 99 + STEPS))]
+    _, expected = decode(gx, QWEN_HALF, PROMPTS[:1], "contiguous", "cpu_ref", tmp_path, *forced)
+    _, logits = decode(gx, QWEN_HALF, PROMPTS[:1], layout, backend, tmp_path, *forced)
+    assert reference.relative_error(logits, expected) < limit
+
+
+def test_a_ring_stops_growing(gx, tmp_path):
+    def held(windows, length):
+        folder = windowed_decoder(tmp_path, windows)
+        prompt = [token % VOCABULARY for token in range(length)]
+        return decode(gx, folder, [prompt], "contiguous", "cpu", tmp_path)[0]["cache_bytes"]
+
+    assert held((11, 11), 110) == held((11, 11), 50) < held((-1, -1), 110) / 3
+
+
+def test_an_empty_pool_keeps_what_was_generated(gx):
+    arguments = ["--kv-cache", "paged", "--kv-page", 4, "--kv-pool", 16, "-b", "cpu", "-n", 8]
+    whole = generate(gx, QWEN, PROMPTS[:2], "-b", "cpu", "-n", 8)["sequences"]
+    report = generate(gx, QWEN, PROMPTS[:2], *arguments, status=1)
+    assert report["pool_empty"]
+    assert report["sequences"] == [whole[0][:4], whole[1][:4]]
+
+
+def test_what_cannot_take_a_layout_is_declined(gx, tmp_path):
+    merged = spelt_out_decoder(tmp_path / "merged", merged=True)
+    biased = windowed_decoder(tmp_path / "biased", bias=True)
+    cases = {
+        "outside any If": [merged, "paged"],
+        "no un-rotated ones": [spelt_out_decoder(tmp_path / "plain"), "basis"],
+        "'attention0' has an attention bias": [biased, "tiered"],
+        "there is no cache 'ring'": [QWEN, "ring"],
+        "no hot tier": [QWEN, "paged", "--kv-hot", 4],
+        "no pool": [QWEN, "contiguous", "--kv-pool", 4],
+    }
+    for cause, (folder, *more) in cases.items():
+        arguments = [folder, "--tokens", 1, "-b", "cpu_ref", "--kv-cache", *more]
+        assert cause in gx.run("generate", *arguments, status=2).stderr
+    assert generate(gx, biased, [[1]], "-n", 2, "-b", "cpu_ref")["tokens"]

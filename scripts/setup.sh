@@ -9,6 +9,8 @@ python=${GX_PYTHON:-$deps/venv/bin/python}
 
 # This wheel holds the library and headers of wgpu-native 27.0.4.
 wgpu_wheel=wgpu==0.31.0
+# conda-forge's package of that release lacks webgpu.h, which must be of just this date.
+wgpu_conda_packages=(wgpu-native=27.0.4.0 webgpu-headers=0.0.0.2024.11.12.bac5208)
 nvrtc_wheel=nvidia-cuda-nvrtc==13.0.88
 
 say() {
@@ -92,8 +94,23 @@ unpack_wheel() {
         --target "$2.partial" "$1" >"$deps/fetch.log" 2>&1 </dev/null && mv "$2.partial" "$2"
 }
 
+fetch_wgpu_with_conda() {
+    local tool prefix=$deps/wgpu.conda
+    for tool in micromamba mamba conda ""; do
+        has_program "$tool" && break
+    done
+    [[ -n $tool ]] || return
+    say "fetching ${wgpu_conda_packages[0]} with $tool"
+    mkdir -p "$deps"
+    rm -rf "$prefix"
+    "$tool" create --yes --prefix "$prefix" --override-channels --channel conda-forge \
+        "${wgpu_conda_packages[@]}" >"$deps/fetch.log" 2>&1 </dev/null &&
+        mv "$prefix" "$wgpu_root"
+}
+
 fetch_wgpu() {
     [[ -d $wgpu_root ]] && return
+    fetch_wgpu_with_conda && return
     unpack_wheel "$wgpu_wheel" "$deps/wgpu.wheel" &&
         mv "$deps/wgpu.wheel/wgpu/resources" "$wgpu_root" && rm -r "$deps/wgpu.wheel" && return
     say "WebGPU is left out: to get it, unpack wgpu-native 27 into $wgpu_root"

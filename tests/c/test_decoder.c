@@ -1,4 +1,5 @@
 /* A decoder's state over many calls. tests/python/test_generate.py checks its numbers. */
+#include "backends/backend.h"
 #include "tests/c/support/test.h"
 
 static const char folder[] = GX_SOURCE_DIR "/tests/decoders/qwen3-int4-cpu";
@@ -20,9 +21,19 @@ typedef struct listener {
     size_t stop_at; /* these count tokens from 1; 0 for never */
     size_t cancel_at;
     size_t mark_at;
+    size_t lose_at;
     gx_statistics mark;
     size_t allocations_at_mark;
 } listener;
+
+/* A backend's functions have no context of the caller's. */
+static gx_device *latest_device;
+
+static gx_status open_and_note(const gx_device_options *options, gx_device **out, gx_error *error) {
+    GX_TRY(gx_webgpu_backend.open(options, out, error));
+    latest_device = *out;
+    return GX_OK;
+}
 
 static gx_statistics statistics_of(const listener *ear) {
     return gx_executor_statistics(gx_decoder_executor(ear->decoder));
@@ -33,6 +44,8 @@ static bool hear(void *context, const gx_token *token) {
     assert_null(token->logits);
     if (++ear->heard == ear->cancel_at)
         gx_decoder_cancel(ear->decoder);
+    if (ear->heard == ear->lose_at)
+        gx_webgpu_backend.lose(latest_device);
     if (ear->heard == ear->mark_at) {
         ear->mark = statistics_of(ear);
         ear->allocations_at_mark = ear->test->allocations;
@@ -45,7 +58,8 @@ static gx_status try_open(listener *ear, gx_decoder_options options) {
     options.size = sizeof options;
     options.load = &load;
     options.run = &ear->test->options;
-    return gx_decoder_open(folder, &options, &ear->decoder, &ear->test->error);
+    return gx_decoder_open_for_tools(folder, &options, &ear->test->tools, &ear->decoder,
+                                     &ear->test->error);
 }
 
 static void append(const listener *ear, size_t sequence, const int64_t *tokens, size_t count) {
@@ -145,6 +159,22 @@ static void a_warm_step_is_one_replay_and_one_token_read(void **state) {
     gx_decoder_close(ear.decoder);
 }
 
+static void a_device_lost_while_decoding_is_reported_and_replaced(void **state) {
+    gx_backend watched = gx_webgpu_backend;
+    watched.open = open_and_note;
+    ((gx_test *)*state)->tools.backend = &watched;
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    ear.lose_at = 5;
+    assert_fails(ear.test, generate(&ear, ANSWER), GX_DEVICE_LOST, "lost");
+    size_t delivered = ear.heard;
+    assert_in_range(delivered, ear.lose_at, ANSWER - 1);
+    expect_answer(&ear, 0, delivered);
+    ear.lose_at = 0;
+    assert_ok(ear.test, generate(&ear, ANSWER - delivered));
+    expect_answer(&ear, 0, ANSWER);
+    gx_decoder_close(ear.decoder);
+}
+
 static void wrong_calls_are_refused(void **state) {
     listener ear = open_decoder(state, (gx_decoder_options){.batch = 2});
     assert_fails(ear.test, generate(&ear, 1), GX_INVALID_INPUT, "sequence 1");
@@ -176,11 +206,15 @@ int main(void) {
     const struct CMUnitTest on_devices[] = {
         cmocka_unit_test(a_warm_step_is_one_replay_and_one_token_read),
     };
+    const struct CMUnitTest on_webgpu[] = {
+        cmocka_unit_test(a_device_lost_while_decoding_is_reported_and_replaced),
+    };
     const struct CMUnitTest on_the_host[] = {
         cmocka_unit_test(wrong_calls_are_refused),
         cmocka_unit_test(each_allocation_of_opening_may_fail),
     };
     return gx_test_each_backend(everywhere, GX_COUNT(everywhere)) +
            gx_test_each_device(on_devices, GX_COUNT(on_devices)) +
+           gx_test_on("webgpu", on_webgpu, GX_COUNT(on_webgpu)) +
            gx_test_on("cpu_ref", on_the_host, GX_COUNT(on_the_host));
 }

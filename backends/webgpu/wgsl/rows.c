@@ -11,6 +11,7 @@ enum {
     USUAL_THREADS = 256,
     SOFTWARE_THREADS = 32,
     SOFTWARE_SOLO_LENGTH = 4096, /* on a CPU, barriers cost more than a row this long */
+    SUM_BLOCK = 128,             /* terms that a thread adds up before it starts afresh */
     LONG_SHARE = 16              /* items for one thread that call for a larger team */
 };
 
@@ -68,13 +69,22 @@ static const gx_dim *shared_trips(gx_wgsl_writer *writer, const gx_dim *length, 
 
 /* ---- Folds along rows ---- */
 
-static void open_shared_loop(gx_wgsl_writer *writer, const gx_lanes *lanes, int64_t team) {
+/* Returns the name of the loop's variable. */
+static const char *open_shared_loop(gx_wgsl_writer *writer, const gx_lanes *lanes, int64_t team) {
     gx_printer *printer = writer->printer;
     const char *name = gx_printer_name(printer);
     gx_print_open(printer, "for (var %s = member; %s < %s; %s += TEAM)", name, name,
                   gx_print_dim(printer, lanes->group.extent), name);
     gx_printer_bind_index(printer, lanes->group.index, name);
     gx_wgsl_note_loop(writer, lanes->axis.index, shared_trips(writer, lanes->group.extent, team));
+    return name;
+}
+
+/* The rounding error of a running sum grows with its length. */
+static bool sums_in_blocks(const gx_expr *fold, const gx_lanes *lanes, int64_t team) {
+    int64_t terms = INT64_MAX;
+    gx_dim_is_constant(lanes->group.extent, &terms);
+    return fold->fold == GX_EXPR_ADD && gx_dtype_is_float(fold->type) && terms / team > SUM_BLOCK;
 }
 
 static void write_team_fold(gx_wgsl_writer *writer, size_t number, int64_t team) {
@@ -94,7 +104,12 @@ static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes,
 
     gx_lanes lanes = gx_lanes_split(writer->algebra, fold->axis, most_lanes);
     const char *values[GX_MAX_LANES];
-    open_shared_loop(writer, &lanes, team);
+    const char *blocks =
+        sums_in_blocks(fold, &lanes, team) ? gx_print_variable(printer, fold->type, total) : NULL;
+    const char *turn = open_shared_loop(writer, &lanes, team);
+    if (blocks)
+        gx_print_line(printer, "if (u32(%s) / u32(TEAM) %% %du == 0u) { %s += %s; %s = 0; }", turn,
+                      SUM_BLOCK, blocks, total, total);
     gx_print_lanes(printer, &lanes, fold->operands[0], values);
     for (size_t count = lanes.count / 2; count > 0; count /= 2)
         for (size_t i = 0; i < count; i++)
@@ -105,6 +120,8 @@ static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes,
                   gx_spell_fold(printer, fold->fold, fold->type, total, values[0]));
     gx_print_close(printer);
 
+    if (blocks)
+        gx_print_line(printer, "%s += %s;", total, blocks);
     if (team > 1)
         gx_print_line(printer, "%s = team_fold%zu(member, thread, %s);", total, number, total);
     gx_printer_bind(printer, fold, total);

@@ -86,6 +86,20 @@ typedef struct gx_matmul {
     bool is_thin;
 } gx_matmul;
 
+/* Channels of an operand of attention that the kernel stores itself, and only then reads. Folds in
+ * the value are f32, as long as the line, the same all along it, and safe before any branch. */
+typedef struct gx_fresh_line {
+    gx_store store;    /* of batch, channel and a query's row; its value is NULL for none */
+    const gx_dim *key; /* of batch: the key or value that it is */
+} gx_fresh_line;
+
+enum {
+    GX_FRESH_QUERIES,
+    GX_FRESH_KEY,
+    GX_FRESH_VALUE,
+    GX_FRESH_COUNT
+};
+
 typedef struct gx_attention {
     gx_axis depth;
     gx_axis key;
@@ -95,6 +109,11 @@ typedef struct gx_attention {
     const gx_expr *score;   /* of batch, row, key, and argument 0 as query times key */
     gx_dtype operand_type;  /* f16, bf16 or f32 */
     bool empty_rows_are_zero;
+
+    /* A decoder's step has at most the policy's `step_queries`, a fresh key and value, and perhaps
+     * fresh queries. No other kernel of the stage writes its keys and values. */
+    bool is_step;
+    gx_fresh_line fresh[GX_FRESH_COUNT];
 } gx_attention;
 
 typedef struct gx_kernel {

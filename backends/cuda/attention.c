@@ -8,6 +8,7 @@ extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
 extern const char gx_source_cluster_cuh[];
 extern const char gx_source_attention_step_cuh[];
+extern const char gx_source_attention_fresh_cuh[];
 extern const char gx_source_attention_cu[];
 
 #define WARP_QUERIES 16
@@ -30,20 +31,28 @@ static int64_t partial_bytes(const attention_tiling *tiling) {
     return (padded(tiling->width) + 8) * (int64_t)sizeof(float);
 }
 
+static int64_t line_bytes(int64_t elements, gx_dtype type) {
+    return padded(elements) * (int64_t)gx_dtype_bits(type) / 8 + GX_CUDA_CHUNK_BYTES;
+}
+
 /* The tiles, in two stages, and later the partial results in their place. */
 static int64_t tile_bytes(const attention_tiling *tiling, gx_dtype type) {
-    int64_t element_bytes = (int64_t)gx_dtype_bits(type) / 8;
-    int64_t key_pitch = padded(tiling->depth) * element_bytes + GX_CUDA_CHUNK_BYTES;
-    int64_t value_pitch = padded(tiling->width) * element_bytes + GX_CUDA_CHUNK_BYTES;
+    int64_t key_pitch = line_bytes(tiling->depth, type);
+    int64_t value_pitch = line_bytes(tiling->width, type);
     int64_t queries = tiling->query_warps * WARP_QUERIES;
     int64_t keys = tiling->key_warps * tiling->warp_keys;
     return gx_max(queries * key_pitch + 2 * keys * (key_pitch + value_pitch),
                   queries * tiling->key_warps * partial_bytes(tiling));
 }
 
-static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
+static int64_t newest_offset(const attention_tiling *tiling, gx_dtype type) {
     return tile_bytes(tiling, type) +
            (tiling->split > 1 ? WARP_QUERIES * partial_bytes(tiling) : 0);
+}
+
+static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
+    int64_t newest = line_bytes(tiling->depth, type) + line_bytes(tiling->width, type);
+    return newest_offset(tiling, type) + (tiling->reads_a_cache ? newest : 0);
 }
 
 /* A decoder's step: one tile of queries for each head, and only the keys to share out. */
@@ -71,7 +80,7 @@ static void choose_warps(const gx_cuda_source *source, attention_tiling *tiling)
     int64_t queries = gx_cuda_size_class(source->algebra, kernel->row.extent, 128, 2048);
     int64_t keys = INT64_MAX;
     bool has_few_keys = gx_dim_is_constant(kernel->attention.key.extent, &keys) && keys <= 128;
-    if (queries <= WARP_QUERIES && !has_few_keys)
+    if (kernel->attention.is_step || (queries <= WARP_QUERIES && !has_few_keys))
         spread_keys(source, tiling, gx_max(batches, 1));
     else
         spread_queries(source, tiling,
@@ -125,7 +134,8 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     source->templates[1] = gx_source_warp_product_cuh;
     source->templates[2] = gx_source_cluster_cuh;
     source->templates[3] = gx_source_attention_step_cuh;
-    source->templates[4] = gx_source_attention_cu;
+    source->templates[4] = attention->is_step ? gx_source_attention_fresh_cuh : "";
+    source->templates[5] = gx_source_attention_cu;
 
     gx_cuda_define(source, "DEPTH", tiling.depth);
     gx_cuda_define(source, "WIDTH", tiling.width);
@@ -135,11 +145,15 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     gx_cuda_define_macro(source, "SPLIT", tiling.split);
     gx_cuda_define(source, "READS_A_CACHE", tiling.reads_a_cache);
     gx_cuda_define(source, "EXCHANGE_OFFSET", tile_bytes(&tiling, attention->operand_type));
+    gx_cuda_define_macro(source, "IS_STEP", attention->is_step);
+    gx_cuda_define(source, "NEWEST_OFFSET", newest_offset(&tiling, attention->operand_type));
     gx_cuda_define(source, "EMPTY_ROWS_ARE_ZERO", attention->empty_rows_are_zero);
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_size_method(source, "key_count", attention->key.extent);
     print_operands(source);
+    if (attention->is_step)
+        gx_cuda_print_fresh_lines(source);
     gx_cuda_print_score(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     return GX_OK;

@@ -94,6 +94,9 @@ bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel) {
         const gx_dim *count = kernel->slots[i].buffer->count;
         seen.is_narrow = seen.is_narrow && gx_dim_at_most(algebra, count, NARROW_LIMIT);
     }
+    for (size_t i = 0; i < GX_FRESH_COUNT; i++)
+        if (kernel->attention.fresh[i].store.value)
+            magnitude_of(&seen, kernel->attention.fresh[i].store.offset);
     survey_stores(&seen, kernel->stores);
     survey_stores(&seen, kernel->row_stores);
     gx_kernel_visit(algebra, kernel, survey_expr, &seen);

@@ -108,7 +108,7 @@ static void print_left(gx_cuda_source *source) {
 }
 
 /* A norm's scale or a bias would otherwise come from DRAM after the wait. */
-static void print_prefetches(gx_cuda_source *source) {
+void gx_cuda_print_prefetches(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     gx_cuda_open_method(source, "void prefetch_constants()");
     for (size_t slot = 0; slot < kernel->slot_count; slot++) {
@@ -149,6 +149,6 @@ void gx_cuda_generate_thin_matmul(gx_cuda_source *source) {
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
     print_left(source);
-    print_prefetches(source);
+    gx_cuda_print_prefetches(source);
     gx_cuda_print_epilogue(source, GX_F32, 1);
 }

@@ -5,6 +5,7 @@
 #include "backends/cuda/generate.h"
 
 #define GX_CUDA_MAX_ATTENTION_WIDTH 128
+#define GX_CUDA_STEP_QUERIES 16
 #define GX_CUDA_THIN_ROWS 8
 #define GX_CUDA_THIN_ELEMENTS 49152 /* of the left operand, which stays in shared memory */
 #define GX_CUDA_LARGEST_CLUSTER 8
@@ -50,6 +51,12 @@ void gx_cuda_print_values(gx_cuda_source *source, const gx_lanes *lanes, const g
 
 /* Adds nibbles() if a matmul's weights are 4-bit codes in a form that has a fast decoder. */
 bool gx_cuda_print_nibbles(gx_cuda_source *source);
+
+/* Adds prefetch_constants(), for the small ones. */
+void gx_cuda_print_prefetches(gx_cuda_source *source);
+
+/* Adds what kernels/attention_fresh.cuh needs. */
+void gx_cuda_print_fresh_lines(gx_cuda_source *source);
 
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
  * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */

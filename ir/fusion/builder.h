@@ -43,6 +43,9 @@ gx_store gx_build_store(gx_builder *build, gx_unit *unit, const gx_dim *offset,
                         const gx_expr *value);
 gx_stores gx_build_one_store(const gx_builder *build, gx_store store);
 
+/* The store of a map or a patch at `place`, which it moves to where a patch goes. */
+gx_store gx_build_map_store(gx_builder *build);
+
 /* The kernel of a map and its siblings, and the one that gives a scatter its first contents. */
 void gx_emit_maps(gx_emitter *schedule, gx_unit *leader);
 void gx_emit_fill(gx_emitter *schedule, gx_unit *unit);

@@ -47,7 +47,7 @@ static void emit_scatter(gx_emitter *schedule, gx_unit *unit) {
 
 static gx_stores store_epilogues(gx_builder *build) {
     GX_ARRAY(gx_store) stores = {0};
-    for (gx_unit *unit = build->unit; unit; unit = unit->next_sibling) {
+    for (gx_unit *unit = build->unit; unit && unit->product; unit = unit->next_sibling) {
         const gx_dim *offset = gx_unit_offset(build->fusion, unit, unit->product->place);
         gx_store store =
             gx_build_store(build, unit, offset, gx_build_expr(build, unit->parts[GX_PART_BODY]));
@@ -55,6 +55,20 @@ static gx_stores store_epilogues(gx_builder *build) {
         GX_PUSH(build->fusion->arena, stores, store);
     }
     return (gx_stores){stores.items, stores.count};
+}
+
+static gx_fresh_line fresh_line(gx_builder *build, gx_unit *attention, gx_part part) {
+    gx_unit *maker = attention->product->makers[part];
+    if (!maker)
+        return (gx_fresh_line){0};
+    build->unit = maker;
+    for (size_t i = 0; i < maker->prim.rank; i++)
+        build->place[i] = attention->parts[part]->coordinates[i];
+    const gx_dim **key = maker->state ? &build->place[maker->prim.append->axis] : NULL;
+    if (key)
+        *key = gx_dim_constant(build->fusion->algebra, 0);
+    gx_store store = gx_build_map_store(build);
+    return (gx_fresh_line){store, key ? *key : NULL};
 }
 
 static void emit_product(gx_emitter *schedule, gx_unit *unit) {
@@ -85,6 +99,9 @@ static void emit_product(gx_emitter *schedule, gx_unit *unit) {
     for (size_t i = 0; i < product->fold_count; i++)
         gx_build_fold(&build, product->folds[i]);
     build.kernel.stores = store_epilogues(&build);
+    build.kernel.attention.is_step = product->makers[GX_PART_RIGHT] != NULL;
+    for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
+        build.kernel.attention.fresh[GX_FRESH_QUERIES + part] = fresh_line(&build, unit, part);
     gx_build_finish(&build);
 }
 

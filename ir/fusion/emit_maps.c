@@ -36,7 +36,7 @@ static family_loops plan_loops(gx_fusion *fusion, const gx_unit *leader) {
     return loops;
 }
 
-static gx_store store_body(gx_builder *build) {
+gx_store gx_build_map_store(gx_builder *build) {
     gx_fusion *fusion = build->fusion;
     gx_unit *unit = build->unit;
     const gx_expr *value = gx_build_expr(build, unit->parts[GX_PART_BODY]);
@@ -73,7 +73,7 @@ static gx_store store_member(gx_builder *build, const family_loops *loops, const
             build, form.rows,
             gx_dim_add(algebra, gx_dim_mul(algebra, row, loops->width), loops->column.index));
     }
-    gx_store store = store_body(build);
+    gx_store store = gx_build_map_store(build);
     store.condition = is_own;
     return store;
 }
@@ -106,6 +106,6 @@ void gx_emit_maps(gx_emitter *schedule, gx_unit *leader) {
 void gx_emit_fill(gx_emitter *schedule, gx_unit *unit) {
     gx_builder build = gx_build_begin(schedule, unit, GX_KERNEL_MAP);
     build.kernel.column = gx_build_loop(&build, gx_unit_all_axes(unit));
-    build.kernel.stores = gx_build_one_store(&build, store_body(&build));
+    build.kernel.stores = gx_build_one_store(&build, gx_build_map_store(&build));
     gx_build_finish(&build);
 }

@@ -17,6 +17,8 @@ typedef struct gx_fusion_policy {
     int64_t thin_rows;
     int64_t thin_elements;
 
+    int64_t step_queries; /* the most for which attention appends to its own caches */
+
     /* If not 0, weights are packed as float32 in panels of this many columns, step after step. */
     int64_t panel_columns;
 } gx_fusion_policy;

@@ -21,6 +21,7 @@ void gx_fusion_find_thin_matmuls(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
+void gx_fusion_find_steps(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
@@ -62,6 +63,9 @@ const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t
 
 /* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
 bool gx_product_can_be_thin(gx_fusion *fusion, const gx_unit *unit);
+
+/* The distinct loads of `unit` in `host` and its siblings. */
+size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit);
 
 /* A map as a kernel's loops. Without `has_folds`, all its axes count as rows. */
 typedef struct gx_map_form {

@@ -34,7 +34,7 @@ static bool is_thin(gx_fusion *fusion, const gx_unit *unit) {
            gx_dim_at_most(fusion->algebra, rows, policy->thin_rows);
 }
 
-static size_t count_loads_of(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit) {
+size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit) {
     size_t count = 0;
     for (; host; host = host->next_sibling) {
         gx_survey survey = gx_survey_unit(fusion, host);
@@ -55,7 +55,7 @@ static bool can_host(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit
                      const gx_survey *survey) {
     const gx_expr *left = host->parts[GX_PART_LEFT];
     if (!host->product || !host->product->is_thin || left->op != GX_EXPR_LOAD ||
-        gx_loaded_unit(left) != unit || count_loads_of(fusion, host, unit) != 1 ||
+        gx_loaded_unit(left) != unit || gx_count_loads(fusion, host, unit) != 1 ||
         !has_slots_for(fusion, host, unit))
         return false;
     for (size_t i = 0; i < survey->folds.count; i++) {

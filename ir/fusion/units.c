@@ -165,9 +165,13 @@ typedef struct source_finder {
     gx_unit *unit;
 } source_finder;
 
+static bool is_written_by(const gx_unit *unit, const gx_unit *writer) {
+    return unit == writer || (unit->patch ? unit->patch : unit)->leader == writer;
+}
+
 static void note_source(void *context, const gx_expr *expr) {
     const source_finder *finder = context;
-    if (expr->op != GX_EXPR_LOAD || gx_loaded_unit(expr) == finder->unit)
+    if (expr->op != GX_EXPR_LOAD || is_written_by(gx_loaded_unit(expr), finder->unit))
         return;
     gx_units *sources = &finder->unit->sources;
     for (size_t i = sources->count; i-- > 0;)

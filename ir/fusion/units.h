@@ -42,6 +42,8 @@ typedef struct gx_product {
     bool is_thin;
     size_t fold_count; /* in the left operand of a thin one */
     const gx_expr **folds;
+
+    gx_unit *makers[GX_PART_VALUES + 1]; /* of a step's operands: its siblings, or NULL */
 } gx_product;
 
 struct gx_unit {

@@ -20,10 +20,39 @@ static bool narrows_product(const gx_unit *unit) {
            gx_dtype_bits(unit->prim.type) < gx_dtype_bits(body->prim->type);
 }
 
-static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
-    if (unit->prim.kind != GX_PRIM_MAP || unit->state || !only_moves(unit->parts[GX_PART_BODY]) ||
-        narrows_product(unit))
+/* One integer that needs no memory, such as a position, is not worth a launch. */
+static bool follows_from_sizes(gx_fusion *fusion, const gx_unit *unit) {
+    if (gx_unit_all_axes(unit) != 0 || gx_dtype_is_float(unit->prim.type))
         return false;
+    gx_survey survey = gx_survey_unit(fusion, unit);
+    return survey.uses.count == 0 && survey.folds.count == 0 && !survey.has_loops &&
+           !survey.has_faults && survey.size <= VIEW_SIZE_LIMIT / 2;
+}
+
+/* A table that is transposed and then looked up in is worth preparing: its rows are then whole, and
+ * a matmul that is tied to it packs the same bytes and shares them. */
+static bool turns_a_table(gx_fusion *fusion, const gx_unit *unit) {
+    const gx_expr *body = unit->parts[GX_PART_BODY];
+    if (body->op != GX_EXPR_LOAD || body->prim->kind != GX_PRIM_CONSTANT || body->prim->rank != 2 ||
+        unit->prim.rank != 2 || body->coordinates[0] != unit->prim.index[1] ||
+        body->coordinates[1] != unit->prim.index[0] || unit->consumers.count != 1)
+        return false;
+    gx_survey survey = gx_survey_unit(fusion, unit->consumers.items[0]);
+    for (size_t i = 0; i < survey.uses.count; i++) {
+        const gx_expr *load = survey.uses.items[i].load;
+        if (gx_loaded_unit(load) == unit &&
+            gx_survey_expr(fusion, gx_expr_index(fusion->algebra, GX_I64, load->coordinates[0]))
+                .has_data)
+            return true;
+    }
+    return false;
+}
+
+static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
+    if (unit->prim.kind != GX_PRIM_MAP || unit->state)
+        return false;
+    if (!only_moves(unit->parts[GX_PART_BODY]) || narrows_product(unit))
+        return follows_from_sizes(fusion, unit);
     gx_survey survey = gx_survey_unit(fusion, unit);
     return !survey.has_data && survey.size <= VIEW_SIZE_LIMIT;
 }
@@ -85,7 +114,9 @@ void gx_fusion_dissolve_views(gx_fusion *fusion) {
         if (unit->prim.kind == GX_PRIM_MAP && !only_moves(unit->parts[GX_PART_BODY]) &&
             gx_unit_is_optional(unit) && !unit->softmax_input)
             reuse_equal_map(&pass, unit);
-        if (is_view(fusion, unit)) {
+        if (unit->prim.kind == GX_PRIM_MAP && turns_a_table(fusion, unit)) {
+            unit->has_layout = true;
+        } else if (is_view(fusion, unit)) {
             unit->mark = pass.view_mark;
             note_valued_view(fusion, unit);
         }

@@ -148,9 +148,11 @@ typedef struct token_counts {
     gx_prim *past;
 } token_counts;
 
+/* Each layer has a symbol of its own for its cache, so this avoids it where it can. */
 static const gx_dim *most_tokens(gx_algebra *algebra, const grouped_form *form) {
     const gx_dim *tokens = form->heads[QUERIES].dims[GX_TOKEN];
-    return gx_dim_min(algebra, form->total, gx_dim_add(algebra, form->past_capacity, tokens));
+    const gx_dim *room = gx_dim_add(algebra, form->past_capacity, tokens);
+    return gx_dim_less(algebra, room, form->total) ? room : form->total;
 }
 
 /* Whether a sample's last position leaves room for the new tokens, and is inside the cache. */
@@ -164,10 +166,26 @@ static const gx_expr *position_fits(gx_algebra *algebra, const grouped_form *for
         gx_less(algebra, last, gx_expr_index(algebra, GX_I32, most_tokens(algebra, form))));
 }
 
+/* The count of valid tokens where sizes alone give it, all samples share it, and it fits. */
+static const gx_dim *known_count(const gx_lowering *lowering, const grouped_form *form) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_dim *const *lasts = lowering->inputs[LAST_POSITIONS]->elements;
+    int64_t batch = 0;
+    if (!lasts || !gx_dim_is_constant(form->heads[QUERIES].dims[GX_BATCH], &batch) || batch == 0)
+        return NULL;
+    for (int64_t sample = 1; sample < batch; sample++)
+        if (lasts[sample] != lasts[0])
+            return NULL;
+    const gx_dim *count = gx_dim_affine(algebra, lasts[0], 1, 1);
+    return count == form->total && count == most_tokens(algebra, form) ? count : NULL;
+}
+
 /* The new values carry the check of the positions. That leaves the counts free of this node's
  * fault, so that all the layers of a model share them. */
 static gx_prim *check_positions(gx_lowering *lowering, const grouped_form *form, gx_prim *values) {
     gx_algebra *algebra = lowering->algebra;
+    if (known_count(lowering, form))
+        return values;
     gx_prim *checked = gx_lower_map(lowering, values->type, values->rank, values->shape);
     const gx_expr *last =
         gx_lower_load_flat(lowering, lowering->sources[LAST_POSITIONS], checked->index[GX_BATCH]);
@@ -187,10 +205,13 @@ static token_counts count_tokens(gx_lowering *lowering, const grouped_form *form
     token_counts counts = {gx_lower_map(lowering, GX_I32, 2, shape)};
     const gx_expr *last =
         gx_lower_load_flat(lowering, lowering->sources[LAST_POSITIONS], counts.valid->index[0]);
+    const gx_dim *known = known_count(lowering, form);
     /* After a fault the new tokens go last, where they overwrite no past ones. */
     counts.valid->body =
-        gx_expr_select(algebra, position_fits(algebra, form, last), gx_affine(algebra, last, 1, 1),
-                       gx_expr_index(algebra, GX_I32, most_tokens(algebra, form)));
+        known ? gx_expr_index(algebra, GX_I32, known)
+              : gx_expr_select(algebra, position_fits(algebra, form, last),
+                               gx_affine(algebra, last, 1, 1),
+                               gx_expr_index(algebra, GX_I32, most_tokens(algebra, form)));
 
     counts.past = gx_lower_map(lowering, GX_I32, 2, shape);
     counts.past->body =

@@ -106,12 +106,13 @@ template <auto METHOD, int LANES, int LENGTH>
 INLINE void prefetch_lines(const Kernel &kernel, const Work &work) {
     if constexpr (LANES == DIRECT) {
         constexpr int PIECES = (LENGTH / CHUNK + 3) / 4;
-        const int lines = min(work.end_key - work.first_key, (index_t)(3 * TILE_KEYS));
+        const index_t first = work.first_key + (IS_STEP ? 2 * TILE_KEYS : 0);
+        const int lines = min(work.end_key - first, (index_t)(3 * TILE_KEYS));
 #pragma unroll 1
         for (int item = threadIdx.x; item < lines * PIECES; item += THREADS) {
             bool is_present;
-            const void *from = (kernel.*METHOD)(work.batch, work.first_key + item / PIECES,
-                                                item % PIECES * 4, is_present);
+            const void *from =
+                (kernel.*METHOD)(work.batch, first + item / PIECES, item % PIECES * 4, is_present);
             if (is_present)
                 prefetch(from);
         }
@@ -134,6 +135,36 @@ INLINE bool find_work(const Kernel &kernel, Work &work) {
     return true;
 }
 
+INLINE void fetch_queries(const Kernel &kernel, const Work &work) {
+    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(
+        kernel, query_tile(), work.batch, work.first_query, kernel.rows(), DEPTH);
+    commit_copies();
+}
+
+// Waits for the inputs, and starts on the queries and the first keys.
+INLINE void begin(const Kernel &kernel, const Work &work) {
+#if IS_STEP
+    fetch_keys(kernel, work, work.first_key, 0);
+    fetch_keys(kernel, work, work.first_key + TILE_KEYS, 1);
+    kernel.prefetch_constants();
+    clear_fresh_lines();
+#endif
+    if constexpr (READS_A_CACHE) {
+        prefetch_lines<&Kernel::keys, KEYS_LANES, DEPTH>(kernel, work);
+        prefetch_lines<&Kernel::values, VALUES_LANES, WIDTH>(kernel, work);
+    }
+    wait_for_cluster();
+    wait_for_inputs();
+#if IS_STEP
+    if constexpr (!MAKES_QUERIES)
+        fetch_queries(kernel, work);
+    make_fresh_lines(kernel, work.batch);
+#else
+    fetch_keys(kernel, work, work.first_key, 0);
+    fetch_queries(kernel, work);
+#endif
+}
+
 ENTRY(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
@@ -142,17 +173,11 @@ ENTRY(const Arguments arguments) {
         wait_for_inputs();
         return;
     }
-    if constexpr (READS_A_CACHE) {
-        prefetch_lines<&Kernel::keys, KEYS_LANES, DEPTH>(kernel, work);
-        prefetch_lines<&Kernel::values, VALUES_LANES, WIDTH>(kernel, work);
-    }
-    wait_for_cluster();
-    wait_for_inputs();
-
-    fetch_keys(kernel, work, work.first_key, 0);
-    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(
-        kernel, query_tile(), work.batch, work.first_query, kernel.rows(), DEPTH);
-    commit_copies();
+    begin(kernel, work);
+#if IS_STEP
+    const index_t newest_key = kernel.newest_key(work.batch);
+    const index_t newest_value = kernel.newest_value(work.batch);
+#endif
 
     const int warp_query = threadIdx.x / 32 % QUERY_WARPS * 16;
     const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
@@ -166,9 +191,16 @@ ENTRY(const Arguments arguments) {
         fetch_score_inputs(kernel, work.batch, first_query, first_key + warp_key, inputs);
         wait_for_copies<0>();
         __syncthreads();
-        fetch_keys(kernel, work, first_key + TILE_KEYS, stage ^ 1);
+        if (!IS_STEP || first_key > work.first_key)
+            fetch_keys(kernel, work, first_key + TILE_KEYS, stage ^ 1);
 
         if (first_key + warp_key < work.end_key) {
+#if IS_STEP
+            place_newest(key_tile(stage).from(warp_key), newest_key - first_key - warp_key,
+                         newest_key_line());
+            place_newest(value_tile(stage).from(warp_key), newest_value - first_key - warp_key,
+                         newest_value_line());
+#endif
             Scores scores = {};
             warp_product<KeyTile::CHUNKS>(query_tile().from(warp_query),
                                           key_tile(stage).from(warp_key), scores);

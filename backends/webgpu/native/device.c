@@ -182,6 +182,7 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
     device->info.fusion = (gx_fusion_policy){.has_matmul = true,
                                              .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,
                                              .max_slots = device->target.storage_bindings - 1,
+                                             .step_queries = GX_WGSL_STEP_QUERIES,
                                              .f32_operand_type = GX_F32};
     return GX_OK;
 }

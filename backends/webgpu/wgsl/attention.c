@@ -71,6 +71,38 @@ static void write_values(gx_wgsl_writer *writer) {
     close_with_quad(printer, values, columns.count);
 }
 
+/* Each thread stores a few channels of each line, and computes the line's folds for itself. */
+static void write_fresh_line(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel,
+                             const char *rows) {
+    gx_printer *printer = writer->printer;
+    if (!store->value)
+        return;
+    gx_lanes lanes = gx_lanes_split(writer->algebra, channel, GX_WGSL_QUAD);
+    const char *groups = gx_print_dim(printer, lanes.group.extent);
+    gx_print_open(printer, "for (var item = thread; item < %s * %s; item += THREADS)", rows,
+                  groups);
+    gx_print_line(printer, "let row = quotient(item, %s);", groups);
+    gx_print_line(printer, "let group = modulo(item, %s);", groups);
+    gx_printer_bind_index(printer, writer->kernel->row.index, "row");
+    gx_printer_bind_index(printer, lanes.group.index, "group");
+    gx_print_stores(printer, &lanes, (gx_stores){store, 1});
+    gx_print_close(printer);
+}
+
+static void write_fresh_lines(gx_wgsl_writer *writer) {
+    const gx_kernel *kernel = writer->kernel;
+    const gx_fresh_line *fresh = kernel->attention.fresh;
+    gx_axis depth = kernel->attention.depth;
+    gx_print_open(writer->printer, "fn store_fresh_lines(batch: i32, thread: i32)");
+    gx_printer_bind_index(writer->printer, kernel->batch.index, "batch");
+    write_fresh_line(writer, &fresh[GX_FRESH_QUERIES].store, depth, "query_count()");
+    write_fresh_line(writer, &fresh[GX_FRESH_KEY].store, depth, "1");
+    write_fresh_line(writer, &fresh[GX_FRESH_VALUE].store, kernel->column, "1");
+    if (kernel->attention.is_step)
+        gx_print_line(writer->printer, "storageBarrier();");
+    gx_print_close(writer->printer);
+}
+
 static void note_loops(gx_wgsl_writer *writer, gx_lanes depth, int64_t threads, int64_t quads) {
     gx_algebra *algebra = writer->algebra;
     const gx_attention *attention = &writer->kernel->attention;
@@ -105,6 +137,7 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
     gx_wgsl_define_size(writer, "blocks_down", down);
     gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
     gx_wgsl_define_size(writer, "key_count", attention->key.extent);
+    write_fresh_lines(writer);
     write_scores(writer, depth);
     write_values(writer);
     gx_wgsl_write_store_sums(writer, GX_F32);

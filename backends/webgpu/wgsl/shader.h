@@ -13,6 +13,7 @@ enum {
     GX_WGSL_MAX_STORAGE_BINDINGS = 16,
     GX_WGSL_MAX_SYMBOLS = 8192, /* in a plan: what a uniform buffer holds */
     GX_WGSL_MAX_SHADER_SYMBOLS = 252,
+    GX_WGSL_STEP_QUERIES = 4, /* those of one workgroup */
     GX_WGSL_MAX_ATTENTION_WIDTH = 256,
     GX_WGSL_WIDEST_ACCESS = 16 /* in bytes; every binding's size is a multiple of it */
 };

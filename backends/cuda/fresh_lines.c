@@ -1,0 +1,146 @@
+/* Prints how a warp makes a query, or the newest key or value, in a step of attention. */
+#include "backends/cuda/generators.h"
+#include "backends/cuda/tuned.h"
+
+#include "base/checked.h"
+
+enum {
+    WARP = 32
+};
+
+typedef struct line_writer {
+    gx_printer *printer;
+    const gx_store *store;
+    gx_lanes lanes;
+} line_writer;
+
+typedef GX_ARRAY(const gx_expr *) expr_list;
+
+typedef struct fold_finder {
+    gx_arena *arena;
+    expr_list folds;
+} fold_finder;
+
+static void note_fold(void *context, const gx_expr *expr) {
+    fold_finder *finder = context;
+    if (expr->op == GX_EXPR_REDUCE)
+        GX_PUSH(finder->arena, finder->folds, expr);
+}
+
+/* Inner ones come first. */
+static expr_list folds_in(gx_printer *printer, const gx_expr *expr) {
+    fold_finder finder = {printer->arena};
+    gx_expr_visit(printer->algebra, expr, note_fold, &finder);
+    return finder.folds;
+}
+
+/* A fold is as long as the line, so each lane folds the channels that it makes. */
+static gx_lanes lanes_of_fold(const line_writer *writer, const gx_expr *fold) {
+    gx_lanes lanes = writer->lanes;
+    lanes.axis = fold->axis;
+    return lanes;
+}
+
+static void list_at_lanes(gx_printer *printer, gx_lanes lanes, const gx_expr *expr,
+                          expr_list *list) {
+    for (size_t lane = 0; lane < lanes.count; lane++)
+        GX_PUSH(printer->arena, *list, gx_lanes_expr(printer->algebra, &lanes, expr, lane));
+}
+
+static bool needs_no_fold(void *context, const gx_expr *read) {
+    return folds_in(context, read).count == 0;
+}
+
+static void print_fold(const line_writer *writer, const gx_expr *fold) {
+    gx_printer *printer = writer->printer;
+    gx_lanes lanes = lanes_of_fold(writer, fold);
+    const char *share = gx_cuda_print_group_fold(printer, fold, &lanes);
+    const char *identity =
+        gx_print_expr(printer, gx_expr_identity(printer->algebra, fold->fold, fold->type));
+    const char *whole = gx_arena_printf(printer->arena, "fold_warp<%s>(exists ? %s : %s)",
+                                        gx_cuda_fold_name(fold->fold), share, identity);
+    gx_printer_bind(printer, fold, gx_print_constant(printer, fold->type, whole));
+}
+
+/* All reads are under way before the first fold waits for one. */
+static void print_straight(const line_writer *writer, const gx_expr *value) {
+    gx_printer *printer = writer->printer;
+    expr_list folds = folds_in(printer, value);
+    expr_list needed = {0};
+    for (size_t i = 0; i < folds.count; i++)
+        list_at_lanes(printer, lanes_of_fold(writer, folds.items[i]), folds.items[i]->operands[0],
+                      &needed);
+    list_at_lanes(printer, writer->lanes, value, &needed);
+    gx_print_reads(printer, needed.items, needed.count, needs_no_fold, printer);
+    for (size_t i = 0; i < folds.count; i++)
+        print_fold(writer, folds.items[i]);
+
+    gx_store store = *writer->store;
+    store.value = value;
+    const char *values[GX_MAX_LANES];
+    gx_dtype stored = printer->kernel->slots[store.slot].buffer->type;
+    gx_print_lanes(printer, &writer->lanes, gx_expr_narrow(printer->algebra, stored, value),
+                   values);
+    for (size_t lane = 0; lane < writer->lanes.count; lane++)
+        gx_print_line(printer, "to[%zu] = %s;", lane, values[lane]);
+    gx_print_open(printer, "if (exists && is_stored)");
+    gx_print_stores(printer, &writer->lanes, (gx_stores){&store, 1});
+    gx_print_close(printer);
+}
+
+/* A check that the whole warp shares goes round the folds, so that it holds up no read. */
+static void print_value(const line_writer *writer, const gx_expr *value) {
+    gx_printer *printer = writer->printer;
+    if (value->op != GX_EXPR_BRANCH || folds_in(printer, value->operands[0]).count > 0 ||
+        gx_expr_uses(printer->algebra, value->operands[0], writer->lanes.axis.index)) {
+        print_straight(writer, value);
+        return;
+    }
+    gx_print_open(printer, "if (%s)", gx_print_expr(printer, value->operands[0]));
+    print_value(writer, value->operands[1]);
+    gx_print_close(printer);
+    gx_print_open(printer, "else");
+    print_value(writer, value->operands[2]);
+    gx_print_close(printer);
+}
+
+static void print_line(gx_cuda_source *source, const char *method, const char *constant,
+                       const gx_fresh_line *line, gx_axis channel) {
+    gx_printer *printer = source->printer;
+    size_t most = 1;
+    while ((int64_t)most * WARP < gx_dim_pin(source->algebra, channel.extent))
+        most *= 2;
+    line_writer writer = {printer, &line->store, gx_lanes_split(source->algebra, channel, most)};
+    gx_cuda_define(source, constant, (int64_t)writer.lanes.count);
+    gx_cuda_open_method(source,
+                        "void %s(index_t batch, index_t row, index_t group, bool exists, bool "
+                        "is_stored, float *to)",
+                        method);
+    gx_printer_bind_index(printer, source->kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, source->kernel->row.index, "row");
+    gx_printer_bind_index(printer, writer.lanes.group.index, "group");
+    if (line->key)
+        gx_print_dim(printer, line->key); /* its reads need not wait for the value's */
+    if (line->store.value)
+        print_value(&writer, line->store.value);
+    gx_cuda_close_method(source);
+}
+
+static void print_place(gx_cuda_source *source, const char *method, const gx_fresh_line *line) {
+    gx_cuda_open_method(source, "index_t %s(index_t batch)", method);
+    gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
+    gx_print_line(source->printer, "return %s;", gx_print_dim(source->printer, line->key));
+    gx_cuda_close_method(source);
+}
+
+void gx_cuda_print_fresh_lines(gx_cuda_source *source) {
+    const gx_attention *attention = &source->kernel->attention;
+    const gx_fresh_line *fresh = attention->fresh;
+    gx_cuda_define(source, "MAKES_QUERIES", fresh[GX_FRESH_QUERIES].store.value != NULL);
+    print_line(source, "make_query", "QUERY_LANES", &fresh[GX_FRESH_QUERIES], attention->depth);
+    print_line(source, "make_key", "KEY_LANES", &fresh[GX_FRESH_KEY], attention->depth);
+    print_line(source, "make_value", "VALUE_LANES", &fresh[GX_FRESH_VALUE], source->kernel->column);
+    print_place(source, "newest_key", &fresh[GX_FRESH_KEY]);
+    print_place(source, "newest_value", &fresh[GX_FRESH_VALUE]);
+    gx_cuda_print_prefetches(source);
+}

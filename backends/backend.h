@@ -32,6 +32,7 @@ typedef struct gx_device_options {
 typedef struct gx_device_info {
     char description[160];
     bool is_software;     /* emulated on the CPU, so the default order passes it over */
+    bool is_host;         /* the CPU itself: all work is done when a call returns */
     bool is_absent;       /* opened for a target: nothing can be allocated or launched */
     gx_memory memory;     /* what `import` and `address` deal in; GX_MEMORY_HOST for neither */
     uint64_t alignment;   /* of the offset of a span in a launch; at least 16 */

@@ -7,7 +7,6 @@
 #include <limits.h>
 #include <link.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -173,12 +172,12 @@ double gx_now_ms(void) {
     return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
 }
 
-size_t gx_cpu_count(void) {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return (size_t)CPU_COUNT(&allowed);
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 0 ? (size_t)online : 1;
+void gx_ask_for_huge_pages(void *start, size_t size) {
+    const size_t huge_page = (size_t)2 << 20;
+    size_t before = (huge_page - (uintptr_t)start % huge_page) % huge_page;
+    if (size >= before + huge_page)
+        (void)madvise((char *)start + before, (size - before) / huge_page * huge_page,
+                      MADV_HUGEPAGE);
 }
 
 typedef struct shared_loop {

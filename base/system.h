@@ -30,8 +30,14 @@ bool gx_find_in_wheels(const char *pattern, bool (*take)(void *context, const ch
 /* Milliseconds on a clock that never goes back. */
 double gx_now_ms(void);
 
-/* The CPUs that this process may run on. */
+/* The CPUs that this process may use, by its affinity and its control groups. */
 size_t gx_cpu_count(void);
+
+/* The CPUs' worth of time that the groups listed in the file `membership` allow, or infinity. */
+double gx_cpu_quota(const char *membership, const char *mount);
+
+/* For large memory that will all be used: it is then quicker to touch first, and to stream. */
+void gx_ask_for_huge_pages(void *start, size_t size);
 
 /* Calls `work` for each index below `count`, on up to `threads` threads, the caller's among them.
  * It cannot fail: without more threads the caller does it all. */

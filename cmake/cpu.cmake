@@ -1,26 +1,37 @@
 # The fast CPU backend. Its vector loops are compiled once for each instruction set.
 file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.c)
-list(FILTER cpu_sources EXCLUDE REGEX "/simd\\.c$")
 target_sources(gx_objects PRIVATE ${cpu_sources})
 
 # Lanes of several types share their memory.
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 
-function(gx_add_cpu_path name)
-    string(TOUPPER ${name} upper)
-    set(source ${generated}/simd_${name}.c)
-    file(CONFIGURE OUTPUT ${source}
-         CONTENT "#define GX_CPU_${upper}\n#include \"backends/cpu/simd.c\"\n")
-    set(options -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast ${ARGN})
+# Compiles backends/cpu/simd/FILE.c for a path, with the options that follow.
+function(gx_add_cpu_path path file)
+    set(source ${PROJECT_SOURCE_DIR}/backends/cpu/simd/${file}.c)
+    if(NOT path STREQUAL portable)
+        file(CONFIGURE OUTPUT ${generated}/${file}_${path}.c CONTENT "#include \"${source}\"\n")
+        set(source ${generated}/${file}_${path}.c)
+    endif()
+    set(options -DGX_CPU_PATH=${path} -fno-math-errno -fno-trapping-math -ffp-contract=fast
+                -fno-strict-aliasing ${ARGN})
     if(GX_SANITIZE)
-        list(APPEND options -O1)
+        list(APPEND options -DGX_CPU_COMPACT)
+    else()
+        list(APPEND options -O3)
     endif()
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
     target_sources(gx_objects PRIVATE ${source})
 endfunction()
 
-gx_add_cpu_path(portable)
+set(avx2 -mavx2 -mfma -mf16c)
+set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw -DGX_CPU_AVX512)
+foreach(file loops products)
+    gx_add_cpu_path(portable ${file})
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+        gx_add_cpu_path(avx2 ${file} ${avx2} -DGX_CPU_AVX2)
+        gx_add_cpu_path(avx512 ${file} ${avx512})
+    endif()
+endforeach()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    gx_add_cpu_path(avx2 -mavx2 -mfma)
-    gx_add_cpu_path(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
+    gx_add_cpu_path(avx512vnni products ${avx512} -mavx512vnni -DGX_CPU_VNNI)
 endif()

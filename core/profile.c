@@ -62,11 +62,33 @@ static gx_status time_each_launch(void *context, gx_error *error) {
     return GX_OK;
 }
 
+/* On the host nothing overlaps, so each launch has a clock reading of its own. */
+static gx_status clock_each_launch(void *context, gx_error *error) {
+    gx_executor *executor = ((const timing *)context)->executor;
+    const gx_stage *stage = ((const timing *)context)->stage;
+    size_t first = stage->schedule.setup_count;
+    size_t count = gx_stage_launch_count(stage);
+    double *least = GX_NEW_ARRAY(&executor->arena, double, count);
+    for (int round = 0; round < MOST_ROUNDS; round++) {
+        for (size_t i = 0; i < count; i++) {
+            double started = gx_now_ms();
+            GX_TRY(stage->lane->backend->launch(stage->lane->device, &stage->launches[first + i], 1,
+                                                error));
+            least[i] = fmin(round == 0 ? INFINITY : least[i], (gx_now_ms() - started) * 1e3);
+        }
+    }
+    for (size_t i = 0; i < count; i++)
+        gx_table_put_by_address(&executor->launch_times, &executor->arena,
+                                &stage->schedule.kernels[first + i], &least[i]);
+    return GX_OK;
+}
+
 gx_status gx_stage_profile(gx_executor *executor, const gx_stage *stage, gx_error *error) {
     if (gx_launch_microseconds(executor, &stage->schedule.kernels[stage->schedule.setup_count]))
         return GX_OK; /* a loop's body comes here at each turn */
     timing context = {executor, stage};
-    return gx_arena_guard(&executor->arena, time_each_launch, &context, error);
+    gx_guarded measure = stage->lane->info->is_host ? clock_each_launch : time_each_launch;
+    return gx_arena_guard(&executor->arena, measure, &context, error);
 }
 
 const double *gx_launch_microseconds(const gx_executor *executor, const gx_kernel *kernel) {

@@ -75,6 +75,16 @@ typedef enum gx_kernel_kind {
     GX_KERNEL_ATTENTION
 } gx_kernel_kind;
 
+/* Says that `right` reads tables of shape [panel, step, column of the panel], padded with zeros.
+ * With a `block`, it is (code or book[code] - zero) * scale + offset, in that order and perhaps
+ * without the zero or the offset; the last two are float32 tables with a step for each block. */
+typedef struct gx_panels {
+    int64_t width;
+    int64_t bits; /* of each element in the first table's 32-bit words, lowest first; else 0 */
+    int64_t block;
+    double zero;
+} gx_panels;
+
 typedef struct gx_matmul {
     gx_axis depth;
     const gx_expr *left;   /* of batch, row and depth */
@@ -84,6 +94,7 @@ typedef struct gx_matmul {
     /* It is within the policy's thin limits, has no batches, a constant depth and constant 16-bit
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
     bool is_thin;
+    gx_panels panels; /* with elements of 16 bits, `left` fits an int16 too */
 } gx_matmul;
 
 /* Channels of an operand of attention that the kernel stores itself, and only then reads. Folds in

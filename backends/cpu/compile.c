@@ -1,123 +1,242 @@
 /* Chooses which way each part of a kernel runs, and makes its nodes. */
+#include "backends/cpu/access.h"
 #include "backends/cpu/nodes.h"
 #include "base/dtype.h"
 
+/* Lanes in a row where the tile has to be tall too. */
+enum {
+    TRANSPOSED_LANES = 64,
+    TURNED_LANES = 512
+};
+
+/* ---- Stores ---- */
+
 /* A kernel's argument lies in a buffer of the thread's, which gets the slot after the last. */
-static const gx_expr *argument_to_read(void *context, const gx_expr *expr) {
-    const gx_cpu_builder *build = context;
-    const gx_kernel *kernel = build->program->kernel;
+typedef struct argument {
+    const gx_cpu_builder *build;
+    gx_dtype stored; /* GX_NONE for the argument's own type */
+    const gx_dim *offset;
+} argument;
+
+static const gx_expr *read_argument(void *context, const gx_expr *expr) {
+    const argument *held = context;
+    gx_algebra *algebra = held->build->algebra;
     if (expr->op != GX_EXPR_ARGUMENT)
         return expr;
-    gx_dtype stored = expr->type;
-    if (kernel->kind == GX_KERNEL_MATMUL)
-        stored = gx_dtype_is_float(kernel->matmul.operand_type) ? GX_F32 : GX_I32;
-    const gx_expr *read =
-        gx_expr_read(build->algebra, stored, kernel->slot_count, kernel->column.index);
-    return gx_expr_cast(build->algebra, expr->type, read);
+    const gx_expr *read = gx_expr_read(algebra, held->stored != GX_NONE ? held->stored : expr->type,
+                                       held->build->program->kernel->slot_count, held->offset);
+    return gx_expr_cast(algebra, expr->type, read);
 }
 
-static gx_cpu_stores compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis lanes) {
-    const gx_rewrite rewrite = {.replace = argument_to_read, .context = build};
+static argument sums_of(const gx_cpu_builder *build, gx_dtype stored, gx_axis column) {
+    gx_algebra *algebra = build->algebra;
+    const gx_dim *start =
+        gx_dim_affine(algebra, build->program->kernel->row.index, GX_CPU_SUMS_PITCH, 0);
+    return (argument){build, stored, gx_dim_add(algebra, start, column.index)};
+}
+
+static gx_stores rewrite_stores(gx_cpu_builder *build, gx_stores stores,
+                                const gx_rewrite *rewrite) {
+    gx_store *items = GX_NEW_ARRAY(build->arena, gx_store, stores.count + 1);
+    for (size_t i = 0; i < stores.count; i++) {
+        const gx_store *old = &stores.items[i];
+        items[i] = (gx_store){old->slot, gx_dim_rewrite(build->algebra, old->offset, rewrite),
+                              gx_expr_rewrite(build->algebra, old->value, rewrite)};
+        if (old->condition)
+            items[i].condition = gx_expr_rewrite(build->algebra, old->condition, rewrite);
+    }
+    return (gx_stores){items, stores.count};
+}
+
+static gx_stores with_argument(gx_cpu_builder *build, argument held) {
+    const gx_rewrite rewrite = {.replace = read_argument, .context = &held};
+    return rewrite_stores(build, build->program->kernel->stores, &rewrite);
+}
+
+static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row, gx_axis column,
+                           bool is_turned) {
+    gx_cpu_program *program = build->program;
+    gx_cpu_scope scope = {{is_turned ? row : column, is_turned ? column : row}};
     gx_cpu_store *items = GX_NEW_ARRAY(build->arena, gx_cpu_store, stores.count + 1);
+    program->row = gx_cpu_axis_of(build, row);
+    program->column = gx_cpu_axis_of(build, column);
+    program->stores =
+        (gx_cpu_stores){items, stores.count, is_turned, is_turned ? TURNED_LANES : GX_CPU_TILE};
+    if (gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
+        program->stores.widest = TRANSPOSED_LANES;
     for (size_t i = 0; i < stores.count; i++) {
         const gx_store *store = &stores.items[i];
-        gx_dtype stored = build->program->kernel->slots[store->slot].buffer->type;
-        const gx_expr *value = gx_expr_rewrite(build->algebra, store->value, &rewrite);
+        gx_dtype stored = program->kernel->slots[store->slot].buffer->type;
         items[i] = (gx_cpu_store){store->slot, stored};
         if (store->condition)
-            items[i].condition = gx_cpu_value_node(
-                build, gx_expr_rewrite(build->algebra, store->condition, &rewrite), lanes);
-        items[i].offset = gx_cpu_index_node(
-            build, gx_dim_rewrite(build->algebra, store->offset, &rewrite), lanes);
+            items[i].condition = gx_cpu_value_node(build, store->condition, scope);
+        items[i].offset = gx_cpu_index_node(build, store->offset, scope);
         items[i].value =
-            gx_cpu_value_node(build, gx_expr_cast(build->algebra, stored, value), lanes);
+            gx_cpu_value_node(build, gx_expr_cast(build->algebra, stored, store->value), scope);
         if (gx_dtype_bits(stored) < 8)
-            build->program->is_serial = true; /* neighbours share a byte */
+            program->is_serial = true; /* neighbours share a byte */
     }
-    return (gx_cpu_stores){items, stores.count};
 }
 
-static void compile_rows(gx_cpu_builder *build) {
-    gx_cpu_program *program = build->program;
-    const gx_kernel *kernel = program->kernel;
-    bool columns_are_few = kernel->stores.count == 0 || gx_cpu_is_short(kernel->column.extent);
-    program->runs_along_rows =
-        columns_are_few || (kernel->rows_are_adjacent && !gx_cpu_is_short(kernel->row.extent));
-    program->row_stores = compile_stores(build, kernel->row_stores,
-                                         program->runs_along_rows ? kernel->row : (gx_axis){0});
-    program->stores = compile_stores(build, kernel->stores,
-                                     program->runs_along_rows ? kernel->row : kernel->column);
-}
-
-/* Tiles read floats in place if each panel's columns are neighbours and its steps evenly spaced. */
-static void try_in_place(gx_cpu_builder *build, int64_t panel_columns) {
+static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
     gx_algebra *algebra = build->algebra;
+    const gx_dim *period =
+        build->program->is_serial ? NULL : gx_cpu_period_of_stores(algebra, stores, flat);
+    if (!period) {
+        compile_stores(build, stores, gx_axis_new(algebra, gx_dim_constant(algebra, 1)), flat,
+                       false);
+        return;
+    }
+    gx_axis row = gx_axis_new(algebra, gx_dim_div(algebra, flat.extent, period));
+    gx_axis column = gx_axis_new(algebra, period);
+    const gx_dim *position =
+        gx_dim_add(algebra, gx_dim_mul(algebra, row.index, period), column.index);
+    const gx_rewrite split = {.count = 1, .from = &flat.index, .to = &position};
+    compile_stores(build, rewrite_stores(build, stores, &split), row, column, false);
+}
+
+/* Nodes are computed when first needed, so the list of folds is of no use here. */
+static void compile_rows(gx_cpu_builder *build) {
     const gx_kernel *kernel = build->program->kernel;
-    const gx_expr *right = kernel->matmul.right;
-    if (right->op != GX_EXPR_READ || right->stored != GX_F32)
+    if (kernel->stores.count == 0) {
+        compile_map(build, kernel->row_stores, kernel->row);
         return;
-    const gx_dim *width = gx_dim_constant(algebra, panel_columns);
-    const gx_dim *step = kernel->matmul.depth.index;
-    gx_axis panel = gx_axis_new(algebra, gx_dim_ceil_div(algebra, kernel->column.extent, width));
-    gx_axis within = gx_axis_new(algebra, width);
-    const gx_dim *column =
-        gx_dim_add(algebra, gx_dim_mul(algebra, panel.index, width), within.index);
-    const gx_dim *start = gx_dim_sub(
-        algebra, gx_dim_at(algebra, right->dim, kernel->column.index, column), within.index);
-    const gx_dim *first = gx_dim_at(algebra, start, step, gx_dim_constant(algebra, 0));
-    const gx_dim *stride =
-        gx_dim_sub(algebra, gx_dim_at(algebra, start, step, gx_dim_constant(algebra, 1)), first);
-    if (gx_dim_uses(algebra, start, within.index) || !stride->is_size ||
-        start != gx_dim_add(algebra, first, gx_dim_mul(algebra, stride, step)))
-        return;
-    build->program->right.slot = right->slot;
-    build->program->right.start = gx_cpu_index_node(build, right->dim, (gx_axis){0});
-    build->program->right.stride = gx_cpu_index_node(build, stride, (gx_axis){0});
+    }
+    GX_ARRAY(gx_store) stores = {0};
+    for (size_t i = 0; i < kernel->row_stores.count; i++)
+        GX_PUSH(build->arena, stores, kernel->row_stores.items[i]);
+    for (size_t i = 0; i < kernel->stores.count; i++)
+        GX_PUSH(build->arena, stores, kernel->stores.items[i]);
+    bool is_turned = !gx_cpu_is_short(kernel->row.extent) &&
+                     (kernel->rows_are_adjacent || gx_cpu_is_short(kernel->column.extent));
+    compile_stores(build, (gx_stores){stores.items, stores.count}, kernel->row, kernel->column,
+                   is_turned);
 }
 
-static gx_cpu_operand compile_operand(gx_cpu_builder *build, const gx_expr *operand, gx_axis lines,
-                                      bool along_depth) {
+/* ---- Products ---- */
+
+typedef struct operand_axis {
+    gx_axis axis;
+    const gx_cpu_axis *compiled;
+} operand_axis;
+
+/* Its lanes go the way that is `preferred` unless only the other runs through memory. */
+static gx_cpu_operand compile_operand(gx_cpu_builder *build, const gx_expr *operand,
+                                      operand_axis lines, operand_axis depth, bool prefers_depth) {
+    gx_algebra *algebra = build->algebra;
+    bool runs_deep = gx_cpu_runs_well(algebra, operand, depth.axis, NULL);
+    bool runs_across = gx_cpu_runs_well(algebra, operand, lines.axis, NULL);
+    bool goes_deep = runs_deep == runs_across ? prefers_depth : runs_deep;
+    gx_cpu_scope scope = {
+        {goes_deep ? depth.axis : lines.axis, goes_deep ? lines.axis : depth.axis}};
+    return (gx_cpu_operand){gx_cpu_value_node(build, operand, scope), lines.compiled,
+                            depth.compiled, goes_deep};
+}
+
+static void find_elements(void *context, const gx_expr *expr) {
+    const gx_expr **found = context;
+    if (expr->op == GX_EXPR_READ && !*found)
+        *found = expr;
+}
+
+/* The reads are in the order that gx_panels gives. */
+static void compile_tables(gx_cpu_builder *build) {
     const gx_matmul *matmul = &build->program->kernel->matmul;
-    operand = gx_expr_cast(build->algebra,
-                           gx_dtype_is_float(matmul->operand_type) ? GX_F32 : GX_I32, operand);
-    return (gx_cpu_operand){gx_cpu_value_node(build, operand, along_depth ? matmul->depth : lines),
-                            along_depth};
+    gx_cpu_tables *tables = &build->program->tables;
+    const gx_cpu_scope singly = {0};
+    const gx_expr *rest = matmul->right;
+    if (matmul->panels.block > 0 && rest->op == GX_EXPR_ADD) {
+        tables->offsets = gx_cpu_value_node(build, rest->operands[1], singly);
+        rest = rest->operands[0];
+    }
+    if (matmul->panels.block > 0) {
+        tables->scales = gx_cpu_value_node(build, rest->operands[1], singly);
+        rest = rest->operands[0]->op == GX_EXPR_SUB ? rest->operands[0]->operands[0]
+                                                    : rest->operands[0];
+        tables->book = rest->op == GX_EXPR_READ ? rest : NULL;
+    }
+    const gx_expr *elements = NULL;
+    gx_expr_visit(build->algebra, rest, find_elements, (void *)&elements);
+    tables->elements = gx_cpu_value_node(build, elements, singly);
 }
 
-static void compile_matmul(gx_cpu_builder *build, const gx_cpu_simd *simd) {
+static void compile_matmul(gx_cpu_builder *build) {
+    gx_algebra *algebra = build->algebra;
     gx_cpu_program *program = build->program;
     const gx_kernel *kernel = program->kernel;
     const gx_matmul *matmul = &kernel->matmul;
-    bool left_along_depth = gx_cpu_is_short(kernel->row.extent) ||
-                            gx_cpu_runs_well(build->algebra, matmul->left, matmul->depth, NULL);
-    bool right_along_depth = !gx_cpu_is_short(matmul->depth.extent) &&
-                             !gx_cpu_runs_well(build->algebra, matmul->right, kernel->column, NULL);
+    gx_dtype type = gx_dtype_is_float(matmul->operand_type) ? GX_F32 : GX_I32;
+    operand_axis depth = {matmul->depth, &program->depth};
+    compile_stores(build, with_argument(build, sums_of(build, type, kernel->column)), kernel->row,
+                   kernel->column, false);
     program->depth = gx_cpu_axis_of(build, matmul->depth);
-    program->left = compile_operand(build, matmul->left, kernel->row, left_along_depth);
-    program->right = compile_operand(build, matmul->right, kernel->column, right_along_depth);
-    try_in_place(build, simd->panel_columns);
+    program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left),
+                                    (operand_axis){kernel->row, &program->row}, depth, true);
+    if (matmul->panels.bits > 0)
+        compile_tables(build);
+    else
+        program->right =
+            compile_operand(build, gx_expr_cast(algebra, type, matmul->right),
+                            (operand_axis){kernel->column, &program->column}, depth, false);
+    const gx_dim *period = gx_cpu_period(algebra, matmul->left, matmul->depth);
+    if (period && gx_dim_is_constant(period, NULL) && period->constant >= GX_CPU_VECTOR &&
+        program->left.lanes_go_deep && matmul->panels.bits % 32 == 0)
+        program->segment = period->constant;
 }
 
-gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_simd *simd, const gx_kernel *kernel,
+static void compile_attention(gx_cpu_builder *build) {
+    gx_cpu_program *program = build->program;
+    const gx_kernel *kernel = program->kernel;
+    const gx_attention *attention = &kernel->attention;
+    operand_axis depth = {attention->depth, &program->depth};
+    operand_axis key = {attention->key, &program->key};
+    compile_stores(build, with_argument(build, sums_of(build, GX_F32, kernel->column)), kernel->row,
+                   kernel->column, false);
+    program->depth = gx_cpu_axis_of(build, attention->depth);
+    program->key = gx_cpu_axis_of(build, attention->key);
+    program->left = compile_operand(build, attention->queries,
+                                    (operand_axis){kernel->row, &program->row}, depth, true);
+    program->right = compile_operand(build, attention->keys, key, depth, true);
+    program->values = compile_operand(build, attention->values,
+                                      (operand_axis){kernel->column, &program->column}, key, false);
+    argument products = sums_of(build, GX_F32, attention->key);
+    const gx_rewrite rewrite = {.replace = read_argument, .context = &products};
+    program->value =
+        gx_cpu_value_node(build, gx_expr_rewrite(build->algebra, attention->score, &rewrite),
+                          (gx_cpu_scope){{attention->key, kernel->row}});
+}
+
+/* Scans, sorts and recurrences, whose tiles have one row. */
+static void compile_ordered(gx_cpu_builder *build) {
+    const gx_kernel *kernel = build->program->kernel;
+    compile_stores(build, with_argument(build, (argument){build, GX_NONE, kernel->column.index}),
+                   kernel->row, kernel->column, false);
+    build->program->stores.widest = GX_CPU_TILE;
+    if (kernel->value)
+        build->program->value =
+            gx_cpu_value_node(build, kernel->value, (gx_cpu_scope){{kernel->column}});
+}
+
+gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_kernel *kernel,
                          gx_cpu_program **out, gx_error *error) {
-    gx_cpu_builder build = {algebra, gx_algebra_arena(algebra)};
+    gx_cpu_builder build = {algebra, gx_algebra_arena(algebra), path};
     gx_cpu_program *program = GX_NEW(build.arena, gx_cpu_program);
     build.program = program;
     program->kernel = kernel;
     program->is_serial = kernel->kind == GX_KERNEL_SCATTER;
     program->batch = gx_cpu_axis_of(&build, kernel->batch);
-    program->row = gx_cpu_axis_of(&build, kernel->row);
     program->step = gx_cpu_axis_of(&build, kernel->step);
-    program->column = gx_cpu_axis_of(&build, kernel->column);
-    if (kernel->kind == GX_KERNEL_ROW)
+    if (kernel->kind == GX_KERNEL_MAP || kernel->kind == GX_KERNEL_SCATTER)
+        compile_map(&build, kernel->stores, kernel->column);
+    else if (kernel->kind == GX_KERNEL_ROW)
         compile_rows(&build);
+    else if (kernel->kind == GX_KERNEL_MATMUL)
+        compile_matmul(&build);
+    else if (kernel->kind == GX_KERNEL_ATTENTION)
+        compile_attention(&build);
     else
-        program->stores = compile_stores(&build, kernel->stores, kernel->column);
-    if (kernel->value)
-        program->value = gx_cpu_value_node(&build, kernel->value, kernel->column);
-    if (kernel->kind == GX_KERNEL_MATMUL)
-        compile_matmul(&build, simd);
-    if (build.variable_count >= GX_CPU_MOST_VARIABLES)
+        compile_ordered(&build);
+    if (build.variable_count + 2 > GX_CPU_MOST_VARIABLES)
         return gx_fail(error, GX_UNSUPPORTED, "it has too many loops");
     *out = program;
     return GX_OK;

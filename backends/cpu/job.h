@@ -4,30 +4,31 @@
 
 #include "backends/cpu/worker.h"
 
-/* A task's share of the batches, rows and columns; each range ends before its `end`. */
+/* A task's share of the rows and columns of one batch, which the worker has been set to. */
 typedef struct gx_cpu_part {
-    int64_t batch;
-    int64_t row;
-    int64_t row_end;
-    int64_t column;
-    int64_t column_end;
+    gx_cpu_range rows;
+    gx_cpu_range columns;
 } gx_cpu_part;
 
-typedef struct gx_cpu_job gx_cpu_job;
-
-struct gx_cpu_job {
+typedef struct gx_cpu_job {
     int64_t batches;
     int64_t rows;
     int64_t columns;
+    int64_t threads; /* lowered to 1 where waking the others is not worth it */
     int64_t rows_per_task;
     int64_t columns_per_task;
     size_t scratch_bytes; /* for each thread */
-    bool is_small;        /* not worth waking threads for */
     void (*run)(gx_cpu_worker *worker, const gx_cpu_part *part);
-};
+} gx_cpu_job;
 
-/* Both fill in a job that has its three sizes, none of them 0. */
-void gx_cpu_divide_loops(gx_cpu_worker *worker, int64_t threads, gx_cpu_job *job);
-void gx_cpu_divide_matmul(gx_cpu_worker *worker, int64_t threads, gx_cpu_job *job);
+/* Each fills in the rest of a job that has its threads and its three sizes, none of them 0. */
+void gx_cpu_divide_loops(gx_cpu_worker *worker, gx_cpu_job *job);
+void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job);
+void gx_cpu_divide_attention(gx_cpu_worker *worker, gx_cpu_job *job);
+
+/* How much of the threads' time so many equal tasks use, from 0 to 1. */
+static inline double gx_cpu_balance(int64_t tasks, int64_t threads) {
+    return (double)tasks / (double)(gx_ceil_div(tasks, threads) * threads);
+}
 
 #endif

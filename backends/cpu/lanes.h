@@ -1,44 +1,85 @@
-/* Operations on the lanes of a run. Lanes are float for f32, double for f64, and else int64. */
+/* The lanes of a tile: a float for f32, a double for f64, an int32 for every type that fits one,
+ * and else an int64. */
 #ifndef GX_BACKENDS_CPU_LANES_H
 #define GX_BACKENDS_CPU_LANES_H
 
-#include "backends/cpu/simd.h"
+#include "backends/cpu/numbers.h"
+#include "backends/cpu/simd/simd.h"
 
-/* One value of any computing type. */
-typedef union gx_cpu_number {
-    double real;
-    int64_t integer;
-} gx_cpu_number;
-
-static inline size_t gx_cpu_lane_bytes(gx_dtype type) {
-    return type == GX_F32 ? sizeof(float) : sizeof(int64_t);
+static inline bool gx_cpu_is_wide(gx_dtype type) {
+    return type == GX_I64 || type == GX_F64 || type == GX_U64 || type == GX_U32;
 }
 
-gx_cpu_number gx_cpu_lane(gx_dtype type, const void *lanes, int64_t lane);
-void gx_cpu_set_lane(gx_dtype type, void *lanes, int64_t lane, gx_cpu_number value);
+static inline size_t gx_cpu_lane_bytes(gx_dtype type) {
+    return gx_cpu_is_wide(type) ? sizeof(int64_t) : sizeof(int32_t);
+}
 
-/* A unary or binary `op` on operands of `type`; a unary one passes over `right`. */
-gx_cpu_number gx_cpu_combine(gx_expr_op op, gx_dtype type, gx_cpu_number left, gx_cpu_number right);
-void gx_cpu_operate(const gx_cpu_simd *simd, gx_expr_op op, gx_dtype type, void *out,
-                    const void *left, const void *right, int64_t count);
+static inline int64_t gx_cpu_position(gx_cpu_grid grid, int64_t row, int64_t lane) {
+    return row * grid.pitch + lane * grid.step;
+}
 
-gx_cpu_number gx_cpu_identity(gx_expr_op fold, gx_dtype type);
-gx_cpu_number gx_cpu_cast(gx_dtype to, gx_dtype from, gx_cpu_number value);
+static inline gx_cpu_number gx_cpu_lane(gx_dtype type, const void *lanes, int64_t position) {
+    if (gx_cpu_is_wide(type))
+        return ((const gx_cpu_number *)lanes)[position];
+    if (type == GX_F32)
+        return (gx_cpu_number){.real = ((const float *)lanes)[position]};
+    return (gx_cpu_number){.integer = ((const int32_t *)lanes)[position]};
+}
 
-/* A CAST, BITCAST or NARROW. */
-void gx_cpu_convert(const gx_cpu_simd *simd, const gx_expr *expr, void *out, const void *lanes,
-                    int64_t count);
+static inline void gx_cpu_set_lane(gx_dtype type, void *lanes, int64_t position,
+                                   gx_cpu_number value) {
+    if (gx_cpu_is_wide(type))
+        ((gx_cpu_number *)lanes)[position] = value;
+    else if (type == GX_F32)
+        ((float *)lanes)[position] = (float)value.real;
+    else
+        ((int32_t *)lanes)[position] = (int32_t)value.integer;
+}
 
-/* Elements of a buffer, `stride` apart from `first`. */
+/* ---- operations.c ---- */
+
+/* An operation, and the fastest way to do it. */
+typedef struct gx_cpu_operation {
+    gx_expr_op op;
+    gx_dtype from; /* of the last operand */
+    gx_dtype to;
+    gx_dtype stored;  /* for NARROW */
+    gx_cpu_loop loop; /* if NULL, it goes lane by lane */
+    gx_cpu_loop wrap; /* if not NULL, follows it */
+} gx_cpu_operation;
+
+/* Fills in the loops. */
+gx_cpu_operation gx_cpu_prepare(const gx_cpu_loops *loops, gx_cpu_operation operation);
+
+/* The output has a step of 1 and room for whole vectors. It may be one of the inputs. */
+void gx_cpu_operate(const gx_cpu_operation *operation, const gx_cpu_work *work);
+
+/* ---- transfer.c ---- */
+
+/* Elements of a buffer: at `first` and strides from it, or if `offsets.data` is not NULL, at the
+ * int64 there. */
 typedef struct gx_cpu_place {
     void *data;
     gx_dtype stored;
     int64_t first;
-    int64_t stride;
+    gx_cpu_grid offsets;
 } gx_cpu_place;
 
-/* Returns `room`, or the buffer itself where that holds lanes already. */
-const void *gx_cpu_load(const gx_cpu_simd *simd, gx_cpu_place from, void *room, int64_t count);
-void gx_cpu_put(const gx_cpu_simd *simd, gx_cpu_place to, const void *lanes, int64_t count);
+typedef struct gx_cpu_shape {
+    int64_t length;
+    int64_t height;
+} gx_cpu_shape;
+
+/* Whether a buffer's elements are lanes already. */
+static inline bool gx_cpu_holds_lanes(gx_dtype stored) {
+    return stored == GX_F32 || stored == GX_I32 || stored == GX_I64 || stored == GX_F64 ||
+           stored == GX_U64;
+}
+
+int64_t gx_cpu_offset_at(const gx_cpu_place *place, int64_t row, int64_t lane);
+void gx_cpu_load(const gx_cpu_loops *loops, const gx_cpu_place *from, gx_cpu_grid to,
+                 gx_cpu_shape shape);
+void gx_cpu_put(const gx_cpu_loops *loops, const gx_cpu_place *to, gx_cpu_grid from,
+                gx_cpu_shape shape);
 
 #endif

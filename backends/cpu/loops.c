@@ -1,6 +1,5 @@
-/* Every kind of kernel but the matmul. */
+/* Every kind of kernel but the products. */
 #include "backends/cpu/job.h"
-#include "base/checked.h"
 #include "base/dtype.h"
 
 #include <math.h>
@@ -9,71 +8,44 @@
 /* The least elements in a task, and the tasks for each thread that even out their speeds. */
 enum {
     TASK_ELEMENTS = 8192,
-    TASKS_PER_THREAD = 4
+    TASKS_PER_THREAD = 2
 };
 
-/* Threads do not share a cache line. */
-enum {
-    TASK_ALIGNMENT = 16
-};
-
-static void run_map(gx_cpu_worker *worker, const gx_cpu_part *part) {
-    gx_cpu_store_columns(worker, part->column, part->column_end);
-}
-
-static void run_rows(gx_cpu_worker *worker, const gx_cpu_part *part) {
-    const gx_cpu_program *program = worker->program;
-    for (int64_t row = part->row; row < part->row_end; row++) {
-        gx_cpu_set(worker, program->row.scalar, row);
-        worker->length = 1;
-        gx_cpu_store_run(worker, program->row_stores);
-        gx_cpu_store_columns(worker, 0, part->column_end);
-    }
-}
-
-static void run_along_rows(gx_cpu_worker *worker, const gx_cpu_part *part) {
-    const gx_cpu_program *program = worker->program;
-    gx_cpu_run run = gx_cpu_runs(program->row.lanes, part->row, part->row_end);
-    while (gx_cpu_next_run(worker, &run)) {
-        gx_cpu_store_run(worker, program->row_stores);
-        for (int64_t column = 0; program->stores.count > 0 && column < part->column_end; column++) {
-            gx_cpu_set(worker, program->column.scalar, column);
-            gx_cpu_store_run(worker, program->stores);
-        }
-    }
+static void run_stores(gx_cpu_worker *worker, const gx_cpu_part *part) {
+    gx_cpu_store_block(worker, part->rows, part->columns);
 }
 
 static void run_recurrence(gx_cpu_worker *worker, const gx_cpu_part *part) {
     const gx_cpu_program *program = worker->program;
     int64_t steps = gx_cpu_index(worker, program->step.extent);
-    for (int64_t row = part->row; row < part->row_end; row++) {
-        gx_cpu_set(worker, program->row.scalar, row);
-        for (int64_t step = 0; step < steps; step++) {
-            gx_cpu_set(worker, program->step.scalar, step);
-            gx_cpu_set(worker, GX_CPU_MEMORY, 0);
-            gx_cpu_store_columns(worker, 0, part->column_end);
-        }
+    for (int64_t step = 0; step < steps; step++) {
+        gx_cpu_fix(worker, &program->step, step);
+        gx_cpu_set(worker, GX_CPU_MEMORY, 0);
+        run_stores(worker, part);
     }
 }
 
-static void scan_row(gx_cpu_worker *worker, int64_t columns) {
+static void scan_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
     const gx_cpu_program *program = worker->program;
     gx_dtype type = program->value->expr->type;
     gx_cpu_number so_far = gx_cpu_identity(program->kernel->fold, type);
-    int64_t totals[GX_CPU_LANES];
-    for (gx_cpu_run run = gx_cpu_runs(program->column.lanes, 0, columns);
-         gx_cpu_next_run(worker, &run);) {
-        const void *lanes = gx_cpu_lanes(worker, program->value);
-        int64_t length = worker->length;
-        for (int64_t i = 0; i < length; i++) {
-            so_far =
-                gx_cpu_combine(program->kernel->fold, type, so_far, gx_cpu_lane(type, lanes, i));
+    void *totals = worker->scratch + GX_CPU_TILE * sizeof(int64_t);
+    gx_cpu_run run =
+        gx_cpu_runs(GX_CPU_LANES, &program->column, (gx_cpu_range){0, columns}, GX_CPU_TILE);
+    while (gx_cpu_next_run(worker, &run)) {
+        gx_cpu_grid lanes = gx_cpu_evaluate(worker, program->value)->grid;
+        gx_cpu_side side = worker->sides[GX_CPU_LANES];
+        for (int64_t i = 0; i < side.size; i++) {
+            so_far = gx_cpu_combine(program->kernel->fold, type, so_far,
+                                    gx_cpu_lane(type, lanes.data, i * lanes.step));
             gx_cpu_set_lane(type, totals, i, so_far);
         }
-        gx_cpu_put(worker->simd, (gx_cpu_place){worker->scratch, type, 0, 1}, totals, length);
-        gx_cpu_set_argument(worker, worker->scratch, run.start);
-        gx_cpu_store_columns(worker, run.start, run.start + length);
-        worker->length = length;
+        gx_cpu_put(worker->loops, &(gx_cpu_place){worker->scratch, type, 0, {NULL, 1}},
+                   (gx_cpu_grid){totals, 1}, (gx_cpu_shape){side.size, 1});
+        gx_cpu_set_argument(worker, worker->scratch, run.rest.first);
+        gx_cpu_store_block(worker, (gx_cpu_range){row, row + 1},
+                           (gx_cpu_range){run.rest.first, run.rest.first + side.size});
+        worker->sides[GX_CPU_LANES] = side;
     }
 }
 
@@ -99,18 +71,20 @@ static void merge(const uint64_t *keys, const int64_t *from, int64_t *to, int64_
            (size_t)(middle - left + end - right) * sizeof(*to));
 }
 
-static void sort_row(gx_cpu_worker *worker, int64_t columns) {
+static void sort_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
     const gx_cpu_program *program = worker->program;
     gx_dtype type = program->value->expr->type;
     uint64_t flip = program->kernel->descending ? UINT64_MAX : 0;
     uint64_t *keys = (uint64_t *)worker->scratch;
     int64_t *orders[] = {(int64_t *)keys + columns, (int64_t *)keys + 2 * columns};
-    for (gx_cpu_run run = gx_cpu_runs(program->column.lanes, 0, columns);
+    gx_cpu_range all = {0, columns};
+    for (gx_cpu_run run = gx_cpu_runs(GX_CPU_LANES, &program->column, all, GX_CPU_TILE);
          gx_cpu_next_run(worker, &run);) {
-        const void *lanes = gx_cpu_lanes(worker, program->value);
-        for (int64_t i = 0; i < worker->length; i++) {
-            keys[run.start + i] = sort_key(type, gx_cpu_lane(type, lanes, i)) ^ flip;
-            orders[0][run.start + i] = run.start + i;
+        gx_cpu_grid lanes = gx_cpu_evaluate(worker, program->value)->grid;
+        for (int64_t i = 0; i < worker->sides[GX_CPU_LANES].size; i++) {
+            int64_t column = run.rest.first + i;
+            keys[column] = sort_key(type, gx_cpu_lane(type, lanes.data, i * lanes.step)) ^ flip;
+            orders[0][column] = column;
         }
     }
     size_t current = 0;
@@ -119,52 +93,51 @@ static void sort_row(gx_cpu_worker *worker, int64_t columns) {
             merge(keys, orders[current] + first, orders[1 - current] + first,
                   gx_min(width, columns - first), gx_min(2 * width, columns - first));
     gx_cpu_set_argument(worker, orders[current], 0);
-    gx_cpu_store_columns(worker, 0, columns);
+    gx_cpu_store_block(worker, (gx_cpu_range){row, row + 1}, all);
 }
 
 static void run_in_order(gx_cpu_worker *worker, const gx_cpu_part *part) {
-    for (int64_t row = part->row; row < part->row_end; row++) {
-        gx_cpu_set(worker, worker->program->row.scalar, row);
+    for (int64_t row = part->rows.first; row < part->rows.end; row++) {
+        gx_cpu_fix(worker, &worker->program->row, row);
         if (worker->program->kernel->kind == GX_KERNEL_SCAN)
-            scan_row(worker, part->column_end);
+            scan_row(worker, row, part->columns.end);
         else
-            sort_row(worker, part->column_end);
+            sort_row(worker, row, part->columns.end);
     }
 }
 
 /* ---- Dividing ---- */
 
-/* How many of `count` items go to a task, when each takes `work` elements. */
-static int64_t share_of(int64_t count, double work, int64_t threads, int64_t multiple) {
-    int64_t share = gx_max(gx_ceil_div(count, threads * TASKS_PER_THREAD),
-                           (int64_t)(TASK_ELEMENTS / fmax(work, 1)));
-    return threads == 1 ? count : gx_ceil_div(gx_max(share, 1), multiple) * multiple;
+static int64_t share_of(int64_t count, int64_t tasks, int64_t multiple) {
+    return gx_ceil_div(gx_ceil_div(count, tasks), multiple) * multiple;
 }
 
-void gx_cpu_divide_loops(gx_cpu_worker *worker, int64_t threads, gx_cpu_job *job) {
+void gx_cpu_divide_loops(gx_cpu_worker *worker, gx_cpu_job *job) {
     const gx_cpu_program *program = worker->program;
-    gx_kernel_kind kind = program->kernel->kind;
+    const gx_kernel *kernel = program->kernel;
+    bool is_map = kernel->kind == GX_KERNEL_MAP || kernel->stores.count == 0;
+    job->rows_per_task = job->rows;
+    job->columns_per_task = job->columns;
+    job->run = kernel->kind == GX_KERNEL_RECURRENCE ? run_recurrence : run_stores;
+    if (kernel->kind == GX_KERNEL_SCAN || kernel->kind == GX_KERNEL_SORT) {
+        job->run = run_in_order;
+        int64_t lanes = kernel->kind == GX_KERNEL_SORT ? job->columns : GX_CPU_TILE;
+        job->scratch_bytes = 3 * sizeof(int64_t) * (size_t)lanes;
+    }
+    if (job->threads == 1)
+        return;
+
     double folded = 1;
     for (size_t i = 0; i < program->fold_extents.count; i++)
         folded += (double)gx_cpu_index(worker, program->fold_extents.items[i]);
-    if (kind == GX_KERNEL_MAP || kind == GX_KERNEL_SCATTER) {
-        job->run = run_map;
-        job->rows_per_task = job->rows;
-        job->columns_per_task = share_of(job->columns, folded, threads, TASK_ALIGNMENT);
-        return;
-    }
-    double work = (double)job->columns + folded;
-    if (kind == GX_KERNEL_ROW) {
-        job->run = program->runs_along_rows ? run_along_rows : run_rows;
-    } else if (kind == GX_KERNEL_RECURRENCE) {
-        job->run = run_recurrence;
-        work = (double)job->columns * folded * (double)gx_cpu_index(worker, program->step.extent);
-    } else {
-        job->run = run_in_order;
-        job->scratch_bytes =
-            sizeof(int64_t) * (size_t)(kind == GX_KERNEL_SORT ? 3 * job->columns : GX_CPU_LANES);
-    }
-    int64_t multiple = program->kernel->rows_are_adjacent ? 4 * TASK_ALIGNMENT : 1;
-    job->rows_per_task = share_of(job->rows, work, threads, multiple);
-    job->columns_per_task = job->columns;
+    double each_row = kernel->kind == GX_KERNEL_ROW && !is_map ? (double)job->columns + folded
+                                                               : (double)job->columns * folded;
+    double work = each_row * (double)job->rows * (double)gx_cpu_index(worker, program->step.extent);
+    int64_t tasks =
+        (int64_t)fmax(1, fmin(work / TASK_ELEMENTS, (double)(job->threads * TASKS_PER_THREAD)));
+    if (is_map && job->rows < 4 * tasks && job->columns >= tasks * GX_CPU_VECTOR)
+        job->columns_per_task = share_of(job->columns, tasks, GX_CPU_VECTOR);
+    else
+        job->rows_per_task =
+            share_of(job->rows, tasks, program->stores.is_turned ? GX_CPU_VECTOR : 1);
 }

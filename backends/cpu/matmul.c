@@ -1,184 +1,271 @@
-/* Matmuls and convolutions. A task copies a block of the left operand, which for a convolution
- * gathers its windows, and multiplies it by one panel of the right operand after another. */
+/* Matmuls and convolutions. A task finds where a block of the left operand's rows lie, which for a
+ * convolution is one place for each tap, and multiplies them by one panel after another. */
 #include "backends/cpu/job.h"
-#include "base/checked.h"
-#include "base/dtype.h"
+#include "backends/cpu/operands.h"
 
 #include <string.h>
 
-/* A block of each operand and the sums fit in a level 2 cache together. */
+/* A block of the left operand, two panels and the sums fit in a level 2 cache together. */
 enum {
-    BLOCK_ROWS = 24 * GX_CPU_TILE_ROWS,
-    BLOCK_COLUMNS = 512,
-    BLOCK_DEPTH = 384
+    BLOCK_ROWS = 40 * GX_CPU_TILE_ROWS,
+    BLOCK_DEPTH = 512,
+    BLOCK_SUMS = 1 << 16,
+
+    /* So few rows wait for memory, which is fastest when each panel is read to its end. */
+    STREAMING_ROWS = 4 * GX_CPU_TILE_ROWS,
+    SHARED_PRODUCTS = 1 << 18
 };
 
-/* Rows lie a cache line further apart than they need to, so as not to share sets of the cache. */
 enum {
-    LINE_ELEMENTS = 16,
-    WIDEST_PANEL = 64
-};
-
-enum {
-    LEFT_STRIDE = BLOCK_DEPTH + LINE_ELEMENTS,
-    SUMS_STRIDE = BLOCK_COLUMNS + LINE_ELEMENTS,
-    SMALL_PRODUCTS = 1 << 19
+    LEFT_ELEMENTS = BLOCK_ROWS * (BLOCK_DEPTH + GX_CPU_VECTOR),
+    MOST_STARTS = LEFT_ELEMENTS / GX_CPU_VECTOR
 };
 
 /* Elements are floats or int32. */
 typedef struct scratch {
-    float left[BLOCK_ROWS * LEFT_STRIDE];
-    float panel[BLOCK_DEPTH * WIDEST_PANEL];
-    float sums[BLOCK_ROWS * SUMS_STRIDE];
+    float totals[GX_CPU_LONGEST_SEGMENT / 8 * GX_CPU_THIN_ROWS];
+    const void *columns[GX_CPU_WIDEST_PANEL];
+    float panel[(BLOCK_DEPTH + GX_CPU_VECTOR) * GX_CPU_WIDEST_PANEL];
+    float sums[BLOCK_ROWS * GX_CPU_SUMS_PITCH];
+    float left[LEFT_ELEMENTS];
+    const void *starts[MOST_STARTS];
 } scratch;
 
-/* Some values of an axis, and how far apart a copy puts them. */
-typedef struct range {
-    const gx_cpu_axis *axis;
-    int64_t first;
-    int64_t count;
-    int64_t stride;
-} range;
+/* A task, and the block of the depth that it has got to. */
+typedef struct product {
+    gx_cpu_worker *worker;
+    const gx_cpu_part *part;
+    const gx_panels *packed;
+    scratch *room;
+    int64_t depth;
+    gx_cpu_range steps;
+    gx_cpu_panel panel;
+} product;
 
-static void copy_block(gx_cpu_worker *worker, const gx_cpu_operand *operand, range lines,
-                       range steps, float *to) {
-    range outer = operand->runs_along_depth ? lines : steps;
-    range inner = operand->runs_along_depth ? steps : lines;
-    for (int64_t i = 0; i < outer.count; i++) {
-        gx_cpu_set(worker, outer.axis->scalar, outer.first + i);
-        gx_cpu_run run = gx_cpu_runs(inner.axis->lanes, inner.first, inner.first + inner.count);
-        while (gx_cpu_next_run(worker, &run)) {
-            const void *lanes = gx_cpu_lanes(worker, operand->value);
-            int64_t position = i * outer.stride + (run.start - inner.first) * inner.stride;
-            gx_cpu_put(worker->simd,
-                       (gx_cpu_place){to, operand->value->expr->type, position, inner.stride},
-                       lanes, worker->length);
+static int64_t round_up(int64_t value, int64_t multiple) {
+    return gx_ceil_div(value, multiple) * multiple;
+}
+
+/* The size of the even pieces of `count`, none of which is more than `most`. */
+static int64_t even_share(int64_t count, int64_t most) {
+    return gx_ceil_div(count, gx_ceil_div(count, most));
+}
+
+/* ---- The left operand ---- */
+
+/* A block is whole segments or part of one, and whole blocks of codes. */
+static int64_t block_end(const product *task, int64_t first) {
+    int64_t segment = task->worker->program->segment;
+    int64_t rows = task->panel.rows;
+    bool streams = task->packed->block > 0 ? rows <= GX_CPU_THIN_ROWS
+                                           : task->packed->bits > 0 && rows <= STREAMING_ROWS;
+    int64_t most = streams ? GX_CPU_LONGEST_SEGMENT : BLOCK_DEPTH;
+    if (segment > 0 && segment <= most)
+        return first + even_share((task->depth - first) / segment, most / segment) * segment;
+    int64_t rest = segment > 0 ? segment - first % segment : task->depth - first;
+    int64_t multiple = gx_max(task->packed->block, GX_CPU_VECTOR);
+    return first + gx_min(rest, round_up(even_share(rest, most), multiple));
+}
+
+static void add_up_blocks(const product *task) {
+    int64_t size = task->packed->block;
+    for (int64_t row = 0; row < task->panel.rows; row++) {
+        for (int64_t first = 0; first < task->panel.depth; first += size) {
+            double total = 0;
+            gx_cpu_grid values = {(float *)task->room->starts[row] + first, 1};
+            task->worker->loops->folds[GX_EXPR_ADD](
+                &(gx_cpu_work){gx_min(size, task->panel.depth - first), 1, {&total}, {values}});
+            task->room->totals[first / size * GX_CPU_THIN_ROWS + row] = (float)total;
         }
     }
 }
 
-/* The panel where it lies, or NULL if it has to be copied. */
-static const float *panel_in_place(gx_cpu_worker *worker, int64_t column, int64_t step) {
-    const gx_cpu_program *program = worker->program;
-    if (!program->right.start)
-        return NULL;
-    gx_cpu_set(worker, program->column.scalar, column);
-    gx_cpu_set(worker, program->depth.scalar, step);
-    const float *elements = gx_cpu_span_bytes(worker->launch->spans[program->right.slot]);
-    return elements + gx_cpu_index(worker, program->right.start);
+static void copy_as_pairs(product *task, gx_cpu_block block, int64_t pitch) {
+    gx_cpu_copy_operand(task->worker, block,
+                        (gx_cpu_place){task->room->left, GX_I16, 0, {NULL, 1, 2 * pitch}});
+    for (int64_t row = 0; row < task->panel.rows; row++)
+        task->room->starts[row] = task->room->left + row * pitch;
+    task->panel.depth = gx_ceil_div(task->panel.depth, 2);
 }
 
-static void aim_at_panel(gx_cpu_worker *worker, int64_t column, range steps, gx_cpu_tile *tile) {
-    const gx_cpu_program *program = worker->program;
-    tile->right = panel_in_place(worker, column, steps.first);
-    if (tile->right) {
-        tile->right_stride = gx_cpu_index(worker, program->right.stride);
+static void find_left(product *task) {
+    const gx_cpu_program *program = task->worker->program;
+    gx_cpu_panel *panel = &task->panel;
+    int64_t steps = gx_cpu_count_of(task->steps);
+    int64_t pitch = gx_cpu_whole_vectors(steps) | GX_CPU_VECTOR;
+    panel->depth = program->segment > 0 ? gx_min(program->segment, steps) : steps;
+    panel->segments = steps / panel->depth;
+    gx_cpu_block block = {&program->left, task->part->rows, task->steps};
+    if (task->packed->bits == 16) {
+        copy_as_pairs(task, block, pitch);
         return;
     }
-    float *panel = ((scratch *)worker->scratch)->panel;
-    steps.stride = worker->simd->panel_columns;
-    if (tile->columns < steps.stride)
-        memset(panel, 0, (size_t)(steps.count * steps.stride) * sizeof(float));
-    copy_block(worker, &program->right, (range){&program->column, column, tile->columns, 1}, steps,
-               panel);
-    tile->right = panel;
-    tile->right_stride = steps.stride;
-}
-
-/* Goes down the rows, while the tiles fetch the packed panel `next`, if any, from memory. */
-static void multiply_panel(const gx_cpu_worker *worker, gx_cpu_tile tile, int64_t rows,
-                           const float *next) {
-    const float *left = tile.left;
-    float *sums = tile.sums;
-    int64_t pieces = next && tile.right_stride == worker->simd->panel_columns
-                         ? tile.right_stride / LINE_ELEMENTS
-                         : 0;
-    int64_t tile_count = gx_ceil_div(rows, GX_CPU_TILE_ROWS);
-    for (int64_t done = 0, row = 0; done < tile_count; done++, row += tile.rows) {
-        tile.rows = gx_ceil_div(rows - row, tile_count - done);
-        tile.left = left + row * tile.left_row_stride;
-        tile.sums = sums + row * SUMS_STRIDE;
-        tile.ahead =
-            done < pieces ? (const char *)(next + done * tile.depth * LINE_ELEMENTS) : tile.right;
-        if (worker->program->left.value->expr->type == GX_F32)
-            worker->simd->multiply_floats(&tile);
-        else
-            worker->simd->multiply_integers(&tile);
+    for (int64_t segment = 0; segment < panel->segments; segment++) {
+        block.steps.first = task->steps.first + segment * panel->depth;
+        block.steps.end = block.steps.first + panel->depth;
+        gx_cpu_find_lines(task->worker, block, task->room->starts + segment * panel->rows,
+                          task->room->left + segment * panel->depth, pitch);
     }
+    bool needs_totals = task->packed->block > 0 && panel->rows <= GX_CPU_THIN_ROWS;
+    if (needs_totals)
+        add_up_blocks(task);
 }
 
-static void multiply_block(gx_cpu_worker *worker, const gx_cpu_part *part, range steps,
-                           int64_t depth) {
-    const gx_cpu_program *program = worker->program;
-    scratch *room = (scratch *)worker->scratch;
-    int64_t width = worker->simd->panel_columns;
-    range rows = {&program->row, part->row, part->row_end - part->row,
-                  program->left.runs_along_depth ? LEFT_STRIDE : 1};
-    steps.stride = program->left.runs_along_depth ? 1 : BLOCK_ROWS;
-    copy_block(worker, &program->left, rows, steps, room->left);
+/* ---- The right operand ---- */
 
-    gx_cpu_tile tile = {.depth = steps.count,
-                        .left = room->left,
-                        .left_row_stride = rows.stride,
-                        .left_depth_stride = steps.stride,
-                        .sums_stride = SUMS_STRIDE,
-                        .is_start = steps.first == 0};
-    for (int64_t column = part->column; column < part->column_end; column += width) {
-        const float *next = NULL;
-        if (column + width < part->column_end)
-            next = panel_in_place(worker, column + width, steps.first);
-        else if (steps.first + steps.count < depth)
-            next = panel_in_place(worker, part->column, steps.first + steps.count);
-        tile.columns = gx_min(width, part->column_end - column);
-        tile.sums = room->sums + (column - part->column);
-        aim_at_panel(worker, column, steps, &tile);
-        multiply_panel(worker, tile, rows.count, next);
+static const void *table_at(const product *task, const gx_cpu_node *read) {
+    return read ? gx_cpu_evaluate(task->worker, read)->grid.data : NULL;
+}
+
+static void multiply_codes(const product *task, gx_cpu_panel *panel) {
+    const gx_cpu_worker *worker = task->worker;
+    const gx_cpu_tables *tables = &worker->program->tables;
+    gx_cpu_codes codes = {task->packed->bits,
+                          task->packed->block,
+                          (float)task->packed->zero,
+                          .scales = table_at(task, tables->scales),
+                          .offsets = table_at(task, tables->offsets),
+                          .totals = task->room->totals};
+    if (tables->book)
+        codes.book = gx_cpu_span_bytes(worker->launch->spans[tables->book->slot]);
+    if (panel->rows <= GX_CPU_THIN_ROWS) {
+        worker->products->codes(panel, &codes);
+        return;
+    }
+    worker->products->decode(panel, &codes, task->room->panel);
+    panel->right = task->room->panel;
+    worker->products->floats(panel);
+}
+
+static void multiply_plain(const gx_cpu_worker *worker, const gx_cpu_panel *panel) {
+    if (worker->program->left.value->expr->type == GX_F32)
+        worker->products->floats(panel);
+    else
+        worker->products->integers(panel);
+}
+
+/* The panel that comes next lies one whole depth on, or else back at the part's first column. */
+static void multiply_packed(const product *task, gx_cpu_range columns, gx_cpu_panel *panel) {
+    gx_cpu_worker *worker = task->worker;
+    const gx_cpu_program *program = worker->program;
+    const gx_cpu_part *part = task->part;
+    bool is_last = columns.end == part->columns.end;
+    int64_t next_step = is_last ? task->steps.end : task->steps.first;
+    int64_t next_column = is_last ? part->columns.first : columns.end;
+    if (next_step == task->depth) {
+        next_step = 0;
+        next_column = columns.end % gx_cpu_index(worker, program->column.extent);
+    }
+    gx_cpu_fix(worker, &program->column, next_column);
+    gx_cpu_fix(worker, &program->depth, next_step);
+    panel->ahead = table_at(task, program->tables.elements);
+    panel->ahead_bytes =
+        gx_cpu_count_of(task->steps) * task->packed->width * task->packed->bits / 8;
+
+    gx_cpu_fix(worker, &program->column, columns.first);
+    gx_cpu_fix(worker, &program->depth, task->steps.first);
+    panel->right = table_at(task, program->tables.elements);
+    panel->right_pitch = task->packed->width;
+    if (task->packed->block > 0)
+        multiply_codes(task, panel);
+    else if (task->packed->bits == 16)
+        worker->products->pairs(panel);
+    else
+        multiply_plain(worker, panel);
+}
+
+/* A copy pays once a few tiles of rows share it. */
+static void multiply_unpacked(const product *task, gx_cpu_range columns, gx_cpu_panel *panel) {
+    gx_cpu_worker *worker = task->worker;
+    gx_cpu_block block = {&worker->program->right, columns, task->steps};
+    if (panel->rows <= GX_CPU_THIN_ROWS && panel->segments == 1 && block.operand->lanes_go_deep &&
+        block.operand->value->expr->type == GX_F32) {
+        gx_cpu_find_lines(worker, block, task->room->columns, task->room->panel,
+                          BLOCK_DEPTH + GX_CPU_VECTOR);
+        panel->right = (const void *)task->room->columns;
+        worker->products->lines(panel);
+        return;
+    }
+    gx_cpu_grid found = {0};
+    if (panel->rows <= STREAMING_ROWS)
+        found = gx_cpu_find_panel(worker, block);
+    if (!found.data) {
+        found = (gx_cpu_grid){task->room->panel, 1, worker->products->panel_columns};
+        gx_cpu_pack_panel(worker, block, found.data, found.pitch);
+    }
+    panel->right = found.data;
+    panel->right_pitch = found.pitch;
+    multiply_plain(worker, panel);
+}
+
+/* ---- Tasks ---- */
+
+static void multiply_block(product *task) {
+    gx_cpu_range all = task->part->columns;
+    int64_t width = task->worker->products->panel_columns;
+    find_left(task);
+    for (int64_t column = all.first; column < all.end; column += width) {
+        gx_cpu_range columns = {column, gx_min(all.end, column + width)};
+        gx_cpu_panel panel = task->panel;
+        panel.columns = gx_cpu_count_of(columns);
+        panel.sums = task->room->sums + (column - all.first);
+        panel.is_start = task->steps.first == 0;
+        (task->packed->bits > 0 ? multiply_packed : multiply_unpacked)(task, columns, &panel);
     }
 }
 
 static void run_matmul(gx_cpu_worker *worker, const gx_cpu_part *part) {
     const gx_cpu_program *program = worker->program;
-    float *sums = ((scratch *)worker->scratch)->sums;
-    int64_t depth = gx_cpu_index(worker, program->depth.extent);
-    int64_t block = depth > 0 ? gx_ceil_div(depth, gx_ceil_div(depth, BLOCK_DEPTH)) : 1;
-    block = gx_ceil_div(block, LINE_ELEMENTS) * LINE_ELEMENTS;
-    gx_cpu_set(worker, program->batch.scalar, part->batch);
-    if (depth == 0)
-        memset(sums, 0, (size_t)(part->row_end - part->row) * SUMS_STRIDE * sizeof(float));
-    for (int64_t step = 0; step < depth; step += block)
-        multiply_block(worker, part, (range){&program->depth, step, gx_min(block, depth - step)},
-                       depth);
-    for (int64_t row = part->row; row < part->row_end; row++) {
-        gx_cpu_set(worker, program->row.scalar, row);
-        gx_cpu_set_argument(worker, sums + (row - part->row) * SUMS_STRIDE, part->column);
-        gx_cpu_store_columns(worker, part->column, part->column_end);
+    scratch *room = (scratch *)worker->scratch;
+    product task = {worker,
+                    part,
+                    &program->kernel->matmul.panels,
+                    room,
+                    gx_cpu_index(worker, program->depth.extent),
+                    .panel = {.rows = gx_cpu_count_of(part->rows),
+                              .left = room->starts,
+                              .sums_pitch = GX_CPU_SUMS_PITCH}};
+    if (task.depth == 0)
+        memset(room->sums, 0, (size_t)task.panel.rows * GX_CPU_SUMS_PITCH * sizeof(float));
+    while (task.steps.end < task.depth) {
+        task.steps = (gx_cpu_range){task.steps.end, block_end(&task, task.steps.end)};
+        multiply_block(&task);
     }
+    gx_cpu_set_argument(worker, room->sums,
+                        part->rows.first * GX_CPU_SUMS_PITCH + part->columns.first);
+    gx_cpu_store_block(worker, part->rows, part->columns);
 }
 
-void gx_cpu_divide_matmul(gx_cpu_worker *worker, int64_t threads, gx_cpu_job *job) {
-    int64_t width = worker->simd->panel_columns;
+void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
+    const double even_enough = 0.9;
+    int64_t width = worker->products->panel_columns;
     int64_t panels = gx_ceil_div(job->columns, width);
-    int64_t down = gx_ceil_div(job->rows, BLOCK_ROWS);
-    int64_t across = gx_ceil_div(job->columns, BLOCK_COLUMNS);
+    int64_t rows = even_share(job->rows, BLOCK_ROWS);
+    int64_t most_panels = gx_min(GX_CPU_SUMS_COLUMNS, BLOCK_SUMS / rows) / width;
+    int64_t share = even_share(panels, most_panels);
     double depth = (double)gx_cpu_index(worker, worker->program->depth.extent);
-    job->is_small = (double)job->batches * (double)gx_max(job->rows, GX_CPU_TILE_ROWS) *
-                        (double)job->columns * depth <
-                    SMALL_PRODUCTS;
+    if ((double)job->batches * (double)(job->rows + 1) * (double)job->columns * depth <
+        SHARED_PRODUCTS)
+        job->threads = 1;
 
     /* Cuts the longer side further until the threads can share the tasks evenly. */
-    for (int64_t tasks = job->batches * down * across;
-         !job->is_small && tasks < 4 * threads && tasks % threads != 0;
-         tasks = job->batches * down * across) {
-        bool can_cut_rows = job->rows / down >= INT64_C(2) * GX_CPU_TILE_ROWS;
-        if (across < panels && (!can_cut_rows || job->columns / across >= job->rows / down))
-            across++;
+    for (;;) {
+        int64_t down = gx_ceil_div(job->rows, rows);
+        int64_t tasks = job->batches * down * gx_ceil_div(panels, share);
+        double fullness = (double)panels / (double)round_up(panels, share);
+        bool can_cut_rows =
+            rows > 2 * STREAMING_ROWS || (share == 1 && rows > 2 * GX_CPU_TILE_ROWS);
+        if (job->threads == 1 || gx_cpu_balance(tasks, job->threads) * fullness >= even_enough)
+            break;
+        if (share > 1 && (!can_cut_rows || 2 * share * width >= rows))
+            share = even_share(panels, share - 1);
         else if (can_cut_rows)
-            down++;
+            rows = gx_min(rows - 1, gx_ceil_div(job->rows, down + 1));
         else
             break;
     }
-    job->rows_per_task = gx_ceil_div(job->rows, down);
-    job->columns_per_task = gx_ceil_div(panels, across) * width;
+    job->rows_per_task = rows;
+    job->columns_per_task = share * width;
     job->scratch_bytes = sizeof(scratch);
     job->run = run_matmul;
 }

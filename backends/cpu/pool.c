@@ -5,9 +5,15 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 /* Kernels follow one another closely, and waking a thread takes longer than many of them. */
-#define PATIENCE_MS 0.2
+#define PATIENCE_MS 0.5
+
+enum {
+    SPINS_BETWEEN_YIELDS = 128,
+    CACHE_LINE = 64
+};
 
 typedef struct member {
     gx_cpu_pool *pool;
@@ -15,59 +21,84 @@ typedef struct member {
     pthread_t thread;
 } member;
 
+/* What threads wait for: first by spinning, then asleep. */
+typedef struct event {
+    atomic_int_fast64_t level; /* it has come while this is above 0 */
+    atomic_int sleepers;
+    pthread_cond_t has_come;
+    char apart[CACHE_LINE];
+} event;
+
 struct gx_cpu_pool {
     size_t size;
     size_t started; /* with the caller's thread */
+    pid_t process;  /* that has the threads; a forked copy of it has none */
     member members[GX_CPU_MOST_THREADS];
     pthread_mutex_t lock;
-    pthread_cond_t has_news;
-    pthread_cond_t is_done;
 
-    /* These change only under the lock. */
-    atomic_uint_fast64_t round;
-    atomic_uint_fast64_t busy;
-    bool is_open; /* a thread that wakes late must not join a round that is over */
-    bool is_closing;
-    gx_cpu_task work;
+    /* Whoever has taken a task may read these, since the round cannot end without it. */
+    gx_cpu_task work; /* NULL tells a thread to end */
     void *context;
     int64_t count;
 
-    atomic_int_fast64_t next;
+    event tasks; /* counts those not yet taken */
+    event end;   /* counts up to 1 as they are done */
 };
 
-static void drain(gx_cpu_pool *pool, size_t thread) {
-    for (int64_t task = pool->next++; task < pool->count; task = pool->next++)
-        pool->work(pool->context, thread, task);
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
 }
 
-/* Waits a little for `word` to become `value`, or to stop being that. */
-static void linger(atomic_uint_fast64_t *word, uint64_t value, bool until_equal) {
-    double end = gx_now_ms() + PATIENCE_MS;
-    while ((*word == value) != until_equal && gx_now_ms() < end)
+static void wait_for(gx_cpu_pool *pool, event *awaited) {
+    double deadline = 0;
+    for (unsigned spins = 1; awaited->level <= 0; spins++) {
+        relax();
+        if (spins % SPINS_BETWEEN_YIELDS != 0)
+            continue;
         sched_yield();
+        if (deadline == 0)
+            deadline = gx_now_ms() + PATIENCE_MS;
+        if (gx_now_ms() < deadline)
+            continue;
+        pthread_mutex_lock(&pool->lock);
+        awaited->sleepers++;
+        while (awaited->level <= 0)
+            pthread_cond_wait(&awaited->has_come, &pool->lock);
+        awaited->sleepers--;
+        pthread_mutex_unlock(&pool->lock);
+        return;
+    }
+}
+
+static void wake(gx_cpu_pool *pool, event *awaited) {
+    if (awaited->sleepers == 0 || pool->process != getpid())
+        return;
+    pthread_mutex_lock(&pool->lock);
+    pthread_cond_broadcast(&awaited->has_come);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+/* Returns false if the thread is to end. */
+static bool take_tasks(gx_cpu_pool *pool, size_t thread) {
+    for (int64_t left = 0; pool->tasks.level > 0 && (left = pool->tasks.level--) > 0;) {
+        if (!pool->work)
+            return false;
+        pool->work(pool->context, thread, pool->count - left);
+        if (++pool->end.level > 0)
+            wake(pool, &pool->end);
+    }
+    return true;
 }
 
 static void *serve(void *argument) {
     const member *self = argument;
-    gx_cpu_pool *pool = self->pool;
-    uint64_t seen = 0;
-    for (bool goes_on = true; goes_on;) {
-        linger(&pool->round, seen, false);
-        pthread_mutex_lock(&pool->lock);
-        while (pool->round == seen)
-            pthread_cond_wait(&pool->has_news, &pool->lock);
-        seen = pool->round;
-        goes_on = !pool->is_closing;
-        if (pool->is_open) {
-            pool->busy++;
-            pthread_mutex_unlock(&pool->lock);
-            drain(pool, self->number);
-            pthread_mutex_lock(&pool->lock);
-            if (--pool->busy == 0)
-                pthread_cond_signal(&pool->is_done);
-        }
-        pthread_mutex_unlock(&pool->lock);
-    }
+    do
+        wait_for(self->pool, &self->pool->tasks);
+    while (take_tasks(self->pool, self->number));
     return NULL;
 }
 
@@ -77,29 +108,31 @@ gx_cpu_pool *gx_cpu_pool_new(const gx_allocator *allocator, size_t size) {
         return NULL;
     pool->size = size;
     pool->started = 1;
+    pool->process = getpid();
     pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->has_news, NULL);
-    pthread_cond_init(&pool->is_done, NULL);
+    pthread_cond_init(&pool->tasks.has_come, NULL);
+    pthread_cond_init(&pool->end.has_come, NULL);
     return pool;
 }
 
-static void announce(gx_cpu_pool *pool, bool *flag) {
-    pthread_mutex_lock(&pool->lock);
-    *flag = true;
-    pool->round++;
-    pthread_cond_broadcast(&pool->has_news);
-    pthread_mutex_unlock(&pool->lock);
+static void announce(gx_cpu_pool *pool, int64_t count, gx_cpu_task work, void *context) {
+    pool->work = work;
+    pool->context = context;
+    pool->count = count;
+    pool->end.level = 1 - count;
+    pool->tasks.level = count;
+    wake(pool, &pool->tasks);
 }
 
 void gx_cpu_pool_free(const gx_allocator *allocator, gx_cpu_pool *pool) {
-    if (!pool)
-        return;
-    announce(pool, &pool->is_closing);
-    for (size_t number = 1; number < pool->started; number++)
-        pthread_join(pool->members[number].thread, NULL);
-    pthread_cond_destroy(&pool->is_done);
-    pthread_cond_destroy(&pool->has_news);
-    pthread_mutex_destroy(&pool->lock);
+    if (pool && pool->process == getpid()) {
+        announce(pool, GX_CPU_MOST_THREADS, NULL, NULL);
+        for (size_t number = 1; number < pool->started; number++)
+            pthread_join(pool->members[number].thread, NULL);
+        pthread_cond_destroy(&pool->tasks.has_come);
+        pthread_cond_destroy(&pool->end.has_come);
+        pthread_mutex_destroy(&pool->lock);
+    }
     gx_release(allocator, pool);
 }
 
@@ -107,7 +140,7 @@ static void start_threads(gx_cpu_pool *pool, int64_t wanted) {
     while (pool->started < pool->size && (int64_t)pool->started < wanted) {
         member *fresh = &pool->members[pool->started];
         *fresh = (member){pool, pool->started};
-        if (pthread_create(&fresh->thread, NULL, serve, fresh) == 0)
+        if (pool->process == getpid() && pthread_create(&fresh->thread, NULL, serve, fresh) == 0)
             pool->started++;
         else
             pool->size = pool->started;
@@ -115,23 +148,8 @@ static void start_threads(gx_cpu_pool *pool, int64_t wanted) {
 }
 
 void gx_cpu_pool_run(gx_cpu_pool *pool, int64_t count, gx_cpu_task work, void *context) {
-    if (count < 2 || pool->size < 2) {
-        for (int64_t task = 0; task < count; task++)
-            work(context, 0, task);
-        return;
-    }
     start_threads(pool, count);
-    pool->work = work;
-    pool->context = context;
-    pool->count = count;
-    pool->next = 0;
-    announce(pool, &pool->is_open);
-    drain(pool, 0);
-
-    linger(&pool->busy, 0, true);
-    pthread_mutex_lock(&pool->lock);
-    pool->is_open = false;
-    while (pool->busy > 0)
-        pthread_cond_wait(&pool->is_done, &pool->lock);
-    pthread_mutex_unlock(&pool->lock);
+    announce(pool, count, work, context);
+    take_tasks(pool, 0);
+    wait_for(pool, &pool->end);
 }

@@ -1,30 +1,42 @@
-/* Kernels as the CPU runs them: graphs of nodes that are evaluated a *run* at a time.
+/* Kernels as the CPU runs them: graphs of nodes that are evaluated a *tile* at a time.
  *
- * One loop variable, the lane variable, takes up to GX_CPU_LANES neighbouring values at once. Each
- * index is then a base and a stride. Where that would not hold, at a quotient's step or a
- * condition's change, the run is cut short. So a branch goes one way for a whole run, and a read
- * of neighbouring floats is just a pointer. A node is evaluated again only after a variable that it
- * depends on has changed, which keeps a row's folds out of the loop over its columns. */
+ * One loop variable goes along a tile's lanes and another down its rows. Each index is then a base
+ * and two strides. Where that would not hold, at a quotient's step or a condition's change, the
+ * tile is cut short. So a branch goes one way for a whole tile, and a read of neighbouring floats
+ * is just a pointer. A node is evaluated again only after a variable that it depends on has
+ * changed, which keeps a row's folds out of the loop over its columns. */
 #ifndef GX_BACKENDS_CPU_PROGRAM_H
 #define GX_BACKENDS_CPU_PROGRAM_H
 
-#include "backends/cpu/simd.h"
+#include "backends/cpu/lanes.h"
 #include "ir/kernel.h"
 
-#define GX_CPU_LANES 512
+/* The most lanes that a node holds, with each row rounded up to a vector. */
+#define GX_CPU_TILE 2048
 #define GX_CPU_MOST_VARIABLES 64
 
 /* Variable 0 stands for the kernel's argument, and for the buffers that it writes. */
 #define GX_CPU_MEMORY 0
 
-/* Runs shorter than this cost more to set up than to compute. */
-#define GX_CPU_SHORT_RUN 16
+/* A product's sums lie in rows of this pitch, which is no multiple of the cache's. */
+#define GX_CPU_SUMS_COLUMNS 512
+#define GX_CPU_SUMS_PITCH (GX_CPU_SUMS_COLUMNS + GX_CPU_VECTOR)
+
+/* The most channels of a head of attention. */
+#define GX_CPU_WIDEST_HEAD 256
+
+/* How a loop variable runs. The first two are the sides of a tile. */
+typedef enum gx_cpu_way {
+    GX_CPU_LANES,
+    GX_CPU_ROWS,
+    GX_CPU_SINGLY
+} gx_cpu_way;
 
 typedef enum gx_cpu_node_kind {
     /* Indices. */
-    GX_CPU_SUM,      /* `constant` and the `terms` */
-    GX_CPU_SYMBOL,   /* number `constant` */
-    GX_CPU_VARIABLE, /* `variable`, whose stride is `constant` */
+    GX_CPU_SUM,    /* `constant` and the `terms` */
+    GX_CPU_SYMBOL, /* number `constant` */
+    GX_CPU_VARIABLE,
     GX_CPU_PRODUCT,
     GX_CPU_QUOTIENT,
     GX_CPU_REMAINDER,
@@ -32,11 +44,21 @@ typedef enum gx_cpu_node_kind {
     GX_CPU_GREATEST,
     GX_CPU_FROM_DATA,
 
-    /* Values. A fold's operands are what it folds and its extent; its loop is `variable`. */
-    GX_CPU_VALUE,       /* any `expr` but a fold */
-    GX_CPU_FOLD_ALONE,  /* the same for all lanes, so it has runs of its own */
+    /* Values, of `expr`. */
+    GX_CPU_CONSTANT,
+    GX_CPU_INDEX,
+    GX_CPU_SIGN,
+    GX_CPU_READ,
+    GX_CPU_FAULT,
+    GX_CPU_CHOICE,
+    GX_CPU_OPERATION,
+
+    /* Folds, whose loop is `variable`. The operands are what is folded, the extent, and for a sum
+     * of products the second factor. */
+    GX_CPU_FOLD_ALONE,  /* the same in all lanes, so its own loop takes them over */
     GX_CPU_FOLD_ACROSS, /* all lanes take each step together */
-    GX_CPU_FOLD_EACH    /* as if alone, with `outer_scalar` at each lane of `outer_lanes` */
+    GX_CPU_FOLD_EACH,   /* as if alone, with the `outer` lanes as rows, for each outer row */
+    GX_CPU_KIND_COUNT
 } gx_cpu_node_kind;
 
 typedef struct gx_cpu_node gx_cpu_node;
@@ -46,19 +68,27 @@ typedef struct gx_cpu_term {
     const gx_cpu_node *node;
 } gx_cpu_term;
 
+/* An axis: the variable that stands for it in each way. */
+typedef struct gx_cpu_axis {
+    size_t variables[3];
+    const gx_cpu_node *extent;
+} gx_cpu_axis;
+
 struct gx_cpu_node {
     gx_cpu_node_kind kind;
+    bool moves[2]; /* along each side */
     size_t id;
-    size_t group;       /* of the nodes that depend on the same `variables` */
-    uint64_t variables; /* a bit for each */
+    size_t group; /* of the nodes that depend on the same `variables` */
     const gx_cpu_node *operands[3];
-    const gx_expr *expr;
-    size_t lanes_offset; /* of the room for its values */
-    int64_t constant;
+    int64_t constant; /* of a value, as its lane */
     GX_ARRAY(gx_cpu_term) terms;
     size_t variable;
-    size_t outer_lanes;
-    size_t outer_scalar;
+    const gx_expr *expr;
+    size_t room; /* the offset of its lanes in a thread's memory */
+    gx_cpu_operation operation;
+    size_t users;
+    uint64_t variables; /* a bit for each */
+    const gx_cpu_axis *outer;
 };
 
 typedef struct gx_cpu_store {
@@ -72,50 +102,53 @@ typedef struct gx_cpu_store {
 typedef struct gx_cpu_stores {
     const gx_cpu_store *items;
     size_t count;
+    bool is_turned; /* the lanes go along `row`, and the tile's rows along `column` */
+    int64_t widest; /* the most lanes in a tile's row */
 } gx_cpu_stores;
 
-/* A kernel's axis: the variables that stand for it in runs and one value at a time. */
-typedef struct gx_cpu_axis {
-    size_t lanes;
-    size_t scalar;
-    const gx_cpu_node *extent;
-} gx_cpu_axis;
-
-/* An operand of a matmul, whose lines are its rows or its columns. */
+/* An operand of a product: lines, such as its rows or its columns, that go along a depth. */
 typedef struct gx_cpu_operand {
     const gx_cpu_node *value;
-    bool runs_along_depth;
-
-    /* Set where tiles can read it in place. */
-    const gx_cpu_node *start;
-    const gx_cpu_node *stride;
-    size_t slot;
+    const gx_cpu_axis *lines;
+    const gx_cpu_axis *depth;
+    bool lanes_go_deep; /* else they go across the lines */
 } gx_cpu_operand;
+
+/* The reads behind a right operand in panels, one element at a time. */
+typedef struct gx_cpu_tables {
+    const gx_cpu_node *elements;
+    const gx_cpu_node *scales;
+    const gx_cpu_node *offsets;
+    const gx_expr *book;
+} gx_cpu_tables;
 
 typedef struct gx_cpu_program {
     const gx_kernel *kernel;
     size_t node_count;
-    size_t lanes_bytes;
+    size_t room_bytes;
     GX_ARRAY(uint64_t) groups; /* the variables of each */
     bool is_serial;            /* threads would get in each other's way */
 
+    /* A map's loop is split in two where that makes its indices simpler. */
     gx_cpu_axis batch;
     gx_cpu_axis row;
     gx_cpu_axis step;
     gx_cpu_axis column;
     gx_cpu_axis depth;
+    gx_cpu_axis key;
     GX_ARRAY(const gx_cpu_node *) fold_extents; /* those that are sizes, to estimate the work */
 
-    bool runs_along_rows;
-    gx_cpu_stores row_stores;
     gx_cpu_stores stores;
-    const gx_cpu_node *value;
-    gx_cpu_operand left;
-    gx_cpu_operand right;
+    const gx_cpu_node *value; /* of a scan or a sort; the score of attention */
+    gx_cpu_operand left;      /* or the queries */
+    gx_cpu_operand right;     /* or the keys */
+    gx_cpu_operand values;
+    int64_t segment; /* the left operand lies in pieces of this depth; 0 for one piece */
+    gx_cpu_tables tables;
 } gx_cpu_program;
 
 /* The program lives in the algebra's arena. GX_UNSUPPORTED declines the kernel. */
-gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_simd *simd, const gx_kernel *kernel,
+gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_kernel *kernel,
                          gx_cpu_program **out, gx_error *error);
 
 #endif

@@ -3,22 +3,27 @@
 #define GX_BACKENDS_CPU_WORKER_H
 
 #include "backends/backend.h"
-#include "backends/cpu/lanes.h"
 #include "backends/cpu/program.h"
+#include "base/checked.h"
 
-/* A node's result in the current run. */
+/* A node's result in the current tile. A value is `grid`, whose step is 0 or 1. An index is `base`
+ * with the grid's strides; or if it is *irregular*, a grid of int64 whose first is `base`. */
 typedef struct gx_cpu_result {
     uint64_t version; /* of its group, when it was computed */
-    int64_t base;     /* of an index */
-    int64_t stride;
-    const void *lanes;              /* of a value */
-    void *room;                     /* the node's own */
-    int64_t copies;                 /* if all lanes are equal, how many `room` holds; else 0 */
-    struct gx_cpu_result *standing; /* the result itself, or that of the branch taken */
+    int64_t base;
+    gx_cpu_grid grid;
+    bool is_spare; /* it fills a room, which its only user may write over */
 } gx_cpu_result;
 
+typedef struct gx_cpu_side {
+    int64_t size;         /* evaluating may cut it */
+    uint64_t work_before; /* the worker's count when this side last moved on */
+    bool is_cut_late;     /* after work that the cut has wasted */
+} gx_cpu_side;
+
 typedef struct gx_cpu_worker {
-    const gx_cpu_simd *simd;
+    const gx_cpu_loops *loops;
+    const gx_cpu_products *products;
     const gx_cpu_program *program;
     const gx_launch *launch;
     gx_fault fault;
@@ -26,15 +31,20 @@ typedef struct gx_cpu_worker {
     /* All in one block of memory, which only grows. */
     gx_cpu_result *results;
     uint64_t *versions;
-    char *lanes;
+    char *rooms;
     char *scratch;
 
     uint64_t clock;
+    uint64_t work; /* counts the loops over a tile */
+    gx_cpu_side sides[2];
     int64_t variables[GX_CPU_MOST_VARIABLES];
-    int64_t length;      /* of the current run; evaluating may shorten it */
-    bool is_cut_by_data; /* so the next run is likely to be short too */
+
+    /* This node may write its result straight to where it is going. */
+    const gx_cpu_node *target;
+    gx_cpu_grid destination;
+
     void *argument;
-    int64_t argument_column; /* of its first element */
+    int64_t argument_origin; /* the offset of its first element */
 } gx_cpu_worker;
 
 /* A block's address is that of its bytes. */
@@ -42,36 +52,112 @@ static inline void *gx_cpu_span_bytes(gx_span span) {
     return span.block ? (char *)span.block + span.offset : NULL;
 }
 
+static inline int64_t gx_cpu_whole_vectors(int64_t lanes) {
+    return (lanes + GX_CPU_VECTOR - 1) & -(int64_t)GX_CPU_VECTOR;
+}
+
+/* ---- Evaluating ---- */
+
+typedef void gx_cpu_computation(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out);
+
+/* indices.c */
+gx_cpu_computation gx_cpu_compute_sum, gx_cpu_compute_symbol, gx_cpu_compute_variable,
+    gx_cpu_compute_product, gx_cpu_compute_division, gx_cpu_compute_extreme,
+    gx_cpu_compute_from_data, gx_cpu_compute_index, gx_cpu_compute_sign;
+
+/* folds.c */
+gx_cpu_computation gx_cpu_fold_alone, gx_cpu_fold_across, gx_cpu_fold_each;
+
+extern gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT];
+
+/* The tile's size is final only afterwards. */
+static inline const gx_cpu_result *gx_cpu_evaluate(gx_cpu_worker *worker, const gx_cpu_node *node) {
+    gx_cpu_result *result = &worker->results[node->id];
+    if (result->version != worker->versions[node->group]) {
+        gx_cpu_computations[node->kind](worker, node, result);
+        result->version = worker->versions[node->group];
+    }
+    return result;
+}
+
+/* An index at the tile's first lane. */
+static inline int64_t gx_cpu_index(gx_cpu_worker *worker, const gx_cpu_node *node) {
+    return gx_cpu_evaluate(worker, node)->base;
+}
+
+static inline gx_cpu_shape gx_cpu_tile_shape(const gx_cpu_worker *worker) {
+    return (gx_cpu_shape){worker->sides[GX_CPU_LANES].size, worker->sides[GX_CPU_ROWS].size};
+}
+
+static inline void gx_cpu_cut(gx_cpu_worker *worker, gx_cpu_way way, int64_t size) {
+    gx_cpu_side *side = &worker->sides[way];
+    if (size < side->size) {
+        side->size = size;
+        side->is_cut_late |= worker->work != side->work_before;
+    }
+}
+
+/* Gives the node's room as a grid that moves along the sides named, and its shape. It cuts the tile
+ * to what a room holds. */
+gx_cpu_shape gx_cpu_take_room(gx_cpu_worker *worker, const gx_cpu_node *node, bool along_lanes,
+                              bool along_rows, gx_cpu_grid *out);
+
+/* Whether a regular index is at least 0, which then holds or fails for the whole tile. */
+bool gx_cpu_settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides);
+
+/* The same for any condition. */
+bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition);
+
+gx_cpu_place gx_cpu_place_of(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
+                             const gx_cpu_node *offset);
+
+/* ---- tiles.c: moving from tile to tile ---- */
+
 /* Forgets all results. */
 void gx_cpu_worker_reset(gx_cpu_worker *worker);
 
 void gx_cpu_set(gx_cpu_worker *worker, size_t variable, int64_t value);
-void gx_cpu_set_argument(gx_cpu_worker *worker, void *elements, int64_t first_column);
+void gx_cpu_set_argument(gx_cpu_worker *worker, void *elements, int64_t origin);
 
-/* The runs of a lane variable:
- *     for (gx_cpu_run run = gx_cpu_runs(variable, first, end); gx_cpu_next_run(worker, &run);) */
-typedef struct gx_cpu_run {
-    size_t variable;
-    int64_t start;
+static inline void gx_cpu_fix(gx_cpu_worker *worker, const gx_cpu_axis *axis, int64_t value) {
+    gx_cpu_set(worker, axis->variables[GX_CPU_SINGLY], value);
+}
+
+/* The values from `first` to before `end`. */
+typedef struct gx_cpu_range {
+    int64_t first;
     int64_t end;
-    int64_t most; /* 0 before the first */
+} gx_cpu_range;
+
+static inline int64_t gx_cpu_count_of(gx_cpu_range range) {
+    return range.end - range.first;
+}
+
+/* A variable's way along one side, at most `limit` values at a time:
+ *     for (gx_cpu_run run = {way, variable, range, limit}; gx_cpu_next_run(worker, &run);) */
+typedef struct gx_cpu_run {
+    gx_cpu_way way;
+    size_t variable;
+    gx_cpu_range rest; /* starts with the current tile */
+    int64_t limit;
+    int64_t tried; /* 0 before the first */
 } gx_cpu_run;
 
-static inline gx_cpu_run gx_cpu_runs(size_t variable, int64_t first, int64_t end) {
-    return (gx_cpu_run){variable, first, end, 0};
+static inline gx_cpu_run gx_cpu_runs(gx_cpu_way way, const gx_cpu_axis *axis, gx_cpu_range range,
+                                     int64_t limit) {
+    return (gx_cpu_run){way, axis->variables[way], range, limit};
 }
 
 bool gx_cpu_next_run(gx_cpu_worker *worker, gx_cpu_run *run);
 
-/* An index at the run's first lane. */
-int64_t gx_cpu_index(gx_cpu_worker *worker, const gx_cpu_node *node);
+/* Computes a value for the tile, and writes it. */
+void gx_cpu_put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_cpu_place *place);
 
-/* A value at each lane. The run's length is final only afterwards. */
-const void *gx_cpu_lanes(gx_cpu_worker *worker, const gx_cpu_node *node);
+/* Writes a value for a block of two axes; `to` is the place of its corner. */
+void gx_cpu_copy_block(gx_cpu_worker *worker, const gx_cpu_node *value, gx_cpu_run lanes,
+                       gx_cpu_run rows, gx_cpu_place to);
 
-void gx_cpu_store_run(gx_cpu_worker *worker, gx_cpu_stores stores);
-
-/* The program's stores at each of these columns. */
-void gx_cpu_store_columns(gx_cpu_worker *worker, int64_t first, int64_t end);
+/* The program's stores, at each of these rows and columns. */
+void gx_cpu_store_block(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns);
 
 #endif

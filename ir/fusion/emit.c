@@ -94,8 +94,9 @@ static void emit_product(gx_emitter *schedule, gx_unit *unit) {
                            .operand_type = type,
                            .empty_rows_are_zero = product->empty_rows_are_zero};
     else
-        build.kernel.matmul = (gx_matmul){product->depth[0], parts[GX_PART_LEFT],
-                                          parts[GX_PART_RIGHT], type, product->is_thin};
+        build.kernel.matmul =
+            (gx_matmul){product->depth[0], parts[GX_PART_LEFT], parts[GX_PART_RIGHT], type,
+                        product->is_thin,  product->panels};
     for (size_t i = 0; i < product->fold_count; i++)
         gx_build_fold(&build, product->folds[i]);
     build.kernel.stores = store_epilogues(&build);

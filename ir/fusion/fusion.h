@@ -19,7 +19,7 @@ typedef struct gx_fusion_policy {
 
     int64_t step_queries; /* the most for which attention appends to its own caches */
 
-    /* If not 0, weights are packed as float32 in panels of this many columns, step after step. */
+    /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;
 } gx_fusion_policy;
 

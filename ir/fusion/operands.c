@@ -19,7 +19,6 @@
 /* Packing may repeat weights, as for a broadcast, but not without bound. */
 #define PACKED_GROWTH 16
 #define PACKED_SLACK 65536
-#define PANEL_GROWTH 4
 
 int64_t gx_vector_lanes(gx_dtype type) {
     return VECTOR_BITS / (int64_t)gx_dtype_bits(type);
@@ -86,31 +85,6 @@ const gx_expr *gx_expr_zero_extended(gx_algebra *algebra, const gx_expr *expr, g
     return gx_expr_branch(algebra, gx_expr_index_less(algebra, longer.index, own.extent),
                           gx_expr_at(algebra, expr, own.index, longer.index),
                           gx_expr_integer(algebra, expr->type, 0));
-}
-
-static bool fills_panels(const gx_fusion *fusion, const gx_product *product) {
-    int64_t width = fusion->policy->panel_columns;
-    return width > 0 && product->axes[GX_ROLE_COLUMN].extent->constant * PANEL_GROWTH >= width;
-}
-
-static void pack_in_panels(gx_fusion *fusion, gx_unit *unit) {
-    gx_algebra *algebra = fusion->algebra;
-    const gx_product *product = unit->product;
-    const gx_expr *right = unit->parts[GX_PART_RIGHT];
-    const gx_dim *width = gx_dim_constant(algebra, fusion->policy->panel_columns);
-    gx_axis column = product->axes[GX_ROLE_COLUMN];
-    gx_axis panel = gx_axis_new(algebra, gx_dim_ceil_div(algebra, column.extent, width));
-    gx_axis within = gx_axis_new(algebra, width);
-    gx_axis padded = {gx_dim_add(algebra, gx_dim_mul(algebra, panel.index, width), within.index)};
-    gx_axis axes[] = {product->axes[GX_ROLE_BATCH], panel, product->depth[0], within};
-    size_t first = !gx_expr_uses(algebra, right, axes[0].index);
-    const gx_expr *load;
-    gx_unit *packed = gx_unit_outline(fusion, gx_expr_zero_extended(algebra, right, column, padded),
-                                      axes + first, GX_COUNT(axes) - first, &load);
-    gx_unit_credit(packed, product->origin);
-    load = gx_expr_at(algebra, load, panel.index, gx_dim_div(algebra, column.index, width));
-    unit->parts[GX_PART_RIGHT] =
-        gx_expr_at(algebra, load, within.index, gx_dim_mod(algebra, column.index, width));
 }
 
 static void pack_weights(gx_fusion *fusion, gx_unit *unit) {
@@ -223,9 +197,11 @@ static void prepare(gx_fusion *fusion, gx_unit *unit) {
     }
     flatten_depth(fusion, unit);
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
-    if (weights == GX_WEIGHTS_PLAIN &&
-        (right->op != GX_EXPR_LOAD || !is_ready_as_it_lies(fusion, product, right)))
-        (fills_panels(fusion, unit->product) ? pack_in_panels : pack_weights)(fusion, unit);
+    if (weights != GX_WEIGHTS_NONE && fusion->policy->panel_columns > 0)
+        gx_pack_in_panels(fusion, unit, weights);
+    else if (weights == GX_WEIGHTS_PLAIN &&
+             (right->op != GX_EXPR_LOAD || !is_ready_as_it_lies(fusion, product, right)))
+        pack_weights(fusion, unit);
 }
 
 /* A window's weights are read at every point, so they should lie as the points do. */

@@ -61,6 +61,30 @@ bool gx_tables_match(gx_fusion *fusion, const gx_unit *first, const gx_unit *sec
 const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t count,
                               gx_axis column);
 
+/* Replaces the right operand of a flattened matmul, where it can. */
+void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
+
+/* Weights as (code or book[code] - zero) * scale + offset. */
+typedef struct gx_coded {
+    const gx_expr *code; /* an int32 of `bits` bits, not negative */
+    int64_t bits;
+    gx_prim *book; /* may be NULL, and so may `offset` */
+    double zero;
+    const gx_expr *scale;
+    const gx_expr *offset;
+} gx_coded;
+
+/* Whether the weights have that form, with one scale and offset for `block` steps of `depth`. */
+bool gx_weights_as_codes(gx_algebra *algebra, const gx_expr *weight, gx_axis depth, int64_t block,
+                         gx_coded *out);
+
+typedef struct gx_bounds {
+    double low;
+    double high;
+} gx_bounds;
+
+gx_bounds gx_integer_bounds(const gx_expr *expr);
+
 /* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
 bool gx_product_can_be_thin(gx_fusion *fusion, const gx_unit *unit);
 

@@ -39,6 +39,7 @@ typedef struct gx_product {
     const gx_dim *place[GX_MAX_PRIM_RANK]; /* the element of the unit that a sum becomes */
     const gx_expr *columns_owned;          /* among merged matmuls */
 
+    gx_panels panels;
     bool is_thin;
     size_t fold_count; /* in the left operand of a thin one */
     const gx_expr **folds;

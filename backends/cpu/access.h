@@ -1,0 +1,25 @@
+/* How expressions move through memory, which decides the way that each loop runs. */
+#ifndef GX_BACKENDS_CPU_ACCESS_H
+#define GX_BACKENDS_CPU_ACCESS_H
+
+#include "ir/kernel.h"
+
+/* Whether a loop is too short to fill a vector's lanes. */
+bool gx_cpu_is_short(const gx_dim *extent);
+
+/* Whether `dim` goes up by one with the variable `index`, for long at a time. */
+bool gx_cpu_counts_with(const gx_dim *dim, const gx_dim *index);
+
+/* Whether some read in `expr` goes through memory in long runs along `axis`. With `other`, only
+ * reads that use that variable too count. */
+bool gx_cpu_runs_well(gx_algebra *algebra, const gx_expr *expr, gx_axis axis, const gx_dim *other);
+
+/* Whether tiles with these sides would read or write something transposed. */
+bool gx_cpu_transposes(gx_algebra *algebra, gx_stores stores, gx_axis lanes, gx_axis rows);
+
+/* The least size by which the variable of `axis` is divided, and which divides its extent; or NULL.
+ * The second looks at all that some stores compute. */
+const gx_dim *gx_cpu_period(gx_algebra *algebra, const gx_expr *expr, gx_axis axis);
+const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_axis axis);
+
+#endif

@@ -1,0 +1,215 @@
+/* Attention. A block of queries meets one block of keys after another, and its sums shrink whenever
+ * a greater score turns up, so the scores never leave the cache. */
+#include "backends/cpu/job.h"
+#include "backends/cpu/operands.h"
+
+#include <math.h>
+
+enum {
+    BLOCK_ROWS = 8 * GX_CPU_TILE_ROWS,
+    BLOCK_KEYS = GX_CPU_SUMS_COLUMNS,
+    SHARED_PRODUCTS = 1 << 16
+};
+
+/* The task's keys and then its values follow this, in panels. */
+typedef struct scratch {
+    float products[BLOCK_ROWS * GX_CPU_SUMS_PITCH]; /* and then the weights */
+    float scores[GX_CPU_TILE];
+    float sums[BLOCK_ROWS * GX_CPU_SUMS_PITCH];
+    float queries[BLOCK_ROWS * GX_CPU_WIDEST_HEAD];
+    const void *query_starts[BLOCK_ROWS];
+    const void *weight_starts[BLOCK_ROWS];
+    const void *key_starts[BLOCK_KEYS];
+    gx_cpu_softmax softmaxes[BLOCK_ROWS];
+    float panels[];
+} scratch;
+
+typedef struct head {
+    gx_cpu_worker *worker;
+    const gx_cpu_program *program;
+    scratch *room;
+    int64_t width; /* of a panel */
+    int64_t depth;
+    int64_t keys;
+    int64_t columns;
+    bool is_thin; /* too few queries to pay for packing the keys and values */
+    float *values;
+    gx_cpu_range rows;
+} head;
+
+static int64_t round_up(int64_t value, int64_t multiple) {
+    return gx_ceil_div(value, multiple) * multiple;
+}
+
+static head head_of(gx_cpu_worker *worker, int64_t rows) {
+    const gx_cpu_program *program = worker->program;
+    return (head){worker,
+                  program,
+                  (scratch *)worker->scratch,
+                  worker->products->panel_columns,
+                  gx_cpu_index(worker, program->depth.extent),
+                  gx_cpu_index(worker, program->key.extent),
+                  gx_cpu_index(worker, program->column.extent),
+                  rows <= GX_CPU_THIN_ROWS && program->right.lanes_go_deep};
+}
+
+static int64_t key_elements(const head *task) {
+    return round_up(task->keys, task->width) * gx_cpu_whole_vectors(task->depth);
+}
+
+static gx_cpu_range panel_from(const head *task, int64_t first, int64_t end) {
+    return (gx_cpu_range){first, gx_min(end, first + task->width)};
+}
+
+/* Narrow heads get narrow panels. */
+static int64_t value_pitch(const head *task) {
+    return gx_min(task->width, gx_cpu_whole_vectors(task->columns));
+}
+
+static void pack_keys_and_values(const head *task) {
+    for (int64_t key = 0; key < task->keys; key += task->width) {
+        gx_cpu_block block = {
+            &task->program->right, panel_from(task, key, task->keys), {0, task->depth}};
+        gx_cpu_pack_panel(task->worker, block, task->room->panels + key * task->depth, task->width);
+    }
+    for (int64_t column = 0; column < task->columns; column += task->width) {
+        gx_cpu_block block = {
+            &task->program->values, panel_from(task, column, task->columns), {0, task->keys}};
+        gx_cpu_pack_panel(task->worker, block, task->values + column * task->keys,
+                          value_pitch(task));
+    }
+}
+
+static void multiply_keys(const head *task, gx_cpu_range keys) {
+    scratch *room = task->room;
+    gx_cpu_panel panel = {gx_cpu_count_of(task->rows),
+                          gx_cpu_count_of(keys),
+                          1,
+                          task->depth,
+                          room->query_starts,
+                          .right_pitch = task->width,
+                          .sums = room->products,
+                          .sums_pitch = GX_CPU_SUMS_PITCH,
+                          .is_start = true};
+    if (task->is_thin) {
+        gx_cpu_block block = {&task->program->right, keys, {0, task->depth}};
+        gx_cpu_find_lines(task->worker, block, room->key_starts, room->panels,
+                          gx_cpu_whole_vectors(task->depth));
+        panel.right = (const void *)room->key_starts;
+        task->worker->products->lines(&panel);
+        return;
+    }
+    for (int64_t key = keys.first; key < keys.end; key += task->width) {
+        panel.columns = gx_cpu_count_of(panel_from(task, key, keys.end));
+        panel.right = room->panels + key * task->depth;
+        panel.sums = room->products + (key - keys.first);
+        task->worker->products->floats(&panel);
+    }
+}
+
+static void scale_row(const head *task, int64_t row, gx_expr_op op, float factor) {
+    gx_cpu_grid sums = {task->room->sums + row * GX_CPU_SUMS_PITCH, 1};
+    task->worker->loops->floats[op](&(gx_cpu_work){task->columns, 1, sums, {sums, {&factor}}});
+}
+
+/* A few rows at a time, while their scores are in the first level of the cache. */
+static void weigh(const head *task, gx_cpu_range keys) {
+    gx_cpu_worker *worker = task->worker;
+    const gx_cpu_program *program = task->program;
+    scratch *room = task->room;
+    int64_t count = gx_cpu_count_of(keys);
+    int64_t height = GX_CPU_TILE / gx_cpu_whole_vectors(count);
+    gx_cpu_set_argument(worker, room->products, task->rows.first * GX_CPU_SUMS_PITCH + keys.first);
+    for (int64_t first = task->rows.first; first < task->rows.end; first += height) {
+        gx_cpu_range rows = {first, gx_min(task->rows.end, first + height)};
+        gx_cpu_place scores = {room->scores, GX_F32, 0, {NULL, 1, gx_cpu_whole_vectors(count)}};
+        gx_cpu_copy_block(worker, program->value, gx_cpu_runs(GX_CPU_LANES, &program->key, keys, 0),
+                          gx_cpu_runs(GX_CPU_ROWS, &program->row, rows, 0), scores);
+        for (int64_t i = 0; i < gx_cpu_count_of(rows); i++) {
+            int64_t row = first + i - task->rows.first;
+            float shrink = worker->loops->soften(&room->softmaxes[row],
+                                                 room->products + row * GX_CPU_SUMS_PITCH,
+                                                 room->scores + i * scores.offsets.pitch, count);
+            if (keys.first > 0 && shrink != 1)
+                scale_row(task, row, GX_EXPR_MUL, shrink);
+        }
+    }
+}
+
+static void multiply_values(const head *task, gx_cpu_range keys) {
+    for (int64_t column = 0; column < task->columns; column += task->width) {
+        gx_cpu_block block = {&task->program->values, panel_from(task, column, task->columns),
+                              keys};
+        float *packed = task->values + column * task->keys + keys.first * value_pitch(task);
+        gx_cpu_grid found = {packed, 1, value_pitch(task)};
+        if (task->is_thin)
+            found = gx_cpu_find_panel(task->worker, block);
+        if (!found.data) {
+            found = (gx_cpu_grid){task->values, 1, value_pitch(task)};
+            gx_cpu_pack_panel(task->worker, block, found.data, found.pitch);
+        }
+        task->worker->products->floats(&(gx_cpu_panel){
+            gx_cpu_count_of(task->rows), gx_cpu_count_of(block.lines), 1, gx_cpu_count_of(keys),
+            task->room->weight_starts, found.data, found.pitch, task->room->sums + column,
+            GX_CPU_SUMS_PITCH, keys.first == 0});
+    }
+}
+
+static void attend(const head *task) {
+    gx_cpu_worker *worker = task->worker;
+    scratch *room = task->room;
+    int64_t rows = gx_cpu_count_of(task->rows);
+    gx_cpu_block queries = {&task->program->left, task->rows, {0, task->depth}};
+    gx_cpu_find_lines(worker, queries, room->query_starts, room->queries,
+                      gx_cpu_whole_vectors(task->depth));
+    for (int64_t row = 0; row < rows; row++) {
+        room->softmaxes[row] = (gx_cpu_softmax){-INFINITY, 0};
+        room->weight_starts[row] = room->products + row * GX_CPU_SUMS_PITCH;
+    }
+    for (int64_t key = 0; key < task->keys; key += BLOCK_KEYS) {
+        gx_cpu_range keys = {key, gx_min(task->keys, key + BLOCK_KEYS)};
+        multiply_keys(task, keys);
+        weigh(task, keys);
+        multiply_values(task, keys);
+    }
+    bool zeroes_empty = task->program->kernel->attention.empty_rows_are_zero || task->keys == 0;
+    for (int64_t row = 0; row < rows; row++) {
+        float total = room->softmaxes[row].total;
+        if (total != 0 || !zeroes_empty)
+            scale_row(task, row, GX_EXPR_MUL, 1 / total);
+        for (int64_t column = 0; total == 0 && zeroes_empty && column < task->columns; column++)
+            room->sums[row * GX_CPU_SUMS_PITCH + column] = 0;
+    }
+    gx_cpu_set_argument(worker, room->sums, task->rows.first * GX_CPU_SUMS_PITCH);
+    gx_cpu_store_block(worker, task->rows, (gx_cpu_range){0, task->columns});
+}
+
+static void run_attention(gx_cpu_worker *worker, const gx_cpu_part *part) {
+    head task = head_of(worker, gx_cpu_count_of(part->rows));
+    task.values = task.room->panels + key_elements(&task);
+    if (!task.is_thin)
+        pack_keys_and_values(&task);
+    for (int64_t row = part->rows.first; row < part->rows.end; row += BLOCK_ROWS) {
+        task.rows = (gx_cpu_range){row, gx_min(part->rows.end, row + BLOCK_ROWS)};
+        attend(&task);
+    }
+}
+
+/* Each task packs its keys and values, so the rows are cut only as far as the threads need. */
+void gx_cpu_divide_attention(gx_cpu_worker *worker, gx_cpu_job *job) {
+    const double even_enough = 0.85;
+    head sizes = head_of(worker, job->rows);
+    double work = (double)job->batches * (double)job->rows * (double)sizes.keys *
+                  (double)(sizes.depth + sizes.columns);
+    if (work < SHARED_PRODUCTS)
+        job->threads = 1;
+    int64_t pieces = 1;
+    while (gx_cpu_balance(job->batches * pieces, job->threads) < even_enough &&
+           job->rows / pieces >= BLOCK_ROWS)
+        pieces++;
+    job->rows_per_task = gx_ceil_div(job->rows, pieces);
+    job->columns_per_task = job->columns;
+    int64_t values = sizes.keys * round_up(sizes.columns, GX_CPU_WIDEST_PANEL);
+    job->scratch_bytes = sizeof(scratch) + (size_t)(key_elements(&sizes) + values) * sizeof(float);
+    job->run = run_attention;
+}

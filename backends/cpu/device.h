@@ -1,0 +1,46 @@
+/* The fast CPU backend's device. All work is done when a call returns. */
+#ifndef GX_BACKENDS_CPU_DEVICE_H
+#define GX_BACKENDS_CPU_DEVICE_H
+
+#include "backends/cpu/job.h"
+#include "backends/cpu/pool.h"
+
+#define GX_CPU_CACHE_LINE 64
+
+/* What one thread keeps from launch to launch. */
+typedef struct gx_cpu_seat {
+    gx_cpu_worker worker;
+    void *memory;
+    size_t bytes;
+    uint64_t launch_number;        /* that the worker is set up for */
+    int64_t faulty_task;           /* that latched the worker's fault */
+    char apart[GX_CPU_CACHE_LINE]; /* from the next thread's */
+} gx_cpu_seat;
+
+typedef struct gx_cpu_device {
+    const gx_allocator *allocator;
+    gx_device_info info;
+    const gx_cpu_path *path;
+    gx_cpu_pool *pool;
+    size_t threads;
+    gx_fault fault;
+
+    const gx_launch *launch;
+    uint64_t launch_number;
+    gx_cpu_job job;
+    gx_cpu_seat seats[];
+} gx_cpu_device;
+
+/* Aligned, not cleared, and followed by bytes that loops may read. NULL when memory runs out. */
+void *gx_cpu_take_memory(const gx_cpu_device *device, uint64_t size);
+void gx_cpu_give_memory(const gx_cpu_device *device, void *start);
+
+/* launch.c: these are the backend's own. */
+gx_status gx_cpu_launch(gx_device *opened, const gx_launch *launches, size_t count,
+                        gx_error *error);
+gx_status gx_cpu_capture(gx_device *opened, const gx_launch *launches, size_t count,
+                         gx_recording **out, gx_error *error);
+gx_status gx_cpu_replay(gx_device *opened, gx_recording *recorded, gx_error *error);
+void gx_cpu_discard(gx_device *opened, gx_recording *recorded);
+
+#endif

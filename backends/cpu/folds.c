@@ -1,0 +1,133 @@
+/* Folds over a tile. Long sums of floats are kept in doubles. */
+#include "backends/cpu/worker.h"
+
+/* A sum of this many floats loses too little to need doubles. */
+enum {
+    SHORT_SUM = 64,
+    MOST_ROWS = GX_CPU_TILE / GX_CPU_VECTOR
+};
+
+static void *spare_room(const gx_cpu_worker *worker, const gx_cpu_node *node) {
+    return worker->rooms + node->room + GX_CPU_TILE * gx_cpu_lane_bytes(node->expr->type);
+}
+
+/* ---- Along the lanes ---- */
+
+/* The fold's terms in the tile as a loop can take them, with no factors or none that repeat. */
+static gx_cpu_work terms_of(gx_cpu_worker *worker, const gx_cpu_node *node, bool has_rows) {
+    gx_cpu_work work = {.in = {gx_cpu_evaluate(worker, node->operands[0])->grid}};
+    if (node->operands[2])
+        work.in[1] = gx_cpu_evaluate(worker, node->operands[2])->grid;
+    work.length = worker->sides[GX_CPU_LANES].size;
+    work.height = has_rows ? worker->sides[GX_CPU_ROWS].size : 1;
+    if (node->expr->type != GX_F32 || (work.in[0].step && (!work.in[1].data || work.in[1].step)))
+        return work;
+    work.out = (gx_cpu_grid){spare_room(worker, node), 1, gx_cpu_whole_vectors(work.length)};
+    (work.in[1].data ? worker->loops->floats[GX_EXPR_MUL] : worker->loops->load[GX_F32])(&work);
+    return (gx_cpu_work){work.length, work.height, .in = {work.out}};
+}
+
+static void fold_terms(gx_cpu_worker *worker, const gx_expr *fold, gx_cpu_work work,
+                       gx_cpu_number *so_far) {
+    gx_cpu_loop loop =
+        work.in[1].data ? worker->loops->fold_products : worker->loops->folds[fold->fold];
+    worker->work++;
+    work.out.data = so_far;
+    if (loop && fold->type == GX_F32) {
+        loop(&work);
+        return;
+    }
+    for (int64_t row = 0; row < work.height; row++)
+        for (int64_t lane = 0; lane < work.length; lane++)
+            so_far[row] = gx_cpu_combine(
+                fold->fold, fold->type, so_far[row],
+                gx_cpu_lane(fold->type, work.in[0].data, gx_cpu_position(work.in[0], row, lane)));
+}
+
+/* Writes the fold of each of the tile's rows to neighbouring lanes. */
+static void fold_rows(gx_cpu_worker *worker, const gx_cpu_node *node, bool has_rows, void *lanes) {
+    const gx_expr *fold = node->expr;
+    const gx_cpu_result *extent = gx_cpu_evaluate(worker, node->operands[1]);
+    int64_t length = gx_min(gx_max(extent->base, 1), GX_CPU_TILE);
+    if (has_rows)
+        gx_cpu_cut(worker, GX_CPU_ROWS,
+                   extent->grid.pitch ? 1 : GX_CPU_TILE / gx_cpu_whole_vectors(length));
+    gx_cpu_number so_far[MOST_ROWS];
+    gx_cpu_number identity = gx_cpu_identity(fold->fold, fold->type);
+    for (int64_t row = 0; row < (has_rows ? worker->sides[GX_CPU_ROWS].size : 1); row++)
+        so_far[row] = identity;
+
+    gx_cpu_side outer = worker->sides[GX_CPU_LANES];
+    for (gx_cpu_run run = {GX_CPU_LANES, node->variable, {0, extent->base}, length};
+         gx_cpu_next_run(worker, &run);)
+        fold_terms(worker, fold, terms_of(worker, node, has_rows), so_far);
+    worker->sides[GX_CPU_LANES] = outer;
+    for (int64_t row = 0; row < (has_rows ? worker->sides[GX_CPU_ROWS].size : 1); row++)
+        gx_cpu_set_lane(fold->type, lanes, row, so_far[row]);
+}
+
+void gx_cpu_fold_alone(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    out->grid = (gx_cpu_grid){worker->rooms + node->room, 0, node->moves[GX_CPU_ROWS]};
+    fold_rows(worker, node, node->moves[GX_CPU_ROWS], out->grid.data);
+}
+
+void gx_cpu_fold_each(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    gx_cpu_shape shape = gx_cpu_take_room(worker, node, true, node->moves[GX_CPU_ROWS], &out->grid);
+    const gx_cpu_axis *lanes = &node->outer[GX_CPU_LANES];
+    const gx_cpu_axis *rows = &node->outer[GX_CPU_ROWS];
+    int64_t first_lane = worker->variables[lanes->variables[GX_CPU_LANES]];
+    int64_t first_row = worker->variables[rows->variables[GX_CPU_ROWS]];
+    int64_t lane_bytes = (int64_t)gx_cpu_lane_bytes(node->expr->type);
+    gx_cpu_side outer = worker->sides[GX_CPU_ROWS];
+    for (int64_t row = 0; row < shape.height; row++) {
+        gx_cpu_fix(worker, rows, first_row + row);
+        gx_cpu_range range = {first_lane, first_lane + shape.length};
+        for (gx_cpu_run run = gx_cpu_runs(GX_CPU_ROWS, lanes, range, MOST_ROWS);
+             gx_cpu_next_run(worker, &run);) {
+            int64_t position = row * out->grid.pitch + run.rest.first - first_lane;
+            fold_rows(worker, node, true, (char *)out->grid.data + position * lane_bytes);
+        }
+    }
+    worker->sides[GX_CPU_ROWS] = outer;
+}
+
+/* ---- Step by step ---- */
+
+/* Adds the floats to the doubles, and if that is the last time, turns those into floats. */
+static void flush(gx_cpu_work work, double *totals, bool is_first, bool is_last) {
+    for (int64_t row = 0; row < work.height; row++) {
+        float *sums = (float *)work.out.data + row * work.out.pitch;
+        double *own = totals + row * work.out.pitch;
+        for (int64_t lane = 0; lane < work.length; lane++) {
+            own[lane] = (is_first ? 0 : own[lane]) + sums[lane];
+            sums[lane] = is_last ? (float)own[lane] : 0;
+        }
+    }
+}
+
+void gx_cpu_fold_across(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    const gx_expr *fold = node->expr;
+    int64_t extent = gx_cpu_index(worker, node->operands[1]);
+    bool is_long = fold->type == GX_F32 && fold->fold == GX_EXPR_ADD && extent > SHORT_SUM;
+    gx_cpu_work work;
+    gx_cpu_take_room(worker, node, true, node->moves[GX_CPU_ROWS], &work.out);
+    gx_cpu_grid so_far = {spare_room(worker, node)};
+    gx_cpu_set_lane(fold->type, so_far.data, 0, gx_cpu_identity(fold->fold, fold->type));
+    for (int64_t step = 0; step < extent; step++) {
+        gx_cpu_set(worker, node->variable, step);
+        work.in[0] = gx_cpu_evaluate(worker, node->operands[0])->grid;
+        work.in[1] = node->operands[2] ? gx_cpu_evaluate(worker, node->operands[2])->grid : so_far;
+        work.in[2] = so_far;
+        work.length = worker->sides[GX_CPU_LANES].size;
+        work.height = work.out.pitch ? worker->sides[GX_CPU_ROWS].size : 1;
+        if (node->operands[2])
+            worker->loops->multiply_add(&work);
+        else
+            gx_cpu_operate(&node->operation, &work);
+        worker->work++;
+        so_far = work.out;
+        if (is_long && (step % SHORT_SUM == SHORT_SUM - 1 || step == extent - 1))
+            flush(work, spare_room(worker, node), step < SHORT_SUM, step == extent - 1);
+    }
+    out->grid = so_far;
+}

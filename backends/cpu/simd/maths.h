@@ -1,0 +1,119 @@
+/* Functions of a vector of floats, each within a few units in the last place. */
+#ifndef GX_BACKENDS_CPU_SIMD_MATHS_H
+#define GX_BACKENDS_CPU_SIMD_MATHS_H
+
+#include "backends/cpu/simd/vector.h"
+
+/* ln(2) in two parts; the first has so few bits that its multiples are exact. */
+#define LN2_HIGH 0.693359375F
+#define LN2_LOW (-2.12194440e-4F)
+
+GX_INLINE integers is_nan(vector value) {
+    return ~(magnitude(value) <= INFINITY);
+}
+
+/* Both give NaN if either operand is. */
+GX_INLINE vector least_of(vector left, vector right) {
+    return choose(is_nan(left), left, lesser(left, right));
+}
+
+GX_INLINE vector greatest_of(vector left, vector right) {
+    return choose(is_nan(left), left, greater(left, right));
+}
+
+/* 2^n * e^r, with r within ln(2) / 2 of 0, for a value from -104 to 89. */
+GX_INLINE vector bounded_exp(vector value) {
+    const float rounder = 0x1.8p23F;
+    vector whole = (value * 1.44269504F + rounder) - rounder;
+    vector rest = value - whole * LN2_HIGH - whole * LN2_LOW;
+    vector series = 1.0F / 720 + rest * (1.0F / 5040);
+    series = 1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120 + rest * series));
+    return times_power_of_two(1 + rest * (1 + rest * (0.5F + rest * series)), whole);
+}
+
+/* 0 below `least`, with no subnormal on the way, which would be slow. */
+GX_INLINE vector exp_from(float least, vector value) {
+    vector held = where_less(value, splat(least), splat(0), value);
+    return where_less(value, splat(least), splat(0), bounded_exp(held));
+}
+
+GX_INLINE vector vector_exp(vector value) {
+    return exp_from(-104, lesser(splat(89), value));
+}
+
+GX_INLINE vector vector_tanh(vector value) {
+    vector size = lesser(splat(10), magnitude(value));
+    vector square = size * size;
+    vector series = 62.0F / 2835 + square * (-1382.0F / 155925 + square * (21844.0F / 6081075));
+    series = -1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * series));
+    vector far = 1 - 2 / (bounded_exp(2 * size) + 1);
+    return with_sign_of(where_less(size, splat(0.4F), size + size * square * series, far), value);
+}
+
+/* Least-squares fits: of erf(x) / x in x^2 below 1, and of log(erfc(x)) from 1 to 4. */
+GX_INLINE vector vector_erf(vector value) {
+    vector size = lesser(splat(4), magnitude(value));
+    vector square = size * size;
+    vector near = 5.191215402e-03F + square * (-8.034818183e-04F + square * 7.933391887e-05F);
+    near = 1.128362569e-01F + square * (-2.685539802e-02F + square * near);
+    near = 1.128379167e+00F + square * (-3.761262987e-01F + square * near);
+    vector past = size - 1;
+    vector tail = 9.704705981e-03F + past * (-1.685729663e-03F + past * 1.488026727e-04F);
+    tail = -8.431427584e-01F + past * (-4.139583799e-02F + past * tail);
+    tail = -1.849605538e+00F + past * (-2.638964931e+00F + past * tail);
+    return with_sign_of(where_less(size, splat(1), size * near, 1 - bounded_exp(tail)), value);
+}
+
+DEFINE_BY_LANE(log_by_lane, logf)
+DEFINE_BY_LANE(sin_by_lane, sinf)
+DEFINE_BY_LANE(cos_by_lane, cosf)
+
+/* The value is 2^n * m with m between the roots of 1/2 and 2, and log(m) is 2 * atanh(ratio). */
+GX_INLINE vector vector_log(vector value) {
+    if (any(~((value >= 0x1p-126F) & (value < INFINITY))))
+        return log_by_lane(value);
+    integers power = (integers)((words)value - (words)splat(0.70710678F)) >> 23;
+    vector rest = (vector)((words)value - ((words)power << 23)) - 1;
+    vector ratio = rest / (2 + rest);
+    vector square = ratio * ratio;
+    vector series = 2.0F / 3 + square * (2.0F / 5 + square * (2.0F / 7 + square * (2.0F / 9)));
+    vector near = rest - ratio * (rest - square * series);
+    return to_floats(power) * LN2_HIGH + (to_floats(power) * LN2_LOW + near);
+}
+
+/* The sine `quarters` of a turn further on. The angle is reduced in doubles, with pi / 2 in two
+ * parts, which is exact enough up to a million. */
+GX_INLINE vector turned_sine(vector value, uint32_t quarters) {
+    typedef VECTOR_OF(double) doubles;
+    vector whole = round_to_even(value * 0.63661977F);
+    doubles count = __builtin_convertvector(whole, doubles);
+    doubles angle = __builtin_convertvector(value, doubles);
+    vector rest = __builtin_convertvector(
+        angle - count * 0x1.921fb544p0 - count * 0x1.0b4611a626331p-34, vector);
+    vector square = rest * rest;
+    vector sine = -1.0F / 5040 + square * (1.0F / 362880 + square * (-1.0F / 39916800));
+    sine = rest * (1 + square * (-1.0F / 6 + square * (1.0F / 120 + square * sine)));
+    vector cosine = -1.0F / 720 + square * (1.0F / 40320 + square * (-1.0F / 3628800));
+    cosine = 1 + square * (-0.5F + square * (1.0F / 24 + square * cosine));
+    words quadrant = (words)to_integers(whole) + quarters;
+    return (vector)((words)choose((quadrant & 1) != 0, cosine, sine) ^ (quadrant & 2) << 30);
+}
+
+GX_INLINE vector vector_sin(vector value) {
+    if (any(~(magnitude(value) < 1e6F)))
+        return sin_by_lane(value);
+    return choose(value == 0, value, turned_sine(value, 0));
+}
+
+GX_INLINE vector vector_cos(vector value) {
+    return any(~(magnitude(value) < 1e6F)) ? cos_by_lane(value) : turned_sine(value, 1);
+}
+
+/* The nearest bfloat16, in the upper half of each word. */
+GX_INLINE words nearest_bf16(vector value) {
+    words bits = (words)value;
+    words rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (words)choose(is_nan(value), (vector)(bits | 0x400000), (vector)rounded) & 0xffff0000;
+}
+
+#endif

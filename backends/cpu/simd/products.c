@@ -1,0 +1,337 @@
+/* The inner loops of matmuls. Leading arguments are constants at each call, so that every shape of
+ * tile gets a loop of its own, with its sums in registers. */
+#include "backends/cpu/simd/vector.h"
+#include "base/checked.h"
+
+/* A tile's sums fill three quarters of the registers. */
+#if defined(GX_CPU_AVX512) || defined(__aarch64__)
+#define PANEL_VECTORS INT64_C(4)
+#else
+#define PANEL_VECTORS INT64_C(2)
+#endif
+
+typedef enum arithmetic {
+    FLOATS,
+    INTEGERS,
+    PAIRS
+} arithmetic;
+
+/* ---- Panels ---- */
+
+GX_INLINE vector multiply_add(arithmetic kind, vector sum, const float *left, vector right) {
+    if (kind == FLOATS)
+        return sum + *left * right;
+    if (kind == INTEGERS)
+        return (vector)((words)sum + splat_word(left) * (words)right);
+    return (vector)add_pairs((words)sum, splat_word(left), (words)right);
+}
+
+/* Where the tiles of a panel have got to. */
+typedef struct progress {
+    int64_t row;
+    uintptr_t ahead;
+    uintptr_t ahead_step; /* for each step of the depth */
+} progress;
+
+GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
+                             const gx_cpu_panel *panel, progress *at) {
+    vector sums[GX_CPU_TILE_ROWS][PANEL_VECTORS] = {0};
+    const float *right = panel->right;
+    const int64_t depth = panel->depth;
+    const int64_t right_pitch = panel->right_pitch;
+    const uintptr_t ahead_step = at->ahead_step;
+    uintptr_t ahead = at->ahead;
+    for (int64_t segment = 0; segment < panel->segments; segment++) {
+        const float *left[GX_CPU_TILE_ROWS];
+        UNROLLED
+        for (int64_t row = 0; row < rows; row++)
+            left[row] = panel->left[segment * panel->rows + at->row + row];
+        for (int64_t step = 0; step < depth; step++, right += right_pitch, ahead += ahead_step) {
+            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            UNROLLED
+            for (int64_t row = 0; row < rows; row++) {
+                UNROLLED
+                for (int64_t part = 0; part < vectors; part++)
+                    sums[row][part] = multiply_add(kind, sums[row][part], left[row] + step,
+                                                   ((const vector *)right)[part]);
+            }
+        }
+    }
+    const bool is_start = panel->is_start;
+    const int64_t pitch = panel->sums_pitch;
+    float *corner = (float *)panel->sums + at->row * pitch;
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t part = 0; part < vectors; part++) {
+            vector *place = (vector *)(corner + row * pitch) + part;
+            if (is_start)
+                *place = sums[row][part];
+            else if (kind == FLOATS)
+                *place += sums[row][part];
+            else
+                *(words *)place += (words)sums[row][part];
+        }
+    }
+    at->ahead = ahead;
+    at->row += rows;
+}
+
+/* The rows that are left over are shared out, so that no tile is much shorter than the rest. */
+GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_panel *panel) {
+    enum {
+        CACHE_LINE = 64
+    };
+    int64_t tiles = gx_ceil_div(panel->rows, GX_CPU_TILE_ROWS);
+    int64_t steps = gx_max(1, tiles * panel->segments * panel->depth);
+    progress at = {0, (uintptr_t)(panel->ahead ? panel->ahead : panel->right),
+                   (uintptr_t)gx_min(CACHE_LINE, gx_ceil_div(panel->ahead_bytes, steps))};
+    for (; tiles > 0; tiles--) {
+        int64_t left_over = panel->rows - at.row;
+        if (left_over > (GX_CPU_TILE_ROWS - 2) * tiles + 1 && left_over >= GX_CPU_TILE_ROWS)
+            multiply_tile(kind, GX_CPU_TILE_ROWS, vectors, panel, &at);
+        else if (left_over > 4 * tiles)
+            multiply_tile(kind, 5, vectors, panel, &at);
+        else if (left_over >= 4)
+            multiply_tile(kind, 4, vectors, panel, &at);
+        else if (left_over == 3)
+            multiply_tile(kind, 3, vectors, panel, &at);
+        else if (left_over == 2)
+            multiply_tile(kind, 2, vectors, panel, &at);
+        else
+            multiply_tile(kind, 1, vectors, panel, &at);
+    }
+}
+
+GX_INLINE void multiply_panel(arithmetic kind, const gx_cpu_panel *panel) {
+    int64_t vectors = gx_ceil_div(panel->columns, WIDTH);
+    if (vectors == PANEL_VECTORS)
+        multiply_rows(kind, PANEL_VECTORS, panel);
+    else if (PANEL_VECTORS > 3 && vectors == 3)
+        multiply_rows(kind, PANEL_VECTORS - 1, panel);
+    else if (PANEL_VECTORS > 2 && vectors == 2)
+        multiply_rows(kind, 2, panel);
+    else
+        multiply_rows(kind, 1, panel);
+}
+
+static void multiply_floats(const gx_cpu_panel *panel) {
+    multiply_panel(FLOATS, panel);
+}
+
+static void multiply_integers(const gx_cpu_panel *panel) {
+    multiply_panel(INTEGERS, panel);
+}
+
+static void multiply_pairs(const gx_cpu_panel *panel) {
+    multiply_panel(PAIRS, panel);
+}
+
+/* ---- Columns that lie along the depth ---- */
+
+GX_INLINE void multiply_lines_of(int64_t rows, const gx_cpu_panel *panel) {
+    const gx_cpu_panel own = *panel;
+    const void *const *columns = (const void *const *)own.right;
+    int64_t whole = own.depth / WIDTH;
+    integers is_left_over = first_lanes(own.depth % WIDTH);
+    for (int64_t column = 0; column < own.columns; column++) {
+        const vector *right = columns[column];
+        vector sums[GX_CPU_THIN_ROWS] = {0};
+        for (int64_t i = 0; i < whole; i++) {
+            UNROLLED
+            for (int64_t row = 0; row < rows; row++)
+                sums[row] += ((const vector *)own.left[row])[i] * right[i];
+        }
+        UNROLLED
+        for (int64_t row = 0; row < rows; row++) {
+            if (own.depth % WIDTH != 0)
+                sums[row] += choose(
+                    is_left_over, ((const vector *)own.left[row])[whole] * right[whole], splat(0));
+            float *place = (float *)own.sums + row * own.sums_pitch + column;
+            *place = add_lanes(sums[row]) + (own.is_start ? 0 : *place);
+        }
+    }
+}
+
+static void multiply_lines(const gx_cpu_panel *panel) {
+    if (panel->rows == 1)
+        multiply_lines_of(1, panel);
+    else if (panel->rows == 2)
+        multiply_lines_of(2, panel);
+    else if (panel->rows == 3)
+        multiply_lines_of(3, panel);
+    else
+        multiply_lines_of(GX_CPU_THIN_ROWS, panel);
+}
+
+/* ---- Codes ---- */
+
+typedef enum coding {
+    BYTES,
+    NIBBLES,
+    BOOK /* nibbles that are looked up */
+} coding;
+
+/* AVX-512 looks a nibble up in one instruction, so it has a book for every kind of them. */
+typedef struct decoder {
+    coding kind;
+    float book[16];
+    float zero; /* still to be taken from a level */
+} decoder;
+
+GX_INLINE decoder decoder_of(const gx_cpu_codes *codes) {
+    decoder made = {codes->bits == 8 ? BYTES : NIBBLES, .zero = codes->zero};
+    if (codes->bits == 4 && (codes->book || WIDTH == 16)) {
+        for (size_t code = 0; code < GX_COUNT(made.book); code++)
+            made.book[code] = (codes->book ? codes->book[code] : (float)code) - codes->zero;
+        made.kind = BOOK;
+        made.zero = 0;
+    }
+    return made;
+}
+
+/* The level of code number `place` in each word. */
+GX_INLINE vector level_of(coding kind, const float *book, words packed, int64_t place) {
+    if (kind == BYTES)
+        return to_floats((integers)(packed >> (uint32_t)(8 * place) & 255));
+    words codes = packed >> (uint32_t)(4 * place);
+    if (kind == NIBBLES)
+        return to_floats((integers)(codes & 15));
+#if defined(GX_CPU_AVX512)
+    return _mm512_permutexvar_ps((native_integers)codes, *(const vector *)book);
+#elif defined(GX_CPU_AVX2)
+    vector low = _mm256_permutevar8x32_ps(*(const vector *)book, (native_integers)codes);
+    vector high = _mm256_permutevar8x32_ps(*(const vector *)(book + WIDTH), (native_integers)codes);
+    return _mm256_blendv_ps(low, high, (vector)(codes << 28));
+#else
+    codes &= 15;
+    return (vector){book[codes[0]], book[codes[1]], book[codes[2]], book[codes[3]]};
+#endif
+}
+
+/* One block. A single row has two chains of sums, or each would wait for the one before. */
+GX_INLINE void multiply_block(coding kind, int64_t rows, const gx_cpu_panel *panel,
+                              const gx_cpu_codes *codes, const decoder *levels, int64_t block) {
+    enum {
+        WORDS_AHEAD = 1024
+    };
+    const int64_t per_word = kind == BYTES ? 4 : 8;
+    const int64_t chains = rows == 1 ? 2 : 1;
+    const int64_t pitch = PANEL_VECTORS * WIDTH;
+    int64_t step = block * codes->block;
+    int64_t end = gx_min(panel->depth, step + codes->block);
+    const uint32_t *right = (const uint32_t *)panel->right + step / per_word * pitch;
+    vector sums[GX_CPU_THIN_ROWS][PANEL_VECTORS] = {0};
+    for (; step < end; step += per_word, right += pitch) {
+        UNROLLED
+        for (int64_t part = 0; part < PANEL_VECTORS; part++)
+            __builtin_prefetch(right + WORDS_AHEAD + part * WIDTH);
+        UNROLLED
+        for (int64_t place = 0; place < per_word; place++) {
+            UNROLLED
+            for (int64_t part = 0; part < PANEL_VECTORS; part++) {
+                vector level = level_of(kind, levels->book, ((const words *)right)[part], place);
+                UNROLLED
+                for (int64_t row = 0; row < rows; row++)
+                    sums[row + place % chains][part] +=
+                        ((const float *)panel->left[row])[step + place] * level;
+            }
+        }
+    }
+    const vector *scales = (const vector *)(codes->scales + block * pitch);
+    bool is_start = panel->is_start && block == 0;
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        float total = codes->totals[block * GX_CPU_THIN_ROWS + row];
+        vector *out = (vector *)((float *)panel->sums + row * panel->sums_pitch);
+        UNROLLED
+        for (int64_t part = 0; part < PANEL_VECTORS; part++) {
+            vector sum = sums[row][part];
+            if (chains == 2)
+                sum += sums[1][part];
+            vector before = is_start ? splat(0) : out[part];
+            if (kind != BOOK)
+                sum -= levels->zero * total;
+            if (codes->offsets)
+                before += ((const vector *)(codes->offsets + block * pitch))[part] * total;
+            out[part] = before + sum * scales[part];
+        }
+    }
+}
+
+GX_INLINE void multiply_blocks(coding kind, int64_t rows, const gx_cpu_panel *panel,
+                               const gx_cpu_codes *codes, const decoder *levels) {
+    const gx_cpu_panel own_panel = *panel;
+    const gx_cpu_codes own_codes = *codes;
+    for (int64_t block = 0; block * own_codes.block < own_panel.depth; block++)
+        multiply_block(kind, rows, &own_panel, &own_codes, levels, block);
+}
+
+GX_INLINE void multiply_coded(coding kind, const gx_cpu_panel *panel, const gx_cpu_codes *codes,
+                              const decoder *levels) {
+    if (panel->rows == 1)
+        multiply_blocks(kind, 1, panel, codes, levels);
+    else if (panel->rows == 2)
+        multiply_blocks(kind, 2, panel, codes, levels);
+    else if (panel->rows == 3)
+        multiply_blocks(kind, 3, panel, codes, levels);
+    else
+        multiply_blocks(kind, GX_CPU_THIN_ROWS, panel, codes, levels);
+}
+
+static void multiply_codes(const gx_cpu_panel *panel, const gx_cpu_codes *codes) {
+    const decoder levels = decoder_of(codes);
+    if (levels.kind == BYTES)
+        multiply_coded(BYTES, panel, codes, &levels);
+    else if (levels.kind == BOOK || WIDTH == 16)
+        multiply_coded(BOOK, panel, codes, &levels);
+    else
+        multiply_coded(NIBBLES, panel, codes, &levels);
+}
+
+GX_INLINE void decode_as(coding kind, const gx_cpu_panel *panel, const gx_cpu_codes *codes,
+                         const decoder *levels, vector *out) {
+    const int64_t per_word = kind == BYTES ? 4 : 8;
+    const words *right = panel->right;
+    int64_t first = 0; /* of the block's scales */
+    for (int64_t step = 0, end = codes->block; step < panel->depth; step += per_word) {
+        if (step == end) {
+            end += codes->block;
+            first += PANEL_VECTORS;
+        }
+        for (int64_t part = 0; part < PANEL_VECTORS; part++) {
+            words packed = *right++;
+            vector scale = ((const vector *)codes->scales)[first + part];
+            vector offset =
+                codes->offsets ? ((const vector *)codes->offsets)[first + part] : splat(0);
+            UNROLLED
+            for (int64_t place = 0; place < per_word; place++) {
+                vector level = level_of(kind, levels->book, packed, place);
+                if (kind != BOOK)
+                    level -= levels->zero;
+                out[(step + place) * PANEL_VECTORS + part] = level * scale + offset;
+            }
+        }
+    }
+}
+
+static void decode(const gx_cpu_panel *panel, const gx_cpu_codes *codes, float *out) {
+    const decoder levels = decoder_of(codes);
+    if (levels.kind == BYTES)
+        decode_as(BYTES, panel, codes, &levels, (vector *)out);
+    else if (levels.kind == BOOK)
+        decode_as(BOOK, panel, codes, &levels, (vector *)out);
+    else
+        decode_as(NIBBLES, panel, codes, &levels, (vector *)out);
+}
+
+extern const gx_cpu_products OF_THIS_PATH(gx_cpu_products);
+const gx_cpu_products OF_THIS_PATH(gx_cpu_products) = {
+    .panel_columns = WIDTH * PANEL_VECTORS,
+    .floats = multiply_floats,
+    .integers = multiply_integers,
+    .pairs = multiply_pairs,
+    .lines = multiply_lines,
+    .codes = multiply_codes,
+    .decode = decode,
+};

@@ -1,0 +1,82 @@
+/* How many CPUs the process may really use. */
+#include "base/system.h"
+
+#include <limits.h>
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Reads up to two numbers from a file; those that it lacks, such as "max", are 0. */
+static void read_numbers(const char *folder, const char *name, double *first, double *second) {
+    char path[PATH_MAX];
+    char line[64] = "";
+    int length = snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = length < (int)sizeof path ? fopen(path, "re") : NULL;
+    if (file && !fgets(line, sizeof line, file))
+        line[0] = '\0';
+    if (file)
+        (void)fclose(file);
+    char *rest = NULL;
+    *first = (double)strtoll(line, &rest, 10);
+    if (second)
+        *second = (double)strtoll(rest, NULL, 10);
+}
+
+/* Of one control group, in either version. */
+static double own_quota(const char *folder) {
+    double quota = 0;
+    double period = 0;
+    read_numbers(folder, "cpu.max", &quota, &period);
+    if (quota <= 0)
+        read_numbers(folder, "cpu.cfs_quota_us", &quota, NULL);
+    if (quota > 0 && period <= 0)
+        read_numbers(folder, "cpu.cfs_period_us", &period, NULL);
+    return quota > 0 && period > 0 ? quota / period : INFINITY;
+}
+
+/* A group's parents limit it too, and in a container only the topmost may be visible. */
+static double quota_of_group(const char *mount, const char *hierarchy, const char *group) {
+    char folder[PATH_MAX];
+    double least = INFINITY;
+    if (snprintf(folder, sizeof folder, "%s%s%s/", mount, hierarchy, group) >= (int)sizeof folder)
+        return least;
+    char *below_top = folder + strlen(mount) + strlen(hierarchy);
+    for (char *end = strrchr(below_top, '/'); end; end = strrchr(below_top, '/')) {
+        *end = '\0';
+        least = fmin(least, own_quota(folder));
+    }
+    return least;
+}
+
+double gx_cpu_quota(const char *membership, const char *mount) {
+    double least = INFINITY;
+    char line[PATH_MAX];
+    FILE *file = fopen(membership, "re");
+    while (file && fgets(line, sizeof line, file)) {
+        line[strcspn(line, "\n")] = '\0';
+        char *controllers = strchr(line, ':');
+        char *group = controllers ? strchr(controllers + 1, ':') : NULL;
+        if (!group)
+            continue;
+        *controllers = *group = ',';
+        const char *cpu = strstr(controllers, ",cpu,");
+        if (group == controllers + 1 || (cpu && cpu < group))
+            least = fmin(least,
+                         quota_of_group(mount, group == controllers + 1 ? "" : "/cpu", group + 1));
+    }
+    if (file)
+        (void)fclose(file);
+    return least;
+}
+
+size_t gx_cpu_count(void) {
+    cpu_set_t allowed;
+    long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                     ? CPU_COUNT(&allowed)
+                     : sysconf(_SC_NPROCESSORS_ONLN);
+    double quota = gx_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
+    return (size_t)fmax(1, fmin((double)count, ceil(quota)));
+}

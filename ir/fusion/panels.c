@@ -1,0 +1,153 @@
+/* Packs a matmul's weights in panels, for backends that ask for them: see gx_panels. */
+#include "base/checked.h"
+#include "ir/fusion/passes.h"
+
+#define WORD_BITS 32
+#define COLUMN_MULTIPLE 16
+#define LEAST_BLOCK 16
+#define GREATEST_BLOCK 256
+
+typedef struct packing {
+    gx_fusion *fusion;
+    gx_algebra *algebra;
+    gx_product *product;
+    gx_axis depth;
+} packing;
+
+/* Tables that earlier passes have joined or reordered are not kept as well. */
+static const gx_expr *look_through(void *context, const gx_expr *expr) {
+    gx_fusion *fusion = context;
+    const gx_unit *source = expr->op == GX_EXPR_LOAD ? gx_loaded_unit(expr) : NULL;
+    if (!source || source->prim.kind != GX_PRIM_MAP || source->has_folds ||
+        (source->original && !source->prim.is_repacked))
+        return expr;
+    const gx_rewrite deeper = {.replace = look_through, .context = fusion};
+    return gx_expr_rewrite(fusion->algebra, gx_load_expand(fusion, expr), &deeper);
+}
+
+/* An axis with one step for each `size` steps of the depth. */
+static gx_axis coarser_depth(const packing *pack, int64_t size) {
+    int64_t count = gx_ceil_div(pack->depth.extent->constant, size);
+    return gx_axis_new(pack->algebra, gx_dim_constant(pack->algebra, count));
+}
+
+/* Makes a table of `entry`, which goes along `steps`, and gives its load for the matmul. */
+static const gx_expr *make_table(const packing *pack, const gx_expr *entry, gx_axis steps,
+                                 int64_t step_size, gx_dtype stored) {
+    gx_algebra *algebra = pack->algebra;
+    const gx_product *product = pack->product;
+    const gx_dim *width = gx_dim_constant(algebra, product->panels.width);
+    gx_axis column = product->axes[GX_ROLE_COLUMN];
+    gx_axis panel = gx_axis_new(algebra, gx_dim_ceil_div(algebra, column.extent, width));
+    gx_axis within = gx_axis_new(algebra, width);
+    gx_axis padded = {gx_dim_add(algebra, gx_dim_mul(algebra, panel.index, width), within.index)};
+    gx_axis axes[] = {product->axes[GX_ROLE_BATCH], panel, steps, within};
+    size_t first = !gx_expr_uses(algebra, entry, axes[0].index);
+    const gx_rewrite inlining = {.replace = look_through, .context = pack->fusion};
+    entry =
+        gx_expr_zero_extended(algebra, gx_expr_rewrite(algebra, entry, &inlining), column, padded);
+    const gx_expr *load;
+    gx_unit *table =
+        gx_unit_outline(pack->fusion, entry, axes + first, GX_COUNT(axes) - first, &load);
+    table->stored = stored;
+    gx_unit_credit(table, product->origin);
+    const gx_dim *from[] = {panel.index, steps.index, within.index};
+    const gx_dim *to[] = {
+        gx_dim_div(algebra, column.index, width),
+        gx_dim_div(algebra, pack->depth.index, gx_dim_constant(algebra, step_size)),
+        gx_dim_mod(algebra, column.index, width)};
+    return gx_expr_rewrite(algebra, load, &(gx_rewrite){GX_COUNT(from), from, to});
+}
+
+/* A table of what stays the same for `size` steps of the depth. */
+static const gx_expr *pack_every(const packing *pack, const gx_expr *entry, int64_t size,
+                                 gx_dtype stored) {
+    gx_axis steps = coarser_depth(pack, size);
+    entry = gx_expr_at(pack->algebra, entry, pack->depth.index,
+                       gx_dim_affine(pack->algebra, steps.index, size, 0));
+    return make_table(pack, entry, steps, size, stored);
+}
+
+static const gx_expr *with_integer(gx_algebra *algebra, gx_expr_op op, const gx_expr *left,
+                                   int64_t right) {
+    return gx_expr_binary(algebra, op, left, gx_expr_integer(algebra, GX_I32, right));
+}
+
+/* Packs the low bits of an int32 in words, and gives those bits again. */
+static const gx_expr *pack_bits(const packing *pack, const gx_expr *code, int64_t bits) {
+    gx_algebra *algebra = pack->algebra;
+    int64_t per_word = WORD_BITS / bits;
+    int64_t mask = (INT64_C(1) << bits) - 1;
+    gx_axis words = coarser_depth(pack, per_word);
+    gx_bounds bounds = gx_integer_bounds(code);
+    if (bounds.low < 0 || bounds.high > (double)mask)
+        code = with_integer(algebra, GX_EXPR_AND, code, mask);
+    const gx_expr *word = NULL;
+    for (int64_t place = 0; place < per_word; place++) {
+        gx_axis step = {gx_dim_affine(algebra, words.index, per_word, place)};
+        const gx_expr *own = gx_expr_zero_extended(algebra, code, pack->depth, step);
+        word = !word ? own
+                     : gx_expr_binary(algebra, GX_EXPR_OR, word,
+                                      with_integer(algebra, GX_EXPR_SHIFT_LEFT, own, place * bits));
+    }
+    const gx_dim *place =
+        gx_dim_mod(algebra, pack->depth.index, gx_dim_constant(algebra, per_word));
+    const gx_expr *shifted = gx_expr_binary(
+        algebra, GX_EXPR_SHIFT_RIGHT, make_table(pack, word, words, per_word, GX_I32),
+        gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, place, bits, 0)));
+    pack->product->panels.bits = bits;
+    return with_integer(algebra, GX_EXPR_AND, shifted, mask);
+}
+
+static const gx_expr *pack_codes(const packing *pack, const gx_coded *coded, int64_t block) {
+    gx_algebra *algebra = pack->algebra;
+    pack->product->panels =
+        (gx_panels){pack->fusion->policy->panel_columns, .block = block, .zero = coded->zero};
+    const gx_expr *code = pack_bits(pack, coded->code, coded->bits);
+    const gx_expr *weight = gx_expr_cast(algebra, GX_F32, code);
+    if (coded->book) {
+        const gx_dim *entry =
+            gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, code), coded->book->shape[0]);
+        weight = gx_expr_load(algebra, coded->book, &entry);
+    }
+    weight =
+        gx_expr_binary(algebra, GX_EXPR_SUB, weight, gx_expr_real(algebra, GX_F32, coded->zero));
+    weight =
+        gx_expr_binary(algebra, GX_EXPR_MUL, weight, pack_every(pack, coded->scale, block, GX_F32));
+    if (!coded->offset)
+        return weight;
+    return gx_expr_binary(algebra, GX_EXPR_ADD, weight,
+                          pack_every(pack, coded->offset, block, GX_F32));
+}
+
+static bool fits_int16(const gx_expr *operand) {
+    gx_bounds bounds = gx_integer_bounds(operand);
+    return bounds.low > INT16_MIN && bounds.high <= INT16_MAX;
+}
+
+static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights weights) {
+    gx_product *product = task->product;
+    const gx_expr *right = unit->parts[GX_PART_RIGHT];
+    gx_dtype type = gx_product_operand_type(task->fusion, product);
+    int64_t columns = product->axes[GX_ROLE_COLUMN].extent->constant;
+    if (weights == GX_WEIGHTS_QUANTISED && type != GX_I32) {
+        gx_coded coded;
+        for (int64_t block = GREATEST_BLOCK; block >= LEAST_BLOCK; block /= 2)
+            if (task->depth.extent->constant % (WORD_BITS / 4) == 0 &&
+                gx_weights_as_codes(task->algebra, right, task->depth, block, &coded))
+                return pack_codes(task, &coded, block);
+        return right;
+    }
+    product->panels.width = gx_min(task->fusion->policy->panel_columns,
+                                   gx_ceil_div(columns, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
+    if (type == GX_I32 && fits_int16(unit->parts[GX_PART_LEFT]) && fits_int16(right))
+        return gx_expr_cast(task->algebra, GX_I32,
+                            gx_expr_cast(task->algebra, GX_I16, pack_bits(task, right, 16)));
+    product->panels.bits = type == GX_F32 || type == GX_I32 ? WORD_BITS : 0;
+    return pack_every(task, right, 1, type);
+}
+
+void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights) {
+    packing task = {fusion, fusion->algebra, unit->product, unit->product->depth[0]};
+    unit->parts[GX_PART_RIGHT] = pack(&task, unit, weights);
+}

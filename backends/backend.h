@@ -7,6 +7,7 @@
 #include "ir/fusion/fusion.h"
 
 #define GX_BACKEND_VERSION 1
+#define GX_MARKS 2
 
 /* Each backend defines what these point to, and casts. */
 typedef struct gx_device gx_device;
@@ -124,6 +125,13 @@ typedef struct gx_backend {
 
     /* Optional. Queues the job, whose arrays are in the memory that `import` deals in. */
     gx_status (*convert_blocks)(gx_device *device, const gx_blockwise_job *job, gx_error *error);
+
+    /* Optional. `mark` notes the work queued so far under a number below GX_MARKS. `read_at_mark`
+     * waits for only that, and reads what later work leaves alone. It says whether any work has
+     * faulted by then, and leaves the fault word as it is. */
+    gx_status (*mark)(gx_device *device, size_t mark, gx_error *error);
+    gx_status (*read_at_mark)(gx_device *device, size_t mark, gx_span from, void *bytes,
+                              bool *has_fault, gx_error *error);
 
     /* Optional, for tests: destroys the device as a reset of the driver would. */
     void (*lose)(gx_device *device);

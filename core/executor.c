@@ -228,7 +228,9 @@ static gx_status run_once(gx_executor *executor, gx_error *error) {
     gx_status status = gx_inputs_lend(executor, call.frame, error);
     if (status == GX_OK)
         status = gx_routine_run(&call, &results, error);
-    gx_status settled = gx_lanes_settle(&executor->lanes, status == GX_OK ? error : NULL);
+    bool waits = executor->lanes.count == 0 || !executor->lanes.items[0].runs_ahead;
+    gx_status settled =
+        waits ? gx_lanes_settle(&executor->lanes, status == GX_OK ? error : NULL) : GX_OK;
     GX_TRY(status);
     GX_TRY(settled);
     hand_out(executor, results);

@@ -29,6 +29,13 @@ typedef struct gx_kept_value {
     gx_tensor tensor;
 } gx_kept_value;
 
+/* Runs that have been started ahead, and where each that is not yet collected has its result. */
+typedef struct gx_ahead {
+    size_t started;
+    size_t collected;
+    gx_span results[GX_MARKS];
+} gx_ahead;
+
 struct gx_executor {
     const gx_model *model;
     gx_options options;
@@ -53,6 +60,8 @@ struct gx_executor {
     gx_input *inputs;
     gx_output *outputs;
     gx_hash wiring; /* stands for the outputs that are left out or fed back */
+
+    gx_ahead ahead;
 
     gx_arena kept_arena;
     GX_ARRAY(gx_kept_value) kept;

@@ -71,6 +71,7 @@ gx_status gx_lane_wait(gx_lane *lane, gx_fault *fault, gx_error *error) {
     *fault = (gx_fault){0};
     GX_TRY(lane->backend->wait(lane->device, fault, error));
     lane->is_busy = false;
+    lane->has_faulted |= fault->site != 0;
     return GX_OK;
 }
 

@@ -34,7 +34,9 @@ typedef struct gx_lane {
     const gx_device_info *info;
     size_t index;
     gx_statistics *statistics;
-    bool is_busy; /* work has been queued since the last wait */
+    bool is_busy;     /* work has been queued since the last wait */
+    bool runs_ahead;  /* in this run: replays are not waited for, and their faults are read later */
+    bool has_faulted; /* any wait has found a fault, and so cleared it */
     uint64_t clock;
 
     const struct gx_lanes *lanes;

@@ -137,7 +137,7 @@ static gx_status replay_recording(gx_stage *stage, const gx_layout *layout, gx_r
     lane->is_busy = true;
     lane->statistics->replays++;
     GX_TRY(lane->backend->replay(lane->device, replay->recording, error));
-    return stage->can_fault ? check_fault(stage, error) : GX_OK;
+    return stage->can_fault && !lane->runs_ahead ? check_fault(stage, error) : GX_OK;
 }
 
 static gx_status launch_kernels(gx_executor *executor, gx_stage *stage, gx_layout *layout,

@@ -127,7 +127,8 @@ gx_status gx_holder_truncate(gx_holder *holder, size_t axis, int64_t length, gx_
         gx_holder_set_length(holder, length);
         return GX_OK;
     }
-    GX_TRY(gx_holder_to_host(holder, error));
+    if (length > 0)
+        GX_TRY(gx_holder_to_host(holder, error));
     rows before = rows_along(&holder->tensor, axis);
     int64_t shape[GX_MAX_RANK];
     memcpy(shape, holder->shape, sizeof shape);

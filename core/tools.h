@@ -37,6 +37,15 @@ gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, s
 /* The memory that an output's state has, spare room included. */
 uint64_t gx_executor_state_bytes(const gx_executor *executor, size_t output);
 
+/* Whether the last run left a fed-back output on a device that need not be waited for. If so, up to
+ * two runs may be started ahead, and that output of the older one collected while the other runs.
+ * GX_FAULT from either call names no cause and may be either run's, and state has advanced all the
+ * same. Catching up waits for all, and drops what was not collected. */
+bool gx_executor_can_run_ahead(const gx_executor *executor, size_t output);
+gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *error);
+gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error);
+gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
+
 /* Counts since the executor was opened. */
 typedef struct gx_statistics {
     uint64_t plans_made;

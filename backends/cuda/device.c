@@ -146,6 +146,7 @@ static void close_device(gx_device *handle) {
     gx_cuda_drop_modules(device, 0);
     if (device->own_stream && gx_cuda_enter(device, NULL) == GX_OK) {
         device->driver.stream_wait(device->stream);
+        gx_cuda_marks_close(device);
         gx_cuda_memory_close(device);
         gx_cuda_leave(device, device->driver.stream_destroy(device->own_stream), "close", NULL);
     }
@@ -223,5 +224,7 @@ const gx_backend gx_cuda_backend = {
     .discard = gx_cuda_discard,
     .import = gx_cuda_import_block,
     .address = gx_cuda_address,
+    .mark = gx_cuda_mark,
+    .read_at_mark = gx_cuda_read_at_mark,
     .convert_blocks = gx_cuda_convert_blocks,
 };

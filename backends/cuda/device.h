@@ -50,6 +50,8 @@ typedef struct gx_cuda_device {
     cu_address fault_claim;
     volatile gx_cuda_fault_report *fault_report;
     cu_address fault_report_address; /* as the device sees it */
+    cu_event marks[GX_MARKS];        /* these two are made at the first mark */
+    cu_stream side_stream;
 } gx_cuda_device;
 
 static inline gx_cuda_device *gx_cuda_device_of(gx_device *device) {
@@ -81,6 +83,13 @@ gx_status gx_cuda_wait(gx_device *handle, gx_fault *fault, gx_error *error);
 gx_status gx_cuda_import_block(gx_device *handle, void *address, uint64_t size, gx_block **block,
                                gx_error *error);
 void *gx_cuda_address(gx_device *handle, gx_span span);
+
+/* ---- marks.c ---- */
+
+gx_status gx_cuda_mark(gx_device *handle, size_t mark, gx_error *error);
+gx_status gx_cuda_read_at_mark(gx_device *handle, size_t mark, gx_span from, void *bytes,
+                               bool *has_fault, gx_error *error);
+void gx_cuda_marks_close(gx_cuda_device *device); /* inside the context */
 
 /* ---- programs.c ---- */
 

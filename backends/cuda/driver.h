@@ -8,6 +8,7 @@ typedef int cu_result;
 typedef unsigned long long cu_address;
 typedef struct cu_context_handle *cu_context;
 typedef struct cu_stream_handle *cu_stream;
+typedef struct cu_event_handle *cu_event;
 typedef struct cu_module_handle *cu_module;
 typedef struct cu_function_handle *cu_function;
 typedef struct cu_graph_handle *cu_graph;
@@ -30,6 +31,7 @@ enum {
 
     CU_POINTER_DEVICE_ADDRESS = 3,
     CU_STREAM_IS_NON_BLOCKING = 1,
+    CU_EVENT_IS_UNTIMED = 2,
     CU_CAPTURE_THREAD_LOCAL = 1,
     CU_HOST_MAPPED = 2
 };
@@ -63,6 +65,11 @@ typedef struct gx_cuda_driver {
     cu_result (*stream_create)(cu_stream *out, unsigned flags);
     cu_result (*stream_destroy)(cu_stream stream);
     cu_result (*stream_wait)(cu_stream stream);
+
+    cu_result (*event_create)(cu_event *out, unsigned flags);
+    cu_result (*event_destroy)(cu_event event);
+    cu_result (*event_record)(cu_event event, cu_stream stream);
+    cu_result (*event_wait)(cu_event event);
 
     cu_result (*alloc)(cu_address *out, size_t size);
     cu_result (*free)(cu_address address);

@@ -63,13 +63,20 @@ static gx_status truncate_caches(gx_decoder *decoder, size_t length, gx_error *e
     gx_status status = GX_OK;
     for (size_t index = 0; status == GX_OK && index < decoder->wrapping.caches.count; index++) {
         const gx_cache *cache = &decoder->wrapping.caches.items[index];
-        status = length == 0
+        status = decoder->length == 0
                      ? gx_executor_set_input(decoder->executor, cache->past, &cache->empty, error)
                      : gx_executor_truncate_state(decoder->executor, cache->past, cache->axis,
                                                   (int64_t)length, error);
     }
     forget_after(decoder, status == GX_OK ? length : 0);
     return status;
+}
+
+static void note_cached(gx_decoder *decoder, size_t length) {
+    for (size_t row = 0; row < decoder->batch; row++) {
+        gx_sequence *sequence = &decoder->sequences[row];
+        sequence->cached = least(length - (size_t)decoder->gaps[row], sequence->count);
+    }
 }
 
 /* Adds `count` tokens to the caches. A bad token leaves them as they were. After any other failure
@@ -83,10 +90,7 @@ static gx_status advance(gx_decoder *decoder, size_t count, gx_error *error) {
         return status;
     }
     decoder->length += count;
-    for (size_t row = 0; row < decoder->batch; row++) {
-        gx_sequence *sequence = &decoder->sequences[row];
-        sequence->cached = least(decoder->length - (size_t)decoder->gaps[row], sequence->count);
-    }
+    note_cached(decoder, decoder->length);
     return GX_OK;
 }
 
@@ -131,14 +135,20 @@ typedef struct generating {
     gx_decoder_output choice;
     bool is_stopped;
     bool needs_tokens; /* the next step's input is not what this one chose */
+    bool may_run_ahead;
+    size_t draws_end; /* the length of the caches up to which the device has draws */
 } generating;
 
 /* A draw depends on the seed, the sequence and the place in it, so neither the backend nor
  * rewinding changes it. Settings stay on the device, and steps upload nothing. */
-static gx_status refresh_settings(const generating *work, gx_error *error) {
+static gx_status refresh_settings(generating *work, gx_error *error) {
     gx_decoder *decoder = work->decoder;
+    if (decoder->length < work->draws_end)
+        return GX_OK;
+    bool draws = work->choice != GX_DECODER_LIKELIEST;
+    work->draws_end = draws ? decoder->length + GX_DECODER_DRAW_ROWS : SIZE_MAX;
     gx_hash seed = gx_hash_integer((gx_hash){0}, work->asked.seed);
-    for (size_t ahead = 0; ahead < GX_DECODER_DRAW_ROWS; ahead++) {
+    for (size_t ahead = 0; draws && ahead < GX_DECODER_DRAW_ROWS; ahead++) {
         size_t length = decoder->length + ahead;
         for (size_t row = 0; row < decoder->batch; row++) {
             size_t place = length - (size_t)decoder->gaps[row];
@@ -168,35 +178,88 @@ static void deliver(generating *work, gx_token token) {
         work->is_stopped = true;
 }
 
+/* `logits` has no data unless they are wanted. */
+static void deliver_step(generating *work, const int64_t *chosen, const gx_tensor *logits) {
+    gx_decoder *decoder = work->decoder;
+    size_t vocabulary = logits->data ? (size_t)logits->shape[1] : 0;
+    work->needs_tokens = false;
+    for (size_t row = 0; row < decoder->batch && !work->is_stopped; row++) {
+        const gx_sequence *sequence = &decoder->sequences[row];
+        const float *own = logits->data ? (const float *)logits->data + row * vocabulary : NULL;
+        if (sequence->cached < sequence->count)
+            work->needs_tokens = true;
+        else if (sequence->count < sequence->goal)
+            deliver(work, (gx_token){row, chosen[row], false, own, vocabulary});
+    }
+}
+
 static gx_status step(generating *work, gx_error *error) {
     gx_decoder *decoder = work->decoder;
     gx_tensor chosen = {0};
     gx_tensor logits = {0};
+    GX_TRY(refresh_settings(work, error));
+    if (decoder->pool)
+        GX_TRY(gx_pool_prepare_step(decoder, error));
+    if (work->needs_tokens)
+        GX_TRY(bind_tokens(decoder, 1, error));
     GX_TRY(advance(decoder, 1, error));
     GX_TRY(gx_executor_output(decoder->executor, work->choice, GX_MEMORY_HOST, &chosen, error));
     if (work->asked.wants_logits)
         GX_TRY(gx_executor_output(decoder->executor, GX_DECODER_LOGITS, GX_MEMORY_HOST, &logits,
                                   error));
-    size_t vocabulary = logits.data ? (size_t)logits.shape[1] : 0;
-    work->needs_tokens = false;
-    for (size_t row = 0; row < decoder->batch && !work->is_stopped; row++) {
-        const gx_sequence *sequence = &decoder->sequences[row];
-        if (sequence->cached < sequence->count)
-            work->needs_tokens = true;
-        else if (sequence->count < sequence->goal)
-            deliver(work,
-                    (gx_token){row, ((const int64_t *)chosen.data)[row], false,
-                               logits.data ? (const float *)logits.data + row * vocabulary : NULL,
-                               vocabulary});
+    deliver_step(work, chosen.data, &logits);
+    return GX_OK;
+}
+
+/* Whether a sequence will want another token when `under_way` more steps have been delivered. */
+static bool wants_more(const generating *work, size_t under_way) {
+    const gx_decoder *decoder = work->decoder;
+    for (size_t row = 0; row < decoder->batch && !work->is_stopped; row++)
+        if (decoder->sequences[row].count + under_way < decoder->sequences[row].goal)
+            return true;
+    return false;
+}
+
+static bool is_full(const gx_decoder *decoder) {
+    return decoder->length + 1 >= decoder->context;
+}
+
+/* Starts each step before the tokens of the one before it are read. `delivered` follows the length
+ * of the caches that those delivered account for. */
+static gx_status overlap_steps(generating *work, size_t *delivered, gx_error *error) {
+    gx_decoder *decoder = work->decoder;
+    while (wants_more(work, 0) && !decoder->is_cancelled) {
+        size_t under_way = decoder->length - *delivered;
+        if (under_way < 2 && wants_more(work, under_way) && !is_full(decoder)) {
+            GX_TRY(refresh_settings(work, error));
+            GX_TRY(gx_executor_run_ahead(decoder->executor, work->choice, error));
+            decoder->length++;
+            continue;
+        }
+        if (under_way == 0)
+            break;
+        GX_TRY(gx_executor_collect(decoder->executor, decoder->fed, error));
+        note_cached(decoder, ++*delivered);
+        deliver_step(work, decoder->fed, &(gx_tensor){0});
     }
     return GX_OK;
 }
 
-static bool wants_more(const gx_decoder *decoder) {
-    for (size_t row = 0; row < decoder->batch; row++)
-        if (decoder->sequences[row].count < decoder->sequences[row].goal)
-            return true;
-    return false;
+/* After a fault the steps are taken again one at a time, which tells whose it was and why. */
+static gx_status run_ahead(generating *work, gx_error *error) {
+    gx_decoder *decoder = work->decoder;
+    size_t delivered = decoder->length;
+    gx_status status = overlap_steps(work, &delivered, error);
+    bool is_sound = status == GX_OK || status == GX_FAULT;
+    gx_status waited = gx_executor_catch_up(decoder->executor, is_sound ? error : NULL);
+    if (!is_sound || waited != GX_OK) {
+        forget_after(decoder, 0);
+        return is_sound ? waited : status;
+    }
+    work->may_run_ahead = false;
+    work->needs_tokens = true;
+    work->draws_end = 0;
+    return status == GX_FAULT ? truncate_caches(decoder, delivered, error) : GX_OK;
 }
 
 static gx_status run_steps(generating *work, gx_error *error) {
@@ -204,19 +267,17 @@ static gx_status run_steps(generating *work, gx_error *error) {
     const char *source = gx_model_output(decoder->model, work->choice)->name;
     GX_TRY(want_outputs(decoder, work->choice, work->asked.wants_logits, error));
     GX_TRY(gx_executor_feed_back(decoder->executor, source, GX_DECODER_TOKENS, error));
-    GX_TRY(refresh_settings(work, error));
     work->needs_tokens = true;
-    for (size_t steps = 1; !work->is_stopped && wants_more(decoder); steps++) {
-        if (decoder->length + 1 >= decoder->context)
+    work->may_run_ahead = !decoder->pool && !work->asked.wants_logits;
+    while (wants_more(work, 0)) {
+        if (decoder->is_cancelled)
+            return gx_fail(error, GX_CANCELLED, "generating was cancelled");
+        if (is_full(decoder))
             return gx_fail(error, GX_CONTEXT_FULL, "the context of %zu tokens is full",
                            decoder->context);
-        if (decoder->pool)
-            GX_TRY(gx_pool_prepare_step(decoder, error));
-        if (work->needs_tokens)
-            GX_TRY(bind_tokens(decoder, 1, error));
-        GX_TRY(step(work, error));
-        if (work->choice != GX_DECODER_LIKELIEST && steps % GX_DECODER_DRAW_ROWS == 0)
-            GX_TRY(refresh_settings(work, error));
+        bool overlaps = work->may_run_ahead && !work->needs_tokens &&
+                        gx_executor_can_run_ahead(decoder->executor, work->choice);
+        GX_TRY(overlaps ? run_ahead(work, error) : step(work, error));
     }
     return GX_OK;
 }

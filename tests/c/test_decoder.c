@@ -148,7 +148,8 @@ static void a_warm_step_is_one_replay_and_one_token_read(void **state) {
     listener ear = open_decoder(state, (gx_decoder_options){0});
     append(&ear, 0, answer, ANSWER);
     ear.mark_at = WARM;
-    assert_ok(ear.test, generate(&ear, WARM + STEPS));
+    ear.stop_at = WARM + STEPS;
+    assert_ok(ear.test, generate(&ear, 2 * ear.stop_at));
     gx_statistics end = statistics_of(&ear);
     assert_int_equal(end.replays - ear.mark.replays, STEPS);
     assert_int_equal(end.eager_launches, ear.mark.eager_launches);
@@ -171,6 +172,87 @@ static void a_device_lost_while_decoding_is_reported_and_replaced(void **state) 
     expect_answer(&ear, 0, delivered);
     ear.lose_at = 0;
     assert_ok(ear.test, generate(&ear, ANSWER - delivered));
+    expect_answer(&ear, 0, ANSWER);
+    gx_decoder_close(ear.decoder);
+}
+
+/* The CPU backend, as if the host could go on while it works. Some of its replays fault. */
+static struct {
+    gx_backend backend;
+    size_t marks;
+    size_t replays;
+    size_t first_faulty;
+    size_t last_faulty;
+    bool has_fault;
+} ahead;
+
+static gx_status replay_ahead(gx_device *device, gx_recording *recording, gx_error *error) {
+    ahead.replays++;
+    ahead.has_fault |= ahead.first_faulty <= ahead.replays && ahead.replays <= ahead.last_faulty;
+    return gx_cpu_backend.replay(device, recording, error);
+}
+
+static gx_status wait_ahead(gx_device *device, gx_fault *fault, gx_error *error) {
+    GX_TRY(gx_cpu_backend.wait(device, fault, error));
+    if (ahead.has_fault)
+        *fault = (gx_fault){1, 777};
+    ahead.has_fault = false;
+    return GX_OK;
+}
+
+static gx_status mark_ahead(gx_device *device, size_t mark, gx_error *error) {
+    (void)device;
+    (void)error;
+    assert_int_equal(mark, ahead.marks++ % GX_MARKS);
+    return GX_OK;
+}
+
+static gx_status read_ahead(gx_device *device, size_t mark, gx_span from, void *bytes,
+                            bool *has_fault, gx_error *error) {
+    (void)mark;
+    *has_fault = ahead.has_fault;
+    return gx_cpu_backend.read(device, from, bytes, error);
+}
+
+static void let_run_ahead(void **state, size_t first_faulty, size_t last_faulty) {
+    ahead.marks = ahead.replays = 0;
+    ahead.first_faulty = first_faulty;
+    ahead.last_faulty = last_faulty;
+    ahead.backend = gx_cpu_backend;
+    ahead.backend.replay = replay_ahead;
+    ahead.backend.wait = wait_ahead;
+    ahead.backend.mark = mark_ahead;
+    ahead.backend.read_at_mark = read_ahead;
+    ((gx_test *)*state)->tools.backend = &ahead.backend;
+}
+
+static void running_ahead_changes_no_token(void **state) {
+    const CMUnitTestFunction tests[] = {a_bad_token_gives_an_error_and_no_token_and_can_be_rewound,
+                                        stopping_cancelling_and_a_full_context_lose_nothing,
+                                        sequences_are_rewound_and_extended_apart,
+                                        a_warm_step_is_one_replay_and_one_token_read};
+    for (size_t index = 0; index < GX_COUNT(tests); index++) {
+        let_run_ahead(state, 0, 0);
+        tests[index](state);
+        assert_true(ahead.marks > 0);
+    }
+}
+
+static void a_fault_while_running_ahead_delivers_no_token_after_it(void **state) {
+    enum {
+        FAULTY = 4
+    };
+    let_run_ahead(state, FAULTY, SIZE_MAX);
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    assert_fails(ear.test, generate(&ear, ANSWER), GX_FAULT, "777");
+    size_t delivered = ear.heard;
+    assert_in_range(delivered, FAULTY, ANSWER - 2);
+    expect_answer(&ear, 0, delivered);
+
+    /* A step that was only taken for faulty is taken again. */
+    let_run_ahead(state, 2, 2);
+    assert_ok(ear.test, generate(&ear, ANSWER - delivered));
+    assert_true(ahead.marks > 0 && ahead.replays > ANSWER - delivered);
     expect_answer(&ear, 0, ANSWER);
     gx_decoder_close(ear.decoder);
 }
@@ -209,6 +291,10 @@ int main(void) {
     const struct CMUnitTest on_webgpu[] = {
         cmocka_unit_test(a_device_lost_while_decoding_is_reported_and_replaced),
     };
+    const struct CMUnitTest on_the_cpu[] = {
+        cmocka_unit_test(running_ahead_changes_no_token),
+        cmocka_unit_test(a_fault_while_running_ahead_delivers_no_token_after_it),
+    };
     const struct CMUnitTest on_the_host[] = {
         cmocka_unit_test(wrong_calls_are_refused),
         cmocka_unit_test(each_allocation_of_opening_may_fail),
@@ -216,5 +302,6 @@ int main(void) {
     return gx_test_each_backend(everywhere, GX_COUNT(everywhere)) +
            gx_test_each_device(on_devices, GX_COUNT(on_devices)) +
            gx_test_on("webgpu", on_webgpu, GX_COUNT(on_webgpu)) +
+           gx_test_on("cpu", on_the_cpu, GX_COUNT(on_the_cpu)) +
            gx_test_on("cpu_ref", on_the_host, GX_COUNT(on_the_host));
 }

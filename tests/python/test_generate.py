@@ -190,6 +190,15 @@ def test_a_token_beyond_the_vocabulary_fails_the_run(gx, backend):
     assert "embed_tokens" in report["error"]
 
 
+def test_a_fault_in_a_later_step_ends_the_stream_just_there(gx, backend, tmp_path):
+    """The model has positions for 600 tokens, and no configuration that says so."""
+    arguments = [spelt_out_decoder(tmp_path), "--tokens", joined([4] * 590), "-b", backend]
+    sound = gx.json("generate", *arguments, "-n", 11, "-o", tmp_path)["tokens"]
+    result = gx.run("generate", *arguments, "-n", 20, status=1)
+    assert result.stdout == joined(sound) + "\n"
+    assert "600" in result.stderr
+
+
 def test_what_cannot_decode_is_refused(gx, tmp_path):
     broken = shutil.copytree(QWEN, tmp_path / "broken")
     (broken / "genai_config.json").write_text('{"model": {"decoder": ')

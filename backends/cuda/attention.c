@@ -9,6 +9,7 @@ extern const char gx_source_warp_product_cuh[];
 extern const char gx_source_cluster_cuh[];
 extern const char gx_source_attention_step_cuh[];
 extern const char gx_source_attention_fresh_cuh[];
+extern const char gx_source_attention_pages_cuh[];
 extern const char gx_source_attention_cu[];
 
 #define WARP_QUERIES 16
@@ -154,6 +155,10 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     print_operands(source);
     if (attention->is_step)
         gx_cuda_print_fresh_lines(source);
+    bool has_pages = gx_cuda_print_paged_lines(source);
+    gx_cuda_define_macro(source, "HAS_PAGES", has_pages);
+    if (has_pages)
+        source->templates[4] = gx_source_attention_pages_cuh;
     gx_cuda_print_score(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     return GX_OK;

@@ -58,6 +58,9 @@ void gx_cuda_print_prefetches(gx_cuda_source *source);
 /* Adds what kernels/attention_fresh.cuh needs. */
 void gx_cuda_print_fresh_lines(gx_cuda_source *source);
 
+/* Adds what kernels/attention_pages.cuh needs, if the keys and values suit it. */
+bool gx_cuda_print_paged_lines(gx_cuda_source *source);
+
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
  * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */
 int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most);

@@ -151,18 +151,21 @@ static const gx_expr *load_row(const reading *read, size_t input, const gx_dim *
     return gx_lower_load_broadcast(read->lowering, read->lowering->sources[input], STORE_RANK, at);
 }
 
+const gx_expr *gx_cache_nibble(gx_algebra *algebra, const gx_expr *pair, const gx_dim *channel) {
+    const gx_dim *half = gx_dim_mod(algebra, channel, gx_dim_constant(algebra, 2));
+    const gx_expr *top =
+        gx_expr_binary(algebra, GX_EXPR_SHIFT_LEFT, gx_expr_cast(algebra, GX_I32, pair),
+                       gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, half, -4, 28)));
+    return gx_expr_binary(algebra, GX_EXPR_SHIFT_RIGHT, top, gx_like(algebra, top, 28));
+}
+
 static const gx_expr *load_code(const reading *read, const gx_dim *slot) {
     gx_algebra *algebra = read->lowering->algebra;
     const gx_dim *channel = read->at[GX_CHANNEL];
     if (gx_node_int(read->lowering->node, "bits", 8) == 8)
         return load_row(read, GX_READ_STORE, slot, channel);
-    const gx_dim *two = gx_dim_constant(algebra, 2);
-    const gx_expr *pair = gx_expr_cast(
-        algebra, GX_I32, load_row(read, GX_READ_STORE, slot, gx_dim_div(algebra, channel, two)));
-    const gx_dim *to_top = gx_dim_affine(algebra, gx_dim_mod(algebra, channel, two), -4, 28);
-    const gx_expr *top =
-        gx_expr_binary(algebra, GX_EXPR_SHIFT_LEFT, pair, gx_expr_index(algebra, GX_I32, to_top));
-    return gx_expr_binary(algebra, GX_EXPR_SHIFT_RIGHT, top, gx_like(algebra, top, 28));
+    const gx_dim *pair = gx_dim_div(algebra, channel, gx_dim_constant(algebra, 2));
+    return gx_cache_nibble(algebra, load_row(read, GX_READ_STORE, slot, pair), channel);
 }
 
 static const gx_expr *load_basis(const reading *read, const gx_dim *slot) {
@@ -290,6 +293,7 @@ static gx_status lower_quantize(gx_lowering *lowering) {
                       gx_affine(algebra, high, 16, 0));
     }
     codes->body = gx_expr_cast(algebra, codes->type, code);
+    scales = find_scales(lowering, greatest_code); /* again, so that neither has to be stored */
     gx_prim *stored = gx_lower_result(lowering, 1);
     stored->body = gx_expr_load(algebra, scales, stored->index);
     return GX_OK;

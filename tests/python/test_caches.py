@@ -1,5 +1,7 @@
 """gx generate --kv-cache. Under --poison the pool hands its pages out in a shuffled order."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -248,3 +250,17 @@ def test_what_cannot_take_a_layout_is_declined(gx, tmp_path):
         arguments = [folder, "--tokens", 1, "-b", "cpu_ref", "--kv-cache", *more]
         assert cause in gx.run("generate", *arguments, status=2).stderr
     assert generate(gx, biased, [[1]], "-n", 2, "-b", "cpu_ref")["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "layout", "target"),
+    [(QWEN_HALF, "tiered-int8", "sm_90"), (WINDOWED, "tiered-int4", "sm_80")],
+    ids=["float16", "float32"],
+)
+def test_pages_compile_to_attention_that_copies_lines(gx, nvrtc, tmp_path, folder, layout, target):
+    arguments = ["--kv-cache", layout, "--kv-hot", HOT, "-b", "cuda", "--target", target]
+    environment = {"GX_DUMP_KERNELS": str(tmp_path)}
+    report = generate(gx, folder, [[4, 5, 6]], *arguments, "--no-fallback", env=environment)
+    assert [step["kind"] for step in report["step"]["steps"]].count("attention") == 2
+    flags = [re.findall(r"define HAS_PAGES (.)", file.read_text()) for file in tmp_path.iterdir()]
+    assert {flag for found in flags for flag in found} == {"1"}

@@ -159,6 +159,11 @@ INLINE void begin(const Kernel &kernel, const Work &work) {
     if constexpr (!MAKES_QUERIES)
         fetch_queries(kernel, work);
     make_fresh_lines(kernel, work.batch);
+#elif HAS_PAGES
+    PagedFetch first(kernel, work, work.first_key);
+    first.start(0);
+    fetch_queries(kernel, work);
+    first.finish(0);
 #else
     fetch_keys(kernel, work, work.first_key, 0);
     fetch_queries(kernel, work);
@@ -189,10 +194,17 @@ ENTRY(const Arguments arguments) {
     for (index_t first_key = work.first_key; first_key < work.end_key; first_key += TILE_KEYS) {
         ScoreInputs inputs;
         fetch_score_inputs(kernel, work.batch, first_query, first_key + warp_key, inputs);
+#if HAS_PAGES
+        PagedFetch next(kernel, work, first_key + TILE_KEYS);
+#endif
         wait_for_copies<0>();
         __syncthreads();
+#if HAS_PAGES
+        next.start(stage ^ 1);
+#else
         if (!IS_STEP || first_key > work.first_key)
             fetch_keys(kernel, work, first_key + TILE_KEYS, stage ^ 1);
+#endif
 
         if (first_key + warp_key < work.end_key) {
 #if IS_STEP
@@ -209,6 +221,9 @@ ENTRY(const Arguments arguments) {
             add_values(scores, value_tile(stage).from(warp_key), running);
         }
         stage ^= 1;
+#if HAS_PAGES
+        next.finish(stage);
+#endif
     }
     wait_for_copies<0>();
     __syncthreads();

@@ -52,8 +52,8 @@ add_library(gx_objects OBJECT ${library_sources} ${backend_sources})
 target_link_libraries(gx_objects PUBLIC gx_common)
 target_compile_definitions(gx_objects PRIVATE GX_VERSION="${PROJECT_VERSION}")
 
-# Builds each kernel file into the library: backends/cuda/kernels/map.cu is gx_source_map_cu.
-function(gx_embed_kernels)
+# Builds each text file into a target: backends/cuda/kernels/map.cu is gx_source_map_cu.
+function(gx_embed target)
     foreach(source ${ARGN})
         get_filename_component(file ${source} NAME)
         string(MAKE_C_IDENTIFIER "gx_source_${file}" name)
@@ -62,12 +62,12 @@ function(gx_embed_kernels)
             COMMAND ${CMAKE_COMMAND} -DSOURCE=${source} -DNAME=${name}
                     -DOUTPUT=${generated}/${name}.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
             DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
-        target_sources(gx_objects PRIVATE ${generated}/${name}.c)
+        target_sources(${target} PRIVATE ${generated}/${name}.c)
     endforeach()
 endfunction()
 
 file(GLOB cuda_kernels CONFIGURE_DEPENDS backends/cuda/kernels/*)
-gx_embed_kernels(${cuda_kernels})
+gx_embed(gx_objects ${cuda_kernels})
 
 include(cmake/onnx.cmake OPTIONAL)
 include(cmake/webgpu.cmake OPTIONAL)

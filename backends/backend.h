@@ -45,6 +45,14 @@ typedef struct gx_device_info {
     bool is_lost; /* a call has given GX_DEVICE_LOST; all that can still be done is to free */
 } gx_device_info;
 
+/* The most that a device can do in a second; 0 where that is not known. */
+typedef struct gx_peaks {
+    double bytes;             /* read from and written to its memory */
+    double single_operations; /* in float32 matmuls, at the precision that it was opened with */
+    double half_operations;   /* in 16-bit ones */
+    bool is_measured;         /* rather than reckoned from its clocks */
+} gx_peaks;
+
 typedef struct gx_span {
     gx_block *block;
     uint64_t offset;
@@ -132,6 +140,9 @@ typedef struct gx_backend {
     gx_status (*mark)(gx_device *device, size_t mark, gx_error *error);
     gx_status (*read_at_mark)(gx_device *device, size_t mark, gx_span from, void *bytes,
                               bool *has_fault, gx_error *error);
+
+    /* Optional, for profiles. */
+    gx_peaks (*peaks)(gx_device *device);
 
     /* Optional, for tests: destroys the device as a reset of the driver would. */
     void (*lose)(gx_device *device);

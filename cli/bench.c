@@ -1,5 +1,6 @@
 /* gx bench */
-#include "cli/commands.h"
+#include "cli/profile.h"
+#include "cli/progress.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,15 +11,27 @@ enum {
     WARM_UP_MS = 300,
     LEAST_RUNS = 5,
     MOST_RUNS = 10000,
-    TIMED_MS = 1000
+    TIMED_MS = 1000,
+    MOST_SPANS = 1000
 };
 
-static gx_status run_once(cli_session *session, double *elapsed_ms, gx_error *error) {
-    double started = gx_now_ms();
-    GX_TRY(session->options->has_host_io ? cli_session_run(session, error)
-                                         : gx_executor_run(session->executor, error));
-    *elapsed_ms = gx_now_ms() - started;
-    return GX_OK;
+typedef struct bench {
+    cli_session *session;
+    cli_spans spans; /* the first ones */
+    cli_samples times;
+} bench;
+
+/* Returns how long it took. */
+static double end_span(bench *work, const char *name, double started) {
+    cli_span span = {name, started, gx_now_ms() - started};
+    if (work->spans.count < MOST_SPANS)
+        GX_PUSH(work->session->arena, work->spans, span);
+    return span.duration_ms;
+}
+
+static gx_status run_once(cli_session *session, gx_error *error) {
+    return session->options->has_host_io ? cli_session_run(session, error)
+                                         : gx_executor_run(session->executor, error);
 }
 
 static int compare_times(const void *left, const void *right) {
@@ -33,18 +46,21 @@ static bool wants_another(const cli_options *options, size_t done, double elapse
 }
 
 /* Gives at least one time. */
-static gx_status time_warm_runs(cli_session *session, cli_samples *times, gx_error *error) {
-    double elapsed = 0;
+static gx_status time_warm_runs(bench *work, gx_error *error) {
+    cli_session *session = work->session;
     if (!session->options->has_host_io)
         GX_TRY(gx_executor_keep_inputs_on_device(session->executor, error));
     double started = gx_now_ms();
     for (int run = 0; run < LEAST_WARM_UPS || gx_now_ms() - started < WARM_UP_MS; run++)
-        GX_TRY(run_once(session, &elapsed, error));
+        GX_TRY(run_once(session, error));
+    end_span(work, "warming up", started);
     started = gx_now_ms();
     do {
-        GX_TRY(run_once(session, &elapsed, error));
-        GX_PUSH(session->arena, *times, elapsed);
-    } while (wants_another(session->options, times->count, gx_now_ms() - started));
+        double run_started = gx_now_ms();
+        GX_TRY(run_once(session, error));
+        double elapsed = end_span(work, "run", run_started);
+        GX_PUSH(session->arena, work->times, elapsed);
+    } while (wants_another(session->options, work->times.count, gx_now_ms() - started));
     return GX_OK;
 }
 
@@ -81,27 +97,44 @@ static void report_times(cli_context *context, double load_ms, double first_ms,
                                         : "inputs and outputs stay on the device");
 }
 
+static void report_profile(cli_context *context, const gx_plan *plan) {
+    cli_report_steps(context, plan);
+    if (context->options.is_json)
+        cli_json_peaks(context, &context->json);
+    else
+        cli_print_slowest(context, plan);
+}
+
 gx_status cli_bench(cli_context *context, gx_error *error) {
+    const cli_options *options = &context->options;
     cli_session *session = &context->session;
+    bench work = {session};
     double started = gx_now_ms();
-    GX_TRY(cli_session_load(session, context->options.paths.items[0], error));
+    GX_TRY(cli_session_load(session, options->paths.items[0], error));
     GX_TRY(cli_session_open(session, error));
-    double load_ms = gx_now_ms() - started;
+    double load_ms = end_span(&work, "load", started);
     GX_TRY(cli_session_prepare(session, error));
     GX_TRY(cli_session_bind(session, error));
-    double first_ms = 0;
-    cli_samples times = {0};
+    cli_progress_begin("compiling and running");
+    started = gx_now_ms();
+    GX_TRY(run_once(session, error));
+    double first_ms = end_span(&work, "first run", started);
+    cli_progress_begin("timing");
+    GX_TRY(time_warm_runs(&work, error));
+    cli_progress_end();
+    if (options->has_profile || options->trace_file) {
+        GX_TRY(cli_profile(context, error));
+        cli_find_peaks(context);
+    }
     const gx_plan *plan = NULL;
-    GX_TRY(run_once(session, &first_ms, error));
-    GX_TRY(time_warm_runs(session, &times, error));
-    if (context->options.has_profile)
-        GX_TRY(gx_executor_profile(session->executor, error));
     GX_TRY(gx_executor_plan(session->executor, &plan, error));
+    if (options->trace_file)
+        GX_TRY(cli_write_trace(context, plan, &work.spans, error));
     cli_report_generated(context);
-    if (context->options.has_profile)
-        cli_report_steps(context, plan);
+    if (options->has_profile)
+        report_profile(context, plan);
     cli_report_placement(context, plan);
     cli_json_count(&context->json, "launches", plan->launches);
-    report_times(context, load_ms, first_ms, &times);
+    report_times(context, load_ms, first_ms, &work.times);
     return GX_OK;
 }

@@ -1,5 +1,6 @@
 /* gx check */
 #include "cli/commands.h"
+#include "cli/progress.h"
 
 #include <float.h>
 #include <math.h>
@@ -96,8 +97,10 @@ gx_status cli_check(cli_context *context, gx_error *error) {
     verdict result = {context, NULL};
     GX_TRY(cli_session_prepare(session, error));
     GX_TRY(cli_session_bind(session, error));
+    cli_progress_begin("checking");
     GX_TRY(gx_model_check_for_tools(session->model, &options->run, &options->tools, session->inputs,
                                     options->output_folder, &result.check, error));
+    cli_progress_end();
     context->has_failed = result.check->first_divergence != NULL;
     gx_status status = gx_arena_guard(context->arena, report, &result, error);
     gx_check_free(result.check);

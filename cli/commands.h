@@ -5,12 +5,18 @@
 #include "cli/json.h"
 #include "cli/session.h"
 
+typedef struct cli_peaks {
+    const char *backend;
+    gx_peaks peaks;
+} cli_peaks;
+
 /* A command prints its text, or under --json adds members to `json`. */
 typedef struct cli_context {
     cli_options options;
     cli_session session;
     gx_arena *arena;
     gx_text json;
+    GX_ARRAY(cli_peaks) peaks;
     bool has_failed; /* the command did its job, and found a fault */
 } cli_context;
 
@@ -43,5 +49,7 @@ void cli_report_steps(cli_context *context, const gx_plan *plan);
 void cli_report_placement(cli_context *context, const gx_plan *plan);
 
 void cli_json_placement(gx_text *json, const gx_placement *node);
+void cli_json_step_members(const cli_context *context, gx_text *json, const gx_plan *plan,
+                           const gx_step *step);
 
 #endif

@@ -1,5 +1,6 @@
 /* gx exec */
 #include "cli/commands.h"
+#include "cli/progress.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -138,8 +139,10 @@ gx_status cli_exec(cli_context *context, gx_error *error) {
     GX_TRY(cli_session_open(session, error));
     GX_TRY(cli_session_bind(session, error));
     double loaded = gx_now_ms();
+    cli_progress_begin("compiling and running");
     GX_TRY(cli_session_run(session, error));
     double finished = gx_now_ms();
+    cli_progress_end();
     if (context->options.output_folder)
         GX_TRY(cli_session_write_outputs(session, context->options.output_folder, error));
     cli_report_generated(context);

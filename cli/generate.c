@@ -1,6 +1,7 @@
 /* gx generate */
 #include "cli/commands.h"
 #include "cli/npy.h"
+#include "cli/progress.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -123,6 +124,7 @@ static gx_status keep_token(void *argument, gx_error *error) {
 static bool take_token(void *argument, const gx_token *token) {
     decoding *work = argument;
     note_time(work, work->watch.steps == 0 || token->sequence <= work->token.sequence);
+    cli_progress_end();
     work->token = *token;
     return gx_arena_guard(work->context->arena, keep_token, work, &work->failure) == GX_OK;
 }
@@ -240,6 +242,7 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     const cli_options *options = &context->options;
     gx_status status = GX_OK;
     work->is_streaming = !options->is_json && work->batch == 1 && options->runs <= 1;
+    cli_progress_begin("compiling and reading the prompt");
     for (size_t run = 0; run == 0 || (run < options->runs && status == GX_OK); run++) {
         status = run_once(work, error);
         const stopwatch *watch = &work->watch;
@@ -247,6 +250,7 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
         GX_PUSH(context->arena, work->rates, rate);
         GX_PUSH(context->arena, work->prefill_times, watch->prefill_ms);
     }
+    cli_progress_end();
     if (work->is_streaming && work->sequences[0].chosen.count > 0)
         putchar('\n');
     bool is_full = status == GX_CONTEXT_FULL || status == GX_POOL_EMPTY;
@@ -307,8 +311,10 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     wanted.run = &options->run;
     wanted.batch = work->batch;
     double started = gx_now_ms();
+    cli_progress_begin("loading");
     gx_status status = gx_decoder_open_for_tools(options->paths.items[0], &wanted, &options->tools,
                                                  &work->decoder, error);
+    cli_progress_end();
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
     work->context->session.executor = gx_decoder_executor(work->decoder);

@@ -1,4 +1,5 @@
 #include "cli/commands.h"
+#include "cli/progress.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,6 +95,7 @@ int main(int count, char **words) {
     context->session = (cli_session){.options = &context->options, .arena = &arena};
     gx_error error = {0};
     gx_status status = gx_arena_guard(&arena, run, &call, &error);
+    cli_progress_end();
     cli_session_close(&context->session);
     if (status != GX_OK) {
         gx_arena_free(&arena); /* the failure may be that memory ran out */

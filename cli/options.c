@@ -81,12 +81,15 @@ static const flag flags[] = {
      "fill device buffers with NaN and guard their ends"},
     {"target", 0, "ARCH", TEXT, AT(tools.target), PLAN | GENERATE,
      "plan, generate: only compile, for a CUDA GPU such as sm_90"},
+    {"html", 0, "FILE", TEXT, AT(page_file), PLAN,
+     "plan: run and time the model too, and draw the plan on a page"},
     {"oracle", 0, "", SWITCH, AT(uses_oracle), EXEC | TEST,
      "exec, test: run the plain loops alone, with no planner"},
     {"host-io", 0, "", SWITCH, AT(has_host_io), BENCH,
      "bench: copy the inputs and outputs in each run"},
     {"profile", 0, "", SWITCH, AT(has_profile), BENCH | GENERATE,
      "bench, generate: also time each launch"},
+    {"trace", 0, "FILE", TEXT, AT(trace_file), BENCH, "bench: write a trace that Perfetto opens"},
     {"runs", 0, "N", POSITIVE, AT(runs), BENCH | GENERATE,
      "bench: the timed runs; generate: repeat, and report medians"},
     {"jobs", 'j', "N", POSITIVE, AT(jobs), TEST, "test: the folders to run at once (1)"},
@@ -340,6 +343,7 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
     if (isnan(sampling->temperature))
         sampling->temperature = sampling->top_k > 0 || sampling->top_p > 0;
     GX_PUSH(arena, out->plugins, NULL);
+    out->tools.counts_work = out->has_profile || out->trace_file || out->page_file;
     GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));
     return check_usage(&at);
 }

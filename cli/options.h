@@ -34,6 +34,8 @@ typedef struct cli_options {
     cli_words dims;    /* NAME=N */
     cli_words plugins; /* ending in NULL */
     const char *output_folder;
+    const char *page_file;
+    const char *trace_file;
     gx_options run;
     gx_tool_options tools;
     cli_decoding decoding;

@@ -1,5 +1,6 @@
 /* gx plan */
-#include "cli/commands.h"
+#include "cli/profile.h"
+#include "cli/progress.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -27,7 +28,8 @@ static void print_nodes(gx_arena *arena, const gx_plan *plan) {
 static void print_steps(gx_arena *arena, const gx_plan *plan, const gx_step *steps, size_t count) {
     for (size_t index = 0; index < count; index++) {
         const gx_step *step = &steps[index];
-        if (index == 0 || step->stage != steps[index - 1].stage)
+        if (index == 0 || step->stage != steps[index - 1].stage ||
+            strcmp(step->backend, steps[index - 1].backend) != 0)
             printf("stage %zu on %s, %s:\n", step->stage, step->backend,
                    step->is_captured ? "captured" : "not captured");
         if (step->microseconds)
@@ -43,20 +45,26 @@ static void print_steps(gx_arena *arena, const gx_plan *plan, const gx_step *ste
     }
 }
 
-static void add_steps(gx_text *json, const gx_plan *plan, const gx_step *steps, size_t count) {
+void cli_json_step_members(const cli_context *context, gx_text *json, const gx_plan *plan,
+                           const gx_step *step) {
+    cli_json_count(json, "stage", step->stage);
+    cli_json_text(json, "backend", step->backend);
+    cli_json_text(json, "kind", step->kind);
+    cli_json_bool(json, "captured", step->is_captured);
+    cli_json_work(context, json, step);
+    cli_json_open(json, "nodes", '[');
+    for (size_t member = 0; member < step->node_count; member++)
+        cli_json_text(json, NULL, plan->nodes[step->nodes[member]]->name);
+    cli_json_close(json, ']');
+}
+
+static void add_steps(cli_context *context, const gx_plan *plan, const gx_step *steps,
+                      size_t count) {
+    gx_text *json = &context->json;
     cli_json_open(json, "steps", '[');
-    for (const gx_step *step = steps; count > 0 && step < steps + count; step++) {
+    for (size_t index = 0; index < count; index++) {
         cli_json_open(json, NULL, '{');
-        cli_json_count(json, "stage", step->stage);
-        cli_json_text(json, "backend", step->backend);
-        cli_json_text(json, "kind", step->kind);
-        cli_json_bool(json, "captured", step->is_captured);
-        if (step->microseconds)
-            cli_json_real(json, "microseconds", *step->microseconds);
-        cli_json_open(json, "nodes", '[');
-        for (size_t member = 0; member < step->node_count; member++)
-            cli_json_text(json, NULL, plan->nodes[step->nodes[member]]->name);
-        cli_json_close(json, ']');
+        cli_json_step_members(context, json, plan, &steps[index]);
         cli_json_close(json, '}');
     }
     cli_json_close(json, ']');
@@ -66,7 +74,7 @@ void cli_report_steps(cli_context *context, const gx_plan *plan) {
     size_t count = 0;
     const gx_step *steps = gx_executor_steps(context->session.executor, &count);
     if (context->options.is_json)
-        add_steps(&context->json, plan, steps, count);
+        add_steps(context, plan, steps, count);
     else
         print_steps(context->arena, plan, steps, count);
 }
@@ -91,6 +99,20 @@ static const char *amount(gx_arena *arena, uint64_t bytes) {
     return gx_arena_printf(arena, "%.1f MB", (double)bytes / 1e6);
 }
 
+/* A model that can be planned but not run, as on generated inputs, still gets its page. */
+static gx_status draw_plan(cli_context *context, const gx_plan **plan, gx_error *error) {
+    gx_error failure = {0};
+    bool is_timed = cli_profile(context, &failure) == GX_OK;
+    if (is_timed) {
+        cli_find_peaks(context);
+        GX_TRY(gx_executor_plan(context->session.executor, plan, error));
+    } else if (!context->options.tools.target) {
+        (void)fprintf(stderr, "gx: the page has no times, as the run failed: %s\n",
+                      cli_plain(context->arena, failure.message));
+    }
+    return cli_write_page(context, *plan, is_timed ? NULL : failure.message, error);
+}
+
 gx_status cli_plan(cli_context *context, gx_error *error) {
     cli_session *session = &context->session;
     gx_arena *arena = context->arena;
@@ -98,7 +120,11 @@ gx_status cli_plan(cli_context *context, gx_error *error) {
     GX_TRY(cli_session_prepare(session, error));
     GX_TRY(cli_session_open(session, error));
     GX_TRY(cli_session_bind(session, error));
+    cli_progress_begin("planning and compiling");
     GX_TRY(gx_executor_plan(session->executor, &plan, error));
+    cli_progress_end();
+    if (context->options.page_file)
+        GX_TRY(draw_plan(context, &plan, error));
     cli_report_generated(context);
     if (context->options.is_json) {
         add_plan(&context->json, plan, gx_executor_statistics(session->executor));

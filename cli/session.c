@@ -3,6 +3,7 @@
 #include "backends/cpu_ref/cpu_ref.h"
 #include "base/text.h"
 #include "cli/npy.h"
+#include "cli/progress.h"
 
 #include <string.h>
 
@@ -34,7 +35,10 @@ gx_status cli_session_load(cli_session *session, const char *path, gx_error *err
     gx_load_options options = {.size = sizeof options,
                                .allocator = cli_allocator(),
                                .plugins = session->options->plugins.items};
+    if (session->options->command != CLI_TEST) /* which counts its folders */
+        cli_progress_begin("loading");
     gx_status status = gx_model_load(path, &options, &session->model, error);
+    cli_progress_end();
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
     const gx_graph *graph = session->model->graph;

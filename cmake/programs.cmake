@@ -13,6 +13,8 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(gx ${cli_sources})
 target_link_libraries(gx PRIVATE gx_program)
+file(GLOB page_sources CONFIGURE_DEPENDS cli/page/*)
+gx_embed(gx ${page_sources})
 add_custom_command(TARGET gx POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E create_symlink gx ${PROJECT_BINARY_DIR}/exec)
 

@@ -23,7 +23,7 @@ file(GLOB webgpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu
      ${PROJECT_SOURCE_DIR}/backends/webgpu/wgsl/*.c)
 file(GLOB webgpu_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu/kernels/*.wgsl)
 target_sources(gx_objects PRIVATE ${webgpu_sources})
-gx_embed_kernels(${webgpu_kernels})
+gx_embed(gx_objects ${webgpu_kernels})
 set(wgpu_options -isystem${GX_WGPU_HEADER_FOLDER} -isystem${GX_WEBGPU_HEADER_FOLDER})
 set_property(SOURCE ${webgpu_sources} APPEND PROPERTY COMPILE_OPTIONS ${wgpu_options})
 if(GX_WGPU_LIBRARY AND NOT SKBUILD)

@@ -120,6 +120,7 @@ static gx_status open_executor(void *context, gx_error *error) {
     const gx_graph *graph = model->graph;
     gx_arena *arena = &executor->arena;
     executor->keeps_values = asked->tools->keep_values;
+    executor->counts_work = asked->tools->counts_work;
     executor->poisons = asked->tools->poison;
     GX_TRY(open_lanes(executor, asked->tools, error));
     executor->inputs = GX_NEW_ARRAY(arena, gx_input, graph->input_count);

@@ -41,6 +41,7 @@ struct gx_executor {
     gx_options options;
     bool keeps_values;
     bool poisons;
+    bool counts_work;
     gx_statistics statistics;
     uint64_t random;
     gx_device_options device_options;
@@ -67,7 +68,7 @@ struct gx_executor {
     GX_ARRAY(gx_kept_value) kept;
 
     bool is_profiling;
-    gx_table launch_times; /* by kernel */
+    gx_table launch_times; /* by kernel or task */
 
     gx_report *report;
     bool is_rehearsing; /* for gx_executor_plan(): runs little, records nothing, and reports */
@@ -234,8 +235,12 @@ void gx_forget_values(gx_executor *executor);
 /* Times the stage's launches, which must have been aimed at their spans. */
 gx_status gx_stage_profile(gx_executor *executor, const gx_stage *stage, gx_error *error);
 
-/* NULL for a kernel that has not been timed. */
-const double *gx_launch_microseconds(const gx_executor *executor, const gx_kernel *kernel);
+/* Runs a task on the host, and times it. */
+gx_status gx_task_profile(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
+                          gx_error *error);
+
+/* NULL for one that has not been timed. */
+const double *gx_step_microseconds(const gx_executor *executor, const void *kernel_or_task);
 
 /* ---- report.c ---- */
 

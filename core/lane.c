@@ -49,7 +49,7 @@ void gx_lane_trim(gx_lane *lane) {
 static void close_lane(gx_lane *lane) {
     gx_lane_trim(lane);
     gx_lane_free(lane, &lane->parameters);
-    gx_pool_leave(lane->lanes->pools, lane->pool, lane->device);
+    gx_weight_pool_leave(lane->lanes->pools, lane->pool, lane->device);
     gx_release(lane->lanes->allocator, lane->parameter_values);
     lane->backend->close(lane->device);
 }

@@ -4,8 +4,8 @@
 #define GX_CORE_LANE_H
 
 #include "backends/registry.h"
-#include "core/pool.h"
 #include "core/tools.h"
+#include "core/weight_pool.h"
 
 #define GX_MAX_WORKING_BLOCKS 256
 #define GX_MAX_RECORDINGS 512
@@ -40,8 +40,8 @@ typedef struct gx_lane {
     uint64_t clock;
 
     const struct gx_lanes *lanes;
-    gx_pool *pool;       /* NULL until it has weights */
-    uint64_t held_bytes; /* in blocks other than the pool's */
+    gx_weight_pool *pool; /* NULL until it has weights */
+    uint64_t held_bytes;  /* in blocks other than the pool's */
 
     gx_span working[GX_MAX_WORKING_BLOCKS];
 
@@ -56,7 +56,7 @@ typedef struct gx_lane {
 
 typedef struct gx_lanes {
     const gx_allocator *allocator;
-    gx_pools *pools;
+    gx_weight_pools *pools;
     gx_precision precision;
     uint64_t memory_limit; /* for each lane; 0 for none */
     size_t count;

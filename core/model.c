@@ -1,6 +1,6 @@
 /* The public functions on models. */
 #include "core/options.h"
-#include "core/pool.h"
+#include "core/weight_pool.h"
 #include "ir/onnx/onnx.h"
 #include "ir/plugins.h"
 
@@ -20,7 +20,7 @@ static gx_status parse(void *context, gx_error *error) {
     loading *load = context;
     gx_data_folders folders = {.folder = load->options.data_folder};
     char real_path[PATH_MAX];
-    load->model->pools = gx_pools_new(&load->model->allocator);
+    load->model->pools = gx_weight_pools_new(&load->model->allocator);
     if (!load->model->pools)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     GX_TRY(gx_plugins_load(load->model, load->options.plugins, error));
@@ -87,7 +87,7 @@ void gx_model_free(gx_model *model) {
     for (size_t index = 0; index < model->mappings.count; index++)
         gx_file_unmap(&model->mappings.items[index]);
     gx_plugins_unload(model);
-    gx_pools_free(model->pools);
+    gx_weight_pools_free(model->pools);
     gx_arena_free(&model->arena);
     gx_allocator allocator = model->allocator;
     gx_release(&allocator, model);

@@ -1,22 +1,5 @@
 /* gx_executor_plan(): a rehearsal of the run, which reports each segment that it reaches. */
-#include "core/executor.h"
-
-typedef struct placed_node {
-    gx_placement placement;
-    bool computes; /* the host's driving of a loop does not count */
-    size_t lanes_declined;
-} placed_node;
-
-struct gx_report {
-    gx_arena arena;
-    gx_plan plan;
-    placed_node *nodes;
-    GX_ARRAY(gx_step) steps;
-    gx_table segments;   /* those reported, as a body reaches its own at each turn */
-    gx_table weights;    /* those counted */
-    gx_table slot_bytes; /* the most that each slot holds */
-    uint64_t working_bytes[GX_MAX_DEVICES];
-};
+#include "core/report.h"
 
 typedef struct reporting {
     const gx_invocation *call;
@@ -50,7 +33,7 @@ static void list_declines(const reporting *context, const gx_task *task, size_t 
 
 /* A node of the file that stands for many, such as a function, shows its worst placement. */
 static void place_node(const reporting *context, const gx_task *task, size_t lane) {
-    placed_node *node = &context->report->nodes[task->node->file_index];
+    gx_placed_node *node = &context->report->nodes[task->node->file_index];
     size_t declined = task->offered.plugin ? 0 : lane;
     if (node->computes && (node->lanes_declined >= declined || gx_task_is_control(task)))
         return;
@@ -123,7 +106,9 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
         const gx_kernel *kernel = &stage->schedule.kernels[index];
         gx_step *step = add_step(context, stage, gx_kernel_kind_name(kernel->kind), kernel->nodes,
                                  kernel->node_count);
-        step->microseconds = gx_launch_microseconds(context->call->executor, kernel);
+        step->microseconds = gx_step_microseconds(context->call->executor, kernel);
+        if (context->call->executor->counts_work)
+            step->work = gx_kernel_work(stage->segment->root->algebra, kernel, &report->arena);
     }
     /* On a later lane a constant may have been declined by none of the earlier ones. */
     for (size_t index = 0; stage->lane->index == 0 && index < stage->deferred.count; index++)
@@ -135,9 +120,12 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
 
 static void report_task(const reporting *context, const gx_stage *stage, const gx_task *task) {
     place_node(context, task, task->lane);
-    if (!stage->lane)
-        add_step(context, stage, "node", &task->node, 1)->backend =
-            runner_name(context->lanes, task, task->lane);
+    if (!stage->lane) {
+        gx_step *step = add_step(context, stage, "node", &task->node, 1);
+        step->backend = runner_name(context->lanes, task, task->lane);
+        step->microseconds = gx_step_microseconds(context->call->executor, task);
+        step->work = gx_task_work(stage->segment->root->algebra, task);
+    }
     for (size_t output = 0; output < task->node->output_count; output++)
         if (task->outputs[output] && task->outputs[output]->cell->has_slot)
             count_slot(context, task->outputs[output]);
@@ -149,12 +137,15 @@ static gx_status report_segment(void *data, gx_error *error) {
     gx_table_put_by_address(&report->segments, &report->arena, context->segment, report);
     for (size_t index = 0; index < context->segment->stages.count; index++) {
         gx_stage *stage = context->segment->stages.items[index];
+        size_t first_step = report->steps.count;
         for (size_t task = 0; task < stage->tasks.count; task++)
             report_task(context, stage, stage->tasks.items[task]);
         if (stage->lane)
             GX_TRY(report_device_stage(context, stage, error));
+        gx_report_stage_flows(context->call, stage, first_step);
         report->plan.stages++;
     }
+    gx_report_result_flows(context->call, context->segment);
     return GX_OK;
 }
 
@@ -163,7 +154,8 @@ gx_status gx_report_segment(const gx_invocation *call, const gx_segment *segment
     if (gx_table_get_by_address(&report->segments, segment))
         return GX_OK;
     reporting context = {call, segment, report, &call->executor->lanes};
-    return gx_arena_guard(&report->arena, report_segment, &context, error);
+    return gx_arena_guard_both(&report->arena, &segment->root->arena, report_segment, &context,
+                               error);
 }
 
 static gx_status begin_report(void *context, gx_error *error) {
@@ -171,7 +163,7 @@ static gx_status begin_report(void *context, gx_error *error) {
     const gx_executor *executor = context;
     gx_report *report = executor->report;
     size_t count = executor->model->file_node_count;
-    report->nodes = GX_NEW_ARRAY(&report->arena, placed_node, count);
+    report->nodes = GX_NEW_ARRAY(&report->arena, gx_placed_node, count);
     const gx_placement **nodes = GX_NEW_ARRAY(&report->arena, const gx_placement *, count);
     for (size_t index = 0; index < count; index++) {
         const gx_file_node *node = &executor->model->file_nodes[index];
@@ -229,6 +221,11 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
 const gx_step *gx_executor_steps(const gx_executor *executor, size_t *count) {
     *count = executor->report ? executor->report->steps.count : 0;
     return executor->report ? executor->report->steps.items : NULL;
+}
+
+const gx_flow *gx_executor_flows(const gx_executor *executor, size_t *count) {
+    *count = executor->report ? executor->report->flows.count : 0;
+    return executor->report ? executor->report->flows.items : NULL;
 }
 
 void gx_report_free(gx_executor *executor) {

@@ -131,7 +131,9 @@ static gx_status run_stage(const gx_invocation *call, gx_stage *stage, gx_error 
         const gx_task *task = stage->tasks.items[index];
         if (index > 0)
             GX_TRY(gx_limits_check(call->executor, error));
-        GX_TRY(gx_task_run(call, stage->segment->root->algebra, task, error));
+        gx_algebra *algebra = stage->segment->root->algebra;
+        GX_TRY(call->executor->is_profiling ? gx_task_profile(call, algebra, task, error)
+                                            : gx_task_run(call, algebra, task, error));
         GX_TRY(gx_task_keep_values(call, task, error));
     }
     return GX_OK;

@@ -2,15 +2,14 @@
 #ifndef GX_CORE_TOOLS_H
 #define GX_CORE_TOOLS_H
 
-#include "ir/graph.h"
-
-typedef struct gx_backend gx_backend;
+#include "backends/backend.h"
 
 typedef struct gx_tool_options {
     const char *target;        /* such as "sm_90": plan and compile for a GPU that is not there */
     const gx_backend *backend; /* takes the place of the built-in one that has its name */
     const gx_executor *donor;  /* lends its WebGPU device, and must be closed last */
     bool keep_values;          /* reuse no memory, so that gx_executor_visit_values() works */
+    bool counts_work;          /* give the steps of a plan their `work` */
     bool poison;               /* fill buffers with NaN bits, and check guard bands round them */
 } gx_tool_options;
 
@@ -63,6 +62,15 @@ typedef struct gx_statistics {
 
 gx_statistics gx_executor_statistics(const gx_executor *executor);
 
+/* The least that a step does: each byte counts once, and only products count as operations. */
+typedef struct gx_work {
+    uint64_t read_bytes; /* other than weights */
+    uint64_t weight_bytes;
+    uint64_t written_bytes;
+    double operations; /* two for each multiply-add of a matmul or attention */
+    gx_dtype operand_type;
+} gx_work;
+
 /* One launch of the plan that gx_executor_plan() last gave. */
 typedef struct gx_step {
     size_t stage;
@@ -72,12 +80,30 @@ typedef struct gx_step {
     size_t node_count;
     const size_t *nodes;        /* positions in the plan's nodes */
     const double *microseconds; /* NULL unless gx_executor_profile() has timed it */
+    gx_work work;
 } gx_step;
 
 const gx_step *gx_executor_steps(const gx_executor *executor, size_t *count);
 
-/* A run that also times each launch on a backend that can record, for later plans to show. */
+/* Stands for an input or output of the graph, where a step's position is expected. */
+#define GX_PORT SIZE_MAX
+
+/* A value that one of those steps gives to another. */
+typedef struct gx_flow {
+    size_t from;
+    size_t to;
+    const char *name; /* "" for one that only fusion knows */
+    uint64_t bytes;
+    bool is_copy; /* between two memories, if the graph's inputs and outputs are on the host */
+} gx_flow;
+
+const gx_flow *gx_executor_flows(const gx_executor *executor, size_t *count);
+
+/* A run that also times each step, for later plans to show. */
 gx_status gx_executor_profile(gx_executor *executor, gx_error *error);
+
+/* For a backend's position, as in gx_executor_backend(). It may take a second to measure them. */
+gx_peaks gx_executor_peaks(gx_executor *executor, size_t backend);
 
 /* The device of a backend that the executor has opened, or NULL. */
 const char *gx_executor_device_name(const gx_executor *executor, const char *backend);

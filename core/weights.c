@@ -52,7 +52,7 @@ static gx_status house_weights(const gx_stage *stage, size_t *next, gx_error *er
     }
     if (bytes == 0)
         return GX_OK;
-    gx_pool *pool = lane->pool;
+    gx_weight_pool *pool = lane->pool;
     GX_PUSH(&pool->arena, pool->blocks, NULL);
     gx_block *block = NULL;
     GX_TRY(gx_lane_alloc(lane, bytes, &block, error));
@@ -160,8 +160,8 @@ static gx_status load_weights(void *context, gx_error *error) {
 gx_status gx_stage_load_weights(gx_stage *stage, const gx_layout *layout, gx_error *error) {
     gx_lane *lane = stage->lane;
     if (!lane->pool)
-        lane->pool =
-            gx_pool_join(lane->lanes->pools, lane->backend, lane->info, lane->lanes->precision);
+        lane->pool = gx_weight_pool_join(lane->lanes->pools, lane->backend, lane->info,
+                                         lane->lanes->precision);
     if (!lane->pool)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     loading load = {stage, layout};

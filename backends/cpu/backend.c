@@ -149,6 +149,7 @@ const gx_backend gx_cpu_backend = {
     .claim = claim,
     .compile = compile,
     .release = release,
+    .peaks = gx_cpu_measure_peaks,
     .alloc = alloc_block,
     .free = free_block,
     .write = write_span,

@@ -35,6 +35,9 @@ typedef struct gx_cpu_device {
 void *gx_cpu_take_memory(const gx_cpu_device *device, uint64_t size);
 void gx_cpu_give_memory(const gx_cpu_device *device, void *start);
 
+/* peaks.c */
+gx_peaks gx_cpu_measure_peaks(gx_device *opened);
+
 /* launch.c: these are the backend's own. */
 gx_status gx_cpu_launch(gx_device *opened, const gx_launch *launches, size_t count,
                         gx_error *error);

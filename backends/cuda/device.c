@@ -130,6 +130,7 @@ static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *optio
     if (gx_cuda_check(driver, query_gpu(device, ordinal, &gpu), "find a GPU", error) != GX_OK)
         return gx_error_prefix(error, GX_UNAVAILABLE, "check that nvidia-smi lists GPU %d",
                                ordinal);
+    device->gpu = gpu;
     device->info.pool = (uintptr_t)ordinal + 1;
     if (device->machine.arch < OLDEST_ARCH)
         return gx_fail(error, GX_UNAVAILABLE,
@@ -226,5 +227,6 @@ const gx_backend gx_cuda_backend = {
     .address = gx_cuda_address,
     .mark = gx_cuda_mark,
     .read_at_mark = gx_cuda_read_at_mark,
+    .peaks = gx_cuda_peaks,
     .convert_blocks = gx_cuda_convert_blocks,
 };

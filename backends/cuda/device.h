@@ -41,6 +41,7 @@ typedef struct gx_cuda_device {
 
     /* None of these is set for a target. */
     gx_cuda_driver driver;
+    int gpu;
     cu_context context;
     cu_stream stream;     /* the application's, or else `own_stream` */
     cu_stream own_stream; /* on which recordings are made */
@@ -108,6 +109,10 @@ void gx_cuda_drop_modules(gx_cuda_device *device, size_t kept);
 /* ---- blockwise.c ---- */
 
 gx_status gx_cuda_convert_blocks(gx_device *handle, const gx_blockwise_job *job, gx_error *error);
+
+/* ---- peaks.c ---- */
+
+gx_peaks gx_cuda_peaks(gx_device *handle);
 
 /* ---- launch.c ---- */
 

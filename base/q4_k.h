@@ -14,6 +14,13 @@ enum {
     GX_Q4_K_CODES_AT = 16   /* an even part in the low nibbles, and the next in the high ones */
 };
 
+/* The whole number from 0 to `highest` that is nearest to `level`; 0 for NaN. */
+static inline int gx_nearest_code(float level, int highest) {
+    float raised = level > 0 ? level + 0.5F : 0;
+    return (int)(raised < (float)highest ? raised : (float)highest);
+}
+
+void gx_q4_k_encode(const float values[GX_Q4_K_VALUES], uint8_t block[GX_Q4_K_BYTES]);
 void gx_q4_k_decode(const uint8_t block[GX_Q4_K_BYTES], float values[GX_Q4_K_VALUES]);
 
 #endif

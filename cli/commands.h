@@ -26,6 +26,7 @@ gx_status cli_check(cli_context *context, gx_error *error);
 gx_status cli_bench(cli_context *context, gx_error *error);
 gx_status cli_test(cli_context *context, gx_error *error);
 gx_status cli_generate(cli_context *context, gx_error *error);
+gx_status cli_quantize(cli_context *context, gx_error *error);
 gx_status cli_devices(cli_context *context, gx_error *error);
 
 typedef GX_ARRAY(double) cli_samples;

@@ -39,8 +39,7 @@ static gx_status read_names(void *context, gx_error *error) {
     return GX_OK;
 }
 
-static gx_status list_folder(gx_arena *arena, const char *folder, cli_words *names,
-                             gx_error *error) {
+gx_status cli_folder_list(gx_arena *arena, const char *folder, cli_words *names, gx_error *error) {
     listing list = {arena, opendir(folder), names};
     if (!list.stream)
         return gx_fail(error, GX_INVALID_ARGUMENT, "cannot open the folder '%s': %s", folder,
@@ -72,7 +71,7 @@ static gx_status search(gx_arena *arena, const char *folder, const ancestor *par
     if (!is_new_folder(folder, &self) && parent)
         return GX_OK;
     cli_words names = {0};
-    GX_TRY(list_folder(arena, folder, &names, error));
+    GX_TRY(cli_folder_list(arena, folder, &names, error));
     bool is_test = false;
     for (size_t index = 0; index < names.count; index++)
         is_test |= is_data_set(names.items[index]) || strcmp(names.items[index], "model.onnx") == 0;
@@ -215,7 +214,7 @@ static gx_status run_data_sets(void *context, gx_error *error) {
     gx_arena *arena = test->session.arena;
     cli_words names = {0};
     size_t count = 0;
-    GX_TRY(list_folder(arena, test->folder, &names, error));
+    GX_TRY(cli_folder_list(arena, test->folder, &names, error));
     GX_TRY(cli_session_load(&test->session, join(arena, test->folder, "model.onnx"), error));
     for (size_t index = 0; index < names.count; index++) {
         if (!is_data_set(names.items[index]))

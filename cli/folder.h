@@ -4,6 +4,9 @@
 
 #include "cli/session.h"
 
+/* The names in any folder, in order. */
+gx_status cli_folder_list(gx_arena *arena, const char *folder, cli_words *names, gx_error *error);
+
 /* Adds the test folders at and below each of `roots`, in the order of their names. */
 gx_status cli_folders_find(gx_arena *arena, const cli_words *roots, cli_words *out,
                            gx_error *error);

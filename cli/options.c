@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *const command_names[] = {"exec",     "plan",    "check", "bench",  "test",
-                                            "generate", "devices", "help",  "version"};
+static const char *const command_names[] = {"exec",     "plan",     "check",   "bench", "test",
+                                            "generate", "quantize", "devices", "help",  "version"};
 
 /* Sets of commands. */
 enum {
@@ -20,6 +20,7 @@ enum {
     BENCH = 1 << CLI_BENCH,
     TEST = 1 << CLI_TEST,
     GENERATE = 1 << CLI_GENERATE,
+    QUANTIZE = 1 << CLI_QUANTIZE,
     ONE_MODEL = EXEC | PLAN | CHECK | BENCH,
     RUNNING = ONE_MODEL | TEST | GENERATE,
     ALL = 0xffff
@@ -59,15 +60,16 @@ static const flag flags[] = {
      "an open size of generated inputs, by name or as INPUT:AXIS (1)"},
     {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL | GENERATE,
      "the seed of generated inputs and of sampling (0)"},
-    {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | TEST | CHECK | GENERATE,
-     "write exec's or test's outputs, check's faulty piece, or generate's logits"},
+    {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | TEST | CHECK | GENERATE | QUANTIZE,
+     "write outputs, check's faulty piece, generate's logits or quantize's model"},
     {"backends", 'b', "LIST", TEXT, AT(run.backends), RUNNING,
      "by preference, such as cuda,webgpu; cpu_ref is the implied last"},
     {"no-fallback", 0, "", SWITCH, AT(run.no_fallback), RUNNING,
      "refuse a node that would leave the first backend"},
     {"mode", 0, "MODE", MODE, AT(run.mode), RUNNING, "auto, eager or capture"},
     {"precision", 0, "P", PRECISION, AT(run.precision), RUNNING, "model, tf32, fp16 or bf16"},
-    {"threads", 0, "N", POSITIVE, AT(run.threads), RUNNING, "the most host threads to use"},
+    {"threads", 0, "N", POSITIVE, AT(run.threads), RUNNING | QUANTIZE,
+     "the most host threads to use"},
     {"cache", 0, "DIR", TEXT, AT(run.cache_folder), RUNNING,
      "the folder for compiled kernels; '' for none"},
     {"plugin", 0, "FILE", WORDS, AT(plugins), RUNNING,
@@ -124,6 +126,14 @@ static const flag flags[] = {
      "generate: the latest tokens that a tiered cache keeps exact (256)"},
     {"kv-pool", 0, "N", POSITIVE, AT(decoding.decoder.kv_pool), GENERATE,
      "generate: the most tokens in the pages of all sequences"},
+    {"format", 0, "F", TEXT, AT(quantizing.format), QUANTIZE,
+     "quantize: int4, int8, nf4, fp4 or q4_k"},
+    {"block-size", 0, "N", POSITIVE, AT(quantizing.block_size), QUANTIZE,
+     "quantize: the weights that share a scale (32; 64 for nf4 and fp4)"},
+    {"keep", 0, "TEXT", WORDS, AT(quantizing.kept), QUANTIZE,
+     "quantize: leave the weights and nodes whose names contain this"},
+    {"external-data", 0, "", SWITCH, AT(quantizing.has_external_data), QUANTIZE,
+     "quantize: write the weights to a file of their own, as past 2 GB"},
     {"json", 0, "", SWITCH, AT(is_json), ALL, "print one JSON object and nothing else"},
 };
 
@@ -136,6 +146,7 @@ void cli_print_help(void) {
          "  gx bench MODEL     time loading, the first run and warm runs\n"
          "  gx test DIR...     run folders in ONNX's test layout, searched recursively\n"
          "  gx generate MODEL  continue --tokens 1,2,3 with a language model, by -n tokens\n"
+         "  gx quantize MODEL  write it to -o FILE with its weights in --format F\n"
          "  gx devices         list the backends, and how to get those that are missing\n"
          "  gx --help          show this; gx --version shows the version\n\n"
          "Options:");
@@ -303,10 +314,10 @@ static gx_status check_usage(const parser *at) {
         if (at->is_used[index] && !(flags[index].commands & command))
             return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not take --%s", name,
                            flags[index].name);
-    if ((command & RUNNING) && options->paths.count == 0)
+    if ((command & (RUNNING | QUANTIZE)) && options->paths.count == 0)
         return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s needs %s", name,
                        command == TEST ? "a folder" : "a model");
-    size_t most = command & (ONE_MODEL | GENERATE) ? 1 : 0;
+    size_t most = command & (ONE_MODEL | GENERATE | QUANTIZE) ? 1 : 0;
     if (command != TEST && options->command != CLI_HELP && options->paths.count > most)
         return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not expect '%s'", name,
                        options->paths.items[most]);

@@ -11,6 +11,7 @@ typedef enum cli_command {
     CLI_BENCH,
     CLI_TEST,
     CLI_GENERATE,
+    CLI_QUANTIZE,
     CLI_DEVICES,
     CLI_HELP,
     CLI_VERSION
@@ -27,6 +28,13 @@ typedef struct cli_decoding {
     gx_generation generation;
 } cli_decoding;
 
+typedef struct cli_quantize_options {
+    const char *format;
+    size_t block_size; /* 0: the format's usual one */
+    cli_words kept;
+    bool has_external_data;
+} cli_quantize_options;
+
 typedef struct cli_options {
     cli_command command;
     cli_words paths;
@@ -39,6 +47,7 @@ typedef struct cli_options {
     gx_options run;
     gx_tool_options tools;
     cli_decoding decoding;
+    cli_quantize_options quantizing;
     size_t seed;
     size_t runs; /* 0: as many as fit a second */
     size_t jobs;

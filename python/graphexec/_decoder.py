@@ -1,7 +1,6 @@
 """Generating tokens with a language model."""
 
 import contextlib
-import copy
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +30,10 @@ class Decoder:
     `path` is an ONNX file with past keys and values, or a folder as onnxruntime-genai or Hugging
     Face lays it out. `context` is the most tokens in a sequence, and `chunk` the most prompt
     tokens in one run; 0 leaves the choice to the model and the library.
+
+    `kv_cache` is "contiguous", "paged", "tiered", "tiered-int8", "tiered-int4" or "basis".
+    `kv_page` is the tokens in a page, `kv_hot` the latest that a tiered cache keeps exact, and
+    `kv_pool` the most that all pages hold.
     """
 
     def __init__(
@@ -42,8 +45,12 @@ class Decoder:
         batch: int = 1,
         context: int = 0,
         chunk: int = 0,
+        kv_cache: str = "contiguous",
+        kv_page: int = 0,
+        kv_hot: int = 0,
+        kv_pool: int = 0,
     ) -> None:
-        options = copy.copy(sess_options) or SessionOptions()
+        options = sess_options or SessionOptions()
         self._batch = not_negative("batch", batch) or 1
         self._handle = _native.open_decoder(
             os.fsencode(path),
@@ -52,6 +59,10 @@ class Decoder:
             self._batch,
             not_negative("context", context),
             not_negative("chunk", chunk),
+            kv_cache,
+            not_negative("kv_page", kv_page),
+            not_negative("kv_hot", kv_hot),
+            not_negative("kv_pool", kv_pool),
         )
         self._lock = threading.RLock()
         self._is_busy = False
@@ -83,6 +94,11 @@ class Decoder:
         """Keeps only the first `length` tokens, and what is cached of them."""
         with self._changing():
             _native.rewind(self._handle, self._checked(sequence), not_negative("length", length))
+
+    def fork(self, source: int, target: int) -> None:
+        """Makes one sequence a copy of another. In a paged cache they share their common start."""
+        with self._changing():
+            _native.fork(self._handle, self._checked(source), self._checked(target))
 
     def tokens(self, sequence: int = 0) -> list[int]:
         """All of a sequence so far."""

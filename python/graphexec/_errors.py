@@ -41,6 +41,10 @@ class ContextFull(Error):
     """A decoder's sequence has no room for another token."""
 
 
+class PoolEmpty(Error):
+    """A decoder's sequence stopped for want of a cache page; the others went on."""
+
+
 class Cancelled(Error):
     """By another thread, or by the time limit."""
 
@@ -62,6 +66,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     11: DeviceError,
     12: ContextFull,
     13: Cancelled,
+    14: PoolEmpty,
 }
 
 

@@ -27,9 +27,11 @@ static PyObject *open_decoder(PyObject *module, PyObject *arguments) {
     native_load_options load;
     gx_options run;
     gx_decoder_options options = {.size = sizeof options, .load = &load.options, .run = &run};
-    if (!PyArg_ParseTuple(arguments, "yO&O&O&O&O&", &path, native_read_load_options, &load,
+    if (!PyArg_ParseTuple(arguments, "yO&O&O&O&O&zO&O&O&", &path, native_read_load_options, &load,
                           native_read_options, &run, read_count, &options.batch, read_count,
-                          &options.context, read_count, &options.chunk))
+                          &options.context, read_count, &options.chunk, &options.kv_cache,
+                          read_count, &options.kv_page, read_count, &options.kv_hot, read_count,
+                          &options.kv_pool))
         return NULL;
     gx_decoder *decoder = NULL;
     gx_error error;
@@ -53,16 +55,26 @@ static PyObject *append_tokens(PyObject *module, PyObject *arguments) {
     return none_or_raise(status, &error);
 }
 
-static PyObject *rewind_sequence(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *edit_sequence(PyObject *arguments,
+                               gx_status (*edit)(gx_decoder *, size_t, size_t, gx_error *)) {
     gx_decoder *decoder = NULL;
     size_t sequence = 0;
-    size_t length = 0;
+    size_t operand = 0;
     if (!PyArg_ParseTuple(arguments, "O&O&O&", read_decoder, &decoder, read_count, &sequence,
-                          read_count, &length))
+                          read_count, &operand))
         return NULL;
     gx_error error;
-    return none_or_raise(gx_decoder_rewind(decoder, sequence, length, &error), &error);
+    return none_or_raise(edit(decoder, sequence, operand, &error), &error);
+}
+
+static PyObject *rewind_sequence(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return edit_sequence(arguments, gx_decoder_rewind);
+}
+
+static PyObject *fork_sequence(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return edit_sequence(arguments, gx_decoder_fork);
 }
 
 static PyObject *id_at(const void *ids, size_t index) {
@@ -143,6 +155,7 @@ static PyObject *cancel_decoder(PyObject *module, PyObject *handle) {
 PyMethodDef decoder_methods[] = {{"open_decoder", open_decoder, METH_VARARGS},
                                  {"append_tokens", append_tokens, METH_VARARGS},
                                  {"rewind", rewind_sequence, METH_VARARGS},
+                                 {"fork", fork_sequence, METH_VARARGS},
                                  {"tokens", tokens, METH_VARARGS},
                                  {"generate", generate, METH_VARARGS},
                                  {"cancel_decoder", cancel_decoder, METH_O},

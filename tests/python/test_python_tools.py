@@ -62,6 +62,17 @@ def test_the_decoder_streams_onnx_runtimes_logits_and_rewinds(graphexec):
     assert decoder.generate(6, ignore_end=True) == made
 
 
+def test_a_fork_goes_on_like_its_source_until_the_pages_run_out(graphexec):
+    decoder = graphexec.Decoder(QWEN, None, CPU, batch=2, kv_cache="paged", kv_page=16, kv_pool=32)
+    decoder.append(PROMPTS[0])
+    decoder.fork(0, 1)
+    made = decoder.generate(3, ignore_end=True)
+    expected = reference_logits(QWEN, decoder.tokens(1)[:-1])[-3:].argmax(-1).tolist()
+    assert made == [expected, expected]
+    with pytest.raises(graphexec.PoolEmpty):
+        decoder.generate(40, ignore_end=True)
+
+
 def test_a_listener_can_stop_raise_or_cancel_but_not_meddle(graphexec):
     decoder = graphexec.Decoder(QWEN, providers=CPU, context=24)
     decoder.append([1, 5])

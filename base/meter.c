@@ -1,5 +1,6 @@
 #include "base/meter.h"
 
+#include <inttypes.h>
 #include <stdalign.h>
 
 typedef struct header {
@@ -37,4 +38,11 @@ const gx_allocator *gx_meter_init(gx_meter *meter, const gx_allocator *source, u
     meter->source = source;
     meter->limit = limit;
     return limit ? &meter->allocator : source;
+}
+
+gx_status gx_meter_explain(gx_meter *meter, gx_status status, gx_error *error) {
+    if (status != GX_NO_MEMORY || !atomic_exchange(&meter->has_refused, false))
+        return status;
+    return gx_error_prefix(error, status, "the memory limit of %" PRIu64 " bytes is too low",
+                           meter->limit);
 }

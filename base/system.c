@@ -60,6 +60,13 @@ void gx_file_unmap(gx_mapping *mapping) {
     *mapping = (gx_mapping){0};
 }
 
+gx_mapping gx_skip_byte_order_mark(gx_mapping text) {
+    static const uint8_t mark[] = {0xef, 0xbb, 0xbf};
+    if (text.size < sizeof mark || memcmp(text.bytes, mark, sizeof mark) != 0)
+        return text;
+    return (gx_mapping){text.bytes + sizeof mark, text.size - sizeof mark};
+}
+
 /* Returns 0 or the cause of failure. */
 static int write_pieces(int file, const gx_mapping *pieces, size_t count) {
     for (size_t index = 0; index < count; index++) {

@@ -13,6 +13,9 @@ typedef struct gx_mapping {
 gx_status gx_file_map(const char *path, gx_mapping *out, gx_error *error);
 void gx_file_unmap(gx_mapping *mapping);
 
+/* The text after the mark that Windows' editors put before UTF-8, if it has one. */
+gx_mapping gx_skip_byte_order_mark(gx_mapping text);
+
 /* Writes the pieces one after another. Readers see the old file or the whole new one. */
 gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count, gx_error *error);
 

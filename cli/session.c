@@ -34,7 +34,8 @@ const gx_allocator *cli_allocator(void) {
 gx_status cli_session_load(cli_session *session, const char *path, gx_error *error) {
     gx_load_options options = {.size = sizeof options,
                                .allocator = cli_allocator(),
-                               .plugins = session->options->plugins.items};
+                               .plugins = session->options->plugins.items,
+                               .memory_limit = session->options->run.memory_limit};
     if (session->options->command != CLI_TEST) /* which counts its folders */
         cli_progress_begin("loading");
     gx_status status = gx_model_load(path, &options, &session->model, error);

@@ -159,7 +159,7 @@ gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *op
     gx_arena_init(&executor->kept_arena, allocator);
     opening asked = {executor, tools ? tools : &(gx_tool_options){0}};
     gx_status status = gx_arena_guard(&executor->arena, open_executor, &asked, error);
-    status = gx_limits_explain(executor, status, error);
+    status = gx_meter_explain(&executor->meter, status, error);
     if (status == GX_OK)
         *out = executor;
     else
@@ -249,7 +249,7 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     gx_status status = run_once(executor, error);
     if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
         gx_executor_trim(executor);
-    return gx_limits_explain(executor, status, error);
+    return gx_meter_explain(&executor->meter, status, error);
 }
 
 gx_statistics gx_executor_statistics(const gx_executor *executor) {

@@ -102,9 +102,6 @@ gx_lane *gx_lane_for_memory(gx_executor *executor, gx_memory memory);
 void gx_limits_begin(gx_executor *executor);
 gx_status gx_limits_check(const gx_executor *executor, gx_error *error);
 
-/* Returns `status`, and names the memory limit in the error if that is the cause. */
-gx_status gx_limits_explain(gx_executor *executor, gx_status status, gx_error *error);
-
 /* ---- recovery.c ---- */
 
 /* Opens a new device in the place of each that was lost. */

@@ -10,7 +10,6 @@ void gx_executor_cancel(gx_executor *executor) {
 
 void gx_limits_begin(gx_executor *executor) {
     executor->is_cancelled = false;
-    executor->meter.has_refused = false;
     if (executor->options.time_limit_ms)
         executor->deadline_ms = gx_now_ms() + (double)executor->options.time_limit_ms;
 }
@@ -22,13 +21,6 @@ gx_status gx_limits_check(const gx_executor *executor, gx_error *error) {
         return gx_fail(error, GX_CANCELLED, "the run passed its time limit of %" PRIu64 " ms",
                        executor->options.time_limit_ms);
     return GX_OK;
-}
-
-gx_status gx_limits_explain(gx_executor *executor, gx_status status, gx_error *error) {
-    if (status != GX_NO_MEMORY || !atomic_exchange(&executor->meter.has_refused, false))
-        return status;
-    return gx_error_prefix(error, status, "the memory limit of %" PRIu64 " bytes is too low",
-                           executor->options.memory_limit);
 }
 
 static void empty_frame(gx_frame *frame) {

@@ -39,10 +39,14 @@ static gx_status load_model(const char *path, gx_mapping file, const gx_load_opt
     if (!load.model)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     load.model->allocator = *load.options.allocator;
-    gx_arena_init(&load.model->arena, &load.model->allocator);
-    gx_arena_init(&load.scratch, &load.model->allocator);
+    gx_meter *meter = &load.model->meter;
+    const gx_allocator *metered =
+        gx_meter_init(meter, &load.model->allocator, load.options.memory_limit);
+    gx_arena_init(&load.model->arena, metered);
+    gx_arena_init(&load.scratch, metered);
     gx_status status = gx_arena_guard_both(&load.model->arena, &load.scratch, parse, &load, error);
     gx_arena_free(&load.scratch);
+    status = gx_meter_explain(meter, status, error);
     if (status == GX_OK)
         *out = load.model;
     else

@@ -39,8 +39,8 @@ static gx_status blame_output(gx_executor *executor, size_t index, gx_status sta
                               gx_error *error) {
     if (status == GX_OK)
         return GX_OK;
-    return gx_error_prefix(error, gx_limits_explain(executor, status, error), "output '%.300s'",
-                           executor->model->graph->output_ports[index].name);
+    return gx_error_prefix(error, gx_meter_explain(&executor->meter, status, error),
+                           "output '%.300s'", executor->model->graph->output_ports[index].name);
 }
 
 static gx_status bring_to_device(gx_executor *executor, gx_holder *holder, gx_memory memory,

@@ -209,7 +209,7 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
         status = rehearse(executor, error);
     if (status != GX_OK) {
         gx_report_free(executor);
-        return gx_limits_explain(executor, status, error);
+        return gx_meter_explain(&executor->meter, status, error);
     }
     for (size_t index = 0; index < report->plan.node_count; index++)
         if (report->nodes[index].placement.is_fallback)

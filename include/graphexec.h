@@ -141,6 +141,7 @@ typedef struct gx_load_options {
     const gx_allocator *allocator; /* copied; the model's executors use it too. NULL: malloc */
     const char *data_folder;       /* holds the external data. NULL: the model file's folder */
     const char *const *plugins;    /* paths, then a NULL; see graphexec_plugin.h. May be NULL */
+    uint64_t memory_limit;         /* the most bytes that loading may hold; 0: any */
 } gx_load_options;
 
 /* A loaded model never changes, so threads may share it. */

@@ -3,6 +3,7 @@
 #ifndef GX_IR_GRAPH_H
 #define GX_IR_GRAPH_H
 
+#include "base/meter.h"
 #include "base/system.h"
 #include "base/tensor.h"
 
@@ -80,6 +81,7 @@ typedef struct gx_file_node {
 
 struct gx_model {
     gx_allocator allocator;
+    gx_meter meter; /* of its arena */
     gx_arena arena;
     GX_ARRAY(gx_mapping) mappings;    /* of external data */
     const struct gx_plugins *plugins; /* NULL for none */

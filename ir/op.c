@@ -93,11 +93,28 @@ static gx_status check_inputs(const gx_node *node, const gx_op *op, gx_error *er
     return GX_OK;
 }
 
+/* A later version may change what any operator means, so running it as today's could be wrong. */
+static gx_status check_opset(const gx_node *node, const char *domain, gx_error *error) {
+    static const struct {
+        const char *domain;
+        int64_t newest;
+    } known[] = {{"ai.onnx", 27}, {"ai.onnx.ml", 5}};
+    for (size_t index = 0; index < GX_COUNT(known); index++)
+        if (strcmp(known[index].domain, domain) == 0 && node->opset > known[index].newest)
+            return gx_fail(
+                error, GX_UNSUPPORTED,
+                "opset %" PRId64 " of %s is newer than the %" PRId64
+                " that this version knows; export the model for an older one, or upgrade",
+                node->opset, domain, known[index].newest);
+    return GX_OK;
+}
+
 gx_status gx_op_find(const gx_node *node, const gx_op **out, gx_error *error) {
     const char *domain = node->domain[0] ? node->domain : "ai.onnx";
     const gx_op *oldest = NULL;
     const gx_op *op = find_row(node, &oldest);
     *out = NULL;
+    GX_TRY(check_opset(node, domain, error));
     if (!oldest)
         return gx_fail(error, GX_UNSUPPORTED,
                        "the operator %s of domain %s, opset %" PRId64 ", is not supported",

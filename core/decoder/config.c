@@ -15,9 +15,10 @@ typedef struct reading {
 static gx_status copy_text(void *context, gx_error *error) {
     (void)error;
     reading *work = context;
-    work->text = gx_arena_alloc(work->arena, work->file.size + 1, 1);
-    if (work->file.size > 0)
-        memcpy(work->text, work->file.bytes, work->file.size);
+    gx_mapping text = gx_skip_byte_order_mark(work->file);
+    work->text = gx_arena_alloc(work->arena, text.size + 1, 1);
+    if (text.size > 0)
+        memcpy(work->text, text.bytes, text.size);
     return GX_OK;
 }
 
@@ -42,7 +43,8 @@ static gx_status read_json(gx_arena *arena, const char *folder, const char *name
     gx_file_unmap(&work.file);
     GX_TRY(status);
     if (!gx_json_is_whole(work.text))
-        return gx_fail(error, GX_INVALID_MODEL, "'%s' is truncated, or is not a JSON object", path);
+        return gx_fail(error, GX_INVALID_MODEL,
+                       "'%s' is truncated, or is not a JSON object in UTF-8", path);
     *out = work.text;
     return GX_OK;
 }

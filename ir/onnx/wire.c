@@ -8,6 +8,17 @@ enum {
     DEEPEST_MESSAGE = 128
 };
 
+/* Two bytes in a file can take hundreds once parsed, so these are counted first. */
+enum {
+    MOST_NODES = 1 << 21,
+    MOST_MESSAGES = 1 << 25
+};
+
+typedef struct census {
+    size_t nodes;
+    size_t messages;
+} census;
+
 typedef enum verdict {
     SOUND,
     CUT_SHORT,
@@ -54,7 +65,10 @@ static verdict read_payload(cursor *at, uint64_t wire_type, cursor *payload) {
     return SOUND;
 }
 
-static verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int depth) {
+static verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int depth,
+                       census *count) {
+    count->messages++;
+    count->nodes += type == &gx_onnx__node__descriptor;
     if (depth > DEEPEST_MESSAGE)
         return TOO_DEEP;
     while (at.next < at.end) {
@@ -70,7 +84,7 @@ static verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int de
         cursor payload = {0};
         result = read_payload(&at, key & 7, &payload);
         if (result == SOUND && is_message)
-            result = inspect(field->descriptor, payload, depth + 1);
+            result = inspect(field->descriptor, payload, depth + 1, count);
         else if (result == CUT_SHORT && depth > 0)
             result = MALFORMED; /* the message round it is whole */
         if (result != SOUND)
@@ -99,6 +113,12 @@ static const char *recognise(gx_mapping file) {
         {"PK\x03\x04", "it is a zip archive, such as a PyTorch checkpoint; unpack or export it"},
         {"\x80\x02", "it is a Python pickle, such as a PyTorch checkpoint; export it to ONNX"},
         {"\x80\x04", "it is a Python pickle; export it to ONNX"},
+        {"\x80\x03", "it is a Python pickle; export it to ONNX"},
+        {"\x80\x05", "it is a Python pickle; export it to ONNX"},
+        {"\xfd"
+         "7zXZ",
+         "it is an xz archive; unpack it first"},
+        {"\x28\xb5\x2f\xfd", "it is a Zstandard archive; unpack it first"},
         {"GGUF", "it is a GGUF file"},
         {"\x89HDF", "it is an HDF5 file, such as a Keras model; export it to ONNX"},
         {"\x93NUMPY", "it is a NumPy array"},
@@ -110,12 +130,15 @@ static const char *recognise(gx_mapping file) {
             return signatures[index][1];
     if (file.size > 10 && memcmp(file.bytes + 4, "\0\0\0\0{\"", 6) == 0)
         return "it is a safetensors file, which holds weights but no graph";
+    if (file.size > 262 && memcmp(file.bytes + 257, "ustar", 5) == 0)
+        return "it is a tar archive; unpack it first";
     if (file.size > 8 && memcmp(file.bytes + 4, "ORTM", 4) == 0)
         return "it is in ONNX Runtime's own .ort format";
     if (file.size > 8 && memcmp(file.bytes + 4, "TFL3", 4) == 0)
         return "it is a TensorFlow Lite model";
     if (!is_text(file))
         return NULL;
+    file = gx_skip_byte_order_mark(file);
     while (file.size > 1 && isspace(file.bytes[0]))
         file = (gx_mapping){file.bytes + 1, file.size - 1};
     return starts_with(file, "<") ? "it is HTML or XML; a download may have saved a web page"
@@ -150,12 +173,19 @@ gx_status gx_wire_parse(const ProtobufCMessageDescriptor *type, gx_mapping file,
                         gx_error *error) {
     static const uint8_t nothing[1] = {0};
     const uint8_t *bytes = file.size > 0 ? file.bytes : nothing;
-    verdict result = inspect(type, (cursor){bytes, bytes + file.size}, 0);
+    census count = {0};
+    verdict result = inspect(type, (cursor){bytes, bytes + file.size}, 0, &count);
     if (result == TOO_DEEP)
         return gx_fail(error, GX_UNSUPPORTED,
                        "its graphs or types nest too deeply (over %d levels)", DEEPEST_MESSAGE);
     if (result == CUT_SHORT)
         return gx_wire_refuse(file, what, "it is truncated, or in another format", error);
+    if (result == SOUND && count.nodes > MOST_NODES)
+        return gx_fail(error, GX_UNSUPPORTED, "its %zu nodes are above the limit of %d",
+                       count.nodes, MOST_NODES);
+    if (result == SOUND && count.messages > MOST_MESSAGES)
+        return gx_fail(error, GX_UNSUPPORTED, "its %zu protobuf messages are above the limit of %d",
+                       count.messages, MOST_MESSAGES);
     arena_pair arenas = {lasting, scratch};
     ProtobufCAllocator allocator = {allocate_for_parser, release_for_parser, &arenas};
     *out = result == SOUND ? protobuf_c_message_unpack(type, &allocator, file.size, bytes) : NULL;

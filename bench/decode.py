@@ -152,7 +152,8 @@ class Benchmark:
         if warm["device_allocations"] > 0:
             row.problems.append(f"warm steps allocate: {warm}")
         if self.options.profile:
-            print(decoder_report.render_profile(report["steps"]), file=sys.stderr)
+            for plan in (report, report["prefill"]):
+                print(decoder_report.render_profile(plan["steps"]), file=sys.stderr)
 
     def _bandwidth(self) -> float | None:
         if not self.copier:
@@ -199,7 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", default=PHASES, choices=PHASES, help="what PyTorch is timed on")
     add("--context", type=program.positive, default=512, metavar="N", help="the prompt's tokens")
     add("--runs", type=program.positive, default=9, metavar="N", help="of the whole generation")
-    add("--profile", action="store_true", help="also time each launch of a step")
+    add("--profile", action="store_true", help="also time each launch")
     add("--bandwidth", type=float, metavar="GB/S", help="of a copy, in place of measuring it")
     add("-b", "--backend", default="cuda")
     add("-o", "--output", type=Path, default=decoders.CACHE, metavar="DIR", help="keeps the models")

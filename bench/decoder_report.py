@@ -85,7 +85,7 @@ def render(rows: Sequence[Row]) -> str:
 
 
 def render_profile(steps: Sequence[Mapping[str, Any]]) -> str:
-    """A step's launches, with the same launch of all layers on one line."""
+    """A plan's launches, with the same launch of all layers on one line."""
     times: dict[tuple[str, str], list[float]] = {}
     for step in steps:
         last = re.sub(r"\.\d+/", ".N/", step["nodes"][-1]) if step["nodes"] else ""

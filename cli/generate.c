@@ -237,6 +237,27 @@ static gx_status write_logits(const decoding *work, gx_error *error) {
                          &work->logits, error);
 }
 
+static gx_status plan_phase(decoding *work, bool is_prefill, gx_error *error) {
+    cli_context *context = work->context;
+    const char *name = is_prefill ? "prefill" : "step";
+    gx_generation generation = context->options.decoding.generation;
+    generation.max_tokens = context->options.decoding.count;
+    const gx_plan *plan = NULL;
+    GX_TRY(gx_decoder_plan_afresh(work->decoder, &generation, is_prefill,
+                                  context->options.has_profile && !context->options.tools.target,
+                                  &plan, error));
+    if (!context->options.is_json)
+        printf("%s: %s\n", name, cli_counted(context->arena, plan->launches, "launch", "launches"));
+    cli_json_open(&context->json, name, '{');
+    cli_json_count(&context->json, "launches", plan->launches);
+    cli_json_count(&context->json, "weight_bytes", plan->weight_bytes);
+    cli_json_count(&context->json, "working_bytes", plan->working_bytes);
+    cli_report_steps(context, plan);
+    cli_report_placement(context, plan);
+    cli_json_close(&context->json, '}');
+    return GX_OK;
+}
+
 static gx_status run_and_report(decoding *work, double load_ms, gx_error *error) {
     cli_context *context = work->context;
     const cli_options *options = &context->options;
@@ -271,26 +292,10 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     if (options->has_profile)
         cli_report_steps(context, plan);
     report_speed(work, plan, load_ms);
-    return GX_OK;
-}
-
-static gx_status plan_phase(decoding *work, bool is_prefill, gx_error *error) {
-    cli_context *context = work->context;
-    const char *name = is_prefill ? "prefill" : "step";
-    gx_generation generation = context->options.decoding.generation;
-    generation.max_tokens = context->options.decoding.count;
-    const gx_plan *plan = NULL;
-    GX_TRY(gx_decoder_plan_for_target(work->decoder, &generation, is_prefill, &plan, error));
-    if (!context->options.is_json)
-        printf("%s: %s\n", name, cli_counted(context->arena, plan->launches, "launch", "launches"));
-    cli_json_open(&context->json, name, '{');
-    cli_json_count(&context->json, "launches", plan->launches);
-    cli_json_count(&context->json, "weight_bytes", plan->weight_bytes);
-    cli_json_count(&context->json, "working_bytes", plan->working_bytes);
-    cli_report_steps(context, plan);
-    cli_report_placement(context, plan);
-    cli_json_close(&context->json, '}');
-    return GX_OK;
+    if (!options->has_profile || gx_decoder_has_pool(work->decoder))
+        return GX_OK;
+    GX_TRY(set_prompts(work, error));
+    return plan_phase(work, true, error);
 }
 
 static gx_status plan_for_target(decoding *work, gx_error *error) {

@@ -213,6 +213,7 @@ gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *err
     gx_lane *lane = &executor->lanes.items[0];
     if (executor->lanes.count == 0 || lane->info->is_absent)
         return GX_OK;
+    GX_TRY(gx_executor_recover(executor, error));
     for (size_t index = 0; index < executor->model->graph->input_count; index++) {
         gx_input *input = &executor->inputs[index];
         if (!input->is_bound || input->reads_state || input->tensor.memory != GX_MEMORY_HOST ||

@@ -125,10 +125,13 @@ gx_executor *gx_decoder_executor(const gx_decoder *decoder);
 /* The memory that its keys and values have, spare room included. */
 uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder);
 
-/* For a decoder that was opened for a target, once its prompts are there: the plan of their first
- * chunk, or of the step after them. */
-gx_status gx_decoder_plan_for_target(gx_decoder *decoder, const gx_generation *generation,
-                                     bool is_prefill, const gx_plan **out, gx_error *error);
+bool gx_decoder_has_pool(const gx_decoder *decoder);
+
+/* The plan of the first chunk of the prompts, or of the step after them. It needs no device unless
+ * it is profiled, and empties the caches. */
+gx_status gx_decoder_plan_afresh(gx_decoder *decoder, const gx_generation *generation,
+                                 bool is_prefill, bool is_profiled, const gx_plan **out,
+                                 gx_error *error);
 
 /* The plan of the next step, after generating. Timing its launches empties the caches. */
 gx_status gx_decoder_plan_step(gx_decoder *decoder, bool is_profiled, const gx_plan **out,

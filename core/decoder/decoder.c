@@ -123,6 +123,10 @@ uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder) {
     return bytes;
 }
 
+bool gx_decoder_has_pool(const gx_decoder *decoder) {
+    return decoder->pool != NULL;
+}
+
 static gx_status check_sequence(const gx_decoder *decoder, size_t sequence, gx_error *error) {
     if (!decoder)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the decoder cannot be NULL");

@@ -1,5 +1,5 @@
 /* A decoder's state. A sequence's last token is never in the caches before generating starts: it
- * is the input of the first step. */
+ * is the last input of the first step. */
 #ifndef GX_CORE_DECODER_H
 #define GX_CORE_DECODER_H
 

@@ -105,7 +105,34 @@ static size_t prefill_end(const gx_decoder *decoder) {
     return end;
 }
 
-static gx_status prefill(gx_decoder *decoder, gx_error *error) {
+/* The most tokens that the next run can take. */
+static size_t most_at_once(const gx_decoder *decoder) {
+    const gx_wrapping *wrapping = &decoder->wrapping;
+    bool takes_one = decoder->length > 0 ? wrapping->continues_by_one : wrapping->starts_with_one;
+    return takes_one ? 1 : decoder->chunk;
+}
+
+/* The first step takes the last chunk of the prompts along, unless they end in different places. */
+static size_t most_in_first_step(const gx_decoder *decoder) {
+    for (size_t row = 1; row < decoder->batch && decoder->wrapping.allows_gaps; row++)
+        if (decoder->sequences[row].count != decoder->sequences[0].count)
+            return 1;
+    return decoder->wrapping.chooses_after_many && !decoder->pool ? most_at_once(decoder) : 1;
+}
+
+typedef struct generating {
+    gx_decoder *decoder;
+    gx_generation asked;
+    gx_decoder_output choice;
+    bool is_stopped;
+    size_t prompt_left; /* the tokens that the next step takes before its own */
+    bool needs_tokens;  /* the next step's input is not what this one chose */
+    bool may_run_ahead;
+    size_t draws_end; /* the place in the caches up to which the device has draws */
+} generating;
+
+static gx_status prefill(generating *work, gx_error *error) {
+    gx_decoder *decoder = work->decoder;
     size_t end = prefill_end(decoder);
     size_t start = end;
     for (size_t row = 0; row < decoder->batch; row++) {
@@ -117,39 +144,28 @@ static gx_status prefill(gx_decoder *decoder, gx_error *error) {
     GX_TRY(truncate_caches(decoder, start, error));
     GX_TRY(bind_settings(decoder, error));
     GX_TRY(want_outputs(decoder, GX_DECODER_OWN_OUTPUTS, false, error));
-    while (decoder->length < end) {
-        bool takes_one = decoder->length > 0 ? decoder->wrapping.continues_by_one
-                                             : decoder->wrapping.starts_with_one;
-        size_t count = takes_one ? 1 : least(decoder->chunk, end - decoder->length);
+    while (decoder->length + most_in_first_step(decoder) <= end) {
+        size_t count = least(most_at_once(decoder), end - decoder->length);
         GX_TRY(bind_tokens(decoder, count, error));
         GX_TRY(advance(decoder, count, error));
     }
+    work->prompt_left = end - decoder->length;
     for (size_t row = 0; row < decoder->batch && decoder->wrapping.allows_gaps; row++)
         decoder->gaps[row] = (int32_t)(end - (decoder->sequences[row].count - 1));
     return GX_OK;
 }
 
-typedef struct generating {
-    gx_decoder *decoder;
-    gx_generation asked;
-    gx_decoder_output choice;
-    bool is_stopped;
-    bool needs_tokens; /* the next step's input is not what this one chose */
-    bool may_run_ahead;
-    size_t draws_end; /* the length of the caches up to which the device has draws */
-} generating;
-
 /* A draw depends on the seed, the sequence and the place in it, so neither the backend nor
  * rewinding changes it. Settings stay on the device, and steps upload nothing. */
 static gx_status refresh_settings(generating *work, gx_error *error) {
     gx_decoder *decoder = work->decoder;
-    if (decoder->length < work->draws_end)
+    size_t first = decoder->length + work->prompt_left;
+    if (first < work->draws_end)
         return GX_OK;
     bool draws = work->choice != GX_DECODER_LIKELIEST;
-    work->draws_end = draws ? decoder->length + GX_DECODER_DRAW_ROWS : SIZE_MAX;
+    work->draws_end = draws ? first + GX_DECODER_DRAW_ROWS : SIZE_MAX;
     gx_hash seed = gx_hash_integer((gx_hash){0}, work->asked.seed);
-    for (size_t ahead = 0; draws && ahead < GX_DECODER_DRAW_ROWS; ahead++) {
-        size_t length = decoder->length + ahead;
+    for (size_t length = first; draws && length < work->draws_end; length++) {
         for (size_t row = 0; row < decoder->batch; row++) {
             size_t place = length - (size_t)decoder->gaps[row];
             uint64_t bits = gx_hash_integer(gx_hash_integer(seed, row), place).low;
@@ -201,8 +217,9 @@ static gx_status step(generating *work, gx_error *error) {
     if (decoder->pool)
         GX_TRY(gx_pool_prepare_step(decoder, error));
     if (work->needs_tokens)
-        GX_TRY(bind_tokens(decoder, 1, error));
-    GX_TRY(advance(decoder, 1, error));
+        GX_TRY(bind_tokens(decoder, work->prompt_left + 1, error));
+    GX_TRY(advance(decoder, work->prompt_left + 1, error));
+    work->prompt_left = 0;
     GX_TRY(gx_executor_output(decoder->executor, work->choice, GX_MEMORY_HOST, &chosen, error));
     if (work->asked.wants_logits)
         GX_TRY(gx_executor_output(decoder->executor, GX_DECODER_LOGITS, GX_MEMORY_HOST, &logits,
@@ -220,8 +237,8 @@ static bool wants_more(const generating *work, size_t under_way) {
     return false;
 }
 
-static bool is_full(const gx_decoder *decoder) {
-    return decoder->length + 1 >= decoder->context;
+static bool is_full(const generating *work) {
+    return work->decoder->length + work->prompt_left + 1 >= work->decoder->context;
 }
 
 /* Starts each step before the tokens of the one before it are read. `delivered` follows the length
@@ -230,7 +247,7 @@ static gx_status overlap_steps(generating *work, size_t *delivered, gx_error *er
     gx_decoder *decoder = work->decoder;
     while (wants_more(work, 0) && !decoder->is_cancelled) {
         size_t under_way = decoder->length - *delivered;
-        if (under_way < 2 && wants_more(work, under_way) && !is_full(decoder)) {
+        if (under_way < 2 && wants_more(work, under_way) && !is_full(work)) {
             GX_TRY(refresh_settings(work, error));
             GX_TRY(gx_executor_run_ahead(decoder->executor, work->choice, error));
             decoder->length++;
@@ -272,7 +289,7 @@ static gx_status run_steps(generating *work, gx_error *error) {
     while (wants_more(work, 0)) {
         if (decoder->is_cancelled)
             return gx_fail(error, GX_CANCELLED, "generating was cancelled");
-        if (is_full(decoder))
+        if (is_full(work))
             return gx_fail(error, GX_CONTEXT_FULL, "the context of %zu tokens is full",
                            decoder->context);
         bool overlaps = work->may_run_ahead && !work->needs_tokens &&
@@ -346,7 +363,7 @@ gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generati
     if (decoder->pool)
         return generate_with_pool(&work, error);
     GX_TRY(reserve_caches(decoder, work.asked.max_tokens, error));
-    GX_TRY(prefill(decoder, error));
+    GX_TRY(prefill(&work, error));
     return run_steps(&work, error);
 }
 
@@ -374,19 +391,26 @@ static gx_status bind_zero_caches(void *context, gx_error *error) {
     return GX_OK;
 }
 
-gx_status gx_decoder_plan_for_target(gx_decoder *decoder, const gx_generation *generation,
-                                     bool is_prefill, const gx_plan **out, gx_error *error) {
+gx_status gx_decoder_plan_afresh(gx_decoder *decoder, const gx_generation *generation,
+                                 bool is_prefill, bool is_profiled, const gx_plan **out,
+                                 gx_error *error) {
     generating work = {decoder, *generation};
     size_t end = prefill_end(decoder);
+    decoder->length = 0;
     is_prefill &= end > 0 && !decoder->wrapping.starts_with_one;
+    bool chooses = !is_prefill || end < most_in_first_step(decoder);
+    size_t count = is_prefill ? least(decoder->chunk, end + chooses) : 1;
+    decoder->length = is_prefill ? 0 : end;
+    for (size_t row = 0; row < decoder->batch; row++)
+        decoder->gaps[row] = 0;
     GX_TRY(choose_sampling(&work, error));
     GX_TRY(reserve_caches(decoder, generation->max_tokens, error));
-    decoder->length = is_prefill ? 0 : end;
     GX_TRY(gx_arena_guard(&decoder->arena, bind_zero_caches, decoder, error));
     GX_TRY(bind_settings(decoder, error));
-    GX_TRY(bind_tokens(decoder, is_prefill ? least(decoder->chunk, end) : 1, error));
-    GX_TRY(want_outputs(decoder, is_prefill ? GX_DECODER_OWN_OUTPUTS : work.choice, false, error));
+    GX_TRY(bind_tokens(decoder, count, error));
+    GX_TRY(want_outputs(decoder, chooses ? work.choice : GX_DECODER_OWN_OUTPUTS, false, error));
     if (decoder->pool)
         GX_TRY(gx_pool_bind_for_target(decoder, is_prefill, error));
-    return gx_executor_plan(decoder->executor, out, error);
+    forget_after(decoder, 0);
+    return gx_decoder_plan_step(decoder, is_profiled, out, error);
 }

@@ -232,7 +232,8 @@ static void add_draw(gx_writer *graph, const char *output) {
 
 static void add_sampling(gx_writer *graph) {
     gx_write_constant(graph, "draw_rows", 0, 1, (int64_t[]){GX_DECODER_DRAW_ROWS});
-    gx_write_node(graph, "draw_row", "Mod", "past draw_rows");
+    gx_write_node(graph, "last_place", "Sub", "total 1");
+    gx_write_node(graph, "draw_row", "Mod", "last_place draw_rows");
     gx_write_node(graph, "draw", "Gather", GX_DECODER_DRAWS " draw_row");
     gx_write_node(graph, "scores", "Mul", "logits " GX_DECODER_INVERSE_TEMPERATURE);
     add_running_odds(graph, "scores");
@@ -289,6 +290,11 @@ static gx_status add_outputs(gx_writer *graph) {
         return gx_fail(graph->error, GX_UNSUPPORTED, "it has no output '%s'",
                        graph->config->logits_name);
     gx_writer_name(graph, "own_logits", own->outputs[logits]);
+    graph->out->chooses_after_many = own->output_ports[logits].rank == 3;
+    if (graph->out->chooses_after_many) {
+        gx_write_constant(graph, "-1", 0, 1, (int64_t[]){-1});
+        add_on_rows(graph, "own_logits", "Gather", "own_logits -1");
+    }
     gx_write_constant(graph, "rows_shape", 1, 2, (int64_t[]){graph->batch, -1});
     gx_write_node(graph, "rows", "Reshape", "own_logits rows_shape");
     gx_write_cast(graph, "logits", "rows", GX_F32);

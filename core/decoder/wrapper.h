@@ -14,12 +14,12 @@
 #define GX_DECODER_TOP_P "gx.top_p"                             /* float32 */
 #define GX_DECODER_TOP_K "gx.top_k"                             /* int64 [1] */
 
-/* A step reads the row of the cache's length, modulo this. */
+/* A step reads the row of its last token's place in the cache, modulo this. */
 enum {
     GX_DECODER_DRAW_ROWS = 256
 };
 
-/* Its first outputs, which need one new token a sequence. The caches follow. */
+/* Its first outputs, which follow the last new token. The caches come after them. */
 typedef enum gx_decoder_output {
     GX_DECODER_LIKELIEST, /* these three are int64 [batch, 1] */
     GX_DECODER_DRAWN,
@@ -37,9 +37,10 @@ typedef struct gx_cache {
 
 typedef struct gx_wrapping {
     GX_ARRAY(gx_cache) caches;
-    bool allows_gaps;      /* each sequence may have a length of its own in the caches */
-    bool starts_with_one;  /* it takes one new token a run on an empty cache */
-    bool continues_by_one; /* and on one that is not */
+    bool allows_gaps;        /* each sequence may have a length of its own in the caches */
+    bool starts_with_one;    /* it takes one new token a run on an empty cache */
+    bool continues_by_one;   /* and on one that is not */
+    bool chooses_after_many; /* its own outputs allow more than one new token */
 } gx_wrapping;
 
 /* Changes a model that nobody else has seen. Its arena is guarded. */

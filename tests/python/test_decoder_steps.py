@@ -66,3 +66,13 @@ def test_a_layer_is_five_launches_on_cuda(gx, nvrtc, tmp_path, shape, form, targ
     assert [launch["kind"] for launch in step["steps"][1:-3]] == layer * sizes.layers
     # The tied table is kept once.
     assert step["weight_bytes"] <= (folder / "model.onnx.data").stat().st_size
+
+
+def test_a_prompt_gets_logits_for_its_last_token_only(gx, tmp_path):
+    """All 500 tokens' logits would take 131 MB."""
+    sizes = replace(QWEN, layers=1, vocabulary=65536)
+    folder = decoders.write_folder(tmp_path / "model", sizes, decoders.FORMS["int4fp32"])
+    arguments = ["--tokens", joined(range(500)), "-n", 1, "--profile", "-b", "cpu"]
+    prefill = gx.json("generate", folder, *arguments)["prefill"]
+    assert "/lm_head/MatMul_Q4" in [node for launch in prefill["steps"] for node in launch["nodes"]]
+    assert prefill["working_bytes"] < 10e6

@@ -1,5 +1,8 @@
 """An exception for each of the library's statuses."""
 
+import inspect
+import warnings
+
 
 class Error(RuntimeError):
     """Any failure of graphexec. The message names the cause, and the file, node or input."""
@@ -68,6 +71,14 @@ _BY_STATUS: dict[int, type[Error]] = {
     13: Cancelled,
     14: PoolEmpty,
 }
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Blames the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def from_status(status: int, message: str) -> Error:

@@ -6,12 +6,11 @@ import enum
 import os
 import threading
 import time
-import warnings
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from . import _native
-from ._errors import InvalidArgument, Unsupported
+from ._errors import InvalidArgument, Unsupported, warn
 
 Path = str | os.PathLike[str]
 
@@ -147,11 +146,9 @@ class SessionOptions:
 
     def _warn_of_unwritten_files(self) -> None:
         if self.enable_profiling:
-            message = "enable_profiling writes nothing; use `gx bench --profile` or `--trace`"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warn("enable_profiling writes nothing; use `gx bench --profile` or `--trace`")
         if self.optimized_model_filepath:
-            message = "optimized_model_filepath is not written: the graph is never rewritten"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warn("optimized_model_filepath is not written: the graph is never rewritten")
 
     def _load_settings(self) -> LoadSettings:
         folder = self.data_folder or self._entries.get(_DATA_FOLDER_KEY)

@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._errors import InvalidArgument, ProviderWarning, Unavailable
+from ._errors import InvalidArgument, ProviderWarning, Unavailable, warn
 from ._options import TF32, RunSettings, not_negative
 from ._tensor import DEFAULT_STREAM
 
@@ -113,8 +112,7 @@ def usable(requested: Requested) -> list[str]:
     if complaints and not kept:
         raise Unavailable("; ".join(complaints))
     for complaint in complaints:
-        instead = provider_names(kept)[0]
-        warnings.warn(f"{complaint}. Using {instead}.", ProviderWarning, stacklevel=5)
+        warn(f"{complaint}. Using {provider_names(kept)[0]}.", ProviderWarning)
     return kept
 
 

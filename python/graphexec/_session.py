@@ -269,4 +269,4 @@ class InferenceSession:
         return {"source": self._source.packed(), "options": self._options, "providers": requested}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._open(state["source"].unpacked(), state["options"], state["providers"])
+        self._open(Source.unpacked(*state["source"]), state["options"], state["providers"])

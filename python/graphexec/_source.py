@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from . import _native
@@ -43,19 +44,18 @@ class Source:
             settings = settings._replace(data_folder=os.fsencode(self.path.parent))
         return _native.load_bytes(self.contents, settings)
 
-    def packed(self) -> Source:
-        """With the file's contents. External data stays where it is."""
+    def packed(self) -> tuple[str | None, bytes]:
+        """The path, if any, and the model's bytes. External data stays where it is."""
         if self.contents is not None or self.path is None:
-            return self
+            return str(self.path) if self.path else None, self.contents or b""
         if _stamp(self.path) != self.stamp:
             raise FileError(f"{self.path} has changed since the session loaded it")
-        return replace(self, contents=self.path.read_bytes())
+        return str(self.path), self.path.read_bytes()
 
-    def unpacked(self) -> Source:
+    @classmethod
+    def unpacked(cls, path: str | None, contents: bytes) -> Source:
         """Goes back to the file if this machine has the same one, to keep no second copy."""
-        try:
-            if self.path and self.path.read_bytes() == self.contents:
-                return Source.of(self.path)
-        except OSError:
-            pass
-        return self
+        with contextlib.suppress(OSError):
+            if path and Path(path).read_bytes() == contents:
+                return cls.of(path)
+        return cls(Path(path) if path else None, contents=contents)

@@ -50,9 +50,12 @@ def test_a_network_gives_onnx_runtimes_outputs(graphexec, backend, network):
 
 def test_ports_and_metadata_read_as_in_onnx_runtime(graphexec):
     model = onnx.load_from_string(
-        parse_model("""all_kinds (double[n, 2, ?] a, seq(float16[]) b, map(string, float) c,
+        parse_model(
+            """all_kinds (double[n, 2, ?] a, seq(float16[]) b, map(string, float) c,
             optional(int64[2]) d, string e, float[1] f) => (double[n, 2, ?] y)
-            <float[1] f = {1}> { y = Identity(a) }""")
+            <float[1] f = {1}> { y = Identity(a) }""",
+            opset=21,
+        )
     )
     model.producer_name, model.domain, model.model_version = "a producer", "org.example", 2**40
     model.doc_string, model.graph.doc_string = "façade", "of the graph"

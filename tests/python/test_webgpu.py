@@ -181,6 +181,32 @@ def test_exact_quotients_are_exact(gx, either):
     assert (z[40] == divisors).all()
 
 
+def test_every_quotient_is_correctly_rounded(gx, either, rng):
+    inputs = {name: rng.integers(0, 2**32, 200_000, np.uint32).view(np.float32) for name in "xz"}
+    special = np.float32([0, -0.0, 1, 3, 2e-38, 3e38, -np.inf, np.nan])
+    inputs["x"][:64], inputs["z"][:64] = np.repeat(special, 8), np.tile(special, 8)
+    with np.errstate(all="ignore"):
+        tiny = np.finfo(np.float32).tiny
+        for values in inputs.values():
+            values[(values != 0) & (np.abs(values) < tiny)] = 7
+        expected = inputs["x"] / inputs["z"]
+    (y,) = gx.exec(make_model([make_node("Div", ["x", "z"], ["y"])], inputs), inputs, "-b", either)
+    is_subnormal = np.abs(expected) <= tiny
+    np.testing.assert_array_equal(y[~is_subnormal], expected[~is_subnormal])
+    assert (np.abs(y[is_subnormal]) <= tiny).all()
+
+
+def test_float16_is_rounded_to_nearest_even_at_every_boundary(gx, webgpu):
+    halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + np.minimum(halves[1:], 65536)) / 2
+    x = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    inputs = {"x": np.concatenate([x, -x, np.float32([np.nan, 3e38])])}
+    model = make_model([make_node("Cast", ["x"], ["y"], to=10)], inputs)
+    with np.errstate(over="ignore"):
+        expected = [inputs["x"].astype(np.float16)]
+    gx.matches(model, inputs, webgpu, expected=expected, rtol=0, atol=0)
+
+
 def attention_model(inputs, zeroes_empty_rows):
     nodes = [
         make_node("MatMul", ["q", "k"], ["products"]),

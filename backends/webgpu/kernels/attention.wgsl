@@ -12,9 +12,10 @@ struct Running {
     sums: mat4x4<f32>, // the values, summed with those weights
 }
 
-var<workgroup> chunk_scores: array<vec4<f32>, THREADS>;
+// The scores of a chunk, and in the end each thread's sums for one query.
+var<workgroup> shared_quads: array<vec4<f32>, THREADS>;
 
-var<workgroup> slice_results: array<Running, THREADS>;
+var<workgroup> peaks_and_weights: array<vec2<f32>, THREADS>;
 
 fn raise_peak(running: Running, peak: vec4<f32>) -> Running {
     let fade = exp(running.peak - peak);
@@ -23,35 +24,58 @@ fn raise_peak(running: Running, peak: vec4<f32>) -> Running {
                    mat4x4(sums[0] * fade.x, sums[1] * fade.y, sums[2] * fade.z, sums[3] * fade.w));
 }
 
+fn add_key(before: Running, weight: vec4<f32>, values: vec4<f32>) -> Running {
+    let terms = mat4x4(values * weight.x, values * weight.y, values * weight.z, values * weight.w);
+    return Running(before.peak, before.weight + weight, before.sums + terms);
+}
+
 fn add_chunk(before: Running, batch: i32, first_key: i32, slice: i32, column: i32) -> Running {
     let count = min(THREADS, key_count() - first_key);
     var peak = before.peak;
     for (var key = slice; key < count; key += SLICES) {
-        peak = max(peak, chunk_scores[key]);
+        peak = max(peak, shared_quads[key]);
     }
     var running = raise_peak(before, peak);
-    for (var key = slice; key < count; key += SLICES) {
-        let weight = exp(chunk_scores[key] - peak);
-        let values = values_at(batch, first_key + key, column);
-        running.weight += weight;
-        running.sums += mat4x4(values * weight.x, values * weight.y, values * weight.z, values * weight.w);
+    var key = slice;
+
+    // Four reads are under way at once; drivers do not unroll these loops.
+    for (; READS_AHEAD && key + 3 * SLICES < count; key += 4 * SLICES) {
+        let first = values_at(batch, first_key + key, column);
+        let second = values_at(batch, first_key + key + SLICES, column);
+        let third = values_at(batch, first_key + key + 2 * SLICES, column);
+        let fourth = values_at(batch, first_key + key + 3 * SLICES, column);
+        running = add_key(running, exp(shared_quads[key] - peak), first);
+        running = add_key(running, exp(shared_quads[key + SLICES] - peak), second);
+        running = add_key(running, exp(shared_quads[key + 2 * SLICES] - peak), third);
+        running = add_key(running, exp(shared_quads[key + 3 * SLICES] - peak), fourth);
+    }
+    for (; key < count; key += SLICES) {
+        running = add_key(running, exp(shared_quads[key] - peak), values_at(batch, first_key + key, column));
     }
     return running;
 }
 
-// One query's result in the four channels of `quad`.
-fn join_slices(query: i32, quad: i32) -> vec4<f32> {
-    var peak = slice_results[quad].peak[query];
-    for (var other = quad + CHANNEL_QUADS; other < THREADS; other += CHANNEL_QUADS) {
-        peak = max(peak, slice_results[other].peak[query]);
+// One query's result in a thread's four channels. All threads call it, and the first slice gets it.
+fn join_slices(thread: i32, own_peak: f32, own_weight: f32, own_sums: vec4<f32>) -> vec4<f32> {
+    var peak = own_peak;
+    var weight = own_weight;
+    var sums = own_sums;
+    for (var half = THREADS / 2; half >= CHANNEL_QUADS; half >>= 1u) {
+        if ((thread >= half) & (thread < 2 * half)) {
+            peaks_and_weights[thread] = vec2(peak, weight);
+            shared_quads[thread] = sums;
+        }
+        workgroupBarrier();
+        if (thread < half) {
+            let other = peaks_and_weights[thread + half];
+            let higher = max(peak, other.x);
+            let fades = exp(vec2(peak, other.x) - higher);
+            peak = higher;
+            weight = weight * fades.x + other.y * fades.y;
+            sums = sums * fades.x + shared_quads[thread + half] * fades.y;
+        }
     }
-    var weight = 0.0;
-    var sums = vec4<f32>();
-    for (var other = quad; other < THREADS; other += CHANNEL_QUADS) {
-        let fade = exp(slice_results[other].peak[query] - peak);
-        weight += slice_results[other].weight[query] * fade;
-        sums += slice_results[other].sums[query] * fade;
-    }
+    workgroupBarrier();
     let is_empty = magnitude_bits(weight) == 0u;
     let empty_scale = nan_if(0.0, !EMPTY_ROWS_ARE_ZERO & (key_count() > 0));
     return sums * select(1.0 / weight, empty_scale, is_empty);
@@ -67,15 +91,20 @@ fn run(group: i32, thread: i32) {
     var running = Running(vec4(from_bits(0xff7fffffu)), vec4<f32>(), mat4x4<f32>());
     for (var first_key = 0; first_key < key_count(); first_key += THREADS) {
         if (first_key + thread < key_count()) {
-            chunk_scores[thread] = scores_at(batch, first_row, first_key + thread);
+            shared_quads[thread] = scores_at(batch, first_row, first_key + thread);
         }
         workgroupBarrier();
         running = add_chunk(running, batch, first_key, slice, 4 * quad);
         workgroupBarrier();
     }
-    slice_results[thread] = running;
-    workgroupBarrier();
-    for (var query = slice; query < min(4, query_count() - first_row); query += SLICES) {
-        store_sums(batch, first_row + query, 4 * quad, join_slices(query, quad));
+    for (var query = 0; query < min(4, query_count() - first_row); query++) {
+        let result = join_slices(thread, running.peak.x, running.weight.x, running.sums[0]);
+        if (slice == 0) {
+            store_sums(batch, first_row + query, 4 * quad, result);
+        }
+
+        // The next query moves to the first lane: indexing by `query` would take it out of registers.
+        let sums = running.sums;
+        running = Running(running.peak.yzwx, running.weight.yzwx, mat4x4(sums[1], sums[2], sums[3], sums[0]));
     }
 }

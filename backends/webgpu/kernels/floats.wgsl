@@ -53,16 +53,28 @@ fn max_f32(left: f32, right: f32) -> f32 {
     return nan_if(max(left, right), is_nan(left) | is_nan(right));
 }
 
-// GPUs multiply by a reciprocal, which misses exact quotients and vanishes for huge divisors.
-fn refined_quotient(left: f32, right: f32) -> f32 {
-    let scale = select(1.0, 0.25, magnitude_bits(right) > 0x7e000000u);
-    let dividend = left * scale;
-    let divisor = right * scale;
-    let reciprocal = 1.0 / divisor;
-    let estimate = dividend * reciprocal;
-    let correction = fma(-estimate, divisor, dividend) * reciprocal;
-    let helps = is_finite(correction) & (magnitude_bits(correction) != 0u);
-    return select(estimate, estimate + correction, helps);
+// The nearest integer to `dividend` * 2^23 / `divisor`, which is from 2^23 to 2^24 and never a tie.
+// The estimate is off by a few units, so the low word of the remainder is all of it.
+fn divide_digits(dividend: u32, divisor: u32) -> u32 {
+    let reciprocal = 1.0 / f32(divisor);
+    let estimate = u32(f32(dividend) * reciprocal * 8388608.0);
+    let close = estimate + u32(i32(round(f32(i32((dividend << 23u) - estimate * divisor)) * reciprocal)));
+    let rest = 2 * i32((dividend << 23u) - close * divisor);
+    return close + u32(rest > i32(divisor)) - u32(rest < -i32(divisor));
+}
+
+// GPUs multiply by a reciprocal, which misses exact quotients and vanishes for huge divisors. Normal
+// numbers are divided as integers, since drivers simplify away a correction made in floats.
+fn rounded_quotient(left: f32, right: f32) -> f32 {
+    let exponents = vec2(magnitude_bits(left), magnitude_bits(right)) >> vec2(23u);
+    let digits = (bitcast<vec2<u32>>(vec2(left, right)) & vec2(0x7fffffu)) | vec2(0x800000u);
+    let is_smaller = u32(digits.x < digits.y);
+    let exponent = exponents.x - exponents.y + 126u - is_smaller;
+    let bits = (exponent << 23u) + divide_digits(digits.x << is_smaller, digits.y);
+    if (max(max(exponents.x - 1u, exponents.y - 1u), exponent) < 254u) {
+        return from_bits(bits | (sign_bit(left) ^ sign_bit(right)));
+    }
+    return left / select(right, hidden(right * 0.25), (exponents.y > 252u) & !is_finite(left));
 }
 
 // A finite magnitude that is not zero is `digits` * 2^(`exponent` - 23), with bit 23 of `digits` set.

@@ -32,8 +32,6 @@ fn decode_as(bits: u32, form: Format) -> f32 {
     return nan_if(value, (bits == form.sign) & (form.overflow == form.sign));
 }
 
-const FLOAT16 = Format(0x8000u, 10u, 15, 0x7bffu, 0x7c00u, 0x7e00u);
-
 const FLOAT8E4M3FN = Format(0x80u, 3u, 7, 0x7eu, 0x7fu, 0x7fu);
 
 const FLOAT8E4M3FNUZ = Format(0x80u, 3u, 8, 0x7fu, 0x80u, 0x80u);
@@ -43,6 +41,15 @@ const FLOAT8E5M2 = Format(0x80u, 2u, 15, 0x7bu, 0x7cu, 0x7eu);
 const FLOAT8E5M2FNUZ = Format(0x80u, 2u, 16, 0x7fu, 0x80u, 0x80u);
 
 const FLOAT4E2M1 = Format(0x8u, 1u, 1, 0x7u, 0x7u, 0x8u);
+
+// The last place of 0.5 is that of a subnormal float16, so adding it rounds to one.
+fn encode_float16(value: f32) -> u32 {
+    let bits = magnitude_bits(value);
+    let normal = min(round_off(bits - (112u << 23u), 13u), 0x7c00u);
+    let subnormal = bitcast<u32>(from_bits(bits) + 0.5) - 0x3f000000u;
+    let code = select(select(normal, subnormal, bits < (113u << 23u)), 0x7e00u, is_nan(value));
+    return code | (sign_bit(value) >> 16u);
+}
 
 fn encode_bfloat16(value: f32) -> u32 {
     let code = select(round_off(magnitude_bits(value), 16u), 0x7fc0u, is_nan(value));

@@ -10,6 +10,7 @@
     X(AdapterAddRef)                                                                               \
     X(AdapterGetInfo)                                                                              \
     X(AdapterGetLimits)                                                                            \
+    X(AdapterHasFeature)                                                                           \
     X(AdapterInfoFreeMembers)                                                                      \
     X(AdapterRelease)                                                                              \
     X(AdapterRequestDevice)                                                                        \
@@ -47,6 +48,7 @@
     X(DeviceDestroy)                                                                               \
     X(DeviceGetLimits)                                                                             \
     X(DeviceGetQueue)                                                                              \
+    X(DeviceHasFeature)                                                                            \
     X(DevicePoll)                                                                                  \
     X(DevicePopErrorScope)                                                                         \
     X(DevicePushErrorScope)                                                                        \

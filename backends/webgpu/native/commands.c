@@ -58,15 +58,38 @@ WGPUCommandEncoder gx_webgpu_begin(gx_webgpu_device *device) {
     return device->wgpu.DeviceCreateCommandEncoder(device->handle, NULL);
 }
 
-gx_status gx_webgpu_submit(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
-                           gx_error *error) {
-    WGPUCommandBuffer commands = device->wgpu.CommandEncoderFinish(encoder, NULL);
+gx_status gx_webgpu_finish(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
+                           WGPUCommandBuffer *out, gx_error *error) {
+    *out = device->wgpu.CommandEncoderFinish(encoder, NULL);
     gx_status status = gx_webgpu_leave(device, what, error);
-    if (status == GX_OK) {
-        device->wgpu.QueueSubmit(device->queue, 1, &commands);
-        device->unsent_bytes = 0;
-    }
-    device->wgpu.CommandBufferRelease(commands);
+    if (status != GX_OK)
+        gx_webgpu_commands_drop(device, out);
     device->wgpu.CommandEncoderRelease(encoder);
     return status;
+}
+
+void gx_webgpu_commands_drop(gx_webgpu_device *device, WGPUCommandBuffer *commands) {
+    if (*commands)
+        device->wgpu.CommandBufferRelease(*commands);
+    *commands = NULL;
+}
+
+void gx_webgpu_send(gx_webgpu_device *device, WGPUCommandBuffer *commands) {
+    device->wgpu.QueueSubmit(device->queue, 1, commands);
+    device->unsent_bytes = 0;
+    gx_webgpu_commands_drop(device, commands);
+}
+
+gx_status gx_webgpu_submit(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
+                           gx_error *error) {
+    WGPUCommandBuffer commands = NULL;
+    GX_TRY(gx_webgpu_finish(device, encoder, what, &commands, error));
+    gx_webgpu_send(device, &commands);
+    return GX_OK;
+}
+
+/* Making an encoder is what reports a loss. */
+gx_status gx_webgpu_probe(gx_webgpu_device *device, gx_error *error) {
+    device->wgpu.CommandEncoderRelease(gx_webgpu_begin(device));
+    return gx_webgpu_leave(device, "reach the device", error);
 }

@@ -78,11 +78,16 @@ static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
     return GX_OK;
 }
 
-/* NULL `limits` asks for the defaults, which every adapter has. */
+static const WGPUFeatureName subgroups = (WGPUFeatureName)WGPUNativeFeature_Subgroup;
+
+/* NULL `limits` asks for the defaults, which every adapter has, and for no feature. */
 static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limits,
                                 gx_error *error) {
     WGPUDeviceDescriptor descriptor = {
         .label = gx_wgpu_text("graphexec"),
+        .requiredFeatureCount =
+            limits && device->wgpu.AdapterHasFeature(device->adapter, subgroups),
+        .requiredFeatures = &subgroups,
         .requiredLimits = limits,
         .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
                                    .callback = note_loss,
@@ -171,7 +176,8 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
                          .binding_limit = limits.maxStorageBufferBindingSize & whole_accesses,
                          .buffer_limit = limits.maxBufferSize & whole_accesses & INT64_MAX,
                          .loop_limit = is_software ? SOFTWARE_LOOP_LIMIT : 0,
-                         .divides_exactly = is_software,
+                         .divides_exactly = is_software && !is_plain,
+                         .has_subgroups = device->wgpu.DeviceHasFeature(device->handle, subgroups),
                          .favours_cpu = is_software && !is_plain};
 
     device->info.memory = device->is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;

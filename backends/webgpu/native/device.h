@@ -86,6 +86,14 @@ WGPUCommandEncoder gx_webgpu_begin(gx_webgpu_device *device);
 gx_status gx_webgpu_submit(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
                            gx_error *error);
 
+/* The halves of `submit`. Commands that have waited may be sent only straight after a `probe`,
+ * which finds out whether the device is still there. `send` and `drop` set them to NULL. */
+gx_status gx_webgpu_finish(gx_webgpu_device *device, WGPUCommandEncoder encoder, const char *what,
+                           WGPUCommandBuffer *out, gx_error *error);
+void gx_webgpu_send(gx_webgpu_device *device, WGPUCommandBuffer *commands);
+void gx_webgpu_commands_drop(gx_webgpu_device *device, WGPUCommandBuffer *commands);
+gx_status gx_webgpu_probe(gx_webgpu_device *device, gx_error *error);
+
 /* ---- memory.c ---- */
 
 /* `*out` is NULL on failure. */

@@ -1,13 +1,15 @@
 /* Dispatching programs, at once or from a recording.
  *
  * A command buffer can be submitted only once, so a recording holds the checked pipelines, bind
- * groups and grids, and a replay encodes them again into one submission. */
+ * groups and grids, and they are encoded again for each replay: if possible,
+ * while the device runs the one before. */
 #include "backends/webgpu/native/program.h"
 #include "base/checked.h"
 
 enum {
     GROUPS_PER_DIMENSION = 65535,
-    EAGER_BATCH = 32 /* dispatches in one submission, so the device starts early */
+    FEW_DISPATCHES = 8, /* are done before they could be encoded again */
+    EAGER_BATCH = 32    /* dispatches in one submission, so the device starts early */
 };
 
 typedef struct dispatch {
@@ -22,6 +24,7 @@ typedef struct dispatch {
 typedef struct dispatch_list {
     size_t count;
     dispatch *items;
+    WGPUCommandBuffer next; /* for the next replay, or NULL */
 
     /* The executor knows a recording by these handles, so none may be reused for another buffer. */
     size_t import_count;
@@ -113,17 +116,14 @@ static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
         wgpu->ComputePassEncoderSetPipeline(pass, next->pipeline);
         wgpu->ComputePassEncoderSetBindGroup(pass, 0, next->group, 0, NULL);
         wgpu->ComputePassEncoderDispatchWorkgroups(pass, next->width, next->height, 1);
-        device->may_have_faulted |= next->may_fault;
     }
     wgpu->ComputePassEncoderEnd(pass);
     wgpu->ComputePassEncoderRelease(pass);
 }
 
 /* Parameters are copied to a uniform buffer, which costs no storage binding. */
-static gx_status submit_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
-                            gx_error *error) {
-    if (count == 0)
-        return gx_webgpu_check_alive(device, error);
+static gx_status encode_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                            WGPUCommandBuffer *out, gx_error *error) {
     WGPUCommandEncoder encoder = gx_webgpu_begin(device);
     for (size_t done = 0; done < count;) {
         gx_span parameters;
@@ -135,7 +135,20 @@ static gx_status submit_all(gx_webgpu_device *device, const dispatch *dispatches
         encode_pass(device, encoder, dispatches + done, length);
         done += length;
     }
-    return gx_webgpu_submit(device, encoder, "launch kernels", error);
+    return gx_webgpu_finish(device, encoder, "launch kernels", out, error);
+}
+
+/* Encodes the dispatches unless `*commands` holds them already. */
+static gx_status submit_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                            WGPUCommandBuffer *commands, gx_error *error) {
+    if (count == 0)
+        return gx_webgpu_check_alive(device, error);
+    GX_TRY(*commands ? gx_webgpu_probe(device, error)
+                     : encode_all(device, dispatches, count, commands, error));
+    gx_webgpu_send(device, commands);
+    for (size_t i = 0; i < count; i++)
+        device->may_have_faulted |= dispatches[i].may_fault;
+    return GX_OK;
 }
 
 gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t count,
@@ -148,7 +161,7 @@ gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t 
         size_t prepared = 0;
         status = prepare_all(device, launches + done, length, batch, &prepared, error);
         if (status == GX_OK)
-            status = submit_all(device, batch, prepared, error);
+            status = submit_all(device, batch, prepared, &(WGPUCommandBuffer){0}, error);
         drop_all(device, batch, prepared);
     }
     return status;
@@ -199,8 +212,14 @@ gx_status gx_webgpu_capture(gx_device *opaque, const gx_launch *launches, size_t
 }
 
 gx_status gx_webgpu_replay(gx_device *opaque, gx_recording *recording, gx_error *error) {
-    const dispatch_list *list = (const dispatch_list *)recording;
-    return submit_all(gx_webgpu_device_of(opaque), list->items, list->count, error);
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    dispatch_list *list = (dispatch_list *)recording;
+    GX_TRY(submit_all(device, list->items, list->count, &list->next, error));
+
+    /* An application may destroy its buffers meanwhile, and submitting one aborts. */
+    if (list->count <= FEW_DISPATCHES || list->import_count > 0)
+        return GX_OK;
+    return encode_all(device, list->items, list->count, &list->next, error);
 }
 
 void gx_webgpu_discard(gx_device *opaque, gx_recording *recording) {
@@ -208,6 +227,7 @@ void gx_webgpu_discard(gx_device *opaque, gx_recording *recording) {
     dispatch_list *list = (dispatch_list *)recording;
     if (!list)
         return;
+    gx_webgpu_commands_drop(device, &list->next);
     drop_all(device, list->items, list->count);
     for (size_t i = 0; i < list->import_count; i++)
         device->wgpu.BufferRelease(list->imports[i]);

@@ -109,10 +109,7 @@ static gx_status finish_queue(gx_webgpu_device *device, gx_error *error) {
     if (device->unsent_bytes > 0)
         GX_TRY(gx_webgpu_submit(device, gx_webgpu_begin(device), "send data", error));
     device->wgpu.DevicePoll(device->handle, true, NULL);
-
-    /* Polling a lost device succeeds; making an encoder is what reports the loss. */
-    device->wgpu.CommandEncoderRelease(gx_webgpu_begin(device));
-    return gx_webgpu_leave(device, "wait", error);
+    return gx_webgpu_probe(device, error); /* polling a lost device succeeds */
 }
 
 static gx_status write_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,

@@ -110,9 +110,9 @@ static void note_loops(gx_wgsl_writer *writer, gx_lanes depth, int64_t threads, 
     const gx_dim *turns = gx_dim_affine(algebra, depth.group.extent, 1, 2);
     gx_wgsl_note_loop(writer, attention->depth.index, gx_dim_mul(algebra, chunks, turns));
     gx_wgsl_note_loop(writer, attention->key.index,
-                      gx_dim_affine(algebra, chunks, 2 * (quads + 1), 0));
+                      gx_dim_affine(algebra, chunks, 2 * (quads + 2), 0));
     gx_wgsl_note_loop(writer, writer->kernel->column.index,
-                      gx_dim_constant(algebra, GX_WGSL_QUAD * (2 * threads / quads + 8)));
+                      gx_dim_constant(algebra, GX_WGSL_QUAD * (__builtin_ctzll(threads) + 8)));
 }
 
 void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
@@ -124,6 +124,10 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
         quads *= 2;
     bool is_narrow = writer->target->favours_cpu && !writer->spreads_widely;
     int64_t threads = is_narrow ? gx_max(SOFTWARE_THREADS, quads) : THREADS;
+
+    /* A decoding step has one workgroup for each head, so each must be large to hide latency. */
+    if (!is_narrow && gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= GX_WGSL_QUAD)
+        threads = writer->target->max_threads;
     gx_lanes depth = gx_lanes_split(algebra, attention->depth, is_narrow ? 2 : 8);
     writer->shader->variant = gx_arena_printf(writer->arena, "chunks of %" PRId64 " keys", threads);
     gx_wgsl_check_index(writer, attention->depth.extent);
@@ -134,6 +138,7 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
     gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
     gx_print_line(writer->printer, "const EMPTY_ROWS_ARE_ZERO = %s;",
                   attention->empty_rows_are_zero ? "true" : "false");
+    gx_print_line(writer->printer, "const READS_AHEAD = %s;", is_narrow ? "false" : "true");
     gx_wgsl_define_size(writer, "blocks_down", down);
     gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
     gx_wgsl_define_size(writer, "key_count", attention->key.extent);

@@ -173,7 +173,7 @@ static const char *spell_constant(gx_printer *printer, const gx_expr *constant) 
 static const char *pattern_of(const gx_wgsl_writer *writer, const gx_expr *expr) {
     family operands = family_of(expr->operands[0]->type);
     if (operands == REAL && expr->op == GX_EXPR_DIV && !writer->target->divides_exactly)
-        return "refined_quotient($0, hidden($1))";
+        return "rounded_quotient($0, hidden($1))";
     return operators[expr->op][operands];
 }
 

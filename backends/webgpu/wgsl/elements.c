@@ -8,7 +8,7 @@ typedef struct codec {
 
 static const codec codecs[] = {
     [GX_F32] = {"bitcast<f32>($0)", "bitcast<u32>($0)"},
-    [GX_F16] = {"unpack2x16float($0).x", "encode_as($0, FLOAT16)"},
+    [GX_F16] = {"unpack2x16float($0).x", "encode_float16($0)"},
     [GX_BF16] = {"bitcast<f32>($0 << 16u)", "encode_bfloat16($0)"},
     [GX_F8E4M3FN] = {"decode_as($0, FLOAT8E4M3FN)", "encode_as($0, FLOAT8E4M3FN)"},
     [GX_F8E4M3FNUZ] = {"decode_as($0, FLOAT8E4M3FNUZ)", "encode_as($0, FLOAT8E4M3FNUZ)"},

@@ -8,6 +8,7 @@
 
 enum {
     WARP = 32,
+    SMALLEST_SUBGROUP = 4,
     USUAL_THREADS = 256,
     SOFTWARE_THREADS = 32,
     SOFTWARE_SOLO_LENGTH = 4096, /* on a CPU, barriers cost more than a row this long */
@@ -45,13 +46,19 @@ static int64_t team_for(gx_wgsl_writer *writer, const gx_dim *length, int64_t sh
     return size;
 }
 
+/* Whether neighbouring threads belong to different teams. */
+static bool works_across_rows(const gx_wgsl_writer *writer) {
+    return writer->kernel->rows_are_adjacent && !writer->target->favours_cpu &&
+           !writer->spreads_widely;
+}
+
 /* Returns the size of the teams. */
 static int64_t start_teams(gx_wgsl_writer *writer, const gx_dim *length, int64_t share) {
     const gx_kernel *kernel = writer->kernel;
     const gx_wgsl_target *target = writer->target;
     int64_t size = team_for(writer, length, share);
     int64_t threads = gx_max(size, target->favours_cpu ? SOFTWARE_THREADS : USUAL_THREADS / 2);
-    bool is_across = kernel->rows_are_adjacent && !target->favours_cpu && !writer->spreads_widely;
+    bool is_across = works_across_rows(writer);
     if (is_across) {
         threads = size > USUAL_THREADS ? target->max_threads : USUAL_THREADS;
         size = gx_min(size, threads / WARP);
@@ -92,8 +99,12 @@ static void write_team_fold(gx_wgsl_writer *writer, size_t number, int64_t team)
     const char *arguments[] = {
         gx_arena_printf(writer->arena, "team_fold%zu", number), gx_wgsl_type(fold->type),
         gx_spell_fold(writer->printer, fold->fold, fold->type, "total", "other")};
-    gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, gx_source_team_fold_wgsl, arguments));
-    gx_wgsl_note_loop(writer, NULL, gx_dim_constant(writer->algebra, __builtin_ctzll(team) + 1));
+    bool is_word = fold->type != GX_BOOL && gx_dtype_bits(fold->type) <= 32;
+    bool shuffles = writer->target->has_subgroups && is_word && !works_across_rows(writer);
+    const char *source = shuffles ? gx_source_team_shuffle_wgsl : gx_source_team_fold_wgsl;
+    gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, source, arguments));
+    int64_t trips = __builtin_ctzll(team) + 1 + (shuffles ? team / SMALLEST_SUBGROUP : 0);
+    gx_wgsl_note_loop(writer, NULL, gx_dim_constant(writer->algebra, trips));
 }
 
 static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes, int64_t team) {

@@ -39,6 +39,7 @@ typedef struct gx_wgsl_target {
     uint64_t buffer_limit;
     int64_t loop_limit;   /* iterations of all loops in one thread; 0 for no limit */
     bool divides_exactly; /* floats, as IEEE 754 does */
+    bool has_subgroups;   /* the feature was granted */
     bool favours_cpu;     /* few wide threads are faster than many that cooperate */
 } gx_wgsl_target;
 

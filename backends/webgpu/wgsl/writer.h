@@ -12,6 +12,7 @@ extern const char gx_source_main_wgsl[];
 extern const char gx_source_team_wgsl[];
 extern const char gx_source_team_fold_wgsl[];
 extern const char gx_source_scan_wgsl[];
+extern const char gx_source_team_shuffle_wgsl[];
 extern const char gx_source_sort_wgsl[];
 extern const char gx_source_recurrence_wgsl[];
 extern const char gx_source_matmul_wgsl[];

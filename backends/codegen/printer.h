@@ -55,6 +55,11 @@ struct gx_printer {
     void *context; /* the dialect's */
     gx_text *text; /* where statements go; may be changed between top-level scopes */
     struct gx_printer_state *state;
+
+    /* For a dialect that knows `#pragma unroll`: short folds are unrolled, and a masked read needs
+     * no branch, so that a window's reads are all under way at once. */
+    bool overlaps_reads;
+    const char *read_condition; /* while set, `read` must touch memory only where this holds */
 };
 
 gx_printer *gx_printer_new(gx_algebra *algebra, const gx_kernel *kernel, const gx_dialect *dialect,

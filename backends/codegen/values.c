@@ -6,6 +6,7 @@
 
 /* A long float sum is taken in runs of this length, so that its rounding errors stay small. */
 #define SUM_RUN 128
+#define MOST_UNROLLED 9
 
 typedef struct value_region {
     gx_printer *printer;
@@ -205,6 +206,28 @@ static const char *spell_zero(gx_printer *printer, gx_dtype type) {
                                                           : gx_expr_integer(algebra, type, 0));
 }
 
+static bool are_masked_reads(gx_printer *printer, gx_expr_list branches) {
+    for (size_t i = 0; i < branches.count; i++) {
+        const gx_expr *read = branches.items[i]->operands[1];
+        if (read->op != GX_EXPR_READ || list_parts(printer, read, false).count > 0 ||
+            branches.items[i]->operands[2]->op != GX_EXPR_CONSTANT)
+            return false;
+    }
+    return true;
+}
+
+/* The results hold their constants already. */
+static void print_masked_reads(gx_printer *printer, gx_expr_list branches, const char *condition,
+                               const char **results) {
+    gx_print_open(printer, "%s", "");
+    printer->read_condition = condition;
+    const char **values = print_operand_of_each(printer, branches, 1);
+    printer->read_condition = NULL;
+    for (size_t i = 0; i < branches.count; i++)
+        gx_print_line(printer, "%s = %s ? %s : %s;", results[i], condition, values[i], results[i]);
+    gx_print_close(printer);
+}
+
 static void print_branches(gx_printer *printer, gx_expr_list branches, const char **results) {
     bool needs_else = false;
     for (size_t i = 0; i < branches.count; i++) {
@@ -215,7 +238,12 @@ static void print_branches(gx_printer *printer, gx_expr_list branches, const cha
         results[i] = gx_print_variable(printer, otherwise->type, initial);
         needs_else = needs_else || !is_constant;
     }
-    gx_print_open(printer, "if (%s)", gx_print_expr(printer, branches.items[0]->operands[0]));
+    const char *condition = gx_print_expr(printer, branches.items[0]->operands[0]);
+    if (printer->overlaps_reads && are_masked_reads(printer, branches)) {
+        print_masked_reads(printer, branches, condition, results);
+        return;
+    }
+    gx_print_open(printer, "if (%s)", condition);
     print_arm(printer, branches, 1, results);
     if (needs_else) {
         gx_print_else(printer);
@@ -259,9 +287,23 @@ static const char *open_loop(gx_printer *printer, const char *start, const char 
     return name;
 }
 
+/* Only an innermost loop, by a factor that divides it: a row of a window, as a rule. */
+static void print_unrolling(gx_printer *printer, const gx_expr *fold) {
+    int64_t length = 0;
+    if (!gx_dim_is_constant(fold->axis.extent, &length) || length > SUM_RUN ||
+        level_of(printer, fold) > 2)
+        return;
+    int64_t factor = MOST_UNROLLED;
+    while (length % factor != 0)
+        factor--;
+    gx_print_line(printer, "#pragma unroll %d", (int)factor);
+}
+
 static void print_fold_loop(gx_printer *printer, gx_expr_list folds, const char *start,
                             const char *end, const char **totals) {
     declare_totals(printer, folds, totals);
+    if (printer->overlaps_reads)
+        print_unrolling(printer, folds.items[0]);
     gx_printer_bind_index(printer, folds.items[0]->axis.index, open_loop(printer, start, end, 1));
     accumulate(printer, folds, totals, print_operand_of_each(printer, folds, 0));
     gx_print_close(printer);

@@ -252,6 +252,8 @@ static void print_read(gx_printer *printer, size_t slot, const char *offset, siz
     if (gx_cuda_slot_is_constant(printer->kernel, slot))
         path = source->reads_early ? ", Path::EARLY" : ", Path::CONSTANT";
     const char *name = gx_printer_name(printer);
+    if (printer->read_condition)
+        offset = gx_arena_printf(printer->arena, "%s, %s", offset, printer->read_condition);
     gx_print_line(printer, "const auto %s = load<%zu%s>(b%zu, %s);", name, count, path, slot,
                   offset);
     for (size_t i = 0; i < count; i++)

@@ -20,7 +20,7 @@
 
 #include "backends/codegen/printer.h"
 
-#define GX_CUDA_MAX_TEMPLATES 7
+#define GX_CUDA_MAX_TEMPLATES 10
 #define GX_CUDA_MAX_SLOTS 64
 #define GX_CUDA_MAX_SYMBOLS 256
 

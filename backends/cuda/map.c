@@ -112,6 +112,7 @@ void gx_cuda_generate_map(gx_cuda_source *source) {
     gx_kernel_visit(source->algebra, source->kernel, note_loop, &has_loops);
     gx_lanes lanes = choose_lanes(source, has_loops);
 
+    source->printer->overlaps_reads = has_loops;
     add_band(source, &lanes);
     gx_cuda_size_method(source, "groups", lanes.group.extent);
     gx_cuda_open_method(source, "void store_group(index_t group)");

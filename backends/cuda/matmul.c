@@ -1,10 +1,14 @@
 /* Generates the kernel for a matmul or convolution, from kernels/matmul.cu or matmul_stream.cu. */
 #include "backends/cuda/tuned.h"
 
+#include <string.h>
+
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
 extern const char gx_source_group_product_cuh[];
 extern const char gx_source_matmul_ring_cuh[];
+extern const char gx_source_nibbles_cuh[];
+extern const char gx_source_matmul_weights_cuh[];
 extern const char gx_source_matmul_warps_cuh[];
 extern const char gx_source_matmul_groups_cuh[];
 extern const char gx_source_cluster_cuh[];
@@ -52,28 +56,36 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
                                      gx_dim_constant(source->algebra, source->machine->sm_count));
     source->grid[2] = gx_dim_constant(source->algebra, tiling->split);
     source->cluster_depth = (unsigned)tiling->split;
+}
 
+static void set_templates(gx_cuda_source *source, const gx_cuda_tiling *tiling, bool has_nibbles) {
     bool uses_groups = tiling->uses_warp_groups;
+    const char *const templates[GX_CUDA_MAX_TEMPLATES] = {
+        gx_source_tile_cuh,
+        uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh,
+        has_nibbles ? gx_source_nibbles_cuh : "",
+        gx_source_matmul_ring_cuh,
+        gx_source_matmul_weights_cuh,
+        uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh,
+        gx_source_cluster_cuh,
+        gx_source_matmul_finish_cuh,
+        tiling->is_streamed ? gx_source_matmul_stream_cu : gx_source_matmul_cu};
+    memcpy((void *)source->templates, (const void *)templates, sizeof templates);
     source->wants_arch_features = uses_groups;
-    source->templates[0] = gx_source_tile_cuh;
-    source->templates[1] = uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh;
-    source->templates[2] = gx_source_matmul_ring_cuh;
-    source->templates[3] = uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh;
-    source->templates[4] = gx_source_cluster_cuh;
-    source->templates[5] = gx_source_matmul_finish_cuh;
-    source->templates[6] = tiling->is_streamed ? gx_source_matmul_stream_cu : gx_source_matmul_cu;
 }
 
 gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
     const gx_kernel *kernel = source->kernel;
     const gx_matmul *matmul = &kernel->matmul;
     gx_dtype type = matmul->operand_type;
-    gx_cuda_tiling tiling = gx_cuda_choose_tiling(source);
+    bool has_nibbles = gx_cuda_print_nibbles(source, true);
+    gx_cuda_tiling tiling = gx_cuda_choose_tiling(source, has_nibbles);
     if (tiling.rows == 0)
         return gx_fail(error, GX_UNSUPPORTED, "this GPU has too little shared memory for a matmul");
 
     define_tiling(source, &tiling);
     set_launch(source, &tiling);
+    set_templates(source, &tiling, has_nibbles);
     gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_size_method(source, "rows", kernel->row.extent);

@@ -133,11 +133,12 @@ static void define_book(gx_cuda_source *source, const gx_tensor *book) {
     gx_text_append(&source->constants, "\n");
 }
 
-bool gx_cuda_print_nibbles(gx_cuda_source *source) {
+static bool print_nibbles(gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     gx_printer *printer = source->printer;
     const gx_matmul *matmul = &source->kernel->matmul;
-    if (matmul->operand_type != GX_F16 || gx_dim_divisor(matmul->depth.extent) % RUN != 0)
+    if (matmul->operand_type != GX_F16 || gx_dim_divisor(matmul->depth.extent) % RUN != 0 ||
+        !gx_dim_is(source->kernel->batch.extent, 1) || !gx_cuda_is_constant(source, matmul->right))
         return false;
     const gx_dim *runs = gx_dim_div(algebra, matmul->depth.extent, gx_dim_constant(algebra, RUN));
     gx_lanes lanes = {matmul->depth, gx_axis_new(algebra, runs), RUN};
@@ -163,4 +164,12 @@ bool gx_cuda_print_nibbles(gx_cuda_source *source) {
                   gx_print_dim(printer, first.read->dim));
     gx_cuda_close_method(source);
     return true;
+}
+
+bool gx_cuda_print_nibbles(gx_cuda_source *source, bool needs_order) {
+    bool has_nibbles = print_nibbles(source);
+    gx_cuda_define_macro(source, "WEIGHTS_ARE_NIBBLES", has_nibbles);
+    if (has_nibbles)
+        gx_cuda_define(source, "NEEDS_NIBBLES_IN_ORDER", needs_order);
+    return has_nibbles;
 }

@@ -62,6 +62,10 @@ static read_survey survey_reads(const gx_cuda_source *source, const gx_expr *exp
     return survey;
 }
 
+bool gx_cuda_is_constant(const gx_cuda_source *source, const gx_expr *expr) {
+    return !survey_reads(source, expr).has_variable_slot;
+}
+
 static bool is_zero(const gx_expr *expr) {
     if (expr->op != GX_EXPR_CONSTANT)
         return false;
@@ -174,7 +178,7 @@ void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operan
         print_computed(source, operand, &lanes);
     define_for(source, operand, "LANES", is_direct ? 0 : (int64_t)lanes.count);
     define_for(source, operand, "IS_CONSTANT",
-               !survey_reads(source, operand->value).has_variable_slot);
+               gx_cuda_is_constant(source, operand->value));
     define_for(source, operand, "LINES_ARE_ADJACENT",
                !is_direct && lines_are_adjacent(source, operand));
 }

@@ -7,6 +7,7 @@
 
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
+extern const char gx_source_nibbles_cuh[];
 extern const char gx_source_thin_matmul_cu[];
 
 enum {
@@ -56,7 +57,8 @@ static void set_launch(gx_cuda_source *source, const thin_shape *shape) {
     source->shared_bytes = (size_t)(shape->most_rows * (left_bytes + sum_bytes));
     source->templates[0] = gx_source_tile_cuh;
     source->templates[1] = gx_source_warp_product_cuh;
-    source->templates[2] = gx_source_thin_matmul_cu;
+    source->templates[2] = shape->run_chunks > 1 ? gx_source_nibbles_cuh : "";
+    source->templates[3] = gx_source_thin_matmul_cu;
     gx_cuda_define(source, "BLOCKS_PER_SM", blocks_per_sm);
 }
 
@@ -126,7 +128,7 @@ void gx_cuda_generate_thin_matmul(gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_kernel *kernel = source->kernel;
     const gx_matmul *matmul = &kernel->matmul;
-    bool has_nibbles = gx_cuda_print_nibbles(source);
+    bool has_nibbles = gx_cuda_print_nibbles(source, false);
     if (!has_nibbles)
         gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right,
                                                          matmul->operand_type, kernel->column,
@@ -140,7 +142,6 @@ void gx_cuda_generate_thin_matmul(gx_cuda_source *source) {
 
     gx_cuda_define_macro(source, "OPERAND",
                          gx_cuda_arithmetic_for(source->machine, matmul->operand_type));
-    gx_cuda_define_macro(source, "WEIGHTS_ARE_NIBBLES", has_nibbles);
     gx_cuda_define(source, "MOST_ROWS", shape.most_rows);
     gx_cuda_define(source, "DEPTH", shape.depth);
     gx_cuda_define(source, "RUN_CHUNKS", shape.run_chunks);

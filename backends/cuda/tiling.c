@@ -32,6 +32,7 @@ typedef struct problem {
     int64_t rows;
     int64_t columns;
     int64_t slabs;
+    bool has_nibbles;
 } problem;
 
 static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64, 128, 4, 1},
@@ -85,8 +86,10 @@ static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size
                              const gx_cuda_tiling *tiling) {
     int64_t all = (int64_t)machine->shared_bytes - 1024;
     bool is_large = tiling->uses_warp_groups && tiling->rows * tiling->columns >= 64 * 128;
+    /* Two blocks of the largest tile would have too few registers to decode weights. */
+    bool decodes_much = size->has_nibbles && tiling->rows * tiling->columns >= 128 * 96 && tiling->uses_warp_groups;
     bool wants_all =
-        tiling->is_streamed || (is_large && count_blocks(size, tiling) <= machine->sm_count);
+        tiling->is_streamed || decodes_much || (is_large && count_blocks(size, tiling) <= machine->sm_count);
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
@@ -106,12 +109,18 @@ static bool fit_stages(const gx_cuda_machine *machine, const problem *size,
     return tiling->stages >= 3;
 }
 
+/* The least time for a slab whose weights the fetchers decode. */
+static double decoding_time(const problem *size, const gx_cuda_tiling *tiling) {
+    return size->has_nibbles ? 0.1 + 0.1 * ceil(tiling->columns / 64.0) : 0;
+}
+
 /* The products and the epilogues overlap, so the slower of them sets the pace. */
 static double estimate_streaming(const gx_cuda_machine *machine, const problem *size,
                                  const gx_cuda_tiling *tiling) {
     double tiles_per_sm = ceil(count_blocks(size, tiling) / machine->sm_count);
     double sums = tiling->rows * tiling->columns / 4096.0;
-    double product = (double)size->slabs * (0.16 + 0.064 * sums) + 0.27 * sums;
+    double slab = fmax(0.16 + 0.064 * sums, decoding_time(size, tiling));
+    double product = (double)size->slabs * slab + 0.27 * sums;
     double epilogue = 0.9 * sums;
     return (tiles_per_sm - 1) * fmax(product, epilogue) + product + epilogue;
 }
@@ -129,7 +138,8 @@ static double estimate_time(const gx_cuda_machine *machine, const product_unit *
     double lines = (tiling->rows + tiling->columns) / 128.0;
     double sums = tiling->rows * tiling->columns / 4096.0;
 
-    double block = slabs * (unit->slab_lines * lines + unit->slab_products * sums) + 0.56 * sums;
+    double slab = unit->slab_lines * lines + unit->slab_products * sums;
+    double block = slabs * fmax(slab, decoding_time(size, tiling)) + 0.56 * sums;
     double time = waves * (unit->wave + slabs * unit->slab) + blocks_per_sm * block;
     if (tiling->split > 1)
         time += 0.45 + blocks_per_sm * 0.12 * sums + 0.14 * tiling->split;
@@ -154,8 +164,9 @@ static void consider(search *state, gx_cuda_tiling tiling) {
     }
 }
 
-gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source) {
+gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source, bool has_nibbles) {
     search state = {.machine = source->machine, .size = size_problem(source)};
+    state.size.has_nibbles = has_nibbles;
     gx_cuda_arithmetic arithmetic = choose_arithmetic(source, &state.size);
     state.unit = choose_unit(state.machine, &state.size, arithmetic);
     int64_t most_split =

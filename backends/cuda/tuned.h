@@ -49,8 +49,11 @@ void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operan
 /* Prints `value` at every lane into `to`, in a method whose `group` says which lanes. */
 void gx_cuda_print_values(gx_cuda_source *source, const gx_lanes *lanes, const gx_expr *value);
 
-/* Adds nibbles() if a matmul's weights are 4-bit codes in a form that has a fast decoder. */
-bool gx_cuda_print_nibbles(gx_cuda_source *source);
+/* Whether `expr` may be computed before the kernel's inputs are ready. */
+bool gx_cuda_is_constant(const gx_cuda_source *source, const gx_expr *expr);
+
+/* Adds what kernels/nibbles.cuh needs, if a matmul's weights are 4-bit codes that it can decode. */
+bool gx_cuda_print_nibbles(gx_cuda_source *source, bool needs_order);
 
 /* Adds prefetch_constants(), for the small ones. */
 void gx_cuda_print_prefetches(gx_cuda_source *source);
@@ -92,6 +95,6 @@ typedef struct gx_cuda_tiling {
 } gx_cuda_tiling;
 
 /* It may record guards. */
-gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source);
+gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source, bool has_nibbles);
 
 #endif

@@ -248,8 +248,9 @@ template <class T, class Index> INLINE T *address_of(T *buffer, Index offset) {
 }
 
 template <int COUNT, Path PATH = Path::PLAIN, class T, class Index>
-INLINE Lanes<T, COUNT> load(const T *buffer, Index offset) {
-    Words words = load_words<PATH, (COUNT * T::BITS + 7) / 8>(address_of(buffer, offset));
+INLINE Lanes<T, COUNT> load(const T *buffer, Index offset, bool is_present = true) {
+    constexpr int BYTES = (COUNT * T::BITS + 7) / 8;
+    Words words = is_present ? load_words<PATH, BYTES>(address_of(buffer, offset)) : Words{};
     if constexpr (COUNT < PER_BYTE<T>)
         words.at[0] >>= (offset & (PER_BYTE<T> - 1)) * T::BITS;
     Lanes<T, COUNT> lanes;

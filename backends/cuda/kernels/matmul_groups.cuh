@@ -70,13 +70,13 @@ struct RingCursor {
 };
 
 // Waits for the inputs, and fetches into the empty ring. Returns the number of slabs.
-INLINE int fill_ring(const Kernel &kernel, const Place &place, RingCursor &cursor) {
+INLINE int fill_ring(const Kernel &kernel, const Place &place, RightFetcher &right, RingCursor &cursor) {
     const int count = min(STAGES, place.slab_count);
-    fetch_weights_early(kernel, place, STAGES);
+    fetch_weights_early(kernel, place, right, STAGES);
     wait_for_inputs();
 #pragma unroll 1
     for (int slab = 0; slab < count; slab++) {
-        complete_slab(kernel, place, slab);
+        complete_slab(kernel, place, right, slab);
         arrive_when_fetched(barriers().full[slab]);
         cursor.advance();
     }
@@ -84,12 +84,14 @@ INLINE int fill_ring(const Kernel &kernel, const Place &place, RingCursor &curso
 }
 
 // A new barrier counts as having ended the phase before its first, so the first lap never waits.
-INLINE void fetch_slabs(const Kernel &kernel, const Place &place, int first, RingCursor &cursor) {
+INLINE void fetch_slabs(const Kernel &kernel, const Place &place, bool is_first_tile, RingCursor &cursor) {
+    RightFetcher right(kernel, place);
+    const int first = is_first_tile ? fill_ring(kernel, place, right, cursor) : 0;
 #pragma unroll 1
     for (int slab = first; slab < place.slab_count; slab++) {
         wait_for_phase(barriers().free[cursor.stage], cursor.parity ^ 1);
         fetch_left(kernel, place, slab, cursor.stage);
-        fetch_right(kernel, place, slab, cursor.stage);
+        right.fetch(slab, cursor.stage);
         arrive_when_fetched(barriers().full[cursor.stage]);
         cursor.advance();
     }
@@ -132,7 +134,7 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
     RingCursor cursor = {};
     make_barriers();
     if (warp_number() >= MULTIPLIERS / 32) {
-        fetch_slabs(kernel, place, fill_ring(kernel, place, cursor), cursor);
+        fetch_slabs(kernel, place, true, cursor);
         meanwhile();
     } else {
         wait_for_inputs();

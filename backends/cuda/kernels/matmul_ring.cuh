@@ -105,47 +105,6 @@ INLINE void fetch_left(const Kernel &kernel, const Place &place, int slab, int s
         kernel, left_slab(stage), place.batch, place.row, kernel.rows(), place.first_slab + slab);
 }
 
-INLINE void fetch_right(const Kernel &kernel, const Place &place, int slab, int stage) {
-    fetch_slab<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT>(
-        kernel, right_slab(stage), place.batch, place.column, kernel.columns(),
-        place.first_slab + slab);
-}
-
-// Asks the L2 cache for the weights from slab `first` on.
-template <auto METHOD>
-INLINE void prefetch_weights(const Kernel &kernel, const Place &place, int first) {
-    const int lines = (place.slab_count - first) * TILE_COLUMNS;
-#pragma unroll 1
-    for (int item = fetcher(); item < lines; item += FETCHERS) {
-        const index_t column = place.column + (unsigned)item % TILE_COLUMNS;
-        const index_t slab = place.first_slab + first + (unsigned)item / TILE_COLUMNS;
-        bool is_present;
-        const void *from = (kernel.*METHOD)(place.batch, column, slab * LINE_CHUNKS, is_present);
-        if (is_present && column < kernel.columns())
-            prefetch(from);
-    }
-}
-
-// Weights do not depend on the kernel before this one, so they load while it still runs.
-INLINE void fetch_weights_early(const Kernel &kernel, const Place &place, int slabs) {
-    if constexpr (RIGHT_IS_CONSTANT) {
-#pragma unroll 1
-        for (int slab = 0; slab < min(slabs, place.slab_count); slab++)
-            fetch_right(kernel, place, slab, slab);
-        if constexpr (RIGHT_LANES == DIRECT) {
-            if (place.row == 0)
-                prefetch_weights<&Kernel::right>(kernel, place, slabs);
-        }
-    }
-}
-
-// The rest of a slab for which fetch_weights_early() was called.
-INLINE void complete_slab(const Kernel &kernel, const Place &place, int slab) {
-    fetch_left(kernel, place, slab, slab);
-    if constexpr (!RIGHT_IS_CONSTANT)
-        fetch_right(kernel, place, slab, slab);
-}
-
 INLINE int next_stage(int stage) {
     return stage + 1 == STAGES ? 0 : stage + 1;
 }

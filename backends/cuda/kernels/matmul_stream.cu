@@ -11,7 +11,7 @@ template <class Work> INLINE void for_each_tile(const Kernel &kernel, Work work)
 INLINE void run_fetcher(const Kernel &kernel) {
     RingCursor cursor = {};
     for_each_tile(kernel, [&](const Place &place, bool is_first) {
-        fetch_slabs(kernel, place, is_first ? fill_ring(kernel, place, cursor) : 0, cursor);
+        fetch_slabs(kernel, place, is_first, cursor);
     });
 }
 

@@ -6,12 +6,13 @@ constexpr int SLABS_AHEAD = STAGES - 1;
 template <class Meanwhile, class Deliver>
 INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
                      Deliver deliver) {
-    fetch_weights_early(kernel, place, SLABS_AHEAD);
+    RightFetcher right(kernel, place);
+    fetch_weights_early(kernel, place, right, SLABS_AHEAD);
     wait_for_inputs();
 #pragma unroll 1
     for (int slab = 0; slab < SLABS_AHEAD; slab++) {
         if (slab < place.slab_count)
-            complete_slab(kernel, place, slab);
+            complete_slab(kernel, place, right, slab);
         commit_copies();
     }
     meanwhile();
@@ -27,7 +28,7 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
         __syncthreads();
         if (slab + SLABS_AHEAD < place.slab_count) {
             fetch_left(kernel, place, slab + SLABS_AHEAD, free_stage);
-            fetch_right(kernel, place, slab + SLABS_AHEAD, free_stage);
+            right.fetch(slab + SLABS_AHEAD, free_stage);
         }
         commit_copies();
         warp_product<LINE_CHUNKS>(SwizzledTile{left_slab(stage) + left_offset},

@@ -37,86 +37,17 @@ struct Weights {
 
 constexpr bool DECODES_WEIGHTS = true;
 
-// What the 32 codes of a run share. A weight is its level * scale - drop.
-struct Scaling {
-    float zero;
-    float scale;
-    float drop;
-};
-
-#ifdef NIBBLE_BOOK
-
-INLINE unsigned pick_bytes(unsigned first, unsigned second, unsigned choices) {
-    unsigned picked;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(first), "r"(second), "r"(choices));
-    return picked;
-}
-
-// The book stays in registers. Three bits of a code pick a byte from each half of the book, and the
-// fourth picks one of the two.
-INLINE void find_levels(unsigned codes, const Scaling &, unsigned (&pairs)[4]) {
-    constexpr unsigned BOOK[] = {NIBBLE_BOOK};
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const unsigned entries = (codes & 0x77777777) >> 16 * i;
-        const unsigned halves = ((codes >> 1 & 0x44444444) | 0x32103210) >> 16 * i;
-        const unsigned low = pick_bytes(pick_bytes(BOOK[0], BOOK[1], entries),
-                                        pick_bytes(BOOK[2], BOOK[3], entries), halves);
-        const unsigned high = pick_bytes(pick_bytes(BOOK[4], BOOK[5], entries),
-                                         pick_bytes(BOOK[6], BOOK[7], entries), halves);
-        pairs[2 * i] = pick_bytes(low, high, 0x4051);
-        pairs[2 * i + 1] = pick_bytes(low, high, 0x6273);
-    }
-}
-
-INLINE void store_left(uint4 &to, const float (&at)[CHUNK]) {
-    store_chunk((char *)&to, at);
-}
-
-#else
-
-// 0x6400 is the half 1024, whose low bits count units: a code put there needs no conversion.
-// The halves come out in the order 0, 4, 1, 5, 2, 6, 3, 7.
-INLINE void find_levels(unsigned codes, const Scaling &scaling, unsigned (&pairs)[4]) {
-    constexpr unsigned ONE = 0x3c003c00;
-    constexpr unsigned SIXTEENTH = 0x2c002c00;
-    codes ^= NIBBLE_SIGNS * 0x11111111u;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const float bias = (i % 2 ? -64.0f : -1024.0f) - scaling.zero;
-        asm("lop3.b32 %0, %1, %2, 0x64006400, 0xea;" // (a & b) | c
-            : "=r"(pairs[i])
-            : "r"(codes >> 8 * (i / 2)), "r"(i % 2 ? 0x00f000f0 : 0x000f000f));
-        asm("fma.rn.f16x2 %0, %0, %1, %2;"
-            : "+r"(pairs[i])
-            : "r"(i % 2 ? SIXTEENTH : ONE), "r"(pack_operands(bias, bias)));
-    }
-}
-
-INLINE void store_left(uint4 &to, const float (&at)[CHUNK]) {
-    store_chunk((char *)&to, {at[0], at[4], at[1], at[5], at[2], at[6], at[3], at[7]});
-}
-
-#endif
-
-INLINE uint4 expand_nibbles(unsigned codes, const Scaling &scaling) {
-    unsigned pairs[4];
-    find_levels(codes, scaling, pairs);
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        asm("fma.rn.f16x2 %0, %0, %1, %2;"
-            : "+r"(pairs[i])
-            : "r"(pack_operands(scaling.scale, scaling.scale)),
-              "r"(pack_operands(-scaling.drop, -scaling.drop)));
-    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-}
-
 INLINE Run load_run(const Kernel &kernel, index_t column, index_t run) {
-    Scaling scaling;
-    const uint4 codes = __ldg(
-        (const uint4 *)kernel.nibbles(column, run, scaling.zero, scaling.scale, scaling.drop));
-    return {{expand_nibbles(codes.x, scaling), expand_nibbles(codes.y, scaling),
-             expand_nibbles(codes.z, scaling), expand_nibbles(codes.w, scaling)}};
+    Run result;
+    expand_run(load_packed_run(kernel, column, run), result.chunks);
+    return result;
+}
+
+INLINE void store_left(uint4 &to, const float (&at)[CHUNK]) {
+    if constexpr (LEVELS_ARE_IN_ORDER)
+        store_chunk((char *)&to, at);
+    else
+        store_chunk((char *)&to, {at[0], at[4], at[1], at[5], at[2], at[6], at[3], at[7]});
 }
 
 #else

@@ -7,12 +7,17 @@
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
 extern const char gx_source_cluster_cuh[];
-extern const char gx_source_attention_step_cuh[];
+extern const char gx_source_group_product_cuh[];
+extern const char gx_source_attention_softmax_cuh[];
+extern const char gx_source_attention_warps_cuh[];
+extern const char gx_source_attention_groups_cuh[];
+extern const char gx_source_attention_tiles_cuh[];
 extern const char gx_source_attention_fresh_cuh[];
 extern const char gx_source_attention_pages_cuh[];
 extern const char gx_source_attention_cu[];
 
 #define WARP_QUERIES 16
+#define GROUP_SIDE 64 /* the queries, keys and channels of a warp group's product */
 
 typedef struct attention_tiling {
     int64_t depth;
@@ -22,24 +27,27 @@ typedef struct attention_tiling {
     int64_t warp_keys;
     int64_t split;
     bool reads_a_cache;
+    bool uses_warp_groups;
 } attention_tiling;
 
-static int64_t padded(int64_t elements) {
-    return gx_ceil_div(elements, 16) * 16;
+static int64_t padded(const attention_tiling *tiling, int64_t elements) {
+    int64_t grain = tiling->uses_warp_groups ? GROUP_SIDE : 16;
+    return gx_ceil_div(elements, grain) * grain;
 }
 
 static int64_t partial_bytes(const attention_tiling *tiling) {
-    return (padded(tiling->width) + 8) * (int64_t)sizeof(float);
+    return (padded(tiling, tiling->width) + 8) * (int64_t)sizeof(float);
 }
 
-static int64_t line_bytes(int64_t elements, gx_dtype type) {
-    return padded(elements) * (int64_t)gx_dtype_bits(type) / 8 + GX_CUDA_CHUNK_BYTES;
+static int64_t line_bytes(const attention_tiling *tiling, int64_t elements, gx_dtype type) {
+    int64_t spare = tiling->uses_warp_groups ? 0 : GX_CUDA_CHUNK_BYTES;
+    return padded(tiling, elements) * (int64_t)gx_dtype_bits(type) / 8 + spare;
 }
 
 /* The tiles, in two stages, and later the partial results in their place. */
 static int64_t tile_bytes(const attention_tiling *tiling, gx_dtype type) {
-    int64_t key_pitch = line_bytes(tiling->depth, type);
-    int64_t value_pitch = line_bytes(tiling->width, type);
+    int64_t key_pitch = line_bytes(tiling, tiling->depth, type);
+    int64_t value_pitch = line_bytes(tiling, tiling->width, type);
     int64_t queries = tiling->query_warps * WARP_QUERIES;
     int64_t keys = tiling->key_warps * tiling->warp_keys;
     return gx_max(queries * key_pitch + 2 * keys * (key_pitch + value_pitch),
@@ -52,7 +60,8 @@ static int64_t newest_offset(const attention_tiling *tiling, gx_dtype type) {
 }
 
 static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
-    int64_t newest = line_bytes(tiling->depth, type) + line_bytes(tiling->width, type);
+    int64_t newest =
+        line_bytes(tiling, tiling->depth, type) + line_bytes(tiling, tiling->width, type);
     return newest_offset(tiling, type) + (tiling->reads_a_cache ? newest : 0);
 }
 
@@ -75,6 +84,25 @@ static void spread_queries(const gx_cuda_source *source, attention_tiling *tilin
     tiling->split = 1;
 }
 
+/* Hopper's warp groups need 16-bit operands, heads that nearly fill their tiles, and work for a
+ * good part of the SMs. While each SM has about one block, two groups split its keys. */
+static bool spread_over_groups(const gx_cuda_source *source, attention_tiling *tiling,
+                               int64_t batches, int64_t queries) {
+    const gx_cuda_machine *machine = source->machine;
+    double blocks_per_sm =
+        (double)batches * (double)gx_ceil_div(queries, GROUP_SIDE) / machine->sm_count;
+    if (machine->arch != 90 || source->kernel->attention.operand_type == GX_F32 ||
+        gx_min(gx_min(tiling->depth, tiling->width), queries) <= GROUP_SIDE / 2 ||
+        blocks_per_sm < 0.375)
+        return false;
+    tiling->uses_warp_groups = true;
+    tiling->query_warps = blocks_per_sm > 3 && queries > 2 * GROUP_SIDE ? 8 : 4;
+    tiling->key_warps = blocks_per_sm <= (tiling->width > GROUP_SIDE ? 1 : 2) ? 2 : 1;
+    tiling->warp_keys = GROUP_SIDE;
+    tiling->split = 1;
+    return true;
+}
+
 static void choose_warps(const gx_cuda_source *source, attention_tiling *tiling) {
     const gx_kernel *kernel = source->kernel;
     int64_t batches = gx_cuda_size_class(source->algebra, kernel->batch.extent, 32, 256);
@@ -83,6 +111,8 @@ static void choose_warps(const gx_cuda_source *source, attention_tiling *tiling)
     bool has_few_keys = gx_dim_is_constant(kernel->attention.key.extent, &keys) && keys <= 128;
     if (kernel->attention.is_step || (queries <= WARP_QUERIES && !has_few_keys))
         spread_keys(source, tiling, gx_max(batches, 1));
+    else if (spread_over_groups(source, tiling, batches, queries))
+        return;
     else
         spread_queries(source, tiling,
                        (double)batches * (double)gx_ceil_div(queries, WARP_QUERIES));
@@ -114,6 +144,23 @@ static void print_operands(gx_cuda_source *source) {
         gx_cuda_print_operand(source, &operands[i]);
 }
 
+static void set_templates(gx_cuda_source *source, bool uses_groups, bool has_pages) {
+    source->wants_arch_features = uses_groups;
+    gx_cuda_add_template(source, gx_source_tile_cuh);
+    gx_cuda_add_template(source,
+                         uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh);
+    gx_cuda_add_template(source, gx_source_cluster_cuh);
+    gx_cuda_add_template(source, gx_source_attention_softmax_cuh);
+    gx_cuda_add_template(source, uses_groups ? gx_source_attention_groups_cuh
+                                             : gx_source_attention_warps_cuh);
+    gx_cuda_add_template(source, gx_source_attention_tiles_cuh);
+    if (has_pages)
+        gx_cuda_add_template(source, gx_source_attention_pages_cuh);
+    else if (source->kernel->attention.is_step)
+        gx_cuda_add_template(source, gx_source_attention_fresh_cuh);
+    gx_cuda_add_template(source, gx_source_attention_cu);
+}
+
 gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     const gx_kernel *kernel = source->kernel;
     const gx_attention *attention = &kernel->attention;
@@ -131,15 +178,12 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     source->grid[2] = gx_dim_constant(source->algebra, tiling.split);
     source->cluster_depth = (unsigned)tiling.split;
     source->threads = 32 * (unsigned)(tiling.query_warps * tiling.key_warps);
-    source->templates[0] = gx_source_tile_cuh;
-    source->templates[1] = gx_source_warp_product_cuh;
-    source->templates[2] = gx_source_cluster_cuh;
-    source->templates[3] = gx_source_attention_step_cuh;
-    source->templates[4] = attention->is_step ? gx_source_attention_fresh_cuh : "";
-    source->templates[5] = gx_source_attention_cu;
 
     gx_cuda_define(source, "DEPTH", tiling.depth);
     gx_cuda_define(source, "WIDTH", tiling.width);
+    gx_cuda_define(source, "PADDED_DEPTH", padded(&tiling, tiling.depth));
+    gx_cuda_define(source, "PADDED_WIDTH", padded(&tiling, tiling.width));
+    gx_cuda_define_macro(source, "USES_WARP_GROUPS", tiling.uses_warp_groups);
     gx_cuda_define(source, "QUERY_WARPS", tiling.query_warps);
     gx_cuda_define(source, "KEY_WARPS", tiling.key_warps);
     gx_cuda_define(source, "WARP_KEYS", tiling.warp_keys);
@@ -157,8 +201,8 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
         gx_cuda_print_fresh_lines(source);
     bool has_pages = gx_cuda_print_paged_lines(source);
     gx_cuda_define_macro(source, "HAS_PAGES", has_pages);
-    if (has_pages)
-        source->templates[4] = gx_source_attention_pages_cuh;
+    set_templates(source, tiling.uses_warp_groups, has_pages);
+    gx_cuda_print_key_limit(source, !tiling.reads_a_cache);
     gx_cuda_print_score(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     return GX_OK;

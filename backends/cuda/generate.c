@@ -12,6 +12,11 @@ void gx_cuda_define_type(gx_cuda_source *source, const char *name, const char *t
     gx_text_printf(&source->constants, "using %s = %s;\n", name, type);
 }
 
+void gx_cuda_add_template(gx_cuda_source *source, const char *text) {
+    gx_text_append(&source->templates, "\n");
+    gx_text_append(&source->templates, text);
+}
+
 void gx_cuda_open_method(gx_cuda_source *source, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
@@ -122,8 +127,7 @@ static const char *assemble(const gx_cuda_source *source, const gx_cuda_code *co
     append_constructor(&text, source->kernel, code->symbol_count);
     gx_text_append(&text, source->methods.size ? source->methods.bytes : "");
     gx_text_append(&text, "};\n");
-    for (size_t i = 0; i < GX_CUDA_MAX_TEMPLATES && source->templates[i]; i++)
-        gx_text_printf(&text, "\n%s", source->templates[i]);
+    gx_text_append(&text, source->templates.bytes);
     return text.bytes;
 }
 
@@ -139,7 +143,8 @@ gx_status gx_cuda_generate(gx_algebra *algebra, const gx_kernel *kernel,
                                .machine = machine,
                                .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
                                .constants = {.arena = arena},
-                               .methods = {.arena = arena}};
+                               .methods = {.arena = arena},
+                               .templates = {.arena = arena}};
     source->printer = gx_printer_new(algebra, kernel, &gx_cuda_dialect, source, &source->methods);
     GX_TRY(run_generator(source, error));
 

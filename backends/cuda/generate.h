@@ -20,7 +20,6 @@
 
 #include "backends/codegen/printer.h"
 
-#define GX_CUDA_MAX_TEMPLATES 10
 #define GX_CUDA_MAX_SLOTS 64
 #define GX_CUDA_MAX_SYMBOLS 256
 
@@ -41,8 +40,6 @@ typedef struct gx_cuda_source {
 
     /* ---- For the generator to set ---- */
 
-    const char *templates[GX_CUDA_MAX_TEMPLATES]; /* in order; NULL after the last */
-
     /* Sizes; NULL is 1. A launch takes their capacity, so surplus blocks must exit, and is left
      * out if one is 0. It fails beyond 2^31 - 1 in x, or 65535 in y or z. */
     const gx_dim *grid[3];
@@ -61,6 +58,7 @@ typedef struct gx_cuda_source {
 
     gx_text constants; /* may be added to freely */
     gx_text methods;
+    gx_text templates;
 } gx_cuda_source;
 
 /* ---- For generators ---- */
@@ -68,6 +66,9 @@ typedef struct gx_cuda_source {
 /* "constexpr int name = value;" and "using name = type;". */
 void gx_cuda_define(gx_cuda_source *source, const char *name, int64_t value);
 void gx_cuda_define_type(gx_cuda_source *source, const char *name, const char *type);
+
+/* Appends the text of a file in kernels/. */
+void gx_cuda_add_template(gx_cuda_source *source, const char *text);
 
 /* Opens a const, inlined method of Kernel, such as "float left(index_t row, index_t depth)". */
 void gx_cuda_open_method(gx_cuda_source *source, const char *format, ...) GX_PRINTF(2, 3);

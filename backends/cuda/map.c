@@ -120,7 +120,7 @@ void gx_cuda_generate_map(gx_cuda_source *source) {
     gx_print_stores(source->printer, &lanes, source->kernel->stores);
     gx_cuda_close_method(source);
 
-    source->templates[0] = gx_source_map_cu;
+    gx_cuda_add_template(source, gx_source_map_cu);
     source->threads = THREADS;
     source->wants_cache = has_loops;
     gx_cuda_cover(source, lanes.group.extent, THREADS);

@@ -1,8 +1,6 @@
 /* Generates the kernel for a matmul or convolution, from kernels/matmul.cu or matmul_stream.cu. */
 #include "backends/cuda/tuned.h"
 
-#include <string.h>
-
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_warp_product_cuh[];
 extern const char gx_source_group_product_cuh[];
@@ -60,17 +58,19 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
 
 static void set_templates(gx_cuda_source *source, const gx_cuda_tiling *tiling, bool has_nibbles) {
     bool uses_groups = tiling->uses_warp_groups;
-    const char *const templates[GX_CUDA_MAX_TEMPLATES] = {
-        gx_source_tile_cuh,
-        uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh,
-        has_nibbles ? gx_source_nibbles_cuh : "",
-        gx_source_matmul_ring_cuh,
-        gx_source_matmul_weights_cuh,
-        uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh,
-        gx_source_cluster_cuh,
-        gx_source_matmul_finish_cuh,
-        tiling->is_streamed ? gx_source_matmul_stream_cu : gx_source_matmul_cu};
-    memcpy((void *)source->templates, (const void *)templates, sizeof templates);
+    gx_cuda_add_template(source, gx_source_tile_cuh);
+    gx_cuda_add_template(source,
+                         uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh);
+    if (has_nibbles)
+        gx_cuda_add_template(source, gx_source_nibbles_cuh);
+    gx_cuda_add_template(source, gx_source_matmul_ring_cuh);
+    gx_cuda_add_template(source, gx_source_matmul_weights_cuh);
+    gx_cuda_add_template(source,
+                         uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh);
+    gx_cuda_add_template(source, gx_source_cluster_cuh);
+    gx_cuda_add_template(source, gx_source_matmul_finish_cuh);
+    gx_cuda_add_template(source,
+                         tiling->is_streamed ? gx_source_matmul_stream_cu : gx_source_matmul_cu);
     source->wants_arch_features = uses_groups;
 }
 

@@ -76,7 +76,7 @@ void gx_cuda_generate_scan(gx_cuda_source *source) {
     gx_print_line(source->printer, "return %s;", gx_print_expr(source->printer, identity));
     gx_cuda_close_method(source);
 
-    source->templates[0] = gx_source_scan_cu;
+    gx_cuda_add_template(source, gx_source_scan_cu);
     source->threads = team > WARP ? team : SCAN_THREADS;
     gx_cuda_cover(source, kernel->row.extent, source->threads / team);
 }
@@ -91,7 +91,7 @@ void gx_cuda_generate_sort(gx_cuda_source *source) {
                      gx_expr_read(source->algebra, stored, store->slot, store->offset));
 
     bool is_short = gx_dim_at_most(source->algebra, kernel->column.extent, 2L * SORT_THREADS);
-    source->templates[0] = gx_source_sort_cu;
+    gx_cuda_add_template(source, gx_source_sort_cu);
     source->threads = is_short ? SORT_THREADS : LONG_SORT_THREADS;
     source->wants_cache = true;
     gx_cuda_cover(source, kernel->row.extent, 1);
@@ -110,7 +110,7 @@ void gx_cuda_generate_recurrence(gx_cuda_source *source) {
     int64_t columns = 0;
     if (!gx_dim_is_constant(kernel->column.extent, &columns) || columns > RECURRENCE_THREADS)
         columns = RECURRENCE_THREADS;
-    source->templates[0] = gx_source_recurrence_cu;
+    gx_cuda_add_template(source, gx_source_recurrence_cu);
     source->threads = (unsigned)gx_ceil_div(gx_max(columns, 1), WARP) * WARP;
     source->wants_cache = true;
     gx_cuda_cover(source, kernel->row.extent, 1);

@@ -320,7 +320,7 @@ void gx_cuda_generate_row(gx_cuda_source *source) {
         print_streaming_row(&shape);
     gx_cuda_close_method(source);
 
-    source->templates[0] = gx_source_row_cu;
+    gx_cuda_add_template(source, gx_source_row_cu);
     source->threads = block_threads(&shape);
     source->shared_bytes = kernel->rows_are_adjacent ? source->threads * sizeof(uint64_t) : 0;
     source->wants_cache = !is_resident;

@@ -55,10 +55,11 @@ static void set_launch(gx_cuda_source *source, const thin_shape *shape) {
     source->grid[0] = gx_dim_constant(source->algebra, gx_ceil_div(pieces, turns));
     source->threads = 32 * (unsigned)shape->warps;
     source->shared_bytes = (size_t)(shape->most_rows * (left_bytes + sum_bytes));
-    source->templates[0] = gx_source_tile_cuh;
-    source->templates[1] = gx_source_warp_product_cuh;
-    source->templates[2] = shape->run_chunks > 1 ? gx_source_nibbles_cuh : "";
-    source->templates[3] = gx_source_thin_matmul_cu;
+    gx_cuda_add_template(source, gx_source_tile_cuh);
+    gx_cuda_add_template(source, gx_source_warp_product_cuh);
+    if (shape->run_chunks > 1)
+        gx_cuda_add_template(source, gx_source_nibbles_cuh);
+    gx_cuda_add_template(source, gx_source_thin_matmul_cu);
     gx_cuda_define(source, "BLOCKS_PER_SM", blocks_per_sm);
 }
 

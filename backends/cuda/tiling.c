@@ -87,9 +87,10 @@ static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size
     int64_t all = (int64_t)machine->shared_bytes - 1024;
     bool is_large = tiling->uses_warp_groups && tiling->rows * tiling->columns >= 64 * 128;
     /* Two blocks of the largest tile would have too few registers to decode weights. */
-    bool decodes_much = size->has_nibbles && tiling->rows * tiling->columns >= 128 * 96 && tiling->uses_warp_groups;
-    bool wants_all =
-        tiling->is_streamed || decodes_much || (is_large && count_blocks(size, tiling) <= machine->sm_count);
+    bool decodes_much =
+        size->has_nibbles && tiling->rows * tiling->columns >= 128 * 96 && tiling->uses_warp_groups;
+    bool wants_all = tiling->is_streamed || decodes_much ||
+                     (is_large && count_blocks(size, tiling) <= machine->sm_count);
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
@@ -133,7 +134,8 @@ static double estimate_time(const gx_cuda_machine *machine, const product_unit *
     /* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
     int sm_count = tiling->split > 2 ? machine->sm_count * 10 / 11 : machine->sm_count;
     double blocks_per_sm = ceil(count_blocks(size, tiling) / sm_count);
-    double waves = ceil(blocks_per_sm / 2);
+    double waves =
+        2 * tiling->shared_bytes > machine->shared_bytes ? blocks_per_sm : ceil(blocks_per_sm / 2);
     double slabs = (double)gx_ceil_div(size->slabs, tiling->split);
     double lines = (tiling->rows + tiling->columns) / 128.0;
     double sums = tiling->rows * tiling->columns / 4096.0;

@@ -42,6 +42,18 @@ def decode_q4_k(rows):
 
 def random_product(rng, form, depth, columns, dtype, source="x", result="y", block=64):
     """The node, its constants, and the [columns, depth] matrix, whose rows have a norm near 1."""
+    if form == "int4":
+        codes = rng.integers(0, 16, (columns, depth // 32, 32), np.uint8)
+        steps = (rng.uniform(0.1, 0.2, codes.shape[:2]) / depth**0.5).astype(dtype)
+        tables = {
+            f"{result}_codes": codes[..., ::2] | codes[..., 1::2] << 4,
+            f"{result}_steps": steps,
+        }
+        sizes = {"K": depth, "N": columns, "bits": 4, "block_size": 32}
+        node = helper.make_node(
+            "MatMulNBits", [source, *tables], [result], domain="com.microsoft", **sizes
+        )
+        return node, tables, ((codes - 8.0) * steps[..., None]).reshape(columns, depth)
     if form == "q4_k":
         blocks = rng.integers(0, 256, (columns, -(-depth // 256), 144), np.uint8)
         units = rng.uniform(0.5, 1, (*blocks.shape[:2], 2)) * [0.005, 0.04] / depth**0.5

@@ -126,7 +126,10 @@ INLINE bool find_work(const Kernel &kernel, Work &work) {
     if (tile >= kernel.batches() * tiles_down)
         return false;
     work.batch = tile / tiles_down;
-    work.first_query = (tile - work.batch * tiles_down) * TILE_QUERIES;
+
+    // Under a causal mask the last queries take longest, so they start first.
+    const index_t down = tile - work.batch * tiles_down;
+    work.first_query = (LIMITS_KEYS ? tiles_down - 1 - down : down) * TILE_QUERIES;
 
     // Shares are whole steps, so only the last step of all has surplus keys.
     const index_t share = ceil_div(kernel.key_count(), SPLIT * WARP_KEYS) * WARP_KEYS;
@@ -170,6 +173,20 @@ INLINE void begin(const Kernel &kernel, const Work &work) {
 #endif
 }
 
+// From this key on, the mask hides all from each of the block's queries.
+INLINE index_t end_of_seen_keys(const Kernel &kernel, const Work &work) {
+    index_t end = 0;
+#pragma unroll
+    for (int first = 0; first < TILE_QUERIES; first += WARP) {
+        const index_t query = work.first_query + (first + threadIdx.x % WARP) % TILE_QUERIES;
+        end = max(end, kernel.key_limit(work.batch, min(query, kernel.rows() - 1)));
+    }
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2)
+        end = max(end, __shfl_xor_sync(WHOLE_WARP, end, distance));
+    return min(__shfl_sync(WHOLE_WARP, end, 0), work.end_key);
+}
+
 ENTRY(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
@@ -184,8 +201,12 @@ ENTRY(const Arguments arguments) {
     const index_t newest_value = kernel.newest_value(work.batch);
 #endif
 
-    const int warp_query = threadIdx.x / 32 % QUERY_WARPS * 16;
-    const int key_warp = threadIdx.x / 32 / QUERY_WARPS;
+    if constexpr (LIMITS_KEYS)
+        work.end_key = end_of_seen_keys(kernel, work);
+
+    const unsigned warp = warp_number();
+    const int warp_query = warp % QUERY_WARPS * 16;
+    const int key_warp = warp / QUERY_WARPS;
     const int warp_key = key_warp * WARP_KEYS;
     const index_t first_query = work.first_query + warp_query;
     Running running = {{-infinity<float>(), -infinity<float>()}};
@@ -198,6 +219,9 @@ ENTRY(const Arguments arguments) {
         PagedFetch next(kernel, work, first_key + TILE_KEYS);
 #endif
         wait_for_copies<0>();
+#if USES_WARP_GROUPS
+        publish_tiles();
+#endif
         __syncthreads();
 #if HAS_PAGES
         next.start(stage ^ 1);
@@ -214,8 +238,7 @@ ENTRY(const Arguments arguments) {
                          newest_value_line());
 #endif
             Scores scores = {};
-            warp_product<KeyTile::CHUNKS>(query_tile().from(warp_query),
-                                          key_tile(stage).from(warp_key), scores);
+            compute_scores(query_tile(), warp_query, key_tile(stage).from(warp_key), scores);
             finish_scores(kernel, work.batch, first_query, first_key + warp_key, inputs, scores);
             weigh_scores(scores, running);
             add_values(scores, value_tile(stage).from(warp_key), running);

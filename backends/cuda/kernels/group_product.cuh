@@ -70,6 +70,27 @@ INLINE void start_product_128(float (*sums)[4], unsigned left, unsigned right) {
         : "l"(describe_tile(left)), "l"(describe_tile(right)));
 }
 
+#if OPERAND <= OPERAND_BF16
+// The left operand is in registers, and the right is 16 lines of 64 columns.
+INLINE void start_product_down_lines(float (*sums)[4], const unsigned (&left)[4], unsigned right) {
+    asm volatile(
+        WGMMA("m64n64") "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "
+                        "%30, %31}, "
+                        "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+        : FOUR_FRAGMENTS(0), FOUR_FRAGMENTS(4)
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(describe_tile(right)));
+}
+#endif
+
+INLINE void begin_products() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+INLINE void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 // Orders the writes to shared memory that this thread has seen before the tensor cores' reads.
 INLINE void publish_tiles() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -79,7 +100,7 @@ template <int ACROSS>
 INLINE void start_group_product(const char *left, const char *right, float (&sums)[ACROSS][4]) {
     const unsigned rows = chunk_number(left);
     const unsigned columns = chunk_number(right);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_products();
 #pragma unroll
     for (int chunk = 0; chunk < 8; chunk += 2) {
         if constexpr (ACROSS == 4) {
@@ -95,7 +116,7 @@ INLINE void start_group_product(const char *left, const char *right, float (&sum
                 start_product_128(sums + j, rows + chunk, columns + chunk + 64 * j);
         }
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    commit_products();
 }
 
 template <int STILL_RUNNING> INLINE void wait_for_products() {

@@ -17,12 +17,14 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
         if constexpr (FETCHES_EARLY)
             finisher.fetch_round(0);
     };
-    multiply(kernel, place, meanwhile, [&](const Fragments &sums) {
-        // A block that is alone puts its sums where the ring was.
-        if constexpr (SUMS_OFFSET == 0)
-            asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLIERS) : "memory");
+    Fragments sums = {};
+    multiply(kernel, place, meanwhile, sums);
+
+    // A block that is alone puts its sums where the ring was.
+    if constexpr (SUMS_OFFSET == 0)
+        __syncthreads();
+    if (THREADS == MULTIPLIERS || warp_number() < MULTIPLIERS / 32)
         send_sums(kernel, place, sums);
-    });
     if constexpr (!FETCHES_EARLY)
         finisher.fetch_round(0);
     wait_for_sums();

@@ -70,7 +70,8 @@ struct RingCursor {
 };
 
 // Waits for the inputs, and fetches into the empty ring. Returns the number of slabs.
-INLINE int fill_ring(const Kernel &kernel, const Place &place, RightFetcher &right, RingCursor &cursor) {
+INLINE int fill_ring(const Kernel &kernel, const Place &place, RightFetcher &right,
+                     RingCursor &cursor) {
     const int count = min(STAGES, place.slab_count);
     fetch_weights_early(kernel, place, right, STAGES);
     wait_for_inputs();
@@ -84,7 +85,8 @@ INLINE int fill_ring(const Kernel &kernel, const Place &place, RightFetcher &rig
 }
 
 // A new barrier counts as having ended the phase before its first, so the first lap never waits.
-INLINE void fetch_slabs(const Kernel &kernel, const Place &place, bool is_first_tile, RingCursor &cursor) {
+INLINE void fetch_slabs(const Kernel &kernel, const Place &place, bool is_first_tile,
+                        RingCursor &cursor) {
     RightFetcher right(kernel, place);
     const int first = is_first_tile ? fill_ring(kernel, place, right, cursor) : 0;
 #pragma unroll 1
@@ -126,11 +128,10 @@ INLINE void multiply_slabs(const Place &place, RingCursor &cursor, Fragments &su
         free_stage(earlier_stage);
 }
 
-// For a block with one tile. Calls `meanwhile` where a thread has time to spare, and `deliver` in
-// those that hold sums.
-template <class Meanwhile, class Deliver>
+// For a block with one tile. Calls `meanwhile` where a thread has time to spare.
+template <class Meanwhile>
 INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
-                     Deliver deliver) {
+                     Fragments &sums) {
     RingCursor cursor = {};
     make_barriers();
     if (warp_number() >= MULTIPLIERS / 32) {
@@ -139,8 +140,6 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
     } else {
         wait_for_inputs();
         meanwhile();
-        Fragments sums = {};
         multiply_slabs(place, cursor, sums);
-        deliver(sums);
     }
 }

@@ -52,11 +52,6 @@ INLINE bool find_place(const Kernel &kernel, index_t tile, Place &place) {
     return true;
 }
 
-// Through a shuffle, so that the compiler knows it to be the same in all lanes.
-INLINE int warp_number() {
-    return __shfl_sync(~0u, threadIdx.x / 32, 0);
-}
-
 INLINE int warp_row() {
     return (unsigned)warp_number() % WARPS_DOWN * WARP_ROWS;
 }

@@ -2,10 +2,10 @@
 
 constexpr int SLABS_AHEAD = STAGES - 1;
 
-// Calls `meanwhile` once its first fetches are under way, and `deliver` with the sums.
-template <class Meanwhile, class Deliver>
+// Calls `meanwhile` once its first fetches are under way.
+template <class Meanwhile>
 INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
-                     Deliver deliver) {
+                     Fragments &sums) {
     RightFetcher right(kernel, place);
     fetch_weights_early(kernel, place, right, SLABS_AHEAD);
     wait_for_inputs();
@@ -19,7 +19,6 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
 
     const int left_offset = warp_row() * LINE_BYTES;
     const int right_offset = warp_column() * LINE_BYTES;
-    Fragments sums = {};
     int stage = 0;
     int free_stage = SLABS_AHEAD;
 #pragma unroll 1
@@ -36,5 +35,4 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
         free_stage = stage;
         stage = next_stage(stage);
     }
-    deliver(sums);
 }

@@ -31,6 +31,11 @@ INLINE unsigned shared_address(const void *pointer) {
     return (unsigned)__cvta_generic_to_shared(pointer);
 }
 
+// Through a shuffle, so that the compiler knows it to be the same in all lanes.
+INLINE int warp_number() {
+    return __shfl_sync(~0u, threadIdx.x / 32, 0);
+}
+
 // An absent chunk is filled with zeros, and `from` is not read.
 INLINE void copy_chunk(char *to, const void *from, bool is_present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),

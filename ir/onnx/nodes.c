@@ -174,9 +174,8 @@ static gx_status inline_call(gx_loader *loader, gx_draft *draft, const gx_call *
 
 /* Plug-ins are asked when the node is planned, and the types of its inputs are known. */
 static gx_status find_op(gx_loader *loader, gx_node *node) {
-    gx_status status = gx_op_find(node, &node->op, loader->error);
-    if (status != GX_UNSUPPORTED || !loader->model->plugins)
-        return status;
+    if (!loader->model->plugins || gx_op_find(node, &node->op, NULL) != GX_UNSUPPORTED)
+        return gx_op_find(node, &node->op, loader->error);
     node->op = &loader->model->plugins->custom_op;
     return GX_OK;
 }

@@ -31,6 +31,7 @@ if(GX_WGPU_LIBRARY AND NOT SKBUILD)
                  COMPILE_DEFINITIONS GX_WGPU_LIBRARY="${GX_WGPU_LIBRARY}")
 endif()
 
-# One test plays an application that calls wgpu-native itself.
-set_property(SOURCE ${PROJECT_SOURCE_DIR}/tests/c/test_webgpu_adopted.c APPEND PROPERTY
+# These tests play an application that calls wgpu-native itself.
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/tests/c/test_webgpu_adopted.c
+             ${PROJECT_SOURCE_DIR}/tests/c/test_blockwise.c APPEND PROPERTY
              COMPILE_OPTIONS ${wgpu_options} -DGX_HAS_WEBGPU)

@@ -49,21 +49,12 @@ static void quantize_block(const gx_blockwise_job *job, int64_t block) {
                                      code_of(book, normalized(value_at(job, index + 1), scale)));
 }
 
-static float absmax_of(const gx_blockwise_job *job, int64_t block) {
-    const gx_blockwise *packed = &job->packed;
-    if (!packed->is_nested)
-        return packed->absmax[block];
-    float centred = job->nested_book[packed->absmax_codes[block]] *
-                    packed->nested_absmax[block / GX_NESTED_BLOCKS];
-    return centred + *packed->nested_offset;
-}
-
 static void dequantize_block(const gx_blockwise_job *job, int64_t block) {
     const gx_code_book *book = gx_code_book_of(job->packed.book);
     const uint8_t *codes = job->packed.codes;
     int64_t start = block * job->packed.block_size;
     int64_t end = gx_min(start + job->packed.block_size, job->packed.count);
-    float absmax = absmax_of(job, block);
+    float absmax = gx_blockwise_absmax(job, block);
     for (int64_t index = start; index < end; index++) {
         unsigned code = index % 2 ? codes[index / 2] & 15U : codes[index / 2] >> 4;
         gx_element_set_real(job->type, job->values, index, book->values[code] * absmax);
@@ -106,8 +97,8 @@ static float mean_absmax(const gx_blockwise_job *job) {
 
 static uint8_t nested_code_of(const float *book, float number) {
     int code = 0;
-    while (code < GX_NESTED_CODES - 1 && number > (book[code] + book[code + 1]) / 2)
-        code++;
+    for (int step = GX_NESTED_CODES / 2; step > 0; step /= 2)
+        code += number > (book[code + step - 1] + book[code + step]) / 2 ? step : 0;
     return (uint8_t)code;
 }
 
@@ -129,8 +120,9 @@ static void nest_group(void *context, size_t group) {
 
 void gx_ref_convert_blocks(const gx_blockwise_job *job, size_t threads) {
     gx_parallel_for((size_t)job->group_count, threads, convert_group, (void *)job);
-    if (!job->quantizes || !job->packed.is_nested)
-        return;
+}
+
+void gx_ref_nest_statistics(const gx_blockwise_job *job, size_t threads) {
     *job->packed.nested_offset = mean_absmax(job);
     gx_parallel_for((size_t)job->group_count, threads, nest_group, (void *)job);
 }

@@ -22,7 +22,7 @@ enum {
 
 /* The kernel's struct Arguments. */
 typedef struct kernel_arguments {
-    void *arrays[6];
+    void *arrays[GX_BLOCKWISE_ARRAYS];
     int64_t count;
     int64_t block_count;
     int64_t group_count;
@@ -65,18 +65,12 @@ static kernel_arguments arguments_of(const gx_blockwise_job *job) {
     const gx_code_book *book = gx_code_book_of(packed->book);
     bool is_aligned = (uintptr_t)job->values % WIDE_BYTES == 0 &&
                       (uintptr_t)packed->codes % sizeof(uint32_t) == 0;
-    kernel_arguments arguments = {{job->values, packed->codes},
-                                  packed->count,
-                                  job->block_count,
-                                  job->group_count,
-                                  is_aligned ? packed->count : 0};
-    if (job->quantizes || !packed->is_nested)
-        arguments.arrays[2] = packed->absmax;
-    if (packed->is_nested) {
-        arguments.arrays[3] = packed->absmax_codes;
-        arguments.arrays[4] = packed->nested_absmax;
-        arguments.arrays[5] = packed->nested_offset;
-    }
+    kernel_arguments arguments = {.count = packed->count,
+                                  .block_count = job->block_count,
+                                  .group_count = job->group_count,
+                                  .aligned_count = is_aligned ? packed->count : 0};
+    for (gx_blockwise_array array = 0; array < GX_BLOCKWISE_ARRAYS; array++)
+        arguments.arrays[array] = gx_blockwise_address(job, array);
     memcpy(arguments.book, book->values, sizeof arguments.book);
     memcpy(arguments.nested_book, job->nested_book, sizeof arguments.nested_book);
     fill_cells(book, &arguments);

@@ -1,22 +1,32 @@
-/* NF4 and FP4 through the public API: refusals, and CUDA against the host. The host is compared
- * with bitsandbytes in tests/python/test_blockwise.py. */
+/* NF4 and FP4 through the public API: refusals, and each backend against the oracle. The host is
+ * compared with bitsandbytes in tests/python/test_blockwise.py. */
 #include "backends/cuda/device.h"
 #include "base/checked.h"
 #include "base/dtype.h"
+#include "tests/c/support/budget.h"
 #include "tests/c/support/test.h"
 
+#ifdef GX_HAS_WEBGPU
+#include "backends/webgpu/native/device.h"
+#endif
+
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
 enum {
-    ARRAY_COUNT = 7,
-    SPARE_BYTES = 32
+    DECODED = GX_BLOCKWISE_ARRAYS,
+    ARRAY_COUNT,
+    SPARE_BYTES = 32, /* after each array, to show stray writes */
+    UNTOUCHED = 0x5a
 };
 
 typedef struct rig {
+    const gx_backend *backend; /* NULL for the host */
     gx_device *device;
-    gx_quantizer *on_host;
-    gx_quantizer *on_device;
+    void *stream;
+    gx_quantizer *oracle;
+    gx_quantizer *tested;
     gx_error error;
 } rig;
 
@@ -32,14 +42,16 @@ typedef struct trial {
 static int open_rig(void **state) {
     rig *bench = test_calloc(1, sizeof *bench);
     *state = bench;
-    return gx_quantizer_open(GX_MEMORY_HOST, NULL, NULL, &bench->on_host, NULL) != GX_OK;
+    gx_options options = {.size = sizeof options, .backends = "cpu_ref"};
+    return gx_quantizer_open(GX_MEMORY_HOST, &options, NULL, &bench->oracle, NULL) != GX_OK;
 }
 
 static int close_rig(void **state) {
     rig *bench = *state;
-    gx_quantizer_close(bench->on_host);
-    gx_quantizer_close(bench->on_device);
-    gx_cuda_backend.close(bench->device);
+    gx_quantizer_close(bench->oracle);
+    gx_quantizer_close(bench->tested);
+    if (bench->device)
+        bench->backend->close(bench->device);
     test_free(bench);
     return 0;
 }
@@ -49,21 +61,29 @@ static void check(const rig *bench, gx_status status) {
         fail_msg("%s", bench->error.message);
 }
 
-static void open_device(rig *bench, const char *target) {
+static void open_device(rig *bench, const gx_backend *backend, const char *target) {
     gx_device_options options = {
         .allocator = gx_allocator_default(), .threads = 1, .target = target};
-    gx_status status = gx_cuda_backend.open(&options, &bench->device, &bench->error);
+    bench->backend = backend;
+    gx_status status = backend->open(&options, &bench->device, &bench->error);
     if (status == GX_UNAVAILABLE)
-        gx_test_lacks(target ? "nvrtc" : "cuda", bench->error.message);
+        gx_test_lacks(target ? "nvrtc" : backend->name, bench->error.message);
     check(bench, status);
+}
+
+static const double scales[] = {1, 0, 1e-39, 6e4, 1e-6};
+
+static size_t turn_of(const trial *form, int64_t index) {
+    return (size_t)(index / form->block_size) % (GX_COUNT(scales) + 2);
 }
 
 /* Blocks take turns to be ordinary, zero, tiny, huge, on the limits, and with NaN. */
 static double sample(const trial *form, int64_t index) {
-    static const double scales[] = {1, 0, 1e-39, 6e4, 1e-6};
     static const double strange[] = {1, NAN, -0.0};
     const gx_code_book *book = gx_code_book_of(form->book);
-    size_t turn = (size_t)(index / form->block_size) % (GX_COUNT(scales) + 2);
+    size_t turn = turn_of(form, index);
+    if (scales[turn % GX_COUNT(scales)] > 1 && form->type != GX_F16 && !form->is_nested)
+        return 3e38 * sin((double)index * 1.7);
     if (turn < GX_COUNT(scales))
         return scales[turn] * sin((double)index * 1.7);
     if (turn == GX_COUNT(scales) || form->is_nested) {
@@ -73,60 +93,69 @@ static double sample(const trial *form, int64_t index) {
     return strange[index % 3];
 }
 
-/* Lays all arrays out in one stretch of memory, with room between them to show stray writes. */
-static size_t lay_out(const trial *form, size_t offsets[ARRAY_COUNT]) {
-    size_t element = gx_dtype_bits(form->type) / 8;
-    size_t count = (size_t)form->count;
-    size_t blocks = (size_t)gx_ceil_div(form->count, form->block_size);
-    const size_t sizes[ARRAY_COUNT] = {
-        count * element, count * element, count / 2 + 1, 4 * blocks, blocks, blocks / 64 + 4, 4};
-    size_t end = 0;
+/* A trial's arrays on the host, with their copies on a device. */
+typedef struct arrays {
+    uint8_t *bytes[ARRAY_COUNT];
+    gx_span spans[ARRAY_COUNT];
+    size_t start; /* of the elements in each */
+} arrays;
+
+static arrays make_arrays(const trial *form) {
+    gx_blockwise_job job = {.type = form->type, .packed.block_size = form->block_size};
+    arrays made = {.start = form->is_misaligned ? 4 : 0};
     for (size_t i = 0; i < ARRAY_COUNT; i++) {
-        offsets[i] = end + (form->is_misaligned ? 4 : 0);
-        end += (sizes[i] / SPARE_BYTES + 2) * SPARE_BYTES;
+        made.spans[i].size = gx_blockwise_bytes(&job, i % DECODED, form->count) + SPARE_BYTES;
+        made.bytes[i] = memset(test_malloc(made.spans[i].size), UNTOUCHED, made.spans[i].size);
     }
-    return end;
-}
-
-static void round_trip(rig *bench, gx_quantizer *quantizer, const trial *form, char *memory) {
-    size_t at[ARRAY_COUNT];
-    lay_out(form, at);
-    gx_blockwise packed = {sizeof packed,
-                           form->book,
-                           form->count,
-                           form->block_size,
-                           memory + at[2],
-                           (float *)(memory + at[3]),
-                           form->is_nested,
-                           (uint8_t *)(memory + at[4]),
-                           (float *)(memory + at[5]),
-                           (float *)(memory + at[6])};
-    void *stream = gx_cuda_device_of(bench->device)->stream;
-    check(bench,
-          gx_quantize(quantizer, form->type, memory + at[0], &packed, stream, &bench->error));
-    check(bench,
-          gx_dequantize(quantizer, &packed, form->type, memory + at[1], stream, &bench->error));
-}
-
-static void compare_with_host(rig *bench, const trial *form) {
-    size_t at[ARRAY_COUNT];
-    size_t size = lay_out(form, at);
-    char *expected = test_calloc(size, 1);
-    char *actual = test_calloc(size, 1);
     for (int64_t index = 0; index < form->count; index++)
-        gx_element_set_real(form->type, expected + at[0], index, sample(form, index));
+        gx_element_set_real(form->type, made.bytes[0] + made.start, index, sample(form, index));
+    return made;
+}
 
-    gx_span span = {.size = size};
-    check(bench, gx_cuda_backend.alloc(bench->device, size, &span.block, &bench->error));
-    check(bench, gx_cuda_backend.write(bench->device, span, expected, &bench->error));
-    round_trip(bench, bench->on_device, form, gx_cuda_backend.address(bench->device, span));
-    check(bench, gx_cuda_backend.read(bench->device, span, actual, &bench->error));
-    gx_cuda_backend.free(bench->device, span.block);
+static void free_arrays(const arrays *made) {
+    for (size_t i = 0; i < ARRAY_COUNT; i++)
+        test_free(made->bytes[i]);
+}
 
-    round_trip(bench, bench->on_host, form, expected);
-    assert_memory_equal(actual, expected, size);
-    test_free(expected);
-    test_free(actual);
+static gx_blockwise packed_at(const trial *form, void *const *at) {
+    return (gx_blockwise){sizeof(gx_blockwise),
+                          form->book,
+                          form->count,
+                          form->block_size,
+                          at[1],
+                          at[2],
+                          form->is_nested,
+                          at[3],
+                          at[4],
+                          at[5]};
+}
+
+static void round_trip(rig *bench, gx_quantizer *quantizer, const trial *form, void *const *at) {
+    gx_blockwise packed = packed_at(form, at);
+    gx_error *error = &bench->error;
+    check(bench, gx_quantize(quantizer, form->type, at[0], &packed, bench->stream, error));
+    check(bench, gx_dequantize(quantizer, &packed, form->type, at[DECODED], bench->stream, error));
+}
+
+static arrays run_trial(rig *bench, gx_quantizer *quantizer, const trial *form) {
+    const gx_backend *backend = quantizer == bench->oracle ? NULL : bench->backend;
+    arrays made = make_arrays(form);
+    void *at[ARRAY_COUNT];
+    for (size_t i = 0; i < ARRAY_COUNT; i++) {
+        gx_span *span = &made.spans[i];
+        if (backend) {
+            check(bench, backend->alloc(bench->device, span->size, &span->block, &bench->error));
+            check(bench, backend->write(bench->device, *span, made.bytes[i], &bench->error));
+        }
+        uint8_t *address = backend ? backend->address(bench->device, *span) : made.bytes[i];
+        at[i] = address + made.start;
+    }
+    round_trip(bench, quantizer, form, at);
+    for (size_t i = 0; i < ARRAY_COUNT && backend; i++) {
+        check(bench, backend->read(bench->device, made.spans[i], made.bytes[i], &bench->error));
+        backend->free(bench->device, made.spans[i].block);
+    }
+    return made;
 }
 
 static const trial trials[] = {
@@ -136,19 +165,182 @@ static const trial trials[] = {
     {GX_BF16, GX_BOOK_NF4, 512, 4096},      {GX_F32, GX_BOOK_NF4, 4096, 30001},
 };
 
-static void cuda_gives_the_bytes_of_the_host(void **state) {
+static void assert_gives_the_oracles_bytes(rig *bench) {
+    for (const trial *form = trials; form < trials + GX_COUNT(trials); form++) {
+        arrays expected = run_trial(bench, bench->oracle, form);
+        arrays actual = run_trial(bench, bench->tested, form);
+        for (size_t i = 0; i < ARRAY_COUNT; i++)
+            assert_memory_equal(actual.bytes[i], expected.bytes[i], actual.spans[i].size);
+        free_arrays(&expected);
+        free_arrays(&actual);
+    }
+}
+
+static void the_cpu_gives_the_bytes_of_the_oracle(void **state) {
     rig *bench = *state;
-    open_device(bench, NULL);
-    check(bench, gx_quantizer_open(GX_MEMORY_CUDA, NULL, NULL, &bench->on_device, &bench->error));
-    for (size_t i = 0; i < GX_COUNT(trials); i++)
-        compare_with_host(bench, &trials[i]);
+    check(bench, gx_quantizer_open(GX_MEMORY_HOST, NULL, NULL, &bench->tested, &bench->error));
+    assert_gives_the_oracles_bytes(bench);
+}
+
+static void cuda_gives_the_bytes_of_the_oracle(void **state) {
+    rig *bench = *state;
+    open_device(bench, &gx_cuda_backend, NULL);
+    bench->stream = gx_cuda_device_of(bench->device)->stream;
+    check(bench, gx_quantizer_open(GX_MEMORY_CUDA, NULL, NULL, &bench->tested, &bench->error));
+    assert_gives_the_oracles_bytes(bench);
+}
+
+#ifdef GX_HAS_WEBGPU
+
+static void open_webgpu(rig *bench) {
+    open_device(bench, &gx_webgpu_backend, NULL);
+    gx_options options = {.size = sizeof options,
+                          .webgpu_device = gx_webgpu_device_of(bench->device)->handle,
+                          .webgpu_adapter = gx_webgpu_device_of(bench->device)->adapter};
+    check(bench,
+          gx_quantizer_open(GX_MEMORY_WEBGPU, &options, NULL, &bench->tested, &bench->error));
+}
+
+static void assert_near(gx_dtype type, const arrays *actual, const arrays *expected, size_t array,
+                        double relative, double absolute) {
+    size_t size = actual->spans[array].size - SPARE_BYTES;
+    for (int64_t i = 0; i < (int64_t)(size * 8 / gx_dtype_bits(type)); i++) {
+        double wanted = gx_element_real(type, expected->bytes[array], i);
+        double error = fabs(gx_element_real(type, actual->bytes[array], i) - wanted);
+        assert_true(error <= relative * fabs(wanted) + absolute);
+    }
+    assert_memory_equal(actual->bytes[array] + size, expected->bytes[array] + size, SPARE_BYTES);
+}
+
+/* Codes may differ on thresholds, and nested statistics by the rounding of their offset. What it
+ * wrote then decodes as on the host, but for subnormal results. */
+static void assert_webgpu_agrees(rig *bench, const trial *form) {
+    arrays expected = run_trial(bench, bench->oracle, form);
+    arrays actual = run_trial(bench, bench->tested, form);
+    for (int64_t byte = 0; byte < (int64_t)actual.spans[GX_ARRAY_CODES].size; byte++)
+        if (turn_of(form, 2 * byte) < GX_COUNT(scales) || 2 * byte >= form->count)
+            assert_int_equal(actual.bytes[GX_ARRAY_CODES][byte],
+                             expected.bytes[GX_ARRAY_CODES][byte]);
+    assert_near(GX_F32, &actual, &expected, GX_ARRAY_ABSMAX, 0, 0);
+    assert_near(GX_F32, &actual, &expected, GX_ARRAY_NESTED_OFFSET, 1e-6, 0);
+    assert_near(GX_F32, &actual, &expected, GX_ARRAY_NESTED_ABSMAX, 1e-6, 0);
+    assert_near(GX_U8, &actual, &expected, GX_ARRAY_ABSMAX_CODES, 0, 1);
+
+    gx_blockwise written = packed_at(form, (void *const *)actual.bytes);
+    check(bench, gx_dequantize(bench->oracle, &written, form->type, expected.bytes[DECODED], NULL,
+                               &bench->error));
+    assert_near(form->type, &actual, &expected, DECODED, 0, FLT_MIN);
+    free_arrays(&expected);
+    free_arrays(&actual);
+}
+
+static void webgpu_agrees_with_the_oracle(void **state) {
+    rig *bench = *state;
+    open_webgpu(bench);
+    for (const trial *form = trials; form < trials + GX_COUNT(trials); form++)
+        if (!form->is_misaligned)
+            assert_webgpu_agrees(bench, form);
+}
+
+/* A job that goes straight to the device can be given a smaller limit than any adapter has. */
+static void webgpu_splits_what_a_binding_cannot_hold(void **state) {
+    static const trial form = {GX_F16, GX_BOOK_FP4, 32, 3 * 8192 + 35, true};
+    rig *bench = *state;
+    open_webgpu(bench);
+    arrays whole = run_trial(bench, bench->tested, &form);
+    arrays split = make_arrays(&form);
+    void *at[ARRAY_COUNT];
+    for (size_t i = 0; i < ARRAY_COUNT; i++) {
+        gx_span *span = &split.spans[i];
+        check(bench, gx_webgpu_alloc(bench->device, span->size, &span->block, &bench->error));
+        check(bench, gx_webgpu_write(bench->device, *span, split.bytes[i], &bench->error));
+        at[i] = gx_webgpu_address(bench->device, *span);
+    }
+    float book[GX_NESTED_CODES];
+    gx_nested_book(book);
+    gx_webgpu_device_of(bench->device)->target.binding_limit = 8192 * sizeof(float);
+    gx_blockwise_job job = {true, form.type, at[0], packed_at(&form, at), 770, 4, book};
+    check(bench, gx_webgpu_convert_blocks(bench->device, &job, &bench->error));
+    job.quantizes = false;
+    job.values = at[DECODED];
+    check(bench, gx_webgpu_convert_blocks(bench->device, &job, &bench->error));
+
+    job.packed.count += 1000;
+    assert_int_equal(gx_webgpu_convert_blocks(bench->device, &job, &bench->error),
+                     GX_INVALID_INPUT);
+    assert_non_null(strstr(bench->error.message, "`values`: a WGPUBuffer of"));
+    for (size_t i = 0; i < ARRAY_COUNT; i++) {
+        check(bench, gx_webgpu_read(bench->device, split.spans[i], split.bytes[i], &bench->error));
+        gx_webgpu_free(bench->device, split.spans[i].block);
+        assert_memory_equal(split.bytes[i], whole.bytes[i], split.spans[i].size);
+    }
+    free_arrays(&whole);
+    free_arrays(&split);
+}
+
+static void webgpu_allocates_results(void **state) {
+    static const float values[] = {2, -2, 0};
+    rig *bench = *state;
+    open_webgpu(bench);
+    gx_span span = {.size = sizeof values};
+    check(bench, gx_webgpu_alloc(bench->device, span.size, &span.block, &bench->error));
+    check(bench, gx_webgpu_write(bench->device, span, values, &bench->error));
+    gx_blockwise packed = {sizeof packed, GX_BOOK_NF4, 3, 64, .is_nested = true};
+    void *decoded = NULL;
+    check(bench, gx_quantize_new(bench->tested, GX_F32, gx_webgpu_address(bench->device, span),
+                                 &packed, NULL, &bench->error));
+    check(bench, gx_dequantize_new(bench->tested, &packed, GX_F32, &decoded, NULL, &bench->error));
+    gx_webgpu_free(bench->device, span.block);
+
+    float actual[3];
+    gx_webgpu_block block = {gx_webgpu_device_of(bench->device), decoded, sizeof actual};
+    span.block = (gx_block *)&block;
+    check(bench, gx_webgpu_read(bench->device, span, actual, &bench->error));
+    assert_memory_equal(actual, values, sizeof values);
+}
+
+#endif
+
+/* Each allocation is made to fail in turn. The caller gives `codes`, and leaves the rest. */
+static void results_are_allocated_all_or_none(void **state) {
+    (void)state;
+    static const float values[] = {2, -2, 0};
+    gx_status status = GX_NO_MEMORY;
+    for (size_t limit = 1; status != GX_OK; limit++) {
+        gx_budget budget = {.limit = limit};
+        gx_allocator allocator = gx_budget_allocator(&budget);
+        gx_quantizer *quantizer = NULL;
+        assert_int_equal(gx_quantizer_open(GX_MEMORY_HOST, NULL, &allocator, &quantizer, NULL),
+                         GX_OK);
+        uint8_t codes[2] = {0};
+        gx_blockwise packed = {sizeof packed, GX_BOOK_NF4, 3, 64, codes, .is_nested = true};
+        void *decoded = NULL;
+        status = gx_quantize_new(quantizer, GX_F32, values, &packed, NULL, NULL);
+        assert_int_equal(packed.nested_offset != NULL, status == GX_OK);
+        assert_int_equal(budget.live > 1, status == GX_OK);
+        if (status == GX_OK)
+            status = gx_dequantize_new(quantizer, &packed, GX_F32, &decoded, NULL, NULL);
+        if (status == GX_OK) {
+            assert_memory_equal(codes, "\xf0\x77", sizeof codes);
+            assert_memory_equal(decoded, values, sizeof values);
+            size_t live = budget.live;
+            gx_quantizer_free(quantizer, codes);
+            assert_int_equal(budget.live, live);
+            gx_quantizer_free(quantizer, packed.absmax);
+            assert_true(budget.live < live);
+        } else {
+            assert_int_equal(status, GX_NO_MEMORY);
+        }
+        gx_quantizer_close(quantizer);
+        assert_int_equal(budget.live, 0);
+    }
 }
 
 /* A target compiles all that the job needs, and only then finds that it cannot run. */
 static void the_kernels_compile_without_a_gpu(void **state) {
     rig *bench = *state;
     float nested_book[GX_NESTED_CODES] = {0};
-    open_device(bench, "sm_80");
+    open_device(bench, &gx_cuda_backend, "sm_80");
     gx_blockwise_job job = {.type = GX_F16, .values = nested_book, .nested_book = nested_book};
     job.packed = (gx_blockwise){.count = 1, .block_size = 64, .is_nested = true};
     assert_int_equal(gx_cuda_backend.convert_blocks(bench->device, &job, NULL), GX_UNAVAILABLE);
@@ -162,7 +354,7 @@ static void the_kernels_compile_without_a_gpu(void **state) {
 static void assert_refused(rig *bench, gx_dtype type, gx_blockwise packed, const char *cause) {
     const float values[2] = {0};
     packed.size = sizeof packed;
-    assert_int_equal(gx_quantize(bench->on_host, type, values, &packed, NULL, &bench->error),
+    assert_int_equal(gx_quantize(bench->oracle, type, values, &packed, NULL, &bench->error),
                      GX_INVALID_ARGUMENT);
     assert_non_null(strstr(bench->error.message, cause));
 }
@@ -185,7 +377,15 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_bad_call_names_its_cause, open_rig, close_rig),
         cmocka_unit_test_setup_teardown(the_kernels_compile_without_a_gpu, open_rig, close_rig),
-        cmocka_unit_test_setup_teardown(cuda_gives_the_bytes_of_the_host, open_rig, close_rig),
+        cmocka_unit_test(results_are_allocated_all_or_none),
+        cmocka_unit_test_setup_teardown(the_cpu_gives_the_bytes_of_the_oracle, open_rig, close_rig),
+        cmocka_unit_test_setup_teardown(cuda_gives_the_bytes_of_the_oracle, open_rig, close_rig),
+#ifdef GX_HAS_WEBGPU
+        cmocka_unit_test_setup_teardown(webgpu_agrees_with_the_oracle, open_rig, close_rig),
+        cmocka_unit_test_setup_teardown(webgpu_splits_what_a_binding_cannot_hold, open_rig,
+                                        close_rig),
+        cmocka_unit_test_setup_teardown(webgpu_allocates_results, open_rig, close_rig),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -46,5 +46,6 @@ const gx_backend gx_webgpu_backend = {
     .discard = gx_webgpu_discard,
     .import = gx_webgpu_import,
     .address = gx_webgpu_address,
+    .convert_blocks = gx_webgpu_convert_blocks,
     .lose = gx_webgpu_lose,
 };

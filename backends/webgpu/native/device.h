@@ -117,6 +117,10 @@ gx_status gx_webgpu_import(gx_device *opaque, void *address, uint64_t size, gx_b
                            gx_error *error);
 void *gx_webgpu_address(gx_device *opaque, gx_span span);
 
+/* ---- blockwise.c ---- */
+
+gx_status gx_webgpu_convert_blocks(gx_device *opaque, const gx_blockwise_job *job, gx_error *error);
+
 /* ---- launch.c ---- */
 
 gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t count,

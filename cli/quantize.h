@@ -73,6 +73,7 @@ typedef struct cli_weight {
     bool is_multiplied;
     const char *codes_name; /* once they are in the graph */
     const char *scales_name;
+    const char *rows_name; /* of codes for look-ups alone */
 } cli_weight;
 
 /* A MatMul, Gemm or Gather that reads a weight through `operand`. */

@@ -45,21 +45,32 @@ static char *add_constant(rewriting *edit, const cli_weight *weight, const char 
     return name;
 }
 
-static gx_tensor as_rows(gx_arena *arena, const cli_matrix *matrix) {
-    int64_t shape[] = {matrix->rows, gx_tensor_count(&matrix->codes) / matrix->rows};
-    return (gx_tensor){.type = GX_U8,
-                       .rank = 2,
-                       .shape = gx_arena_copy(arena, shape, 2, sizeof *shape),
-                       .data = matrix->codes.data};
+/* A look-up takes the codes without the padding of each row's last block. */
+static gx_tensor as_rows(const rewriting *edit, const cli_matrix *matrix) {
+    int64_t shape[] = {matrix->rows, matrix->depth * edit->work->format.bits / 8};
+    gx_tensor rows = {GX_U8, GX_MEMORY_HOST, 2, gx_arena_copy(edit->arena, shape, 2, sizeof *shape),
+                      matrix->codes.data};
+    int64_t pitch = gx_tensor_count(&matrix->codes) / matrix->rows;
+    if (pitch == shape[1])
+        return rows;
+    rows.data = gx_arena_alloc(edit->arena, (size_t)shape[0], (size_t)shape[1]);
+    for (int64_t row = 0; row < shape[0]; row++)
+        memcpy((char *)rows.data + row * shape[1], (const char *)matrix->codes.data + row * pitch,
+               (size_t)shape[1]);
+    return rows;
 }
 
-static void add_tables(rewriting *edit, cli_weight *weight) {
+static void add_tables(rewriting *edit, cli_weight *weight, bool is_lookup) {
     const cli_matrix *matrix = &weight->matrix;
-    if (weight->codes_name)
-        return;
-    gx_tensor codes = weight->is_multiplied ? matrix->codes : as_rows(edit->arena, matrix);
-    weight->codes_name = add_constant(edit, weight, edit->work->format.name, &codes);
-    if (matrix->scales.type != GX_NONE)
+    const cli_format *format = &edit->work->format;
+    bool shares_codes = weight->is_multiplied && matrix->depth % format->block_size == 0;
+    if (is_lookup && !shares_codes && !weight->rows_name) {
+        gx_tensor rows = as_rows(edit, matrix);
+        weight->rows_name = add_constant(edit, weight, format->name, &rows);
+    }
+    if (weight->is_multiplied && !weight->codes_name)
+        weight->codes_name = add_constant(edit, weight, format->name, &matrix->codes);
+    if (matrix->scales.type != GX_NONE && !weight->scales_name)
         weight->scales_name = add_constant(edit, weight, "scales", &matrix->scales);
 }
 
@@ -128,13 +139,13 @@ static void become(rewriting *edit, GxOnnx__Node *node, const char *domain, cons
 static void rewrite_lookup(rewriting *edit, GxOnnx__Node *node, const cli_weight *weight) {
     static const int64_t rank[] = {2};
     const cli_format *format = &edit->work->format;
-    const char *codes = weight->codes_name;
-    if (weight->is_multiplied) {
-        void *sizes = (void *)as_rows(edit->arena, &weight->matrix).shape;
+    const char *codes = weight->rows_name;
+    if (!codes) {
+        void *sizes = (void *)as_rows(edit, &weight->matrix).shape;
         gx_tensor shape = {.type = GX_I64, .rank = 1, .shape = rank, .data = sizes};
-        char *rows = new_name(edit, codes, "rows");
-        add_standard_node(edit, "Reshape", codes, add_constant(edit, weight, "shape", &shape),
-                          rows);
+        char *rows = new_name(edit, weight->codes_name, "rows");
+        add_standard_node(edit, "Reshape", weight->codes_name,
+                          add_constant(edit, weight, "shape", &shape), rows);
         codes = rows;
     }
     const setting settings[] = {{"bits", format->bits},
@@ -219,7 +230,7 @@ void cli_rewrite_graphs(cli_quantizing *work) {
         cli_use *use = work->uses.items[i];
         if (use->kept_because || use->weight->matrix.kept_because)
             continue;
-        add_tables(&edit, use->weight);
+        add_tables(&edit, use->weight, use->is_lookup);
         release(use->operand);
         gx_table_put_by_address(&edit.uses, work->arena, use->node, use);
     }

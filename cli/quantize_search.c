@@ -199,8 +199,8 @@ static const char *reason_to_keep_table(const cli_format *format, const cli_use 
     const cli_matrix *matrix = &use->weight->matrix;
     if (format->kind != CLI_FORMAT_INTEGER)
         return "only int4 and int8 can be looked up in";
-    if (matrix->depth % format->block_size != 0)
-        return "its rows are not whole blocks";
+    if (matrix->depth * format->bits % 8 != 0)
+        return "its rows are not whole bytes";
     if (use->weight->is_multiplied)
         return NULL;
     if (matrix->rows < FEWEST_TABLE_ROWS)

@@ -98,6 +98,16 @@ def test_a_tied_embedding_is_stored_once(gx, backend, tmp_path, form):
     assert relative_error(actual, ort_outputs(original, inputs)[0]) < 3 * FORMATS[form][1]
 
 
+@pytest.mark.parametrize("ending", ["y = Neg(e)", "y = Gemm<transB = 1>(e, table)"])
+def test_an_embedding_with_a_short_last_block(gx, tmp_path, ending):
+    inputs = {"ids": np.array([19, 0, 7])}
+    original = text_model(f"e = Gather(table, ids) {ending}", inputs, table=normal(20, 50))
+    model, _ = quantize(gx, original, tmp_path, "int4")
+    assert "GatherBlockQuantized" in operators(model.graph)
+    (actual,) = gx.matches(model, inputs, "cpu", atol=1e-4)
+    assert relative_error(actual, ort_outputs(original, inputs)[0]) < 0.15
+
+
 def test_a_format_without_look_ups_keeps_the_table_for_them(gx, tmp_path):
     original, inputs = language_model()
     model, report = quantize(gx, original, tmp_path, "nf4", "--keep", "mix")

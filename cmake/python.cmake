@@ -41,9 +41,8 @@ if(python_minor GREATER 10)
     set_target_properties(gx_native PROPERTIES SUFFIX .abi3.so)
 endif()
 
-file(GLOB package_sources CONFIGURE_DEPENDS python/graphexec/*.py* python/graphexec/py.typed)
 add_custom_target(python ALL
-    COMMAND ${CMAKE_COMMAND} -E copy_if_different ${package_sources} ${package})
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/graphexec ${package})
 add_dependencies(python gx_native)
 
 if(SKBUILD)

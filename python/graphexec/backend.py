@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
-from . import InferenceSession, InvalidArgument, InvalidModel, Unsupported, _providers
+from graphexec import InferenceSession, InvalidArgument, InvalidModel, Unsupported, _providers
 
 
 class BackendRep(base.BackendRep):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.long
 
 STAND_IN = "import graphexec; graphexec.replace_onnxruntime()\n"
 # The real library must not have been loaded behind our back.
-PROOF = "\nassert 'onnxruntime_pybind11_state' not in open('/proc/self/maps').read()"
+PROOF = "\nassert 'onnxruntime/capi' not in open('/proc/self/maps').read()"
 PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 SPEAK = """

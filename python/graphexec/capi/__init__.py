@@ -1,0 +1,1 @@
+"""The modules that code for ONNX Runtime imports by their full names."""

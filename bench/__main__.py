@@ -16,7 +16,7 @@ from models.layout import Array
 from models.program import Failure, Program
 from models.request import EXPORTERS, Request
 
-from . import report, suite
+from . import report, suite, turns
 from .case import Case
 from .remote import Remote
 from .serving import Result, Serving
@@ -102,6 +102,7 @@ def _run(
     cases: Sequence[Case], options: argparse.Namespace
 ) -> tuple[list[report.Row], Result | None]:
     """Prepares `cases` side by side, then times them one at a time."""
+    turns.begin_preparing()
     workers.share_threads(len(cases))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, workers.cores() // len(cases)))
     trials = [Trial(case, options) for case in cases]
@@ -116,6 +117,7 @@ def _run(
                 serving.check()
         for check in checks.values():
             check.result()
+        turns.begin_timing()
         for trial in timed:
             trial.time()
             # Should the whole run be cut short, the rows so far have been seen.

@@ -17,7 +17,7 @@ import numpy as np
 from models import decoders, program, reference, workers
 from models.program import Failure, Program
 
-from . import decoder_report
+from . import decoder_report, turns
 from .decoder_case import CHECKED_STEPS, DecoderCase
 from .decoder_report import Row
 from .remote import Remote
@@ -171,6 +171,7 @@ class Benchmark:
         preparations: list[Future[Any]] = [*self.peers.values(), *self.references.values()]
         for preparation in preparations:
             preparation.exception()
+        turns.begin_timing()
         bandwidth = self._bandwidth()
         for row in self.rows:
             with _noting(row, "timing"):
@@ -217,6 +218,7 @@ def main() -> int:
         print(failure, file=sys.stderr)
         return 2
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, workers.cores() // 4))
+    turns.begin_preparing()
     # Jobs wait for one another, so each needs a thread.
     with ThreadPoolExecutor(8 * len(options.rows)) as pool:
         benchmark = Benchmark(options, pool)

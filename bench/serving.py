@@ -1,5 +1,6 @@
 """An encoder as a server meets it: starting up, then requests of any length, host to host."""
 
+import gc
 import importlib
 import os
 import statistics
@@ -38,8 +39,9 @@ def requests(longest: int | None = None) -> list[Array]:
 
 
 def time_each(serve: Serve, all_ids: Sequence[Array]) -> list[float]:
-    """Milliseconds, after a pass that warms up."""
-    for ids in all_ids:
+    """Milliseconds, after two passes that warm up. As in `timeit`, no garbage is collected."""
+    gc.disable()
+    for ids in [*all_ids, *all_ids]:
         serve(ids)
     times = []
     for ids in all_ids:

@@ -14,6 +14,8 @@ from models import catalog, compare, layout, program, reference, table
 from models.program import Failure, Program
 from models.request import Request
 
+from . import turns
+
 COLUMNS = 4096
 CHECKED_ROWS = 257
 NETWORKS = (Request("minilm", random=True, batch=1, length=128), Request("resnet50", random=True))
@@ -92,6 +94,7 @@ def main() -> int:
     program.add_arguments(parser, timeout=240)
     options = parser.parse_args()
     gx = Program(options.gx, options.timeout)
+    turns.begin_preparing()
     cases = []
     if "kernels" in options.parts:
         cases += [_kernel_case(name, options.output, options.mib << 20) for name in KERNELS]
@@ -100,6 +103,7 @@ def main() -> int:
     settings = [compare.Setting(name, no_fallback=True) for name in ("webgpu", options.beside)]
     if not compare.compare(gx, [case.folder for case in cases], settings, jobs=1):
         return 1
+    turns.begin_timing()
     try:
         rows = [_row(gx, case, options) for case in cases]
     except Failure as failure:

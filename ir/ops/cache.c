@@ -203,10 +203,10 @@ static gx_status lower_read(gx_lowering *lowering) {
     GX_TRY(gx_rule_size(&inference, GX_READ_TOTAL, &total));
     gx_prim *rows = gx_lower_result(lowering, 0);
     const gx_dim *column = gx_cache_column(algebra, rows, GX_TOKEN, total);
-    const gx_expr *position = gx_cache_position(lowering, GX_READ_GAPS, rows, column);
-    const gx_expr *zero = gx_like(algebra, position, 0);
-    reading read = {lowering, rows->index, gx_less_equal(algebra, zero, position),
-                    gx_dim_from_data(algebra, gx_maximum(algebra, position, zero), total)};
+    const gx_dim *position = gx_cache_position(lowering, GX_READ_GAPS, rows, column, total);
+    reading read = {lowering, rows->index,
+                    gx_expr_index_less(algebra, gx_dim_constant(algebra, -1), position),
+                    gx_dim_max(algebra, position, gx_dim_constant(algebra, 0))};
     rows->is_fetched = true;
     rows->body = load_cold(&read);
     if (!gx_lower_source(lowering, GX_READ_HOT_STORE))

@@ -68,11 +68,11 @@ extern const gx_op gx_op_cache_rotate;
 extern const gx_op gx_op_cache_attention;
 
 /* For their lowerings: the column of a map's element, where `axis` ends at column `total` - 1, and
- * the int32 position of a column in that element's sequence, which is negative in the gap. */
+ * the position of a column in that element's sequence, which is negative in the gap. */
 const gx_dim *gx_cache_column(gx_algebra *algebra, const gx_prim *map, size_t axis,
                               const gx_dim *total);
-const gx_expr *gx_cache_position(gx_lowering *lowering, size_t gaps, const gx_prim *map,
-                                 const gx_dim *column);
+const gx_dim *gx_cache_position(gx_lowering *lowering, size_t gaps, const gx_prim *map,
+                                 const gx_dim *column, const gx_dim *total);
 
 /* A channel's int32 code of 4 bits, out of the byte that holds it. */
 const gx_expr *gx_cache_nibble(gx_algebra *algebra, const gx_expr *pair, const gx_dim *channel);

@@ -8,10 +8,11 @@ const gx_dim *gx_cache_column(gx_algebra *algebra, const gx_prim *map, size_t ax
     return gx_dim_add(algebra, gx_dim_sub(algebra, total, map->shape[axis]), map->index[axis]);
 }
 
-const gx_expr *gx_cache_position(gx_lowering *lowering, size_t gaps, const gx_prim *map,
-                                 const gx_dim *column) {
-    return gx_sub(lowering->algebra, gx_expr_index(lowering->algebra, GX_I32, column),
-                  gx_lower_load_flat(lowering, lowering->sources[gaps], map->index[GX_BATCH]));
+/* Only the gap is data, so a backend can see that positions count up along a page. */
+const gx_dim *gx_cache_position(gx_lowering *lowering, size_t gaps, const gx_prim *map,
+                                const gx_dim *column, const gx_dim *total) {
+    const gx_expr *gap = gx_lower_load_flat(lowering, lowering->sources[gaps], map->index[GX_BATCH]);
+    return gx_dim_sub(lowering->algebra, column, gx_dim_from_data(lowering->algebra, gap, total));
 }
 
 /* ---- CacheRotate ---- */
@@ -31,38 +32,44 @@ static gx_status infer_rotate(const gx_inference *inference) {
     return gx_infer_same(inference);
 }
 
-/* A table's row for each token. The queries have checked these positions before. */
-static gx_prim *fetch_angles(gx_lowering *lowering, gx_prim *table, gx_prim *positions) {
+/* Of an element of a map that is [batch, tokens, ...]; 0 in the gap. */
+static const gx_dim *position_of(gx_lowering *lowering, const gx_prim *map, const gx_dim *total) {
     gx_algebra *algebra = lowering->algebra;
-    const gx_dim *shape[] = {positions->shape[0], positions->shape[1], table->shape[1]};
+    const gx_dim *column = gx_cache_column(algebra, map, 1, total);
+    return gx_dim_max(algebra, gx_cache_position(lowering, GX_ROTATE_GAPS, map, column, total),
+                      gx_dim_constant(algebra, 0));
+}
+
+/* A table's row for each token. The queries have checked these positions before. */
+static gx_prim *fetch_angles(gx_lowering *lowering, gx_prim *table, const gx_dim *total) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_prim *heads = lowering->sources[GX_ROTATE_HEADS];
+    const gx_dim *shape[] = {heads->shape[GX_BATCH], heads->shape[GX_TOKEN], table->shape[1]};
     gx_prim *angles = gx_lower_map(lowering, table->type, GX_COUNT(shape), shape);
-    const gx_expr *row =
-        gx_minimum(algebra, gx_expr_load(algebra, positions, angles->index),
-                   gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, table->shape[0], 1, -1)));
-    const gx_dim *at[] = {gx_dim_from_data(algebra, row, table->shape[0]), angles->index[2]};
+    const gx_dim *at[] = {gx_dim_min(algebra, position_of(lowering, angles, total),
+                                     gx_dim_affine(algebra, table->shape[0], 1, -1)),
+                          angles->index[2]};
     angles->body = gx_expr_load(algebra, table, at);
     return angles;
 }
 
 static gx_status lower_rotate(gx_lowering *lowering) {
-    gx_algebra *algebra = lowering->algebra;
     gx_inference inference = gx_lower_inference(lowering);
     gx_prim *heads = lowering->sources[GX_ROTATE_HEADS];
     const gx_dim *total = NULL;
     GX_TRY(gx_rule_size(&inference, GX_ROTATE_TOTAL, &total));
-    const gx_dim *tokens[] = {heads->shape[GX_BATCH], heads->shape[GX_TOKEN]};
-    gx_prim *positions = gx_lower_map(lowering, GX_I32, GX_COUNT(tokens), tokens);
-    const gx_expr *position = gx_cache_position(lowering, GX_ROTATE_GAPS, positions,
-                                                gx_cache_column(algebra, positions, 1, total));
-    positions->body = gx_maximum(algebra, position, gx_like(algebra, position, 0));
     gx_rotation rotation = {lowering->sources[GX_ROTATE_COSINES]->shape[1],
                             gx_node_int(lowering->node, "interleaved", 0) != 0,
                             lowering->sources[GX_ROTATE_COSINES],
-                            lowering->sources[GX_ROTATE_SINES], positions};
+                            lowering->sources[GX_ROTATE_SINES]};
     if (heads->is_fetched) {
-        rotation.cosines = fetch_angles(lowering, rotation.cosines, positions);
-        rotation.sines = fetch_angles(lowering, rotation.sines, positions);
-        rotation.positions = NULL;
+        rotation.cosines = fetch_angles(lowering, rotation.cosines, total);
+        rotation.sines = fetch_angles(lowering, rotation.sines, total);
+    } else {
+        const gx_dim *tokens[] = {heads->shape[GX_BATCH], heads->shape[GX_TOKEN]};
+        rotation.positions = gx_lower_map(lowering, GX_I32, GX_COUNT(tokens), tokens);
+        rotation.positions->body = gx_expr_index(lowering->algebra, GX_I32,
+                                                 position_of(lowering, rotation.positions, total));
     }
     lowering->results[0] = gx_lower_rotate(lowering, heads, &rotation);
     for (size_t index = 0; index < lowering->made.count; index++)
@@ -98,14 +105,14 @@ static const gx_expr *is_visible(gx_lowering *lowering, const gx_prim *scores,
         gx_dim_sub(algebra, total, lowering->sources[GX_ATTEND_KEYS]->shape[GX_TOKEN]);
     const gx_dim *key = gx_dim_add(algebra, first, scores->index[GX_KEY]);
     const gx_dim *age = gx_dim_sub(algebra, gx_cache_column(algebra, scores, GX_TOKEN, total), key);
-    const gx_expr *position = gx_cache_position(lowering, GX_ATTEND_GAPS, scores, key);
+    const gx_dim *position = gx_cache_position(lowering, GX_ATTEND_GAPS, scores, key, total);
     int64_t window = gx_node_int(lowering->node, "local_window_size", -1);
     const gx_expr *is_recent =
         window >= 0 && window <= INT32_MAX
             ? gx_expr_index_within(algebra, age, gx_dim_constant(algebra, window))
             : gx_expr_index_less(algebra, gx_dim_constant(algebra, -1), age);
     return gx_and(algebra, is_recent,
-                  gx_less_equal(algebra, gx_like(algebra, position, 0), position));
+                  gx_expr_index_less(algebra, gx_dim_constant(algebra, -1), position));
 }
 
 static gx_status lower_attention(gx_lowering *lowering) {

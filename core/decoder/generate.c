@@ -341,7 +341,12 @@ static gx_status generate_with_pool(generating *work, gx_error *error) {
     GX_TRY(bind_settings(decoder, error));
     GX_TRY(want_outputs(decoder, GX_DECODER_OWN_OUTPUTS, false, error));
     gx_status status = gx_pool_prefill(decoder, error);
-    return gx_pool_finish(decoder, status == GX_OK ? run_steps(work, error) : status, error);
+    for (bool goes_on = status == GX_OK; goes_on;) {
+        work->draws_end = 0;
+        status = run_steps(work, error);
+        goes_on = status == GX_CONTEXT_FULL && gx_pool_close_gaps(decoder);
+    }
+    return gx_pool_finish(decoder, status, error);
 }
 
 gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generation,

@@ -28,6 +28,9 @@ gx_status gx_pool_prefill(gx_decoder *decoder, gx_error *error);
 /* Before each step. A sequence for which there is no page has reached its goal. */
 gx_status gx_pool_prepare_step(gx_decoder *decoder, gx_error *error);
 
+/* If the longest sequences have stopped, lines the others up anew, and says that it has. */
+bool gx_pool_close_gaps(gx_decoder *decoder);
+
 /* Ends a call that began with gx_pool_prefill(), and gives its status. */
 gx_status gx_pool_finish(gx_decoder *decoder, gx_status status, gx_error *error);
 

@@ -139,16 +139,25 @@ gx_status gx_pool_prefill(gx_decoder *decoder, gx_error *error) {
     return line_up(decoder, error);
 }
 
+static void retire_finished(gx_decoder *decoder) {
+    for (size_t row = 0; row < decoder->batch; row++)
+        if (!decoder->pool->members[row].is_idle &&
+            decoder->sequences[row].count >= decoder->sequences[row].goal)
+            make_idle(decoder, row);
+}
+
+bool gx_pool_close_gaps(gx_decoder *decoder) {
+    size_t length = decoder->length;
+    retire_finished(decoder);
+    return line_up(decoder, NULL) == GX_OK && decoder->length < length;
+}
+
 gx_status gx_pool_prepare_step(gx_decoder *decoder, gx_error *error) {
     gx_pool *pool = decoder->pool;
-    for (size_t row = 0; row < decoder->batch; row++) {
-        if (pool->members[row].is_idle)
-            continue;
-        if (decoder->sequences[row].count >= decoder->sequences[row].goal)
-            make_idle(decoder, row);
-        else if (!gx_pool_extend(decoder, row, 1))
+    retire_finished(decoder);
+    for (size_t row = 0; row < decoder->batch; row++)
+        if (!pool->members[row].is_idle && !gx_pool_extend(decoder, row, 1))
             stop_for_shortage(decoder, row);
-    }
     size_t tokens = reach_of_step(decoder);
     bool has_bound = false;
     for (size_t index = 0; index < pool->tiers.count; index++) {

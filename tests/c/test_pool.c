@@ -183,6 +183,19 @@ static void an_empty_pool_stops_one_sequence_and_the_others_go_on(void **state) 
     gx_decoder_close(run.decoder);
 }
 
+static void a_long_sequence_that_has_stopped_leaves_the_others_their_context(void **state) {
+    rig run;
+    open_rig(&run, state, qwen,
+             (gx_decoder_options){
+                 .batch = 2, .context = 18, .kv_cache = "paged", .kv_page = 4, .kv_pool = 20});
+    append_some(&run, 0, 16);
+    append_some(&run, 1, 1);
+    assert_fails(run.test, generate(&run, 4), GX_POOL_EMPTY, "sequence 0");
+    assert_int_equal(length_of(&run, 1), 5);
+    expect_fresh_logits(&run, qwen, 1);
+    gx_decoder_close(run.decoder);
+}
+
 static void a_page_outside_the_pool_is_a_fault(void **state) {
     rig run;
     open_rig(&run, state, qwen,
@@ -197,6 +210,23 @@ static void a_page_outside_the_pool_is_a_fault(void **state) {
     *entry = page;
     assert_ok(run.test, generate(&run, 2));
     expect_fresh_logits(&run, qwen, 0);
+    gx_decoder_close(run.decoder);
+}
+
+static void a_failure_to_allocate_loses_no_token(void **state) {
+    rig run;
+    open_rig(&run, state, windowed, (gx_decoder_options){.kv_cache = "paged", .kv_page = 4});
+    append_some(&run, 0, 9);
+    assert_ok(run.test, generate(&run, 2));
+    gx_status status = GX_NO_MEMORY;
+    for (size_t failing = 1; status == GX_NO_MEMORY; failing += 1 + failing / 4) {
+        append_some(&run, 0, 3);
+        run.test->failing_allocation = run.test->allocations + failing;
+        status = generate(&run, 2);
+    }
+    run.test->failing_allocation = 0;
+    assert_ok(run.test, status);
+    expect_fresh_logits(&run, windowed, 0);
     gx_decoder_close(run.decoder);
 }
 
@@ -225,6 +255,8 @@ int main(void) {
         cmocka_unit_test(steps_stay_recorded_from_page_to_page),
     };
     const struct CMUnitTest on_the_host[] = {
+        cmocka_unit_test(a_long_sequence_that_has_stopped_leaves_the_others_their_context),
+        cmocka_unit_test(a_failure_to_allocate_loses_no_token),
         cmocka_unit_test(forks_hold_their_prompt_once),
         cmocka_unit_test(an_empty_pool_stops_one_sequence_and_the_others_go_on),
     };

@@ -184,8 +184,8 @@ def exact_logits(folder, prompts, sequences):
     [
         ("builder", "paged"),
         ("spelt-out", "paged"),
-        ("spelt-out", "tiered"),
-        ("windowed", "tiered"),
+        pytest.param("spelt-out", "tiered", marks=pytest.mark.long),
+        pytest.param("windowed", "tiered", marks=pytest.mark.long),
         ("windowed", "contiguous"),
     ],
 )
@@ -210,7 +210,10 @@ def test_lossy_layouts_match_numpy(gx, backend, tmp_path, layout):
     assert reference.relative_error(logits, expected) < loss / 20
 
 
-@pytest.mark.parametrize(("layout", "limit"), [("paged", 1e-2), ("tiered-int8", 3e-2)])
+@pytest.mark.parametrize(
+    ("layout", "limit"),
+    [pytest.param("paged", 1e-2, marks=pytest.mark.long), ("tiered-int8", 3e-2)],
+)
 def test_float16_with_norms_in_the_attention_node(gx, backend, tmp_path, layout, limit):
     forced = ["--force", joined(range(100, 99 + STEPS))]
     _, expected = decode(gx, QWEN_HALF, PROMPTS[:1], "contiguous", "cpu_ref", tmp_path, *forced)
@@ -254,7 +257,10 @@ def test_what_cannot_take_a_layout_is_declined(gx, tmp_path):
 
 @pytest.mark.parametrize(
     ("folder", "layout", "target"),
-    [(QWEN_HALF, "tiered-int8", "sm_90"), (WINDOWED, "tiered-int4", "sm_80")],
+    [
+        (QWEN_HALF, "tiered-int8", "sm_90"),
+        pytest.param(WINDOWED, "tiered-int4", "sm_80", marks=pytest.mark.long),
+    ],
     ids=["float16", "float32"],
 )
 def test_pages_compile_to_attention_that_copies_lines(gx, nvrtc, tmp_path, folder, layout, target):

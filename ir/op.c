@@ -20,6 +20,7 @@ static const gx_op_family *const families[] = {
     &gx_ops_random,
     &gx_ops_sequence,
     &gx_ops_text,
+    &gx_ops_tokenizer,
     &gx_ops_features,
     &gx_ops_estimators,
 
@@ -44,6 +45,7 @@ static const gx_op_family *const families[] = {
     &gx_ops_quantized_product,
     &gx_ops_microsoft_product,
     &gx_ops_recurrent,
+    &gx_ops_quantized_recurrent,
     &gx_ops_rotary,
     &gx_ops_microsoft_rotary,
     &gx_ops_softmax,

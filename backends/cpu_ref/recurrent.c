@@ -231,6 +231,38 @@ static gx_status run_lstm(const gx_ref_call *call) {
     return run_network(call, &(cell_kind){step_lstm, 3, {"Sigmoid", "Tanh", "Tanh"}});
 }
 
+/* Codes are [directions, features, gates]. Scales are [directions] or [directions, gates]. */
+static gx_tensor decoded_weights(const gx_ref_call *call, size_t input, size_t scale_input) {
+    const gx_tensor *codes = call->inputs[input];
+    const gx_tensor *scales = call->inputs[scale_input];
+    const gx_tensor *zero_points = gx_ref_input(call, scale_input + 1);
+    const int64_t *sizes = codes->shape;
+    int64_t *shape = GX_NEW_ARRAY(call->arena, int64_t, 3);
+    shape[0] = sizes[0];
+    shape[1] = sizes[2];
+    shape[2] = sizes[1];
+    gx_tensor weights = gx_ref_doubles(call, codes);
+    weights.shape = shape;
+    for (gx_ref_walk walk = gx_ref_walk_of(&weights); !walk.done; gx_ref_walk_next(&walk)) {
+        int64_t own = gx_ref_position(scales, walk.at);
+        double code =
+            gx_ref_real(codes, (walk.at[0] * sizes[1] + walk.at[2]) * sizes[2] + walk.at[1]);
+        double zero_point = zero_points ? gx_ref_real(zero_points, own) : 0;
+        gx_ref_set_real(&weights, walk.position, (code - zero_point) * gx_ref_real(scales, own));
+    }
+    return weights;
+}
+
+static gx_status run_quantized_lstm(const gx_ref_call *call) {
+    gx_tensor weights[] = {decoded_weights(call, 1, 8), decoded_weights(call, 2, 10)};
+    const gx_tensor *inputs[8] = {call->inputs[0], &weights[0], &weights[1]};
+    for (size_t input = 3; input < GX_COUNT(inputs); input++)
+        inputs[input] = call->inputs[input];
+    gx_ref_call plain = *call;
+    plain.inputs = inputs;
+    return run_lstm(&plain);
+}
+
 static const gx_ref_op ops[] = {
     {"RNN", run_rnn},
     {"GRU", run_gru},
@@ -238,3 +270,8 @@ static const gx_ref_op ops[] = {
 };
 
 const gx_ref_family gx_ref_recurrent = {"", ops, GX_COUNT(ops)};
+
+static const gx_ref_op microsoft_ops[] = {{"DynamicQuantizeLSTM", run_quantized_lstm}};
+
+const gx_ref_family gx_ref_quantized_recurrent = {"com.microsoft", microsoft_ops,
+                                                  GX_COUNT(microsoft_ops)};

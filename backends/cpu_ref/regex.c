@@ -135,21 +135,35 @@ static void spread(gx_regex *regex, size_t pending_count, int32_t before, int32_
     }
 }
 
-bool gx_regex_matches(gx_regex *regex, gx_string text) {
+/* SIZE_MAX if there is no match, not even an empty one. */
+static size_t longest_end(gx_regex *regex, gx_string text, size_t start) {
+    size_t end = SIZE_MAX;
     size_t pending_count = 1;
     regex->pending[0] = regex->start;
-    int32_t before = EDGE_OF_TEXT;
-    while (text.size > 0 && pending_count > 0) {
-        int32_t character = gx_utf8_take(&text);
+    int32_t before = start > 0 ? (uint8_t)text.bytes[start - 1] : EDGE_OF_TEXT;
+    for (size_t at = start; pending_count > 0;) {
+        gx_string rest = {at < text.size ? text.bytes + at : NULL, text.size - at};
+        int32_t character = rest.size > 0 ? gx_utf8_take(&rest) : EDGE_OF_TEXT;
         spread(regex, pending_count, before, character);
+        if (regex->states.items[ACCEPT].visited == regex->round)
+            end = at;
         pending_count = 0;
-        for (size_t i = 0; i < regex->waiting_count; i++) {
+        for (size_t i = 0; i < regex->waiting_count && character != EDGE_OF_TEXT; i++) {
             const state *own = &regex->states.items[regex->waiting[i]];
             if (is_in_set(own->test, character))
                 regex->pending[pending_count++] = own->next;
         }
         before = character;
+        at = text.size - rest.size;
     }
-    spread(regex, pending_count, before, EDGE_OF_TEXT);
-    return regex->states.items[ACCEPT].visited == regex->round;
+    return end;
+}
+
+bool gx_regex_matches(gx_regex *regex, gx_string text) {
+    return longest_end(regex, text, 0) == text.size;
+}
+
+size_t gx_regex_longest(gx_regex *regex, gx_string text, size_t start) {
+    size_t end = longest_end(regex, text, start);
+    return end == SIZE_MAX ? start : end;
 }

@@ -50,4 +50,7 @@ gx_status gx_regex_compile(gx_arena *arena, const gx_pattern *pattern, gx_regex 
 /* Whether all of `text` matches. */
 bool gx_regex_matches(gx_regex *regex, gx_string text);
 
+/* Where the longest match that begins at byte `start` ends; `start` if there is none. */
+size_t gx_regex_longest(gx_regex *regex, gx_string text, size_t start);
+
 #endif

@@ -87,6 +87,26 @@ static gx_status run_embed_norm(const gx_ref_call *call) {
     return normalize(call, values, &(row_norm){true, inputs[5], inputs[6]});
 }
 
+/* Inputs 2 to 6 are codes, 8 to 12 their scales and 13 to 17 their zero points. */
+static gx_status run_quantized_embed_norm(const gx_ref_call *call) {
+    gx_tensor tables[7];
+    const gx_tensor *inputs[9] = {call->inputs[0], call->inputs[1], [7] = call->inputs[7]};
+    for (size_t input = 2; input < GX_COUNT(tables); input++) {
+        const gx_tensor *codes = call->inputs[input];
+        if (!codes)
+            continue;
+        tables[input] = gx_ref_doubles(call, codes);
+        inputs[input] = &tables[input];
+        double scale = gx_ref_real(call->inputs[input + 6], 0);
+        double zero_point = gx_ref_real_or(call, input + 11, 0);
+        for (int64_t at = gx_tensor_count(codes); at-- > 0;)
+            gx_ref_set_real(inputs[input], at, (gx_ref_real(codes, at) - zero_point) * scale);
+    }
+    gx_ref_call plain = *call;
+    plain.inputs = inputs;
+    return run_embed_norm(&plain);
+}
+
 /* Each Gelu scales a value by a gate from 0 to 1. */
 static gx_status gate_values(const gx_ref_call *call, double (*gate)(double), double steepness) {
     double *values = gx_ref_widen(call, call->inputs[0]);
@@ -125,6 +145,7 @@ static const gx_ref_op ops[] = {
     {"SkipLayerNormalization", run_skip_layer_norm},
     {"SkipSimplifiedLayerNormalization", run_skip_rms_norm},
     {"EmbedLayerNormalization", run_embed_norm},
+    {"QEmbedLayerNormalization", run_quantized_embed_norm},
     {"Gelu", run_gelu},
     {"BiasGelu", run_gelu},
     {"FastGelu", run_fast_gelu},

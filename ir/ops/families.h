@@ -19,6 +19,7 @@ extern const gx_op_family gx_ops_pad;
 extern const gx_op_family gx_ops_random;
 extern const gx_op_family gx_ops_sequence;
 extern const gx_op_family gx_ops_text;
+extern const gx_op_family gx_ops_tokenizer;
 extern const gx_op_family gx_ops_features;
 extern const gx_op_family gx_ops_estimators;
 
@@ -43,6 +44,7 @@ extern const gx_op_family gx_ops_microsoft_quantize;
 extern const gx_op_family gx_ops_quantized_product;
 extern const gx_op_family gx_ops_microsoft_product;
 extern const gx_op_family gx_ops_recurrent;
+extern const gx_op_family gx_ops_quantized_recurrent;
 extern const gx_op_family gx_ops_rotary;
 extern const gx_op_family gx_ops_microsoft_rotary;
 extern const gx_op_family gx_ops_softmax;

@@ -3,6 +3,7 @@
  * A row of the recurrence is one sample in one direction. Its even steps hold the state: the
  * hidden values and, for an LSTM, the cells after them. Each odd step holds the gates that lead
  * from one state to the next, so that each of their long sums is computed once. */
+#include "ir/ops/recurrent.h"
 #include "ir/ops/families.h"
 #include "ir/ops/named_activation.h"
 #include "ir/ops/product.h"
@@ -55,6 +56,8 @@ struct network {
     /* The rest is for the lowering. */
     gx_lowering *lowering;
     gx_algebra *algebra;
+    gx_prim *input_weights;
+    gx_prim *state_weights;
     gx_prim *lengths;   /* checked; NULL if every sample is whole */
     gx_prim *projected; /* [time, batch, direction, gates] */
     gx_prim *steps;
@@ -92,7 +95,7 @@ static const gx_expr *weigh(const network *net, const gx_dim *column, gx_axis un
                             const gx_expr *value) {
     gx_algebra *algebra = net->algebra;
     const gx_dim *at[] = {net->at[2], column, unit.index};
-    const gx_expr *weight = gx_expr_load(algebra, net->lowering->sources[STATE_WEIGHTS], at);
+    const gx_expr *weight = gx_expr_load(algebra, net->state_weights, at);
     return gx_add(algebra,
                   gx_expr_reduce(algebra, GX_EXPR_ADD, unit, gx_mul(algebra, value, weight)),
                   vector_entry(net, BIASES, column_of(net, net->kind->gate_count, column)));
@@ -232,7 +235,7 @@ static gx_status read_network(const gx_inference *inference, network *out) {
     static const char *const directions[] = {"forward", "reverse", "bidirectional", NULL};
     gx_algebra *algebra = inference->algebra;
     *out = (network){kinds, .is_batch_first = gx_node_int(inference->node, "layout", 0) != 0};
-    while (strcmp(out->kind->name, inference->node->op_type) != 0)
+    while (!strstr(inference->node->op_type, out->kind->name))
         out->kind++;
     GX_TRY(gx_rule_choice(inference, "direction", directions, &out->direction));
     GX_TRY(gx_rule_rank(inference, SEQUENCE, 3, 3));
@@ -264,7 +267,7 @@ static gx_status check_weights(const gx_inference *inference, const network *net
     return gx_rule_shape_is(inference, PEEPHOLES, 2, shape);
 }
 
-static gx_status infer_recurrent(const gx_inference *inference) {
+gx_status gx_infer_recurrent(const gx_inference *inference) {
     gx_dtype type = inference->inputs[SEQUENCE]->type;
     network net;
     GX_TRY(read_network(inference, &net));
@@ -317,7 +320,7 @@ static const gx_dim *in_order(const network *net, const gx_dim *time, const gx_d
 
 static gx_prim *project_inputs(const network *net) {
     gx_lowering *lowering = net->lowering;
-    gx_prim *weights = lowering->sources[INPUT_WEIGHTS];
+    gx_prim *weights = net->input_weights;
     gx_prim *sequence =
         gx_lower_move_axis(lowering, lowering->sources[SEQUENCE], net->is_batch_first, 0);
     const gx_dim *shape[] = {net->length, net->batch, net->directions, weights->shape[1]};
@@ -394,11 +397,13 @@ static const gx_expr *read_state(const network *net, size_t part, const gx_dim *
                           gx_like(algebra, state, 0));
 }
 
-static gx_status lower_recurrent(gx_lowering *lowering) {
+gx_status gx_lower_recurrent(gx_lowering *lowering, const gx_inference *inference,
+                             gx_prim *input_weights, gx_prim *state_weights) {
     gx_algebra *algebra = lowering->algebra;
-    gx_inference inference = gx_lower_inference(lowering);
     network net;
-    GX_TRY(read_network(&inference, &net));
+    GX_TRY(read_network(inference, &net));
+    net.input_weights = input_weights;
+    net.state_weights = state_weights;
     net.lowering = lowering;
     net.algebra = algebra;
     net.lengths = check_lengths(&net);
@@ -423,10 +428,16 @@ static gx_status lower_recurrent(gx_lowering *lowering) {
     return GX_OK;
 }
 
+static gx_status lower_recurrent(gx_lowering *lowering) {
+    gx_inference inference = gx_lower_inference(lowering);
+    return gx_lower_recurrent(lowering, &inference, lowering->sources[INPUT_WEIGHTS],
+                              lowering->sources[STATE_WEIGHTS]);
+}
+
 static const gx_op ops[] = {
-    {"RNN", 1, {3, 6}, 0, infer_recurrent, lower_recurrent, GX_OP_ANY_OUTPUT},
-    {"GRU", 1, {3, 6}, 0, infer_recurrent, lower_recurrent, GX_OP_ANY_OUTPUT},
-    {"LSTM", 1, {3, 8}, 0, infer_recurrent, lower_recurrent, GX_OP_ANY_OUTPUT},
+    {"RNN", 1, {3, 6}, 0, gx_infer_recurrent, lower_recurrent, GX_OP_ANY_OUTPUT},
+    {"GRU", 1, {3, 6}, 0, gx_infer_recurrent, lower_recurrent, GX_OP_ANY_OUTPUT},
+    {"LSTM", 1, {3, 8}, 0, gx_infer_recurrent, lower_recurrent, GX_OP_ANY_OUTPUT},
 };
 
 const gx_op_family gx_ops_recurrent = {"", ops, GX_COUNT(ops)};

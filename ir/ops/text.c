@@ -81,6 +81,24 @@ static gx_status infer_tf_idf(const gx_inference *inference) {
     return gx_rule_output(inference, 0, GX_F32, shape.rank, shape.dims);
 }
 
+static bool has_text(const gx_node *node, const char *name) {
+    const gx_attribute *attribute = gx_node_attribute(node, name, GX_ATTRIBUTE_STRINGS);
+    return attribute && attribute->count > 0;
+}
+
+static gx_status infer_tokenizer(const gx_inference *inference) {
+    const gx_node *node = inference->node;
+    bool splits = gx_node_attribute(node, "separators", GX_ATTRIBUTE_STRINGS) != NULL;
+    GX_TRY(gx_rule_type(inference, 0, GX_TYPES_STRING));
+    GX_TRY(gx_rule_rank(inference, 0, 1, 2));
+    if (!has_text(node, splits ? "separators" : "tokenexp") || !has_text(node, "pad_value"))
+        return gx_rule_refuse(inference, "it needs 'pad_value', and 'separators' or 'tokenexp'");
+    if (gx_node_int(node, "mincharnum", 1) < 1)
+        return gx_rule_refuse(inference, "'mincharnum' must be at least 1");
+    inference->outputs[0].is_open = true;
+    return GX_OK;
+}
+
 static const gx_op ops[] = {
     {"StringConcat", 20, {2, 2}, 0, infer_concat, NULL},
     {"StringSplit", 20, {1, 1}, 0, infer_split, NULL},
@@ -90,3 +108,7 @@ static const gx_op ops[] = {
 };
 
 const gx_op_family gx_ops_text = {"", ops, GX_COUNT(ops)};
+
+static const gx_op microsoft_ops[] = {{"Tokenizer", 1, {1, 1}, 0, infer_tokenizer, NULL}};
+
+const gx_op_family gx_ops_tokenizer = {"com.microsoft", microsoft_ops, GX_COUNT(microsoft_ops)};

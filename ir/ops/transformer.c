@@ -1,5 +1,6 @@
 /* The fused norms and activations that ONNX Runtime's optimiser writes into transformers. */
 #include "ir/ops/families.h"
+#include "ir/ops/quantize.h"
 #include "ir/ops/statistics.h"
 
 /* Normalises the rows of `sum` into output 0. */
@@ -64,7 +65,7 @@ static gx_status lower_skip_rms_norm(gx_lowering *lowering) {
     return lower_skip(lowering, false);
 }
 
-/* ---- EmbedLayerNormalization ---- */
+/* ---- EmbedLayerNormalization and QEmbedLayerNormalization ---- */
 
 enum {
     WORD_IDS,
@@ -75,8 +76,33 @@ enum {
     EMBED_SCALE,
     EMBED_BIAS,
     EMBED_MASK,
-    POSITION_IDS
+    POSITION_IDS,
+
+    /* The quantised form has no positions, but a scale and a zero point for each table. */
+    TABLE_COUNT = EMBED_MASK - WORDS,
+    TO_TABLE_SCALE = POSITION_IDS - WORDS,
+    TO_TABLE_ZERO_POINT = TO_TABLE_SCALE + TABLE_COUNT
 };
+
+static bool is_quantized(const gx_node *node) {
+    return node->op_type[0] == 'Q';
+}
+
+static size_t position_ids_of(const gx_node *node) {
+    return is_quantized(node) ? GX_NO_INPUT : POSITION_IDS;
+}
+
+static gx_status check_table_codes(const gx_inference *inference, size_t table) {
+    if (!inference->inputs[table])
+        return GX_OK;
+    if (!gx_rule_input(inference, table + TO_TABLE_SCALE))
+        return gx_rule_refuse(inference, "input %zu has no scale", table);
+    GX_TRY(gx_rule_type(inference, table, GX_TYPES_INTEGER));
+    GX_TRY(gx_rule_codes(inference, table, table + TO_TABLE_ZERO_POINT));
+    GX_TRY(gx_rule_type_is(inference, table + TO_TABLE_SCALE, GX_F32));
+    GX_TRY(gx_rule_single(inference, table + TO_TABLE_SCALE));
+    return gx_rule_single(inference, table + TO_TABLE_ZERO_POINT);
+}
 
 static gx_status check_tables(const gx_inference *inference) {
     for (size_t input = WORDS; input <= EMBED_BIAS; input++)
@@ -85,7 +111,10 @@ static gx_status check_tables(const gx_inference *inference) {
     if (!inference->inputs[SEGMENT_IDS] != !inference->inputs[SEGMENTS])
         return gx_rule_refuse(inference,
                               "segment_ids and segment_embedding must be given together");
-    GX_TRY(gx_rule_one_type(inference, WORDS, EMBED_BIAS, GX_TYPES_FLOAT));
+    for (size_t table = WORDS; table <= EMBED_BIAS && is_quantized(inference->node); table++)
+        GX_TRY(check_table_codes(inference, table));
+    if (!is_quantized(inference->node))
+        GX_TRY(gx_rule_one_type(inference, WORDS, EMBED_BIAS, GX_TYPES_FLOAT));
     GX_TRY(gx_rule_rank(inference, EMBED_SCALE, 1, 1));
     const gx_dim *width = inference->inputs[EMBED_SCALE]->shape[0];
     for (size_t table = WORDS; table <= SEGMENTS && inference->inputs[table]; table++) {
@@ -97,7 +126,7 @@ static gx_status check_tables(const gx_inference *inference) {
 }
 
 static gx_status infer_embed_norm(const gx_inference *inference) {
-    static const size_t lists[] = {WORD_IDS, SEGMENT_IDS, EMBED_MASK, POSITION_IDS};
+    const size_t lists[] = {WORD_IDS, SEGMENT_IDS, EMBED_MASK, position_ids_of(inference->node)};
     const gx_fact *ids = inference->inputs[WORD_IDS];
     GX_TRY(check_tables(inference));
     for (size_t list = 0; list < GX_COUNT(lists); list++) {
@@ -108,8 +137,24 @@ static gx_status infer_embed_norm(const gx_inference *inference) {
     const gx_fact *words = inference->inputs[WORDS];
     const gx_dim *shape[] = {ids->shape[0], ids->shape[1], words->shape[1]};
     gx_rule_output(inference, 1, GX_I32, 1, shape);
-    gx_rule_output(inference, 2, words->type, 3, shape);
-    return gx_rule_output(inference, 0, words->type, 3, shape);
+    gx_dtype type = is_quantized(inference->node) ? GX_F32 : words->type;
+    if (!is_quantized(inference->node))
+        gx_rule_output(inference, 2, type, 3, shape);
+    return gx_rule_output(inference, 0, type, 3, shape);
+}
+
+static gx_prim *table_of(gx_lowering *lowering, size_t input) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *given = lowering->sources[input];
+    if (!given || !is_quantized(lowering->node))
+        return given;
+    gx_prim *table = gx_lower_map(lowering, GX_F32, given->rank, given->shape);
+    const gx_expr *level =
+        gx_level_of(algebra, gx_expr_load(algebra, given, table->index),
+                    gx_lower_scalar_input(lowering, input + TO_TABLE_ZERO_POINT));
+    table->body = gx_mul(algebra, gx_expr_cast(algebra, GX_F32, level),
+                         gx_lower_scalar_input(lowering, input + TO_TABLE_SCALE));
+    return table;
 }
 
 /* Without `ids`, each token takes the row of its position. */
@@ -143,13 +188,14 @@ static void count_unmasked(gx_lowering *lowering) {
 
 static gx_status lower_embed_norm(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
-    gx_prim *const *sources = lowering->sources;
+    gx_prim *sources[EMBED_MASK];
+    for (size_t input = 0; input < GX_COUNT(sources); input++)
+        sources[input] = input < WORDS ? lowering->sources[input] : table_of(lowering, input);
+    gx_prim *positions = gx_lower_source(lowering, position_ids_of(lowering->node));
     const gx_fact *output = &lowering->outputs[0];
     gx_prim *sum = gx_lower_map(lowering, gx_computing_type(output->type), 3, output->shape);
     sum->body = look_up(lowering, sources[WORDS], sources[WORD_IDS], sum);
-    sum->body =
-        gx_add(algebra, sum->body,
-               look_up(lowering, sources[POSITIONS], gx_lower_source(lowering, POSITION_IDS), sum));
+    sum->body = gx_add(algebra, sum->body, look_up(lowering, sources[POSITIONS], positions, sum));
     if (sources[SEGMENTS])
         sum->body = gx_add(algebra, sum->body,
                            look_up(lowering, sources[SEGMENTS], sources[SEGMENT_IDS], sum));
@@ -201,6 +247,7 @@ static const gx_op ops[] = {
     {"SkipLayerNormalization", 1, {3, 5}, 0, infer_skip_norm, lower_skip_layer_norm},
     {"SkipSimplifiedLayerNormalization", 1, {3, 4}, 0, infer_skip_norm, lower_skip_rms_norm},
     {"EmbedLayerNormalization", 1, {1, 9}, 0, infer_embed_norm, lower_embed_norm},
+    {"QEmbedLayerNormalization", 1, {1, 18}, 0, infer_embed_norm, lower_embed_norm},
     {"Gelu", 1, {1, 1}, 0, infer_activation, lower_gelu},
     {"BiasGelu", 1, {2, 2}, 0, infer_activation, lower_gelu},
     {"FastGelu", 1, {1, 2}, 0, infer_activation, lower_fast_gelu},

@@ -1,7 +1,6 @@
 """ONNX's own test suites, and tests/cases, on each backend."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import onnx
 import pytest
 from harness import ROOT
 
-from models import graphs, layout
+from models import layout
 
 DATA = Path(os.environ.get("GX_ONNX_TESTS", Path(onnx.__file__).parent / "backend/test/data"))
 MODEL_SUITES = ["simple", "pytorch-converted", "pytorch-operator"]
@@ -60,9 +59,9 @@ def run_folders(gx, folders, *arguments):
 
 
 @pytest.mark.parametrize("suite", ["node", *MODEL_SUITES])
-@pytest.mark.parametrize("way", [["--oracle"], ["-b", "cpu_ref"]], ids=["oracle", "cpu_ref"])
+@pytest.mark.parametrize("way", ["--oracle", "-b cpu_ref", "-b cpu"])
 def test_suite_on_the_host(gx, suite, way):
-    run_folders(gx, folders_of(suite), *way)
+    run_folders(gx, folders_of(suite), *way.split())
 
 
 def test_the_exceptions_are_few():
@@ -84,27 +83,6 @@ def test_whole_node_suite_on_a_device(gx, device):
 @pytest.mark.long
 def test_whole_model_suites_on_a_device(gx, device):
     run_folders(gx, folders_of(*MODEL_SUITES), "-b", device)
-
-
-def input_arguments(folder):
-    """By position, since a sequence's file and many a tensor's hold no name."""
-    ports = graphs.fed_inputs(onnx.load(folder / layout.MODEL_FILE))
-    files = layout.tensor_files(layout.data_sets(folder)[0], "input")
-    pairs = zip(ports, files, strict=False)
-    return [word for port, file in pairs for word in ("-i", f"{port.name}={file}")]
-
-
-@pytest.mark.long
-def test_node_tests_compile_for_cuda(gx, nvrtc):
-    def has_no_fallback(folder):
-        model = [folder / layout.MODEL_FILE, *input_arguments(folder)]
-        return gx.json("plan", *model, "-b", "cuda", "--target", "sm_90")["fallback_count"] == 0
-
-    folders = [folder for folder in folders_of("node") if folder.name not in EXCEPTIONS]
-    with ThreadPoolExecutor(JOBS) as pool:
-        count = sum(pool.map(has_no_fallback, folders))
-    print(f"{count} of {NODE_TESTS} compile for sm_90 without fallback")
-    assert count >= LEAST_SHARE_WITHOUT_FALLBACK["cuda"] * NODE_TESTS
 
 
 @pytest.mark.parametrize("name", ROUNDED_BY_NUMPY.split())

@@ -147,3 +147,20 @@ def test_only_nodes_with_one_seed_draw_alike(gx):
     assert abs(np.corrcoef(a, b)[0, 1]) < 0.1
     np.testing.assert_array_equal(c, d)
     np.testing.assert_array_equal(c, np.random.RandomState(7).uniform(size=2000))
+
+
+@pytest.mark.parametrize("mark", [0, 1])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2},
+        {"tokenexp": r"\b\w|ab|aba|本$", "mincharnum": 1},
+        {"separators": ["b", "[ .-]+"], "mincharnum": 1},
+        {"separators": ["B"], "mincharnum": 2},
+        {"separators": [""], "mincharnum": 1},
+    ],
+)
+def test_tokenizer(gx, attributes, mark):
+    for texts in (TEXTS, TEXTS.reshape(2, -1), strings("", "")):
+        common = {"domain": "com.microsoft", "mark": mark, "pad_value": "#"}
+        check_node(gx, "Tokenizer", texts, **common, **attributes)

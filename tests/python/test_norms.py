@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layers import check, images, message, normal
+from layers import check, codes, images, message, normal
 
 SIZES = images((2, 6, 3, 4), (3, 6, 5, 2), (1, 6, 1, 7))
 TOKENS = images((2, 5, 8), (1, 3, 8))
@@ -80,6 +80,17 @@ def test_embedding_with_a_norm(gx, backend):
     mask = np.int32([[1, 1, 1], [1, 0, 0]])
     feed = {"ids": IDS, "segments": IDS % 2, "mask": mask, "positions": IDS[:1] % 4}
     check(gx, backend, text, [feed], **TABLES)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_quantised_embedding_with_a_norm(gx, backend, dtype):
+    tables = {name: codes(*shape, dtype=dtype, seed=len(name)) for name, shape in TABLES.items()}
+    scales = {f"{name}_scale": np.float32(0.01 + k / 300) for k, name in enumerate(TABLES)}
+    zeros = {f"{name}_zero": dtype(20 * k) for k, name in enumerate(TABLES)}
+    operands = ", ".join(["ids", "segments", *tables, "mask", *scales, *zeros])
+    text = f"y, counts = com.microsoft.QEmbedLayerNormalization({operands})"
+    feed = {"ids": IDS, "segments": IDS % 2, "mask": np.int32([[1, 1, 1], [1, 0, 0]])}
+    check(gx, backend, text, [feed], **tables, **scales, **zeros)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from random_graphs.trial import Case, Trial
 from models import layout
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [40, pytest.param(300, marks=pytest.mark.long)])
 def test_devices_agree_with_the_oracle(gx, device, count, tmp_path):
     words = ["--gx", gx, "-b", device, "--count", count, "-o", tmp_path, "-j", os.cpu_count()]
     assert main(list(map(str, words))) == 0

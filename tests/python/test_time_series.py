@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from layers import check, images, message, normal
+from harness import ort_outputs
+from layers import check, codes, filled, images, layer_model, message, normal
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -95,3 +96,25 @@ def test_transforms_cut_or_pad_the_signal(gx, backend, length):
 def test_short_time_transform_with_a_window(gx, backend):
     text = "window = HannWindow(n) y = STFT(x, hop, window, n)"
     check(gx, backend, text, images((2, 40, 1), (1, 57, 1), (1, 16, 1)), n=16, hop=5)
+
+
+@pytest.mark.parametrize("scales", [(2,), (2, 20)])
+def test_an_lstm_with_quantised_weights(gx, backend, scales):
+    """It equals the LSTM of the decoded weights; ONNX Runtime also rounds the activations."""
+    floats = weights("LSTM", 2)
+    quantised = {"b": floats["b"], "p": floats["p"]}
+    for name, depth in (("w", 3), ("r", 5)):
+        scale = 0.002 + np.abs(normal(*scales, seed=depth, scale=0.002))
+        zero = np.full(scales, 120 + depth, np.uint8)
+        quantised |= {name: codes(2, depth, 20), f"{name}_scale": scale, f"{name}_zero": zero}
+        levels = quantised[name].transpose(0, 2, 1).astype(np.float32) - zero.reshape(2, -1, 1)
+        floats[name] = levels * scale.reshape(2, -1, 1)
+    feed = filled(sequence(6, 3, 2))
+    plain = layer("LSTM", 'direction = "bidirectional"')
+    text = plain.replace("LSTM", "com.microsoft.DynamicQuantizeLSTM")
+    text = text.replace("p)", "p, w_scale, w_zero, r_scale, r_zero)")
+    model = layer_model(text, feed, **quantised)
+    expected = ort_outputs(layer_model(plain, feed, **floats), feed)
+    actual = gx.matches(model, feed, backend, expected=expected)
+    for ours, theirs in zip(actual, ort_outputs(model, feed), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.05)

@@ -23,6 +23,8 @@ from .report import number, render_filled
 
 USUAL_LAYOUTS = ["contiguous", "paged", "tiered-int8"]
 STEPS = 32
+# Logits are checked, and launches timed, on so many layers. Their caches are still far above L2.
+PROFILED_LAYERS = 3
 # Of the logits after the prompt, against the contiguous cache's.
 TOLERANCES = {"tiered-int8": 0.1, "tiered-int4": 1.0, "basis": 0.1}
 EXACT_TOLERANCE = 2e-2
@@ -62,16 +64,17 @@ def pytorch_attention(case: DecoderCase) -> Iterator[Any]:
     yield 1e3 * timing.median_ms(run) / len(forward()), list(copy_bandwidth(None))[-1]
 
 
-def _time(options: argparse.Namespace, folder: Path, layout: str) -> Timing:
+def _time(options: argparse.Namespace, whole: Path, short: Path, layout: str) -> Timing:
     prompt = np.random.default_rng(0).integers(PROMPT_IDS, size=options.context - STEPS)
-    arguments = ["--tokens", ",".join(map(str, prompt)), "-n", str(STEPS), "--ignore-eos"]
-    arguments += ["--kv-cache", layout, "--context", str(options.context), "--profile"]
+    arguments = ["--tokens", ",".join(map(str, prompt)), "--context", str(options.context)]
+    arguments += ["-n", str(STEPS), "--ignore-eos", "--kv-cache", layout]
+    arguments += ["-b", options.backend, "--no-fallback"]
+    gx = Program(options.gx, options.timeout)
     with tempfile.TemporaryDirectory(prefix="gx-logits-") as output:
-        gx = Program(options.gx, options.timeout)
-        arguments += ["-b", options.backend, "--no-fallback", "-o", output]
-        report = gx.json("generate", folder, *arguments)
+        profile = gx.json("generate", short, *arguments, "--profile", "-o", output)
         logits = np.load(Path(output) / "logits.npy")[0]
-    attentions = [step["microseconds"] for step in report["steps"] if step["kind"] == "attention"]
+    report = gx.json("generate", whole, *arguments)
+    attentions = [step["microseconds"] for step in profile["steps"] if step["kind"] == "attention"]
     return Timing(
         1e3 / report["tokens_per_s"],
         statistics.median(attentions),
@@ -124,10 +127,11 @@ def main() -> int:
     remote = None if options.no_peer else Remote(name, case, options.timeout)
     try:
         folder = decoders.make(options.model, options.output, options.layers)
+        short = decoders.make(options.model, options.output, PROFILED_LAYERS)
         if remote:
             remote.result()
         timings = {
-            layout: _time(options, folder, layout)
+            layout: _time(options, folder, short, layout)
             for layout in dict.fromkeys([LAYOUTS[0], *options.caches])
         }
         peer = remote.next_result() if remote else None

@@ -143,3 +143,16 @@ def test_suppression_of_many_boxes(gx, centers):
 )
 def test_malformed_nodes_are_refused(gx, text, argument, complaint):
     assert complaint in message(gx, "cpu_ref", text, {"x": (1, 2, 4, 4)}, 2, a=argument)
+
+
+@pytest.mark.parametrize("counts_pads", [0, 1])
+def test_an_average_never_counts_what_overhangs_the_padding(gx, backend, counts_pads):
+    window = "kernel_shape = [3, 3], strides = [2, 3], pads = [1, 0, 1, 1], ceil_mode = 1"
+    text = f"y = AveragePool<{window}, count_include_pad = {counts_pads}>(x)"
+    check(gx, backend, text, images((1, 2, 6, 7), (2, 2, 4, 4)))
+
+
+def test_zeros_padded_before_a_max_pool_beat_negative_values(gx, backend):
+    text = "padded = Pad(x, pads) y = MaxPool<kernel_shape = [2, 3]>(padded)"
+    x = -1 - np.abs(normal(1, 2, 4, 5))
+    check(gx, backend, text, [{"x": x}], pads=[0, 0, 1, 0, 0, 0, 0, 2])

@@ -114,3 +114,13 @@ def test_a_word_or_position_past_its_table_is_a_fault(gx, backend, ids, complain
 )
 def test_malformed_nodes_are_refused(gx, text, complaint):
     assert complaint in message(gx, "cpu_ref", text, SIZES[0], 2, w=(5,))
+
+
+def test_a_batch_norm_after_a_gemm_keeps_its_factors(gx, backend):
+    text = """
+        product = Gemm<alpha = 0.5, beta = -2.0, transB = 1>(x, w, c)
+        y = BatchNormalization(product, scale, bias, mean, variance)
+    """
+    vectors = dict.fromkeys(["c", "scale", "bias", "mean"], (6,))
+    variance = np.linspace(0.5, 2, 6, dtype=np.float32)
+    check(gx, backend, text, images((3, 5), (1, 5)), w=(6, 5), variance=variance, **vectors)

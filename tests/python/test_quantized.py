@@ -129,3 +129,10 @@ def test_the_qlinear_operators(gx, backend, dtype):
 def test_malformed_nodes_are_refused(gx, text, complaint):
     constants = {"s": scales(3), "z": codes(3), "one": scales()}
     assert complaint in message(gx, "cpu_ref", text, {"x": codes(4, 4)}, 2, **constants)
+
+
+def test_neighbouring_products_of_extreme_codes_do_not_saturate(gx, backend):
+    x = np.full((3, 64), 255, np.uint8)
+    w = np.tile(np.int8([127, -128]), (64, 9))
+    text = "y = MatMulInteger(x, w)"
+    check(gx, backend, text, [{"x": x}], expected=lambda x: [x.astype(np.int32) @ w], w=w)

@@ -25,8 +25,9 @@ typedef struct gx_device_options {
     void *webgpu_adapter;
     int cuda_device;
     void *cuda_stream;
-    const gx_device
-        *webgpu_donor; /* lends its WGPUDevice, which is slow to make, and outlives this */
+
+    /* Lends its WGPUDevice, if that suits. Its allocator must outlive this device too. */
+    const gx_device *webgpu_donor;
 } gx_device_options;
 
 /* The device's own, and up to date for as long as it is open. */

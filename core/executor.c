@@ -103,13 +103,12 @@ static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools,
                                   options->webgpu_adapter,
                                   options->cuda_device,
                                   options->cuda_stream};
-    gx_device_list devices;
     gx_device_options first = *wanted;
     for (size_t index = 0; tools->donor && index < tools->donor->lanes.count; index++)
         if (tools->donor->lanes.items[index].backend == &gx_webgpu_backend)
             first.webgpu_donor = tools->donor->lanes.items[index].device;
-    GX_TRY(gx_registry_open(options->backends, tools->backend, &first, &devices, error));
-    gx_lanes_init(&executor->lanes, &devices, &executor->statistics);
+    GX_TRY(gx_lanes_open(&executor->lanes, options->backends, tools->backend, first,
+                         &executor->statistics, error));
     return check_capture(executor, error);
 }
 

@@ -27,16 +27,51 @@ int64_t gx_bucket_high(int64_t value) {
     return gx_bucket_low(value) - 1 + bucket_width(value);
 }
 
+/* These three are called under the lock of the model's pools, which keeps a donor open. */
 static void init_lane(gx_lane *lane, gx_opened_device opened, size_t index, const gx_lanes *lanes,
                       gx_statistics *statistics) {
     *lane = (gx_lane){opened.backend, opened.device, opened.backend->info(opened.device),
                       index,          statistics,    .lanes = lanes};
+    if (lane->backend == &gx_webgpu_backend) {
+        lane->next_donor = lanes->pools->donors;
+        lanes->pools->donors = lane;
+    }
 }
 
-void gx_lanes_init(gx_lanes *lanes, const gx_device_list *devices, gx_statistics *statistics) {
-    lanes->count = devices->count;
-    for (size_t index = 0; index < devices->count; index++)
-        init_lane(&lanes->items[index], devices->items[index], index, lanes, statistics);
+static void offer_donor(const gx_weight_pools *pools, gx_device_options *options) {
+    if (!options->webgpu_donor && pools->donors)
+        options->webgpu_donor = pools->donors->device;
+}
+
+static void withdraw_donor(const gx_lane *lane) {
+    gx_lane **link = &lane->lanes->pools->donors;
+    while (*link && *link != lane)
+        link = &(*link)->next_donor;
+    if (*link)
+        *link = lane->next_donor;
+}
+
+gx_status gx_lanes_open(gx_lanes *lanes, const char *names, const gx_backend *substitute,
+                        gx_device_options options, gx_statistics *statistics, gx_error *error) {
+    gx_device_list devices;
+    pthread_mutex_lock(&lanes->pools->lock);
+    offer_donor(lanes->pools, &options);
+    gx_status status = gx_registry_open(names, substitute, &options, &devices, error);
+    lanes->count = devices.count;
+    for (size_t index = 0; index < devices.count; index++)
+        init_lane(&lanes->items[index], devices.items[index], index, lanes, statistics);
+    pthread_mutex_unlock(&lanes->pools->lock);
+    return status;
+}
+
+gx_status gx_lane_open_device(const gx_lane *lane, gx_device_options options, gx_device **out,
+                              gx_error *error) {
+    gx_weight_pools *pools = lane->lanes->pools;
+    pthread_mutex_lock(&pools->lock);
+    offer_donor(pools, &options);
+    gx_status status = lane->backend->open(&options, out, error);
+    pthread_mutex_unlock(&pools->lock);
+    return status;
 }
 
 void gx_lane_trim(gx_lane *lane) {
@@ -47,6 +82,9 @@ void gx_lane_trim(gx_lane *lane) {
 }
 
 static void close_lane(gx_lane *lane) {
+    pthread_mutex_lock(&lane->lanes->pools->lock);
+    withdraw_donor(lane);
+    pthread_mutex_unlock(&lane->lanes->pools->lock);
     gx_lane_trim(lane);
     gx_lane_free(lane, &lane->parameters);
     gx_weight_pool_leave(lane->lanes->pools, lane->pool, lane->device);
@@ -58,8 +96,11 @@ void gx_lane_replace_device(gx_lane *lane, gx_device *device) {
     lane->statistics->kernels_compiled += lane->info->kernels_compiled;
     lane->statistics->kernels_loaded += lane->info->kernels_loaded;
     close_lane(lane);
-    init_lane(lane, (gx_opened_device){lane->backend, device}, lane->index, lane->lanes,
+    const gx_lanes *lanes = lane->lanes;
+    pthread_mutex_lock(&lanes->pools->lock);
+    init_lane(lane, (gx_opened_device){lane->backend, device}, lane->index, lanes,
               lane->statistics);
+    pthread_mutex_unlock(&lanes->pools->lock);
 }
 
 void gx_lanes_close(gx_lanes *lanes) {

@@ -40,6 +40,7 @@ typedef struct gx_lane {
     uint64_t clock;
 
     const struct gx_lanes *lanes;
+    struct gx_lane *next_donor;
     gx_weight_pool *pool; /* NULL until it has weights */
     uint64_t held_bytes;  /* in blocks other than the pool's */
 
@@ -71,9 +72,14 @@ static inline uint64_t gx_round_up(uint64_t value, uint64_t multiple) {
     return (value + multiple - 1) / multiple * multiple;
 }
 
-/* Takes over the devices. The members before `count` must be set. */
-void gx_lanes_init(gx_lanes *lanes, const gx_device_list *devices, gx_statistics *statistics);
+/* Opens the devices as gx_registry_open() does. The members before `count` must be set. */
+gx_status gx_lanes_open(gx_lanes *lanes, const char *names, const gx_backend *substitute,
+                        gx_device_options options, gx_statistics *statistics, gx_error *error);
 void gx_lanes_close(gx_lanes *lanes);
+
+/* Opens another device of the lane's backend. */
+gx_status gx_lane_open_device(const gx_lane *lane, gx_device_options options, gx_device **out,
+                              gx_error *error);
 
 /* Frees all that is on the lane's device and closes it. No plan or holder may still use it. */
 void gx_lane_replace_device(gx_lane *lane, gx_device *device);

@@ -32,7 +32,7 @@ gx_status gx_executor_recover(gx_executor *executor, gx_error *error) {
             return gx_fail(error, GX_DEVICE_LOST,
                            "the application's device was lost; open an executor on a new one");
         gx_device *device = NULL;
-        gx_status status = lane->backend->open(&executor->device_options, &device, error);
+        gx_status status = gx_lane_open_device(lane, executor->device_options, &device, error);
         if (status != GX_OK)
             return gx_error_prefix(error, status, "the lost device of %s cannot be replaced",
                                    lane->backend->name);

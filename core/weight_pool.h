@@ -27,6 +27,7 @@ typedef struct gx_weight_pools {
     const gx_allocator *allocator;
     pthread_mutex_t lock;
     gx_weight_pool *first;
+    struct gx_lane *donors; /* open WebGPU lanes, which can share only by using one WGPUDevice */
 } gx_weight_pools;
 
 /* NULL when memory runs out. */

@@ -1,4 +1,5 @@
 /* Living inside an application: its threads, its limits, and its memory. */
+#include "core/executor.h"
 #include "tests/c/support/test.h"
 
 #include <pthread.h>
@@ -49,9 +50,11 @@ static gx_status serve(worker *self) {
     GX_TRY(
         gx_executor_open(self->test->model, &self->test->options, &self->executor, &self->error));
     GX_TRY(gx_executor_set_input(self->executor, "x", &self->input, &self->error));
-    for (int run = 0; run < 3; run++)
+    for (int run = 0; run < 10; run++) {
         GX_TRY(gx_executor_run(self->executor, &self->error));
-    return gx_executor_copy_output(self->executor, 0, &self->output, &self->error);
+        GX_TRY(gx_executor_copy_output(self->executor, 0, &self->output, &self->error));
+    }
+    return GX_OK;
 }
 
 static void *work(void *context) {
@@ -83,12 +86,31 @@ static void eight_threads_get_the_same_results_from_one_copy_of_the_weights(void
         uploaded += gx_executor_statistics(one->executor).bytes_uploaded;
         gx_executor_close(one->executor);
     }
-    if (!gx_test_is_on(test, "webgpu"))
-        assert_true(uploaded < 3 * gx_tensor_bytes(&weight));
+    assert_true(uploaded < 3 * gx_tensor_bytes(&weight));
 
     /* Whoever uploaded the weights has gone by now. */
     gx_tensor last = run_and_keep(test, workers[0].input);
     gx_test_assert_near(&workers[0].output, &last, 0);
+}
+
+static void a_lost_device_fails_each_of_its_executors_once_and_they_share_again(void **state) {
+    gx_test *test = *state;
+    gx_tensor weight = sketch_layers(test);
+    gx_tensor input = gx_test_noise(test, "3,256");
+    gx_test_open(test);
+    gx_tensor expected = run_and_keep(test, input);
+    worker other = {test, .input = input, .output = many_rows(test, 3)};
+    assert_int_equal(serve(&other), GX_OK);
+    gx_webgpu_backend.lose(test->executor->lanes.items[0].device);
+    assert_fails(test, gx_test_run(test), GX_DEVICE_LOST, "lost");
+    assert_fails(test, gx_executor_run(other.executor, &test->error), GX_DEVICE_LOST, "lost");
+
+    assert_ok(test, gx_test_run(test));
+    assert_ok(test, gx_executor_run(other.executor, &test->error));
+    assert_ok(test, gx_executor_copy_output(other.executor, 0, &other.output, &test->error));
+    gx_test_assert_near(&other.output, &expected, 0);
+    assert_true(gx_executor_statistics(other.executor).bytes_uploaded < gx_tensor_bytes(&weight));
+    gx_executor_close(other.executor);
 }
 
 /* ---- Stopping ---- */
@@ -258,5 +280,9 @@ int main(void) {
         cmocka_unit_test(trimming_keeps_states_and_inputs_that_were_outputs),
         cmocka_unit_test(an_output_is_copied_only_into_a_tensor_that_fits),
     };
-    return gx_test_each_backend(tests, GX_COUNT(tests));
+    const struct CMUnitTest losses[] = {
+        cmocka_unit_test(a_lost_device_fails_each_of_its_executors_once_and_they_share_again),
+    };
+    int failed = gx_test_each_backend(tests, GX_COUNT(tests));
+    return failed + gx_test_on("webgpu", losses, GX_COUNT(losses));
 }

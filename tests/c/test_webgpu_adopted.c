@@ -47,7 +47,7 @@ static gx_status run_on(gx_test *test, WGPUBuffer buffer) {
 
 static void assert_holds(gx_webgpu_device *application, WGPUBuffer buffer, int32_t value) {
     int32_t data[3];
-    gx_webgpu_block block = {application, buffer, sizeof(data)};
+    gx_webgpu_block block = {application->shared, buffer, sizeof(data)};
     gx_span span = {(gx_block *)&block, 0, sizeof(data)};
     assert_int_equal(gx_webgpu_read((gx_device *)application, span, data, NULL), GX_OK);
     assert_memory_equal(data, ((const int32_t[]){value, 2 * value, 3 * value}), sizeof(data));

@@ -25,6 +25,7 @@ static bool pop_scope(gx_webgpu_device *device, caught_error *caught) {
 }
 
 void gx_webgpu_enter(gx_webgpu_device *device) {
+    pthread_mutex_lock(&device->shared->lock);
     device->wgpu.DevicePushErrorScope(device->handle, WGPUErrorFilter_Validation);
     device->wgpu.DevicePushErrorScope(device->handle, WGPUErrorFilter_OutOfMemory);
 }
@@ -34,10 +35,11 @@ gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *
     caught_error validation;
     bool lacks_memory = pop_scope(device, &memory);
     bool is_invalid = pop_scope(device, &validation);
+    pthread_mutex_unlock(&device->shared->lock);
 
     /* Most calls on a lost device say so only in the text of a validation error. */
     if (is_invalid && strstr(validation.message, "device is lost"))
-        device->is_lost = true;
+        device->shared->is_lost = true;
     GX_TRY(gx_webgpu_check_alive(device, error));
     if (lacks_memory)
         return gx_fail(error, GX_NO_MEMORY, "the WebGPU device has no memory to %s", what);
@@ -47,7 +49,7 @@ gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *
 }
 
 gx_status gx_webgpu_check_alive(gx_webgpu_device *device, gx_error *error) {
-    device->info.is_lost = device->is_lost;
+    device->info.is_lost = device->shared->is_lost;
     if (device->info.is_lost)
         return gx_fail(error, GX_DEVICE_LOST, "the WebGPU device was lost, with all that it held");
     return GX_OK;
@@ -75,7 +77,9 @@ void gx_webgpu_commands_drop(gx_webgpu_device *device, WGPUCommandBuffer *comman
 }
 
 void gx_webgpu_send(gx_webgpu_device *device, WGPUCommandBuffer *commands) {
+    pthread_mutex_lock(&device->shared->lock);
     device->wgpu.QueueSubmit(device->queue, 1, commands);
+    pthread_mutex_unlock(&device->shared->lock);
     device->unsent_bytes = 0;
     gx_webgpu_commands_drop(device, commands);
 }

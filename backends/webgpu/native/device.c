@@ -42,8 +42,8 @@ static void take_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUS
 static void note_loss(const WGPUDevice *handle, WGPUDeviceLostReason reason, WGPUStringView message,
                       void *context, void *unused) {
     (void)handle, (void)reason, (void)message, (void)unused;
-    gx_webgpu_device *device = context;
-    device->is_lost = true;
+    gx_webgpu_shared *shared = context;
+    shared->is_lost = true;
 }
 
 /* Scopes catch all errors but the driver's internal ones, after which no result can be trusted. */
@@ -91,8 +91,8 @@ static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limi
         .requiredLimits = limits,
         .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
                                    .callback = note_loss,
-                                   .userdata1 = device},
-        .uncapturedErrorCallbackInfo = {.callback = note_stray_error, .userdata1 = device}};
+                                   .userdata1 = device->shared},
+        .uncapturedErrorCallbackInfo = {.callback = note_stray_error, .userdata1 = device->shared}};
     answer given = {0};
     WGPURequestDeviceCallbackInfo callback = {
         .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_device, .userdata1 = &given};
@@ -205,6 +205,32 @@ static gx_status make_own_buffers(gx_webgpu_device *device, gx_error *error) {
                                 &device->placeholder, error);
 }
 
+static bool can_lend(const gx_webgpu_device *donor, const gx_device_options *options) {
+    if (!donor || donor->shared->is_lost)
+        return false;
+    return options->webgpu_device ? options->webgpu_device == donor->handle : !donor->is_adopted;
+}
+
+static gx_status make_shared(gx_webgpu_device *device, gx_error *error) {
+    device->shared = gx_allocate(device->allocator, 1, sizeof(*device->shared));
+    if (!device->shared)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for the WebGPU device");
+    device->shared->allocator = device->allocator;
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(&device->shared->lock, &kind);
+    pthread_mutexattr_destroy(&kind);
+    return GX_OK;
+}
+
+static void leave_shared(gx_webgpu_shared *shared) {
+    if (!shared || --shared->users > 0)
+        return;
+    pthread_mutex_destroy(&shared->lock);
+    gx_release(shared->allocator, shared);
+}
+
 static gx_status start(gx_webgpu_device *device, const gx_device_options *options,
                        gx_error *error) {
     const char *limits = getenv("GX_WEBGPU_LIMITS");
@@ -214,9 +240,16 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
                        "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or leave it out", limits);
     GX_TRY(gx_wgpu_load(&device->wgpu, error));
     const gx_webgpu_device *donor = (const gx_webgpu_device *)options->webgpu_donor;
+    bool is_lent = can_lend(donor, options);
+    if (is_lent)
+        device->shared = donor->shared;
+    else
+        GX_TRY(make_shared(device, error));
+    device->shared->users++;
+    device->info.pool = (uintptr_t)device->shared;
     if (options->webgpu_device)
         GX_TRY(adopt_device(device, options, error));
-    else if (donor)
+    else if (is_lent)
         share_device(device, donor->adapter, donor->handle);
     else
         GX_TRY(open_device(device, is_plain, error));
@@ -258,6 +291,7 @@ void gx_webgpu_close(gx_device *opaque) {
         device->wgpu.AdapterRelease(device->adapter);
     if (device->instance)
         device->wgpu.InstanceRelease(device->instance);
+    leave_shared(device->shared);
     gx_wgpu_unload(&device->wgpu);
     gx_release(device->allocator, device);
 }

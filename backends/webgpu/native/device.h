@@ -10,7 +10,16 @@
 #include "backends/webgpu/native/api.h"
 #include "backends/webgpu/wgsl/shader.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
+
+/* What the devices that use one WGPUDevice have in common. They can use each other's blocks. */
+typedef struct gx_webgpu_shared {
+    const gx_allocator *allocator;
+    atomic_size_t users;
+    pthread_mutex_t lock; /* recursive; for error scopes, which all threads share, and the queue */
+    atomic_bool is_lost;  /* callbacks set it, on any thread */
+} gx_webgpu_shared;
 
 /* A buffer of the device's own, which grows on demand. */
 typedef struct gx_webgpu_spare {
@@ -29,7 +38,7 @@ typedef struct gx_webgpu_device {
     WGPUAdapter adapter;
     WGPUDevice handle;
     WGPUQueue queue;
-    atomic_bool is_lost; /* callbacks set it, on any thread */
+    gx_webgpu_shared *shared;
     bool is_adopted;
 
     WGPUBuffer fault_word;
@@ -46,11 +55,11 @@ typedef struct gx_webgpu_device {
 } gx_webgpu_device;
 
 typedef struct gx_webgpu_block {
-    const gx_webgpu_device *device;
+    const gx_webgpu_shared *owner;
     WGPUBuffer buffer;
     uint64_t size;
     uint64_t room; /* in the buffer, which a binding must not overrun */
-    bool was_bound;
+    atomic_bool was_bound;
     bool is_imported;
 } gx_webgpu_block;
 

@@ -53,8 +53,8 @@ gx_status gx_webgpu_import(gx_device *opaque, void *address, uint64_t size, gx_b
         gx_webgpu_buffer_drop(device, &imported->buffer);
         device->wgpu.BufferAddRef(buffer);
         uint64_t room = device->wgpu.BufferGetSize(buffer);
-        *imported =
-            (gx_webgpu_block){device, buffer, .room = room - room % WORD, .is_imported = true};
+        *imported = (gx_webgpu_block){device->shared, buffer, .room = room - room % WORD,
+                                      .is_imported = true};
     }
     imported->size = size;
     return GX_OK;

@@ -51,7 +51,7 @@ gx_status gx_webgpu_alloc(gx_device *opaque, uint64_t size, gx_block **out, gx_e
     gx_webgpu_block *block = gx_allocate(device->allocator, 1, sizeof(*block));
     if (!block)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a block");
-    block->device = device;
+    block->owner = device->shared;
     block->size = size;
     block->room = gx_webgpu_round_up(size ? size : 1, GX_WGSL_WIDEST_ACCESS);
     gx_status status = gx_webgpu_buffer_new(device, block->room,
@@ -80,7 +80,7 @@ gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_
         return GX_OK;
     if (!block)
         return gx_fail(error, GX_INVALID_ARGUMENT, "it has no buffer");
-    if (block->device != device)
+    if (block->owner != device->shared)
         return gx_fail(error, GX_INVALID_ARGUMENT, "its buffer belongs to another device");
     if (span.offset % device->info.alignment != 0)
         return gx_fail(error, GX_INVALID_ARGUMENT,
@@ -108,7 +108,9 @@ static gx_status finish_queue(gx_webgpu_device *device, gx_error *error) {
     GX_TRY(gx_webgpu_check_alive(device, error));
     if (device->unsent_bytes > 0)
         GX_TRY(gx_webgpu_submit(device, gx_webgpu_begin(device), "send data", error));
+    pthread_mutex_lock(&device->shared->lock); /* a poll calls back for every thread's mappings */
     device->wgpu.DevicePoll(device->handle, true, NULL);
+    pthread_mutex_unlock(&device->shared->lock);
     return gx_webgpu_probe(device, error); /* polling a lost device succeeds */
 }
 

@@ -95,6 +95,9 @@ typedef struct gx_matmul {
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
     bool is_thin;
     gx_panels panels; /* with elements of 16 bits, `left` fits an int16 too */
+
+    /* Only even columns have stores, and argument 1 is the sum of the next column. */
+    bool has_pairs;
 } gx_matmul;
 
 /* Channels of an operand of attention that the kernel stores itself, and only then reads. Folds in

@@ -18,9 +18,11 @@ def _cache_names(prefix: str, layers: int) -> list[str]:
 
 
 def _step(model: torch.nn.Module, **inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    past = [inputs.pop(name) for name in _cache_names("past_key_values", model.config.n_layer)]
+    past = [
+        inputs.pop(name) for name in _cache_names("past_key_values", model.config.num_hidden_layers)
+    ]
     cache = DynamicCache()
-    for layer in range(model.config.n_layer):
+    for layer in range(model.config.num_hidden_layers):
         cache.update(past[2 * layer], past[2 * layer + 1], layer)
     logits = model(**inputs, past_key_values=cache, use_cache=True).logits
     return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
@@ -31,8 +33,10 @@ def _continuation(model: torch.nn.Module, ids: Array, cached: int) -> Feed:
     """The inputs that continue `ids` when the first `cached` tokens are in the cache."""
     config = model.config
     batch, length = ids.shape
-    names = _cache_names("past_key_values", config.n_layer)
-    past = [np.zeros((batch, config.n_head, 0, config.n_embd // config.n_head), np.float32)]
+    names = _cache_names("past_key_values", config.num_hidden_layers)
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    past = [np.zeros((batch, heads, 0, width), np.float32)]
     past *= len(names)
     if cached:
         earlier = _continuation(model, ids[:, :cached], 0)
@@ -46,16 +50,14 @@ def _continuation(model: torch.nn.Module, ids: Array, cached: int) -> Feed:
     }
 
 
-def distilgpt2(_: Request) -> Network:
+def with_cache(model: torch.nn.Module, ids: Array) -> Network:
     """A prompt on an empty cache, one further token, and several tokens in a batch."""
-    model = GPT2LMHeadModel.from_pretrained(DISTILGPT2)
-    ids = samples.tokenize(DISTILGPT2, list(samples.SENTENCES[:2]))["input_ids"]
     feeds = [
         _continuation(model, ids[:1, :9], 0),
         _continuation(model, ids[:1, :10], 9),
         _continuation(model, ids[:, :8], 5),
     ]
-    layers = model.config.n_layer
+    layers = model.config.num_hidden_layers
     dynamic = {
         "input_ids": {0: "batch", 1: "sequence"},
         "attention_mask": {0: "batch", 1: "total"},
@@ -63,6 +65,11 @@ def distilgpt2(_: Request) -> Network:
         **{name: {0: "batch", 2: "past"} for name in _cache_names("past_key_values", layers)},
     }
     return Network(model, _step, ["logits", *_cache_names("present", layers)], feeds, dynamic)
+
+
+def distilgpt2(_: Request) -> Network:
+    ids = samples.tokenize(DISTILGPT2, list(samples.SENTENCES[:2]))["input_ids"]
+    return with_cache(GPT2LMHeadModel.from_pretrained(DISTILGPT2), ids)
 
 
 def t5(request: Request) -> Network:

@@ -84,8 +84,8 @@ static const gx_expr *reduce_condition(gx_algebra *algebra, const gx_expr *condi
 
 static const gx_expr *replace_at_lane(void *context, const gx_expr *expr) {
     const lane_view *view = context;
-    if (expr->op == GX_EXPR_ARGUMENT && expr->slot == 0)
-        return gx_expr_argument(view->algebra, expr->type, view->lane);
+    if (expr->op == GX_EXPR_ARGUMENT)
+        return gx_expr_argument(view->algebra, expr->type, view->lane + expr->slot);
     if (expr->op == GX_EXPR_NOT_NEGATIVE &&
         gx_dim_uses(view->algebra, expr->dim, view->lanes->group.index))
         return reduce_condition(view->algebra, expr);
@@ -181,7 +181,8 @@ static store_list stores_at_lanes(gx_printer *printer, const gx_lanes *lanes, gx
             store.value = gx_lanes_expr(algebra, lanes, store.value, lane);
             if (store.condition)
                 store.condition = gx_lanes_expr(algebra, lanes, store.condition, lane);
-            GX_PUSH(printer->arena, list, store);
+            if (store.condition != gx_expr_integer(algebra, GX_BOOL, false))
+                GX_PUSH(printer->arena, list, store);
         }
     }
     return list;

@@ -121,7 +121,7 @@ typedef struct gx_lanes {
 /* The most lanes, a power of two up to `most`, that surely divide the axis. It records no guard. */
 gx_lanes gx_lanes_split(gx_algebra *algebra, gx_axis axis, size_t most);
 
-/* `expr` at one lane. Argument 0 becomes the argument numbered as the lane. */
+/* `expr` at one lane. Arguments' numbers rise by that of the lane. */
 const gx_expr *gx_lanes_expr(gx_algebra *algebra, const gx_lanes *lanes, const gx_expr *expr,
                              size_t lane);
 const gx_dim *gx_lanes_dim(gx_algebra *algebra, const gx_lanes *lanes, const gx_dim *dim,

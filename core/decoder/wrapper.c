@@ -71,6 +71,27 @@ static gx_status describe_cache(gx_writer *graph, const gx_port *port, gx_cache 
     return gx_tensor_make(graph->arena, port->type, port->rank, shape, &out->empty, graph->error);
 }
 
+/* A file may leave a head's size open, or give the length that it was traced at. Kernels are better
+ * for knowing the one, and all layers share a symbol for the other. */
+static void declare_cache(gx_writer *graph, const gx_cache *cache, gx_port *port) {
+    int64_t *shape = gx_arena_copy(graph->arena, cache->empty.shape, port->rank, sizeof *shape);
+    const char **names = GX_NEW_ARRAY(graph->arena, const char *, port->rank);
+    for (size_t axis = 0; axis < port->rank; axis++)
+        names[axis] = axis == 0 ? "gx.batch" : axis == cache->axis ? "gx.past" : "";
+    shape[0] = shape[cache->axis] = -1;
+    port->shape = shape;
+    port->dim_names = names;
+}
+
+static void declare_tokens(gx_port *port) {
+    static const int64_t shape[] = {-1, -1};
+    static const char *const names[] = {"gx.batch", ""};
+    port->has_shape = true;
+    port->rank = GX_COUNT(shape);
+    port->shape = shape;
+    port->dim_names = names;
+}
+
 static gx_status find_caches(gx_writer *graph) {
     const gx_graph *own = graph->own;
     for (size_t index = 0; index < own->input_count; index++) {
@@ -80,7 +101,7 @@ static gx_status find_caches(gx_writer *graph) {
             continue;
         gx_cache cache = {port.name, own->output_ports[present].name};
         GX_TRY(describe_cache(graph, &port, &cache));
-        port.has_shape = false; /* the length that it declares may be the 0 that it was traced at */
+        declare_cache(graph, &cache, &port);
         GX_PUSH(graph->arena, graph->out->caches, cache);
         GX_PUSH(graph->arena, graph->inputs, own->inputs[index]);
         GX_PUSH(graph->arena, graph->input_ports, port);
@@ -319,6 +340,7 @@ gx_status gx_decoder_wrap(gx_model *model, const gx_decoder_config *config, size
     GX_TRY(find_caches(&graph));
     out->allows_gaps = allows_gaps(&graph);
     gx_write_input(&graph, GX_DECODER_TOKENS, GX_I64);
+    declare_tokens(&graph.input_ports.items[graph.input_ports.count - 1]);
     gx_write_input(&graph, GX_DECODER_GAPS, GX_I32);
     gx_write_input(&graph, GX_DECODER_DRAWS, GX_F32);
     gx_write_input(&graph, GX_DECODER_INVERSE_TEMPERATURE, GX_F32);

@@ -99,6 +99,7 @@ static void emit_product(gx_emitter *schedule, gx_unit *unit) {
                         product->is_thin,  product->panels};
     for (size_t i = 0; i < product->fold_count; i++)
         gx_build_fold(&build, product->folds[i]);
+    build.kernel.matmul.has_pairs = product->has_pairs;
     build.kernel.stores = store_epilogues(&build);
     build.kernel.attention.is_step = product->makers[GX_PART_RIGHT] != NULL;
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)

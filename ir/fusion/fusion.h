@@ -17,6 +17,7 @@ typedef struct gx_fusion_policy {
     int64_t thin_rows;
     int64_t thin_elements;
 
+    bool pairs_columns;   /* a matmul may have `has_pairs` */
     int64_t step_queries; /* the most for which attention appends to its own caches */
 
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */

@@ -57,10 +57,11 @@ typedef enum gx_weights {
 gx_weights gx_product_weights(gx_fusion *fusion, const gx_unit *unit);
 
 /* For flattened matmuls with quantised weights: whether one formula decodes both, and that formula
- * for `count` of them side by side along `column`, over tables that set-up kernels join. */
+ * for `count` of them side by side or taking turns along `column`, over tables that set-up kernels
+ * join. */
 bool gx_tables_match(gx_fusion *fusion, const gx_unit *first, const gx_unit *second);
 const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t count,
-                              gx_axis column);
+                              gx_axis column, bool takes_turns);
 
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);

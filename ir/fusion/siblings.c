@@ -108,18 +108,26 @@ static void try_adopt(family *group, gx_unit *unit) {
     group->members[group->count++] = unit;
 }
 
+/* Gives `second` the rows and the depth of `first`, and this column. */
+static gx_rewrite onto_loops(gx_fusion *fusion, const gx_product *second, const gx_product *first,
+                             const gx_dim *column) {
+    const gx_dim **from = GX_NEW_ARRAY(fusion->arena, const gx_dim *, GX_MAX_PRIM_RANK + 2);
+    const gx_dim **to = GX_NEW_ARRAY(fusion->arena, const gx_dim *, GX_MAX_PRIM_RANK + 2);
+    from[0] = second->axes[GX_ROLE_COLUMN].index;
+    to[0] = column;
+    shared_loops(first, to + 1);
+    return (gx_rewrite){shared_loops(second, from + 1) + 1, from, to};
+}
+
 /* Moves a member onto the leader's loops, with its columns from `start`. */
 static void move_member(gx_fusion *fusion, gx_unit *unit, const gx_product *leader, gx_axis column,
                         const gx_dim *start) {
     gx_algebra *algebra = fusion->algebra;
     gx_axis own = unit->product->axes[GX_ROLE_COLUMN];
-    const gx_dim *from[GX_MAX_PRIM_RANK + 2] = {own.index};
-    const gx_dim *to[GX_MAX_PRIM_RANK + 2] = {gx_dim_sub(algebra, column.index, start)};
-    shared_loops(leader, to + 1);
-    const gx_rewrite rewrite = {
-        .count = shared_loops(unit->product, from + 1) + 1, .from = from, .to = to};
+    const gx_dim *own_column = gx_dim_sub(algebra, column.index, start);
+    const gx_rewrite rewrite = onto_loops(fusion, unit->product, leader, own_column);
     gx_unit_rewrite(fusion, unit, &rewrite);
-    unit->product->columns_owned = gx_expr_index_within(algebra, to[0], own.extent);
+    unit->product->columns_owned = gx_expr_index_within(algebra, own_column, own.extent);
 }
 
 static void merge(const family *group) {
@@ -130,9 +138,10 @@ static void merge(const family *group) {
     for (size_t i = 0; i < group->count; i++)
         end = gx_dim_add(algebra, end, group->members[i]->product->axes[GX_ROLE_COLUMN].extent);
     gx_axis column = gx_axis_new(algebra, end);
-    const gx_expr *joined = gx_product_weights(fusion, leader) == GX_WEIGHTS_QUANTISED
-                                ? gx_tables_join(fusion, group->members, group->count, column)
-                                : NULL;
+    const gx_expr *joined =
+        gx_product_weights(fusion, leader) == GX_WEIGHTS_QUANTISED
+            ? gx_tables_join(fusion, group->members, group->count, column, false)
+            : NULL;
     const gx_expr *right = NULL;
     for (size_t i = group->count; i-- > 0;) {
         gx_unit *unit = group->members[i];
@@ -155,6 +164,87 @@ static void merge(const family *group) {
     leader->parts[GX_PART_RIGHT] = joined ? joined : right;
 }
 
+/* ---- Two matmuls that meet in one map, such as a gate and what it gates ---- */
+
+static bool lies_like(const gx_unit *map, const gx_unit *member) {
+    bool alike = map->prim.rank == member->prim.rank && gx_unit_is_optional(member) &&
+                 member->consumers.count == 1 && member->consumers.items[0] == map;
+    for (size_t i = 0; alike && i < map->prim.rank; i++)
+        alike = map->prim.shape[i] == member->prim.shape[i];
+    return alike;
+}
+
+/* The map that alone loads both members, and each only at its own element; or NULL. */
+static gx_unit *find_meeting(const family *group) {
+    gx_fusion *fusion = group->fusion;
+    gx_unit *const *members = group->members;
+    if (!fusion->policy->pairs_columns || group->count != 2 || members[0]->consumers.count != 1)
+        return NULL;
+    const gx_product *first = members[0]->product;
+    const gx_product *second = members[1]->product;
+    gx_axis column = first->axes[GX_ROLE_COLUMN];
+    gx_unit *map = members[0]->consumers.items[0];
+    if (map->prim.kind != GX_PRIM_MAP || map->state || !lies_like(map, members[0]) ||
+        !lies_like(map, members[1]) || second->axes[GX_ROLE_COLUMN].extent != column.extent ||
+        group->slots + map->sources.count > fusion->policy->max_slots)
+        return NULL;
+    const gx_rewrite rename = onto_loops(fusion, second, first, column.index);
+    for (size_t i = 0; i < map->prim.rank; i++)
+        if (gx_dim_rewrite(fusion->algebra, second->place[i], &rename) != first->place[i])
+            return NULL;
+    gx_survey survey = gx_survey_unit(fusion, map);
+    for (size_t i = 0; i < survey.uses.count; i++) {
+        gx_unit *source = gx_loaded_unit(survey.uses.items[i].load);
+        if ((source == members[0] || source == members[1]) &&
+            survey.uses.items[i].load != gx_unit_load(fusion, source, map->prim.index))
+            return NULL;
+    }
+    bool is_plain = survey.folds.count == 0 && !survey.has_loops;
+    return is_plain && survey.size <= GX_KERNEL_SIZE_LIMIT / 2 ? map : NULL;
+}
+
+/* The members' columns take turns, and the map becomes their matmul with both sums at hand. */
+static void merge_in_pairs(const family *group, gx_unit *map) {
+    gx_fusion *fusion = group->fusion;
+    gx_algebra *algebra = fusion->algebra;
+    gx_unit *const *members = group->members;
+    gx_product *product = members[0]->product;
+    const gx_dim *two = gx_dim_constant(algebra, 2);
+    gx_axis column =
+        gx_axis_new(algebra, gx_dim_mul(algebra, product->axes[GX_ROLE_COLUMN].extent, two));
+    const gx_expr *is_even = gx_expr_index_less(algebra, gx_dim_mod(algebra, column.index, two),
+                                                gx_dim_constant(algebra, 1));
+    const gx_expr *joined = gx_product_weights(fusion, members[0]) == GX_WEIGHTS_QUANTISED
+                                ? gx_tables_join(fusion, members, 2, column, true)
+                                : NULL;
+    for (size_t i = 2; i-- > 0;) {
+        const gx_rewrite move = onto_loops(fusion, members[i]->product, product,
+                                           gx_dim_div(algebra, column.index, two));
+        gx_unit_rewrite(fusion, members[i], &move);
+    }
+    const gx_rewrite to_place = {map->prim.rank, map->prim.index, product->place};
+    const gx_expr *body = gx_expr_rewrite(algebra, map->parts[GX_PART_BODY], &to_place);
+    gx_dtype sum_type = members[0]->parts[GX_PART_LEFT]->type;
+    for (size_t i = 0; i < 2; i++) {
+        const gx_expr *own = gx_expr_replace(fusion, members[i]->parts[GX_PART_BODY],
+                                             gx_expr_argument(algebra, sum_type, 0),
+                                             gx_expr_argument(algebra, sum_type, i));
+        body = gx_expr_replace(fusion, body, gx_unit_load(fusion, members[i], product->place), own);
+        members[i]->product->columns_owned = is_even;
+        gx_unit_absorb(fusion, map, members[i]);
+    }
+    product->axes[GX_ROLE_COLUMN] = column;
+    product->has_pairs = true;
+    map->prim.kind = GX_PRIM_MATMUL;
+    map->product = product;
+    map->parts[GX_PART_BODY] = body;
+    map->parts[GX_PART_LEFT] = members[0]->parts[GX_PART_LEFT];
+    map->parts[GX_PART_RIGHT] =
+        joined ? joined
+               : gx_expr_branch(algebra, is_even, members[0]->parts[GX_PART_RIGHT],
+                                members[1]->parts[GX_PART_RIGHT]);
+}
+
 static void gather_siblings(gx_fusion *fusion, gx_unit *leader) {
     gx_survey left = gx_survey_expr(fusion, leader->parts[GX_PART_LEFT]);
     const gx_use *input = gx_main_use(fusion, &left);
@@ -164,7 +254,10 @@ static void gather_siblings(gx_fusion *fusion, gx_unit *leader) {
     const gx_units *others = &gx_loaded_unit(input->load)->consumers;
     for (size_t i = 0; i < others->count && group.count < MAX_SIBLINGS; i++)
         try_adopt(&group, others->items[i]);
-    if (group.count > 1)
+    gx_unit *meeting = find_meeting(&group);
+    if (meeting)
+        merge_in_pairs(&group, meeting);
+    else if (group.count > 1)
         merge(&group);
 }
 

@@ -99,7 +99,7 @@ bool gx_tables_match(gx_fusion *fusion, const gx_unit *first, const gx_unit *sec
 
 /* The load of table `number` for all the members' columns. */
 static const gx_expr *join_table(gx_fusion *fusion, gx_unit *const *members, size_t count,
-                                 size_t number, gx_axis column) {
+                                 size_t number, gx_axis column, bool takes_turns) {
     gx_algebra *algebra = fusion->algebra;
     formula first = formula_of(fusion, members[0], members[0]);
     const table *model = &first.tables[number];
@@ -109,17 +109,27 @@ static const gx_expr *join_table(gx_fusion *fusion, gx_unit *const *members, siz
     const gx_dim *end = at[model->axis] = gx_dim_affine(algebra, column.extent, model->step, 0);
     gx_unit *joined = gx_unit_new(fusion, prim->type, prim->rank, at);
     const gx_dim *index = joined->prim.index[model->axis];
+    const gx_dim *step = gx_dim_constant(algebra, model->step);
+    const gx_dim *turns = gx_dim_constant(algebra, (int64_t)count);
+    const gx_dim *whole = gx_dim_div(algebra, index, step);
+    const gx_dim *turn = gx_dim_mod(algebra, whole, turns);
+    const gx_dim *place_in_turn =
+        gx_dim_add(algebra, gx_dim_mul(algebra, gx_dim_div(algebra, whole, turns), step),
+                   gx_dim_mod(algebra, index, step));
     const gx_expr **body = &joined->parts[GX_PART_BODY];
     memcpy(at, joined->prim.index, sizeof(at));
     for (size_t i = count; i-- > 0;) {
         gx_prim *piece = formula_of(fusion, members[i], members[0]).tables[number].load->prim;
         const gx_dim *start = gx_dim_sub(algebra, end, piece->shape[model->axis]);
-        at[model->axis] = gx_dim_sub(algebra, index, start);
+        at[model->axis] = takes_turns ? place_in_turn : gx_dim_sub(algebra, index, start);
+        const gx_expr *is_own =
+            takes_turns
+                ? gx_expr_index_less(algebra, turn, gx_dim_constant(algebra, (int64_t)i + 1))
+                : gx_expr_index_less(algebra, index, end);
         const gx_expr *own = gx_expr_load(algebra, piece, at);
         if (piece->is_repacked)
             own = gx_load_expand(fusion, own); /* so that the piece is not kept as well */
-        *body = *body ? gx_expr_branch(algebra, gx_expr_index_less(algebra, index, end), own, *body)
-                      : own;
+        *body = *body ? gx_expr_branch(algebra, is_own, own, *body) : own;
         end = start;
     }
     joined->is_constant = true;
@@ -130,13 +140,13 @@ static const gx_expr *join_table(gx_fusion *fusion, gx_unit *const *members, siz
 }
 
 const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t count,
-                              gx_axis column) {
+                              gx_axis column, bool takes_turns) {
     formula first = formula_of(fusion, members[0], members[0]);
     const gx_expr *right = first.skeleton;
     for (size_t i = 0; i < first.count; i++) {
         const gx_expr *argument = gx_expr_argument(fusion->algebra, first.tables[i].load->type, i);
-        right =
-            gx_expr_replace(fusion, right, argument, join_table(fusion, members, count, i, column));
+        right = gx_expr_replace(fusion, right, argument,
+                                join_table(fusion, members, count, i, column, takes_turns));
     }
     return right;
 }

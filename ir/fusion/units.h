@@ -40,6 +40,8 @@ typedef struct gx_product {
     const gx_expr *columns_owned;          /* among merged matmuls */
 
     gx_panels panels;
+    bool has_pairs; /* of columns, whose second sum is argument 1 */
+
     bool is_thin;
     size_t fold_count; /* in the left operand of a thin one */
     const gx_expr **folds;

@@ -58,6 +58,9 @@ static gx_status infer_concat(const gx_inference *inference) {
         shape.dims[axis] = part->shape[axis];
         GX_TRY(gx_rule_shape_is(inference, input, shape.rank, shape.dims));
         total = gx_dim_add(inference->algebra, total, part->shape[axis]);
+        for (size_t other = 0; other < shape.rank; other++)
+            if (gx_dim_is_constant(part->shape[other], NULL))
+                shape.dims[other] = part->shape[other];
     }
     shape.dims[axis] = total;
     return gx_rule_output(inference, 0, inference->inputs[0]->type, shape.rank, shape.dims);

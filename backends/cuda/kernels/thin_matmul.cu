@@ -179,9 +179,10 @@ INLINE void share_sums(const Sums &sums, int turn) {
 KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
-    const int row = threadIdx.x / BLOCK_COLUMNS;
-    const int own_column = threadIdx.x % BLOCK_COLUMNS;
+    const int row = threadIdx.x * RESULT_LANES / BLOCK_COLUMNS;
+    const int own_column = threadIdx.x * RESULT_LANES % BLOCK_COLUMNS;
     index_t first_column = (index_t)blockIdx.x * BLOCK_COLUMNS;
+    const auto group = [&] { return plain_div<index_t>(first_column + own_column, RESULT_LANES); };
     const auto finishes = [&] {
         return row < kernel.rows() && first_column + own_column < kernel.columns();
     };
@@ -193,7 +194,7 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
 
     float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
     if (finishes())
-        kernel.fetch_side_inputs(0, row, first_column + own_column, sides);
+        kernel.fetch_side_inputs(0, row, group(), sides);
     compute_left(kernel);
     __syncthreads();
 
@@ -209,11 +210,14 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
         share_sums(sums, turn);
         __syncthreads();
         if (finishes()) {
-            float total = 0.0f;
+            float totals[RESULT_LANES] = {};
 #pragma unroll
-            for (int warp = 0; warp < WARPS; warp++)
-                total += shared().sums[turn][warp][row][own_column];
-            kernel.store_results(0, row, first_column + own_column, &total, sides);
+            for (int warp = 0; warp < WARPS; warp++) {
+#pragma unroll
+                for (int lane = 0; lane < RESULT_LANES; lane++)
+                    totals[lane] += shared().sums[turn][warp][row][own_column + lane];
+            }
+            kernel.store_results(0, row, group(), totals, sides);
         }
 
         first_column += (index_t)gridDim.x * BLOCK_COLUMNS;
@@ -221,6 +225,6 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
             break;
         load_weights(kernel, first_column, 0, weights);
         if (finishes())
-            kernel.fetch_side_inputs(0, row, first_column + own_column, sides);
+            kernel.fetch_side_inputs(0, row, group(), sides);
     }
 }

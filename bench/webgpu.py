@@ -17,6 +17,7 @@ from models.request import Request
 from . import turns
 
 COLUMNS = 4096
+RUNS = 100
 CHECKED_ROWS = 257
 NETWORKS = (Request("minilm", random=True, batch=1, length=128), Request("resnet50", random=True))
 # Each reads a matrix once and writes one of the same size.
@@ -67,11 +68,9 @@ def _print_profile(report: Any) -> None:
 
 
 def _row(gx: Program, case: Case, options: argparse.Namespace) -> list[str]:
-    profile = ["--profile"] if options.profile else []
-    ours, theirs = (
-        gx.json("bench", *case.arguments, "-b", backend, "--no-fallback", *profile)
-        for backend in ("webgpu", options.beside)
-    )
+    command = ["bench", *case.arguments, "--no-fallback", "--runs", str(RUNS), "-b"]
+    ours = gx.json(*command, "webgpu", *(["--profile"] if options.profile else []))
+    theirs = gx.json(*command, options.beside)
     if options.profile:
         _print_profile(ours)
     cells = [case.folder.name, str(ours["launches"])]
@@ -80,6 +79,7 @@ def _row(gx: Program, case: Case, options: argparse.Namespace) -> list[str]:
         cells.append(f"{milliseconds:.3f} ms" + (bandwidth if case.bytes_moved else ""))
     ratio = ours["median_ms"] / theirs["median_ms"]
     share = f"{1 / ratio:.0%} of its bandwidth" if case.bytes_moved else f"{ratio:.2f}x its time"
+    print("timed", *cells, share, sep=" | ", file=sys.stderr, flush=True)
     return [*cells, share]
 
 
@@ -105,7 +105,7 @@ def main() -> int:
         return 1
     turns.begin_timing()
     try:
-        rows = [_row(gx, case, options) for case in cases]
+        rows = [_row(gx, case, options) for case in reversed(cases)]
     except Failure as failure:
         print(failure, file=sys.stderr)
         return 1

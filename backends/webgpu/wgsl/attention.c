@@ -71,16 +71,18 @@ static void write_values(gx_wgsl_writer *writer) {
     close_with_quad(printer, values, columns.count);
 }
 
-/* Each thread stores a few channels of each line, and computes the line's folds for itself. */
+/* Each thread stores a few channels of each line, and computes the line's folds for itself. Lines
+ * start at different quarters of the workgroup, so that their folds run side by side. */
 static void write_fresh_line(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel,
-                             const char *rows) {
+                             const char *rows, int quarter) {
     gx_printer *printer = writer->printer;
     if (!store->value)
         return;
     gx_lanes lanes = gx_lanes_split(writer->algebra, channel, GX_WGSL_QUAD);
     const char *groups = gx_print_dim(printer, lanes.group.extent);
-    gx_print_open(printer, "for (var item = thread; item < %s * %s; item += THREADS)", rows,
-                  groups);
+    gx_print_open(printer,
+                  "for (var item = thread ^ (%d * THREADS / 4); item < %s * %s; item += THREADS)",
+                  quarter, rows, groups);
     gx_print_line(printer, "let row = quotient(item, %s);", groups);
     gx_print_line(printer, "let group = modulo(item, %s);", groups);
     gx_printer_bind_index(printer, writer->kernel->row.index, "row");
@@ -95,9 +97,9 @@ static void write_fresh_lines(gx_wgsl_writer *writer) {
     gx_axis depth = kernel->attention.depth;
     gx_print_open(writer->printer, "fn store_fresh_lines(batch: i32, thread: i32)");
     gx_printer_bind_index(writer->printer, kernel->batch.index, "batch");
-    write_fresh_line(writer, &fresh[GX_FRESH_QUERIES].store, depth, "query_count()");
-    write_fresh_line(writer, &fresh[GX_FRESH_KEY].store, depth, "1");
-    write_fresh_line(writer, &fresh[GX_FRESH_VALUE].store, kernel->column, "1");
+    write_fresh_line(writer, &fresh[GX_FRESH_QUERIES].store, depth, "query_count()", 0);
+    write_fresh_line(writer, &fresh[GX_FRESH_KEY].store, depth, "1", 2);
+    write_fresh_line(writer, &fresh[GX_FRESH_VALUE].store, kernel->column, "1", 3);
     if (kernel->attention.is_step)
         gx_print_line(writer->printer, "storageBarrier();");
     gx_print_close(writer->printer);

@@ -33,7 +33,8 @@ def clean(gx, tmp_path):
         "GX_CACHE_DIR": str(tmp_path / "kernels"),
         "PKG_CONFIG": "/bin/false",
         "PIP_NO_COMPILE": "0",  # which, to pip, turns compiling off
-        # With the main build's flags and depth, ccache has most objects already.
+        # With the main build's compiler, flags and depth, ccache has most objects already.
+        "CC": os.environ.get("CC", "cc"),
         "SKBUILD_BUILD_DIR": "build",
         "SKBUILD_CMAKE_DEFINE": "GX_BUILD_TESTS=OFF;GX_WERROR=ON",
     }

@@ -22,7 +22,7 @@ from .remote import Remote
 from .report import number, render_filled
 
 USUAL_LAYOUTS = ["contiguous", "paged", "tiered-int8"]
-STEPS = 32
+STEPS, RUNS = 64, 3
 # Logits are checked, and launches timed, on so many layers. Their caches are still far above L2.
 PROFILED_LAYERS = 3
 # Of the logits after the prompt, against the contiguous cache's.
@@ -73,7 +73,7 @@ def _time(options: argparse.Namespace, whole: Path, short: Path, layout: str) ->
     with tempfile.TemporaryDirectory(prefix="gx-logits-") as output:
         profile = gx.json("generate", short, *arguments, "--profile", "-o", output)
         logits = np.load(Path(output) / "logits.npy")[0]
-    report = gx.json("generate", whole, *arguments)
+    report = gx.json("generate", whole, *arguments, "--runs", str(RUNS))
     attentions = [step["microseconds"] for step in profile["steps"] if step["kind"] == "attention"]
     return Timing(
         1e3 / report["tokens_per_s"],

@@ -247,7 +247,8 @@ static gx_status overlap_steps(generating *work, size_t *delivered, gx_error *er
     gx_decoder *decoder = work->decoder;
     while (wants_more(work, 0) && !decoder->is_cancelled) {
         size_t under_way = decoder->length - *delivered;
-        if (under_way < 2 && wants_more(work, under_way) && !is_full(work)) {
+        if (under_way < 2 && wants_more(work, under_way) && !is_full(work) &&
+            (!decoder->pool || gx_pool_is_ready(decoder))) {
             GX_TRY(refresh_settings(work, error));
             GX_TRY(gx_executor_run_ahead(decoder->executor, work->choice, error));
             decoder->length++;
@@ -273,10 +274,14 @@ static gx_status run_ahead(generating *work, gx_error *error) {
         forget_after(decoder, 0);
         return is_sound ? waited : status;
     }
-    work->may_run_ahead = false;
+    work->may_run_ahead = decoder->pool && status == GX_OK; /* it has only come to a new page */
     work->needs_tokens = true;
     work->draws_end = 0;
-    return status == GX_FAULT ? truncate_caches(decoder, delivered, error) : GX_OK;
+    if (status != GX_FAULT)
+        return GX_OK;
+    if (decoder->pool)
+        GX_TRY(gx_pool_bind_past(decoder, delivered, error));
+    return truncate_caches(decoder, delivered, error);
 }
 
 static gx_status run_steps(generating *work, gx_error *error) {
@@ -285,7 +290,7 @@ static gx_status run_steps(generating *work, gx_error *error) {
     GX_TRY(want_outputs(decoder, work->choice, work->asked.wants_logits, error));
     GX_TRY(gx_executor_feed_back(decoder->executor, source, GX_DECODER_TOKENS, error));
     work->needs_tokens = true;
-    work->may_run_ahead = !decoder->pool && !work->asked.wants_logits;
+    work->may_run_ahead = !work->asked.wants_logits;
     while (wants_more(work, 0)) {
         if (decoder->is_cancelled)
             return gx_fail(error, GX_CANCELLED, "generating was cancelled");

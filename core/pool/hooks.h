@@ -28,6 +28,12 @@ gx_status gx_pool_prefill(gx_decoder *decoder, gx_error *error);
 /* Before each step. A sequence for which there is no page has reached its goal. */
 gx_status gx_pool_prepare_step(gx_decoder *decoder, gx_error *error);
 
+/* Whether the step at the decoder's length needs no preparing, so that it can be started early. */
+bool gx_pool_is_ready(const gx_decoder *decoder);
+
+/* Sets the length of the caches that the next run sees. */
+gx_status gx_pool_bind_past(gx_decoder *decoder, size_t past, gx_error *error);
+
 /* If the longest sequences have stopped, lines the others up anew, and says that it has. */
 bool gx_pool_close_gaps(gx_decoder *decoder);
 

@@ -156,6 +156,5 @@ gx_status gx_stores_empty(gx_decoder *decoder, gx_stores_of_rows stores, gx_erro
 /* Binds the tables of sequences `first` to `end` - 1, for positions below `tokens`. */
 gx_status gx_tier_bind(gx_decoder *decoder, gx_tier *tier, size_t first, size_t end, size_t tokens,
                        gx_error *error);
-gx_status gx_pool_bind_past(gx_decoder *decoder, size_t past, gx_error *error);
 
 #endif

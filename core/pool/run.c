@@ -172,6 +172,21 @@ gx_status gx_pool_prepare_step(gx_decoder *decoder, gx_error *error) {
     return gx_basis_bind(decoder, 0, decoder->batch, 1, error);
 }
 
+bool gx_pool_is_ready(const gx_decoder *decoder) {
+    const gx_pool *pool = decoder->pool;
+    for (size_t index = 0; index < pool->tiers.count; index++) {
+        const gx_tier *tier = pool->tiers.items[index];
+        if (reach_of_step(decoder) > tier->packed_width * pool->page)
+            return false;
+        for (size_t row = 0; row < decoder->batch; row++) {
+            size_t position = decoder->length - (size_t)decoder->gaps[row];
+            if (!pool->members[row].is_idle && gx_tier_table(tier, row)[position / pool->page] == 0)
+                return false;
+        }
+    }
+    return pool->basis.stores.count == 0;
+}
+
 /* A run that failed may have left basis rows unwritten, and a lost device leaves nothing. */
 static bool keeps_stores(const gx_pool *pool, gx_status status) {
     return status == GX_OK || status == GX_CONTEXT_FULL ||

@@ -53,10 +53,14 @@ static bool hear(void *context, const gx_token *token) {
     return ear->heard != ear->stop_at;
 }
 
+static bool uses_pages;
+
 static gx_status try_open(listener *ear, gx_decoder_options options) {
     gx_load_options load = {.size = sizeof load, .allocator = &ear->test->allocator};
     options.size = sizeof options;
     options.load = &load;
+    options.kv_cache = uses_pages ? "paged" : NULL;
+    options.kv_page = uses_pages ? 7 : 0;
     options.run = &ear->test->options;
     return gx_decoder_open_for_tools(folder, &options, &ear->test->tools, &ear->decoder,
                                      &ear->test->error);
@@ -257,6 +261,17 @@ static void a_fault_while_running_ahead_delivers_no_token_after_it(void **state)
     gx_decoder_close(ear.decoder);
 }
 
+static void pages_run_ahead_too(void **state) {
+    uses_pages = true;
+    let_run_ahead(state, 0, 0);
+    stopping_cancelling_and_a_full_context_lose_nothing(state);
+    let_run_ahead(state, 0, 0);
+    sequences_are_rewound_and_extended_apart(state);
+    assert_true(ahead.marks > 0);
+    a_fault_while_running_ahead_delivers_no_token_after_it(state);
+    uses_pages = false;
+}
+
 static void wrong_calls_are_refused(void **state) {
     listener ear = open_decoder(state, (gx_decoder_options){.batch = 2});
     assert_fails(ear.test, generate(&ear, 1), GX_INVALID_INPUT, "sequence 1");
@@ -293,6 +308,7 @@ int main(void) {
     };
     const struct CMUnitTest on_the_cpu[] = {
         cmocka_unit_test(running_ahead_changes_no_token),
+        cmocka_unit_test(pages_run_ahead_too),
         cmocka_unit_test(a_fault_while_running_ahead_delivers_no_token_after_it),
     };
     const struct CMUnitTest on_the_host[] = {

@@ -230,6 +230,30 @@ static void a_failure_to_allocate_loses_no_token(void **state) {
     gx_decoder_close(run.decoder);
 }
 
+/* Without logits to read, a device starts each step before the tokens of the last are back. */
+static void steps_that_run_ahead_cross_pages_and_rings(void **state) {
+    rig runs[2];
+    for (size_t index = 0; index < GX_COUNT(runs); index++) {
+        open_rig(&runs[index], state, windowed,
+                 (gx_decoder_options){
+                     .batch = BATCH, .chunk = 6, .kv_cache = "tiered", .kv_page = 8, .kv_hot = 5});
+        append_some(&runs[index], 0, 16);
+        append_some(&runs[index], 2, 5);
+    }
+    gx_generation unread = {sizeof unread, 40};
+    assert_ok(runs[0].test, gx_decoder_generate(runs[0].decoder, &unread, &runs[0].test->error));
+    assert_ok(runs[0].test, generate(&runs[0], 1));
+    assert_ok(runs[1].test, generate(&runs[1], 41));
+    for (size_t sequence = 0; sequence < BATCH; sequence += 2) {
+        assert_memory_equal(gx_decoder_tokens(runs[0].decoder, sequence, NULL),
+                            gx_decoder_tokens(runs[1].decoder, sequence, NULL),
+                            length_of(&runs[1], sequence) * sizeof(int64_t));
+        expect_fresh_logits(&runs[0], windowed, sequence);
+    }
+    gx_decoder_close(runs[0].decoder);
+    gx_decoder_close(runs[1].decoder);
+}
+
 static void steps_stay_recorded_from_page_to_page(void **state) {
     enum {
         STEPS = 24
@@ -252,6 +276,7 @@ int main(void) {
         cmocka_unit_test(a_page_outside_the_pool_is_a_fault),
     };
     const struct CMUnitTest on_devices[] = {
+        cmocka_unit_test(steps_that_run_ahead_cross_pages_and_rings),
         cmocka_unit_test(steps_stay_recorded_from_page_to_page),
     };
     const struct CMUnitTest on_the_host[] = {

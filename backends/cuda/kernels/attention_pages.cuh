@@ -13,6 +13,20 @@ struct PagedLine {
     const F16 *scale;  // null unless it holds codes
 };
 
+// Past the first-level cache, which the tables are to stay in.
+template <int BYTES> INLINE Words load_codes(const void *from) {
+    Words words = {};
+    if constexpr (BYTES == 8)
+        asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];"
+                     : "=r"(words.at[0]), "=r"(words.at[1])
+                     : "l"(from));
+    else if constexpr (BYTES == 4)
+        asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
+    else
+        asm volatile("ld.global.cg.u16 %0, [%1];" : "=r"(words.at[0]) : "l"(from));
+    return words;
+}
+
 // Four codes, one in each byte, to which half of their range has been added.
 template <int BITS> INLINE u32 unsigned_codes(const Words &codes, int quad) {
     if constexpr (BITS == 8)
@@ -50,10 +64,11 @@ template <int BITS, int LENGTH, class Tile> struct PagedLines {
     static constexpr int CHUNKS = WARP_LINES * Tile::CHUNKS;
     static constexpr int ITEMS = (CHUNKS + WARP - 1) / WARP;
     static constexpr int CODE_BYTES = CHUNK * BITS / 8; // for a chunk
+    static constexpr bool IS_DENSE = CHUNKS % WARP == 0 && Tile::CHUNKS * CHUNK == LENGTH;
 
     Words codes[ITEMS];
-    u32 coded_lines;
-    u32 scale; // of this lane's line
+    u32 coded_lines; // whose codes are waiting
+    u32 scale;       // of this lane's line
 
     INLINE static void ask_early(const PagedLine &line) {
         const int bytes = LENGTH / CHUNK * (line.scale ? CODE_BYTES : CHUNK_BYTES);
@@ -65,40 +80,75 @@ template <int BITS, int LENGTH, class Tile> struct PagedLines {
             prefetch(line.scale);
     }
 
-    INLINE void start(const PagedLine &own, Tile tile) {
+    INLINE static int line_of(int item) {
+        return (WARP * item + threadIdx.x % WARP) / Tile::CHUNKS;
+    }
+
+    INLINE static int chunk_of(int item) {
+        return (WARP * item + threadIdx.x % WARP) % Tile::CHUNKS;
+    }
+
+    // All lines lie one after another, as inside a page, so their chunks need no looking up.
+    INLINE void start_run(const char *first, Tile tile) {
         const int lane = threadIdx.x % WARP;
         if constexpr (BITS > 0) {
-            coded_lines = __ballot_sync(WHOLE_WARP, own.scale != nullptr);
-            scale = own.scale && lane < WARP_LINES ? *(const u16 *)own.scale : 0;
+            if (coded_lines != 0) {
+#pragma unroll
+                for (int i = 0; i < ITEMS; i++)
+                    codes[i] =
+                        load_codes<CODE_BYTES>(first + lane * CODE_BYTES + i * WARP * CODE_BYTES);
+                return;
+            }
         }
 #pragma unroll
+        for (int i = 0; i < ITEMS; i++)
+            copy_chunk(tile.at(line_of(i), chunk_of(i)),
+                       first + lane * CHUNK_BYTES + i * WARP * CHUNK_BYTES, true);
+    }
+
+    // This is rare, so codes are unpacked at once.
+    INLINE void fetch_apart(const PagedLine &own, Tile tile) {
+#pragma unroll 2
         for (int i = 0; i < ITEMS; i++) {
-            const int line = (unsigned)(WARP * i + lane) / Tile::CHUNKS;
-            const int chunk = (unsigned)(WARP * i + lane) % Tile::CHUNKS;
+            const int line = line_of(i);
+            const int chunk = chunk_of(i);
             const char *from = (const char *)__shfl_sync(WHOLE_WARP, (u64)own.start, line);
-            const bool exists = CHUNKS % WARP == 0 || line < WARP_LINES;
+            const u32 own_scale = BITS > 0 ? __shfl_sync(WHOLE_WARP, scale, line) : 0;
             const bool is_present = from && chunk * CHUNK < LENGTH;
-            const bool is_coded = BITS > 0 && (coded_lines >> line & 1);
-            if constexpr (BITS > 0) {
-                codes[i] = {};
-                if (exists && is_coded && is_present)
-                    codes[i] = load_words<Path::EARLY, CODE_BYTES>(from + chunk * CODE_BYTES);
-            }
-            if (exists && !is_coded)
+            if (line >= WARP_LINES)
+                continue;
+            if (!is_present || !(coded_lines >> line & 1))
                 copy_chunk(tile.at(line, chunk), from + chunk * CHUNK_BYTES, is_present);
+            else if constexpr (BITS > 0)
+                unpack_chunk<BITS>(tile.at(line, chunk),
+                                   load_codes<CODE_BYTES>(from + chunk * CODE_BYTES), own_scale);
         }
+        coded_lines = 0;
+    }
+
+    INLINE void start(const PagedLine &own, Tile tile) {
+        const int lane = threadIdx.x % WARP;
+        const bool is_coded = BITS > 0 && lane < WARP_LINES && own.scale;
+        coded_lines = BITS > 0 ? __ballot_sync(WHOLE_WARP, is_coded) : 0;
+        scale = is_coded ? *(const u16 *)own.scale : 0;
+        const char *first = (const char *)__shfl_sync(WHOLE_WARP, (u64)own.start, 0);
+        const int pitch = Tile::CHUNKS * (is_coded ? CODE_BYTES : CHUNK_BYTES);
+        const bool follows =
+            first && own.start == first + lane * pitch && is_coded == (coded_lines & 1);
+        if (IS_DENSE && __all_sync(WHOLE_WARP, follows || lane >= WARP_LINES))
+            start_run(first, tile);
+        else
+            fetch_apart(own, tile);
     }
 
     INLINE void finish(Tile tile) const {
         if constexpr (BITS > 0) {
+            if (coded_lines == 0)
+                return;
 #pragma unroll
-            for (int i = 0; i < ITEMS; i++) {
-                const int line = (unsigned)(WARP * i + threadIdx.x % WARP) / Tile::CHUNKS;
-                const int chunk = (unsigned)(WARP * i + threadIdx.x % WARP) % Tile::CHUNKS;
-                const u32 own_scale = __shfl_sync(WHOLE_WARP, scale, line);
-                if ((CHUNKS % WARP == 0 || line < WARP_LINES) && (coded_lines >> line & 1))
-                    unpack_chunk<BITS>(tile.at(line, chunk), codes[i], own_scale);
-            }
+            for (int i = 0; i < ITEMS; i++)
+                unpack_chunk<BITS>(tile.at(line_of(i), chunk_of(i)), codes[i],
+                                   __shfl_sync(WHOLE_WARP, scale, line_of(i)));
         }
     }
 };

@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from models import decoders, program, reference
 from models.layout import Array
 from models.program import Failure, Program
 
-from . import timing
+from . import timing, turns
 from .decoder_case import DecoderCase
 from .perplexity import LAYOUTS
 from .remote import Remote
@@ -64,16 +65,26 @@ def pytorch_attention(case: DecoderCase) -> Iterator[Any]:
     yield 1e3 * timing.median_ms(run) / len(forward()), list(copy_bandwidth(None))[-1]
 
 
-def _time(options: argparse.Namespace, whole: Path, short: Path, layout: str) -> Timing:
+def _generate(options: argparse.Namespace, folder: Path, layout: str, *more: str) -> Any:
     prompt = np.random.default_rng(0).integers(PROMPT_IDS, size=options.context - STEPS)
     arguments = ["--tokens", ",".join(map(str, prompt)), "--context", str(options.context)]
     arguments += ["-n", str(STEPS), "--ignore-eos", "--kv-cache", layout]
-    arguments += ["-b", options.backend, "--no-fallback"]
-    gx = Program(options.gx, options.timeout)
+    arguments += ["-b", options.backend, "--no-fallback", *more]
+    return Program(options.gx, options.timeout).json("generate", folder, *arguments)
+
+
+def _first_logits(options: argparse.Namespace, folder: Path, layout: str) -> Array:
     with tempfile.TemporaryDirectory(prefix="gx-logits-") as output:
-        profile = gx.json("generate", short, *arguments, "--profile", "-o", output)
-        logits = np.load(Path(output) / "logits.npy")[0]
-    report = gx.json("generate", whole, *arguments, "--runs", str(RUNS))
+        _generate(options, folder, layout, "-o", output)
+        logits: Array = np.load(Path(output) / "logits.npy")[0]
+    return logits
+
+
+def _time(
+    options: argparse.Namespace, whole: Path, short: Path, layout: str, logits: Array
+) -> Timing:
+    profile = _generate(options, short, layout, "--profile")
+    report = _generate(options, whole, layout, "--runs", str(RUNS))
     attentions = [step["microseconds"] for step in profile["steps"] if step["kind"] == "attention"]
     return Timing(
         1e3 / report["tokens_per_s"],
@@ -124,15 +135,20 @@ def main() -> int:
     options = _parser().parse_args()
     case = DecoderCase(options.model, options.output, options.context)
     name = "bench.caches:pytorch_attention"
+    layouts = list(dict.fromkeys([LAYOUTS[0], *options.caches]))
+    turns.begin_preparing()
     remote = None if options.no_peer else Remote(name, case, options.timeout)
     try:
         folder = decoders.make(options.model, options.output, options.layers)
         short = decoders.make(options.model, options.output, PROFILED_LAYERS)
+        with ThreadPoolExecutor() as pool:
+            checked = list(pool.map(lambda layout: _first_logits(options, short, layout), layouts))
         if remote:
             remote.result()
+        turns.begin_timing()
         timings = {
-            layout: _time(options, folder, short, layout)
-            for layout in dict.fromkeys([LAYOUTS[0], *options.caches])
+            layout: _time(options, folder, short, layout, logits)
+            for layout, logits in zip(layouts, checked, strict=True)
         }
         peer = remote.next_result() if remote else None
     except Failure as failure:

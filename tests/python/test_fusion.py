@@ -249,7 +249,7 @@ def test_widening_keeps_an_infinity_inside_its_windows(gx, device):
     assert np.count_nonzero(~np.isfinite(result)) == 64 * 7 * 7
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(1, 2), (64, 4)])
+@pytest.mark.parametrize(("rows", "launches"), [(1, 2), (64, 3)])
 def test_a_gated_layer_of_few_rows_is_two_kernels(cuda_kernels, rows, launches):
     graph = Sketch(np.float16)
     value = graph.input(rows, 64)

@@ -1,6 +1,7 @@
 /* Reductions, running folds, and operators that rank elements along an axis. */
 #include "ir/ops/families.h"
 #include "ir/ops/lower.h"
+#include "ir/ops/ranking.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -303,12 +304,8 @@ static gx_status lower_top_k(gx_lowering *lowering) {
     gx_prim *source = lowering->sources[0];
     size_t last = source->rank - 1;
     gx_prim *rows = gx_lower_move_axis(lowering, source, axis, last);
-    gx_prim *order = gx_lower_prim(lowering, GX_PRIM_SORT, GX_I64, rows->rank, rows->shape);
-    order->body = gx_expr_load(algebra, rows, order->index);
-    order->descending = gx_node_int(lowering->node, "largest", 1) != 0;
-
-    gx_prim *best = gx_lower_slice(lowering, order, last, gx_dim_constant(algebra, 0),
-                                   lowering->outputs[0].shape[axis]);
+    gx_prim *best = gx_lower_best_places(lowering, rows, lowering->outputs[0].shape[axis],
+                                         gx_node_int(lowering->node, "largest", 1) != 0);
     gx_prim *places = gx_lower_move_axis(lowering, best, last, axis);
     gx_prim *values = gx_lower_result(lowering, 0);
     const gx_dim *place = gx_dim_from_data(algebra, gx_expr_load(algebra, places, values->index),

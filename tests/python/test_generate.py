@@ -11,7 +11,7 @@ import pytest
 from harness import ROOT
 from onnx import numpy_helper
 
-from models import reference
+from models import published_decoders, reference
 
 QWEN = ROOT / "tests" / "decoders" / "qwen3-int4-cpu"
 QWEN_HALF = QWEN.with_name("qwen3-int4-cuda")
@@ -124,6 +124,24 @@ def test_64_greedy_tokens_match_onnx_runtime(gx, backend, decoder, tmp_path, bat
         assert tokens == logits[:, row].argmax(-1).tolist()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", published_decoders.NAMES)
+def test_published_weights_give_onnx_runtimes_tokens(gx, backend, exclusively, name):
+    from tokenizers import Tokenizer
+
+    with exclusively("published-decoders"):
+        folder = published_decoders.make(name)
+    text = "The lighthouse keeper opened the door and saw"
+    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    arguments = ["-n", 64, "--ignore-eos", "-b", backend, "--no-fallback"]
+    tokens = generate(gx, folder, [prompt], *arguments)["tokens"]
+    logits = reference_logits(folder, prompt + tokens[:-1])[-64:]
+    # Only a tie within rounding may go the other way.
+    shortfalls = logits.max(-1) - logits[np.arange(64), tokens]
+    assert (shortfalls <= 1e-5 * np.abs(logits).max(-1)).all()
+    print(f"{(shortfalls == 0).sum()} of 64 tokens are equal")
+
+
 def test_float16_steps_match_the_oracle_on_forced_tokens(gx, backend, tmp_path):
     """ONNX Runtime refuses this file, whose attention nodes hold norms."""
     forced = list(range(100, 111))
@@ -216,16 +234,13 @@ def test_what_cannot_decode_is_refused(gx, tmp_path):
         assert cause in gx.run("generate", *arguments, "-b", "cpu_ref", status=2).stderr
 
 
-def test_the_chat_example_streams_the_decoders_tokens(gx, lacking, tmp_path):
+def test_the_chat_example_streams_the_decoders_tokens(gx, graphexec, tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
-    library = gx.path.with_name("libgraphexec.so")
-    if gx.sanitized or not library.exists():
-        lacking("libgraphexec.so", "Python needs one that is built without sanitizers")
     words = {f"w{token}": token for token in range(VOCABULARY)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(spelt_out_decoder(tmp_path) / "tokenizer.json"))
-    command = [sys.executable, ROOT / "examples" / "chat.py", tmp_path, "--library", library]
+    command = [sys.executable, ROOT / "examples" / "chat.py", tmp_path]
     text = subprocess.check_output(
         [*command, "--max-tokens", "5", "--temperature", "0"], input="w4 w9\n", text=True
     )

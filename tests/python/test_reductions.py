@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from harness import make_model
+from onnx import helper
 from sweep import counting, counting_feeds, sweep
 
 KINDS = ["Sum", "Max", "Min", "L1", "L2", "SumSquare", "Mean", "Prod", "LogSum", "LogSumExp"]
@@ -96,3 +98,22 @@ def test_running_sums_in_each_direction(gx, backend, axis):
     )
     feeds = counting_feeds((3, 2, 4), (1, 2, 600), (5, 1, 1), dtype=np.int64)
     sweep(gx, backend, text, feeds, axis=axis)
+
+
+@pytest.mark.parametrize(
+    ("length", "k", "dtype"),
+    [(40_003, 37, np.float32), (2049, 1, np.float32), (5000, 70, np.int32)],
+)
+def test_the_greatest_of_a_long_row_come_in_order(gx, backend, length, k, dtype):
+    """The rows have many ties, one value only, and their greatest in the last, short block."""
+    rows = np.random.default_rng(0).integers(-300, 300, (3, length)).astype(dtype)
+    rows[1] = -np.inf if dtype is np.float32 else np.iinfo(dtype).min
+    rows[2, -2:] = 1000
+    node = helper.make_node("TopK", ["x", "k"], ["values", "places"])
+    inputs = {"x": rows, "k": np.array([k])}
+    values, places = gx.exec(
+        make_model([node], inputs, ["values", "places"]), inputs, "-b", backend
+    )
+    expected = np.argsort(-rows.astype(np.float64), kind="stable")[:, :k]
+    np.testing.assert_array_equal(places, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(rows, expected, 1))

@@ -132,6 +132,10 @@ typedef struct gx_backend {
                         gx_error *error);
     void *(*address)(gx_device *device, gx_span span);
 
+    /* Optional. Host memory as a block, with no copy. It is only read, is followed by GX_READ_SLACK
+     * bytes, and is never given to `free`. */
+    gx_block *(*borrow)(const void *bytes);
+
     /* Optional. Queues the job, whose arrays are in the memory that `import` deals in. */
     gx_status (*convert_blocks)(gx_device *device, const gx_blockwise_job *job, gx_error *error);
 

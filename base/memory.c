@@ -1,6 +1,7 @@
 #include "base/memory.h"
 
 #include "base/checked.h"
+#include "base/system.h"
 
 #include <setjmp.h>
 #include <stdalign.h>
@@ -16,10 +17,12 @@
 
 #if defined(GX_ASAN) || defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
+#define IS_POISONED(start, size) (__asan_region_is_poisoned((void *)(start), size) != NULL)
 enum {
     GAP = 16
 }; /* poisoned bytes after each allocation */
 #else
+#define IS_POISONED(start, size) false
 #define ASAN_POISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
 #define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
 enum {
@@ -202,6 +205,26 @@ static void *take(gx_arena *arena, size_t count, size_t size) {
 void *gx_arena_alloc(gx_arena *arena, size_t count, size_t size) {
     void *memory = take(arena, count, size);
     return memset(memory, 0, count * size);
+}
+
+void *gx_arena_alloc_bulk(gx_arena *arena, size_t size) {
+    if (size > PTRDIFF_MAX)
+        run_out(arena);
+    char *memory = take(arena, size + GX_READ_SLACK, 1);
+    gx_ask_for_huge_pages(memory, size);
+    gx_prepare_pages(memory, size);
+    memset(memory + size, 0, GX_READ_SLACK);
+    return memory;
+}
+
+bool gx_arena_holds(const gx_arena *arena, const void *start, size_t size) {
+    for (const arena_block *block = arena->blocks; block;) {
+        uintptr_t offset = (uintptr_t)start - (uintptr_t)block->bytes;
+        if (offset <= block->used && size <= block->used - offset)
+            return !IS_POISONED(start, size);
+        block = block->next == arena->blocks ? NULL : block->next;
+    }
+    return false;
 }
 
 void *gx_arena_copy(gx_arena *arena, const void *items, size_t count, size_t size) {

@@ -6,6 +6,9 @@
 
 #include <stdarg.h>
 
+/* How far past the end of an array vector loops may read. */
+#define GX_READ_SLACK 128
+
 /* malloc and free. */
 const gx_allocator *gx_allocator_default(void);
 
@@ -42,6 +45,13 @@ void *gx_arena_alloc(gx_arena *arena, size_t count, size_t size);
 void *gx_arena_copy(gx_arena *arena, const void *items, size_t count, size_t size);
 char *gx_arena_printf(gx_arena *arena, const char *format, ...) GX_PRINTF(2, 3);
 char *gx_arena_vprintf(gx_arena *arena, const char *format, va_list arguments) GX_PRINTF(2, 0);
+
+/* For large data that is about to be written: not zeroed, with its pages at hand, and followed by
+ * GX_READ_SLACK bytes that may be read. */
+void *gx_arena_alloc_bulk(gx_arena *arena, size_t size);
+
+/* Whether all of these bytes are the arena's, and may be read. */
+bool gx_arena_holds(const gx_arena *arena, const void *start, size_t size);
 
 #define GX_NEW(arena, type) ((type *)gx_arena_alloc(arena, 1, sizeof(type)))
 #define GX_NEW_ARRAY(arena, type, count) ((type *)gx_arena_alloc(arena, count, sizeof(type)))

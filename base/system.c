@@ -40,7 +40,7 @@ static gx_status map_descriptor(int file, const char *path, gx_mapping *out, gx_
     void *bytes = mmap(NULL, (size_t)about.st_size, PROT_READ, MAP_PRIVATE, file, 0);
     if (bytes == MAP_FAILED)
         return fail_on_path("map", path, errno, error);
-    *out = (gx_mapping){bytes, (size_t)about.st_size};
+    *out = (gx_mapping){bytes, (size_t)about.st_size, true};
     return GX_OK;
 }
 
@@ -179,12 +179,25 @@ double gx_now_ms(void) {
     return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
 }
 
+/* On the whole pages among these bytes. Advice that the system does not take costs only speed. */
+static void advise(const void *start, size_t size, size_t page, int advice) {
+    size_t before = (page - (uintptr_t)start % page) % page;
+    if (size >= before + page)
+        (void)madvise((char *)start + before, (size - before) / page * page, advice);
+}
+
+void gx_file_release_pages(gx_mapping mapping) {
+    if (mapping.is_file)
+        advise(mapping.bytes, mapping.size, (size_t)sysconf(_SC_PAGESIZE), MADV_DONTNEED);
+}
+
 void gx_ask_for_huge_pages(void *start, size_t size) {
-    const size_t huge_page = (size_t)2 << 20;
-    size_t before = (huge_page - (uintptr_t)start % huge_page) % huge_page;
-    if (size >= before + huge_page)
-        (void)madvise((char *)start + before, (size - before) / huge_page * huge_page,
-                      MADV_HUGEPAGE);
+    advise(start, size, (size_t)2 << 20, MADV_HUGEPAGE);
+}
+
+void gx_prepare_pages(void *start, size_t size) {
+    const int populate_for_writing = 23; /* since Linux 5.14, so older headers lack its name */
+    advise(start, size, (size_t)sysconf(_SC_PAGESIZE), populate_for_writing);
 }
 
 typedef struct shared_loop {

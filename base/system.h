@@ -7,6 +7,7 @@
 typedef struct gx_mapping {
     const uint8_t *bytes; /* NULL for an empty file */
     size_t size;
+    bool is_file; /* made by gx_file_map() */
 } gx_mapping;
 
 /* Maps a regular file for reading. Errors name the path. */
@@ -15,6 +16,9 @@ void gx_file_unmap(gx_mapping *mapping);
 
 /* The text after the mark that Windows' editors put before UTF-8, if it has one. */
 gx_mapping gx_skip_byte_order_mark(gx_mapping text);
+
+/* Lets go of the pages of a mapped file that have been read so far. They return when needed. */
+void gx_file_release_pages(gx_mapping mapping);
 
 /* Writes the pieces one after another. Readers see the old file or the whole new one. */
 gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count, gx_error *error);
@@ -41,6 +45,9 @@ double gx_cpu_quota(const char *membership, const char *mount);
 
 /* For large memory that will all be used: it is then quicker to touch first, and to stream. */
 void gx_ask_for_huge_pages(void *start, size_t size);
+
+/* Gets the pages of memory that is about to be written at once, not by a fault for each. */
+void gx_prepare_pages(void *start, size_t size);
 
 /* Calls `work` for each index below `count`, on up to `threads` threads, the caller's among them.
  * It cannot fail: without more threads the caller does it all. */

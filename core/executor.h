@@ -200,7 +200,8 @@ size_t gx_buffer_bytes(gx_algebra *algebra, const gx_buffer *buffer);
 /* ---- weights.c ---- */
 
 /* Uploads and prepares those of the stage's weights that the lane lacks, and sets their spans. */
-gx_status gx_stage_load_weights(gx_stage *stage, const gx_layout *layout, gx_error *error);
+gx_status gx_stage_load_weights(const gx_model *model, gx_stage *stage, const gx_layout *layout,
+                                gx_error *error);
 
 /* ---- launch.c ---- */
 

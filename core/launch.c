@@ -170,7 +170,7 @@ gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *
     GX_TRY(gx_stage_layout(executor, stage, &layout, error));
     GX_TRY(gx_lane_set_parameters(stage->lane, symbols, stage->segment->symbol_count, error));
     if (!stage->has_weights)
-        GX_TRY(gx_stage_load_weights(stage, layout, error));
+        GX_TRY(gx_stage_load_weights(executor->model, stage, layout, error));
     GX_TRY(bind_boundaries(call, stage, layout, error));
     if (executor->poisons || executor->keeps_values)
         GX_TRY(set_spans(stage, layout, error));

@@ -2,6 +2,10 @@
  * and those that arrive together share a block. */
 #include "core/executor.h"
 
+enum {
+    LEAST_BORROWED = 16384
+};
+
 typedef struct weight {
     gx_span span; /* its block is NULL until it has one */
     bool is_ready;
@@ -10,10 +14,36 @@ typedef struct weight {
 typedef struct loading {
     gx_stage *stage;
     const gx_layout *layout;
+    const gx_model *model;
 } loading;
 
 static weight *find_weight(const gx_lane *lane, const gx_buffer *buffer) {
     return gx_table_get(&lane->pool->weights, &buffer->identity, sizeof buffer->identity);
+}
+
+/* The external file that holds these bytes, or NULL. */
+static const gx_mapping *file_holding(const gx_model *model, const void *start, size_t size) {
+    for (size_t index = 0; index < model->mappings.count; index++) {
+        const gx_mapping *file = &model->mappings.items[index];
+        uintptr_t offset = (uintptr_t)start - (uintptr_t)file->bytes;
+        if (offset <= file->size && size <= file->size - offset)
+            return file;
+    }
+    return NULL;
+}
+
+/* A large constant where it lies in the model, if the backend can read it there; else no block. */
+static gx_span borrow(const loading *load, const gx_buffer *buffer) {
+    const gx_backend *backend = load->stage->lane->backend;
+    if (!backend->borrow || buffer->role != GX_BUFFER_CONSTANT)
+        return (gx_span){0};
+    const gx_tensor *constant = buffer->prim->constant;
+    size_t size = gx_tensor_bytes(constant);
+    if (size < LEAST_BORROWED ||
+        (!file_holding(load->model, constant->data, size + GX_READ_SLACK) &&
+         !gx_arena_holds(&load->model->arena, constant->data, size + GX_READ_SLACK)))
+        return (gx_span){0};
+    return (gx_span){backend->borrow(constant->data), 0, size};
 }
 
 /* The weight of a buffer that stays on the device and has no memory yet, or NULL. */
@@ -32,6 +62,8 @@ static void register_weights(const loading *load) {
         if (!stage->is_weight[index] || find_weight(lane, buffer))
             continue;
         weight *made = GX_NEW(&lane->pool->arena, weight);
+        made->span = borrow(load, buffer);
+        made->is_ready = made->span.block != NULL;
         made->span.size = load->layout->extents[index].size;
         gx_table_put(&lane->pool->weights, &lane->pool->arena, &buffer->identity,
                      sizeof buffer->identity, made);
@@ -113,12 +145,24 @@ static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *st
         const gx_buffer *buffer = kernel->slots[slot].buffer;
         if (!is_passing(stage, buffer))
             continue;
+        stage->spans[buffer->id] = borrow(load, buffer);
+        if (stage->spans[buffer->id].block)
+            continue;
         uint64_t size = load->layout->extents[buffer->id].size;
         GX_TRY(gx_lane_reserve(stage->lane, &staging[slot], size, error));
         stage->spans[buffer->id] = (gx_span){staging[slot].block, 0, size};
         GX_TRY(upload(stage, buffer, error));
     }
-    return gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error);
+    GX_TRY(gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error));
+    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        const gx_tensor *passed = is_passing(stage, buffer) ? buffer->prim->constant : NULL;
+        size_t size = passed ? gx_tensor_bytes(passed) : 0;
+        const gx_mapping *file = passed ? file_holding(load->model, passed->data, size) : NULL;
+        if (file)
+            gx_file_release_pages((gx_mapping){passed->data, size, file->is_file});
+    }
+    return GX_OK;
 }
 
 static gx_status prepare_weights(const loading *load, gx_error *error) {
@@ -157,14 +201,15 @@ static gx_status load_weights(void *context, gx_error *error) {
     return GX_OK;
 }
 
-gx_status gx_stage_load_weights(gx_stage *stage, const gx_layout *layout, gx_error *error) {
+gx_status gx_stage_load_weights(const gx_model *model, gx_stage *stage, const gx_layout *layout,
+                                gx_error *error) {
     gx_lane *lane = stage->lane;
     if (!lane->pool)
         lane->pool = gx_weight_pool_join(lane->lanes->pools, lane->backend, lane->info,
                                          lane->lanes->precision);
     if (!lane->pool)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
-    loading load = {stage, layout};
+    loading load = {stage, layout, model};
     pthread_mutex_lock(&lane->pool->lock);
     gx_status status = gx_arena_guard(&lane->pool->arena, load_weights, &load, error);
     gx_status waited = GX_OK;

@@ -52,6 +52,9 @@ has_package() {
     gcc) has_program "${CC:-cc}" ;;
     g++) has_program c++ ;;
     libc6-dev) has_header stdio.h ;;
+    gcc-aarch64-linux-gnu) has_program aarch64-linux-gnu-gcc ;;
+    libc6-dev-arm64-cross) CC=aarch64-linux-gnu-gcc has_header bits/libc-header-start.h ;;
+    qemu-user) has_program qemu-aarch64 ;;
     ninja-build) has_program ninja ;;
     protobuf-c-compiler) has_program protoc-c ;;
     libprotobuf-c-dev) has_header protobuf-c/protobuf-c.h ;;

@@ -1,7 +1,11 @@
 #include "backends/cpu/access.h"
 
+#include "base/checked.h"
+
 enum {
-    SHORT_LOOP = 12
+    SHORT_LOOP = 12,
+    FEW_PIECES = 4,
+    WIDEST_JOINED = 512
 };
 
 bool gx_cpu_is_short(const gx_dim *extent) {
@@ -27,6 +31,7 @@ typedef struct search {
     const gx_dim *other;
     bool is_found;
     const gx_dim *period;
+    int64_t piece; /* if not 0, a period is wanted that is a few times this */
 } search;
 
 /* Shows each offset as if it were a read. */
@@ -70,6 +75,30 @@ static bool divides(gx_algebra *algebra, const gx_dim *divisor, const gx_dim *si
     return gx_dim_is(gx_dim_mod(algebra, size, divisor), 0);
 }
 
+/* Of a quotient or remainder of the variable, or of a quotient of it; else NULL. */
+static const gx_dim *period_of(const search *look, const gx_atom *atom) {
+    if ((atom->kind != GX_ATOM_DIV && atom->kind != GX_ATOM_MOD) || !atom->right->is_size)
+        return NULL;
+    if (gx_dim_sub(look->algebra, atom->left, look->axis.index)->is_size)
+        return atom->right;
+    const gx_atom *inner = atom->left->terms[0].factors[0];
+    const gx_dim *period = inner->kind == GX_ATOM_DIV && gx_atom_dim(inner) == atom->left
+                               ? period_of(look, inner)
+                               : NULL;
+    return period ? gx_dim_mul(look->algebra, period, atom->right) : NULL;
+}
+
+static bool is_better(const search *look, const gx_dim *period) {
+    if (look->piece > 0)
+        return gx_dim_is_constant(period, NULL) && period->constant > look->period->constant &&
+               period->constant <= gx_min(FEW_PIECES * look->piece, WIDEST_JOINED);
+    if (!look->period)
+        return true;
+    if (gx_cpu_is_short(period) != gx_cpu_is_short(look->period))
+        return !gx_cpu_is_short(period);
+    return divides(look->algebra, period, look->period);
+}
+
 static void look_at_divisors(search *look, const gx_dim *dim) {
     gx_algebra *algebra = look->algebra;
     for (size_t i = 0; i < dim->term_count; i++) {
@@ -78,10 +107,9 @@ static void look_at_divisors(search *look, const gx_dim *dim) {
             if (!atom->right || !gx_dim_uses(algebra, atom->left, look->axis.index))
                 continue;
             look_at_divisors(look, atom->left);
-            if ((atom->kind == GX_ATOM_DIV || atom->kind == GX_ATOM_MOD) && atom->right->is_size &&
-                gx_dim_sub(algebra, atom->left, look->axis.index)->is_size &&
-                divides(algebra, atom->right, look->period ? look->period : look->axis.extent))
-                look->period = atom->right;
+            const gx_dim *period = period_of(look, atom);
+            if (period && divides(algebra, period, look->axis.extent) && is_better(look, period))
+                look->period = period;
         }
     }
 }
@@ -100,5 +128,7 @@ const gx_dim *gx_cpu_period(gx_algebra *algebra, const gx_expr *expr, gx_axis ax
 const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_axis axis) {
     search look = {algebra, axis};
     visit_stores(stores, look_for_period, &look);
+    if (look.period && gx_dim_is_constant(look.period, &look.piece))
+        visit_stores(stores, look_for_period, &look);
     return look.period;
 }

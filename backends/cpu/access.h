@@ -18,8 +18,12 @@ bool gx_cpu_runs_well(gx_algebra *algebra, const gx_expr *expr, gx_axis axis, co
 bool gx_cpu_transposes(gx_algebra *algebra, gx_stores stores, gx_axis lanes, gx_axis rows);
 
 /* The least size by which the variable of `axis` is divided, and which divides its extent; or NULL.
- * The second looks at all that some stores compute. */
+ * A short one counts only if there is no other. */
 const gx_dim *gx_cpu_period(gx_algebra *algebra, const gx_expr *expr, gx_axis axis);
+
+/* The same for all that some stores compute. Where a few such periods make up another, as the
+ * halves of a rotated head do, it gives that one: cutting a tile's lanes is cheaper than cutting
+ * its rows. */
 const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_axis axis);
 
 #endif

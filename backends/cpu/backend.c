@@ -48,7 +48,7 @@ static const gx_device_info *device_info(const gx_device *device) {
 /* The allocator's own address is kept just before it. */
 void *gx_cpu_take_memory(const gx_cpu_device *device, uint64_t size) {
     size_t total = 0;
-    if (!gx_checked_size_add(size, GX_CPU_CACHE_LINE + GX_CPU_VECTOR * sizeof(int64_t), &total))
+    if (!gx_checked_size_add(size, GX_CPU_CACHE_LINE + GX_READ_SLACK, &total))
         return NULL;
     char *whole = device->allocator->allocate(device->allocator->context, total);
     if (!whole)
@@ -81,6 +81,10 @@ static gx_status alloc_block(gx_device *device, uint64_t size, gx_block **out, g
 
 static void free_block(gx_device *device, gx_block *block) {
     gx_cpu_give_memory((gx_cpu_device *)device, block);
+}
+
+static gx_block *borrow_block(const void *bytes) {
+    return (gx_block *)bytes;
 }
 
 static gx_status move_bytes(void *to, const void *from, uint64_t size) {
@@ -152,6 +156,7 @@ const gx_backend gx_cpu_backend = {
     .peaks = gx_cpu_measure_peaks,
     .alloc = alloc_block,
     .free = free_block,
+    .borrow = borrow_block,
     .write = write_span,
     .read = read_span,
     .copy = copy_span,

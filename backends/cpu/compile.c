@@ -60,8 +60,8 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
     gx_cpu_store *items = GX_NEW_ARRAY(build->arena, gx_cpu_store, stores.count + 1);
     program->row = gx_cpu_axis_of(build, row);
     program->column = gx_cpu_axis_of(build, column);
-    program->stores =
-        (gx_cpu_stores){items, stores.count, is_turned, is_turned ? TURNED_LANES : GX_CPU_TILE};
+    program->stores = (gx_cpu_stores){items, stores.count, false, is_turned,
+                                      is_turned ? TURNED_LANES : GX_CPU_TILE};
     if (gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
         program->stores.widest = TRANSPOSED_LANES;
     for (size_t i = 0; i < stores.count; i++) {
@@ -139,25 +139,55 @@ static void find_elements(void *context, const gx_expr *expr) {
         *found = expr;
 }
 
+static const gx_cpu_node *first_of(gx_cpu_builder *build, const gx_expr *read) {
+    const gx_kernel *kernel = build->program->kernel;
+    const gx_dim *zero = gx_dim_constant(build->algebra, 0);
+    const gx_dim *from[] = {kernel->column.index, kernel->matmul.depth.index};
+    const gx_rewrite start = {GX_COUNT(from), from, (const gx_dim *[]){zero, zero}};
+    return gx_cpu_value_node(build, gx_expr_rewrite(build->algebra, read, &start),
+                             (gx_cpu_scope){0});
+}
+
 /* The reads are in the order that gx_panels gives. */
 static void compile_tables(gx_cpu_builder *build) {
     const gx_matmul *matmul = &build->program->kernel->matmul;
     gx_cpu_tables *tables = &build->program->tables;
-    const gx_cpu_scope singly = {0};
     const gx_expr *rest = matmul->right;
     if (matmul->panels.block > 0 && rest->op == GX_EXPR_ADD) {
-        tables->offsets = gx_cpu_value_node(build, rest->operands[1], singly);
+        tables->offsets = first_of(build, rest->operands[1]);
         rest = rest->operands[0];
     }
     if (matmul->panels.block > 0) {
-        tables->scales = gx_cpu_value_node(build, rest->operands[1], singly);
+        tables->scales = first_of(build, rest->operands[1]);
         rest = rest->operands[0]->op == GX_EXPR_SUB ? rest->operands[0]->operands[0]
                                                     : rest->operands[0];
         tables->book = rest->op == GX_EXPR_READ ? rest : NULL;
     }
     const gx_expr *elements = NULL;
     gx_expr_visit(build->algebra, rest, find_elements, (void *)&elements);
-    tables->elements = gx_cpu_value_node(build, elements, singly);
+    tables->elements = first_of(build, elements);
+}
+
+static bool is_read(const gx_cpu_program *program, const gx_cpu_node *node, bool of_sums) {
+    return node->kind == GX_CPU_READ && node->expr->stored == GX_F32 &&
+           (node->expr->slot == program->kernel->slot_count) == of_sums;
+}
+
+static bool find_finish(const gx_cpu_program *program, gx_cpu_store *store) {
+    const gx_cpu_node *rest = store->value;
+    store->is_rectified = rest->expr->op == GX_EXPR_MAX &&
+                          rest->operands[1]->kind == GX_CPU_CONSTANT &&
+                          rest->operands[1]->constant == 0;
+    if (store->is_rectified)
+        rest = rest->operands[0];
+    for (size_t i = GX_CPU_ADDENDS; i-- > 0 && rest->expr->op == GX_EXPR_ADD;) {
+        size_t side = is_read(program, rest->operands[1], false);
+        store->addends[i] = rest->operands[side];
+        if (!is_read(program, store->addends[i], false))
+            return false;
+        rest = rest->operands[1 - side];
+    }
+    return store->stored == GX_F32 && is_read(program, rest, true);
 }
 
 static void compile_matmul(gx_cpu_builder *build) {
@@ -169,6 +199,9 @@ static void compile_matmul(gx_cpu_builder *build) {
     operand_axis depth = {matmul->depth, &program->depth};
     compile_stores(build, with_argument(build, sums_of(build, type, kernel->column)), kernel->row,
                    kernel->column, false);
+    program->stores.are_simple = true;
+    for (size_t i = 0; i < program->stores.count; i++)
+        program->stores.are_simple &= find_finish(program, &program->stores.items[i]);
     program->depth = gx_cpu_axis_of(build, matmul->depth);
     program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left),
                                     (operand_axis){kernel->row, &program->row}, depth, true);

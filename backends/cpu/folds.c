@@ -27,21 +27,45 @@ static gx_cpu_work terms_of(gx_cpu_worker *worker, const gx_cpu_node *node, bool
     return (gx_cpu_work){work.length, work.height, .in = {work.out}};
 }
 
-static void fold_terms(gx_cpu_worker *worker, const gx_expr *fold, gx_cpu_work work,
+static void fold_lane(const gx_expr *fold, gx_cpu_work work, int64_t lane, gx_cpu_number *so_far) {
+    for (int64_t row = 0; row < work.height; row++)
+        so_far[row] = gx_cpu_combine(
+            fold->fold, fold->type, so_far[row],
+            gx_cpu_lane(fold->type, work.in[0].data, gx_cpu_position(work.in[0], row, lane)));
+}
+
+/* Folds the upper half of each row into the lower by the fold's own loop, for as long as that pays.
+ * The loop may write a whole vector past the half, over lanes that it has read by then. */
+static void halve_rows(const gx_cpu_node *node, gx_cpu_work *work, void *room,
                        gx_cpu_number *so_far) {
+    size_t lane_bytes = gx_cpu_lane_bytes(node->expr->type);
+    work->out = (gx_cpu_grid){room, 1, gx_cpu_whole_vectors(work->length)};
+    while (work->in[0].step == 1 && work->length >= GX_CPU_VECTOR) {
+        if (work->length % 2 != 0)
+            fold_lane(node->expr, *work, work->length - 1, so_far);
+        work->length /= 2;
+        work->in[1] = work->in[0];
+        work->in[1].data = (char *)work->in[0].data + (size_t)work->length * lane_bytes;
+        gx_cpu_operate(&node->operation, work);
+        work->in[0] = work->out;
+    }
+}
+
+static void fold_terms(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_work work,
+                       gx_cpu_number *so_far) {
+    const gx_expr *fold = node->expr;
     gx_cpu_loop loop =
         work.in[1].data ? worker->loops->fold_products : worker->loops->folds[fold->fold];
     worker->work++;
-    work.out.data = so_far;
     if (loop && fold->type == GX_F32) {
+        work.out.data = so_far;
         loop(&work);
         return;
     }
-    for (int64_t row = 0; row < work.height; row++)
-        for (int64_t lane = 0; lane < work.length; lane++)
-            so_far[row] = gx_cpu_combine(
-                fold->fold, fold->type, so_far[row],
-                gx_cpu_lane(fold->type, work.in[0].data, gx_cpu_position(work.in[0], row, lane)));
+    if (node->operation.loop && fold->type != GX_F32)
+        halve_rows(node, &work, spare_room(worker, node), so_far);
+    for (int64_t lane = 0; lane < work.length; lane++)
+        fold_lane(fold, work, lane, so_far);
 }
 
 /* Writes the fold of each of the tile's rows to neighbouring lanes. */
@@ -60,7 +84,7 @@ static void fold_rows(gx_cpu_worker *worker, const gx_cpu_node *node, bool has_r
     gx_cpu_side outer = worker->sides[GX_CPU_LANES];
     for (gx_cpu_run run = {GX_CPU_LANES, node->variable, {0, extent->base}, length};
          gx_cpu_next_run(worker, &run);)
-        fold_terms(worker, fold, terms_of(worker, node, has_rows), so_far);
+        fold_terms(worker, node, terms_of(worker, node, has_rows), so_far);
     worker->sides[GX_CPU_LANES] = outer;
     for (int64_t row = 0; row < (has_rows ? worker->sides[GX_CPU_ROWS].size : 1); row++)
         gx_cpu_set_lane(fold->type, lanes, row, so_far[row]);

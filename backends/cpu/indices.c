@@ -211,6 +211,18 @@ void gx_cpu_compute_from_data(gx_cpu_worker *worker, const gx_cpu_node *node, gx
                 gx_cpu_lane(type, data.data, gx_cpu_position(data, row, lane)).integer;
 }
 
+static void count_up(gx_dtype type, void *lanes, int64_t first, int64_t step, int64_t count) {
+    if (type == GX_F32)
+        for (int64_t lane = 0; lane < count; lane++)
+            ((float *)lanes)[lane] = (float)times_plus(lane, step, first);
+    else if (type == GX_I32)
+        for (int64_t lane = 0; lane < count; lane++)
+            ((uint32_t *)lanes)[lane] = (uint32_t)times_plus(lane, step, first);
+    else
+        for (int64_t lane = 0; lane < count; lane++)
+            ((int64_t *)lanes)[lane] = times_plus(lane, step, first);
+}
+
 void gx_cpu_compute_index(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     const gx_cpu_result index = *gx_cpu_evaluate(worker, node->operands[0]);
     gx_dtype type = node->expr->type;
@@ -218,13 +230,14 @@ void gx_cpu_compute_index(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu
         gx_cpu_take_room(worker, node, index.grid.step, index.grid.pitch, &out->grid);
     const gx_cpu_grid to = out->grid;
     for (int64_t row = 0; row < shape.height; row++) {
+        void *lanes = (char *)out->grid.data + (size_t)(row * to.pitch) * gx_cpu_lane_bytes(type);
+        if (!index.grid.data && (type == GX_F32 || type == GX_I32 || type == GX_I64)) {
+            count_up(type, lanes, index_at(&index, row, 0), index.grid.step, shape.length);
+            continue;
+        }
         for (int64_t lane = 0; lane < shape.length; lane++) {
             gx_cpu_number value = {.integer = index_at(&index, row, lane)};
-            if (type == GX_F32)
-                value.real = (float)value.integer;
-            else if (type != GX_I64 && type != GX_I32)
-                value = gx_cpu_cast(type, GX_I64, value);
-            gx_cpu_set_lane(type, to.data, row * to.pitch + lane, value);
+            gx_cpu_set_lane(type, lanes, lane, gx_cpu_cast(type, GX_I64, value));
         }
     }
 }

@@ -38,6 +38,7 @@ typedef struct product {
     const gx_panels *packed;
     scratch *room;
     int64_t depth;
+    gx_cpu_range unfinished; /* the columns whose sums have not been stored */
     gx_cpu_range steps;
     gx_cpu_panel panel;
 } product;
@@ -113,19 +114,29 @@ static void find_left(product *task) {
 
 /* ---- The right operand ---- */
 
-static const void *table_at(const product *task, const gx_cpu_node *read) {
-    return read ? gx_cpu_evaluate(task->worker, read)->grid.data : NULL;
+/* Where a table of the packed weights has a step of the panel that starts at `column`. */
+static const float *table_at(const product *task, const float *table, int64_t steps_per_entry,
+                             int64_t column, int64_t step) {
+    int64_t entries = gx_ceil_div(task->depth, steps_per_entry);
+    return table ? table + column * entries + step / steps_per_entry * task->packed->width : NULL;
 }
 
-static void multiply_codes(const product *task, gx_cpu_panel *panel) {
-    const gx_cpu_worker *worker = task->worker;
+static const float *start_of(gx_cpu_worker *worker, const gx_cpu_node *read) {
+    return read ? gx_cpu_evaluate(worker, read)->grid.data : NULL;
+}
+
+static void multiply_codes(const product *task, int64_t column, gx_cpu_panel *panel) {
+    gx_cpu_worker *worker = task->worker;
     const gx_cpu_tables *tables = &worker->program->tables;
-    gx_cpu_codes codes = {task->packed->bits,
-                          task->packed->block,
-                          (float)task->packed->zero,
-                          .scales = table_at(task, tables->scales),
-                          .offsets = table_at(task, tables->offsets),
-                          .totals = task->room->totals};
+    int64_t block = task->packed->block;
+    int64_t step = task->steps.first;
+    gx_cpu_codes codes = {
+        task->packed->bits,
+        block,
+        (float)task->packed->zero,
+        .scales = table_at(task, start_of(worker, tables->scales), block, column, step),
+        .offsets = table_at(task, start_of(worker, tables->offsets), block, column, step),
+        .totals = task->room->totals};
     if (tables->book)
         codes.book = gx_cpu_span_bytes(worker->launch->spans[tables->book->slot]);
     if (panel->rows <= GX_CPU_THIN_ROWS) {
@@ -154,20 +165,17 @@ static void multiply_packed(const product *task, gx_cpu_range columns, gx_cpu_pa
     int64_t next_column = is_last ? part->columns.first : columns.end;
     if (next_step == task->depth) {
         next_step = 0;
-        next_column = columns.end % gx_cpu_index(worker, program->column.extent);
+        next_column = columns.end < gx_cpu_index(worker, program->column.extent) ? columns.end : 0;
     }
-    gx_cpu_fix(worker, &program->column, next_column);
-    gx_cpu_fix(worker, &program->depth, next_step);
-    panel->ahead = table_at(task, program->tables.elements);
+    const float *elements = start_of(worker, program->tables.elements);
+    int64_t per_word = 32 / task->packed->bits;
+    panel->ahead = (const char *)table_at(task, elements, per_word, next_column, next_step);
     panel->ahead_bytes =
         gx_cpu_count_of(task->steps) * task->packed->width * task->packed->bits / 8;
-
-    gx_cpu_fix(worker, &program->column, columns.first);
-    gx_cpu_fix(worker, &program->depth, task->steps.first);
-    panel->right = table_at(task, program->tables.elements);
+    panel->right = table_at(task, elements, per_word, columns.first, task->steps.first);
     panel->right_pitch = task->packed->width;
     if (task->packed->block > 0)
-        multiply_codes(task, panel);
+        multiply_codes(task, columns.first, panel);
     else if (task->packed->bits == 16)
         worker->products->pairs(panel);
     else
@@ -203,13 +211,22 @@ static void multiply_unpacked(const product *task, gx_cpu_range columns, gx_cpu_
 static void multiply_block(product *task) {
     gx_cpu_range all = task->part->columns;
     int64_t width = task->worker->products->panel_columns;
+    bool can_finish = task->steps.end == task->depth && task->worker->program->stores.are_simple &&
+                      task->panel.rows > GX_CPU_THIN_ROWS;
     find_left(task);
     for (int64_t column = all.first; column < all.end; column += width) {
+        gx_cpu_finish finish;
         gx_cpu_range columns = {column, gx_min(all.end, column + width)};
         gx_cpu_panel panel = task->panel;
         panel.columns = gx_cpu_count_of(columns);
         panel.sums = task->room->sums + (column - all.first);
         panel.is_start = task->steps.first == 0;
+        can_finish =
+            can_finish && gx_cpu_find_finish(task->worker, task->part->rows, columns, &finish);
+        if (can_finish) {
+            panel.finish = &finish;
+            task->unfinished.first = columns.end;
+        }
         (task->packed->bits > 0 ? multiply_packed : multiply_unpacked)(task, columns, &panel);
     }
 }
@@ -222,6 +239,7 @@ static void run_matmul(gx_cpu_worker *worker, const gx_cpu_part *part) {
                     &program->kernel->matmul.panels,
                     room,
                     gx_cpu_index(worker, program->depth.extent),
+                    part->columns,
                     .panel = {.rows = gx_cpu_count_of(part->rows),
                               .left = room->starts,
                               .sums_pitch = GX_CPU_SUMS_PITCH}};
@@ -233,7 +251,8 @@ static void run_matmul(gx_cpu_worker *worker, const gx_cpu_part *part) {
     }
     gx_cpu_set_argument(worker, room->sums,
                         part->rows.first * GX_CPU_SUMS_PITCH + part->columns.first);
-    gx_cpu_store_block(worker, part->rows, part->columns);
+    if (gx_cpu_count_of(task.unfinished) > 0)
+        gx_cpu_store_block(worker, part->rows, task.unfinished);
 }
 
 void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {

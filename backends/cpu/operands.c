@@ -67,6 +67,43 @@ void gx_cpu_pack_panel(gx_cpu_worker *worker, gx_cpu_block block, float *panel, 
         (gx_cpu_place){panel, block.operand->value->expr->type, 0, {NULL, pitch, 1}});
 }
 
+static bool aim_store(gx_cpu_worker *worker, const gx_cpu_store *store, gx_cpu_finish *out) {
+    gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
+    if (place.offsets.data || place.offsets.step != 1)
+        return false;
+    *out = (gx_cpu_finish){{(float *)place.data + place.first, 1, place.offsets.pitch},
+                           .is_rectified = store->is_rectified};
+    for (size_t i = 0; i < GX_CPU_ADDENDS; i++) {
+        if (store->addends[i])
+            out->addends[i] = locate(worker, store->addends[i]);
+        if (store->addends[i] && !out->addends[i].data)
+            return false;
+    }
+    return true;
+}
+
+bool gx_cpu_find_finish(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns,
+                        gx_cpu_finish *out) {
+    const gx_cpu_program *program = worker->program;
+    gx_cpu_run down = gx_cpu_runs(GX_CPU_ROWS, &program->row, rows, gx_cpu_count_of(rows));
+    gx_cpu_run across =
+        gx_cpu_runs(GX_CPU_LANES, &program->column, columns, gx_cpu_count_of(columns));
+    size_t found = 0;
+    if (across.limit % gx_min(GX_CPU_VECTOR, worker->products->panel_columns) != 0)
+        return false;
+    gx_cpu_next_run(worker, &down);
+    gx_cpu_next_run(worker, &across);
+    for (size_t i = 0; i < program->stores.count; i++) {
+        const gx_cpu_store *store = &program->stores.items[i];
+        if (store->condition && !gx_cpu_settle(worker, store->condition))
+            continue;
+        if (++found > 1 || !aim_store(worker, store, out))
+            return false;
+    }
+    gx_cpu_shape shape = gx_cpu_tile_shape(worker);
+    return found == 1 && shape.length == across.limit && shape.height == down.limit;
+}
+
 gx_cpu_grid gx_cpu_find_panel(gx_cpu_worker *worker, gx_cpu_block block) {
     gx_cpu_run lanes = runs_of(block, GX_CPU_LANES);
     gx_cpu_run rows = runs_of(block, GX_CPU_ROWS);

@@ -27,4 +27,8 @@ void gx_cpu_pack_panel(gx_cpu_worker *worker, gx_cpu_block block, float *panel, 
 /* Such a block where it lies. The grid's data is NULL if it has to be packed. */
 gx_cpu_grid gx_cpu_find_panel(gx_cpu_worker *worker, gx_cpu_block block);
 
+/* Whether the program's simple stores come to one plain finish over these rows and columns. */
+bool gx_cpu_find_finish(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns,
+                        gx_cpu_finish *out);
+
 #endif

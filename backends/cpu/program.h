@@ -97,13 +97,18 @@ typedef struct gx_cpu_store {
     const gx_cpu_node *condition; /* NULL for always */
     const gx_cpu_node *offset;
     const gx_cpu_node *value;
+
+    /* Where its kernel's stores are simple, these say what `value` does to a matmul's sum. */
+    const gx_cpu_node *addends[GX_CPU_ADDENDS];
+    bool is_rectified;
 } gx_cpu_store;
 
 typedef struct gx_cpu_stores {
-    const gx_cpu_store *items;
+    gx_cpu_store *items;
     size_t count;
-    bool is_turned; /* the lanes go along `row`, and the tile's rows along `column` */
-    int64_t widest; /* the most lanes in a tile's row */
+    bool are_simple; /* enough for a gx_cpu_finish */
+    bool is_turned;  /* the lanes go along `row`, and the tile's rows along `column` */
+    int64_t widest;  /* the most lanes in a tile's row */
 } gx_cpu_stores;
 
 /* An operand of a product: lines, such as its rows or its columns, that go along a depth. */
@@ -114,7 +119,7 @@ typedef struct gx_cpu_operand {
     bool lanes_go_deep; /* else they go across the lines */
 } gx_cpu_operand;
 
-/* The reads behind a right operand in panels, one element at a time. */
+/* Reads of the first element, in a batch, of each table of a right operand in panels. */
 typedef struct gx_cpu_tables {
     const gx_cpu_node *elements;
     const gx_cpu_node *scales;

@@ -62,6 +62,15 @@ static void give_constant(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu
     out->grid = (gx_cpu_grid){(void *)&node->constant};
 }
 
+/* Moves a result's grid to where it is going, if it covers the tile. */
+static bool aim_at_target(const gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_shape shape,
+                          gx_cpu_grid *out) {
+    if (node != worker->target || out->step == 0 || shape.height != worker->sides[GX_CPU_ROWS].size)
+        return false;
+    *out = (gx_cpu_grid){worker->destination.data, 1, out->pitch ? worker->destination.pitch : 0};
+    return true;
+}
+
 static void read_elements(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     gx_dtype stored = node->expr->stored;
     gx_cpu_place place = gx_cpu_place_of(worker, node->expr->slot, stored, node->operands[0]);
@@ -73,8 +82,8 @@ static void read_elements(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu
         return;
     }
     gx_cpu_shape shape = gx_cpu_take_room(worker, node, offsets.step, offsets.pitch, &out->grid);
+    out->is_spare = !aim_at_target(worker, node, shape, &out->grid) && node->users == 1;
     gx_cpu_load(worker->loops, &place, out->grid, shape);
-    out->is_spare = node->users == 1;
 }
 
 static void latch_fault(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -110,14 +119,10 @@ static void operate(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_resul
     gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, along_rows, &work.out);
     work.length = shape.length;
     work.height = shape.height;
-    out->is_spare = node->users == 1;
-    if (node == worker->target && along_lanes && shape.length % GX_CPU_VECTOR == 0 &&
-        shape.height == worker->sides[GX_CPU_ROWS].size) {
-        work.out = worker->destination;
-        work.out.pitch = along_rows ? work.out.pitch : 0;
-        out->is_spare = false;
-    }
-    for (size_t i = 0; i < count && work.out.data == worker->rooms + node->room; i++)
+    bool is_aimed =
+        shape.length % GX_CPU_VECTOR == 0 && aim_at_target(worker, node, shape, &work.out);
+    out->is_spare = !is_aimed && node->users == 1;
+    for (size_t i = 0; i < count && !is_aimed; i++)
         if (can_write_over(node, node->operands[i], values[i], work.out))
             work.out = work.in[i];
     gx_cpu_operate(&node->operation, &work);

@@ -151,16 +151,26 @@ gx_status gx_wire_refuse(gx_mapping file, const char *what, const char *otherwis
     return gx_fail(error, GX_INVALID_MODEL, "not %s: %s", what, format ? format : otherwise);
 }
 
-typedef struct arena_pair {
+typedef struct parser_memory {
     gx_arena *lasting;
     gx_arena *scratch;
-} arena_pair;
+    gx_mapping file;
+    size_t copied; /* since the file's pages were last released */
+} parser_memory;
 
-/* The parser holds nothing but these arenas' memory, so running out may jump past it. */
+/* The parser holds nothing but these arenas' memory, so running out may jump past it. The weights
+ * that it has copied are not kept resident in the file as well. */
 static void *allocate_for_parser(void *context, size_t size) {
-    arena_pair *arenas = context;
-    return gx_arena_alloc(size >= GX_WIRE_LASTING_BYTES ? arenas->lasting : arenas->scratch, size,
-                          1);
+    const size_t most_resident = (size_t)8 << 20;
+    parser_memory *memory = context;
+    if (size < GX_WIRE_LASTING_BYTES)
+        return gx_arena_alloc(memory->scratch, size, 1);
+    if (memory->copied > most_resident) {
+        gx_file_release_pages(memory->file);
+        memory->copied = 0;
+    }
+    memory->copied += size;
+    return gx_arena_alloc_bulk(memory->lasting, size);
 }
 
 static void release_for_parser(void *context, void *memory) {
@@ -186,8 +196,8 @@ gx_status gx_wire_parse(const ProtobufCMessageDescriptor *type, gx_mapping file,
     if (result == SOUND && count.messages > MOST_MESSAGES)
         return gx_fail(error, GX_UNSUPPORTED, "its %zu protobuf messages are above the limit of %d",
                        count.messages, MOST_MESSAGES);
-    arena_pair arenas = {lasting, scratch};
-    ProtobufCAllocator allocator = {allocate_for_parser, release_for_parser, &arenas};
+    parser_memory memory = {lasting, scratch, file};
+    ProtobufCAllocator allocator = {allocate_for_parser, release_for_parser, &memory};
     *out = result == SOUND ? protobuf_c_message_unpack(type, &allocator, file.size, bytes) : NULL;
     if (*out)
         return GX_OK;

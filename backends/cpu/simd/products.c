@@ -33,9 +33,68 @@ typedef struct progress {
     uintptr_t ahead_step; /* for each step of the depth */
 } progress;
 
+typedef vector tile_sums[GX_CPU_TILE_ROWS][PANEL_VECTORS];
+
+GX_INLINE vector *row_of(gx_cpu_grid grid, int64_t row) {
+    return (vector *)((float *)grid.data + row * grid.pitch);
+}
+
+GX_INLINE void add_rows(arithmetic kind, int64_t rows, int64_t vectors, tile_sums sums,
+                        gx_cpu_grid addend, int64_t first) {
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        const vector *next = row_of(addend, first + row);
+        UNROLLED
+        for (int64_t part = 0; part < vectors; part++) {
+            if (kind == FLOATS)
+                sums[row][part] += next[part];
+            else
+                sums[row][part] = (vector)((words)sums[row][part] + (words)next[part]);
+        }
+    }
+}
+
+GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_sums sums,
+                          const gx_cpu_panel *panel, int64_t first) {
+    const gx_cpu_finish *finish = kind == FLOATS ? panel->finish : NULL;
+    gx_cpu_grid out = {panel->sums, 1, panel->sums_pitch};
+    if (!panel->is_start)
+        add_rows(kind, rows, vectors, sums, out, first);
+    if (finish) {
+        out = finish->out;
+        UNROLLED
+        for (size_t i = 0; i < GX_CPU_ADDENDS; i++)
+            if (finish->addends[i].data)
+                add_rows(kind, rows, vectors, sums, finish->addends[i], first);
+    }
+    vector least = splat(finish && finish->is_rectified ? 0 : -INFINITY);
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t part = 0; part < vectors; part++) {
+            if (kind == FLOATS)
+                sums[row][part] = greater(least, sums[row][part]);
+            row_of(out, first + row)[part] = sums[row][part];
+        }
+    }
+}
+
+/* What a tile's finish touches arrives while the tile is being summed. */
+GX_INLINE void fetch_finish(const gx_cpu_finish *finish, int64_t first, int64_t end,
+                            int64_t columns) {
+    for (int64_t row = first; row < end; row++) {
+        for (int64_t column = 0; column < columns; column += GX_CPU_VECTOR) {
+            __builtin_prefetch((float *)row_of(finish->out, row) + column, 1);
+            for (size_t i = 0; i < GX_CPU_ADDENDS; i++)
+                if (finish->addends[i].pitch != 0)
+                    __builtin_prefetch((float *)row_of(finish->addends[i], row) + column);
+        }
+    }
+}
+
 GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
                              const gx_cpu_panel *panel, progress *at) {
-    vector sums[GX_CPU_TILE_ROWS][PANEL_VECTORS] = {0};
+    tile_sums sums = {0};
     const float *right = panel->right;
     const int64_t depth = panel->depth;
     const int64_t right_pitch = panel->right_pitch;
@@ -57,22 +116,7 @@ GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
             }
         }
     }
-    const bool is_start = panel->is_start;
-    const int64_t pitch = panel->sums_pitch;
-    float *corner = (float *)panel->sums + at->row * pitch;
-    UNROLLED
-    for (int64_t row = 0; row < rows; row++) {
-        UNROLLED
-        for (int64_t part = 0; part < vectors; part++) {
-            vector *place = (vector *)(corner + row * pitch) + part;
-            if (is_start)
-                *place = sums[row][part];
-            else if (kind == FLOATS)
-                *place += sums[row][part];
-            else
-                *(words *)place += (words)sums[row][part];
-        }
-    }
+    store_tile(kind, rows, vectors, sums, panel, at->row);
     at->ahead = ahead;
     at->row += rows;
 }
@@ -88,6 +132,9 @@ GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_pane
                    (uintptr_t)gx_min(CACHE_LINE, gx_ceil_div(panel->ahead_bytes, steps))};
     for (; tiles > 0; tiles--) {
         int64_t left_over = panel->rows - at.row;
+        if (kind == FLOATS && panel->finish)
+            fetch_finish(panel->finish, at.row, at.row + gx_min(left_over, GX_CPU_TILE_ROWS),
+                         vectors * WIDTH);
         if (left_over > (GX_CPU_TILE_ROWS - 2) * tiles + 1 && left_over >= GX_CPU_TILE_ROWS)
             multiply_tile(kind, GX_CPU_TILE_ROWS, vectors, panel, &at);
         else if (left_over > 4 * tiles)

@@ -13,6 +13,9 @@
 /* The most rows that are multiplied by weights as these are decoded, or as they lie. */
 #define GX_CPU_THIN_ROWS 4
 
+/* Such as a bias and a residual. */
+#define GX_CPU_ADDENDS 2
+
 #define GX_CPU_OP_COUNT (GX_EXPR_LESS_EQUAL + 1)
 #define GX_CPU_TYPE_COUNT (GX_BF16 + 1)
 
@@ -66,6 +69,13 @@ typedef struct gx_cpu_loops {
     float (*soften)(gx_cpu_softmax *row, float *weights, const float *scores, int64_t count);
 } gx_cpu_loops;
 
+/* The commonest end of a matmul of floats, done while the sums are in registers. Steps are 1. */
+typedef struct gx_cpu_finish {
+    gx_cpu_grid out;
+    gx_cpu_grid addends[GX_CPU_ADDENDS]; /* in order; one with no data is passed over */
+    bool is_rectified;
+} gx_cpu_finish;
+
 /* Rows times one panel. All elements have 32 bits; `sums` is written in whole vectors. */
 typedef struct gx_cpu_panel {
     int64_t rows;
@@ -83,6 +93,8 @@ typedef struct gx_cpu_panel {
     /* Fetched into the cache meanwhile. */
     const char *ahead;
     int64_t ahead_bytes;
+
+    const gx_cpu_finish *finish; /* if not NULL, the sums go there; the columns fill vectors */
 } gx_cpu_panel;
 
 /* How the words of a panel become weights: see gx_panels. */

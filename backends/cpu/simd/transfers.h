@@ -143,6 +143,8 @@ static void copy_words(const gx_cpu_work *work) {
         copy_rows(own);
     else if (own.out.step == 1 && own.in[0].pitch == 1 && own.height >= 4)
         transpose(own);
+    else if (own.length < own.height && own.length < WIDTH)
+        copy_spaced((gx_cpu_work[]){with_sides_swapped(&own)});
     else
         copy_spaced(&own);
 }

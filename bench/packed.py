@@ -46,6 +46,10 @@ class Packed:
     def is_nested(self) -> bool:
         return "nested_offset" in self.arrays
 
+    def to(self, device: str) -> "Packed":
+        arrays = {name: array.to(device) for name, array in self.arrays.items()}
+        return Packed(self.book, self.count, self.block, arrays)
+
     def view(self) -> Blockwise:
         addresses = {name: array.data_ptr() for name, array in self.arrays.items()}
         sizes = ctypes.sizeof(Blockwise), BOOKS[self.book], self.count, self.block

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from bitsandbytes import functional as peer
 
-from bench.packed import DTYPES, INT_MAX, NESTED_BLOCKS, Packed, dequantize, quantize
+from bench.packed import DTYPES, INT_MAX, NESTED_BLOCKS, NESTED_BOOK, Packed, dequantize, quantize
 from bench.quantizer import BOOKS, CUDA, HOST, Quantizer
-from tests.gpu.cases import parse_options, run_cases, wait
+from tests.gpu.cases import note, parse_options, run_cases
 
 BLOCKS = (32, 64, 128, 256, 4096)
 ZERO_CODES = {"nf4": 7, "fp4": 0}
@@ -32,51 +32,58 @@ def decoded_by_peer(packed, dtype):
     return peer.dequantize_4bit(codes, packed.peer_state(dtype)).view(-1)
 
 
-def samples(book, block, dtype, device):
-    """Each kind of values, with a partial last block and an odd count."""
-    noise = torch.randn(2**17 + 21, device=device)
-    few = noise[: 8 * 4096 + 21]
-    levels = peer.get_4bit_type(book, device=device).sort().values
-    limits = ((levels[1:] + levels[:-1]) / 2).repeat(few.numel())[: few.numel()]
+def samples(book, block, dtype, is_nested):
+    """Each kind of values. Each tensor has a partial last block and an odd count."""
+    noise = torch.randn(2**16 + 21)
+    few = noise[: 4 * 4096]
+    levels = peer.get_4bit_type(book, device="cpu").sort().values
+    limits = ((levels[1:] + levels[:-1]) / 2).repeat(len(few) // 15 + 1)[: len(few)]
     limits[::block] = 1
-    sizes = (few[::block].abs() + 0.5).repeat_interleave(block)[: few.numel()]
-    is_half = dtype == torch.float16
-    kinds = {
-        "random": noise,
-        "zero": few * 0,
-        "tiny": few * (1e-6 if is_half else 1e-30),
-        "huge": few * (1e4 if is_half else 1e30),
-        "threshold": limits * sizes,
+    on_limits = limits * (few[::block].abs() + 0.5).repeat_interleave(block)
+    tiny, huge = (1e-6, 1e4) if dtype == torch.float16 else (1e-30, 1e30)
+    if is_nested:
+        # One offset serves the whole tensor, so sizes that are far apart would hide one another.
+        kinds = {
+            "mixed": [few * 0, on_limits, noise],
+            "tiny": [noise * tiny],
+            "huge": [noise * huge],
+        }
+    else:
         # bitsandbytes takes float32 subnormals, and the reciprocals of its largest numbers, as 0.
-        "extreme": torch.cat([few[:8192] * 1e-39, few.tanh() * torch.finfo(dtype).max]),
-    }
-    return {kind: values.to(dtype) for kind, values in kinds.items()}
+        extreme = [few * 1e-39, noise.tanh() * torch.finfo(dtype).max]
+        kinds = {"mixed": [few * 0, few * tiny, few * huge, on_limits, noise], "extreme": extreme}
+    return {kind: torch.cat(parts).to(dtype) for kind, parts in kinds.items()}
 
 
-def count_differing_codes(values, ours, its_codes):
+def count_differing_codes(values, ours, its_codes, is_rehearsal):
     """Asserts that each lies on the threshold between the two, or in a block of zeros."""
     codes = ours.arrays["codes"]
-    places = (codes != its_codes).nonzero().view(-1)
-    levels = peer.get_4bit_type(ours.book, device=values.device)
-    count = 0
-    for half, shift in enumerate((4, 0)):
-        inside = places[2 * places + half < ours.count]
-        at = 2 * inside + half
-        mine, theirs = ((array[inside] >> shift & 15).long() for array in (codes, its_codes))
-        absmax = ours.arrays["absmax"][at // ours.block]
-        assert (mine[absmax == 0] == ZERO_CODES[ours.book]).all()
-        differs = (mine != theirs) & (absmax != 0)
-        if not values.is_cuda:
-            differs &= levels[mine] != levels[theirs]  # its CPU code swaps FP4's two zeros
-        distance = (values[at].double() / absmax - (levels[mine] + levels[theirs]) / 2).abs()
-        assert (distance[differs] < 1e-6).all(), f"{distance[differs].max()} from a threshold"
-        count += int(differs.sum())
-    return count
+    places = (codes != its_codes).nonzero()
+    at = 2 * places + torch.arange(2, device=places.device)
+    inside = at.clamp(max=ours.count - 1)
+    parts = (
+        at,
+        codes[places],
+        its_codes[places],
+        values[inside],
+        ours.arrays["absmax"][inside // ours.block],
+    )
+    at, mine, theirs, values, absmax = (part.cpu() for part in parts)
+    mine, theirs = (torch.cat([both >> 4, both & 15], dim=1).long() for both in (mine, theirs))
+    assert (mine[absmax == 0] == ZERO_CODES[ours.book]).all()
+    levels = peer.get_4bit_type(ours.book, device="cpu")
+    differs = (mine != theirs) & (absmax != 0) & (at < ours.count)
+    if is_rehearsal:
+        differs &= levels[mine] != levels[theirs]  # its CPU code swaps FP4's two zeros
+    distance = (values.double() / absmax - (levels[mine] + levels[theirs]) / 2).abs()[differs]
+    assert (distance < 1e-6).all(), f"{distance.max()} from a threshold"
+    return len(distance)
 
 
 def nested_statistics(packed):
-    state = packed.peer_state(torch.float32)
-    return peer.dequantize_blockwise(state.absmax, state.state2) + state.offset
+    codes, widest = packed.arrays["absmax_codes"], packed.arrays["nested_absmax"]
+    scales = widest[:, None].expand(-1, NESTED_BLOCKS).flatten()[: len(codes)]
+    return NESTED_BOOK.to(codes.device)[codes.int()] * scales + packed.arrays["nested_offset"]
 
 
 def check_nesting(nested, absmax):
@@ -113,23 +120,21 @@ class Checks:
     def compile(self, forms):
         """Fills the kernel cache on all cores. A failure shows again in its case."""
 
-        def convert(form):
-            values, book, block = form
-            with Quantizer(self.options.library, self.memory) as quantizer:
-                packed = quantize(quantizer, values, book, block)
-                if book == "nf4":
-                    dequantize(quantizer, packed, values.dtype)
-                wait()
+        def convert(values, book, block):
+            quantizer = Quantizer(self.options.library, self.memory)
+            packed = quantize(quantizer, values, book, block)
+            if book == "nf4":
+                dequantize(quantizer, packed, values.dtype)
 
         with ThreadPoolExecutor(16) as pool:
             for form in forms:
-                pool.submit(convert, form)
+                pool.submit(convert, *form)
 
     def against_host(self, values, ours):
-        expected = quantize(self.host, values.cpu(), ours.book, ours.block, ours.is_nested)
-        for name, array in expected.arrays.items():
-            assert same_bits(ours.arrays[name].cpu(), array), name
         decoded = dequantize(self.ours, ours, values.dtype).cpu()
+        expected = quantize(self.host, values.cpu(), ours.book, ours.block, ours.is_nested)
+        for name, array in ours.to("cpu").arrays.items():
+            assert same_bits(array, expected.arrays[name]), name
         assert same_bits(decoded, dequantize(self.host, expected, values.dtype))
 
     def against_peer(self, values, ours):
@@ -137,25 +142,32 @@ class Checks:
         options = {"blocksize": ours.block, "quant_type": ours.book}
         codes, state = peer.quantize_4bit(values, compress_statistics=ours.is_nested, **options)
         its = Packed.of_peer(codes, state)
-        decoded = dequantize(self.ours, its, values.dtype)
-        assert torch.equal(decoded, peer.dequantize_4bit(codes, state).view(-1))
-        decoded = dequantize(self.ours, ours, values.dtype)
-        assert torch.equal(decoded, decoded_by_peer(ours, values.dtype))
+        its_by_us = dequantize(self.ours, its, values.dtype)
+        its_by_it = peer.dequantize_4bit(codes, state).view(-1)
+        ours_by_us = dequantize(self.ours, ours, values.dtype)
+        ours_by_it = decoded_by_peer(ours, values.dtype)
+
+        # Each wait for a GPU that others share costs milliseconds.
+        place = "cpu" if len(values) < 2**20 else values.device
+        ours, its = ours.to(place), its.to(place)
+        assert torch.equal(its_by_us.to(place), its_by_it.to(place))
+        assert torch.equal(ours_by_us.to(place), ours_by_it.to(place))
         if ours.is_nested:
             check_nesting(ours, ours.arrays["absmax"])
             compare_nesting(ours, its)
         else:
             assert same_bits(ours.arrays["absmax"], its.arrays["absmax"])
-        return count_differing_codes(values, ours, its.arrays["codes"])
+        return count_differing_codes(
+            values.to(place), ours, its.arrays["codes"], self.options.small
+        )
 
     def ordinary(self, dtype, book, block, is_nested):
-        for kind, values in samples(book, block, dtype, self.options.device).items():
+        for kind, made in samples(book, block, dtype, is_nested).items():
+            values = made.to(self.options.device)
             try:
                 ours = quantize(self.ours, values, book, block, is_nested)
-                if not (kind == "extreme" and is_nested):
-                    self.against_host(values, ours)
-                # bitsandbytes' CPU code gives a block of zeros an absmax above 0.
-                if kind != "extreme" and (kind != "zero" or values.is_cuda):
+                self.against_host(values, ours)
+                if kind != "extreme":
                     self.against_peer(values, ours)
             except AssertionError as error:
                 error.args = (f"on {kind} values: {error}",)
@@ -180,7 +192,7 @@ class Checks:
         assert same_bits(storage, flat.arrays["codes"])
         codes, state = peer.quantize_4bit(values, quant_type=book, quant_storage=torch.bfloat16)
         its = Packed.of_peer(codes, state)
-        count_differing_codes(values.view(-1), flat, its.arrays["codes"])
+        count_differing_codes(values.view(-1), flat, its.arrays["codes"], self.options.small)
         decoded = peer.dequantize_4bit(codes, state).view(-1)
         assert torch.equal(dequantize(self.ours, its, values.dtype), decoded)
         given = torch.empty_like(values) if values.is_cuda else None  # its CPU code takes none
@@ -276,6 +288,8 @@ class Checks:
 def main():
     options = parse_options(__doc__)
     torch.manual_seed(0)
+    torch.set_num_threads(1)
+    note("compiling")
     checks = Checks(options)
     # Any bytes will do for compiling, and the largest count brings the 64-bit kernels.
     memory = torch.empty(2 * checks.piece, device=options.device)

@@ -9,6 +9,12 @@ from pathlib import Path
 
 import torch
 
+BEGAN = time.perf_counter()
+
+
+def note(text):
+    print(f"{time.perf_counter() - BEGAN:5.1f} s  {text}", flush=True)
+
 
 def parse_options(description):
     parser = argparse.ArgumentParser(description=description)
@@ -50,19 +56,17 @@ def chosen(cases, options):
 def run_cases(cases, options):
     """`cases` maps names to functions, which may return a remark. Gives the exit status."""
     failures = 0
-    began = time.perf_counter()
     for number, name in chosen(cases, options):
         try:
             remark = cases[name]()
             wait()
-            if remark:
-                print(f"{name}: {remark}")
+            note(f"passed {name}: {remark}" if remark else f"passed {name}")
         except Exception as error:
             failures += 1
-            print(f"FAILED {name}: {describe(error)}", flush=True)
+            note(f"FAILED {name}: {describe(error)}")
             if context_is_broken():
                 # Only a new process can use the GPU after a bad access.
                 os.execv(sys.executable, [*sys.orig_argv, "--resume", str(number + 1)])
-    count, seconds = len(chosen(cases, options)), time.perf_counter() - began
-    print(f"{count - failures} of {count} cases passed in {seconds:.1f} s")
+    count = len(chosen(cases, options))
+    note(f"{count - failures} of {count} cases passed")
     return int(failures > 0 or options.resume > 0)

@@ -52,13 +52,21 @@ fn size_bits(value: f32) -> u32 {
     return select(magnitude_bits(value), 0u, is_nan(value));
 }
 
-// The reciprocal of a huge number would be subnormal, and so might be taken as zero.
-fn normalized(value: f32, size: u32) -> f32 {
-    let shrink = select(1.0, 0.25, size > 0x7e000000u);
-    let scale = refined_quotient(1.0, from_bits(size) * shrink);
-    let shrunk = from_bits(bitcast<u32>(value * shrink) ^ piece.zero);
-    let is_scaled = (size >= 0x800000u) & (size < INFINITY_BITS) & !is_nan(value);
-    return select(0.0, shrunk * scale, is_scaled);
+// Two factors whose product is the rounded reciprocal of `size`, or 0 where it has none. That of a
+// huge number is subnormal, and as one factor might be taken as zero.
+fn normalizer(size: u32) -> vec2<f32> {
+    let is_huge = size > 0x7e000000u;
+    let digits = (size & 0x7fffffu) | 0x800000u;
+    let is_smaller = u32(digits > 0x800000u);
+    let exponent = 253u + 2u * u32(is_huge) - (size >> 23u) - is_smaller;
+    let bits = (exponent << 23u) + divide_digits(0x800000u << is_smaller, digits);
+    let has_one = (size >= 0x800000u) & (size < INFINITY_BITS);
+    return vec2(select(1.0, 0.25, is_huge), from_bits(select(0u, bits, has_one)));
+}
+
+fn normalized(value: f32, factors: vec2<f32>) -> f32 {
+    let shrunk = from_bits(bitcast<u32>(value * factors.x) ^ piece.zero);
+    return select(0.0, shrunk * factors.y, is_finite(value));
 }
 
 // The last word of an array keeps the bytes that lie past its end.
@@ -81,7 +89,7 @@ fn value_at(index: u32) -> f32 {
         return from_bits(values[index]);
     }
     let bits = (values[index / 2u] >> (16u * (index % 2u))) & 0xffffu;
-    return select(from_bits(bits << 16u), decode_as(bits, FLOAT16), VALUE_TYPE == VALUES_F16);
+    return select(from_bits(bits << 16u), unpack2x16float(bits).x, VALUE_TYPE == VALUES_F16);
 }
 
 fn code_of(number: f32) -> u32 {
@@ -105,10 +113,11 @@ fn quantize(group: u32, thread: u32) {
     if ((first < piece.count) & (first % piece.block_size == 0u)) {
         absmax[first / piece.block_size] = from_bits(size);
     }
+    let factors = normalizer(size);
     for (var start = 0u; start < THREAD_VALUES; start += 8u) {
         var word = 0u;
         for (var i = 0u; i < 8u; i++) {
-            word |= code_of(normalized(own[start + i], size)) << shift_of(i);
+            word |= code_of(normalized(own[start + i], factors)) << shift_of(i);
         }
         let at = first + start;
         if (at + 6u < piece.count) {
@@ -136,7 +145,7 @@ fn absmax_of(block: u32) -> f32 {
 }
 
 fn narrowed(value: f32) -> u32 {
-    return select(encode_bfloat16(value), encode_as(value, FLOAT16), VALUE_TYPE == VALUES_F16);
+    return select(encode_bfloat16(value), encode_float16(value), VALUE_TYPE == VALUES_F16);
 }
 
 // A thread takes two values at a time, so that neighbouring threads write neighbouring words.
@@ -196,7 +205,7 @@ fn nest_groups(group: u32, thread: u32) {
     if (thread == 0u) {
         nested_absmax[piece.first_group + group] = from_bits(widest);
     }
-    let number = normalized(centred, widest);
+    let number = normalized(centred, normalizer(widest));
     var code = 0u;
     for (var stride = 128u; stride > 0u; stride /= 2u) {
         let limit = (nested_entry(code + stride - 1u) + nested_entry(code + stride)) / 2.0;

@@ -70,9 +70,12 @@ static gx_status open_one(const gx_backend *backend, const gx_device_options *op
         return gx_fail(error, GX_INVALID_ARGUMENT, "backend %s has interface version %u, not %d",
                        backend->name, (unsigned)backend->version, GX_BACKEND_VERSION);
     gx_device *device = NULL;
-    gx_status status = backend->open(options, &device, error);
+    gx_error cause = {0}; /* a backend that is passed over leaves the caller's error alone */
+    gx_status status = backend->open(options, &device, &cause);
     if (status == GX_UNAVAILABLE && !is_required)
         return GX_OK;
+    if (status != GX_OK && error)
+        *error = cause;
     if (status == GX_UNAVAILABLE)
         return gx_error_prefix(error, status, "backend %s is unavailable", backend->name);
     if (status != GX_OK)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import make_model
-from onnx import helper
+from onnx import helper, numpy_helper
 from test_generate import (
     PROMPTS,
     QWEN,
@@ -219,6 +219,51 @@ def test_float16_with_norms_in_the_attention_node(gx, backend, tmp_path, layout,
     _, expected = decode(gx, QWEN_HALF, PROMPTS[:1], "contiguous", "cpu_ref", tmp_path, *forced)
     _, logits = decode(gx, QWEN_HALF, PROMPTS[:1], layout, backend, tmp_path, *forced)
     assert reference.relative_error(logits, expected) < limit
+
+
+def with_a_loop(folder):
+    """A graph with a loop has no state that grows in place."""
+    model = onnx.load(folder / "model.onnx")
+    body = "body = b (int64 i, bool go, float[B,S,V] x) => (bool on, float[B,S,V] y)"
+    loop = f"logits = Loop(turns, always, early) <{body} {{ on = Identity(go) y = Neg(x) }}>"
+    model.graph.node[-1].output[0] = "early"
+    model.graph.node.append(onnx.parser.parse_node(loop))
+    for name, value in {"turns": 1, "always": True}.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
+@pytest.mark.parametrize("page", [1, 3, 10**9])
+def test_odd_pages_interleaved_angles_and_a_loop(gx, tmp_path, page):
+    folder = with_a_loop(windowed_decoder(tmp_path, rotary_interleaved=1))
+    for layout, limit in {"tiered": 1e-4, "basis": 2e-2}.items():
+        report, logits = decode(
+            gx, folder, LONG_PROMPTS, layout, "cpu", tmp_path, "--kv-page", page
+        )
+        expected = exact_logits(folder, LONG_PROMPTS, report["sequences"])
+        assert reference.relative_error(logits, expected) < limit
+
+
+def test_one_head_of_odd_width_with_no_axis_for_heads(gx, backend, tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 17]>
+        g (int64[1,S] input_ids, float[1,P,7] past_k)
+        => (float[1,S,40] logits, float[1,T,7] present_k) {
+            x = Gather(words, input_ids)  present_k = Concat <axis = 1> (past_k, x)
+            columns = Transpose <perm = [0, 2, 1]> (present_k)  scores = MatMul(x, columns)
+            odds = Softmax(scores)  mixed = MatMul(odds, present_k)  logits = MatMul(mixed, head)
+        }"""
+    )
+    weights = {"words": WEIGHTS["words"][:, :7] / 2, "head": WEIGHTS["head"][:7]}
+    model.graph.initializer.extend(map(numpy_helper.from_array, weights.values(), weights))
+    onnx.save(model, tmp_path / "model.onnx")
+    prompt = LONG_PROMPTS[0]
+    _, logits = decode(gx, tmp_path, [prompt], "tiered-int4", backend, tmp_path, "-n", 1)
+    rows = weights["words"][prompt]
+    rows[:-HOT] = quantized(rows[:-HOT], 4)
+    odds = np.exp(rows @ rows[-1])
+    assert reference.relative_error(logits[0, 0], odds / odds.sum() @ rows @ weights["head"]) < 1e-4
 
 
 def test_a_ring_stops_growing(gx, tmp_path):

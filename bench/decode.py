@@ -52,7 +52,11 @@ class Benchmark:
         self.gx = Program(options.gx, options.timeout)
         self.remotes: list[Remote] = []
         self.rows = [Row(name, batch, options.context) for name, batch in options.rows]
-        compared = [row for row in self.rows if row.batch == 1 and options.peers]
+        compared = [
+            row
+            for row in self.rows
+            if row.batch == 1 and options.peers and row.architecture in options.peers_for
+        ]
         peer_cases = dict.fromkeys(self._peer_case(row) for row in compared)
         cases = dict.fromkeys([*(self._case(row.model) for row in self.rows), *peer_cases])
         self.folders = {case: pool.submit(decoders.make, case.name, case.root) for case in cases}
@@ -199,6 +203,7 @@ def _parser() -> argparse.ArgumentParser:
     usual = [_row(text) for text in USUAL_ROWS]
     add("rows", nargs="*", type=_row, default=usual, metavar="MODEL[:BATCH]", help=str(USUAL_ROWS))
     add("--peers", nargs="*", default=PHASES, choices=PHASES, help="what PyTorch is timed on")
+    add("--peers-for", nargs="+", default=["qwen3-0.6b"], choices=decoders.ARCHITECTURES)
     add("--context", type=program.positive, default=512, metavar="N", help="the prompt's tokens")
     add("--runs", type=program.positive, default=9, metavar="N", help="of the whole generation")
     add("--profile", action="store_true", help="also time each launch")

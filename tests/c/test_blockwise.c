@@ -293,7 +293,7 @@ static void webgpu_allocates_results(void **state) {
     gx_webgpu_free(bench->device, span.block);
 
     float actual[3];
-    gx_webgpu_block block = {gx_webgpu_device_of(bench->device), decoded, sizeof actual};
+    gx_webgpu_block block = {gx_webgpu_device_of(bench->device)->shared, decoded, sizeof actual};
     span.block = (gx_block *)&block;
     check(bench, gx_webgpu_read(bench->device, span, actual, &bench->error));
     assert_memory_equal(actual, values, sizeof values);

@@ -247,3 +247,13 @@ def test_the_chat_example_streams_the_decoders_tokens(gx, graphexec, tmp_path):
     prompt = tokenizer.encode("<|im_start|>user\nw4 w9<|im_end|>\n<|im_start|>assistant\n").ids
     expected = tokenizer.decode(generate(gx, tmp_path, [prompt], "-n", 5)["tokens"])
     assert text == f"> {expected}\n> "
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_spelt_out_attention_appends_to_its_own_caches(gx, nvrtc, tmp_path, merged):
+    """The file leaves the size of a head open, as some exporters do."""
+    folder = spelt_out_decoder(tmp_path, merged, head_size="D")
+    (folder / "config.json").write_text(json.dumps({"head_dim": WIDTH}))
+    step = generate(gx, folder, PROMPTS[:1] * 2, "-b", "cuda", "--target", "sm_90")["step"]
+    kinds = [launch["kind"] for launch in step["steps"]]
+    assert kinds[-5:-2] == ["matmul", "attention", "matmul"]

@@ -1,6 +1,5 @@
 """Headless Chromium, driven over a pair of pipes. It opens local files, and resolves no host."""
 
-import base64
 import json
 import os
 import select
@@ -75,8 +74,8 @@ class Browser:
     def happened(self, *methods):
         return [event["params"] for event in self.events if event["method"] in methods]
 
-    def open(self, path, width=1280, height=800, scale=1):
-        metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
+    def open(self, path):
+        metrics = {"width": 1280, "height": 800, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **metrics)
         self.events = []
         self.call("Page.navigate", url=path.resolve().as_uri())
@@ -110,6 +109,3 @@ class Browser:
         self.click(selector)
         self.call("Input.insertText", text=text)
         self.call("Input.dispatchKeyEvent", type="keyDown", key="Enter")
-
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -94,8 +94,6 @@ static bool is_better(const search *look, const gx_dim *period) {
                period->constant <= gx_min(FEW_PIECES * look->piece, WIDEST_JOINED);
     if (!look->period)
         return true;
-    if (gx_cpu_is_short(period) != gx_cpu_is_short(look->period))
-        return !gx_cpu_is_short(period);
     return divides(look->algebra, period, look->period);
 }
 
@@ -128,7 +126,43 @@ const gx_dim *gx_cpu_period(gx_algebra *algebra, const gx_expr *expr, gx_axis ax
 const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_axis axis) {
     search look = {algebra, axis};
     visit_stores(stores, look_for_period, &look);
-    if (look.period && gx_dim_is_constant(look.period, &look.piece))
+    if (look.period && !gx_cpu_is_short(look.period) &&
+        gx_dim_is_constant(look.period, &look.piece))
         visit_stores(stores, look_for_period, &look);
     return look.period;
+}
+
+static bool is_window(gx_algebra *algebra, const gx_expr *fold, gx_axis row, gx_axis column) {
+    const gx_expr *pixel = fold->operands[0];
+    int64_t taps = 0;
+    if (fold->type != GX_F32 || (fold->fold != GX_EXPR_ADD && fold->fold != GX_EXPR_MAX) ||
+        !gx_dim_is_constant(fold->axis.extent, &taps) || taps < 2 || taps > GX_CPU_MOST_TAPS)
+        return false;
+    if (pixel->op == GX_EXPR_MUL && fold->fold == GX_EXPR_ADD &&
+        !gx_expr_uses(algebra, pixel->operands[1], row.index))
+        pixel = pixel->operands[0];
+    if (pixel->op == GX_EXPR_BRANCH && pixel->operands[2]->op == GX_EXPR_CONSTANT)
+        pixel = pixel->operands[1];
+    return pixel->op == GX_EXPR_READ && gx_dim_uses(algebra, pixel->dim, row.index) &&
+           gx_cpu_runs_well(algebra, pixel, column, fold->axis.index);
+}
+
+/* `steps_left` bounds the search, which meets shared parts again and again. */
+static const gx_expr *window_in(gx_algebra *algebra, const gx_expr *expr, gx_axis row,
+                                gx_axis column, int *steps_left) {
+    if (expr->op == GX_EXPR_REDUCE)
+        return is_window(algebra, expr, row, column) ? expr : NULL;
+    const gx_expr *found = NULL;
+    for (size_t i = 0; expr->op != GX_EXPR_BRANCH && i < expr->operand_count && !found; i++)
+        if ((*steps_left)-- > 0)
+            found = window_in(algebra, expr->operands[i], row, column, steps_left);
+    return found;
+}
+
+const gx_expr *gx_cpu_find_window(gx_algebra *algebra, gx_stores stores, gx_axis row,
+                                  gx_axis column) {
+    int steps_left = 256;
+    if (stores.count != 1 || stores.items[0].condition)
+        return NULL;
+    return window_in(algebra, stores.items[0].value, row, column, &steps_left);
 }

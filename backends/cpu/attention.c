@@ -37,10 +37,6 @@ typedef struct head {
     gx_cpu_range rows;
 } head;
 
-static int64_t round_up(int64_t value, int64_t multiple) {
-    return gx_ceil_div(value, multiple) * multiple;
-}
-
 static head head_of(gx_cpu_worker *worker, int64_t rows) {
     const gx_cpu_program *program = worker->program;
     return (head){worker,
@@ -54,7 +50,7 @@ static head head_of(gx_cpu_worker *worker, int64_t rows) {
 }
 
 static int64_t key_elements(const head *task) {
-    return round_up(task->keys, task->width) * gx_cpu_whole_vectors(task->depth);
+    return gx_cpu_round_up(task->keys, task->width) * gx_cpu_whole_vectors(task->depth);
 }
 
 static gx_cpu_range panel_from(const head *task, int64_t first, int64_t end) {
@@ -209,7 +205,7 @@ void gx_cpu_divide_attention(gx_cpu_worker *worker, gx_cpu_job *job) {
         pieces++;
     job->rows_per_task = gx_ceil_div(job->rows, pieces);
     job->columns_per_task = job->columns;
-    int64_t values = sizes.keys * round_up(sizes.columns, GX_CPU_WIDEST_PANEL);
+    int64_t values = sizes.keys * gx_cpu_round_up(sizes.columns, GX_CPU_WIDEST_PANEL);
     job->scratch_bytes = sizeof(scratch) + (size_t)(key_elements(&sizes) + values) * sizeof(float);
     job->run = run_attention;
 }

@@ -6,7 +6,9 @@
 /* Lanes in a row where the tile has to be tall too. */
 enum {
     TRANSPOSED_LANES = 64,
-    TURNED_LANES = 512
+    TURNED_LANES = 512,
+    LEAST_LANES = 5,
+    LEAST_SEGMENT = 3
 };
 
 /* ---- Stores ---- */
@@ -16,22 +18,22 @@ typedef struct argument {
     const gx_cpu_builder *build;
     gx_dtype stored; /* GX_NONE for the argument's own type */
     const gx_dim *offset;
+    const gx_expr *stands_for; /* may be NULL */
 } argument;
 
 static const gx_expr *read_argument(void *context, const gx_expr *expr) {
     const argument *held = context;
     gx_algebra *algebra = held->build->algebra;
-    if (expr->op != GX_EXPR_ARGUMENT)
+    if (expr->op != GX_EXPR_ARGUMENT && expr != held->stands_for)
         return expr;
     const gx_expr *read = gx_expr_read(algebra, held->stored != GX_NONE ? held->stored : expr->type,
                                        held->build->program->kernel->slot_count, held->offset);
     return gx_expr_cast(algebra, expr->type, read);
 }
 
-static argument sums_of(const gx_cpu_builder *build, gx_dtype stored, gx_axis column) {
+static argument sums_of(const gx_cpu_builder *build, gx_dtype stored, gx_axis row, gx_axis column) {
     gx_algebra *algebra = build->algebra;
-    const gx_dim *start =
-        gx_dim_affine(algebra, build->program->kernel->row.index, GX_CPU_SUMS_PITCH, 0);
+    const gx_dim *start = gx_dim_affine(algebra, row.index, GX_CPU_SUMS_PITCH, 0);
     return (argument){build, stored, gx_dim_add(algebra, start, column.index)};
 }
 
@@ -78,6 +80,33 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
     }
 }
 
+/* The fold becomes the argument of the stores that it returns. */
+static gx_stores compile_window(gx_cpu_builder *build, gx_stores stores, const gx_expr *fold,
+                                gx_axis row, gx_axis column) {
+    gx_cpu_program *program = build->program;
+    const gx_expr *pixel = fold->operands[0];
+    program->window_fold = fold->fold;
+    program->depth = gx_cpu_axis_of(build, fold->axis);
+    if (pixel->op == GX_EXPR_MUL) {
+        gx_cpu_scope taps = {{column, fold->axis}};
+        program->right = (gx_cpu_operand){gx_cpu_value_node(build, pixel->operands[1], taps),
+                                          &program->depth, &program->column, true};
+        pixel = pixel->operands[0];
+    }
+    gx_cpu_operand *left = &program->left;
+    *left = (gx_cpu_operand){gx_cpu_value_node(build, pixel, (gx_cpu_scope){{column, row}}),
+                             &program->row, &program->column, true};
+    if (pixel->op == GX_EXPR_BRANCH) {
+        left->padding = left->value->operands[2];
+        left->filler = GX_NEW_ARRAY(build->arena, float, GX_CPU_SUMS_COLUMNS);
+        for (size_t i = 0; i < GX_CPU_SUMS_COLUMNS; i++)
+            left->filler[i] = (float)left->padding->expr->real;
+    }
+    argument held = sums_of(build, GX_F32, row, column);
+    held.stands_for = fold;
+    return rewrite_stores(build, stores, &(gx_rewrite){.replace = read_argument, .context = &held});
+}
+
 static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
     gx_algebra *algebra = build->algebra;
     const gx_dim *period =
@@ -92,7 +121,12 @@ static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
     const gx_dim *position =
         gx_dim_add(algebra, gx_dim_mul(algebra, row.index, period), column.index);
     const gx_rewrite split = {.count = 1, .from = &flat.index, .to = &position};
-    compile_stores(build, rewrite_stores(build, stores, &split), row, column, false);
+    stores = rewrite_stores(build, stores, &split);
+    const gx_expr *window = gx_cpu_find_window(algebra, stores, row, column);
+    if (window)
+        stores = compile_window(build, stores, window, row, column);
+    compile_stores(build, stores, row, column,
+                   gx_dim_is_constant(period, NULL) && period->constant < LEAST_LANES);
 }
 
 /* Nodes are computed when first needed, so the list of folds is of no use here. */
@@ -197,8 +231,8 @@ static void compile_matmul(gx_cpu_builder *build) {
     const gx_matmul *matmul = &kernel->matmul;
     gx_dtype type = gx_dtype_is_float(matmul->operand_type) ? GX_F32 : GX_I32;
     operand_axis depth = {matmul->depth, &program->depth};
-    compile_stores(build, with_argument(build, sums_of(build, type, kernel->column)), kernel->row,
-                   kernel->column, false);
+    compile_stores(build, with_argument(build, sums_of(build, type, kernel->row, kernel->column)),
+                   kernel->row, kernel->column, false);
     program->stores.are_simple = true;
     for (size_t i = 0; i < program->stores.count; i++)
         program->stores.are_simple &= find_finish(program, &program->stores.items[i]);
@@ -212,7 +246,7 @@ static void compile_matmul(gx_cpu_builder *build) {
             compile_operand(build, gx_expr_cast(algebra, type, matmul->right),
                             (operand_axis){kernel->column, &program->column}, depth, false);
     const gx_dim *period = gx_cpu_period(algebra, matmul->left, matmul->depth);
-    if (period && gx_dim_is_constant(period, NULL) && period->constant >= GX_CPU_VECTOR &&
+    if (period && gx_dim_is_constant(period, NULL) && period->constant >= LEAST_SEGMENT &&
         program->left.lanes_go_deep && matmul->panels.bits % 32 == 0)
         program->segment = period->constant;
 }
@@ -223,8 +257,8 @@ static void compile_attention(gx_cpu_builder *build) {
     const gx_attention *attention = &kernel->attention;
     operand_axis depth = {attention->depth, &program->depth};
     operand_axis key = {attention->key, &program->key};
-    compile_stores(build, with_argument(build, sums_of(build, GX_F32, kernel->column)), kernel->row,
-                   kernel->column, false);
+    compile_stores(build, with_argument(build, sums_of(build, GX_F32, kernel->row, kernel->column)),
+                   kernel->row, kernel->column, false);
     program->depth = gx_cpu_axis_of(build, attention->depth);
     program->key = gx_cpu_axis_of(build, attention->key);
     program->left = compile_operand(build, attention->queries,
@@ -232,7 +266,7 @@ static void compile_attention(gx_cpu_builder *build) {
     program->right = compile_operand(build, attention->keys, key, depth, true);
     program->values = compile_operand(build, attention->values,
                                       (operand_axis){kernel->column, &program->column}, key, false);
-    argument products = sums_of(build, GX_F32, attention->key);
+    argument products = sums_of(build, GX_F32, kernel->row, attention->key);
     const gx_rewrite rewrite = {.replace = read_argument, .context = &products};
     program->value =
         gx_cpu_value_node(build, gx_expr_rewrite(build->algebra, attention->score, &rewrite),

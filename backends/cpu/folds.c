@@ -20,10 +20,10 @@ static gx_cpu_work terms_of(gx_cpu_worker *worker, const gx_cpu_node *node, bool
         work.in[1] = gx_cpu_evaluate(worker, node->operands[2])->grid;
     work.length = worker->sides[GX_CPU_LANES].size;
     work.height = has_rows ? worker->sides[GX_CPU_ROWS].size : 1;
-    if (node->expr->type != GX_F32 || (work.in[0].step && (!work.in[1].data || work.in[1].step)))
+    if (node->expr->type != GX_F32 || (work.in[0].step && (!node->operands[2] || work.in[1].step)))
         return work;
     work.out = (gx_cpu_grid){spare_room(worker, node), 1, gx_cpu_whole_vectors(work.length)};
-    (work.in[1].data ? worker->loops->floats[GX_EXPR_MUL] : worker->loops->load[GX_F32])(&work);
+    (node->operands[2] ? worker->loops->floats[GX_EXPR_MUL] : worker->loops->load[GX_F32])(&work);
     return (gx_cpu_work){work.length, work.height, .in = {work.out}};
 }
 
@@ -55,7 +55,7 @@ static void fold_terms(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_wo
                        gx_cpu_number *so_far) {
     const gx_expr *fold = node->expr;
     gx_cpu_loop loop =
-        work.in[1].data ? worker->loops->fold_products : worker->loops->folds[fold->fold];
+        work.in[1].step != 0 ? worker->loops->fold_products : worker->loops->folds[fold->fold];
     worker->work++;
     if (loop && fold->type == GX_F32) {
         work.out.data = so_far;

@@ -25,6 +25,16 @@ typedef struct gx_cpu_job {
 void gx_cpu_divide_loops(gx_cpu_worker *worker, gx_cpu_job *job);
 void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job);
 void gx_cpu_divide_attention(gx_cpu_worker *worker, gx_cpu_job *job);
+void gx_cpu_divide_windows(gx_cpu_worker *worker, gx_cpu_job *job);
+
+static inline int64_t gx_cpu_round_up(int64_t value, int64_t multiple) {
+    return gx_ceil_div(value, multiple) * multiple;
+}
+
+/* The size of the even pieces of `count`, none of which is more than `most`. */
+static inline int64_t gx_cpu_even_share(int64_t count, int64_t most) {
+    return gx_ceil_div(count, gx_ceil_div(count, most));
+}
 
 /* How much of the threads' time so many equal tasks use, from 0 to 1. */
 static inline double gx_cpu_balance(int64_t tasks, int64_t threads) {

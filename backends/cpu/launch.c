@@ -89,6 +89,8 @@ static gx_status launch_one(gx_cpu_device *device, gx_error *error) {
         gx_cpu_divide_matmul(first, job);
     else if (program->kernel->kind == GX_KERNEL_ATTENTION)
         gx_cpu_divide_attention(first, job);
+    else if (program->left.value)
+        gx_cpu_divide_windows(first, job);
     else
         gx_cpu_divide_loops(first, job);
 

@@ -43,15 +43,6 @@ typedef struct product {
     gx_cpu_panel panel;
 } product;
 
-static int64_t round_up(int64_t value, int64_t multiple) {
-    return gx_ceil_div(value, multiple) * multiple;
-}
-
-/* The size of the even pieces of `count`, none of which is more than `most`. */
-static int64_t even_share(int64_t count, int64_t most) {
-    return gx_ceil_div(count, gx_ceil_div(count, most));
-}
-
 /* ---- The left operand ---- */
 
 /* A block is whole segments or part of one, and whole blocks of codes. */
@@ -61,11 +52,13 @@ static int64_t block_end(const product *task, int64_t first) {
     bool streams = task->packed->block > 0 ? rows <= GX_CPU_THIN_ROWS
                                            : task->packed->bits > 0 && rows <= STREAMING_ROWS;
     int64_t most = streams ? GX_CPU_LONGEST_SEGMENT : BLOCK_DEPTH;
+    if (segment > 0)
+        most = gx_min(most, segment * (MOST_STARTS / rows));
     if (segment > 0 && segment <= most)
-        return first + even_share((task->depth - first) / segment, most / segment) * segment;
+        return first + gx_cpu_even_share((task->depth - first) / segment, most / segment) * segment;
     int64_t rest = segment > 0 ? segment - first % segment : task->depth - first;
     int64_t multiple = gx_max(task->packed->block, GX_CPU_VECTOR);
-    return first + gx_min(rest, round_up(even_share(rest, most), multiple));
+    return first + gx_min(rest, gx_cpu_round_up(gx_cpu_even_share(rest, most), multiple));
 }
 
 static void add_up_blocks(const product *task) {
@@ -259,9 +252,9 @@ void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     const double even_enough = 0.9;
     int64_t width = worker->products->panel_columns;
     int64_t panels = gx_ceil_div(job->columns, width);
-    int64_t rows = even_share(job->rows, BLOCK_ROWS);
+    int64_t rows = gx_cpu_even_share(job->rows, BLOCK_ROWS);
     int64_t most_panels = gx_min(GX_CPU_SUMS_COLUMNS, BLOCK_SUMS / rows) / width;
-    int64_t share = even_share(panels, most_panels);
+    int64_t share = gx_cpu_even_share(panels, most_panels);
     double depth = (double)gx_cpu_index(worker, worker->program->depth.extent);
     if ((double)job->batches * (double)(job->rows + 1) * (double)job->columns * depth <
         SHARED_PRODUCTS)
@@ -271,13 +264,13 @@ void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     for (;;) {
         int64_t down = gx_ceil_div(job->rows, rows);
         int64_t tasks = job->batches * down * gx_ceil_div(panels, share);
-        double fullness = (double)panels / (double)round_up(panels, share);
+        double fullness = (double)panels / (double)gx_cpu_round_up(panels, share);
         bool can_cut_rows =
             rows > 2 * STREAMING_ROWS || (share == 1 && rows > 2 * GX_CPU_TILE_ROWS);
         if (job->threads == 1 || gx_cpu_balance(tasks, job->threads) * fullness >= even_enough)
             break;
         if (share > 1 && (!can_cut_rows || 2 * share * width >= rows))
-            share = even_share(panels, share - 1);
+            share = gx_cpu_even_share(panels, share - 1);
         else if (can_cut_rows)
             rows = gx_min(rows - 1, gx_ceil_div(job->rows, down + 1));
         else

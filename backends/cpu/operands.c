@@ -19,13 +19,16 @@ void gx_cpu_copy_operand(gx_cpu_worker *worker, gx_cpu_block block, gx_cpu_place
                       runs_of(block, GX_CPU_ROWS), to);
 }
 
-/* Follows branches to what the tile is made of. If that is a buffer's own lanes, or zeros, it gives
- * them, having cut the tile to where that is so; else a grid with no data. */
-static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_node *node) {
+/* Follows branches to what the tile is made of. If that is a buffer's own lanes, or padding, it
+ * gives them, having cut the tile to where that is so; else a grid with no data. */
+static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_operand *operand) {
+    const gx_cpu_node *node = operand->value;
     while (node->expr->op == GX_EXPR_BRANCH)
         node = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
     if (node->kind == GX_CPU_CONSTANT && node->constant == 0)
         return (gx_cpu_grid){zeros, 1, 0};
+    if (node == operand->padding)
+        return (gx_cpu_grid){operand->filler, 1, 0};
     if (node->kind != GX_CPU_READ || !gx_cpu_holds_lanes(node->expr->stored))
         return (gx_cpu_grid){0};
     gx_cpu_grid offsets = gx_cpu_evaluate(worker, node->operands[0])->grid;
@@ -41,7 +44,7 @@ void gx_cpu_find_lines(gx_cpu_worker *worker, gx_cpu_block block, const void **s
         gx_cpu_run lines = runs_of(block, GX_CPU_ROWS);
         gx_cpu_next_run(worker, &steps);
         while (gx_cpu_next_run(worker, &lines)) {
-            gx_cpu_grid found = locate(worker, block.operand->value);
+            gx_cpu_grid found = locate(worker, block.operand);
             gx_cpu_shape shape = gx_cpu_tile_shape(worker);
             if (!found.data || shape.length < gx_cpu_count_of(block.steps))
                 break;
@@ -75,7 +78,7 @@ static bool aim_store(gx_cpu_worker *worker, const gx_cpu_store *store, gx_cpu_f
                            .is_rectified = store->is_rectified};
     for (size_t i = 0; i < GX_CPU_ADDENDS; i++) {
         if (store->addends[i])
-            out->addends[i] = locate(worker, store->addends[i]);
+            out->addends[i] = locate(worker, &(gx_cpu_operand){store->addends[i]});
         if (store->addends[i] && !out->addends[i].data)
             return false;
     }
@@ -110,7 +113,7 @@ gx_cpu_grid gx_cpu_find_panel(gx_cpu_worker *worker, gx_cpu_block block) {
     if (block.operand->lanes_go_deep || !gx_cpu_next_run(worker, &rows) ||
         !gx_cpu_next_run(worker, &lanes))
         return (gx_cpu_grid){0};
-    gx_cpu_grid found = locate(worker, block.operand->value);
+    gx_cpu_grid found = locate(worker, block.operand);
     gx_cpu_shape shape = gx_cpu_tile_shape(worker);
     return shape.length == lanes.limit && shape.height == rows.limit ? found : (gx_cpu_grid){0};
 }

@@ -25,6 +25,9 @@
 /* The most channels of a head of attention. */
 #define GX_CPU_WIDEST_HEAD 256
 
+/* The most steps of a fold that runs as a window. */
+#define GX_CPU_MOST_TAPS 128
+
 /* How a loop variable runs. The first two are the sides of a tile. */
 typedef enum gx_cpu_way {
     GX_CPU_LANES,
@@ -116,7 +119,9 @@ typedef struct gx_cpu_operand {
     const gx_cpu_node *value;
     const gx_cpu_axis *lines;
     const gx_cpu_axis *depth;
-    bool lanes_go_deep; /* else they go across the lines */
+    bool lanes_go_deep;         /* else they go across the lines */
+    const gx_cpu_node *padding; /* a constant other than 0 that `filler` repeats; may be NULL */
+    float *filler;
 } gx_cpu_operand;
 
 /* Reads of the first element, in a batch, of each table of a right operand in panels. */
@@ -150,6 +155,9 @@ typedef struct gx_cpu_program {
     gx_cpu_operand values;
     int64_t segment; /* the left operand lies in pieces of this depth; 0 for one piece */
     gx_cpu_tables tables;
+
+    /* A map with a `left` folds that along `depth`, each term times `right` if there is one. */
+    gx_expr_op window_fold;
 } gx_cpu_program;
 
 /* The program lives in the algebra's arena. GX_UNSUPPORTED declines the kernel. */

@@ -63,6 +63,9 @@ bool gx_tables_match(gx_fusion *fusion, const gx_unit *first, const gx_unit *sec
 const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t count,
                               gx_axis column, bool takes_turns);
 
+/* Gives a convolution by plain weights a padded copy to read, if it has few channels. */
+void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
+
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 

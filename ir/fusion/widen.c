@@ -143,5 +143,6 @@ void gx_fusion_widen_depths(gx_fusion *fusion) {
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++)
         if (gx_product_weights(fusion, fusion->units.items[i]) == GX_WEIGHTS_PLAIN)
-            widen(fusion, fusion->units.items[i]);
+            (fusion->policy->panel_columns > 0 ? gx_write_out_borders
+                                               : widen)(fusion, fusion->units.items[i]);
 }

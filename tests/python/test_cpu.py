@@ -129,6 +129,7 @@ def test_matmuls_at_every_edge_of_a_tile(gx, path, depth, columns):
         (80, 1, "pads = [2, 0, 1, 3], strides = [2, 3]"),
         (528, 20, "pads = [2, 2, 2, 2], dilations = [2, 2]"),
         (3, 64, "pads = [1, 1, 1, 1], strides = [2, 2]"),
+        (2, 7, "pads = [3, 0, 2, 1], dilations = [1, 2]"),
     ],
 )
 def test_convolutions_read_their_windows_in_place(gx, path, channels, outputs, attributes):
@@ -136,6 +137,25 @@ def test_convolutions_read_their_windows_in_place(gx, path, channels, outputs, a
     feeds = [{"x": shape} for shape in [(2, channels, 19, 17), (1, channels, 3, 5)]]
     weights = normal(outputs, channels, 3, 3, scale=(9 * channels) ** -0.5)
     sweep_with_threads(gx, layer_model(text, feeds[0], w=weights, b=(outputs,)), feeds)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(24, 3), (530, 7)])
+def test_depthwise_convolutions_and_pools(gx, path, channels, side):
+    """The convolutions round them make the pictures lie channels last."""
+    pads = f"pads = [{side // 2}, 1, 1, {side // 2}]"
+    text = f"""
+        a = Conv(x, w) deep = Conv<group = {channels}, {pads}>(a, each, b) r = Relu(deep)
+        most = MaxPool<kernel_shape = [3, 2], pads = [1, 1, 1, 0], strides = [2, 1]>(a)
+        mean = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(a)
+        y = Conv(r, v) z = Conv(most, v) u = Conv(mean, v)
+    """
+    feeds = [{"x": (2, 16, 13, 11)}, {"x": (1, 16, 5, 4)}]
+    weights = {
+        "w": normal(channels, 16, 1, 1, scale=0.25),
+        "each": normal(channels, 1, side, side, scale=1 / side),
+        "v": normal(8, channels, 1, 1, scale=channels**-0.5),
+    }
+    sweep_with_threads(gx, layer_model(text, feeds[0], b=(channels,), **weights), feeds)
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(64, 64), (24, 100)])

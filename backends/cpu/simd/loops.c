@@ -155,10 +155,7 @@ GX_INLINE vector fold_vectors(gx_expr_op op, float identity, const float *values
 GX_INLINE float extreme_lane(gx_expr_op op, vector value) {
     if (any(is_nan(value)))
         return NAN;
-    float best = value[0];
-    for (int64_t lane = 1; lane < WIDTH; lane++)
-        best = (op == GX_EXPR_MIN ? value[lane] < best : value[lane] > best) ? value[lane] : best;
-    return best;
+    return op == GX_EXPR_MIN ? -greatest_lane(-value) : greatest_lane(value);
 }
 
 GX_INLINE void fold_rows(gx_expr_op op, bool has_factors, const gx_cpu_work *work) {
@@ -206,14 +203,14 @@ static float soften(gx_cpu_softmax *row, float *weights, const float *scores, in
     }
     if (last % 2 != 0)
         tops[0] = greater(in[last - 1], tops[0]);
-    float top = extreme_lane(GX_EXPR_MAX, greater(tops[0], tops[1]));
+    float top = greatest_lane(greater(tops[0], tops[1]));
     float shift = top == -INFINITY ? 0 : top;
     vector total = out[last] = exp_from(negligible, tail - shift);
     for (int64_t i = 0; i < last; i++) {
         out[i] = exp_from(negligible, in[i] - shift);
         total += out[i];
     }
-    float shrink = exp_from(negligible, splat(row->greatest - shift))[0];
+    float shrink = row->total == 0 ? 1 : exp_from(negligible, splat(row->greatest - shift))[0];
     *row = (gx_cpu_softmax){top, row->total * shrink + add_lanes(total)};
     return shrink;
 }

@@ -1,6 +1,6 @@
 /* The inner loops of matmuls. Leading arguments are constants at each call, so that every shape of
  * tile gets a loop of its own, with its sums in registers. */
-#include "backends/cpu/simd/vector.h"
+#include "backends/cpu/simd/maths.h"
 #include "base/checked.h"
 
 /* A tile's sums fill three quarters of the registers. */
@@ -211,6 +211,62 @@ static void multiply_lines(const gx_cpu_panel *panel) {
         multiply_lines_of(GX_CPU_THIN_ROWS, panel);
 }
 
+/* ---- Windows ---- */
+
+#define WINDOW_ROWS INT64_C(4)
+
+/* A few rows by a few vectors. Rows past the last repeat it. */
+GX_INLINE void fold_taps(gx_expr_op fold, int64_t vectors, const gx_cpu_window *window,
+                         int64_t first_row, int64_t first_part) {
+    int64_t rows[WINDOW_ROWS];
+    vector folded[WINDOW_ROWS][2];
+    UNROLLED
+    for (int64_t row = 0; row < WINDOW_ROWS; row++) {
+        rows[row] = gx_min(first_row + row, window->rows - 1);
+        folded[row][0] = folded[row][1] = splat(fold == GX_EXPR_MAX ? -INFINITY : 0);
+    }
+    for (int64_t tap = 0; tap < window->taps; tap++) {
+        UNROLLED
+        for (int64_t part = 0; part < vectors; part++) {
+            vector weight = splat(1);
+            if (window->weights)
+                weight = ((const vector *)window->weights[tap])[first_part + part];
+            UNROLLED
+            for (int64_t row = 0; row < WINDOW_ROWS; row++) {
+                const vector *pixel = window->starts[tap * window->rows + rows[row]];
+                if (fold == GX_EXPR_MAX)
+                    folded[row][part] = greatest_of(folded[row][part], pixel[first_part + part]);
+                else
+                    folded[row][part] += pixel[first_part + part] * weight;
+            }
+        }
+    }
+    UNROLLED
+    for (int64_t row = 0; row < WINDOW_ROWS; row++) {
+        UNROLLED
+        for (int64_t part = 0; part < vectors; part++)
+            row_of(window->out, rows[row])[first_part + part] = folded[row][part];
+    }
+}
+
+GX_INLINE void fold_windows_by(gx_expr_op fold, const gx_cpu_window *window) {
+    const gx_cpu_window own = *window;
+    int64_t vectors = gx_ceil_div(own.columns, WIDTH);
+    for (int64_t row = 0; row < own.rows; row += WINDOW_ROWS) {
+        for (int64_t part = 0; part + 1 < vectors; part += 2)
+            fold_taps(fold, 2, &own, row, part);
+        if (vectors % 2 != 0)
+            fold_taps(fold, 1, &own, row, vectors - 1);
+    }
+}
+
+static void fold_windows(const gx_cpu_window *window) {
+    if (window->fold == GX_EXPR_MAX)
+        fold_windows_by(GX_EXPR_MAX, window);
+    else
+        fold_windows_by(GX_EXPR_ADD, window);
+}
+
 /* ---- Codes ---- */
 
 typedef enum coding {
@@ -381,4 +437,5 @@ const gx_cpu_products OF_THIS_PATH(gx_cpu_products) = {
     .lines = multiply_lines,
     .codes = multiply_codes,
     .decode = decode,
+    .windows = fold_windows,
 };

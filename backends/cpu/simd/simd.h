@@ -108,6 +108,17 @@ typedef struct gx_cpu_codes {
     const float *totals;  /* of the left operand in each block, GX_CPU_THIN_ROWS to a block */
 } gx_cpu_codes;
 
+/* Folds of a few taps, for each row and column. `out` is written in whole vectors. */
+typedef struct gx_cpu_window {
+    gx_expr_op fold; /* ADD or MAX */
+    int64_t rows;
+    int64_t columns;
+    int64_t taps;
+    const void *const *starts;  /* of each row, for one tap after another */
+    const void *const *weights; /* of each tap; NULL for none */
+    gx_cpu_grid out;
+} gx_cpu_window;
+
 typedef struct gx_cpu_products {
     int64_t panel_columns;
     void (*floats)(const gx_cpu_panel *panel);
@@ -121,6 +132,8 @@ typedef struct gx_cpu_products {
 
     /* Writes the panel's right operand as floats, with the same pitch. */
     void (*decode)(const gx_cpu_panel *panel, const gx_cpu_codes *codes, float *out);
+
+    void (*windows)(const gx_cpu_window *window);
 } gx_cpu_products;
 
 typedef struct gx_cpu_path {

@@ -186,6 +186,11 @@ GX_INLINE bool any(integers mask) {
 GX_INLINE float add_lanes(vector value) {
     return _mm512_reduce_add_ps(value);
 }
+
+/* Of lanes that are not NaN. */
+GX_INLINE float greatest_lane(vector value) {
+    return _mm512_reduce_max_ps(value);
+}
 #else
 #ifdef GX_CPU_AVX2
 GX_INLINE vector round_to_even(vector value) {
@@ -220,6 +225,13 @@ GX_INLINE float add_lanes(vector value) {
     for (int64_t lane = 0; lane < WIDTH; lane += 4)
         total += (value[lane] + value[lane + 2]) + (value[lane + 1] + value[lane + 3]);
     return total;
+}
+
+GX_INLINE float greatest_lane(vector value) {
+    float best = value[0];
+    for (int64_t lane = 1; lane < WIDTH; lane++)
+        best = value[lane] > best ? value[lane] : best;
+    return best;
 }
 #endif
 

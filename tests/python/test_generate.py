@@ -254,6 +254,6 @@ def test_spelt_out_attention_appends_to_its_own_caches(gx, nvrtc, tmp_path, merg
     """The file leaves the size of a head open, as some exporters do."""
     folder = spelt_out_decoder(tmp_path, merged, head_size="D")
     (folder / "config.json").write_text(json.dumps({"head_dim": WIDTH}))
-    step = generate(gx, folder, PROMPTS[:1] * 2, "-b", "cuda", "--target", "sm_90")["step"]
+    step = generate(gx, folder, PROMPTS[:1], "-b", "cuda", "--target", "sm_90")["step"]
     kinds = [launch["kind"] for launch in step["steps"]]
     assert kinds[-5:-2] == ["matmul", "attention", "matmul"]

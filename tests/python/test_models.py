@@ -63,6 +63,13 @@ def test_published_model_matches_onnx_runtime(gx, backend, name, published):
     assert_matches(gx, published(name), setting)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["minilm", "resnet18", "piper"])
+def test_published_model_matches_under_default_limits(gx, require, published, monkeypatch, name):
+    monkeypatch.setenv("GX_WEBGPU_LIMITS", "default")
+    assert_matches(gx, published(name), compare.Setting(require("webgpu"), heavy_on_device=True))
+
+
 @pytest.fixture(scope="session")
 def published(exclusively):
     def make(name):

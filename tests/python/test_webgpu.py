@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import make_model
+from harness import ROOT, make_model
 from onnx.helper import make_node
 
 # More elements than 65,535 workgroups of 256 threads have, and more channels than one grid axis.
@@ -240,6 +240,12 @@ def test_attention_handles_masked_rows_and_ragged_edges(
 def test_networks_match_on_a_device_with_default_limits(gx, plain, network, name):
     limits = ["--no-fallback", "--atol", "1e-5"]
     assert gx.json("test", network(name), "-b", plain, *limits)["passed"] == 1
+
+
+def test_a_4_bit_decoder_matches_the_oracle_on_a_device_with_default_limits(gx, plain):
+    command = ["generate", ROOT / "tests/decoders/qwen3-int4-cpu", "--tokens", "1,5,77", "-n", 6]
+    expected = gx.json(*command, "-b", "cpu_ref")["tokens"]
+    assert gx.json(*command, "-b", plain, "--no-fallback")["tokens"] == expected
 
 
 def test_a_bad_setting_is_explained(gx, webgpu):

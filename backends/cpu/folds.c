@@ -15,7 +15,8 @@ static void *spare_room(const gx_cpu_worker *worker, const gx_cpu_node *node) {
 
 /* The fold's terms in the tile as a loop can take them, with no factors or none that repeat. */
 static gx_cpu_work terms_of(gx_cpu_worker *worker, const gx_cpu_node *node, bool has_rows) {
-    gx_cpu_work work = {.in = {gx_cpu_evaluate(worker, node->operands[0])->grid}};
+    gx_cpu_work work = {0};
+    work.in[0] = gx_cpu_evaluate(worker, node->operands[0])->grid;
     if (node->operands[2])
         work.in[1] = gx_cpu_evaluate(worker, node->operands[2])->grid;
     work.length = worker->sides[GX_CPU_LANES].size;
@@ -24,7 +25,9 @@ static gx_cpu_work terms_of(gx_cpu_worker *worker, const gx_cpu_node *node, bool
         return work;
     work.out = (gx_cpu_grid){spare_room(worker, node), 1, gx_cpu_whole_vectors(work.length)};
     (node->operands[2] ? worker->loops->floats[GX_EXPR_MUL] : worker->loops->load[GX_F32])(&work);
-    return (gx_cpu_work){work.length, work.height, .in = {work.out}};
+    work.in[0] = work.out;
+    work.in[1] = (gx_cpu_grid){0};
+    return work;
 }
 
 static void fold_lane(const gx_expr *fold, gx_cpu_work work, int64_t lane, gx_cpu_number *so_far) {

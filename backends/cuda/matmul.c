@@ -84,6 +84,8 @@ gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
         return gx_fail(error, GX_UNSUPPORTED, "this GPU has too little shared memory for a matmul");
 
     define_tiling(source, &tiling);
+    if (has_nibbles)
+        gx_cuda_print_weight_prefetches(source);
     set_launch(source, &tiling);
     set_templates(source, &tiling, has_nibbles);
     gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));

@@ -15,8 +15,7 @@ enum {
     TILE_COLUMNS = 16,
     ROUND_CHUNKS = 8, /* of each column of a lane: 64 registers in all */
     LEAST_WARPS = 8,
-    MOST_WARPS = 12,
-    SMALL_CONSTANT_BYTES = 32768
+    MOST_WARPS = 12
 };
 
 typedef struct thin_shape {
@@ -108,21 +107,6 @@ static void print_left(gx_cuda_source *source) {
     gx_cuda_close_method(source);
     gx_cuda_define(source, "FOLDS", (int64_t)kernel->fold_count);
     gx_cuda_define(source, "LEFT_LANES", (int64_t)lanes.count);
-}
-
-/* A norm's scale or a bias would otherwise come from DRAM after the wait. */
-void gx_cuda_print_prefetches(gx_cuda_source *source) {
-    const gx_kernel *kernel = source->kernel;
-    gx_cuda_open_method(source, "void prefetch_constants()");
-    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
-        const gx_buffer *buffer = kernel->slots[slot].buffer;
-        int64_t count = 0;
-        size_t bytes = 0;
-        if (gx_cuda_slot_is_constant(kernel, slot) && gx_dim_is_constant(buffer->count, &count) &&
-            gx_dtype_bytes(buffer->type, count, &bytes) && bytes <= SMALL_CONSTANT_BYTES)
-            gx_print_line(source->printer, "prefetch_by_first_block(b%zu, %zu);", slot, bytes);
-    }
-    gx_cuda_close_method(source);
 }
 
 void gx_cuda_generate_thin_matmul(gx_cuda_source *source) {

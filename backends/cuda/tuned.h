@@ -58,6 +58,9 @@ bool gx_cuda_print_nibbles(gx_cuda_source *source, bool needs_order);
 /* Adds prefetch_constants(), for the small ones. */
 void gx_cuda_print_prefetches(gx_cuda_source *source);
 
+/* Adds prefetch_weights(), which the whole grid shares, and PREFETCHES_ALL_WEIGHTS. */
+void gx_cuda_print_weight_prefetches(gx_cuda_source *source);
+
 /* Adds what kernels/attention_fresh.cuh needs. */
 void gx_cuda_print_fresh_lines(gx_cuda_source *source);
 

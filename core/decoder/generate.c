@@ -401,9 +401,8 @@ static gx_status bind_zero_caches(void *context, gx_error *error) {
     return GX_OK;
 }
 
-gx_status gx_decoder_plan_afresh(gx_decoder *decoder, const gx_generation *generation,
-                                 bool is_prefill, bool is_profiled, const gx_plan **out,
-                                 gx_error *error) {
+static gx_status bind_afresh(gx_decoder *decoder, const gx_generation *generation, bool is_prefill,
+                             gx_error *error) {
     generating work = {decoder, *generation};
     size_t end = prefill_end(decoder);
     decoder->length = 0;
@@ -422,5 +421,17 @@ gx_status gx_decoder_plan_afresh(gx_decoder *decoder, const gx_generation *gener
     if (decoder->pool)
         GX_TRY(gx_pool_bind_for_target(decoder, is_prefill, error));
     forget_after(decoder, 0);
-    return gx_decoder_plan_step(decoder, is_profiled, out, error);
+    return GX_OK;
+}
+
+gx_status gx_decoder_plan_afresh(gx_decoder *decoder, const gx_generation *generation,
+                                 bool is_prefill, bool is_profiled, const gx_plan **out,
+                                 gx_error *error) {
+    if (is_profiled) {
+        GX_TRY(bind_afresh(decoder, generation, is_prefill, error));
+        GX_TRY(gx_executor_profile(decoder->executor, error));
+    }
+    /* A profile is a run, after which the inputs are those of the next step. */
+    GX_TRY(bind_afresh(decoder, generation, is_prefill, error));
+    return gx_executor_plan(decoder->executor, out, error);
 }

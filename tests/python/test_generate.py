@@ -257,3 +257,8 @@ def test_spelt_out_attention_appends_to_its_own_caches(gx, nvrtc, tmp_path, merg
     step = generate(gx, folder, PROMPTS[:1], "-b", "cuda", "--target", "sm_90")["step"]
     kinds = [launch["kind"] for launch in step["steps"]]
     assert kinds[-5:-2] == ["matmul", "attention", "matmul"]
+
+
+def test_a_profile_times_the_prompts_own_launches(gx):
+    report = generate(gx, QWEN, PROMPTS[:1], "-n", 2, "-b", "cpu", "--profile")
+    assert all(step["microseconds"] is not None for step in report["prefill"]["steps"])

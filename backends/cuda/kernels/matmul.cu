@@ -3,6 +3,9 @@
 KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
+#if WEIGHTS_ARE_NIBBLES
+    kernel.prefetch_weights();
+#endif
     Place place;
     if (!find_place(kernel, blockIdx.x, place)) {
         wait_for_inputs();

@@ -44,6 +44,9 @@ INLINE void run_finisher(const Kernel &kernel) {
 KERNEL_ENTRY(1)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
+#if WEIGHTS_ARE_NIBBLES
+    kernel.prefetch_weights();
+#endif
     make_barriers();
     const int first_thread = 32 * warp_number();
     if (first_thread < MULTIPLIERS)

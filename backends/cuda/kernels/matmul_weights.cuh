@@ -30,7 +30,8 @@ class RightFetcher {
   public:
     INLINE RightFetcher(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
         load_ahead(0);
-        prefetch_from(2);
+        if constexpr (!PREFETCHES_ALL_WEIGHTS)
+            prefetch_from(2);
     }
 
     INLINE void fetch(int slab, int stage) {
@@ -73,7 +74,8 @@ class RightFetcher {
     const Place &place;
 
   public:
-    INLINE RightFetcher(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {}
+    INLINE RightFetcher(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
+    }
 
     INLINE void fetch(int slab, int stage) const {
         fetch_slab<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT>(

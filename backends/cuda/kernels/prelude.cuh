@@ -64,6 +64,15 @@ INLINE void prefetch_by_first_block(const void *start, int bytes) {
         prefetch((const char *)start + offset);
 }
 
+// Each thread of the grid asks the L2 cache for its share.
+INLINE void prefetch_by_grid(const void *start, int bytes) {
+    const i64 block = (i64)blockIdx.x * gridDim.z + blockIdx.z;
+    const i64 stride = (i64)64 * blockDim.x * gridDim.x * gridDim.z;
+#pragma unroll 1
+    for (i64 offset = 64 * (block * blockDim.x + threadIdx.x); offset < bytes; offset += stride)
+        prefetch((const char *)start + offset);
+}
+
 // Calls `work` with this block's share of `count` pieces. With 32-bit indices the grid has a block
 // for each piece.
 template <class Index, class Work> INLINE void for_each_block(Index count, Work work) {

@@ -53,7 +53,7 @@ has_package() {
     g++) has_program c++ ;;
     libc6-dev) has_header stdio.h ;;
     gcc-aarch64-linux-gnu) has_program aarch64-linux-gnu-gcc ;;
-    libc6-dev-arm64-cross) CC=aarch64-linux-gnu-gcc has_header bits/libc-header-start.h ;;
+    libc6-dev-arm64-cross) CC=aarch64-linux-gnu-gcc has_header gnu/stubs-lp64.h ;;
     qemu-user) has_program qemu-aarch64 ;;
     ninja-build) has_program ninja ;;
     protobuf-c-compiler) has_program protoc-c ;;

@@ -1,4 +1,4 @@
-"""The PyTorch peer for decoding: a hand-written module with a static cache and merged projections,
+"""The PyTorch peer for decoding: a plain module with a static cache and merged projections,
 compiled for fixed shapes and replayed as a CUDA graph."""
 
 from collections.abc import Callable, Iterator

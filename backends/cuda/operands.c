@@ -177,8 +177,7 @@ void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operan
     else
         print_computed(source, operand, &lanes);
     define_for(source, operand, "LANES", is_direct ? 0 : (int64_t)lanes.count);
-    define_for(source, operand, "IS_CONSTANT",
-               gx_cuda_is_constant(source, operand->value));
+    define_for(source, operand, "IS_CONSTANT", gx_cuda_is_constant(source, operand->value));
     define_for(source, operand, "LINES_ARE_ADJACENT",
                !is_direct && lines_are_adjacent(source, operand));
 }

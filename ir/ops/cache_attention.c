@@ -11,7 +11,8 @@ const gx_dim *gx_cache_column(gx_algebra *algebra, const gx_prim *map, size_t ax
 /* Only the gap is data, so a backend can see that positions count up along a page. */
 const gx_dim *gx_cache_position(gx_lowering *lowering, size_t gaps, const gx_prim *map,
                                 const gx_dim *column, const gx_dim *total) {
-    const gx_expr *gap = gx_lower_load_flat(lowering, lowering->sources[gaps], map->index[GX_BATCH]);
+    const gx_expr *gap =
+        gx_lower_load_flat(lowering, lowering->sources[gaps], map->index[GX_BATCH]);
     return gx_dim_sub(lowering->algebra, column, gx_dim_from_data(lowering->algebra, gap, total));
 }
 

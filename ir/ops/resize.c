@@ -103,12 +103,13 @@ static gx_status apply_scale(const gx_inference *inference, float scale, resized
 static gx_status read_scales(const gx_inference *inference, size_t input, resizing *out) {
     const gx_attribute *list = gx_node_attribute(inference->node, "scales", GX_ATTRIBUTE_FLOATS);
     const gx_fact *fact = gx_rule_input(inference, input);
-    int64_t count = !fact && list ? (int64_t)list->count : count_of(inference, input);
+    bool is_listed = !fact && list;
+    int64_t count = is_listed ? (int64_t)list->count : count_of(inference, input);
     GX_TRY(gx_rule_type(inference, input, GX_TYPES_FLOAT));
     GX_TRY(check_count(inference, "scales", count, out->listed.count));
     for (int64_t entry = 0; entry < count; entry++) {
         float scale =
-            fact ? (float)gx_fact_real(inference->algebra, fact, entry) : list->floats[entry];
+            is_listed ? list->floats[entry] : (float)gx_fact_real(inference->algebra, fact, entry);
         GX_TRY(apply_scale(inference, scale, &out->axes[out->listed.items[entry]]));
     }
     return GX_OK;

@@ -50,7 +50,8 @@ INLINE void find_levels(unsigned codes, const Scaling &scaling, unsigned (&pairs
         const unsigned bytes =
             LEVELS_ARE_IN_ORDER ? pick_bytes(codes, 0, 0x1111 * i) : codes >> 8 * (i / 2);
         const unsigned mask = (first_is_high ? 0xf0 : 0xf) | (second_is_high ? 0xf0 : 0xf) << 16;
-        const unsigned units = (first_is_high ? 0x2c00 : 0x3c00) | (second_is_high ? 0x2c00 : 0x3c00) << 16;
+        const unsigned units =
+            (first_is_high ? 0x2c00 : 0x3c00) | (second_is_high ? 0x2c00 : 0x3c00) << 16;
         const unsigned biases = pack_operands((first_is_high ? -64.0f : -1024.0f) - scaling.zero,
                                               (second_is_high ? -64.0f : -1024.0f) - scaling.zero);
         asm("lop3.b32 %0, %1, %2, 0x64006400, 0xea;" // (a & b) | c

@@ -91,6 +91,8 @@ def grouped_pointwise_convolution(rng, dtype, channels, height, width):
     ],
 )
 def test_large_tensors_are_finished_to_the_last_element(gx, webgpu, rng, build, size, dtype):
+    if gx.sanitized and dtype == np.float16:
+        pytest.skip("slow under the sanitizers, and float32 runs the same host code")
     nodes, x, constants = build(rng, dtype, *size)
     model = make_model(nodes, {"x": x}, initializers=constants)
     (y,) = gx.matches(model, {"x": x}, webgpu, rtol=0, atol=0)

@@ -175,11 +175,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
 
 def main() -> int:
     options = _parser().parse_args()
-    try:
-        device = Program(options.gx, options.timeout).device(options.backend)
-    except Failure as failure:
-        print(failure, file=sys.stderr)
-        return 2
+    device = program.device_or_exit(options)
     cases = _cases(options)
     rows: list[report.Row] = []
     serving = None

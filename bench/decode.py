@@ -217,11 +217,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     options = _parser().parse_args()
-    try:
-        device = Program(options.gx, options.timeout).device(options.backend)
-    except Failure as failure:
-        print(failure, file=sys.stderr)
-        return 2
+    device = program.device_or_exit(options)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, workers.cores() // 4))
     turns.begin_preparing()
     # Jobs wait for one another, so each needs a thread.

@@ -1,7 +1,6 @@
 """An encoder as a server meets it: starting up, then requests of any length, host to host."""
 
 import gc
-import importlib
 import os
 import statistics
 import tempfile
@@ -59,7 +58,9 @@ def worst_against_median(all_ids: Sequence[Array], times: Sequence[float]) -> fl
 
 
 def _open(path: os.PathLike[str], backend: str) -> Any:
-    return importlib.import_module("graphexec").InferenceSession(path, providers=[backend])
+    import graphexec
+
+    return graphexec.InferenceSession(path, providers=[backend])
 
 
 def gx_steps(case: Case) -> Iterator[Any]:

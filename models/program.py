@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,6 +83,15 @@ class Program:
         with tempfile.TemporaryDirectory(prefix="gx-outputs-") as folder:
             self.run("exec", *arguments, "-o", folder)
             return layout.read_outputs(Path(folder))
+
+
+def device_or_exit(options: argparse.Namespace) -> str:
+    """The name of the device behind a command's `--backend`. Exits with 2 if there is none."""
+    try:
+        return Program(options.gx, options.timeout).device(options.backend)
+    except Failure as failure:
+        print(failure, file=sys.stderr)
+        sys.exit(2)
 
 
 def model_arguments(data_set: Path) -> list[str]:

@@ -1,6 +1,6 @@
 /* The public functions on models. */
 #include "core/options.h"
-#include "core/weight_pool.h"
+#include "core/storage/weight_pool.h"
 #include "ir/onnx/onnx.h"
 #include "ir/plugins.h"
 

@@ -6,7 +6,7 @@
 #define GX_CORE_PLAN_H
 
 #include "backends/cpu_ref/cpu_ref.h"
-#include "core/holder.h"
+#include "core/storage/holder.h"
 #include "ir/plugins.h"
 
 typedef struct gx_root gx_root;

@@ -1,7 +1,7 @@
 /* gx_model_check(): the runs that it compares, and the verdict. */
 #include "backends/cpu_ref/cpu_ref.h"
 #include "core/check/walk.h"
-#include "core/executor.h"
+#include "core/executor/executor.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,5 +1,5 @@
 /* Living inside an application: its threads, its limits, and its memory. */
-#include "core/executor.h"
+#include "core/executor/executor.h"
 #include "tests/c/support/test.h"
 
 #include <pthread.h>

@@ -1,0 +1,183 @@
+/* Running a stage on its device, kernel by kernel or from a recording. */
+#include "core/executor/executor.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage) {
+    return stage->lane && stage->lane->backend->capture && executor->options.mode != GX_MODE_EAGER;
+}
+
+static gx_status describe_fault(gx_algebra *algebra, const gx_fault_site *site, int64_t value,
+                                gx_error *error) {
+    if (site->limit)
+        gx_fail(error, GX_FAULT, "%s %" PRId64 " %s %" PRId64, site->subject, value,
+                site->complaint, gx_dim_value(algebra, site->limit));
+    else
+        gx_fail(error, GX_FAULT, "%s %" PRId64 " %s", site->subject, value, site->complaint);
+    return gx_node_blame(site->node, GX_FAULT, error);
+}
+
+/* Sites are numbered within a stage, so each stage that can fault reads the word itself. */
+static gx_status check_fault(const gx_stage *stage, gx_error *error) {
+    gx_fault fault;
+    GX_TRY(gx_lane_wait(stage->lane, &fault, error));
+    if (fault.site == 0)
+        return GX_OK;
+    for (size_t index = 0; index < stage->schedule.kernel_count; index++) {
+        const gx_kernel *kernel = &stage->schedule.kernels[index];
+        uint32_t first = stage->launches[index].first_site;
+        if (fault.site >= first && fault.site - first < kernel->site_count)
+            return describe_fault(stage->segment->root->algebra, kernel->sites[fault.site - first],
+                                  fault.value, error);
+    }
+    return gx_fail(error, GX_INTERNAL, "%s reports a fault at the unknown site %u",
+                   stage->lane->backend->name, (unsigned)fault.site);
+}
+
+static void aim_launches(gx_stage *stage, const gx_layout *layout, size_t first, size_t end) {
+    for (size_t index = first; index < end; index++) {
+        const gx_kernel *kernel = &stage->schedule.kernels[index];
+        gx_launch *launch = &stage->launches[index];
+        gx_span *spans = stage->launch_spans + (launch->spans - stage->launch_spans);
+        for (size_t slot = 0; slot < kernel->slot_count; slot++)
+            spans[slot] = stage->spans[kernel->slots[slot].buffer->id];
+        launch->parameters = stage->lane->parameters;
+        launch->low = layout->low;
+        launch->high = layout->high;
+    }
+}
+
+gx_status gx_stage_launch_eagerly(gx_stage *stage, const gx_layout *layout, size_t first,
+                                  size_t end, gx_error *error) {
+    gx_lane *lane = stage->lane;
+    aim_launches(stage, layout, first, end);
+    for (size_t index = first; index < end; index++) {
+        bool can_fault = stage->schedule.kernels[index].site_count > 0;
+        if (!can_fault && index + 1 < end)
+            continue;
+        lane->is_busy = true;
+        GX_TRY(
+            lane->backend->launch(lane->device, &stage->launches[first], index + 1 - first, error));
+        if (can_fault)
+            GX_TRY(check_fault(stage, error));
+        first = index + 1;
+    }
+    return GX_OK;
+}
+
+/* Brings the inputs to the device, and makes room there for the outputs. */
+static gx_status bind_boundaries(const gx_invocation *call, gx_stage *stage,
+                                 const gx_layout *layout, gx_error *error) {
+    gx_lane *lane = stage->lane;
+    gx_algebra *algebra = stage->segment->root->algebra;
+    uint64_t band = call->executor->poisons ? GX_GUARD_BAND : 0;
+    for (size_t index = 0; index < stage->boundaries.count; index++) {
+        const gx_boundary *boundary = &stage->boundaries.items[index];
+        gx_holder *holder = call->frame->holders[boundary->known->cell->slot];
+        uint64_t capacity = layout->extents[boundary->buffer->id].size;
+        const gx_growth *growth = boundary->growth;
+        if (growth) {
+            gx_holder *state = call->executor->outputs[growth->output].state;
+            GX_TRY(gx_holder_spread(state, holder, lane, growth->axis,
+                                    gx_dim_value(algebra, growth->capacity), error));
+            stage->residences[index] = (gx_residence){state->spread.span};
+            continue;
+        }
+        if (index < stage->input_count) {
+            GX_TRY(gx_holder_to_lane(holder, lane, capacity, error));
+        } else {
+            GX_TRY(gx_holder_reshape_to_fact(holder, algebra, &boundary->known->fact, error));
+            GX_TRY(gx_holder_place_on_lane(holder, lane, capacity + band, error));
+        }
+        stage->residences[index] = holder->residences[lane->index];
+    }
+    return GX_OK;
+}
+
+static gx_status set_spans(gx_stage *stage, const gx_layout *layout, gx_error *error) {
+    GX_TRY(gx_lane_reserve_working(stage->lane, layout->working_bytes, error));
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        const gx_extent *extent = &layout->extents[index];
+        if (stage->schedule.buffers[index]->role == GX_BUFFER_TEMPORARY)
+            stage->spans[index] = gx_lane_working_span(stage->lane, extent->offset, extent->size);
+    }
+    for (size_t index = 0; index < stage->boundaries.count; index++)
+        stage->spans[stage->boundaries.items[index].buffer->id] = stage->residences[index].span;
+    return GX_OK;
+}
+
+/* The replay for the addresses now bound. A new one takes the place of the oldest. */
+static gx_replay *find_replay(const gx_stage *stage, gx_layout *layout, bool *is_new) {
+    size_t bytes = stage->boundaries.count * sizeof *stage->residences;
+    gx_replay *oldest = &layout->replays[0];
+    for (size_t index = 0; index < GX_REPLAYS_PER_LAYOUT; index++) {
+        gx_replay *replay = &layout->replays[index];
+        if (replay->last_use > 0 && memcmp(replay->residences, stage->residences, bytes) == 0)
+            return replay;
+        if (replay->last_use < oldest->last_use)
+            oldest = replay;
+    }
+    gx_lane_discard(stage->lane, oldest);
+    memcpy(oldest->residences, stage->residences, bytes);
+    *is_new = true;
+    return oldest;
+}
+
+static gx_status replay_recording(gx_stage *stage, const gx_layout *layout, gx_replay *replay,
+                                  gx_error *error) {
+    gx_lane *lane = stage->lane;
+    if (!replay->recording) {
+        size_t first = stage->schedule.setup_count;
+        GX_TRY(set_spans(stage, layout, error));
+        aim_launches(stage, layout, first, stage->schedule.kernel_count);
+        GX_TRY(gx_lane_record(lane, replay, &stage->launches[first], gx_stage_launch_count(stage),
+                              error));
+    }
+    lane->is_busy = true;
+    lane->statistics->replays++;
+    GX_TRY(lane->backend->replay(lane->device, replay->recording, error));
+    return stage->can_fault && !lane->runs_ahead ? check_fault(stage, error) : GX_OK;
+}
+
+static gx_status launch_kernels(gx_executor *executor, gx_stage *stage, gx_layout *layout,
+                                gx_error *error) {
+    if (gx_stage_launch_count(stage) == 0)
+        return GX_OK;
+    if (executor->is_profiling && stage->lane->backend->capture) {
+        GX_TRY(set_spans(stage, layout, error));
+        aim_launches(stage, layout, stage->schedule.setup_count, stage->schedule.kernel_count);
+        GX_TRY(gx_stage_profile(executor, stage, error));
+    }
+    if (gx_stage_is_captured(executor, stage) && !executor->is_rehearsing) {
+        bool is_new = false;
+        gx_replay *replay = find_replay(stage, layout, &is_new);
+        replay->last_use = ++stage->lane->clock;
+        if (!is_new || executor->options.mode == GX_MODE_CAPTURE)
+            return replay_recording(stage, layout, replay, error);
+    }
+    GX_TRY(set_spans(stage, layout, error));
+    executor->statistics.eager_launches += gx_stage_launch_count(stage);
+    return gx_stage_launch_eagerly(stage, layout, stage->schedule.setup_count,
+                                   stage->schedule.kernel_count, error);
+}
+
+gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *error) {
+    gx_executor *executor = call->executor;
+    size_t symbol_count = 0;
+    const int64_t *symbols = gx_algebra_symbols(stage->segment->root->algebra, &symbol_count);
+    gx_layout *layout = NULL;
+    GX_TRY(gx_stage_layout(executor, stage, &layout, error));
+    GX_TRY(gx_lane_set_parameters(stage->lane, symbols, stage->segment->symbol_count, error));
+    if (!stage->has_weights)
+        GX_TRY(gx_stage_load_weights(executor->model, stage, layout, error));
+    GX_TRY(bind_boundaries(call, stage, layout, error));
+    if (executor->poisons || executor->keeps_values)
+        GX_TRY(set_spans(stage, layout, error));
+    if (executor->poisons)
+        GX_TRY(gx_stage_poison(executor, stage, layout, error));
+    GX_TRY(launch_kernels(executor, stage, layout, error));
+    if (executor->poisons)
+        GX_TRY(gx_stage_check_bands(executor, stage, layout, error));
+    return gx_stage_keep_values(call, stage, error);
+}

@@ -1,0 +1,220 @@
+/* Constants on a device. Each is uploaded or prepared once, whichever plans and executors use it,
+ * and those that arrive together share a block. */
+#include "core/executor/executor.h"
+
+enum {
+    LEAST_BORROWED = 16384
+};
+
+typedef struct weight {
+    gx_span span; /* its block is NULL until it has one */
+    bool is_ready;
+} weight;
+
+typedef struct loading {
+    gx_stage *stage;
+    const gx_layout *layout;
+    const gx_model *model;
+} loading;
+
+static weight *find_weight(const gx_lane *lane, const gx_buffer *buffer) {
+    return gx_table_get(&lane->pool->weights, &buffer->identity, sizeof buffer->identity);
+}
+
+/* The external file that holds these bytes, or NULL. */
+static const gx_mapping *file_holding(const gx_model *model, const void *start, size_t size) {
+    for (size_t index = 0; index < model->mappings.count; index++) {
+        const gx_mapping *file = &model->mappings.items[index];
+        uintptr_t offset = (uintptr_t)start - (uintptr_t)file->bytes;
+        if (offset <= file->size && size <= file->size - offset)
+            return file;
+    }
+    return NULL;
+}
+
+/* A large constant where it lies in the model, if the backend can read it there; else no block. */
+static gx_span borrow(const loading *load, const gx_buffer *buffer) {
+    const gx_backend *backend = load->stage->lane->backend;
+    if (!backend->borrow || buffer->role != GX_BUFFER_CONSTANT)
+        return (gx_span){0};
+    const gx_tensor *constant = buffer->prim->constant;
+    size_t size = gx_tensor_bytes(constant);
+    if (size < LEAST_BORROWED ||
+        (!file_holding(load->model, constant->data, size + GX_READ_SLACK) &&
+         !gx_arena_holds(&load->model->arena, constant->data, size + GX_READ_SLACK)))
+        return (gx_span){0};
+    return (gx_span){backend->borrow(constant->data), 0, size};
+}
+
+/* The weight of a buffer that stays on the device and has no memory yet, or NULL. */
+static weight *homeless_weight(const gx_stage *stage, size_t buffer) {
+    if (!stage->is_weight[buffer])
+        return NULL;
+    weight *found = find_weight(stage->lane, stage->schedule.buffers[buffer]);
+    return found->span.block ? NULL : found;
+}
+
+static void register_weights(const loading *load) {
+    const gx_stage *stage = load->stage;
+    gx_lane *lane = stage->lane;
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        const gx_buffer *buffer = stage->schedule.buffers[index];
+        if (!stage->is_weight[index] || find_weight(lane, buffer))
+            continue;
+        weight *made = GX_NEW(&lane->pool->arena, weight);
+        made->span = borrow(load, buffer);
+        made->is_ready = made->span.block != NULL;
+        made->span.size = load->layout->extents[index].size;
+        gx_table_put(&lane->pool->weights, &lane->pool->arena, &buffer->identity,
+                     sizeof buffer->identity, made);
+    }
+}
+
+/* Houses as many of the weights from buffer `*next` on as one block holds. */
+static gx_status house_weights(const gx_stage *stage, size_t *next, gx_error *error) {
+    gx_lane *lane = stage->lane;
+    size_t first = *next;
+    uint64_t bytes = 0;
+    for (; *next < stage->schedule.buffer_count; (*next)++) {
+        const weight *homeless = homeless_weight(stage, *next);
+        uint64_t room = homeless ? gx_lane_room(lane, homeless->span.size) : 0;
+        if (bytes + room > gx_lane_span_limit(lane))
+            break;
+        bytes += room;
+    }
+    if (bytes == 0)
+        return GX_OK;
+    gx_weight_pool *pool = lane->pool;
+    GX_PUSH(&pool->arena, pool->blocks, NULL);
+    gx_block *block = NULL;
+    GX_TRY(gx_lane_alloc(lane, bytes, &block, error));
+    pool->blocks.items[pool->blocks.count - 1] = block;
+    pool->bytes += bytes;
+    uint64_t offset = 0;
+    for (size_t index = first; index < *next; index++) {
+        weight *homeless = homeless_weight(stage, index);
+        if (!homeless)
+            continue;
+        homeless->span = (gx_span){block, offset, homeless->span.size};
+        offset += gx_lane_room(lane, homeless->span.size);
+    }
+    return GX_OK;
+}
+
+static gx_status upload(const gx_stage *stage, const gx_buffer *buffer, gx_error *error) {
+    const gx_tensor *constant = buffer->prim->constant;
+    return gx_lane_upload(stage->lane, stage->spans[buffer->id], constant->data,
+                          gx_tensor_bytes(constant), error);
+}
+
+static gx_status upload_weights(gx_stage *stage, gx_error *error) {
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        if (!stage->is_weight[index])
+            continue;
+        const gx_buffer *buffer = stage->schedule.buffers[index];
+        weight *found = find_weight(stage->lane, buffer);
+        stage->spans[index] = found->span;
+        if (buffer->role == GX_BUFFER_CONSTANT && !found->is_ready) {
+            GX_TRY(upload(stage, buffer, error));
+            found->is_ready = true;
+        }
+    }
+    return GX_OK;
+}
+
+static bool is_passing(const gx_stage *stage, const gx_buffer *buffer) {
+    return buffer->role == GX_BUFFER_CONSTANT && !stage->is_weight[buffer->id];
+}
+
+static bool is_prepared(const gx_lane *lane, const gx_kernel *kernel) {
+    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        if (kernel->slots[slot].is_written && !find_weight(lane, buffer)->is_ready)
+            return false;
+    }
+    return true;
+}
+
+/* Constants that only set-up kernels read pass through `staging`: a block for each slot, which
+ * one kernel after another uses. */
+static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *staging,
+                                  gx_error *error) {
+    gx_stage *stage = load->stage;
+    const gx_kernel *kernel = &stage->schedule.kernels[index];
+    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        if (!is_passing(stage, buffer))
+            continue;
+        stage->spans[buffer->id] = borrow(load, buffer);
+        if (stage->spans[buffer->id].block)
+            continue;
+        uint64_t size = load->layout->extents[buffer->id].size;
+        GX_TRY(gx_lane_reserve(stage->lane, &staging[slot], size, error));
+        stage->spans[buffer->id] = (gx_span){staging[slot].block, 0, size};
+        GX_TRY(upload(stage, buffer, error));
+    }
+    GX_TRY(gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error));
+    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        const gx_tensor *passed = is_passing(stage, buffer) ? buffer->prim->constant : NULL;
+        size_t size = passed ? gx_tensor_bytes(passed) : 0;
+        const gx_mapping *file = passed ? file_holding(load->model, passed->data, size) : NULL;
+        if (file)
+            gx_file_release_pages((gx_mapping){passed->data, size, file->is_file});
+    }
+    return GX_OK;
+}
+
+static gx_status prepare_weights(const loading *load, gx_error *error) {
+    const gx_schedule *schedule = &load->stage->schedule;
+    gx_lane *lane = load->stage->lane;
+    size_t most_slots = 0;
+    for (size_t index = 0; index < schedule->setup_count; index++)
+        if (schedule->kernels[index].slot_count > most_slots)
+            most_slots = schedule->kernels[index].slot_count;
+    gx_span *staging = gx_allocate(lane->lanes->allocator, most_slots, sizeof *staging);
+    if (!staging)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    gx_status status = GX_OK;
+    for (size_t index = 0; index < schedule->setup_count && status == GX_OK; index++)
+        if (!is_prepared(lane, &schedule->kernels[index]))
+            status = run_setup_kernel(load, index, staging, error);
+    for (size_t slot = 0; slot < most_slots; slot++)
+        gx_lane_free(lane, &staging[slot]);
+    gx_release(lane->lanes->allocator, staging);
+    return status;
+}
+
+static gx_status load_weights(void *context, gx_error *error) {
+    const loading *load = context;
+    gx_stage *stage = load->stage;
+    const gx_schedule *schedule = &stage->schedule;
+    register_weights(load);
+    for (size_t next = 0; next < schedule->buffer_count;)
+        GX_TRY(house_weights(stage, &next, error));
+    GX_TRY(upload_weights(stage, error));
+    GX_TRY(prepare_weights(load, error));
+    for (size_t index = 0; index < schedule->buffer_count; index++)
+        if (stage->is_weight[index])
+            find_weight(stage->lane, schedule->buffers[index])->is_ready = true;
+    stage->has_weights = true;
+    return GX_OK;
+}
+
+gx_status gx_stage_load_weights(const gx_model *model, gx_stage *stage, const gx_layout *layout,
+                                gx_error *error) {
+    gx_lane *lane = stage->lane;
+    if (!lane->pool)
+        lane->pool = gx_weight_pool_join(lane->lanes->pools, lane->backend, lane->info,
+                                         lane->lanes->precision);
+    if (!lane->pool)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    loading load = {stage, layout, model};
+    pthread_mutex_lock(&lane->pool->lock);
+    gx_status status = gx_arena_guard(&lane->pool->arena, load_weights, &load, error);
+    gx_status waited = GX_OK;
+    if (lane->info->pool && lane->is_busy) /* other devices may read the weights at once */
+        waited = gx_lane_wait(lane, &(gx_fault){0}, status == GX_OK ? error : NULL);
+    pthread_mutex_unlock(&lane->pool->lock);
+    return status == GX_OK ? waited : status;
+}

@@ -1,6 +1,5 @@
 #include "cli/session.h"
 
-#include "backends/cpu_ref/cpu_ref.h"
 #include "base/text.h"
 #include "cli/npy.h"
 #include "cli/progress.h"
@@ -84,15 +83,9 @@ gx_status cli_session_bind(cli_session *session, gx_error *error) {
 }
 
 gx_status cli_session_run(cli_session *session, gx_error *error) {
-    if (!session->executor) {
-        size_t threads = session->options->run.threads;
-        gx_ref_run run = {.model = session->model,
-                          .inputs = session->inputs,
-                          .outputs = session->outputs,
-                          .arena = session->arena,
-                          .threads = threads > 0 ? threads : gx_cpu_count()};
-        return gx_ref_run_model(&run, error);
-    }
+    if (!session->executor)
+        return gx_model_run_oracle(session->model, session->inputs, session->options->run.threads,
+                                   session->arena, session->outputs, error);
     GX_TRY(gx_executor_run(session->executor, error));
     for (size_t index = 0; index < gx_model_output_count(session->model); index++)
         GX_TRY(gx_executor_output(session->executor, index, GX_MEMORY_HOST,

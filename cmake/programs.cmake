@@ -10,7 +10,7 @@ if(NOT GX_SANITIZE AND NOT SKBUILD)
     target_compile_definitions(gx_program INTERFACE GX_JEMALLOC)
 endif()
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(gx ${cli_sources})
 target_link_libraries(gx PRIVATE gx_program)
 file(GLOB page_sources CONFIGURE_DEPENDS cli/page/*)

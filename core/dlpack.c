@@ -1,6 +1,5 @@
 /* Tensors that belong to the application: exchanged by DLPack, and copied. */
-#include "core/dlpack.h"
-
+#include "base/dlpack.h"
 #include "backends/cuda/loose_memory.h"
 #include "base/tensor.h"
 

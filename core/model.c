@@ -1,12 +1,19 @@
 /* The public functions on models. */
+#include "backends/cpu_ref/cpu_ref.h"
 #include "core/options.h"
 #include "core/storage/weight_pool.h"
+#include "core/tools.h"
 #include "ir/onnx/onnx.h"
 #include "ir/plugins.h"
 
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* Of a path in a message. The end of a longer one says the most. */
+enum {
+    LONGEST_PATH = 300
+};
 
 typedef struct loading {
     gx_load_options options;
@@ -66,9 +73,6 @@ gx_status gx_model_load(const char *path, const gx_load_options *options, gx_mod
     gx_file_unmap(&file);
     if (status == GX_OK)
         return GX_OK;
-    enum {
-        LONGEST_PATH = 300
-    }; /* the end of a longer one says the most */
     size_t length = strlen(path);
     if (length > LONGEST_PATH)
         return gx_error_prefix(error, status, "...%s", path + length - LONGEST_PATH);
@@ -115,4 +119,14 @@ size_t gx_model_output_count(const gx_model *model) {
 
 const gx_port *gx_model_output(const gx_model *model, size_t index) {
     return index < gx_model_output_count(model) ? &model->graph->output_ports[index] : NULL;
+}
+
+gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inputs, size_t threads,
+                              gx_arena *arena, gx_tensor *outputs, gx_error *error) {
+    gx_ref_run run = {.model = model,
+                      .inputs = inputs,
+                      .outputs = outputs,
+                      .arena = arena,
+                      .threads = threads > 0 ? threads : gx_cpu_count()};
+    return gx_ref_run_model(&run, error);
 }

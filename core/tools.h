@@ -21,6 +21,11 @@ gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *opti
                                    const gx_tool_options *tools, const gx_tensor *const *inputs,
                                    const char *folder, gx_check **out, gx_error *error);
 
+/* Runs the oracle's loops with no planner. `inputs` has a host tensor, or NULL, for each of the
+ * model's. The outputs are made in `arena`. */
+gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inputs, size_t threads,
+                              gx_arena *arena, gx_tensor *outputs, gx_error *error);
+
 /* Copies the inputs now bound to the devices that read them; later runs use those copies. */
 gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *error);
 
@@ -118,6 +123,10 @@ gx_status gx_executor_visit_values(gx_executor *executor, gx_value_visitor visit
 gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *options,
                                     const gx_tool_options *tools, gx_decoder **out,
                                     gx_error *error);
+
+/* The model's file in a decoder's folder. `arena` is guarded. */
+gx_status gx_decoder_find_model(gx_arena *arena, const char *folder, const char **out,
+                                gx_error *error);
 
 /* For its statistics and steps. */
 gx_executor *gx_decoder_executor(const gx_decoder *decoder);

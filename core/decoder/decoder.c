@@ -110,6 +110,14 @@ void gx_decoder_close(gx_decoder *decoder) {
     gx_release(&allocator, decoder);
 }
 
+gx_status gx_decoder_find_model(gx_arena *arena, const char *folder, const char **out,
+                                gx_error *error) {
+    gx_decoder_config config;
+    GX_TRY(gx_decoder_config_read(arena, folder, &config, error));
+    *out = config.model_path;
+    return GX_OK;
+}
+
 gx_executor *gx_decoder_executor(const gx_decoder *decoder) {
     return decoder->executor;
 }

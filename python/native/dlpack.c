@@ -1,7 +1,7 @@
 /* Tensors outside any executor: DLPack's capsules, and copies. */
 #include "python/native/native.h"
 
-#include "core/dlpack.h"
+#include "base/dlpack.h"
 
 #include <stdlib.h>
 

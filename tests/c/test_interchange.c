@@ -1,6 +1,6 @@
 /* Tensors and streams that are the application's: DLPack, device pointers, and CUDA streams. */
 #include "backends/cuda/driver.h"
-#include "core/dlpack.h"
+#include "base/dlpack.h"
 #include "tests/c/support/test.h"
 
 static void open_negation(gx_test *test) {

@@ -1,5 +1,5 @@
 /* Finds the constant matrices that nodes multiply by or look rows up in, in all graphs. */
-#include "cli/quantize.h"
+#include "cli/quantize/quantize.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Turns the nodes that read quantised weights into the operators of their format. */
-#include "cli/quantize.h"
+#include "cli/quantize/quantize.h"
 
 #include <string.h>
 

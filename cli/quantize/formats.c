@@ -1,7 +1,7 @@
 /* Encodes a matrix, a band of rows on each thread, and measures what that loses. */
 #include "base/checked.h"
 #include "base/q4_k.h"
-#include "cli/quantize.h"
+#include "cli/quantize/quantize.h"
 
 #include <graphexec_blockwise.h>
 #include <math.h>

@@ -1,6 +1,6 @@
 /* A model's files: those that it is read from, and those that gx quantize writes. */
 #include "cli/folder.h"
-#include "cli/quantize.h"
+#include "cli/quantize/quantize.h"
 
 #include <errno.h>
 #include <fnmatch.h>

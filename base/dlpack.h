@@ -1,6 +1,6 @@
 /* The binary interface of DLPack's tensors, which is the same from version 0.6 on. */
-#ifndef GX_CORE_DLPACK_H
-#define GX_CORE_DLPACK_H
+#ifndef GX_BASE_DLPACK_H
+#define GX_BASE_DLPACK_H
 
 #include <stdint.h>
 

@@ -6,7 +6,7 @@
 #include "cli/commands.h"
 #include "ir/onnx/tensors.h"
 
-/* ---- quantize_formats.c ---- */
+/* ---- formats.c ---- */
 
 typedef enum cli_format_kind {
     CLI_FORMAT_INTEGER, /* MatMulNBits and GatherBlockQuantized */
@@ -45,7 +45,7 @@ gx_status cli_matrix_encode(gx_arena *arena, const cli_format *format, size_t th
                             cli_matrix *matrix, gx_error *error);
 size_t cli_matrix_packed_bytes(const cli_matrix *matrix);
 
-/* ---- quantize_search.c ---- */
+/* ---- search.c ---- */
 
 typedef struct cli_scope {
     const struct cli_scope *outer;
@@ -101,12 +101,12 @@ typedef struct cli_quantizing {
 gx_status cli_find_weights(cli_quantizing *work, gx_error *error);
 cli_value *cli_scope_find(const cli_scope *scope, const char *name);
 
-/* ---- quantize_rewrite.c ---- */
+/* ---- rewrite.c ---- */
 
 /* Makes the nodes read the weights that have been encoded, and drops what that leaves unused. */
 void cli_rewrite_graphs(cli_quantizing *work);
 
-/* ---- quantize_files.c ---- */
+/* ---- files.c ---- */
 
 typedef struct cli_files {
     const char *input;        /* the model's file */

@@ -1,7 +1,5 @@
 /* gx quantize */
-#include "cli/quantize.h"
-
-#include "core/decoder/config.h"
+#include "cli/quantize/quantize.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -35,15 +33,12 @@ static gx_status find_files(const cli_context *context, cli_files *out, gx_error
     struct stat about;
     if (stat(out->input, &about) != 0 || !S_ISDIR(about.st_mode))
         return GX_OK;
-    gx_decoder_config config;
-    GX_TRY(gx_decoder_config_read(context->arena, out->input, &config, error));
     const char *extension = strrchr(out->output, '.');
     if (!extension || strcmp(extension, ".onnx") != 0) {
         out->input_folder = out->input;
         out->wants_data_file = true;
     }
-    out->input = config.model_path;
-    return GX_OK;
+    return gx_decoder_find_model(context->arena, out->input, &out->input, error);
 }
 
 static gx_status read_model(command *run, gx_error *error) {

@@ -41,6 +41,7 @@ typedef struct gx_device_info {
     uint64_t block_limit; /* the largest block, in bytes */
     uintptr_t pool; /* devices with the same, unless 0, can read and free each other's blocks */
     gx_fusion_policy fusion;
+    bool has_clock;            /* that `time_launches` can read */
     uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
     uint64_t kernels_loaded;   /* distinct kernels so far, from wherever */
     bool is_lost; /* a call has given GX_DEVICE_LOST; all that can still be done is to free */
@@ -148,6 +149,10 @@ typedef struct gx_backend {
 
     /* Optional, for profiles. */
     gx_peaks (*peaks)(gx_device *device);
+
+    /* Optional. Runs the launches as a replay would, and gives the time that each adds. */
+    gx_status (*time_launches)(gx_device *device, const gx_launch *launches, size_t count,
+                               double *microseconds, gx_error *error);
 
     /* Optional, for tests: destroys the device as a reset of the driver would. */
     void (*lose)(gx_device *device);

@@ -1,7 +1,8 @@
 /* Times each launch where it runs: inside its stage's recording, after the launches before it, and
- * overlapping them. A launch costs what it adds to a recording that ends just before it. That takes
- * quadratic time, so on the CPU, where nothing overlaps, and in a very long stage, each launch is
- * waited for instead. */
+ * overlapping them. A backend that can read its device's clock between launches does so. Elsewhere
+ * a launch costs what it adds to a recording that ends just before it. That takes quadratic time,
+ * so on the CPU, where nothing overlaps, and in a very long stage, each launch is waited for
+ * instead. */
 #include "core/executor/executor.h"
 
 #include "base/system.h"
@@ -93,13 +94,31 @@ static gx_status time_in_turn(void *context, gx_error *error) {
     return GX_OK;
 }
 
+static gx_status time_by_clock(void *context, gx_error *error) {
+    gx_executor *executor = ((const timing *)context)->executor;
+    const gx_stage *stage = ((const timing *)context)->stage;
+    size_t first = stage->schedule.setup_count;
+    size_t count = gx_stage_launch_count(stage);
+    double *microseconds = GX_NEW_ARRAY(&executor->arena, double, count);
+    double deadline = gx_now_ms() + ENOUGH_MS_IN_TURN;
+    for (int round = 0; round < 2 || (round < MOST_ROUNDS && gx_now_ms() < deadline); round++) {
+        GX_TRY(stage->lane->backend->time_launches(stage->lane->device, &stage->launches[first],
+                                                   count, microseconds, error));
+        for (size_t index = 0; index < count; index++)
+            keep_least(executor, &stage->schedule.kernels[first + index], microseconds[index]);
+    }
+    return gx_lane_wait(stage->lane, &(gx_fault){0}, error);
+}
+
 gx_status gx_stage_profile(gx_executor *executor, const gx_stage *stage, gx_error *error) {
     if (gx_step_microseconds(executor, &stage->schedule.kernels[stage->schedule.setup_count]))
         return GX_OK; /* a loop's body comes here at each turn */
     const gx_lane *lane = stage->lane;
+    timing context = {executor, stage};
+    if (lane->info->has_clock)
+        return gx_arena_guard(&executor->arena, time_by_clock, &context, error);
     bool is_in_turn = lane->info->is_host || lane->info->is_software ||
                       gx_stage_launch_count(stage) > MOST_OVERLAPPED_LAUNCHES;
-    timing context = {executor, stage};
     return gx_arena_guard(&executor->arena, is_in_turn ? time_in_turn : time_overlapped, &context,
                           error);
 }

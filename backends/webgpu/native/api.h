@@ -30,11 +30,13 @@
     X(CommandEncoderCopyBufferToBuffer)                                                            \
     X(CommandEncoderFinish)                                                                        \
     X(CommandEncoderRelease)                                                                       \
+    X(CommandEncoderResolveQuerySet)                                                               \
     X(ComputePassEncoderDispatchWorkgroups)                                                        \
     X(ComputePassEncoderEnd)                                                                       \
     X(ComputePassEncoderRelease)                                                                   \
     X(ComputePassEncoderSetBindGroup)                                                              \
     X(ComputePassEncoderSetPipeline)                                                               \
+    X(ComputePassEncoderWriteTimestamp)                                                            \
     X(ComputePipelineRelease)                                                                      \
     X(CreateInstance)                                                                              \
     X(DeviceAddRef)                                                                                \
@@ -44,6 +46,7 @@
     X(DeviceCreateCommandEncoder)                                                                  \
     X(DeviceCreateComputePipeline)                                                                 \
     X(DeviceCreatePipelineLayout)                                                                  \
+    X(DeviceCreateQuerySet)                                                                        \
     X(DeviceCreateShaderModule)                                                                    \
     X(DeviceDestroy)                                                                               \
     X(DeviceGetLimits)                                                                             \
@@ -57,6 +60,8 @@
     X(InstanceRelease)                                                                             \
     X(InstanceRequestAdapter)                                                                      \
     X(PipelineLayoutRelease)                                                                       \
+    X(QuerySetRelease)                                                                             \
+    X(QueueGetTimestampPeriod)                                                                     \
     X(QueueRelease)                                                                                \
     X(QueueSubmit)                                                                                 \
     X(QueueWriteBuffer)                                                                            \

@@ -47,5 +47,6 @@ const gx_backend gx_webgpu_backend = {
     .import = gx_webgpu_import,
     .address = gx_webgpu_address,
     .convert_blocks = gx_webgpu_convert_blocks,
+    .time_launches = gx_webgpu_time_launches,
     .lose = gx_webgpu_lose,
 };

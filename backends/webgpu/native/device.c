@@ -79,15 +79,21 @@ static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
 }
 
 static const WGPUFeatureName subgroups = (WGPUFeatureName)WGPUNativeFeature_Subgroup;
+static const WGPUFeatureName stamps_in_passes =
+    (WGPUFeatureName)WGPUNativeFeature_TimestampQueryInsidePasses;
 
 /* NULL `limits` asks for the defaults, which every adapter has, and for no feature. */
 static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limits,
                                 gx_error *error) {
+    WGPUFeatureName features[] = {subgroups, WGPUFeatureName_TimestampQuery, stamps_in_passes};
+    size_t offered = 0;
+    for (size_t i = 0; limits && i < GX_COUNT(features); i++)
+        if (device->wgpu.AdapterHasFeature(device->adapter, features[i]))
+            features[offered++] = features[i];
     WGPUDeviceDescriptor descriptor = {
         .label = gx_wgpu_text("graphexec"),
-        .requiredFeatureCount =
-            limits && device->wgpu.AdapterHasFeature(device->adapter, subgroups),
-        .requiredFeatures = &subgroups,
+        .requiredFeatureCount = offered,
+        .requiredFeatures = features,
         .requiredLimits = limits,
         .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
                                    .callback = note_loss,
@@ -184,6 +190,9 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
     device->info.alignment = limits.minStorageBufferOffsetAlignment;
     if (device->info.alignment < GX_WGSL_WIDEST_ACCESS)
         device->info.alignment = GX_WGSL_WIDEST_ACCESS;
+    device->info.has_clock =
+        device->wgpu.DeviceHasFeature(device->handle, WGPUFeatureName_TimestampQuery) &&
+        device->wgpu.DeviceHasFeature(device->handle, stamps_in_passes);
     device->info.block_limit = device->target.buffer_limit;
     device->info.fusion = (gx_fusion_policy){.has_matmul = true,
                                              .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,

@@ -110,6 +110,10 @@ gx_status gx_webgpu_buffer_new(gx_webgpu_device *device, uint64_t size, WGPUBuff
                                WGPUBuffer *out, gx_error *error);
 void gx_webgpu_buffer_drop(gx_webgpu_device *device, WGPUBuffer *buffer);
 
+/* Waits for all work. `offset` is a multiple of 4; all `size` bytes are staged at once. */
+gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
+                                void *bytes, uint64_t size, gx_error *error);
+
 /* That the span is aligned, and inside a block of this device. */
 gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_error *error);
 
@@ -138,5 +142,7 @@ gx_status gx_webgpu_capture(gx_device *opaque, const gx_launch *launches, size_t
                             gx_recording **out, gx_error *error);
 gx_status gx_webgpu_replay(gx_device *opaque, gx_recording *recording, gx_error *error);
 void gx_webgpu_discard(gx_device *opaque, gx_recording *recording);
+gx_status gx_webgpu_time_launches(gx_device *opaque, const gx_launch *launches, size_t count,
+                                  double *microseconds, gx_error *error);
 
 #endif

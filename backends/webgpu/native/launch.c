@@ -9,7 +9,8 @@
 enum {
     GROUPS_PER_DIMENSION = 65535,
     FEW_DISPATCHES = 8, /* are done before they could be encoded again */
-    EAGER_BATCH = 32    /* dispatches in one submission, so the device starts early */
+    EAGER_BATCH = 32,   /* dispatches in one submission, so the device starts early */
+    TIMED_BATCH = 256
 };
 
 typedef struct dispatch {
@@ -52,6 +53,11 @@ static gx_status find_parameters(const gx_webgpu_device *device, const gx_wgsl_s
     return GX_OK;
 }
 
+static int64_t count_groups(const gx_launch *launch) {
+    const gx_webgpu_program *program = (const gx_webgpu_program *)launch->program;
+    return gx_dim_capacity(program->shader.groups, launch->low, launch->high);
+}
+
 /* Leaves `out->group` NULL where there is nothing to run. */
 static gx_status prepare(gx_webgpu_device *device, const gx_launch *launch, dispatch *out,
                          gx_error *error) {
@@ -60,7 +66,7 @@ static gx_status prepare(gx_webgpu_device *device, const gx_launch *launch, disp
     if (program->device != device)
         return gx_webgpu_blame(
             program, gx_fail(error, GX_INVALID_ARGUMENT, "it belongs to another device"), error);
-    int64_t groups = gx_dim_capacity(program->shader.groups, launch->low, launch->high);
+    int64_t groups = count_groups(launch);
     if (groups <= 0)
         return GX_OK;
     gx_status status = find_parameters(device, &program->shader, launch->parameters, out, error);
@@ -108,23 +114,29 @@ static size_t measure_pass(const dispatch *dispatches, size_t count, gx_span *pa
     return count;
 }
 
+/* Entry k of `stamps`, if given, gets the time at which k dispatches are done; `done` are already.
+ */
 static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
-                        const dispatch *dispatches, size_t count) {
+                        const dispatch *dispatches, size_t count, WGPUQuerySet stamps,
+                        uint32_t done) {
     const gx_wgpu *wgpu = &device->wgpu;
     WGPUComputePassEncoder pass = wgpu->CommandEncoderBeginComputePass(encoder, NULL);
+    if (stamps && done == 0)
+        wgpu->ComputePassEncoderWriteTimestamp(pass, stamps, 0);
     for (const dispatch *next = dispatches; next < dispatches + count; next++) {
         wgpu->ComputePassEncoderSetPipeline(pass, next->pipeline);
         wgpu->ComputePassEncoderSetBindGroup(pass, 0, next->group, 0, NULL);
         wgpu->ComputePassEncoderDispatchWorkgroups(pass, next->width, next->height, 1);
+        if (stamps)
+            wgpu->ComputePassEncoderWriteTimestamp(pass, stamps, ++done);
     }
     wgpu->ComputePassEncoderEnd(pass);
     wgpu->ComputePassEncoderRelease(pass);
 }
 
 /* Parameters are copied to a uniform buffer, which costs no storage binding. */
-static gx_status encode_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
-                            WGPUCommandBuffer *out, gx_error *error) {
-    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
+static void encode_passes(gx_webgpu_device *device, WGPUCommandEncoder encoder,
+                          const dispatch *dispatches, size_t count, WGPUQuerySet stamps) {
     for (size_t done = 0; done < count;) {
         gx_span parameters;
         size_t length = measure_pass(dispatches + done, count - done, &parameters);
@@ -132,9 +144,15 @@ static gx_status encode_all(gx_webgpu_device *device, const dispatch *dispatches
             device->wgpu.CommandEncoderCopyBufferToBuffer(
                 encoder, gx_webgpu_block_of(parameters.block)->buffer, parameters.offset,
                 device->symbols, 0, parameters.size);
-        encode_pass(device, encoder, dispatches + done, length);
+        encode_pass(device, encoder, dispatches + done, length, stamps, (uint32_t)done);
         done += length;
     }
+}
+
+static gx_status encode_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                            WGPUCommandBuffer *out, gx_error *error) {
+    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
+    encode_passes(device, encoder, dispatches, count, NULL);
     return gx_webgpu_finish(device, encoder, "launch kernels", out, error);
 }
 
@@ -165,6 +183,57 @@ gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t 
         drop_all(device, batch, prepared);
     }
     return status;
+}
+
+/* `ticks` gets one time more than there are dispatches. */
+static gx_status run_with_clock(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                                uint64_t *ticks, gx_error *error) {
+    uint32_t stamp_count = (uint32_t)count + 1;
+    uint64_t size = stamp_count * sizeof(*ticks);
+    WGPUBuffer resolved = NULL;
+    GX_TRY(gx_webgpu_buffer_new(
+        device, size, WGPUBufferUsage_QueryResolve | WGPUBufferUsage_CopySrc, &resolved, error));
+    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
+    WGPUQuerySet stamps = device->wgpu.DeviceCreateQuerySet(
+        device->handle,
+        &(WGPUQuerySetDescriptor){.type = WGPUQueryType_Timestamp, .count = stamp_count});
+    encode_passes(device, encoder, dispatches, count, stamps);
+    device->wgpu.CommandEncoderResolveQuerySet(encoder, stamps, 0, stamp_count, resolved, 0);
+    gx_status status = gx_webgpu_submit(device, encoder, "time kernels", error);
+    device->may_have_faulted = true;
+    if (status == GX_OK)
+        status = gx_webgpu_buffer_read(device, resolved, 0, ticks, size, error);
+    device->wgpu.QuerySetRelease(stamps);
+    gx_webgpu_buffer_drop(device, &resolved);
+    return status;
+}
+
+static gx_status time_batch(gx_webgpu_device *device, const gx_launch *launches, size_t count,
+                            double *microseconds, gx_error *error) {
+    dispatch batch[TIMED_BATCH];
+    uint64_t ticks[TIMED_BATCH + 1] = {0};
+    size_t prepared = 0;
+    gx_status status = prepare_all(device, launches, count, batch, &prepared, error);
+    if (status == GX_OK && prepared > 0)
+        status = run_with_clock(device, batch, prepared, ticks, error);
+    drop_all(device, batch, prepared);
+    double tick = device->wgpu.QueueGetTimestampPeriod(device->queue) / 1e3;
+    for (size_t i = 0, done = 0; i < count && status == GX_OK; i++) {
+        uint64_t start = ticks[done];
+        done += count_groups(&launches[i]) > 0;
+        microseconds[i] = ticks[done] > start ? (double)(ticks[done] - start) * tick : 0;
+    }
+    return status;
+}
+
+gx_status gx_webgpu_time_launches(gx_device *opaque, const gx_launch *launches, size_t count,
+                                  double *microseconds, gx_error *error) {
+    for (size_t done = 0; done < count; done += TIMED_BATCH) {
+        size_t length = count - done < TIMED_BATCH ? count - done : TIMED_BATCH;
+        GX_TRY(time_batch(gx_webgpu_device_of(opaque), launches + done, length, microseconds + done,
+                          error));
+    }
+    return GX_OK;
 }
 
 static size_t slot_count(const gx_launch *launch) {

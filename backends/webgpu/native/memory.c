@@ -168,8 +168,8 @@ static gx_status fetch_readback(gx_webgpu_device *device, void *bytes, uint64_t 
     return gx_webgpu_leave(device, "unmap a buffer", error);
 }
 
-static gx_status read_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
-                            void *bytes, uint64_t size, gx_error *error) {
+gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
+                                void *bytes, uint64_t size, gx_error *error) {
     GX_TRY(reserve(device, &device->readback, size,
                    WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst, error));
     WGPUCommandEncoder encoder = gx_webgpu_begin(device);
@@ -183,8 +183,9 @@ gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error 
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     GX_TRY(check_transfer(device, from, "source", error));
     for (uint64_t done = 0; done < from.size; done += CHUNK)
-        GX_TRY(read_chunk(device, gx_webgpu_block_of(from.block)->buffer, from.offset + done,
-                          (uint8_t *)bytes + done, chunk_at(from, done), error));
+        GX_TRY(gx_webgpu_buffer_read(device, gx_webgpu_block_of(from.block)->buffer,
+                                     from.offset + done, (uint8_t *)bytes + done,
+                                     chunk_at(from, done), error));
     return GX_OK;
 }
 
@@ -234,7 +235,7 @@ gx_status gx_webgpu_wait(gx_device *opaque, gx_fault *fault, gx_error *error) {
         return finish_queue(device, error);
 
     gx_wgsl_fault_word word = {0};
-    GX_TRY(read_chunk(device, device->fault_word, 0, &word, sizeof(word), error));
+    GX_TRY(gx_webgpu_buffer_read(device, device->fault_word, 0, &word, sizeof(word), error));
     if (word.is_claimed || word.has_cut_loop)
         GX_TRY(clear_fault_word(device, error));
     device->may_have_faulted = false;

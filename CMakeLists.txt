@@ -3,6 +3,7 @@ project(graphexec VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Runs ONNX models on CUDA, WebGPU or the CPU")
 
 option(GX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GX_COVERAGE "Count the lines that run, for gcov" OFF)
 option(GX_WERROR "Make warnings errors" ON)
 option(GX_BUILD_TESTS "Build the cmocka tests" ON)
 set(GX_WGPU_ROOT "" CACHE PATH "A folder that holds wgpu-native's headers and library")
@@ -25,6 +26,11 @@ if(GX_SANITIZE)
     add_compile_options(-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
     add_link_options(-fsanitize=address,undefined)
+endif()
+if(GX_COVERAGE)
+    # The counters hide from the compiler which paths set a variable.
+    add_compile_options(-O1 --coverage -fprofile-abs-path -Wno-maybe-uninitialized)
+    add_link_options(--coverage)
 endif()
 
 find_package(Threads REQUIRED)

@@ -1,5 +1,6 @@
 #include "backends/registry.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static const gx_backend *const built_in[GX_MAX_DEVICES] = {&gx_cuda_backend, &gx_webgpu_backend,
@@ -10,10 +11,6 @@ typedef struct choice {
     const gx_backend *backends[GX_MAX_DEVICES];
     size_t usable_count; /* those named before the oracle, which takes every node */
 } choice;
-
-const gx_backend *gx_registry_backend(size_t index) {
-    return index < GX_COUNT(built_in) ? built_in[index] : NULL;
-}
 
 static bool is_named(gx_string name, const char *text) {
     return name.size == strlen(text) && memcmp(name.bytes, text, name.size) == 0;
@@ -106,4 +103,28 @@ gx_status gx_registry_open(const char *names, const gx_backend *substitute,
         opened->backend->close(opened->device);
     }
     return status;
+}
+
+bool gx_backend_probe(size_t index, gx_backend_report *out) {
+    if (!out)
+        return false;
+    if (index >= GX_COUNT(built_in)) {
+        *out = (gx_backend_report){GX_ORACLE_NAME, true, true, "plain loops on the CPU"};
+        return index == GX_COUNT(built_in);
+    }
+    const gx_backend *backend = built_in[index];
+    *out = (gx_backend_report){backend->name};
+    gx_device_options options = {.allocator = gx_allocator_default(), .threads = 1};
+    gx_device *device = NULL;
+    gx_error error = {0};
+    if (backend->open(&options, &device, &error) != GX_OK) {
+        (void)snprintf(out->detail, sizeof out->detail, "%s", error.message);
+        return true;
+    }
+    const gx_device_info *info = backend->info(device);
+    out->is_available = true;
+    out->is_default = !info->is_software;
+    (void)snprintf(out->detail, sizeof out->detail, "%s", info->description);
+    backend->close(device);
+    return true;
 }

@@ -18,9 +18,6 @@ typedef struct gx_device_list {
     gx_opened_device items[GX_MAX_DEVICES];
 } gx_device_list;
 
-/* Device backend number `index` of the default order; NULL past the last. */
-const gx_backend *gx_registry_backend(size_t index);
-
 /* Opens the devices that `names` lists, or if it is NULL those that are there and are not
  * emulated. `substitute`, if not NULL, takes the place of the backend that has its name. On
  * failure nothing is left open. */

@@ -3,7 +3,6 @@
 #include "cli/progress.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 /* The warm-up covers recording, and gives a GPU's clocks time to rise. */
 enum {
@@ -34,11 +33,6 @@ static gx_status run_once(cli_session *session, gx_error *error) {
                                          : gx_executor_run(session->executor, error);
 }
 
-static int compare_times(const void *left, const void *right) {
-    double difference = *(const double *)left - *(const double *)right;
-    return (difference > 0) - (difference < 0);
-}
-
 static bool wants_another(const cli_options *options, size_t done, double elapsed_ms) {
     if (options->runs > 0)
         return done < options->runs;
@@ -62,15 +56,6 @@ static gx_status time_warm_runs(bench *work, gx_error *error) {
         GX_PUSH(session->arena, work->times, elapsed);
     } while (wants_another(session->options, work->times.count, gx_now_ms() - started));
     return GX_OK;
-}
-
-double cli_quantile(const cli_samples *samples, double fraction) {
-    qsort(samples->items, samples->count, sizeof *samples->items, compare_times);
-    double position = fraction * (double)(samples->count - 1);
-    size_t below = (size_t)position;
-    size_t above = below + (below + 1 < samples->count);
-    return samples->items[below] +
-           (position - (double)below) * (samples->items[above] - samples->items[below]);
 }
 
 static void report_times(cli_context *context, double load_ms, double first_ms,

@@ -14,7 +14,6 @@ gx_status cli_devices(cli_context *context, gx_error *error) {
         cli_json_bool(json, "available", report.is_available);
         cli_json_bool(json, "default", report.is_default);
         cli_json_text(json, "detail", report.detail);
-        cli_json_text(json, report.is_available ? "device" : "reason", report.detail);
         cli_json_close(json, '}');
         if (!context->options.is_json)
             printf("%-8s %-10s %s%s\n", report.name, report.is_available ? "available" : "missing",

@@ -131,10 +131,13 @@ static size_t *input_order(cli_session *session, size_t file_count) {
     const gx_graph *graph = session->model->graph;
     size_t *order = GX_NEW_ARRAY(session->arena, size_t, graph->input_count);
     size_t filled = 0;
-    for (int pass = 0; pass < 2; pass++)
-        for (size_t index = 0; index < graph->input_count; index++)
-            if ((graph->inputs[index]->constant && file_count < graph->input_count) == pass)
-                order[filled++] = index;
+    bool has_all = file_count == graph->input_count;
+    for (size_t index = 0; index < graph->input_count; index++)
+        if (has_all || !graph->inputs[index]->constant)
+            order[filled++] = index;
+    for (size_t index = 0; index < graph->input_count; index++)
+        if (!has_all && graph->inputs[index]->constant)
+            order[filled++] = index;
     return order;
 }
 

@@ -308,10 +308,7 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     decoding *work = argument;
     const cli_options *options = &work->context->options;
     GX_TRY(read_prompts(work, error));
-    gx_load_options load = {.size = sizeof load,
-                            .allocator = cli_allocator(),
-                            .plugins = options->plugins.items,
-                            .memory_limit = options->run.memory_limit};
+    gx_load_options load = cli_load_options(options);
     gx_decoder_options wanted = options->decoding.decoder;
     wanted.size = sizeof wanted;
     wanted.load = &load;

@@ -81,8 +81,7 @@ static bool is_refusal(gx_status status) {
 }
 
 /* With no desktop session, Mesa's Vulkan layer for choosing a GPU prints an error as it looks for
- * one. The library cannot turn it off: changing the environment is not safe once there are threads.
- */
+ * one. The library cannot turn it off: with threads, changing the environment is not safe. */
 static void quieten_vulkan(void) {
     if (!getenv("XDG_RUNTIME_DIR") && !getenv("MESA_VK_DEVICE_SELECT") && !getenv("DRI_PRIME"))
         setenv("NODEVICE_SELECT", "1", 0);

@@ -332,7 +332,9 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
     *out = (cli_options){.run.size = sizeof out->run, .jobs = 1, .rtol = 1e-3, .atol = 1e-7};
     out->decoding = (cli_decoding){.count = 32, .generation.temperature = NAN};
     out->is_json = find_word("--json", (const char *const *)words, (size_t)count) > 0;
-    parser at = {arena, words + (count > 0), words + count, {false}, out, error};
+    char **arguments = count > 0 ? words + 1 : words;
+    parser at = {
+        .arena = arena, .next = arguments, .end = words + count, .out = out, .error = error};
     bool takes_flags = true;
     while (at.next < at.end) {
         const char *word = *at.next++;
@@ -352,7 +354,7 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
     }
     gx_generation *sampling = &out->decoding.generation;
     if (isnan(sampling->temperature))
-        sampling->temperature = sampling->top_k > 0 || sampling->top_p > 0;
+        sampling->temperature = sampling->top_k > 0 || sampling->top_p > 0 ? 1.0 : 0.0;
     GX_PUSH(arena, out->plugins, NULL);
     out->tools.counts_work = out->has_profile || out->trace_file || out->page_file;
     GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));

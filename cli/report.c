@@ -2,11 +2,26 @@
 #include "cli/commands.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
     MOST_LISTED = 8
 };
+
+static int compare_times(const void *left, const void *right) {
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+double cli_quantile(const cli_samples *samples, double fraction) {
+    qsort(samples->items, samples->count, sizeof *samples->items, compare_times);
+    double position = fraction * (double)(samples->count - 1);
+    size_t below = (size_t)position;
+    size_t above = below + (below + 1 < samples->count);
+    return samples->items[below] +
+           (position - (double)below) * (samples->items[above] - samples->items[below]);
+}
 
 const char *cli_plain(gx_arena *arena, const char *text) {
     char *copy = gx_arena_copy(arena, text, strlen(text) + 1, 1);

@@ -30,11 +30,15 @@ const gx_allocator *cli_allocator(void) {
 }
 #endif
 
+gx_load_options cli_load_options(const cli_options *options) {
+    return (gx_load_options){.size = sizeof(gx_load_options),
+                             .allocator = cli_allocator(),
+                             .plugins = options->plugins.items,
+                             .memory_limit = options->run.memory_limit};
+}
+
 gx_status cli_session_load(cli_session *session, const char *path, gx_error *error) {
-    gx_load_options options = {.size = sizeof options,
-                               .allocator = cli_allocator(),
-                               .plugins = session->options->plugins.items,
-                               .memory_limit = session->options->run.memory_limit};
+    gx_load_options options = cli_load_options(session->options);
     if (session->options->command != CLI_TEST) /* which counts its folders */
         cli_progress_begin("loading");
     gx_status status = gx_model_load(path, &options, &session->model, error);

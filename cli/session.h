@@ -20,6 +20,7 @@ typedef struct cli_session {
 /* jemalloc, where gx is built with it. */
 const gx_allocator *cli_allocator(void);
 
+gx_load_options cli_load_options(const cli_options *options);
 gx_status cli_session_load(cli_session *session, const char *path, gx_error *error);
 
 /* Opens an executor in place of any earlier one. */

@@ -132,19 +132,28 @@ static gx_status supervise(const suite *tests, gx_error *error) {
     return GX_OK;
 }
 
-static void add_folders(const suite *tests, bool is_passed) {
+static void add_failures(const suite *tests) {
     gx_text *json = &tests->context->json;
-    cli_json_open(json, is_passed ? "passed_with_fallback" : "failures", '[');
+    cli_json_open(json, "failures", '[');
     for (size_t index = 0; index < tests->folders.count; index++) {
         const outcome *result = &tests->ledger->outcomes[index];
-        if (is_passed && result->has_passed && result->has_fallback) {
+        if (result->has_passed)
+            continue;
+        cli_json_open(json, NULL, '{');
+        cli_json_text(json, "name", tests->folders.items[index]);
+        cli_json_text(json, "reason", result->error.message);
+        cli_json_close(json, '}');
+    }
+    cli_json_close(json, ']');
+}
+
+static void add_passes_with_fallback(const suite *tests) {
+    gx_text *json = &tests->context->json;
+    cli_json_open(json, "passed_with_fallback", '[');
+    for (size_t index = 0; index < tests->folders.count; index++) {
+        const outcome *result = &tests->ledger->outcomes[index];
+        if (result->has_passed && result->has_fallback)
             cli_json_text(json, NULL, tests->folders.items[index]);
-        } else if (!is_passed && !result->has_passed) {
-            cli_json_open(json, NULL, '{');
-            cli_json_text(json, "name", tests->folders.items[index]);
-            cli_json_text(json, "reason", result->error.message);
-            cli_json_close(json, '}');
-        }
     }
     cli_json_close(json, ']');
 }
@@ -166,8 +175,8 @@ static void report(const suite *tests) {
     cli_json_count(&context->json, "passed", passed);
     cli_json_count(&context->json, "failed", failed);
     cli_json_count(&context->json, "passed_without_fallback", without_fallback);
-    add_folders(tests, false);
-    add_folders(tests, true);
+    add_failures(tests);
+    add_passes_with_fallback(tests);
     if (!context->options.is_json)
         printf("%zu passed (%zu without fallback), %zu failed\n", passed, without_fallback, failed);
 }

@@ -236,9 +236,10 @@ typedef struct gx_options {
     void *webgpu_adapter;
 
     int cuda_device; /* the GPU's number */
-    void
-        *cuda_stream; /* a CUstream of its primary context, on which all work is queued; it must
-                         outlive the executor. NULL: one of our own. 1: the legacy default stream */
+
+    /* A CUstream of its primary context, on which all work is queued; it must outlive the executor.
+     * NULL: one of our own. 1: the legacy default stream. */
+    void *cuda_stream;
 
     uint64_t memory_limit;  /* the most bytes to hold on the host, and on each device; 0: any */
     uint64_t time_limit_ms; /* after which a run gives GX_CANCELLED; 0: none */

@@ -36,7 +36,6 @@ typedef struct gx_lowering gx_lowering;
 #define GX_MIN_OUTPUT_ROOM 8
 
 typedef enum gx_op_trait {
-    GX_OP_PLAIN = 0,
     GX_OP_RANDOM = 1,     /* differs from run to run, so it is never folded */
     GX_OP_SHAPE_ONLY = 2, /* reads only the type and shape of its inputs */
     GX_OP_CONTROL = 4,    /* it holds a graph, so whoever walks the outer graph runs it */

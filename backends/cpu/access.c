@@ -12,14 +12,15 @@ bool gx_cpu_is_short(const gx_dim *extent) {
     return gx_dim_is_constant(extent, NULL) && extent->constant < SHORT_LOOP;
 }
 
-bool gx_cpu_counts_with(const gx_dim *dim, const gx_dim *index) {
+/* Whether `dim` goes up by one with the variable `index`, for long at a time. */
+static bool counts_with(const gx_dim *dim, const gx_dim *index) {
     for (size_t i = 0; i < dim->term_count && index->term_count > 0; i++) {
         const gx_atom *atom = dim->terms[i].factors[0];
         if (dim->terms[i].coefficient != 1 || dim->terms[i].factor_count != 1)
             continue;
         if (atom == index->terms[0].factors[0] ||
             (atom->kind == GX_ATOM_MOD && !gx_cpu_is_short(atom->right) &&
-             gx_cpu_counts_with(atom->left, index)))
+             counts_with(atom->left, index)))
             return true;
     }
     return false;
@@ -47,7 +48,7 @@ static void visit_stores(gx_stores stores, void (*visit)(void *, const gx_expr *
 
 static void look_for_run(void *context, const gx_expr *expr) {
     search *look = context;
-    if (expr->op == GX_EXPR_READ && gx_cpu_counts_with(expr->dim, look->axis.index) &&
+    if (expr->op == GX_EXPR_READ && counts_with(expr->dim, look->axis.index) &&
         (!look->other || gx_dim_uses(look->algebra, expr->dim, look->other)))
         look->is_found = true;
 }
@@ -61,7 +62,7 @@ bool gx_cpu_runs_well(gx_algebra *algebra, const gx_expr *expr, gx_axis axis, co
 
 static void look_for_transpose(void *context, const gx_expr *expr) {
     search *look = context;
-    if (expr->op == GX_EXPR_READ && !gx_cpu_counts_with(expr->dim, look->other))
+    if (expr->op == GX_EXPR_READ && !counts_with(expr->dim, look->other))
         look_for_run(context, expr);
 }
 

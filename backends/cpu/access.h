@@ -7,9 +7,6 @@
 /* Whether a loop is too short to fill a vector's lanes. */
 bool gx_cpu_is_short(const gx_dim *extent);
 
-/* Whether `dim` goes up by one with the variable `index`, for long at a time. */
-bool gx_cpu_counts_with(const gx_dim *dim, const gx_dim *index);
-
 /* Whether some read in `expr` goes through memory in long runs along `axis`. With `other`, only
  * reads that use that variable too count. */
 bool gx_cpu_runs_well(gx_algebra *algebra, const gx_expr *expr, gx_axis axis, const gx_dim *other);

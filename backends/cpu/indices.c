@@ -86,7 +86,8 @@ static uint64_t keep_within(gx_cpu_worker *worker, gx_cpu_way way, uint64_t room
     return room - stride * (uint64_t)(worker->sides[way].size - 1);
 }
 
-bool gx_cpu_settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides) {
+/* Whether a regular index is at least 0, which then holds or fails for the whole tile. */
+static bool settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides) {
     uint64_t room = base >= 0 ? (uint64_t)base : ~(uint64_t)base;
     if (base >= 0 ? strides.step < 0 : strides.step > 0)
         room = keep_within(worker, GX_CPU_LANES, room, size_of(strides.step));
@@ -170,8 +171,8 @@ void gx_cpu_compute_division(gx_cpu_worker *worker, const gx_cpu_node *node, gx_
     }
     int64_t whole = floor_quotient(left->base, divisor);
     int64_t rest = times_plus(whole, -divisor, left->base);
-    gx_cpu_settle_sign(worker, rest, rests);
-    gx_cpu_settle_sign(worker, rest - divisor, rests);
+    settle_sign(worker, rest, rests);
+    settle_sign(worker, rest - divisor, rests);
     out->base = node->kind == GX_CPU_REMAINDER ? rest : whole;
     out->grid = node->kind == GX_CPU_REMAINDER ? rests : wholes;
 }
@@ -185,7 +186,7 @@ void gx_cpu_compute_extreme(gx_cpu_worker *worker, const gx_cpu_node *node, gx_c
     }
     gx_cpu_grid gaps = {NULL, times_plus(right->grid.step, -1, left->grid.step),
                         times_plus(right->grid.pitch, -1, left->grid.pitch)};
-    bool left_leads = gx_cpu_settle_sign(worker, times_plus(right->base, -1, left->base), gaps);
+    bool left_leads = settle_sign(worker, times_plus(right->base, -1, left->base), gaps);
     const gx_cpu_result *chosen = left_leads == (node->kind == GX_CPU_GREATEST) ? left : right;
     out->base = chosen->base;
     out->grid = chosen->grid;
@@ -246,7 +247,7 @@ void gx_cpu_compute_sign(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_
     const gx_cpu_result *index = gx_cpu_evaluate(worker, node->operands[0]);
     if (!index->grid.data) {
         out->grid = (gx_cpu_grid){worker->rooms + node->room};
-        *(int32_t *)out->grid.data = gx_cpu_settle_sign(worker, index->base, index->grid);
+        *(int32_t *)out->grid.data = settle_sign(worker, index->base, index->grid);
         return;
     }
     gx_cpu_shape shape =

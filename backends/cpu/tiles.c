@@ -43,7 +43,8 @@ bool gx_cpu_next_run(gx_cpu_worker *worker, gx_cpu_run *run) {
     return true;
 }
 
-void gx_cpu_put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_cpu_place *place) {
+/* Computes a value for the tile, and writes it. */
+static void put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_cpu_place *place) {
     gx_cpu_grid *destination = &worker->destination;
     *destination = (gx_cpu_grid){0};
     if (gx_cpu_holds_lanes(place->stored) && !place->offsets.data && place->offsets.step == 1 &&
@@ -83,7 +84,7 @@ void gx_cpu_copy_block(gx_cpu_worker *worker, const gx_cpu_node *value, gx_cpu_r
         for (gx_cpu_run run = lanes; gx_cpu_next_run(worker, &run);) {
             to.first = corner + gx_cpu_position(to.offsets, rows.rest.first - first_row,
                                                 run.rest.first - lanes.rest.first);
-            gx_cpu_put_value(worker, value, &to);
+            put_value(worker, value, &to);
         }
     }
 }
@@ -114,7 +115,7 @@ static void store_tile(gx_cpu_worker *worker, const gx_cpu_stores *stores) {
         if (worker->program->kernel->folds_stores)
             fold_into(worker, store->value, &place);
         else
-            gx_cpu_put_value(worker, store->value, &place);
+            put_value(worker, store->value, &place);
     }
 }
 

@@ -102,9 +102,6 @@ static inline void gx_cpu_cut(gx_cpu_worker *worker, gx_cpu_way way, int64_t siz
 gx_cpu_shape gx_cpu_take_room(gx_cpu_worker *worker, const gx_cpu_node *node, bool along_lanes,
                               bool along_rows, gx_cpu_grid *out);
 
-/* Whether a regular index is at least 0, which then holds or fails for the whole tile. */
-bool gx_cpu_settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides);
-
 /* The same for any condition. */
 bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition);
 
@@ -149,9 +146,6 @@ static inline gx_cpu_run gx_cpu_runs(gx_cpu_way way, const gx_cpu_axis *axis, gx
 }
 
 bool gx_cpu_next_run(gx_cpu_worker *worker, gx_cpu_run *run);
-
-/* Computes a value for the tile, and writes it. */
-void gx_cpu_put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_cpu_place *place);
 
 /* Writes a value for a block of two axes; `to` is the place of its corner. */
 void gx_cpu_copy_block(gx_cpu_worker *worker, const gx_cpu_node *value, gx_cpu_run lanes,

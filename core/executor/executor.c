@@ -3,7 +3,6 @@
 
 #include "core/options.h"
 
-#include <stdio.h>
 #include <string.h>
 
 static gx_status read_options(const gx_options *given, gx_options *out, gx_error *error) {
@@ -273,28 +272,4 @@ const char *gx_executor_device_name(const gx_executor *executor, const char *bac
         if (strcmp(executor->lanes.items[index].backend->name, backend) == 0)
             return executor->lanes.items[index].info->description;
     return NULL;
-}
-
-bool gx_backend_probe(size_t index, gx_backend_report *out) {
-    if (!out)
-        return false;
-    const gx_backend *backend = gx_registry_backend(index);
-    if (!backend) {
-        *out = (gx_backend_report){GX_ORACLE_NAME, true, true, "plain loops on the CPU"};
-        return index == GX_MAX_DEVICES;
-    }
-    *out = (gx_backend_report){backend->name};
-    gx_device_options options = {.allocator = gx_allocator_default(), .threads = 1};
-    gx_device *device = NULL;
-    gx_error error = {0};
-    if (backend->open(&options, &device, &error) != GX_OK) {
-        (void)snprintf(out->detail, sizeof out->detail, "%s", error.message);
-        return true;
-    }
-    const gx_device_info *info = backend->info(device);
-    out->is_available = true;
-    out->is_default = !info->is_software;
-    (void)snprintf(out->detail, sizeof out->detail, "%s", info->description);
-    backend->close(device);
-    return true;
 }

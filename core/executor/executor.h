@@ -141,8 +141,6 @@ gx_status gx_segment_plan(const gx_invocation *call, gx_root *root, gx_segment *
 
 /* ---- host.c ---- */
 
-void gx_fact_shape(gx_algebra *algebra, const gx_fact *fact, int64_t *shape);
-
 /* The bytes of a tensor with this fact now; 0 if it is open or too large. */
 size_t gx_fact_bytes(gx_algebra *algebra, const gx_fact *fact);
 

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-void gx_fact_shape(gx_algebra *algebra, const gx_fact *fact, int64_t *shape) {
+static void current_shape(gx_algebra *algebra, const gx_fact *fact, int64_t *shape) {
     for (size_t axis = 0; axis < fact->rank; axis++)
         shape[axis] = gx_dim_value(algebra, fact->shape[axis]);
 }
@@ -12,7 +12,7 @@ size_t gx_fact_bytes(gx_algebra *algebra, const gx_fact *fact) {
     if (fact->is_open)
         return 0;
     int64_t shape[GX_MAX_RANK];
-    gx_fact_shape(algebra, fact, shape);
+    current_shape(algebra, fact, shape);
     size_t bytes = 0;
     return gx_tensor_measure(fact->type, fact->rank, shape, &bytes, NULL) == GX_OK ? bytes : 0;
 }
@@ -20,14 +20,14 @@ size_t gx_fact_bytes(gx_algebra *algebra, const gx_fact *fact) {
 gx_status gx_holder_reshape_to_fact(gx_holder *holder, gx_algebra *algebra, const gx_fact *fact,
                                     gx_error *error) {
     int64_t shape[GX_MAX_RANK];
-    gx_fact_shape(algebra, fact, shape);
+    current_shape(algebra, fact, shape);
     return gx_holder_reshape(holder, fact->type, fact->rank, shape, error);
 }
 
 static gx_status make_tensor(gx_algebra *algebra, const gx_fact *fact, gx_arena *arena,
                              gx_tensor *out, gx_error *error) {
     int64_t shape[GX_MAX_RANK];
-    gx_fact_shape(algebra, fact, shape);
+    current_shape(algebra, fact, shape);
     return gx_tensor_make(arena, fact->type, fact->rank, shape, out, error);
 }
 
@@ -47,7 +47,7 @@ gx_status gx_fact_tensor(gx_algebra *algebra, const gx_fact *fact, gx_arena *are
         write_elements(algebra, fact, out);
     } else {
         int64_t *shape = GX_NEW_ARRAY(arena, int64_t, fact->rank);
-        gx_fact_shape(algebra, fact, shape);
+        current_shape(algebra, fact, shape);
         *out = (gx_tensor){.type = fact->type, .rank = fact->rank, .shape = shape};
     }
     return GX_OK;

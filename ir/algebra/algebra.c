@@ -177,7 +177,6 @@ static const gx_dim *atom_finish(gx_algebra *algebra, gx_atom_node *node) {
 const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum) {
     gx_atom_node *node = atom_new(algebra, GX_ATOM_SYMBOL);
     node->atom.symbol = algebra->symbols.count;
-    node->atom.minimum = minimum;
     node->range = (gx_interval){minimum, INT64_MAX};
     node->is_size = true;
     GX_PUSH(algebra->arena, algebra->symbols, value);

@@ -15,7 +15,7 @@ typedef struct gx_dim gx_dim;
 typedef struct gx_expr gx_expr;
 
 typedef enum gx_atom_kind {
-    GX_ATOM_SYMBOL, /* a number that is fixed during a run, at least `minimum` */
+    GX_ATOM_SYMBOL, /* a number that is fixed during a run */
     GX_ATOM_AXIS,   /* a loop's variable, from 0 to `left` - 1 */
     GX_ATOM_DATA,   /* the integer `data`, known to be from 0 to `left` - 1 */
     GX_ATOM_DIV,    /* `left` / `right`, rounded down */
@@ -31,7 +31,6 @@ typedef struct gx_atom {
     const gx_dim *right;
     const gx_expr *data;
     size_t symbol; /* symbols are numbered from 0 in order of creation */
-    int64_t minimum;
 } gx_atom;
 
 typedef struct gx_term {

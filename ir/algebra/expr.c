@@ -50,7 +50,8 @@ static gx_variables free_variables(gx_algebra *algebra, const gx_expr *expr) {
     return all;
 }
 
-const gx_expr *gx_expr_intern(gx_algebra *algebra, const gx_expr *model) {
+/* The one expression like `model`, which must have been zeroed before it was filled. */
+static const gx_expr *intern(gx_algebra *algebra, const gx_expr *model) {
     uint64_t key[KEY_WORDS];
     size_t key_size = make_key(model, key);
     gx_expr_node *node = gx_table_get(&algebra->exprs, key, key_size);
@@ -78,7 +79,7 @@ const gx_expr *gx_expr_real(gx_algebra *algebra, gx_dtype type, double value) {
     }
     gx_expr model = {.op = GX_EXPR_CONSTANT, .type = type};
     model.real = type == GX_F32 ? (double)(float)value : value;
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 static int64_t wrap(gx_dtype type, int64_t value) {
@@ -98,7 +99,7 @@ const gx_expr *gx_expr_integer(gx_algebra *algebra, gx_dtype type, int64_t value
         return gx_expr_real(algebra, type, type == GX_F32 ? (double)(float)value : (double)value);
     gx_expr model = {.op = GX_EXPR_CONSTANT, .type = type};
     model.integer = wrap(type, value);
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_index(gx_algebra *algebra, gx_dtype type, const gx_dim *dim) {
@@ -107,12 +108,12 @@ const gx_expr *gx_expr_index(gx_algebra *algebra, gx_dtype type, const gx_dim *d
     if (type == GX_BOOL)
         return gx_expr_cast(algebra, type, gx_expr_index(algebra, GX_I64, dim));
     const gx_expr model = {.op = GX_EXPR_INDEX, .type = gx_computing_type(type), .dim = dim};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_argument(gx_algebra *algebra, gx_dtype type, size_t slot) {
     const gx_expr model = {.op = GX_EXPR_ARGUMENT, .type = gx_computing_type(type), .slot = slot};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_read(gx_algebra *algebra, gx_dtype stored, size_t slot,
@@ -122,7 +123,7 @@ const gx_expr *gx_expr_read(gx_algebra *algebra, gx_dtype stored, size_t slot,
                            .dim = offset,
                            .stored = stored,
                            .slot = slot};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_fault(gx_algebra *algebra, gx_dtype type, const gx_fault_site *site,
@@ -132,14 +133,14 @@ const gx_expr *gx_expr_fault(gx_algebra *algebra, gx_dtype type, const gx_fault_
                            .operand_count = 1,
                            .operands = {gx_expr_cast(algebra, GX_I64, value)},
                            .site = site};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_load(gx_algebra *algebra, gx_prim *prim, const gx_dim *const *coordinates) {
     gx_expr model = {.op = GX_EXPR_LOAD, .type = gx_computing_type(prim->type)};
     model.prim = prim;
     model.coordinates = prim->rank > 0 ? coordinates : NULL;
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 /* ---- Conditions on indices ---- */
@@ -159,7 +160,7 @@ const gx_expr *gx_expr_not_negative(gx_algebra *algebra, const gx_dim *dim) {
     if (gx_dim_surely_below(algebra, dim, gx_dim_constant(algebra, 0), 1))
         return gx_expr_integer(algebra, GX_BOOL, false);
     const gx_expr model = {.op = GX_EXPR_NOT_NEGATIVE, .type = GX_BOOL, .dim = dim};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_index_less(gx_algebra *algebra, const gx_dim *left, const gx_dim *right) {
@@ -185,7 +186,7 @@ const gx_expr *gx_expr_index_within(gx_algebra *algebra, const gx_dim *index,
 static const gx_expr *of_one(gx_algebra *algebra, gx_expr_op op, gx_dtype type,
                              const gx_expr *operand) {
     const gx_expr model = {.op = op, .type = type, .operand_count = 1, .operands = {operand}};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_unary(gx_algebra *algebra, gx_expr_op op, const gx_expr *operand) {
@@ -205,7 +206,7 @@ const gx_expr *gx_expr_binary(gx_algebra *algebra, gx_expr_op op, const gx_expr 
                            .type = compares ? GX_BOOL : left->type,
                            .operand_count = 2,
                            .operands = {left, right}};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 static const gx_expr *choice(gx_algebra *algebra, gx_expr_op op, const gx_expr *condition,
@@ -216,7 +217,7 @@ static const gx_expr *choice(gx_algebra *algebra, gx_expr_op op, const gx_expr *
         return then;
     const gx_expr model = {
         .op = op, .type = then->type, .operand_count = 3, .operands = {condition, then, otherwise}};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_select(gx_algebra *algebra, const gx_expr *condition, const gx_expr *then,
@@ -258,7 +259,7 @@ const gx_expr *gx_expr_narrow(gx_algebra *algebra, gx_dtype type, const gx_expr 
                            .operand_count = 1,
                            .operands = {operand},
                            .stored = type};
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }
 
 const gx_expr *gx_expr_bitcast(gx_algebra *algebra, gx_dtype type, const gx_expr *operand) {
@@ -288,5 +289,5 @@ const gx_expr *gx_expr_reduce(gx_algebra *algebra, gx_expr_op fold, gx_axis axis
         .op = GX_EXPR_REDUCE, .type = operand->type, .operand_count = 1, .operands = {operand}};
     model.fold = fold;
     model.axis = axis;
-    return gx_expr_intern(algebra, &model);
+    return intern(algebra, &model);
 }

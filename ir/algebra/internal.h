@@ -151,9 +151,6 @@ gx_interval gx_interval_of_dim(const gx_dim *dim,
 bool gx_dim_surely_below(gx_algebra *algebra, const gx_dim *left, const gx_dim *right, int64_t gap);
 
 /* ---- expr.c ---- */
-
-/* The one expression like `model`, which must have been zeroed before it was filled. */
-const gx_expr *gx_expr_intern(gx_algebra *algebra, const gx_expr *model);
 const gx_expr *gx_expr_not_negative(gx_algebra *algebra, const gx_dim *dim);
 
 /* ---- simplify.c: each gives a simpler equal of the operation, or NULL ---- */

@@ -71,7 +71,7 @@ def require(gx, lacking):
     def check(name):
         entry = backends.get(name, {})
         if not entry.get("available"):
-            lacking(name, entry.get("reason", "see gx devices"))
+            lacking(name, entry.get("detail", "see gx devices"))
         return name
 
     return check

@@ -50,7 +50,7 @@ def test_the_path_is_the_one_named(gx, path):
 
 
 def test_an_unknown_path_is_refused(gx):
-    assert "GX_CPU_PATH is 'sse9'" in entry_of(gx, GX_CPU_PATH="sse9")["reason"]
+    assert "GX_CPU_PATH is 'sse9'" in entry_of(gx, GX_CPU_PATH="sse9")["detail"]
 
 
 def test_onnx_suites(gx, path):

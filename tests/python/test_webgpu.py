@@ -255,8 +255,8 @@ def test_a_bad_setting_is_explained(gx, webgpu):
         backends = gx.json("devices", env={name: "/no/such/thing"})["backends"]
         (entry,) = [entry for entry in backends if entry["name"] == webgpu]
         assert not entry["available"]
-        assert name in entry["reason"]
-        assert words in entry["reason"]
+        assert name in entry["detail"]
+        assert words in entry["detail"]
 
 
 def test_opening_a_device_prints_nothing(gx, webgpu, monkeypatch):

@@ -141,9 +141,9 @@ typedef struct gx_backend {
     gx_status (*convert_blocks)(gx_device *device, const gx_blockwise_job *job, gx_error *error);
 
     /* Optional. `mark` notes the work queued so far under a number below GX_MARKS. `read_at_mark`
-     * waits for only that, and reads what later work leaves alone. It says whether any work has
-     * faulted by then, and leaves the fault word as it is. */
-    gx_status (*mark)(gx_device *device, size_t mark, gx_error *error);
+     * waits for only that, and reads the same span, which later work leaves alone. It says whether
+     * any work has faulted by then, and leaves the fault word as it is. */
+    gx_status (*mark)(gx_device *device, size_t mark, gx_span from, gx_error *error);
     gx_status (*read_at_mark)(gx_device *device, size_t mark, gx_span from, void *bytes,
                               bool *has_fault, gx_error *error);
 

@@ -87,7 +87,7 @@ void *gx_cuda_address(gx_device *handle, gx_span span);
 
 /* ---- marks.c ---- */
 
-gx_status gx_cuda_mark(gx_device *handle, size_t mark, gx_error *error);
+gx_status gx_cuda_mark(gx_device *handle, size_t mark, gx_span from, gx_error *error);
 gx_status gx_cuda_read_at_mark(gx_device *handle, size_t mark, gx_span from, void *bytes,
                                bool *has_fault, gx_error *error);
 void gx_cuda_marks_close(gx_cuda_device *device); /* inside the context */

@@ -19,7 +19,8 @@ void gx_cuda_marks_close(gx_cuda_device *device) {
         device->driver.stream_destroy(device->side_stream);
 }
 
-gx_status gx_cuda_mark(gx_device *handle, size_t mark, gx_error *error) {
+gx_status gx_cuda_mark(gx_device *handle, size_t mark, gx_span from, gx_error *error) {
+    (void)from;
     gx_cuda_device *device = gx_cuda_device_of(handle);
     GX_TRY(gx_cuda_enter(device, error));
     cu_result result = open_marks(device);

@@ -23,7 +23,7 @@ gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *
     GX_TRY(gx_holder_to_lane(result, lane, 0, error));
     ahead->results[mark] = result->residences[0].span;
     ahead->results[mark].size = result->bytes;
-    return lane->backend->mark(lane->device, mark, error);
+    return lane->backend->mark(lane->device, mark, ahead->results[mark], error);
 }
 
 gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error) {

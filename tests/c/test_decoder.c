@@ -204,8 +204,9 @@ static gx_status wait_ahead(gx_device *device, gx_fault *fault, gx_error *error)
     return GX_OK;
 }
 
-static gx_status mark_ahead(gx_device *device, size_t mark, gx_error *error) {
+static gx_status mark_ahead(gx_device *device, size_t mark, gx_span from, gx_error *error) {
     (void)device;
+    (void)from;
     (void)error;
     assert_int_equal(mark, ahead.marks++ % GX_MARKS);
     return GX_OK;

@@ -63,7 +63,7 @@
     X(QuerySetRelease)                                                                             \
     X(QueueGetTimestampPeriod)                                                                     \
     X(QueueRelease)                                                                                \
-    X(QueueSubmit)                                                                                 \
+    X(QueueSubmitForIndex)                                                                         \
     X(QueueWriteBuffer)                                                                            \
     X(ShaderModuleRelease)
 

@@ -78,7 +78,7 @@ void gx_webgpu_commands_drop(gx_webgpu_device *device, WGPUCommandBuffer *comman
 
 void gx_webgpu_send(gx_webgpu_device *device, WGPUCommandBuffer *commands) {
     pthread_mutex_lock(&device->shared->lock);
-    device->wgpu.QueueSubmit(device->queue, 1, commands);
+    device->submission = device->wgpu.QueueSubmitForIndex(device->queue, 1, commands);
     pthread_mutex_unlock(&device->shared->lock);
     device->unsent_bytes = 0;
     gx_webgpu_commands_drop(device, commands);

@@ -290,7 +290,7 @@ void gx_webgpu_close(gx_device *opaque) {
     gx_webgpu_buffer_drop(device, &device->fault_word);
     gx_webgpu_buffer_drop(device, &device->symbols);
     gx_webgpu_buffer_drop(device, &device->placeholder);
-    gx_webgpu_buffer_drop(device, &device->readback.buffer);
+    gx_webgpu_readbacks_close(device);
     gx_webgpu_buffer_drop(device, &device->detour.buffer);
     if (device->queue)
         device->wgpu.QueueRelease(device->queue);

@@ -27,6 +27,14 @@ typedef struct gx_webgpu_spare {
     uint64_t size;
 } gx_webgpu_spare;
 
+/* A buffer that the host maps, and the read that is under way in it. */
+typedef struct gx_webgpu_readback {
+    gx_webgpu_spare spare;
+    uint64_t size;                  /* being read; 0 while the buffer is idle */
+    WGPUSubmissionIndex submission; /* that fills it */
+    atomic_int mapping;             /* a WGPUMapAsyncStatus, or 0 until the callback has run */
+} gx_webgpu_readback;
+
 typedef struct gx_webgpu_device {
     gx_device_info info;
     gx_wgsl_target target;
@@ -42,12 +50,13 @@ typedef struct gx_webgpu_device {
     bool is_adopted;
 
     WGPUBuffer fault_word;
-    WGPUBuffer symbols;         /* the parameters of the launches that run next */
-    WGPUBuffer placeholder;     /* bound in place of an empty span */
-    gx_webgpu_spare readback;   /* mapped by the host */
-    WGPUMapAsyncStatus mapping; /* how the last mapping of it ended */
-    gx_webgpu_spare detour;     /* for copies within one buffer */
-    uint64_t unsent_bytes;      /* written to the queue since the last submission */
+    WGPUBuffer symbols;     /* the parameters of the launches that run next */
+    WGPUBuffer placeholder; /* bound in place of an empty span */
+    gx_webgpu_readback readback;
+    gx_webgpu_readback marks[GX_MARKS];
+    WGPUSubmissionIndex submission; /* the last */
+    gx_webgpu_spare detour;         /* for copies within one buffer */
+    uint64_t unsent_bytes;          /* written to the queue since the last submission */
     bool may_have_faulted;
 
     struct gx_webgpu_pipeline *pipelines; /* the most recently wanted first */
@@ -110,9 +119,9 @@ gx_status gx_webgpu_buffer_new(gx_webgpu_device *device, uint64_t size, WGPUBuff
                                WGPUBuffer *out, gx_error *error);
 void gx_webgpu_buffer_drop(gx_webgpu_device *device, WGPUBuffer *buffer);
 
-/* Waits for all work. `offset` is a multiple of 4; all `size` bytes are staged at once. */
-gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
-                                void *bytes, uint64_t size, gx_error *error);
+/* Leaves the spare at least `size` bytes large. What it held may be lost. */
+gx_status gx_webgpu_reserve(gx_webgpu_device *device, gx_webgpu_spare *spare, uint64_t size,
+                            WGPUBufferUsage usage, gx_error *error);
 
 /* That the span is aligned, and inside a block of this device. */
 gx_status gx_webgpu_check_span(const gx_webgpu_device *device, gx_span span, gx_error *error);
@@ -123,6 +132,18 @@ gx_status gx_webgpu_write(gx_device *opaque, gx_span to, const void *bytes, gx_e
 gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error *error);
 gx_status gx_webgpu_copy(gx_device *opaque, gx_span to, gx_span from, gx_error *error);
 gx_status gx_webgpu_wait(gx_device *opaque, gx_fault *fault, gx_error *error);
+
+/* ---- readback.c ---- */
+
+/* Both wait for all work. `offset` is a multiple of 4, and all `size` bytes are staged at once. */
+gx_status gx_webgpu_finish_queue(gx_webgpu_device *device, gx_error *error);
+gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
+                                void *bytes, uint64_t size, gx_error *error);
+
+gx_status gx_webgpu_mark(gx_device *opaque, size_t mark, gx_span from, gx_error *error);
+gx_status gx_webgpu_read_at_mark(gx_device *opaque, size_t mark, gx_span from, void *bytes,
+                                 bool *has_fault, gx_error *error);
+void gx_webgpu_readbacks_close(gx_webgpu_device *device);
 
 /* ---- import.c ---- */
 

@@ -30,8 +30,8 @@ void gx_webgpu_buffer_drop(gx_webgpu_device *device, WGPUBuffer *buffer) {
     *buffer = NULL;
 }
 
-static gx_status reserve(gx_webgpu_device *device, gx_webgpu_spare *spare, uint64_t size,
-                         WGPUBufferUsage usage, gx_error *error) {
+gx_status gx_webgpu_reserve(gx_webgpu_device *device, gx_webgpu_spare *spare, uint64_t size,
+                            WGPUBufferUsage usage, gx_error *error) {
     if (spare->buffer && spare->size >= size)
         return GX_OK;
     gx_webgpu_buffer_drop(device, &spare->buffer);
@@ -104,16 +104,6 @@ static uint64_t chunk_at(gx_span span, uint64_t done) {
     return span.size - done < CHUNK ? span.size - done : CHUNK;
 }
 
-static gx_status finish_queue(gx_webgpu_device *device, gx_error *error) {
-    GX_TRY(gx_webgpu_check_alive(device, error));
-    if (device->unsent_bytes > 0)
-        GX_TRY(gx_webgpu_submit(device, gx_webgpu_begin(device), "send data", error));
-    pthread_mutex_lock(&device->shared->lock); /* a poll calls back for every thread's mappings */
-    device->wgpu.DevicePoll(device->handle, true, NULL);
-    pthread_mutex_unlock(&device->shared->lock);
-    return gx_webgpu_probe(device, error); /* polling a lost device succeeds */
-}
-
 static gx_status write_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
                              const uint8_t *bytes, uint64_t size, gx_error *error) {
     uint64_t whole = size - size % WORD;
@@ -127,7 +117,7 @@ static gx_status write_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64
     }
     GX_TRY(gx_webgpu_leave(device, "write a buffer", error));
     device->unsent_bytes += size;
-    return device->unsent_bytes >= CHUNK ? finish_queue(device, error) : GX_OK;
+    return device->unsent_bytes >= CHUNK ? gx_webgpu_finish_queue(device, error) : GX_OK;
 }
 
 gx_status gx_webgpu_write(gx_device *opaque, gx_span to, const void *bytes, gx_error *error) {
@@ -137,46 +127,6 @@ gx_status gx_webgpu_write(gx_device *opaque, gx_span to, const void *bytes, gx_e
         GX_TRY(write_chunk(device, gx_webgpu_block_of(to.block)->buffer, to.offset + done,
                            (const uint8_t *)bytes + done, chunk_at(to, done), error));
     return GX_OK;
-}
-
-static void note_mapping(WGPUMapAsyncStatus status, WGPUStringView message, void *context,
-                         void *unused) {
-    (void)message, (void)unused;
-    gx_webgpu_device *device = context;
-    device->mapping = status;
-}
-
-static gx_status fetch_readback(gx_webgpu_device *device, void *bytes, uint64_t size,
-                                gx_error *error) {
-    const gx_wgpu *wgpu = &device->wgpu;
-    WGPUBuffer buffer = device->readback.buffer;
-    uint64_t mapped = gx_webgpu_round_up(size, WORD);
-    WGPUBufferMapCallbackInfo callback = {
-        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = note_mapping, .userdata1 = device};
-    device->mapping = WGPUMapAsyncStatus_Unknown;
-    gx_webgpu_enter(device);
-    wgpu->BufferMapAsync(buffer, WGPUMapMode_Read, 0, mapped, callback);
-    GX_TRY(gx_webgpu_leave(device, "map a buffer", error));
-    GX_TRY(finish_queue(device, error));
-    if (device->mapping != WGPUMapAsyncStatus_Success) {
-        gx_webgpu_buffer_drop(device, &device->readback.buffer);
-        return gx_fail(error, GX_DEVICE_ERROR, "WebGPU could not map a buffer");
-    }
-    gx_webgpu_enter(device);
-    memcpy(bytes, wgpu->BufferGetConstMappedRange(buffer, 0, mapped), size);
-    wgpu->BufferUnmap(buffer);
-    return gx_webgpu_leave(device, "unmap a buffer", error);
-}
-
-gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
-                                void *bytes, uint64_t size, gx_error *error) {
-    GX_TRY(reserve(device, &device->readback, size,
-                   WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst, error));
-    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
-    device->wgpu.CommandEncoderCopyBufferToBuffer(encoder, buffer, offset, device->readback.buffer,
-                                                  0, gx_webgpu_round_up(size, WORD));
-    GX_TRY(gx_webgpu_submit(device, encoder, "read a buffer", error));
-    return fetch_readback(device, bytes, size, error);
 }
 
 gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error *error) {
@@ -192,8 +142,8 @@ gx_status gx_webgpu_read(gx_device *opaque, gx_span from, void *bytes, gx_error 
 /* WebGPU copies only between different buffers. */
 static gx_status copy_within(gx_webgpu_device *device, gx_span to, gx_span from, gx_error *error) {
     const gx_wgpu *wgpu = &device->wgpu;
-    GX_TRY(reserve(device, &device->detour, chunk_at(from, 0),
-                   WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst, error));
+    GX_TRY(gx_webgpu_reserve(device, &device->detour, chunk_at(from, 0),
+                             WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst, error));
     WGPUBuffer buffer = gx_webgpu_block_of(from.block)->buffer;
     WGPUBuffer detour = device->detour.buffer;
     WGPUCommandEncoder encoder = gx_webgpu_begin(device);
@@ -232,7 +182,7 @@ gx_status gx_webgpu_wait(gx_device *opaque, gx_fault *fault, gx_error *error) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     *fault = (gx_fault){0};
     if (!device->may_have_faulted)
-        return finish_queue(device, error);
+        return gx_webgpu_finish_queue(device, error);
 
     gx_wgsl_fault_word word = {0};
     GX_TRY(gx_webgpu_buffer_read(device, device->fault_word, 0, &word, sizeof(word), error));

@@ -1,0 +1,153 @@
+/* Waiting for the queue, and reading buffers back.
+ *
+ * There is one queue, so a read that must not wait for later work is queued with its mark. */
+#include "backends/webgpu/native/device.h"
+
+#include "base/system.h"
+
+#include <string.h>
+
+/* A thread that sleeps on a GPU wakes up tens of microseconds late, so short waits spin. */
+#define SPIN_MS 4.0
+
+enum {
+    WORD = 4,
+    UNANSWERED = 0
+};
+
+typedef struct region {
+    WGPUBuffer buffer;
+    uint64_t offset;
+    uint64_t size;
+} region;
+
+/* Whether the queue is empty. A poll calls back for every thread's mappings. */
+static bool poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissionIndex *last) {
+    pthread_mutex_lock(&device->shared->lock);
+    bool is_empty = device->wgpu.DevicePoll(device->handle, waits, last);
+    pthread_mutex_unlock(&device->shared->lock);
+    return is_empty;
+}
+
+/* Waits for the read, or with none for all work. */
+static gx_status await(gx_webgpu_device *device, const gx_webgpu_readback *read, gx_error *error) {
+    GX_TRY(gx_webgpu_check_alive(device, error));
+    double deadline = device->info.is_software ? 0 : gx_now_ms() + SPIN_MS;
+    bool is_done = false;
+    while (!is_done && gx_now_ms() < deadline) {
+        bool is_empty = poll_queue(device, false, NULL);
+        is_done = is_empty || (read && read->mapping != UNANSWERED);
+    }
+    if (!is_done)
+        poll_queue(device, true, read ? &read->submission : NULL);
+    return gx_webgpu_probe(device, error); /* polling a lost device succeeds */
+}
+
+gx_status gx_webgpu_finish_queue(gx_webgpu_device *device, gx_error *error) {
+    if (device->unsent_bytes > 0)
+        GX_TRY(gx_webgpu_submit(device, gx_webgpu_begin(device), "send data", error));
+    return await(device, NULL, error);
+}
+
+static void note_mapping(WGPUMapAsyncStatus status, WGPUStringView message, void *context,
+                         void *unused) {
+    (void)message, (void)unused;
+    gx_webgpu_readback *read = context;
+    read->mapping = (int)status;
+}
+
+/* Unmapping cancels a mapping that is pending. wgpu still has that one listed, and would grant the
+ * buffer's next too early. */
+static gx_status end_read(gx_webgpu_device *device, gx_webgpu_readback *read, gx_error *error) {
+    if (read->size == 0)
+        return GX_OK;
+    bool is_pending = read->mapping == UNANSWERED;
+    read->size = 0;
+    gx_webgpu_enter(device);
+    device->wgpu.BufferUnmap(read->spare.buffer);
+    gx_status status = gx_webgpu_leave(device, "unmap a buffer", error);
+    if (status != GX_OK || is_pending)
+        gx_webgpu_buffer_drop(device, &read->spare.buffer);
+    return status;
+}
+
+/* The regions are laid end to end, each in whole words. */
+static gx_status start_read(gx_webgpu_device *device, gx_webgpu_readback *read,
+                            const region *regions, size_t count, gx_error *error) {
+    uint64_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += gx_webgpu_round_up(regions[i].size, WORD);
+    GX_TRY(end_read(device, read, error));
+    GX_TRY(gx_webgpu_reserve(device, &read->spare, size,
+                             WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst, error));
+    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
+    for (uint64_t i = 0, done = 0; i < count; i++) {
+        uint64_t length = gx_webgpu_round_up(regions[i].size, WORD);
+        device->wgpu.CommandEncoderCopyBufferToBuffer(encoder, regions[i].buffer, regions[i].offset,
+                                                      read->spare.buffer, done, length);
+        done += length;
+    }
+    GX_TRY(gx_webgpu_submit(device, encoder, "read a buffer", error));
+
+    WGPUBufferMapCallbackInfo callback = {
+        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = note_mapping, .userdata1 = read};
+    read->size = size;
+    read->submission = device->submission;
+    read->mapping = UNANSWERED;
+    gx_webgpu_enter(device);
+    device->wgpu.BufferMapAsync(read->spare.buffer, WGPUMapMode_Read, 0, size, callback);
+    return gx_webgpu_leave(device, "map a buffer", error);
+}
+
+/* The bytes last until the read is ended. */
+static gx_status await_bytes(gx_webgpu_device *device, gx_webgpu_readback *read,
+                             const uint8_t **bytes, gx_error *error) {
+    GX_TRY(await(device, read, error));
+    if (read->size == 0 || read->mapping != WGPUMapAsyncStatus_Success) {
+        end_read(device, read, NULL);
+        return gx_fail(error, GX_DEVICE_ERROR, "WebGPU could not map a buffer");
+    }
+    *bytes = device->wgpu.BufferGetConstMappedRange(read->spare.buffer, 0, read->size);
+    return GX_OK;
+}
+
+gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
+                                void *bytes, uint64_t size, gx_error *error) {
+    const uint8_t *mapped = NULL;
+    GX_TRY(start_read(device, &device->readback, &(region){buffer, offset, size}, 1, error));
+    GX_TRY(await_bytes(device, &device->readback, &mapped, error));
+    memcpy(bytes, mapped, size);
+    return end_read(device, &device->readback, error);
+}
+
+gx_status gx_webgpu_mark(gx_device *opaque, size_t mark, gx_span from, gx_error *error) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    GX_TRY(gx_webgpu_check_alive(device, error));
+    GX_TRY(gx_webgpu_check_span(device, from, error));
+    region regions[] = {{device->fault_word, 0, sizeof(gx_wgsl_fault_word)},
+                        {gx_webgpu_block_of(from.block)->buffer, from.offset, from.size}};
+    return start_read(device, &device->marks[mark], regions, GX_COUNT(regions), error);
+}
+
+gx_status gx_webgpu_read_at_mark(gx_device *opaque, size_t mark, gx_span from, void *bytes,
+                                 bool *has_fault, gx_error *error) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    const uint8_t *mapped = NULL;
+    gx_wgsl_fault_word word;
+    GX_TRY(await_bytes(device, &device->marks[mark], &mapped, error));
+    memcpy(&word, mapped, sizeof(word));
+    memcpy(bytes, mapped + sizeof(word), from.size);
+    *has_fault = word.is_claimed || word.has_cut_loop;
+    return end_read(device, &device->marks[mark], error);
+}
+
+static void close_readback(gx_webgpu_device *device, gx_webgpu_readback *read) {
+    end_read(device, read, NULL);
+    gx_webgpu_buffer_drop(device, &read->spare.buffer);
+}
+
+void gx_webgpu_readbacks_close(gx_webgpu_device *device) {
+    close_readback(device, &device->readback);
+    for (size_t mark = 0; mark < GX_MARKS; mark++)
+        close_readback(device, &device->marks[mark]);
+}

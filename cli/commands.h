@@ -29,6 +29,10 @@ gx_status cli_generate(cli_context *context, gx_error *error);
 gx_status cli_quantize(cli_context *context, gx_error *error);
 gx_status cli_devices(cli_context *context, gx_error *error);
 
+/* Writes through `path` and never replaces it, since it may be a pipe or a link as /dev/stdout is.
+ */
+gx_status cli_write_text(const char *path, const gx_text *text, gx_error *error);
+
 typedef GX_ARRAY(double) cli_samples;
 
 /* Sorts the samples, of which there is at least one. */

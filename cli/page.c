@@ -113,6 +113,5 @@ gx_status cli_write_page(const cli_context *context, const gx_plan *plan, const 
     append_as_data(&page, json.bytes);
     gx_text_printf(&page, "</script>\n<script>\n%s\n%s</script>\n", gx_source_layout_js,
                    gx_source_page_js);
-    gx_mapping whole = {(const uint8_t *)page.bytes, page.size};
-    return gx_file_write(context->options.page_file, &whole, 1, error);
+    return cli_write_text(context->options.page_file, &page, error);
 }

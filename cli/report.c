@@ -1,6 +1,7 @@
 /* What several commands say. */
 #include "cli/commands.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +9,14 @@
 enum {
     MOST_LISTED = 8
 };
+
+gx_status cli_write_text(const char *path, const gx_text *text, gx_error *error) {
+    FILE *file = fopen(path, "we");
+    bool is_written = file && fwrite(text->bytes, 1, text->size, file) == text->size;
+    if (file && fclose(file) == 0 && is_written)
+        return GX_OK;
+    return gx_fail(error, GX_IO_ERROR, "cannot write '%.800s': %s", path, strerror(errno));
+}
 
 static int compare_times(const void *left, const void *right) {
     double difference = *(const double *)left - *(const double *)right;
@@ -25,9 +34,13 @@ double cli_quantile(const cli_samples *samples, double fraction) {
 
 const char *cli_plain(gx_arena *arena, const char *text) {
     char *copy = gx_arena_copy(arena, text, strlen(text) + 1, 1);
-    for (char *next = copy; *next; next++)
-        if ((unsigned char)*next < ' ' || *next == '\x7f')
+    for (unsigned char *next = (unsigned char *)copy; *next; next++) {
+        bool is_wide_control = next[0] == 0xc2 && next[1] >= 0x80 && next[1] < 0xa0; /* UTF-8 */
+        if (is_wide_control)
+            next[1] = ' ';
+        if (is_wide_control || *next < ' ' || *next == 0x7f)
             *next = ' ';
+    }
     return copy;
 }
 

@@ -69,6 +69,5 @@ gx_status cli_write_trace(const cli_context *context, const gx_plan *plan, const
     add_steps(context, &json, plan, end);
     cli_json_close(&json, ']');
     cli_json_close(&json, '}');
-    gx_mapping whole = {(const uint8_t *)json.bytes, json.size};
-    return gx_file_write(context->options.trace_file, &whole, 1, error);
+    return cli_write_text(context->options.trace_file, &json, error);
 }

@@ -4,13 +4,22 @@
 
 #include <string.h>
 
+enum {
+    LARGEST_STRUCT = 4096
+};
+
 gx_status gx_options_copy(void *out, size_t size, const void *given, gx_error *error) {
-    size_t known = given ? *(const size_t *)given : 0;
+    size_t given_size = given ? *(const size_t *)given : 0;
     memset(out, 0, size);
-    if (given && known < sizeof known)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the options' `size` is not set");
+    if (given && (given_size < sizeof given_size || given_size > LARGEST_STRUCT))
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the struct's `size` is not set to its sizeof");
+    for (size_t offset = size; offset < given_size; offset++)
+        if (((const char *)given)[offset] != 0)
+            return gx_fail(error, GX_UNSUPPORTED,
+                           "the struct sets a member that is newer than graphexec %s",
+                           gx_version());
     if (given)
-        memcpy(out, given, known < size ? known : size);
+        memcpy(out, given, given_size < size ? given_size : size);
     *(size_t *)out = size;
     return GX_OK;
 }

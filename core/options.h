@@ -5,7 +5,7 @@
 #include "base/error.h"
 
 /* Fills all `size` bytes of `out`. What an older caller's struct lacks, or all for NULL, is zero.
- */
+ * What a newer one has besides must be zero, since it cannot be honoured. */
 gx_status gx_options_copy(void *out, size_t size, const void *given, gx_error *error);
 
 /* The same, and sees to it that there is an allocator. */

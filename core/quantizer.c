@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "base/dtype.h"
 #include "base/system.h"
+#include "core/options.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -33,11 +34,8 @@ struct gx_quantizer {
 
 static gx_status open_quantizer(gx_quantizer *quantizer, gx_memory memory, const gx_options *given,
                                 gx_error *error) {
-    gx_options options = {0};
-    if (given && given->size < sizeof given->size)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the options' `size` is not set");
-    if (given)
-        memcpy(&options, given, given->size < sizeof options ? given->size : sizeof options);
+    gx_options options;
+    GX_TRY(gx_options_copy(&options, sizeof options, given, error));
     quantizer->threads = options.threads ? options.threads : gx_cpu_count();
     gx_nested_book(quantizer->nested_book);
     quantizer->uses_oracle = options.backends && strcmp(options.backends, GX_ORACLE_NAME) == 0;
@@ -79,10 +77,12 @@ gx_status gx_quantizer_open(gx_memory memory, const gx_options *options,
 }
 
 void gx_quantizer_free(gx_quantizer *quantizer, void *array) {
-    lent_array **link = quantizer ? &quantizer->arrays : NULL;
-    while (link && *link && (*link)->address != array)
+    if (!quantizer)
+        return;
+    lent_array **link = &quantizer->arrays;
+    while (*link && (*link)->address != array)
         link = &(*link)->next;
-    lent_array *found = link ? *link : NULL;
+    lent_array *found = *link;
     if (!found)
         return;
     *link = found->next;
@@ -135,17 +135,11 @@ static gx_status check_arrays(const gx_blockwise_job *job, gx_error *error) {
     return GX_OK;
 }
 
-static size_t shared_size(const gx_blockwise *packed) {
-    return packed->size < sizeof *packed ? packed->size : sizeof *packed;
-}
-
 static gx_status describe(const gx_quantizer *quantizer, const gx_blockwise *packed,
                           gx_blockwise_job *job, gx_error *error) {
     if (!quantizer || !packed)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the quantizer and the tensor cannot be NULL");
-    if (packed->size < sizeof packed->size)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the tensor's `size` is not set");
-    memcpy(&job->packed, packed, shared_size(packed));
+    GX_TRY(gx_options_copy(&job->packed, sizeof job->packed, packed, error));
     GX_TRY(check_format(job, error));
     job->block_count = gx_ceil_div(job->packed.count, job->packed.block_size);
     job->group_count = gx_ceil_div(job->block_count, GX_NESTED_BLOCKS);
@@ -242,7 +236,8 @@ gx_status gx_quantize_new(gx_quantizer *quantizer, gx_dtype type, const void *va
         .quantizes = true, .type = type, .values = (void *)values, .stream = stream};
     GX_TRY(describe(quantizer, to, &job, error));
     GX_TRY(convert_into_new(quantizer, &job, error));
-    memcpy(to, &job.packed, shared_size(to));
+    job.packed.size = to->size;
+    memcpy(to, &job.packed, to->size < sizeof *to ? to->size : sizeof *to);
     return GX_OK;
 }
 

@@ -76,9 +76,7 @@ class IOBinding:
         self._bind_target(name, tensor, device_id)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        tensor = ortvalue._numbers
-        if isinstance(tensor.owner, np.ndarray) and not tensor.owner.flags.writeable:
-            raise InvalidArgument(f"output {name!r} cannot go to an array that is read-only")
+        tensor = ortvalue._writable(f"output {name!r}")
         self._bind_target(name, tensor, tensor.device)
 
     def _bind_target(self, name: str, target: Tensor | int, device: int) -> None:

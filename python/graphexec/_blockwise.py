@@ -38,21 +38,19 @@ class Blockwise:
     """One float32."""
 
 
+def _library_of(array: Any) -> str:
+    for name, kind in (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray")):
+        if isinstance(array, getattr(sys.modules.get(name), kind, ())):
+            return name
+    raise InvalidArgument(f"a {type(array).__name__} is not of NumPy, PyTorch or CuPy")
+
+
 class _Home:
     """The library, device and current stream of an array."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
-        self.library = next(
-            (
-                name
-                for name, kind in (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
-                if isinstance(array, getattr(sys.modules.get(name), kind, ()))
-            ),
-            None,
-        )
-        if self.library is None:
-            raise InvalidArgument(f"a {type(array).__name__} is not of NumPy, PyTorch or CuPy")
+        self.library = _library_of(array)
         self.module = sys.modules[self.library]
         self.stream = 0
         if self.library == "torch" and array.is_cuda:

@@ -47,6 +47,7 @@ class LoadSettings(NamedTuple):
 
     data_folder: bytes | None
     plugins: tuple[bytes, ...]
+    memory_limit: int
 
 
 class RunSettings(NamedTuple):
@@ -96,7 +97,7 @@ class SessionOptions:
     data_folder: Path | None = None
     """Holds the model's external data. None: the model's own folder."""
     memory_limit: int = 0
-    """Bytes for each running thread, on the host and on each device. 0: no limit."""
+    """Bytes for loading, and for each running thread on the host and each device. 0: any."""
     time_limit_ms: int = 0
     intra_op_num_threads: int = 0
 
@@ -152,7 +153,11 @@ class SessionOptions:
 
     def _load_settings(self) -> LoadSettings:
         folder = self.data_folder or self._entries.get(_DATA_FOLDER_KEY)
-        return LoadSettings(os.fsencode(os.path.abspath(folder)) if folder else None, self._plugins)
+        return LoadSettings(
+            data_folder=os.fsencode(os.path.abspath(folder)) if folder else None,
+            plugins=self._plugins,
+            memory_limit=not_negative("memory_limit", self.memory_limit),
+        )
 
     def _run_settings(self) -> RunSettings:
         return RunSettings(

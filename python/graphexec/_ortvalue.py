@@ -67,6 +67,12 @@ class OrtValue:
             raise InvalidArgument("the value is not a tensor of numbers")
         return self._held
 
+    def _writable(self, what: str) -> Tensor:
+        tensor = self._numbers
+        if isinstance(tensor.owner, np.ndarray) and not tensor.owner.flags.writeable:
+            raise InvalidArgument(f"{what} cannot go to an array that is read-only")
+        return tensor
+
     def has_value(self) -> bool:
         return self._held is not None
 
@@ -111,7 +117,7 @@ class OrtValue:
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
         """Overwrites the contents with others of the same type and shape."""
         source = data._numbers if isinstance(data, OrtValue) else _tensor.from_array(data)
-        _tensor.copy(self._numbers, source)
+        _tensor.copy(self._writable("new contents"), source)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)

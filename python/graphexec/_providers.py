@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,11 +39,17 @@ def _device(index: int) -> Device | None:
     return Device(*found) if found else None
 
 
+def _each_device() -> Iterator[Device]:
+    for index in itertools.count():
+        device = _device(index)
+        if device is None:
+            return
+        yield device
+
+
 def devices() -> list[Device]:
     """What `gx devices` lists, as this process first found it."""
-    return [
-        device for device in itertools.takewhile(bool, map(_device, itertools.count())) if device
-    ]
+    return list(_each_device())
 
 
 def get_all_providers() -> list[str]:
@@ -93,11 +99,8 @@ def _why_missing(backend: str) -> str | None:
     if backend in ("cpu", _ORACLE) or backend not in _PROVIDERS:
         return None
     # The search ends at this backend, so that no other driver is started.
-    for index in itertools.count():
-        device = _device(index)
-        if device is None or device.backend == backend:
-            break
-    return device.detail if device and not device.is_available else None
+    device = next(device for device in _each_device() if device.backend == backend)
+    return None if device.is_available else device.detail
 
 
 def usable(requested: Requested) -> list[str]:

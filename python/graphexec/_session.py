@@ -246,10 +246,9 @@ class InferenceSession:
         for name, value in input_feed.items():
             index = self._input_index(name)
             tensor = inputs.read(value, index)
-            is_on_gpu = tensor and tensor.memory == _tensor.CUDA
-            tensors[index] = (
-                _tensor.moved(tensor, _tensor.HOST, 0) if tensor and is_on_gpu else tensor
-            )
+            if tensor and tensor.memory == _tensor.CUDA:
+                tensor = _tensor.moved(tensor, _tensor.HOST, 0)
+            tensors[index] = tensor
         path = None if folder is None else os.fsencode(folder)
         found = _native.check(self._model, self._pool.settings, tuple(tensors), path)
         return _reports.check_from(found)

@@ -40,9 +40,11 @@ int native_read_load_options(PyObject *given, void *load_options) {
     native_load_options *out = load_options;
     *out = (native_load_options){{.size = sizeof out->options, .plugins = out->plugins}};
     PyObject *plugins = NULL;
-    if (!PyArg_ParseTuple(given, "O&O!", read_path, &out->options.data_folder, &PyTuple_Type,
-                          &plugins))
+    unsigned long long memory_limit = 0;
+    if (!PyArg_ParseTuple(given, "O&O!K", read_path, &out->options.data_folder, &PyTuple_Type,
+                          &plugins, &memory_limit))
         return 0;
+    out->options.memory_limit = memory_limit;
     Py_ssize_t count = PyTuple_Size(plugins);
     if ((size_t)count >= sizeof out->plugins / sizeof *out->plugins) {
         PyErr_SetString(PyExc_ValueError, "there are too many plug-ins");

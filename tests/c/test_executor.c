@@ -162,6 +162,20 @@ static void wrong_options_are_refused(void **state) {
     assert_null(test->executor);
 }
 
+static void an_option_from_a_newer_header_is_refused_only_if_it_is_set(void **state) {
+    gx_test *test = *state;
+    struct {
+        gx_options known;
+        uint64_t newer;
+    } options = {{.size = sizeof options, .backends = "cpu_ref"}, 1};
+    sketch_lookup(test);
+    assert_ok(test, gx_test_load(test));
+    assert_fails(test, gx_executor_open(test->model, &options.known, &test->executor, &test->error),
+                 GX_UNSUPPORTED, "newer");
+    options.newer = 0;
+    assert_ok(test, gx_executor_open(test->model, &options.known, &test->executor, &test->error));
+}
+
 /* A fold, a fallback, a size from data and a loop: each way of allocating. */
 static void sketch_some_of_everything(gx_test *test) {
     gx_sketch *body = gx_sketch_new(&test->arena);
@@ -227,7 +241,9 @@ int main(void) {
         cmocka_unit_test(a_bad_index_fails_alike_in_every_mode_and_the_next_run_works),
         cmocka_unit_test(any_allocation_may_fail),
     };
-    const struct CMUnitTest once[] = {cmocka_unit_test(wrong_options_are_refused)};
+    const struct CMUnitTest once[] = {
+        cmocka_unit_test(wrong_options_are_refused),
+        cmocka_unit_test(an_option_from_a_newer_header_is_refused_only_if_it_is_set)};
     int failed = gx_test_each_backend(anywhere, GX_COUNT(anywhere));
     return failed + gx_test_on("cpu_ref", once, GX_COUNT(once)) != 0;
 }

@@ -64,13 +64,24 @@ def test_the_memory_limit_stops_a_huge_result(gx, name):
     assert "memory limit of 1610612736 bytes" in process.stderr
 
 
-def test_the_memory_limit_stops_a_tiny_file_that_loads_as_a_huge_one(gx):
+def tiny_file_that_loads_as_a_huge_one():
     values, places = np.ones(1, np.float32), np.zeros(1, np.int64)
     sparse = helper.make_sparse_tensor(
         numpy_helper.from_array(values, "w"), numpy_helper.from_array(places), [2**34]
     )
     model = negation()
     model.graph.sparse_initializer.append(sparse)
+    return model
+
+
+def test_the_memory_limit_bounds_loading_from_python(graphexec):
+    contents = tiny_file_that_loads_as_a_huge_one().SerializeToString()
+    with pytest.raises(graphexec.OutOfMemory, match="memory limit of 67108864 bytes"):
+        graphexec.InferenceSession(contents, graphexec.SessionOptions(memory_limit=64 << 20))
+
+
+def test_the_memory_limit_bounds_loading(gx):
+    model = tiny_file_that_loads_as_a_huge_one()
     process = gx.run(*gx.stage(model, X), *HOST, "--memory-limit", "64M", status=1)
     assert "model.onnx: the memory limit of 67108864 bytes" in process.stderr
 
@@ -145,7 +156,7 @@ def test_a_config_may_come_from_windows(gx, tmp_path):
 
 # ---- Names ----
 
-HOSTILE = '../../{}*/ "\\\n#error %s%n\n}}; fn main() {{ \x1b[2J</script>'
+HOSTILE = '../../{}*/ "\\\n#error %s%n\n}}; fn main() {{ \x1b[2J\x9b2J</script>'
 
 
 def layer(name):
@@ -184,8 +195,35 @@ def test_names_stay_text_in_reports_and_traces_and_name_no_file(gx, tmp_path):
     folder = tmp_path / "a" / "b"
     shown = gx.run(*staged, "-o", folder).stdout + gx.run("plan", *staged).stdout
     shown += gx.run("bench", *staged, "--runs", 1, "--profile", "--trace", folder / "trace").stdout
-    assert "\x1b" not in shown and "\n#error" not in shown
+    assert not any(control in shown for control in ("\x1b", "\x9b", "\n#error"))
     events = json.loads((folder / "trace").read_text())["traceEvents"]
     assert {name for event in events for name in event.get("args", {}).get("nodes", [])} == {*names}
     files = {path for path in tmp_path.rglob("*") if path.is_file()}
     assert files == {folder / "output_0.npy", folder / "trace"}
+
+
+def test_names_stay_text_in_a_finding_and_name_no_file_of_its_test(gx, tmp_path):
+    name = HOSTILE.format("root")
+    model = make_model(
+        [helper.make_node("Sqrt", [name], [f"{name}!"], name=name)], {name: X["x"]}, [f"{name}!"]
+    )
+    staged = [*gx.stage(model, {name: X["x"]}), "-b", "cpu"]
+    assert gx.json("check", *staged, status=1)["first_divergence"]["name"] == name
+    assert "\x1b" not in gx.run("check", *staged, "-o", tmp_path / "a" / "b", status=1).stdout
+    files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    pieces = ["model.onnx", "test_data_set_0/input_0.pb", "test_data_set_0/output_0.pb"]
+    assert files == {f"a/b/{piece}" for piece in pieces}
+
+
+def test_names_stay_text_when_quantising_and_name_no_file(gx, tmp_path):
+    name = HOSTILE.format("w")
+    inputs = {"x": np.ones((1, 64), np.float32)}
+    nodes = [helper.make_node("MatMul", ["x", name], ["y"], name=name)]
+    model = make_model(nodes, inputs, initializers={name: np.ones((64, 64), np.float32)})
+    output = tmp_path / "a" / "b" / "small.onnx"
+    words = ["quantize", *gx.stage(model), "-o", output, "--format", "int4", "--external-data"]
+    process = gx.run(*words)
+    assert "\x1b" not in process.stdout + process.stderr
+    assert [tensor["name"] for tensor in gx.json(*words)["tensors"]] == [name]
+    files = {path for path in tmp_path.rglob("*") if path.is_file()}
+    assert files == {output, output.with_name("small.onnx.data")}

@@ -89,6 +89,16 @@ def test_a_model_whose_run_fails_still_gets_a_page(gx, tmp_path):
     assert len(plan["steps"]) == 1
 
 
+@pytest.mark.parametrize("words", [["plan", "--html"], ["bench", "--runs", 1, "--trace"]])
+def test_a_page_or_trace_goes_through_a_link_and_leaves_it(gx, rng, tmp_path, words):
+    staged = [*gx.stage(*sandwich(rng)), "-b", "cpu_ref"]
+    link = tmp_path / "stdout"
+    link.symlink_to("/proc/self/fd/1")
+    assert '"nodes": [' in gx.run(*words, link, *staged).stdout
+    assert link.is_symlink()
+    assert "absent" in gx.run(*words, tmp_path / "absent" / "file", *staged, status=1).stderr
+
+
 def test_a_target_gets_a_page_without_times(gx, nvrtc, rng, tmp_path):
     plan = Page(draw(gx, tmp_path, *sandwich(rng), "--target", "sm_90")[0]).plan
     assert "target" in plan["untimed"]

@@ -215,3 +215,10 @@ def test_a_binding_that_does_not_fit_writes_nothing(graphexec, negate):
         binding.bind_output("y", "cuda")
     with pytest.raises(graphexec.InvalidArgument, match="read-only"):
         binding.bind_ortvalue_output("y", graphexec.OrtValue.from_dlpack(LAYOUTS["read-only"]))
+
+
+def test_a_read_only_array_is_never_written(graphexec, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    value = graphexec.OrtValue.ortvalue_from_numpy(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    with pytest.raises(graphexec.InvalidArgument, match="read-only"):
+        value.update_inplace(X + 1)

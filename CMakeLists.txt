@@ -30,7 +30,7 @@ endif()
 if(GX_COVERAGE)
     # The counters hide from the compiler which paths set a variable.
     add_compile_options(-O1 --coverage -fprofile-abs-path -Wno-maybe-uninitialized)
-    add_link_options(--coverage)
+    add_link_options(--coverage -Wl,--exclude-libs,libgcov.a)
 endif()
 
 find_package(Threads REQUIRED)

@@ -63,9 +63,9 @@ double gx_cpu_quota(const char *membership, const char *mount) {
             continue;
         *controllers = *group = ',';
         const char *cpu = strstr(controllers, ",cpu,");
-        if (group == controllers + 1 || (cpu && cpu < group))
-            least = fmin(least,
-                         quota_of_group(mount, group == controllers + 1 ? "" : "/cpu", group + 1));
+        bool is_version_2 = group == controllers + 1; /* whose line names no controller */
+        if (is_version_2 || (cpu && cpu < group))
+            least = fmin(least, quota_of_group(mount, is_version_2 ? "" : "/cpu", group + 1));
     }
     if (file)
         (void)fclose(file);

@@ -87,6 +87,14 @@ bool gx_dtype_is_numeric(gx_dtype type) {
     return describe(type)->family != OTHER;
 }
 
+bool gx_dtype_is_container(gx_dtype type) {
+    return type == GX_SEQUENCE || type == GX_MAP;
+}
+
+bool gx_dtype_is_flat(gx_dtype type) {
+    return type != GX_NONE && type != GX_STRING && !gx_dtype_is_container(type);
+}
+
 double gx_dtype_highest(gx_dtype type) {
     if (type == GX_F32 || type == GX_F64)
         return type == GX_F32 ? FLT_MAX : DBL_MAX;

@@ -7,10 +7,14 @@
 /* Bits in an element (of a gx_string or gx_tensor too); 0 for GX_NONE and unknown numbers. */
 size_t gx_dtype_bits(gx_dtype type);
 
-bool gx_dtype_is_float(gx_dtype type);   /* of any width; complex is not */
-bool gx_dtype_is_integer(gx_dtype type); /* of any width; bool is not */
-bool gx_dtype_is_signed(gx_dtype type);  /* a signed integer */
-bool gx_dtype_is_numeric(gx_dtype type); /* a float, an integer or bool */
+bool gx_dtype_is_float(gx_dtype type);     /* of any width; complex is not */
+bool gx_dtype_is_integer(gx_dtype type);   /* of any width; bool is not */
+bool gx_dtype_is_signed(gx_dtype type);    /* a signed integer */
+bool gx_dtype_is_numeric(gx_dtype type);   /* a float, an integer or bool */
+bool gx_dtype_is_container(gx_dtype type); /* a sequence or a map */
+
+/* Whether a tensor of this type is all in its `data`, with no pointers to more. */
+bool gx_dtype_is_flat(gx_dtype type);
 
 /* The least and the greatest finite value of a numeric type. */
 double gx_dtype_lowest(gx_dtype type);

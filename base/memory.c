@@ -19,8 +19,8 @@
 #include <sanitizer/asan_interface.h>
 #define IS_POISONED(start, size) (__asan_region_is_poisoned((void *)(start), size) != NULL)
 enum {
-    GAP = 16
-}; /* poisoned bytes after each allocation */
+    GAP = 16 /* poisoned bytes after each allocation */
+};
 #else
 #define IS_POISONED(start, size) false
 #define ASAN_POISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))

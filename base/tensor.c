@@ -51,7 +51,7 @@ bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right) {
 gx_status gx_tensor_check_target(const gx_tensor *target, const gx_tensor *source, size_t *bytes,
                                  gx_error *error) {
     gx_dtype type = source->type;
-    if (type == GX_NONE || type == GX_STRING || type == GX_SEQUENCE || type == GX_MAP)
+    if (!gx_dtype_is_flat(type))
         return gx_fail(error, GX_INVALID_INPUT, "a value of type %s cannot be copied",
                        gx_dtype_name(type));
     bool has_shape = target->shape || target->rank == 0;
@@ -90,7 +90,7 @@ gx_tensor gx_tensor_clone(gx_arena *arena, const gx_tensor *tensor) {
         gx_string *strings = copy.data;
         for (int64_t index = 0; index < count; index++)
             strings[index] = clone_string(arena, strings[index]);
-    } else if (copy.type == GX_SEQUENCE || copy.type == GX_MAP) {
+    } else if (gx_dtype_is_container(copy.type)) {
         gx_tensor *members = copy.data;
         for (int64_t index = 0; index < count; index++)
             members[index] = gx_tensor_clone(arena, &members[index]);

@@ -53,7 +53,7 @@ void cli_report_steps(cli_context *context, const gx_plan *plan);
 /* Says on which backends the nodes run, and which fell back and why. */
 void cli_report_placement(cli_context *context, const gx_plan *plan);
 
-void cli_json_placement(gx_text *json, const gx_placement *node);
+void cli_json_nodes(gx_text *json, const gx_plan *plan);
 void cli_json_step_members(const cli_context *context, gx_text *json, const gx_plan *plan,
                            const gx_step *step);
 

@@ -86,7 +86,7 @@ gx_status cli_compare(const cli_options *options, const gx_tensor *actual,
     int64_t count = gx_tensor_count(expected);
     if (type == GX_STRING)
         return compare_strings(count, actual->data, expected->data, error);
-    if (type == GX_SEQUENCE || type == GX_MAP)
+    if (gx_dtype_is_container(type))
         return compare_members(options, count, actual->data, expected->data, error);
     if (type == GX_COMPLEX64 || type == GX_COMPLEX128)
         return compare_numbers(options, type == GX_COMPLEX64 ? GX_F32 : GX_F64, 2 * count,

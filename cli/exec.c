@@ -53,7 +53,7 @@ static void describe_element(gx_text *text, const gx_tensor *tensor, int64_t ind
         gx_string string = ((const gx_string *)tensor->data)[index];
         int length = string.size < LONGEST_STRING ? (int)string.size : LONGEST_STRING;
         gx_text_printf(text, "\"%.*s\"", length, length > 0 ? string.bytes : "");
-    } else if (type == GX_SEQUENCE || type == GX_MAP) {
+    } else if (gx_dtype_is_container(type)) {
         describe_value(text, (const gx_tensor *)tensor->data + index);
     } else if (type == GX_COMPLEX64 || type == GX_COMPLEX128) {
         gx_dtype part = type == GX_COMPLEX64 ? GX_F32 : GX_F64;

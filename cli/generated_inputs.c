@@ -89,17 +89,13 @@ static int64_t choose_size(const generator *maker, const gx_port *port, size_t a
     return size ? *size : named_size(maker, port->dim_names[axis]);
 }
 
-static bool is_op(const gx_node *node, const char *name) {
-    return strcmp(node->op_type, name) == 0;
-}
-
 /* Whether the output holds the values of the first input, or near enough. */
 static bool passes_values(const gx_node *node) {
     static const char *const names[] = {"Cast",    "DequantizeLinear", "Expand",
                                         "Flatten", "Identity",         "Reshape",
                                         "Slice",   "Squeeze",          "Unsqueeze"};
     for (size_t index = 0; index < GX_COUNT(names); index++)
-        if (is_op(node, names[index]))
+        if (gx_node_is(node, names[index]))
             return gx_node_has_input(node, 0) && gx_node_has_output(node, 0);
     return false;
 }
@@ -116,8 +112,8 @@ static void note_lookup(generator *maker, const gx_node *node, size_t indices_at
         return;
     const gx_value *table = node->inputs[table_at];
     while (table->producer &&
-           (is_op(table->producer, "Cast") || is_op(table->producer, "Identity") ||
-            is_op(table->producer, "DequantizeLinear")))
+           (gx_node_is(table->producer, "Cast") || gx_node_is(table->producer, "Identity") ||
+            gx_node_is(table->producer, "DequantizeLinear")))
         table = table->producer->inputs[0];
     int64_t rank = table->constant ? (int64_t)table->constant->rank : 0;
     /* In a table of unknown size, only the first row is sure to exist. */
@@ -132,11 +128,11 @@ static void find_lookups(generator *maker, const gx_graph *graph) {
         for (size_t index = 0; index < node->attribute_count; index++)
             if (node->attributes[index].kind == GX_ATTRIBUTE_GRAPH)
                 find_lookups(maker, node->attributes[index].graph);
-        if (is_op(node, "Gather") || is_op(node, "GatherElements")) {
+        if (gx_node_is(node, "Gather") || gx_node_is(node, "GatherElements")) {
             note_lookup(maker, node, 1, 0, gx_node_int(node, "axis", 0));
-        } else if (is_op(node, "GatherBlockQuantized")) {
+        } else if (gx_node_is(node, "GatherBlockQuantized")) {
             note_lookup(maker, node, 1, 0, gx_node_int(node, "gather_axis", 0));
-        } else if (is_op(node, "EmbedLayerNormalization")) {
+        } else if (gx_node_is(node, "EmbedLayerNormalization")) {
             note_lookup(maker, node, 0, 2, 0);
             note_lookup(maker, node, 1, 4, 0);
         } else if (passes_values(node)) {

@@ -69,10 +69,7 @@ static void add_inputs(const cli_session *session, gx_text *json) {
 }
 
 static void add_nodes(const gx_plan *plan, gx_text *json) {
-    cli_json_open(json, "nodes", '[');
-    for (size_t index = 0; index < plan->node_count; index++)
-        cli_json_placement(json, plan->nodes[index]);
-    cli_json_close(json, ']');
+    cli_json_nodes(json, plan);
     cli_json_open(json, "fallbacks", '[');
     for (size_t index = 0; index < plan->node_count; index++)
         if (plan->nodes[index]->is_fallback)

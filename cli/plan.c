@@ -80,10 +80,7 @@ void cli_report_steps(cli_context *context, const gx_plan *plan) {
 }
 
 static void add_plan(gx_text *json, const gx_plan *plan, gx_statistics statistics) {
-    cli_json_open(json, "nodes", '[');
-    for (size_t index = 0; index < plan->node_count; index++)
-        cli_json_placement(json, plan->nodes[index]);
-    cli_json_close(json, ']');
+    cli_json_nodes(json, plan);
     cli_json_count(json, "launches", plan->launches);
     cli_json_count(json, "stages", plan->stages);
     cli_json_count(json, "captured_stages", plan->captured_stages);

@@ -71,7 +71,7 @@ void cli_report_generated(cli_context *context) {
                       cli_plain(context->arena, line.bytes));
 }
 
-void cli_json_placement(gx_text *json, const gx_placement *node) {
+static void add_placement(gx_text *json, const gx_placement *node) {
     cli_json_open(json, NULL, '{');
     cli_json_text(json, "name", node->name);
     cli_json_text(json, "op", node->op);
@@ -85,6 +85,13 @@ void cli_json_placement(gx_text *json, const gx_placement *node) {
     }
     cli_json_close(json, ']');
     cli_json_close(json, '}');
+}
+
+void cli_json_nodes(gx_text *json, const gx_plan *plan) {
+    cli_json_open(json, "nodes", '[');
+    for (size_t index = 0; index < plan->node_count; index++)
+        add_placement(json, plan->nodes[index]);
+    cli_json_close(json, ']');
 }
 
 static bool is_folded(const gx_placement *node) {
@@ -147,7 +154,7 @@ void cli_report_placement(cli_context *context, const gx_plan *plan) {
         const gx_placement *node = plan->nodes[index];
         if (!node->is_fallback)
             continue;
-        cli_json_placement(&context->json, node);
+        add_placement(&context->json, node);
         if (count++ < MOST_LISTED && is_listing)
             print_fallback(context->arena, node);
     }

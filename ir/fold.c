@@ -2,8 +2,6 @@
 
 #include "ir/ops/slice.h"
 
-#include <string.h>
-
 /* One element of one output. Every size of a fact with `elements` is a constant. */
 typedef struct element {
     const gx_inference *inference;
@@ -326,7 +324,7 @@ static const folding *find_folding(const gx_node *node) {
     if (node->domain[0] || gx_node_int(node, "broadcast", 0))
         return NULL;
     for (size_t row = 0; row < GX_COUNT(foldings); row++)
-        if (strcmp(foldings[row].name, node->op_type) == 0)
+        if (gx_node_is(node, foldings[row].name))
             return &foldings[row];
     return NULL;
 }
@@ -355,8 +353,7 @@ static bool is_made_of_sizes(gx_algebra *algebra, const gx_fact *fact) {
 static bool knows_inputs(const gx_inference *inference) {
     if (inference->node->op->traits & GX_OP_SHAPE_ONLY)
         return true;
-    size_t count =
-        strcmp(inference->node->op_type, "CastLike") == 0 ? 1 : inference->node->input_count;
+    size_t count = gx_node_is(inference->node, "CastLike") ? 1 : inference->node->input_count;
     for (size_t input = 0; input < count; input++)
         if (inference->inputs[input] &&
             !is_made_of_sizes(inference->algebra, inference->inputs[input]))

@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+bool gx_node_is(const gx_node *node, const char *op_type) {
+    return strcmp(node->op_type, op_type) == 0;
+}
+
 const gx_attribute *gx_node_attribute(const gx_node *node, const char *name,
                                       gx_attribute_kind kind) {
     for (size_t index = 0; index < node->attribute_count; index++) {
@@ -82,7 +86,7 @@ static gx_status check_tensor(const gx_tensor *tensor, int depth, gx_error *erro
     GX_TRY(gx_tensor_measure(tensor->type, tensor->rank, tensor->shape, &bytes, error));
     if (bytes > 0 && !tensor->data)
         return gx_fail(error, GX_INVALID_INPUT, "its data is NULL");
-    if (tensor->type == GX_SEQUENCE || tensor->type == GX_MAP)
+    if (gx_dtype_is_container(tensor->type))
         return check_members(tensor, depth, error);
     return GX_OK;
 }

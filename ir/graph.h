@@ -94,6 +94,9 @@ struct gx_model {
     gx_metadata metadata;
 };
 
+/* Whether its operator has this name, in whatever domain. */
+bool gx_node_is(const gx_node *node, const char *op_type);
+
 /* An attribute that is absent, empty or of another kind gives NULL or `otherwise`. */
 const gx_attribute *gx_node_attribute(const gx_node *node, const char *name,
                                       gx_attribute_kind kind);

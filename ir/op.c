@@ -70,7 +70,7 @@ static const gx_op *find_row(const gx_node *node, const gx_op **oldest) {
             continue;
         for (size_t row = 0; row < families[family]->count; row++) {
             const gx_op *op = &families[family]->ops[row];
-            if (strcmp(op->name, node->op_type) != 0)
+            if (!gx_node_is(node, op->name))
                 continue;
             if (!*oldest || op->since < (*oldest)->since)
                 *oldest = op;

@@ -34,9 +34,9 @@ static const struct {
 
 static action action_of(const gx_node *node) {
     for (size_t row = 0; row < GX_COUNT(actions); row++)
-        if (strcmp(actions[row].name, node->op_type) == 0)
+        if (gx_node_is(node, actions[row].name))
             return actions[row].action;
-    if (strcmp(node->op_type, "Mod") == 0)
+    if (gx_node_is(node, "Mod"))
         return gx_node_int(node, "fmod", 0) ? REMAINDER : MODULO;
     return gx_node_string_is(node, "direction", "", "LEFT") ? SHIFT_LEFT : SHIFT_RIGHT;
 }
@@ -132,7 +132,7 @@ static size_t second_operand_end(const gx_ref_call *call) {
     const gx_tensor *second = gx_ref_input(call, 1);
     if (node->opset >= 7 || !second || second->rank == 0)
         return rank;
-    if (strcmp(node->op_type, "PRelu") == 0)
+    if (gx_node_is(node, "PRelu"))
         return second->rank == 1 && rank >= 2 ? 2 : rank;
     if (!gx_node_int(node, "broadcast", 0) || !gx_node_attribute(node, "axis", GX_ATTRIBUTE_INTS))
         return rank;
@@ -182,7 +182,7 @@ static gx_status run_combine(const gx_ref_call *call) {
     bool gives_float = gx_dtype_is_float(output->type);
     bool takes_float = gx_dtype_is_float(last_type);
     bool is_signed = gx_dtype_is_signed(last_type);
-    double divisor = strcmp(call->node->op_type, "Mean") == 0 ? (double)all.count : 1;
+    double divisor = gx_node_is(call->node, "Mean") ? (double)all.count : 1;
     for (; !all.walk.done; gx_ref_walk_next(&all.walk)) {
         if (gives_float) {
             gx_ref_set_real(output, all.walk.position, real_result(&all, how) / divisor);

@@ -28,7 +28,7 @@ static gx_tensor clone_value(gx_arena *arena, const gx_tensor *tensor) {
 }
 
 static bool is_plain_tensor(const gx_tensor *tensor) {
-    return tensor->type != GX_NONE && tensor->type != GX_SEQUENCE && tensor->type != GX_MAP;
+    return tensor->type != GX_NONE && !gx_dtype_is_container(tensor->type);
 }
 
 static gx_status read_scalar(const gx_tensor *tensor, gx_dtype type, const char *what, int64_t *out,

@@ -2,8 +2,6 @@
 #include "backends/cpu_ref/control.h"
 #include "ir/op.h"
 
-#include <string.h>
-
 /* A value. Each has its own arena, so that it can be freed after its last reader. */
 typedef struct slot {
     gx_tensor tensor;
@@ -105,7 +103,7 @@ static gx_status run_operator(const walker *walk, const gx_ref_call *call) {
 }
 
 static gx_status run_control(walker *walk, const gx_ref_call *call) {
-    size_t repeats = strcmp(call->node->op_type, "If") != 0;
+    size_t repeats = !gx_node_is(call->node, "If");
     gx_ref_body body = {run_graph, walk};
     walk->loop_depth += repeats;
     gx_status status = gx_ref_run_control(call, &body);

@@ -2,7 +2,6 @@
 #include "backends/cpu_ref/support.h"
 
 #include <math.h>
-#include <string.h>
 
 typedef enum reduction {
     SUM,
@@ -120,7 +119,7 @@ static int64_t integer_result(reduction how, const group *members) {
 static gx_status run_reduce(const gx_ref_call *call) {
     const gx_tensor *data = call->inputs[0];
     reduction how = SUM;
-    while (how < LOG_SUM_EXP && strcmp(reduction_names[how], call->node->op_type) != 0)
+    while (how < LOG_SUM_EXP && !gx_node_is(call->node, reduction_names[how]))
         how++;
     gx_ref_list axes = gx_ref_ints(call, 1, "axes");
     int64_t kept[GX_MAX_RANK] = {0};
@@ -171,7 +170,7 @@ static int64_t on_line(lines all, int64_t line, int64_t step) {
 static gx_status run_arg(const gx_ref_call *call) {
     const gx_tensor *data = call->inputs[0];
     lines all = lines_of(data, gx_node_int(call->node, "axis", 0));
-    int better = strcmp(call->node->op_type, "ArgMax") == 0 ? 1 : -1;
+    int better = gx_node_is(call->node, "ArgMax") ? 1 : -1;
     bool takes_last = gx_node_int(call->node, "select_last_index", 0) != 0;
     for (int64_t line = 0; line < all.count; line++) {
         int64_t best = 0;
@@ -204,7 +203,7 @@ static running advance(running so_far, bool adds, const gx_tensor *data, int64_t
 static gx_status run_running(const gx_ref_call *call) {
     const gx_tensor *data = call->inputs[0];
     lines all = lines_of(data, gx_ref_integer(call->inputs[1], 0));
-    bool adds = strcmp(call->node->op_type, "CumSum") == 0;
+    bool adds = gx_node_is(call->node, "CumSum");
     bool reverses = gx_node_int(call->node, "reverse", 0) != 0;
     bool excludes = gx_node_int(call->node, "exclusive", 0) != 0;
     for (int64_t line = 0; line < all.count; line++) {

@@ -78,7 +78,7 @@ const gx_ref_op *gx_ref_find(const gx_node *node) {
         if (strcmp(families[family]->domain, node->domain) != 0)
             continue;
         for (size_t row = 0; row < families[family]->count; row++)
-            if (strcmp(families[family]->ops[row].name, node->op_type) == 0)
+            if (gx_node_is(node, families[family]->ops[row].name))
                 return &families[family]->ops[row];
     }
     return NULL;

@@ -300,7 +300,7 @@ static forest forest_for(const gx_ref_call *call, int64_t target_count) {
 
 static gx_status run_regressor(const gx_ref_call *call) {
     forest trees = forest_for(call, call->outputs->shape[1]);
-    bool is_numbered = strcmp(call->node->op_type, "TreeEnsemble") == 0;
+    bool is_numbered = gx_node_is(call->node, "TreeEnsemble");
     GX_TRY(is_numbered ? read_numbered_forest(&trees) : read_named_forest(&trees, "target"));
     double *scores = GX_NEW_ARRAY(call->arena, double, (size_t)trees.target_count);
     for (int64_t row = 0; row < trees.samples.count; row++) {

@@ -2,7 +2,6 @@
 #include "backends/cpu_ref/support.h"
 
 #include <math.h>
-#include <string.h>
 
 static double negative(double value) {
     return -value;
@@ -117,8 +116,7 @@ static gx_status apply(const gx_ref_call *call, double (*real)(double value)) {
 static gx_status run_function(const gx_ref_call *call) {
     const gx_tensor *input = call->inputs[0];
     const function *found = functions;
-    while (found + 1 < functions + GX_COUNT(functions) &&
-           strcmp(found->name, call->node->op_type) != 0)
+    while (found + 1 < functions + GX_COUNT(functions) && !gx_node_is(call->node, found->name))
         found++;
     if (gx_dtype_is_float(input->type))
         return apply(call, found->real);

@@ -1,13 +1,11 @@
 #include "backends/cpu_ref/window.h"
 
-#include <string.h>
-
 gx_ref_window gx_ref_window_of(const gx_node *node, size_t rank, const int64_t *image,
                                const int64_t *places, const int64_t *kernel) {
     gx_ref_window window = {.rank = rank, .image = image, .places = places, .kernel = kernel};
     if (!kernel)
         window.kernel = gx_node_attribute(node, "kernel_shape", GX_ATTRIBUTE_INTS)->ints;
-    bool is_transposed = strcmp(node->op_type, "ConvTranspose") == 0;
+    bool is_transposed = gx_node_is(node, "ConvTranspose");
     bool is_valid = gx_node_string_is(node, "auto_pad", "", "VALID");
     bool is_upper = gx_node_string_is(node, "auto_pad", "", "SAME_UPPER");
     bool is_automatic =

@@ -106,7 +106,7 @@ double gx_relative_l2(const gx_tensor *actual, const gx_tensor *expected) {
 
 gx_finiteness gx_finiteness_of(const gx_tensor *tensor) {
     gx_finiteness worst = GX_FINITE;
-    bool has_members = tensor->type == GX_SEQUENCE || tensor->type == GX_MAP;
+    bool has_members = gx_dtype_is_container(tensor->type);
     int64_t count = has_members || gx_dtype_is_float(tensor->type) ? gx_tensor_count(tensor) : 0;
     for (int64_t index = 0; index < count && worst != GX_NAN; index++) {
         double value = gx_element_real(tensor->type, tensor->data, index);

@@ -25,7 +25,7 @@ static bool draws_random_numbers(const gx_node *node) {
             if (draws_random_numbers(body->graph->nodes[at]))
                 return true;
     }
-    if (strcmp(node->op_type, "Dropout") == 0)
+    if (gx_node_is(node, "Dropout"))
         return gx_node_has_input(node, 2); /* training_mode */
     return node->op->traits & GX_OP_RANDOM;
 }

@@ -5,8 +5,6 @@
 
 #include "backends/cpu_ref/control.h"
 
-#include <string.h>
-
 typedef struct control_run {
     const gx_invocation *outer;
     gx_algebra *algebra;
@@ -23,11 +21,11 @@ static void find_state(control_run *run) {
     const gx_node *node = task->node;
     gx_routine *routine = run->body.routine;
     int64_t count = 0;
-    if (strcmp(node->op_type, "Loop") == 0) {
+    if (gx_node_is(node, "Loop")) {
         routine->first_state = 2;
         run->first_state_output = 1;
         count = (int64_t)node->input_count - 2;
-    } else if (strcmp(node->op_type, "Scan") == 0 && node->opset >= 9) {
+    } else if (gx_node_is(node, "Scan") && node->opset >= 9) {
         int64_t scanned = gx_node_int(node, "num_scan_inputs", 0);
         count = scanned > 0 ? (int64_t)node->input_count - scanned : 0;
     }

@@ -144,7 +144,7 @@ static gx_status run_task(void *context, gx_error *error) {
     GX_TRY(gx_task_gather(run->call->frame, task, inputs, error));
     for (size_t output = 0; output < task->node->output_count; output++) {
         const gx_fact *fact = &task->facts[output];
-        if (task->outputs[output] && !fact->is_open && gx_type_is_flat(fact->type))
+        if (task->outputs[output] && !fact->is_open && gx_dtype_is_flat(fact->type))
             GX_TRY(make_output_in_slot(run, output, &outputs[output], error));
     }
     GX_TRY(gx_task_evaluate(run->call->executor, run->algebra, task, inputs, outputs, run->arena,

@@ -37,7 +37,7 @@ static gx_status check_memory(gx_executor *executor, const char *name, const gx_
         return gx_fail(
             error, GX_INVALID_INPUT,
             "input '%.300s' is in a device's memory, but the executor has no such device", name);
-    if (!gx_type_is_flat(tensor->type))
+    if (!gx_dtype_is_flat(tensor->type))
         return gx_fail(error, GX_INVALID_INPUT, "input '%.300s' of type %s must be on the host",
                        name, gx_dtype_name(tensor->type));
     return GX_OK;
@@ -155,7 +155,7 @@ gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, s
                        input, gx_shape_format(tensor->rank, tensor->shape).text, length, axis);
     if (length == tensor->shape[axis])
         return GX_OK;
-    if (!fed->reads_state || !gx_type_is_flat(tensor->type) || gx_dtype_bits(tensor->type) < 8)
+    if (!fed->reads_state || !gx_dtype_is_flat(tensor->type) || gx_dtype_bits(tensor->type) < 8)
         return gx_fail(error, GX_INVALID_ARGUMENT,
                        "input '%.300s' is not a state of whole bytes that a run has made", input);
     return gx_holder_truncate(fed->source->state, axis, length, error);

@@ -48,7 +48,7 @@ static gx_status bring_to_device(gx_executor *executor, gx_holder *holder, gx_me
     *out = gx_lane_for_memory(executor, memory);
     if (!*out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor has no device with that memory");
-    if (!gx_type_is_flat(holder->tensor.type))
+    if (!gx_dtype_is_flat(holder->tensor.type))
         return gx_fail(error, GX_INVALID_ARGUMENT, "a value of type %s stays on the host",
                        gx_dtype_name(holder->tensor.type));
     return gx_holder_to_lane(holder, *out, 0, error);

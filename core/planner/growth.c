@@ -89,11 +89,13 @@ static bool feeds_only(const gx_executor *executor, size_t output, size_t input)
 
 static bool can_grow(const gx_planner *planner, const gx_known *old, const gx_known *grown,
                      size_t *output) {
-    return !planner->call->caller && planner->segment->results && gx_known_is_computed(old) &&
-           !old->cell->producer && grown->cell && gx_dtype_bits(old->fact.type) >= 8 &&
-           count_results(planner, grown->cell, output) == 1 &&
-           feeds_only(planner->executor, *output, old->cell->slot) &&
-           only_reader(planner, old->cell) == grown->cell->producer &&
+    bool ends_main_graph = !planner->call->caller && planner->segment->results;
+    bool is_input = gx_known_is_computed(old) && !old->cell->producer;
+    if (!ends_main_graph || !is_input || !grown->cell || gx_dtype_bits(old->fact.type) < 8)
+        return false;
+    bool is_fed_back = count_results(planner, grown->cell, output) == 1 &&
+                       feeds_only(planner->executor, *output, old->cell->slot);
+    return is_fed_back && only_reader(planner, old->cell) == grown->cell->producer &&
            stays_in_stage(planner, grown->cell);
 }
 

@@ -257,7 +257,7 @@ static void read_bytes(gx_planner *planner, size_t slot, const gx_tensor *tensor
 }
 
 static gx_status read_contents(gx_planner *planner, const gx_value *value, const gx_known *source) {
-    if (source->fact.type != GX_NONE && !gx_type_is_flat(source->fact.type))
+    if (source->fact.type != GX_NONE && !gx_dtype_is_flat(source->fact.type))
         return gx_fail(planner->error, GX_INVALID_MODEL,
                        "value '%.300s' gives sizes, so it cannot be of type %s", value->name,
                        gx_dtype_name(source->fact.type));

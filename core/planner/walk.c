@@ -1,8 +1,6 @@
 /* The walk over a graph: shape rules, folding, and the inlining of If. */
 #include "core/planner/planner.h"
 
-#include <string.h>
-
 void gx_planner_define(gx_planner *planner, const gx_value *value, gx_known *known) {
     planner->values[value->id] = known;
     GX_PUSH(planner->arena, planner->segment->definitions, ((gx_definition){value->id, known}));
@@ -46,8 +44,8 @@ static void push_nodes(gx_planner *planner, const gx_graph *graph) {
             GX_PUSH(&planner->scratch, planner->errands, ((gx_errand){graph->nodes[index]}));
 }
 
-static bool is_op(const gx_node *node, const char *op_type) {
-    return node->domain[0] == '\0' && strcmp(node->op_type, op_type) == 0;
+static bool is_standard(const gx_node *node, const char *op_type) {
+    return node->domain[0] == '\0' && gx_node_is(node, op_type);
 }
 
 static gx_status read_condition(gx_planner *planner, const gx_fact *fact, bool *holds) {
@@ -162,7 +160,7 @@ static void add_computed(gx_planner *planner, gx_task *task) {
 static gx_status add_task(gx_planner *planner, const gx_node *node) {
     gx_task *task = new_task(planner, node);
     GX_TRY(infer(planner, task));
-    if (is_op(node, "Concat") && node->input_count == 1) /* as exporters pass a cache on */
+    if (is_standard(node, "Concat") && node->input_count == 1) /* as exporters pass a cache on */
         return alias(planner, node->outputs[0], node->inputs[0]);
     bool is_stable = has_stable_inputs(task);
     for (size_t output = 0; output < node->output_count; output++) {
@@ -173,19 +171,21 @@ static gx_status add_task(gx_planner *planner, const gx_node *node) {
         known->fact.data = NULL; /* only folding gives data, along with its identity */
         task->outputs[output] = known;
     }
-    if (!is_arithmetic_on_sizes(task) && gx_task_is_constant(task))
-        GX_TRY(gx_planner_add_constant(planner, task));
-    else if (!is_arithmetic_on_sizes(task))
-        add_computed(planner, task);
+    if (!is_arithmetic_on_sizes(task)) {
+        if (gx_task_is_constant(task))
+            GX_TRY(gx_planner_add_constant(planner, task));
+        else
+            add_computed(planner, task);
+    }
     for (size_t output = 0; output < node->output_count; output++)
         define_result(planner, node->outputs[output], task->outputs[output]);
     return GX_OK;
 }
 
 static gx_status walk_node(gx_planner *planner, const gx_node *node) {
-    if (is_op(node, "If"))
+    if (is_standard(node, "If"))
         return enter_branch(planner, node);
-    if (is_op(node, "Identity") && node->output_count == 1)
+    if (is_standard(node, "Identity") && node->output_count == 1)
         return alias(planner, node->outputs[0], node->inputs[0]);
     if (!(node->op->traits & GX_OP_CONTROL))
         GX_TRY(prepare_inputs(planner, node));
@@ -198,7 +198,7 @@ static const gx_value *awaited_value(gx_planner *planner, gx_errand errand) {
     const gx_node *node = errand.node;
     if (!node)
         return gx_planner_find(planner, errand.value) ? NULL : errand.value;
-    size_t count = node->input_count + (is_op(node, "If") ? 0 : node->capture_count);
+    size_t count = node->input_count + (is_standard(node, "If") ? 0 : node->capture_count);
     for (size_t index = 0; index < count; index++) {
         const gx_value *value = gx_node_read(node, index);
         if (value && !gx_planner_find(planner, value))

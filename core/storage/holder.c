@@ -2,10 +2,6 @@
 
 #include <string.h>
 
-bool gx_type_is_flat(gx_dtype type) {
-    return type != GX_NONE && type != GX_STRING && type != GX_SEQUENCE && type != GX_MAP;
-}
-
 gx_status gx_holder_ensure(gx_lanes *lanes, gx_holder **holder, gx_error *error) {
     if (*holder)
         return GX_OK;
@@ -194,7 +190,7 @@ static gx_status clone_into_arena(void *context, gx_error *error) {
 
 gx_status gx_holder_assign(gx_holder *holder, const gx_tensor *tensor, gx_error *error) {
     GX_TRY(reshape_like(holder, tensor, error));
-    if (!gx_type_is_flat(tensor->type)) {
+    if (!gx_dtype_is_flat(tensor->type)) {
         gx_arena_reset(&holder->arena);
         assignment assigned = {holder, tensor};
         return gx_arena_guard(&holder->arena, clone_into_arena, &assigned, error);

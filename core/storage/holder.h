@@ -31,9 +31,6 @@ typedef struct gx_holder {
     gx_lane *import_lane;
 } gx_holder;
 
-/* Whether a tensor of this type is all in its `data`, with no pointers to more. */
-bool gx_type_is_flat(gx_dtype type);
-
 /* Sets `*holder` to a new one unless it is set already. */
 gx_status gx_holder_ensure(gx_lanes *lanes, gx_holder **holder, gx_error *error);
 void gx_holder_free(gx_holder *holder);

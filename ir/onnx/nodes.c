@@ -189,13 +189,13 @@ static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *s
         return inline_call(loader, draft, &(gx_call){function, message, scope, node->name}, node);
     if (node->opset == 0)
         return gx_fail(loader->error, GX_INVALID_MODEL, "the model names no opset of ai.onnx");
-    if (!*node->domain && strcmp(node->op_type, "Constant") == 0) {
+    if (!*node->domain && gx_node_is(node, "Constant")) {
         if (node->output_count != 1 || !node->outputs[0])
             return gx_fail(loader->error, GX_INVALID_MODEL, "it must have one output");
         GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
         return gx_load_constant(loader, node, &((gx_value *)node->outputs[0])->constant);
     }
-    if (strcmp(node->domain, "ai.onnx.preview") == 0 && strcmp(node->op_type, "FlexAttention") == 0)
+    if (strcmp(node->domain, "ai.onnx.preview") == 0 && gx_node_is(node, "FlexAttention"))
         return gx_load_flex_attention(loader, draft, scope, message, node);
     GX_TRY(find_op(loader, node));
     GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));

@@ -2,8 +2,6 @@
 #include "ir/ops/families.h"
 #include "ir/ops/lower.h"
 
-#include <string.h>
-
 static const gx_expr *below_zero(gx_algebra *algebra, const gx_expr *value, const gx_expr *then,
                                  const gx_expr *otherwise) {
     return gx_expr_select(algebra, gx_less(algebra, value, gx_like(algebra, value, 0)), then,
@@ -148,7 +146,7 @@ static const struct {
 static gx_status lower_activation(gx_lowering *lowering) {
     gx_prim *result = gx_lower_result(lowering, 0);
     for (size_t row = 0; row < GX_COUNT(activations); row++)
-        if (strcmp(activations[row].name, lowering->node->op_type) == 0)
+        if (gx_node_is(lowering->node, activations[row].name))
             result->body =
                 activations[row].formula(lowering, gx_lower_operand(lowering, 0, result));
     return GX_OK;

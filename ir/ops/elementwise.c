@@ -3,7 +3,6 @@
 #include "ir/ops/lower.h"
 
 #include <math.h>
-#include <string.h>
 
 /* The most operands that one map of a variadic reads, so that fusion can keep to a limit. */
 enum {
@@ -65,7 +64,7 @@ static const operation operations[] = {
 
 static const operation *operation_of(const gx_node *node) {
     size_t row = 0;
-    while (row + 1 < GX_COUNT(operations) && strcmp(operations[row].name, node->op_type) != 0)
+    while (row + 1 < GX_COUNT(operations) && !gx_node_is(node, operations[row].name))
         row++;
     return &operations[row];
 }
@@ -77,7 +76,7 @@ static int64_t axes_after(const gx_node *node, const gx_fact *const *inputs) {
         return 0;
     int64_t rank = (int64_t)inputs[0]->rank;
     int64_t spare = rank - (int64_t)inputs[1]->rank;
-    if (strcmp(node->op_type, "PRelu") == 0)
+    if (gx_node_is(node, "PRelu"))
         return inputs[1]->rank == 1 && rank > 1 ? rank - 2 : 0;
     if (!gx_node_int(node, "broadcast", 0))
         return 0;
@@ -138,7 +137,7 @@ static gx_status infer_float_test(const gx_inference *inference) {
 
 static gx_status infer_variadic(const gx_inference *inference) {
     GX_TRY(gx_rule_all_given(inference));
-    if (strcmp(inference->node->op_type, "Mean") == 0)
+    if (gx_node_is(inference->node, "Mean"))
         return infer_among(inference, GX_TYPES_FLOAT);
     return infer_arithmetic(inference);
 }
@@ -212,7 +211,7 @@ static gx_status lower_variadic(gx_lowering *lowering) {
                                         gx_lower_operand(lowering, next, link));
         so_far = link;
     }
-    if (count > 1 && strcmp(lowering->node->op_type, "Mean") == 0)
+    if (count > 1 && gx_node_is(lowering->node, "Mean"))
         so_far->body = gx_div(algebra, so_far->body, gx_like(algebra, so_far->body, (double)count));
     return gx_lower_finish(lowering, 0, so_far);
 }

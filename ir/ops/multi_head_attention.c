@@ -5,8 +5,6 @@
 #include "ir/ops/quantize.h"
 #include "ir/ops/statistics.h"
 
-#include <string.h>
-
 enum {
     QUERIES,
     KEYS,
@@ -229,7 +227,7 @@ static gx_status lower_multi_head(gx_lowering *lowering) {
 /* ---- Attention and QAttention; their cache is [2, batch, heads, tokens, channels] ---- */
 
 static const input_layout *layout_of(const gx_node *node) {
-    return strcmp(node->op_type, "QAttention") == 0 ? &quantized_inputs : &projected_inputs;
+    return gx_node_is(node, "QAttention") ? &quantized_inputs : &projected_inputs;
 }
 
 static gx_status read_projection(const gx_inference *inference, gx_shape *heads) {

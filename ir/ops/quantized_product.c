@@ -3,8 +3,6 @@
 #include "ir/ops/families.h"
 #include "ir/ops/quantize.h"
 
-#include <string.h>
-
 /* Which of the node's inputs hold a tensor's parts. Input 0 is always the left operand, so for
  * the other parts 0 means that the operator has none. */
 typedef struct quantized_inputs {
@@ -35,7 +33,7 @@ static const signature signatures[] = {
 
 static const signature *signature_of(const gx_node *node) {
     const signature *found = signatures;
-    while (strcmp(found->name, node->op_type) != 0)
+    while (!gx_node_is(node, found->name))
         found++;
     return found;
 }

@@ -5,7 +5,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 /* The elements of the first input that one element of a result stands for. */
 typedef struct group {
@@ -164,7 +163,7 @@ static gx_status lower_reduce(gx_lowering *lowering) {
     gx_dtype type = gx_computing_type(members.result->type);
     GX_TRY(read_reduced_axes(&inference, &members.axes));
     for (size_t row = 0; row < GX_COUNT(reductions); row++)
-        if (strcmp(reductions[row].name, lowering->node->op_type) == 0)
+        if (gx_node_is(lowering->node, reductions[row].name))
             members.result->body =
                 gx_expr_cast(lowering->algebra, type, reductions[row].formula(&members, type));
     return GX_OK;
@@ -199,7 +198,7 @@ static gx_status lower_arg(gx_lowering *lowering) {
     group members = {lowering, gx_lower_result(lowering, 0)};
     GX_TRY(read_arg_axis(&inference, &members.axes));
     gx_dtype type = lowering->inputs[0]->type == GX_BOOL ? GX_I32 : lowering->inputs[0]->type;
-    bool is_max = strcmp(lowering->node->op_type, "ArgMax") == 0;
+    bool is_max = gx_node_is(lowering->node, "ArgMax");
     const gx_expr *best = fold_group(&members, is_max ? GX_EXPR_MAX : GX_EXPR_MIN, type);
 
     pass loop = begin_pass(&members, type);
@@ -257,7 +256,7 @@ static gx_status lower_running(gx_lowering *lowering) {
 
     gx_prim *scan =
         gx_lower_prim(lowering, GX_PRIM_SCAN, source->type, source->rank, source->shape);
-    scan->fold = strcmp(lowering->node->op_type, "CumSum") == 0 ? GX_EXPR_ADD : GX_EXPR_MUL;
+    scan->fold = gx_node_is(lowering->node, "CumSum") ? GX_EXPR_ADD : GX_EXPR_MUL;
     scan->body = gx_expr_load(algebra, source, scan->index);
     if (gx_node_int(lowering->node, "exclusive", 0)) {
         const gx_dim *previous = gx_dim_affine(algebra, scan->index[last], 1, -1);

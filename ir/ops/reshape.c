@@ -11,7 +11,7 @@ static gx_status give_shape(const gx_inference *inference, const gx_shape *shape
 
 static gx_status infer_identity(const gx_inference *inference) {
     gx_dtype type = inference->inputs[0]->type;
-    if (type == GX_NONE || type == GX_SEQUENCE || type == GX_MAP)
+    if (type == GX_NONE || gx_dtype_is_container(type))
         return gx_infer_open(inference);
     return gx_infer_same(inference);
 }

@@ -12,7 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import ROOT, TEST_MODELS, Gx  # noqa: E402
+from harness import DIGITS, ROOT, TEST_MODELS, Gx  # noqa: E402
 
 from models import carry  # noqa: E402
 
@@ -91,8 +91,7 @@ def device(request, require):
 @pytest.fixture(scope="session")
 def nvrtc(gx, lacking):
     """For tests that compile CUDA kernels with `gx plan --target`, which needs no GPU."""
-    digits = ROOT / "models" / "digits" / "digits.onnx"
-    process = gx.run("plan", digits, "-b", "cuda", "--target", "sm_80", status=None)
+    process = gx.run("plan", DIGITS, "-b", "cuda", "--target", "sm_80", status=None)
     if process.returncode == 2 and "nvrtc" in process.stderr.lower():
         lacking("nvrtc", process.stderr.strip())
 

@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from models import graphs, layout, reference
 
 ROOT = Path(__file__).resolve().parents[2]
+DIGITS = ROOT / "models" / "digits" / "digits.onnx"
 TEST_MODELS = ROOT / "tests" / "models"
 
 
@@ -44,6 +45,11 @@ def make_model(nodes, inputs, outputs=("y",), initializers=None, opset=21, shape
     imports.append(helper.make_opsetid("", opset))
     model = helper.make_model(graph, opset_imports=imports, ir_version=10)
     return onnx.shape_inference.infer_shapes(model)
+
+
+def identity(array, shape=None):
+    shapes = None if shape is None else {"x": shape}
+    return make_model([helper.make_node("Identity", ["x"], ["y"])], {"x": array}, shapes=shapes)
 
 
 def parse_model(graph, domain=None, opset=25):
@@ -106,6 +112,13 @@ class Gx:
             f"gx exited with {process.returncode}\n{process.stdout}{process.stderr}"
         )
         return process
+
+    def refusal(self, *arguments):
+        """The one line with which gx must refuse these arguments."""
+        process = self.run(*arguments, status=2)
+        assert process.stdout == ""
+        assert len(process.stderr.splitlines()) == 1
+        return process.stderr
 
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)

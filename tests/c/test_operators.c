@@ -65,10 +65,11 @@ static void print_tables(catalogue *all) {
     for (size_t first = 0, end = 0; first < all->count; first = end) {
         const row *own = &all->rows[first];
         if (first == 0 || strcmp(own[-1].domain, own->domain) != 0)
-            gx_text_printf(&all->fresh,
-                           "\n## %s\n\n| Operator | From opset | `cpu_ref` | `cuda`, `webgpu` "
-                           "|\n|---|---|---|---|\n",
-                           own->domain[0] ? own->domain : "ai.onnx");
+            gx_text_printf(
+                &all->fresh,
+                "\n## %s\n\n| Operator | From opset | `cpu_ref` | `cuda`, `webgpu`, `cpu` "
+                "|\n|---|---|---|---|\n",
+                own->domain[0] ? own->domain : "ai.onnx");
         while (end < all->count && compare_names(own, &all->rows[end]) == 0)
             end++;
         gx_text_printf(&all->fresh, "| %s | %" PRId64 " | yes | %s |\n", own->op->name,

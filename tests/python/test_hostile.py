@@ -183,7 +183,7 @@ def test_names_change_no_shader(gx, require, tmp_path):
     for folder, name in [(tmp_path / "plain", str), (tmp_path / "hostile", HOSTILE.format)]:
         folder.mkdir()
         staged = gx.stage(*layer(name))
-        gx.run(*staged, "-b", require("webgpu"), env={"GX_WEBGPU_DUMP": str(folder)})
+        gx.run(*staged, "-b", require("webgpu"), env={"GX_DUMP_KERNELS": str(folder)})
         shaders.append({path.name: path.read_text() for path in folder.iterdir()})
     assert shaders[0] and shaders[0] == shaders[1]
 

@@ -41,7 +41,7 @@ static bool open_wheel(void *context, const char *path) {
 }
 
 static gx_status open_library(gx_wgpu *wgpu, gx_error *error) {
-    const char *chosen = getenv("GX_WGPU_LIBRARY");
+    const char *chosen = secure_getenv("GX_WGPU_LIBRARY");
     if (chosen && *chosen) {
         wgpu->library = open_path(chosen);
         if (!wgpu->library)

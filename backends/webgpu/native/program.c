@@ -40,7 +40,7 @@ static gx_status program_new(gx_webgpu_device *device, const gx_kernel *kernel,
 }
 
 static gx_status dump_source(gx_arena *arena, const gx_webgpu_program *program, gx_error *error) {
-    const char *folder = getenv("GX_WEBGPU_DUMP");
+    const char *folder = secure_getenv("GX_DUMP_KERNELS");
     if (!folder || !*folder)
         return GX_OK;
     const char *path =

@@ -141,6 +141,15 @@ const char *gx_path_folder(gx_arena *arena, const char *path) {
                  : ".";
 }
 
+const char *gx_folder_parent_if_named(gx_arena *arena, const char *folder, const char *name) {
+    char real_path[PATH_MAX];
+    if (strcmp(basename(folder), name) == 0)
+        return gx_path_folder(arena, folder);
+    if (realpath(folder, real_path) && strcmp(basename(real_path), name) == 0)
+        return gx_path_folder(arena, real_path);
+    return NULL;
+}
+
 /* The real path of the file that holds this code. */
 static bool find_own_file(char path[PATH_MAX]) {
     static const char marker = 0;

@@ -26,6 +26,9 @@ gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count
 /* Makes a folder and its missing parents. */
 gx_status gx_folder_make(const char *path, gx_error *error);
 
+/* The parent of `folder` if that has this name, as it is written or as it really is; else NULL. */
+const char *gx_folder_parent_if_named(gx_arena *arena, const char *folder, const char *name);
+
 /* The folder that holds `path`: "." for a bare name. */
 const char *gx_path_folder(gx_arena *arena, const char *path);
 

@@ -1,5 +1,7 @@
 #include "cli/json.h"
 
+#include "base/utf8.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -20,24 +22,6 @@ void cli_json_close(gx_text *json, char bracket) {
     gx_text_printf(json, "%c", bracket);
 }
 
-/* The bytes in the well-formed UTF-8 character at `text`, or 0. */
-static int character_length(const unsigned char *text) {
-    static const uint32_t least_code[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (text[0] < 0x80)
-        return 1;
-    if (text[0] < 0xc0 || text[0] >= 0xf8)
-        return 0;
-    int length = 2 + (text[0] >= 0xe0) + (text[0] >= 0xf0);
-    uint32_t code = text[0] & (0x7fU >> length);
-    for (int index = 1; index < length; index++) {
-        if ((text[index] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (text[index] & 0x3fU);
-    }
-    bool is_surrogate = code >= 0xd800 && code < 0xe000;
-    return code >= least_code[length] && code <= 0x10ffff && !is_surrogate ? length : 0;
-}
-
 void cli_json_text(gx_text *json, const char *key, const char *text) {
     begin(json, key);
     if (!text) {
@@ -45,17 +29,17 @@ void cli_json_text(gx_text *json, const char *key, const char *text) {
         return;
     }
     gx_text_append(json, "\"");
-    for (const unsigned char *next = (const unsigned char *)text; *next;) {
-        int length = character_length(next);
-        if (length == 0)
+    for (gx_string rest = {text, strlen(text)}; rest.size > 0;) {
+        const char *start = rest.bytes;
+        int32_t code = gx_utf8_take(&rest);
+        if (code >= GX_STRAY_BYTE)
             gx_text_append(json, "\\ufffd");
-        else if (*next == '"' || *next == '\\')
-            gx_text_printf(json, "\\%c", *next);
-        else if (*next < ' ')
-            gx_text_printf(json, "\\u%04x", *next);
+        else if (code == '"' || code == '\\')
+            gx_text_printf(json, "\\%c", code);
+        else if (code < ' ')
+            gx_text_printf(json, "\\u%04x", (unsigned)code);
         else
-            gx_text_printf(json, "%.*s", length, (const char *)next);
-        next += length > 0 ? length : 1;
+            gx_text_printf(json, "%.*s", (int)(rest.bytes - start), start);
     }
     gx_text_append(json, "\"");
 }

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "base/utf8.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -139,15 +140,6 @@ static uint8_t *arrange(gx_arena *arena, const layout *form, const uint8_t *stor
     return items;
 }
 
-static size_t put_utf8(char *out, uint32_t code) {
-    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-    size_t extra = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    for (size_t index = extra; index > 0; index--, code >>= 6)
-        out[index] = (char)(0x80 | (code & 0x3f));
-    out[0] = (char)(leads[extra] | code);
-    return extra + 1;
-}
-
 /* NumPy pads each text with zeros to one width. */
 static gx_string decode_text(gx_arena *arena, const layout *form, const uint8_t *item) {
     char *bytes = gx_arena_alloc(arena, form->item_size + 1, 1);
@@ -158,7 +150,7 @@ static gx_string decode_text(gx_arena *arena, const layout *form, const uint8_t 
         if (form->word_size == 1)
             bytes[size++] = (char)code;
         else
-            size += put_utf8(bytes + size, code);
+            size += gx_utf8_put(bytes + size, code);
     }
     while (size > 0 && bytes[size - 1] == '\0')
         size--;

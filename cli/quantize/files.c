@@ -251,8 +251,9 @@ static gx_status write_folder(void *context, gx_error *error) {
         return gx_fail(error, GX_INVALID_MODEL, "the model '%.300s' lies outside its folder", name);
     GX_TRY(write_draft(out, gx_arena_printf(arena, "new/%s", name),
                        gx_arena_printf(arena, "%s/%s", files->output, name), error));
-    if (strcmp(basename(files->input_folder), "onnx") == 0)
-        GX_TRY(copy_companions(out, gx_path_folder(arena, files->input_folder), error));
+    const char *above = gx_folder_parent_if_named(arena, files->input_folder, "onnx");
+    if (above)
+        GX_TRY(copy_companions(out, above, error));
     GX_TRY(copy_companions(out, files->input_folder, error));
     if (rename(gx_arena_printf(arena, "%s/new", out->draft), files->output) != 0)
         return fail_on("write", files->output, error);

@@ -32,8 +32,9 @@ static const char *find_file(gx_arena *arena, const char *folder, const char *na
 static gx_status read_json(gx_arena *arena, const char *folder, const char *name, const char **out,
                            gx_error *error) {
     const char *path = find_file(arena, folder, name);
-    if (!path && strcmp(basename(folder), "onnx") == 0)
-        path = find_file(arena, gx_path_folder(arena, folder), name);
+    const char *above = gx_folder_parent_if_named(arena, folder, "onnx");
+    if (!path && above)
+        path = find_file(arena, above, name);
     *out = NULL;
     if (!path)
         return GX_OK;

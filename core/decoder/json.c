@@ -1,7 +1,13 @@
 #include "core/decoder/json.h"
 
+#include "base/utf8.h"
+
 #include <stdlib.h>
 #include <string.h>
+
+enum {
+    UNIT_LENGTH = 6
+};
 
 static const char *skip_space(const char *text) {
     return text + strspn(text, " \t\r\n");
@@ -66,16 +72,45 @@ int64_t gx_json_integer(const char *value, int64_t otherwise) {
     return value && end != value ? number : otherwise;
 }
 
-/* Names of files and ports need no escapes but those of a quote and the two slashes. */
+/* Reads an escape of four hexadecimal digits, if `text` starts with one. */
+static bool read_unit(const char *text, uint32_t *out) {
+    if (strncmp(text, "\\u", 2) != 0 || strspn(text + 2, "0123456789abcdefABCDEF") < 4)
+        return false;
+    char digits[] = {text[2], text[3], text[4], text[5], '\0'};
+    *out = (uint32_t)strtoul(digits, NULL, 16);
+    return true;
+}
+
+/* Takes one escape off the text, or the two that UTF-16 needs for a large character. */
+static uint32_t take_escape(const char **text) {
+    static const char letters[] = "bfnrt";
+    uint32_t code = 0;
+    uint32_t low = 0;
+    if (!read_unit(*text, &code)) {
+        code = (uint8_t)(*text)[1];
+        const char *letter = strchr(letters, (int)code);
+        *text += 2;
+        return letter ? (uint8_t) "\b\f\n\r\t"[letter - letters] : code;
+    }
+    *text += UNIT_LENGTH;
+    if ((code & 0xfc00) != 0xd800 || !read_unit(*text, &low))
+        return code;
+    *text += UNIT_LENGTH;
+    return 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
+}
+
+/* No escape is shorter than what it stands for. */
 const char *gx_json_text(gx_arena *arena, const char *value, const char *otherwise) {
     const char *end = value && *value == '"' ? skip_string(value) : NULL;
     if (!end)
         return otherwise;
     char *text = gx_arena_alloc(arena, (size_t)(end - value), 1);
     size_t size = 0;
-    for (const char *next = value + 1; next < end - 1; next++) {
-        next += *next == '\\';
-        text[size++] = *next;
+    for (const char *next = value + 1; next < end - 1;) {
+        if (*next == '\\')
+            size += gx_utf8_put(text + size, take_escape(&next));
+        else
+            text[size++] = *next++;
     }
     return text;
 }

@@ -189,7 +189,8 @@ def test_each_sequence_stops_at_its_own_end(gx, tmp_path, file):
     ends = [endless[0][1], endless[1][6]]
     config = {"note": 'a "}, [', "inner": {"eos_token_id": 0}, "eos_token_id": ends}
     (tmp_path / file).write_text(json.dumps({"model": config} if "genai" in file else config))
-    for path in (tmp_path, tmp_path / "onnx" / "model.onnx"):
+    spellings = ("", "/onnx/model.onnx", "/onnx/", "/onnx/./model.onnx")
+    for path in (f"{tmp_path}{ending}" for ending in spellings):
         ended = generate(gx, path, PROMPTS, "-n", 10, "-b", "cpu_ref")["sequences"]
         for tokens, whole in zip(ended, endless, strict=True):
             stop = next((index for index, token in enumerate(whole) if token in ends), 9)

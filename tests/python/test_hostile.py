@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import lzma
+import pickle
 import shutil
 import tarfile
 
@@ -41,6 +42,11 @@ def refusal_of(gx, tmp_path, contents):
 def test_too_many_nodes_are_refused_before_they_are_parsed(gx, tmp_path):
     graph = field(7, field(1, b"") * (2**21 + 1))
     assert "2097153 nodes are above the limit of 2097152" in refusal_of(gx, tmp_path, graph)
+
+
+def test_too_many_messages_are_refused_before_they_are_parsed(gx, tmp_path):
+    graph = field(7, field(11, b"") * 2**25)
+    assert "messages are above the limit of 33554432" in refusal_of(gx, tmp_path, graph)
 
 
 def test_deep_nesting_is_refused(gx, tmp_path):
@@ -114,6 +120,7 @@ def tar_of(contents):
     ("wrap", "cause"),
     [
         (tar_of, "tar archive"),
+        (lambda _: pickle.dumps({"w": 1}), "pickle"),
         (lzma.compress, "xz archive"),
         (lambda _: codecs.BOM_UTF8 + b"<html>404</html>", "HTML"),
     ],
@@ -149,6 +156,18 @@ def test_a_config_may_come_from_windows(gx, tmp_path):
     config = folder / "genai_config.json"
     text = json.dumps(json.loads(config.read_text()), indent="\t").replace("\n", "\r\n")
     config.write_bytes(codecs.BOM_UTF8 + text.encode())
+    words = ["--tokens", "1,5,7", "-n", 3, *HOST]
+    tokens = gx.json("generate", folder, *words)["tokens"]
+    assert tokens == gx.json("generate", clean, *words)["tokens"]
+
+
+def test_a_config_may_escape_its_letters(gx, tmp_path):
+    clean = ROOT / "tests" / "decoders" / "qwen3-int4-cpu"
+    folder = shutil.copytree(clean, tmp_path / "decoder")
+    config = json.loads((folder / "genai_config.json").read_text())
+    name = config["model"]["decoder"]["filename"] = 'modèle\t"模型" 🙂.onnx'
+    (folder / "model.onnx").rename(folder / name)
+    (folder / "genai_config.json").write_text(json.dumps(config, ensure_ascii=True))
     words = ["--tokens", "1,5,7", "-n", 3, *HOST]
     tokens = gx.json("generate", folder, *words)["tokens"]
     assert tokens == gx.json("generate", clean, *words)["tokens"]

@@ -153,6 +153,12 @@ def test_external_data_is_checked(gx, tmp_path, location, entries, cause):
     assert cause in refusal(gx, path)
 
 
+def test_external_data_that_git_lfs_has_not_fetched_is_named(gx, tmp_path):
+    path = external_model(tmp_path, "w.bin", offset=4096)
+    (tmp_path / "w.bin").write_text("version https://git-lfs.github.com/spec/v1\nsize 4104\n")
+    assert "'w.bin' is truncated or a Git LFS pointer" in refusal(gx, path)
+
+
 def test_functions_nest_and_pass_attributes_and_defaults(gx):
     model = parse(
         "g (float[2] x) => (a, b) { a = local.outer <by = 3.0> (x)  b = local.outer (x) }"

@@ -76,8 +76,8 @@ class Program:
         entries = {entry["name"]: entry for entry in self.json("devices")["backends"]}
         entry = entries.get(backend, {})
         if not entry.get("available"):
-            raise Failure(f"{backend} is not available: {entry.get('reason', 'see gx devices')}")
-        return str(entry.get("device") or backend)
+            raise Failure(f"{backend} is not available: {entry.get('detail', 'see gx devices')}")
+        return str(entry["detail"])
 
     def outputs(self, *arguments: str | Path) -> list[Array]:
         with tempfile.TemporaryDirectory(prefix="gx-outputs-") as folder:

@@ -55,6 +55,10 @@ fn report_cut_loops() {
 
 var<workgroup> shared_f32: array<f32, THREADS>;
 
+alias quad_f32 = vec4<f32>;
+
+var<workgroup> shared_quad_f32: array<quad_f32, THREADS>;
+
 var<workgroup> shared_i32: array<i32, THREADS>;
 
 var<workgroup> shared_u32: array<u32, THREADS>;

@@ -1,10 +1,10 @@
 // Folds one value from each member of a team, and gives all of them the result. The generator puts
-// a name in place of $0, the type in place of $1, and one step of the fold in place of $2.
+// in, in the order of their numbers: a name, the type, one step of the fold, and the team's size.
 
 fn $0(member: i32, thread: i32, partial: $1) -> $1 {
     var total = partial;
     shared_$1[thread] = total;
-    for (var half = TEAM / 2; half > 0; half >>= 1u) {
+    for (var half = $3 / 2; half > 0; half >>= 1u) {
         workgroupBarrier();
         if (member < half) {
             let other = shared_$1[thread + half * MEMBER_STRIDE];

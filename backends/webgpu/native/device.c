@@ -179,6 +179,7 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
         (gx_wgsl_target){.max_threads = threads,
                          .storage_bindings = (uint32_t)gx_min(
                              limits.maxStorageBuffersPerShaderStage, GX_WGSL_MAX_STORAGE_BINDINGS),
+                         .shared_bytes = limits.maxComputeWorkgroupStorageSize,
                          .binding_limit = limits.maxStorageBufferBindingSize & whole_accesses,
                          .buffer_limit = limits.maxBufferSize & whole_accesses & INT64_MAX,
                          .loop_limit = is_software ? SOFTWARE_LOOP_LIMIT : 0,
@@ -199,6 +200,11 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
                                              .max_slots = device->target.storage_bindings - 1,
                                              .step_queries = GX_WGSL_STEP_QUERIES,
                                              .f32_operand_type = GX_F32};
+    if (!device->target.favours_cpu) {
+        device->info.fusion.thin_rows = GX_WGSL_THIN_ROWS;
+        device->info.fusion.thin_elements = INT32_MAX;
+        device->info.fusion.pairs_columns = true;
+    }
     return GX_OK;
 }
 

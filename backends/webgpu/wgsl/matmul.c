@@ -1,4 +1,5 @@
-/* Matmuls and convolutions: the tiling, and what kernels/matmul.wgsl needs of a kernel. */
+/* Matmuls and convolutions: which kernel runs one, and what kernels/matmul.wgsl needs of those that
+ * are too small or narrow for the others, or run on a CPU. */
 #include "backends/webgpu/wgsl/product.h"
 
 #include "base/checked.h"
@@ -14,6 +15,8 @@ enum {
     MOST_TEAM = 32,
     BUSY_THREADS = 1 << 16, /* that keep a large GPU occupied */
     FEW_ROWS = 512,
+    LEAST_THIN_DEPTH = 64,
+    LEAST_TILED = 9,
     SMALL_MATMUL = 1 << 22 /* in products */
 };
 
@@ -167,12 +170,10 @@ static void note_loops(gx_wgsl_writer *writer, const tiling *tiles) {
     gx_wgsl_note_loop(writer, kernel->matmul.depth.index,
                       gx_wgsl_divide_up(writer, tiles->depth.group.extent, tiles->team));
     gx_wgsl_note_loop(writer, NULL, gx_dim_constant(algebra, parts * (tiles->team + 2)));
-    gx_wgsl_note_loop(writer, kernel->row.index, gx_dim_constant(algebra, parts * QUAD));
-    gx_wgsl_note_loop(writer, kernel->column.index, gx_dim_constant(algebra, parts * QUAD));
+    gx_wgsl_note_stores(writer, parts);
 }
 
-void gx_wgsl_write_matmul(gx_wgsl_writer *writer) {
-    gx_wgsl_check_index(writer, writer->kernel->matmul.depth.extent);
+static void write_block_matmul(gx_wgsl_writer *writer) {
     tiling tiles = choose_tiling(writer);
     writer->shader->variant =
         gx_arena_printf(writer->arena, "%" PRId64 "x%" PRId64 " blocks, teams of %" PRId64,
@@ -182,4 +183,36 @@ void gx_wgsl_write_matmul(gx_wgsl_writer *writer) {
     write_multiply(writer, &tiles);
     gx_wgsl_write_store_sums(writer, sum_type(writer->kernel));
     gx_text_append(&writer->text, gx_source_matmul_wgsl);
+}
+
+/* ---- Choosing a kernel ---- */
+
+/* Open sizes count as large. */
+static bool reaches(const gx_dim *size, int64_t least) {
+    return gx_wgsl_at_most_extent(size, least) == least;
+}
+
+static bool suits_thin(const gx_kernel *kernel) {
+    const gx_dim *depth = kernel->matmul.depth.extent;
+    return sum_type(kernel) == GX_F32 && gx_dim_is(kernel->batch.extent, 1) &&
+           !reaches(kernel->row.extent, GX_WGSL_THIN_ROWS + 1) && gx_dim_is_constant(depth, NULL) &&
+           reaches(depth, LEAST_THIN_DEPTH);
+}
+
+static bool suits_tiles(const gx_kernel *kernel) {
+    return reaches(kernel->row.extent, LEAST_TILED) &&
+           reaches(kernel->column.extent, LEAST_TILED) &&
+           reaches(kernel->matmul.depth.extent, LEAST_TILED);
+}
+
+void gx_wgsl_write_matmul(gx_wgsl_writer *writer) {
+    const gx_kernel *kernel = writer->kernel;
+    bool is_for_gpu = !writer->target->favours_cpu && !writer->spreads_widely;
+    gx_wgsl_check_index(writer, kernel->matmul.depth.extent);
+    if (kernel->matmul.is_thin || (is_for_gpu && suits_thin(kernel)))
+        gx_wgsl_write_thin_matmul(writer);
+    else if (is_for_gpu && suits_tiles(kernel))
+        gx_wgsl_write_tiled_matmul(writer, sum_type(kernel));
+    else
+        write_block_matmul(writer);
 }

@@ -2,9 +2,32 @@
 
 #include "base/checked.h"
 
+#include <inttypes.h>
+
+enum {
+    LEAST_CLASS = 128,
+    GREATEST_CLASS = 8192
+};
+
 int64_t gx_wgsl_at_most_extent(const gx_dim *extent, int64_t wanted) {
     int64_t value = 0;
     return gx_dim_is_constant(extent, &value) ? gx_max(gx_min(value, wanted), 1) : wanted;
+}
+
+int64_t gx_wgsl_size_class(gx_wgsl_writer *writer, const gx_dim *size) {
+    int64_t most = LEAST_CLASS;
+    if (gx_dim_is_constant(size, &most))
+        return most;
+    while (most < GREATEST_CLASS && !gx_dim_at_most(writer->algebra, size, most))
+        most *= 4;
+    return most;
+}
+
+int64_t gx_wgsl_power_of_two(int64_t value) {
+    int64_t power = 1;
+    while (power < value)
+        power *= 2;
+    return power;
 }
 
 void gx_wgsl_product_bind(gx_wgsl_product *product, const gx_dim *index, const char *name) {
@@ -104,6 +127,35 @@ void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns
     hoist(product);
     print_turn(product, rows, columns);
     gx_print_close(printer);
+}
+
+void gx_wgsl_print_block_products(gx_printer *printer, int64_t rows, int64_t quads) {
+    for (int64_t quad = 0; quad < quads; quad++) {
+        for (const char *lane = "xyzw"; *lane; lane++) {
+            const char *columns[GX_WGSL_QUAD];
+            for (int64_t i = 0; i < GX_WGSL_QUAD; i++)
+                columns[i] = gx_arena_printf(printer->arena, "right%" PRId64 ".%c",
+                                             quad * GX_WGSL_QUAD + i, *lane);
+            gx_print_line(printer, "let %c%" PRId64 " = %s;", *lane, quad,
+                          gx_wgsl_fill(printer->arena, "vec4($0, $1, $2, $3)", columns));
+        }
+    }
+    for (int64_t part = 0; part < rows * quads; part++) {
+        const char *numbers[] = {gx_arena_printf(printer->arena, "%" PRId64, part),
+                                 gx_arena_printf(printer->arena, "%" PRId64, part / quads),
+                                 gx_arena_printf(printer->arena, "%" PRId64, part % quads)};
+        gx_print_line(printer, "%s",
+                      gx_wgsl_fill(printer->arena,
+                                   "sums[$0] = sums[$0] + left$1.x * x$2 + left$1.y * y$2 + "
+                                   "left$1.z * z$2 + left$1.w * w$2;",
+                                   numbers));
+    }
+}
+
+void gx_wgsl_note_stores(gx_wgsl_writer *writer, int64_t calls) {
+    const gx_dim *trips = gx_dim_constant(writer->algebra, (calls + 1) * GX_WGSL_QUAD);
+    gx_wgsl_note_loop(writer, writer->kernel->row.index, trips);
+    gx_wgsl_note_loop(writer, writer->kernel->column.index, trips);
 }
 
 void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type) {

@@ -27,6 +27,12 @@ typedef struct gx_wgsl_lines {
 /* `wanted`, or the extent where that is a smaller constant, but at least 1. */
 int64_t gx_wgsl_at_most_extent(const gx_dim *extent, int64_t wanted);
 
+/* A constant size itself, or the upper end of one of a few classes, for which it records guards. */
+int64_t gx_wgsl_size_class(gx_wgsl_writer *writer, const gx_dim *size);
+
+/* The least that is at least `value`. */
+int64_t gx_wgsl_power_of_two(int64_t value);
+
 void gx_wgsl_product_bind(gx_wgsl_product *product, const gx_dim *index, const char *name);
 
 /* Up to `wanted` lines from `first`, which is a multiple of `wanted`. */
@@ -40,6 +46,13 @@ void gx_wgsl_product_add(gx_wgsl_product *product, const gx_expr *operand, gx_ax
 /* Declares `sum<row>_<column>`, and prints the loop that adds to them. */
 void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns,
                            const char *first_turn, const char *step);
+
+/* Adds to the array `sums`, in which each row has `quads` quads of columns, the products of the
+ * quads of depth `left<row>` and `right<column>`. */
+void gx_wgsl_print_block_products(gx_printer *printer, int64_t rows, int64_t quads);
+
+/* Notes a thread's loops for so many calls of `store_sums`. */
+void gx_wgsl_note_stores(gx_wgsl_writer *writer, int64_t calls);
 
 /* Writes `store_sums`, which runs the kernel's stores on those of four columns that exist. */
 void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type);

@@ -80,8 +80,8 @@ static const gx_dim *shared_trips(gx_wgsl_writer *writer, const gx_dim *length, 
 static const char *open_shared_loop(gx_wgsl_writer *writer, const gx_lanes *lanes, int64_t team) {
     gx_printer *printer = writer->printer;
     const char *name = gx_printer_name(printer);
-    gx_print_open(printer, "for (var %s = member; %s < %s; %s += TEAM)", name, name,
-                  gx_print_dim(printer, lanes->group.extent), name);
+    gx_print_open(printer, "for (var %s = member; %s < %s; %s += %" PRId64 ")", name, name,
+                  gx_print_dim(printer, lanes->group.extent), name, team);
     gx_printer_bind_index(printer, lanes->group.index, name);
     gx_wgsl_note_loop(writer, lanes->axis.index, shared_trips(writer, lanes->group.extent, team));
     return name;
@@ -94,17 +94,40 @@ static bool sums_in_blocks(const gx_expr *fold, const gx_lanes *lanes, int64_t t
     return fold->fold == GX_EXPR_ADD && gx_dtype_is_float(fold->type) && terms / team > SUM_BLOCK;
 }
 
-static void write_team_fold(gx_wgsl_writer *writer, size_t number, int64_t team) {
-    const gx_expr *fold = writer->kernel->folds[number];
-    const char *arguments[] = {
-        gx_arena_printf(writer->arena, "team_fold%zu", number), gx_wgsl_type(fold->type),
-        gx_spell_fold(writer->printer, fold->fold, fold->type, "total", "other")};
-    bool is_word = fold->type != GX_BOOL && gx_dtype_bits(fold->type) <= 32;
-    bool shuffles = writer->target->has_subgroups && is_word && !works_across_rows(writer);
+/* A fold's function, and how often a thread calls it. */
+typedef struct team_fold {
+    const char *name;
+    const char *type;
+    const char *step;
+    bool can_shuffle;
+    int64_t calls;
+} team_fold;
+
+static void write_team_fold(gx_wgsl_writer *writer, const team_fold *fold, int64_t team) {
+    const char *arguments[] = {fold->name, fold->type, fold->step,
+                               gx_arena_printf(writer->arena, "%" PRId64 "i", team)};
+    bool shuffles =
+        writer->target->has_subgroups && fold->can_shuffle && !works_across_rows(writer);
     const char *source = shuffles ? gx_source_team_shuffle_wgsl : gx_source_team_fold_wgsl;
     gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, source, arguments));
     int64_t trips = __builtin_ctzll(team) + 1 + (shuffles ? team / SMALLEST_SUBGROUP : 0);
-    gx_wgsl_note_loop(writer, NULL, gx_dim_constant(writer->algebra, trips));
+    gx_wgsl_note_loop(writer, NULL, gx_dim_constant(writer->algebra, trips * fold->calls));
+}
+
+void gx_wgsl_write_team_folds(gx_wgsl_writer *writer, int64_t team) {
+    for (size_t i = 0; i < writer->kernel->fold_count && team > 1; i++) {
+        const gx_expr *fold = writer->kernel->folds[i];
+        team_fold function = {
+            gx_arena_printf(writer->arena, "team_fold%zu", i), gx_wgsl_type(fold->type),
+            gx_spell_fold(writer->printer, fold->fold, fold->type, "total", "other"),
+            fold->type != GX_BOOL && gx_dtype_bits(fold->type) <= 32, 1};
+        write_team_fold(writer, &function, team);
+    }
+}
+
+void gx_wgsl_write_team_sum(gx_wgsl_writer *writer, int64_t team, int64_t calls) {
+    write_team_fold(writer, &(team_fold){"team_sum", "quad_f32", "total + other", true, calls},
+                    team);
 }
 
 static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes, int64_t team) {
@@ -119,8 +142,8 @@ static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes,
         sums_in_blocks(fold, &lanes, team) ? gx_print_variable(printer, fold->type, total) : NULL;
     const char *turn = open_shared_loop(writer, &lanes, team);
     if (blocks)
-        gx_print_line(printer, "if (u32(%s) / u32(TEAM) %% %du == 0u) { %s += %s; %s = 0; }", turn,
-                      SUM_BLOCK, blocks, total, total);
+        gx_print_line(printer, "if (u32(%s) / %" PRId64 "u %% %du == 0u) { %s += %s; %s = 0; }",
+                      turn, team, SUM_BLOCK, blocks, total, total);
     gx_print_lanes(printer, &lanes, fold->operands[0], values);
     for (size_t count = lanes.count / 2; count > 0; count /= 2)
         for (size_t i = 0; i < count; i++)
@@ -136,6 +159,11 @@ static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes,
     if (team > 1)
         gx_print_line(printer, "%s = team_fold%zu(member, thread, %s);", total, number, total);
     gx_printer_bind(printer, fold, total);
+}
+
+void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, size_t most_lanes, int64_t team) {
+    for (size_t i = 0; i < writer->kernel->fold_count; i++)
+        print_fold(writer, i, most_lanes, team);
 }
 
 static void print_row_stores(gx_wgsl_writer *writer, size_t most_lanes, int64_t team) {
@@ -171,13 +199,11 @@ void gx_wgsl_write_row(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     size_t most_lanes = writer->spreads_widely ? 8 : gx_wgsl_lanes_wanted(writer, kernel->stores);
     int64_t team = start_teams(writer, longest_loop(writer), 8);
-    for (size_t i = 0; i < kernel->fold_count && team > 1; i++)
-        write_team_fold(writer, i, team);
+    gx_wgsl_write_team_folds(writer, team);
 
     gx_print_open(printer, "fn run_row(row: i32, member: i32, thread: i32, is_stored: bool)");
     gx_printer_bind_index(printer, kernel->row.index, "row");
-    for (size_t i = 0; i < kernel->fold_count; i++)
-        print_fold(writer, i, most_lanes, team);
+    gx_wgsl_print_team_folds(writer, most_lanes, team);
     print_row_stores(writer, most_lanes, team);
     gx_print_close(printer);
 }

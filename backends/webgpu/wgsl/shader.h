@@ -14,6 +14,7 @@ enum {
     GX_WGSL_MAX_SYMBOLS = 8192, /* in a plan: what a uniform buffer holds */
     GX_WGSL_MAX_SHADER_SYMBOLS = 252,
     GX_WGSL_STEP_QUERIES = 4, /* those of one workgroup */
+    GX_WGSL_THIN_ROWS = 8,
     GX_WGSL_MAX_ATTENTION_WIDTH = 256,
     GX_WGSL_WIDEST_ACCESS = 16 /* in bytes; every binding's size is a multiple of it */
 };
@@ -35,6 +36,7 @@ typedef struct gx_wgsl_fault_word {
 typedef struct gx_wgsl_target {
     uint32_t max_threads;      /* in a workgroup; a power of two, at least 256 */
     uint32_t storage_bindings; /* in a shader */
+    uint32_t shared_bytes;     /* in a workgroup; at least 16 KiB */
     uint64_t binding_limit;    /* in bytes */
     uint64_t buffer_limit;
     int64_t loop_limit;   /* iterations of all loops in one thread; 0 for no limit */

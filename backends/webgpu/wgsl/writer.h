@@ -126,6 +126,14 @@ size_t gx_wgsl_lanes_wanted(gx_wgsl_writer *writer, gx_stores stores);
 void gx_wgsl_write_teams(gx_wgsl_writer *writer, const gx_dim *rows, int64_t size, int64_t threads,
                          bool rows_are_adjacent);
 
+/* The kernel's folds, each shared by a team: first their functions, then their values, in a scope
+ * that has `member` and `thread`. */
+void gx_wgsl_write_team_folds(gx_wgsl_writer *writer, int64_t team);
+void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, size_t most_lanes, int64_t team);
+
+/* Writes `team_sum(member, thread, quad)`, which a thread calls so many times. */
+void gx_wgsl_write_team_sum(gx_wgsl_writer *writer, int64_t team, int64_t calls);
+
 void gx_wgsl_write_map(gx_wgsl_writer *writer);
 void gx_wgsl_write_scatter(gx_wgsl_writer *writer);
 void gx_wgsl_write_row(gx_wgsl_writer *writer);
@@ -133,6 +141,8 @@ void gx_wgsl_write_scan(gx_wgsl_writer *writer);
 void gx_wgsl_write_sort(gx_wgsl_writer *writer);
 void gx_wgsl_write_recurrence(gx_wgsl_writer *writer);
 void gx_wgsl_write_matmul(gx_wgsl_writer *writer);
+void gx_wgsl_write_thin_matmul(gx_wgsl_writer *writer);
+void gx_wgsl_write_tiled_matmul(gx_wgsl_writer *writer, gx_dtype type);
 void gx_wgsl_write_attention(gx_wgsl_writer *writer);
 
 #endif

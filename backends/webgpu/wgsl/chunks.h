@@ -1,0 +1,45 @@
+/* Operands that a workgroup reads a chunk of the depth at a time, each thread a run of neighbouring
+ * elements. Past the end of the depth they are zero. */
+#ifndef GX_BACKENDS_WEBGPU_WGSL_CHUNKS_H
+#define GX_BACKENDS_WEBGPU_WGSL_CHUNKS_H
+
+#include "backends/webgpu/wgsl/product.h"
+
+typedef struct gx_wgsl_runs {
+    gx_wgsl_writer *writer;
+    gx_axis depth;
+    int64_t chunk;
+    int64_t length;                     /* of a run: a multiple of 4 that divides the chunk */
+    GX_ARRAY(const gx_expr *) elements; /* starts empty */
+} gx_wgsl_runs;
+
+/* The run that takes one 16-byte read of the operand's narrowest elements. */
+int64_t gx_wgsl_widest_run(gx_wgsl_writer *writer, const gx_expr *operand);
+
+/* Adds run number `run` of chunk number `turn` of each operand. Both are WGSL's variables. */
+void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t count,
+                      const char *turn, const char *run);
+
+/* Prints all that was added, and gives a value for each element. */
+const char **gx_wgsl_runs_print(const gx_wgsl_runs *runs);
+
+/* A vec4 of the first of `values` and of those that follow at steps of `stride`. */
+const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values, size_t stride);
+
+/* `lines` neighbouring points of `line`, by a chunk of `depth`. Lines past the end repeat the last.
+ */
+typedef struct gx_wgsl_tile {
+    const char *name;
+    const gx_expr *operand; /* of the batch, `line` and `depth` */
+    gx_axis line;
+    gx_axis depth;
+    int64_t lines;
+    int64_t chunk;
+} gx_wgsl_tile;
+
+/* Writes `fetch_NAME(batch, first_line, turn, thread)`, which reads a thread's share of the tile,
+ * and `put_NAME(thread, share)`, which hands it to the template's `put_NAME_quad(line, quad,
+ * values)`. Sizes are powers of two, and the chunk has at most four elements for each thread. */
+void gx_wgsl_write_tile(gx_wgsl_writer *writer, const gx_wgsl_tile *tile, int64_t threads);
+
+#endif

@@ -20,10 +20,6 @@ fn infinity() -> f32 {
     return from_bits(INFINITY_BITS);
 }
 
-fn not_a_number() -> f32 {
-    return from_bits(0x7fc00000u);
-}
-
 fn is_nan(value: f32) -> bool {
     return magnitude_bits(value) > INFINITY_BITS;
 }

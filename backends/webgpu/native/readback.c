@@ -21,24 +21,21 @@ typedef struct region {
     uint64_t size;
 } region;
 
-/* Whether the queue is empty. A poll calls back for every thread's mappings. */
-static bool poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissionIndex *last) {
+/* A poll calls back for every thread's mappings. What it returns is of no use: one that does not
+ * wait says that the queue is empty while work is still running. */
+static void poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissionIndex *last) {
     pthread_mutex_lock(&device->shared->lock);
-    bool is_empty = device->wgpu.DevicePoll(device->handle, waits, last);
+    device->wgpu.DevicePoll(device->handle, waits, last);
     pthread_mutex_unlock(&device->shared->lock);
-    return is_empty;
 }
 
 /* Waits for the read, or with none for all work. */
 static gx_status await(gx_webgpu_device *device, const gx_webgpu_readback *read, gx_error *error) {
     GX_TRY(gx_webgpu_check_alive(device, error));
     double deadline = device->info.is_software ? 0 : gx_now_ms() + SPIN_MS;
-    bool is_done = false;
-    while (!is_done && gx_now_ms() < deadline) {
-        bool is_empty = poll_queue(device, false, NULL);
-        is_done = is_empty || (read && read->mapping != UNANSWERED);
-    }
-    if (!is_done)
+    while (read && read->mapping == UNANSWERED && gx_now_ms() < deadline)
+        poll_queue(device, false, NULL);
+    if (!read || read->mapping == UNANSWERED)
         poll_queue(device, true, read ? &read->submission : NULL);
     return gx_webgpu_probe(device, error); /* polling a lost device succeeds */
 }

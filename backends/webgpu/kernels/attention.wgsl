@@ -1,5 +1,5 @@
-// Attention for four queries in a workgroup, a chunk of THREADS keys at a time. Each thread scores one
-// key of the chunk. Then threads regroup: each takes four channels and a slice of the chunk's keys,
+// Attention on a software adapter: four queries in a workgroup, THREADS keys at a time. Each thread
+// scores one key. Then threads regroup: each takes four channels and a slice of the chunk's keys,
 // and keeps a running softmax of its own. The slices are joined at the end.
 //
 // A vec4 of scores, peaks or weights has one lane for each query, and a matrix one column.
@@ -7,7 +7,7 @@
 const SLICES = THREADS / CHANNEL_QUADS;
 
 struct Running {
-    peak: vec4<f32>, // the greatest score so far; finite, so that a score of -inf weighs 0
+    peak: vec4<f32>, // the greatest score so far
     weight: vec4<f32>, // the sum of exp(score - peak)
     sums: mat4x4<f32>, // the values, summed with those weights
 }
@@ -36,20 +36,7 @@ fn add_chunk(before: Running, batch: i32, first_key: i32, slice: i32, column: i3
         peak = max(peak, shared_quads[key]);
     }
     var running = raise_peak(before, peak);
-    var key = slice;
-
-    // Four reads are under way at once; drivers do not unroll these loops.
-    for (; READS_AHEAD && key + 3 * SLICES < count; key += 4 * SLICES) {
-        let first = values_at(batch, first_key + key, column);
-        let second = values_at(batch, first_key + key + SLICES, column);
-        let third = values_at(batch, first_key + key + 2 * SLICES, column);
-        let fourth = values_at(batch, first_key + key + 3 * SLICES, column);
-        running = add_key(running, exp(shared_quads[key] - peak), first);
-        running = add_key(running, exp(shared_quads[key + SLICES] - peak), second);
-        running = add_key(running, exp(shared_quads[key + 2 * SLICES] - peak), third);
-        running = add_key(running, exp(shared_quads[key + 3 * SLICES] - peak), fourth);
-    }
-    for (; key < count; key += SLICES) {
+    for (var key = slice; key < count; key += SLICES) {
         running = add_key(running, exp(shared_quads[key] - peak), values_at(batch, first_key + key, column));
     }
     return running;
@@ -76,9 +63,7 @@ fn join_slices(thread: i32, own_peak: f32, own_weight: f32, own_sums: vec4<f32>)
         }
     }
     workgroupBarrier();
-    let is_empty = magnitude_bits(weight) == 0u;
-    let empty_scale = nan_if(0.0, !EMPTY_ROWS_ARE_ZERO & (key_count() > 0));
-    return sums * select(1.0 / weight, empty_scale, is_empty);
+    return sums * scale_of(vec4(weight)).x;
 }
 
 fn run(group: i32, thread: i32) {
@@ -88,7 +73,7 @@ fn run(group: i32, thread: i32) {
     let slice = quotient(thread, CHANNEL_QUADS);
     store_fresh_lines(batch, thread);
 
-    var running = Running(vec4(from_bits(0xff7fffffu)), vec4<f32>(), mat4x4<f32>());
+    var running = Running(lowest_peak(), vec4<f32>(), mat4x4<f32>());
     for (var first_key = 0; first_key < key_count(); first_key += THREADS) {
         if (first_key + thread < key_count()) {
             shared_quads[thread] = scores_at(batch, first_row, first_key + thread);

@@ -106,6 +106,11 @@ static gx_status make_group(gx_webgpu_device *device, const gx_webgpu_program *p
         entries[count++] = entry_of(device, group->bound[i]);
     if (program->shader.has_fault_word)
         entries[count++] = whole_buffer(device->fault_word);
+    if (program->shader.joining_groups) {
+        GX_TRY(gx_webgpu_reserve(device, &device->scratch, GX_WGSL_SCRATCH_BYTES,
+                                 WGPUBufferUsage_Storage, error));
+        entries[count++] = whole_buffer(device->scratch.buffer);
+    }
     for (uint32_t i = 0; i < count; i++)
         entries[i].binding = i;
 

@@ -298,6 +298,7 @@ void gx_webgpu_close(gx_device *opaque) {
     gx_webgpu_buffer_drop(device, &device->placeholder);
     gx_webgpu_readbacks_close(device);
     gx_webgpu_buffer_drop(device, &device->detour.buffer);
+    gx_webgpu_buffer_drop(device, &device->scratch.buffer);
     if (device->queue)
         device->wgpu.QueueRelease(device->queue);
     if (device->handle)

@@ -18,6 +18,8 @@ typedef struct dispatch {
     WGPUBindGroup group; /* one reference to it */
     uint32_t width;
     uint32_t height;
+    WGPUComputePipeline joiner; /* runs next, unless NULL */
+    uint32_t joining_groups;
     gx_span parameters; /* empty where the shader reads no symbol */
     bool may_fault;
 } dispatch;
@@ -79,6 +81,11 @@ static gx_status prepare(gx_webgpu_device *device, const gx_launch *launch, disp
     out->pipeline = program->pipeline->handle;
     out->may_fault = program->shader.has_fault_word;
     fold_grid(groups, out);
+    out->joiner = program->pipeline->joiner;
+    if (out->joiner)
+        out->joining_groups = (uint32_t)gx_min(
+            gx_dim_capacity(program->shader.joining_groups, launch->low, launch->high),
+            GX_WGSL_MAX_JOINED_GROUPS);
     return GX_OK;
 }
 
@@ -127,6 +134,10 @@ static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
         wgpu->ComputePassEncoderSetPipeline(pass, next->pipeline);
         wgpu->ComputePassEncoderSetBindGroup(pass, 0, next->group, 0, NULL);
         wgpu->ComputePassEncoderDispatchWorkgroups(pass, next->width, next->height, 1);
+        if (next->joiner) {
+            wgpu->ComputePassEncoderSetPipeline(pass, next->joiner);
+            wgpu->ComputePassEncoderDispatchWorkgroups(pass, next->joining_groups, 1, 1);
+        }
         if (stamps)
             wgpu->ComputePassEncoderWriteTimestamp(pass, stamps, ++done);
     }

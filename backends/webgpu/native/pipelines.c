@@ -32,9 +32,12 @@ gx_webgpu_pipeline *gx_webgpu_pipeline_take(gx_webgpu_device *device, const char
 static void unbuild(gx_webgpu_device *device, gx_webgpu_pipeline *pipeline) {
     if (pipeline->handle)
         device->wgpu.ComputePipelineRelease(pipeline->handle);
+    if (pipeline->joiner)
+        device->wgpu.ComputePipelineRelease(pipeline->joiner);
     if (pipeline->layout)
         device->wgpu.BindGroupLayoutRelease(pipeline->layout);
     pipeline->handle = NULL;
+    pipeline->joiner = NULL;
     pipeline->layout = NULL;
 }
 
@@ -57,7 +60,7 @@ void gx_webgpu_pipelines_trim(gx_webgpu_device *device, size_t kept) {
  * read-only and as writable. */
 static WGPUBindGroupLayout make_layout(gx_webgpu_device *device, const gx_wgsl_shader *shader) {
     WGPUBindGroupLayoutEntry entries[GX_WGSL_FIRST_PIECE_BINDING + GX_WGSL_MAX_STORAGE_BINDINGS];
-    size_t count = GX_WGSL_FIRST_PIECE_BINDING + shader->piece_count + shader->has_fault_word;
+    size_t count = gx_wgsl_binding_count(shader);
     for (uint32_t i = 0; i < count; i++) {
         bool is_uniform = i < GX_WGSL_FIRST_PIECE_BINDING;
         entries[i] =
@@ -91,6 +94,10 @@ static void build_one(void *context, size_t index) {
         .layout = layout,
         .compute = {.module = module, .entryPoint = gx_wgpu_text("main")}};
     pipeline->handle = wgpu->DeviceCreateComputePipeline(device->handle, &descriptor);
+    if (shader->joining_groups) {
+        descriptor.compute.entryPoint = gx_wgpu_text("join");
+        pipeline->joiner = wgpu->DeviceCreateComputePipeline(device->handle, &descriptor);
+    }
     wgpu->PipelineLayoutRelease(layout);
     wgpu->ShaderModuleRelease(module);
 }

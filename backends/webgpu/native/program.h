@@ -13,6 +13,7 @@ typedef struct gx_webgpu_pipeline {
     size_t users;
     WGPUBindGroupLayout layout;
     WGPUComputePipeline handle; /* NULL until it is built */
+    WGPUComputePipeline joiner; /* for a shader that has `joining_groups` */
 } gx_webgpu_pipeline;
 
 typedef struct gx_webgpu_group {

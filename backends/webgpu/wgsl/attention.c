@@ -1,11 +1,15 @@
-/* What kernels/attention.wgsl needs of a kernel. */
-#include "backends/webgpu/wgsl/product.h"
+/* Which kernel runs attention, what they all need, and what kernels/attention.wgsl needs on a CPU.
+ */
+#include "backends/webgpu/wgsl/attention.h"
 
 #include "base/checked.h"
 
 #include <inttypes.h>
 
+extern const char gx_source_softmax_wgsl[];
+
 enum {
+    MOST_STEP_QUERIES = 16,
     THREADS = 128,
     SOFTWARE_THREADS = 16
 };
@@ -31,6 +35,27 @@ static const gx_expr *number_argument(void *context, const gx_expr *expr) {
     return expr->op == GX_EXPR_ARGUMENT ? gx_expr_argument(at->algebra, GX_F32, at->lane) : expr;
 }
 
+static void write_scores_of(gx_wgsl_writer *writer) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    gx_wgsl_product product = {writer, GX_F32};
+    gx_print_open(
+        printer,
+        "fn scores_of(batch: i32, first_row: i32, key: i32, products: vec4<f32>) -> vec4<f32>");
+    gx_printer_bind_index(printer, kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, kernel->attention.key.index, "key");
+    gx_wgsl_lines rows = gx_wgsl_product_lines(&product, kernel->row, "first_row", GX_WGSL_QUAD);
+    const gx_expr *scores[GX_WGSL_QUAD];
+    for (size_t i = 0; i < rows.count; i++) {
+        gx_printer_bind(printer, gx_expr_argument(writer->algebra, GX_F32, i),
+                        gx_arena_printf(writer->arena, "products[%zu]", i));
+        score_lane at = {writer->algebra, i};
+        gx_rewrite rewrite = {1, &kernel->row.index, &rows.indices[i], number_argument, &at};
+        scores[i] = gx_expr_rewrite(writer->algebra, kernel->attention.score, &rewrite);
+    }
+    close_with_quad(printer, scores, rows.count);
+}
+
 static void write_scores(gx_wgsl_writer *writer, gx_lanes depth) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
@@ -45,18 +70,15 @@ static void write_scores(gx_wgsl_writer *writer, gx_lanes depth) {
                         &(gx_wgsl_lines){1, {attention->key.index}});
     gx_wgsl_product_print(&product, rows.count, 1, "0", "1");
 
-    const gx_expr *scores[GX_WGSL_QUAD];
-    for (size_t i = 0; i < rows.count; i++) {
-        gx_printer_bind(printer, gx_expr_argument(writer->algebra, GX_F32, i),
-                        gx_arena_printf(writer->arena, "sum%zu_0", i));
-        score_lane at = {writer->algebra, i};
-        gx_rewrite rewrite = {1, &kernel->row.index, &rows.indices[i], number_argument, &at};
-        scores[i] = gx_expr_rewrite(writer->algebra, attention->score, &rewrite);
-    }
-    close_with_quad(printer, scores, rows.count);
+    const char *sums[GX_WGSL_QUAD];
+    for (size_t i = 0; i < GX_WGSL_QUAD; i++)
+        sums[i] = gx_arena_printf(writer->arena, "sum%zu_0", i < rows.count ? i : 0);
+    gx_print_line(printer, "return scores_of(batch, first_row, key, %s);",
+                  gx_wgsl_fill(writer->arena, "vec4($0, $1, $2, $3)", sums));
+    gx_print_close(printer);
 }
 
-static void write_values(gx_wgsl_writer *writer) {
+void gx_wgsl_write_values(gx_wgsl_writer *writer) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
     gx_wgsl_product product = {writer, GX_F32};
@@ -117,36 +139,54 @@ static void note_loops(gx_wgsl_writer *writer, gx_lanes depth, int64_t threads, 
                       gx_dim_constant(algebra, GX_WGSL_QUAD * (__builtin_ctzll(threads) + 8)));
 }
 
-void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
+int64_t gx_wgsl_runs_to_cover(gx_wgsl_writer *writer, const gx_dim *size, int64_t length) {
+    int64_t runs = 1;
+    while (!gx_dim_at_most(writer->algebra, size, runs * length))
+        runs *= 2;
+    return runs;
+}
+
+static void write_software_attention(gx_wgsl_writer *writer) {
     gx_algebra *algebra = writer->algebra;
     const gx_kernel *kernel = writer->kernel;
     const gx_attention *attention = &kernel->attention;
-    int64_t quads = 1;
-    while (!gx_dim_at_most(algebra, kernel->column.extent, quads * GX_WGSL_QUAD))
-        quads *= 2;
-    bool is_narrow = writer->target->favours_cpu && !writer->spreads_widely;
+    int64_t quads = gx_wgsl_runs_to_cover(writer, kernel->column.extent, GX_WGSL_QUAD);
+    bool is_narrow = !writer->spreads_widely;
     int64_t threads = is_narrow ? gx_max(SOFTWARE_THREADS, quads) : THREADS;
 
-    /* A decoding step has one workgroup for each head, so each must be large to hide latency. */
+    /* A decoding step has one workgroup for each head, so each must be large to keep its loops
+     * short. */
     if (!is_narrow && gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= GX_WGSL_QUAD)
         threads = writer->target->max_threads;
     gx_lanes depth = gx_lanes_split(algebra, attention->depth, is_narrow ? 2 : 8);
     writer->shader->variant = gx_arena_printf(writer->arena, "chunks of %" PRId64 " keys", threads);
-    gx_wgsl_check_index(writer, attention->depth.extent);
     note_loops(writer, depth, threads, quads);
 
     const gx_dim *down = gx_wgsl_divide_up(writer, kernel->row.extent, GX_WGSL_QUAD);
     gx_wgsl_set_grid(writer, threads, gx_dim_mul(algebra, kernel->batch.extent, down), 1);
     gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
-    gx_print_line(writer->printer, "const EMPTY_ROWS_ARE_ZERO = %s;",
-                  attention->empty_rows_are_zero ? "true" : "false");
-    gx_print_line(writer->printer, "const READS_AHEAD = %s;", is_narrow ? "false" : "true");
     gx_wgsl_define_size(writer, "blocks_down", down);
-    gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
-    gx_wgsl_define_size(writer, "key_count", attention->key.extent);
     write_fresh_lines(writer);
     write_scores(writer, depth);
-    write_values(writer);
-    gx_wgsl_write_store_sums(writer, GX_F32);
+    gx_wgsl_write_values(writer);
     gx_text_append(&writer->text, gx_source_attention_wgsl);
+}
+
+void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
+    const gx_kernel *kernel = writer->kernel;
+    const gx_attention *attention = &kernel->attention;
+    gx_wgsl_check_index(writer, attention->depth.extent);
+    gx_print_line(writer->printer, "const EMPTY_ROWS_ARE_ZERO = %s;",
+                  attention->empty_rows_are_zero ? "true" : "false");
+    gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
+    gx_wgsl_define_size(writer, "key_count", attention->key.extent);
+    write_scores_of(writer);
+    gx_wgsl_write_store_sums(writer, GX_F32);
+    gx_text_append(&writer->text, gx_source_softmax_wgsl);
+    if (writer->target->favours_cpu || writer->spreads_widely)
+        write_software_attention(writer);
+    else if (gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= MOST_STEP_QUERIES)
+        gx_wgsl_write_step_attention(writer);
+    else
+        gx_wgsl_write_tiled_attention(writer);
 }

@@ -3,8 +3,6 @@
 #include "base/checked.h"
 #include "base/dtype.h"
 
-#include <inttypes.h>
-
 enum {
     QUAD = GX_WGSL_QUAD
 };
@@ -62,77 +60,7 @@ const char **gx_wgsl_runs_print(const gx_wgsl_runs *runs) {
     return values;
 }
 
-const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values, size_t stride) {
-    return gx_arena_printf(arena, "vec4(%s, %s, %s, %s)", values[0], values[stride],
-                           values[2 * stride], values[3 * stride]);
-}
-
-/* How the threads share a tile: each takes the same run of `count` lines, `step` apart. */
-typedef struct sharing {
-    int64_t length;
-    int64_t per_line;
-    int64_t step;
-    int64_t count;
-} sharing;
-
-static sharing share_tile(gx_wgsl_writer *writer, const gx_wgsl_tile *tile, int64_t threads) {
-    int64_t length = gx_min(gx_wgsl_widest_run(writer, tile->operand), tile->chunk);
-    length = gx_max(gx_min(length, tile->lines * tile->chunk / threads), QUAD);
-    int64_t per_line = tile->chunk / length;
-    int64_t step = threads / per_line;
-    return (sharing){length, per_line, step, gx_ceil_div(tile->lines, step)};
-}
-
-static void print_place(gx_printer *printer, const sharing *shares) {
-    gx_print_line(printer, "let line = quotient(thread, %" PRId64 ");", shares->per_line);
-    gx_print_line(printer, "let run = modulo(thread, %" PRId64 ");", shares->per_line);
-}
-
-static void write_fetch(gx_wgsl_writer *writer, const gx_wgsl_tile *tile, const sharing *shares) {
-    gx_printer *printer = writer->printer;
-    gx_print_open(printer,
-                  "fn fetch_%s(batch: i32, first_line: i32, turn: i32, thread: i32) -> %s_share",
-                  tile->name, tile->name);
-    print_place(printer, shares);
-    gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
-    const gx_expr **lines = GX_NEW_ARRAY(writer->arena, const gx_expr *, (size_t)shares->count);
-    for (int64_t i = 0; i < shares->count; i++) {
-        gx_axis own = gx_axis_new(writer->algebra, tile->line.extent);
-        const char *line =
-            gx_arena_printf(writer->arena, "min(first_line + line + %" PRId64 ", %s - 1)",
-                            i * shares->step, gx_print_dim(printer, own.extent));
-        gx_printer_bind_index(printer, own.index, gx_print_constant(printer, GX_NONE, line));
-        lines[i] = gx_expr_at(writer->algebra, tile->operand, tile->line.index, own.index);
-    }
-    gx_wgsl_runs runs = {writer, tile->depth, tile->chunk, shares->length};
-    gx_wgsl_runs_add(&runs, lines, (size_t)shares->count, "turn", "run");
-    const char **values = gx_wgsl_runs_print(&runs);
-    gx_print_line(printer, "return %s_share(", tile->name);
-    for (size_t i = 0; i < runs.elements.count; i += QUAD)
-        gx_print_line(printer, "    %s,", gx_wgsl_quad_of(writer->arena, values + i, 1));
-    gx_print_line(printer, ");");
-    gx_print_close(printer);
-}
-
-static void write_put(gx_printer *printer, const gx_wgsl_tile *tile, const sharing *shares) {
-    int64_t quads = shares->length / QUAD;
-    gx_print_open(printer, "fn put_%s(thread: i32, share: %s_share)", tile->name, tile->name);
-    print_place(printer, shares);
-    if (shares->step > tile->lines)
-        gx_print_line(printer, "if (line >= %" PRId64 ") { return; }", tile->lines);
-    for (int64_t i = 0; i < shares->count * quads; i++)
-        gx_print_line(printer,
-                      "put_%s_quad(line + %" PRId64 ", run * %" PRId64 " + %" PRId64
-                      ", share[%" PRId64 "]);",
-                      tile->name, i / quads * shares->step, quads, i % quads, i);
-    gx_print_close(printer);
-}
-
-void gx_wgsl_write_tile(gx_wgsl_writer *writer, const gx_wgsl_tile *tile, int64_t threads) {
-    sharing shares = share_tile(writer, tile, threads);
-    int64_t elements = shares.count * shares.length;
-    gx_print_line(writer->printer, "alias %s_share = array<vec4<%s>, %" PRId64 ">;", tile->name,
-                  gx_wgsl_type(tile->operand->type), elements / QUAD);
-    write_fetch(writer, tile, &shares);
-    write_put(writer->printer, tile, &shares);
+const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values) {
+    return gx_arena_printf(arena, "vec4(%s, %s, %s, %s)", values[0], values[1], values[2],
+                           values[3]);
 }

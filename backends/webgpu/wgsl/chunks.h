@@ -23,23 +23,7 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
 /* Prints all that was added, and gives a value for each element. */
 const char **gx_wgsl_runs_print(const gx_wgsl_runs *runs);
 
-/* A vec4 of the first of `values` and of those that follow at steps of `stride`. */
-const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values, size_t stride);
-
-/* `lines` neighbouring points of `line`, by a chunk of `depth`. Lines past the end repeat the last.
- */
-typedef struct gx_wgsl_tile {
-    const char *name;
-    const gx_expr *operand; /* of the batch, `line` and `depth` */
-    gx_axis line;
-    gx_axis depth;
-    int64_t lines;
-    int64_t chunk;
-} gx_wgsl_tile;
-
-/* Writes `fetch_NAME(batch, first_line, turn, thread)`, which reads a thread's share of the tile,
- * and `put_NAME(thread, share)`, which hands it to the template's `put_NAME_quad(line, quad,
- * values)`. Sizes are powers of two, and the chunk has at most four elements for each thread. */
-void gx_wgsl_write_tile(gx_wgsl_writer *writer, const gx_wgsl_tile *tile, int64_t threads);
+/* A vec4 of the first four values. */
+const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values);
 
 #endif

@@ -100,7 +100,7 @@ typedef struct team_fold {
     const char *type;
     const char *step;
     bool can_shuffle;
-    int64_t calls;
+    const gx_dim *calls;
 } team_fold;
 
 static void write_team_fold(gx_wgsl_writer *writer, const team_fold *fold, int64_t team) {
@@ -111,28 +111,31 @@ static void write_team_fold(gx_wgsl_writer *writer, const team_fold *fold, int64
     const char *source = shuffles ? gx_source_team_shuffle_wgsl : gx_source_team_fold_wgsl;
     gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, source, arguments));
     int64_t trips = __builtin_ctzll(team) + 1 + (shuffles ? team / SMALLEST_SUBGROUP : 0);
-    gx_wgsl_note_loop(writer, NULL, gx_dim_constant(writer->algebra, trips * fold->calls));
+    gx_wgsl_note_loop(writer, NULL, gx_dim_affine(writer->algebra, fold->calls, trips, 0));
 }
 
-void gx_wgsl_write_team_folds(gx_wgsl_writer *writer, int64_t team) {
-    for (size_t i = 0; i < writer->kernel->fold_count && team > 1; i++) {
-        const gx_expr *fold = writer->kernel->folds[i];
+void gx_wgsl_write_team_folds(gx_wgsl_writer *writer, const gx_wgsl_folds *folds) {
+    for (size_t i = 0; i < folds->count && folds->team > 1; i++) {
+        const gx_expr *fold = folds->items[i];
         team_fold function = {
             gx_arena_printf(writer->arena, "team_fold%zu", i), gx_wgsl_type(fold->type),
             gx_spell_fold(writer->printer, fold->fold, fold->type, "total", "other"),
-            fold->type != GX_BOOL && gx_dtype_bits(fold->type) <= 32, 1};
-        write_team_fold(writer, &function, team);
+            fold->type != GX_BOOL && gx_dtype_bits(fold->type) <= 32,
+            gx_dim_constant(writer->algebra, 1)};
+        write_team_fold(writer, &function, folds->team);
     }
 }
 
-void gx_wgsl_write_team_sum(gx_wgsl_writer *writer, int64_t team, int64_t calls) {
-    write_team_fold(writer, &(team_fold){"team_sum", "quad_f32", "total + other", true, calls},
-                    team);
+void gx_wgsl_write_quad_fold(gx_wgsl_writer *writer, const char *name, const char *step,
+                             int64_t team, const gx_dim *calls) {
+    write_team_fold(writer, &(team_fold){name, "quad_f32", step, true, calls}, team);
 }
 
-static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes, int64_t team) {
+static void print_fold(gx_wgsl_writer *writer, const gx_wgsl_folds *folds, size_t number,
+                       size_t most_lanes) {
     gx_printer *printer = writer->printer;
-    const gx_expr *fold = writer->kernel->folds[number];
+    const gx_expr *fold = folds->items[number];
+    int64_t team = folds->team;
     const gx_expr *identity = gx_expr_identity(writer->algebra, fold->fold, fold->type);
     const char *total = gx_print_variable(printer, fold->type, gx_print_expr(printer, identity));
 
@@ -161,9 +164,10 @@ static void print_fold(gx_wgsl_writer *writer, size_t number, size_t most_lanes,
     gx_printer_bind(printer, fold, total);
 }
 
-void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, size_t most_lanes, int64_t team) {
-    for (size_t i = 0; i < writer->kernel->fold_count; i++)
-        print_fold(writer, i, most_lanes, team);
+void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, const gx_wgsl_folds *folds,
+                              size_t most_lanes) {
+    for (size_t i = 0; i < folds->count; i++)
+        print_fold(writer, folds, i, most_lanes);
 }
 
 static void print_row_stores(gx_wgsl_writer *writer, size_t most_lanes, int64_t team) {
@@ -199,11 +203,12 @@ void gx_wgsl_write_row(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     size_t most_lanes = writer->spreads_widely ? 8 : gx_wgsl_lanes_wanted(writer, kernel->stores);
     int64_t team = start_teams(writer, longest_loop(writer), 8);
-    gx_wgsl_write_team_folds(writer, team);
+    gx_wgsl_folds folds = {kernel->folds, kernel->fold_count, team};
+    gx_wgsl_write_team_folds(writer, &folds);
 
     gx_print_open(printer, "fn run_row(row: i32, member: i32, thread: i32, is_stored: bool)");
     gx_printer_bind_index(printer, kernel->row.index, "row");
-    gx_wgsl_print_team_folds(writer, most_lanes, team);
+    gx_wgsl_print_team_folds(writer, &folds, most_lanes);
     print_row_stores(writer, most_lanes, team);
     gx_print_close(printer);
 }

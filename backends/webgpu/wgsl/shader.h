@@ -5,7 +5,8 @@
 #include "ir/kernel.h"
 
 enum {
-    /* Two uniform buffers come first, then the pieces, then the fault word if there is one. */
+    /* Two uniform buffers come first, then the pieces, then the fault word and the scratch
+     * where the shader has them. */
     GX_WGSL_LAUNCH_BINDING = 0,
     GX_WGSL_SYMBOLS_BINDING = 1,
     GX_WGSL_FIRST_PIECE_BINDING = 2,
@@ -16,6 +17,8 @@ enum {
     GX_WGSL_STEP_QUERIES = 4, /* those of one workgroup */
     GX_WGSL_THIN_ROWS = 8,
     GX_WGSL_MAX_ATTENTION_WIDTH = 256,
+    GX_WGSL_MAX_JOINED_GROUPS = 256,
+    GX_WGSL_SCRATCH_BYTES = GX_WGSL_MAX_JOINED_GROUPS * (GX_WGSL_MAX_ATTENTION_WIDTH + 2) * 16,
     GX_WGSL_WIDEST_ACCESS = 16 /* in bytes; every binding's size is a multiple of it */
 };
 
@@ -56,12 +59,21 @@ typedef struct gx_wgsl_shader {
     const char *source;
     const char *variant;  /* such as "matmul 64x64" */
     const gx_dim *groups; /* how many workgroups it needs; more do no harm */
+
+    /* If not NULL, the workgroups leave results in the device's scratch buffer, and then this many
+     * run the entry point `join`. */
+    const gx_dim *joining_groups;
     size_t piece_count;
     gx_wgsl_piece pieces[GX_WGSL_MAX_STORAGE_BINDINGS];
     bool has_fault_word;
     size_t symbol_count;
     const size_t *symbols;
 } gx_wgsl_shader;
+
+static inline size_t gx_wgsl_binding_count(const gx_wgsl_shader *shader) {
+    return GX_WGSL_FIRST_PIECE_BINDING + shader->piece_count + shader->has_fault_word +
+           (shader->joining_groups != NULL);
+}
 
 /* Runs under the guard of the algebra's arena, and may record guards. Returns NULL, or the reason
  * why the target cannot run the kernel. */

@@ -258,9 +258,10 @@ static void print_accessors(gx_wgsl_writer *writer, const slot_layout *layout) {
     }
 }
 
-static void print_binding(gx_wgsl_writer *writer, const char *name, const char *type) {
+static void print_binding(gx_wgsl_writer *writer, size_t number, const char *name,
+                          const char *type) {
     gx_print_line(writer->printer, "@group(0) @binding(%zu) var<storage, read_write> %s: %s;",
-                  GX_WGSL_FIRST_PIECE_BINDING + writer->shader->piece_count, name, type);
+                  GX_WGSL_FIRST_PIECE_BINDING + number, name, type);
 }
 
 /* Elements are as wide as the narrowest access: a write to part of a vector may rewrite it all. */
@@ -277,7 +278,8 @@ static void declare_slot(gx_wgsl_writer *writer, size_t slot, size_t piece_count
     gx_wgsl_shader *shader = writer->shader;
     const char *element = layout.is_atomic ? "atomic<u32>" : words_type(layout.unit);
     for (size_t piece = 0; piece < piece_count; piece++) {
-        print_binding(writer, gx_arena_printf(writer->arena, "slot%zu_%zu", slot, piece),
+        print_binding(writer, shader->piece_count,
+                      gx_arena_printf(writer->arena, "slot%zu_%zu", slot, piece),
                       gx_arena_printf(writer->arena, "array<%s>", element));
         shader->pieces[shader->piece_count++] = (gx_wgsl_piece){slot, piece * size, size};
     }
@@ -286,7 +288,8 @@ static void declare_slot(gx_wgsl_writer *writer, size_t slot, size_t piece_count
 
 void gx_wgsl_declare_slots(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
-    size_t needed = kernel->slot_count + writer->shader->has_fault_word;
+    const gx_wgsl_shader *shader = writer->shader;
+    size_t needed = kernel->slot_count + shader->has_fault_word + (shader->joining_groups != NULL);
     if (needed > writer->target->storage_bindings) {
         gx_wgsl_refuse(writer, "its kernel needs %zu storage buffers, and the WebGPU device has %u",
                        needed, writer->target->storage_bindings);
@@ -298,6 +301,9 @@ void gx_wgsl_declare_slots(gx_wgsl_writer *writer) {
         spare -= piece_count - 1;
         declare_slot(writer, slot, piece_count);
     }
-    if (writer->shader->has_fault_word)
-        print_binding(writer, "fault_word", "FaultWord");
+    if (shader->has_fault_word)
+        print_binding(writer, shader->piece_count, "fault_word", "FaultWord");
+    if (shader->joining_groups)
+        print_binding(writer, shader->piece_count + shader->has_fault_word, "scratch",
+                      "array<vec4<f32>>");
 }

@@ -66,12 +66,13 @@ static const char *fold_name(gx_wgsl_writer *writer, size_t number) {
 static void write_compute_folds(gx_wgsl_writer *writer, const thin_shape *shape) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
-    gx_wgsl_write_team_folds(writer, shape->row_team);
+    gx_wgsl_folds folds = {kernel->folds, kernel->fold_count, shape->row_team};
+    gx_wgsl_write_team_folds(writer, &folds);
     for (size_t i = 0; i < kernel->fold_count; i++)
         gx_print_line(printer, "var<private> %s: f32;", fold_name(writer, i));
     gx_print_open(printer, "fn compute_folds(row: i32, member: i32, thread: i32)");
     gx_printer_bind_index(printer, kernel->row.index, "row");
-    gx_wgsl_print_team_folds(writer, 2 * QUAD, shape->row_team);
+    gx_wgsl_print_team_folds(writer, &folds, (size_t)2 * QUAD);
     for (size_t i = 0; i < kernel->fold_count; i++)
         gx_print_line(printer, "%s = %s;", fold_name(writer, i),
                       gx_print_expr(printer, kernel->folds[i]));
@@ -99,7 +100,7 @@ static void write_stage_left(gx_wgsl_writer *writer, const thin_shape *shape) {
     for (int64_t i = 0; i < (int64_t)runs.elements.count / QUAD; i++)
         gx_print_line(printer, "put_left_quad(row, member * %" PRId64 " + %" PRId64 ", %s);", quads,
                       i / quads * shape->row_team * quads + i % quads,
-                      gx_wgsl_quad_of(writer->arena, values + i * QUAD, 1));
+                      gx_wgsl_quad_of(writer->arena, values + i * QUAD));
     gx_print_close(printer);
 }
 
@@ -135,7 +136,7 @@ static void write_add_products(gx_wgsl_writer *writer, const thin_shape *shape) 
         for (int64_t column = 0; column < shape->columns; column++)
             gx_print_line(
                 printer, "let right%" PRId64 " = %s;", column,
-                gx_wgsl_quad_of(writer->arena, weights + column * shape->run + quad * QUAD, 1));
+                gx_wgsl_quad_of(writer->arena, weights + column * shape->run + quad * QUAD));
         gx_wgsl_print_block_products(printer, shape->rows, shape->columns / QUAD);
         gx_print_close(printer);
     }
@@ -146,7 +147,8 @@ static void write_add_products(gx_wgsl_writer *writer, const thin_shape *shape) 
 static void write_sum_over_team(gx_wgsl_writer *writer, const thin_shape *shape) {
     gx_printer *printer = writer->printer;
     int64_t parts = shape->rows * shape->columns / QUAD;
-    gx_wgsl_write_team_sum(writer, shape->team, parts);
+    gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", shape->team,
+                            gx_dim_constant(writer->algebra, parts));
     gx_print_line(printer, "alias Sums = array<vec4<f32>, %" PRId64 ">;", parts);
     gx_print_open(printer, "fn sum_over_team(sums: Sums, member: i32, thread: i32) -> Sums");
     gx_print_line(printer, "return Sums(");

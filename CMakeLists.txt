@@ -3,6 +3,7 @@ project(graphexec VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Runs ONNX models on CUDA, WebGPU or the CPU")
 
 option(GX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GX_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(GX_COVERAGE "Count the lines that run, for gcov" OFF)
 option(GX_WERROR "Make warnings errors" ON)
 option(GX_BUILD_TESTS "Build the cmocka tests" ON)
@@ -26,6 +27,10 @@ if(GX_SANITIZE)
     add_compile_options(-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
     add_link_options(-fsanitize=address,undefined)
+endif()
+if(GX_SANITIZE_THREADS)
+    add_compile_options(-O1 -g -fsanitize=thread)
+    add_link_options(-fsanitize=thread)
 endif()
 if(GX_COVERAGE)
     # The counters hide from the compiler which paths set a variable.

@@ -36,7 +36,7 @@ enum {
     LARGEST_SHARED_BLOCK = 256 << 10
 };
 
-/* Blocks form a ring in the order of their use, and the arena points at the one in use. Those
+/* Blocks form a ring in the order of their use, and the arena points at the latest. Those
  * between it and the first are spare. */
 struct gx_arena_block {
     struct gx_arena_block *next;
@@ -98,7 +98,7 @@ void gx_arena_free(gx_arena *arena) {
         return;
     arena_block *block = last->next;
     last->next = NULL;
-    arena->blocks = NULL;
+    arena->blocks = arena->roomiest = NULL;
     while (block) {
         arena_block *next = block->next;
         release_block(arena, block);
@@ -116,7 +116,7 @@ void gx_arena_reset(gx_arena *arena) {
         ASAN_POISON_MEMORY_REGION(block->bytes, block->capacity);
         block = block->next;
     } while (block != first);
-    arena->blocks = first;
+    arena->blocks = arena->roomiest = first;
 }
 
 static gx_status run_until_escape(struct gx_arena_escape *escape, gx_guarded work, void *context,
@@ -152,8 +152,8 @@ static size_t next_capacity(const gx_arena *arena, size_t needed) {
     size_t shared = arena->bytes < SMALLEST_BLOCK ? SMALLEST_BLOCK : arena->bytes;
     if (shared > LARGEST_SHARED_BLOCK)
         shared = LARGEST_SHARED_BLOCK;
-    /* The rest of a large block serves the small allocations that follow it. */
-    return needed > shared / 4 ? needed + SMALLEST_BLOCK : shared;
+    /* A large block has some to spare, for when its arena is reset and asked for a little more. */
+    return needed > shared / 8 ? needed + SMALLEST_BLOCK : shared;
 }
 
 static arena_block *add_block(gx_arena *arena, size_t needed) {
@@ -174,11 +174,13 @@ static arena_block *add_block(gx_arena *arena, size_t needed) {
     return block;
 }
 
+static size_t room_in(const arena_block *block) {
+    return block ? block->capacity - block->used : 0;
+}
+
 /* Spare blocks that are too small are released, so that growing demands do not pile them up. */
-static arena_block *block_with_room(gx_arena *arena, size_t needed) {
+static arena_block *next_block(gx_arena *arena, size_t needed) {
     arena_block *current = arena->blocks;
-    if (current && current->capacity - current->used >= needed)
-        return current;
     if (current && current->next != current->first) {
         arena_block *spare = current->next;
         if (spare->capacity >= needed)
@@ -194,10 +196,13 @@ static void *take(gx_arena *arena, size_t count, size_t size) {
     if (!gx_checked_size_mul(count, size, &bytes) || bytes > PTRDIFF_MAX / 2)
         run_out(arena);
     size_t needed = ((bytes ? bytes : 1) + GAP + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    arena_block *block = block_with_room(arena, needed);
-    arena->blocks = block;
+    arena_block *block = arena->roomiest;
+    if (room_in(block) < needed)
+        block = arena->blocks = next_block(arena, needed);
     void *memory = block->bytes + block->used;
     block->used += needed;
+    if (!arena->roomiest || room_in(block) > room_in(arena->roomiest))
+        arena->roomiest = block;
     ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
     return memory;
 }

@@ -22,8 +22,9 @@ void gx_release(const gx_allocator *allocator, void *memory);
 typedef struct gx_arena {
     const gx_allocator *allocator;
     struct gx_arena_block *blocks;
-    struct gx_arena_escape *escape; /* the innermost guard */
-    size_t bytes;                   /* taken from the allocator */
+    struct gx_arena_block *roomiest; /* of those in use */
+    struct gx_arena_escape *escape;  /* the innermost guard */
+    size_t bytes;                    /* taken from the allocator */
 } gx_arena;
 
 typedef gx_status (*gx_guarded)(void *context, gx_error *error);

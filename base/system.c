@@ -13,6 +13,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -69,8 +70,12 @@ gx_mapping gx_skip_byte_order_mark(gx_mapping text) {
 
 /* Returns 0 or the cause of failure. */
 static int write_pieces(int file, const gx_mapping *pieces, size_t count) {
+    struct rlimit longest = {RLIM_INFINITY, RLIM_INFINITY};
+    (void)getrlimit(RLIMIT_FSIZE, &longest);
     for (size_t index = 0; index < count; index++) {
         for (size_t done = 0; done < pieces[index].size;) {
+            if ((rlim_t)lseek(file, 0, SEEK_CUR) >= longest.rlim_cur)
+                return EFBIG; /* writing there would raise a signal that ends the process */
             ssize_t written = write(file, pieces[index].bytes + done, pieces[index].size - done);
             if (written < 0 && errno != EINTR)
                 return errno;

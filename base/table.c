@@ -2,11 +2,16 @@
 
 #include <string.h>
 
-struct gx_table_entry {
-    const void *key; /* NULL in a free entry */
-    size_t size;
-    uint64_t hash;
+typedef struct record {
     void *value;
+    size_t size;
+    unsigned char key[];
+} record;
+
+/* Small, since most entries are free, or in an outgrown array that stays in the arena. */
+struct gx_table_entry {
+    uint64_t hash;
+    record *record; /* NULL in a free entry */
 };
 
 typedef struct gx_table_entry table_entry;
@@ -47,42 +52,50 @@ static table_entry *find(const gx_table *table, const void *key, size_t size, ui
     size_t mask = table->capacity - 1;
     for (size_t index = hash & mask;; index = (index + 1) & mask) {
         table_entry *entry = &table->entries[index];
-        if (!entry->key)
+        if (!entry->record)
             return entry;
-        if (entry->hash == hash && entry->size == size &&
-            (size == 0 || memcmp(entry->key, key, size) == 0))
+        if (entry->hash == hash && entry->record->size == size &&
+            (size == 0 || memcmp(entry->record->key, key, size) == 0))
             return entry;
     }
 }
 
 static void enlarge(gx_table *table, gx_arena *arena) {
-    gx_table larger = {.count = table->count};
-    larger.capacity = table->capacity ? table->capacity * 2 : 16;
-    larger.entries = GX_NEW_ARRAY(arena, table_entry, larger.capacity);
+    size_t capacity = table->capacity ? table->capacity * 2 : 16;
+    table_entry *entries = GX_NEW_ARRAY(arena, table_entry, capacity);
     for (size_t index = 0; index < table->capacity; index++) {
-        const table_entry *entry = &table->entries[index];
-        if (entry->key)
-            *find(&larger, entry->key, entry->size, entry->hash) = *entry;
+        if (!table->entries[index].record)
+            continue;
+        size_t place = table->entries[index].hash & (capacity - 1);
+        while (entries[place].record)
+            place = (place + 1) & (capacity - 1);
+        entries[place] = table->entries[index];
     }
-    *table = larger;
+    table->entries = entries;
+    table->capacity = capacity;
 }
 
 void *gx_table_get(const gx_table *table, const void *key, size_t size) {
     if (table->count == 0)
         return NULL;
-    return find(table, key, size, gx_hash_bytes((gx_hash){0}, key, size).low)->value;
+    const table_entry *entry = find(table, key, size, gx_hash_bytes((gx_hash){0}, key, size).low);
+    return entry->record ? entry->record->value : NULL;
 }
 
 void gx_table_put(gx_table *table, gx_arena *arena, const void *key, size_t size, void *value) {
-    if (table->count >= table->capacity / 2)
+    if (table->count >= table->capacity / 4 * 3)
         enlarge(table, arena);
     uint64_t hash = gx_hash_bytes((gx_hash){0}, key, size).low;
     table_entry *entry = find(table, key, size, hash);
-    if (!entry->key) {
-        *entry = (table_entry){gx_arena_copy(arena, key, size, 1), size, hash, NULL};
+    if (!entry->record) {
+        record *made = gx_arena_alloc(arena, 1, sizeof *made + size);
+        made->size = size;
+        if (size > 0)
+            memcpy(made->key, key, size);
+        *entry = (table_entry){hash, made};
         table->count++;
     }
-    entry->value = value;
+    entry->record->value = value;
 }
 
 void *gx_table_get_by_address(const gx_table *table, const void *key) {

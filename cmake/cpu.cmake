@@ -14,7 +14,7 @@ function(gx_add_cpu_path path file)
     endif()
     set(options -DGX_CPU_PATH=${path} -fno-math-errno -fno-trapping-math -ffp-contract=fast
                 -fno-strict-aliasing ${ARGN})
-    if(GX_SANITIZE OR GX_COVERAGE)
+    if(GX_SANITIZE OR GX_SANITIZE_THREADS OR GX_COVERAGE)
         list(APPEND options -DGX_CPU_COMPACT)
     else()
         list(APPEND options -O3)

@@ -4,7 +4,7 @@
 # allocator of their own, and the gx in a wheel must need nothing but the C library.
 add_library(gx_program INTERFACE)
 target_link_libraries(gx_program INTERFACE graphexec_static)
-if(NOT GX_SANITIZE AND NOT SKBUILD)
+if(NOT GX_SANITIZE AND NOT GX_SANITIZE_THREADS AND NOT SKBUILD)
     pkg_check_modules(JEMALLOC REQUIRED IMPORTED_TARGET jemalloc)
     target_link_libraries(gx_program INTERFACE PkgConfig::JEMALLOC)
     target_compile_definitions(gx_program INTERFACE GX_JEMALLOC)

@@ -23,6 +23,7 @@ foreach(source ${test_sources})
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endforeach()
+set_tests_properties(test_exhaustion test_soak PROPERTIES TIMEOUT 7200) # for scripts/test --long
 
 gx_add_plugin(plugin_quirks tests/c/plugins/quirks.c)
 gx_add_plugin(plugin_from_the_future tests/c/plugins/quirks.c)

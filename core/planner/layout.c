@@ -1,12 +1,14 @@
 /* The memory planner: the size of each buffer of a stage over a bucket of the symbols, and offsets
  * at which temporaries that never live together overlap. */
 #include "core/executor/executor.h"
+#include "core/planner/shelves.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 enum {
     MOST_LAYOUTS = 128,
+    MOST_PACKED_TENANTS = 4096, /* packing takes quadratic time */
     SHORTEST_GROWING_BUCKET = 256
 };
 
@@ -135,16 +137,49 @@ static void place_next(tenant *tenants, size_t placed, uint64_t limit) {
     tenants[position] = next;
 }
 
+static int earliest_first(const void *left_item, const void *right_item) {
+    const tenant *left = left_item;
+    const tenant *right = right_item;
+    if (left->first_kernel != right->first_kernel)
+        return left->first_kernel < right->first_kernel ? -1 : 1;
+    return largest_first(left, right);
+}
+
+/* Quicker than packing, but small tenants never share the room that a large one has left. */
+static void shelve(const layout_job *job, tenant *tenants, size_t count, uint64_t limit) {
+    gx_arena *scratch = &job->executor->scratch;
+    qsort(tenants, count, sizeof *tenants, earliest_first);
+    gx_shelves shelves = gx_shelves_new(scratch, job->stage->schedule.kernel_count);
+    size_t *numbers = GX_NEW_ARRAY(scratch, size_t, count);
+    for (size_t index = 0; index < count; index++)
+        numbers[index] = gx_shelves_take(&shelves, tenants[index].room, tenants[index].first_kernel,
+                                         tenants[index].last_kernel);
+    uint64_t *offsets = GX_NEW_ARRAY(scratch, uint64_t, shelves.all.count);
+    uint64_t end = 0;
+    for (size_t shelf = 0; shelf < shelves.all.count; shelf++) {
+        offsets[shelf] = within_one_block(end, shelves.all.items[shelf].bytes, limit);
+        if (end / limit < GX_MAX_WORKING_BLOCKS) /* more is refused, and the sum could overflow */
+            end = offsets[shelf] + shelves.all.items[shelf].bytes;
+    }
+    for (size_t index = 0; index < count; index++)
+        tenants[index].offset = offsets[numbers[index]];
+}
+
 static void place_temporaries(const layout_job *job) {
     size_t count = job->stage->schedule.buffer_count;
     tenant *tenants = find_tenants(job);
     qsort(tenants, count, sizeof *tenants, largest_first);
-    size_t placed = 0;
-    for (; placed < count && tenants[placed].room > 0; placed++)
-        place_next(tenants, placed, gx_lane_span_limit(job->stage->lane));
+    while (count > 0 && tenants[count - 1].room == 0)
+        count--;
+    uint64_t limit = gx_lane_span_limit(job->stage->lane);
+    if (count > MOST_PACKED_TENANTS)
+        shelve(job, tenants, count, limit);
+    else
+        for (size_t placed = 0; placed < count; placed++)
+            place_next(tenants, placed, limit);
     gx_layout *layout = job->layout;
     layout->working_bytes = 0;
-    for (size_t index = 0; index < placed; index++) {
+    for (size_t index = 0; index < count; index++) {
         const tenant *settled = &tenants[index];
         layout->extents[settled->buffer].offset = settled->offset;
         if (layout->working_bytes < settled->offset + settled->room)

@@ -1,10 +1,12 @@
 /* Giving cells their slots in the frame, so that values that never live together share one. Time
  * is counted in steps: one for a device's stage, and one for each task on the host. */
 #include "core/planner/planner.h"
+#include "core/planner/shelves.h"
 
 typedef struct allocation {
     gx_planner *planner;
-    GX_ARRAY(size_t) busy_until; /* the last step that needs each slot's value */
+    size_t *busy_until; /* the last step that needs the value in each inherited slot */
+    gx_shelves shelves; /* one for each slot */
     size_t step;
 } allocation;
 
@@ -13,9 +15,9 @@ static void note_use(allocation *slots, gx_cell *cell, size_t step) {
         step = SIZE_MAX;
     cell->last_step = step;
     bool is_inherited = !cell->producer || cell->producer->segment != slots->planner->segment;
-    if (is_inherited && cell->slot < slots->busy_until.count &&
-        slots->busy_until.items[cell->slot] < step)
-        slots->busy_until.items[cell->slot] = step;
+    if (is_inherited && cell->slot < slots->planner->segment->slot_bytes.count &&
+        slots->busy_until[cell->slot] < step)
+        slots->busy_until[cell->slot] = step;
 }
 
 static void note_uses(allocation *slots, const gx_task *task) {
@@ -27,32 +29,9 @@ static void note_uses(allocation *slots, const gx_task *task) {
             note_use(slots, task->outputs[output]->cell, slots->step);
 }
 
-/* The smallest slot that is large enough is best, and failing that the largest. */
-static bool is_better_fit(uint64_t candidate, uint64_t best, uint64_t needed) {
-    if (best >= needed)
-        return candidate >= needed && candidate < best;
-    return candidate > best;
-}
-
 static size_t take_slot(allocation *slots, const gx_fact *fact, size_t last_step) {
-    gx_planner *planner = slots->planner;
-    gx_segment *segment = planner->segment;
-    uint64_t needed = gx_fact_bytes(planner->algebra, fact);
-    const uint64_t *sizes = segment->slot_bytes.items;
-    size_t count = segment->slot_bytes.count;
-    size_t best = count;
-    for (size_t slot = planner->call->frame->input_count; slot < count; slot++)
-        if (slots->busy_until.items[slot] < slots->step &&
-            (best == count || is_better_fit(sizes[slot], sizes[best], needed)))
-            best = slot;
-    if (best == count) {
-        GX_PUSH(planner->arena, segment->slot_bytes, 0);
-        GX_PUSH(&planner->scratch, slots->busy_until, 0);
-    }
-    if (segment->slot_bytes.items[best] < needed)
-        segment->slot_bytes.items[best] = needed;
-    slots->busy_until.items[best] = last_step;
-    return best;
+    uint64_t needed = gx_fact_bytes(slots->planner->algebra, fact);
+    return gx_shelves_take(&slots->shelves, needed, slots->step, last_step);
 }
 
 static void assign_outputs(allocation *slots, const gx_task *task) {
@@ -97,18 +76,25 @@ static void assign_results(allocation *slots) {
 
 void gx_planner_assign_slots(gx_planner *planner) {
     gx_segment *segment = planner->segment;
-    allocation slots = {.planner = planner};
-    for (size_t slot = 0; slot < segment->slot_bytes.count; slot++)
-        GX_PUSH(&planner->scratch, slots.busy_until, 0);
+    allocation slots = {planner,
+                        GX_NEW_ARRAY(&planner->scratch, size_t, segment->slot_bytes.count)};
     for (size_t id = 0; id < planner->executor->model->value_count; id++) {
         gx_cell *cell = planner->values[id] ? planner->values[id]->cell : NULL;
         if (cell && cell->outlives_segment)
             note_use(&slots, cell, SIZE_MAX);
     }
     visit_tasks(&slots, note_uses);
+    slots.shelves = gx_shelves_new(&planner->scratch, slots.step + 1);
+    for (size_t slot = 0; slot < segment->slot_bytes.count; slot++)
+        gx_shelves_add(&slots.shelves, segment->slot_bytes.items[slot],
+                       slot < planner->call->frame->input_count ? SIZE_MAX
+                                                                : slots.busy_until[slot]);
     visit_tasks(&slots, assign_outputs);
     if (segment->results)
         assign_results(&slots);
+    segment->slot_bytes.count = 0;
+    for (size_t slot = 0; slot < slots.shelves.all.count; slot++)
+        GX_PUSH(planner->arena, segment->slot_bytes, slots.shelves.all.items[slot].bytes);
     if (segment->frame_size < segment->slot_bytes.count)
         segment->frame_size = segment->slot_bytes.count;
 }

@@ -195,6 +195,15 @@ gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent) {
     return (gx_axis){atom_finish(algebra, node), extent};
 }
 
+static size_t deepest_atom(const gx_dim *dim) {
+    size_t depth = 0;
+    for (size_t i = 0; i < dim->term_count; i++)
+        for (size_t j = 0; j < dim->terms[i].factor_count; j++)
+            if (depth < dim->terms[i].factors[j]->depth)
+                depth = dim->terms[i].factors[j]->depth;
+    return depth;
+}
+
 const gx_dim *gx_dim_of_atom(gx_algebra *algebra, gx_atom_kind kind, const gx_dim *left,
                              const gx_dim *right, const gx_expr *data) {
     const uintptr_t key[] = {kind, (uintptr_t)left, (uintptr_t)right, (uintptr_t)data};
@@ -212,6 +221,8 @@ const gx_dim *gx_dim_of_atom(gx_algebra *algebra, gx_atom_kind kind, const gx_di
                                         data ? gx_expr_variables(data) : second->variables);
     node->is_size = !data && first->dim.is_size && second->dim.is_size;
     node->has_data = data || first->has_data || second->has_data;
+    if (!node->is_size)
+        node->atom.depth = deepest_atom(left) + (kind == GX_ATOM_DIV || kind == GX_ATOM_MOD);
     atom_finish(algebra, node);
     gx_table_put(&algebra->atoms, algebra->arena, key, sizeof(key), node);
     return node->dim;

@@ -30,6 +30,7 @@ typedef struct gx_atom {
     const gx_dim *left;
     const gx_dim *right;
     const gx_expr *data;
+    size_t depth;  /* of the quotients and remainders of loop variables that nest in it */
     size_t symbol; /* symbols are numbered from 0 in order of creation */
 } gx_atom;
 

@@ -134,7 +134,8 @@ static bool fits_one_kernel(const chain *grown, const gx_expr *value) {
     gx_survey survey = gx_survey_expr(fusion, value);
     size_t slots =
         gx_survey_source_count(fusion, &survey) + grown->members[0].unit->sources.count + 1;
-    return survey.size <= GX_KERNEL_SIZE_LIMIT / 2 && slots <= fusion->policy->max_slots;
+    return survey.size <= GX_KERNEL_SIZE_LIMIT / 2 && survey.depth <= GX_INDEX_DEPTH_LIMIT &&
+           slots <= fusion->policy->max_slots;
 }
 
 /* Whether `unit` is a matmul of `input` by weights, or follows one within a few maps. */

@@ -117,7 +117,7 @@ static bool fits_host(candidate *map, const gx_unit *host) {
         map->repeats += use->repeats;
         size += map->own.size;
     }
-    return size <= GX_KERNEL_SIZE_LIMIT &&
+    return size <= GX_KERNEL_SIZE_LIMIT && survey.depth + map->own.depth <= GX_INDEX_DEPTH_LIMIT &&
            sources_after_inlining(map, &survey) < map->fusion->policy->max_slots;
 }
 

@@ -7,6 +7,9 @@
 /* The most operations and terms that a pass lets one kernel grow to. */
 #define GX_KERNEL_SIZE_LIMIT 512
 
+/* The same for the depth of an index, as the time to simplify one is exponential in that. */
+#define GX_INDEX_DEPTH_LIMIT 12
+
 void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count);
 void gx_fusion_dissolve_views(gx_fusion *fusion);
 void gx_fusion_find_attention(gx_fusion *fusion);

@@ -3,6 +3,7 @@
 #include "ir/fusion/passes.h"
 
 #define MAX_SIBLINGS 4
+#define MAX_CANDIDATES 32
 
 /* Neighbouring columns that one thread stores must belong to one sibling. */
 #define COLUMN_ALIGNMENT 8
@@ -90,8 +91,8 @@ static bool is_ready_by(const gx_unit *unit, const gx_unit *leader) {
 static void try_adopt(family *group, gx_unit *unit) {
     gx_fusion *fusion = group->fusion;
     const gx_unit *leader = group->members[0];
-    if (unit->position <= leader->position || !may_merge(fusion, unit) ||
-        !is_ready_by(unit, leader) || !has_same_left(fusion, leader, unit))
+    if (!is_ready_by(unit, leader) || !may_merge(fusion, unit) ||
+        !has_same_left(fusion, leader, unit))
         return;
     gx_weights kind = gx_product_weights(fusion, leader);
     if (gx_product_weights(fusion, unit) != kind ||
@@ -245,6 +246,19 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
                                 members[1]->parts[GX_PART_RIGHT]);
 }
 
+/* How many of `units`, which are in order, come no later than `unit`. */
+static size_t count_up_to(const gx_units *units, const gx_unit *unit) {
+    size_t low = 0;
+    for (size_t high = units->count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (units->items[middle]->position <= unit->position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 static void gather_siblings(gx_fusion *fusion, gx_unit *leader) {
     gx_survey left = gx_survey_expr(fusion, leader->parts[GX_PART_LEFT]);
     const gx_use *input = gx_main_use(fusion, &left);
@@ -252,7 +266,9 @@ static void gather_siblings(gx_fusion *fusion, gx_unit *leader) {
         return;
     family group = {fusion, 1, {leader}, leader->sources.count + 1};
     const gx_units *others = &gx_loaded_unit(input->load)->consumers;
-    for (size_t i = 0; i < others->count && group.count < MAX_SIBLINGS; i++)
+    size_t first = count_up_to(others, leader);
+    size_t end = others->count - first < MAX_CANDIDATES ? others->count : first + MAX_CANDIDATES;
+    for (size_t i = first; i < end && group.count < MAX_SIBLINGS; i++)
         try_adopt(&group, others->items[i]);
     gx_unit *meeting = find_meeting(&group);
     if (meeting)

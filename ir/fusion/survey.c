@@ -46,6 +46,8 @@ static void survey_dim(const surveyor *walk, scope here, const gx_dim *dim) {
             if (atom->kind == GX_ATOM_AXIS || !is_first_sight(walk, here, atom))
                 continue;
             walk->survey->size++;
+            if (walk->survey->depth < atom->depth)
+                walk->survey->depth = atom->depth;
             walk->survey->has_data |= atom->data != NULL;
             survey_dim(walk, here, atom->left);
             survey_dim(walk, here, atom->right);

@@ -192,6 +192,7 @@ typedef struct gx_survey {
     bool has_symbols;
     bool has_data; /* in an index */
     size_t size;   /* operations and terms */
+    size_t depth;  /* the greatest of any atom */
     double cost;   /* arithmetic, in additions; that on indices is free */
 } gx_survey;
 

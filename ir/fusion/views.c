@@ -54,7 +54,8 @@ static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
     if (!only_moves(unit->parts[GX_PART_BODY]) || narrows_product(unit))
         return follows_from_sizes(fusion, unit);
     gx_survey survey = gx_survey_unit(fusion, unit);
-    return !survey.has_data && survey.size <= VIEW_SIZE_LIMIT;
+    return !survey.has_data && survey.size <= VIEW_SIZE_LIMIT &&
+           survey.depth < GX_INDEX_DEPTH_LIMIT;
 }
 
 typedef struct dissolver {

@@ -23,7 +23,7 @@ enum {
 
 /* Arrays of at least this many bytes are parsed straight into the arena that lasts, so weights
  * are copied once. */
-#define GX_WIRE_LASTING_BYTES 16384
+#define GX_WIRE_LASTING_BYTES 1024
 
 /* Parses a message into `scratch`, and its large arrays into `lasting`. `what` is such as "an ONNX
  * model"; a failure says what the bytes seem to be instead. */

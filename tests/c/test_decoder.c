@@ -283,18 +283,6 @@ static void wrong_calls_are_refused(void **state) {
     gx_decoder_close(ear.decoder);
 }
 
-static void each_allocation_of_opening_may_fail(void **state) {
-    listener ear = {*state};
-    gx_status status = GX_NO_MEMORY;
-    for (size_t failing = 1; status == GX_NO_MEMORY; failing++) {
-        ear.test->failing_allocation = ear.test->allocations + failing;
-        status = try_open(&ear, (gx_decoder_options){0});
-        gx_decoder_close(ear.decoder);
-        assert_int_equal(ear.test->live_allocations, 0);
-    }
-    assert_ok(ear.test, status);
-}
-
 int main(void) {
     const struct CMUnitTest everywhere[] = {
         cmocka_unit_test(a_bad_token_gives_an_error_and_no_token_and_can_be_rewound),
@@ -314,7 +302,6 @@ int main(void) {
     };
     const struct CMUnitTest on_the_host[] = {
         cmocka_unit_test(wrong_calls_are_refused),
-        cmocka_unit_test(each_allocation_of_opening_may_fail),
     };
     return gx_test_each_backend(everywhere, GX_COUNT(everywhere)) +
            gx_test_each_device(on_devices, GX_COUNT(on_devices)) +

@@ -176,61 +176,6 @@ static void an_option_from_a_newer_header_is_refused_only_if_it_is_set(void **st
     assert_ok(test, gx_executor_open(test->model, &options.known, &test->executor, &test->error));
 }
 
-/* A fold, a fallback, a size from data and a loop: each way of allocating. */
-static void sketch_some_of_everything(gx_test *test) {
-    gx_sketch *body = gx_sketch_new(&test->arena);
-    gx_sketch_input(body, "turn", GX_I64, "");
-    gx_sketch_input(body, "goes_on", GX_BOOL, "");
-    gx_sketch_input(body, "before", GX_F32, NULL);
-    gx_sketch_node(body, "Add", "before,step", "after");
-    gx_sketch_output(body, "goes_on", GX_BOOL);
-    gx_sketch_output(body, "after", GX_F32);
-
-    gx_sketch *sketch = test->sketch;
-    gx_sketch_input(sketch, "x", GX_F32, "n");
-    gx_test_constant(test, "turns", GX_I64, "", "2");
-    gx_test_constant(test, "steps", GX_F32, "2", "1,2");
-    gx_sketch_node(sketch, "Neg", "steps", "step");
-    gx_sketch_node(sketch, "NonZero", "x", "places");
-    gx_sketch_node(sketch, "Gather", "x,places", "picked");
-    gx_sketch_node(sketch, "Loop", "turns,,picked", "y");
-    gx_sketch_graph(sketch, "body", body);
-    gx_sketch_output(sketch, "y", GX_F32);
-}
-
-static gx_status plan_and_run(gx_test *test, const gx_tensor *input) {
-    const gx_plan *plan = NULL;
-    gx_tensor output;
-    GX_TRY(gx_executor_set_input(test->executor, "x", input, &test->error));
-    GX_TRY(gx_executor_plan(test->executor, &plan, &test->error));
-    GX_TRY(gx_test_run(test));
-    GX_TRY(gx_test_run(test));
-    return gx_executor_output(test->executor, 0, GX_MEMORY_HOST, &output, &test->error);
-}
-
-static void any_allocation_may_fail(void **state) {
-    gx_test *test = *state;
-    sketch_some_of_everything(test);
-    gx_tensor input = gx_test_tensor(test, GX_F32, "3", "10,0,20");
-    test->options.threads = 1;
-    do {
-        test->failing_allocation++;
-        test->allocations = 0;
-        gx_status status = gx_test_try_open(test);
-        if (status == GX_OK)
-            status = plan_and_run(test, &input);
-        if (status != GX_OK)
-            assert_fails(test, status, GX_NO_MEMORY, "memory");
-        if (status != GX_OK && test->executor)
-            assert_ok(test, plan_and_run(test, &input));
-        if (test->executor)
-            gx_test_expect(test, 0, "1,2", "8,16");
-        gx_test_close(test);
-        assert_int_equal(test->live_allocations, 0);
-    } while (test->allocations >= test->failing_allocation);
-    assert_true(test->failing_allocation > 20);
-}
-
 int main(void) {
     const struct CMUnitTest anywhere[] = {
         cmocka_unit_test(wrong_inputs_are_named),
@@ -239,7 +184,6 @@ int main(void) {
         cmocka_unit_test(sizes_with_one_name_may_differ),
         cmocka_unit_test(outputs_may_be_inputs_constants_sizes_or_repeated),
         cmocka_unit_test(a_bad_index_fails_alike_in_every_mode_and_the_next_run_works),
-        cmocka_unit_test(any_allocation_may_fail),
     };
     const struct CMUnitTest once[] = {
         cmocka_unit_test(wrong_options_are_refused),

@@ -1,5 +1,10 @@
 """Generating, compiling and caching CUDA kernels. These need NVRTC, but no GPU."""
 
+import ctypes
+import json
+import resource
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
@@ -53,6 +58,55 @@ def test_a_damaged_entry_is_built_again(gx, tmp_path, damage):
 def test_a_cache_that_cannot_be_written_costs_only_time(gx, tmp_path):
     (tmp_path / "file").touch()
     assert [compiled(gx, tmp_path / "file" / "cache") for _ in range(2)] == [1, 1]
+
+
+def start_compiling(gx, cache, prepare=None):
+    """A process that plans `softmax`, and calls `prepare` before it becomes gx."""
+    command = [gx, "plan", *gx.stage(softmax(), INPUTS), "--target", "sm_90", "--cache", cache]
+    return subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, preexec_fn=prepare)
+
+
+def count_compiled(process):
+    report = process.communicate()[0]
+    assert process.returncode == 0
+    return json.loads(report)["kernels_compiled"]
+
+
+def test_processes_that_race_to_fill_a_cache_leave_one_sound_entry(gx, tmp_path):
+    cache = tmp_path / "not" / "yet" / "made"
+    processes = [start_compiling(gx, cache) for _ in range(4)]
+    assert sum(map(count_compiled, processes)) >= 1
+    assert len(list(cache.iterdir())) == 1
+    assert compiled(gx, cache) == 0
+
+
+def obey_mode_bits():
+    """Root gives up its right to ignore them, for the program that it runs next."""
+    drop_from_bounding_set, dac_override = 24, 1
+    ctypes.CDLL(None).prctl(drop_from_bounding_set, dac_override, 0, 0, 0)
+
+
+def test_a_read_only_cache_serves_what_it_has_and_takes_no_more(gx, tmp_path):
+    tmp_path.chmod(0o555)
+    probe = subprocess.run(["test", "-w", tmp_path], preexec_fn=obey_mode_bits)
+    if probe.returncode == 0:
+        pytest.skip("this user can write anywhere")
+    assert count_compiled(start_compiling(gx, tmp_path, obey_mode_bits)) == 1
+    assert not list(tmp_path.iterdir())
+    tmp_path.chmod(0o755)
+    compiled(gx, tmp_path)
+    for path in [*tmp_path.iterdir(), tmp_path]:
+        path.chmod(0o555)
+    assert count_compiled(start_compiling(gx, tmp_path, obey_mode_bits)) == 0
+
+
+@pytest.mark.parametrize("room", [0, 1000])
+def test_a_full_disk_costs_only_time_and_leaves_no_draft(gx, tmp_path, room):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    assert count_compiled(start_compiling(gx, tmp_path, limit_files)) == 1
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_environment_names_the_cache(gx, tmp_path, monkeypatch):

@@ -159,6 +159,33 @@ def test_reshapes_and_transposes_cost_nothing(kernels):
     assert kernels(graph, value) == ["map"]
 
 
+def test_a_long_chain_of_shuffles_is_cut_before_its_indices_explode(gx):
+    graph = Sketch()
+    value = graph.input(7, 16)
+    for _ in range(100):
+        value = graph.op("Reshape", graph.op("Transpose", value), graph.integers(7, 16))
+    gx.matches(graph.model(value), graph.inputs, "cpu")
+    assert 1 < gx.plan(graph.model(value), graph.inputs, "-b", "cpu")["launches"] < 20
+
+
+def test_thousands_of_temporaries_take_turns_in_little_memory(gx):
+    graph = Sketch()
+    first = value = graph.input(3, 8)
+    weights = {size: graph.weight(size, 32 - size) for size in (8, 24)}
+    for _ in range(2100):
+        hidden = graph.op("MatMul", value, weights[8])
+        value = graph.op("Add", graph.op("MatMul", hidden, weights[24]), first)
+    model = graph.model(value)
+    expected = graph.inputs[first]
+    for _ in range(2100):
+        expected = expected @ graph.weights[weights[8]] @ graph.weights[weights[24]]
+        expected += graph.inputs[first]
+    gx.matches(model, graph.inputs, "cpu", expected=[expected])
+    plan = gx.plan(model, graph.inputs, "-b", "cpu")
+    assert plan["launches"] == 4200
+    assert plan["working_bytes"] < 2000
+
+
 def test_a_long_chain_of_diamonds_is_cut_into_few_kernels(kernels):
     graph = Sketch()
     value, half = graph.input(64), graph.constant(0.5)

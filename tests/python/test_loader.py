@@ -258,3 +258,28 @@ def test_the_long_domain_name_and_negative_sizes(gx):
     model.graph.node[0].domain = model.opset_import[0].domain = "ai.onnx"
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
     assert results(gx, model) == [[-1, -2]]
+
+
+@pytest.mark.parametrize(
+    "counts", [[1 << 20], [1 << 16, 1 << 11], [13_200], [8_200], [4_000]], ids=str
+)
+@pytest.mark.parametrize("form", ["raw", "typed", "nodes"])
+def test_loading_takes_little_more_memory_than_the_weights(gx, form, counts):
+    tensors = [
+        numpy_helper.from_array(np.ones(count, np.float32), f"w{index}")
+        for index, count in enumerate(counts * ((1 << 20) // sum(counts)))
+    ]
+    size = sum(len(tensor.raw_data) for tensor in tensors)
+    for tensor in tensors if form == "typed" else []:
+        tensor.float_data.extend([1.0] * tensor.dims[0])
+        tensor.ClearField("raw_data")
+    model = make_model([helper.make_node("Neg", ["x"], ["y"])], X)
+    if form == "nodes":
+        model.graph.node.extend(
+            helper.make_node("Constant", [], [t.name], value=t) for t in tensors
+        )
+    else:
+        model.graph.initializer.extend(tensors)
+    staged = [*gx.stage(model), *HOST, "--memory-limit"]
+    gx.run(*staged, size * 5 // 4)
+    assert "memory limit" in gx.run(*staged, size, status=1).stderr

@@ -18,8 +18,16 @@ typedef struct declaration {
 
 typedef GX_ARRAY(declaration) declaration_list;
 
+static bool is_in_word(char letter) {
+    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+           (letter >= '0' && letter <= '9') || letter == '_';
+}
+
 static size_t word_size(const char *text) {
-    return strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+    size_t size = 0;
+    while (is_in_word(text[size]))
+        size++;
+    return size;
 }
 
 static const char *after(const char *text, char separator) {

@@ -2,21 +2,27 @@
 
 #include "backends/backend.h"
 
+#include <malloc.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 static void *count_allocation(void *context, size_t size) {
     gx_test *test = context;
-    if (++test->allocations == test->failing_allocation)
+    size_t number = ++test->allocations;
+    if (number == test->failing_allocation ||
+        (test->keeps_failing && number > test->failing_allocation))
         return NULL;
-    test->live_allocations++;
-    return malloc(size);
+    void *memory = malloc(size);
+    test->live_allocations += memory != NULL;
+    test->live_bytes += malloc_usable_size(memory);
+    return memory;
 }
 
 static void count_release(void *context, void *memory) {
     gx_test *test = context;
     test->live_allocations--;
+    test->live_bytes -= malloc_usable_size(memory);
     free(memory);
 }
 
@@ -90,6 +96,11 @@ int gx_test_each_backend(const struct CMUnitTest *tests, size_t count) {
 
 bool gx_test_is_on(const gx_test *test, const char *backend) {
     return strcmp(test->options.backends, backend) == 0;
+}
+
+bool gx_test_is_long(void) {
+    const char *value = getenv("GX_LONG");
+    return value && *value;
 }
 
 void gx_test_lacks(const char *name, const char *why) {

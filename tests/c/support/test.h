@@ -23,7 +23,9 @@ typedef struct gx_test {
     gx_allocator allocator;
     atomic_size_t allocations;
     atomic_size_t live_allocations;
+    atomic_size_t live_bytes;
     size_t failing_allocation; /* counted from 1; 0 for none */
+    bool keeps_failing;        /* all after that one fail too */
 } gx_test;
 
 /* Run the tests once for each backend, each device, or the one named. They return the number that
@@ -33,6 +35,9 @@ int gx_test_each_device(const struct CMUnitTest *tests, size_t count);
 int gx_test_on(const char *backend, const struct CMUnitTest *tests, size_t count);
 
 bool gx_test_is_on(const gx_test *test, const char *backend);
+
+/* Whether $GX_LONG asks tests for their full length, as `scripts/test --long` does. */
+bool gx_test_is_long(void);
 
 /* Skips the test, or fails it if $GX_REQUIRE has `name`. */
 void gx_test_lacks(const char *name, const char *why);

@@ -88,6 +88,23 @@ def device(request, require):
     return require(request.param)
 
 
+@pytest.fixture
+def webgpu_as_on_a_gpu(gx, require, monkeypatch):
+    """A software adapter has kernels of its own, unless it is held to the default limits."""
+    backends = {entry["name"]: entry for entry in gx.json("devices")["backends"]}
+    if "llvmpipe" in backends[require("webgpu")]["detail"]:
+        monkeypatch.setenv("GX_WEBGPU_LIMITS", "default")
+    return "webgpu"
+
+
+@pytest.fixture(params=["cuda", pytest.param("webgpu", marks=pytest.mark.long)])
+def gpu(request, require):
+    """Each backend with its kernels for a GPU, which a software adapter is slow to compile."""
+    if request.param == "webgpu":
+        return request.getfixturevalue("webgpu_as_on_a_gpu")
+    return require(request.param)
+
+
 @pytest.fixture(scope="session")
 def nvrtc(gx, lacking):
     """For tests that compile CUDA kernels with `gx plan --target`, which needs no GPU."""

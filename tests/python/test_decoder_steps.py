@@ -43,9 +43,8 @@ def test_steps_match_onnx_runtime(gx, device, tmp_path, shape):
 
 @pytest.mark.parametrize("form", ["fp16", "fp32"])
 @pytest.mark.parametrize(("lengths", "batch"), [([125], 1), ([1010], 1), ([509, 126, 2], 40)])
-def test_the_newest_key_may_lie_in_any_tile(gx, require, tmp_path, form, lengths, batch):
-    require("cuda")
-    check_steps(gx, "cuda", tmp_path / "model", QWEN, form, lengths, batch)
+def test_the_newest_key_may_lie_in_any_tile(gx, gpu, tmp_path, form, lengths, batch):
+    check_steps(gx, gpu, tmp_path / "model", QWEN, form, lengths, batch)
 
 
 @pytest.mark.parametrize(

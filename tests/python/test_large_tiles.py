@@ -1,4 +1,4 @@
-"""CUDA's kernels for long prompts, at ragged sizes that choose each of their forms."""
+"""A GPU's kernels for long prompts, at ragged sizes that choose each of their forms."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def attend(q, k, v, is_causal):
     return weights / weights.sum(3, keepdims=True) @ v
 
 
-@pytest.fixture(params=["runs", "compiles"])
+@pytest.fixture(params=["runs", "compiles", pytest.param("webgpu", marks=pytest.mark.long)])
 def check(request, gx):
     """check(model, inputs, exact) on a GPU; or just that the model compiles for one."""
     if request.param == "compiles":
@@ -25,9 +25,12 @@ def check(request, gx):
         return lambda model, inputs, _: gx.plan(
             model, inputs, "-b", "cuda", "--no-fallback", "--target", "sm_90"
         )
-    cuda = request.getfixturevalue("require")("cuda")
+    if request.param == "webgpu":
+        backend = request.getfixturevalue("webgpu_as_on_a_gpu")
+    else:
+        backend = request.getfixturevalue("require")("cuda")
     return lambda model, inputs, exact: gx.matches(
-        model, inputs, cuda, expected=[exact.astype(np.float16)], rtol=2e-3, atol=4e-3
+        model, inputs, backend, expected=[exact.astype(np.float16)], rtol=2e-3, atol=4e-3
     )
 
 

@@ -1,4 +1,4 @@
-"""CUDA's matmul of a few rows by constant weights, at sizes that leave its tiles ragged."""
+"""A GPU's matmul of a few rows by constant weights, at sizes that leave its tiles ragged."""
 
 import numpy as np
 import pytest
@@ -25,18 +25,18 @@ def check(gx, backend, x, nodes, weights, exact):
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [*SIZES, (5, 100, 33)])
-def test_half_precision_weights_after_a_norm(gx, require, rng, rows, depth, columns):
+def test_half_precision_weights_after_a_norm(gx, gpu, rng, rows, depth, columns):
     x, norm, scale, normed = normalised(rng, rows, depth)
     matrix = (rng.standard_normal((depth, columns)) / depth**0.5).astype(np.float16)
     bias = rng.standard_normal(columns).astype(np.float16)
     nodes = [norm, helper.make_node("Gemm", ["normed", "matrix", "bias"], ["y"])]
     weights = {"scale": scale, "matrix": matrix, "bias": bias}
-    check(gx, require("cuda"), x, nodes, weights, normed @ matrix + bias)
+    check(gx, gpu, x, nodes, weights, normed @ matrix + bias)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
 @pytest.mark.parametrize("has_zeros", [False, True])
-def test_four_bit_weights_after_a_norm(gx, require, rng, rows, depth, columns, has_zeros):
+def test_four_bit_weights_after_a_norm(gx, gpu, rng, rows, depth, columns, has_zeros):
     x, norm, scale, normed = normalised(rng, rows, depth)
     blocks = depth // 32
     codes = rng.integers(0, 16, (columns, blocks, 32), np.uint8)
@@ -52,12 +52,12 @@ def test_four_bit_weights_after_a_norm(gx, require, rng, rows, depth, columns, h
     )
     matrix = (codes.astype(np.float64) - zeros[:, :blocks, None]) * steps[..., None]
     exact = normed @ matrix.reshape(columns, depth).T
-    check(gx, require("cuda"), x, [norm, product], {**weights, "scale": scale}, exact)
+    check(gx, gpu, x, [norm, product], {**weights, "scale": scale}, exact)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
 @pytest.mark.parametrize("form", ["nf4", "fp4", "q4_k"])
-def test_other_four_bit_formats_after_a_norm(gx, require, rng, rows, depth, columns, form):
+def test_other_four_bit_formats_after_a_norm(gx, gpu, rng, rows, depth, columns, form):
     x, norm, scale, normed = normalised(rng, rows, depth)
     product, weights, matrix = random_product(rng, form, depth, columns, np.float16, "normed")
-    check(gx, require("cuda"), x, [norm, product], {**weights, "scale": scale}, normed @ matrix.T)
+    check(gx, gpu, x, [norm, product], {**weights, "scale": scale}, normed @ matrix.T)

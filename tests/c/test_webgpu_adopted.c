@@ -86,6 +86,31 @@ static void the_device_and_its_buffers_outlive_the_executor(void **state) {
     close_application(test, application);
 }
 
+static void an_output_is_copied_into_a_buffer_or_bound_as_the_next_input(void **state) {
+    gx_test *test = *state;
+    gx_webgpu_device *application = open_application(test);
+    WGPUBuffer input = filled_buffer(application, 5);
+    WGPUBuffer target = filled_buffer(application, 0);
+    gx_test_open(test);
+    assert_ok(test, run_on(test, input));
+    gx_tensor output;
+    assert_ok(test, gx_executor_output(test->executor, 0, GX_MEMORY_WEBGPU, &output, &test->error));
+    gx_tensor into = {GX_I32, GX_MEMORY_WEBGPU, 1, output.shape, target};
+    assert_ok(test, gx_executor_copy_output(test->executor, 0, &into, &test->error));
+    assert_holds(application, target, -5);
+
+    gx_test_bind(test, "x", output);
+    for (int run = 0; run < 3; run++) {
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 0, "3", "5,10,15");
+    }
+    assert_ok(test, gx_executor_set_input(test->executor, "x", NULL, &test->error));
+    assert_fails(test, gx_test_run(test), GX_INVALID_INPUT, "'x' is not set");
+    gx_webgpu_buffer_drop(application, &input);
+    gx_webgpu_buffer_drop(application, &target);
+    close_application(test, application);
+}
+
 static void an_unfit_buffer_is_refused(void **state) {
     gx_test *test = *state;
     gx_webgpu_device *application = open_application(test);
@@ -129,6 +154,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(buffers_go_in_and_out_without_leaving_the_device),
         cmocka_unit_test(the_device_and_its_buffers_outlive_the_executor),
+        cmocka_unit_test(an_output_is_copied_into_a_buffer_or_bound_as_the_next_input),
         cmocka_unit_test(an_unfit_buffer_is_refused),
         cmocka_unit_test(a_destroyed_buffer_is_an_error),
         cmocka_unit_test(a_destroyed_device_is_reported_as_lost),

@@ -121,3 +121,29 @@ def test_a_loop_is_written_whole_with_what_it_captures(gx, backend, tmp_path):
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     assert layout.read_outputs(tmp_path / "test_data_set_0")[0].tolist() == [1024, np.inf]
     assert gx.json("test", tmp_path, "-b", backend)["passed"] == 1
+
+
+def test_the_piece_keeps_attributes_of_every_kind(gx, tmp_path):
+    body = """b (int64 i, bool c, float[1, 1, 2, 2] v) => (bool d, float[1, 1, 2, 2] w) {
+        d = Identity(c)  shape = Shape<start = 0>(v)
+        large = ConstantOfShape<value = float[1] {1e30}>(shape)
+        moved = Transpose<perm = [0, 1, 3, 2]>(v)  same = Einsum<equation = "abcd->abcd">(moved)
+        scaled = ai.onnx.ml.Scaler<offset = [1.0, 2.0], scale = [3.0, 4.0]>(row)
+        labels = ai.onnx.ml.LabelEncoder<keys_floats = [0.0], values_strings = ["a"]>(row)
+        nothing = Optional<type = float>()
+        leaky = LeakyRelu<alpha = 0.5>(same)  grown = Mul(leaky, large)  w = Add(grown, scaled)
+    }"""
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]> '
+        "g (float[1, 1, 2, 2] x, float[1, 2] row) => (float[1, 1, 2, 2] y) "
+        f"<int64 n = {{2}}, bool yes = {{1}}> {{ y = Loop <body = {body}> (n, yes, x) }}"
+    )
+    inputs = {"x": np.float32([[[[1e-30, -2e-30], [0, 1]]]]), "row": np.float32([[1, 2]])}
+    shown = gx.run("check", *gx.stage(model, inputs), "-b", "cpu", "-o", tmp_path, status=1).stdout
+    assert "FAILED: node 'Loop_0' (Loop)" in shown and f"a test in {tmp_path}" in shown
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    data_set = tmp_path / "test_data_set_0"
+    piece = reference.open_session((tmp_path / "model.onnx").read_bytes())
+    (whole,) = reference.open_session(model.SerializeToString()).run(None, inputs)
+    np.testing.assert_array_equal(piece.run(None, layout.read_feed(data_set))[0], whole)
+    np.testing.assert_allclose(layout.read_outputs(data_set)[0], whole, rtol=1e-6)

@@ -1,6 +1,7 @@
 """The operators of ai.onnx.ml against ONNX Runtime."""
 
 import itertools
+import statistics
 
 import numpy as np
 import pytest
@@ -198,3 +199,28 @@ def test_maps_are_made_and_read(gx, samples):
     five, zero, two, three = samples[1]
     rows = [[two, 0, five], [zero, two, three, five], [zero, 0, two, three, 0]]
     gx.matches(model, {"x": samples}, "cpu_ref", expected=[np.float32([row]) for row in rows])
+
+
+def test_probit_is_the_inverse_of_the_normal_distribution(gx):
+    """ONNX Runtime only approximates it."""
+    inputs = {"x": np.float32([[0.001], [0.3], [0.5], [0.975]])}
+    model = one_node("LinearRegressor", inputs, coefficients=[1.0], post_transform="PROBIT")
+    expected = np.vectorize(statistics.NormalDist().inv_cdf, otypes=[np.float32])(inputs["x"])
+    gx.matches(model, inputs, "cpu_ref", expected=[expected])
+
+
+def test_support_vector_machines_with_no_vectors_are_lines(gx, rng, samples):
+    line = {"coefficients": floats(rng, FEATURES), "rho": [0.2], "kernel_params": [0.0] * 3}
+    check(gx, "SVMRegressor", samples, **line)
+    check(gx, "SVMRegressor", samples, **line, one_class=1)
+    lines = {"coefficients": floats(rng, 3 * FEATURES), "rho": [0.2], "kernel_params": [0.0] * 3}
+    classify(gx, "SVMClassifier", samples, classlabels_ints=[5, 1, 9], **lines)
+
+
+@pytest.mark.parametrize("x", [np.array(["b", "z", "a"], object), np.array([1, 7, 0])])
+def test_the_first_label_encoder_goes_either_way(gx, x):
+    inputs = {"x": x}
+    model = one_node("LabelEncoder", inputs, classes_strings=["a", "b"])
+    model.opset_import[0].version = 1
+    model.graph.output[0].ClearField("type")
+    gx.matches(model, inputs, "cpu_ref")

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from harness import DIGITS, ROOT, make_model
 from onnx import helper
@@ -56,6 +57,9 @@ def test_an_unknown_operator_is_named(gx):
         ([DIGITS, "--mode", "quick"], "quick"),
         ([DIGITS, "--threads", "0"], "--threads"),
         ([DIGITS, "--seed", "-1"], "--seed"),
+        ([DIGITS, "--device", 2**31], "--device"),
+        ([DIGITS, "--device", 99], "cuda"),
+        ([DIGITS, "--oracle", "-b", "cpu"], "--oracle"),
         ([DIGITS, "-i"], "NAME=FILE"),
         ([DIGITS, "-i", SAMPLE, "-i", SAMPLE], "twice"),
         ([DIGITS, "-i", "image=absent.npy"], "absent.npy"),
@@ -164,3 +168,34 @@ def test_devices_explains_each_backend(gx):
         assert entry["detail"]
         if not entry["available"]:
             assert name in gx.refusal(DIGITS, "-b", name)
+
+
+@pytest.mark.parametrize(("size", "stays"), [(4, False), (64, True)])
+def test_a_tiny_node_between_two_on_the_host_joins_them(gx, size, stays):
+    """Unless the user names the backends."""
+    inputs = {"x": np.ones((size, size), np.float32)}
+    nodes = [
+        helper.make_node("RandomUniformLike", ["x"], ["noise"]),
+        helper.make_node("Abs", ["noise"], ["odds"]),
+        helper.make_node("Bernoulli", ["odds"], ["y"]),
+    ]
+    model = make_model(nodes, inputs)
+    middle = gx.plan(model, inputs)["nodes"][1]
+    assert (middle["backend"] != "cpu_ref") == stays
+    assert all("tiny" in declined["reason"] for declined in middle["declined"])
+    assert gx.plan(model, inputs, "-b", "cpu")["nodes"][1]["backend"] == "cpu"
+
+
+def test_a_plug_in_sees_attributes_of_every_kind(gx):
+    inputs = {"x": np.zeros(1, np.float32)}
+    plugin = ["--plugin", gx.path.with_name("plugin_quirks.so"), *HOST]
+
+    def echo(value):
+        node = helper.make_node("Echo", ["x"], ["y"], domain="quirks", value=value)
+        return make_model([node], inputs)
+
+    matrix = [[1, 2], [3, 4]]
+    tensor = onnx.numpy_helper.from_array(np.float32(matrix))
+    for value, expected in [(1.5, 1.5), ([1.5], [1.5]), (tensor, matrix)]:
+        assert gx.exec(echo(value), inputs, *plugin)[0].tolist() == expected
+    assert "a word" in gx.run(*gx.stage(echo("a word"), inputs), *plugin, status=1).stderr

@@ -30,6 +30,7 @@ def test_test_applies_the_contract(gx, tmp_path, jobs):
         "pass/near": (single(1.0009, 5e-8), single(1, 0)),
         "pass/not-finite": (single(np.nan, -np.inf), single(np.nan, -np.inf)),
         "pass/deep/two-places": (half(1 + 2 / 1024), half(1)),
+        "fail/imaginary": (np.complex64([1 + 1j]), np.complex64([1 + 2j])),
         "fail/far": (single(1.0011), single(1)),
         "fail/far-from-zero": (single(2e-7), single(0)),
         "fail/nan": (single(np.nan), single(1)),

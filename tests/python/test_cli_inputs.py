@@ -3,8 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from harness import DIGITS, identity, make_model
+from harness import DIGITS, identity, make_model, parse_model
 from onnx import TensorProto, helper, numpy_helper
+
+from models import layout
 
 HOST = ["-b", "cpu_ref"]
 
@@ -111,3 +113,64 @@ def test_sequences_and_optionals_go_in_and_out_as_pb(gx, tmp_path):
     assert [list(member) for member in numpy_helper.to_list(sequence)] == [[0, 1, 2], []]
     assert numpy_helper.to_optional(optional) is None
     assert "give it with -i" in gx.refusal(*gx.stage(model))
+
+
+@pytest.mark.parametrize(
+    ("key_type", "keys", "vocabulary"),
+    [
+        ("string", [b"b", b"a"], 'string_vocabulary = ["a", "z", "b"]'),
+        ("int64", [7, 2], "int64_vocabulary = [2, 9, 7]"),
+    ],
+)
+def test_a_map_goes_in_as_pb(gx, tmp_path, key_type, keys, vocabulary):
+    graph = (
+        f"g (map({key_type}, float) m) => (y) {{ y = ai.onnx.ml.DictVectorizer<{vocabulary}>(m) }}"
+    )
+    (tmp_path / "model.onnx").write_bytes(parse_model(graph, "ai.onnx.ml"))
+    values = numpy_helper.from_list([np.array(0.5, np.float32), np.array(4, np.float32)])
+    pairs = helper.make_map("m", getattr(TensorProto, key_type.upper()), keys, values)
+    (tmp_path / "m.pb").write_bytes(pairs.SerializeToString())
+    (y,) = gx.exec(tmp_path / "model.onnx", {}, "-i", f"m={tmp_path / 'm.pb'}", *HOST)
+    assert y.tolist() == [[4, 0, 0.5]]
+
+
+@pytest.mark.parametrize(("kind", "labels"), [("strings", ["no", "yes"]), ("int64s", [7, 3])])
+def test_maps_go_out_as_pb_and_are_compared(gx, tmp_path, kind, labels):
+    inputs = {"x": np.float32([[0.25, 0.75], [1, 0]])}
+    attributes = {f"classlabels_{kind}": labels, "domain": "ai.onnx.ml"}
+    model = make_model([helper.make_node("ZipMap", ["x"], ["y"], **attributes)], inputs)
+    data_set = tmp_path / "test_data_set_0"
+    gx.run(*gx.stage(model, inputs), "-o", data_set, *HOST)
+    written = onnx.SequenceProto.FromString((data_set / "output_0.pb").read_bytes())
+    keys = [label.encode() for label in labels] if kind == "strings" else labels
+    assert numpy_helper.to_list(written) == [
+        dict(zip(keys, row, strict=True)) for row in inputs["x"]
+    ]
+
+    onnx.save(model, tmp_path / "model.onnx")
+    for scale, status in ((1, 0), (2, 1)):
+        layout.write_tensors(data_set, "input", {"x": scale * inputs["x"]})
+        shown = gx.run("test", tmp_path, *HOST, status=status).stdout
+    assert "member 0: member 1: 2 of 2 elements differ" in shown
+
+
+def test_an_optional_may_be_given_as_its_tensor(gx, tmp_path):
+    graph = "g (optional(float[N]) o) => (y) { y = OptionalGetElement(o) }"
+    (tmp_path / "model.onnx").write_bytes(parse_model(graph))
+    assert gx.exec(tmp_path / "model.onnx", {"o": np.float32([3, 4])}, *HOST)[0].tolist() == [3, 4]
+
+
+def test_text_may_come_as_bytes(gx, tmp_path):
+    np.save(tmp_path / "x.npy", np.array([b"", "né".encode()]))
+    model = identity(np.array(["", ""], object))
+    assert gx.exec(model, {}, "-i", f"x={tmp_path / 'x.npy'}", *HOST)[0].tolist() == ["", "né"]
+
+
+def test_generated_inputs_of_other_types_vary(gx):
+    def generated(dtype):
+        return gx.exec(identity(np.zeros(4000, dtype)), {}, *HOST)[0]
+
+    assert set(generated(np.int8).tolist()) == set(range(-128, 128))
+    assert len(set(generated(object).tolist())) > 1
+    parts = generated(np.complex64).view(np.float32).reshape(-1, 2)
+    np.testing.assert_allclose(parts.mean(axis=0), 0.5, atol=0.02)

@@ -198,3 +198,28 @@ def test_numbers_to_strings_and_back(gx):
 def test_a_string_that_is_no_number_fails_the_run(gx):
     feed = {"x": np.array(["12 monkeys"], object)}
     assert "'12 monkeys' is not a number" in failure(gx, "cpu_ref", "y = Cast<to = 1>(x)", feed, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+def test_functions_of_signed_integers(gx, backend, dtype):
+    def expected(x, slope):
+        return [np.abs(x), np.sign(x), -x, np.maximum(x, 0), np.where(x < 0, x * slope, x)]
+
+    feed = {"x": np.array(edges_of(dtype), dtype), "slope": np.array([3], dtype)}
+    text = each("Abs Sign Neg Relu", "x") + " leaky = PRelu(x, slope)"
+    sweep(gx, backend, text, [feed], expected=expected)
+
+
+def test_operators_on_large_uniform_constants(gx, backend):
+    """These are too large for the planner to fold, so fusion works out their one value."""
+    text = """
+        reals = ConstantOfShape<value = float[1] {-2.5}>(shape)
+        whole = Cast<to = 6>(reals)  truth = Cast<to = 9>(reals)  wide = Cast<to = 11>(reals)
+        negated = Neg(whole)  inverted = BitwiseNot(whole)  less = Sub(inverted, negated)
+        either = BitwiseOr(negated, inverted)  differing = BitwiseXor(either, less)
+        real = Cast<to = 1>(differing)  narrow = Cast<to = 1>(wide)
+        missing = IsNaN(reals)  same = Equal(reals, narrow)  untrue = Not(truth)
+        first = Where(missing, reals, x)  second = Where(same, real, first)
+        third = Where(untrue, reals, first)  y = Add(second, third)
+    """
+    sweep(gx, backend, text, counting_feeds((5000,)), shape=[5000])

@@ -263,3 +263,23 @@ def test_spelt_out_attention_appends_to_its_own_caches(gx, nvrtc, tmp_path, merg
 def test_a_profile_times_the_prompts_own_launches(gx):
     report = generate(gx, QWEN, PROMPTS[:1], "-n", 2, "-b", "cpu", "--profile")
     assert all(step["microseconds"] is not None for step in report["prefill"]["steps"])
+
+
+def test_a_model_may_ask_for_its_places_and_how_many_logits_to_keep(gx, backend, tmp_path):
+    plain = spelt_out_decoder(tmp_path / "plain")
+    model = onnx.load(plain / "model.onnx")
+    newer = onnx.parser.parse_graph("""g (int64[S] cache_position, int64 num_logits_to_keep) => () {
+        rows = Identity(cache_position)
+        back = Neg(num_logits_to_keep)  first = Reshape(back, one)
+        end = Constant<value_ints = [1000]>()  logits = Slice(scores, first, end, one)
+    }""")
+    kept = [node for node in model.graph.node if node.output[0] not in ("rows", "logits")]
+    model.graph.ClearField("node")
+    model.graph.node.extend([*kept, *newer.node])
+    model.graph.input.extend(newer.input)
+    onnx.save(model, tmp_path / "model.onnx")
+    prompt = PROMPTS[0]
+    words = ["-n", 8, "--chunk", 4, "-b", backend, "-o", tmp_path]
+    tokens = generate(gx, tmp_path / "model.onnx", [prompt], *words)["tokens"]
+    expected = reference_logits(plain, prompt + tokens[:-1])[-8:]
+    assert reference.relative_error(np.load(tmp_path / "logits.npy")[:, 0], expected) < 1e-4

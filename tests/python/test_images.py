@@ -156,3 +156,14 @@ def test_zeros_padded_before_a_max_pool_beat_negative_values(gx, backend):
     text = "padded = Pad(x, pads) y = MaxPool<kernel_shape = [2, 3]>(padded)"
     x = -1 - np.abs(normal(1, 2, 4, 5))
     check(gx, backend, text, [{"x": x}], pads=[0, 0, 1, 0, 0, 0, 0, 2])
+
+
+def test_resizing_bytes_rounds_and_saturates(gx, backend):
+    text = 'y = Resize<mode = "cubic">(x, "", scales)'
+    x = np.uint8([[[[0, 255, 255, 0, 17, 200]]]])
+    check(gx, backend, text, [{"x": x}], expected="reference", scales=np.float32([1, 1, 1, 2]))
+
+
+def test_upsample_of_opset_7_has_its_scales_as_an_attribute(gx, backend):
+    text = "y = Upsample<scales = [1.0, 1.0, 2.0, 3.0]>(x)"
+    check(gx, backend, text, images((1, 2, 3, 2)), opset=7)

@@ -207,3 +207,21 @@ def test_a_malformed_node_is_refused_with_the_reason(gx, text, constant, complai
     message = failure(gx, "cpu_ref", text, {"x": counting(2, 3)}, 2, c=constant)
     assert complaint in message
     assert "node '" in message
+
+
+def test_sizes_may_be_tiled_and_transposed(gx, backend):
+    """As PyTorch's exporter puts the pads of Pad in order."""
+    text = """
+        shape = Shape(x)  twice = Tile(shape, two)  pairs = Reshape(twice, square)
+        turned = Transpose(pairs)  pads = Reshape(turned, flat)  y = Pad(x, pads)
+    """
+    constants = {"two": [2], "square": [2, 2], "flat": [-1]}
+    sweep(gx, backend, text, counting_feeds((2, 3), (4, 2), (5, 7)), **constants)
+
+
+def test_one_executor_outlasts_its_cache_of_layouts(gx, backend):
+    """Each size up to 8 has its own bucket, so these 144 shapes are more than a stage keeps."""
+    sizes = [*range(2, 9), 9, 11, 13, 15, 17]
+    shapes = [*itertools.product(sizes, sizes), (2, 2), (2, 3)]
+    text = "turned = Transpose(x)  y = MatMul(turned, x)"
+    sweep(gx, backend, text, counting_feeds(*shapes), expected=lambda x: [x.T @ x])

@@ -148,3 +148,26 @@ def test_deformable_conv_with_groups(gx, backend):
 )
 def test_malformed_products_are_refused(gx, text, shape, weights, complaint):
     assert complaint in message(gx, "cpu_ref", text, {"x": shape}, 2, w=weights)
+
+
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [
+        ("ThresholdedRelu", "activation_alpha = 0.4"),
+        ("Selu", "activation_alpha = 1.5, activation_gamma = 1.1"),
+        ("Elu", "activation_alpha = 0.7"),
+        ("Softplus", "alpha = 1.0"),
+        ("Softsign", "alpha = 1.0"),
+        ("ScaledTanh", "activation_alpha = 0.7, activation_beta = 1.3"),
+        ("ParametricSoftplus", "activation_alpha = 0.7, activation_beta = 1.3"),
+    ],
+)
+def test_fused_gemm_activates(gx, backend, activation, parameters):
+    text = f'y = com.microsoft.FusedGemm<activation = "{activation}", {parameters}>(x, w, b)'
+    check(gx, backend, text, images((5, 3)), w=(3, 4), b=(4,))
+
+
+def test_integer_einsum_keeps_every_bit(gx, backend, rng):
+    feed = {"a": rng.integers(-(2**30), 2**30, (3, 4)), "b": rng.integers(-(2**30), 2**30, (2, 4))}
+    text = 'y = Einsum<equation = "ik,jk->ji">(a, b)'
+    check(gx, backend, text, [feed], expected=lambda a, b: [b @ a.T])

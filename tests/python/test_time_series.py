@@ -44,6 +44,11 @@ def test_each_direction_with_and_without_lengths(gx, backend, operator, directio
         ("LSTM", "input_forget = 1, clip = 0.8"),
         ("RNN", 'activations = ["Relu", "Softsign"]'),
         (
+            "RNN",
+            'activations = ["Affine", "Softplus"],'
+            "activation_alpha = [0.5], activation_beta = [0.1]",
+        ),
+        (
             "GRU",
             'activations = ["HardSigmoid", "Tanh", "Sigmoid", "LeakyRelu"],'
             "activation_alpha = [0.3, 0.2], activation_beta = [0.4]",

@@ -3,7 +3,8 @@
 #include "core/executor/executor.h"
 
 enum {
-    LEAST_BORROWED = 16384
+    LEAST_BORROWED = 16384,
+    BULKY_SHARE = 16 /* a weight is bulky if it is more than one part in this many of all */
 };
 
 typedef struct weight {
@@ -70,12 +71,12 @@ static void register_weights(const loading *load) {
     }
 }
 
-/* Houses as many of the weights from buffer `*next` on as one block holds. */
-static gx_status house_weights(const gx_stage *stage, size_t *next, gx_error *error) {
+/* Houses as many of the weights from buffer `*next` up to `end` as one block holds. */
+static gx_status house_weights(const gx_stage *stage, size_t *next, size_t end, gx_error *error) {
     gx_lane *lane = stage->lane;
     size_t first = *next;
     uint64_t bytes = 0;
-    for (; *next < stage->schedule.buffer_count; (*next)++) {
+    for (; *next < end; (*next)++) {
         const weight *homeless = homeless_weight(stage, *next);
         uint64_t room = homeless ? gx_lane_room(lane, homeless->span.size) : 0;
         if (bytes + room > gx_lane_span_limit(lane))
@@ -126,13 +127,11 @@ static bool is_passing(const gx_stage *stage, const gx_buffer *buffer) {
     return buffer->role == GX_BUFFER_CONSTANT && !stage->is_weight[buffer->id];
 }
 
-static bool is_prepared(const gx_lane *lane, const gx_kernel *kernel) {
-    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
-        const gx_buffer *buffer = kernel->slots[slot].buffer;
-        if (kernel->slots[slot].is_written && !find_weight(lane, buffer)->is_ready)
-            return false;
-    }
-    return true;
+static const gx_buffer *result_of(const gx_kernel *setup) {
+    size_t slot = 0;
+    while (!setup->slots[slot].is_written)
+        slot++;
+    return setup->slots[slot].buffer;
 }
 
 /* Constants that only set-up kernels read pass through `staging`: a block for each slot, which
@@ -154,6 +153,7 @@ static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *st
         GX_TRY(upload(stage, buffer, error));
     }
     GX_TRY(gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error));
+    find_weight(stage->lane, result_of(kernel))->is_ready = true;
     for (size_t slot = 0; slot < kernel->slot_count; slot++) {
         const gx_buffer *buffer = kernel->slots[slot].buffer;
         const gx_tensor *passed = is_passing(stage, buffer) ? buffer->prim->constant : NULL;
@@ -165,19 +165,20 @@ static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *st
     return GX_OK;
 }
 
-static gx_status prepare_weights(const loading *load, gx_error *error) {
+/* Runs those of the set-up kernels from `first` to `end` - 1 whose work is not done yet. */
+static gx_status prepare_weights(const loading *load, size_t first, size_t end, gx_error *error) {
     const gx_schedule *schedule = &load->stage->schedule;
     gx_lane *lane = load->stage->lane;
     size_t most_slots = 0;
-    for (size_t index = 0; index < schedule->setup_count; index++)
+    for (size_t index = first; index < end; index++)
         if (schedule->kernels[index].slot_count > most_slots)
             most_slots = schedule->kernels[index].slot_count;
     gx_span *staging = gx_allocate(lane->lanes->allocator, most_slots, sizeof *staging);
     if (!staging)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     gx_status status = GX_OK;
-    for (size_t index = 0; index < schedule->setup_count && status == GX_OK; index++)
-        if (!is_prepared(lane, &schedule->kernels[index]))
+    for (size_t index = first; index < end && status == GX_OK; index++)
+        if (!find_weight(lane, result_of(&schedule->kernels[index]))->is_ready)
             status = run_setup_kernel(load, index, staging, error);
     for (size_t slot = 0; slot < most_slots; slot++)
         gx_lane_free(lane, &staging[slot]);
@@ -185,18 +186,42 @@ static gx_status prepare_weights(const loading *load, gx_error *error) {
     return status;
 }
 
+static bool reads_only_passing(const gx_stage *stage, const gx_kernel *kernel) {
+    for (size_t slot = 0; slot < kernel->slot_count; slot++)
+        if (!kernel->slots[slot].is_written && !is_passing(stage, kernel->slots[slot].buffer))
+            return false;
+    return true;
+}
+
+/* The source of a bulky weight, such as an embedding table, is gone before the others arrive. */
+static gx_status prepare_bulky_weights(const loading *load, gx_error *error) {
+    gx_stage *stage = load->stage;
+    uint64_t total = 0;
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++)
+        total += homeless_weight(stage, index) ? load->layout->extents[index].size : 0;
+    for (size_t index = 0; index < stage->schedule.setup_count; index++) {
+        const gx_kernel *kernel = &stage->schedule.kernels[index];
+        size_t result = result_of(kernel)->id;
+        const weight *made = homeless_weight(stage, result);
+        if (!made || made->span.size <= total / BULKY_SHARE || !reads_only_passing(stage, kernel))
+            continue;
+        GX_TRY(house_weights(stage, &(size_t){result}, result + 1, error));
+        stage->spans[result] = made->span;
+        GX_TRY(prepare_weights(load, index, index + 1, error));
+    }
+    return GX_OK;
+}
+
 static gx_status load_weights(void *context, gx_error *error) {
     const loading *load = context;
     gx_stage *stage = load->stage;
     const gx_schedule *schedule = &stage->schedule;
     register_weights(load);
+    GX_TRY(prepare_bulky_weights(load, error));
     for (size_t next = 0; next < schedule->buffer_count;)
-        GX_TRY(house_weights(stage, &next, error));
+        GX_TRY(house_weights(stage, &next, schedule->buffer_count, error));
     GX_TRY(upload_weights(stage, error));
-    GX_TRY(prepare_weights(load, error));
-    for (size_t index = 0; index < schedule->buffer_count; index++)
-        if (stage->is_weight[index])
-            find_weight(stage->lane, schedule->buffers[index])->is_ready = true;
+    GX_TRY(prepare_weights(load, 0, schedule->setup_count, error));
     stage->has_weights = true;
     return GX_OK;
 }

@@ -157,6 +157,29 @@ static void a_kernel_declined_when_compiling_is_placed_again(void **state) {
 /* ---- Memory ---- */
 
 /* The transposed weight is too large to fold, and both the device and the host read it. */
+/* The table is turned for its lookup and packed for its product, and both give the same bytes. */
+static void a_tied_table_passes_through_the_device_once_and_before_the_other_weights(void **state) {
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_tensor table = gx_test_noise(test, "64,1024");
+    gx_sketch_input(sketch, "id", GX_I64, "1");
+    gx_sketch_constant(sketch, "table", table);
+    gx_sketch_constant(sketch, "shifts", gx_test_noise(test, "2048,64"));
+    gx_sketch_node(sketch, "Transpose", "table", "words");
+    gx_sketch_node(sketch, "Gather", "words,id", "word");
+    gx_sketch_node(sketch, "Gather", "shifts,id", "shift");
+    gx_sketch_node(sketch, "Add", "word,shift", "hidden");
+    gx_sketch_node(sketch, "MatMul", "hidden,table", "y");
+    gx_sketch_output(sketch, "y", GX_F32);
+    gx_test_open(test);
+    gx_test_set(test, "id", GX_I64, "1", "7");
+    assert_ok(test, gx_test_run(test));
+    gx_statistics statistics = gx_test_statistics(test);
+    size_t weights = 3 * gx_tensor_bytes(&table);
+    assert_in_range(statistics.bytes_uploaded, weights, weights + 100);
+    assert_in_range(statistics.most_device_bytes, weights, weights + weights / 20);
+}
+
 static void plans_share_their_weights(void **state) {
     gx_test *test = *state;
     install_spy(test)->claim = decline_abs;
@@ -404,6 +427,7 @@ int main(void) {
         cmocka_unit_test(a_tiny_island_goes_to_the_host_unless_backends_are_named),
         cmocka_unit_test(a_kernel_declined_when_compiling_is_placed_again),
         cmocka_unit_test(plans_share_their_weights),
+        cmocka_unit_test(a_tied_table_passes_through_the_device_once_and_before_the_other_weights),
         cmocka_unit_test(small_blocks_and_poison_change_no_result),
         cmocka_unit_test(a_tensor_too_large_for_the_device_stays_on_the_host),
         cmocka_unit_test(a_lost_device_is_replaced_but_its_state_is_gone),

@@ -114,7 +114,7 @@ static void fail_in_turn(const session *sound, script steps, size_t count, bool 
 /* A session for each allocation is slow on a device, and for a decoder. */
 static void exhaust(gx_test *test, script steps, const char *folder, const char *cache) {
     session sound = {test, gx_test_watch_blocks(test), folder, cache};
-    test->options.threads = 1;
+    test->options.threads = gx_test_is_on(test, "cuda") ? 0 : 1; /* which compiles on them */
     assert_ok(test, play(&sound, steps));
     assert_true(sound.result_count > 0);
     size_t on_host = test->allocations;
@@ -235,11 +235,8 @@ static gx_status open_decoder(session *run) {
     options.kv_cache = run->cache;
     options.kv_page = run->cache ? 4 : 0;
     options.kv_hot = run->cache && strcmp(run->cache, "tiered") == 0 ? 2 : 0;
-    gx_status status =
-        gx_decoder_open_for_tools(run->folder, &options, &test->tools, &run->decoder, &test->error);
-    if (status == GX_UNAVAILABLE)
-        gx_test_lacks(test->options.backends, test->error.message);
-    return status;
+    return gx_decoder_open_for_tools(run->folder, &options, &test->tools, &run->decoder,
+                                     &test->error);
 }
 
 static bool keep_logits(void *context, const gx_token *token) {
@@ -273,16 +270,34 @@ static gx_status decode(session *run) {
     return GX_OK;
 }
 
+/* Some drivers take long to make a WebGPU device, so the decoders borrow one. */
+static void exhaust_decoder(gx_test *test, const char *folder, const char *cache) {
+    gx_model *model = NULL;
+    gx_executor *donor = NULL;
+    assert_ok(test, gx_model_load(GX_SOURCE_DIR "/models/digits/digits.onnx", NULL, &model,
+                                  &test->error));
+    gx_status status = gx_executor_open(model, &test->options, &donor, &test->error);
+    if (status == GX_UNAVAILABLE) {
+        gx_model_free(model);
+        gx_test_lacks(test->options.backends, test->error.message);
+        return;
+    }
+    test->tools.donor = donor;
+    exhaust(test, decode, folder, cache);
+    gx_executor_close(donor);
+    gx_model_free(model);
+}
+
 static void a_contiguous_cache_may_run_out_anywhere(void **state) {
-    exhaust(*state, decode, qwen, NULL);
+    exhaust_decoder(*state, qwen, NULL);
 }
 
 static void a_paged_cache_may_run_out_anywhere(void **state) {
-    exhaust(*state, decode, windowed, "paged");
+    exhaust_decoder(*state, windowed, "paged");
 }
 
 static void a_tiered_cache_may_run_out_anywhere(void **state) {
-    exhaust(*state, decode, windowed, "tiered");
+    exhaust_decoder(*state, windowed, "tiered");
 }
 
 int main(void) {

@@ -6,11 +6,15 @@
 #include "backends/webgpu/native/program.h"
 #include "base/checked.h"
 
+#include <math.h>
+
 enum {
     GROUPS_PER_DIMENSION = 65535,
-    FEW_DISPATCHES = 8, /* are done before they could be encoded again */
-    EAGER_BATCH = 32,   /* dispatches in one submission, so the device starts early */
-    TIMED_BATCH = 256
+    FEW_DISPATCHES = 8,   /* are done before they could be encoded again, */
+    FEW_GROUPS = 1 << 14, /* unless they have more workgroups than this */
+    EAGER_BATCH = 32,     /* dispatches in one submission, so the device starts early */
+    TIMED_BATCH = 256,
+    DEAREST_STAMP_US = 10 /* any more is noise */
 };
 
 typedef struct dispatch {
@@ -121,15 +125,25 @@ static size_t measure_pass(const dispatch *dispatches, size_t count, gx_span *pa
     return count;
 }
 
-/* Entry k of `stamps`, if given, gets the time at which k dispatches are done; `done` are already.
- */
+/* Gets the time at the start, and after every `interval` dispatches. */
+typedef struct stopwatch {
+    WGPUQuerySet stamps;
+    uint32_t interval;
+    uint32_t done;
+} stopwatch;
+
+static void note_time(const gx_wgpu *wgpu, WGPUComputePassEncoder pass, stopwatch *watch) {
+    if (watch && watch->done++ % watch->interval == 0)
+        wgpu->ComputePassEncoderWriteTimestamp(pass, watch->stamps,
+                                               (watch->done - 1) / watch->interval);
+}
+
 static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
-                        const dispatch *dispatches, size_t count, WGPUQuerySet stamps,
-                        uint32_t done) {
+                        const dispatch *dispatches, size_t count, stopwatch *watch) {
     const gx_wgpu *wgpu = &device->wgpu;
     WGPUComputePassEncoder pass = wgpu->CommandEncoderBeginComputePass(encoder, NULL);
-    if (stamps && done == 0)
-        wgpu->ComputePassEncoderWriteTimestamp(pass, stamps, 0);
+    if (watch && watch->done == 0)
+        note_time(wgpu, pass, watch);
     for (const dispatch *next = dispatches; next < dispatches + count; next++) {
         wgpu->ComputePassEncoderSetPipeline(pass, next->pipeline);
         wgpu->ComputePassEncoderSetBindGroup(pass, 0, next->group, 0, NULL);
@@ -138,8 +152,7 @@ static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
             wgpu->ComputePassEncoderSetPipeline(pass, next->joiner);
             wgpu->ComputePassEncoderDispatchWorkgroups(pass, next->joining_groups, 1, 1);
         }
-        if (stamps)
-            wgpu->ComputePassEncoderWriteTimestamp(pass, stamps, ++done);
+        note_time(wgpu, pass, watch);
     }
     wgpu->ComputePassEncoderEnd(pass);
     wgpu->ComputePassEncoderRelease(pass);
@@ -147,7 +160,7 @@ static void encode_pass(gx_webgpu_device *device, WGPUCommandEncoder encoder,
 
 /* Parameters are copied to a uniform buffer, which costs no storage binding. */
 static void encode_passes(gx_webgpu_device *device, WGPUCommandEncoder encoder,
-                          const dispatch *dispatches, size_t count, WGPUQuerySet stamps) {
+                          const dispatch *dispatches, size_t count, stopwatch *watch) {
     for (size_t done = 0; done < count;) {
         gx_span parameters;
         size_t length = measure_pass(dispatches + done, count - done, &parameters);
@@ -155,7 +168,7 @@ static void encode_passes(gx_webgpu_device *device, WGPUCommandEncoder encoder,
             device->wgpu.CommandEncoderCopyBufferToBuffer(
                 encoder, gx_webgpu_block_of(parameters.block)->buffer, parameters.offset,
                 device->symbols, 0, parameters.size);
-        encode_pass(device, encoder, dispatches + done, length, stamps, (uint32_t)done);
+        encode_pass(device, encoder, dispatches + done, length, watch);
         done += length;
     }
 }
@@ -196,10 +209,10 @@ gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t 
     return status;
 }
 
-/* `ticks` gets one time more than there are dispatches. */
+/* `ticks` gets the time at the start, and after every `interval` dispatches. */
 static gx_status run_with_clock(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
-                                uint64_t *ticks, gx_error *error) {
-    uint32_t stamp_count = (uint32_t)count + 1;
+                                size_t interval, uint64_t *ticks, gx_error *error) {
+    uint32_t stamp_count = (uint32_t)(count / interval) + 1;
     uint64_t size = stamp_count * sizeof(*ticks);
     WGPUBuffer resolved = NULL;
     GX_TRY(gx_webgpu_buffer_new(
@@ -208,7 +221,7 @@ static gx_status run_with_clock(gx_webgpu_device *device, const dispatch *dispat
     WGPUQuerySet stamps = device->wgpu.DeviceCreateQuerySet(
         device->handle,
         &(WGPUQuerySetDescriptor){.type = WGPUQueryType_Timestamp, .count = stamp_count});
-    encode_passes(device, encoder, dispatches, count, stamps);
+    encode_passes(device, encoder, dispatches, count, &(stopwatch){stamps, (uint32_t)interval});
     device->wgpu.CommandEncoderResolveQuerySet(encoder, stamps, 0, stamp_count, resolved, 0);
     gx_status status = gx_webgpu_submit(device, encoder, "time kernels", error);
     device->may_have_faulted = true;
@@ -219,21 +232,35 @@ static gx_status run_with_clock(gx_webgpu_device *device, const dispatch *dispat
     return status;
 }
 
+/* Reading the clock costs as much as a small dispatch. A run that reads it only at its ends tells
+ * how much, and that is taken off each time. */
+static gx_status time_dispatches(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                                 double *microseconds, gx_error *error) {
+    uint64_t ticks[TIMED_BATCH + 1] = {0};
+    uint64_t ends[2] = {0};
+    GX_TRY(run_with_clock(device, dispatches, count, 1, ticks, error));
+    GX_TRY(run_with_clock(device, dispatches, count, count, ends, error));
+    double tick = device->wgpu.QueueGetTimestampPeriod(device->queue) / 1e3;
+    double excess = (double)(ticks[count] - ticks[0]) - (double)(ends[1] - ends[0]);
+    double cost = fmin(fmax(excess, 0) / (double)count, DEAREST_STAMP_US / tick);
+    for (size_t i = 0; i < count; i++)
+        cost = fmin(cost, (double)(ticks[i + 1] - ticks[i]));
+    for (size_t i = 0; i < count; i++)
+        microseconds[i] = ((double)(ticks[i + 1] - ticks[i]) - cost) * tick;
+    return GX_OK;
+}
+
 static gx_status time_batch(gx_webgpu_device *device, const gx_launch *launches, size_t count,
                             double *microseconds, gx_error *error) {
     dispatch batch[TIMED_BATCH];
-    uint64_t ticks[TIMED_BATCH + 1] = {0};
+    double times[TIMED_BATCH] = {0};
     size_t prepared = 0;
     gx_status status = prepare_all(device, launches, count, batch, &prepared, error);
     if (status == GX_OK && prepared > 0)
-        status = run_with_clock(device, batch, prepared, ticks, error);
+        status = time_dispatches(device, batch, prepared, times, error);
     drop_all(device, batch, prepared);
-    double tick = device->wgpu.QueueGetTimestampPeriod(device->queue) / 1e3;
-    for (size_t i = 0, done = 0; i < count && status == GX_OK; i++) {
-        uint64_t start = ticks[done];
-        done += count_groups(&launches[i]) > 0;
-        microseconds[i] = ticks[done] > start ? (double)(ticks[done] - start) * tick : 0;
-    }
+    for (size_t i = 0, done = 0; i < count; i++)
+        microseconds[i] = count_groups(&launches[i]) > 0 ? times[done++] : 0;
     return status;
 }
 
@@ -291,13 +318,20 @@ gx_status gx_webgpu_capture(gx_device *opaque, const gx_launch *launches, size_t
     return status;
 }
 
+static bool is_brief(const dispatch_list *list) {
+    uint64_t groups = 0;
+    for (size_t i = 0; i < list->count; i++)
+        groups += (uint64_t)list->items[i].width * list->items[i].height;
+    return list->count <= FEW_DISPATCHES && groups <= FEW_GROUPS;
+}
+
 gx_status gx_webgpu_replay(gx_device *opaque, gx_recording *recording, gx_error *error) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     dispatch_list *list = (dispatch_list *)recording;
     GX_TRY(submit_all(device, list->items, list->count, &list->next, error));
 
     /* An application may destroy its buffers meanwhile, and submitting one aborts. */
-    if (list->count <= FEW_DISPATCHES || list->import_count > 0)
+    if (is_brief(list) || list->import_count > 0)
         return GX_OK;
     return encode_all(device, list->items, list->count, &list->next, error);
 }

@@ -1,5 +1,5 @@
 /* Kernels in which a team of threads shares each row: folds, scans, sorts and recurrences. */
-#include "backends/webgpu/wgsl/writer.h"
+#include "backends/webgpu/wgsl/folds.h"
 
 #include "base/checked.h"
 #include "base/dtype.h"
@@ -8,11 +8,9 @@
 
 enum {
     WARP = 32,
-    SMALLEST_SUBGROUP = 4,
     USUAL_THREADS = 256,
     SOFTWARE_THREADS = 32,
     SOFTWARE_SOLO_LENGTH = 4096, /* on a CPU, barriers cost more than a row this long */
-    SUM_BLOCK = 128,             /* terms that a thread adds up before it starts afresh */
     LONG_SHARE = 16              /* items for one thread that call for a larger team */
 };
 
@@ -46,19 +44,13 @@ static int64_t team_for(gx_wgsl_writer *writer, const gx_dim *length, int64_t sh
     return size;
 }
 
-/* Whether neighbouring threads belong to different teams. */
-static bool works_across_rows(const gx_wgsl_writer *writer) {
-    return writer->kernel->rows_are_adjacent && !writer->target->favours_cpu &&
-           !writer->spreads_widely;
-}
-
 /* Returns the size of the teams. */
 static int64_t start_teams(gx_wgsl_writer *writer, const gx_dim *length, int64_t share) {
     const gx_kernel *kernel = writer->kernel;
     const gx_wgsl_target *target = writer->target;
     int64_t size = team_for(writer, length, share);
     int64_t threads = gx_max(size, target->favours_cpu ? SOFTWARE_THREADS : USUAL_THREADS / 2);
-    bool is_across = works_across_rows(writer);
+    bool is_across = gx_wgsl_works_across_rows(writer);
     if (is_across) {
         threads = size > USUAL_THREADS ? target->max_threads : USUAL_THREADS;
         size = gx_min(size, threads / WARP);
@@ -68,109 +60,10 @@ static int64_t start_teams(gx_wgsl_writer *writer, const gx_dim *length, int64_t
     return size;
 }
 
-/* Trips of a loop that a team shares, with its last test. */
-static const gx_dim *shared_trips(gx_wgsl_writer *writer, const gx_dim *length, int64_t team) {
-    const gx_dim *share = gx_wgsl_divide_up(writer, gx_wgsl_bound(writer, length), team);
-    return gx_dim_affine(writer->algebra, share, 1, 1);
-}
-
 /* ---- Folds along rows ---- */
 
-/* Returns the name of the loop's variable. */
-static const char *open_shared_loop(gx_wgsl_writer *writer, const gx_lanes *lanes, int64_t team) {
-    gx_printer *printer = writer->printer;
-    const char *name = gx_printer_name(printer);
-    gx_print_open(printer, "for (var %s = member; %s < %s; %s += %" PRId64 ")", name, name,
-                  gx_print_dim(printer, lanes->group.extent), name, team);
-    gx_printer_bind_index(printer, lanes->group.index, name);
-    gx_wgsl_note_loop(writer, lanes->axis.index, shared_trips(writer, lanes->group.extent, team));
-    return name;
-}
-
-/* The rounding error of a running sum grows with its length. */
-static bool sums_in_blocks(const gx_expr *fold, const gx_lanes *lanes, int64_t team) {
-    int64_t terms = INT64_MAX;
-    gx_dim_is_constant(lanes->group.extent, &terms);
-    return fold->fold == GX_EXPR_ADD && gx_dtype_is_float(fold->type) && terms / team > SUM_BLOCK;
-}
-
-/* A fold's function, and how often a thread calls it. */
-typedef struct team_fold {
-    const char *name;
-    const char *type;
-    const char *step;
-    bool can_shuffle;
-    const gx_dim *calls;
-} team_fold;
-
-static void write_team_fold(gx_wgsl_writer *writer, const team_fold *fold, int64_t team) {
-    const char *arguments[] = {fold->name, fold->type, fold->step,
-                               gx_arena_printf(writer->arena, "%" PRId64 "i", team)};
-    bool shuffles =
-        writer->target->has_subgroups && fold->can_shuffle && !works_across_rows(writer);
-    const char *source = shuffles ? gx_source_team_shuffle_wgsl : gx_source_team_fold_wgsl;
-    gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, source, arguments));
-    int64_t trips = __builtin_ctzll(team) + 1 + (shuffles ? team / SMALLEST_SUBGROUP : 0);
-    gx_wgsl_note_loop(writer, NULL, gx_dim_affine(writer->algebra, fold->calls, trips, 0));
-}
-
-void gx_wgsl_write_team_folds(gx_wgsl_writer *writer, const gx_wgsl_folds *folds) {
-    for (size_t i = 0; i < folds->count && folds->team > 1; i++) {
-        const gx_expr *fold = folds->items[i];
-        team_fold function = {
-            gx_arena_printf(writer->arena, "team_fold%zu", i), gx_wgsl_type(fold->type),
-            gx_spell_fold(writer->printer, fold->fold, fold->type, "total", "other"),
-            fold->type != GX_BOOL && gx_dtype_bits(fold->type) <= 32,
-            gx_dim_constant(writer->algebra, 1)};
-        write_team_fold(writer, &function, folds->team);
-    }
-}
-
-void gx_wgsl_write_quad_fold(gx_wgsl_writer *writer, const char *name, const char *step,
-                             int64_t team, const gx_dim *calls) {
-    write_team_fold(writer, &(team_fold){name, "quad_f32", step, true, calls}, team);
-}
-
-static void print_fold(gx_wgsl_writer *writer, const gx_wgsl_folds *folds, size_t number,
-                       size_t most_lanes) {
-    gx_printer *printer = writer->printer;
-    const gx_expr *fold = folds->items[number];
-    int64_t team = folds->team;
-    const gx_expr *identity = gx_expr_identity(writer->algebra, fold->fold, fold->type);
-    const char *total = gx_print_variable(printer, fold->type, gx_print_expr(printer, identity));
-
-    gx_lanes lanes = gx_lanes_split(writer->algebra, fold->axis, most_lanes);
-    const char *values[GX_MAX_LANES];
-    const char *blocks =
-        sums_in_blocks(fold, &lanes, team) ? gx_print_variable(printer, fold->type, total) : NULL;
-    const char *turn = open_shared_loop(writer, &lanes, team);
-    if (blocks)
-        gx_print_line(printer, "if (u32(%s) / %" PRId64 "u %% %du == 0u) { %s += %s; %s = 0; }",
-                      turn, team, SUM_BLOCK, blocks, total, total);
-    gx_print_lanes(printer, &lanes, fold->operands[0], values);
-    for (size_t count = lanes.count / 2; count > 0; count /= 2)
-        for (size_t i = 0; i < count; i++)
-            values[i] = gx_print_constant(
-                printer, fold->type,
-                gx_spell_fold(printer, fold->fold, fold->type, values[2 * i], values[2 * i + 1]));
-    gx_print_line(printer, "%s = %s;", total,
-                  gx_spell_fold(printer, fold->fold, fold->type, total, values[0]));
-    gx_print_close(printer);
-
-    if (blocks)
-        gx_print_line(printer, "%s += %s;", total, blocks);
-    if (team > 1)
-        gx_print_line(printer, "%s = team_fold%zu(member, thread, %s);", total, number, total);
-    gx_printer_bind(printer, fold, total);
-}
-
-void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, const gx_wgsl_folds *folds,
-                              size_t most_lanes) {
-    for (size_t i = 0; i < folds->count; i++)
-        print_fold(writer, folds, i, most_lanes);
-}
-
-static void print_row_stores(gx_wgsl_writer *writer, size_t most_lanes, int64_t team) {
+static void print_row_stores(gx_wgsl_writer *writer, const gx_wgsl_folds *folds,
+                             size_t most_lanes) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
     if (kernel->row_stores.count > 0) {
@@ -180,11 +73,8 @@ static void print_row_stores(gx_wgsl_writer *writer, size_t most_lanes, int64_t 
         gx_print_close(printer);
     }
     if (kernel->stores.count > 0) {
-        gx_lanes lanes = gx_lanes_split(writer->algebra, kernel->column, most_lanes);
         gx_print_open(printer, "if (is_stored)");
-        open_shared_loop(writer, &lanes, team);
-        gx_print_stores(printer, &lanes, kernel->stores);
-        gx_print_close(printer);
+        gx_wgsl_print_team_stores(writer, folds, most_lanes);
         gx_print_close(printer);
     }
 }
@@ -209,7 +99,7 @@ void gx_wgsl_write_row(gx_wgsl_writer *writer) {
     gx_print_open(printer, "fn run_row(row: i32, member: i32, thread: i32, is_stored: bool)");
     gx_printer_bind_index(printer, kernel->row.index, "row");
     gx_wgsl_print_team_folds(writer, &folds, most_lanes);
-    print_row_stores(writer, most_lanes, team);
+    print_row_stores(writer, &folds, most_lanes);
     gx_print_close(printer);
 }
 
@@ -249,7 +139,7 @@ void gx_wgsl_write_scan(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     gx_dtype type = kernel->value->type;
     int64_t team = start_teams(writer, kernel->column.extent, 16);
-    const gx_dim *trips = shared_trips(writer, kernel->column.extent, team);
+    const gx_dim *trips = gx_wgsl_shared_trips(writer, kernel->column.extent, team);
     gx_wgsl_note_loop(writer, kernel->column.index,
                       gx_dim_affine(writer->algebra, trips, team > 1 ? 2 : 1, 0));
     gx_wgsl_note_loop(writer, NULL, gx_dim_constant(writer->algebra, team));
@@ -282,7 +172,7 @@ static void note_sort_loops(gx_wgsl_writer *writer, int64_t team) {
     while (!gx_dim_at_most(writer->algebra, kernel->column.extent, (int64_t)1 << levels))
         levels += 3;
     int64_t passes = levels * (levels + 1) / 2 + 2;
-    const gx_dim *pairs = shared_trips(writer, kernel->column.extent, team);
+    const gx_dim *pairs = gx_wgsl_shared_trips(writer, kernel->column.extent, team);
     gx_wgsl_note_loop(writer, kernel->column.index,
                       gx_dim_affine(writer->algebra, pairs, passes, 2 * passes));
 }

@@ -1,6 +1,7 @@
 /* How attention with few queries is spread, and what kernels/step_attention.wgsl needs of it. */
 #include "backends/webgpu/wgsl/attention.h"
 #include "backends/webgpu/wgsl/chunks.h"
+#include "backends/webgpu/wgsl/folds.h"
 
 #include "base/checked.h"
 

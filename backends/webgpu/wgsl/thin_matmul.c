@@ -1,5 +1,6 @@
 /* The shape of a matmul with few rows, and what kernels/thin_matmul.wgsl needs of it. */
 #include "backends/webgpu/wgsl/chunks.h"
+#include "backends/webgpu/wgsl/folds.h"
 
 #include "base/checked.h"
 

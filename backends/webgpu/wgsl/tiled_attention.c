@@ -1,5 +1,6 @@
 /* The tiling of attention with many queries, and what kernels/tiled_attention.wgsl needs of it. */
 #include "backends/webgpu/wgsl/attention.h"
+#include "backends/webgpu/wgsl/folds.h"
 #include "backends/webgpu/wgsl/tiles.h"
 
 #include "base/checked.h"

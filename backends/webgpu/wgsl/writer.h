@@ -126,23 +126,6 @@ size_t gx_wgsl_lanes_wanted(gx_wgsl_writer *writer, gx_stores stores);
 void gx_wgsl_write_teams(gx_wgsl_writer *writer, const gx_dim *rows, int64_t size, int64_t threads,
                          bool rows_are_adjacent);
 
-/* Folds that a team of threads shares. */
-typedef struct gx_wgsl_folds {
-    const gx_expr *const *items; /* inner ones first */
-    size_t count;
-    int64_t team;
-} gx_wgsl_folds;
-
-/* First their functions, and later their values, in a scope that has `member` and `thread`. */
-void gx_wgsl_write_team_folds(gx_wgsl_writer *writer, const gx_wgsl_folds *folds);
-void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, const gx_wgsl_folds *folds,
-                              size_t most_lanes);
-
-/* Writes `name(member, thread, quad)`, which a thread calls so many times. `step` folds `total` and
- * `other`. */
-void gx_wgsl_write_quad_fold(gx_wgsl_writer *writer, const char *name, const char *step,
-                             int64_t team, const gx_dim *calls);
-
 void gx_wgsl_write_map(gx_wgsl_writer *writer);
 void gx_wgsl_write_scatter(gx_wgsl_writer *writer);
 void gx_wgsl_write_row(gx_wgsl_writer *writer);

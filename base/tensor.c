@@ -48,6 +48,10 @@ bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right) {
     return left->rank == 0 || memcmp(left->shape, right->shape, left->rank * sizeof(int64_t)) == 0;
 }
 
+bool gx_tensor_is_like(const gx_tensor *tensor, const gx_tensor *other) {
+    return tensor->type == other->type && gx_tensor_same_shape(tensor, other);
+}
+
 gx_status gx_tensor_check_target(const gx_tensor *target, const gx_tensor *source, size_t *bytes,
                                  gx_error *error) {
     gx_dtype type = source->type;

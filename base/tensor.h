@@ -15,6 +15,7 @@ gx_status gx_tensor_measure(gx_dtype type, size_t rank, const int64_t *shape, si
 int64_t gx_tensor_count(const gx_tensor *tensor);
 size_t gx_tensor_bytes(const gx_tensor *tensor);
 bool gx_tensor_same_shape(const gx_tensor *left, const gx_tensor *right);
+bool gx_tensor_is_like(const gx_tensor *tensor, const gx_tensor *other); /* in type and shape */
 
 /* Checks that the caller's `target` can take the data of a sound tensor, and gives its bytes. */
 gx_status gx_tensor_check_target(const gx_tensor *target, const gx_tensor *source, size_t *bytes,

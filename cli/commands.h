@@ -29,8 +29,7 @@ gx_status cli_generate(cli_context *context, gx_error *error);
 gx_status cli_quantize(cli_context *context, gx_error *error);
 gx_status cli_devices(cli_context *context, gx_error *error);
 
-/* Writes through `path` and never replaces it, since it may be a pipe or a link as /dev/stdout is.
- */
+/* Writes through `path` and never replaces it, as it may be a pipe or /dev/stdout. */
 gx_status cli_write_text(const char *path, const gx_text *text, gx_error *error);
 
 typedef GX_ARRAY(double) cli_samples;

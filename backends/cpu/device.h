@@ -3,7 +3,7 @@
 #define GX_BACKENDS_CPU_DEVICE_H
 
 #include "backends/cpu/job.h"
-#include "backends/cpu/pool.h"
+#include "backends/cpu/thread_pool.h"
 
 #define GX_CPU_CACHE_LINE 64
 

@@ -105,13 +105,6 @@ static gx_tensor declared_output(const repeater *loop, size_t output) {
     return like;
 }
 
-static bool are_alike(const gx_tensor *left, const gx_tensor *right) {
-    bool alike = left->type == right->type && left->rank == right->rank;
-    for (size_t axis = 0; alike && axis < left->rank; axis++)
-        alike = left->shape[axis] == right->shape[axis];
-    return alike;
-}
-
 typedef struct stacking {
     int64_t axis;
     int64_t length; /* at least the number of items; zeros fill the rest */
@@ -135,7 +128,7 @@ static gx_status stack(const gx_ref_call *call, const tensor_list *items, const 
     int64_t outer = gx_ref_span(like, 0, axis);
     int64_t inner = gx_ref_span(like, axis, like->rank);
     for (size_t i = 0; i < items->count; i++) {
-        if (!are_alike(&items->items[i], like))
+        if (!gx_tensor_is_like(&items->items[i], like))
             return gx_fail(call->error, GX_FAULT,
                            "a scan output changes its type or shape at iteration %zu", i);
         int64_t place = (int64_t)(how.is_reversed ? items->count - 1 - i : i);

@@ -100,10 +100,6 @@ static gx_status gather_runs(checker *work, gx_error *error) {
     return copy_outputs(work, &work->shipped, error);
 }
 
-static bool are_alike(const gx_tensor *left, const gx_tensor *right) {
-    return left->type == right->type && gx_tensor_same_shape(left, right);
-}
-
 static gx_status measure_outputs(checker *work, gx_error *error) {
     const gx_check_walk *walk = &work->walk;
     size_t count = gx_model_output_count(walk->model);
@@ -114,9 +110,9 @@ static gx_status measure_outputs(checker *work, gx_error *error) {
     for (size_t index = 0; index < count; index++) {
         const gx_tensor *actual = &work->shipped[index];
         if (gx_dtype_is_numeric(pure[index].type))
-            *worst =
-                fmax(*worst, are_alike(actual, &pure[index]) ? gx_relative_l2(actual, &pure[index])
-                                                             : INFINITY);
+            *worst = fmax(*worst, gx_tensor_is_like(actual, &pure[index])
+                                      ? gx_relative_l2(actual, &pure[index])
+                                      : INFINITY);
     }
     return GX_OK;
 }
@@ -211,7 +207,7 @@ static const gx_finding *find_reuse_fault(checker *work) {
         const gx_tensor *shipped = &work->shipped[index];
         if (!gx_dtype_is_numeric(kept->type) || !graph->outputs[index]->producer)
             continue;
-        double error = are_alike(shipped, kept) ? gx_relative_l2(shipped, kept) : INFINITY;
+        double error = gx_tensor_is_like(shipped, kept) ? gx_relative_l2(shipped, kept) : INFINITY;
         double spacing = fmax(gx_spacing_of_type(GX_F16), gx_spacing_of_type(kept->type));
         if (error > gx_tolerance_for(spacing))
             return new_finding(work, graph->outputs[index]->producer, error,

@@ -1,6 +1,6 @@
 /* Threads that share out numbered tasks. They start when first needed and sleep when idle. */
-#ifndef GX_BACKENDS_CPU_POOL_H
-#define GX_BACKENDS_CPU_POOL_H
+#ifndef GX_BACKENDS_CPU_THREAD_POOL_H
+#define GX_BACKENDS_CPU_THREAD_POOL_H
 
 #include "base/memory.h"
 

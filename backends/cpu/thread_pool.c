@@ -1,4 +1,4 @@
-#include "backends/cpu/pool.h"
+#include "backends/cpu/thread_pool.h"
 
 #include "base/system.h"
 

@@ -89,12 +89,10 @@ def device(request, require):
 
 
 @pytest.fixture
-def webgpu_as_on_a_gpu(gx, require, monkeypatch):
-    """A software adapter has kernels of its own, unless it is held to the default limits."""
-    backends = {entry["name"]: entry for entry in gx.json("devices")["backends"]}
-    if "llvmpipe" in backends[require("webgpu")]["detail"]:
-        monkeypatch.setenv("GX_WEBGPU_LIMITS", "default")
-    return "webgpu"
+def webgpu_as_on_a_gpu(require, monkeypatch):
+    """A software adapter would otherwise get kernels of its own."""
+    monkeypatch.setenv("GX_WEBGPU_LIMITS", "adapter")
+    return require("webgpu")
 
 
 @pytest.fixture(params=["cuda", pytest.param("webgpu", marks=pytest.mark.long)])

@@ -62,6 +62,7 @@
     X(PipelineLayoutRelease)                                                                       \
     X(QuerySetRelease)                                                                             \
     X(QueueGetTimestampPeriod)                                                                     \
+    X(QueueOnSubmittedWorkDone)                                                                    \
     X(QueueRelease)                                                                                \
     X(QueueSubmitForIndex)                                                                         \
     X(QueueWriteBuffer)                                                                            \

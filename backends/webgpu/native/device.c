@@ -161,7 +161,7 @@ static bool has_default_limits(const WGPULimits *limits) {
            limits->maxStorageBufferBindingSize >= 128 << 20 && limits->maxBufferSize >= 256 << 20;
 }
 
-static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *error) {
+static gx_status read_limits(gx_webgpu_device *device, bool acts_as_gpu, gx_error *error) {
     WGPULimits limits = {0};
     if (device->wgpu.DeviceGetLimits(device->handle, &limits) != WGPUStatus_Success)
         return gx_fail(error, GX_UNAVAILABLE, "the WebGPU device does not give its limits");
@@ -183,9 +183,9 @@ static gx_status read_limits(gx_webgpu_device *device, bool is_plain, gx_error *
                          .binding_limit = limits.maxStorageBufferBindingSize & whole_accesses,
                          .buffer_limit = limits.maxBufferSize & whole_accesses & INT64_MAX,
                          .loop_limit = is_software ? SOFTWARE_LOOP_LIMIT : 0,
-                         .divides_exactly = is_software && !is_plain,
+                         .divides_exactly = is_software && !acts_as_gpu,
                          .has_subgroups = device->wgpu.DeviceHasFeature(device->handle, subgroups),
-                         .favours_cpu = is_software && !is_plain};
+                         .favours_cpu = is_software && !acts_as_gpu};
 
     device->info.memory = device->is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;
     device->info.alignment = limits.minStorageBufferOffsetAlignment;
@@ -249,10 +249,12 @@ static void leave_shared(gx_webgpu_shared *shared) {
 static gx_status start(gx_webgpu_device *device, const gx_device_options *options,
                        gx_error *error) {
     const char *limits = getenv("GX_WEBGPU_LIMITS");
-    bool is_plain = limits && *limits && !options->webgpu_device;
-    if (is_plain && strcmp(limits, "default") != 0)
-        return gx_fail(error, GX_UNAVAILABLE,
-                       "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or leave it out", limits);
+    bool is_set = limits && *limits && !options->webgpu_device;
+    bool is_plain = is_set && strcmp(limits, "default") == 0;
+    if (is_set && !is_plain && strcmp(limits, "adapter") != 0)
+        return gx_fail(
+            error, GX_UNAVAILABLE,
+            "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or 'adapter', or leave it out", limits);
     GX_TRY(gx_wgpu_load(&device->wgpu, error));
     const gx_webgpu_device *donor = (const gx_webgpu_device *)options->webgpu_donor;
     bool is_lent = can_lend(donor, options);
@@ -269,7 +271,7 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
     else
         GX_TRY(open_device(device, is_plain, error));
     GX_TRY(describe_adapter(device, is_plain, error));
-    GX_TRY(read_limits(device, is_plain, error));
+    GX_TRY(read_limits(device, is_set, error));
     return make_own_buffers(device, error);
 }
 

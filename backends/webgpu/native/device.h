@@ -55,6 +55,7 @@ typedef struct gx_webgpu_device {
     gx_webgpu_readback readback;
     gx_webgpu_readback marks[GX_MARKS];
     WGPUSubmissionIndex submission; /* the last */
+    atomic_int work_done;           /* a WGPUQueueWorkDoneStatus, or 0 until the callback has run */
     gx_webgpu_spare detour;         /* for copies within one buffer */
     gx_webgpu_spare scratch;        /* between the two dispatches of a shader */
     uint64_t unsent_bytes;          /* written to the queue since the last submission */

@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* A thread that sleeps on a GPU wakes up tens of microseconds late, so short waits spin. */
-#define SPIN_MS 4.0
+#define SPIN_MS 2.0
 
 enum {
     WORD = 4,
@@ -29,21 +29,35 @@ static void poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissio
     pthread_mutex_unlock(&device->shared->lock);
 }
 
-/* Waits for the read, or with none for all work. */
-static gx_status await(gx_webgpu_device *device, const gx_webgpu_readback *read, gx_error *error) {
-    GX_TRY(gx_webgpu_check_alive(device, error));
-    double deadline = device->info.is_software ? 0 : gx_now_ms() + SPIN_MS;
-    while (read && read->mapping == UNANSWERED && gx_now_ms() < deadline)
+/* Polls until a callback has answered. `last` is the submission that it waits for, or NULL for all.
+ */
+static gx_status await(gx_webgpu_device *device, const atomic_int *answer,
+                       const WGPUSubmissionIndex *last, bool is_urgent, gx_error *error) {
+    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + SPIN_MS : 0;
+    while (*answer == UNANSWERED && gx_now_ms() < deadline)
         poll_queue(device, false, NULL);
-    if (!read || read->mapping == UNANSWERED)
-        poll_queue(device, true, read ? &read->submission : NULL);
+    if (*answer == UNANSWERED)
+        poll_queue(device, true, last);
     return gx_webgpu_probe(device, error); /* polling a lost device succeeds */
 }
 
+static void note_done(WGPUQueueWorkDoneStatus status, void *context, void *unused) {
+    (void)unused;
+    gx_webgpu_device *device = context;
+    device->work_done = (int)status;
+}
+
 gx_status gx_webgpu_finish_queue(gx_webgpu_device *device, gx_error *error) {
+    GX_TRY(gx_webgpu_probe(device, error));
     if (device->unsent_bytes > 0)
         GX_TRY(gx_webgpu_submit(device, gx_webgpu_begin(device), "send data", error));
-    return await(device, NULL, error);
+    WGPUQueueWorkDoneCallbackInfo callback = {
+        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = note_done, .userdata1 = device};
+    device->work_done = UNANSWERED;
+    pthread_mutex_lock(&device->shared->lock);
+    device->wgpu.QueueOnSubmittedWorkDone(device->queue, callback);
+    pthread_mutex_unlock(&device->shared->lock);
+    return await(device, &device->work_done, NULL, true, error);
 }
 
 static void note_mapping(WGPUMapAsyncStatus status, WGPUStringView message, void *context,
@@ -99,7 +113,9 @@ static gx_status start_read(gx_webgpu_device *device, gx_webgpu_readback *read,
 /* The bytes last until the read is ended. */
 static gx_status await_bytes(gx_webgpu_device *device, gx_webgpu_readback *read,
                              const uint8_t **bytes, gx_error *error) {
-    GX_TRY(await(device, read, error));
+    bool is_urgent = read->submission == device->submission; /* else the device has more to do */
+    GX_TRY(gx_webgpu_check_alive(device, error));
+    GX_TRY(await(device, &read->mapping, &read->submission, is_urgent, error));
     if (read->size == 0 || read->mapping != WGPUMapAsyncStatus_Success) {
         end_read(device, read, NULL);
         return gx_fail(error, GX_DEVICE_ERROR, "WebGPU could not map a buffer");

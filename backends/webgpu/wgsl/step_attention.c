@@ -16,8 +16,7 @@ enum {
     LEAST_TEAM = 4,
     MOST_TEAMS = 16,
     MOST_THREADS = 256,
-    FEW_KEYS = 128,    /* are done sooner than a second dispatch */
-    SPARE_BINDINGS = 4 /* the scratch, the fault word, and further pieces of both caches */
+    FEW_KEYS = 128 /* are done sooner than a second dispatch */
 };
 
 typedef struct spread {
@@ -33,7 +32,7 @@ typedef struct spread {
 static int64_t count_splits(gx_wgsl_writer *writer, const spread *shape) {
     const gx_kernel *kernel = writer->kernel;
     if (gx_wgsl_at_most_extent(kernel->attention.key.extent, FEW_KEYS + 1) <= FEW_KEYS ||
-        kernel->slot_count + SPARE_BINDINGS > writer->target->storage_bindings)
+        !gx_wgsl_has_spare_binding(writer))
         return 1;
     int64_t splits = shape->teams;
     while (splits > 1 &&

@@ -182,6 +182,14 @@ static size_t count_pieces(gx_wgsl_writer *writer, const gx_buffer *buffer, size
     return 1;
 }
 
+bool gx_wgsl_has_spare_binding(gx_wgsl_writer *writer) {
+    const gx_kernel *kernel = writer->kernel;
+    for (size_t slot = 0; slot < kernel->slot_count; slot++)
+        if (!fits_in(writer, kernel->slots[slot].buffer, piece_size(writer->target)))
+            return false;
+    return kernel->slot_count + 1 < writer->target->storage_bindings;
+}
+
 /* ---- Declarations ---- */
 
 typedef struct slot_layout {

@@ -94,6 +94,9 @@ void gx_wgsl_write(gx_printer *printer, size_t slot, const char *offset, size_t 
 void gx_wgsl_write_contended(gx_printer *printer, size_t slot, const char *offset,
                              const char *value);
 
+/* Whether every slot is one piece, and they and the fault word leave a binding free. */
+bool gx_wgsl_has_spare_binding(gx_wgsl_writer *writer);
+
 /* Once all accesses are printed: cuts slots into pieces, and declares them and their accessors. */
 void gx_wgsl_declare_slots(gx_wgsl_writer *writer);
 

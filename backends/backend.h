@@ -4,6 +4,7 @@
 #define GX_BACKENDS_BACKEND_H
 
 #include "backends/blockwise.h"
+#include "base/watch.h"
 #include "ir/fusion/fusion.h"
 
 #define GX_BACKEND_VERSION 1
@@ -28,6 +29,9 @@ typedef struct gx_device_options {
 
     /* Lends its WGPUDevice, if that suits. Its allocator must outlive this device too. */
     const gx_device *webgpu_donor;
+
+    /* Or NULL. A backend that can may cut a kernel short by it, and give GX_CANCELLED. */
+    const gx_watch *watch;
 } gx_device_options;
 
 /* The device's own, and up to date for as long as it is open. */

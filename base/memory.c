@@ -143,7 +143,7 @@ gx_status gx_arena_guard(gx_arena *arena, gx_guarded work, void *context, gx_err
     return gx_arena_guard_both(arena, arena, work, context, error);
 }
 
-static _Noreturn void run_out(gx_arena *arena) {
+_Noreturn void gx_arena_give_up(gx_arena *arena) {
     longjmp(arena->escape->jump, 1);
 }
 
@@ -161,7 +161,7 @@ static arena_block *add_block(gx_arena *arena, size_t needed) {
     const gx_allocator *allocator = arena->allocator;
     arena_block *block = allocator->allocate(allocator->context, sizeof *block + capacity);
     if (!block)
-        run_out(arena);
+        gx_arena_give_up(arena);
     arena_block *current = arena->blocks;
     block->next = current ? current->next : block;
     block->first = current ? current->first : block;
@@ -194,7 +194,7 @@ static arena_block *next_block(gx_arena *arena, size_t needed) {
 static void *take(gx_arena *arena, size_t count, size_t size) {
     size_t bytes = 0;
     if (!gx_checked_size_mul(count, size, &bytes) || bytes > PTRDIFF_MAX / 2)
-        run_out(arena);
+        gx_arena_give_up(arena);
     size_t needed = ((bytes ? bytes : 1) + GAP + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     arena_block *block = arena->roomiest;
     if (room_in(block) < needed)
@@ -214,7 +214,7 @@ void *gx_arena_alloc(gx_arena *arena, size_t count, size_t size) {
 
 void *gx_arena_alloc_bulk(gx_arena *arena, size_t size) {
     if (size > PTRDIFF_MAX)
-        run_out(arena);
+        gx_arena_give_up(arena);
     char *memory = take(arena, size + GX_READ_SLACK, 1);
     gx_ask_for_huge_pages(memory, size);
     gx_prepare_pages(memory, size);
@@ -245,7 +245,7 @@ char *gx_arena_vprintf(gx_arena *arena, const char *format, va_list arguments) {
     int length = vsnprintf(NULL, 0, format, measured);
     va_end(measured);
     if (length < 0)
-        run_out(arena);
+        gx_arena_give_up(arena);
     char *text = take(arena, (size_t)length + 1, 1);
     (void)vsnprintf(text, (size_t)length + 1, format, arguments);
     return text;

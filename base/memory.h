@@ -41,6 +41,9 @@ gx_status gx_arena_guard(gx_arena *arena, gx_guarded work, void *context, gx_err
 gx_status gx_arena_guard_both(gx_arena *first, gx_arena *second, gx_guarded work, void *context,
                               gx_error *error);
 
+/* Jumps back to the guard, as when memory runs out. */
+_Noreturn void gx_arena_give_up(gx_arena *arena);
+
 /* Zeroed, and aligned to 16 bytes. */
 void *gx_arena_alloc(gx_arena *arena, size_t count, size_t size);
 void *gx_arena_copy(gx_arena *arena, const void *items, size_t count, size_t size);

@@ -140,6 +140,17 @@ gx_status gx_folder_make(const char *path, gx_error *error) {
     return GX_OK;
 }
 
+bool gx_path_climbs_out(const char *path) {
+    if (path[0] == '/')
+        return true;
+    for (const char *part = path; part; part = strchr(part, '/')) {
+        part += *part == '/';
+        if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || part[2] == '\0'))
+            return true;
+    }
+    return false;
+}
+
 const char *gx_path_folder(gx_arena *arena, const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? gx_arena_printf(arena, "%.*s", (int)(slash - path) + (slash == path), path)

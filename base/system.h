@@ -32,6 +32,9 @@ const char *gx_folder_parent_if_named(gx_arena *arena, const char *folder, const
 /* The folder that holds `path`: "." for a bare name. */
 const char *gx_path_folder(gx_arena *arena, const char *path);
 
+/* Whether a path starts at the root or has a step up. */
+bool gx_path_climbs_out(const char *path);
+
 /* Offers `take` each file that matches `pattern` among the Python packages that this library or
  * program was installed beside, until it returns true. False if it never does. */
 bool gx_find_in_wheels(const char *pattern, bool (*take)(void *context, const char *path),

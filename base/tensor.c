@@ -24,7 +24,7 @@ gx_status gx_tensor_measure(gx_dtype type, size_t rank, const int64_t *shape, si
         is_empty = is_empty || shape[axis] == 0;
         fits = fits && gx_checked_mul(product, gx_max(shape[axis], 1), &product);
     }
-    if (!fits || !gx_dtype_bytes(type, is_empty ? 0 : product, bytes))
+    if (!fits || product > GX_MAX_ELEMENTS || !gx_dtype_bytes(type, is_empty ? 0 : product, bytes))
         return gx_fail(error, GX_NO_MEMORY, "a %s tensor of shape %s is too large",
                        gx_dtype_name(type), gx_shape_format(rank, shape).text);
     return GX_OK;

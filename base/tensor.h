@@ -7,6 +7,10 @@
 
 #define GX_MAX_RANK 16
 
+/* Far above any memory, and far enough below 2^63 that positions can be padded, rounded up or
+ * counted in bits without overflowing. */
+#define GX_MAX_ELEMENTS (INT64_C(1) << 48)
+
 /* Checks a type, a rank and sizes, and gives the bytes that they fill. */
 gx_status gx_tensor_measure(gx_dtype type, size_t rank, const int64_t *shape, size_t *bytes,
                             gx_error *error);

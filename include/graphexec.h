@@ -291,8 +291,8 @@ GX_API gx_status gx_executor_output_shape(const gx_executor *executor, size_t in
 GX_API gx_status gx_executor_copy_output(gx_executor *executor, size_t index, const gx_tensor *into,
                                          gx_error *error);
 
-/* Makes the run in progress, if any, give GX_CANCELLED before its next stage, node on the host or
- * turn of a loop. Any thread or signal handler may call it. */
+/* Makes the run in progress, if any, give GX_CANCELLED: soon on the CPU, and on a GPU before its
+ * next stage. Any thread or signal handler may call it. */
 GX_API void gx_executor_cancel(gx_executor *executor);
 
 /* Frees the working memory and the last run's outputs. Plans, weights, inputs and states stay. */

@@ -24,6 +24,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
     device->path = path;
     device->pool = pool;
     device->threads = threads;
+    device->watch = options->watch;
     device->info = (gx_device_info){.is_host = true,
                                     .alignment = GX_CPU_CACHE_LINE,
                                     .block_limit = UINT64_C(1) << 46,

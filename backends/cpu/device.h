@@ -24,6 +24,8 @@ typedef struct gx_cpu_device {
     gx_cpu_pool *pool;
     size_t threads;
     gx_fault fault;
+    const gx_watch *watch;
+    atomic_bool is_cut_short; /* the current launch, by the watch */
 
     const gx_launch *launch;
     uint64_t launch_number;

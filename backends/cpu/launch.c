@@ -47,6 +47,7 @@ static gx_cpu_worker *worker_of(gx_cpu_device *device, size_t thread) {
     worker->loops = device->path->loops;
     worker->products = device->path->products;
     worker->launch = device->launch;
+    worker->watch = device->watch;
     worker->program = program_of(device->launch);
     worker->rooms = own->memory;
     worker->results = (gx_cpu_result *)(worker->rooms + places.results);
@@ -60,10 +61,10 @@ static gx_cpu_range piece_of(int64_t count, int64_t size, int64_t number) {
     return (gx_cpu_range){number * size, gx_min(count, (number + 1) * size)};
 }
 
-static void run_task(void *context, size_t thread, int64_t task) {
-    gx_cpu_device *device = context;
+static void run_part(gx_cpu_device *device, size_t thread, int64_t task, jmp_buf *escape) {
     const gx_cpu_job *job = &device->job;
     gx_cpu_worker *worker = worker_of(device, thread);
+    worker->escape = escape;
     int64_t down = gx_ceil_div(job->rows, job->rows_per_task);
     int64_t across = gx_ceil_div(job->columns, job->columns_per_task);
     gx_cpu_part part = {piece_of(job->rows, job->rows_per_task, task / across % down),
@@ -72,6 +73,17 @@ static void run_task(void *context, size_t thread, int64_t task) {
         device->seats[thread].faulty_task = task;
     gx_cpu_fix(worker, &worker->program->batch, task / across / down);
     job->run(worker, &part);
+}
+
+static void run_task(void *context, size_t thread, int64_t task) {
+    gx_cpu_device *device = context;
+    jmp_buf escape;
+    if (device->is_cut_short)
+        return;
+    if (setjmp(escape) == 0)
+        run_part(device, thread, task, &escape);
+    else
+        device->is_cut_short = true;
 }
 
 static gx_status launch_one(gx_cpu_device *device, gx_error *error) {
@@ -100,7 +112,7 @@ static gx_status launch_one(gx_cpu_device *device, gx_error *error) {
     GX_TRY(reserve(device, is_shared ? device->threads : 1, job->scratch_bytes, error));
     if (is_shared)
         gx_cpu_pool_run(device->pool, tasks, run_task, device);
-    for (int64_t task = 0; !is_shared && task < tasks; task++)
+    for (int64_t task = 0; !is_shared && task < tasks && !device->is_cut_short; task++)
         run_task(device, 0, task);
     return GX_OK;
 }
@@ -126,6 +138,11 @@ gx_status gx_cpu_launch(gx_device *opened, const gx_launch *launches, size_t cou
         GX_TRY(launch_one(device, error));
         if (program_of(&launches[i])->kernel->site_count > 0)
             collect_faults(device);
+        if (device->is_cut_short) {
+            device->is_cut_short = false;
+            device->fault = (gx_fault){0};
+            return gx_watch_check(device->watch, error);
+        }
     }
     return GX_OK;
 }

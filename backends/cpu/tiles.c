@@ -3,19 +3,27 @@
 
 #include <string.h>
 
+enum {
+    TICKS_BETWEEN_CHECKS = 1024
+};
+
 void gx_cpu_worker_reset(gx_cpu_worker *worker) {
     memset(worker->results, 0, worker->program->node_count * sizeof(gx_cpu_result));
     worker->clock = 1;
+    worker->target = NULL;
     worker->sides[GX_CPU_LANES] = worker->sides[GX_CPU_ROWS] = (gx_cpu_side){1};
     for (size_t group = 0; group < worker->program->groups.count; group++)
         worker->versions[group] = worker->clock;
 }
 
+/* Every loop of a kernel comes by here. */
 void gx_cpu_set(gx_cpu_worker *worker, size_t variable, int64_t value) {
     const uint64_t *groups = worker->program->groups.items;
     size_t count = worker->program->groups.count;
     uint64_t *versions = worker->versions;
     uint64_t clock = ++worker->clock;
+    if (clock % TICKS_BETWEEN_CHECKS == 0 && gx_watch_check(worker->watch, NULL) != GX_OK)
+        longjmp(*worker->escape, 1);
     worker->variables[variable] = value;
     for (size_t group = 0; group < count; group++)
         versions[group] = groups[group] >> variable & 1 ? clock : versions[group];

@@ -6,6 +6,8 @@
 #include "backends/cpu/program.h"
 #include "base/checked.h"
 
+#include <setjmp.h>
+
 /* A node's result in the current tile. A value is `grid`, whose step is 0 or 1. An index is `base`
  * with the grid's strides; or if it is *irregular*, a grid of int64 whose first is `base`. */
 typedef struct gx_cpu_result {
@@ -27,6 +29,8 @@ typedef struct gx_cpu_worker {
     const gx_cpu_program *program;
     const gx_launch *launch;
     gx_fault fault;
+    const gx_watch *watch;
+    jmp_buf *escape; /* from the current task, which holds nothing, when the run is to end */
 
     /* All in one block of memory, which only grows. */
     gx_cpu_result *results;

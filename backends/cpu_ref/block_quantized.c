@@ -96,6 +96,7 @@ static gx_status run_matmul(const gx_ref_call *call) {
                                        column * table.blocks_per_row + blocks[step]);
         for (int64_t row = 0; row < rows; row++) {
             double sum = bias ? gx_ref_real(bias, column) : 0;
+            gx_ref_spend(call, depth);
             for (int64_t step = 0; step < depth; step++)
                 sum += left[row * depth + step] * weights[step];
             gx_ref_set_real(&call->outputs[0], row * columns + column, sum);

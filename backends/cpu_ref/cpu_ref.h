@@ -4,6 +4,7 @@
 #ifndef GX_BACKENDS_CPU_REF_H
 #define GX_BACKENDS_CPU_REF_H
 
+#include "base/watch.h"
 #include "ir/graph.h"
 
 typedef struct gx_ref_call {
@@ -19,6 +20,8 @@ typedef struct gx_ref_call {
     size_t threads;   /* for gx_parallel_for() */
     uint64_t *random; /* the state of the run's generator */
     gx_error *error;
+    const gx_watch *watch; /* or NULL */
+    int64_t *credit;       /* set by gx_ref_run_node(), for gx_ref_spend() */
 } gx_ref_call;
 
 /* An operator's loop. It reads `node->opset` where versions differ. */

@@ -105,16 +105,19 @@ static gx_status run_einsum(const gx_ref_call *call) {
     }
     gx_ref_clear(output);
     double *reals = gx_dtype_is_float(output->type) ? gx_ref_doubles(call, output).data : NULL;
-    for (int64_t at[LABEL_COUNT] = {0}; has_terms; has_terms = advance(&sum, labels, count, at))
+    for (int64_t at[LABEL_COUNT] = {0}; has_terms; has_terms = advance(&sum, labels, count, at)) {
+        gx_ref_spend(call, (int64_t)sum.count);
         add_term(&sum, reals);
+    }
     gx_ref_store(reals ? output : NULL, reals);
     return GX_OK;
 }
 
 /* Gaussian elimination with partial pivoting, in place. */
-static double determinant(double *matrix, int64_t size) {
+static double determinant(const gx_ref_call *call, double *matrix, int64_t size) {
     double product = 1;
     for (int64_t step = 0; step < size && product != 0; step++) {
+        gx_ref_spend(call, size * size);
         double *top = matrix + step * size;
         double *pivot = top;
         for (double *row = top + size; row < matrix + size * size; row += size)
@@ -137,7 +140,7 @@ static gx_status run_determinant(const gx_ref_call *call) {
     double *matrices = gx_ref_widen(call, call->inputs[0]);
     for (int64_t which = gx_tensor_count(&call->outputs[0]); which-- > 0;)
         gx_ref_set_real(&call->outputs[0], which,
-                        determinant(matrices + which * size * size, size));
+                        determinant(call, matrices + which * size * size, size));
     return GX_OK;
 }
 

@@ -19,6 +19,7 @@ static gx_status multiply(const gx_ref_call *call, column_decoder decode) {
         decode(call, column, depth, weights);
         for (int64_t row = 0; row < rows; row++) {
             double sum = 0;
+            gx_ref_spend(call, depth);
             for (int64_t step = 0; step < depth; step++)
                 sum += left[row * depth + step] * weights[step];
             gx_ref_set_real(output, row * columns + column, sum);

@@ -75,6 +75,7 @@ void gx_ref_score_keys(const gx_ref_attention *attention, const int64_t *at, dou
     const double *query = gx_ref_head(&attention->queries, at[0], at[1], at[2]);
     double scale = gx_ref_attention_scale(attention->call->node, attention->queries.width);
     for (int64_t token = 0; token < attention->keys.tokens; token++) {
+        gx_ref_spend(attention->call, attention->keys.width);
         const double *key = shared_head(attention, &attention->keys, at, token);
         double sum = 0;
         for (int64_t channel = 0; channel < attention->keys.width; channel++)
@@ -86,6 +87,7 @@ void gx_ref_score_keys(const gx_ref_attention *attention, const int64_t *at, dou
 void gx_ref_mix_values(const gx_ref_attention *attention, const int64_t *at, const double *weights,
                        double *out) {
     for (int64_t token = 0; token < attention->values.tokens; token++) {
+        gx_ref_spend(attention->call, attention->values.width);
         const double *value = shared_head(attention, &attention->values, at, token);
         for (int64_t channel = 0; channel < attention->values.width; channel++)
             out[channel] += weights[token] * value[channel];
@@ -122,6 +124,7 @@ void gx_ref_attend(const gx_ref_attention *attention) {
     double *scores = GX_NEW_ARRAY(call->arena, double, (size_t)keys + 1);
     const int64_t shape[] = {queries->batch, queries->count, queries->tokens};
     for (gx_ref_walk row = gx_ref_walk_shape(3, shape); !row.done; gx_ref_walk_next(&row)) {
+        gx_ref_spend(call, 1);
         gx_ref_score_keys(attention, row.at, scores);
         trace(attention, GX_REF_SCALED, row.position, scores);
         for (int64_t key = 0; attention->softcap > 0 && key < keys; key++)

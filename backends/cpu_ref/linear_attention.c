@@ -69,6 +69,7 @@ static gx_status run_linear(const gx_ref_call *call) {
     const int64_t shape[] = {layer.keys.batch, shared, layer.keys.tokens};
     for (gx_ref_walk step = gx_ref_walk_shape(3, shape); !step.done; gx_ref_walk_next(&step)) {
         double *state = gx_ref_head(&states, step.at[0], step.at[1], 0);
+        gx_ref_spend(call, heads / shared * layer.keys.width * layer.values.width);
         update_state(&layer, step.at, state);
         read_state(&layer, step.at, state);
     }
@@ -95,6 +96,7 @@ static gx_status run_causal_conv(const gx_ref_call *call) {
     bool is_linear = gx_node_string_is(call->node, "activation", "none", "none");
     for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
         double sum = bias ? gx_ref_real(bias, walk.at[1]) : 0;
+        gx_ref_spend(call, taps);
         for (int64_t age = 0; age < taps; age++)
             sum += gx_ref_real(weights, (walk.at[1] + 1) * taps - 1 - age) *
                    history_at(call, walk.at, walk.at[2] - age);

@@ -8,6 +8,13 @@ static const float *floats_of(const gx_ref_call *call, const char *name) {
     return gx_ref_attribute(call, name, GX_F32).data;
 }
 
+/* Never NULL, since a model with no features has empty rows. */
+static const float *rows_of(const gx_ref_call *call, const char *name) {
+    static const float none[1];
+    const float *rows = floats_of(call, name);
+    return rows ? rows : none;
+}
+
 static double dot(const double *sample, const float *vector, int64_t width) {
     double sum = 0;
     for (int64_t i = 0; i < width; i++)
@@ -17,13 +24,14 @@ static double dot(const double *sample, const float *vector, int64_t width) {
 
 /* Each of `count` lines at each sample, with room for one more score at the end. */
 static double *score_lines(const gx_ref_call *call, const gx_ref_samples *samples, int64_t count) {
-    const float *slopes = floats_of(call, "coefficients");
+    const float *slopes = rows_of(call, "coefficients");
     const float *intercepts = floats_of(call, "intercepts");
     const float *shared = floats_of(call, "rho");
     double *scores =
         gx_arena_alloc(call->arena, (size_t)samples->count + 1, (size_t)count * sizeof(double));
     bool is_machine = strncmp(call->node->op_type, "SVM", 3) == 0;
     for (int64_t i = 0; i < samples->count * count; i++) {
+        gx_ref_spend(call, samples->width);
         scores[i] = dot(samples->features + i / count * samples->width,
                         slopes + i % count * samples->width, samples->width);
         if (is_machine)
@@ -101,8 +109,8 @@ static machine machine_of(const gx_ref_call *call, int64_t vector_count) {
                      parameters[1],
                      parameters[2],
                      vector_count,
-                     floats_of(call, "support_vectors"),
-                     floats_of(call, "coefficients"),
+                     rows_of(call, "support_vectors"),
+                     rows_of(call, "coefficients"),
                      floats_of(call, "rho"),
                      GX_NEW_ARRAY(call->arena, double, (size_t)vector_count)};
 }
@@ -121,8 +129,9 @@ static double kernel_value(const machine *model, const double *sample, const flo
     return strcmp(model->kernel, "POLY") == 0 ? pow(scaled, model->degree) : tanh(scaled);
 }
 
-static void compare_with_vectors(const machine *model, int64_t row) {
+static void compare_with_vectors(const gx_ref_call *call, const machine *model, int64_t row) {
     int64_t width = model->samples.width;
+    gx_ref_spend(call, model->vector_count * (width + 1));
     for (int64_t vector = 0; vector < model->vector_count; vector++)
         model->likeness[vector] = kernel_value(model, model->samples.features + row * width,
                                                model->vectors + vector * width);
@@ -132,7 +141,7 @@ static gx_status run_svm_regressor(const gx_ref_call *call) {
     machine model = machine_of(call, gx_max(gx_node_int(call->node, "n_supports", 0), 0));
     const double *lines = model.vector_count == 0 ? score_lines(call, &model.samples, 1) : NULL;
     for (int64_t row = 0; row < model.samples.count; row++) {
-        compare_with_vectors(&model, row);
+        compare_with_vectors(call, &model, row);
         double score =
             lines ? lines[row]
                   : model.rho[0] + dot(model.likeness, model.coefficients, model.vector_count);
@@ -213,7 +222,7 @@ static void adjust_chance(const tournament *games, int64_t own) {
 }
 
 /* The second method of Wu, Lin and Weng (2004), stopped as early as LIBSVM stops it. */
-static void couple_pairs(const tournament *games) {
+static void couple_pairs(const gx_ref_call *call, const tournament *games) {
     for (int64_t own = 0; own < games->classes; own++)
         games->chances[own] = 1 / (double)games->classes;
     for (int round = 0; round < 100; round++) {
@@ -223,8 +232,10 @@ static void couple_pairs(const tournament *games) {
             worst = fmax(worst, fabs(games->pulls[own] - mean));
         if (worst < 0.005 / (double)games->classes)
             return;
-        for (int64_t own = 0; own < games->classes; own++)
+        for (int64_t own = 0; own < games->classes; own++) {
+            gx_ref_spend(call, games->classes * games->classes);
             adjust_chance(games, own);
+        }
     }
 }
 
@@ -254,12 +265,13 @@ static gx_status run_svm_classifier(const gx_ref_call *call) {
     double *scores = slopes ? games.chances : games.margins;
     int64_t width = slopes ? games.classes : gx_max(games.classes * (games.classes - 1) / 2, 2);
     for (int64_t row = 0; row < model.samples.count; row++) {
-        compare_with_vectors(&model, row);
+        compare_with_vectors(call, &model, row);
+        gx_ref_spend(call, games.classes * (games.classes + model.vector_count));
         play(&model, &games);
         gx_ref_put_label(call, row, gx_ref_best_score(games.votes, games.classes));
         if (slopes) {
             find_odds(&games, slopes, offsets);
-            couple_pairs(&games);
+            couple_pairs(call, &games);
         } else if (games.classes == 2) {
             scores[1] = scores[0];
             scores[0] = -scores[0];

@@ -70,6 +70,8 @@ static void multiply_columns(void *context, size_t index) {
     part.columns = gx_min(PANEL_COLUMNS, product->columns - part.first_column);
     for (part.first_depth = 0; part.first_depth < product->depth; part.first_depth += PANEL_DEPTH) {
         part.depth = gx_min(PANEL_DEPTH, product->depth - part.first_depth);
+        if (gx_watch_check(product->watch, NULL) != GX_OK)
+            return;
         fill_panel(product, &part);
         for (int64_t row = 0; row < product->rows; row++)
             multiply_row(product, &part, row);
@@ -78,8 +80,10 @@ static void multiply_columns(void *context, size_t index) {
 
 void gx_ref_multiply(const gx_ref_call *call, gx_ref_product *product) {
     double work = (double)product->rows * (double)product->depth * (double)product->columns;
+    product->watch = work < LEAST_THREADED_PRODUCTS ? NULL : call->watch;
     gx_parallel_for((size_t)gx_ceil_div(product->columns, PANEL_COLUMNS),
                     work < LEAST_THREADED_PRODUCTS ? 1 : call->threads, multiply_columns, product);
+    gx_ref_spend(call, (int64_t)fmin(work, INT32_MAX) + product->columns);
 }
 
 /* A stack of matrices, whose last two axes are rows and columns. */
@@ -133,12 +137,13 @@ static int64_t element_offset(const stack *matrices, int64_t row, int64_t column
     return row * strides[0] + column * strides[1];
 }
 
-static void multiply_integers(const gx_ref_product *product, const stack *left, int64_t origin,
-                              uint64_t *sums) {
+static void multiply_integers(const gx_ref_call *call, const gx_ref_product *product,
+                              const stack *left, int64_t origin, uint64_t *sums) {
     for (int64_t row = 0; row < product->rows; row++) {
         for (int64_t step = 0; step < product->depth; step++) {
             int64_t start = product->origin + product->depth_offsets[step];
             int64_t factor = gx_ref_integer(left->tensor, origin + element_offset(left, row, step));
+            gx_ref_spend(call, product->columns);
             for (int64_t column = 0; column < product->columns; column++)
                 sums[row * product->columns + column] +=
                     (uint64_t)factor * (uint64_t)gx_ref_integer(
@@ -175,7 +180,7 @@ gx_tensor gx_ref_matmul(const gx_ref_call *call, const gx_tensor *left, const gx
         int64_t start = batch.position * product.rows * product.columns;
         product.origin = matrix_origin(&second, &batch);
         if (sums.type == GX_I64) {
-            multiply_integers(&product, &first, matrix_origin(&first, &batch),
+            multiply_integers(call, &product, &first, matrix_origin(&first, &batch),
                               (uint64_t *)sums.data + start);
             continue;
         }

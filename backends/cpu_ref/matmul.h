@@ -25,6 +25,7 @@ typedef struct gx_ref_product {
     const int64_t *depth_offsets;
     const int64_t *column_offsets;
     double *sums;
+    const gx_watch *watch; /* set by gx_ref_multiply() */
 } gx_ref_product;
 
 void gx_ref_multiply(const gx_ref_call *call, gx_ref_product *product);

@@ -206,6 +206,7 @@ static gx_status run_response_norm(const gx_ref_call *call) {
         int64_t channel = walk.at[1];
         int64_t last = gx_min(channel + size / 2, input->shape[1] - 1);
         double squares = 0;
+        gx_ref_spend(call, gx_min(size, input->shape[1]));
         for (int64_t other = gx_max(channel - (size - 1) / 2, 0); other <= last; other++)
             squares += pow(values[walk.position + (other - channel) * plane], 2);
         gx_ref_set_real(&call->outputs[0], walk.position,

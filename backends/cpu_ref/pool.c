@@ -29,11 +29,12 @@ static int64_t to_column_major(const gx_ref_window *window, int64_t position) {
 }
 
 /* The position of the first peak in its channel, or -1 for a window of only padding. */
-static int64_t find_peak(const gx_ref_window *window, const gx_tensor *image, int64_t start,
-                         const int64_t *place) {
+static int64_t find_peak(const gx_ref_call *call, const gx_ref_window *window,
+                         const gx_tensor *image, int64_t start, const int64_t *place) {
     int64_t peak = -1;
     for (gx_ref_walk tap = gx_ref_walk_shape(window->rank, window->kernel); !tap.done;
          gx_ref_walk_next(&tap)) {
+        gx_ref_spend(call, 1);
         int64_t pixel = gx_ref_window_position(window, place, tap.at);
         if (pixel < 0)
             continue;
@@ -53,7 +54,7 @@ static gx_status pool_peaks(const gx_ref_call *call, bool is_global) {
     double nothing = gx_dtype_is_float(image->type) ? -INFINITY : gx_dtype_lowest(image->type);
     for (gx_ref_walk place = gx_ref_walk_of(like); !place.done; gx_ref_walk_next(&place)) {
         int64_t start = channel_start(image, &place);
-        int64_t peak = find_peak(&window, image, start, place.at + 2);
+        int64_t peak = find_peak(call, &window, image, start, place.at + 2);
         if (peaks && peak < 0)
             gx_ref_set_real(peaks, place.position, nothing);
         else if (peaks)
@@ -86,6 +87,7 @@ double *gx_ref_average_windows(const gx_ref_call *call, const gx_tensor *image,
         double count = 0;
         for (gx_ref_walk tap = gx_ref_walk_shape(window.rank, window.kernel); !tap.done;
              gx_ref_walk_next(&tap)) {
+            gx_ref_spend(call, 1);
             int64_t pixel = gx_ref_window_position(&window, place.at + 2, tap.at);
             sum += pixel < 0 ? 0 : gx_ref_real(image, start + pixel);
             if (pixel >= 0 || (counts_padding && is_within_padding(&window, place.at + 2, tap.at)))
@@ -112,6 +114,7 @@ static gx_status pool_norms(const gx_ref_call *call, bool is_global) {
         double sum = 0;
         for (gx_ref_walk tap = gx_ref_walk_shape(window.rank, window.kernel); !tap.done;
              gx_ref_walk_next(&tap)) {
+            gx_ref_spend(call, 1);
             int64_t pixel = gx_ref_window_position(&window, place.at + 2, tap.at);
             sum += pixel < 0 ? 0 : pow(fabs(gx_ref_real(image, start + pixel)), power);
         }

@@ -111,6 +111,7 @@ static gx_status run_multinomial(const gx_ref_call *call) {
         int64_t chosen = 0;
         while (chosen < classes - 1 && totals[chosen] <= draw)
             chosen++;
+        gx_ref_spend(call, chosen);
         gx_ref_set_integer(call->outputs, walk.position, chosen);
     }
     return GX_OK;

@@ -194,6 +194,7 @@ static void run_lane(const gx_ref_call *call, const cell_kind *kind, const lane 
     for (int64_t turn = 0; turn < path->length; turn++) {
         int64_t time = path->is_reversed ? path->length - 1 - turn : turn;
         own->input = inputs + (path->first_input + time * path->input_stride) * own->features;
+        gx_ref_spend(call, own->gate_rows * (own->features + own->size));
         kind->step(own);
         store_row(gx_ref_output(call, 0), path->first_output + time * path->output_stride,
                   own->states[0], own->size);
@@ -211,6 +212,7 @@ static gx_status run_network(const gx_ref_call *call, const cell_kind *kind) {
     for (int64_t direction = 0; direction < call->inputs[1]->shape[0]; direction++) {
         cell own = make_cell(call, kind, direction);
         for (int64_t sample = 0; sample < batch; sample++) {
+            gx_ref_spend(call, own.size);
             lane path;
             GX_TRY(find_lane(call, direction, sample, &path));
             run_lane(call, kind, &path, inputs, &own);

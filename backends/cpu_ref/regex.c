@@ -16,7 +16,7 @@ typedef struct state {
 } state;
 
 struct gx_regex {
-    gx_arena *arena;
+    const gx_ref_call *call;
     GX_ARRAY(state) states;
     size_t work;
     size_t start;
@@ -28,7 +28,7 @@ struct gx_regex {
 
 static size_t add_state(gx_regex *regex, const gx_pattern *test, size_t next, size_t other) {
     state fresh = {test, next, other};
-    GX_PUSH(regex->arena, regex->states, fresh);
+    GX_PUSH(regex->call->arena, regex->states, fresh);
     return regex->states.count - 1;
 }
 
@@ -67,14 +67,14 @@ static size_t build(gx_regex *regex, const gx_pattern *pattern, size_t next) {
     return start;
 }
 
-gx_status gx_regex_compile(gx_arena *arena, const gx_pattern *pattern, gx_regex **out,
-                           gx_error *error) {
+gx_status gx_regex_compile(const gx_ref_call *call, const gx_pattern *pattern, gx_regex **out) {
+    gx_arena *arena = call->arena;
     gx_regex *regex = GX_NEW(arena, gx_regex);
     *out = regex;
-    regex->arena = arena;
+    regex->call = call;
     regex->start = build(regex, pattern, add_state(regex, NULL, ACCEPT, ACCEPT));
     if (regex->work > MOST_WORK)
-        return gx_fail(error, GX_UNSUPPORTED, "the pattern is too large");
+        return gx_fail(call->error, GX_UNSUPPORTED, "the pattern is too large");
     regex->pending = GX_NEW_ARRAY(arena, size_t, 3 * regex->states.count + 1);
     regex->waiting = GX_NEW_ARRAY(arena, size_t, regex->states.count);
     return GX_OK;
@@ -144,6 +144,7 @@ static size_t longest_end(gx_regex *regex, gx_string text, size_t start) {
     for (size_t at = start; pending_count > 0;) {
         gx_string rest = {at < text.size ? text.bytes + at : NULL, text.size - at};
         int32_t character = rest.size > 0 ? gx_utf8_take(&rest) : EDGE_OF_TEXT;
+        gx_ref_spend(regex->call, (int64_t)regex->states.count);
         spread(regex, pending_count, before, character);
         if (regex->states.items[ACCEPT].visited == regex->round)
             end = at;

@@ -2,6 +2,7 @@
 #ifndef GX_BACKENDS_CPU_REF_REGEX_H
 #define GX_BACKENDS_CPU_REF_REGEX_H
 
+#include "backends/cpu_ref/support.h"
 #include "backends/cpu_ref/unicode.h"
 
 typedef enum gx_pattern_kind {
@@ -44,8 +45,7 @@ gx_status gx_pattern_parse(gx_arena *arena, gx_string text, const gx_pattern **o
 
 typedef struct gx_regex gx_regex;
 
-gx_status gx_regex_compile(gx_arena *arena, const gx_pattern *pattern, gx_regex **out,
-                           gx_error *error);
+gx_status gx_regex_compile(const gx_ref_call *call, const gx_pattern *pattern, gx_regex **out);
 
 /* Whether all of `text` matches. */
 bool gx_regex_matches(gx_regex *regex, gx_string text);

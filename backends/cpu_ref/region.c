@@ -52,15 +52,18 @@ static straddle straddle_of(const bin_axis *bin, int64_t sample) {
                       {1 - (place - (double)low), place - (double)low}};
 }
 
-static double pool_samples(const gx_tensor *image, int64_t plane, const bin_axis *rows,
+static double pool_samples(const gx_ref_call *call, int64_t plane, const bin_axis *rows,
                            const bin_axis *columns, bool averages) {
+    const gx_tensor *image = call->inputs[0];
     double count = rows->count * columns->count;
     bool skips =
         (double)(rows->end - rows->first) * (double)(columns->end - columns->first) < count;
     double pooled = averages || skips || !(rows->count >= 1 && columns->count >= 1) ? 0 : -INFINITY;
     for (int64_t row = rows->first; row < rows->end; row++) {
+        gx_ref_spend(call, 1);
         straddle down = straddle_of(rows, row);
         for (int64_t column = columns->first; column < columns->end; column++) {
+            gx_ref_spend(call, 1);
             straddle across = straddle_of(columns, column);
             for (size_t corner = 0; corner < 4; corner++) {
                 int64_t pixel = (plane * rows->size + down.pixels[corner / 2]) * columns->size +
@@ -88,7 +91,7 @@ static gx_status run_align(const gx_ref_call *call) {
             const int64_t at[] = {bin.at[0], channel, bin.at[2], bin.at[3]};
             gx_ref_set_real(
                 &call->outputs[0], gx_ref_position(&call->outputs[0], at),
-                pool_samples(image, sample * shape[1] + channel, &rows, &columns, averages));
+                pool_samples(call, sample * shape[1] + channel, &rows, &columns, averages));
         }
     }
     return GX_OK;
@@ -115,6 +118,7 @@ static gx_status run_max_pool(const gx_ref_call *call) {
         int64_t columns[2];
         find_pixels(call, bin.at, 2, rows);
         find_pixels(call, bin.at, 3, columns);
+        gx_ref_spend(call, image->shape[2] * image->shape[3]);
         double peak = rows[0] < rows[1] && columns[0] < columns[1] ? -INFINITY : 0;
         for (at[2] = rows[0]; at[2] < rows[1]; at[2]++)
             for (at[3] = columns[0]; at[3] < columns[1]; at[3]++)
@@ -183,6 +187,7 @@ static void suppress_class(const gx_ref_call *call, suppression *work,
         if (gx_ref_input(call, 4) && !(scores[index] > gx_ref_real_or(call, 4, 0)))
             continue;
         box own = read_box(call, class_at->at[0] * count + index, has_centers);
+        gx_ref_spend(call, kept);
         if (overlaps_any(&own, work->kept, kept, threshold))
             continue;
         work->kept[kept++] = own;

@@ -94,9 +94,25 @@ static bool has_nothing_to_write(const gx_ref_call *call) {
     return true;
 }
 
+typedef struct watched_run {
+    const gx_ref_op *op;
+    gx_ref_call call;
+    int64_t credit;
+} watched_run;
+
+static gx_status run_watched(void *context, gx_error *error) {
+    (void)error;
+    watched_run *run = context;
+    run->call.credit = &run->credit;
+    return run->op->run(&run->call);
+}
+
 gx_status gx_ref_run_node(const gx_ref_op *op, const gx_ref_call *call) {
     if (has_nothing_to_write(call))
         return GX_OK;
-    gx_status status = op->run(call);
+    watched_run run = {op, *call};
+    gx_status status = gx_arena_guard(call->arena, run_watched, &run, call->error);
+    if (run.credit < 0)
+        status = gx_watch_check(call->watch, call->error);
     return status == GX_OK ? GX_OK : gx_node_blame(call->node, status, call->error);
 }

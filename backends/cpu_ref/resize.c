@@ -157,6 +157,7 @@ static void filter_along(const gx_ref_call *call, const resized_axis *axis, size
     int64_t count = (int64_t)(2 * radius * width) + 2;
     double *weights = GX_NEW_ARRAY(call->arena, double, (size_t)count);
     for (int64_t place = 0; place < axis->to; place++) {
+        gx_ref_spend(call, count * (gx_tensor_count(to) / axis->to));
         double first = floor(axis->sources[place] - radius * width);
         double total = 0;
         for (int64_t tap = 0; tap < count; tap++) {

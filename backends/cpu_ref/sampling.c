@@ -5,6 +5,7 @@
 #include "backends/cpu_ref/window.h"
 
 typedef struct sampler {
+    const gx_ref_call *call;
     const gx_tensor *image;
     int radius; /* 0 for the nearest pixel */
     bool repeats;
@@ -30,6 +31,7 @@ static int64_t find_pixel(const sampler *how, double pixel, int64_t size) {
 static double interpolate(const sampler *how, size_t axis, int64_t position, const double *point) {
     if (axis == how->image->rank)
         return gx_ref_real(how->image, position);
+    gx_ref_spend(how->call, 1);
     int64_t size = how->image->shape[axis];
     double first = how->radius == 0 ? nearbyint(*point) : floor(*point) + 1 - how->radius;
     double sum = 0;
@@ -61,7 +63,9 @@ static double to_pixels(const sampler *how, double place, int64_t size, bool is_
 static gx_status run_grid_sample(const gx_ref_call *call) {
     const gx_tensor *grid = call->inputs[1];
     const gx_tensor *output = &call->outputs[0];
-    sampler how = {call->inputs[0], radius_of(call->node),
+    sampler how = {call,
+                   call->inputs[0],
+                   radius_of(call->node),
                    gx_node_string_is(call->node, "padding_mode", "", "border"),
                    gx_node_string_is(call->node, "padding_mode", "", "reflection"),
                    gx_node_int(call->node, "align_corners", 0) != 0};
@@ -101,7 +105,7 @@ static gx_status run_affine_grid(const gx_ref_call *call) {
 static void gather_columns(const gx_ref_call *call, const gx_ref_window *window, int64_t sample,
                            const gx_tensor *columns) {
     const gx_tensor *mask = gx_ref_input(call, 4);
-    sampler how = {call->inputs[0], 1};
+    sampler how = {call, call->inputs[0], 1};
     int64_t groups = gx_node_int(call->node, "offset_group", 1);
     int64_t channels = columns->shape[0];
     int64_t places = columns->shape[2];

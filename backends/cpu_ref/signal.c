@@ -6,6 +6,7 @@
 #include <math.h>
 
 typedef struct transform {
+    const gx_ref_call *call;
     int64_t length;
     double complex *roots; /* of unity, in the direction of the transform */
     double complex *input;
@@ -15,7 +16,8 @@ typedef struct transform {
 
 static transform make_transform(const gx_ref_call *call, int64_t length, bool is_inverse) {
     double complex *memory = gx_arena_alloc(call->arena, (size_t)length, 4 * sizeof(*memory));
-    transform plan = {length, memory, memory + length, memory + 2 * length, memory + 3 * length};
+    transform plan = {
+        call, length, memory, memory + length, memory + 2 * length, memory + 3 * length};
     for (int64_t step = 0; step < length; step++)
         plan.roots[step] = cexp((is_inverse ? 2 : -2) * M_PI * (double)step / (double)length * I);
     return plan;
@@ -41,6 +43,7 @@ static void transform_part(const transform *plan, const double complex *input, i
     for (int64_t part = 0; part < parts; part++)
         transform_part(plan, input + part * stride, stride * parts, out + part * each);
     for (int64_t frequency = 0; frequency < length; frequency++) {
+        gx_ref_spend(plan->call, parts);
         plan->scratch[frequency] = 0;
         for (int64_t part = 0, turn = 0; part < parts; part++, turn = (turn + frequency) % length)
             plan->scratch[frequency] +=
@@ -53,7 +56,8 @@ static void transform_part(const transform *plan, const double complex *input, i
 /* Element `position` of a signal whose elements have one part or two. */
 static double complex read_element(const gx_tensor *signal, int64_t parts, int64_t position) {
     double real = gx_ref_real(signal, position * parts);
-    return parts == 2 ? CMPLX(real, gx_ref_real(signal, position * 2 + 1)) : real;
+    double imaginary = parts == 2 ? gx_ref_real(signal, position * 2 + 1) : 0;
+    return __builtin_complex(real, imaginary); /* glibc gives clang no CMPLX */
 }
 
 static void write_element(const gx_tensor *output, int64_t position, double complex value) {

@@ -4,6 +4,19 @@
 #include <math.h>
 #include <string.h>
 
+/* The credit stays negative only if the run is to end. */
+void gx_ref_spend(const gx_ref_call *call, int64_t steps) {
+    const int64_t steps_between_checks = 1 << 14;
+    if (!call->watch)
+        return;
+    *call->credit -= steps + 1;
+    if (*call->credit >= 0)
+        return;
+    if (gx_watch_check(call->watch, NULL) != GX_OK)
+        gx_arena_give_up(call->arena);
+    *call->credit = steps_between_checks;
+}
+
 void gx_ref_copy(const gx_tensor *to, int64_t to_position, const gx_tensor *from,
                  int64_t from_position, int64_t count) {
     size_t width = gx_dtype_bits(to->type) / 8;

@@ -5,6 +5,10 @@
 #include "backends/cpu_ref/families.h"
 #include "base/checked.h"
 
+/* A loop whose time can outgrow its tensors reports about how many steps it takes. If the run is to
+ * end, this jumps out of the loop, as running out of memory does. Not for other threads. */
+void gx_ref_spend(const gx_ref_call *call, int64_t steps);
+
 /* ---- Elements, by row-major position ---- */
 
 static inline double gx_ref_real(const gx_tensor *tensor, int64_t position) {

@@ -37,7 +37,7 @@ static gx_status run_match(const gx_ref_call *call) {
     const gx_pattern *pattern = NULL;
     gx_regex *regex = NULL;
     GX_TRY(gx_pattern_parse(call->arena, string_attribute(call, "pattern"), &pattern, call->error));
-    GX_TRY(gx_regex_compile(call->arena, pattern, &regex, call->error));
+    GX_TRY(gx_regex_compile(call, pattern, &regex));
     int64_t count = gx_tensor_count(call->outputs);
     for (int64_t i = 0; i < count; i++)
         gx_ref_set_integer(call->outputs, i,
@@ -224,8 +224,10 @@ static gx_status run_tf_idf(const gx_ref_call *call) {
     gx_ref_clear(call->outputs);
     for (int64_t start = 0; start < token_count; start++) {
         int64_t row = start / length;
-        for (int64_t skipped = 0; skipped <= most_skipped; skipped++)
+        for (int64_t skipped = 0; skipped <= most_skipped; skipped++) {
+            gx_ref_spend(call, words.longest);
             count_grams(call, &words, start, skipped + 1, (row + 1) * length, counts + row * width);
+        }
     }
     if (!gx_node_string_is(call->node, "mode", "TF", "TF"))
         weigh_counts(call, width);

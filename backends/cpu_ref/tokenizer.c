@@ -14,7 +14,7 @@ typedef struct tokenizer {
 static gx_status compile(const gx_ref_call *call, gx_string text, gx_regex **out) {
     const gx_pattern *pattern = NULL;
     GX_TRY(gx_pattern_parse(call->arena, text, &pattern, call->error));
-    return gx_regex_compile(call->arena, pattern, out, call->error);
+    return gx_regex_compile(call, pattern, out);
 }
 
 static gx_status read_tokenizer(const gx_ref_call *call, tokenizer *out) {

@@ -263,6 +263,7 @@ static double count_vote(aggregate how, double score, double weight) {
 
 static gx_status score_sample(const forest *trees, int64_t row, double *scores) {
     const double *sample = trees->samples.features + row * trees->samples.width;
+    gx_ref_spend(trees->call, trees->node_count + trees->target_count);
     bool picks = trees->aggregate == LEAST || trees->aggregate == GREATEST;
     for (int64_t target = 0; target < trees->target_count; target++)
         scores[target] = picks ? NAN : 0;

@@ -55,6 +55,9 @@ static gx_status find_model(gx_arena *arena, const char *folder, const char *gen
     static const char *const usual[] = {"model.onnx", "decoder_model_merged.onnx",
                                         "onnx/model.onnx", "onnx/decoder_model_merged.onnx"};
     const char *named = gx_json_text(arena, gx_json_find(genai, "decoder.filename"), NULL);
+    if (named && gx_path_climbs_out(named))
+        return gx_fail(error, GX_INVALID_MODEL,
+                       "genai_config.json names '%.300s', which lies outside its folder", named);
     *out = named ? gx_arena_printf(arena, "%s/%s", folder, named) : NULL;
     for (size_t index = 0; !*out && index < GX_COUNT(usual); index++)
         *out = find_file(arena, folder, usual[index]);
@@ -103,8 +106,9 @@ static void read_sizes(const char *genai, const char *hub, gx_decoder_config *ou
 
 static void read_end_tokens(gx_arena *arena, const char *object, gx_decoder_config *out) {
     const char *list = out->end_tokens.count == 0 ? gx_json_find(object, "eos_token_id") : NULL;
-    for (size_t index = 0; gx_json_integer(gx_json_item(list, index), -1) >= 0; index++)
-        GX_PUSH(arena, out->end_tokens, gx_json_integer(gx_json_item(list, index), -1));
+    for (const char *item = gx_json_first(list); gx_json_integer(item, -1) >= 0;
+         item = gx_json_next(item))
+        GX_PUSH(arena, out->end_tokens, gx_json_integer(item, -1));
 }
 
 gx_status gx_decoder_config_read(gx_arena *arena, const char *path, gx_decoder_config *out,

@@ -115,11 +115,10 @@ const char *gx_json_text(gx_arena *arena, const char *value, const char *otherwi
     return text;
 }
 
-const char *gx_json_item(const char *value, size_t index) {
-    if (!value || *value != '[')
-        return index == 0 ? value : NULL;
-    const char *item = skip_space(value + 1);
-    for (; item && index > 0; index--)
-        item = after(item, ',');
-    return item && *item != ']' ? item : NULL;
+const char *gx_json_first(const char *value) {
+    return value && *value == '[' ? skip_space(value + 1) : value;
+}
+
+const char *gx_json_next(const char *item) {
+    return after(item, ',');
 }

@@ -14,7 +14,9 @@ const char *gx_json_find(const char *value, const char *path);
 int64_t gx_json_integer(const char *value, int64_t otherwise);
 const char *gx_json_text(gx_arena *arena, const char *value, const char *otherwise);
 
-/* Item `index` of a list, or NULL. Any other value is a list of itself. */
-const char *gx_json_item(const char *value, size_t index);
+/* The items of a list; after the last comes NULL or what is no value. Any other value is a list
+ * of itself. */
+const char *gx_json_first(const char *value);
+const char *gx_json_next(const char *item);
 
 #endif

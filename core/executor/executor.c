@@ -101,7 +101,8 @@ static gx_status open_lanes(gx_executor *executor, const gx_tool_options *tools,
                                   options->webgpu_device,
                                   options->webgpu_adapter,
                                   options->cuda_device,
-                                  options->cuda_stream};
+                                  options->cuda_stream,
+                                  .watch = &executor->watch};
     gx_device_options first = *wanted;
     for (size_t index = 0; tools->donor && index < tools->donor->lanes.count; index++)
         if (tools->donor->lanes.items[index].backend == &gx_webgpu_backend)

@@ -48,8 +48,7 @@ struct gx_executor {
     gx_lanes lanes;
 
     gx_meter meter; /* of its host memory */
-    atomic_bool is_cancelled;
-    double deadline_ms;
+    gx_watch watch;
 
     gx_arena arena;     /* for as long as the executor lives */
     gx_arena scratch;   /* for one node on the host, or one layout */

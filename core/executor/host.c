@@ -94,8 +94,9 @@ gx_status gx_task_evaluate(gx_executor *executor, gx_algebra *algebra, const gx_
                                          executor->options.threads, arena, error);
         return status == GX_OK ? GX_OK : gx_node_blame(node, status, error);
     }
-    gx_ref_call call = {node, inputs, outputs, arena, executor->options.threads, &executor->random,
-                        error};
+    gx_ref_call call = {
+        node,  inputs,          outputs, arena, executor->options.threads, &executor->random,
+        error, &executor->watch};
     return gx_ref_run_node(task->loop, &call);
 }
 

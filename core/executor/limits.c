@@ -1,26 +1,17 @@
 /* What lets an application bound an executor: cancelling, its time limit, and its memory. */
 #include "core/executor/executor.h"
 
-#include <inttypes.h>
-
 void gx_executor_cancel(gx_executor *executor) {
     if (executor)
-        executor->is_cancelled = true;
+        executor->watch.is_cancelled = true;
 }
 
 void gx_limits_begin(gx_executor *executor) {
-    executor->is_cancelled = false;
-    if (executor->options.time_limit_ms)
-        executor->deadline_ms = gx_now_ms() + (double)executor->options.time_limit_ms;
+    gx_watch_start(&executor->watch, executor->options.time_limit_ms);
 }
 
 gx_status gx_limits_check(const gx_executor *executor, gx_error *error) {
-    if (executor->is_cancelled)
-        return gx_fail(error, GX_CANCELLED, "the run was cancelled");
-    if (executor->options.time_limit_ms && gx_now_ms() > executor->deadline_ms)
-        return gx_fail(error, GX_CANCELLED, "the run passed its time limit of %" PRIu64 " ms",
-                       executor->options.time_limit_ms);
-    return GX_OK;
+    return gx_watch_check(&executor->watch, error);
 }
 
 static void empty_frame(gx_frame *frame) {

@@ -125,8 +125,9 @@ static const gx_dim *intern(gx_algebra *algebra, const gx_term *terms, size_t co
         return &node->dim;
     node = GX_NEW(algebra->arena, gx_dim_node);
     node->dim = (gx_dim){algebra->dims.count, terms->coefficient, count - 1, NULL, true};
-    if (count > 1)
-        node->dim.terms = gx_arena_copy(algebra->arena, terms + 1, count - 1, sizeof(*terms));
+    static const gx_term none[1]; /* so that loops may add to the pointer */
+    node->dim.terms =
+        count > 1 ? gx_arena_copy(algebra->arena, terms + 1, count - 1, sizeof(*terms)) : none;
     for (size_t i = 1; i < count; i++) {
         for (size_t j = 0; j < terms[i].factor_count; j++) {
             const gx_atom_node *factor = gx_atom_inside(terms[i].factors[j]);

@@ -27,17 +27,6 @@ static gx_status read_number(const GxOnnx__Tensor *message, const char *key, siz
     return GX_OK;
 }
 
-static bool climbs_out(const char *location) {
-    if (location[0] == '/')
-        return true;
-    for (const char *part = location; part; part = strchr(part, '/')) {
-        part += *part == '/';
-        if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || part[2] == '\0'))
-            return true;
-    }
-    return false;
-}
-
 static bool lies_in(const char *real_path, const char *folder) {
     char real_folder[PATH_MAX];
     if (!folder || !realpath(folder, real_folder))
@@ -65,7 +54,7 @@ static gx_status map_location(gx_tensor_reader *reader, const char *location, gx
         return gx_fail(reader->error, GX_INVALID_ARGUMENT,
                        "its data is in the file '%.300s', and no data folder is given", location);
     const char *path = gx_arena_printf(reader->scratch, "%s/%s", reader->folders.folder, location);
-    if (climbs_out(location) || links_out(path, reader->folders))
+    if (gx_path_climbs_out(location) || links_out(path, reader->folders))
         return gx_fail(reader->error, GX_INVALID_MODEL,
                        "its external data '%.300s' lies outside the model's folder", location);
     gx_model *model = reader->model;

@@ -182,6 +182,29 @@ static void the_time_limit_stops_an_endless_loop_and_its_plan(void **state) {
     gx_test_expect(test, 0, "1", "4");
 }
 
+static gx_status sum_copies(gx_test *test, const char *count) {
+    gx_test_set(test, "x", GX_F32, "1", "2");
+    gx_test_set(test, "count", GX_I64, "1", count);
+    return gx_test_run(test);
+}
+
+static void a_kernel_that_was_cut_short_is_right_the_next_time(void **state) {
+    gx_test *test = *state;
+    gx_sketch_input(test->sketch, "x", GX_F32, "1");
+    gx_sketch_input(test->sketch, "count", GX_I64, "1");
+    gx_sketch_node(test->sketch, "Expand", "x,count", "copies");
+    gx_sketch_node(test->sketch, "ReduceSum", "copies", "y");
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    test->options.time_limit_ms = 50;
+    gx_test_open(test);
+    assert_fails(test, sum_copies(test, "1e13"), GX_CANCELLED, "time limit of 50 ms");
+    gx_status status = GX_CANCELLED;
+    for (int attempt = 0; attempt < 100 && status == GX_CANCELLED; attempt++)
+        status = sum_copies(test, "5000");
+    assert_ok(test, status);
+    gx_test_expect(test, 0, "1", "10000");
+}
+
 /* ---- Memory ---- */
 
 static void the_memory_limit_refuses_a_large_run_and_the_next_is_right(void **state) {
@@ -283,6 +306,10 @@ int main(void) {
     const struct CMUnitTest losses[] = {
         cmocka_unit_test(a_lost_device_fails_each_of_its_executors_once_and_they_share_again),
     };
+    const struct CMUnitTest on_cpu[] = {
+        cmocka_unit_test(a_kernel_that_was_cut_short_is_right_the_next_time),
+    };
     int failed = gx_test_each_backend(tests, GX_COUNT(tests));
+    failed += gx_test_on("cpu", on_cpu, GX_COUNT(on_cpu));
     return failed + gx_test_on("webgpu", losses, GX_COUNT(losses));
 }

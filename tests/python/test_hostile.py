@@ -11,7 +11,7 @@ import tarfile
 import numpy as np
 import onnx
 import pytest
-from harness import ROOT, make_model
+from harness import ROOT, make_model, parse_model
 from onnx import TensorProto, helper, numpy_helper
 
 HOST = ["-b", "cpu_ref"]
@@ -90,6 +90,45 @@ def test_the_memory_limit_bounds_loading(gx):
     model = tiny_file_that_loads_as_a_huge_one()
     process = gx.run(*gx.stage(model, X), *HOST, "--memory-limit", "64M", status=1)
     assert "model.onnx: the memory limit of 67108864 bytes" in process.stderr
+
+
+def spread(name, *shape):
+    """Nodes that make a float tensor of that shape from the scalar input."""
+    return f"{name}_shape = Constant<value_ints = {list(shape)}>() {name} = Expand(x, {name}_shape)"
+
+
+WINDOW = "kernel_shape = [40001, 40001], pads = [20000, 20000, 20000, 20000]"
+ENDLESS = {
+    "fused sum": ("cpu", f"{spread('a', 2**46)} y = ReduceSum(a)"),
+    "fused product": ("cpu", f"{spread('a', 64, 2**40)} y = Gemm<transB = 1>(a, a)"),
+    "fused pool": ("cpu", f"{spread('a', 1, 1, 512, 512)} y = MaxPool<{WINDOW}>(a)"),
+    "pool": ("cpu_ref", f"{spread('a', 1, 1, 512, 512)} y = AveragePool<{WINDOW}>(a)"),
+    "convolution": (
+        "cpu_ref",
+        f"{spread('a', 1, 1, 2**20)} y = Conv<pads = [{2**19}, {2**19}]>(a, a)",
+    ),
+    "einsum": (
+        "cpu_ref",
+        f'{spread("a", 9999)} y = Einsum<equation = "i,j,k,l->">(a, a, a, a)',
+    ),
+    "transform": ("cpu_ref", f"{spread('a', 1, 999983, 1)} y = DFT(a)"),
+    "attention": ("cpu_ref", f"{spread('a', 1, 1, 2**20, 1)} y = Attention(a, a, a)"),
+    "neighbours": ("cpu_ref", f"{spread('a', 1, 2**20, 1, 1)} y = LRN<size = {2**20 + 1}>(a)"),
+    "samples": (
+        "cpu_ref",
+        f"""{spread("a", 1, 9999, 2, 2)} {spread("box", 1, 4)} which = Constant<value_ints = [0]>()
+            y = RoiAlign<sampling_ratio = 32767>(a, box, which)""",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ENDLESS)
+def test_the_time_limit_interrupts_a_node_that_would_take_hours(gx, tmp_path, case):
+    name, nodes = ENDLESS[case]
+    path = tmp_path / "model.onnx"
+    path.write_bytes(parse_model(f"g (float x) => (y) {{ {nodes} }}"))
+    process = gx.run(path, "-b", name, "--no-fallback", "--time-limit", 0.3, status=1)
+    assert "time limit of 300 ms" in process.stderr
 
 
 @pytest.mark.parametrize("words", [["--memory-limit", "3X"], ["--time-limit", "0"]])
@@ -171,6 +210,19 @@ def test_a_config_may_escape_its_letters(gx, tmp_path):
     words = ["--tokens", "1,5,7", "-n", 3, *HOST]
     tokens = gx.json("generate", folder, *words)["tokens"]
     assert tokens == gx.json("generate", clean, *words)["tokens"]
+
+
+def test_a_config_cannot_name_a_model_outside_its_folder(gx, tmp_path):
+    named = {"model": {"decoder": {"filename": "../model.onnx"}}}
+    (tmp_path / "genai_config.json").write_text(json.dumps(named))
+    assert "outside its folder" in gx.run("generate", tmp_path, "--tokens", 1, status=2).stderr
+
+
+def test_a_config_may_list_a_million_end_tokens(gx, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "decoders" / "windowed", tmp_path / "decoder")
+    ends = {"eos_token_id": list(reversed(range(10**6)))}
+    (folder / "generation_config.json").write_text(json.dumps(ends))
+    assert len(gx.json("generate", folder, "--tokens", 1, "-n", 3, *HOST)["tokens"]) == 1
 
 
 # ---- Names ----

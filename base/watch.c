@@ -1,0 +1,21 @@
+#include "base/watch.h"
+
+#include "base/system.h"
+
+#include <inttypes.h>
+
+void gx_watch_start(gx_watch *watch, uint64_t limit_ms) {
+    watch->is_cancelled = false;
+    watch->limit_ms = limit_ms;
+    if (limit_ms)
+        watch->deadline_ms = gx_now_ms() + (double)limit_ms;
+}
+
+gx_status gx_watch_check(const gx_watch *watch, gx_error *error) {
+    if (watch && watch->is_cancelled)
+        return gx_fail(error, GX_CANCELLED, "the run was cancelled");
+    if (watch && watch->limit_ms && gx_now_ms() > watch->deadline_ms)
+        return gx_fail(error, GX_CANCELLED, "the run passed its time limit of %" PRIu64 " ms",
+                       watch->limit_ms);
+    return GX_OK;
+}

@@ -1,0 +1,21 @@
+/* What ends a run early: a call from another thread, or a time limit. */
+#ifndef GX_BASE_WATCH_H
+#define GX_BASE_WATCH_H
+
+#include "base/error.h"
+
+#include <stdatomic.h>
+
+typedef struct gx_watch {
+    atomic_bool is_cancelled;
+    uint64_t limit_ms; /* 0 for none */
+    double deadline_ms;
+} gx_watch;
+
+void gx_watch_start(gx_watch *watch, uint64_t limit_ms);
+
+/* GX_CANCELLED from the moment that the run should end until the next start. `watch` may be NULL.
+ */
+gx_status gx_watch_check(const gx_watch *watch, gx_error *error);
+
+#endif

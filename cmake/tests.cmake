@@ -35,3 +35,5 @@ add_test(NAME example_classify
          COMMAND example_classify ${PROJECT_SOURCE_DIR}/models/digits/digits.onnx)
 set_tests_properties(example_classify PROPERTIES PASS_REGULAR_EXPRESSION "digit: 1\n"
                      FAIL_REGULAR_EXPRESSION "Sanitizer")
+
+include(cmake/fuzz.cmake)

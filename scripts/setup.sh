@@ -49,6 +49,7 @@ has_module() {
 # Whether this machine has what a Debian package gives, however it came by it.
 has_package() {
     case $1 in
+    libclang-rt-dev) compgen -G "$(clang -print-runtime-dir 2>&1)/libclang_rt.fuzzer*" >/dev/null ;;
     gcc) has_program "${CC:-cc}" ;;
     g++) has_program c++ ;;
     libc6-dev) has_header stdio.h ;;

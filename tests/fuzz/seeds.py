@@ -37,6 +37,7 @@ def config():
         text = "\f".join(json.dumps(file) if file else "" for file in files)
         yield text.encode()
         yield text.replace(",", ",\r\n").encode("utf-8-sig")
+        yield text.replace('input_ids",', '\\u00e8\\t\\ud83d\\ude42",').encode()
 
 
 def kernel_cache():

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from models import catalog, compare, layout, program, reference, table
+from models.layout import Array
 from models.program import Failure, Program
 from models.request import Request
 
@@ -32,7 +34,11 @@ KERNELS = {
 class Case:
     folder: Path
     arguments: list[str]
-    bytes_moved: int = 0
+    large_input: Array | None = None
+
+    @property
+    def bytes_moved(self) -> int:
+        return 0 if self.large_input is None else 2 * self.large_input.nbytes
 
 
 def _kernel_case(name: str, root: Path, size: int) -> Case:
@@ -47,10 +53,10 @@ def _kernel_case(name: str, root: Path, size: int) -> Case:
     opsets = [helper.make_opsetid("", 21)]
     model: onnx.ModelProto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     folder = root / name
-    reference.write_folder(folder, model, [{"x": random.standard_normal((CHECKED_ROWS, COLUMNS))}])
-    rows = size // len(row.raw_data)
-    arguments = [str(folder / layout.MODEL_FILE), "--dim", f"rows={rows}"]
-    return Case(folder, arguments, 2 * rows * len(row.raw_data))
+    checked = random.standard_normal((CHECKED_ROWS, COLUMNS)).astype(dtype)
+    reference.write_folder(folder, model, [{"x": checked}])
+    large = np.broadcast_to(checked[0], (size // checked[0].nbytes, COLUMNS))
+    return Case(folder, [str(folder / layout.MODEL_FILE)], large)
 
 
 def _network_case(request: Request, root: Path) -> Case:
@@ -68,9 +74,13 @@ def _print_profile(report: Any) -> None:
 
 
 def _row(gx: Program, case: Case, options: argparse.Namespace) -> list[str]:
-    command = ["bench", *case.arguments, "--no-fallback", "--runs", str(RUNS), "-b"]
-    ours = gx.json(*command, "webgpu", *(["--profile"] if options.profile else []))
-    theirs = gx.json(*command, options.beside)
+    command = ["bench", *case.arguments, "--no-fallback", "--runs", str(RUNS)]
+    with tempfile.NamedTemporaryFile(prefix="gx-input-", suffix=".npy") as file:
+        if case.large_input is not None:
+            np.save(file.name, np.ascontiguousarray(case.large_input))
+            command += ["-i", f"x={file.name}"]
+        ours = gx.json(*command, "-b", "webgpu", *(["--profile"] if options.profile else []))
+        theirs = gx.json(*command, "-b", options.beside)
     if options.profile:
         _print_profile(ours)
     cells = [case.folder.name, str(ours["launches"])]

@@ -44,10 +44,6 @@ static needs needs_of(gx_algebra *algebra, const gx_expr *expr) {
     return found;
 }
 
-bool gx_cuda_needs_sum(gx_algebra *algebra, const gx_expr *expr) {
-    return needs_of(algebra, expr).sum;
-}
-
 /* Looks only among the parts that are surely computed. A float holds every side input exactly. */
 static void find_sides(side_search *search, const gx_expr *expr) {
     gx_arena *arena = gx_algebra_arena(search->algebra);

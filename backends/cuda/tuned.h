@@ -81,8 +81,6 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
 void gx_cuda_print_score(gx_cuda_source *source);
 
-bool gx_cuda_needs_sum(gx_algebra *algebra, const gx_expr *expr);
-
 /* Adds key_limit(), past which a query's scores are all masked, and LIMITS_KEYS if that helps. */
 void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted);
 

@@ -41,6 +41,11 @@ def test_steps_match_onnx_runtime(gx, device, tmp_path, shape):
     check_steps(gx, device, tmp_path / "model", SHAPES[shape], "fp16", [14, 3], 2)
 
 
+def test_webgpu_joins_the_keys_of_several_workgroups(gx, webgpu_as_on_a_gpu, tmp_path):
+    sizes = replace(QWEN, layers=1)
+    check_steps(gx, webgpu_as_on_a_gpu, tmp_path / "model", sizes, "fp16", [140], 1)
+
+
 @pytest.mark.parametrize("form", ["fp16", "fp32"])
 @pytest.mark.parametrize(("lengths", "batch"), [([125], 1), ([1010], 1), ([509, 126, 2], 40)])
 def test_the_newest_key_may_lie_in_any_tile(gx, gpu, tmp_path, form, lengths, batch):

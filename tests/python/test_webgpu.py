@@ -238,6 +238,13 @@ def test_attention_handles_masked_rows_and_ragged_edges(
     gx.matches(attention_model(inputs, zeroes_empty_rows), inputs, either)
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 1100, 37), (45, 150, 70)])
+def test_matmuls_for_a_gpu_are_right_up_to_their_edges(gx, plain, rng, rows, depth, columns):
+    x, w = whole(rng, (rows, depth), np.float32), whole(rng, (depth, columns), np.float32)
+    model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": x}, initializers={"w": w})
+    gx.matches(model, {"x": x}, plain, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["bert-tiny-random-torchscript", "resnet-tiny-random-dynamo"])
 def test_networks_match_on_a_device_with_default_limits(gx, plain, network, name):
     limits = ["--no-fallback", "--atol", "1e-5"]

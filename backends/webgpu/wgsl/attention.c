@@ -2,6 +2,7 @@
  */
 #include "backends/webgpu/wgsl/attention.h"
 
+#include "backends/codegen/key_limit.h"
 #include "base/checked.h"
 
 #include <inttypes.h>
@@ -137,6 +138,19 @@ static void note_loops(gx_wgsl_writer *writer, gx_lanes depth, int64_t threads, 
                       gx_dim_affine(algebra, chunks, 2 * (quads + 2), 0));
     gx_wgsl_note_loop(writer, writer->kernel->column.index,
                       gx_dim_constant(algebra, GX_WGSL_QUAD * (__builtin_ctzll(threads) + 8)));
+}
+
+void gx_wgsl_write_key_limit(gx_wgsl_writer *writer) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    gx_key_limit limit = gx_key_limit_find(writer->algebra, &kernel->attention, true);
+    gx_print_line(printer, "const LIMITS_KEYS = %s;", limit.is_found ? "true" : "false");
+    gx_print_open(printer, "fn key_limit(batch: i32, row: i32) -> i32");
+    gx_printer_bind_index(printer, kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, kernel->row.index, "min(row, query_count() - 1)");
+    gx_print_line(printer, "return %s;",
+                  gx_print_expr(printer, gx_expr_cast(writer->algebra, GX_I32, limit.end)));
+    gx_print_close(printer);
 }
 
 int64_t gx_wgsl_runs_to_cover(gx_wgsl_writer *writer, const gx_dim *size, int64_t length) {

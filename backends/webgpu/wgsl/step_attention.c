@@ -206,6 +206,7 @@ void gx_wgsl_write_step_attention(gx_wgsl_writer *writer) {
     gx_wgsl_note_loop(writer, attention->key.index, keys);
     gx_wgsl_note_stores(writer, QUAD);
     write_fresh_lines(writer, shape.team);
+    gx_wgsl_write_key_limit(writer);
     write_queries(writer, &shape);
     write_line_reader(writer, "key_channels", attention->keys, attention->depth, shape.team);
     write_line_reader(writer, "value_channels", attention->values, kernel->column, shape.team);

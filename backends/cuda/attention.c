@@ -1,4 +1,4 @@
-/* Generates the fused attention kernel, from kernels/attention.cu. */
+/* Generates the fused attention kernel, from kernels/attention.cu or attention_stream.cu. */
 #include "backends/cuda/tuned.h"
 
 #include "base/checked.h"
@@ -14,10 +14,25 @@ extern const char gx_source_attention_groups_cuh[];
 extern const char gx_source_attention_tiles_cuh[];
 extern const char gx_source_attention_fresh_cuh[];
 extern const char gx_source_attention_pages_cuh[];
+extern const char gx_source_attention_partials_cuh[];
+extern const char gx_source_attention_codes_cuh[];
+extern const char gx_source_attention_ring_cuh[];
 extern const char gx_source_attention_cu[];
+extern const char gx_source_attention_stream_cu[];
 
 #define WARP_QUERIES 16
 #define GROUP_SIDE 64 /* the queries, keys and channels of a warp group's product */
+
+/* Up to this many keys, a cluster's quicker exchange gains more than the other SMs would. */
+#define SHORT_CACHE 2048
+
+/* These follow kernels/attention_ring.cuh. */
+#define SPAN_KEYS 32
+#define SLOT_LABEL_BYTES 16
+#define SLOT_SCALE_BYTES 288
+
+/* The last block of a stream merges the others' results one by one. */
+#define MOST_STREAM_BLOCKS 64
 
 typedef struct attention_tiling {
     int64_t depth;
@@ -28,6 +43,8 @@ typedef struct attention_tiling {
     int64_t split;
     bool reads_a_cache;
     bool uses_warp_groups;
+    int64_t stages;    /* of each warp's ring; 0 unless the keys are streamed */
+    int64_t code_bits; /* of streamed keys and values */
 } attention_tiling;
 
 static int64_t padded(const attention_tiling *tiling, int64_t elements) {
@@ -42,6 +59,21 @@ static int64_t partial_bytes(const attention_tiling *tiling) {
 static int64_t line_bytes(const attention_tiling *tiling, int64_t elements, gx_dtype type) {
     int64_t spare = tiling->uses_warp_groups ? 0 : GX_CUDA_CHUNK_BYTES;
     return padded(tiling, elements) * (int64_t)gx_dtype_bits(type) / 8 + spare;
+}
+
+/* Of a key and its value. */
+static int64_t pair_bytes(const attention_tiling *tiling, gx_dtype type) {
+    return line_bytes(tiling, tiling->depth, type) + line_bytes(tiling, tiling->width, type);
+}
+
+static size_t counter_bytes(const gx_cuda_machine *machine) {
+    return (size_t)machine->sm_count * GX_CUDA_CHUNK_BYTES;
+}
+
+size_t gx_cuda_scratch_bytes(const gx_cuda_machine *machine) {
+    const attention_tiling widest = {.width = GX_CUDA_MAX_ATTENTION_WIDTH};
+    return counter_bytes(machine) +
+           (size_t)(partial_bytes(&widest) * WARP_QUERIES * machine->sm_count);
 }
 
 /* The tiles, in two stages, and later the partial results in their place. */
@@ -60,9 +92,7 @@ static int64_t newest_offset(const attention_tiling *tiling, gx_dtype type) {
 }
 
 static int64_t shared_bytes(const attention_tiling *tiling, gx_dtype type) {
-    int64_t newest =
-        line_bytes(tiling, tiling->depth, type) + line_bytes(tiling, tiling->width, type);
-    return newest_offset(tiling, type) + (tiling->reads_a_cache ? newest : 0);
+    return newest_offset(tiling, type) + (tiling->reads_a_cache ? pair_bytes(tiling, type) : 0);
 }
 
 /* A decoder's step: one tile of queries for each head, and only the keys to share out. */
@@ -131,6 +161,97 @@ static void choose_warps(const gx_cuda_source *source, attention_tiling *tiling)
     }
 }
 
+/* ---- Streaming a long cache ---- */
+
+static int64_t slot_bytes(const attention_tiling *tiling, gx_dtype type) {
+    int64_t exact = tiling->warp_keys * pair_bytes(tiling, type);
+    int64_t codes = (tiling->depth + tiling->width) * tiling->code_bits / 8;
+    int64_t coded = SPAN_KEYS * (codes + (int64_t)2 * GX_CUDA_CHUNK_BYTES) + SLOT_SCALE_BYTES;
+    return SLOT_LABEL_BYTES + gx_max(exact, codes > 0 ? coded : 0);
+}
+
+/* Codes need a second, shuffled tile of queries. */
+static int64_t stream_query_bytes(const attention_tiling *tiling, gx_dtype type) {
+    return (tiling->code_bits > 0 ? 2 : 1) * line_bytes(tiling, tiling->depth, type) * WARP_QUERIES;
+}
+
+static int64_t ring_offset(const attention_tiling *tiling, gx_dtype type) {
+    return stream_query_bytes(tiling, type) + pair_bytes(tiling, type);
+}
+
+static int64_t stream_bytes(const attention_tiling *tiling, gx_dtype type) {
+    return gx_max(ring_offset(tiling, type) +
+                      tiling->key_warps * tiling->stages * slot_bytes(tiling, type),
+                  tiling->key_warps * WARP_QUERIES * partial_bytes(tiling));
+}
+
+/* Codes are read two chunks at a time. */
+static bool can_stream(const gx_cuda_source *source, const attention_tiling *tiling,
+                       const gx_cuda_lines *lines) {
+    const int64_t grain = (int64_t)2 * GX_CUDA_CHUNK_BYTES * 8;
+    if (lines->key_bits == 0 && lines->value_bits == 0)
+        return lines->are_whole;
+    return lines->has_twin_codes && source->kernel->attention.operand_type == GX_F16 &&
+           tiling->depth * lines->key_bits % grain == 0 &&
+           tiling->width * lines->value_bits % grain == 0;
+}
+
+static bool choose_stream(const gx_cuda_source *source, const gx_cuda_lines *lines,
+                          attention_tiling *tiling) {
+    const gx_kernel *kernel = source->kernel;
+    const gx_cuda_machine *machine = source->machine;
+    gx_dtype type = kernel->attention.operand_type;
+    int64_t queries = 0;
+    if (!gx_dim_is_constant(kernel->row.extent, &queries) || queries > WARP_QUERIES ||
+        !can_stream(source, tiling, lines) ||
+        gx_dim_at_most(source->algebra, kernel->attention.key.extent, SHORT_CACHE))
+        return false;
+    int64_t batches = gx_max(gx_cuda_size_class(source->algebra, kernel->batch.extent, 8, 256), 1);
+    *tiling = (attention_tiling){.depth = tiling->depth,
+                                 .width = tiling->width,
+                                 .query_warps = 1,
+                                 .key_warps = batches > machine->sm_count ? 4 : 8,
+                                 .warp_keys = SPAN_KEYS / 2,
+                                 .reads_a_cache = true,
+                                 .stages = 2,
+                                 .code_bits = lines->key_bits};
+    while (stream_bytes(tiling, type) > (int64_t)machine->shared_bytes && tiling->key_warps > 1)
+        tiling->key_warps /= 2;
+    int64_t most = stream_bytes(tiling, type) / (gx_max(queries, 1) * partial_bytes(tiling));
+    most = gx_min(most, MOST_STREAM_BLOCKS);
+    tiling->split = gx_max(gx_min(machine->sm_count / batches, most), 1);
+    return true;
+}
+
+static void set_up_stream(gx_cuda_source *source, const attention_tiling *tiling) {
+    const gx_kernel *kernel = source->kernel;
+    gx_dtype type = kernel->attention.operand_type;
+    source->shared_bytes = (size_t)stream_bytes(tiling, type);
+    source->uses_scratch = tiling->split > 1;
+    gx_cuda_define_macro(source, "CODE_BITS", tiling->code_bits);
+    gx_cuda_define(source, "QUERY_COUNT", gx_dim_pin(source->algebra, kernel->row.extent));
+    gx_cuda_define(source, "STAGES", tiling->stages);
+    gx_cuda_define(source, "SLOT_BYTES", slot_bytes(tiling, type));
+    gx_cuda_define(source, "NEWEST_OFFSET", stream_query_bytes(tiling, type));
+    gx_cuda_define(source, "RING_OFFSET", ring_offset(tiling, type));
+    gx_cuda_define(source, "SCRATCH_SLOT", (int64_t)kernel->slot_count);
+    gx_cuda_define(source, "COUNTER_BYTES", (int64_t)counter_bytes(source->machine));
+    gx_cuda_define(source, "EARLY_SPANS", 0);
+    gx_cuda_define(source, "CODE_UNROLL", 2);
+    gx_cuda_define(source, "MIN_BLOCKS", 1);
+}
+
+/* ---- Both kernels ---- */
+
+static void set_up_tiles(gx_cuda_source *source, const attention_tiling *tiling) {
+    gx_dtype type = source->kernel->attention.operand_type;
+    source->shared_bytes = (size_t)shared_bytes(tiling, type);
+    source->cluster_depth = (unsigned)tiling->split;
+    gx_cuda_define(source, "READS_A_CACHE", tiling->reads_a_cache);
+    gx_cuda_define(source, "EXCHANGE_OFFSET", tile_bytes(tiling, type));
+    gx_cuda_define(source, "NEWEST_OFFSET", newest_offset(tiling, type));
+}
+
 static void print_operands(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_attention *attention = &kernel->attention;
@@ -144,21 +265,48 @@ static void print_operands(gx_cuda_source *source) {
         gx_cuda_print_operand(source, &operands[i]);
 }
 
-static void set_templates(gx_cuda_source *source, bool uses_groups, bool has_pages) {
+static void set_templates(gx_cuda_source *source, const attention_tiling *tiling, bool has_pages) {
+    bool uses_groups = tiling->uses_warp_groups;
+    bool streams = tiling->stages > 0;
+    const char *const templates[] = {
+        gx_source_tile_cuh,
+        uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh,
+        streams ? NULL : gx_source_cluster_cuh,
+        gx_source_attention_softmax_cuh,
+        uses_groups ? gx_source_attention_groups_cuh : gx_source_attention_warps_cuh,
+        gx_source_attention_tiles_cuh,
+        tiling->code_bits > 0 ? gx_source_attention_codes_cuh : NULL,
+        gx_source_attention_partials_cuh,
+        has_pages ? gx_source_attention_pages_cuh : NULL,
+        source->kernel->attention.is_step ? gx_source_attention_fresh_cuh : NULL,
+        streams ? gx_source_attention_ring_cuh : NULL,
+        streams ? gx_source_attention_stream_cu : gx_source_attention_cu};
     source->wants_arch_features = uses_groups;
-    gx_cuda_add_template(source, gx_source_tile_cuh);
-    gx_cuda_add_template(source,
-                         uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh);
-    gx_cuda_add_template(source, gx_source_cluster_cuh);
-    gx_cuda_add_template(source, gx_source_attention_softmax_cuh);
-    gx_cuda_add_template(source, uses_groups ? gx_source_attention_groups_cuh
-                                             : gx_source_attention_warps_cuh);
-    gx_cuda_add_template(source, gx_source_attention_tiles_cuh);
-    if (has_pages)
-        gx_cuda_add_template(source, gx_source_attention_pages_cuh);
-    else if (source->kernel->attention.is_step)
-        gx_cuda_add_template(source, gx_source_attention_fresh_cuh);
-    gx_cuda_add_template(source, gx_source_attention_cu);
+    for (size_t i = 0; i < GX_COUNT(templates); i++)
+        if (templates[i])
+            gx_cuda_add_template(source, templates[i]);
+}
+
+static void define_tiling(gx_cuda_source *source, const attention_tiling *tiling) {
+    const gx_kernel *kernel = source->kernel;
+    int64_t queries = INT64_MAX;
+    bool has_few = gx_dim_is_constant(kernel->row.extent, &queries) && queries <= WARP_QUERIES / 2;
+    const gx_dim *tiles_down =
+        gx_cuda_ceil_div(source, kernel->row.extent, tiling->query_warps * WARP_QUERIES);
+    source->grid[0] = gx_dim_mul(source->algebra, kernel->batch.extent, tiles_down);
+    source->grid[2] = gx_dim_constant(source->algebra, tiling->split);
+    source->threads = 32 * (unsigned)(tiling->query_warps * tiling->key_warps);
+
+    gx_cuda_define(source, "DEPTH", tiling->depth);
+    gx_cuda_define(source, "WIDTH", tiling->width);
+    gx_cuda_define(source, "PADDED_DEPTH", padded(tiling, tiling->depth));
+    gx_cuda_define(source, "PADDED_WIDTH", padded(tiling, tiling->width));
+    gx_cuda_define_macro(source, "USES_WARP_GROUPS", tiling->uses_warp_groups);
+    gx_cuda_define(source, "QUERY_WARPS", tiling->query_warps);
+    gx_cuda_define(source, "QUERY_HALVES", has_few ? 1 : 2);
+    gx_cuda_define(source, "KEY_WARPS", tiling->key_warps);
+    gx_cuda_define(source, "WARP_KEYS", tiling->warp_keys);
+    gx_cuda_define_macro(source, "SPLIT", tiling->split);
 }
 
 gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
@@ -166,32 +314,21 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     const gx_attention *attention = &kernel->attention;
     attention_tiling tiling = {gx_dim_pin(source->algebra, attention->depth.extent),
                                gx_dim_pin(source->algebra, kernel->column.extent)};
-    choose_warps(source, &tiling);
-    source->shared_bytes = (size_t)shared_bytes(&tiling, attention->operand_type);
+    gx_cuda_lines lines = gx_cuda_match_lines(source);
+    bool streams = choose_stream(source, &lines, &tiling);
+    if (streams) {
+        set_up_stream(source, &tiling);
+    } else {
+        choose_warps(source, &tiling);
+        set_up_tiles(source, &tiling);
+    }
     if (source->shared_bytes > source->machine->shared_bytes)
         return gx_fail(error, GX_UNSUPPORTED,
                        "this GPU has too little shared memory for the heads");
 
-    const gx_dim *tiles_down =
-        gx_cuda_ceil_div(source, kernel->row.extent, tiling.query_warps * WARP_QUERIES);
-    source->grid[0] = gx_dim_mul(source->algebra, kernel->batch.extent, tiles_down);
-    source->grid[2] = gx_dim_constant(source->algebra, tiling.split);
-    source->cluster_depth = (unsigned)tiling.split;
-    source->threads = 32 * (unsigned)(tiling.query_warps * tiling.key_warps);
-
-    gx_cuda_define(source, "DEPTH", tiling.depth);
-    gx_cuda_define(source, "WIDTH", tiling.width);
-    gx_cuda_define(source, "PADDED_DEPTH", padded(&tiling, tiling.depth));
-    gx_cuda_define(source, "PADDED_WIDTH", padded(&tiling, tiling.width));
-    gx_cuda_define_macro(source, "USES_WARP_GROUPS", tiling.uses_warp_groups);
-    gx_cuda_define(source, "QUERY_WARPS", tiling.query_warps);
-    gx_cuda_define(source, "KEY_WARPS", tiling.key_warps);
-    gx_cuda_define(source, "WARP_KEYS", tiling.warp_keys);
-    gx_cuda_define_macro(source, "SPLIT", tiling.split);
-    gx_cuda_define(source, "READS_A_CACHE", tiling.reads_a_cache);
-    gx_cuda_define(source, "EXCHANGE_OFFSET", tile_bytes(&tiling, attention->operand_type));
+    define_tiling(source, &tiling);
     gx_cuda_define_macro(source, "IS_STEP", attention->is_step);
-    gx_cuda_define(source, "NEWEST_OFFSET", newest_offset(&tiling, attention->operand_type));
+    gx_cuda_define_macro(source, "HAS_PAGES", lines.are_paged);
     gx_cuda_define(source, "EMPTY_ROWS_ARE_ZERO", attention->empty_rows_are_zero);
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
@@ -199,9 +336,9 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
     print_operands(source);
     if (attention->is_step)
         gx_cuda_print_fresh_lines(source);
-    bool has_pages = gx_cuda_print_paged_lines(source);
-    gx_cuda_define_macro(source, "HAS_PAGES", has_pages);
-    set_templates(source, tiling.uses_warp_groups, has_pages);
+    if (streams || lines.are_paged)
+        gx_cuda_print_lines(source, &lines);
+    set_templates(source, &tiling, lines.are_paged && !streams);
     gx_cuda_print_key_limit(source, !tiling.reads_a_cache);
     gx_cuda_print_score(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);

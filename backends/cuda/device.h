@@ -48,6 +48,7 @@ typedef struct gx_cuda_device {
     char *staging;        /* pinned; small copies pass through it */
     size_t staging_size;
     size_t staging_used; /* by copies that may still be queued */
+    cu_address scratch;  /* made for the first kernel that uses it */
     cu_address fault_claim;
     volatile gx_cuda_fault_report *fault_report;
     cu_address fault_report_address; /* as the device sees it */
@@ -70,6 +71,8 @@ gx_status gx_cuda_leave(gx_cuda_device *device, cu_result result, const char *ac
 /* The staging buffer and the fault word; call both inside the context. */
 cu_result gx_cuda_memory_open(gx_cuda_device *device);
 void gx_cuda_memory_close(gx_cuda_device *device);
+
+gx_status gx_cuda_ensure_scratch(gx_cuda_device *device, gx_error *error);
 
 cu_address gx_cuda_span_address(gx_span span);
 gx_status gx_cuda_find_on_device(gx_cuda_device *device, void *address, cu_address *out,

@@ -121,7 +121,7 @@ static const char *assemble(const gx_cuda_source *source, const gx_cuda_code *co
                    source->is_wide ? "i64" : "i32");
     gx_text_printf(&text, "constexpr int THREADS = %u;\n", source->threads);
     gx_text_append(&text, source->constants.size ? source->constants.bytes : "");
-    append_arguments(&text, source->kernel->slot_count, code->symbol_count);
+    append_arguments(&text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
     gx_text_append(&text, "\nstruct Kernel {\n");
     append_members(&text, source->kernel, code->symbol_count);
     append_constructor(&text, source->kernel, code->symbol_count);

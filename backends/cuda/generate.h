@@ -49,6 +49,10 @@ typedef struct gx_cuda_source {
     bool wants_arch_features; /* compile for sm_90a, not sm_90 */
     bool strides_over_grid;   /* the grid is cut off at its limit in x, rather than failing */
 
+    /* `Arguments::buffers` has the device's scratch memory after the slots. All kernels share it,
+     * so it is for use between wait_for_inputs() and the end. */
+    bool uses_scratch;
+
     /* Kernels leave all that they can of the first-level cache to shared memory, since two that
      * divide it differently cannot overlap on an SM. This asks for the cache instead. */
     bool wants_cache;
@@ -91,6 +95,9 @@ const char *gx_cuda_value_type(gx_dtype type);
 bool gx_cuda_slot_is_constant(const gx_kernel *kernel, size_t slot);
 
 /* ---- For the backend ---- */
+
+/* The size of the scratch memory, which starts as zeros. */
+size_t gx_cuda_scratch_bytes(const gx_cuda_machine *machine);
 
 /* A generated kernel, in the algebra's arena. */
 typedef struct gx_cuda_code {

@@ -15,7 +15,7 @@ typedef struct launch_arguments {
     cu_address fault_claim;
     cu_address fault_report;
     uint64_t first_site;
-    cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + GX_CUDA_MAX_SYMBOLS / 2];
+    cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 + GX_CUDA_MAX_SYMBOLS / 2];
 } launch_arguments;
 
 static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch,
@@ -26,6 +26,8 @@ static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch
                                     device->fault_report_address, launch->first_site};
     for (size_t i = 0; i < slot_count; i++)
         arguments->buffers_then_symbols[i] = gx_cuda_span_address(launch->spans[i]);
+    if (code->source->uses_scratch)
+        arguments->buffers_then_symbols[slot_count++] = device->scratch;
     char *symbols = (char *)&arguments->buffers_then_symbols[slot_count ? slot_count : 1];
     for (size_t i = 0; i < code->symbol_count; i++) {
         uint32_t number = (uint32_t)code->symbols[i];

@@ -42,6 +42,8 @@ cu_result gx_cuda_memory_open(gx_cuda_device *device) {
 }
 
 void gx_cuda_memory_close(gx_cuda_device *device) {
+    if (device->scratch)
+        device->driver.free(device->scratch);
     if (device->fault_claim)
         device->driver.free(device->fault_claim);
     if (device->fault_report)
@@ -53,6 +55,22 @@ void gx_cuda_memory_close(gx_cuda_device *device) {
 static cu_result drain(gx_cuda_device *device) {
     device->staging_used = 0;
     return device->driver.stream_wait(device->stream);
+}
+
+gx_status gx_cuda_ensure_scratch(gx_cuda_device *device, gx_error *error) {
+    if (device->scratch || device->info.is_absent)
+        return GX_OK;
+    GX_TRY(gx_cuda_enter(device, error));
+    size_t size = gx_cuda_scratch_bytes(&device->machine);
+    cu_address scratch = 0;
+    cu_result result = device->driver.alloc(&scratch, size);
+    if (result == CU_SUCCESS)
+        result = device->driver.fill(scratch, 0, size, device->stream);
+    if (result == CU_SUCCESS)
+        device->scratch = scratch;
+    else if (scratch)
+        device->driver.free(scratch);
+    return gx_cuda_leave(device, result, "allocate scratch memory", error);
 }
 
 /* ---- Blocks ---- */

@@ -1,5 +1,5 @@
-/* Recognises keys and values whose lines are found through a table: each line is zeros, lies in
- * memory just as it is needed, or is codes with one scale. See kernels/attention_pages.cuh. */
+/* Recognises keys and values that can be fetched by whole lines, perhaps through a table: each line
+ * is zeros, lies in memory just as it is needed, or is codes with one scale. */
 #include "backends/cuda/tuned.h"
 
 #include "base/dtype.h"
@@ -14,10 +14,13 @@ typedef struct line_form {
 
 typedef struct matcher {
     gx_algebra *algebra;
+    const gx_kernel *kernel;
     gx_dtype type;
     gx_axis channel;
-    int64_t code_bits; /* 0 while no line has codes */
+    int64_t code_bits;    /* 0 while no line has codes */
+    bool has_loose_codes; /* that do not start at a chunk */
     bool looks_up;
+    bool waits; /* finding a line takes what the stage computes */
 } matcher;
 
 static int64_t chunk_elements(gx_dtype type) {
@@ -63,23 +66,73 @@ static bool match_line(const matcher *work, const gx_expr *expr, line_form *out)
            gx_dim_divisor(out->start) % (chunk_elements(work->type) / per_element) == 0;
 }
 
-static void note_read(void *context, const gx_expr *expr) {
-    *(bool *)context |= expr->op == GX_EXPR_READ;
+static void note_condition(void *context, const gx_expr *expr) {
+    matcher *work = context;
+    work->waits |= expr->op == GX_EXPR_FAULT;
+    if (expr->op != GX_EXPR_READ || gx_cuda_slot_is_constant(work->kernel, expr->slot))
+        return;
+    const gx_buffer *buffer = work->kernel->slots[expr->slot].buffer;
+    work->waits |= buffer->role != GX_BUFFER_INPUT || buffer->prim->is_state;
+}
+
+static void note_place(void *context, const gx_expr *expr) {
+    ((matcher *)context)->looks_up |= expr->op == GX_EXPR_READ;
+    note_condition(context, expr);
 }
 
 static bool match_choices(matcher *work, const gx_expr *expr) {
-    if (expr->op == GX_EXPR_BRANCH)
+    if (expr->op == GX_EXPR_BRANCH) {
+        gx_expr_visit(work->algebra, expr->operands[0], note_condition, work);
         return !gx_expr_uses(work->algebra, expr->operands[0], work->channel.index) &&
                match_choices(work, expr->operands[1]) && match_choices(work, expr->operands[2]);
+    }
     line_form line;
     if (!match_line(work, expr, &line) ||
         (line.scale && work->code_bits && work->code_bits != line.bits))
         return false;
-    if (line.scale)
+    if (line.scale) {
         work->code_bits = line.bits;
+        work->has_loose_codes |= gx_dim_divisor(line.start) % GX_CUDA_CHUNK_BYTES != 0;
+        gx_dim_visit(work->algebra, line.scale->dim, note_condition, work);
+    }
     if (line.read)
-        gx_dim_visit(work->algebra, line.start, note_read, &work->looks_up);
+        gx_dim_visit(work->algebra, line.start, note_place, work);
     return true;
+}
+
+/* Whether a key has codes just where its value does. */
+static bool are_coded_alike(const gx_expr *keys, const gx_expr *values) {
+    if (keys->op != GX_EXPR_BRANCH || values->op != GX_EXPR_BRANCH)
+        return keys->op == values->op;
+    return keys->operands[0] == values->operands[0] &&
+           are_coded_alike(keys->operands[1], values->operands[1]) &&
+           are_coded_alike(keys->operands[2], values->operands[2]);
+}
+
+static matcher matcher_for(const gx_cuda_source *source, gx_axis channel) {
+    return (matcher){source->algebra, source->kernel, source->kernel->attention.operand_type,
+                     channel};
+}
+
+static bool match_operand(matcher *work, const gx_expr *operand) {
+    return gx_dim_divisor(work->channel.extent) % chunk_elements(work->type) == 0 &&
+           match_choices(work, operand);
+}
+
+gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source) {
+    const gx_attention *attention = &source->kernel->attention;
+    matcher keys = matcher_for(source, attention->depth);
+    matcher values = matcher_for(source, source->kernel->column);
+    if (!match_operand(&keys, attention->keys) || !match_operand(&values, attention->values))
+        return (gx_cuda_lines){0};
+    return (gx_cuda_lines){.are_whole = true,
+                           .are_paged = keys.looks_up && values.looks_up,
+                           .are_found_early = !keys.waits && !values.waits,
+                           .key_bits = keys.code_bits,
+                           .value_bits = values.code_bits,
+                           .has_twin_codes = keys.code_bits == values.code_bits &&
+                                             !keys.has_loose_codes && !values.has_loose_codes &&
+                                             are_coded_alike(attention->keys, attention->values)};
 }
 
 static void print_choices(const matcher *work, gx_printer *printer, const gx_expr *expr) {
@@ -100,26 +153,23 @@ static void print_choices(const matcher *work, gx_printer *printer, const gx_exp
         gx_print_line(printer, "return nullptr;");
 }
 
-bool gx_cuda_print_paged_lines(gx_cuda_source *source) {
-    static const char *const methods[] = {"key_line", "value_line"};
-    static const char *const constants[] = {"KEY_CODE_BITS", "VALUE_CODE_BITS"};
+static void print_finder(gx_cuda_source *source, const char *method, const gx_expr *operand,
+                         gx_axis channel) {
     const gx_kernel *kernel = source->kernel;
-    const gx_attention *attention = &kernel->attention;
-    const gx_expr *operands[] = {attention->keys, attention->values};
-    matcher works[] = {{source->algebra, attention->operand_type, attention->depth},
-                       {source->algebra, attention->operand_type, kernel->column}};
-    for (size_t i = 0; i < GX_COUNT(works); i++)
-        if (gx_dim_divisor(works[i].channel.extent) % chunk_elements(works[i].type) != 0 ||
-            !match_choices(&works[i], operands[i]) || !works[i].looks_up)
-            return false;
-    for (size_t i = 0; i < GX_COUNT(works); i++) {
-        gx_cuda_define(source, constants[i], works[i].code_bits);
-        gx_cuda_open_method(source, "const void *%s(index_t batch, index_t key, const F16 *&scale)",
-                            methods[i]);
-        gx_printer_bind_index(source->printer, kernel->batch.index, "batch");
-        gx_printer_bind_index(source->printer, attention->key.index, "key");
-        print_choices(&works[i], source->printer, operands[i]);
-        gx_cuda_close_method(source);
-    }
-    return true;
+    const matcher work = matcher_for(source, channel);
+    gx_cuda_open_method(source, "const void *%s(index_t batch, index_t key, const F16 *&scale)",
+                        method);
+    gx_printer_bind_index(source->printer, kernel->batch.index, "batch");
+    gx_printer_bind_index(source->printer, kernel->attention.key.index, "key");
+    print_choices(&work, source->printer, operand);
+    gx_cuda_close_method(source);
+}
+
+void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines) {
+    const gx_attention *attention = &source->kernel->attention;
+    gx_cuda_define(source, "KEY_CODE_BITS", lines->key_bits);
+    gx_cuda_define(source, "VALUE_CODE_BITS", lines->value_bits);
+    gx_cuda_define(source, "LOOKS_UP_EARLY", lines->are_found_early);
+    print_finder(source, "key_line", attention->keys, attention->depth);
+    print_finder(source, "value_line", attention->values, source->kernel->column);
 }

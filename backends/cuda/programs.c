@@ -209,6 +209,8 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
         GX_TRY(gx_cuda_generate(algebra, &kernels[i], &device->machine, &made[i].code, error));
+        if (made[i].code.source->uses_scratch)
+            GX_TRY(gx_cuda_ensure_scratch(device, error));
         GX_TRY(attach_module(device, &made[i], &batch, error));
         programs[i] = (gx_program *)&made[i];
     }

@@ -64,8 +64,20 @@ void gx_cuda_print_weight_prefetches(gx_cuda_source *source);
 /* Adds what kernels/attention_fresh.cuh needs. */
 void gx_cuda_print_fresh_lines(gx_cuda_source *source);
 
-/* Adds what kernels/attention_pages.cuh needs, if the keys and values suit it. */
-bool gx_cuda_print_paged_lines(gx_cuda_source *source);
+/* How attention's keys and values lie in memory. */
+typedef struct gx_cuda_lines {
+    bool are_whole; /* each is zeros, a run of elements, or a run of codes; else all this is 0 */
+    bool are_paged;
+    bool are_found_early; /* their addresses need nothing that the stage computes */
+    int64_t key_bits;     /* of a code; 0 where none has codes */
+    int64_t value_bits;
+    bool has_twin_codes; /* a key and its value are coded alike, and start at whole chunks */
+} gx_cuda_lines;
+
+gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source);
+
+/* Adds key_line() and value_line(), for lines that are whole. */
+void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines);
 
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
  * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */

@@ -1,68 +1,9 @@
 // Attention whose scores never reach memory. With few queries, KEY_WARPS warps share them and take
 // different keys, and so do the SPLIT blocks of a cluster; their partial results are then merged.
 
-// A result for one query over some of the keys.
-struct alignas(16) Partial {
-    float weighted[PADDED_WIDTH];
-    float greatest;
-    float total;
-    float padding[6];
-};
-
-// The warps' results take the place of the tiles once all keys are done.
-INLINE Partial &partial(int key_warp, int query) {
-    return ((Partial *)tile_memory)[key_warp * TILE_QUERIES + query];
-}
-
 // The blocks' results for a query go to block `query % SPLIT`, beyond its tiles.
 INLINE Partial &block_partial(int block, int query) {
     return ((Partial *)(tile_memory + EXCHANGE_OFFSET))[query / SPLIT * SPLIT + block];
-}
-
-INLINE void share_partials(const Running &running, int key_warp, int first_query) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        Partial &to = partial(key_warp, first_query + 8 * half + lane / 4);
-        float total = running.total[half];
-        total += __shfl_xor_sync(~0u, total, 1);
-        total += __shfl_xor_sync(~0u, total, 2);
-        if (lane % 4 == 0) {
-            to.greatest = running.greatest[half];
-            to.total = total;
-        }
-#pragma unroll
-        for (int j = 0; j < PADDED_WIDTH / 8; j++)
-            *(Sums2 *)&to.weighted[8 * j + 2 * (lane % 4)] =
-                Sums2{{running.weighted[j][2 * half], running.weighted[j][2 * half + 1]}};
-    }
-}
-
-template <int LANES> struct Merged {
-    float weighted[LANES];
-    float greatest;
-    float total;
-};
-
-// Merges COUNT partial results that lie `stride` apart, for LANES channels from `first` on.
-template <int COUNT, int LANES>
-INLINE Merged<LANES> merge(const Partial *partials, int stride, int first) {
-    Merged<LANES> merged = {{}, -infinity<float>(), 0.0f};
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        merged.greatest = fmaxf(merged.greatest, partials[i * stride].greatest);
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        const Partial &from = partials[i * stride];
-        const float rescale = COUNT == 1 ? 1.0f : weigh(from.greatest, merged.greatest);
-        float weighted[LANES];
-        load_sums<LANES>(from.weighted + first, weighted);
-        merged.total = __fmaf_rn(rescale, from.total, merged.total);
-#pragma unroll
-        for (int lane = 0; lane < LANES; lane++)
-            merged.weighted[lane] = __fmaf_rn(rescale, weighted[lane], merged.weighted[lane]);
-    }
-    return merged;
 }
 
 INLINE void send_partials(int query_count) {
@@ -86,18 +27,12 @@ INLINE void store_queries(const Kernel &kernel, const Work &work, int query_coun
         const int group = item % ROW_GROUPS;
         if (query >= query_count)
             break;
-        float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
-        kernel.fetch_side_inputs(work.batch, work.first_query + query, group, sides);
-        const int first = group * RESULT_LANES;
-        Merged<RESULT_LANES> merged =
-            SPLIT > 1 ? merge<SPLIT, RESULT_LANES>(&block_partial(0, query), 1, first)
-                      : merge<KEY_WARPS, RESULT_LANES>(&partial(0, query), TILE_QUERIES, first);
-        const bool is_zero = EMPTY_ROWS_ARE_ZERO && !(merged.total > 0.0f);
-        const float inverse = is_zero ? 0.0f : 1.0f / merged.total;
-#pragma unroll
-        for (int lane = 0; lane < RESULT_LANES; lane++)
-            merged.weighted[lane] *= inverse;
-        kernel.store_results(work.batch, work.first_query + query, group, merged.weighted, sides);
+        const index_t row = work.first_query + query;
+        if constexpr (SPLIT > 1)
+            store_merged<SPLIT>(kernel, work.batch, row, group, &block_partial(0, query), 1);
+        else
+            store_merged<KEY_WARPS>(kernel, work.batch, row, group, &partial(0, query),
+                                    TILE_QUERIES);
     }
 }
 
@@ -136,12 +71,6 @@ INLINE bool find_work(const Kernel &kernel, Work &work) {
     work.first_key = SPLIT > 1 ? (index_t)blockIdx.z * share : 0;
     work.end_key = min(work.first_key + share, kernel.key_count());
     return true;
-}
-
-INLINE void fetch_queries(const Kernel &kernel, const Work &work) {
-    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(
-        kernel, query_tile(), work.batch, work.first_query, kernel.rows(), DEPTH);
-    commit_copies();
 }
 
 // Waits for the inputs, and starts on the queries and the first keys.

@@ -1,4 +1,5 @@
 // One step of attention: a warp's 16 queries meet WARP_KEYS keys, under an online softmax.
+// QUERY_HALVES is 1 where there are never more than 8 queries.
 
 constexpr int TILE_QUERIES = 16 * QUERY_WARPS;
 constexpr int TILE_KEYS = WARP_KEYS * KEY_WARPS;
@@ -73,7 +74,10 @@ INLINE void finish_scores(const Kernel &kernel, index_t batch, index_t first_que
 // Turns scores into weights, and rescales what has been summed under an earlier maximum.
 INLINE void weigh_scores(Scores &scores, Running &running) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+    for (int j = 0; j < WARP_KEYS / 8 && QUERY_HALVES == 1; j++)
+        scores[0][j][2] = scores[0][j][3] = 0.0f;
+#pragma unroll
+    for (int half = 0; half < QUERY_HALVES; half++) {
         float greatest = running.greatest[half];
 #pragma unroll
         for (int j = 0; j < WARP_KEYS / 8; j++)

@@ -40,6 +40,12 @@ INLINE void fetch_tile(const Kernel &kernel, Tile tile, index_t batch, index_t f
     }
 }
 
+INLINE void fetch_queries(const Kernel &kernel, const Work &work) {
+    fetch_tile<&Kernel::queries, QUERIES_LANES, TILE_QUERIES>(
+        kernel, query_tile(), work.batch, work.first_query, kernel.rows(), DEPTH);
+    commit_copies();
+}
+
 INLINE void fetch_keys(const Kernel &kernel, const Work &work, index_t first_key, int stage) {
     if (first_key < work.end_key) {
         fetch_tile<&Kernel::keys, KEYS_LANES, TILE_KEYS>(kernel, key_tile(stage), work.batch,

@@ -26,20 +26,22 @@ INLINE void compute_scores(QueryTile queries, int warp_query, KeyTile keys, Scor
 #if OPERAND <= OPERAND_BF16
 
 // Two fragments of sums are laid out just as one left operand of the tensor cores.
+INLINE Operands pack_weights(const float (&low)[4], const float (&high)[4]) {
+    return Operands{{pack_operands(low[0], low[1]), pack_operands(low[2], low[3]),
+                     pack_operands(high[0], high[1]), pack_operands(high[2], high[3])}};
+}
+
 INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 8; j += 2) {
-        const float(&low)[4] = weights[0][j];
-        const float(&high)[4] = weights[0][j + 1];
-        const unsigned left[4] = {pack_operands(low[0], low[1]), pack_operands(low[2], low[3]),
-                                  pack_operands(high[0], high[1]), pack_operands(high[2], high[3])};
+        const Operands left = pack_weights(weights[0][j], weights[0][j + 1]);
 #pragma unroll
         for (int chunk = 0; chunk < ValueTile::CHUNKS; chunk += 2) {
             unsigned right[4];
             load_matrices_transposed(values.at(8 * j + lane % 16, chunk + lane / 16), right);
-            multiply_fragment(running.weighted[chunk], left, right[0], right[1]);
-            multiply_fragment(running.weighted[chunk + 1], left, right[2], right[3]);
+            multiply_fragment(running.weighted[chunk], left.whole, right[0], right[1]);
+            multiply_fragment(running.weighted[chunk + 1], left.whole, right[2], right[3]);
         }
     }
 }

@@ -1,0 +1,167 @@
+// A warp's own ring of STAGES slots, through which it streams keys and values. It takes them in
+// spans of 32, of which each lane looks one up. A span's coded lines fill one slot, and its others
+// one for each half. No warp waits for another.
+
+constexpr int SPAN_STRIDE = WARP * KEY_WARPS * SPLIT;
+static_assert(WARP_KEYS == WARP / 2);
+
+struct SlotLabel {
+    i64 first_key;
+    u32 lines; // those that it holds, a bit for each; none once the keys are done
+    u32 is_coded;
+};
+
+// A copy takes four bytes at least, so a scale comes with its neighbour.
+struct alignas(16) SlotScales {
+    u32 words[WARP];
+    u32 are_high;
+
+    INLINE void fetch(const F16 *scale) {
+        const int lane = threadIdx.x % WARP;
+        asm volatile(
+            "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(words + lane)),
+            "l"((u64)scale & ~(u64)3), "r"(scale ? 4 : 0)
+            : "memory");
+        const u32 high = __ballot_sync(WHOLE_WARP, (u64)scale & 2);
+        if (lane == 0)
+            are_high = high;
+    }
+
+    INLINE u32 own() const {
+        const int lane = threadIdx.x % WARP;
+        return are_high >> lane & 1 ? words[lane] >> 16 : words[lane] & 0xffff;
+    }
+};
+
+struct Slot {
+    char *start;
+
+    INLINE Slot(int stage) {
+        start = tile_memory + RING_OFFSET + (threadIdx.x / WARP * STAGES + stage) * SLOT_BYTES;
+    }
+
+    INLINE SlotLabel &label() const {
+        return *(SlotLabel *)start;
+    }
+
+    INLINE KeyTile keys() const {
+        return KeyTile{start + sizeof(SlotLabel)};
+    }
+
+    INLINE ValueTile values() const {
+        return ValueTile{keys().at(WARP_KEYS, 0)};
+    }
+
+#if CODE_BITS
+    INLINE KeyCodes key_codes() const {
+        return KeyCodes{start + sizeof(SlotLabel)};
+    }
+
+    INLINE ValueCodes value_codes() const {
+        return ValueCodes{key_codes().at(WARP, 0)};
+    }
+
+    // Of the keys, and then of the values.
+    INLINE SlotScales *scales() const {
+        return (SlotScales *)value_codes().at(WARP, 0);
+    }
+
+    static_assert(sizeof(SlotLabel) + WARP * (KeyCodes::PITCH + ValueCodes::PITCH) +
+                      2 * sizeof(SlotScales) <=
+                  SLOT_BYTES);
+#endif
+    static_assert(sizeof(SlotLabel) + WARP_KEYS * (KeyTile::PITCH + ValueTile::PITCH) <=
+                  SLOT_BYTES);
+};
+
+// Copies the lines of CHUNKS chunks that lanes `first_lane` and on have found, and zeros for null.
+template <int LINES, int CHUNKS, class Tile>
+INLINE void copy_lines(Tile tile, const void *own, int first_lane) {
+    constexpr int ACROSS = Tile::CHUNKS > 4 ? 8 : Tile::CHUNKS > 2 ? 4 : 2; // lanes for a line
+    const int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int first_line = 0; first_line < LINES; first_line += WARP / ACROSS) {
+        const int line = first_line + lane / ACROSS;
+        const char *from = (const char *)__shfl_sync(WHOLE_WARP, (u64)own, first_lane + line);
+#pragma unroll
+        for (int first = 0; first < Tile::CHUNKS; first += ACROSS) {
+            const int chunk = first + lane % ACROSS;
+            if (first + ACROSS <= Tile::CHUNKS || chunk < Tile::CHUNKS)
+                copy_chunk(tile.at(line, chunk), from + chunk * CHUNK_BYTES,
+                           from && (first + ACROSS <= CHUNKS || chunk < CHUNKS));
+        }
+    }
+}
+
+// What a warp has yet to fetch of one span.
+struct Span {
+    index_t first_key;
+    u32 coded_lines;
+    u32 other_lines;
+    const void *key;
+    const void *value;
+    const F16 *key_scale;
+    const F16 *value_scale;
+
+    INLINE Span(const Kernel &kernel, index_t batch, index_t first) {
+        const index_t own = first + threadIdx.x % WARP;
+        const bool exists = own < kernel.key_count();
+        first_key = first;
+        key = value = key_scale = value_scale = nullptr;
+        if (exists) {
+            key = kernel.key_line(batch, own, key_scale);
+            value = kernel.value_line(batch, own, value_scale);
+        }
+        coded_lines = CODE_BITS ? __ballot_sync(WHOLE_WARP, key_scale != nullptr) : 0;
+        other_lines = __ballot_sync(WHOLE_WARP, exists) & ~coded_lines;
+    }
+
+    template <int LENGTH> INLINE static void prefetch_line(const void *line, const F16 *scale) {
+        const int bytes =
+            CODE_BITS && scale ? LENGTH * CODE_BITS / 8 : LENGTH / CHUNK * CHUNK_BYTES;
+#pragma unroll 1
+        for (int offset = 0; line && offset < bytes; offset += 64)
+            prefetch((const char *)line + offset);
+        if (CODE_BITS && scale)
+            prefetch(scale);
+    }
+
+    INLINE void prefetch_lines() const {
+        prefetch_line<DEPTH>(key, key_scale);
+        prefetch_line<WIDTH>(value, value_scale);
+    }
+
+    INLINE SlotLabel fetch_some(Slot slot) {
+#if CODE_BITS
+        if (coded_lines != 0) {
+            const SlotLabel label = {first_key, coded_lines, true};
+            copy_lines<WARP, KeyCodes::CHUNKS>(slot.key_codes(), key_scale ? key : nullptr, 0);
+            copy_lines<WARP, ValueCodes::CHUNKS>(slot.value_codes(), key_scale ? value : nullptr,
+                                                 0);
+            slot.scales()[0].fetch(key_scale);
+            slot.scales()[1].fetch(value_scale);
+            coded_lines = 0;
+            return label;
+        }
+#endif
+        if (other_lines == 0)
+            return SlotLabel{};
+        const int first_lane = other_lines & 0xffff ? 0 : WARP_KEYS;
+        const SlotLabel label = {first_key + first_lane, other_lines >> first_lane & 0xffff, false};
+        const bool is_coded = CODE_BITS && key_scale;
+        copy_lines<WARP_KEYS, DEPTH / CHUNK>(slot.keys(), is_coded ? nullptr : key, first_lane);
+        copy_lines<WARP_KEYS, WIDTH / CHUNK>(slot.values(), is_coded ? nullptr : value, first_lane);
+        other_lines &= ~(0xffffu << first_lane);
+        return label;
+    }
+};
+
+// The next span is looked up while the copies are under way.
+INLINE void fill_slot(const Kernel &kernel, index_t batch, Span &span, Slot slot) {
+    const SlotLabel label = span.fetch_some(slot);
+    commit_copies();
+    if (threadIdx.x % WARP == 0)
+        slot.label() = label;
+    if (label.lines != 0 && (span.coded_lines | span.other_lines) == 0)
+        span = Span(kernel, batch, span.first_key + SPAN_STRIDE);
+}

@@ -1,0 +1,191 @@
+// Attention of at most 16 queries on a long cache, whose time is that of reading the cache. The
+// warps of SPLIT blocks take turns along the keys. Each block leaves its result in the scratch
+// memory, and the last to do so merges them all.
+
+constexpr int ROW_GROUPS = WIDTH / RESULT_LANES;
+
+// A counter for each batch, which is zero between launches, and then the blocks' results.
+struct Exchange {
+    u32 *arrivals;
+    Partial *partials;
+
+    INLINE Exchange(const Arguments &arguments, index_t batch) {
+        char *scratch = (char *)arguments.buffers[SCRATCH_SLOT];
+        arrivals = (u32 *)scratch + batch;
+        partials = (Partial *)(scratch + COUNTER_BYTES) + batch * SPLIT * QUERY_COUNT;
+    }
+};
+
+INLINE QueryTile shuffled_query_tile() {
+    return query_tile().from(TILE_QUERIES);
+}
+
+// Turns the scores of the 16 keys from `first_key` on into weights; those not in `lines` get none.
+INLINE void weigh_lines(const Kernel &kernel, index_t batch, index_t first_key, u32 lines,
+                        const ScoreInputs &inputs, Scores &scores, Running &running) {
+    finish_scores(kernel, batch, 0, first_key, inputs, scores);
+    const u32 own_lines = lines >> 2 * (threadIdx.x % 4);
+#pragma unroll
+    for (int i = 0; i < 8 && CODE_BITS; i++)
+        if (!(own_lines >> (i / 4 * 8 + i % 2) & 1))
+            scores[0][i / 4][i % 4] = -infinity<float>();
+    weigh_scores(scores, running);
+}
+
+INLINE void attend_to_exact(const Kernel &kernel, index_t batch, Slot slot, SlotLabel label,
+                            Running &running) {
+    const index_t first_key = (index_t)label.first_key;
+    ScoreInputs inputs;
+    fetch_score_inputs(kernel, batch, 0, first_key, inputs);
+#if IS_STEP
+    place_newest(slot.keys(), kernel.newest_key(batch) - first_key, newest_key_line());
+    place_newest(slot.values(), kernel.newest_value(batch) - first_key, newest_value_line());
+#endif
+    Scores scores = {};
+    compute_scores(query_tile(), 0, slot.keys(), scores);
+    weigh_lines(kernel, batch, first_key, label.lines, inputs, scores, running);
+#if CODE_BITS
+    add_shuffled_values(scores, slot.values(), running);
+#else
+    add_values(scores, slot.values(), running);
+#endif
+}
+
+INLINE void attend_to_codes(const Kernel &kernel, index_t batch, Slot slot, SlotLabel label,
+                            Running &running) {
+#if CODE_BITS
+    const u32 key_scale = slot.scales()[0].own();
+    const u32 value_scale = slot.scales()[1].own();
+#pragma unroll CODE_UNROLL
+    for (int first = 0; first < WARP; first += WARP_KEYS) {
+        const index_t first_key = (index_t)label.first_key + first;
+        ScoreInputs inputs;
+        fetch_score_inputs(kernel, batch, 0, first_key, inputs);
+        Scores scores = {};
+        compute_coded_scores(shuffled_query_tile(), slot.key_codes().from(first), key_scale, first,
+                             scores);
+        weigh_lines(kernel, batch, first_key, label.lines >> first, inputs, scores, running);
+        add_coded_values(scores, slot.value_codes().from(first), value_scale, first, running);
+    }
+#endif
+}
+
+INLINE index_t first_key_of_warp() {
+    return (threadIdx.x / WARP * SPLIT + blockIdx.z) * WARP;
+}
+
+INLINE Span fill_ring(const Kernel &kernel, index_t batch) {
+    Span span(kernel, batch, first_key_of_warp());
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES; stage++)
+        fill_slot(kernel, batch, span, Slot(stage));
+    return span;
+}
+
+// Memory is kept busy while the kernels before this one end, and while the queries are made.
+INLINE void prefetch_spans(const Kernel &kernel, index_t batch, index_t first_key, int count) {
+#pragma unroll 1
+    for (int i = 0; i < count && LOOKS_UP_EARLY; i++)
+        Span(kernel, batch, first_key + i * SPAN_STRIDE).prefetch_lines();
+}
+
+// Waits for the inputs, and leaves the queries ready and the ring filling.
+INLINE Span begin(const Kernel &kernel, const Work &work) {
+#if IS_STEP
+    const Span span = fill_ring(kernel, work.batch);
+    prefetch_spans(kernel, work.batch, span.first_key, EARLY_SPANS);
+    kernel.prefetch_constants();
+    clear_fresh_lines();
+    wait_for_inputs();
+    if constexpr (!MAKES_QUERIES)
+        fetch_queries(kernel, work);
+    make_fresh_lines(kernel, work.batch);
+    if constexpr (!MAKES_QUERIES)
+        wait_for_copies<0>();
+#else
+    prefetch_spans(kernel, work.batch, first_key_of_warp(), EARLY_SPANS + 1);
+    wait_for_inputs();
+    fetch_queries(kernel, work);
+    const Span span = fill_ring(kernel, work.batch);
+    wait_for_copies<STAGES>();
+#endif
+    __syncthreads();
+#if CODE_BITS
+    shuffle_queries(query_tile(), shuffled_query_tile());
+    __syncthreads();
+#endif
+    return span;
+}
+
+// Returns whether this block was the last, in which case shared memory has all blocks' results.
+INLINE bool exchange_partials(const Exchange &exchange) {
+    constexpr int PAIRS = PADDED_WIDTH / 2;
+    for (int item = threadIdx.x; item < QUERY_COUNT * PAIRS; item += THREADS) {
+        const int query = item / PAIRS;
+        const int first = item % PAIRS * 2;
+        const Merged<2> merged = merge<KEY_WARPS, 2>(&partial(0, query), TILE_QUERIES, first);
+        Partial &to = exchange.partials[query * SPLIT + blockIdx.z];
+        *(Sums2 *)&to.weighted[first] = Sums2{{merged.weighted[0], merged.weighted[1]}};
+        if (first == 0)
+            *(Sums4 *)&to.greatest = Sums4{{merged.greatest, merged.total}};
+    }
+    __syncthreads();
+    u32 earlier = 0;
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(earlier)
+                     : "l"(exchange.arrivals), "r"(SPLIT - 1)
+                     : "memory");
+    if (!__syncthreads_or(earlier == SPLIT - 1))
+        return false;
+    for (int offset = threadIdx.x * CHUNK_BYTES; offset < SPLIT * QUERY_COUNT * sizeof(Partial);
+         offset += THREADS * CHUNK_BYTES)
+        copy_chunk(tile_memory + offset, (const char *)exchange.partials + offset, true);
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+    return true;
+}
+
+INLINE void store_queries(const Kernel &kernel, index_t batch) {
+    for (int item = threadIdx.x; item < QUERY_COUNT * ROW_GROUPS; item += THREADS) {
+        const int query = item / ROW_GROUPS;
+        const int group = item % ROW_GROUPS;
+        if constexpr (SPLIT > 1)
+            store_merged<SPLIT>(kernel, batch, query, group, &partial(0, query * SPLIT), 1);
+        else
+            store_merged<KEY_WARPS>(kernel, batch, query, group, &partial(0, query), TILE_QUERIES);
+    }
+}
+
+KERNEL_ENTRY(MIN_BLOCKS)(const Arguments arguments) {
+    launch_dependents();
+    const Kernel kernel(arguments);
+    const Work work = {(index_t)blockIdx.x};
+    if (work.batch >= kernel.batches()) {
+        wait_for_inputs();
+        return;
+    }
+    Span span = begin(kernel, work);
+    Running running = {{-infinity<float>(), -infinity<float>()}};
+#pragma unroll 1
+    for (int stage = 0;; stage = stage + 1 < STAGES ? stage + 1 : 0) {
+        wait_for_copies<STAGES - 1>();
+        __syncwarp();
+        const Slot slot(stage);
+        const SlotLabel label = slot.label();
+        if (label.lines == 0)
+            break;
+        if (CODE_BITS && label.is_coded)
+            attend_to_codes(kernel, work.batch, slot, label, running);
+        else
+            attend_to_exact(kernel, work.batch, slot, label, running);
+        __syncwarp();
+        fill_slot(kernel, work.batch, span, slot);
+    }
+    __syncthreads();
+    share_partials(running, threadIdx.x / WARP, 0);
+    __syncthreads();
+    if (SPLIT == 1 || exchange_partials(Exchange(arguments, work.batch)))
+        store_queries(kernel, work.batch);
+}

@@ -101,9 +101,11 @@ typedef struct gx_matmul {
 } gx_matmul;
 
 /* Channels of an operand of attention that the kernel stores itself, and only then reads. Folds in
- * the value are f32, as long as the line, the same all along it, and safe before any branch. */
+ * the value are f32, as long as the operand's lines, the same all along them, and safe before any
+ * branch. */
 typedef struct gx_fresh_line {
-    gx_store store;    /* of batch, channel and a query's row; its value is NULL for none */
+    gx_store store; /* of batch, channel and a query's row; its value is NULL for none */
+    gx_axis channel;
     const gx_dim *key; /* of batch: the key or value that it is */
 } gx_fresh_line;
 
@@ -128,6 +130,10 @@ typedef struct gx_attention {
      * fresh queries. No other kernel of the stage writes its keys and values. */
     bool is_step;
     gx_fresh_line fresh[GX_FRESH_COUNT];
+
+    /* What else it appends for each batch, and does not read back: a paged cache's cold rows. */
+    size_t side_count;
+    const gx_fresh_line *side_lines;
 } gx_attention;
 
 typedef struct gx_kernel {

@@ -89,7 +89,11 @@ struct gx_prim {
     const gx_prim_append *append;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
     bool is_repacked; /* a map that makes weights quicker to read, and so is always stored */
-    bool is_fetched;  /* a map that unpacks a cache: its readers compute it, and it is not stored */
+
+    /* A map that unpacks a paged cache as [batch, heads, columns, channels]: its readers compute
+     * it, and it is not stored. The rows that its stores have just got are its last columns. */
+    bool is_fetched;
+
     gx_expr_op fold;
     bool descending;
 

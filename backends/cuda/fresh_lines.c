@@ -1,4 +1,5 @@
-/* Prints how a warp makes a query, or the newest key or value, in a step of attention. */
+/* Prints how a warp makes a query, the newest key or value, or a side line, in a step of attention.
+ */
 #include "backends/cuda/generators.h"
 #include "backends/cuda/tuned.h"
 
@@ -12,6 +13,7 @@ typedef struct line_writer {
     gx_printer *printer;
     const gx_store *store;
     gx_lanes lanes;
+    bool is_operand; /* it also goes `to` the kernel's own tiles */
 } line_writer;
 
 typedef GX_ARRAY(const gx_expr *) expr_list;
@@ -34,9 +36,32 @@ static expr_list folds_in(gx_printer *printer, const gx_expr *expr) {
     return finder.folds;
 }
 
-/* A fold is as long as the line, so each lane folds the channels that it makes. */
+static gx_lanes lanes_of_warp(gx_algebra *algebra, gx_axis channel) {
+    size_t most = 1;
+    while ((int64_t)most * WARP < gx_dim_pin(algebra, channel.extent))
+        most *= 2;
+    return gx_lanes_split(algebra, channel, most);
+}
+
+static int64_t group_count(const line_writer *writer, gx_lanes lanes) {
+    return gx_dim_pin(writer->printer->algebra, lanes.group.extent);
+}
+
+/* Lanes past the end repeat the last group, since they must take part in the folds. */
+static void bind_group(const line_writer *writer, gx_lanes lanes) {
+    gx_printer *printer = writer->printer;
+    const char *group =
+        gx_arena_printf(printer->arena, "min(lane, %d)", (int)group_count(writer, lanes) - 1);
+    gx_printer_bind_index(printer, lanes.group.index, gx_print_constant(printer, GX_NONE, group));
+}
+
+/* Where a fold is as long as the line, each lane folds the channels that it makes. */
 static gx_lanes lanes_of_fold(const line_writer *writer, const gx_expr *fold) {
     gx_lanes lanes = writer->lanes;
+    if (fold->axis.extent != lanes.axis.extent) {
+        lanes = lanes_of_warp(writer->printer->algebra, fold->axis);
+        bind_group(writer, lanes);
+    }
     lanes.axis = fold->axis;
     return lanes;
 }
@@ -51,15 +76,25 @@ static bool needs_no_fold(void *context, const gx_expr *read) {
     return folds_in(context, read).count == 0;
 }
 
-static void print_fold(const line_writer *writer, const gx_expr *fold) {
+static void print_fold(const line_writer *writer, const gx_expr *fold, gx_lanes lanes) {
     gx_printer *printer = writer->printer;
-    gx_lanes lanes = lanes_of_fold(writer, fold);
     const char *share = gx_cuda_print_group_fold(printer, fold, &lanes);
     const char *identity =
         gx_print_expr(printer, gx_expr_identity(printer->algebra, fold->fold, fold->type));
-    const char *whole = gx_arena_printf(printer->arena, "fold_warp<%s>(exists ? %s : %s)",
-                                        gx_cuda_fold_name(fold->fold), share, identity);
+    const char *whole = gx_arena_printf(printer->arena, "fold_warp<%s>(lane < %d ? %s : %s)",
+                                        gx_cuda_fold_name(fold->fold),
+                                        (int)group_count(writer, lanes), share, identity);
     gx_printer_bind(printer, fold, gx_print_constant(printer, fold->type, whole));
+}
+
+static void print_operand(const line_writer *writer, const gx_expr *value) {
+    gx_printer *printer = writer->printer;
+    const char *values[GX_MAX_LANES];
+    gx_dtype stored = printer->kernel->slots[writer->store->slot].buffer->type;
+    gx_print_lanes(printer, &writer->lanes, gx_expr_narrow(printer->algebra, stored, value),
+                   values);
+    for (size_t lane = 0; lane < writer->lanes.count; lane++)
+        gx_print_line(printer, "to[%zu] = %s;", lane, values[lane]);
 }
 
 /* All reads are under way before the first fold waits for one. */
@@ -67,23 +102,21 @@ static void print_straight(const line_writer *writer, const gx_expr *value) {
     gx_printer *printer = writer->printer;
     expr_list folds = folds_in(printer, value);
     expr_list needed = {0};
-    for (size_t i = 0; i < folds.count; i++)
-        list_at_lanes(printer, lanes_of_fold(writer, folds.items[i]), folds.items[i]->operands[0],
-                      &needed);
+    gx_lanes *lanes = GX_NEW_ARRAY(printer->arena, gx_lanes, folds.count);
+    for (size_t i = 0; i < folds.count; i++) {
+        lanes[i] = lanes_of_fold(writer, folds.items[i]);
+        list_at_lanes(printer, lanes[i], folds.items[i]->operands[0], &needed);
+    }
     list_at_lanes(printer, writer->lanes, value, &needed);
     gx_print_reads(printer, needed.items, needed.count, needs_no_fold, printer);
     for (size_t i = 0; i < folds.count; i++)
-        print_fold(writer, folds.items[i]);
+        print_fold(writer, folds.items[i], lanes[i]);
 
     gx_store store = *writer->store;
     store.value = value;
-    const char *values[GX_MAX_LANES];
-    gx_dtype stored = printer->kernel->slots[store.slot].buffer->type;
-    gx_print_lanes(printer, &writer->lanes, gx_expr_narrow(printer->algebra, stored, value),
-                   values);
-    for (size_t lane = 0; lane < writer->lanes.count; lane++)
-        gx_print_line(printer, "to[%zu] = %s;", lane, values[lane]);
-    gx_print_open(printer, "if (exists && is_stored)");
+    if (writer->is_operand)
+        print_operand(writer, value);
+    gx_print_open(printer, "if (lane < %d && is_stored)", (int)group_count(writer, writer->lanes));
     gx_print_stores(printer, &writer->lanes, (gx_stores){&store, 1});
     gx_print_close(printer);
 }
@@ -104,25 +137,39 @@ static void print_value(const line_writer *writer, const gx_expr *value) {
     gx_print_close(printer);
 }
 
-static void print_line(gx_cuda_source *source, const char *method, const char *constant,
-                       const gx_fresh_line *line, gx_axis channel) {
+/* Returns the number of channels that a lane makes. */
+static size_t print_line(gx_cuda_source *source, const gx_fresh_line *line, bool is_operand) {
     gx_printer *printer = source->printer;
-    size_t most = 1;
-    while ((int64_t)most * WARP < gx_dim_pin(source->algebra, channel.extent))
-        most *= 2;
-    line_writer writer = {printer, &line->store, gx_lanes_split(source->algebra, channel, most)};
-    gx_cuda_define(source, constant, (int64_t)writer.lanes.count);
-    gx_cuda_open_method(source,
-                        "void %s(index_t batch, index_t row, index_t group, bool exists, bool "
-                        "is_stored, float *to)",
-                        method);
+    line_writer writer = {printer, &line->store, lanes_of_warp(source->algebra, line->channel),
+                          is_operand};
     gx_printer_bind_index(printer, source->kernel->batch.index, "batch");
-    gx_printer_bind_index(printer, source->kernel->row.index, "row");
-    gx_printer_bind_index(printer, writer.lanes.group.index, "group");
+    bind_group(&writer, writer.lanes);
     if (line->key)
         gx_print_dim(printer, line->key); /* its reads need not wait for the value's */
     if (line->store.value)
         print_value(&writer, line->store.value);
+    return writer.lanes.count;
+}
+
+static void print_maker(gx_cuda_source *source, const char *method, const char *constant,
+                        const gx_fresh_line *line) {
+    gx_cuda_open_method(
+        source, "void %s(index_t batch, index_t row, int lane, bool is_stored, float *to)", method);
+    gx_printer_bind_index(source->printer, source->kernel->row.index, "row");
+    gx_cuda_define(source, constant, (int64_t)print_line(source, line, true));
+    gx_cuda_close_method(source);
+}
+
+static void print_side_lines(gx_cuda_source *source) {
+    const gx_attention *attention = &source->kernel->attention;
+    gx_cuda_define(source, "SIDE_LINES", (int64_t)attention->side_count);
+    gx_cuda_open_method(source, "void append_side_line(int number, index_t batch, int lane)");
+    gx_print_line(source->printer, "const bool is_stored = true;");
+    for (size_t i = 0; i < attention->side_count; i++) {
+        gx_print_open(source->printer, "if (number == %zu)", i);
+        print_line(source, &attention->side_lines[i], false);
+        gx_print_close(source->printer);
+    }
     gx_cuda_close_method(source);
 }
 
@@ -137,9 +184,10 @@ void gx_cuda_print_fresh_lines(gx_cuda_source *source) {
     const gx_attention *attention = &source->kernel->attention;
     const gx_fresh_line *fresh = attention->fresh;
     gx_cuda_define(source, "MAKES_QUERIES", fresh[GX_FRESH_QUERIES].store.value != NULL);
-    print_line(source, "make_query", "QUERY_LANES", &fresh[GX_FRESH_QUERIES], attention->depth);
-    print_line(source, "make_key", "KEY_LANES", &fresh[GX_FRESH_KEY], attention->depth);
-    print_line(source, "make_value", "VALUE_LANES", &fresh[GX_FRESH_VALUE], source->kernel->column);
+    print_maker(source, "make_query", "QUERY_LANES", &fresh[GX_FRESH_QUERIES]);
+    print_maker(source, "make_key", "KEY_LANES", &fresh[GX_FRESH_KEY]);
+    print_maker(source, "make_value", "VALUE_LANES", &fresh[GX_FRESH_VALUE]);
+    print_side_lines(source);
     print_place(source, "newest_key", &fresh[GX_FRESH_KEY]);
     print_place(source, "newest_value", &fresh[GX_FRESH_VALUE]);
     gx_cuda_print_prefetches(source);

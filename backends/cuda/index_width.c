@@ -97,6 +97,8 @@ bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel) {
     for (size_t i = 0; i < GX_FRESH_COUNT; i++)
         if (kernel->attention.fresh[i].store.value)
             magnitude_of(&seen, kernel->attention.fresh[i].store.offset);
+    for (size_t i = 0; i < kernel->attention.side_count; i++)
+        magnitude_of(&seen, kernel->attention.side_lines[i].store.offset);
     survey_stores(&seen, kernel->stores);
     survey_stores(&seen, kernel->row_stores);
     gx_kernel_visit(algebra, kernel, survey_expr, &seen);

@@ -225,6 +225,7 @@ static void become_attention(match *found, const gx_product *first, const gx_exp
     for (size_t i = product->axis_count; i-- > 0;)
         if (product->roles[i] == GX_ROLE_BATCH && product->axis_count < GX_MAX_PRIM_RANK)
             share_keys_along(fusion, found->unit, i);
+    gx_attention_note_pages(fusion, found->unit);
     for (size_t i = 0; i < found->passed.count; i++)
         gx_unit_absorb(fusion, found->unit, found->passed.items[i]);
 }

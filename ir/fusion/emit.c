@@ -57,10 +57,24 @@ static gx_stores store_epilogues(gx_builder *build) {
     return (gx_stores){stores.items, stores.count};
 }
 
+/* A patch of a paged cache is [heads, sequences, channels]. */
+static gx_store store_paged_line(gx_builder *build, gx_unit *patch, gx_axis channel) {
+    gx_algebra *algebra = build->fusion->algebra;
+    build->unit = patch;
+    build->place[0] = gx_dim_mod(algebra, build->kernel.batch.index, patch->prim.shape[0]);
+    build->place[1] = gx_dim_div(algebra, build->kernel.batch.index, patch->prim.shape[0]);
+    build->place[2] = channel.index;
+    return gx_build_map_store(build);
+}
+
 static gx_fresh_line fresh_line(gx_builder *build, gx_unit *attention, gx_part part) {
     gx_unit *maker = attention->product->makers[part];
+    gx_axis channel = part == GX_PART_VALUES ? build->kernel.column : build->kernel.attention.depth;
     if (!maker)
-        return (gx_fresh_line){0};
+        return (gx_fresh_line){.channel = channel};
+    if (maker->state && maker->prim.append->is_scattered)
+        return (gx_fresh_line){store_paged_line(build, maker, channel), channel,
+                               attention->product->last_column};
     build->unit = maker;
     for (size_t i = 0; i < maker->prim.rank; i++)
         build->place[i] = attention->parts[part]->coordinates[i];
@@ -68,7 +82,17 @@ static gx_fresh_line fresh_line(gx_builder *build, gx_unit *attention, gx_part p
     if (key)
         *key = gx_dim_constant(build->fusion->algebra, 0);
     gx_store store = gx_build_map_store(build);
-    return (gx_fresh_line){store, key ? *key : NULL};
+    return (gx_fresh_line){store, channel, key ? *key : NULL};
+}
+
+static void add_side_lines(gx_builder *build, gx_units patches) {
+    gx_fresh_line *lines = GX_NEW_ARRAY(build->fusion->arena, gx_fresh_line, patches.count);
+    for (size_t i = 0; i < patches.count; i++) {
+        lines[i].channel = gx_axis_new(build->fusion->algebra, patches.items[i]->prim.shape[2]);
+        lines[i].store = store_paged_line(build, patches.items[i], lines[i].channel);
+    }
+    build->kernel.attention.side_lines = lines;
+    build->kernel.attention.side_count = patches.count;
 }
 
 static void emit_product(gx_emitter *schedule, gx_unit *unit) {
@@ -104,6 +128,7 @@ static void emit_product(gx_emitter *schedule, gx_unit *unit) {
     build.kernel.attention.is_step = product->makers[GX_PART_RIGHT] != NULL;
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
         build.kernel.attention.fresh[GX_FRESH_QUERIES + part] = fresh_line(&build, unit, part);
+    add_side_lines(&build, product->side_patches);
     gx_build_finish(&build);
 }
 

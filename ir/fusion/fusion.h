@@ -19,6 +19,7 @@ typedef struct gx_fusion_policy {
 
     bool pairs_columns;   /* a matmul may have `has_pairs` */
     int64_t step_queries; /* the most for which attention appends to its own caches */
+    bool steps_in_pages;  /* also where those are paged, and so it may have `side_lines` */
 
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;

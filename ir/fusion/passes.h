@@ -96,6 +96,14 @@ gx_bounds gx_integer_bounds(const gx_expr *expr);
 /* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
 bool gx_product_can_be_thin(gx_fusion *fusion, const gx_unit *unit);
 
+/* Sets `last_column` and `cache_line` of attention, if its keys and values are paged caches. */
+void gx_attention_note_pages(gx_fusion *fusion, gx_unit *attention);
+
+/* Finds the patches of paged keys and values, and makes them compute their rows themselves.
+ * `makers` gets the exact one of each, and `sides` the others. */
+bool gx_attention_take_patches(gx_fusion *fusion, const gx_unit *attention, gx_unit **makers,
+                               gx_units *sides);
+
 /* The distinct loads of `unit` in `host` and its siblings. */
 size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit);
 

@@ -3,6 +3,8 @@
  * launch. Their units become its siblings. */
 #include "ir/fusion/passes.h"
 
+#include <string.h>
+
 /* Neighbouring channels that one thread stores must fill whole words. */
 #define CHANNEL_ALIGNMENT 8
 
@@ -79,38 +81,48 @@ static gx_unit *find_queries(gx_fusion *fusion, const gx_unit *attention) {
     return gx_dim_product(fusion->algebra, read, GX_COUNT(read)) == count ? queries : NULL;
 }
 
-static bool has_slots_for(gx_fusion *fusion, const gx_unit *attention, gx_unit *const *makers) {
-    const gx_unit *units[] = {attention, makers[0], makers[1], makers[2]};
+static bool has_slots_for(gx_fusion *fusion, const gx_unit *attention, gx_units members) {
     size_t seen = ++fusion->mark;
     size_t slots = 1;
-    for (size_t i = 0; i < GX_COUNT(units); i++) {
-        for (size_t j = 0; units[i] && j < units[i]->sources.count; j++) {
-            slots += units[i]->sources.items[j]->mark != seen;
-            units[i]->sources.items[j]->mark = seen;
+    for (size_t i = 0; i <= members.count; i++) {
+        gx_survey survey = gx_survey_unit(fusion, i < members.count ? members.items[i] : attention);
+        for (size_t j = 0; j < survey.uses.count; j++) {
+            gx_unit *source = gx_loaded_unit(survey.uses.items[j].load);
+            slots += source->mark != seen;
+            source->mark = seen;
         }
     }
     return slots <= fusion->policy->max_slots;
 }
 
 static void try_step(gx_fusion *fusion, gx_unit *attention) {
+    gx_product *product = attention->product;
     int64_t rows = 0;
-    if (!gx_dim_is_constant(attention->product->axes[GX_ROLE_ROW].extent, &rows) ||
+    if (!gx_dim_is_constant(product->axes[GX_ROLE_ROW].extent, &rows) ||
         rows > fusion->policy->step_queries || attention->next_sibling)
         return;
     gx_unit *makers[] = {find_queries(fusion, attention),
                          find_patch(fusion, attention, GX_PART_RIGHT),
                          find_patch(fusion, attention, GX_PART_VALUES)};
-    if (!makers[GX_PART_RIGHT] || !makers[GX_PART_VALUES] ||
-        !has_slots_for(fusion, attention, makers))
+    gx_units sides = {0};
+    if ((!makers[GX_PART_RIGHT] || !makers[GX_PART_VALUES]) &&
+        !gx_attention_take_patches(fusion, attention, makers, &sides))
         return;
+    gx_units members = {0};
+    for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
+        if (makers[part])
+            GX_PUSH(fusion->arena, members, makers[part]);
+    for (size_t i = 0; i < sides.count; i++)
+        GX_PUSH(fusion->arena, members, sides.items[i]);
+    if (!has_slots_for(fusion, attention, members))
+        return;
+    memcpy((void *)product->makers, (const void *)makers, sizeof makers);
+    product->side_patches = sides;
     gx_unit *last = attention;
-    for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++) {
-        attention->product->makers[part] = makers[part];
-        if (!makers[part])
-            continue;
-        makers[part]->leader = attention;
-        last = last->next_sibling = makers[part];
-        gx_unit_absorb(fusion, attention, makers[part]);
+    for (size_t i = 0; i < members.count; i++) {
+        members.items[i]->leader = attention;
+        last = last->next_sibling = members.items[i];
+        gx_unit_absorb(fusion, attention, members.items[i]);
     }
 }
 

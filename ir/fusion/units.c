@@ -75,6 +75,9 @@ void gx_unit_rewrite(gx_fusion *fusion, gx_unit *unit, const gx_rewrite *rewrite
             unit->parts[i] = gx_expr_rewrite(fusion->algebra, unit->parts[i], rewrite);
     for (size_t i = 0; unit->product && i < unit->prim.rank; i++)
         unit->product->place[i] = gx_dim_rewrite(fusion->algebra, unit->product->place[i], rewrite);
+    if (unit->product && unit->product->cache_line)
+        unit->product->cache_line =
+            gx_dim_rewrite(fusion->algebra, unit->product->cache_line, rewrite);
 }
 
 void gx_unit_absorb(gx_fusion *fusion, gx_unit *unit, gx_unit *absorbed) {

@@ -47,6 +47,11 @@ typedef struct gx_product {
     const gx_expr **folds;
 
     gx_unit *makers[GX_PART_VALUES + 1]; /* of a step's operands: its siblings, or NULL */
+    gx_units side_patches;               /* more siblings, which append to its other stores */
+
+    /* Of attention on paged caches: their last column, and which sequence and head it reads. */
+    const gx_dim *last_column;
+    const gx_dim *cache_line;
 } gx_product;
 
 struct gx_unit {

@@ -76,8 +76,16 @@ INLINE bool find_work(const Kernel &kernel, Work &work) {
 // Waits for the inputs, and starts on the queries and the first keys.
 INLINE void begin(const Kernel &kernel, const Work &work) {
 #if IS_STEP
-    fetch_keys(kernel, work, work.first_key, 0);
-    fetch_keys(kernel, work, work.first_key + TILE_KEYS, 1);
+#pragma unroll
+    for (int stage = 0; stage < 2; stage++) {
+#if HAS_PAGES
+        PagedFetch early(kernel, work, work.first_key + stage * TILE_KEYS);
+        early.start(stage);
+        early.finish(stage);
+#else
+        fetch_keys(kernel, work, work.first_key + stage * TILE_KEYS, stage);
+#endif
+    }
     kernel.prefetch_constants();
     clear_fresh_lines();
 #endif
@@ -145,7 +153,8 @@ ENTRY(const Arguments arguments) {
         ScoreInputs inputs;
         fetch_score_inputs(kernel, work.batch, first_query, first_key + warp_key, inputs);
 #if HAS_PAGES
-        PagedFetch next(kernel, work, first_key + TILE_KEYS);
+        const bool has_next = IS_STEP && first_key == work.first_key;
+        PagedFetch next(kernel, work, has_next ? work.end_key : first_key + TILE_KEYS);
 #endif
         wait_for_copies<0>();
 #if USES_WARP_GROUPS

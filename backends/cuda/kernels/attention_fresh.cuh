@@ -1,6 +1,7 @@
 // A decoder's step makes its queries and the newest key and value itself, a line for each warp.
 // No other kernel writes its caches, so they are fetched before the previous one has ended, and the
-// newest lines are put into the tiles afterward. Every block of a cluster makes all the lines.
+// newest lines are put into the tiles afterward. Every block of a batch makes all of these,
+// and the first stores them. The last appends the side lines.
 
 INLINE KeyTile newest_key_line() {
     return KeyTile{tile_memory + NEWEST_OFFSET};
@@ -24,7 +25,6 @@ INLINE void clear_fresh_lines() {
     __syncthreads();
 }
 
-// Lanes past the line's end repeat its last channels, since they must take part in the folds.
 template <auto METHOD, int LANES, int LENGTH>
 INLINE void make_line(const Kernel &kernel, index_t batch, index_t row, char *line) {
     constexpr int GROUPS = LENGTH / LANES;
@@ -32,7 +32,7 @@ INLINE void make_line(const Kernel &kernel, index_t batch, index_t row, char *li
     const int lane = threadIdx.x % WARP;
     const bool exists = GROUPS == WARP || lane < GROUPS;
     float values[LANES] = {};
-    (kernel.*METHOD)(batch, row, exists ? lane : GROUPS - 1, exists, blockIdx.z == 0, values);
+    (kernel.*METHOD)(batch, row, lane, blockIdx.z == 0, values);
 #pragma unroll
     for (int i = 0; i < LANES; i++) {
         if (exists && OPERAND <= OPERAND_BF16)
@@ -43,7 +43,8 @@ INLINE void make_line(const Kernel &kernel, index_t batch, index_t row, char *li
 }
 
 INLINE void make_fresh_lines(const Kernel &kernel, index_t batch) {
-    const int count = 2 + (MAKES_QUERIES ? kernel.rows() : 0);
+    const int operands = 2 + (MAKES_QUERIES ? kernel.rows() : 0);
+    const int count = operands + (blockIdx.z == SPLIT - 1 ? SIDE_LINES : 0);
 #pragma unroll 1
     for (int job = threadIdx.x / WARP; job < count; job += THREADS / WARP) {
         if (job == 0)
@@ -52,6 +53,8 @@ INLINE void make_fresh_lines(const Kernel &kernel, index_t batch) {
         else if (job == 1)
             make_line<&Kernel::make_value, VALUE_LANES, WIDTH>(kernel, batch, 0,
                                                                newest_value_line().start);
+        else if (SIDE_LINES > 0 && job >= operands)
+            kernel.append_side_line(job - operands, batch, threadIdx.x % WARP);
         else
             make_line<&Kernel::make_query, QUERY_LANES, DEPTH>(kernel, batch, job - 2,
                                                                query_tile().at(job - 2, 0));

@@ -137,6 +137,9 @@ typedef struct gx_backend {
                         gx_error *error);
     void *(*address)(gx_device *device, gx_span span);
 
+    /* Optional. A block like any other, but in pinned host memory, which kernels reach slowly. */
+    gx_status (*alloc_pinned)(gx_device *device, uint64_t size, gx_block **out, gx_error *error);
+
     /* Optional. Host memory as a block, with no copy. It is only read, is followed by GX_READ_SLACK
      * bytes, and is never given to `free`. */
     gx_block *(*borrow)(const void *bytes);

@@ -284,6 +284,8 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     cli_json_bool(&context->json, "context_full", status == GX_CONTEXT_FULL);
     cli_json_bool(&context->json, "pool_empty", status == GX_POOL_EMPTY);
     cli_json_count(&context->json, "cache_bytes", gx_decoder_cache_bytes(work->decoder));
+    cli_json_count(&context->json, "pinned_cache_bytes",
+                   gx_executor_pinned_bytes(gx_decoder_executor(work->decoder)));
     GX_TRY(write_logits(work, error));
     const gx_plan *plan = NULL;
     GX_TRY(gx_decoder_plan_step(work->decoder, options->has_profile, &plan, error));

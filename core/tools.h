@@ -34,6 +34,11 @@ gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *err
 gx_status gx_executor_reserve_state(gx_executor *executor, const char *input, int64_t length,
                                     gx_error *error);
 
+/* Asks that the state in `input` lie in pinned host memory. It does if it grows in place, on a
+ * backend that has such memory. The second gives the bytes of all that do. */
+gx_status gx_executor_pin_state(gx_executor *executor, const char *input, gx_error *error);
+uint64_t gx_executor_pinned_bytes(const gx_executor *executor);
+
 /* Cuts the state in `input` to `length` along `axis`. That is free for one that grows in place. */
 gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, size_t axis,
                                      int64_t length, gx_error *error);

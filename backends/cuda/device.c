@@ -216,6 +216,7 @@ const gx_backend gx_cuda_backend = {
     .compile = gx_cuda_compile,
     .release = gx_cuda_release,
     .alloc = gx_cuda_alloc,
+    .alloc_pinned = gx_cuda_alloc_pinned,
     .free = gx_cuda_free,
     .write = gx_cuda_write,
     .read = gx_cuda_read,

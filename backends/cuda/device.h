@@ -79,6 +79,7 @@ gx_status gx_cuda_find_on_device(gx_cuda_device *device, void *address, cu_addre
                                  gx_error *error);
 
 gx_status gx_cuda_alloc(gx_device *handle, uint64_t size, gx_block **out, gx_error *error);
+gx_status gx_cuda_alloc_pinned(gx_device *handle, uint64_t size, gx_block **out, gx_error *error);
 void gx_cuda_free(gx_device *handle, gx_block *block);
 gx_status gx_cuda_write(gx_device *handle, gx_span to, const void *bytes, gx_error *error);
 gx_status gx_cuda_read(gx_device *handle, gx_span from, void *bytes, gx_error *error);

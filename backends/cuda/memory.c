@@ -17,6 +17,7 @@ enum {
 typedef struct cuda_block {
     cu_address address;
     bool is_imported;
+    void *pinned; /* its address on the host, if it is there */
 } cuda_block;
 
 static uint64_t round_up(uint64_t size, uint64_t grain) {
@@ -87,27 +88,50 @@ void *gx_cuda_address(gx_device *handle, gx_span span) {
     return pointer;
 }
 
-static gx_status reserve(gx_cuda_device *device, uint64_t size, cu_address *out, gx_error *error) {
+static cu_result pin(const gx_cuda_driver *driver, size_t size, cuda_block *block) {
+    cu_result result = driver->host_alloc(&block->pinned, size, CU_HOST_MAPPED);
+    if (result != CU_SUCCESS)
+        return result;
+    result = driver->host_address(&block->address, block->pinned, 0);
+    if (result != CU_SUCCESS)
+        driver->host_free(block->pinned);
+    return result;
+}
+
+static gx_status reserve(gx_cuda_device *device, uint64_t size, bool is_pinned, cuda_block *block,
+                         gx_error *error) {
     if (size > device->info.block_limit)
         return gx_fail(error, GX_NO_MEMORY, "no GPU has that much");
     GX_TRY(gx_cuda_enter(device, error));
-    cu_result result = device->driver.alloc(out, round_up(size ? size : 1, BLOCK_GRAIN));
+    size_t rounded = round_up(size ? size : 1, BLOCK_GRAIN);
+    cu_result result = is_pinned ? pin(&device->driver, rounded, block)
+                                 : device->driver.alloc(&block->address, rounded);
     return gx_cuda_leave(device, result, "allocate them", error);
 }
 
-gx_status gx_cuda_alloc(gx_device *handle, uint64_t size, gx_block **out, gx_error *error) {
+static gx_status make_block(gx_device *handle, uint64_t size, bool is_pinned, gx_block **out,
+                            gx_error *error) {
     gx_cuda_device *device = gx_cuda_device_of(handle);
     *out = NULL;
     cuda_block *block = gx_allocate(device->allocator, 1, sizeof *block);
     if (!block)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a CUDA block");
-    gx_status status = reserve(device, size, &block->address, error);
+    gx_status status = reserve(device, size, is_pinned, block, error);
     if (status != GX_OK) {
         gx_release(device->allocator, block);
-        return gx_error_prefix(error, status, "%" PRIu64 " bytes of device memory", size);
+        return gx_error_prefix(error, status, "%" PRIu64 " bytes of %s memory", size,
+                               is_pinned ? "pinned host" : "device");
     }
     *out = (gx_block *)block;
     return GX_OK;
+}
+
+gx_status gx_cuda_alloc(gx_device *handle, uint64_t size, gx_block **out, gx_error *error) {
+    return make_block(handle, size, false, out, error);
+}
+
+gx_status gx_cuda_alloc_pinned(gx_device *handle, uint64_t size, gx_block **out, gx_error *error) {
+    return make_block(handle, size, true, out, error);
 }
 
 void gx_cuda_free(gx_device *handle, gx_block *block) {
@@ -115,7 +139,9 @@ void gx_cuda_free(gx_device *handle, gx_block *block) {
     const cuda_block *own = (const cuda_block *)block;
     if (own && !own->is_imported && gx_cuda_enter(device, NULL) == GX_OK) {
         drain(device);
-        gx_cuda_leave(device, device->driver.free(own->address), "free memory", NULL);
+        cu_result result =
+            own->pinned ? device->driver.host_free(own->pinned) : device->driver.free(own->address);
+        gx_cuda_leave(device, result, "free memory", NULL);
     }
     gx_release(device->allocator, block);
 }

@@ -33,6 +33,7 @@ typedef struct gx_cache {
     const char *present;
     size_t axis; /* of its tokens */
     gx_tensor empty;
+    bool is_pinned; /* it belongs in host memory, where the device can read that */
 } gx_cache;
 
 typedef struct gx_wrapping {

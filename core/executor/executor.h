@@ -11,6 +11,7 @@ typedef struct gx_output {
     gx_holder *result; /* of the last run, if it succeeded */
     gx_holder *state;  /* NULL unless it is fed back */
     int64_t reserved_length;
+    bool is_pinned; /* a state that grows in place is to do so in host memory */
     bool is_left_out;
 } gx_output;
 

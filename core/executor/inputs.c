@@ -144,6 +144,13 @@ gx_status gx_executor_reserve_state(gx_executor *executor, const char *input, in
     return GX_OK;
 }
 
+gx_status gx_executor_pin_state(gx_executor *executor, const char *input, gx_error *error) {
+    gx_input *fed = NULL;
+    GX_TRY(find_state(executor, input, &fed, error));
+    fed->source->is_pinned = true;
+    return GX_OK;
+}
+
 gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, size_t axis,
                                      int64_t length, gx_error *error) {
     gx_input *fed = NULL;
@@ -166,6 +173,16 @@ uint64_t gx_executor_state_bytes(const gx_executor *executor, size_t output) {
     if (!state)
         return 0;
     return state->spread.has_value ? state->spread.span.size : state->bytes;
+}
+
+uint64_t gx_executor_pinned_bytes(const gx_executor *executor) {
+    uint64_t bytes = 0;
+    for (size_t output = 0; output < executor->model->graph->output_count; output++) {
+        const gx_holder *state = executor->outputs[output].state;
+        if (state && state->spread.has_value && state->spread.is_pinned)
+            bytes += state->spread.span.size;
+    }
+    return bytes;
 }
 
 static gx_status refresh(gx_executor *executor, gx_input *input, gx_error *error) {

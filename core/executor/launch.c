@@ -78,10 +78,13 @@ static gx_status bind_boundaries(const gx_invocation *call, gx_stage *stage,
         uint64_t capacity = layout->extents[boundary->buffer->id].size;
         const gx_growth *growth = boundary->growth;
         if (growth) {
-            gx_holder *state = call->executor->outputs[growth->output].state;
-            GX_TRY(gx_holder_spread(state, holder, lane, growth->axis,
-                                    gx_dim_value(algebra, growth->capacity), error));
-            stage->residences[index] = (gx_residence){state->spread.span};
+            const gx_output *output = &call->executor->outputs[growth->output];
+            gx_spread wanted = {.lane = lane,
+                                .axis = growth->axis,
+                                .capacity = gx_dim_value(algebra, growth->capacity),
+                                .is_pinned = output->is_pinned && lane->backend->alloc_pinned};
+            GX_TRY(gx_holder_spread(output->state, holder, wanted, error));
+            stage->residences[index] = (gx_residence){output->state->spread.span};
             continue;
         }
         if (index < stage->input_count) {

@@ -95,9 +95,12 @@ void gx_pool_close(gx_pool *pool) {
 }
 
 static gx_status feed_back(gx_executor *executor, gx_stores_of_rows stores, gx_error *error) {
-    for (size_t index = 0; index < stores.count; index++)
-        GX_TRY(gx_executor_feed_back(executor, stores.items[index].present,
-                                     stores.items[index].past, error));
+    for (size_t index = 0; index < stores.count; index++) {
+        const gx_cache *store = &stores.items[index];
+        GX_TRY(gx_executor_feed_back(executor, store->present, store->past, error));
+        if (store->is_pinned)
+            GX_TRY(gx_executor_pin_state(executor, store->past, error));
+    }
     return GX_OK;
 }
 

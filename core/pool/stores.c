@@ -28,6 +28,7 @@ typedef struct store_kind {
     gx_stores_of_rows *stores;
     const char *slots;
     const char *size;
+    bool is_pinned;
 } store_kind;
 
 static store_kind kind_of(gx_tier *tier) {
@@ -55,6 +56,7 @@ static void write_store(gx_writer *graph, store_kind kind, const char *rows, gx_
     gx_write_output(graph, next, type);
     rename_value(graph, rows, next);
     gx_cache store = {past, graph->output_ports.items[graph->output_ports.count - 1].name, 1};
+    store.is_pinned = kind.is_pinned;
     store.empty = (gx_tensor){.type = type, .rank = GX_COUNT(empty)};
     store.empty.shape = gx_arena_copy(arena, empty, GX_COUNT(empty), sizeof *empty);
     GX_PUSH(arena, *kind.stores, store);
@@ -132,11 +134,12 @@ void gx_write_cached_rows(gx_rewriter *work, const gx_cache_use *use, const char
         gx_write_attribute(graph, "bits", layout.bits);
         write_store(graph, kind_of(tier), "scales", GX_F16, heads, 1);
     }
+    store_kind cold = kind_of(tier);
+    cold.is_pinned = layout.has_hot_tier && layout.bits == 0;
     if (layout.bits == 4)
-        write_store(graph, kind_of(tier), "cold", GX_U8, heads, channels / 2 + channels % 2);
+        write_store(graph, cold, "cold", GX_U8, heads, channels / 2 + channels % 2);
     else
-        write_store(graph, kind_of(tier), "cold", layout.bits > 0 ? GX_I8 : empty->type, heads,
-                    channels);
+        write_store(graph, cold, "cold", layout.bits > 0 ? GX_I8 : empty->type, heads, channels);
     if (layout.has_hot_tier) {
         gx_tier *hot = find_tier(work, pool->hot, true);
         rename_value(graph, "hot", rows);

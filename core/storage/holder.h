@@ -11,6 +11,7 @@ typedef struct gx_spread {
     gx_span span;
     size_t axis;
     int64_t capacity;
+    bool is_pinned; /* the block is in host memory */
     bool has_value;
 } gx_spread;
 
@@ -73,9 +74,9 @@ gx_status gx_holder_copy(gx_holder *holder, gx_holder *from, gx_error *error);
 /* The least capacity for so many rows that a lane can work with. */
 int64_t gx_spread_capacity(const gx_lane *lane, size_t row_bytes, int64_t rows_wanted);
 
-/* Makes the holder's spread have the value of `from`, which may be the holder itself. */
-gx_status gx_holder_spread(gx_holder *holder, gx_holder *from, gx_lane *lane, size_t axis,
-                           int64_t capacity, gx_error *error);
+/* Gives the holder a spread like `wanted`, which has no span, with the value of `from`. That may be
+ * the holder itself. */
+gx_status gx_holder_spread(gx_holder *holder, gx_holder *from, gx_spread wanted, gx_error *error);
 void gx_holder_free_spread(gx_holder *holder);
 
 /* Makes the value as many rows of its spread. */

@@ -188,6 +188,33 @@ gx_status gx_lane_reserve(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_erro
     return GX_OK;
 }
 
+void gx_lane_free_pinned(gx_lane *lane, gx_span *whole) {
+    if (whole->block)
+        lane->pinned_bytes -= gx_lane_room(lane, whole->size);
+    gx_lane_let_go(lane, whole);
+}
+
+gx_status gx_lane_reserve_pinned(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_error *error) {
+    if (whole->block && whole->size >= bytes)
+        return GX_OK;
+    gx_lane_free_pinned(lane, whole);
+    uint64_t limit = lane->lanes->memory_limit;
+    if (limit == 0 || limit > gx_lane_span_limit(lane))
+        limit = gx_lane_span_limit(lane);
+    uint64_t size = gx_round_up(bytes ? bytes : 1, GX_WIDEST_ACCESS);
+    if (bytes > limit || lane->pinned_bytes + gx_lane_room(lane, size) > limit)
+        return gx_fail(error, GX_NO_MEMORY,
+                       "the memory limit of %" PRIu64 " bytes is too low: %s holds %" PRIu64
+                       " in pinned host memory and needs %" PRIu64 " more",
+                       limit, lane->backend->name, lane->pinned_bytes, bytes);
+    gx_block *block = NULL;
+    GX_TRY(lane->backend->alloc_pinned(lane->device, gx_lane_room(lane, size), &block, error));
+    lane->statistics->device_allocations++;
+    lane->pinned_bytes += gx_lane_room(lane, size);
+    *whole = (gx_span){block, 0, size};
+    return GX_OK;
+}
+
 gx_status gx_lane_reserve_working(gx_lane *lane, uint64_t bytes, gx_error *error) {
     uint64_t limit = gx_lane_span_limit(lane);
     if (bytes / limit >= GX_MAX_WORKING_BLOCKS)

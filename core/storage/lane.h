@@ -41,8 +41,9 @@ typedef struct gx_lane {
 
     const struct gx_lanes *lanes;
     struct gx_lane *next_donor;
-    gx_weight_pool *pool; /* NULL until it has weights */
-    uint64_t held_bytes;  /* in blocks other than the pool's */
+    gx_weight_pool *pool;  /* NULL until it has weights */
+    uint64_t held_bytes;   /* in blocks other than the pool's */
+    uint64_t pinned_bytes; /* in blocks on the host, which those leave out */
 
     gx_span working[GX_MAX_WORKING_BLOCKS];
 
@@ -104,7 +105,11 @@ gx_status gx_lane_alloc(gx_lane *lane, uint64_t bytes, gx_block **out, gx_error 
 gx_status gx_lane_reserve(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_error *error);
 void gx_lane_free(gx_lane *lane, gx_span *whole);
 
-/* The same for a block that was imported. */
+/* The same two for pinned host memory, if the backend has that. The limit holds for it apart. */
+gx_status gx_lane_reserve_pinned(gx_lane *lane, gx_span *whole, uint64_t bytes, gx_error *error);
+void gx_lane_free_pinned(gx_lane *lane, gx_span *whole);
+
+/* Frees a block that was imported. */
 void gx_lane_let_go(gx_lane *lane, gx_span *whole);
 
 /* Frees the working blocks and the recordings. */

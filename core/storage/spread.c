@@ -72,37 +72,44 @@ static gx_status fill(gx_spread *spread, gx_holder *from, gx_error *error) {
     shape[spread->axis] = spread->capacity;
     size_t bytes = 0;
     GX_TRY(gx_tensor_measure(from->tensor.type, from->tensor.rank, shape, &bytes, error));
-    GX_TRY(gx_lane_reserve(spread->lane, &spread->span, bytes, error));
+    GX_TRY(spread->is_pinned ? gx_lane_reserve_pinned(spread->lane, &spread->span, bytes, error)
+                             : gx_lane_reserve(spread->lane, &spread->span, bytes, error));
     GX_TRY(gx_lane_clear(spread->lane, spread->span, error));
     return copy_runs(from, spread, error);
 }
 
+static void free_block(gx_spread *spread) {
+    if (spread->is_pinned)
+        gx_lane_free_pinned(spread->lane, &spread->span);
+    else if (spread->lane)
+        gx_lane_free(spread->lane, &spread->span);
+}
+
 void gx_holder_free_spread(gx_holder *holder) {
-    if (holder->spread.lane)
-        gx_lane_free(holder->spread.lane, &holder->spread.span);
+    free_block(&holder->spread);
     holder->spread = (gx_spread){0};
 }
 
-gx_status gx_holder_spread(gx_holder *holder, gx_holder *from, gx_lane *lane, size_t axis,
-                           int64_t capacity, gx_error *error) {
+gx_status gx_holder_spread(gx_holder *holder, gx_holder *from, gx_spread wanted, gx_error *error) {
     gx_spread *old = &holder->spread;
     bool is_source = from == holder && old->has_value;
-    if (is_source && old->lane == lane && old->axis == axis && old->capacity == capacity)
+    bool has_memory = old->lane == wanted.lane && old->is_pinned == wanted.is_pinned;
+    if (is_source && has_memory && old->axis == wanted.axis && old->capacity == wanted.capacity)
         return GX_OK;
     if (from != holder)
         GX_TRY(gx_holder_reshape(holder, from->tensor.type, from->tensor.rank, from->shape, error));
-    gx_spread spread = {.lane = lane, .axis = axis, .capacity = capacity, .has_value = true};
-    if (!is_source && old->lane == lane) {
-        spread.span = old->span;
+    if (!is_source && has_memory) {
+        wanted.span = old->span;
         old->span = (gx_span){0};
     }
-    gx_status status = fill(&spread, from, error);
+    gx_status status = fill(&wanted, from, error);
     if (status != GX_OK) {
-        gx_lane_free(lane, &spread.span);
+        free_block(&wanted);
         return status;
     }
     gx_holder_free_spread(holder);
-    holder->spread = spread;
+    holder->spread = wanted;
+    holder->spread.has_value = true;
     return GX_OK;
 }
 

@@ -1,6 +1,7 @@
 """gx generate --kv-cache. Under --poison the pool hands its pages out in a shuffled order."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -17,7 +18,7 @@ from test_generate import (
     spelt_out_decoder,
 )
 
-from models import reference
+from models import decoders, reference
 
 VOCABULARY, HEADS, SHARED, WIDTH, PAIRS, CONTEXT = 40, 4, 2, 16, 8, 2100
 SOFTCAP, WINDOWS = 3.0, (11, -1)
@@ -266,6 +267,57 @@ def test_one_head_of_odd_width_with_no_axis_for_heads(gx, backend, tmp_path):
     assert reference.relative_error(logits[0, 0], odds / odds.sum() @ rows @ weights["head"]) < 1e-4
 
 
+TINY = replace(decoders.ARCHITECTURES["qwen3-tiny"], layers=1, context=8192)
+WIDE = replace(TINY, head_size=128)
+CROWDED = replace(TINY, family="llama", heads=14, cache_heads=1, head_size=32)
+RAGGED = replace(TINY, heads=3, cache_heads=1, head_size=80)
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes", "form", "lengths", "page", "arch"),
+    [
+        ("contiguous", WIDE, "fp16", [2040], 64, None),
+        ("contiguous", RAGGED, "fp16", [2100, 4500], 64, None),
+        ("contiguous", WIDE, "fp32", [2600], 64, None),
+        ("paged", WIDE, "fp16", [8100, 70, 2100], 64, None),
+        ("paged", TINY, "fp16", [2100] * 70, 16, None),
+        ("tiered", WIDE, "fp16", [2600], 64, None),
+        ("tiered-int8", WIDE, "fp16", [8100], 64, None),
+        ("tiered-int8", TINY, "fp16", [2100, 2500], 3, None),
+        ("tiered-int8", CROWDED, "fp16", [4000], 64, None),
+        ("tiered-int8", WIDE, "fp16", [2600], 64, "80"),
+        ("tiered-int4", WIDE, "fp16", [2600], 64, None),
+    ],
+)
+def test_long_caches_on_cuda(gx, require, tmp_path, layout, sizes, form, lengths, page, arch):
+    """Past 2,048 keys, steps have another kernel. The first case gets there while it generates."""
+    require("cuda")
+    folder = decoders.write_folder(tmp_path / "model", sizes, decoders.FORMS[form])
+    prompts = [np.random.default_rng(n).integers(99, size=n).tolist() for n in set(lengths)]
+    arguments = ["--batch", len(lengths), "--kv-cache", layout, "--kv-page", page, "-n", STEPS]
+    arguments += ["--kv-hot", 37] if layout.startswith("tiered") else []
+    arguments += ["--force", joined(range(STEPS - 1)), "--ignore-eos", "--poison", "-o", tmp_path]
+    generate(gx, folder, prompts, *arguments, "-b", "cpu")
+    expected = np.load(tmp_path / "logits.npy")
+    environment = {"GX_CUDA_ARCH": arch or ""}
+    generate(gx, folder, prompts, *arguments, "-b", "cuda", "--no-fallback", env=environment)
+    errors = map(reference.relative_error, np.load(tmp_path / "logits.npy"), expected)
+    assert max(errors) < (1e-4 if form == "fp32" else 5e-3)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_only_cuda_keeps_exact_cold_pages_on_the_host(gx, backend, tmp_path):
+    def held(layout):
+        report, _ = decode(gx, QWEN, LONG_PROMPTS[:1], layout, backend, tmp_path, "-n", 1)
+        return report["cache_bytes"], report["pinned_cache_bytes"]
+
+    paged, pinned = held("paged")
+    assert pinned == 0
+    whole, pinned = held("tiered")
+    assert whole > paged
+    assert pinned == (paged if backend == "cuda" else 0)
+
+
 def test_a_ring_stops_growing(gx, tmp_path):
     def held(windows, length):
         folder = windowed_decoder(tmp_path, windows)
@@ -315,3 +367,25 @@ def test_pages_compile_to_attention_that_copies_lines(gx, nvrtc, tmp_path, folde
     assert [step["kind"] for step in report["step"]["steps"]].count("attention") == 2
     flags = [re.findall(r"define HAS_PAGES (.)", file.read_text()) for file in tmp_path.iterdir()]
     assert {flag for found in flags for flag in found} == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "target", "bits"),
+    [
+        ("tiered-int8", "sm_80", "8"),
+        pytest.param("tiered-int4", "sm_90", "4", marks=pytest.mark.long),
+        pytest.param("paged", "sm_90", "0", marks=pytest.mark.long),
+    ],
+)
+def test_a_long_step_compiles_to_a_stream_that_appends(gx, nvrtc, tmp_path, layout, target, bits):
+    folder = decoders.write_folder(
+        tmp_path / "model", replace(TINY, layers=2), decoders.FORMS["fp16"]
+    )
+    arguments = ["--kv-cache", layout, "--chunk", 1, "-b", "cuda", "--target", target]
+    environment = {"GX_DUMP_KERNELS": str(tmp_path / "kernels")}
+    report = generate(gx, folder, [[5] * 3000], *arguments, "--no-fallback", env=environment)
+    kinds = [step["kind"] for step in report["step"]["steps"]]
+    second_layer = kinds[kinds.index("attention") + 4 :][:5]
+    assert second_layer == ["matmul", "attention", "matmul", "matmul", "matmul"]
+    sources = "".join(file.read_text() for file in (tmp_path / "kernels").iterdir())
+    assert re.findall(r"define CODE_BITS (.)", sources) == [bits]

@@ -42,6 +42,7 @@ def check(request, gx):
         (40, 40, 333, 410, 80, 48, True),
         (64, 16, 450, 450, 40, 96, True),
         (2, 2, 150, 150, 32, 32, True),
+        (24, 2, 1, 5003, 72, 40, False),
     ],
 )
 def test_attention(check, rng, heads, shared, queries, keys, depth, width, is_causal):

@@ -58,6 +58,7 @@ static gx_fusion_policy policy_of(const source_target *target) {
                               .max_slots = GX_CUDA_MAX_SLOTS,
                               .pairs_columns = true,
                               .step_queries = GX_CUDA_STEP_QUERIES,
+                              .steps_in_pages = true,
                               .f32_operand_type = operand_types[target->cuda.precision],
                               .rounds_to_tf32 = target->cuda.precision == GX_PRECISION_TF32,
                               .thin_rows = GX_CUDA_THIN_ROWS,

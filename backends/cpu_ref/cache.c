@@ -5,6 +5,24 @@
 #include <inttypes.h>
 #include <math.h>
 
+static gx_status run_slots(const gx_ref_call *call) {
+    const gx_tensor *table = call->inputs[GX_SLOTS_TABLE];
+    const gx_tensor *slots = &call->outputs[0];
+    int64_t page = gx_node_int(call->node, "page", 1);
+    int64_t past = gx_ref_integer(call->inputs[GX_SLOTS_PAST], 0);
+    for (gx_ref_walk token = gx_ref_walk_shape(2, slots->shape); !token.done;
+         gx_ref_walk_next(&token)) {
+        int64_t position =
+            past + token.at[1] - gx_ref_integer(call->inputs[GX_SLOTS_GAPS], token.at[0]);
+        int64_t slot = -1;
+        if (position >= 0 && position / page < table->shape[1])
+            slot = gx_ref_integer(table, token.at[0] * table->shape[1] + position / page) * page +
+                   position % page;
+        gx_ref_set_integer(slots, token.position, slot);
+    }
+    return GX_OK;
+}
+
 static gx_status run_write(const gx_ref_call *call) {
     const gx_tensor *old = call->inputs[GX_WRITE_STORE];
     const gx_tensor *rows = call->inputs[GX_WRITE_ROWS];
@@ -156,8 +174,8 @@ static gx_status run_attention(const gx_ref_call *call) {
 }
 
 static const gx_ref_op ops[] = {
-    {"CacheWrite", run_write},   {"CacheRead", run_read},           {"CacheQuantize", run_quantize},
-    {"CacheRotate", run_rotate}, {"CacheAttention", run_attention},
+    {"CacheSlots", run_slots},       {"CacheWrite", run_write},   {"CacheRead", run_read},
+    {"CacheQuantize", run_quantize}, {"CacheRotate", run_rotate}, {"CacheAttention", run_attention},
 };
 
 const gx_ref_family gx_ref_cache = {GX_CACHE_DOMAIN, ops, GX_COUNT(ops)};

@@ -47,7 +47,6 @@ static void write_positions(gx_rewriter *work) {
     gx_write_constant(graph, "1", 0, 1, (int64_t[]){1});
     gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
     gx_write_constant(graph, "[1]", 1, 1, (int64_t[]){1});
-    gx_write_constant(graph, "page", 0, 1, (int64_t[]){(int64_t)work->pool->page});
     gx_write_input(graph, GX_POOL_RULER, GX_F32);
     gx_writer_name(graph, "gaps", gx_writer_value(graph, GX_DECODER_GAPS));
     gx_write_node(graph, "[past]", "Shape", GX_POOL_RULER);
@@ -63,10 +62,7 @@ static void write_positions(gx_rewriter *work) {
     gx_write_output(graph, "longer_ruler", GX_F32);
 
     gx_write_cast(graph, "places", "places", GX_I32);
-    gx_write_cast(graph, "page", "page", GX_I32);
     gx_write_node(graph, "positions", "Sub", "places gaps");
-    gx_write_node(graph, "new_pages", "Div", "positions page");
-    gx_write_node(graph, "new_offsets", "Mod", "positions page");
     gx_write_node(graph, "columns", "Range", "0 total 1");
     gx_write_cast(graph, "columns", "columns", GX_I32);
     gx_write_node(graph, "mask", "GreaterOrEqual", "columns gaps");

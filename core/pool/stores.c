@@ -79,10 +79,8 @@ static gx_tier *find_tier(gx_rewriter *work, size_t window, bool is_hot) {
     gx_write_input(graph, tier->table_name, GX_I32);
     gx_write_input(graph, tier->size_name, GX_I64);
     rename_value(graph, "table", tier->table_name);
-    gx_write_node(graph, "entries", "GatherElements", "table new_pages");
-    gx_write_attribute(graph, "axis", 1);
-    gx_write_node(graph, "first_slots", "Mul", "entries page");
-    gx_write_node(graph, tier->slots_name, "Add", "first_slots new_offsets");
+    gx_write_cache_node(graph, tier->slots_name, &gx_op_cache_slots, "table gaps past total");
+    gx_write_attribute(graph, "page", (int64_t)pool->page);
     return tier;
 }
 

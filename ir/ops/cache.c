@@ -10,6 +10,49 @@ enum {
     STORE_RANK
 };
 
+/* ---- CacheSlots ---- */
+
+static gx_status infer_slots(const gx_inference *inference) {
+    const gx_dim *past = NULL;
+    const gx_dim *total = NULL;
+    GX_TRY(gx_rule_size(inference, GX_SLOTS_PAST, &past));
+    GX_TRY(gx_rule_size(inference, GX_SLOTS_TOTAL, &total));
+    const gx_dim *shape[] = {inference->inputs[GX_SLOTS_GAPS]->shape[0],
+                             gx_dim_sub(inference->algebra, total, past)};
+    GX_TRY(gx_rule_size_is(inference, "the batch size", inference->inputs[GX_SLOTS_TABLE]->shape[0],
+                           shape[0]));
+    return gx_rule_output(inference, 0, GX_I32, GX_COUNT(shape), shape);
+}
+
+/* It is cheap and has no fault of its own, so each write computes it and it needs no launch. */
+static gx_status lower_slots(gx_lowering *lowering) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_inference inference = gx_lower_inference(lowering);
+    const gx_dim *total = NULL;
+    GX_TRY(gx_rule_size(&inference, GX_SLOTS_TOTAL, &total));
+    gx_prim *table = lowering->sources[GX_SLOTS_TABLE];
+    gx_prim *slots = gx_lower_result(lowering, 0);
+    int64_t page = gx_node_int(lowering->node, "page", 1);
+    const gx_dim *position = gx_cache_position(lowering, GX_SLOTS_GAPS, slots,
+                                               gx_cache_column(algebra, slots, 1, total), total);
+    const gx_dim *at[] = {slots->index[GX_BATCH],
+                          gx_dim_div(algebra, position, gx_dim_constant(algebra, page))};
+    const gx_dim *offset = gx_dim_mod(algebra, position, gx_dim_constant(algebra, page));
+    const gx_expr *entry = gx_expr_load(algebra, table, at);
+    const gx_expr *first = gx_mul(algebra, entry, gx_expr_integer(algebra, GX_I32, page));
+    slots->body = gx_expr_branch(algebra, gx_expr_index_within(algebra, at[1], table->shape[1]),
+                                 gx_add(algebra, first, gx_expr_index(algebra, GX_I32, offset)),
+                                 gx_expr_integer(algebra, GX_I32, -1));
+    return GX_OK;
+}
+
+const gx_op gx_op_cache_slots = {"CacheSlots",
+                                 1,
+                                 {GX_SLOTS_INPUTS, GX_SLOTS_INPUTS},
+                                 GX_INPUT(GX_SLOTS_PAST) | GX_INPUT(GX_SLOTS_TOTAL),
+                                 infer_slots,
+                                 lower_slots};
+
 /* ---- CacheWrite ---- */
 
 static gx_status infer_write(const gx_inference *inference) {

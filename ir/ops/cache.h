@@ -10,6 +10,15 @@
 
 #define GX_CACHE_DOMAIN "graphexec.decoder"
 
+/* CacheSlots gives the slot of each new token as int32 [batch, new], and -1 beyond the table. */
+enum {
+    GX_SLOTS_TABLE,
+    GX_SLOTS_GAPS,
+    GX_SLOTS_PAST,
+    GX_SLOTS_TOTAL,
+    GX_SLOTS_INPUTS
+};
+
 /* CacheWrite gives the store, lengthened by zeros to SIZE slots, with each row in its slot. */
 enum {
     GX_WRITE_STORE,
@@ -61,6 +70,7 @@ enum {
     GX_ATTEND_INPUTS
 };
 
+extern const gx_op gx_op_cache_slots;
 extern const gx_op gx_op_cache_write;
 extern const gx_op gx_op_cache_read;
 extern const gx_op gx_op_cache_quantize;

@@ -23,10 +23,12 @@ extern const char gx_source_attention_stream_cu[];
 #define WARP_QUERIES 16
 #define GROUP_SIDE 64 /* the queries, keys and channels of a warp group's product */
 
-/* Up to this many keys, a cluster's quicker exchange gains more than the other SMs would. */
+/* Up to this many keys, a cluster's quicker exchange gains more than the other SMs would.
+ * Codes are always streamed, since that unpacks them more quickly. */
 #define SHORT_CACHE 2048
 
 /* These follow kernels/attention_ring.cuh. */
+#define STREAM_STAGES 2
 #define SPAN_KEYS 32
 #define SLOT_LABEL_BYTES 16
 #define SLOT_SCALE_BYTES 288
@@ -204,7 +206,8 @@ static bool choose_stream(const gx_cuda_source *source, const gx_cuda_lines *lin
     int64_t queries = 0;
     if (!gx_dim_is_constant(kernel->row.extent, &queries) || queries > WARP_QUERIES ||
         !can_stream(source, tiling, lines) ||
-        gx_dim_at_most(source->algebra, kernel->attention.key.extent, SHORT_CACHE))
+        (lines->key_bits == 0 &&
+         gx_dim_at_most(source->algebra, kernel->attention.key.extent, SHORT_CACHE)))
         return false;
     int64_t batches = gx_max(gx_cuda_size_class(source->algebra, kernel->batch.extent, 8, 256), 1);
     *tiling = (attention_tiling){.depth = tiling->depth,
@@ -213,7 +216,7 @@ static bool choose_stream(const gx_cuda_source *source, const gx_cuda_lines *lin
                                  .key_warps = batches > machine->sm_count ? 4 : 8,
                                  .warp_keys = SPAN_KEYS / 2,
                                  .reads_a_cache = true,
-                                 .stages = 2,
+                                 .stages = STREAM_STAGES,
                                  .code_bits = lines->key_bits};
     while (stream_bytes(tiling, type) > (int64_t)machine->shared_bytes && tiling->key_warps > 1)
         tiling->key_warps /= 2;
@@ -236,9 +239,6 @@ static void set_up_stream(gx_cuda_source *source, const attention_tiling *tiling
     gx_cuda_define(source, "RING_OFFSET", ring_offset(tiling, type));
     gx_cuda_define(source, "SCRATCH_SLOT", (int64_t)kernel->slot_count);
     gx_cuda_define(source, "COUNTER_BYTES", (int64_t)counter_bytes(source->machine));
-    gx_cuda_define(source, "EARLY_SPANS", 0);
-    gx_cuda_define(source, "CODE_UNROLL", 2);
-    gx_cuda_define(source, "MIN_BLOCKS", 1);
 }
 
 /* ---- Both kernels ---- */
@@ -327,6 +327,7 @@ gx_status gx_cuda_generate_attention(gx_cuda_source *source, gx_error *error) {
                        "this GPU has too little shared memory for the heads");
 
     define_tiling(source, &tiling);
+    gx_cuda_define(source, "STREAMS", streams);
     gx_cuda_define_macro(source, "IS_STEP", attention->is_step);
     gx_cuda_define_macro(source, "HAS_PAGES", lines.are_paged);
     gx_cuda_define(source, "EMPTY_ROWS_ARE_ZERO", attention->empty_rows_are_zero);

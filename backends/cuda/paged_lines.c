@@ -14,13 +14,11 @@ typedef struct line_form {
 
 typedef struct matcher {
     gx_algebra *algebra;
-    const gx_kernel *kernel;
     gx_dtype type;
     gx_axis channel;
     int64_t code_bits;    /* 0 while no line has codes */
     bool has_loose_codes; /* that do not start at a chunk */
     bool looks_up;
-    bool waits; /* finding a line takes what the stage computes */
 } matcher;
 
 static int64_t chunk_elements(gx_dtype type) {
@@ -66,26 +64,14 @@ static bool match_line(const matcher *work, const gx_expr *expr, line_form *out)
            gx_dim_divisor(out->start) % (chunk_elements(work->type) / per_element) == 0;
 }
 
-static void note_condition(void *context, const gx_expr *expr) {
-    matcher *work = context;
-    work->waits |= expr->op == GX_EXPR_FAULT;
-    if (expr->op != GX_EXPR_READ || gx_cuda_slot_is_constant(work->kernel, expr->slot))
-        return;
-    const gx_buffer *buffer = work->kernel->slots[expr->slot].buffer;
-    work->waits |= buffer->role != GX_BUFFER_INPUT || buffer->prim->is_state;
-}
-
-static void note_place(void *context, const gx_expr *expr) {
-    ((matcher *)context)->looks_up |= expr->op == GX_EXPR_READ;
-    note_condition(context, expr);
+static void note_read(void *context, const gx_expr *expr) {
+    *(bool *)context |= expr->op == GX_EXPR_READ;
 }
 
 static bool match_choices(matcher *work, const gx_expr *expr) {
-    if (expr->op == GX_EXPR_BRANCH) {
-        gx_expr_visit(work->algebra, expr->operands[0], note_condition, work);
+    if (expr->op == GX_EXPR_BRANCH)
         return !gx_expr_uses(work->algebra, expr->operands[0], work->channel.index) &&
                match_choices(work, expr->operands[1]) && match_choices(work, expr->operands[2]);
-    }
     line_form line;
     if (!match_line(work, expr, &line) ||
         (line.scale && work->code_bits && work->code_bits != line.bits))
@@ -93,10 +79,9 @@ static bool match_choices(matcher *work, const gx_expr *expr) {
     if (line.scale) {
         work->code_bits = line.bits;
         work->has_loose_codes |= gx_dim_divisor(line.start) % GX_CUDA_CHUNK_BYTES != 0;
-        gx_dim_visit(work->algebra, line.scale->dim, note_condition, work);
     }
     if (line.read)
-        gx_dim_visit(work->algebra, line.start, note_place, work);
+        gx_dim_visit(work->algebra, line.start, note_read, &work->looks_up);
     return true;
 }
 
@@ -110,8 +95,7 @@ static bool are_coded_alike(const gx_expr *keys, const gx_expr *values) {
 }
 
 static matcher matcher_for(const gx_cuda_source *source, gx_axis channel) {
-    return (matcher){source->algebra, source->kernel, source->kernel->attention.operand_type,
-                     channel};
+    return (matcher){source->algebra, source->kernel->attention.operand_type, channel};
 }
 
 static bool match_operand(matcher *work, const gx_expr *operand) {
@@ -127,7 +111,6 @@ gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source) {
         return (gx_cuda_lines){0};
     return (gx_cuda_lines){.are_whole = true,
                            .are_paged = keys.looks_up && values.looks_up,
-                           .are_found_early = !keys.waits && !values.waits,
                            .key_bits = keys.code_bits,
                            .value_bits = values.code_bits,
                            .has_twin_codes = keys.code_bits == values.code_bits &&
@@ -169,7 +152,6 @@ void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines) {
     const gx_attention *attention = &source->kernel->attention;
     gx_cuda_define(source, "KEY_CODE_BITS", lines->key_bits);
     gx_cuda_define(source, "VALUE_CODE_BITS", lines->value_bits);
-    gx_cuda_define(source, "LOOKS_UP_EARLY", lines->are_found_early);
     print_finder(source, "key_line", attention->keys, attention->depth);
     print_finder(source, "value_line", attention->values, source->kernel->column);
 }

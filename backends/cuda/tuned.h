@@ -68,8 +68,7 @@ void gx_cuda_print_fresh_lines(gx_cuda_source *source);
 typedef struct gx_cuda_lines {
     bool are_whole; /* each is zeros, a run of elements, or a run of codes; else all this is 0 */
     bool are_paged;
-    bool are_found_early; /* their addresses need nothing that the stage computes */
-    int64_t key_bits;     /* of a code; 0 where none has codes */
+    int64_t key_bits; /* of a code; 0 where none has codes */
     int64_t value_bits;
     bool has_twin_codes; /* a key and its value are coded alike, and start at whole chunks */
 } gx_cuda_lines;

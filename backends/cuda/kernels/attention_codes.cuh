@@ -14,68 +14,96 @@ INLINE int coded_channel(int place) {
     return place - within + within % 8 * HALF_CODES + within / 8;
 }
 
-// Code number `pair` of each half. With 0x64 above it, a byte is the half 1024 + byte.
-INLINE u32 unpack_pair(u32 word, int pair, u32 scales) {
+// With 0x64 above it a byte is the half 1024 + byte, so these are two codes of 0.
+constexpr u32 ZERO_PAIR = (0x6400 + (1 << (CODE_BITS - 1))) * 0x10001;
+
+// Weights take on the values' scales. This much more keeps them clear of underflow, and a scale is
+// small enough to bear it.
+constexpr float WEIGHT_GAIN = 1 << (CODE_BITS - 2);
+
+// Code number `pair` of each half, above ZERO_PAIR.
+INLINE u32 biased_pair(u32 word, int pair) {
     constexpr u32 MASK = ((1 << CODE_BITS) - 1) * 0x10001;
-    constexpr u32 ZEROS = (0x6400 + (1 << (CODE_BITS - 1))) * 0x10001;
     u32 halves;
     asm("lop3.b32 %0, %1, %2, %3, 0x6a;" // (a & b) ^ c
         : "=r"(halves)
-        : "r"(word >> CODE_BITS * pair), "n"(MASK), "n"(ZEROS));
-    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(ZEROS));
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(scales));
+        : "r"(word >> CODE_BITS * pair), "n"(MASK), "n"(ZERO_PAIR));
+    return halves;
+}
+
+INLINE u32 unpack_pair(u32 word, int pair) {
+    u32 halves;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(biased_pair(word, pair)), "r"(ZERO_PAIR));
     return halves;
 }
 
 INLINE void shuffle_queries(QueryTile from, QueryTile to) {
-    for (int item = threadIdx.x; item < TILE_QUERIES * DEPTH; item += THREADS)
+    for (int item = threadIdx.x; item < 8 * QUERY_HALVES * DEPTH; item += THREADS)
         ((u16 *)to.at(item / DEPTH, 0))[item % DEPTH] =
             ((const u16 *)from.at(item / DEPTH, 0))[coded_channel(item % DEPTH)];
 }
 
-// Lane `first_lane + n` has the scale of line n in the low half of `scale`.
-INLINE void compute_coded_scores(QueryTile shuffled_queries, KeyCodes keys, u32 scale,
-                                 int first_lane, Scores &scores) {
-    const int lane = threadIdx.x % WARP;
-    u32 scales[2];
+// What the bias of the codes adds to any score of this lane's two queries.
+struct ScoreBias {
+    float at[4] = {};
+
+    INLINE ScoreBias(QueryTile queries) {
+        const int lane = threadIdx.x % WARP;
 #pragma unroll
-    for (int j = 0; j < 2; j++)
-        scales[j] = __shfl_sync(WHOLE_WARP, scale, first_lane + 8 * j + lane / 4) * 0x10001;
+        for (int chunk = 0; chunk < QueryTile::CHUNKS; chunk += 2)
+            multiply_fragment(at, load_operands(queries.at(lane % 16, chunk + lane / 16)).whole,
+                              ZERO_PAIR, ZERO_PAIR);
+    }
+};
+
+// Lane `first_lane + n` has the scale of line n. This gives each score that of its own line.
+INLINE void scale_by_line(Scores &scores, float scale, int first_lane) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int line = i / 2 * 8 + 2 * (threadIdx.x % 4) + i % 2;
+        const float own = __shfl_sync(WHOLE_WARP, scale, first_lane + line);
+#pragma unroll
+        for (int half = 0; half < QUERY_HALVES; half++)
+            scores[0][i / 2][2 * half + i % 2] *= own;
+    }
+}
+
+INLINE void compute_coded_scores(QueryTile shuffled_queries, const ScoreBias &bias, KeyCodes keys,
+                                 Scores &scores) {
+    const int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        scores[0][i / 4][i % 4] = -bias.at[i & 2];
 #pragma unroll
     for (int chunk = 0; chunk < KeyCodes::CHUNKS; chunk += 2) {
         u32 words[4];
-        load_matrices(keys.at(lane % 16, chunk + lane / 16), words);
+        load_matrices(keys.at(lane % 16, lane / 16) + chunk * CHUNK_BYTES, words);
 #pragma unroll
         for (int step = 0; step < 2 * HALF_CODES; step += 2) {
-            const Operands queries = load_operands(
-                shuffled_queries.at(lane % 16, chunk * HALF_CODES + step + lane / 16));
+            const Operands queries = load_operands(shuffled_queries.at(lane % 16, lane / 16) +
+                                                   (chunk * HALF_CODES + step) * CHUNK_BYTES);
 #pragma unroll
             for (int j = 0; j < 2; j++) {
                 const u32 word = words[step / HALF_CODES * 2 + j];
-                multiply_fragment(scores[0][j], queries.whole,
-                                  unpack_pair(word, step % HALF_CODES, scales[j]),
-                                  unpack_pair(word, step % HALF_CODES + 1, scales[j]));
+                multiply_fragment(scores[0][j], queries.whole, biased_pair(word, step % HALF_CODES),
+                                  biased_pair(word, step % HALF_CODES + 1));
             }
         }
     }
 }
 
-INLINE void add_coded_values(const Scores &weights, ValueCodes values, u32 scale, int first_lane,
-                             Running &running) {
+INLINE void add_coded_values(const Scores &weights, ValueCodes values, Running &running) {
     const int lane = threadIdx.x % WARP;
     const Operands left = pack_weights(weights[0][0], weights[0][1]);
-    const u32 with_next = scale | __shfl_down_sync(WHOLE_WARP, scale, 1) << 16;
-    const u32 low = __shfl_sync(WHOLE_WARP, with_next, first_lane + 2 * (lane % 4));
-    const u32 high = __shfl_sync(WHOLE_WARP, with_next, first_lane + 2 * (lane % 4) + 8);
 #pragma unroll
     for (int chunk = 0; chunk < ValueCodes::CHUNKS; chunk += 2) {
         u32 words[4];
-        load_matrices_transposed(values.at(lane % 16, chunk + lane / 16), words);
+        load_matrices_transposed(values.at(lane % 16, lane / 16) + chunk * CHUNK_BYTES, words);
 #pragma unroll
         for (int i = 0; i < 2 * HALF_CODES; i++)
             multiply_fragment(running.weighted[chunk * HALF_CODES + i], left.whole,
-                              unpack_pair(words[i / HALF_CODES * 2], i % HALF_CODES, low),
-                              unpack_pair(words[i / HALF_CODES * 2 + 1], i % HALF_CODES, high));
+                              unpack_pair(words[i / HALF_CODES * 2], i % HALF_CODES),
+                              unpack_pair(words[i / HALF_CODES * 2 + 1], i % HALF_CODES));
     }
 }
 

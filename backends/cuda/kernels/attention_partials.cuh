@@ -30,8 +30,8 @@ INLINE void share_partials(const Running &running, int key_warp, int first_query
             const int first = 8 * j + 2 * (lane % 4);
             const Sums2 sums = {{running.weighted[j][2 * half], running.weighted[j][2 * half + 1]}};
 #if CODE_BITS
-            to.weighted[coded_channel(first)] = sums.at[0];
-            to.weighted[coded_channel(first + 1)] = sums.at[1];
+            to.weighted[coded_channel(first)] = sums.at[0] / WEIGHT_GAIN;
+            to.weighted[coded_channel(first + 1)] = sums.at[1] / WEIGHT_GAIN;
 #else
             *(Sums2 *)&to.weighted[first] = sums;
 #endif
@@ -48,11 +48,12 @@ template <int LANES> struct Merged {
 // Merges COUNT partial results that lie `stride` apart, for LANES channels from `first` on.
 template <int COUNT, int LANES>
 INLINE Merged<LANES> merge(const Partial *partials, int stride, int first) {
+    constexpr int UNROLLED = COUNT > 8 ? 4 : COUNT; // long code that runs once is slow to fetch
     Merged<LANES> merged = {{}, -infinity<float>(), 0.0f};
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         merged.greatest = fmaxf(merged.greatest, partials[i * stride].greatest);
-#pragma unroll
+#pragma unroll UNROLLED
     for (int i = 0; i < COUNT; i++) {
         const Partial &from = partials[i * stride];
         const float rescale = COUNT == 1 ? 1.0f : weigh(from.greatest, merged.greatest);

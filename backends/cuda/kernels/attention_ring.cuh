@@ -3,7 +3,7 @@
 // one for each half. No warp waits for another.
 
 constexpr int SPAN_STRIDE = WARP * KEY_WARPS * SPLIT;
-static_assert(WARP_KEYS == WARP / 2);
+static_assert(WARP_KEYS == WARP / 2 && STAGES >= 2);
 
 struct SlotLabel {
     i64 first_key;
@@ -27,17 +27,17 @@ struct alignas(16) SlotScales {
             are_high = high;
     }
 
-    INLINE u32 own() const {
+    INLINE float own() const {
         const int lane = threadIdx.x % WARP;
-        return are_high >> lane & 1 ? words[lane] >> 16 : words[lane] & 0xffff;
+        return F16::decode(words[lane] >> 16 * (are_high >> lane & 1));
     }
 };
 
 struct Slot {
     char *start;
 
-    INLINE Slot(int stage) {
-        start = tile_memory + RING_OFFSET + (threadIdx.x / WARP * STAGES + stage) * SLOT_BYTES;
+    INLINE Slot(int warp, int stage) {
+        start = tile_memory + RING_OFFSET + (warp * STAGES + stage) * SLOT_BYTES;
     }
 
     INLINE SlotLabel &label() const {
@@ -93,11 +93,42 @@ INLINE void copy_lines(Tile tile, const void *own, int first_lane) {
     }
 }
 
+// The L2 cache lets this go first, and so keeps the other kernels' code and activations.
+INLINE void copy_chunk_once(char *to, const void *from) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+        "l"(from), "l"(policy)
+        : "memory");
+}
+
+// Copies lines that lie one after another, as inside a page.
+template <int LINES, class Tile> INLINE void copy_run(Tile tile, const void *own, int first_lane) {
+    const int lane = threadIdx.x % WARP;
+    const char *from =
+        (const char *)own + ((first_lane - lane) * Tile::CHUNKS + lane) * CHUNK_BYTES;
+#pragma unroll
+    for (int first = 0; first < LINES * Tile::CHUNKS; first += WARP) {
+        char *to = WARP % Tile::CHUNKS == 0
+                       ? tile.at(lane / Tile::CHUNKS, lane % Tile::CHUNKS) +
+                             first / Tile::CHUNKS * Tile::PITCH
+                       : tile.at((first + lane) / Tile::CHUNKS, (first + lane) % Tile::CHUNKS);
+        copy_chunk_once(to, from + first * CHUNK_BYTES);
+    }
+}
+
+INLINE bool follows_first_lane(const void *line, int bytes) {
+    const u64 first = __shfl_sync(WHOLE_WARP, (u64)line, 0);
+    return (u64)line == first + threadIdx.x % WARP * bytes;
+}
+
 // What a warp has yet to fetch of one span.
 struct Span {
     index_t first_key;
     u32 coded_lines;
     u32 other_lines;
+    bool is_run; // all its keys lie one after another, and so do its values
     const void *key;
     const void *value;
     const F16 *key_scale;
@@ -114,30 +145,28 @@ struct Span {
         }
         coded_lines = CODE_BITS ? __ballot_sync(WHOLE_WARP, key_scale != nullptr) : 0;
         other_lines = __ballot_sync(WHOLE_WARP, exists) & ~coded_lines;
+        const bool follows = follows_first_lane(key, line_bytes<DEPTH>()) &
+                             follows_first_lane(value, line_bytes<WIDTH>());
+        is_run = DEPTH == PADDED_DEPTH && WIDTH == PADDED_WIDTH &&
+                 (coded_lines == 0 || other_lines == 0) && __all_sync(WHOLE_WARP, follows);
     }
 
-    template <int LENGTH> INLINE static void prefetch_line(const void *line, const F16 *scale) {
-        const int bytes =
-            CODE_BITS && scale ? LENGTH * CODE_BITS / 8 : LENGTH / CHUNK * CHUNK_BYTES;
-#pragma unroll 1
-        for (int offset = 0; line && offset < bytes; offset += 64)
-            prefetch((const char *)line + offset);
-        if (CODE_BITS && scale)
-            prefetch(scale);
-    }
-
-    INLINE void prefetch_lines() const {
-        prefetch_line<DEPTH>(key, key_scale);
-        prefetch_line<WIDTH>(value, value_scale);
+    template <int LENGTH> INLINE int line_bytes() const {
+        return coded_lines != 0 ? LENGTH * CODE_BITS / 8 : LENGTH / CHUNK * CHUNK_BYTES;
     }
 
     INLINE SlotLabel fetch_some(Slot slot) {
 #if CODE_BITS
         if (coded_lines != 0) {
             const SlotLabel label = {first_key, coded_lines, true};
-            copy_lines<WARP, KeyCodes::CHUNKS>(slot.key_codes(), key_scale ? key : nullptr, 0);
-            copy_lines<WARP, ValueCodes::CHUNKS>(slot.value_codes(), key_scale ? value : nullptr,
-                                                 0);
+            if (is_run) {
+                copy_run<WARP>(slot.key_codes(), key, 0);
+                copy_run<WARP>(slot.value_codes(), value, 0);
+            } else {
+                copy_lines<WARP, KeyCodes::CHUNKS>(slot.key_codes(), key_scale ? key : nullptr, 0);
+                copy_lines<WARP, ValueCodes::CHUNKS>(slot.value_codes(),
+                                                     key_scale ? value : nullptr, 0);
+            }
             slot.scales()[0].fetch(key_scale);
             slot.scales()[1].fetch(value_scale);
             coded_lines = 0;
@@ -149,19 +178,25 @@ struct Span {
         const int first_lane = other_lines & 0xffff ? 0 : WARP_KEYS;
         const SlotLabel label = {first_key + first_lane, other_lines >> first_lane & 0xffff, false};
         const bool is_coded = CODE_BITS && key_scale;
-        copy_lines<WARP_KEYS, DEPTH / CHUNK>(slot.keys(), is_coded ? nullptr : key, first_lane);
-        copy_lines<WARP_KEYS, WIDTH / CHUNK>(slot.values(), is_coded ? nullptr : value, first_lane);
+        if (is_run) {
+            copy_run<WARP_KEYS>(slot.keys(), key, first_lane);
+            copy_run<WARP_KEYS>(slot.values(), value, first_lane);
+        } else {
+            copy_lines<WARP_KEYS, DEPTH / CHUNK>(slot.keys(), is_coded ? nullptr : key, first_lane);
+            copy_lines<WARP_KEYS, WIDTH / CHUNK>(slot.values(), is_coded ? nullptr : value,
+                                                 first_lane);
+        }
         other_lines &= ~(0xffffu << first_lane);
         return label;
     }
 };
 
-// The next span is looked up while the copies are under way.
+// A span is looked up just before it is copied: a load that follows copies waits for them.
 INLINE void fill_slot(const Kernel &kernel, index_t batch, Span &span, Slot slot) {
+    if ((span.coded_lines | span.other_lines) == 0 && span.first_key < kernel.key_count())
+        span = Span(kernel, batch, span.first_key + SPAN_STRIDE);
     const SlotLabel label = span.fetch_some(slot);
     commit_copies();
     if (threadIdx.x % WARP == 0)
         slot.label() = label;
-    if (label.lines != 0 && (span.coded_lines | span.other_lines) == 0)
-        span = Span(kernel, batch, span.first_key + SPAN_STRIDE);
 }

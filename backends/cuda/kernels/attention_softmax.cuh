@@ -88,11 +88,13 @@ INLINE void weigh_scores(Scores &scores, Running &running) {
         const float rescale = weigh(running.greatest[half], greatest);
         running.greatest[half] = greatest;
         running.total[half] *= rescale;
+        if (!STREAMS || __any_sync(~0u, rescale != 1.0f)) {
+#pragma unroll
+            for (int j = 0; j < PADDED_WIDTH / 4; j++)
+                running.weighted[j / 2][2 * half + j % 2] *= rescale;
+        }
 #pragma unroll
         for (int i = 2 * half; i < 2 * half + 2; i++) {
-#pragma unroll
-            for (int j = 0; j < PADDED_WIDTH / 8; j++)
-                running.weighted[j][i] *= rescale;
 #pragma unroll
             for (int j = 0; j < WARP_KEYS / 8; j++) {
                 scores[0][j][i] = weigh(scores[0][j][i], greatest);

@@ -1,6 +1,6 @@
-// Attention of at most 16 queries on a long cache, whose time is that of reading the cache. The
-// warps of SPLIT blocks take turns along the keys. Each block leaves its result in the scratch
-// memory, and the last to do so merges them all.
+// Attention of at most 16 queries on a long or coded cache, whose time is that of reading the
+// cache. The warps of SPLIT blocks take turns along the keys. Each block leaves its result in the
+// scratch memory, and the last to do so merges them all.
 
 constexpr int ROW_GROUPS = WIDTH / RESULT_LANES;
 
@@ -20,6 +20,18 @@ INLINE QueryTile shuffled_query_tile() {
     return query_tile().from(TILE_QUERIES);
 }
 
+// What the scores of a slot's keys read. They are fetched a slot ahead, so as not to follow copies.
+struct SlotInputs {
+    ScoreInputs halves[CODE_BITS ? 2 : 1];
+
+    INLINE SlotInputs(const Kernel &kernel, index_t batch, Slot slot) {
+        const index_t first_key = (index_t)slot.label().first_key;
+#pragma unroll
+        for (int half = 0; half < (CODE_BITS ? 2 : 1); half++)
+            fetch_score_inputs(kernel, batch, 0, first_key + half * WARP_KEYS, halves[half]);
+    }
+};
+
 // Turns the scores of the 16 keys from `first_key` on into weights; those not in `lines` get none.
 INLINE void weigh_lines(const Kernel &kernel, index_t batch, index_t first_key, u32 lines,
                         const ScoreInputs &inputs, Scores &scores, Running &running) {
@@ -33,10 +45,8 @@ INLINE void weigh_lines(const Kernel &kernel, index_t batch, index_t first_key, 
 }
 
 INLINE void attend_to_exact(const Kernel &kernel, index_t batch, Slot slot, SlotLabel label,
-                            Running &running) {
+                            const ScoreInputs &inputs, Running &running) {
     const index_t first_key = (index_t)label.first_key;
-    ScoreInputs inputs;
-    fetch_score_inputs(kernel, batch, 0, first_key, inputs);
 #if IS_STEP
     place_newest(slot.keys(), kernel.newest_key(batch) - first_key, newest_key_line());
     place_newest(slot.values(), kernel.newest_value(batch) - first_key, newest_value_line());
@@ -45,55 +55,51 @@ INLINE void attend_to_exact(const Kernel &kernel, index_t batch, Slot slot, Slot
     compute_scores(query_tile(), 0, slot.keys(), scores);
     weigh_lines(kernel, batch, first_key, label.lines, inputs, scores, running);
 #if CODE_BITS
+    scale_by_line(scores, WEIGHT_GAIN, 0);
     add_shuffled_values(scores, slot.values(), running);
 #else
     add_values(scores, slot.values(), running);
 #endif
 }
 
-INLINE void attend_to_codes(const Kernel &kernel, index_t batch, Slot slot, SlotLabel label,
-                            Running &running) {
 #if CODE_BITS
-    const u32 key_scale = slot.scales()[0].own();
-    const u32 value_scale = slot.scales()[1].own();
-#pragma unroll CODE_UNROLL
-    for (int first = 0; first < WARP; first += WARP_KEYS) {
-        const index_t first_key = (index_t)label.first_key + first;
-        ScoreInputs inputs;
-        fetch_score_inputs(kernel, batch, 0, first_key, inputs);
-        Scores scores = {};
-        compute_coded_scores(shuffled_query_tile(), slot.key_codes().from(first), key_scale, first,
-                             scores);
-        weigh_lines(kernel, batch, first_key, label.lines >> first, inputs, scores, running);
-        add_coded_values(scores, slot.value_codes().from(first), value_scale, first, running);
+INLINE void attend_to_codes(const Kernel &kernel, index_t batch, Slot slot, SlotLabel label,
+                            const SlotInputs &inputs, const ScoreBias &bias, Running &running) {
+    const float key_scale = slot.scales()[0].own();
+    const float value_scale = slot.scales()[1].own() * WEIGHT_GAIN;
+    Scores scores[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        compute_coded_scores(shuffled_query_tile(), bias, slot.key_codes().from(half * WARP_KEYS),
+                             scores[half]);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int first = half * WARP_KEYS;
+        scale_by_line(scores[half], key_scale, first);
+        weigh_lines(kernel, batch, (index_t)label.first_key + first, label.lines >> first,
+                    inputs.halves[half], scores[half], running);
+        scale_by_line(scores[half], value_scale, first);
+        add_coded_values(scores[half], slot.value_codes().from(first), running);
     }
-#endif
 }
+#endif
 
 INLINE index_t first_key_of_warp() {
-    return (threadIdx.x / WARP * SPLIT + blockIdx.z) * WARP;
+    return (warp_number() * SPLIT + blockIdx.z) * WARP;
 }
 
 INLINE Span fill_ring(const Kernel &kernel, index_t batch) {
     Span span(kernel, batch, first_key_of_warp());
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++)
-        fill_slot(kernel, batch, span, Slot(stage));
+        fill_slot(kernel, batch, span, Slot(warp_number(), stage));
     return span;
-}
-
-// Memory is kept busy while the kernels before this one end, and while the queries are made.
-INLINE void prefetch_spans(const Kernel &kernel, index_t batch, index_t first_key, int count) {
-#pragma unroll 1
-    for (int i = 0; i < count && LOOKS_UP_EARLY; i++)
-        Span(kernel, batch, first_key + i * SPAN_STRIDE).prefetch_lines();
 }
 
 // Waits for the inputs, and leaves the queries ready and the ring filling.
 INLINE Span begin(const Kernel &kernel, const Work &work) {
 #if IS_STEP
     const Span span = fill_ring(kernel, work.batch);
-    prefetch_spans(kernel, work.batch, span.first_key, EARLY_SPANS);
     kernel.prefetch_constants();
     clear_fresh_lines();
     wait_for_inputs();
@@ -103,7 +109,6 @@ INLINE Span begin(const Kernel &kernel, const Work &work) {
     if constexpr (!MAKES_QUERIES)
         wait_for_copies<0>();
 #else
-    prefetch_spans(kernel, work.batch, first_key_of_warp(), EARLY_SPANS + 1);
     wait_for_inputs();
     fetch_queries(kernel, work);
     const Span span = fill_ring(kernel, work.batch);
@@ -158,7 +163,7 @@ INLINE void store_queries(const Kernel &kernel, index_t batch) {
     }
 }
 
-KERNEL_ENTRY(MIN_BLOCKS)(const Arguments arguments) {
+KERNEL_ENTRY(1)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
     const Work work = {(index_t)blockIdx.x};
@@ -168,23 +173,32 @@ KERNEL_ENTRY(MIN_BLOCKS)(const Arguments arguments) {
     }
     Span span = begin(kernel, work);
     Running running = {{-infinity<float>(), -infinity<float>()}};
+#if CODE_BITS
+    const ScoreBias bias(shuffled_query_tile());
+#endif
+    const int warp = warp_number();
+    SlotInputs inputs(kernel, work.batch, Slot(warp, 0));
 #pragma unroll 1
-    for (int stage = 0;; stage = stage + 1 < STAGES ? stage + 1 : 0) {
+    for (int stage = 0;;) {
         wait_for_copies<STAGES - 1>();
         __syncwarp();
-        const Slot slot(stage);
+        const Slot slot(warp, stage);
         const SlotLabel label = slot.label();
-        if (label.lines == 0)
+        if (__all_sync(WHOLE_WARP, label.lines == 0)) // a vote tells the compiler that lanes agree
             break;
-        if (CODE_BITS && label.is_coded)
-            attend_to_codes(kernel, work.batch, slot, label, running);
+#if CODE_BITS
+        if (__all_sync(WHOLE_WARP, label.is_coded))
+            attend_to_codes(kernel, work.batch, slot, label, inputs, bias, running);
         else
-            attend_to_exact(kernel, work.batch, slot, label, running);
+#endif
+            attend_to_exact(kernel, work.batch, slot, label, inputs.halves[0], running);
         __syncwarp();
+        stage = (stage + 1) % STAGES;
+        inputs = SlotInputs(kernel, work.batch, Slot(warp, stage));
         fill_slot(kernel, work.batch, span, slot);
     }
     __syncthreads();
-    share_partials(running, threadIdx.x / WARP, 0);
+    share_partials(running, warp, 0);
     __syncthreads();
     if (SPLIT == 1 || exchange_partials(Exchange(arguments, work.batch)))
         store_queries(kernel, work.batch);

@@ -22,11 +22,13 @@ static const source_target targets[] = {
 #ifdef GX_HAS_WEBGPU
     {"wgsl", .wgsl = {.max_threads = 1024,
                       .storage_bindings = GX_WGSL_MAX_STORAGE_BINDINGS,
+                      .shared_bytes = 48 * KIB,
                       .binding_limit = (uint64_t)1 << 31,
                       .buffer_limit = (uint64_t)1 << 36,
                       .has_subgroups = true}},
     {"software wgsl", .wgsl = {.max_threads = 256,
                                .storage_bindings = 8,
+                               .shared_bytes = 16 * KIB,
                                .binding_limit = (uint64_t)1 << 27,
                                .buffer_limit = (uint64_t)1 << 31,
                                .loop_limit = UINT16_MAX,
@@ -46,12 +48,10 @@ const char *fuzz_source_target(uint64_t choice) {
 }
 
 static gx_fusion_policy policy_of(const source_target *target) {
+#ifdef GX_HAS_WEBGPU
     if (!target->cuda.arch)
-        return (gx_fusion_policy){.has_matmul = true,
-                                  .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,
-                                  .max_slots = target->wgsl.storage_bindings - 1,
-                                  .step_queries = GX_WGSL_STEP_QUERIES,
-                                  .f32_operand_type = GX_F32};
+        return gx_wgsl_fusion_policy(&target->wgsl);
+#endif
     static const gx_dtype operand_types[] = {GX_F32, GX_F32, GX_F16, GX_BF16};
     return (gx_fusion_policy){.has_matmul = true,
                               .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,

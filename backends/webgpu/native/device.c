@@ -195,16 +195,7 @@ static gx_status read_limits(gx_webgpu_device *device, bool acts_as_gpu, gx_erro
         device->wgpu.DeviceHasFeature(device->handle, WGPUFeatureName_TimestampQuery) &&
         device->wgpu.DeviceHasFeature(device->handle, stamps_in_passes);
     device->info.block_limit = device->target.buffer_limit;
-    device->info.fusion = (gx_fusion_policy){.has_matmul = true,
-                                             .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,
-                                             .max_slots = device->target.storage_bindings - 1,
-                                             .step_queries = GX_WGSL_STEP_QUERIES,
-                                             .f32_operand_type = GX_F32};
-    if (!device->target.favours_cpu) {
-        device->info.fusion.thin_rows = GX_WGSL_THIN_ROWS;
-        device->info.fusion.thin_elements = INT32_MAX;
-        device->info.fusion.pairs_columns = true;
-    }
+    device->info.fusion = gx_wgsl_fusion_policy(&device->target);
     return GX_OK;
 }
 

@@ -2,7 +2,7 @@
 #ifndef GX_BACKENDS_WEBGPU_WGSL_SHADER_H
 #define GX_BACKENDS_WEBGPU_WGSL_SHADER_H
 
-#include "ir/kernel.h"
+#include "ir/fusion/fusion.h"
 
 enum {
     /* Two uniform buffers come first, then the pieces, then the fault word and the scratch
@@ -74,6 +74,9 @@ static inline size_t gx_wgsl_binding_count(const gx_wgsl_shader *shader) {
     return GX_WGSL_FIRST_PIECE_BINDING + shader->piece_count + shader->has_fault_word +
            (shader->joining_groups != NULL);
 }
+
+/* What fusion may ask of shaders for the target. */
+gx_fusion_policy gx_wgsl_fusion_policy(const gx_wgsl_target *target);
 
 /* Runs under the guard of the algebra's arena, and may record guards. Returns NULL, or the reason
  * why the target cannot run the kernel. */

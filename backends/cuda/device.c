@@ -160,6 +160,19 @@ static gx_dtype f32_operand_type(gx_precision precision) {
     return precision == GX_PRECISION_BF16 ? GX_BF16 : GX_F32;
 }
 
+gx_fusion_policy gx_cuda_fusion_policy(gx_precision precision) {
+    return (gx_fusion_policy){.has_matmul = true,
+                              .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
+                              .max_slots = GX_CUDA_MAX_SLOTS,
+                              .pairs_columns = true,
+                              .step_queries = GX_CUDA_STEP_QUERIES,
+                              .steps_in_pages = true,
+                              .f32_operand_type = f32_operand_type(precision),
+                              .rounds_to_tf32 = precision == GX_PRECISION_TF32,
+                              .thin_rows = GX_CUDA_THIN_ROWS,
+                              .thin_elements = GX_CUDA_THIN_ELEMENTS};
+}
+
 static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {
     *out = NULL;
     gx_cuda_device *device = gx_allocate(options->allocator, 1, sizeof *device);
@@ -171,16 +184,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         .memory = GX_MEMORY_CUDA,
         .alignment = SPAN_ALIGNMENT,
         .block_limit = (uint64_t)1 << 46,
-        .fusion = {.has_matmul = true,
-                   .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
-                   .max_slots = GX_CUDA_MAX_SLOTS,
-                   .pairs_columns = true,
-                   .step_queries = GX_CUDA_STEP_QUERIES,
-                   .steps_in_pages = true,
-                   .f32_operand_type = f32_operand_type(options->precision),
-                   .rounds_to_tf32 = options->precision == GX_PRECISION_TF32,
-                   .thin_rows = GX_CUDA_THIN_ROWS,
-                   .thin_elements = GX_CUDA_THIN_ELEMENTS},
+        .fusion = gx_cuda_fusion_policy(options->precision),
     };
     gx_cuda_cache_open(&device->cache, options->cache_folder);
     gx_status status = options->target ? open_target(device, options->target, error)

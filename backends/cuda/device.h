@@ -127,4 +127,6 @@ gx_status gx_cuda_capture(gx_device *handle, const gx_launch *launches, size_t c
 gx_status gx_cuda_replay(gx_device *handle, gx_recording *recording, gx_error *error);
 void gx_cuda_discard(gx_device *handle, gx_recording *recording);
 
+gx_fusion_policy gx_cuda_fusion_policy(gx_precision precision);
+
 #endif

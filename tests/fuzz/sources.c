@@ -1,7 +1,6 @@
 #include "tests/fuzz/sources.h"
 
-#include "backends/cuda/generate.h"
-#include "backends/cuda/tuned.h"
+#include "backends/cuda/device.h"
 #include "backends/webgpu/wgsl/shader.h"
 
 #include <string.h>
@@ -26,6 +25,11 @@ static const source_target targets[] = {
                       .binding_limit = (uint64_t)1 << 31,
                       .buffer_limit = (uint64_t)1 << 36,
                       .has_subgroups = true}},
+    {"least wgsl", .wgsl = {.max_threads = 256,
+                            .storage_bindings = 8,
+                            .shared_bytes = 16 * KIB,
+                            .binding_limit = (uint64_t)1 << 27,
+                            .buffer_limit = (uint64_t)1 << 28}},
     {"software wgsl", .wgsl = {.max_threads = 256,
                                .storage_bindings = 8,
                                .shared_bytes = 16 * KIB,
@@ -52,17 +56,7 @@ static gx_fusion_policy policy_of(const source_target *target) {
     if (!target->cuda.arch)
         return gx_wgsl_fusion_policy(&target->wgsl);
 #endif
-    static const gx_dtype operand_types[] = {GX_F32, GX_F32, GX_F16, GX_BF16};
-    return (gx_fusion_policy){.has_matmul = true,
-                              .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
-                              .max_slots = GX_CUDA_MAX_SLOTS,
-                              .pairs_columns = true,
-                              .step_queries = GX_CUDA_STEP_QUERIES,
-                              .steps_in_pages = true,
-                              .f32_operand_type = operand_types[target->cuda.precision],
-                              .rounds_to_tf32 = target->cuda.precision == GX_PRECISION_TF32,
-                              .thin_rows = GX_CUDA_THIN_ROWS,
-                              .thin_elements = GX_CUDA_THIN_ELEMENTS};
+    return gx_cuda_fusion_policy(target->cuda.precision);
 }
 
 static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {

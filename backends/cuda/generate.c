@@ -13,8 +13,7 @@ void gx_cuda_define_type(gx_cuda_source *source, const char *name, const char *t
 }
 
 void gx_cuda_add_template(gx_cuda_source *source, const char *text) {
-    gx_text_append(&source->templates, "\n");
-    gx_text_append(&source->templates, text);
+    GX_PUSH(source->printer->arena, source->templates, text);
 }
 
 void gx_cuda_open_method(gx_cuda_source *source, const char *format, ...) {
@@ -115,20 +114,22 @@ static void append_constructor(gx_text *text, const gx_kernel *kernel, size_t sy
     gx_text_append(text, "    }\n");
 }
 
-static const char *assemble(const gx_cuda_source *source, const gx_cuda_code *code) {
-    gx_text text = {.arena = source->printer->arena};
-    gx_text_printf(&text, "\n#define ENTRY_NAME %s\nusing index_t = %s;\n", code->entry,
+void gx_cuda_assemble(const gx_cuda_code *code, gx_text *text) {
+    const gx_cuda_source *source = code->source;
+    gx_text_printf(text, "\n#define ENTRY_NAME %s\nusing index_t = %s;\n", code->entry,
                    source->is_wide ? "i64" : "i32");
-    gx_text_printf(&text, "constexpr int THREADS = %u;\n", source->threads);
-    gx_text_append(&text, source->constants.size ? source->constants.bytes : "");
-    append_arguments(&text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
-    gx_text_append(&text, "\nstruct Kernel {\n");
-    append_members(&text, source->kernel, code->symbol_count);
-    append_constructor(&text, source->kernel, code->symbol_count);
-    gx_text_append(&text, source->methods.size ? source->methods.bytes : "");
-    gx_text_append(&text, "};\n");
-    gx_text_append(&text, source->templates.bytes);
-    return text.bytes;
+    gx_text_printf(text, "constexpr int THREADS = %u;\n", source->threads);
+    gx_text_append(text, source->constants.size ? source->constants.bytes : "");
+    append_arguments(text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
+    gx_text_append(text, "\nstruct Kernel {\n");
+    append_members(text, source->kernel, code->symbol_count);
+    append_constructor(text, source->kernel, code->symbol_count);
+    gx_text_append(text, source->methods.size ? source->methods.bytes : "");
+    gx_text_append(text, "};\n");
+    for (size_t i = 0; i < source->templates.count; i++) {
+        gx_text_append(text, "\n");
+        gx_text_append(text, source->templates.items[i]);
+    }
 }
 
 gx_status gx_cuda_generate(gx_algebra *algebra, const gx_kernel *kernel,
@@ -143,8 +144,7 @@ gx_status gx_cuda_generate(gx_algebra *algebra, const gx_kernel *kernel,
                                .machine = machine,
                                .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
                                .constants = {.arena = arena},
-                               .methods = {.arena = arena},
-                               .templates = {.arena = arena}};
+                               .methods = {.arena = arena}};
     source->printer = gx_printer_new(algebra, kernel, &gx_cuda_dialect, source, &source->methods);
     GX_TRY(run_generator(source, error));
 
@@ -154,6 +154,5 @@ gx_status gx_cuda_generate(gx_algebra *algebra, const gx_kernel *kernel,
     if (out->symbol_count > GX_CUDA_MAX_SYMBOLS)
         return gx_fail(error, GX_UNSUPPORTED, "a kernel would depend on more than %d open sizes",
                        GX_CUDA_MAX_SYMBOLS);
-    out->text = assemble(source, out);
     return GX_OK;
 }

@@ -62,7 +62,7 @@ typedef struct gx_cuda_source {
 
     gx_text constants; /* may be added to freely */
     gx_text methods;
-    gx_text templates;
+    GX_ARRAY(const char *) templates;
 } gx_cuda_source;
 
 /* ---- For generators ---- */
@@ -101,7 +101,6 @@ size_t gx_cuda_scratch_bytes(const gx_cuda_machine *machine);
 
 /* A generated kernel, in the algebra's arena. */
 typedef struct gx_cuda_code {
-    const char *text; /* without the prelude */
     const char *entry;
     size_t symbol_count;
     const size_t *symbols; /* the numbers that a launch passes */
@@ -110,5 +109,8 @@ typedef struct gx_cuda_code {
 
 gx_status gx_cuda_generate(gx_algebra *algebra, const gx_kernel *kernel,
                            const gx_cuda_machine *machine, gx_cuda_code *out, gx_error *error);
+
+/* Appends its source, without the prelude. */
+void gx_cuda_assemble(const gx_cuda_code *code, gx_text *text);
 
 #endif

@@ -20,6 +20,7 @@ enum {
 /* A source that has no loaded module yet. */
 typedef struct build_job {
     const gx_cuda_program *program;
+    const char *text; /* without the prelude */
     char target[16];
     gx_cubin cubin;
     bool was_compiled;
@@ -127,7 +128,7 @@ static gx_status build_from(const gx_cuda_device *device, build_job *job, const 
 static void build(void *context, size_t index) {
     const build_batch *batch = context;
     build_job *job = &batch->jobs[index];
-    char *source = gx_cuda_whole_source(batch->device->allocator, job->program->code.text);
+    char *source = gx_cuda_whole_source(batch->device->allocator, job->text);
     job->status = source
                       ? build_from(batch->device, job, source)
                       : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a kernel's source");
@@ -167,10 +168,11 @@ static bool writes_prepared(const gx_kernel *kernel) {
 }
 
 /* Dynamic shared memory is no part of the source, but is set on the loaded function. */
-static gx_hash key_of(const gx_cuda_device *device, const gx_cuda_code *code, const char *target) {
-    gx_hash key = gx_hash_bytes(device->compiler.identity, target, strlen(target));
+static gx_hash key_of(const gx_cuda_device *device, const gx_cuda_code *code,
+                      const build_job *job) {
+    gx_hash key = gx_hash_bytes(device->compiler.identity, job->target, strlen(job->target));
     key = gx_hash_integer(key, code->source->shared_bytes);
-    return gx_hash_bytes(key, code->text, strlen(code->text));
+    return gx_hash_bytes(key, job->text, strlen(job->text));
 }
 
 static bool is_in_batch(const build_batch *batch, const gx_cuda_module *module) {
@@ -182,12 +184,13 @@ static bool is_in_batch(const build_batch *batch, const gx_cuda_module *module) 
 }
 
 /* Gives the program its module, and adds a job if that has yet to be built. */
-static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program, build_batch *batch,
-                               gx_error *error) {
+static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program, const char *text,
+                               build_batch *batch, gx_error *error) {
     build_job *job = &batch->jobs[batch->count];
+    job->text = text;
     (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->real_arch,
                    program->code.source->wants_arch_features ? "a" : "");
-    program->module = use_module(device, key_of(device, &program->code, job->target));
+    program->module = use_module(device, key_of(device, &program->code, job));
     if (!program->module)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a CUDA module");
     job->program = program;
@@ -205,13 +208,19 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
         programs[i] = NULL;
     gx_cuda_program *made = GX_NEW_ARRAY(arena, gx_cuda_program, count);
     build_batch batch = {device, GX_NEW_ARRAY(arena, build_job, count), 0};
+    gx_text text = {.arena = arena}; /* written over, unless a job has taken it */
     for (size_t i = 0; i < count; i++) {
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
         GX_TRY(gx_cuda_generate(algebra, &kernels[i], &device->machine, &made[i].code, error));
         if (made[i].code.source->uses_scratch)
             GX_TRY(gx_cuda_ensure_scratch(device, error));
-        GX_TRY(attach_module(device, &made[i], &batch, error));
+        size_t job_count = batch.count;
+        gx_cuda_assemble(&made[i].code, &text);
+        GX_TRY(attach_module(device, &made[i], text.bytes, &batch, error));
+        text.size = 0;
+        if (batch.count > job_count)
+            text = (gx_text){.arena = arena};
         programs[i] = (gx_program *)&made[i];
     }
     gx_cuda_drop_modules(device, IDLE_MODULES_KEPT);
@@ -232,10 +241,10 @@ gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, con
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a kernel's source");
     (void)snprintf(joined, size, "%s%s", preamble, text);
     const gx_cuda_source source = {.wants_cache = true};
-    gx_cuda_program program = {.code = {.text = joined, .entry = entry, .source = &source}};
+    gx_cuda_program program = {.code = {.entry = entry, .source = &source}};
     build_job job = {0};
     build_batch batch = {device, &job, 0};
-    gx_status status = attach_module(device, &program, &batch, error);
+    gx_status status = attach_module(device, &program, joined, &batch, error);
     if (program.module) {
         status = build_all(device, &batch, error);
         *out = program.module->function;

@@ -305,8 +305,11 @@ int main(void) {
         cmocka_unit_test(an_encoder_may_run_out_anywhere),
         cmocka_unit_test(control_flow_and_state_may_run_out_anywhere),
         cmocka_unit_test(a_contiguous_cache_may_run_out_anywhere),
-        cmocka_unit_test(a_paged_cache_may_run_out_anywhere),
         cmocka_unit_test(a_tiered_cache_may_run_out_anywhere),
     };
-    return gx_test_each_backend(tests, GX_COUNT(tests));
+    const struct CMUnitTest pages[] = {cmocka_unit_test(a_paged_cache_may_run_out_anywhere)};
+    int failed = gx_test_each_backend(tests, GX_COUNT(tests));
+    if (gx_test_is_long()) /* tiers have pages too */
+        return failed + gx_test_each_backend(pages, GX_COUNT(pages));
+    return failed + gx_test_on("cpu", pages, GX_COUNT(pages));
 }

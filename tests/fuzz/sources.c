@@ -97,7 +97,10 @@ static gx_status print_kernel(const source_target *target, gx_algebra *algebra,
         return reason ? gx_fail(error, GX_UNSUPPORTED, "%s", reason) : GX_OK;
     }
 #endif
-    return gx_cuda_generate(algebra, kernel, &target->cuda, &(gx_cuda_code){0}, error);
+    gx_cuda_code code;
+    GX_TRY(gx_cuda_generate(algebra, kernel, &target->cuda, &code, error));
+    gx_cuda_assemble(&code, &(gx_text){.arena = gx_algebra_arena(algebra)});
+    return GX_OK;
 }
 
 static gx_status compile(gx_device *device, gx_algebra *algebra, const gx_kernel *kernels,

@@ -49,6 +49,7 @@ typedef struct gx_cuda_device {
     size_t staging_size;
     size_t staging_used; /* by copies that may still be queued */
     cu_address scratch;  /* made for the first kernel that uses it */
+    cu_event halfway;    /* of a download; made when needed */
     cu_address fault_claim;
     volatile gx_cuda_fault_report *fault_report;
     cu_address fault_report_address; /* as the device sees it */

@@ -9,6 +9,7 @@ enum {
     FIRST_STAGING_BYTES = 64 << 10,
     LARGEST_STAGED_COPY = 1 << 20,
     STAGING_ALIGNMENT = 256,
+    LEAST_HALVED_COPY = 192 << 10,
 
     /* Stores of packed elements update the whole word round them. */
     BLOCK_GRAIN = 16
@@ -51,6 +52,8 @@ void gx_cuda_memory_close(gx_cuda_device *device) {
         device->driver.host_free((void *)device->fault_report);
     if (device->staging)
         device->driver.host_free(device->staging);
+    if (device->halfway)
+        device->driver.event_destroy(device->halfway);
 }
 
 static cu_result drain(gx_cuda_device *device) {
@@ -216,10 +219,37 @@ static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes
     return device->driver.upload(to, staged, size, device->stream);
 }
 
+/* The host copies the first half out of the staging buffer while the second is on its way. More
+ * pieces cost more in calls than they save. */
+static cu_result download_halves(gx_cuda_device *device, char *bytes, char *staged, cu_address from,
+                                 size_t size) {
+    const gx_cuda_driver *driver = &device->driver;
+    size_t half = round_up(size / 2, STAGING_ALIGNMENT);
+    cu_result result =
+        device->halfway ? CU_SUCCESS : driver->event_create(&device->halfway, CU_EVENT_IS_UNTIMED);
+    if (result == CU_SUCCESS)
+        result = driver->download(staged, from, half, device->stream);
+    if (result == CU_SUCCESS)
+        result = driver->event_record(device->halfway, device->stream);
+    if (result == CU_SUCCESS)
+        result = driver->download(staged + half, from + half, size - half, device->stream);
+    if (result == CU_SUCCESS)
+        result = driver->event_wait(device->halfway);
+    if (result != CU_SUCCESS)
+        return result;
+    memcpy(bytes, staged, half);
+    result = drain(device);
+    if (result == CU_SUCCESS)
+        memcpy(bytes + half, staged + half, size - half);
+    return result;
+}
+
 static cu_result download(gx_cuda_device *device, void *bytes, cu_address from, size_t size) {
     char *target = bytes;
     cu_result result =
         size > LARGEST_STAGED_COPY ? CU_SUCCESS : take_staging(device, size, &target);
+    if (result == CU_SUCCESS && target != bytes && size >= LEAST_HALVED_COPY)
+        return download_halves(device, bytes, target, from, size);
     if (result == CU_SUCCESS)
         result = device->driver.download(target, from, size, device->stream);
     if (result == CU_SUCCESS)

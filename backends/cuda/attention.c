@@ -45,6 +45,7 @@ typedef struct attention_tiling {
     int64_t split;
     bool reads_a_cache;
     bool uses_warp_groups;
+    bool wants_own_sm; /* or its few blocks would crowd onto the first SMs to fall idle */
     int64_t stages;    /* of each warp's ring; 0 unless the keys are streamed */
     int64_t code_bits; /* of streamed keys and values */
 } attention_tiling;
@@ -108,16 +109,20 @@ static void spread_keys(const gx_cuda_source *source, attention_tiling *tiling, 
 
 /* Warps share queries and split the keys for as long as that is what fills the GPU. */
 static void spread_queries(const gx_cuda_source *source, attention_tiling *tiling, double warps) {
+    const gx_kernel *kernel = source->kernel;
     double warps_per_sm = warps / source->machine->sm_count;
     tiling->query_warps = warps_per_sm <= 1.5 ? 1 : warps_per_sm <= 4 ? 2 : 4;
     tiling->key_warps = tiling->query_warps == 4 ? 1 : 4;
-    bool is_float32 = source->kernel->attention.operand_type == GX_F32;
-    tiling->warp_keys = is_float32 && tiling->key_warps > 1 ? 16 : 32;
+    bool is_float32 = kernel->attention.operand_type == GX_F32;
+    bool has_few_keys =
+        tiling->query_warps == 1 && kernel->attention.key.extent == kernel->row.extent;
+    tiling->warp_keys = (is_float32 && tiling->key_warps > 1) || has_few_keys ? 16 : 32;
+    tiling->wants_own_sm = warps_per_sm <= tiling->query_warps;
     tiling->split = 1;
 }
 
 /* Hopper's warp groups need 16-bit operands, heads that nearly fill their tiles, and work for a
- * good part of the SMs. While each SM has about one block, two groups split its keys. */
+ * good part of the SMs. While each SM has about one block, groups split its keys. */
 static bool spread_over_groups(const gx_cuda_source *source, attention_tiling *tiling,
                                int64_t batches, int64_t queries) {
     const gx_cuda_machine *machine = source->machine;
@@ -125,11 +130,13 @@ static bool spread_over_groups(const gx_cuda_source *source, attention_tiling *t
         (double)batches * (double)gx_ceil_div(queries, GROUP_SIDE) / machine->sm_count;
     if (machine->arch != 90 || source->kernel->attention.operand_type == GX_F32 ||
         gx_min(gx_min(tiling->depth, tiling->width), queries) <= GROUP_SIDE / 2 ||
-        blocks_per_sm < 0.375)
+        blocks_per_sm < 0.25)
         return false;
     tiling->uses_warp_groups = true;
     tiling->query_warps = blocks_per_sm > 3 && queries > 2 * GROUP_SIDE ? 8 : 4;
     tiling->key_warps = blocks_per_sm <= (tiling->width > GROUP_SIDE ? 1 : 2) ? 2 : 1;
+    if (blocks_per_sm <= 1 && tiling->width <= GROUP_SIDE)
+        tiling->key_warps = 3;
     tiling->warp_keys = GROUP_SIDE;
     tiling->split = 1;
     return true;
@@ -246,6 +253,9 @@ static void set_up_stream(gx_cuda_source *source, const attention_tiling *tiling
 static void set_up_tiles(gx_cuda_source *source, const attention_tiling *tiling) {
     gx_dtype type = source->kernel->attention.operand_type;
     source->shared_bytes = (size_t)shared_bytes(tiling, type);
+    size_t over_half = source->machine->shared_bytes / 2 + 1024;
+    if (tiling->wants_own_sm && source->machine->arch >= 90 && source->shared_bytes < over_half)
+        source->shared_bytes = over_half;
     source->cluster_depth = (unsigned)tiling->split;
     gx_cuda_define(source, "READS_A_CACHE", tiling->reads_a_cache);
     gx_cuda_define(source, "EXCHANGE_OFFSET", tile_bytes(tiling, type));

@@ -105,8 +105,16 @@ INLINE void begin(const Kernel &kernel, const Work &work) {
     fetch_queries(kernel, work);
     first.finish(0);
 #else
-    fetch_keys(kernel, work, work.first_key, 0);
     fetch_queries(kernel, work);
+    fetch_keys(kernel, work, work.first_key, 0);
+    fetch_keys(kernel, work, work.first_key + TILE_KEYS, 1);
+#if USES_WARP_GROUPS
+    if constexpr (CREWS > 1) {
+        wait_for_copies<2>();
+        publish_tiles();
+        __syncthreads();
+    }
+#endif
 #endif
 }
 
@@ -156,15 +164,18 @@ ENTRY(const Arguments arguments) {
         const bool has_next = IS_STEP && first_key == work.first_key;
         PagedFetch next(kernel, work, has_next ? work.end_key : first_key + TILE_KEYS);
 #endif
-        wait_for_copies<0>();
+        if (!IS_STEP && !HAS_PAGES && first_key == work.first_key)
+            wait_for_copies<1>();
+        else
+            wait_for_copies<0>();
 #if USES_WARP_GROUPS
         publish_tiles();
 #endif
-        __syncthreads();
+        wait_for_crew();
 #if HAS_PAGES
         next.start(stage ^ 1);
 #else
-        if (!IS_STEP || first_key > work.first_key)
+        if (first_key > work.first_key)
             fetch_keys(kernel, work, first_key + TILE_KEYS, stage ^ 1);
 #endif
 

@@ -24,17 +24,17 @@ struct Work {
     index_t end_key;
 };
 
-template <auto METHOD, int LANES, int LINES, class Tile>
+template <auto METHOD, int LANES, int LINES, int FETCHERS = THREADS, class Tile>
 INLINE void fetch_tile(const Kernel &kernel, Tile tile, index_t batch, index_t first_line,
                        index_t line_count, int length) {
     constexpr int CHUNKS = LINES * Tile::CHUNKS;
     constexpr int UNROLLED = LANES == DIRECT ? 16 : 2;
 #pragma unroll UNROLLED
-    for (int first = 0; first < CHUNKS; first += THREADS) {
-        const unsigned item = first + threadIdx.x;
+    for (int first = 0; first < CHUNKS; first += FETCHERS) {
+        const unsigned item = first + (FETCHERS == THREADS ? threadIdx.x : threadIdx.x % FETCHERS);
         const int line = item / Tile::CHUNKS;
         const int chunk = item % Tile::CHUNKS;
-        if (CHUNKS % THREADS == 0 || item < CHUNKS)
+        if (CHUNKS % FETCHERS == 0 || item < CHUNKS)
             fetch_chunk<METHOD, LANES>(kernel, tile.at(line, chunk), batch, first_line + line,
                                        chunk, length, first_line + line < line_count);
     }
@@ -46,12 +46,30 @@ INLINE void fetch_queries(const Kernel &kernel, const Work &work) {
     commit_copies();
 }
 
+// A *crew* fetches keys and waits for them together. It is the whole block, except that warp groups
+// with keys of their own go at their own pace: one's softmax then overlaps another's products.
+constexpr int CREWS = USES_WARP_GROUPS && !HAS_PAGES ? KEY_WARPS : 1;
+constexpr int CREW_THREADS = THREADS / CREWS;
+constexpr int CREW_KEYS = TILE_KEYS / CREWS;
+
+INLINE int crew_number() {
+    return CREWS == 1 ? 0 : threadIdx.x / CREW_THREADS;
+}
+
+INLINE void wait_for_crew() {
+    if constexpr (CREWS == 1)
+        __syncthreads();
+    else
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + crew_number()), "n"(CREW_THREADS) : "memory");
+}
+
 INLINE void fetch_keys(const Kernel &kernel, const Work &work, index_t first_key, int stage) {
-    if (first_key < work.end_key) {
-        fetch_tile<&Kernel::keys, KEYS_LANES, TILE_KEYS>(kernel, key_tile(stage), work.batch,
-                                                         first_key, work.end_key, DEPTH);
-        fetch_tile<&Kernel::values, VALUES_LANES, TILE_KEYS>(kernel, value_tile(stage), work.batch,
-                                                             first_key, work.end_key, WIDTH);
+    const int own = crew_number() * CREW_KEYS;
+    if (first_key + own < work.end_key) {
+        fetch_tile<&Kernel::keys, KEYS_LANES, CREW_KEYS, CREW_THREADS>(
+            kernel, key_tile(stage).from(own), work.batch, first_key + own, work.end_key, DEPTH);
+        fetch_tile<&Kernel::values, VALUES_LANES, CREW_KEYS, CREW_THREADS>(
+            kernel, value_tile(stage).from(own), work.batch, first_key + own, work.end_key, WIDTH);
     }
     commit_copies();
 }

@@ -122,15 +122,22 @@ static size_t assign_sides(gx_algebra *algebra, const gx_lanes *lanes, part_list
 }
 
 static size_t count_row_sides(const gx_cuda_source *source, part_list parts) {
+    const gx_dim *row = source->kernel->row.index;
     size_t count = 0;
+    size_t conditional = 0;
     for (size_t i = 0; i < parts.count; i++) {
         const store_part *part = &parts.items[i];
-        for (size_t side = 0; side < part->sides.count; side++)
-            count +=
-                part->condition != NULL ||
-                gx_expr_uses(source->algebra, part->sides.items[side], source->kernel->row.index);
+        bool is_for_some_rows =
+            part->condition && gx_expr_uses(source->algebra, part->condition, row);
+        for (size_t side = 0; side < part->sides.count; side++) {
+            if (is_for_some_rows || gx_expr_uses(source->algebra, part->sides.items[side], row))
+                count++;
+            else if (part->condition)
+                conditional++;
+        }
     }
-    return count;
+    /* The compiler does not share fetches that are behind a branch among a thread's rows. */
+    return count > 0 ? count + conditional : 0;
 }
 
 static void bind_place(gx_cuda_source *source, const gx_dim *third, const char *name) {

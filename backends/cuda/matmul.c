@@ -9,7 +9,7 @@ extern const char gx_source_nibbles_cuh[];
 extern const char gx_source_matmul_weights_cuh[];
 extern const char gx_source_matmul_warps_cuh[];
 extern const char gx_source_matmul_groups_cuh[];
-extern const char gx_source_cluster_cuh[];
+extern const char gx_source_barriers_cuh[];
 extern const char gx_source_matmul_finish_cuh[];
 extern const char gx_source_matmul_stream_cu[];
 extern const char gx_source_matmul_cu[];
@@ -37,6 +37,8 @@ static void define_tiling(gx_cuda_source *source, const gx_cuda_tiling *tiling) 
     gx_cuda_define(source, "WARPS_ACROSS", tiling->warps_across);
     gx_cuda_define(source, "STAGES", tiling->stages);
     gx_cuda_define(source, "BARRIER_OFFSET", (int64_t)tiling->shared_bytes);
+    gx_cuda_define(source, "EXCHANGE_BARRIER_OFFSET",
+                   (int64_t)(source->shared_bytes - sizeof(uint64_t)));
     gx_cuda_define(source, "BLOCKS_PER_SM", two_fit ? 2 : 1);
     gx_cuda_define(source, "SUMS_OFFSET", (int64_t)tiling->sums_offset);
     gx_cuda_define_macro(source, "SPLIT", tiling->split);
@@ -59,6 +61,7 @@ static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
 static void set_templates(gx_cuda_source *source, const gx_cuda_tiling *tiling, bool has_nibbles) {
     bool uses_groups = tiling->uses_warp_groups;
     gx_cuda_add_template(source, gx_source_tile_cuh);
+    gx_cuda_add_template(source, gx_source_barriers_cuh);
     gx_cuda_add_template(source,
                          uses_groups ? gx_source_group_product_cuh : gx_source_warp_product_cuh);
     if (has_nibbles)
@@ -67,7 +70,6 @@ static void set_templates(gx_cuda_source *source, const gx_cuda_tiling *tiling, 
     gx_cuda_add_template(source, gx_source_matmul_weights_cuh);
     gx_cuda_add_template(source,
                          uses_groups ? gx_source_matmul_groups_cuh : gx_source_matmul_warps_cuh);
-    gx_cuda_add_template(source, gx_source_cluster_cuh);
     gx_cuda_add_template(source, gx_source_matmul_finish_cuh);
     gx_cuda_add_template(source,
                          tiling->is_streamed ? gx_source_matmul_stream_cu : gx_source_matmul_cu);
@@ -86,6 +88,8 @@ gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
     define_tiling(source, &tiling);
     if (has_nibbles)
         gx_cuda_print_weight_prefetches(source);
+    else
+        gx_cuda_print_prefetches(source);
     set_launch(source, &tiling);
     set_templates(source, &tiling, has_nibbles);
     gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));

@@ -8,6 +8,7 @@
 
 #define LINE_BYTES 128
 #define MAX_STAGES 12
+#define MANY_LINES 1100 /* for one block to fetch */
 
 typedef struct tile_shape {
     int rows;
@@ -35,12 +36,15 @@ typedef struct problem {
     bool has_nibbles;
 } problem;
 
-static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64, 128, 4, 1},
-                                          {128, 64, 8, 1}, {128, 96, 8, 1}, {128, 128, 8, 1}};
+static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64, 96, 4, 1},
+                                          {64, 128, 4, 1}, {128, 64, 8, 1}, {128, 96, 8, 1},
+                                          {128, 128, 8, 1}};
 
 /* The last has too many sums for all but the 16-bit types. */
 static const tile_shape warp_shapes[] = {{16, 32, 1, 2}, {32, 32, 2, 2},  {32, 64, 2, 2},
                                          {64, 64, 2, 2}, {128, 64, 2, 2}, {128, 128, 2, 4}};
+
+static const int splits[] = {1, 2, 3, 4, 6, 8};
 
 static const product_unit group_cores = {
     group_shapes, GX_COUNT(group_shapes), true, 0.93, 0.048, 0.121, 0.019};
@@ -49,6 +53,13 @@ static const product_unit tensor_cores = {
 static const product_unit slow_cores = {
     warp_shapes, GX_COUNT(warp_shapes) - 1, false, 1.0, 0.3, 0.15, 0.45};
 
+/* Where a matmul is about one wave of tiles, a quarter fewer rows is worth other tiles. */
+static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
+    int64_t bound = gx_cuda_size_class(algebra, rows, 64, 32768);
+    bool is_divided = !gx_dim_is_constant(rows, NULL) && bound >= 256 && bound <= 1024;
+    return is_divided && gx_dim_at_most(algebra, rows, bound / 4 * 3) ? bound / 4 * 3 : bound;
+}
+
 static problem size_problem(const gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_kernel *kernel = source->kernel;
@@ -56,7 +67,7 @@ static problem size_problem(const gx_cuda_source *source) {
         (int64_t)LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
     int64_t depth = gx_cuda_size_class(algebra, kernel->matmul.depth.extent, 512, 8192);
     return (problem){gx_cuda_size_class(algebra, kernel->batch.extent, 4, 256),
-                     gx_cuda_size_class(algebra, kernel->row.extent, 64, 32768),
+                     row_class(algebra, kernel->row.extent),
                      gx_cuda_size_class(algebra, kernel->column.extent, 128, 4096),
                      gx_max(1, gx_ceil_div(depth, slab_depth))};
 }
@@ -81,11 +92,14 @@ static double count_blocks(const problem *size, const gx_cuda_tiling *tiling) {
 }
 
 /* Half of an SM's shared memory lets the next kernel start beside this one and load its weights.
- * A few large tiles take all of it, or two of them would land on one SM while others stand idle. */
+ * A few blocks with much to do take all of it, or two would land on one SM while others stand idle.
+ */
 static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size,
                              const gx_cuda_tiling *tiling) {
     int64_t all = (int64_t)machine->shared_bytes - 1024;
-    bool is_large = tiling->uses_warp_groups && tiling->rows * tiling->columns >= 64 * 128;
+    int64_t lines = (tiling->rows + tiling->columns) * gx_ceil_div(size->slabs, tiling->split);
+    bool is_large = tiling->uses_warp_groups &&
+                    (tiling->rows * tiling->columns >= 64 * 128 || lines >= MANY_LINES);
     /* Two blocks of the largest tile would have too few registers to decode weights. */
     bool decodes_much =
         size->has_nibbles && tiling->rows * tiling->columns >= 128 * 96 && tiling->uses_warp_groups;
@@ -98,7 +112,8 @@ static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size
 static bool fit_stages(const gx_cuda_machine *machine, const problem *size,
                        gx_cuda_tiling *tiling) {
     int64_t slab_bytes = (int64_t)(tiling->rows + tiling->columns) * LINE_BYTES;
-    int64_t sum_bytes = (int64_t)tiling->rows * tiling->columns * (int64_t)sizeof(float);
+    int64_t sum_rows = gx_ceil_div(tiling->rows, tiling->split) * tiling->split;
+    int64_t sum_bytes = sum_rows * tiling->columns * (int64_t)sizeof(float);
     int64_t beside_ring = tiling->split > 1 || tiling->is_streamed ? sum_bytes : 0;
     int64_t fitting = (shared_budget(machine, size, tiling) - beside_ring) / slab_bytes;
     if (!tiling->is_streamed)
@@ -143,8 +158,9 @@ static double estimate_time(const gx_cuda_machine *machine, const product_unit *
     double slab = unit->slab_lines * lines + unit->slab_products * sums;
     double block = slabs * fmax(slab, decoding_time(size, tiling)) + 0.56 * sums;
     double time = waves * (unit->wave + slabs * unit->slab) + blocks_per_sm * block;
+    double sent_sums = sums * (tiling->split - 1) / tiling->split;
     if (tiling->split > 1)
-        time += 0.45 + blocks_per_sm * 0.12 * sums + 0.14 * tiling->split;
+        time += 0.45 + blocks_per_sm * (0.12 * sums + 0.5 * sent_sums) + 0.14 * tiling->split;
     return time;
 }
 
@@ -177,8 +193,10 @@ gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source, bool has_nibb
         const tile_shape *shape = &state.unit->shapes[i];
         gx_cuda_tiling tiling = {shape->rows,         shape->columns, shape->warps_down,
                                  shape->warps_across, arithmetic,     state.unit->uses_warp_groups};
-        for (tiling.split = 1; tiling.split <= most_split; tiling.split *= 2)
+        for (size_t j = 0; j < GX_COUNT(splits) && splits[j] <= most_split; j++) {
+            tiling.split = splits[j];
             consider(&state, tiling);
+        }
         tiling.split = 1;
         tiling.is_streamed = true;
         if (tiling.uses_warp_groups && count_blocks(&state.size, &tiling) > state.machine->sm_count)

@@ -1,4 +1,4 @@
-// Exchanges sums among the SPLIT blocks of a cluster, or within a block that is alone.
+// Exchanges attention's sums among the SPLIT blocks of a cluster, or within a block that is alone.
 
 // A block's shared memory may be written only once the block has started.
 INLINE void wait_for_cluster() {

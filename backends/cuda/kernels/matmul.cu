@@ -5,16 +5,20 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     const Kernel kernel(arguments);
 #if WEIGHTS_ARE_NIBBLES
     kernel.prefetch_weights();
+#else
+    kernel.prefetch_constants();
 #endif
     Place place;
     if (!find_place(kernel, blockIdx.x, place)) {
         wait_for_inputs();
         return;
     }
-    wait_for_cluster();
+    expect_sums(kernel, place);
+    arrive_in_cluster();
 
-    // A small tile leaves registers in which to hold side inputs while the product runs.
-    constexpr bool FETCHES_EARLY = TILE_ROWS * TILE_COLUMNS <= 64 * 64;
+    // Side inputs are held while the product runs, where there are registers to spare.
+    constexpr bool FETCHES_EARLY = TILE_ROWS * TILE_COLUMNS <= 64 * 64 ||
+                                   (BLOCKS_PER_SM == 1 && THREADS <= 384 && !WEIGHTS_ARE_NIBBLES);
     Finisher finisher(kernel, place, threadIdx.x);
     const auto meanwhile = [&] {
         if constexpr (FETCHES_EARLY)
@@ -22,6 +26,9 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     };
     Fragments sums = {};
     multiply(kernel, place, meanwhile, sums);
+
+    // No block may send before all are expecting it.
+    wait_in_cluster();
 
     // A block that is alone puts its sums where the ring was.
     if constexpr (SUMS_OFFSET == 0)
@@ -31,5 +38,9 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     if constexpr (!FETCHES_EARLY)
         finisher.fetch_round(0);
     wait_for_sums();
+
+    // A block that ends while its sums are on their way makes the launch fail.
+    arrive_in_cluster();
     finisher.finish();
+    wait_in_cluster();
 }

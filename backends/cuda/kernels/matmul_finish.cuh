@@ -4,7 +4,7 @@
 // With SPLIT above 1 the blocks of a cluster share a tile and each takes a part of the depth. Each
 // then sends its sums to the block that owns their rows, which adds them in a fixed order.
 
-constexpr int OWNED_ROWS = TILE_ROWS / SPLIT;
+constexpr int OWNED_ROWS = (TILE_ROWS + SPLIT - 1) / SPLIT; // the last block may own fewer
 constexpr int ROW_GROUPS = TILE_COLUMNS / RESULT_LANES;
 constexpr int TURN_ROWS = FINISHERS / ROW_GROUPS;
 constexpr int TURNS = (OWNED_ROWS + TURN_ROWS - 1) / TURN_ROWS;
@@ -13,12 +13,38 @@ constexpr int TURNS = (OWNED_ROWS + TURN_ROWS - 1) / TURN_ROWS;
 // such as a bias, then take their registers only once.
 constexpr int FITTING_TURNS = ROW_SIDE_INPUTS <= 8 ? 4 : ROW_SIDE_INPUTS <= 16 ? 2 : 1;
 constexpr int ROUND_TURNS = TURNS < FITTING_TURNS ? TURNS : FITTING_TURNS;
+constexpr int FETCHED_TURNS = ROW_SIDE_INPUTS > 0 ? ROUND_TURNS : 1;
 
 // The sums are [SPLIT][OWNED_ROWS][TILE_COLUMNS], with runs of four columns swapped about so that
 // neither the rows of a fragment nor the groups of a row meet in a bank.
 INLINE sum_t *gathered_sum(int part, unsigned row, unsigned column) {
     const unsigned place = column ^ (row % 4 * 8) ^ (column / 32 % 2 * 4);
     return (sum_t *)(tile_memory + SUMS_OFFSET) + (part * OWNED_ROWS + row) * TILE_COLUMNS + place;
+}
+
+INLINE index_t first_owned_row(const Place &place) {
+    return place.row + place.part * OWNED_ROWS;
+}
+
+INLINE int count_owned_rows(const Kernel &kernel, const Place &place) {
+    const index_t end = min(kernel.rows(), place.row + TILE_ROWS);
+    return max(min(end - first_owned_row(place), (index_t)OWNED_ROWS), (index_t)0);
+}
+
+// Counts the sums that other blocks send, which is much quicker than a barrier of the cluster.
+INLINE unsigned long long &sums_received() {
+    return *(unsigned long long *)(tile_memory + EXCHANGE_BARRIER_OFFSET);
+}
+
+INLINE void expect_sums(const Kernel &kernel, const Place &place) {
+#if SPLIT > 1
+    if (threadIdx.x == 0) {
+        constexpr int ROW_BYTES = (SPLIT - 1) * TILE_COLUMNS * sizeof(sum_t);
+        make_barrier(sums_received(), 1);
+        arrive_expecting(sums_received(), count_owned_rows(kernel, place) * ROW_BYTES);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+#endif
 }
 
 INLINE void send_sums(const Kernel &kernel, const Place &place, const Fragments &sums) {
@@ -28,14 +54,28 @@ INLINE void send_sums(const Kernel &kernel, const Place &place, const Fragments 
 #pragma unroll
     for (int i = 0; i < WARP_ROWS / 8; i++) {
         const unsigned row = first_row + 8 * i;
+        const int owner = row / OWNED_ROWS;
         if (place.row + (int)row >= kernel.rows())
             continue;
+        const auto for_each_pair = [&](auto send) {
 #pragma unroll
-        for (int j = 0; j < WARP_COLUMNS / 8; j++)
-            send_pair(gathered_sum(place.part, row % OWNED_ROWS, first_column + 8 * j),
-                      row / OWNED_ROWS, sums[i / 2][j][2 * (i % 2)],
-                      sums[i / 2][j][2 * (i % 2) + 1]);
+            for (int j = 0; j < WARP_COLUMNS / 8; j++)
+                send(gathered_sum(place.part, row % OWNED_ROWS, first_column + 8 * j),
+                     Sums2{{sums[i / 2][j][2 * (i % 2)], sums[i / 2][j][2 * (i % 2) + 1]}});
+        };
+        if (SPLIT == 1 || owner == place.part) {
+            for_each_pair([](sum_t *to, Sums2 pair) { *(Sums2 *)to = pair; });
+        } else {
+            const OtherBlock block(owner);
+            for_each_pair([&](sum_t *to, Sums2 pair) { block.send(to, pair, sums_received()); });
+        }
     }
+}
+
+INLINE void wait_for_sums() {
+    __syncthreads();
+    if constexpr (SPLIT > 1)
+        wait_for_phase(sums_received(), 0);
 }
 
 class Finisher {
@@ -46,7 +86,7 @@ class Finisher {
     int own_row;
     int own_column;
     int row_count; // 0 for a thread with nothing to do
-    float sides[ROUND_TURNS][SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
+    float sides[FETCHED_TURNS][SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
 
     INLINE void add_parts(int row, sum_t (&totals)[RESULT_LANES]) const {
         constexpr int RUN = RESULT_LANES < 4 ? RESULT_LANES : 4;
@@ -67,12 +107,12 @@ class Finisher {
   public:
     INLINE Finisher(const Kernel &kernel, const Place &place, unsigned number) : kernel(kernel) {
         batch = place.batch;
-        first_row = place.row + place.part * OWNED_ROWS;
+        first_row = first_owned_row(place);
         group = place.column / RESULT_LANES + number % ROW_GROUPS;
         own_row = number / ROW_GROUPS;
         own_column = number % ROW_GROUPS * RESULT_LANES;
         const bool has_group = own_row < TURN_ROWS && group * RESULT_LANES < kernel.columns();
-        row_count = has_group ? min(kernel.rows() - first_row, (index_t)OWNED_ROWS) : 0;
+        row_count = has_group ? count_owned_rows(kernel, place) : 0;
     }
 
     // A surplus turn repeats the last row, so that the fetches need no branch between them.
@@ -80,7 +120,7 @@ class Finisher {
         if (own_row >= row_count)
             return;
 #pragma unroll
-        for (int i = 0; i < ROUND_TURNS; i++) {
+        for (int i = 0; i < FETCHED_TURNS; i++) {
             const int row = min(own_row + (first_turn + i) * TURN_ROWS, row_count - 1);
             kernel.fetch_side_inputs(batch, first_row + row, group, sides[i]);
         }
@@ -90,7 +130,7 @@ class Finisher {
     INLINE void finish() {
 #pragma unroll 1
         for (int first_turn = 0; first_turn < TURNS; first_turn += ROUND_TURNS) {
-            if (first_turn > 0)
+            if (ROW_SIDE_INPUTS > 0 && first_turn > 0)
                 fetch_round(first_turn);
 #pragma unroll
             for (int i = 0; i < ROUND_TURNS; i++) {
@@ -99,7 +139,8 @@ class Finisher {
                     return;
                 sum_t totals[RESULT_LANES];
                 add_parts(row, totals);
-                kernel.store_results(batch, first_row + row, group, totals, sides[i]);
+                kernel.store_results(batch, first_row + row, group, totals,
+                                     sides[i % FETCHED_TURNS]);
             }
         }
     }

@@ -8,21 +8,13 @@ constexpr bool STORES_OPERANDS = LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT;
 struct Barriers {
     unsigned long long full[STAGES];
     unsigned long long free[STAGES];
+    unsigned long long inputs_ready;
     unsigned long long sums_full; // these two serve a block that has several tiles
     unsigned long long sums_free;
 };
 
 INLINE Barriers &barriers() {
     return *(Barriers *)(tile_memory + BARRIER_OFFSET);
-}
-
-INLINE void make_barrier(unsigned long long &barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
-                 : "memory");
-}
-
-INLINE void arrive(unsigned long long &barrier) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 // Arrives once all that this thread has fetched so far is in shared memory.
@@ -38,21 +30,16 @@ INLINE void arrive_when_fetched(unsigned long long &barrier) {
     }
 }
 
-INLINE void wait_for_phase(unsigned long long &barrier, int parity) {
-    asm volatile("{\n"
-                 ".reg .pred is_done;\n"
-                 "AGAIN: mbarrier.try_wait.parity.shared.b64 is_done, [%0], %1;\n"
-                 "@!is_done bra AGAIN;\n"
-                 "}" ::"r"(shared_address(&barrier)),
-                 "r"(parity)
-                 : "memory");
-}
-
+// One thread makes them all. The instruction takes registers that a warp shares, and where two
+// branches of a warp each made some, the assembler let them overwrite each other's.
 INLINE void make_barriers() {
-    if (threadIdx.x < STAGES) {
-        make_barrier(barriers().full[threadIdx.x], FETCHERS);
-        make_barrier(barriers().free[threadIdx.x], MULTIPLIERS / 32);
-    } else if (threadIdx.x == STAGES) {
+    if (threadIdx.x == 0) {
+#pragma unroll
+        for (int stage = 0; stage < STAGES; stage++) {
+            make_barrier(barriers().full[stage], FETCHERS);
+            make_barrier(barriers().free[stage], MULTIPLIERS / 32);
+        }
+        make_barrier(barriers().inputs_ready, 1);
         make_barrier(barriers().sums_full, MULTIPLIERS);
         make_barrier(barriers().sums_free, FINISHERS);
     }
@@ -73,14 +60,21 @@ struct RingCursor {
 INLINE int fill_ring(const Kernel &kernel, const Place &place, RightFetcher &right,
                      RingCursor &cursor) {
     const int count = min(STAGES, place.slab_count);
-    fetch_weights_early(kernel, place, right, STAGES);
+
+    // A block that starts late must not put all its weights ahead of its first slab.
+    const int early = fetch_weights_early(place, right, STAGES,
+                                          [] { return has_ended(barriers().inputs_ready, 0); });
+    if (early == count)
+        prefetch_weights(kernel, place, STAGES);
     wait_for_inputs();
 #pragma unroll 1
     for (int slab = 0; slab < count; slab++) {
-        complete_slab(kernel, place, right, slab);
+        complete_slab(kernel, place, right, slab, slab < early);
         arrive_when_fetched(barriers().full[slab]);
         cursor.advance();
     }
+    if (early < count)
+        prefetch_weights(kernel, place, STAGES);
     return count;
 }
 
@@ -139,6 +133,8 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
         meanwhile();
     } else {
         wait_for_inputs();
+        if (threadIdx.x == 0)
+            arrive(barriers().inputs_ready);
         meanwhile();
         multiply_slabs(place, cursor, sums);
     }

@@ -7,12 +7,13 @@ template <class Meanwhile>
 INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
                      Fragments &sums) {
     RightFetcher right(kernel, place);
-    fetch_weights_early(kernel, place, right, SLABS_AHEAD);
+    fetch_weights_early(place, right, SLABS_AHEAD, [] { return false; });
+    prefetch_weights(kernel, place, SLABS_AHEAD);
     wait_for_inputs();
 #pragma unroll 1
     for (int slab = 0; slab < SLABS_AHEAD; slab++) {
         if (slab < place.slab_count)
-            complete_slab(kernel, place, right, slab);
+            complete_slab(kernel, place, right, slab, true);
         commit_copies();
     }
     meanwhile();

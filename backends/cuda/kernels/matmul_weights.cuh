@@ -86,38 +86,41 @@ class RightFetcher {
 
 #endif
 
-// Asks the L2 cache for the weights from slab `first` on.
-template <auto METHOD>
+// The first row of tiles asks the L2 cache for the weights from slab `first` on.
+template <auto METHOD = &Kernel::right>
 INLINE void prefetch_weights(const Kernel &kernel, const Place &place, int first) {
-    const int lines = (place.slab_count - first) * TILE_COLUMNS;
+    if constexpr (RIGHT_IS_CONSTANT && RIGHT_LANES == DIRECT) {
+        const int lines = place.row == 0 ? (place.slab_count - first) * TILE_COLUMNS : 0;
 #pragma unroll 1
-    for (int item = fetcher(); item < lines; item += FETCHERS) {
-        const index_t column = place.column + (unsigned)item % TILE_COLUMNS;
-        const index_t slab = place.first_slab + first + (unsigned)item / TILE_COLUMNS;
-        bool is_present;
-        const void *from = (kernel.*METHOD)(place.batch, column, slab * LINE_CHUNKS, is_present);
-        if (is_present && column < kernel.columns())
-            prefetch(from);
-    }
-}
-
-// Weights do not depend on the kernel before this one, so they load while it still runs.
-INLINE void fetch_weights_early(const Kernel &kernel, const Place &place, RightFetcher &right,
-                                int slabs) {
-    if constexpr (RIGHT_IS_CONSTANT) {
-#pragma unroll 1
-        for (int slab = 0; slab < min(slabs, place.slab_count); slab++)
-            right.fetch(slab, slab);
-        if constexpr (RIGHT_LANES == DIRECT) {
-            if (place.row == 0)
-                prefetch_weights<&Kernel::right>(kernel, place, slabs);
+        for (int item = fetcher(); item < lines; item += FETCHERS) {
+            const index_t column = place.column + (unsigned)item % TILE_COLUMNS;
+            const index_t slab = place.first_slab + first + (unsigned)item / TILE_COLUMNS;
+            bool is_present;
+            const void *from =
+                (kernel.*METHOD)(place.batch, column, slab * LINE_CHUNKS, is_present);
+            if (is_present && column < kernel.columns())
+                prefetch(from);
         }
     }
 }
 
-// The rest of a slab for which fetch_weights_early() was called.
-INLINE void complete_slab(const Kernel &kernel, const Place &place, RightFetcher &right, int slab) {
+// Weights do not depend on the kernel before this one, so up to `most` slabs of them load while it
+// still runs. Returns how many did.
+template <class Test>
+INLINE int fetch_weights_early(const Place &place, RightFetcher &right, int most, Test has_inputs) {
+    int slab = 0;
+    if constexpr (RIGHT_IS_CONSTANT) {
+#pragma unroll 1
+        for (; slab < min(most, place.slab_count) && !has_inputs(); slab++)
+            right.fetch(slab, slab);
+    }
+    return slab;
+}
+
+// Fetches into the empty ring whatever of a slab did not load early.
+INLINE void complete_slab(const Kernel &kernel, const Place &place, RightFetcher &right, int slab,
+                          bool has_weights) {
     fetch_left(kernel, place, slab, slab);
-    if constexpr (!RIGHT_IS_CONSTANT)
+    if (!RIGHT_IS_CONSTANT || !has_weights)
         right.fetch(slab, slab);
 }

@@ -31,6 +31,10 @@ static inline int64_t gx_min(int64_t left, int64_t right) {
     return left < right ? left : right;
 }
 
+static inline size_t gx_size_min(size_t left, size_t right) {
+    return left < right ? left : right;
+}
+
 static inline int64_t gx_max(int64_t left, int64_t right) {
     return left > right ? left : right;
 }

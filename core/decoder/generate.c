@@ -1,15 +1,12 @@
 /* Prefill and steps. Where the caches allow gaps, every prompt is prefilled whole, the short ones
  * with padding that their steps then overwrite. Elsewhere prefill stops with the shortest prompt,
  * and the longer ones go on a token a step while the others generate. */
+#include "base/checked.h"
 #include "base/table.h"
 #include "core/decoder/decoder.h"
 
 #include <float.h>
 #include <math.h>
-
-static size_t least(size_t left, size_t right) {
-    return left < right ? left : right;
-}
 
 static gx_status bind(gx_decoder *decoder, const char *name, gx_dtype type, size_t rank,
                       const int64_t *shape, void *data, gx_error *error) {
@@ -53,7 +50,7 @@ static gx_status want_outputs(gx_decoder *decoder, gx_decoder_output choice, boo
 static void forget_after(gx_decoder *decoder, size_t length) {
     decoder->length = length;
     for (size_t row = 0; row < decoder->batch; row++)
-        decoder->sequences[row].cached = least(decoder->sequences[row].cached, length);
+        decoder->sequences[row].cached = gx_size_min(decoder->sequences[row].cached, length);
 }
 
 /* Should this fail halfway, the caches count as empty. */
@@ -75,7 +72,7 @@ static gx_status truncate_caches(gx_decoder *decoder, size_t length, gx_error *e
 static void note_cached(gx_decoder *decoder, size_t length) {
     for (size_t row = 0; row < decoder->batch; row++) {
         gx_sequence *sequence = &decoder->sequences[row];
-        sequence->cached = least(length - (size_t)decoder->gaps[row], sequence->count);
+        sequence->cached = gx_size_min(length - (size_t)decoder->gaps[row], sequence->count);
     }
 }
 
@@ -139,13 +136,13 @@ static gx_status prefill(generating *work, gx_error *error) {
         const gx_sequence *sequence = &decoder->sequences[row];
         decoder->gaps[row] = 0;
         if (sequence->cached < sequence->count - 1)
-            start = least(start, sequence->cached);
+            start = gx_size_min(start, sequence->cached);
     }
     GX_TRY(truncate_caches(decoder, start, error));
     GX_TRY(bind_settings(decoder, error));
     GX_TRY(want_outputs(decoder, GX_DECODER_OWN_OUTPUTS, false, error));
     while (decoder->length + most_in_first_step(decoder) <= end) {
-        size_t count = least(most_at_once(decoder), end - decoder->length);
+        size_t count = gx_size_min(most_at_once(decoder), end - decoder->length);
         GX_TRY(bind_tokens(decoder, count, error));
         GX_TRY(advance(decoder, count, error));
     }
@@ -319,7 +316,7 @@ static gx_status choose_sampling(generating *work, gx_error *error) {
         work->choice = GX_DECODER_LIKELIEST;
     decoder->inverse_temperature = (float)(1 / fmax(asked->temperature, coldest));
     decoder->top_p = has_top_p ? (float)asked->top_p : 2;
-    decoder->top_k = asked->top_k > 0 ? (int64_t)least(asked->top_k, INT32_MAX) : INT32_MAX;
+    decoder->top_k = asked->top_k > 0 ? (int64_t)gx_size_min(asked->top_k, INT32_MAX) : INT32_MAX;
     return GX_OK;
 }
 
@@ -329,12 +326,12 @@ static gx_status reserve_caches(gx_decoder *decoder, size_t max_tokens, gx_error
         ROUNDING = 256,
         FURTHEST_AHEAD = 4096
     };
-    size_t ahead = max_tokens > 0 ? least(max_tokens, FURTHEST_AHEAD) : ROUNDING;
+    size_t ahead = max_tokens > 0 ? gx_size_min(max_tokens, FURTHEST_AHEAD) : ROUNDING;
     size_t room = 0;
     for (size_t row = 0; row < decoder->batch; row++)
         if (decoder->sequences[row].count > room)
             room = decoder->sequences[row].count;
-    room = least((room + ahead + ROUNDING - 1) / ROUNDING * ROUNDING, decoder->context);
+    room = gx_size_min((room + ahead + ROUNDING - 1) / ROUNDING * ROUNDING, decoder->context);
     for (size_t index = 0; index < decoder->wrapping.caches.count; index++)
         GX_TRY(gx_executor_reserve_state(
             decoder->executor, decoder->wrapping.caches.items[index].past, (int64_t)room, error));
@@ -367,8 +364,8 @@ gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generati
         gx_sequence *sequence = &decoder->sequences[row];
         if (sequence->count == 0 && !decoder->pool)
             return gx_fail(error, GX_INVALID_INPUT, "sequence %zu has no token to continue", row);
-        sequence->goal = sequence->count + least(most, decoder->context);
-        sequence->cached = least(sequence->cached, sequence->count - 1);
+        sequence->goal = sequence->count + gx_size_min(most, decoder->context);
+        sequence->cached = gx_size_min(sequence->cached, sequence->count - 1);
     }
     if (decoder->pool)
         return generate_with_pool(&work, error);
@@ -408,7 +405,7 @@ static gx_status bind_afresh(gx_decoder *decoder, const gx_generation *generatio
     decoder->length = 0;
     is_prefill &= end > 0 && !decoder->wrapping.starts_with_one;
     bool chooses = !is_prefill || end < most_in_first_step(decoder);
-    size_t count = is_prefill ? least(decoder->chunk, end + chooses) : 1;
+    size_t count = is_prefill ? gx_size_min(decoder->chunk, end + chooses) : 1;
     decoder->length = is_prefill ? 0 : end;
     for (size_t row = 0; row < decoder->batch; row++)
         decoder->gaps[row] = 0;

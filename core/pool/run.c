@@ -2,14 +2,12 @@
  * others nothing. Steps take the whole batch. */
 #include "core/pool/pool.h"
 
+#include "base/checked.h"
+
 /* Room is made for so many tokens to come, since growing records the steps again. */
 enum {
     TOKENS_AHEAD = 256
 };
-
-static size_t least(size_t left, size_t right) {
-    return left < right ? left : right;
-}
 
 static void make_idle(gx_decoder *decoder, size_t row) {
     gx_pool *pool = decoder->pool;
@@ -39,13 +37,15 @@ static void make_room(gx_decoder *decoder, size_t first, size_t end) {
             const gx_sequence *sequence = &decoder->sequences[row];
             if (pool->members[row].is_idle)
                 continue;
-            size_t tokens =
-                least(least(sequence->goal, sequence->count + TOKENS_AHEAD), decoder->context) - 1;
+            size_t tokens = gx_size_min(gx_size_min(sequence->goal, sequence->count + TOKENS_AHEAD),
+                                        decoder->context) -
+                            1;
             size_t missing = gx_tier_missing(tier, row, sequence->cached / pool->page,
                                              gx_pool_pages_for(pool, tokens));
             size_t ring = gx_pool_pages_for(pool, tier->window) + 2;
             size_t held = tier->width - gx_tier_missing(tier, row, 0, tier->width);
-            pages += tier->window > 0 ? least(missing, ring - least(held, ring)) : missing;
+            pages +=
+                tier->window > 0 ? gx_size_min(missing, ring - gx_size_min(held, ring)) : missing;
         }
         gx_tier_make_room(tier, pages);
     }
@@ -53,8 +53,8 @@ static void make_room(gx_decoder *decoder, size_t first, size_t end) {
 
 static size_t next_chunk(const gx_decoder *decoder, size_t row) {
     const gx_sequence *sequence = &decoder->sequences[row];
-    return least(decoder->wrapping.continues_by_one ? 1 : decoder->chunk,
-                 sequence->count - 1 - sequence->cached);
+    return gx_size_min(decoder->wrapping.continues_by_one ? 1 : decoder->chunk,
+                       sequence->count - 1 - sequence->cached);
 }
 
 static gx_status bind_chunk(gx_decoder *decoder, size_t row, size_t count, gx_error *error) {
@@ -215,7 +215,8 @@ gx_status gx_pool_bind_for_target(gx_decoder *decoder, bool is_prefill, gx_error
     }
     if (is_prefill) {
         make_room(decoder, 0, 1);
-        return bind_chunk(decoder, 0, least(decoder->chunk, decoder->sequences[0].count), error);
+        return bind_chunk(decoder, 0, gx_size_min(decoder->chunk, decoder->sequences[0].count),
+                          error);
     }
     GX_TRY(line_up(decoder, error));
     return gx_pool_prepare_step(decoder, error);

@@ -2,11 +2,9 @@
  * to its end. So whichever writes there writes the same, and no page is ever copied. */
 #include "core/pool/pool.h"
 
-#include <string.h>
+#include "base/checked.h"
 
-static size_t least(size_t left, size_t right) {
-    return left < right ? left : right;
-}
+#include <string.h>
 
 size_t gx_pool_pages_for(const gx_pool *pool, size_t tokens) {
     return (tokens + pool->page - 1) / pool->page;
@@ -56,7 +54,7 @@ void gx_pool_rewind(gx_decoder *decoder, size_t row) {
 
 /* In whole pages, of which the donor has cached at least a part. */
 static size_t common_tokens(const gx_pool *pool, const gx_sequence *own, const gx_sequence *donor) {
-    size_t end = least(own->count, donor->count);
+    size_t end = gx_size_min(own->count, donor->count);
     size_t common = 0;
     while (common + pool->page <= end && common < donor->cached &&
            memcmp(own->tokens + common, donor->tokens + common, pool->page * sizeof(int64_t)) == 0)
@@ -69,12 +67,13 @@ void gx_pool_adopt(gx_decoder *decoder, size_t row) {
     gx_sequence *own = &decoder->sequences[row];
     if (own->count == 0)
         return;
-    size_t most = least(own->count - 1, own->count - own->count % pool->page);
+    size_t most = gx_size_min(own->count - 1, own->count - own->count % pool->page);
     for (size_t other = 0; other < decoder->batch && own->cached < most; other++) {
         const gx_sequence *donor = &decoder->sequences[other];
         if (donor->cached <= own->cached)
             continue;
-        size_t length = least(least(common_tokens(pool, own, donor), donor->cached), most);
+        size_t length =
+            gx_size_min(gx_size_min(common_tokens(pool, own, donor), donor->cached), most);
         length = usable_length(pool, other, length);
         if (length <= own->cached)
             continue;

@@ -12,6 +12,7 @@ import numpy as np
 from models import decoders, program, reference
 from models.program import Failure, Program
 
+from . import turns
 from .decode import TIMED_TOKENS, TOLERANCE
 from .decoder_case import DecoderCase
 
@@ -52,6 +53,7 @@ class Comparison:
     def run(self) -> bool:
         with ThreadPoolExecutor(len(self.options.formats)) as pool:
             errors = {form: pool.submit(self.prepare, form) for form in self.options.formats}
+        turns.begin_timing()
         speeds: dict[str, float] = {}
         for form, pending in errors.items():
             try:
@@ -80,6 +82,7 @@ def main() -> int:
     add("-b", "--backend", default="cuda")
     add("-o", "--output", type=Path, default=decoders.CACHE, metavar="DIR", help="keeps the model")
     program.add_arguments(parser, timeout=180)
+    turns.begin_preparing()
     with tempfile.TemporaryDirectory(prefix="gx-formats-") as scratch:
         return int(not Comparison(parser.parse_args(), Path(scratch)).run())
 

@@ -46,6 +46,11 @@ fn end_of_keys(batch: i32, first_row: i32, thread: i32) -> i32 {
     if (!LIMITS_KEYS) {
         return key_count();
     }
+    // wgpu-native does not zero a workgroup's memory.
+    if (thread == 0) {
+        atomicStore(&greatest_limit, 0);
+    }
+    workgroupBarrier();
     if (thread < TILE_ROWS) {
         atomicMax(&greatest_limit, key_limit(batch, first_row + thread));
     }

@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#ifdef GX_JEMALLOC
+#include <jemalloc/jemalloc.h>
+#endif
+
 enum {
     WIDTH = 8,
     WORDS = 50,
@@ -125,6 +129,15 @@ static void be_refused(const soak *run, size_t turn) {
     assert_fails(run->test, run_on(run, &ids, wrong->size), wrong->status, wrong->text);
 }
 
+/* jemalloc keeps freed pages for ten seconds, so their number follows the machine's load. */
+static void return_freed_pages(void) {
+#ifdef GX_JEMALLOC
+    char command[32];
+    (void)snprintf(command, sizeof command, "arena.%d.purge", MALLCTL_ARENAS_ALL);
+    assert_int_equal(mallctl(command, NULL, NULL, NULL, 0), 0);
+#endif
+}
+
 /* This sees what drivers hold. It is 0 under ASan, which keeps freed memory for a while. */
 static size_t resident_bytes(void) {
 #if defined(__SANITIZE_ADDRESS__)
@@ -149,6 +162,7 @@ static void note_peak(const soak *run, usage *peak) {
     peak->host = larger(peak->host, run->test->live_bytes);
     peak->device = larger(peak->device, gx_test_statistics(run->test).device_bytes);
     peak->blocks = larger(peak->blocks, run->blocks->live);
+    return_freed_pages();
     peak->resident = larger(peak->resident, resident_bytes());
 }
 

@@ -93,16 +93,6 @@ INLINE void copy_lines(Tile tile, const void *own, int first_lane) {
     }
 }
 
-// The L2 cache lets this go first, and so keeps the other kernels' code and activations.
-INLINE void copy_chunk_once(char *to, const void *from) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-        "l"(from), "l"(policy)
-        : "memory");
-}
-
 // Copies lines that lie one after another, as inside a page.
 template <int LINES, class Tile> INLINE void copy_run(Tile tile, const void *own, int first_lane) {
     const int lane = threadIdx.x % WARP;
@@ -114,7 +104,7 @@ template <int LINES, class Tile> INLINE void copy_run(Tile tile, const void *own
                        ? tile.at(lane / Tile::CHUNKS, lane % Tile::CHUNKS) +
                              first / Tile::CHUNKS * Tile::PITCH
                        : tile.at((first + lane) / Tile::CHUNKS, (first + lane) % Tile::CHUNKS);
-        copy_chunk_once(to, from + first * CHUNK_BYTES);
+        copy_chunk(to, from + first * CHUNK_BYTES, true);
     }
 }
 

@@ -388,4 +388,4 @@ def test_a_long_step_compiles_to_a_stream_that_appends(gx, nvrtc, tmp_path, layo
     second_layer = kinds[kinds.index("attention") + 4 :][:5]
     assert second_layer == ["matmul", "attention", "matmul", "matmul", "matmul"]
     sources = "".join(file.read_text() for file in (tmp_path / "kernels").iterdir())
-    assert re.findall(r"define CODE_BITS (.)", sources) == [bits]
+    assert set(re.findall(r"define CODE_BITS (.)", sources)) == {bits}

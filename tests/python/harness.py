@@ -98,6 +98,10 @@ class Gx:
     def sanitized(self):
         return b"__asan_init" in self.path.read_bytes()
 
+    @functools.cached_property
+    def counts_lines(self):
+        return b"__gcov_init" in self.path.read_bytes()
+
     def run(self, *arguments, status=0, env=None):
         """Runs gx and returns the finished process, asserting its exit status unless None."""
         process = subprocess.run(

@@ -102,6 +102,9 @@ def test_a_read_only_cache_serves_what_it_has_and_takes_no_more(gx, tmp_path):
 
 @pytest.mark.parametrize("room", [0, 1000])
 def test_a_full_disk_costs_only_time_and_leaves_no_draft(gx, tmp_path, room):
+    if gx.counts_lines:
+        pytest.skip("writing the line counts would pass the limit on files")
+
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 

@@ -24,8 +24,8 @@ def call(*words, **options):
 
 @pytest.fixture(scope="module")
 def prefix(gx, shared_folder, exclusively):
-    if gx.sanitized:
-        pytest.skip("a build with sanitizers is not one to install")
+    if gx.sanitized or gx.counts_lines:
+        pytest.skip("a build with sanitizers or line counts is not one to install")
     moved = shared_folder / "moved-prefix"
     with exclusively("install"):
         if not moved.exists():

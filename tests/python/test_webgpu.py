@@ -113,6 +113,14 @@ def test_a_concat_of_100_inputs_fits_eight_bindings(gx, plain, rng, dtype):
     gx.matches(model, inputs, plain, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("operator", ["Sum", "Max", "Einsum"])
+def test_an_operator_on_12_inputs_fits_eight_bindings(gx, plain, rng, operator):
+    inputs = {f"x{k}": rng.integers(1, 3, (3, 5)).astype(np.float32) for k in range(12)}
+    equation = {"equation": ",".join(["ij"] * 12) + "->ij"} if operator == "Einsum" else {}
+    model = make_model([make_node(operator, list(inputs), ["y"], **equation)], inputs)
+    gx.matches(model, inputs, plain, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_sum_of_20_million_elements_outlasts_the_loop_limit(gx, either, dtype):
     x = np.zeros(20_000_001, dtype)

@@ -265,6 +265,8 @@ def test_the_long_domain_name_and_negative_sizes(gx):
 )
 @pytest.mark.parametrize("form", ["raw", "typed", "nodes"])
 def test_loading_takes_little_more_memory_than_the_weights(gx, form, counts):
+    if gx.sanitized:
+        pytest.skip("the sanitizers' build leaves a gap after each allocation")
     tensors = [
         numpy_helper.from_array(np.ones(count, np.float32), f"w{index}")
         for index, count in enumerate(counts * ((1 << 20) // sum(counts)))

@@ -372,9 +372,10 @@ def test_pages_compile_to_attention_that_copies_lines(gx, nvrtc, tmp_path, folde
 @pytest.mark.parametrize(
     ("layout", "target", "bits"),
     [
-        ("tiered-int8", "sm_80", "8"),
-        pytest.param("tiered-int4", "sm_90", "4", marks=pytest.mark.long),
-        pytest.param("paged", "sm_90", "0", marks=pytest.mark.long),
+        ("tiered-int8", "sm_80", ["8"]),
+        # The first layer orders the terms of one index otherwise, and so has a kernel of its own.
+        pytest.param("tiered-int4", "sm_90", ["4", "4"], marks=pytest.mark.long),
+        pytest.param("paged", "sm_90", ["0"], marks=pytest.mark.long),
     ],
 )
 def test_a_long_step_compiles_to_a_stream_that_appends(gx, nvrtc, tmp_path, layout, target, bits):
@@ -388,4 +389,4 @@ def test_a_long_step_compiles_to_a_stream_that_appends(gx, nvrtc, tmp_path, layo
     second_layer = kinds[kinds.index("attention") + 4 :][:5]
     assert second_layer == ["matmul", "attention", "matmul", "matmul", "matmul"]
     sources = "".join(file.read_text() for file in (tmp_path / "kernels").iterdir())
-    assert set(re.findall(r"define CODE_BITS (.)", sources)) == {bits}
+    assert re.findall(r"define CODE_BITS (.)", sources) == bits

@@ -176,26 +176,49 @@ static bool find_own_file(char path[PATH_MAX]) {
     return realpath(object->l_name[0] ? object->l_name : "/proc/self/exe", path) != NULL;
 }
 
-bool gx_find_in_wheels(const char *pattern, bool (*take)(void *context, const char *path),
-                       void *context) {
+/* A pattern that matches this path alone, whatever characters it has. */
+static bool escape_pattern(const char *path, char pattern[PATH_MAX]) {
+    size_t length = 0;
+    for (; *path; path++) {
+        if (length + 2 >= PATH_MAX)
+            return false;
+        if (strchr("*?[\\", *path))
+            pattern[length++] = '\\';
+        pattern[length++] = *path;
+    }
+    pattern[length] = '\0';
+    return true;
+}
+
+bool gx_find_files(const char *folder, const char *pattern, gx_take_file *take, void *context) {
+    char escaped[PATH_MAX];
+    char whole[PATH_MAX];
+    glob_t matches;
+    if (!escape_pattern(folder, escaped) ||
+        snprintf(whole, sizeof whole, "%s/%s", escaped, pattern) >= (int)sizeof whole ||
+        glob(whole, 0, NULL, &matches) != 0)
+        return false;
+    bool is_taken = false;
+    for (size_t match = matches.gl_pathc; match > 0 && !is_taken; match--)
+        is_taken = take(context, matches.gl_pathv[match - 1]);
+    globfree(&matches);
+    return is_taken;
+}
+
+bool gx_find_in_wheels(const char *pattern, gx_take_file *take, void *context) {
     /* pip puts the library in a package's folder, and the program in the environment's bin. */
     static const char *const packages[] = {"..", "../lib/python3*/*-packages"};
     char own[PATH_MAX];
     if (getauxval(AT_SECURE) || !find_own_file(own))
         return false;
     *strrchr(own, '/') = '\0';
-    bool is_taken = false;
-    for (size_t place = 0; place < GX_COUNT(packages) && !is_taken; place++) {
-        char whole[PATH_MAX];
-        int length = snprintf(whole, sizeof whole, "%s/%s/%s", own, packages[place], pattern);
-        glob_t matches;
-        if (length >= (int)sizeof whole || glob(whole, 0, NULL, &matches) != 0)
-            continue;
-        for (size_t match = matches.gl_pathc; match > 0 && !is_taken; match--)
-            is_taken = take(context, matches.gl_pathv[match - 1]);
-        globfree(&matches);
+    for (size_t place = 0; place < GX_COUNT(packages); place++) {
+        char below[PATH_MAX];
+        (void)snprintf(below, sizeof below, "%s/%s", packages[place], pattern);
+        if (gx_find_files(own, below, take, context))
+            return true;
     }
-    return is_taken;
+    return false;
 }
 
 double gx_now_ms(void) {

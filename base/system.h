@@ -35,10 +35,14 @@ const char *gx_path_folder(gx_arena *arena, const char *path);
 /* Whether a path starts at the root or has a step up. */
 bool gx_path_climbs_out(const char *path);
 
-/* Offers `take` each file that matches `pattern` among the Python packages that this library or
- * program was installed beside, until it returns true. False if it never does. */
-bool gx_find_in_wheels(const char *pattern, bool (*take)(void *context, const char *path),
-                       void *context);
+typedef bool gx_take_file(void *context, const char *path);
+
+/* Offers `take` each file that matches `pattern` below `folder`, last name first, until it returns
+ * true. False if it never does. Only `pattern` has wildcards. */
+bool gx_find_files(const char *folder, const char *pattern, gx_take_file *take, void *context);
+
+/* The same among the Python packages that this library or program was installed beside. */
+bool gx_find_in_wheels(const char *pattern, gx_take_file *take, void *context);
 
 /* Milliseconds on a clock that never goes back. */
 double gx_now_ms(void);

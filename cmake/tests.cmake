@@ -29,6 +29,10 @@ gx_add_plugin(plugin_quirks tests/c/plugins/quirks.c)
 gx_add_plugin(plugin_from_the_future tests/c/plugins/quirks.c)
 target_compile_definitions(plugin_quirks PRIVATE VERSION_SHIFT=0)
 target_compile_definitions(plugin_from_the_future PRIVATE VERSION_SHIFT=1)
+# The loader runs this one before any sanitizer's library is there.
+gx_add_plugin(hide_nvrtc tests/c/plugins/hide_nvrtc.c)
+target_compile_options(hide_nvrtc PRIVATE -fno-sanitize=all)
+target_link_options(hide_nvrtc PRIVATE -fno-sanitize=all)
 add_dependencies(test_plugins graphexec moving_average plugin_quirks plugin_from_the_future)
 add_dependencies(test_shared_library graphexec)
 add_test(NAME example_classify

@@ -4,7 +4,6 @@
 #include "base/system.h"
 
 #include <dlfcn.h>
-#include <glob.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,6 +45,9 @@ static const gx_cuda_import nvrtc_imports[] = {
 };
 
 /* ---- Finding it ---- */
+
+#define NVRTC_FILE "libnvrtc.so.[1-9][0-9]"
+#define NVRTC_IN_WHEEL "nvidia/cu*/lib/" NVRTC_FILE
 
 typedef struct search {
     gx_cuda_compiler *compiler;
@@ -99,7 +101,8 @@ static bool is_suitable(search *wanted) {
     return !problem;
 }
 
-static bool try_library(search *wanted, const char *path) {
+static bool try_library(void *context, const char *path) {
+    search *wanted = context;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (!library)
         return false;
@@ -112,62 +115,60 @@ static bool try_library(search *wanted, const char *path) {
     return is_found;
 }
 
-static bool try_folder(search *wanted, const char *root, int root_length, const char *folder) {
-    char pattern[PATH_MAX];
-    int length = snprintf(pattern, sizeof pattern, "%.*s/%s/libnvrtc.so.[1-9][0-9]", root_length,
-                          root, folder);
-    glob_t matches;
-    if (length >= (int)sizeof pattern || glob(pattern, 0, NULL, &matches) != 0)
-        return false;
-    bool is_found = false;
-    for (size_t i = matches.gl_pathc; i > 0 && !is_found; i--)
-        is_found = try_library(wanted, matches.gl_pathv[i - 1]);
-    globfree(&matches);
-    return is_found;
-}
-
 /* `root` may be that of a toolkit or of a Python installation. */
-static bool try_root(search *wanted, const char *root, size_t length) {
-    static const char *const folders[] = {"lib64", "lib", "lib/python3*/*-packages/nvidia/cu*/lib",
-                                          ".local/lib/python3*/site-packages/nvidia/cu*/lib"};
-    for (size_t i = 0; i < GX_COUNT(folders) && root[0] == '/' && length < PATH_MAX; i++) {
-        if (try_folder(wanted, root, (int)length, folders[i]))
+static bool try_root(search *wanted, const char *root) {
+    static const char *const patterns[] = {"lib64/" NVRTC_FILE, "lib/" NVRTC_FILE,
+                                           "lib/python3*/*-packages/" NVRTC_IN_WHEEL,
+                                           ".local/lib/python3*/site-packages/" NVRTC_IN_WHEEL};
+    if (!root || root[0] != '/')
+        return false;
+    for (size_t i = 0; i < GX_COUNT(patterns); i++) {
+        if (gx_find_files(root, patterns[i], try_library, wanted))
             return true;
     }
     return false;
 }
 
-static bool try_roots_of_programs(search *wanted) {
+/* The parent of a folder of programs that is named bin. */
+static bool try_root_of(search *wanted, const char *folder, size_t length) {
     static const char bin[] = "/bin";
     const size_t bin_length = sizeof bin - 1;
+    while (length > 0 && folder[length - 1] == '/')
+        length--;
+    if (length <= bin_length || length >= PATH_MAX ||
+        strncmp(folder + length - bin_length, bin, bin_length) != 0)
+        return false;
+    char root[PATH_MAX];
+    (void)snprintf(root, sizeof root, "%.*s", (int)(length - bin_length), folder);
+    return try_root(wanted, root);
+}
+
+static bool try_roots_of_programs(search *wanted) {
     for (const char *entry = secure_getenv("PATH"); entry && *entry; entry += *entry == ':') {
         size_t length = strcspn(entry, ":");
-        if (length > bin_length && strncmp(entry + length - bin_length, bin, bin_length) == 0 &&
-            try_root(wanted, entry, length - bin_length))
+        if (try_root_of(wanted, entry, length))
             return true;
         entry += length;
     }
     return false;
 }
 
-static bool try_wheel(void *wanted, const char *path) {
-    return try_library(wanted, path);
+static bool try_toolkits(search *wanted) {
+    return try_root(wanted, secure_getenv("CUDA_HOME")) ||
+           try_root(wanted, secure_getenv("CUDA_PATH")) || try_root(wanted, "/usr/local/cuda") ||
+           gx_find_files("/usr/local", "cuda-*/lib*/" NVRTC_FILE, try_library, wanted);
+}
+
+static bool try_environments(search *wanted) {
+    return try_root(wanted, secure_getenv("VIRTUAL_ENV")) ||
+           try_root(wanted, secure_getenv("CONDA_PREFIX")) ||
+           try_root(wanted, secure_getenv("HOME")) || try_roots_of_programs(wanted);
 }
 
 static bool try_usual_places(search *wanted) {
-    if (gx_find_in_wheels("nvidia/cu*/lib/libnvrtc.so.[1-9][0-9]", try_wheel, wanted))
-        return true;
-    if (try_library(wanted, "libnvrtc.so.13") || try_library(wanted, "libnvrtc.so.12"))
-        return true;
-    const char *const roots[] = {
-        secure_getenv("CUDA_HOME"), secure_getenv("CUDA_PATH"),   "/usr/local/cuda",
-        "/usr/local/cuda-*",        secure_getenv("VIRTUAL_ENV"), secure_getenv("CONDA_PREFIX"),
-        secure_getenv("HOME")};
-    for (size_t i = 0; i < GX_COUNT(roots); i++) {
-        if (roots[i] && try_root(wanted, roots[i], strlen(roots[i])))
-            return true;
-    }
-    return try_roots_of_programs(wanted);
+    return gx_find_in_wheels(NVRTC_IN_WHEEL, try_library, wanted) ||
+           try_library(wanted, "libnvrtc.so.13") || try_library(wanted, "libnvrtc.so.12") ||
+           try_toolkits(wanted) || try_environments(wanted);
 }
 
 static gx_hash hash_text(gx_hash hash, const char *text) {

@@ -332,19 +332,29 @@ static gx_prim *project_inputs(const network *net) {
     return product;
 }
 
-static const gx_expr *initial_state(const network *net, const gx_dim *column) {
+/* `at` is the sample, the direction and the column. */
+static const gx_expr *given_state(const network *net, const gx_dim *const *at) {
     gx_algebra *algebra = net->algebra;
-    const gx_dim *at[] = {net->at[net->is_batch_first ? 1 : 2],
-                          net->at[net->is_batch_first ? 2 : 1],
-                          gx_dim_mod(algebra, column, net->hidden)};
+    const gx_dim *place[] = {at[!net->is_batch_first], at[net->is_batch_first],
+                             gx_dim_mod(algebra, at[2], net->hidden)};
     const gx_expr *parts[2];
     for (size_t part = 0; part < GX_COUNT(parts); part++) {
         gx_prim *source = gx_lower_source(net->lowering, INITIAL_STATE + part);
-        parts[part] =
-            source ? gx_expr_load(algebra, source, at) : gx_expr_real(algebra, net->steps->type, 0);
+        parts[part] = source ? gx_expr_load(algebra, source, place)
+                             : gx_expr_real(algebra, net->projected->type, 0);
     }
-    return gx_expr_select(algebra, gx_expr_index_less(algebra, column, net->hidden), parts[0],
+    return gx_expr_select(algebra, gx_expr_index_less(algebra, at[2], net->hidden), parts[0],
                           parts[1]);
+}
+
+/* An LSTM that has every input would need a ninth buffer, which WebGPU does not promise, so its
+ * hidden values and cells are joined beforehand. NULL for any other layer. */
+static gx_prim *join_given_state(const network *net) {
+    if (!net->lengths || !gx_lower_source(net->lowering, PEEPHOLES))
+        return NULL;
+    gx_prim *map = gx_lower_map(net->lowering, net->projected->type, 3, net->projected->shape + 1);
+    map->body = given_state(net, map->index);
+    return map;
 }
 
 /* Every step but the first. Past the end of a sample, nothing is computed or read again. */
@@ -373,11 +383,13 @@ static void recur(network *net) {
     gx_algebra *algebra = net->algebra;
     const gx_dim *shape[] = {gx_dim_mul(algebra, net->batch, net->directions),
                              gx_dim_affine(algebra, net->length, 2, 1), net->projected->shape[3]};
+    gx_prim *joined = join_given_state(net);
     gx_prim *steps =
         gx_lower_prim(net->lowering, GX_PRIM_RECURRENCE, net->projected->type, 3, shape);
     net->steps = steps;
     gx_dim_unflatten(algebra, steps->index[0], net->projected->shape + 1, 2, net->at + 1);
-    steps->body = initial_state(net, steps->index[2]);
+    const gx_dim *first[] = {net->at[1], net->at[2], steps->index[2]};
+    steps->body = joined ? gx_expr_load(algebra, joined, first) : given_state(net, first);
     if (!gx_dim_is(net->length, 0))
         steps->body = gx_expr_branch(
             algebra, gx_expr_index_less(algebra, steps->index[1], gx_dim_constant(algebra, 1)),

@@ -36,6 +36,14 @@ def test_each_direction_with_and_without_lengths(gx, backend, operator, directio
     check(gx, backend, layer(operator, attributes, "n"), feeds, **weights(operator, count))
 
 
+@pytest.mark.parametrize("operator", GATES)
+def test_a_layer_with_every_input_fits_eight_bindings(gx, require, monkeypatch, operator):
+    monkeypatch.setenv("GX_WEBGPU_LIMITS", "default")
+    text = layer(operator, 'direction = "bidirectional"', "n")
+    feed = sequence(4, 3, 2) | {"n": np.int32([2, 4, 0])}
+    check(gx, require("webgpu"), text, [feed], **weights(operator, 2))
+
+
 @pytest.mark.parametrize(
     ("operator", "attributes"),
     [

@@ -15,7 +15,6 @@ void gx_fusion_dissolve_views(gx_fusion *fusion);
 void gx_fusion_find_attention(gx_fusion *fusion);
 void gx_fusion_cut_to_demand(gx_fusion *fusion);
 void gx_fusion_separate_folds(gx_fusion *fusion);
-void gx_fusion_limit_slots(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_split_axes(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);

@@ -36,8 +36,13 @@ typedef enum gx_finiteness {
 /* The worst in a tensor of any type. */
 gx_finiteness gx_finiteness_of(const gx_tensor *tensor);
 
-/* Moves each inexact float by about a rounding error of `spacing`, in a direction that `seed` and
- * its position fix and that `sign`, 1 or -1, reverses. */
-void gx_jiggle(gx_tensor *tensor, double spacing, uint64_t seed, int sign);
+typedef struct gx_jiggling {
+    int sign; /* 1 or -1, which reverses every move */
+    bool is_like_a_long_sum;
+} gx_jiggling;
+
+/* Moves each inexact float by about a rounding error of `spacing`, or by the many that a long sum
+ * gathers, in a direction that `seed` and its position fix. */
+void gx_jiggle(gx_tensor *tensor, double spacing, uint64_t seed, gx_jiggling how);
 
 #endif

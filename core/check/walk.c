@@ -11,9 +11,15 @@ enum {
     NOISE_MARGIN = 4
 };
 
+/* A value has few errors if it has at most one in so many elements, and a handful more. */
+enum {
+    ELEMENTS_PER_STRAY = 100,
+    HANDFUL = 4
+};
+
 typedef struct pass {
     gx_check_walk *walk;
-    int sign; /* of the jiggling; 0 in the pass that compares */
+    gx_jiggling jiggling; /* its sign is 0 in the pass that compares */
     size_t suspects_left;
     const gx_ref_call *call;
 } pass;
@@ -192,7 +198,9 @@ static void jiggle_output(pass *current, const gx_value *value, gx_tensor *outpu
     }
     if (trace->known && is_comparable(output, trace->known))
         overwrite(output, trace->known);
-    gx_jiggle(output, spacing_of(current->walk, output->type), value->id, current->sign);
+    gx_jiggling how = current->jiggling;
+    how.is_like_a_long_sum &= !trace->known; /* the kernel and the oracle read the same value */
+    gx_jiggle(output, spacing_of(current->walk, output->type), value->id, how);
 }
 
 static gx_status observe_guarded(void *context, gx_error *error) {
@@ -200,16 +208,17 @@ static gx_status observe_guarded(void *context, gx_error *error) {
     gx_check_walk *walk = current->walk;
     const gx_node *node = current->call->node;
     gx_trace inherited = inherit(walk, node);
-    if (current->sign == 0)
+    bool is_comparing = current->jiggling.sign == 0;
+    if (is_comparing)
         walk->positions[node->id] = ++walk->nodes_run;
     for (size_t index = 0; index < node->output_count; index++) {
         gx_tensor *output = &current->call->outputs[index];
-        if (node->outputs[index] && current->sign == 0)
+        if (node->outputs[index] && is_comparing)
             judge_output(walk, node->outputs[index], output, inherited);
         else if (node->outputs[index])
             jiggle_output(current, node->outputs[index], output);
     }
-    if (current->sign != 0 && current->suspects_left == 0)
+    if (!is_comparing && current->suspects_left == 0)
         return gx_fail(error, GX_FAULT, "the pass has seen all that it needs");
     return GX_OK;
 }
@@ -220,9 +229,9 @@ static gx_status observe(void *context, const gx_ref_call *call) {
     return gx_arena_guard(current->walk->arena, observe_guarded, current, call->error);
 }
 
-static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, int sign,
+static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, gx_jiggling how,
                           gx_error *error) {
-    pass current = {walk, sign, walk->suspects.count, NULL};
+    pass current = {walk, how, walk->suspects.count, NULL};
     gx_ref_run run = {.model = walk->model,
                       .inputs = inputs,
                       .outputs =
@@ -237,7 +246,7 @@ static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, i
 /* Cancellation, a sine of a large angle or a value on the edge of a Floor turn rounding into large
  * errors. The oracle shows where: it runs again with every value moved by a rounding error. That
  * run may itself go astray and fail, which only leaves the later suspects without an excuse. */
-static gx_status measure_noise(gx_check_walk *walk, int sign, gx_error *error) {
+static gx_status measure_noise(gx_check_walk *walk, gx_jiggling how, gx_error *error) {
     size_t count = walk->model->graph->input_count;
     const gx_tensor **inputs = GX_NEW_ARRAY(walk->arena, const gx_tensor *, count);
     for (size_t index = 0; index < count; index++) {
@@ -246,16 +255,45 @@ static gx_status measure_noise(gx_check_walk *walk, int sign, gx_error *error) {
         gx_tensor *moved = GX_NEW(walk->arena, gx_tensor);
         *moved = gx_tensor_clone(walk->arena, walk->inputs[index]);
         gx_jiggle(moved, spacing_of(walk, moved->type), walk->model->graph->inputs[index]->id,
-                  sign);
+                  (gx_jiggling){.sign = how.sign});
         inputs[index] = moved;
     }
-    gx_status status = run_pass(walk, inputs, sign, error);
-    return status == GX_NO_MEMORY ? status : GX_OK;
+    gx_error cause = {0};
+    if (run_pass(walk, inputs, how, &cause) == GX_NO_MEMORY)
+        return gx_fail(error, GX_NO_MEMORY, "%s", cause.message);
+    return GX_OK;
 }
 
 static bool is_explained(const gx_witness *suspect) {
     return suspect->distance.worst <= suspect->tolerance + NOISE_MARGIN * suspect->noise.worst &&
            suspect->distance.count_above <= NOISE_MARGIN * suspect->noise.count_above;
+}
+
+static bool has_few_errors(const gx_witness *suspect) {
+    return suspect->distance.count_above <=
+           HANDFUL + gx_tensor_count(&suspect->expected) / ELEMENTS_PER_STRAY;
+}
+
+static const gx_witness *first_unexplained(const gx_check_walk *walk) {
+    for (size_t index = 0; index < walk->suspects.count; index++)
+        if (!walk->suspects.items[index]->is_excused)
+            return walk->suspects.items[index];
+    return NULL;
+}
+
+/* A long sum inside a kernel can take a stray element over an edge that one rounding error would
+ * not. So a value with few errors has a second hearing, with larger moves. */
+static gx_status excuse_suspects(gx_check_walk *walk, bool is_like_a_long_sum, gx_error *error) {
+    for (size_t index = 0; index < walk->suspects.count; index++)
+        walk->suspects.items[index]->noise = (gx_distance){0};
+    GX_TRY(measure_noise(walk, (gx_jiggling){1, is_like_a_long_sum}, error));
+    GX_TRY(measure_noise(walk, (gx_jiggling){-1, is_like_a_long_sum}, error));
+    for (size_t index = 0; index < walk->suspects.count; index++) {
+        gx_witness *suspect = walk->suspects.items[index];
+        if (!is_like_a_long_sum || has_few_errors(suspect))
+            suspect->is_excused |= is_explained(suspect);
+    }
+    return GX_OK;
 }
 
 static void trace_inputs(gx_check_walk *walk) {
@@ -276,22 +314,19 @@ gx_status gx_check_walk_run(gx_check_walk *walk, const gx_witness **out, gx_erro
     *out = NULL;
     walk->positions = GX_NEW_ARRAY(walk->arena, size_t, walk->model->node_count);
     trace_inputs(walk);
-    gx_status status = run_pass(walk, walk->inputs, 0, error);
+    gx_status status = run_pass(walk, walk->inputs, (gx_jiggling){0}, error);
     if (walk->suspects.count == 0 || status == GX_NO_MEMORY)
         return status;
     /* A wrong value that was adopted can make the oracle fail later. It is still the answer. */
-    gx_error ignored = {0};
-    if (measure_noise(walk, 1, &ignored) != GX_OK || measure_noise(walk, -1, &ignored) != GX_OK)
-        return gx_fail(error, GX_NO_MEMORY, "%s", ignored.message);
-    for (size_t index = 0; index < walk->suspects.count; index++) {
-        const gx_witness *suspect = walk->suspects.items[index];
-        if (!is_explained(suspect)) {
-            *out = suspect;
-            return GX_OK;
-        }
-        walk->worst_error = fmax(walk->worst_error, suspect->distance.worst);
-    }
-    return status;
+    GX_TRY(excuse_suspects(walk, false, error));
+    const gx_witness *first = first_unexplained(walk);
+    if (first && has_few_errors(first))
+        GX_TRY(excuse_suspects(walk, true, error));
+    *out = first_unexplained(walk);
+    for (size_t index = 0; index < walk->suspects.count && walk->suspects.items[index] != *out;
+         index++)
+        walk->worst_error = fmax(walk->worst_error, walk->suspects.items[index]->distance.worst);
+    return *out ? GX_OK : status;
 }
 
 static void gather_reads(const gx_check_walk *walk, const gx_node *node, bool *is_seen,

@@ -14,6 +14,7 @@ typedef struct gx_witness {
     double tolerance;
     gx_distance distance; /* of the run's value */
     gx_distance noise;    /* of the oracle's own, when its inputs move by rounding errors */
+    bool is_excused;      /* by that noise */
 } gx_witness;
 
 /* What is known of a value. */

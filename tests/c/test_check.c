@@ -1,6 +1,7 @@
 /* gx_model_check() against a backend that is made to compute one node wrongly. */
 #include "backends/backend.h"
 #include "core/tools.h"
+#include "ir/ops/lower.h"
 #include "tests/c/support/budget.h"
 #include "tests/c/support/test.h"
 
@@ -25,6 +26,7 @@ typedef struct fixture {
 static struct {
     const char *node; /* whose kernel is to be wrong; NULL for none */
     double factor;
+    double least_spoilt; /* smaller values stay right */
     size_t fused_nodes;
     size_t replays;
 } plant;
@@ -33,9 +35,14 @@ static void spoil(gx_algebra *algebra, gx_kernel *kernel) {
     size_t count = kernel->stores.count;
     gx_store *stores =
         gx_arena_copy(gx_algebra_arena(algebra), kernel->stores.items, count, sizeof *stores);
-    for (size_t index = 0; index < count; index++)
-        stores[index].value = gx_expr_binary(algebra, GX_EXPR_MUL, stores[index].value,
-                                             gx_expr_real(algebra, GX_F32, plant.factor));
+    for (size_t index = 0; index < count; index++) {
+        const gx_expr *right = stores[index].value;
+        const gx_expr *wrong = gx_expr_binary(algebra, GX_EXPR_MUL, right,
+                                              gx_expr_real(algebra, GX_F32, plant.factor));
+        const gx_expr *is_small =
+            gx_less(algebra, right, gx_expr_real(algebra, GX_F32, plant.least_spoilt));
+        stores[index].value = gx_expr_select(algebra, is_small, right, wrong);
+    }
     kernel->stores.items = stores;
     plant.fused_nodes = kernel->node_count;
 }
@@ -95,6 +102,18 @@ static void a_wrong_kernel_is_named_and_not_those_after_it(void **state) {
     assert_string_equal(wrong->backend, "webgpu");
     assert_true(wrong->error > 1e-3 && wrong->error < 2e-3);
     assert_string_equal(wrong->fused[wrong->fused_count - 1], "hidden");
+    gx_check_free(check);
+}
+
+/* Few errors get a second hearing, which must not excuse a real one. */
+static void one_wrong_element_is_enough(void **state) {
+    fixture *test = *state;
+    plant.least_spoilt = 4.52; /* between the two greatest activations */
+    gx_check *check = check_with(test, "relu", 1.002, NULL);
+    plant.least_spoilt = 0;
+    assert_non_null(check->first_divergence);
+    assert_string_equal(check->first_divergence->name, "relu");
+    assert_memory_equal(check->first_divergence->reason, "1 of ", strlen("1 of "));
     gx_check_free(check);
 }
 
@@ -172,6 +191,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(right_kernels_pass),
         cmocka_unit_test(a_wrong_kernel_is_named_and_not_those_after_it),
+        cmocka_unit_test(one_wrong_element_is_enough),
         cmocka_unit_test(a_kernel_that_overflows_alone_is_named),
         cmocka_unit_test(the_faulty_piece_is_written_once),
         cmocka_unit_test(each_allocation_may_fail),

@@ -91,6 +91,18 @@ def test_rounding_that_a_model_amplifies_is_no_alarm(gx, device, rng):
     assert report["worst_error"] > 0.05
 
 
+@pytest.mark.parametrize("edge", ["Floor", "QuantizeLinear"])
+def test_a_long_sum_beside_an_edge_is_no_alarm(gx, backend, rng, edge):
+    """The first column's sums are six rounding errors from the edge, and the rest far from it."""
+    weights = rng.random((8192, 128), np.float32)
+    weights[:, 1:] /= 2
+    rows = rng.random((16, 8192))
+    sums = 1 + np.resize([6, -6], (16, 1)) * float(np.finfo(np.float32).eps)
+    inputs = {"x": np.float32(rows * sums / (rows @ weights[:, :1]))}
+    nodes = [node("MatMul", "x w", "sum"), node(edge, "sum" if edge == "Floor" else "sum s", "y")]
+    check(gx, nodes, inputs, backend, initializers={"w": weights, "s": np.float32(2)})
+
+
 def test_random_values_are_not_compared(gx, backend):
     inputs = {"x": np.zeros(64, np.float32)}
     nodes = [node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "y")]

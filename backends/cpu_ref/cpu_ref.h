@@ -22,6 +22,7 @@ typedef struct gx_ref_call {
     gx_error *error;
     const gx_watch *watch; /* or NULL */
     int64_t *credit;       /* set by gx_ref_run_node(), for gx_ref_spend() */
+    double level_error;    /* see gx_ref_run */
 } gx_ref_call;
 
 /* An operator's loop. It reads `node->opset` where versions differ. */
@@ -54,6 +55,10 @@ typedef struct gx_ref_run {
      * the data of its outputs. */
     gx_status (*observe)(void *context, const gx_ref_call *call);
     void *context;
+
+    /* Optional. A relative error for the floats that an operator on codes computes and quantises
+     * again, which `observe` cannot reach. */
+    double level_error;
 } gx_ref_run;
 
 /* Runs the whole model as loaded, with no planner. */

@@ -142,8 +142,14 @@ static gx_status run_step(void *context, gx_error *error) {
     }
 
     gx_tensor *outputs = GX_NEW_ARRAY(work->scratch, gx_tensor, node->output_count + 1);
-    gx_ref_call call = {node,          inputs, outputs, work->scratch, walk->run->threads,
-                        &walk->random, error};
+    gx_ref_call call = {.node = node,
+                        .inputs = inputs,
+                        .outputs = outputs,
+                        .arena = work->scratch,
+                        .threads = walk->run->threads,
+                        .random = &walk->random,
+                        .error = error,
+                        .level_error = walk->run->level_error};
     GX_TRY(node->op->traits & GX_OP_CONTROL ? run_control(walk, &call) : run_operator(walk, &call));
     GX_TRY(keep_outputs(walk, &call));
     if (walk->run->observe && walk->loop_depth == 0)

@@ -22,9 +22,11 @@ static gx_status requantize(const gx_ref_call *call, const double *values, size_
     float scale = (float)gx_ref_real_or(call, scale_input, 1);
     double zero_point = gx_ref_real_or(call, scale_input + 1, 0);
     int64_t count = gx_tensor_count(&call->outputs[0]);
-    for (int64_t position = 0; position < count; position++)
-        gx_ref_set_code(&call->outputs[0], position, (float)values[position] / scale, zero_point,
+    for (int64_t position = 0; position < count; position++) {
+        float level = (float)values[position] / scale;
+        gx_ref_set_code(&call->outputs[0], position, level * (1 + call->level_error), zero_point,
                         true);
+    }
     return GX_OK;
 }
 

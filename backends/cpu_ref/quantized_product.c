@@ -65,7 +65,8 @@ static gx_status store_scaled(const gx_ref_call *call, const double *sums, const
                        (float)parameter_at(scales->right_scale, scales->right_from_end, &walk);
         if (scales->output_scale) {
             factor /= (float)gx_ref_real(scales->output_scale, 0);
-            gx_ref_set_code(output, walk.position, (float)sums[walk.position] * factor,
+            float level = (float)sums[walk.position] * factor;
+            gx_ref_set_code(output, walk.position, level * (1 + call->level_error),
                             gx_ref_real(scales->output_zero_point, 0), true);
         } else {
             gx_ref_set_real(output, walk.position,

@@ -128,24 +128,26 @@ static bool looks_exact(double value, gx_dtype type) {
     return halves == floor(halves) && fabs(halves) * gx_spacing_of_type(type) <= 0.125;
 }
 
-/* A long sum's moves differ in size, so that those of two nodes in a row seldom cancel. Sums of
- * 16-bit floats are made in float32, and round only once. */
-static double spacings_to_move(double spacing, gx_jiggling how, gx_hash chance) {
-    if (spacing > FLT_EPSILON)
-        return 1;
-    return how.is_like_a_long_sum ? 32 + (double)(chance.high % 64) : 4;
+/* Sums of 16-bit floats are made in float32, so they round only once. */
+static double relative_move(double spacing, gx_jiggling how) {
+    double spacings = how.is_worst_case ? 32 : 4;
+    return how.sign * spacing * (spacing > FLT_EPSILON ? 1 : spacings);
+}
+
+double gx_jiggle_of_float(gx_jiggling how) {
+    return relative_move(FLT_EPSILON, how);
 }
 
 void gx_jiggle(gx_tensor *tensor, double spacing, uint64_t seed, gx_jiggling how) {
     if (gx_spacing_of_type(tensor->type) == 0)
         return;
+    double step = relative_move(spacing, how);
     gx_hash stream = gx_hash_integer((gx_hash){0}, seed);
     double highest = gx_dtype_highest(tensor->type);
     for (int64_t index = 0, count = gx_tensor_count(tensor); index < count; index++) {
         double value = gx_element_real(tensor->type, tensor->data, index);
-        gx_hash chance = gx_hash_integer(stream, (uint64_t)index);
-        double step = how.sign * spacing * spacings_to_move(spacing, how, chance);
-        double moved = value * (chance.low & 1 ? 1 + step : 1 - step);
+        bool goes_up = how.is_worst_case || (gx_hash_integer(stream, (uint64_t)index).low & 1);
+        double moved = value * (goes_up ? 1 + step : 1 - step);
         if (fabs(moved) <= highest && !looks_exact(value, tensor->type))
             gx_element_set_real(tensor->type, tensor->data, index, moved);
     }

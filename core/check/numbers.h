@@ -38,11 +38,16 @@ gx_finiteness gx_finiteness_of(const gx_tensor *tensor);
 
 typedef struct gx_jiggling {
     int sign; /* 1 or -1, which reverses every move */
-    bool is_like_a_long_sum;
+
+    /* All moves go one way, and as far as the rounding errors that a long sum gathers. */
+    bool is_worst_case;
 } gx_jiggling;
 
-/* Moves each inexact float by about a rounding error of `spacing`, or by the many that a long sum
- * gathers, in a direction that `seed` and its position fix. */
+/* The relative move of a float32 that no tensor holds. */
+double gx_jiggle_of_float(gx_jiggling how);
+
+/* Moves each inexact float by rounding errors of `spacing`, in a direction that `seed` and its
+ * position fix. */
 void gx_jiggle(gx_tensor *tensor, double spacing, uint64_t seed, gx_jiggling how);
 
 #endif

@@ -199,7 +199,7 @@ static void jiggle_output(pass *current, const gx_value *value, gx_tensor *outpu
     if (trace->known && is_comparable(output, trace->known))
         overwrite(output, trace->known);
     gx_jiggling how = current->jiggling;
-    how.is_like_a_long_sum &= !trace->known; /* the kernel and the oracle read the same value */
+    how.is_worst_case &= !trace->known; /* the kernel and the oracle read the same value */
     gx_jiggle(output, spacing_of(current->walk, output->type), value->id, how);
 }
 
@@ -239,7 +239,8 @@ static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, g
                       .arena = walk->arena,
                       .threads = walk->threads,
                       .observe = observe,
-                      .context = &current};
+                      .context = &current,
+                      .level_error = gx_jiggle_of_float(how)};
     return gx_ref_run_model(&run, error);
 }
 
@@ -281,16 +282,16 @@ static const gx_witness *first_unexplained(const gx_check_walk *walk) {
     return NULL;
 }
 
-/* A long sum inside a kernel can take a stray element over an edge that one rounding error would
- * not. So a value with few errors has a second hearing, with larger moves. */
-static gx_status excuse_suspects(gx_check_walk *walk, bool is_like_a_long_sum, gx_error *error) {
+/* Random moves may miss a stray element that the kernel's own rounding took over an edge. So a
+ * value with few errors has a second hearing, in the worst case. */
+static gx_status excuse_suspects(gx_check_walk *walk, bool is_worst_case, gx_error *error) {
     for (size_t index = 0; index < walk->suspects.count; index++)
         walk->suspects.items[index]->noise = (gx_distance){0};
-    GX_TRY(measure_noise(walk, (gx_jiggling){1, is_like_a_long_sum}, error));
-    GX_TRY(measure_noise(walk, (gx_jiggling){-1, is_like_a_long_sum}, error));
+    GX_TRY(measure_noise(walk, (gx_jiggling){1, is_worst_case}, error));
+    GX_TRY(measure_noise(walk, (gx_jiggling){-1, is_worst_case}, error));
     for (size_t index = 0; index < walk->suspects.count; index++) {
         gx_witness *suspect = walk->suspects.items[index];
-        if (!is_like_a_long_sum || has_few_errors(suspect))
+        if (!is_worst_case || has_few_errors(suspect))
             suspect->is_excused |= is_explained(suspect);
     }
     return GX_OK;

@@ -103,6 +103,26 @@ def test_a_long_sum_beside_an_edge_is_no_alarm(gx, backend, rng, edge):
     check(gx, nodes, inputs, backend, initializers={"w": weights, "s": np.float32(2)})
 
 
+def test_a_tie_inside_a_quantised_operator_is_no_alarm(gx, backend, rng):
+    """The mean of four codes ends in a half one time in four."""
+    pool = node("QLinearAveragePool", "x s z s z", "y", domain="com.microsoft", kernel_shape=[2, 2])
+    inputs = {"x": rng.integers(0, 256, (1, 4, 16, 16), np.uint8)}
+    constants = {"s": np.float32(0.0213), "z": np.uint8(120)}
+    check(gx, [pool], inputs, backend, initializers=constants)
+
+
+def test_a_float16_bucket_on_its_edge_is_no_alarm(gx, backend):
+    """As in T5's relative positions: log(2) / log(16) * 8 is 2, or just under it."""
+    nodes = [
+        node("Log", "x", "log"),
+        node("Div", "log base", "share"),
+        node("Mul", "share buckets", "bucket"),
+        node("Cast", "bucket", "y", to=TensorProto.INT64),
+    ]
+    constants = {"base": np.float16(np.log(16)), "buckets": np.float16(8)}
+    check(gx, nodes, {"x": np.float16([2])}, backend, initializers=constants)
+
+
 def test_random_values_are_not_compared(gx, backend):
     inputs = {"x": np.zeros(64, np.float32)}
     nodes = [node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "y")]

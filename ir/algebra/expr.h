@@ -160,10 +160,6 @@ typedef struct gx_rewrite {
 const gx_expr *gx_expr_rewrite(gx_algebra *algebra, const gx_expr *expr, const gx_rewrite *rewrite);
 const gx_dim *gx_dim_rewrite(gx_algebra *algebra, const gx_dim *dim, const gx_rewrite *rewrite);
 
-/* The operation of `expr`, which is no leaf and no fold, on other operands. */
-const gx_expr *gx_expr_with_operands(gx_algebra *algebra, const gx_expr *expr,
-                                     const gx_expr *const *operands);
-
 /* A rewrite of one variable. */
 const gx_expr *gx_expr_at(gx_algebra *algebra, const gx_expr *expr, const gx_dim *from,
                           const gx_dim *to);

@@ -91,8 +91,9 @@ static const gx_expr *rebuild_reduce(const rewriter *walk, const gx_expr *reduce
     return gx_expr_reduce(algebra, reduce->fold, axis, rewrite_expr(walk, operand));
 }
 
-const gx_expr *gx_expr_with_operands(gx_algebra *algebra, const gx_expr *expr,
-                                     const gx_expr *const *operands) {
+/* The operation of `expr`, which is no leaf and no fold, on other operands. */
+static const gx_expr *with_operands(gx_algebra *algebra, const gx_expr *expr,
+                                    const gx_expr *const *operands) {
     switch (expr->op) {
     case GX_EXPR_FAULT:
         return gx_expr_fault(algebra, expr->type, expr->site, operands[0]);
@@ -138,7 +139,7 @@ static const gx_expr *rebuild(const rewriter *walk, const gx_expr *expr) {
         return rewrite_expr(walk, expr->operands[operands[0]->integer ? 1 : 2]);
     for (size_t i = 1; i < expr->operand_count; i++)
         operands[i] = rewrite_expr(walk, expr->operands[i]);
-    return gx_expr_with_operands(algebra, expr, operands);
+    return with_operands(algebra, expr, operands);
 }
 
 static const gx_expr *rewrite_expr(const rewriter *walk, const gx_expr *expr) {

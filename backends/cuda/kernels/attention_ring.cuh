@@ -93,18 +93,37 @@ INLINE void copy_lines(Tile tile, const void *own, int first_lane) {
     }
 }
 
+// Copies a chunk in each of COUNT rounds. The L2 cache lets them go first, and so keeps the other
+// kernels' code and activations.
+template <int COUNT, int TO_STEP> INLINE void copy_chunks_once(char *to, const char *from) {
+    // CUDA 13.0's assembler makes an illegal instruction of a policy beside an address that it has
+    // split into a lane's part and a warp's. It cannot split what comes from a shuffle.
+    const unsigned address = __shfl_sync(WHOLE_WARP, shared_address(to), threadIdx.x % WARP);
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#pragma unroll
+    for (int round = 0; round < COUNT; round++)
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
+                     :
+                     : "r"(address + round * TO_STEP), "l"(from + round * WARP * CHUNK_BYTES),
+                       "l"(policy)
+                     : "memory");
+}
+
 // Copies lines that lie one after another, as inside a page.
 template <int LINES, class Tile> INLINE void copy_run(Tile tile, const void *own, int first_lane) {
+    constexpr int CHUNKS = Tile::CHUNKS;
+    static_assert(LINES * CHUNKS % WARP == 0);
     const int lane = threadIdx.x % WARP;
-    const char *from =
-        (const char *)own + ((first_lane - lane) * Tile::CHUNKS + lane) * CHUNK_BYTES;
+    const char *from = (const char *)own + ((first_lane - lane) * CHUNKS + lane) * CHUNK_BYTES;
+    if constexpr (WARP % CHUNKS == 0) {
+        copy_chunks_once<LINES * CHUNKS / WARP, WARP / CHUNKS * Tile::PITCH>(
+            tile.at(lane / CHUNKS, lane % CHUNKS), from);
+    } else {
 #pragma unroll
-    for (int first = 0; first < LINES * Tile::CHUNKS; first += WARP) {
-        char *to = WARP % Tile::CHUNKS == 0
-                       ? tile.at(lane / Tile::CHUNKS, lane % Tile::CHUNKS) +
-                             first / Tile::CHUNKS * Tile::PITCH
-                       : tile.at((first + lane) / Tile::CHUNKS, (first + lane) % Tile::CHUNKS);
-        copy_chunk(to, from + first * CHUNK_BYTES, true);
+        for (int first = 0; first < LINES * CHUNKS; first += WARP)
+            copy_chunk(tile.at((first + lane) / CHUNKS, (first + lane) % CHUNKS),
+                       from + first * CHUNK_BYTES, true);
     }
 }
 

@@ -36,8 +36,7 @@ INLINE int warp_number() {
     return __shfl_sync(~0u, threadIdx.x / 32, 0);
 }
 
-// An absent chunk is filled with zeros, and `from` is not read. Give this no cache policy: for some
-// addresses CUDA 13.0's assembler drops the policy but keeps its use, an illegal instruction.
+// An absent chunk is filled with zeros, and `from` is not read.
 INLINE void copy_chunk(char *to, const void *from, bool is_present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(is_present ? CHUNK_BYTES : 0)

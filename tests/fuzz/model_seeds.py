@@ -15,7 +15,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from models import decoders, layout
+from models import decoders, layout, onnx_tests
 from models.decoder_graph import Architecture
 from tests.python.random_graphs.trial import Case
 
@@ -82,10 +82,10 @@ def of_operator_tests():
 
 
 def of_folders():
-    data = Path(onnx.__file__).parent / "backend/test/data"
-    suites = [data / name for name in ("node", "simple", "pytorch-converted", "pytorch-operator")]
-    folders = layout.find_folders([*suites, TESTS / "cases"])
-    return [read_folder(folder) for folder in folders if "expanded" not in folder.name]
+    with tempfile.TemporaryDirectory() as suites:
+        onnx_tests.write(Path(suites))
+        folders = layout.find_folders([Path(suites), TESTS / "cases"])
+        return [read_folder(folder) for folder in folders if "expanded" not in folder.name]
 
 
 def of_decoders():

@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import DIGITS, ROOT, TEST_MODELS, Gx  # noqa: E402
 
-from models import carry  # noqa: E402
+from models import carry, onnx_tests  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -142,6 +142,15 @@ def network(shared_folder, exclusively):
         return shared_folder / name
 
     return restore
+
+
+@pytest.fixture(scope="session")
+def onnx_suites(gx_path, exclusively):
+    """The folder of ONNX's own tests: GX_ONNX_TESTS, or one that is written once beside gx."""
+    if "GX_ONNX_TESTS" in os.environ:
+        return Path(os.environ["GX_ONNX_TESTS"])
+    with exclusively("onnx_suites"):
+        return onnx_tests.cached(gx_path.parent)
 
 
 @pytest.fixture

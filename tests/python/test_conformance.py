@@ -4,15 +4,12 @@ import os
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from harness import ROOT
 
 from models import layout
 
-DATA = Path(os.environ.get("GX_ONNX_TESTS", Path(onnx.__file__).parent / "backend/test/data"))
-MODEL_SUITES = ["simple", "pytorch-converted", "pytorch-operator"]
-NODE_TESTS = 1765
+NODE_TESTS = 2228
 LEAST_SHARE = 0.985
 LEAST_SHARE_WITHOUT_FALLBACK = {"cuda": 0.88, "webgpu": 0.82}
 JOBS = int(os.environ.get("GX_JOBS", min(os.cpu_count(), 8)))
@@ -39,8 +36,9 @@ EXCEPTIONS = {
 }
 
 
-def folders_of(*suites):
-    return layout.find_folders(DATA / suite for suite in suites)
+@pytest.fixture
+def folders_of(onnx_suites):
+    return lambda *suites: layout.find_folders(onnx_suites / suite for suite in suites)
 
 
 def run_folders(gx, folders, *arguments):
@@ -58,36 +56,36 @@ def run_folders(gx, folders, *arguments):
     return report
 
 
-@pytest.mark.parametrize("suite", ["node", *MODEL_SUITES])
+@pytest.mark.parametrize("suite", ["node", "simple"])
 @pytest.mark.parametrize("way", ["--oracle", "-b cpu_ref", "-b cpu"])
-def test_suite_on_the_host(gx, suite, way):
+def test_suite_on_the_host(gx, folders_of, suite, way):
     run_folders(gx, folders_of(suite), *way.split())
 
 
-def test_the_exceptions_are_few():
+def test_the_exceptions_are_few(folders_of):
     names = {folder.name for folder in folders_of("node")}
     assert len(names) == NODE_TESTS
     assert len(names - EXCEPTIONS) >= LEAST_SHARE * NODE_TESTS
 
 
-def test_a_sample_of_the_suites_on_a_device(gx, device):
-    run_folders(gx, folders_of("node", *MODEL_SUITES)[::7], "-b", device)
+def test_a_sample_of_the_suites_on_a_device(gx, folders_of, device):
+    run_folders(gx, folders_of("node", "simple")[::7], "-b", device)
 
 
 @pytest.mark.long
-def test_whole_node_suite_on_a_device(gx, device):
+def test_whole_node_suite_on_a_device(gx, folders_of, device):
     report = run_folders(gx, folders_of("node"), "-b", device)
     assert report["passed_without_fallback"] >= LEAST_SHARE_WITHOUT_FALLBACK[device] * NODE_TESTS
 
 
 @pytest.mark.long
-def test_whole_model_suites_on_a_device(gx, device):
-    run_folders(gx, folders_of(*MODEL_SUITES), "-b", device)
+def test_whole_simple_suite_on_a_device(gx, folders_of, device):
+    run_folders(gx, folders_of("simple"), "-b", device)
 
 
 @pytest.mark.parametrize("name", ROUNDED_BY_NUMPY.split())
-def test_the_inverse_transforms_match_numpy_in_double_precision(gx, backend, name):
-    folder = DATA / "node" / f"test_{name}"
+def test_the_inverse_transforms_match_numpy_in_double_precision(gx, onnx_suites, backend, name):
+    folder = onnx_suites / "node" / f"test_{name}"
     feed = layout.read_feed(layout.data_sets(folder)[0])
     signal = feed["x"].astype(np.float64) @ [1, 1j]
     exact = np.fft.ifft(signal, axis=1)

@@ -12,7 +12,7 @@ from layers import check, codes, filled, layer_model, normal
 from onnx import TensorProto, helper
 from random_graphs.__main__ import main as run_random_graphs
 from sweep import assert_sweep, text_model
-from test_conformance import MODEL_SUITES, folders_of, run_folders
+from test_conformance import run_folders
 
 from models import layout
 
@@ -53,8 +53,8 @@ def test_an_unknown_path_is_refused(gx):
     assert "GX_CPU_PATH is 'sse9'" in entry_of(gx, GX_CPU_PATH="sse9")["detail"]
 
 
-def test_onnx_suites(gx, path):
-    run_folders(gx, folders_of("node", *MODEL_SUITES), "-b", "cpu")
+def test_onnx_suites(gx, path, onnx_suites):
+    run_folders(gx, layout.find_folders([onnx_suites]), "-b", "cpu")
 
 
 @pytest.mark.parametrize("count", [25, pytest.param(500, marks=pytest.mark.long)])

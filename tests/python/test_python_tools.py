@@ -4,7 +4,6 @@ import importlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -130,15 +129,15 @@ def adapter(graphexec):
     return importlib.import_module("graphexec.backend")
 
 
-SUITE = Path(onnx.backend.test.__file__).parent / "data" / "node"
 SAMPLE = ["add", "cast_FLOAT_to_INT4", "identity_opt", "sequence_map_add_2_sequences", "if_seq"]
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*SAMPLE, "string_split_basic"])
-def test_onnxs_own_runner_drives_the_adapter(adapter, name):
+def test_onnxs_own_runner_drives_the_adapter(adapter, onnx_suites, name):
+    folder = onnx_suites / "node" / f"test_{name}"
     case = onnx.backend.test.case.test_case.TestCase(
-        f"test_{name}", name, None, str(SUITE / f"test_{name}"), None, None, "node", 1e-3, 1e-7
+        f"test_{name}", name, None, str(folder), None, None, "node", 1e-3, 1e-7
     )
     # Its constructor would list every test, the downloads among them.
     runner = object.__new__(onnx.backend.test.BackendTest)

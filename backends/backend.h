@@ -3,12 +3,12 @@
 #ifndef GX_BACKENDS_BACKEND_H
 #define GX_BACKENDS_BACKEND_H
 
-#include "backends/blockwise.h"
+#include "backends/nf4_convert.h"
 #include "base/watch.h"
 #include "ir/fusion/fusion.h"
 
 #define GX_BACKEND_VERSION 1
-#define GX_MARKS 2
+#define GX_EVENTS 2
 
 /* Each backend defines what these point to, and casts. */
 typedef struct gx_device gx_device;
@@ -37,13 +37,13 @@ typedef struct gx_device_options {
 /* The device's own, and up to date for as long as it is open. */
 typedef struct gx_device_info {
     char description[160];
-    bool is_software;     /* emulated on the CPU, so the default order passes it over */
-    bool is_host;         /* the CPU itself: all work is done when a call returns */
-    bool is_absent;       /* opened for a target: nothing can be allocated or launched */
-    gx_memory memory;     /* what `import` and `address` deal in; GX_MEMORY_HOST for neither */
-    uint64_t alignment;   /* of the offset of a span in a launch; at least 16 */
-    uint64_t block_limit; /* the largest block, in bytes */
-    uintptr_t pool; /* devices with the same, unless 0, can read and free each other's blocks */
+    bool is_software;        /* emulated on the CPU, so the default order passes it over */
+    bool is_host;            /* the CPU itself: all work is done when a call returns */
+    bool is_absent;          /* opened for a target: nothing can be allocated or launched */
+    gx_memory memory;        /* what `import` and `address` deal in; GX_MEMORY_HOST for neither */
+    uint64_t alignment;      /* of the offset of a span in a launch; at least 16 */
+    uint64_t block_limit;    /* the largest block, in bytes */
+    uintptr_t memory_domain; /* devices with the same, unless 0, can use each other's blocks */
     gx_fusion_policy fusion;
     bool has_clock;            /* that `time_launches` can read */
     uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
@@ -147,12 +147,12 @@ typedef struct gx_backend {
     /* Optional. Queues the job, whose arrays are in the memory that `import` deals in. */
     gx_status (*convert_blocks)(gx_device *device, const gx_blockwise_job *job, gx_error *error);
 
-    /* Optional. `mark` notes the work queued so far under a number below GX_MARKS. `read_at_mark`
-     * waits for only that, and reads the same span, which later work leaves alone. It says whether
-     * any work has faulted by then, and leaves the fault word as it is. */
-    gx_status (*mark)(gx_device *device, size_t mark, gx_span from, gx_error *error);
-    gx_status (*read_at_mark)(gx_device *device, size_t mark, gx_span from, void *bytes,
-                              bool *has_fault, gx_error *error);
+    /* Optional. `record_event` notes the work queued so far under a number below GX_EVENTS.
+     * `read_at_event` waits for only that, and reads the same span, which later work leaves alone.
+     * It says whether any work has faulted by then, and leaves the fault word as it is. */
+    gx_status (*record_event)(gx_device *device, size_t event, gx_span from, gx_error *error);
+    gx_status (*read_at_event)(gx_device *device, size_t event, gx_span from, void *bytes,
+                               bool *has_fault, gx_error *error);
 
     /* Optional, for profiles. */
     gx_peaks (*peaks)(gx_device *device);

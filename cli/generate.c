@@ -294,7 +294,7 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     if (options->has_profile)
         cli_report_steps(context, plan);
     report_speed(work, plan, load_ms);
-    if (!options->has_profile || gx_decoder_has_pool(work->decoder))
+    if (!options->has_profile || gx_decoder_is_paged(work->decoder))
         return GX_OK;
     GX_TRY(set_prompts(work, error));
     return plan_phase(work, true, error);

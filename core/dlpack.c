@@ -1,6 +1,6 @@
 /* Tensors that belong to the application: exchanged by DLPack, and copied. */
 #include "base/dlpack.h"
-#include "backends/cuda/loose_memory.h"
+#include "backends/cuda/runtime/loose_memory.h"
 #include "base/tensor.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* The public functions on models. */
 #include "backends/cpu_ref/cpu_ref.h"
+#include "core/device/weight_cache.h"
 #include "core/options.h"
-#include "core/storage/weight_pool.h"
 #include "core/tools.h"
 #include "ir/onnx/onnx.h"
 #include "ir/plugins.h"
@@ -27,8 +27,8 @@ static gx_status parse(void *context, gx_error *error) {
     loading *load = context;
     gx_data_folders folders = {.folder = load->options.data_folder};
     char real_path[PATH_MAX];
-    load->model->pools = gx_weight_pools_new(&load->model->allocator);
-    if (!load->model->pools)
+    load->model->weight_caches = gx_weight_caches_new(&load->model->allocator);
+    if (!load->model->weight_caches)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     GX_TRY(gx_plugins_load(load->model, load->options.plugins, error));
     if (load->path && !folders.folder)
@@ -95,7 +95,7 @@ void gx_model_free(gx_model *model) {
     for (size_t index = 0; index < model->mappings.count; index++)
         gx_file_unmap(&model->mappings.items[index]);
     gx_plugins_unload(model);
-    gx_weight_pools_free(model->pools);
+    gx_weight_caches_free(model->weight_caches);
     gx_arena_free(&model->arena);
     gx_allocator allocator = model->allocator;
     gx_release(&allocator, model);

@@ -1,5 +1,5 @@
 /* The public functions of graphexec_blockwise.h. */
-#include "backends/blockwise.h"
+#include "backends/nf4_convert.h"
 #include "backends/registry.h"
 #include "base/checked.h"
 #include "base/dtype.h"
@@ -37,7 +37,7 @@ static gx_status open_quantizer(gx_quantizer *quantizer, gx_memory memory, const
     gx_options options;
     GX_TRY(gx_options_copy(&options, sizeof options, given, error));
     quantizer->threads = options.threads ? options.threads : gx_cpu_count();
-    gx_nested_book(quantizer->nested_book);
+    gx_nested_codebook(quantizer->nested_book);
     quantizer->uses_oracle = options.backends && strcmp(options.backends, GX_ORACLE_NAME) == 0;
     if (memory == GX_MEMORY_HOST)
         return GX_OK;

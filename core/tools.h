@@ -139,7 +139,7 @@ gx_executor *gx_decoder_executor(const gx_decoder *decoder);
 /* The memory that its keys and values have, spare room included. */
 uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder);
 
-bool gx_decoder_has_pool(const gx_decoder *decoder);
+bool gx_decoder_is_paged(const gx_decoder *decoder);
 
 /* The plan of the first chunk of the prompts, or of the step after them. It needs no device unless
  * it is profiled, and empties the caches. */

@@ -85,7 +85,8 @@ struct gx_model {
     gx_arena arena;
     GX_ARRAY(gx_mapping) mappings;    /* of external data */
     const struct gx_plugins *plugins; /* NULL for none */
-    struct gx_weight_pools *pools;    /* of its executors' weights; they have locks of their own */
+    struct gx_weight_caches
+        *weight_caches; /* of its executors' weights; they have locks of their own */
     const gx_graph *graph;
     size_t value_count;
     size_t node_count;

@@ -30,11 +30,11 @@ void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
         visit_if_any(&walk, parts[i]);
     for (size_t i = 0; i < kernel->fold_count; i++)
         visit_if_any(&walk, kernel->folds[i]);
-    for (size_t i = 0; i < GX_FRESH_COUNT; i++)
-        if (kernel->attention.fresh[i].store.value)
-            visit_stores(&walk, (gx_stores){&kernel->attention.fresh[i].store, 1});
+    for (size_t i = 0; i < GX_APPEND_COUNT; i++)
+        if (kernel->attention.appends[i].store.value)
+            visit_stores(&walk, (gx_stores){&kernel->attention.appends[i].store, 1});
     for (size_t i = 0; i < kernel->attention.side_count; i++)
-        visit_stores(&walk, (gx_stores){&kernel->attention.side_lines[i].store, 1});
+        visit_stores(&walk, (gx_stores){&kernel->attention.cold_appends[i].store, 1});
     visit_stores(&walk, kernel->row_stores);
     visit_stores(&walk, kernel->stores);
 }

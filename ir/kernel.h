@@ -93,27 +93,27 @@ typedef struct gx_matmul {
 
     /* It is within the policy's thin limits, has no batches, a constant depth and constant 16-bit
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
-    bool is_thin;
+    bool is_gemv;
     gx_panels panels; /* with elements of 16 bits, `left` fits an int16 too */
 
     /* Only even columns have stores, and argument 1 is the sum of the next column. */
-    bool has_pairs;
+    bool is_gated;
 } gx_matmul;
 
 /* Channels of an operand of attention that the kernel stores itself, and only then reads. Folds in
  * the value are f32, as long as the operand's lines, the same all along them, and safe before any
  * branch. */
-typedef struct gx_fresh_line {
+typedef struct gx_fused_append {
     gx_store store; /* of batch, channel and a query's row; its value is NULL for none */
     gx_axis channel;
     const gx_dim *key; /* of batch: the key or value that it is */
-} gx_fresh_line;
+} gx_fused_append;
 
 enum {
-    GX_FRESH_QUERIES,
-    GX_FRESH_KEY,
-    GX_FRESH_VALUE,
-    GX_FRESH_COUNT
+    GX_APPEND_QUERIES,
+    GX_APPEND_KEY,
+    GX_APPEND_VALUE,
+    GX_APPEND_COUNT
 };
 
 typedef struct gx_attention {
@@ -126,14 +126,14 @@ typedef struct gx_attention {
     gx_dtype operand_type;  /* f16, bf16 or f32 */
     bool empty_rows_are_zero;
 
-    /* A decoder's step has at most the policy's `step_queries`, a fresh key and value, and perhaps
-     * fresh queries. No other kernel of the stage writes its keys and values. */
-    bool is_step;
-    gx_fresh_line fresh[GX_FRESH_COUNT];
+    /* A decoder's step has at most the policy's `decode_queries`, a fresh key and value, and
+     * perhaps fresh queries. No other kernel of the stage writes its keys and values. */
+    bool is_decode;
+    gx_fused_append appends[GX_APPEND_COUNT];
 
     /* What else it appends for each batch, and does not read back: a paged cache's cold rows. */
     size_t side_count;
-    const gx_fresh_line *side_lines;
+    const gx_fused_append *cold_appends;
 } gx_attention;
 
 typedef struct gx_kernel {

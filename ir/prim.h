@@ -92,7 +92,7 @@ struct gx_prim {
 
     /* A map that unpacks a paged cache as [batch, heads, columns, channels]: its readers compute
      * it, and it is not stored. The rows that its stores have just got are its last columns. */
-    bool is_fetched;
+    bool is_paged_view;
 
     gx_expr_op fold;
     bool descending;

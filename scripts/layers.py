@@ -10,7 +10,7 @@ from pathlib import Path
 
 BASE = ["base/"]
 IR = ["ir/", *BASE]
-INTERFACE = ["backends/backend.h", "backends/blockwise.h"]
+INTERFACE = ["backends/backend.h", "backends/nf4_convert.h"]
 DEVICE = [*INTERFACE, *IR]
 ORACLE = "backends/cpu_ref/"
 CORE = ["core/", "backends/registry.h", ORACLE, *DEVICE]
@@ -26,7 +26,7 @@ MAY_INCLUDE = {
     # cache operators' inputs, though.
     ORACLE: [
         *("ir/graph.h", "ir/list.h", "ir/op.h", "ir/plugins.h", "ir/ops/cache.h"),
-        "backends/blockwise.h",
+        "backends/nf4_convert.h",
         *BASE,
     ],
     "backends/codegen/": IR,
@@ -35,7 +35,7 @@ MAY_INCLUDE = {
     "backends/webgpu/": ["backends/codegen/", *DEVICE],
     "core/": CORE,
     # An application's tensors outlive every executor, so no open device can hold them.
-    "core/dlpack.c": ["backends/cuda/loose_memory.h", *CORE],
+    "core/dlpack.c": ["backends/cuda/runtime/loose_memory.h", *CORE],
     "cli/": ["core/tools.h", "ir/onnx/", *BASE],
     "python/": ["base/dlpack.h"],
     "examples/": [],

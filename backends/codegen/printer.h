@@ -112,28 +112,28 @@ const char *gx_spell_fold(gx_printer *printer, gx_expr_op fold, gx_dtype type, c
 /* ---- Lanes: neighbouring points of one axis, computed by one thread ---- */
 
 /* `count` points that start at `group.index` * `count`. Bind `group.index` before printing. */
-typedef struct gx_lanes {
+typedef struct gx_vector_axis {
     gx_axis axis;
     gx_axis group;
     size_t count;
-} gx_lanes;
+} gx_vector_axis;
 
 /* The most lanes, a power of two up to `most`, that surely divide the axis. It records no guard. */
-gx_lanes gx_lanes_split(gx_algebra *algebra, gx_axis axis, size_t most);
+gx_vector_axis gx_vector_axis_split(gx_algebra *algebra, gx_axis axis, size_t most);
 
 /* `expr` at one lane. Arguments' numbers rise by that of the lane. */
-const gx_expr *gx_lanes_expr(gx_algebra *algebra, const gx_lanes *lanes, const gx_expr *expr,
-                             size_t lane);
-const gx_dim *gx_lanes_dim(gx_algebra *algebra, const gx_lanes *lanes, const gx_dim *dim,
-                           size_t lane);
+const gx_expr *gx_vector_axis_expr(gx_algebra *algebra, const gx_vector_axis *lanes,
+                                   const gx_expr *expr, size_t lane);
+const gx_dim *gx_vector_axis_dim(gx_algebra *algebra, const gx_vector_axis *lanes,
+                                 const gx_dim *dim, size_t lane);
 
 /* `expr` at every lane. Lanes share loops and branches where they can, and reads of neighbouring
  * elements become one. */
-void gx_print_lanes(gx_printer *printer, const gx_lanes *lanes, const gx_expr *expr,
+void gx_print_lanes(gx_printer *printer, const gx_vector_axis *lanes, const gx_expr *expr,
                     const char **values);
 
 /* The stores at every lane. The values of those with one condition, or with none, are all computed
  * before the first of them is written. */
-void gx_print_stores(gx_printer *printer, const gx_lanes *lanes, gx_stores stores);
+void gx_print_stores(gx_printer *printer, const gx_vector_axis *lanes, gx_stores stores);
 
 #endif

@@ -32,7 +32,7 @@ typedef struct head {
     int64_t depth;
     int64_t keys;
     int64_t columns;
-    bool is_thin; /* too few queries to pay for packing the keys and values */
+    bool is_gemv; /* too few queries to pay for packing the keys and values */
     float *values;
     gx_cpu_range rows;
 } head;
@@ -46,7 +46,7 @@ static head head_of(gx_cpu_worker *worker, int64_t rows) {
                   gx_cpu_index(worker, program->depth.extent),
                   gx_cpu_index(worker, program->key.extent),
                   gx_cpu_index(worker, program->column.extent),
-                  rows <= GX_CPU_THIN_ROWS && program->right.lanes_go_deep};
+                  rows <= GX_CPU_GEMV_ROWS && program->right.lanes_go_deep};
 }
 
 static int64_t key_elements(const head *task) {
@@ -87,7 +87,7 @@ static void multiply_keys(const head *task, gx_cpu_range keys) {
                           .sums = room->products,
                           .sums_pitch = GX_CPU_SUMS_PITCH,
                           .is_start = true};
-    if (task->is_thin) {
+    if (task->is_gemv) {
         gx_cpu_block block = {&task->program->right, keys, {0, task->depth}};
         gx_cpu_find_lines(task->worker, block, room->key_starts, room->panels,
                           gx_cpu_whole_vectors(task->depth));
@@ -138,7 +138,7 @@ static void multiply_values(const head *task, gx_cpu_range keys) {
                               keys};
         float *packed = task->values + column * task->keys + keys.first * value_pitch(task);
         gx_cpu_grid found = {packed, 1, value_pitch(task)};
-        if (task->is_thin)
+        if (task->is_gemv)
             found = gx_cpu_find_panel(task->worker, block);
         if (!found.data) {
             found = (gx_cpu_grid){task->values, 1, value_pitch(task)};
@@ -183,7 +183,7 @@ static void attend(const head *task) {
 static void run_attention(gx_cpu_worker *worker, const gx_cpu_part *part) {
     head task = head_of(worker, gx_cpu_count_of(part->rows));
     task.values = task.room->panels + key_elements(&task);
-    if (!task.is_thin)
+    if (!task.is_gemv)
         pack_keys_and_values(&task);
     for (int64_t row = part->rows.first; row < part->rows.end; row += BLOCK_ROWS) {
         task.rows = (gx_cpu_range){row, gx_min(part->rows.end, row + BLOCK_ROWS)};

@@ -195,7 +195,7 @@ static void compile_tables(gx_cpu_builder *build) {
         tables->scales = first_of(build, rest->operands[1]);
         rest = rest->operands[0]->op == GX_EXPR_SUB ? rest->operands[0]->operands[0]
                                                     : rest->operands[0];
-        tables->book = rest->op == GX_EXPR_READ ? rest : NULL;
+        tables->codebook = rest->op == GX_EXPR_READ ? rest : NULL;
     }
     const gx_expr *elements = NULL;
     gx_expr_visit(build->algebra, rest, find_elements, (void *)&elements);

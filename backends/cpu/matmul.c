@@ -23,7 +23,7 @@ enum {
 
 /* Elements are floats or int32. */
 typedef struct scratch {
-    float totals[GX_CPU_LONGEST_SEGMENT / 8 * GX_CPU_THIN_ROWS];
+    float totals[GX_CPU_LONGEST_SEGMENT / 8 * GX_CPU_GEMV_ROWS];
     const void *columns[GX_CPU_WIDEST_PANEL];
     float panel[(BLOCK_DEPTH + GX_CPU_VECTOR) * GX_CPU_WIDEST_PANEL];
     float sums[BLOCK_ROWS * GX_CPU_SUMS_PITCH];
@@ -49,7 +49,7 @@ typedef struct product {
 static int64_t block_end(const product *task, int64_t first) {
     int64_t segment = task->worker->program->segment;
     int64_t rows = task->panel.rows;
-    bool streams = task->packed->block > 0 ? rows <= GX_CPU_THIN_ROWS
+    bool streams = task->packed->block > 0 ? rows <= GX_CPU_GEMV_ROWS
                                            : task->packed->bits > 0 && rows <= STREAMING_ROWS;
     int64_t most = streams ? GX_CPU_LONGEST_SEGMENT : BLOCK_DEPTH;
     if (segment > 0)
@@ -69,7 +69,7 @@ static void add_up_blocks(const product *task) {
             gx_cpu_grid values = {(float *)task->room->starts[row] + first, 1};
             task->worker->loops->folds[GX_EXPR_ADD](
                 &(gx_cpu_work){gx_min(size, task->panel.depth - first), 1, {&total}, {values}});
-            task->room->totals[first / size * GX_CPU_THIN_ROWS + row] = (float)total;
+            task->room->totals[first / size * GX_CPU_GEMV_ROWS + row] = (float)total;
         }
     }
 }
@@ -100,7 +100,7 @@ static void find_left(product *task) {
         gx_cpu_find_lines(task->worker, block, task->room->starts + segment * panel->rows,
                           task->room->left + segment * panel->depth, pitch);
     }
-    bool needs_totals = task->packed->block > 0 && panel->rows <= GX_CPU_THIN_ROWS;
+    bool needs_totals = task->packed->block > 0 && panel->rows <= GX_CPU_GEMV_ROWS;
     if (needs_totals)
         add_up_blocks(task);
 }
@@ -130,9 +130,9 @@ static void multiply_codes(const product *task, int64_t column, gx_cpu_panel *pa
         .scales = table_at(task, start_of(worker, tables->scales), block, column, step),
         .offsets = table_at(task, start_of(worker, tables->offsets), block, column, step),
         .totals = task->room->totals};
-    if (tables->book)
-        codes.book = gx_cpu_span_bytes(worker->launch->spans[tables->book->slot]);
-    if (panel->rows <= GX_CPU_THIN_ROWS) {
+    if (tables->codebook)
+        codes.codebook = gx_cpu_span_bytes(worker->launch->spans[tables->codebook->slot]);
+    if (panel->rows <= GX_CPU_GEMV_ROWS) {
         worker->products->codes(panel, &codes);
         return;
     }
@@ -179,7 +179,7 @@ static void multiply_packed(const product *task, gx_cpu_range columns, gx_cpu_pa
 static void multiply_unpacked(const product *task, gx_cpu_range columns, gx_cpu_panel *panel) {
     gx_cpu_worker *worker = task->worker;
     gx_cpu_block block = {&worker->program->right, columns, task->steps};
-    if (panel->rows <= GX_CPU_THIN_ROWS && panel->segments == 1 && block.operand->lanes_go_deep &&
+    if (panel->rows <= GX_CPU_GEMV_ROWS && panel->segments == 1 && block.operand->lanes_go_deep &&
         block.operand->value->expr->type == GX_F32) {
         gx_cpu_find_lines(worker, block, task->room->columns, task->room->panel,
                           BLOCK_DEPTH + GX_CPU_VECTOR);
@@ -205,7 +205,7 @@ static void multiply_block(product *task) {
     gx_cpu_range all = task->part->columns;
     int64_t width = task->worker->products->panel_columns;
     bool can_finish = task->steps.end == task->depth && task->worker->program->stores.are_simple &&
-                      task->panel.rows > GX_CPU_THIN_ROWS;
+                      task->panel.rows > GX_CPU_GEMV_ROWS;
     find_left(task);
     for (int64_t column = all.first; column < all.end; column += width) {
         gx_cpu_finish finish;

@@ -129,7 +129,7 @@ typedef struct gx_cpu_tables {
     const gx_cpu_node *elements;
     const gx_cpu_node *scales;
     const gx_cpu_node *offsets;
-    const gx_expr *book;
+    const gx_expr *codebook;
 } gx_cpu_tables;
 
 typedef struct gx_cpu_program {

@@ -64,9 +64,9 @@ static double read_cold(const gx_ref_call *call, int64_t head, int64_t slot, int
     const gx_tensor *basis = gx_ref_input(call, GX_READ_BASIS);
     if (!scales)
         return stored(store, head, slot, channel);
-    bool has_pairs = store->type == GX_U8;
-    int code = (int)stored(store, head, slot, has_pairs ? channel / 2 : channel);
-    if (has_pairs) {
+    bool is_gated = store->type == GX_U8;
+    int code = (int)stored(store, head, slot, is_gated ? channel / 2 : channel);
+    if (is_gated) {
         code = channel % 2 == 0 ? code % 16 : code / 16;
         code = code < 8 ? code : code - 16;
     }
@@ -105,8 +105,8 @@ static gx_status run_read(const gx_ref_call *call) {
 static gx_status run_quantize(const gx_ref_call *call) {
     const gx_tensor *rows = call->inputs[0];
     const gx_tensor *codes = &call->outputs[0];
-    bool has_pairs = codes->type == GX_U8;
-    float greatest = has_pairs ? 7 : 127;
+    bool is_gated = codes->type == GX_U8;
+    float greatest = is_gated ? 7 : 127;
     int64_t width = rows->shape[3];
     for (int64_t row = 0; row < gx_ref_span(rows, 0, 3); row++) {
         float peak = 0;
@@ -119,10 +119,10 @@ static gx_status run_quantize(const gx_ref_call *call) {
         for (int64_t channel = 0; channel < width; channel++) {
             float steps = nearbyintf((float)gx_ref_real(rows, row * width + channel) / scale);
             int64_t code = (int64_t)fminf(fmaxf(steps, -greatest), greatest);
-            int64_t at = row * codes->shape[3] + (has_pairs ? channel / 2 : channel);
-            if (has_pairs)
+            int64_t at = row * codes->shape[3] + (is_gated ? channel / 2 : channel);
+            if (is_gated)
                 code = (code + 16) % 16;
-            if (has_pairs && channel % 2 == 1)
+            if (is_gated && channel % 2 == 1)
                 code = code * 16 + gx_ref_integer(codes, at);
             gx_ref_set_integer(codes, at, code);
         }

@@ -1,6 +1,6 @@
 /* Matmuls on the 4-bit weights of other libraries: MatMulBnb4 and MatMulQ4K. */
 #include "backends/cpu_ref/support.h"
-#include "base/books.h"
+#include "base/codebooks.h"
 #include "base/q4_k.h"
 
 /* Fills `weights`, which has room for whole Q4_K blocks, with those of one column. */
@@ -29,7 +29,7 @@ static gx_status multiply(const gx_ref_call *call, column_decoder decode) {
 }
 
 static void decode_by_book(const gx_ref_call *call, int64_t column, int64_t depth, float *weights) {
-    const gx_code_book *book = gx_code_book_of((gx_book)gx_node_int(call->node, "quant_type", 0));
+    const gx_codebook *book = gx_codebook_of((gx_book)gx_node_int(call->node, "quant_type", 0));
     int64_t block_size = gx_node_int(call->node, "block_size", 0);
     const uint8_t *codes = call->inputs[1]->data;
     for (int64_t step = 0; step < depth; step++) {

@@ -53,7 +53,7 @@ static size_t build_repeat(gx_regex *regex, const gx_pattern *repeat, size_t nex
 static size_t build(gx_regex *regex, const gx_pattern *pattern, size_t next) {
     if (++regex->work > MOST_WORK || pattern->kind == GX_PATTERN_EMPTY)
         return next;
-    if (pattern->kind == GX_PATTERN_SET || pattern->kind == GX_PATTERN_BOUNDARY)
+    if (pattern->kind == GX_PATTERN_SET || pattern->kind == GX_PATTERN_ANCHOR)
         return add_state(regex, pattern, next, next);
     if (pattern->kind == GX_PATTERN_REPEAT)
         return build_repeat(regex, pattern, next);
@@ -88,8 +88,8 @@ static bool is_in_word(int32_t character) {
     return is_letter(character) || (character >= '0' && character <= '9') || character == '_';
 }
 
-static bool is_at(gx_boundary boundary, int32_t before, int32_t after) {
-    switch (boundary) {
+static bool is_at(gx_regex_anchor anchor, int32_t before, int32_t after) {
+    switch (anchor) {
     case GX_TEXT_START:
         return before == EDGE_OF_TEXT;
     case GX_TEXT_END:
@@ -99,7 +99,7 @@ static bool is_at(gx_boundary boundary, int32_t before, int32_t after) {
     case GX_LINE_END:
         return after == EDGE_OF_TEXT || after == '\n';
     default:
-        return (is_in_word(before) != is_in_word(after)) == (boundary == GX_WORD_EDGE);
+        return (is_in_word(before) != is_in_word(after)) == (anchor == GX_WORD_EDGE);
     }
 }
 
@@ -128,7 +128,7 @@ static void spread(gx_regex *regex, size_t pending_count, int32_t before, int32_
         own->visited = regex->round;
         if (own->test && own->test->kind == GX_PATTERN_SET) {
             regex->waiting[regex->waiting_count++] = index;
-        } else if (!own->test || is_at(own->test->boundary, before, after)) {
+        } else if (!own->test || is_at(own->test->anchor, before, after)) {
             regex->pending[pending_count++] = own->next;
             regex->pending[pending_count++] = own->other;
         }

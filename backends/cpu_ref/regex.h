@@ -7,21 +7,21 @@
 
 typedef enum gx_pattern_kind {
     GX_PATTERN_EMPTY,
-    GX_PATTERN_SET,      /* one character in `ranges`, or outside them if `is_negated` */
-    GX_PATTERN_BOUNDARY, /* no character, at a place of the kind `boundary` */
-    GX_PATTERN_CHAIN,    /* each of `parts` in turn */
-    GX_PATTERN_CHOICE,   /* any of `parts` */
-    GX_PATTERN_REPEAT    /* the one part, `least` to `most` times; a `most` of -1 is no limit */
+    GX_PATTERN_SET,    /* one character in `ranges`, or outside them if `is_negated` */
+    GX_PATTERN_ANCHOR, /* no character, at a place of the kind `boundary` */
+    GX_PATTERN_CHAIN,  /* each of `parts` in turn */
+    GX_PATTERN_CHOICE, /* any of `parts` */
+    GX_PATTERN_REPEAT  /* the one part, `least` to `most` times; a `most` of -1 is no limit */
 } gx_pattern_kind;
 
-typedef enum gx_boundary {
+typedef enum gx_regex_anchor {
     GX_TEXT_START,
     GX_TEXT_END,
     GX_LINE_START,
     GX_LINE_END,
     GX_WORD_EDGE,
     GX_NO_WORD_EDGE
-} gx_boundary;
+} gx_regex_anchor;
 
 typedef struct gx_character_range {
     int32_t first;
@@ -33,7 +33,7 @@ typedef struct gx_pattern {
     GX_ARRAY(gx_character_range) ranges;
     bool is_negated;
     bool ignores_case;
-    gx_boundary boundary;
+    gx_regex_anchor anchor;
     GX_ARRAY(const struct gx_pattern *) parts;
     int least;
     int most;

@@ -220,17 +220,17 @@ static gx_status parse_group(parser *input, gx_pattern *group) {
     return skip(input, ")") ? GX_OK : refuse(input, "lacks a )");
 }
 
-static bool parse_boundary(parser *input, gx_pattern *atom) {
+static bool parse_anchor(parser *input, gx_pattern *atom) {
     static const char *const spellings[] = {
         [GX_TEXT_START] = "\\A", [GX_TEXT_END] = "\\z",  [GX_LINE_START] = "^",
         [GX_LINE_END] = "$",     [GX_WORD_EDGE] = "\\b", [GX_NO_WORD_EDGE] = "\\B"};
     for (size_t kind = 0; kind < GX_COUNT(spellings); kind++) {
         if (!skip(input, spellings[kind]))
             continue;
-        atom->kind = GX_PATTERN_BOUNDARY;
-        atom->boundary = (gx_boundary)kind;
+        atom->kind = GX_PATTERN_ANCHOR;
+        atom->anchor = (gx_regex_anchor)kind;
         if (!input->flags.has_lines && (kind == GX_LINE_START || kind == GX_LINE_END))
-            atom->boundary = kind == GX_LINE_START ? GX_TEXT_START : GX_TEXT_END;
+            atom->anchor = kind == GX_LINE_START ? GX_TEXT_START : GX_TEXT_END;
         return true;
     }
     return false;
@@ -245,7 +245,7 @@ static gx_status parse_atom(parser *input, gx_pattern *atom) {
         add_class(input, atom, input->flags.dot_takes_newline ? "" : "\n\n", true);
         return GX_OK;
     }
-    if (parse_boundary(input, atom) || parse_escaped_class(input, atom))
+    if (parse_anchor(input, atom) || parse_escaped_class(input, atom))
         return GX_OK;
     if (peek(input) == '*' || peek(input) == '+' || peek(input) == '?')
         return refuse(input, "repeats nothing");

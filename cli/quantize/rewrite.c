@@ -159,18 +159,18 @@ static void rewrite_lookup(rewriting *edit, GxOnnx__Node *node, const cli_weight
 static void rewrite_product(rewriting *edit, GxOnnx__Node *node, const cli_weight *weight) {
     const cli_format *format = &edit->work->format;
     const char *bias = node->n_inputs > 2 ? node->inputs[2] : "";
-    bool has_book = format->kind == CLI_FORMAT_BOOK;
+    bool has_codebook = format->kind == CLI_FORMAT_BOOK;
     const setting settings[] = {
         {"K", weight->matrix.depth},
         {"N", weight->matrix.rows},
         {"block_size", format->block_size},
-        {has_book ? "quant_type" : "bits", has_book ? format->book : format->bits}};
+        {has_codebook ? "quant_type" : "bits", has_codebook ? format->book : format->bits}};
     set_inputs(edit->arena, node,
                (const char *[]){node->inputs[0], weight->codes_name, weight->scales_name});
     if (format->kind == CLI_FORMAT_Q4_K)
         become(edit, node, "graphexec", "MatMulQ4K", NULL, 0);
     else
-        become(edit, node, "com.microsoft", has_book ? "MatMulBnb4" : "MatMulNBits", settings,
+        become(edit, node, "com.microsoft", has_codebook ? "MatMulBnb4" : "MatMulNBits", settings,
                GX_COUNT(settings));
     if (*bias) {
         char *result = node->outputs[0];

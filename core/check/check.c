@@ -1,7 +1,7 @@
 /* gx_model_check(): the runs that it compares, and the verdict. */
 #include "backends/cpu_ref/cpu_ref.h"
 #include "core/check/walk.h"
-#include "core/executor/executor.h"
+#include "core/run/executor.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -167,15 +167,15 @@ static const char *describe_difference(checker *work, const gx_witness *wrong) {
         gx_element_real(expected->type, expected->data, at));
 }
 
-static void list_fused(checker *work, const gx_piece *piece, const gx_node *named,
+static void list_fused(checker *work, const gx_reproducer *reproducer, const gx_node *named,
                        gx_finding *finding) {
     const gx_model *model = work->walk.model;
-    const char **names = GX_NEW_ARRAY(&work->report->arena, const char *, piece->nodes.count);
+    const char **names = GX_NEW_ARRAY(&work->report->arena, const char *, reproducer->nodes.count);
     bool *is_listed = GX_NEW_ARRAY(&work->arena, bool, model->file_node_count);
     is_listed[named->file_index] = true;
     finding->fused = names;
-    for (size_t index = 0; index < piece->nodes.count; index++) {
-        size_t own = piece->nodes.items[index]->file_index;
+    for (size_t index = 0; index < reproducer->nodes.count; index++) {
+        size_t own = reproducer->nodes.items[index]->file_index;
         if (!is_listed[own])
             names[finding->fused_count++] = copy_text(work, model->file_nodes[own].name);
         is_listed[own] = true;
@@ -229,16 +229,17 @@ static gx_status give_verdict(checker *work, const gx_witness *wrong, gx_error *
     }
     bool is_overflow =
         position_of(work, origin) < position_of(work, wrong) || (origin && origin == cause);
-    gx_piece piece = gx_check_walk_piece(&work->walk, is_overflow ? origin : wrong);
-    const gx_node *node = piece.output.value->producer;
+    gx_reproducer reproducer = gx_check_walk_reproducer(&work->walk, is_overflow ? origin : wrong);
+    const gx_node *node = reproducer.output.value->producer;
     gx_finding *finding = is_overflow ? describe_non_finite(work, origin)
                                       : new_finding(work, node, wrong->distance.worst,
                                                     describe_difference(work, wrong));
     if (!is_overflow)
-        list_fused(work, &piece, node, finding);
+        list_fused(work, &reproducer, node, finding);
     check->first_divergence = finding;
     check->wrote_test = work->folder != NULL;
-    return work->folder ? gx_onnx_write_test(&work->arena, work->folder, &piece, error) : GX_OK;
+    return work->folder ? gx_onnx_write_test(&work->arena, work->folder, &reproducer, error)
+                        : GX_OK;
 }
 
 static gx_status run_check(void *context, gx_error *error) {

@@ -331,7 +331,7 @@ gx_status gx_check_walk_run(gx_check_walk *walk, const gx_witness **out, gx_erro
 }
 
 static void gather_reads(const gx_check_walk *walk, const gx_node *node, bool *is_seen,
-                         const gx_node **by_position, gx_piece *piece) {
+                         const gx_node **by_position, gx_reproducer *reproducer) {
     for (size_t index = 0; index < gx_node_read_count(node); index++) {
         const gx_value *value = gx_node_read(node, index);
         if (!value || is_seen[value->id])
@@ -339,17 +339,18 @@ static void gather_reads(const gx_check_walk *walk, const gx_node *node, bool *i
         is_seen[value->id] = true;
         const gx_trace *trace = &walk->traces[value->id];
         if (trace->known && trace->is_size)
-            GX_PUSH(walk->arena, piece->fixed, ((gx_piece_port){value, *trace->known}));
+            GX_PUSH(walk->arena, reproducer->fixed, ((gx_reproducer_port){value, *trace->known}));
         else if (trace->known)
-            GX_PUSH(walk->arena, piece->inputs, ((gx_piece_port){value, *trace->known}));
+            GX_PUSH(walk->arena, reproducer->inputs, ((gx_reproducer_port){value, *trace->known}));
         else if (value->producer)
             by_position[walk->positions[value->producer->id]] = value->producer;
     }
 }
 
-/* A node in the piece makes all of its outputs, so none of them may also enter from outside. */
+/* A node in the reproducer makes all of its outputs, so none of them may also enter from outside.
+ */
 static size_t drop_made(const gx_check_walk *walk, const gx_node *const *by_position,
-                        gx_piece_port *ports, size_t count) {
+                        gx_reproducer_port *ports, size_t count) {
     size_t kept = 0;
     for (size_t index = 0; index < count; index++) {
         const gx_node *producer = ports[index].value->producer;
@@ -359,8 +360,8 @@ static size_t drop_made(const gx_check_walk *walk, const gx_node *const *by_posi
     return kept;
 }
 
-gx_piece gx_check_walk_piece(const gx_check_walk *walk, const gx_witness *witness) {
-    gx_piece piece = {.output = {witness->value, witness->expected}};
+gx_reproducer gx_check_walk_reproducer(const gx_check_walk *walk, const gx_witness *witness) {
+    gx_reproducer reproducer = {.output = {witness->value, witness->expected}};
     const gx_node *last = witness->value->producer;
     size_t end = walk->positions[last->id];
     const gx_node **by_position = GX_NEW_ARRAY(walk->arena, const gx_node *, end + 1);
@@ -368,11 +369,13 @@ gx_piece gx_check_walk_piece(const gx_check_walk *walk, const gx_witness *witnes
     by_position[end] = last;
     for (size_t position = end; position > 0; position--)
         if (by_position[position])
-            gather_reads(walk, by_position[position], is_seen, by_position, &piece);
+            gather_reads(walk, by_position[position], is_seen, by_position, &reproducer);
     for (size_t position = 1; position <= end; position++)
         if (by_position[position])
-            GX_PUSH(walk->arena, piece.nodes, by_position[position]);
-    piece.inputs.count = drop_made(walk, by_position, piece.inputs.items, piece.inputs.count);
-    piece.fixed.count = drop_made(walk, by_position, piece.fixed.items, piece.fixed.count);
-    return piece;
+            GX_PUSH(walk->arena, reproducer.nodes, by_position[position]);
+    reproducer.inputs.count =
+        drop_made(walk, by_position, reproducer.inputs.items, reproducer.inputs.count);
+    reproducer.fixed.count =
+        drop_made(walk, by_position, reproducer.fixed.items, reproducer.fixed.count);
+    return reproducer;
 }

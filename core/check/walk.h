@@ -20,7 +20,7 @@ typedef struct gx_witness {
 /* What is known of a value. */
 typedef struct gx_trace {
     const gx_tensor *stored; /* as the run left it, or NULL */
-    const gx_tensor *known;  /* as later nodes read it, where a piece can start from it */
+    const gx_tensor *known;  /* as later nodes read it, where a reproducer can start from it */
     bool is_size;            /* made from shapes and constants alone */
 
     /* These three describe the nodes since the last stored values. */
@@ -56,6 +56,6 @@ typedef struct gx_check_walk {
 gx_status gx_check_walk_run(gx_check_walk *walk, const gx_witness **out, gx_error *error);
 
 /* The nodes that make a value from what was stored before it. */
-gx_piece gx_check_walk_piece(const gx_check_walk *walk, const gx_witness *witness);
+gx_reproducer gx_check_walk_reproducer(const gx_check_walk *walk, const gx_witness *witness);
 
 #endif

@@ -68,7 +68,7 @@ static bool take_code(const analysis *look, const gx_expr *expr) {
     return true;
 }
 
-static bool take_book(const analysis *look, const gx_expr *load) {
+static bool take_codebook(const analysis *look, const gx_expr *load) {
     if (load->prim->type != GX_F32 || load->prim->rank != 1 ||
         !gx_dim_is(load->prim->shape[0], BOOK_LENGTH) || load->coordinates[0]->term_count != 1)
         return false;
@@ -76,7 +76,7 @@ static bool take_book(const analysis *look, const gx_expr *load) {
     if (atom->kind != GX_ATOM_DATA || gx_atom_dim(atom) != load->coordinates[0])
         return false;
     look->out->bits = 4;
-    look->out->book = load->prim;
+    look->out->codebook = load->prim;
     look->out->code = gx_expr_cast(look->algebra, GX_I32, atom->data);
     return true;
 }
@@ -103,7 +103,7 @@ static bool take_apart(const analysis *look, const gx_expr *expr) {
     if (op == GX_EXPR_CAST && expr->type == GX_F32 && gx_dtype_is_integer(expr->operands[0]->type))
         return take_apart(look, expr->operands[0]);
     if (op == GX_EXPR_LOAD && expr->type == GX_F32)
-        return take_book(look, expr);
+        return take_codebook(look, expr);
     bool is_exact =
         expr->type == GX_F32 || (expr->type == GX_I32 && gx_integer_bounds(expr).high < INT16_MAX);
     if (!is_exact || (op != GX_EXPR_MUL && op != GX_EXPR_ADD && op != GX_EXPR_SUB))

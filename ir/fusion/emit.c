@@ -67,14 +67,14 @@ static gx_store store_paged_line(gx_builder *build, gx_unit *patch, gx_axis chan
     return gx_build_map_store(build);
 }
 
-static gx_fresh_line fresh_line(gx_builder *build, gx_unit *attention, gx_part part) {
+static gx_fused_append fused_append(gx_builder *build, gx_unit *attention, gx_part part) {
     gx_unit *maker = attention->product->makers[part];
     gx_axis channel = part == GX_PART_VALUES ? build->kernel.column : build->kernel.attention.depth;
     if (!maker)
-        return (gx_fresh_line){.channel = channel};
+        return (gx_fused_append){.channel = channel};
     if (maker->state && maker->prim.append->is_scattered)
-        return (gx_fresh_line){store_paged_line(build, maker, channel), channel,
-                               attention->product->last_column};
+        return (gx_fused_append){store_paged_line(build, maker, channel), channel,
+                                 attention->product->last_column};
     build->unit = maker;
     for (size_t i = 0; i < maker->prim.rank; i++)
         build->place[i] = attention->parts[part]->coordinates[i];
@@ -82,16 +82,16 @@ static gx_fresh_line fresh_line(gx_builder *build, gx_unit *attention, gx_part p
     if (key)
         *key = gx_dim_constant(build->fusion->algebra, 0);
     gx_store store = gx_build_map_store(build);
-    return (gx_fresh_line){store, channel, key ? *key : NULL};
+    return (gx_fused_append){store, channel, key ? *key : NULL};
 }
 
-static void add_side_lines(gx_builder *build, gx_units patches) {
-    gx_fresh_line *lines = GX_NEW_ARRAY(build->fusion->arena, gx_fresh_line, patches.count);
+static void add_cold_appends(gx_builder *build, gx_units patches) {
+    gx_fused_append *lines = GX_NEW_ARRAY(build->fusion->arena, gx_fused_append, patches.count);
     for (size_t i = 0; i < patches.count; i++) {
         lines[i].channel = gx_axis_new(build->fusion->algebra, patches.items[i]->prim.shape[2]);
         lines[i].store = store_paged_line(build, patches.items[i], lines[i].channel);
     }
-    build->kernel.attention.side_lines = lines;
+    build->kernel.attention.cold_appends = lines;
     build->kernel.attention.side_count = patches.count;
 }
 
@@ -120,15 +120,15 @@ static void emit_product(gx_emitter *schedule, gx_unit *unit) {
     else
         build.kernel.matmul =
             (gx_matmul){product->depth[0], parts[GX_PART_LEFT], parts[GX_PART_RIGHT], type,
-                        product->is_thin,  product->panels};
+                        product->is_gemv,  product->panels};
     for (size_t i = 0; i < product->fold_count; i++)
         gx_build_fold(&build, product->folds[i]);
-    build.kernel.matmul.has_pairs = product->has_pairs;
+    build.kernel.matmul.is_gated = product->is_gated;
     build.kernel.stores = store_epilogues(&build);
-    build.kernel.attention.is_step = product->makers[GX_PART_RIGHT] != NULL;
+    build.kernel.attention.is_decode = product->makers[GX_PART_RIGHT] != NULL;
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
-        build.kernel.attention.fresh[GX_FRESH_QUERIES + part] = fresh_line(&build, unit, part);
-    add_side_lines(&build, product->side_patches);
+        build.kernel.attention.appends[GX_APPEND_QUERIES + part] = fused_append(&build, unit, part);
+    add_cold_appends(&build, product->side_patches);
     gx_build_finish(&build);
 }
 

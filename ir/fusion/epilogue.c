@@ -142,7 +142,7 @@ static bool fits_one_kernel(const chain *grown, const gx_expr *value) {
 static bool follows_matmul_of(gx_fusion *fusion, const gx_unit *unit, const gx_unit *input,
                               int steps) {
     if (unit->product)
-        return gx_product_can_be_thin(fusion, unit) &&
+        return gx_product_can_be_gemv(fusion, unit) &&
                unit->parts[GX_PART_LEFT]->op == GX_EXPR_LOAD &&
                gx_loaded_unit(unit->parts[GX_PART_LEFT]) == input;
     for (size_t i = 0; steps > 0 && unit != input && i < unit->sources.count && i < 2; i++)
@@ -151,12 +151,12 @@ static bool follows_matmul_of(gx_fusion *fusion, const gx_unit *unit, const gx_u
     return false;
 }
 
-/* A gate and what it gates are better merged, since a thin matmul after them can multiply the two.
+/* A gate and what it gates are better merged, since a GEMV after them can multiply the two.
  * That holds for any number of rows, so that all plans share one copy of the weights. */
 static bool reads_sibling(const chain *grown, const gx_unit *unit) {
     const gx_unit *first = grown->members[0].unit;
     const gx_expr *left = first->parts[GX_PART_LEFT];
-    if (left->op != GX_EXPR_LOAD || !gx_product_can_be_thin(grown->fusion, first))
+    if (left->op != GX_EXPR_LOAD || !gx_product_can_be_gemv(grown->fusion, first))
         return false;
     for (size_t i = 0; i < unit->sources.count; i++)
         if (!member_of(grown, unit->sources.items[i]) &&

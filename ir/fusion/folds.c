@@ -4,8 +4,8 @@
 
 #define FEW_ROWS 64
 #define LONG_ROW 65536
-#define PIECE_COUNT 256
-#define PIECE_ALIGNMENT INT64_C(16)
+#define PARTIAL_COUNT 256
+#define PARTIAL_ALIGNMENT INT64_C(16)
 
 /* Nested folds up to this many elements stay nested, since a window's loops need no division. */
 #define WINDOW_LIMIT 64
@@ -46,7 +46,7 @@ static const gx_expr *merge_nested(gx_fusion *fusion, const gx_expr *fold) {
 static void shape_fold(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *fold = merge_nested(fusion, unit->parts[GX_PART_BODY]);
     unit->parts[GX_PART_BODY] = fold;
-    unit->needs_pieces =
+    unit->needs_partials =
         fold->op == GX_EXPR_REDUCE &&
         gx_rows_starve_device(fusion, gx_unit_extent(fusion, unit, gx_unit_all_axes(unit)),
                               fold->axis.extent);
@@ -107,28 +107,28 @@ static const gx_expr *in_memory_order(void *context, const gx_expr *fold) {
                           gx_expr_at(algebra, fold->operands[0], index, position));
 }
 
-/* Folds pieces of each row in one kernel, and their results in another. */
-static void fold_in_pieces(gx_fusion *fusion, gx_unit *unit, const gx_expr *fold) {
+/* Folds partial reductions of each row in one kernel, and their results in another. */
+static void reduce_partially(gx_fusion *fusion, gx_unit *unit, const gx_expr *fold) {
     gx_algebra *algebra = fusion->algebra;
-    const gx_dim *rounds = gx_dim_ceil_div(algebra, fold->axis.extent,
-                                           gx_dim_constant(algebra, PIECE_COUNT * PIECE_ALIGNMENT));
-    gx_axis piece = gx_axis_new(algebra, gx_dim_constant(algebra, PIECE_COUNT));
-    gx_axis within = gx_axis_new(algebra, gx_dim_affine(algebra, rounds, PIECE_ALIGNMENT, 0));
+    const gx_dim *rounds = gx_dim_ceil_div(
+        algebra, fold->axis.extent, gx_dim_constant(algebra, PARTIAL_COUNT * PARTIAL_ALIGNMENT));
+    gx_axis partial = gx_axis_new(algebra, gx_dim_constant(algebra, PARTIAL_COUNT));
+    gx_axis within = gx_axis_new(algebra, gx_dim_affine(algebra, rounds, PARTIAL_ALIGNMENT, 0));
     const gx_dim *position =
-        gx_dim_add(algebra, gx_dim_mul(algebra, piece.index, within.extent), within.index);
+        gx_dim_add(algebra, gx_dim_mul(algebra, partial.index, within.extent), within.index);
     const gx_expr *element =
         gx_expr_branch(algebra, gx_expr_index_less(algebra, position, fold->axis.extent),
                        gx_expr_at(algebra, fold->operands[0], fold->axis.index, position),
                        gx_expr_identity(algebra, fold->fold, fold->type));
-    gx_axis axes[GX_MAX_PRIM_RANK] = {piece};
+    gx_axis axes[GX_MAX_PRIM_RANK] = {partial};
     size_t count = 1 + gx_unit_axes_in(fusion, unit, fold, axes + 1);
-    const gx_expr *partial;
-    gx_unit *pieces = gx_unit_outline(fusion, gx_expr_reduce(algebra, fold->fold, within, element),
-                                      axes, count, &partial);
-    gx_unit_credit(pieces, unit);
-    gx_unit_absorb(fusion, pieces, unit);
-    const gx_expr *total = gx_expr_reduce(algebra, fold->fold, piece, partial);
-    gx_table_put_by_address(&fusion->safe_folds, fusion->arena, piece.index, unit);
+    const gx_expr *result;
+    gx_unit *partials = gx_unit_outline(
+        fusion, gx_expr_reduce(algebra, fold->fold, within, element), axes, count, &result);
+    gx_unit_credit(partials, unit);
+    gx_unit_absorb(fusion, partials, unit);
+    const gx_expr *total = gx_expr_reduce(algebra, fold->fold, partial, result);
+    gx_table_put_by_address(&fusion->safe_folds, fusion->arena, partial.index, unit);
     unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], fold, total);
 }
 
@@ -141,7 +141,7 @@ void gx_fusion_arrange_folds(gx_fusion *fusion) {
             continue;
         gx_unit_rewrite(fusion, unit, &reorder);
         gx_survey survey = gx_survey_unit(fusion, unit);
-        if (unit->needs_pieces && survey.folds.count == 1 && unit->prim.rank < GX_MAX_PRIM_RANK)
-            fold_in_pieces(fusion, unit, survey.folds.items[0]);
+        if (unit->needs_partials && survey.folds.count == 1 && unit->prim.rank < GX_MAX_PRIM_RANK)
+            reduce_partially(fusion, unit, survey.folds.items[0]);
     }
 }

@@ -12,14 +12,14 @@ typedef struct gx_fusion_policy {
     gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
     bool rounds_to_tf32;         /* float32 operands are rounded to 10 bits of fraction as stored */
 
-    /* The most rows, and rows times depth, of a thin matmul; 0 for none. Rows that are not constant
+    /* The most rows, and rows times depth, of a GEMV; 0 for none. Rows that are not constant
      * count as `thin_rows`. */
-    int64_t thin_rows;
-    int64_t thin_elements;
+    int64_t gemv_rows;
+    int64_t gemv_elements;
 
-    bool pairs_columns;   /* a matmul may have `has_pairs` */
-    int64_t step_queries; /* the most for which attention appends to its own caches */
-    bool steps_in_pages;  /* also where those are paged, and so it may have `side_lines` */
+    bool has_gated_matmul;  /* a matmul may have `is_gated` */
+    int64_t decode_queries; /* the most for which attention appends to its own caches */
+    bool decodes_in_pages;  /* also where those are paged, and so it may have `cold_appends` */
 
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;

@@ -8,7 +8,7 @@ typedef struct importer {
     gx_units found;
 } importer;
 
-/* Nodes that bring the same table of their own, such as a code book, share the first. */
+/* Nodes that bring the same table of their own, such as a codebook, share the first. */
 static const gx_prim *first_equal(importer *import, const gx_prim *prim) {
     if (prim->kind != GX_PRIM_CONSTANT || !prim->node)
         return prim;

@@ -52,9 +52,9 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
         return true;
     const gx_dim *rows = gx_unit_extent(fusion, host, map->rows);
     const gx_dim *columns = gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows);
-    if (unit->needs_pieces)
+    if (unit->needs_partials)
         return !host->has_folds && gx_dim_is(columns, 1);
-    return !host->needs_pieces && !gx_rows_starve_device(fusion, rows, columns);
+    return !host->needs_partials && !gx_rows_starve_device(fusion, rows, columns);
 }
 
 /* How much computing the map reads, as a multiple of what storing it would take. */
@@ -82,7 +82,7 @@ static bool suits_place(candidate *map, const gx_unit *host, const gx_use *use) 
     if (use->part < GX_PART_SCORE && (unit->has_folds || map->own.has_loops))
         return false;
     if (use->part < GX_PART_SCORE)
-        return (is_weights && unit->is_constant) || unit->prim.is_fetched ||
+        return (is_weights && unit->is_constant) || unit->prim.is_paged_view ||
                unpacks_integers(map, host);
     return !unit->needs_rows || rows_line_up(map, host, use);
 }
@@ -144,7 +144,7 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
     const gx_unit *unit = map->unit;
     double cost = map->own.cost + unit->repeated_cost;
     bool has_one_host = map->hosts.count == 1;
-    if (map->is_only_weights || unit->prim.is_fetched)
+    if (map->is_only_weights || unit->prim.is_paged_view)
         return true;
     if (is_better_prepared(map))
         return false;
@@ -181,7 +181,7 @@ static void inline_into(candidate *map, gx_unit *host) {
         GX_PUSH(fusion->arena, map->unit->sources.items[i]->consumers, host);
     if (map->unit->has_folds) {
         host->has_folds = true;
-        host->needs_pieces = map->unit->needs_pieces;
+        host->needs_partials = map->unit->needs_partials;
         host->rows = map->rows;
     }
     for (size_t i = 0; i < map->own.folds.count; i++)

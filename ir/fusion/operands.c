@@ -189,7 +189,7 @@ static void flatten_depth(gx_fusion *fusion, gx_unit *unit) {
 static void prepare(gx_fusion *fusion, gx_unit *unit) {
     const gx_product *product = unit->product;
     gx_weights weights = gx_product_weights(fusion, unit);
-    if (!gx_unit_is_attention(unit) && !product->is_thin &&
+    if (!gx_unit_is_attention(unit) && !product->is_gemv &&
         gx_dtype_is_float(product->operand_type)) {
         stage_operand(fusion, unit, GX_PART_LEFT);
         if (weights == GX_WEIGHTS_NONE)

@@ -105,10 +105,10 @@ static const gx_expr *pack_codes(const packing *pack, const gx_coded *coded, int
         (gx_panels){pack->fusion->policy->panel_columns, .block = block, .zero = coded->zero};
     const gx_expr *code = pack_bits(pack, coded->code, coded->bits);
     const gx_expr *weight = gx_expr_cast(algebra, GX_F32, code);
-    if (coded->book) {
-        const gx_dim *entry =
-            gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, code), coded->book->shape[0]);
-        weight = gx_expr_load(algebra, coded->book, &entry);
+    if (coded->codebook) {
+        const gx_dim *entry = gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, code),
+                                               coded->codebook->shape[0]);
+        weight = gx_expr_load(algebra, coded->codebook, &entry);
     }
     weight =
         gx_expr_binary(algebra, GX_EXPR_SUB, weight, gx_expr_real(algebra, GX_F32, coded->zero));

@@ -20,11 +20,11 @@ void gx_fusion_split_axes(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
-void gx_fusion_find_thin_matmuls(gx_fusion *fusion);
+void gx_fusion_find_gemvs(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
-void gx_fusion_find_steps(gx_fusion *fusion);
+void gx_fusion_fuse_appends(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
@@ -71,11 +71,11 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
-/* Weights as (code or book[code] - zero) * scale + offset. */
+/* Weights as (code or codebook[code] - zero) * scale + offset. */
 typedef struct gx_coded {
     const gx_expr *code; /* an int32 of `bits` bits, not negative */
     int64_t bits;
-    gx_prim *book; /* may be NULL, and so may `offset` */
+    gx_prim *codebook; /* may be NULL, and so may `offset` */
     double zero;
     const gx_expr *scale;
     const gx_expr *offset;
@@ -93,7 +93,7 @@ typedef struct gx_bounds {
 gx_bounds gx_integer_bounds(const gx_expr *expr);
 
 /* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
-bool gx_product_can_be_thin(gx_fusion *fusion, const gx_unit *unit);
+bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);
 
 /* Sets `last_column` and `cache_line` of attention, if its keys and values are paged caches. */
 void gx_attention_note_pages(gx_fusion *fusion, gx_unit *attention);

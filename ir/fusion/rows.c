@@ -36,7 +36,7 @@ void gx_unit_find_rows(gx_fusion *fusion, gx_unit *unit) {
     for (size_t i = 0; i < survey.uses.count && !unit->has_folds; i++) {
         const gx_use *use = &survey.uses.items[i];
         const gx_unit *source = gx_loaded_unit(use->load);
-        if (!source->needs_rows || source->needs_pieces || source->is_output ||
+        if (!source->needs_rows || source->needs_partials || source->is_output ||
             source->is_constant || !gx_row_always_exists(fusion, use) ||
             source->consumers.count > MAX_ROW_CONSUMERS)
             continue;

@@ -179,7 +179,7 @@ static bool lies_like(const gx_unit *map, const gx_unit *member) {
 static gx_unit *find_meeting(const family *group) {
     gx_fusion *fusion = group->fusion;
     gx_unit *const *members = group->members;
-    if (!fusion->policy->pairs_columns || group->count != 2 || members[0]->consumers.count != 1)
+    if (!fusion->policy->has_gated_matmul || group->count != 2 || members[0]->consumers.count != 1)
         return NULL;
     const gx_product *first = members[0]->product;
     const gx_product *second = members[1]->product;
@@ -235,7 +235,7 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
         gx_unit_absorb(fusion, map, members[i]);
     }
     product->axes[GX_ROLE_COLUMN] = column;
-    product->has_pairs = true;
+    product->is_gated = true;
     map->prim.kind = GX_PRIM_MATMUL;
     map->product = product;
     map->parts[GX_PART_BODY] = body;

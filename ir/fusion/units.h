@@ -40,9 +40,9 @@ typedef struct gx_product {
     const gx_expr *columns_owned;          /* among merged matmuls */
 
     gx_panels panels;
-    bool has_pairs; /* of columns, whose second sum is argument 1 */
+    bool is_gated; /* of columns, whose second sum is argument 1 */
 
-    bool is_thin;
+    bool is_gemv;
     size_t fold_count; /* in the left operand of a thin one */
     const gx_expr **folds;
 
@@ -85,7 +85,7 @@ struct gx_unit {
     bool needs_rows;      /* it is, or is made from, a fold that can share its kernel */
     gx_axis_set rows;     /* the axes that this fold depends on */
     bool has_folds;       /* of its own or inlined, all of them over `rows` */
-    bool needs_pieces;    /* its one fold is too long, and has too few rows, for one kernel */
+    bool needs_partials;  /* its one fold is too long, and has too few rows, for one kernel */
     double repeated_cost; /* of the consumers that were inlined although they are recomputed */
 
     /* In memory. */

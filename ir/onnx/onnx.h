@@ -31,25 +31,25 @@ gx_status gx_onnx_read_value(gx_arena *arena, gx_mapping file, gx_message_kind k
 gx_status gx_onnx_write_value(gx_arena *arena, const char *path, const char *name,
                               const gx_tensor *value, bool is_optional, gx_error *error);
 
-/* A value that enters or leaves a piece of a model, with its contents in one run. */
-typedef struct gx_piece_port {
+/* A value that enters or leaves a reproducer of a model, with its contents in one run. */
+typedef struct gx_reproducer_port {
     const gx_value *value;
     gx_tensor tensor;
-} gx_piece_port;
+} gx_reproducer_port;
 
 /* Nodes in running order. What they read is a constant, one of these ports, or made among them. */
-typedef struct gx_piece {
+typedef struct gx_reproducer {
     GX_ARRAY(const gx_node *) nodes;
-    GX_ARRAY(gx_piece_port) inputs;
-    GX_ARRAY(gx_piece_port) fixed; /* computed in the model, and written as constants */
-    gx_piece_port output;
-} gx_piece;
+    GX_ARRAY(gx_reproducer_port) inputs;
+    GX_ARRAY(gx_reproducer_port) fixed; /* computed in the model, and written as constants */
+    gx_reproducer_port output;
+} gx_reproducer;
 
 /* Refuses a folder that already holds a model or a test, which may be the user's own. */
 gx_status gx_onnx_check_vacant(gx_arena *arena, const char *folder, gx_error *error);
 
 /* Writes `folder`/model.onnx and `folder`/test_data_set_0. */
-gx_status gx_onnx_write_test(gx_arena *arena, const char *folder, const gx_piece *piece,
+gx_status gx_onnx_write_test(gx_arena *arena, const char *folder, const gx_reproducer *reproducer,
                              gx_error *error);
 
 #endif

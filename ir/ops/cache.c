@@ -250,7 +250,7 @@ static gx_status lower_read(gx_lowering *lowering) {
     reading read = {lowering, rows->index,
                     gx_expr_index_less(algebra, gx_dim_constant(algebra, -1), position),
                     gx_dim_max(algebra, position, gx_dim_constant(algebra, 0))};
-    rows->is_fetched = true;
+    rows->is_paged_view = true;
     rows->body = load_cold(&read);
     if (!gx_lower_source(lowering, GX_READ_HOT_STORE))
         return GX_OK;
@@ -276,13 +276,13 @@ const gx_op gx_op_cache_read = {"CacheRead",
 
 static gx_status infer_quantize(const gx_inference *inference) {
     gx_algebra *algebra = inference->algebra;
-    bool has_pairs = gx_node_int(inference->node, "bits", 8) == 4;
+    bool is_gated = gx_node_int(inference->node, "bits", 8) == 4;
     GX_TRY(gx_rule_type(inference, 0, GX_TYPES_FLOAT));
     GX_TRY(gx_rule_rank(inference, 0, GX_HEADS_RANK, GX_HEADS_RANK));
     gx_shape shape = gx_shape_of(inference->inputs[0]);
     int64_t channels = gx_dim_pin(algebra, shape.dims[GX_CHANNEL]);
-    shape.dims[GX_CHANNEL] = gx_dim_constant(algebra, gx_ceil_div(channels, has_pairs ? 2 : 1));
-    gx_rule_output(inference, 0, has_pairs ? GX_U8 : GX_I8, shape.rank, shape.dims);
+    shape.dims[GX_CHANNEL] = gx_dim_constant(algebra, gx_ceil_div(channels, is_gated ? 2 : 1));
+    gx_rule_output(inference, 0, is_gated ? GX_U8 : GX_I8, shape.rank, shape.dims);
     shape.dims[GX_CHANNEL] = gx_dim_constant(algebra, 1);
     return gx_rule_output(inference, 1, GX_F16, shape.rank, shape.dims);
 }
@@ -323,13 +323,13 @@ static const gx_expr *code_of(gx_lowering *lowering, const gx_prim *codes, gx_pr
 
 static gx_status lower_quantize(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
-    bool has_pairs = gx_node_int(lowering->node, "bits", 8) == 4;
-    double greatest_code = has_pairs ? 7 : 127;
+    bool is_gated = gx_node_int(lowering->node, "bits", 8) == 4;
+    double greatest_code = is_gated ? 7 : 127;
     gx_prim *scales = find_scales(lowering, greatest_code);
     gx_prim *codes = gx_lower_result(lowering, 0);
-    const gx_dim *first = gx_dim_affine(algebra, codes->index[GX_CHANNEL], has_pairs ? 2 : 1, 0);
+    const gx_dim *first = gx_dim_affine(algebra, codes->index[GX_CHANNEL], is_gated ? 2 : 1, 0);
     const gx_expr *code = code_of(lowering, codes, scales, first, greatest_code);
-    if (has_pairs) {
+    if (is_gated) {
         const gx_expr *high =
             code_of(lowering, codes, scales, gx_dim_affine(algebra, first, 1, 1), greatest_code);
         code = gx_add(algebra, gx_and(algebra, code, gx_like(algebra, code, 15)),

@@ -63,7 +63,7 @@ static gx_status lower_rotate(gx_lowering *lowering) {
                             gx_node_int(lowering->node, "interleaved", 0) != 0,
                             lowering->sources[GX_ROTATE_COSINES],
                             lowering->sources[GX_ROTATE_SINES]};
-    if (heads->is_fetched) {
+    if (heads->is_paged_view) {
         rotation.cosines = fetch_angles(lowering, rotation.cosines, total);
         rotation.sines = fetch_angles(lowering, rotation.sines, total);
     } else {
@@ -74,7 +74,7 @@ static gx_status lower_rotate(gx_lowering *lowering) {
     }
     lowering->results[0] = gx_lower_rotate(lowering, heads, &rotation);
     for (size_t index = 0; index < lowering->made.count; index++)
-        lowering->made.items[index]->is_fetched = heads->is_fetched;
+        lowering->made.items[index]->is_paged_view = heads->is_paged_view;
     return GX_OK;
 }
 

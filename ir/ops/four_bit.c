@@ -1,5 +1,5 @@
 /* Matmuls on the 4-bit weights of other libraries: bitsandbytes' NF4 and FP4, and ggml's Q4_K. */
-#include "base/books.h"
+#include "base/codebooks.h"
 #include "base/q4_k.h"
 #include "ir/ops/families.h"
 #include "ir/ops/product.h"
@@ -133,9 +133,9 @@ static gx_status infer_book_matmul(const gx_inference *inference) {
     return output_with_columns(inference, gx_dim_constant(algebra, columns));
 }
 
-static gx_prim *book_table(gx_lowering *lowering, const gx_code_book *book) {
-    static const int64_t sizes[] = {GX_BOOK_CODES};
-    const gx_dim *size = gx_dim_constant(lowering->algebra, GX_BOOK_CODES);
+static gx_prim *codebook_table(gx_lowering *lowering, const gx_codebook *book) {
+    static const int64_t sizes[] = {GX_CODEBOOK_SIZE};
+    const gx_dim *size = gx_dim_constant(lowering->algebra, GX_CODEBOOK_SIZE);
     gx_tensor *values = GX_NEW(gx_algebra_arena(lowering->algebra), gx_tensor);
     *values = (gx_tensor){.type = GX_F32, .rank = 1, .shape = sizes, .data = (void *)book->values};
     gx_prim *table = gx_lower_prim(lowering, GX_PRIM_CONSTANT, GX_F32, 1, &size);
@@ -150,7 +150,7 @@ static gx_status lower_book_matmul(gx_lowering *lowering) {
     const gx_node *node = lowering->node;
     int64_t depth = gx_node_int(node, "K", 0);
     gx_prim *book =
-        book_table(lowering, gx_code_book_of((gx_book)gx_node_int(node, "quant_type", 0)));
+        codebook_table(lowering, gx_codebook_of((gx_book)gx_node_int(node, "quant_type", 0)));
     weighted_sum sum = begin_sum(lowering, depth);
     const gx_dim *position =
         gx_dim_add(algebra, gx_dim_affine(algebra, sum.column, depth, 0), sum.step);

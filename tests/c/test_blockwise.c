@@ -1,6 +1,6 @@
 /* NF4 and FP4 through the public API: refusals, and each backend against the oracle. The host is
  * compared with bitsandbytes in tests/python/test_blockwise.py. */
-#include "backends/cuda/device.h"
+#include "backends/cuda/runtime/device.h"
 #include "base/checked.h"
 #include "base/dtype.h"
 #include "tests/c/support/budget.h"
@@ -80,7 +80,7 @@ static size_t turn_of(const trial *form, int64_t index) {
 /* Blocks take turns to be ordinary, zero, tiny, huge, on the limits, and with NaN. */
 static double sample(const trial *form, int64_t index) {
     static const double strange[] = {1, NAN, -0.0};
-    const gx_code_book *book = gx_code_book_of(form->book);
+    const gx_codebook *book = gx_codebook_of(form->book);
     size_t turn = turn_of(form, index);
     if (scales[turn % GX_COUNT(scales)] > 1 && form->type != GX_F16 && !form->is_nested)
         return 3e38 * sin((double)index * 1.7);
@@ -257,7 +257,7 @@ static void webgpu_splits_what_a_binding_cannot_hold(void **state) {
         at[i] = gx_webgpu_address(bench->device, *span);
     }
     float book[GX_NESTED_CODES];
-    gx_nested_book(book);
+    gx_nested_codebook(book);
     gx_webgpu_device_of(bench->device)->target.binding_limit = 8192 * sizeof(float);
     gx_blockwise_job job = {true, form.type, at[0], packed_at(&form, at), 770, 4, book};
     check(bench, gx_webgpu_convert_blocks(bench->device, &job, &bench->error));

@@ -1,5 +1,5 @@
 /* The disk cache of compiled kernels. It needs neither a GPU nor a compiler. */
-#include "backends/cuda/cache.h"
+#include "backends/cuda/runtime/kernel_cache.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

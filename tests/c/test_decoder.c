@@ -183,7 +183,7 @@ static void a_device_lost_while_decoding_is_reported_and_replaced(void **state) 
 /* The CPU backend, as if the host could go on while it works. Some of its replays fault. */
 static struct {
     gx_backend backend;
-    size_t marks;
+    size_t events;
     size_t replays;
     size_t first_faulty;
     size_t last_faulty;
@@ -204,30 +204,31 @@ static gx_status wait_ahead(gx_device *device, gx_fault *fault, gx_error *error)
     return GX_OK;
 }
 
-static gx_status mark_ahead(gx_device *device, size_t mark, gx_span from, gx_error *error) {
+static gx_status record_event_ahead(gx_device *device, size_t event, gx_span from,
+                                    gx_error *error) {
     (void)device;
     (void)from;
     (void)error;
-    assert_int_equal(mark, ahead.marks++ % GX_MARKS);
+    assert_int_equal(event, ahead.events++ % GX_EVENTS);
     return GX_OK;
 }
 
-static gx_status read_ahead(gx_device *device, size_t mark, gx_span from, void *bytes,
+static gx_status read_ahead(gx_device *device, size_t event, gx_span from, void *bytes,
                             bool *has_fault, gx_error *error) {
-    (void)mark;
+    (void)event;
     *has_fault = ahead.has_fault;
     return gx_cpu_backend.read(device, from, bytes, error);
 }
 
 static void let_run_ahead(void **state, size_t first_faulty, size_t last_faulty) {
-    ahead.marks = ahead.replays = 0;
+    ahead.events = ahead.replays = 0;
     ahead.first_faulty = first_faulty;
     ahead.last_faulty = last_faulty;
     ahead.backend = gx_cpu_backend;
     ahead.backend.replay = replay_ahead;
     ahead.backend.wait = wait_ahead;
-    ahead.backend.mark = mark_ahead;
-    ahead.backend.read_at_mark = read_ahead;
+    ahead.backend.record_event = record_event_ahead;
+    ahead.backend.read_at_event = read_ahead;
     ((gx_test *)*state)->tools.backend = &ahead.backend;
 }
 
@@ -239,7 +240,7 @@ static void running_ahead_changes_no_token(void **state) {
     for (size_t index = 0; index < GX_COUNT(tests); index++) {
         let_run_ahead(state, 0, 0);
         tests[index](state);
-        assert_true(ahead.marks > 0);
+        assert_true(ahead.events > 0);
     }
 }
 
@@ -257,7 +258,7 @@ static void a_fault_while_running_ahead_delivers_no_token_after_it(void **state)
     /* A step that was only taken for faulty is taken again. */
     let_run_ahead(state, 2, 2);
     assert_ok(ear.test, generate(&ear, ANSWER - delivered));
-    assert_true(ahead.marks > 0 && ahead.replays > ANSWER - delivered);
+    assert_true(ahead.events > 0 && ahead.replays > ANSWER - delivered);
     expect_answer(&ear, 0, ANSWER);
     gx_decoder_close(ear.decoder);
 }
@@ -268,7 +269,7 @@ static void pages_run_ahead_too(void **state) {
     stopping_cancelling_and_a_full_context_lose_nothing(state);
     let_run_ahead(state, 0, 0);
     sequences_are_rewound_and_extended_apart(state);
-    assert_true(ahead.marks > 0);
+    assert_true(ahead.events > 0);
     a_fault_while_running_ahead_delivers_no_token_after_it(state);
     uses_pages = false;
 }

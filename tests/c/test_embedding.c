@@ -1,5 +1,5 @@
 /* Living inside an application: its threads, its limits, and its memory. */
-#include "core/executor/executor.h"
+#include "core/run/executor.h"
 #include "tests/c/support/test.h"
 
 #include <pthread.h>
@@ -101,7 +101,7 @@ static void a_lost_device_fails_each_of_its_executors_once_and_they_share_again(
     gx_tensor expected = run_and_keep(test, input);
     worker other = {test, .input = input, .output = many_rows(test, 3)};
     assert_int_equal(serve(&other), GX_OK);
-    gx_webgpu_backend.lose(test->executor->lanes.items[0].device);
+    gx_webgpu_backend.lose(test->executor->devices.items[0].handle);
     assert_fails(test, gx_test_run(test), GX_DEVICE_LOST, "lost");
     assert_fails(test, gx_executor_run(other.executor, &test->error), GX_DEVICE_LOST, "lost");
 

@@ -1,5 +1,5 @@
 /* Tensors and streams that are the application's: DLPack, device pointers, and CUDA streams. */
-#include "backends/cuda/driver.h"
+#include "backends/cuda/runtime/driver.h"
 #include "base/dlpack.h"
 #include "tests/c/support/test.h"
 

@@ -1,5 +1,5 @@
 /* A decoder's configuration. The input is its three files, with form feeds between them. */
-#include "core/decoder/config.h"
+#include "core/generate/config.h"
 
 #include "tests/fuzz/fuzz.h"
 

@@ -1,6 +1,6 @@
 /* The disk cache of compiled kernels. The input is tried as an entry's file, as the code in an
  * entry that is then damaged, and as the name of a stranger's file in the folder. */
-#include "backends/cuda/cache.h"
+#include "backends/cuda/runtime/kernel_cache.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>

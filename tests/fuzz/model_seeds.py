@@ -22,7 +22,7 @@ from tests.python.random_graphs.trial import Case
 TESTS = Path(__file__).resolve().parents[1]
 OPERATOR_TESTS = """
     attention block_quantized classical_ml control_flow elementwise four_bit fusion host_operators
-    images indexing movement norms products quantized reductions thin_matmul time_series
+    images indexing movement norms products quantized reductions gemv time_series
 """
 RANDOM_GRAPHS = 100
 DECODER_VARIANTS = 6

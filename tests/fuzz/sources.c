@@ -1,6 +1,6 @@
 #include "tests/fuzz/sources.h"
 
-#include "backends/cuda/device.h"
+#include "backends/cuda/runtime/device.h"
 #include "backends/webgpu/wgsl/shader.h"
 
 #include <string.h>

@@ -23,7 +23,7 @@ from models import decoders, reference
 VOCABULARY, HEADS, SHARED, WIDTH, PAIRS, CONTEXT = 40, 4, 2, 16, 8, 2100
 SOFTCAP, WINDOWS = 3.0, (11, -1)
 PAGE, HOT, CHUNK, STEPS = 4, 5, 7, 14
-# What `windowed_decoder` writes by default. tests/c/test_pool.c uses it too.
+# What `windowed_decoder` writes by default. tests/c/test_kv_cache.c uses it too.
 WINDOWED = QWEN.with_name("windowed")
 BITS = {"tiered-int8": 8, "tiered-int4": 4, "basis": 8}
 

@@ -19,13 +19,13 @@ def check(folder, path, include):
     [
         ("base/a.c", '"ir/graph.h"'),
         ("base/a.c", "<ir/graph.h>"),
-        ("ir/ops/a.c", '"../../core/plan.h"'),
-        ("backends/a.c", '"backends/cuda/device.h"'),
+        ("ir/ops/a.c", '"../../core/plan/plan.h"'),
+        ("backends/a.c", '"backends/cuda/runtime/device.h"'),
         ("backends/cuda/a.c", '"backends/webgpu/wgsl/shader.h"'),
         ("backends/cpu/a.c", '"backends/cpu_ref/cpu_ref.h"'),
         ("backends/cpu_ref/a.c", '"ir/ops/lower.h"'),
-        ("core/a.c", '"backends/cuda/device.h"'),
-        ("cli/a.c", '"core/plan.h"'),
+        ("core/a.c", '"backends/cuda/runtime/device.h"'),
+        ("cli/a.c", '"core/plan/plan.h"'),
         ("examples/a.c", '"base/memory.h"'),
     ],
 )

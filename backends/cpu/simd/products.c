@@ -183,7 +183,7 @@ GX_INLINE void multiply_lines_of(int64_t rows, const gx_cpu_panel *panel) {
     integers is_left_over = first_lanes(own.depth % WIDTH);
     for (int64_t column = 0; column < own.columns; column++) {
         const vector *right = columns[column];
-        vector sums[GX_CPU_THIN_ROWS] = {0};
+        vector sums[GX_CPU_GEMV_ROWS] = {0};
         for (int64_t i = 0; i < whole; i++) {
             UNROLLED
             for (int64_t row = 0; row < rows; row++)
@@ -208,7 +208,7 @@ static void multiply_lines(const gx_cpu_panel *panel) {
     else if (panel->rows == 3)
         multiply_lines_of(3, panel);
     else
-        multiply_lines_of(GX_CPU_THIN_ROWS, panel);
+        multiply_lines_of(GX_CPU_GEMV_ROWS, panel);
 }
 
 /* ---- Windows ---- */
@@ -272,43 +272,45 @@ static void fold_windows(const gx_cpu_window *window) {
 typedef enum coding {
     BYTES,
     NIBBLES,
-    BOOK /* nibbles that are looked up */
+    CODEBOOK /* nibbles that are looked up */
 } coding;
 
-/* AVX-512 looks a nibble up in one instruction, so it has a book for every kind of them. */
+/* AVX-512 looks a nibble up in one instruction, so it has a codebook for every kind of them. */
 typedef struct decoder {
     coding kind;
-    float book[16];
+    float codebook[16];
     float zero; /* still to be taken from a level */
 } decoder;
 
 GX_INLINE decoder decoder_of(const gx_cpu_codes *codes) {
     decoder made = {codes->bits == 8 ? BYTES : NIBBLES, .zero = codes->zero};
-    if (codes->bits == 4 && (codes->book || WIDTH == 16)) {
-        for (size_t code = 0; code < GX_COUNT(made.book); code++)
-            made.book[code] = (codes->book ? codes->book[code] : (float)code) - codes->zero;
-        made.kind = BOOK;
+    if (codes->bits == 4 && (codes->codebook || WIDTH == 16)) {
+        for (size_t code = 0; code < GX_COUNT(made.codebook); code++)
+            made.codebook[code] =
+                (codes->codebook ? codes->codebook[code] : (float)code) - codes->zero;
+        made.kind = CODEBOOK;
         made.zero = 0;
     }
     return made;
 }
 
 /* The level of code number `place` in each word. */
-GX_INLINE vector level_of(coding kind, const float *book, words packed, int64_t place) {
+GX_INLINE vector level_of(coding kind, const float *codebook, words packed, int64_t place) {
     if (kind == BYTES)
         return to_floats((integers)(packed >> (uint32_t)(8 * place) & 255));
     words codes = packed >> (uint32_t)(4 * place);
     if (kind == NIBBLES)
         return to_floats((integers)(codes & 15));
 #if defined(GX_CPU_AVX512)
-    return _mm512_permutexvar_ps((native_integers)codes, *(const vector *)book);
+    return _mm512_permutexvar_ps((native_integers)codes, *(const vector *)codebook);
 #elif defined(GX_CPU_AVX2)
-    vector low = _mm256_permutevar8x32_ps(*(const vector *)book, (native_integers)codes);
-    vector high = _mm256_permutevar8x32_ps(*(const vector *)(book + WIDTH), (native_integers)codes);
+    vector low = _mm256_permutevar8x32_ps(*(const vector *)codebook, (native_integers)codes);
+    vector high =
+        _mm256_permutevar8x32_ps(*(const vector *)(codebook + WIDTH), (native_integers)codes);
     return _mm256_blendv_ps(low, high, (vector)(codes << 28));
 #else
     codes &= 15;
-    return (vector){book[codes[0]], book[codes[1]], book[codes[2]], book[codes[3]]};
+    return (vector){codebook[codes[0]], codebook[codes[1]], codebook[codes[2]], codebook[codes[3]]};
 #endif
 }
 
@@ -324,7 +326,7 @@ GX_INLINE void multiply_block(coding kind, int64_t rows, const gx_cpu_panel *pan
     int64_t step = block * codes->block;
     int64_t end = gx_min(panel->depth, step + codes->block);
     const uint32_t *right = (const uint32_t *)panel->right + step / per_word * pitch;
-    vector sums[GX_CPU_THIN_ROWS][PANEL_VECTORS] = {0};
+    vector sums[GX_CPU_GEMV_ROWS][PANEL_VECTORS] = {0};
     for (; step < end; step += per_word, right += pitch) {
         UNROLLED
         for (int64_t part = 0; part < PANEL_VECTORS; part++)
@@ -333,7 +335,8 @@ GX_INLINE void multiply_block(coding kind, int64_t rows, const gx_cpu_panel *pan
         for (int64_t place = 0; place < per_word; place++) {
             UNROLLED
             for (int64_t part = 0; part < PANEL_VECTORS; part++) {
-                vector level = level_of(kind, levels->book, ((const words *)right)[part], place);
+                vector level =
+                    level_of(kind, levels->codebook, ((const words *)right)[part], place);
                 UNROLLED
                 for (int64_t row = 0; row < rows; row++)
                     sums[row + place % chains][part] +=
@@ -345,7 +348,7 @@ GX_INLINE void multiply_block(coding kind, int64_t rows, const gx_cpu_panel *pan
     bool is_start = panel->is_start && block == 0;
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
-        float total = codes->totals[block * GX_CPU_THIN_ROWS + row];
+        float total = codes->totals[block * GX_CPU_GEMV_ROWS + row];
         vector *out = (vector *)((float *)panel->sums + row * panel->sums_pitch);
         UNROLLED
         for (int64_t part = 0; part < PANEL_VECTORS; part++) {
@@ -353,7 +356,7 @@ GX_INLINE void multiply_block(coding kind, int64_t rows, const gx_cpu_panel *pan
             if (chains == 2)
                 sum += sums[1][part];
             vector before = is_start ? splat(0) : out[part];
-            if (kind != BOOK)
+            if (kind != CODEBOOK)
                 sum -= levels->zero * total;
             if (codes->offsets)
                 before += ((const vector *)(codes->offsets + block * pitch))[part] * total;
@@ -379,15 +382,15 @@ GX_INLINE void multiply_coded(coding kind, const gx_cpu_panel *panel, const gx_c
     else if (panel->rows == 3)
         multiply_blocks(kind, 3, panel, codes, levels);
     else
-        multiply_blocks(kind, GX_CPU_THIN_ROWS, panel, codes, levels);
+        multiply_blocks(kind, GX_CPU_GEMV_ROWS, panel, codes, levels);
 }
 
 static void multiply_codes(const gx_cpu_panel *panel, const gx_cpu_codes *codes) {
     const decoder levels = decoder_of(codes);
     if (levels.kind == BYTES)
         multiply_coded(BYTES, panel, codes, &levels);
-    else if (levels.kind == BOOK || WIDTH == 16)
-        multiply_coded(BOOK, panel, codes, &levels);
+    else if (levels.kind == CODEBOOK || WIDTH == 16)
+        multiply_coded(CODEBOOK, panel, codes, &levels);
     else
         multiply_coded(NIBBLES, panel, codes, &levels);
 }
@@ -409,8 +412,8 @@ GX_INLINE void decode_as(coding kind, const gx_cpu_panel *panel, const gx_cpu_co
                 codes->offsets ? ((const vector *)codes->offsets)[first + part] : splat(0);
             UNROLLED
             for (int64_t place = 0; place < per_word; place++) {
-                vector level = level_of(kind, levels->book, packed, place);
-                if (kind != BOOK)
+                vector level = level_of(kind, levels->codebook, packed, place);
+                if (kind != CODEBOOK)
                     level -= levels->zero;
                 out[(step + place) * PANEL_VECTORS + part] = level * scale + offset;
             }
@@ -422,8 +425,8 @@ static void decode(const gx_cpu_panel *panel, const gx_cpu_codes *codes, float *
     const decoder levels = decoder_of(codes);
     if (levels.kind == BYTES)
         decode_as(BYTES, panel, codes, &levels, (vector *)out);
-    else if (levels.kind == BOOK)
-        decode_as(BOOK, panel, codes, &levels, (vector *)out);
+    else if (levels.kind == CODEBOOK)
+        decode_as(CODEBOOK, panel, codes, &levels, (vector *)out);
     else
         decode_as(NIBBLES, panel, codes, &levels, (vector *)out);
 }

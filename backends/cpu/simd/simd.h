@@ -11,7 +11,7 @@
 #define GX_CPU_TILE_ROWS 6
 
 /* The most rows that are multiplied by weights as these are decoded, or as they lie. */
-#define GX_CPU_THIN_ROWS 4
+#define GX_CPU_GEMV_ROWS 4
 
 /* Such as a bias and a residual. */
 #define GX_CPU_ADDENDS 2
@@ -102,10 +102,10 @@ typedef struct gx_cpu_codes {
     int64_t bits;
     int64_t block;
     float zero;
-    const float *book;    /* may be NULL */
-    const float *scales;  /* a row for each block, with the panel's pitch */
-    const float *offsets; /* likewise; may be NULL */
-    const float *totals;  /* of the left operand in each block, GX_CPU_THIN_ROWS to a block */
+    const float *codebook; /* may be NULL */
+    const float *scales;   /* a row for each block, with the panel's pitch */
+    const float *offsets;  /* likewise; may be NULL */
+    const float *totals;   /* of the left operand in each block, GX_CPU_THIN_ROWS to a block */
 } gx_cpu_codes;
 
 /* Folds of a few taps, for each row and column. `out` is written in whole vectors. */

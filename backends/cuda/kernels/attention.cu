@@ -1,9 +1,9 @@
 // Attention whose scores never reach memory. With few queries, KEY_WARPS warps share them and take
-// different keys, and so do the SPLIT blocks of a cluster; their partial results are then merged.
+// different keys, and so do the SPLIT_K blocks of a cluster; their partial results are then merged.
 
-// The blocks' results for a query go to block `query % SPLIT`, beyond its tiles.
+// The blocks' results for a query go to block `query % SPLIT_K`, beyond its tiles.
 INLINE Partial &block_partial(int block, int query) {
-    return ((Partial *)(tile_memory + EXCHANGE_OFFSET))[query / SPLIT * SPLIT + block];
+    return ((Partial *)(tile_memory + EXCHANGE_OFFSET))[query / SPLIT_K * SPLIT_K + block];
 }
 
 INLINE void send_partials(int query_count) {
@@ -13,9 +13,9 @@ INLINE void send_partials(int query_count) {
         const int first = item % PAIRS * 2;
         const Merged<2> merged = merge<KEY_WARPS, 2>(&partial(0, query), TILE_QUERIES, first);
         Partial &to = block_partial(blockIdx.z, query);
-        send_pair(to.weighted + first, query % SPLIT, merged.weighted[0], merged.weighted[1]);
+        send_pair(to.weighted + first, query % SPLIT_K, merged.weighted[0], merged.weighted[1]);
         if (first == 0)
-            send_pair(&to.greatest, query % SPLIT, merged.greatest, merged.total);
+            send_pair(&to.greatest, query % SPLIT_K, merged.greatest, merged.total);
     }
     wait_for_sums();
 }
@@ -23,13 +23,13 @@ INLINE void send_partials(int query_count) {
 INLINE void store_queries(const Kernel &kernel, const Work &work, int query_count) {
     constexpr int ROW_GROUPS = WIDTH / RESULT_LANES;
     for (unsigned item = threadIdx.x;; item += THREADS) {
-        const int query = item / ROW_GROUPS * SPLIT + (SPLIT > 1 ? blockIdx.z : 0);
+        const int query = item / ROW_GROUPS * SPLIT_K + (SPLIT_K > 1 ? blockIdx.z : 0);
         const int group = item % ROW_GROUPS;
         if (query >= query_count)
             break;
         const index_t row = work.first_query + query;
-        if constexpr (SPLIT > 1)
-            store_merged<SPLIT>(kernel, work.batch, row, group, &block_partial(0, query), 1);
+        if constexpr (SPLIT_K > 1)
+            store_merged<SPLIT_K>(kernel, work.batch, row, group, &block_partial(0, query), 1);
         else
             store_merged<KEY_WARPS>(kernel, work.batch, row, group, &partial(0, query),
                                     TILE_QUERIES);
@@ -41,7 +41,7 @@ template <auto METHOD, int LANES, int LENGTH>
 INLINE void prefetch_lines(const Kernel &kernel, const Work &work) {
     if constexpr (LANES == DIRECT) {
         constexpr int PIECES = (LENGTH / CHUNK + 3) / 4;
-        const index_t first = work.first_key + (IS_STEP ? 2 * TILE_KEYS : 0);
+        const index_t first = work.first_key + (IS_DECODE ? 2 * TILE_KEYS : 0);
         const int lines = min(work.end_key - first, (index_t)(3 * TILE_KEYS));
 #pragma unroll 1
         for (int item = threadIdx.x; item < lines * PIECES; item += THREADS) {
@@ -67,15 +67,15 @@ INLINE bool find_work(const Kernel &kernel, Work &work) {
     work.first_query = (LIMITS_KEYS ? tiles_down - 1 - down : down) * TILE_QUERIES;
 
     // Shares are whole steps, so only the last step of all has surplus keys.
-    const index_t share = ceil_div(kernel.key_count(), SPLIT * WARP_KEYS) * WARP_KEYS;
-    work.first_key = SPLIT > 1 ? (index_t)blockIdx.z * share : 0;
+    const index_t share = ceil_div(kernel.key_count(), SPLIT_K * WARP_KEYS) * WARP_KEYS;
+    work.first_key = SPLIT_K > 1 ? (index_t)blockIdx.z * share : 0;
     work.end_key = min(work.first_key + share, kernel.key_count());
     return true;
 }
 
 // Waits for the inputs, and starts on the queries and the first keys.
 INLINE void begin(const Kernel &kernel, const Work &work) {
-#if IS_STEP
+#if IS_DECODE
 #pragma unroll
     for (int stage = 0; stage < 2; stage++) {
 #if HAS_PAGES
@@ -87,7 +87,7 @@ INLINE void begin(const Kernel &kernel, const Work &work) {
 #endif
     }
     kernel.prefetch_constants();
-    clear_fresh_lines();
+    clear_fused_appends();
 #endif
     if constexpr (READS_A_CACHE) {
         prefetch_lines<&Kernel::keys, KEYS_LANES, DEPTH>(kernel, work);
@@ -95,10 +95,10 @@ INLINE void begin(const Kernel &kernel, const Work &work) {
     }
     wait_for_cluster();
     wait_for_inputs();
-#if IS_STEP
+#if IS_DECODE
     if constexpr (!MAKES_QUERIES)
         fetch_queries(kernel, work);
-    make_fresh_lines(kernel, work.batch);
+    make_fused_appends(kernel, work.batch);
 #elif HAS_PAGES
     PagedFetch first(kernel, work, work.first_key);
     first.start(0);
@@ -141,7 +141,7 @@ ENTRY(const Arguments arguments) {
         return;
     }
     begin(kernel, work);
-#if IS_STEP
+#if IS_DECODE
     const index_t newest_key = kernel.newest_key(work.batch);
     const index_t newest_value = kernel.newest_value(work.batch);
 #endif
@@ -161,10 +161,10 @@ ENTRY(const Arguments arguments) {
         ScoreInputs inputs;
         fetch_score_inputs(kernel, work.batch, first_query, first_key + warp_key, inputs);
 #if HAS_PAGES
-        const bool has_next = IS_STEP && first_key == work.first_key;
+        const bool has_next = IS_DECODE && first_key == work.first_key;
         PagedFetch next(kernel, work, has_next ? work.end_key : first_key + TILE_KEYS);
 #endif
-        if (!IS_STEP && !HAS_PAGES && first_key == work.first_key)
+        if (!IS_DECODE && !HAS_PAGES && first_key == work.first_key)
             wait_for_copies<1>();
         else
             wait_for_copies<0>();
@@ -180,7 +180,7 @@ ENTRY(const Arguments arguments) {
 #endif
 
         if (first_key + warp_key < work.end_key) {
-#if IS_STEP
+#if IS_DECODE
             place_newest(key_tile(stage).from(warp_key), newest_key - first_key - warp_key,
                          newest_key_line());
             place_newest(value_tile(stage).from(warp_key), newest_value - first_key - warp_key,
@@ -203,7 +203,7 @@ ENTRY(const Arguments arguments) {
     __syncthreads();
 
     const int query_count = min(kernel.rows() - work.first_query, (index_t)TILE_QUERIES);
-    if constexpr (SPLIT > 1)
+    if constexpr (SPLIT_K > 1)
         send_partials(query_count);
     store_queries(kernel, work, query_count);
 }

@@ -24,17 +24,18 @@ struct Work {
     index_t end_key;
 };
 
-template <auto METHOD, int LANES, int LINES, int FETCHERS = THREADS, class Tile>
+template <auto METHOD, int LANES, int LINES, int PRODUCERS = THREADS, class Tile>
 INLINE void fetch_tile(const Kernel &kernel, Tile tile, index_t batch, index_t first_line,
                        index_t line_count, int length) {
     constexpr int CHUNKS = LINES * Tile::CHUNKS;
     constexpr int UNROLLED = LANES == DIRECT ? 16 : 2;
 #pragma unroll UNROLLED
-    for (int first = 0; first < CHUNKS; first += FETCHERS) {
-        const unsigned item = first + (FETCHERS == THREADS ? threadIdx.x : threadIdx.x % FETCHERS);
+    for (int first = 0; first < CHUNKS; first += PRODUCERS) {
+        const unsigned item =
+            first + (PRODUCERS == THREADS ? threadIdx.x : threadIdx.x % PRODUCERS);
         const int line = item / Tile::CHUNKS;
         const int chunk = item % Tile::CHUNKS;
-        if (CHUNKS % FETCHERS == 0 || item < CHUNKS)
+        if (CHUNKS % PRODUCERS == 0 || item < CHUNKS)
             fetch_chunk<METHOD, LANES>(kernel, tile.at(line, chunk), batch, first_line + line,
                                        chunk, length, first_line + line < line_count);
     }

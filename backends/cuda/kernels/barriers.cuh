@@ -63,13 +63,13 @@ class OtherBlock {
 
 // The two halves of a meeting of the cluster's threads, which orders no memory.
 INLINE void arrive_in_cluster() {
-#if SPLIT > 1
+#if SPLIT_K > 1
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 
 INLINE void wait_in_cluster() {
-#if SPLIT > 1
+#if SPLIT_K > 1
     asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }

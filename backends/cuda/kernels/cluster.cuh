@@ -1,8 +1,9 @@
-// Exchanges attention's sums among the SPLIT blocks of a cluster, or within a block that is alone.
+// Exchanges attention's sums among the SPLIT_K blocks of a cluster, or within a block that is
+// alone.
 
 // A block's shared memory may be written only once the block has started.
 INLINE void wait_for_cluster() {
-#if SPLIT > 1
+#if SPLIT_K > 1
     asm volatile("barrier.cluster.arrive.relaxed.aligned;\n"
                  "barrier.cluster.wait.aligned;" ::
                      : "memory");
@@ -10,7 +11,7 @@ INLINE void wait_for_cluster() {
 }
 
 INLINE void wait_for_sums() {
-#if SPLIT > 1
+#if SPLIT_K > 1
     asm volatile("barrier.cluster.arrive.aligned;\n"
                  "barrier.cluster.wait.aligned;" ::
                      : "memory");
@@ -20,7 +21,7 @@ INLINE void wait_for_sums() {
 }
 
 INLINE void send_pair(sum_t *to, int owner, sum_t low, sum_t high) {
-#if SPLIT > 1
+#if SPLIT_K > 1
     unsigned remote;
     asm("mapa.shared::cluster.u32 %0, %1, %2;"
         : "=r"(remote)

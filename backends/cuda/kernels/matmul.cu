@@ -3,7 +3,7 @@
 KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
-#if WEIGHTS_ARE_NIBBLES
+#if WEIGHTS_ARE_INT4
     kernel.prefetch_weights();
 #else
     kernel.prefetch_constants();
@@ -18,11 +18,11 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
 
     // Side inputs are held while the product runs, where there are registers to spare.
     constexpr bool FETCHES_EARLY = TILE_ROWS * TILE_COLUMNS <= 64 * 64 ||
-                                   (BLOCKS_PER_SM == 1 && THREADS <= 384 && !WEIGHTS_ARE_NIBBLES);
-    Finisher finisher(kernel, place, threadIdx.x);
+                                   (BLOCKS_PER_SM == 1 && THREADS <= 384 && !WEIGHTS_ARE_INT4);
+    Epilogue epilogue(kernel, place, threadIdx.x);
     const auto meanwhile = [&] {
         if constexpr (FETCHES_EARLY)
-            finisher.fetch_round(0);
+            epilogue.fetch_round(0);
     };
     Fragments sums = {};
     multiply(kernel, place, meanwhile, sums);
@@ -36,11 +36,11 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     if (THREADS == MULTIPLIERS || warp_number() < MULTIPLIERS / 32)
         send_sums(kernel, place, sums);
     if constexpr (!FETCHES_EARLY)
-        finisher.fetch_round(0);
+        epilogue.fetch_round(0);
     wait_for_sums();
 
     // A block that ends while its sums are on their way makes the launch fail.
     arrive_in_cluster();
-    finisher.finish();
+    epilogue.finish();
     wait_in_cluster();
 }

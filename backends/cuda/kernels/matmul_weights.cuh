@@ -1,11 +1,11 @@
-// Fetches a tile's right operand into the ring. Its slabs must be asked for in order.
+// Fetches a tile's right operand into the ring. Its k-tiles must be asked for in order.
 
-#if WEIGHTS_ARE_NIBBLES
+#if WEIGHTS_ARE_INT4
 
-// Each thread decodes whole runs, and holds those of the next slab while it does.
-class RightFetcher {
-    static constexpr int SLAB_RUNS = 2 * TILE_COLUMNS;
-    static constexpr int OWN_RUNS = (SLAB_RUNS + FETCHERS - 1) / FETCHERS;
+// Each thread decodes whole runs, and holds those of the next k-tile while it does.
+class RightProducer {
+    static constexpr int K_TILE_RUNS = 2 * TILE_COLUMNS;
+    static constexpr int OWN_RUNS = (K_TILE_RUNS + PRODUCERS - 1) / PRODUCERS;
     const Kernel &kernel;
     const Place &place;
     PackedRun ahead[OWN_RUNS];
@@ -16,35 +16,35 @@ class RightFetcher {
     }
 
     INLINE index_t run_at(int run) const {
-        return min(2 * place.first_slab + run, kernel.depth() / 32 - 1);
+        return min(2 * place.first_k_tile + run, kernel.depth() / 32 - 1);
     }
 
-    INLINE void load_ahead(int slab) {
+    INLINE void load_ahead(int k_tile) {
 #pragma unroll
         for (int i = 0; i < OWN_RUNS; i++) {
-            const unsigned item = i * FETCHERS + fetcher();
-            ahead[i] = load_packed_run(kernel, column_at(item / 2), run_at(2 * slab + item % 2));
+            const unsigned item = i * PRODUCERS + producer();
+            ahead[i] = load_packed_run(kernel, column_at(item / 2), run_at(2 * k_tile + item % 2));
         }
     }
 
   public:
-    INLINE RightFetcher(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
+    INLINE RightProducer(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
         load_ahead(0);
         if constexpr (!PREFETCHES_ALL_WEIGHTS)
             prefetch_from(2);
     }
 
-    INLINE void fetch(int slab, int stage) {
-        const SwizzledTile tile = {right_slab(stage)};
+    INLINE void fetch(int k_tile, int stage) {
+        const SwizzledTile tile = {right_k_tile(stage)};
         PackedRun held[OWN_RUNS];
 #pragma unroll
         for (int i = 0; i < OWN_RUNS; i++)
             held[i] = ahead[i];
-        load_ahead(slab + 1);
+        load_ahead(k_tile + 1);
 #pragma unroll
         for (int i = 0; i < OWN_RUNS; i++) {
-            const unsigned item = i * FETCHERS + fetcher();
-            if (SLAB_RUNS % FETCHERS != 0 && item >= SLAB_RUNS)
+            const unsigned item = i * PRODUCERS + producer();
+            if (K_TILE_RUNS % PRODUCERS != 0 && item >= K_TILE_RUNS)
                 break;
             uint4 chunks[4];
             expand_run(held[i], chunks);
@@ -54,14 +54,14 @@ class RightFetcher {
         }
     }
 
-    // A request brings the codes of two slabs into the L2 cache.
+    // A request brings the codes of two k-tiles into the L2 cache.
     INLINE void prefetch_from(int first) const {
-        const int requests = (place.slab_count - first + 1) / 2 * TILE_COLUMNS;
+        const int requests = (place.k_tile_count - first + 1) / 2 * TILE_COLUMNS;
 #pragma unroll 1
-        for (int item = fetcher(); item < requests; item += FETCHERS) {
-            const int slab = first + (unsigned)item / TILE_COLUMNS * 2;
+        for (int item = producer(); item < requests; item += PRODUCERS) {
+            const int k_tile = first + (unsigned)item / TILE_COLUMNS * 2;
             float unused;
-            prefetch(kernel.nibbles(column_at((unsigned)item % TILE_COLUMNS), run_at(2 * slab),
+            prefetch(kernel.nibbles(column_at((unsigned)item % TILE_COLUMNS), run_at(2 * k_tile),
                                     unused, unused, unused));
         }
     }
@@ -69,58 +69,59 @@ class RightFetcher {
 
 #else
 
-class RightFetcher {
+class RightProducer {
     const Kernel &kernel;
     const Place &place;
 
   public:
-    INLINE RightFetcher(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
+    INLINE RightProducer(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
     }
 
-    INLINE void fetch(int slab, int stage) const {
-        fetch_slab<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT>(
-            kernel, right_slab(stage), place.batch, place.column, kernel.columns(),
-            place.first_slab + slab);
+    INLINE void fetch(int k_tile, int stage) const {
+        fetch_k_tile<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT>(
+            kernel, right_k_tile(stage), place.batch, place.column, kernel.columns(),
+            place.first_k_tile + k_tile);
     }
 };
 
 #endif
 
-// The first row of tiles asks the L2 cache for the weights from slab `first` on.
+// The first row of tiles asks the L2 cache for the weights from k-tile `first` on.
 template <auto METHOD = &Kernel::right>
 INLINE void prefetch_weights(const Kernel &kernel, const Place &place, int first) {
     if constexpr (RIGHT_IS_CONSTANT && RIGHT_LANES == DIRECT) {
-        const int lines = place.row == 0 ? (place.slab_count - first) * TILE_COLUMNS : 0;
+        const int lines = place.row == 0 ? (place.k_tile_count - first) * TILE_COLUMNS : 0;
 #pragma unroll 1
-        for (int item = fetcher(); item < lines; item += FETCHERS) {
+        for (int item = producer(); item < lines; item += PRODUCERS) {
             const index_t column = place.column + (unsigned)item % TILE_COLUMNS;
-            const index_t slab = place.first_slab + first + (unsigned)item / TILE_COLUMNS;
+            const index_t k_tile = place.first_k_tile + first + (unsigned)item / TILE_COLUMNS;
             bool is_present;
             const void *from =
-                (kernel.*METHOD)(place.batch, column, slab * LINE_CHUNKS, is_present);
+                (kernel.*METHOD)(place.batch, column, k_tile * LINE_CHUNKS, is_present);
             if (is_present && column < kernel.columns())
                 prefetch(from);
         }
     }
 }
 
-// Weights do not depend on the kernel before this one, so up to `most` slabs of them load while it
-// still runs. Returns how many did.
+// Weights do not depend on the kernel before this one, so up to `most` k-tiles of them load while
+// it still runs. Returns how many did.
 template <class Test>
-INLINE int fetch_weights_early(const Place &place, RightFetcher &right, int most, Test has_inputs) {
-    int slab = 0;
+INLINE int fetch_weights_early(const Place &place, RightProducer &right, int most,
+                               Test has_inputs) {
+    int k_tile = 0;
     if constexpr (RIGHT_IS_CONSTANT) {
 #pragma unroll 1
-        for (; slab < min(most, place.slab_count) && !has_inputs(); slab++)
-            right.fetch(slab, slab);
+        for (; k_tile < min(most, place.k_tile_count) && !has_inputs(); k_tile++)
+            right.fetch(k_tile, k_tile);
     }
-    return slab;
+    return k_tile;
 }
 
-// Fetches into the empty ring whatever of a slab did not load early.
-INLINE void complete_slab(const Kernel &kernel, const Place &place, RightFetcher &right, int slab,
-                          bool has_weights) {
-    fetch_left(kernel, place, slab, slab);
+// Fetches into the empty ring whatever of a k-tile did not load early.
+INLINE void complete_k_tile(const Kernel &kernel, const Place &place, RightProducer &right,
+                            int k_tile, bool has_weights) {
+    fetch_left(kernel, place, k_tile, k_tile);
     if (!RIGHT_IS_CONSTANT || !has_weights)
-        right.fetch(slab, slab);
+        right.fetch(k_tile, k_tile);
 }

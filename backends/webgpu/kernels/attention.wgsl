@@ -71,7 +71,7 @@ fn run(group: i32, thread: i32) {
     let first_row = 4 * (group - batch * blocks_down());
     let quad = modulo(thread, CHANNEL_QUADS);
     let slice = quotient(thread, CHANNEL_QUADS);
-    store_fresh_lines(batch, thread);
+    store_fused_appends(batch, thread);
 
     var running = Running(lowest_peak(), vec4<f32>(), mat4x4<f32>());
     for (var first_key = 0; first_key < key_count(); first_key += THREADS) {

@@ -1,4 +1,4 @@
-// The second dispatch of step_attention.wgsl, with a workgroup for each block of queries.
+// The second dispatch of decode_attention.wgsl, with a workgroup for each block of queries.
 
 fn put_result(place: i32, values: vec4<f32>) {
     scratch[place] = values;

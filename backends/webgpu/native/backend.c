@@ -47,8 +47,8 @@ const gx_backend gx_webgpu_backend = {
     .import = gx_webgpu_import,
     .address = gx_webgpu_address,
     .convert_blocks = gx_webgpu_convert_blocks,
-    .mark = gx_webgpu_mark,
-    .read_at_mark = gx_webgpu_read_at_mark,
+    .record_event = gx_webgpu_record_event,
+    .read_at_event = gx_webgpu_read_at_event,
     .time_launches = gx_webgpu_time_launches,
     .lose = gx_webgpu_lose,
 };

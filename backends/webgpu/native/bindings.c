@@ -16,12 +16,12 @@ static const char *role_name(gx_buffer_role role) {
     return names[role];
 }
 
-static gx_status blame_binding(const gx_webgpu_program *program, size_t piece, gx_status status,
+static gx_status blame_binding(const gx_webgpu_program *program, size_t range, gx_status status,
                                gx_error *error) {
-    const gx_slot *slot = &program->kernel.slots[program->shader.pieces[piece].slot];
+    const gx_slot *slot = &program->kernel.slots[program->shader.ranges[range].slot];
     const gx_prim *prim = slot->buffer->prim;
     gx_error_prefix(error, status, "binding %zu, the %s %s '%s' (%s)",
-                    GX_WGSL_FIRST_PIECE_BINDING + piece, slot->is_written ? "written" : "read",
+                    GX_WGSL_FIRST_RANGE_BINDING + range, slot->is_written ? "written" : "read",
                     role_name(slot->buffer->role), prim && prim->value ? prim->value->name : "",
                     gx_dtype_name(slot->buffer->type));
     return gx_webgpu_blame(program, status, error);
@@ -41,28 +41,28 @@ static gx_status check_room(const gx_webgpu_program *program, size_t slot, gx_sp
 }
 
 /* A span may be sized for a bucket that is larger than a binding; the data is not. */
-static gx_span piece_of(gx_span span, const gx_wgsl_piece *piece) {
-    if (span.size <= piece->offset)
+static gx_span range_of(gx_span span, const gx_wgsl_binding_range *range) {
+    if (span.size <= range->offset)
         return (gx_span){0};
-    uint64_t offset = span.offset + piece->offset;
+    uint64_t offset = span.offset + range->offset;
     uint64_t room = gx_webgpu_block_of(span.block)->room - offset;
-    uint64_t size = gx_webgpu_round_up(span.size - piece->offset, GX_WGSL_WIDEST_ACCESS);
+    uint64_t size = gx_webgpu_round_up(span.size - range->offset, GX_WGSL_WIDEST_ACCESS);
     size = size < room ? size : room;
-    return (gx_span){span.block, offset, size < piece->limit ? size : piece->limit};
+    return (gx_span){span.block, offset, size < range->limit ? size : range->limit};
 }
 
 static gx_status describe_group(const gx_webgpu_device *device, const gx_webgpu_program *program,
                                 const gx_launch *launch, gx_webgpu_group *group, gx_error *error) {
     group->first_site = launch->first_site;
-    for (size_t i = 0; i < program->shader.piece_count; i++) {
-        const gx_wgsl_piece *piece = &program->shader.pieces[i];
-        gx_span span = launch->spans[piece->slot];
+    for (size_t i = 0; i < program->shader.range_count; i++) {
+        const gx_wgsl_binding_range *range = &program->shader.ranges[i];
+        gx_span span = launch->spans[range->slot];
         gx_status status = gx_webgpu_check_span(device, span, error);
         if (status == GX_OK)
-            status = check_room(program, piece->slot, span, error);
+            status = check_room(program, range->slot, span, error);
         if (status != GX_OK)
             return blame_binding(program, i, status, error);
-        group->bound[i] = piece_of(span, piece);
+        group->bound[i] = range_of(span, range);
     }
     return GX_OK;
 }
@@ -98,11 +98,11 @@ static WGPUBindGroupEntry entry_of(const gx_webgpu_device *device, gx_span span)
 
 static gx_status make_group(gx_webgpu_device *device, const gx_webgpu_program *program,
                             WGPUBuffer launch_buffer, gx_webgpu_group *group, gx_error *error) {
-    WGPUBindGroupEntry entries[GX_WGSL_FIRST_PIECE_BINDING + GX_WGSL_MAX_STORAGE_BINDINGS];
+    WGPUBindGroupEntry entries[GX_WGSL_FIRST_RANGE_BINDING + GX_WGSL_MAX_STORAGE_BINDINGS];
     entries[GX_WGSL_LAUNCH_BINDING] = whole_buffer(launch_buffer);
     entries[GX_WGSL_SYMBOLS_BINDING] = whole_buffer(device->symbols);
-    size_t count = GX_WGSL_FIRST_PIECE_BINDING;
-    for (size_t i = 0; i < program->shader.piece_count; i++)
+    size_t count = GX_WGSL_FIRST_RANGE_BINDING;
+    for (size_t i = 0; i < program->shader.range_count; i++)
         entries[count++] = entry_of(device, group->bound[i]);
     if (program->shader.has_fault_word)
         entries[count++] = whole_buffer(device->fault_word);
@@ -150,7 +150,7 @@ gx_status gx_webgpu_bind(gx_webgpu_device *device, const gx_launch *launch, WGPU
     for (size_t i = 0; i < GX_WEBGPU_GROUPS_KEPT; i++) {
         const gx_webgpu_group *group = &program->groups[i];
         if (group->handle && group->first_site == wanted.first_site &&
-            memcmp(group->bound, wanted.bound, program->shader.piece_count * sizeof(gx_span)) ==
+            memcmp(group->bound, wanted.bound, program->shader.range_count * sizeof(gx_span)) ==
                 0) {
             *out = group->handle;
             return GX_OK;
@@ -165,8 +165,8 @@ void gx_webgpu_group_drop(gx_webgpu_device *device, gx_webgpu_group *group) {
     group->handle = NULL;
 }
 
-static bool group_holds(const gx_webgpu_group *group, size_t piece_count, const gx_block *block) {
-    for (size_t i = 0; group->handle && i < piece_count; i++)
+static bool group_holds(const gx_webgpu_group *group, size_t range_count, const gx_block *block) {
+    for (size_t i = 0; group->handle && i < range_count; i++)
         if (group->bound[i].block == block)
             return true;
     return false;
@@ -177,6 +177,6 @@ void gx_webgpu_unbind(gx_webgpu_device *device, const gx_block *block) {
         return;
     for (gx_webgpu_program *program = device->programs; program; program = program->next)
         for (size_t i = 0; i < GX_WEBGPU_GROUPS_KEPT; i++)
-            if (group_holds(&program->groups[i], program->shader.piece_count, block))
+            if (group_holds(&program->groups[i], program->shader.range_count, block))
                 gx_webgpu_group_drop(device, &program->groups[i]);
 }

@@ -254,7 +254,7 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
     else
         GX_TRY(make_shared(device, error));
     device->shared->users++;
-    device->info.pool = (uintptr_t)device->shared;
+    device->info.memory_domain = (uintptr_t)device->shared;
     if (options->webgpu_device)
         GX_TRY(adopt_device(device, options, error));
     else if (is_lent)

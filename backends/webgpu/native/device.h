@@ -53,7 +53,7 @@ typedef struct gx_webgpu_device {
     WGPUBuffer symbols;     /* the parameters of the launches that run next */
     WGPUBuffer placeholder; /* bound in place of an empty span */
     gx_webgpu_readback readback;
-    gx_webgpu_readback marks[GX_MARKS];
+    gx_webgpu_readback events[GX_EVENTS];
     WGPUSubmissionIndex submission; /* the last */
     atomic_int work_done;           /* a WGPUQueueWorkDoneStatus, or 0 until the callback has run */
     gx_webgpu_spare detour;         /* for copies within one buffer */
@@ -142,9 +142,9 @@ gx_status gx_webgpu_finish_queue(gx_webgpu_device *device, gx_error *error);
 gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
                                 void *bytes, uint64_t size, gx_error *error);
 
-gx_status gx_webgpu_mark(gx_device *opaque, size_t mark, gx_span from, gx_error *error);
-gx_status gx_webgpu_read_at_mark(gx_device *opaque, size_t mark, gx_span from, void *bytes,
-                                 bool *has_fault, gx_error *error);
+gx_status gx_webgpu_record_event(gx_device *opaque, size_t event, gx_span from, gx_error *error);
+gx_status gx_webgpu_read_at_event(gx_device *opaque, size_t event, gx_span from, void *bytes,
+                                  bool *has_fault, gx_error *error);
 void gx_webgpu_readbacks_close(gx_webgpu_device *device);
 
 /* ---- import.c ---- */

@@ -62,10 +62,10 @@ void gx_webgpu_pipelines_trim(gx_webgpu_device *device, size_t kept) {
 /* All storage is writable: tensors share blocks, and a dispatch may not see one buffer both as
  * read-only and as writable. */
 static WGPUBindGroupLayout make_layout(gx_webgpu_device *device, const gx_wgsl_shader *shader) {
-    WGPUBindGroupLayoutEntry entries[GX_WGSL_FIRST_PIECE_BINDING + GX_WGSL_MAX_STORAGE_BINDINGS];
+    WGPUBindGroupLayoutEntry entries[GX_WGSL_FIRST_RANGE_BINDING + GX_WGSL_MAX_STORAGE_BINDINGS];
     size_t count = gx_wgsl_binding_count(shader);
     for (uint32_t i = 0; i < count; i++) {
-        bool is_uniform = i < GX_WGSL_FIRST_PIECE_BINDING;
+        bool is_uniform = i < GX_WGSL_FIRST_RANGE_BINDING;
         entries[i] =
             (WGPUBindGroupLayoutEntry){.binding = i,
                                        .visibility = WGPUShaderStage_Compute,

@@ -19,7 +19,8 @@ typedef struct gx_webgpu_pipeline {
 typedef struct gx_webgpu_group {
     WGPUBindGroup handle; /* NULL for a free entry */
     uint32_t first_site;
-    gx_span bound[GX_WGSL_MAX_STORAGE_BINDINGS]; /* for each piece; zeroed for an empty one */
+    gx_span
+        bound[GX_WGSL_MAX_STORAGE_BINDINGS]; /* for each binding range; zeroed for an empty one */
 } gx_webgpu_group;
 
 typedef struct gx_webgpu_program {

@@ -1,6 +1,6 @@
 /* Waiting for the queue, and reading buffers back.
  *
- * There is one queue, so a read that must not wait for later work is queued with its mark. */
+ * There is one queue, so a read that must not wait for later work is queued with its event. */
 #include "backends/webgpu/native/device.h"
 
 #include "base/system.h"
@@ -133,25 +133,25 @@ gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uin
     return end_read(device, &device->readback, error);
 }
 
-gx_status gx_webgpu_mark(gx_device *opaque, size_t mark, gx_span from, gx_error *error) {
+gx_status gx_webgpu_record_event(gx_device *opaque, size_t event, gx_span from, gx_error *error) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     GX_TRY(gx_webgpu_check_alive(device, error));
     GX_TRY(gx_webgpu_check_span(device, from, error));
     region regions[] = {{device->fault_word, 0, sizeof(gx_wgsl_fault_word)},
                         {gx_webgpu_block_of(from.block)->buffer, from.offset, from.size}};
-    return start_read(device, &device->marks[mark], regions, GX_COUNT(regions), error);
+    return start_read(device, &device->events[event], regions, GX_COUNT(regions), error);
 }
 
-gx_status gx_webgpu_read_at_mark(gx_device *opaque, size_t mark, gx_span from, void *bytes,
-                                 bool *has_fault, gx_error *error) {
+gx_status gx_webgpu_read_at_event(gx_device *opaque, size_t event, gx_span from, void *bytes,
+                                  bool *has_fault, gx_error *error) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
     const uint8_t *mapped = NULL;
     gx_wgsl_fault_word word;
-    GX_TRY(await_bytes(device, &device->marks[mark], &mapped, error));
+    GX_TRY(await_bytes(device, &device->events[event], &mapped, error));
     memcpy(&word, mapped, sizeof(word));
     memcpy(bytes, mapped + sizeof(word), from.size);
     *has_fault = word.is_claimed || word.has_cut_loop;
-    return end_read(device, &device->marks[mark], error);
+    return end_read(device, &device->events[event], error);
 }
 
 static void close_readback(gx_webgpu_device *device, gx_webgpu_readback *read) {
@@ -161,6 +161,6 @@ static void close_readback(gx_webgpu_device *device, gx_webgpu_readback *read) {
 
 void gx_webgpu_readbacks_close(gx_webgpu_device *device) {
     close_readback(device, &device->readback);
-    for (size_t mark = 0; mark < GX_MARKS; mark++)
-        close_readback(device, &device->marks[mark]);
+    for (size_t event = 0; event < GX_EVENTS; event++)
+        close_readback(device, &device->events[event]);
 }

@@ -57,7 +57,7 @@ static void write_scores_of(gx_wgsl_writer *writer) {
     close_with_quad(printer, scores, rows.count);
 }
 
-static void write_scores(gx_wgsl_writer *writer, gx_lanes depth) {
+static void write_scores(gx_wgsl_writer *writer, gx_vector_axis depth) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
     const gx_attention *attention = &kernel->attention;
@@ -96,12 +96,12 @@ void gx_wgsl_write_values(gx_wgsl_writer *writer) {
 
 /* Each thread stores a few channels of each line, and computes the line's folds for itself. Lines
  * start at different quarters of the workgroup, so that their folds run side by side. */
-static void write_fresh_line(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel,
-                             const char *rows, int quarter) {
+static void write_fused_append(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel,
+                               const char *rows, int quarter) {
     gx_printer *printer = writer->printer;
     if (!store->value)
         return;
-    gx_lanes lanes = gx_lanes_split(writer->algebra, channel, GX_WGSL_QUAD);
+    gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, channel, GX_WGSL_QUAD);
     const char *groups = gx_print_dim(printer, lanes.group.extent);
     gx_print_open(printer,
                   "for (var item = thread ^ (%d * THREADS / 4); item < %s * %s; item += THREADS)",
@@ -114,21 +114,22 @@ static void write_fresh_line(gx_wgsl_writer *writer, const gx_store *store, gx_a
     gx_print_close(printer);
 }
 
-static void write_fresh_lines(gx_wgsl_writer *writer) {
+static void write_fused_appends(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
-    const gx_fresh_line *fresh = kernel->attention.fresh;
+    const gx_fused_append *appends = kernel->attention.appends;
     gx_axis depth = kernel->attention.depth;
-    gx_print_open(writer->printer, "fn store_fresh_lines(batch: i32, thread: i32)");
+    gx_print_open(writer->printer, "fn store_fused_appends(batch: i32, thread: i32)");
     gx_printer_bind_index(writer->printer, kernel->batch.index, "batch");
-    write_fresh_line(writer, &fresh[GX_FRESH_QUERIES].store, depth, "query_count()", 0);
-    write_fresh_line(writer, &fresh[GX_FRESH_KEY].store, depth, "1", 2);
-    write_fresh_line(writer, &fresh[GX_FRESH_VALUE].store, kernel->column, "1", 3);
-    if (kernel->attention.is_step)
+    write_fused_append(writer, &appends[GX_APPEND_QUERIES].store, depth, "query_count()", 0);
+    write_fused_append(writer, &appends[GX_APPEND_KEY].store, depth, "1", 2);
+    write_fused_append(writer, &appends[GX_APPEND_VALUE].store, kernel->column, "1", 3);
+    if (kernel->attention.is_decode)
         gx_print_line(writer->printer, "storageBarrier();");
     gx_print_close(writer->printer);
 }
 
-static void note_loops(gx_wgsl_writer *writer, gx_lanes depth, int64_t threads, int64_t quads) {
+static void note_loops(gx_wgsl_writer *writer, gx_vector_axis depth, int64_t threads,
+                       int64_t quads) {
     gx_algebra *algebra = writer->algebra;
     const gx_attention *attention = &writer->kernel->attention;
     const gx_dim *chunks = gx_wgsl_divide_up(writer, attention->key.extent, threads);
@@ -172,7 +173,7 @@ static void write_software_attention(gx_wgsl_writer *writer) {
      * short. */
     if (!is_narrow && gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= GX_WGSL_QUAD)
         threads = writer->target->max_threads;
-    gx_lanes depth = gx_lanes_split(algebra, attention->depth, is_narrow ? 2 : 8);
+    gx_vector_axis depth = gx_vector_axis_split(algebra, attention->depth, is_narrow ? 2 : 8);
     writer->shader->variant = gx_arena_printf(writer->arena, "chunks of %" PRId64 " keys", threads);
     note_loops(writer, depth, threads, quads);
 
@@ -180,7 +181,7 @@ static void write_software_attention(gx_wgsl_writer *writer) {
     gx_wgsl_set_grid(writer, threads, gx_dim_mul(algebra, kernel->batch.extent, down), 1);
     gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
     gx_wgsl_define_size(writer, "blocks_down", down);
-    write_fresh_lines(writer);
+    write_fused_appends(writer);
     write_scores(writer, depth);
     gx_wgsl_write_values(writer);
     gx_text_append(&writer->text, gx_source_attention_wgsl);
@@ -200,7 +201,7 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
     if (writer->target->favours_cpu || writer->spreads_widely)
         write_software_attention(writer);
     else if (gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= MOST_STEP_QUERIES)
-        gx_wgsl_write_step_attention(writer);
+        gx_wgsl_write_decode_attention(writer);
     else
         gx_wgsl_write_tiled_attention(writer);
 }

@@ -14,7 +14,7 @@ void gx_wgsl_write_values(gx_wgsl_writer *writer);
 void gx_wgsl_write_key_limit(gx_wgsl_writer *writer);
 
 /* Each defines the grid and `run`. A step has a constant number of queries. */
-void gx_wgsl_write_step_attention(gx_wgsl_writer *writer);
+void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer);
 void gx_wgsl_write_tiled_attention(gx_wgsl_writer *writer);
 
 #endif

@@ -37,9 +37,10 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
     const gx_dim *position =
         gx_dim_add(algebra, gx_dim_affine(algebra, turns.index, per_chunk, 0), within.index);
 
-    gx_lanes lanes = {gx_axis_new(algebra, gx_dim_affine(algebra, turns.extent, runs->chunk, 0)),
-                      gx_axis_new(algebra, gx_dim_affine(algebra, turns.extent, per_chunk, 0)),
-                      (size_t)runs->length};
+    gx_vector_axis lanes = {
+        gx_axis_new(algebra, gx_dim_affine(algebra, turns.extent, runs->chunk, 0)),
+        gx_axis_new(algebra, gx_dim_affine(algebra, turns.extent, per_chunk, 0)),
+        (size_t)runs->length};
     const gx_expr *is_inside = gx_expr_index_less(algebra, lanes.axis.index, runs->depth.extent);
     for (size_t i = 0; i < count; i++) {
         const gx_expr *padded =
@@ -47,7 +48,7 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
                            gx_expr_at(algebra, operands[i], runs->depth.index, lanes.axis.index),
                            gx_expr_integer(algebra, operands[i]->type, 0));
         for (size_t lane = 0; lane < lanes.count; lane++) {
-            const gx_expr *element = gx_lanes_expr(algebra, &lanes, padded, lane);
+            const gx_expr *element = gx_vector_axis_expr(algebra, &lanes, padded, lane);
             GX_PUSH(writer->arena, runs->elements,
                     gx_expr_at(algebra, element, lanes.group.index, position));
         }

@@ -16,7 +16,8 @@ const gx_dim *gx_wgsl_shared_trips(gx_wgsl_writer *writer, const gx_dim *length,
 }
 
 /* Returns the name of the loop's variable. */
-static const char *open_shared_loop(gx_wgsl_writer *writer, const gx_lanes *lanes, int64_t team) {
+static const char *open_shared_loop(gx_wgsl_writer *writer, const gx_vector_axis *lanes,
+                                    int64_t team) {
     gx_printer *printer = writer->printer;
     const char *name = gx_printer_name(printer);
     gx_print_open(printer, "for (var %s = member; %s < %s; %s += %" PRId64 ")", name, name,
@@ -28,7 +29,7 @@ static const char *open_shared_loop(gx_wgsl_writer *writer, const gx_lanes *lane
 }
 
 /* The rounding error of a running sum grows with its length. */
-static bool sums_in_blocks(const gx_expr *fold, const gx_lanes *lanes, int64_t team) {
+static bool sums_in_blocks(const gx_expr *fold, const gx_vector_axis *lanes, int64_t team) {
     int64_t terms = INT64_MAX;
     gx_dim_is_constant(lanes->group.extent, &terms);
     return fold->fold == GX_EXPR_ADD && gx_dtype_is_float(fold->type) && terms / team > SUM_BLOCK;
@@ -71,7 +72,7 @@ void gx_wgsl_write_quad_fold(gx_wgsl_writer *writer, const char *name, const cha
     write_team_fold(writer, &(team_fold){name, "quad_f32", step, true, calls}, team);
 }
 
-static const char *print_lanes_folded(gx_printer *printer, const gx_lanes *lanes,
+static const char *print_lanes_folded(gx_printer *printer, const gx_vector_axis *lanes,
                                       const gx_expr *fold) {
     const char *values[GX_MAX_LANES];
     gx_print_lanes(printer, lanes, fold->operands[0], values);
@@ -83,8 +84,8 @@ static const char *print_lanes_folded(gx_printer *printer, const gx_lanes *lanes
     return values[0];
 }
 
-static void print_fold_loop(gx_wgsl_writer *writer, const gx_expr *fold, const gx_lanes *lanes,
-                            int64_t team, const char *total) {
+static void print_fold_loop(gx_wgsl_writer *writer, const gx_expr *fold,
+                            const gx_vector_axis *lanes, int64_t team, const char *total) {
     gx_printer *printer = writer->printer;
     const char *blocks =
         sums_in_blocks(fold, lanes, team) ? gx_print_variable(printer, fold->type, total) : NULL;
@@ -103,7 +104,7 @@ static void print_fold_loop(gx_wgsl_writer *writer, const gx_expr *fold, const g
 /* ---- Short rows stay in registers ---- */
 
 /* Gives each turn a variable, unless the row is too long. Turns past its end repeat the last. */
-static void hold_row(gx_wgsl_writer *writer, gx_wgsl_folds *folds, const gx_lanes *lanes) {
+static void hold_row(gx_wgsl_writer *writer, gx_wgsl_folds *folds, const gx_vector_axis *lanes) {
     int64_t groups = 0;
     if (folds->held_turns > 0 || writer->target->favours_cpu || writer->spreads_widely ||
         !gx_dim_is_constant(lanes->group.extent, &groups) ||
@@ -115,7 +116,7 @@ static void hold_row(gx_wgsl_writer *writer, gx_wgsl_folds *folds, const gx_lane
     for (int64_t turn = 0; turn < folds->held_turns; turn++) {
         const char *group = gx_arena_printf(writer->arena, "min(member + %" PRId64 ", %" PRId64 ")",
                                             turn * folds->team, groups - 1);
-        folds->held[turn] = (gx_lanes){
+        folds->held[turn] = (gx_vector_axis){
             lanes->axis, gx_axis_new(writer->algebra, lanes->group.extent), lanes->count};
         gx_printer_bind_index(writer->printer, folds->held[turn].group.index,
                               gx_print_constant(writer->printer, GX_NONE, group));
@@ -135,8 +136,8 @@ static void open_turn(gx_printer *printer, const gx_wgsl_folds *folds, int64_t t
         gx_print_open(printer, "%s", "");
 }
 
-static gx_lanes held_lanes(const gx_wgsl_folds *folds, int64_t turn, gx_axis axis) {
-    return (gx_lanes){axis, folds->held[turn].group, folds->held[turn].count};
+static gx_vector_axis held_lanes(const gx_wgsl_folds *folds, int64_t turn, gx_axis axis) {
+    return (gx_vector_axis){axis, folds->held[turn].group, folds->held[turn].count};
 }
 
 /* What is printed here stays in scope, so later folds and the stores do not read it again. */
@@ -144,7 +145,7 @@ static void print_held_fold(gx_printer *printer, const gx_wgsl_folds *folds, con
                             const char *total) {
     const char *parts[GX_WGSL_HELD_TURNS];
     for (int64_t turn = 0; turn < folds->held_turns; turn++) {
-        gx_lanes lanes = held_lanes(folds, turn, fold->axis);
+        gx_vector_axis lanes = held_lanes(folds, turn, fold->axis);
         parts[turn] = print_lanes_folded(printer, &lanes, fold);
     }
     for (int64_t turn = 0; turn < folds->held_turns; turn++) {
@@ -162,7 +163,7 @@ void gx_wgsl_print_team_folds(gx_wgsl_writer *writer, gx_wgsl_folds *folds, size
         const gx_expr *identity = gx_expr_identity(writer->algebra, fold->fold, fold->type);
         const char *total =
             gx_print_variable(printer, fold->type, gx_print_expr(printer, identity));
-        gx_lanes lanes = gx_lanes_split(writer->algebra, fold->axis, most_lanes);
+        gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, fold->axis, most_lanes);
         hold_row(writer, folds, &lanes);
         if (is_held(folds, fold->axis))
             print_held_fold(printer, folds, fold, total);
@@ -179,14 +180,14 @@ void gx_wgsl_print_team_stores(gx_wgsl_writer *writer, const gx_wgsl_folds *fold
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
     if (!is_held(folds, kernel->column)) {
-        gx_lanes lanes = gx_lanes_split(writer->algebra, kernel->column, most_lanes);
+        gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, kernel->column, most_lanes);
         open_shared_loop(writer, &lanes, folds->team);
         gx_print_stores(printer, &lanes, kernel->stores);
         gx_print_close(printer);
         return;
     }
     for (int64_t turn = 0; turn < folds->held_turns; turn++) {
-        gx_lanes lanes = held_lanes(folds, turn, kernel->column);
+        gx_vector_axis lanes = held_lanes(folds, turn, kernel->column);
         open_turn(printer, folds, turn);
         gx_print_stores(printer, &lanes, kernel->stores);
         gx_print_close(printer);

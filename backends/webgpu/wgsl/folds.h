@@ -14,7 +14,7 @@ typedef struct gx_wgsl_folds {
 
     /* A member's turns at rows of one length, where they are so few that they need no loop. */
     int64_t held_turns;
-    gx_lanes held[GX_WGSL_HELD_TURNS];
+    gx_vector_axis held[GX_WGSL_HELD_TURNS];
 } gx_wgsl_folds;
 
 /* First their functions, and later their values, in a scope that has `member` and `thread`. */

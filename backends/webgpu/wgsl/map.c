@@ -44,7 +44,7 @@ static void close_columns(gx_wgsl_writer *writer) {
 
 static void write_lanes(gx_wgsl_writer *writer, size_t most) {
     const gx_kernel *kernel = writer->kernel;
-    gx_lanes lanes = gx_lanes_split(writer->algebra, kernel->column, most);
+    gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, kernel->column, most);
     writer->shader->variant = gx_arena_printf(writer->arena, "%zu-wide", lanes.count);
     open_columns(writer, lanes.group);
     gx_print_stores(writer->printer, &lanes, kernel->stores);
@@ -72,7 +72,7 @@ static void write_serial_scatter(gx_wgsl_writer *writer) {
     gx_print_open(printer, "for (var column = 0; column < %s; column++)",
                   gx_print_dim(printer, kernel->column.extent));
     gx_printer_bind_index(printer, kernel->column.index, "column");
-    gx_lanes single = gx_lanes_split(algebra, kernel->column, 1);
+    gx_vector_axis single = gx_vector_axis_split(algebra, kernel->column, 1);
     gx_print_stores(printer, &single, (gx_stores){&store, 1});
     close_columns(writer);
 }

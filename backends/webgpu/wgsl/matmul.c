@@ -15,7 +15,7 @@ enum {
     MOST_TEAM = 32,
     BUSY_THREADS = 1 << 16, /* that keep a large GPU occupied */
     FEW_ROWS = 512,
-    LEAST_THIN_DEPTH = 64,
+    LEAST_GEMV_DEPTH = 64,
     LEAST_TILED = 9,
     SMALL_MATMUL = 1 << 22 /* in products */
 };
@@ -26,7 +26,7 @@ typedef struct tiling {
     int64_t band;
     int64_t team;
     int64_t threads;
-    gx_lanes depth;
+    gx_vector_axis depth;
 } tiling;
 
 static gx_dtype sum_type(const gx_kernel *kernel) {
@@ -91,8 +91,8 @@ static void choose_for_cpu(const gx_kernel *kernel, tiling *tiles) {
 static tiling choose_tiling(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     gx_algebra *algebra = writer->algebra;
-    tiling tiles = {.depth =
-                        gx_lanes_split(algebra, kernel->matmul.depth, depth_lanes_wanted(writer))};
+    tiling tiles = {
+        .depth = gx_vector_axis_split(algebra, kernel->matmul.depth, depth_lanes_wanted(writer))};
     if (writer->target->favours_cpu && !writer->spreads_widely) {
         choose_for_cpu(kernel, &tiles);
         return tiles;
@@ -192,11 +192,11 @@ static bool reaches(const gx_dim *size, int64_t least) {
     return gx_wgsl_at_most_extent(size, least) == least;
 }
 
-static bool suits_thin(const gx_kernel *kernel) {
+static bool suits_gemv(const gx_kernel *kernel) {
     const gx_dim *depth = kernel->matmul.depth.extent;
     return sum_type(kernel) == GX_F32 && gx_dim_is(kernel->batch.extent, 1) &&
-           !reaches(kernel->row.extent, GX_WGSL_THIN_ROWS + 1) && gx_dim_is_constant(depth, NULL) &&
-           reaches(depth, LEAST_THIN_DEPTH);
+           !reaches(kernel->row.extent, GX_WGSL_GEMV_ROWS + 1) && gx_dim_is_constant(depth, NULL) &&
+           reaches(depth, LEAST_GEMV_DEPTH);
 }
 
 static bool suits_tiles(const gx_kernel *kernel) {
@@ -209,8 +209,8 @@ void gx_wgsl_write_matmul(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     bool is_for_gpu = !writer->target->favours_cpu && !writer->spreads_widely;
     gx_wgsl_check_index(writer, kernel->matmul.depth.extent);
-    if (kernel->matmul.is_thin || (is_for_gpu && suits_thin(kernel)))
-        gx_wgsl_write_thin_matmul(writer);
+    if (kernel->matmul.is_gemv || (is_for_gpu && suits_gemv(kernel)))
+        gx_wgsl_write_gemv(writer);
     else if (is_for_gpu && suits_tiles(kernel))
         gx_wgsl_write_tiled_matmul(writer, sum_type(kernel));
     else

@@ -41,7 +41,8 @@ gx_wgsl_lines gx_wgsl_product_lines(gx_wgsl_product *product, gx_axis axis, cons
     gx_printer *printer = product->writer->printer;
     gx_wgsl_lines lines = {0};
     while (lines.count < (size_t)gx_wgsl_at_most_extent(axis.extent, wanted)) {
-        gx_lanes lanes = gx_lanes_split(printer->algebra, axis, gx_min(wanted, GX_WGSL_QUAD));
+        gx_vector_axis lanes =
+            gx_vector_axis_split(printer->algebra, axis, gx_min(wanted, GX_WGSL_QUAD));
         if (lanes.count == 1)
             lanes.group = gx_axis_new(printer->algebra, axis.extent);
         const char *group =
@@ -50,7 +51,8 @@ gx_wgsl_lines gx_wgsl_product_lines(gx_wgsl_product *product, gx_axis axis, cons
         gx_wgsl_product_bind(product, lanes.group.index,
                              gx_print_constant(printer, GX_NONE, group));
         for (size_t lane = 0; lane < lanes.count; lane++)
-            lines.indices[lines.count++] = gx_lanes_dim(printer->algebra, &lanes, axis.index, lane);
+            lines.indices[lines.count++] =
+                gx_vector_axis_dim(printer->algebra, &lanes, axis.index, lane);
     }
     return lines;
 }
@@ -63,7 +65,7 @@ void gx_wgsl_product_add(gx_wgsl_product *product, const gx_expr *operand, gx_ax
         const gx_expr *line = gx_expr_at(algebra, operand, axis.index, lines->indices[i]);
         for (size_t lane = 0; lane < product->depth.count; lane++)
             GX_PUSH(product->writer->arena, product->elements,
-                    gx_lanes_expr(algebra, &product->depth, line, lane));
+                    gx_vector_axis_expr(algebra, &product->depth, line, lane));
     }
 }
 
@@ -161,7 +163,7 @@ void gx_wgsl_note_stores(gx_wgsl_writer *writer, int64_t calls) {
 void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
-    gx_lanes lanes = gx_lanes_split(writer->algebra, kernel->column, GX_WGSL_QUAD);
+    gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, kernel->column, GX_WGSL_QUAD);
     gx_print_open(printer, "fn store_sums(batch: i32, row: i32, column: i32, sums: vec4<%s>)",
                   gx_wgsl_type(type));
     gx_printer_bind_index(printer, kernel->batch.index, "batch");

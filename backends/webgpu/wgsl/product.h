@@ -11,7 +11,7 @@
 typedef struct gx_wgsl_product {
     gx_wgsl_writer *writer;
     gx_dtype type; /* of the sums */
-    gx_lanes depth;
+    gx_vector_axis depth;
     GX_ARRAY(const gx_expr *)
     elements;               /* of one turn: each lane of each row, then of each column */
     gx_table bound_indices; /* the loop variables that have a value so far */

@@ -67,7 +67,7 @@ static void print_row_stores(gx_wgsl_writer *writer, const gx_wgsl_folds *folds,
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
     if (kernel->row_stores.count > 0) {
-        gx_lanes single = gx_lanes_split(writer->algebra, kernel->row, 1);
+        gx_vector_axis single = gx_vector_axis_split(writer->algebra, kernel->row, 1);
         gx_print_open(printer, "if (is_stored & (member == 0))");
         gx_print_stores(printer, &single, kernel->row_stores);
         gx_print_close(printer);
@@ -120,7 +120,7 @@ static void close_with_value(gx_wgsl_writer *writer, const char *pattern, const 
 }
 
 static void close_with_stores(gx_wgsl_writer *writer) {
-    gx_lanes single = gx_lanes_split(writer->algebra, writer->kernel->column, 1);
+    gx_vector_axis single = gx_vector_axis_split(writer->algebra, writer->kernel->column, 1);
     gx_print_stores(writer->printer, &single, writer->kernel->stores);
     gx_print_close(writer->printer);
 }

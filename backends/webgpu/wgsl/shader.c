@@ -17,10 +17,10 @@ gx_fusion_policy gx_wgsl_fusion_policy(const gx_wgsl_target *target) {
                               .max_attention_width = GX_WGSL_MAX_ATTENTION_WIDTH,
                               .max_slots = target->storage_bindings - 1,
                               .f32_operand_type = GX_F32,
-                              .thin_rows = target->favours_cpu ? 0 : GX_WGSL_THIN_ROWS,
-                              .thin_elements = INT32_MAX,
-                              .pairs_columns = !target->favours_cpu,
-                              .step_queries = GX_WGSL_STEP_QUERIES};
+                              .gemv_rows = target->favours_cpu ? 0 : GX_WGSL_GEMV_ROWS,
+                              .gemv_elements = INT32_MAX,
+                              .has_gated_matmul = !target->favours_cpu,
+                              .decode_queries = GX_WGSL_STEP_QUERIES};
 }
 
 void gx_wgsl_refuse(gx_wgsl_writer *writer, const char *format, ...) {

@@ -5,17 +5,17 @@
 #include "ir/fusion/fusion.h"
 
 enum {
-    /* Two uniform buffers come first, then the pieces, then the fault word and the scratch
+    /* Two uniform buffers come first, then the binding ranges, then the fault word and the scratch
      * where the shader has them. */
     GX_WGSL_LAUNCH_BINDING = 0,
     GX_WGSL_SYMBOLS_BINDING = 1,
-    GX_WGSL_FIRST_PIECE_BINDING = 2,
+    GX_WGSL_FIRST_RANGE_BINDING = 2,
 
     GX_WGSL_MAX_STORAGE_BINDINGS = 16,
     GX_WGSL_MAX_SYMBOLS = 8192, /* in a plan: what a uniform buffer holds */
     GX_WGSL_MAX_SHADER_SYMBOLS = 252,
     GX_WGSL_STEP_QUERIES = 4, /* those of one workgroup */
-    GX_WGSL_THIN_ROWS = 8,
+    GX_WGSL_GEMV_ROWS = 8,
     GX_WGSL_MAX_ATTENTION_WIDTH = 256,
     GX_WGSL_MAX_JOINED_GROUPS = 256,
     GX_WGSL_SCRATCH_BYTES = GX_WGSL_MAX_JOINED_GROUPS * (GX_WGSL_MAX_ATTENTION_WIDTH + 2) * 16,
@@ -48,12 +48,12 @@ typedef struct gx_wgsl_target {
     bool favours_cpu;     /* few wide threads are faster than many that cooperate */
 } gx_wgsl_target;
 
-/* The part of a slot that one binding holds. Most slots are one piece. */
-typedef struct gx_wgsl_piece {
+/* The part of a slot that one binding holds. Most slots are one binding range. */
+typedef struct gx_wgsl_binding_range {
     size_t slot;
     uint64_t offset;
     uint64_t limit; /* on its size */
-} gx_wgsl_piece;
+} gx_wgsl_binding_range;
 
 typedef struct gx_wgsl_shader {
     const char *source;
@@ -63,15 +63,15 @@ typedef struct gx_wgsl_shader {
     /* If not NULL, the workgroups leave results in the device's scratch buffer, and then this many
      * run the entry point `join`. */
     const gx_dim *joining_groups;
-    size_t piece_count;
-    gx_wgsl_piece pieces[GX_WGSL_MAX_STORAGE_BINDINGS];
+    size_t range_count;
+    gx_wgsl_binding_range ranges[GX_WGSL_MAX_STORAGE_BINDINGS];
     bool has_fault_word;
     size_t symbol_count;
     const size_t *symbols;
 } gx_wgsl_shader;
 
 static inline size_t gx_wgsl_binding_count(const gx_wgsl_shader *shader) {
-    return GX_WGSL_FIRST_PIECE_BINDING + shader->piece_count + shader->has_fault_word +
+    return GX_WGSL_FIRST_RANGE_BINDING + shader->range_count + shader->has_fault_word +
            (shader->joining_groups != NULL);
 }
 

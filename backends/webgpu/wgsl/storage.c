@@ -145,7 +145,7 @@ void gx_wgsl_write_contended(gx_printer *printer, size_t slot, const char *offse
     gx_print_close(printer);
 }
 
-/* ---- Pieces ---- */
+/* ---- Binding ranges ---- */
 
 static void refuse_size(gx_wgsl_writer *writer, const gx_buffer *buffer, const char *what,
                         uint64_t limit) {
@@ -165,18 +165,18 @@ static bool fits_in(gx_wgsl_writer *writer, const gx_buffer *buffer, uint64_t by
 }
 
 /* A slot larger than a binding is cut at multiples of this, which any alignment divides. */
-static uint64_t piece_size(const gx_wgsl_target *target) {
+static uint64_t range_size(const gx_wgsl_target *target) {
     return target->binding_limit & ~(uint64_t)0xffff;
 }
 
-static size_t count_pieces(gx_wgsl_writer *writer, const gx_buffer *buffer, size_t most) {
+static size_t count_ranges(gx_wgsl_writer *writer, const gx_buffer *buffer, size_t most) {
     const gx_wgsl_target *target = writer->target;
     if (!fits_in(writer, buffer, target->buffer_limit)) {
         refuse_size(writer, buffer, "buffers hold", target->buffer_limit);
         return 1;
     }
     for (size_t count = 1; count <= most; count++)
-        if (fits_in(writer, buffer, count * piece_size(target)))
+        if (fits_in(writer, buffer, count * range_size(target)))
             return count;
     refuse_size(writer, buffer, "bindings hold", target->binding_limit);
     return 1;
@@ -185,7 +185,7 @@ static size_t count_pieces(gx_wgsl_writer *writer, const gx_buffer *buffer, size
 bool gx_wgsl_has_spare_binding(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     for (size_t slot = 0; slot < kernel->slot_count; slot++)
-        if (!fits_in(writer, kernel->slots[slot].buffer, piece_size(writer->target)))
+        if (!fits_in(writer, kernel->slots[slot].buffer, range_size(writer->target)))
             return false;
     return kernel->slot_count + 1 < writer->target->storage_bindings;
 }
@@ -194,24 +194,24 @@ bool gx_wgsl_has_spare_binding(gx_wgsl_writer *writer) {
 
 typedef struct slot_layout {
     size_t slot;
-    size_t piece_count;
+    size_t range_count;
     size_t unit;          /* words in an element of its arrays */
-    uint64_t piece_units; /* elements in each array but the last */
+    uint64_t range_units; /* elements in each array but the last */
     bool is_atomic;
 } slot_layout;
 
-/* A function whose body runs `statement` on the piece that holds `index`, named $0. */
+/* A function whose body runs `statement` on the binding range that holds `index`, named $0. */
 static void print_accessor(gx_wgsl_writer *writer, const slot_layout *layout, const char *name,
                            const char *signature, const char *statement) {
     gx_printer *printer = writer->printer;
     gx_print_open(printer, "fn %s%zu%s", name, layout->slot, signature);
-    for (size_t piece = 0; piece < layout->piece_count; piece++) {
-        uint64_t start = piece * layout->piece_units;
+    for (size_t range = 0; range < layout->range_count; range++) {
+        uint64_t start = range * layout->range_units;
         const char *element = gx_arena_printf(writer->arena, "slot%zu_%zu[index - %" PRIu64 "u]",
-                                              layout->slot, piece, start);
+                                              layout->slot, range, start);
         const char *line = gx_wgsl_fill(writer->arena, statement, &element);
-        if (piece + 1 < layout->piece_count)
-            gx_print_line(printer, "if (index < %" PRIu64 "u) { %s }", start + layout->piece_units,
+        if (range + 1 < layout->range_count)
+            gx_print_line(printer, "if (index < %" PRIu64 "u) { %s }", start + layout->range_units,
                           line);
         else
             gx_print_line(printer, "%s", line);
@@ -269,27 +269,27 @@ static void print_accessors(gx_wgsl_writer *writer, const slot_layout *layout) {
 static void print_binding(gx_wgsl_writer *writer, size_t number, const char *name,
                           const char *type) {
     gx_print_line(writer->printer, "@group(0) @binding(%zu) var<storage, read_write> %s: %s;",
-                  GX_WGSL_FIRST_PIECE_BINDING + number, name, type);
+                  GX_WGSL_FIRST_RANGE_BINDING + number, name, type);
 }
 
 /* Elements are as wide as the narrowest access: a write to part of a vector may rewrite it all. */
-static void declare_slot(gx_wgsl_writer *writer, size_t slot, size_t piece_count) {
+static void declare_slot(gx_wgsl_writer *writer, size_t slot, size_t range_count) {
     const gx_wgsl_use *use = &writer->uses[slot];
-    slot_layout layout = {slot, piece_count, .unit = 1,
+    slot_layout layout = {slot, range_count, .unit = 1,
                           .is_atomic = use->is_patched || use->is_swapped};
     unsigned widths = use->read_widths | use->write_widths;
     while (!layout.is_atomic && widths != 0 && !(widths & layout.unit))
         layout.unit *= 2;
-    uint64_t size = piece_size(writer->target);
-    layout.piece_units = size / (layout.unit * sizeof(uint32_t));
+    uint64_t size = range_size(writer->target);
+    layout.range_units = size / (layout.unit * sizeof(uint32_t));
 
     gx_wgsl_shader *shader = writer->shader;
     const char *element = layout.is_atomic ? "atomic<u32>" : words_type(layout.unit);
-    for (size_t piece = 0; piece < piece_count; piece++) {
-        print_binding(writer, shader->piece_count,
-                      gx_arena_printf(writer->arena, "slot%zu_%zu", slot, piece),
+    for (size_t range = 0; range < range_count; range++) {
+        print_binding(writer, shader->range_count,
+                      gx_arena_printf(writer->arena, "slot%zu_%zu", slot, range),
                       gx_arena_printf(writer->arena, "array<%s>", element));
-        shader->pieces[shader->piece_count++] = (gx_wgsl_piece){slot, piece * size, size};
+        shader->ranges[shader->range_count++] = (gx_wgsl_binding_range){slot, range * size, size};
     }
     print_accessors(writer, &layout);
 }
@@ -305,13 +305,13 @@ void gx_wgsl_declare_slots(gx_wgsl_writer *writer) {
     }
     size_t spare = writer->target->storage_bindings - needed;
     for (size_t slot = 0; slot < kernel->slot_count; slot++) {
-        size_t piece_count = count_pieces(writer, kernel->slots[slot].buffer, 1 + spare);
-        spare -= piece_count - 1;
-        declare_slot(writer, slot, piece_count);
+        size_t range_count = count_ranges(writer, kernel->slots[slot].buffer, 1 + spare);
+        spare -= range_count - 1;
+        declare_slot(writer, slot, range_count);
     }
     if (shader->has_fault_word)
-        print_binding(writer, shader->piece_count, "fault_word", "FaultWord");
+        print_binding(writer, shader->range_count, "fault_word", "FaultWord");
     if (shader->joining_groups)
-        print_binding(writer, shader->piece_count + shader->has_fault_word, "scratch",
+        print_binding(writer, shader->range_count + shader->has_fault_word, "scratch",
                       "array<vec4<f32>>");
 }

@@ -94,10 +94,11 @@ void gx_wgsl_write(gx_printer *printer, size_t slot, const char *offset, size_t 
 void gx_wgsl_write_contended(gx_printer *printer, size_t slot, const char *offset,
                              const char *value);
 
-/* Whether every slot is one piece, and they and the fault word leave a binding free. */
+/* Whether every slot is one binding range, and they and the fault word leave a binding free. */
 bool gx_wgsl_has_spare_binding(gx_wgsl_writer *writer);
 
-/* Once all accesses are printed: cuts slots into pieces, and declares them and their accessors. */
+/* Once all accesses are printed: cuts slots into binding ranges, and declares them and their
+ * accessors. */
 void gx_wgsl_declare_slots(gx_wgsl_writer *writer);
 
 /* ---- library.c ---- */
@@ -136,7 +137,7 @@ void gx_wgsl_write_scan(gx_wgsl_writer *writer);
 void gx_wgsl_write_sort(gx_wgsl_writer *writer);
 void gx_wgsl_write_recurrence(gx_wgsl_writer *writer);
 void gx_wgsl_write_matmul(gx_wgsl_writer *writer);
-void gx_wgsl_write_thin_matmul(gx_wgsl_writer *writer);
+void gx_wgsl_write_gemv(gx_wgsl_writer *writer);
 void gx_wgsl_write_tiled_matmul(gx_wgsl_writer *writer, gx_dtype type);
 void gx_wgsl_write_attention(gx_wgsl_writer *writer);
 

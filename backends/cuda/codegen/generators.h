@@ -1,0 +1,33 @@
+/* The parts of the generator, other than the tuned kernels. */
+#ifndef GX_BACKENDS_CUDA_CODEGEN_GENERATORS_H
+#define GX_BACKENDS_CUDA_CODEGEN_GENERATORS_H
+
+#include "backends/cuda/codegen/generate.h"
+
+/* Its context is the gx_cuda_source. */
+extern const gx_dialect gx_cuda_dialect;
+
+/* A faster spelling of the operation, or NULL. */
+const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
+                                   const char *const *operands);
+
+/* "Fold::ADD" and so on. */
+const char *gx_cuda_fold_name(gx_expr_op fold);
+
+/* Whether 32 bits hold every index of the kernel. It records the guards that keep this true. */
+bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
+
+/* Sets a grid for for_each_block() over `count` items, of which a block takes `per_block`. */
+void gx_cuda_cover(gx_cuda_source *source, const gx_dim *count, int64_t per_block);
+
+/* The operand of a fold at every lane, folded into one value. */
+const char *gx_cuda_print_group_fold(gx_printer *printer, const gx_expr *fold,
+                                     const gx_vector_axis *lanes);
+
+void gx_cuda_generate_map(gx_cuda_source *source); /* scatters too */
+void gx_cuda_generate_row(gx_cuda_source *source);
+void gx_cuda_generate_scan(gx_cuda_source *source);
+void gx_cuda_generate_sort(gx_cuda_source *source);
+void gx_cuda_generate_recurrence(gx_cuda_source *source);
+
+#endif

@@ -1,0 +1,77 @@
+/* Forms of float32 operations that take fewer instructions, or no branch, at the same accuracy.
+ * They matter in a matmul's epilogue. The functions are in kernels/prelude.cuh. */
+#include "backends/cuda/codegen/generators.h"
+
+#include <math.h>
+
+static bool is_constant(const gx_expr *expr, double value) {
+    return expr->op == GX_EXPR_CONSTANT && expr->real == value;
+}
+
+/* The other operand, if `expr` is `op` of this constant and something. */
+static const gx_expr *beside(const gx_expr *expr, gx_expr_op op, double constant) {
+    if (!expr || expr->op != op)
+        return NULL;
+    if (is_constant(expr->operands[1], constant))
+        return expr->operands[0];
+    return is_constant(expr->operands[0], constant) ? expr->operands[1] : NULL;
+}
+
+static const gx_expr *inside(const gx_expr *expr, gx_expr_op op) {
+    return expr && expr->op == op ? expr->operands[0] : NULL;
+}
+
+/* The result is too flat in its argument to show the rounding of a reciprocal. */
+static const char *spell_one_plus_erf(gx_printer *printer, const gx_expr *argument) {
+    const gx_expr *divisor = argument->op == GX_EXPR_DIV ? argument->operands[1] : NULL;
+    if (divisor && divisor->op == GX_EXPR_CONSTANT && divisor->real >= 1 && divisor->real <= 2)
+        return gx_arena_printf(printer->arena, "one_plus_erf(%s * (1.0f / %s))",
+                               gx_print_expr(printer, argument->operands[0]),
+                               gx_print_expr(printer, divisor));
+    return gx_arena_printf(printer->arena, "one_plus_erf(%s)", gx_print_expr(printer, argument));
+}
+
+/* The spellings of Gelu. */
+static const char *spell_sum(gx_printer *printer, const gx_expr *sum) {
+    const gx_expr *argument = inside(beside(sum, GX_EXPR_ADD, 1), GX_EXPR_ERF);
+    if (argument)
+        return spell_one_plus_erf(printer, argument);
+    argument = inside(beside(beside(sum, GX_EXPR_ADD, 0.5), GX_EXPR_MUL, 0.5), GX_EXPR_ERF);
+    if (argument)
+        return gx_arena_printf(printer->arena, "0.5f * %s", spell_one_plus_erf(printer, argument));
+    argument = inside(beside(sum, GX_EXPR_ADD, 1), GX_EXPR_TANH);
+    if (argument)
+        return gx_arena_printf(printer->arena, "one_plus_tanh(%s)",
+                               gx_print_expr(printer, argument));
+    return NULL;
+}
+
+/* Whether it is a sigmoid's 1 + exp(-|x|), which is from 1 to 2. */
+static bool is_near_one(const gx_expr *expr) {
+    return inside(inside(inside(beside(expr, GX_EXPR_ADD, 1), GX_EXPR_EXP), GX_EXPR_NEG),
+                  GX_EXPR_ABS);
+}
+
+/* A constant, or most likely a row's statistic. The compiler already makes a product of a division
+ * by a power of two. */
+static bool is_shared(const gx_printer *printer, const gx_expr *divisor) {
+    int exponent = 0;
+    if (divisor->op == GX_EXPR_CONSTANT)
+        return fabs(frexp(divisor->real, &exponent)) != 0.5;
+    return printer->kernel->kind == GX_KERNEL_ROW;
+}
+
+const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
+                                   const char *const *operands) {
+    if (expr->type != GX_F32)
+        return NULL;
+    if (expr->op == GX_EXPR_ADD)
+        return spell_sum(printer, expr);
+    if (expr->op == GX_EXPR_DIV && is_near_one(expr->operands[1]))
+        return gx_arena_printf(printer->arena, "multiply_rounded(%s, near_reciprocal(%s))",
+                               operands[0], operands[1]);
+    if (expr->op == GX_EXPR_DIV && is_shared(printer, expr->operands[1]))
+        return gx_arena_printf(printer->arena, "quotient_by_shared(%s, %s)", operands[0],
+                               operands[1]);
+    return NULL;
+}

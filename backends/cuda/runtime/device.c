@@ -1,0 +1,239 @@
+/* Opens a GPU or a target, and says which nodes the backend takes. */
+#include "backends/cuda/runtime/device.h"
+
+#include "backends/cuda/codegen/tuned.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    OLDEST_ARCH = 80,
+    OLDEST_DRIVER = 12000,
+    SPAN_ALIGNMENT = 256,
+    KIB = 1024
+};
+
+gx_status gx_cuda_enter(gx_cuda_device *device, gx_error *error) {
+    if (device->info.is_absent)
+        return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but cannot run");
+    return gx_cuda_check(&device->driver, device->driver.context_push(device->context),
+                         "make its context current", error);
+}
+
+gx_status gx_cuda_leave(gx_cuda_device *device, cu_result result, const char *action,
+                        gx_error *error) {
+    cu_context popped = NULL;
+    device->driver.context_pop(&popped);
+    return gx_cuda_check(&device->driver, result, action, error);
+}
+
+/* A target stands for the largest GPU of its architecture, since tiles depend on these. */
+static gx_cuda_machine typical_machine(int arch) {
+    static const gx_cuda_machine known[] = {
+        {80, 108, 163L * KIB}, {86, 84, 99L * KIB},    {87, 16, 163L * KIB},  {89, 142, 99L * KIB},
+        {90, 132, 227L * KIB}, {100, 148, 227L * KIB}, {120, 188, 99L * KIB},
+    };
+    for (size_t i = 0; i < GX_COUNT(known); i++) {
+        if (known[i].arch == arch)
+            return known[i];
+    }
+    return (gx_cuda_machine){arch, 128, 99L * KIB};
+}
+
+/* 0 unless the text is just a short number. */
+static int parse_arch(const char *digits) {
+    size_t length = strspn(digits, "0123456789");
+    return length <= 3 && digits[length] == '\0' ? (int)strtol(digits, NULL, 10) : 0;
+}
+
+/* Runs the kernels of an older architecture, so that one GPU can test them all. */
+static gx_status limit_arch(gx_cuda_device *device, gx_error *error) {
+    const char *asked = secure_getenv("GX_CUDA_ARCH");
+    device->real_arch = device->machine.arch;
+    if (!asked || !*asked)
+        return GX_OK;
+    int arch = parse_arch(asked);
+    if (arch < OLDEST_ARCH || arch > device->real_arch)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "GX_CUDA_ARCH is '%.20s', not from %d to %d",
+                       asked, OLDEST_ARCH, device->real_arch);
+    size_t shared_bytes = typical_machine(arch).shared_bytes;
+    device->machine.arch = arch;
+    if (shared_bytes < device->machine.shared_bytes)
+        device->machine.shared_bytes = shared_bytes;
+    size_t length = strlen(device->info.description);
+    (void)snprintf(device->info.description + length, sizeof device->info.description - length,
+                   ", as sm_%d", arch);
+    return GX_OK;
+}
+
+static gx_status open_target(gx_cuda_device *device, const char *target, gx_error *error) {
+    static const char prefix[] = "sm_";
+    int arch =
+        strncmp(target, prefix, strlen(prefix)) == 0 ? parse_arch(target + strlen(prefix)) : 0;
+    if (arch < OLDEST_ARCH)
+        return gx_fail(
+            error, GX_INVALID_ARGUMENT,
+            "the target '%.100s' is not a CUDA architecture from sm_80 on, such as sm_90", target);
+    device->machine = typical_machine(arch);
+    device->info.is_absent = true;
+    (void)snprintf(device->info.description, sizeof device->info.description, "target sm_%d", arch);
+    return gx_cuda_compiler_load(&device->compiler, arch, INT_MAX, error);
+}
+
+static cu_result query_gpu(gx_cuda_device *device, int ordinal, int *gpu) {
+    const gx_cuda_driver *driver = &device->driver;
+    int major = 0;
+    int minor = 0;
+    int shared_bytes = 0;
+    const struct {
+        int attribute;
+        int *value;
+    } queries[] = {{CU_DEVICE_MAJOR, &major},
+                   {CU_DEVICE_MINOR, &minor},
+                   {CU_DEVICE_SM_COUNT, &device->machine.sm_count},
+                   {CU_DEVICE_SHARED_BYTES_OPT_IN, &shared_bytes}};
+    cu_result result = driver->device_get(gpu, ordinal);
+    for (size_t i = 0; i < GX_COUNT(queries) && result == CU_SUCCESS; i++)
+        result = driver->device_attribute(queries[i].value, queries[i].attribute, *gpu);
+    device->machine.arch = major * 10 + minor;
+    device->machine.shared_bytes = (size_t)shared_bytes;
+    if (result != CU_SUCCESS)
+        return result;
+    return driver->device_name(device->info.description, sizeof device->info.description - 1, *gpu);
+}
+
+/* The primary context is never released: making it anew would cost the next executor 0.2 s. */
+static gx_status open_stream(gx_cuda_device *device, int gpu, cu_stream given, gx_error *error) {
+    const gx_cuda_driver *driver = &device->driver;
+    GX_TRY(gx_cuda_check(driver, driver->context_retain(&device->context, gpu), "open the GPU",
+                         error));
+    GX_TRY(gx_cuda_enter(device, error));
+    cu_result result = driver->stream_create(&device->own_stream, CU_STREAM_IS_NON_BLOCKING);
+    device->stream = given ? given : device->own_stream;
+    if (result == CU_SUCCESS)
+        result = gx_cuda_memory_open(device);
+    return gx_cuda_leave(device, result, "set up a stream", error);
+}
+
+static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *options,
+                          gx_error *error) {
+    const gx_cuda_driver *driver = &device->driver;
+    GX_TRY(gx_cuda_driver_load(&device->driver, error));
+    int version = 0;
+    if (driver->version(&version) != CU_SUCCESS || version < OLDEST_DRIVER)
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "the driver is for CUDA %d.%d: install version 525 or newer, for CUDA 12",
+                       version / 1000, version % 1000 / 10);
+    int gpu = 0;
+    int ordinal = options->cuda_device;
+    if (gx_cuda_check(driver, query_gpu(device, ordinal, &gpu), "find a GPU", error) != GX_OK)
+        return gx_error_prefix(error, GX_UNAVAILABLE, "check that nvidia-smi lists GPU %d",
+                               ordinal);
+    device->gpu = gpu;
+    device->info.memory_domain = (uintptr_t)ordinal + 1;
+    if (device->machine.arch < OLDEST_ARCH)
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "%s is sm_%d, and kernels need sm_80 or newer: use the webgpu backend",
+                       device->info.description, device->machine.arch);
+    GX_TRY(gx_cuda_compiler_load(&device->compiler, device->machine.arch, version / 1000, error));
+    return open_stream(device, gpu, options->cuda_stream, error);
+}
+
+static void close_device(gx_device *handle) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    if (!device)
+        return;
+    gx_cuda_drop_modules(device, 0);
+    if (device->own_stream && gx_cuda_enter(device, NULL) == GX_OK) {
+        device->driver.stream_wait(device->stream);
+        gx_cuda_events_close(device);
+        gx_cuda_memory_close(device);
+        gx_cuda_leave(device, device->driver.stream_destroy(device->own_stream), "close", NULL);
+    }
+    gx_release(device->allocator, device);
+}
+
+static gx_dtype f32_operand_type(gx_precision precision) {
+    if (precision == GX_PRECISION_FP16)
+        return GX_F16;
+    return precision == GX_PRECISION_BF16 ? GX_BF16 : GX_F32;
+}
+
+gx_fusion_policy gx_cuda_fusion_policy(gx_precision precision) {
+    return (gx_fusion_policy){.has_matmul = true,
+                              .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
+                              .max_slots = GX_CUDA_MAX_SLOTS,
+                              .has_gated_matmul = true,
+                              .decode_queries = GX_CUDA_DECODE_QUERIES,
+                              .decodes_in_pages = true,
+                              .f32_operand_type = f32_operand_type(precision),
+                              .rounds_to_tf32 = precision == GX_PRECISION_TF32,
+                              .gemv_rows = GX_CUDA_GEMV_ROWS,
+                              .gemv_elements = GX_CUDA_GEMV_ELEMENTS};
+}
+
+static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {
+    *out = NULL;
+    gx_cuda_device *device = gx_allocate(options->allocator, 1, sizeof *device);
+    if (!device)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for the CUDA device");
+    device->allocator = options->allocator;
+    device->threads = options->threads;
+    device->info = (gx_device_info){
+        .memory = GX_MEMORY_CUDA,
+        .alignment = SPAN_ALIGNMENT,
+        .block_limit = (uint64_t)1 << 46,
+        .fusion = gx_cuda_fusion_policy(options->precision),
+    };
+    gx_cuda_cache_open(&device->cache, options->cache_folder);
+    gx_status status = options->target ? open_target(device, options->target, error)
+                                       : open_gpu(device, options, error);
+    device->machine.precision = options->precision;
+    if (status == GX_OK)
+        status = limit_arch(device, error);
+    if (status == GX_OK)
+        *out = (gx_device *)device;
+    else
+        close_device((gx_device *)device);
+    return status;
+}
+
+static const gx_device_info *device_info(const gx_device *handle) {
+    return &((const gx_cuda_device *)handle)->info;
+}
+
+/* Kernels compute in every numeric type, so whatever has a lowering can run. */
+static const char *claim(gx_device *handle, const gx_offer *offer) {
+    (void)handle;
+    (void)offer;
+    return NULL;
+}
+
+const gx_backend gx_cuda_backend = {
+    .version = GX_BACKEND_VERSION,
+    .name = "cuda",
+    .open = open_device,
+    .close = close_device,
+    .info = device_info,
+    .claim = claim,
+    .compile = gx_cuda_compile,
+    .release = gx_cuda_release,
+    .alloc = gx_cuda_alloc,
+    .alloc_pinned = gx_cuda_alloc_pinned,
+    .free = gx_cuda_free,
+    .write = gx_cuda_write,
+    .read = gx_cuda_read,
+    .copy = gx_cuda_copy,
+    .launch = gx_cuda_launch,
+    .wait = gx_cuda_wait,
+    .capture = gx_cuda_capture,
+    .replay = gx_cuda_replay,
+    .discard = gx_cuda_discard,
+    .import = gx_cuda_import_block,
+    .address = gx_cuda_address,
+    .record_event = gx_cuda_record_event,
+    .read_at_event = gx_cuda_read_at_event,
+    .peaks = gx_cuda_peaks,
+    .convert_blocks = gx_cuda_convert_blocks,
+};

@@ -1,0 +1,141 @@
+/* Launches kernels, at once or into a graph. */
+#include "backends/cuda/runtime/device.h"
+
+#include <string.h>
+
+enum {
+    FIRST_ARCH_TO_OVERLAP = 90,
+    MOST_BLOCKS_IN_X = INT32_MAX,
+    MOST_BLOCKS_IN_Y_OR_Z = 65535
+};
+
+/* The generated struct Arguments. Its last two arrays are as long as the kernel needs. */
+typedef struct launch_arguments {
+    cu_address parameters;
+    cu_address fault_claim;
+    cu_address fault_report;
+    uint64_t first_site;
+    cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 + GX_CUDA_MAX_SYMBOLS / 2];
+} launch_arguments;
+
+static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch,
+                           launch_arguments *arguments) {
+    const gx_cuda_code *code = &((const gx_cuda_program *)launch->program)->code;
+    size_t slot_count = code->source->kernel->slot_count;
+    *arguments = (launch_arguments){gx_cuda_span_address(launch->parameters), device->fault_claim,
+                                    device->fault_report_address, launch->first_site};
+    for (size_t i = 0; i < slot_count; i++)
+        arguments->buffers_then_symbols[i] = gx_cuda_span_address(launch->spans[i]);
+    if (code->source->uses_scratch)
+        arguments->buffers_then_symbols[slot_count++] = device->scratch;
+    char *symbols = (char *)&arguments->buffers_then_symbols[slot_count ? slot_count : 1];
+    for (size_t i = 0; i < code->symbol_count; i++) {
+        uint32_t number = (uint32_t)code->symbols[i];
+        memcpy(symbols + i * sizeof number, &number, sizeof number);
+    }
+}
+
+static gx_status size_grid(const gx_cuda_source *source, const gx_launch *launch, unsigned grid[3],
+                           gx_error *error) {
+    for (size_t axis = 0; axis < 3; axis++) {
+        const gx_dim *size = source->grid[axis];
+        int64_t blocks = size ? gx_dim_capacity(size, launch->low, launch->high) : 1;
+        int64_t limit = axis == 0 ? MOST_BLOCKS_IN_X : MOST_BLOCKS_IN_Y_OR_Z;
+        if (blocks > limit && !(axis == 0 && source->strides_over_grid))
+            return gx_fail(error, GX_UNSUPPORTED, "a %s kernel needs more blocks than CUDA allows",
+                           gx_kernel_kind_name(source->kernel->kind));
+        grid[axis] = blocks < 0 ? 0 : (unsigned)(blocks < limit ? blocks : limit);
+    }
+    return GX_OK;
+}
+
+/* `may_overlap` says whether this kernel may start before the one before it has ended, and is left
+ * saying so for the next. Nothing overlaps a copy or a set-up kernel, whose results are read early.
+ */
+static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, bool *may_overlap,
+                            gx_error *error) {
+    const gx_cuda_program *program = (const gx_cuda_program *)launch->program;
+    const gx_cuda_source *source = program->code.source;
+    cu_launch_attribute attributes[2];
+    cu_launch_config config = {.block = {source->threads, 1, 1},
+                               .shared_bytes = (unsigned)source->shared_bytes,
+                               .stream = device->stream,
+                               .attributes = attributes};
+    GX_TRY(size_grid(source, launch, config.grid, error));
+    if (config.grid[0] == 0 || config.grid[1] == 0 || config.grid[2] == 0)
+        return GX_OK;
+    if (*may_overlap)
+        attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
+    if (source->cluster_depth > 1)
+        attributes[config.attribute_count++] =
+            (cu_launch_attribute){CU_LAUNCH_CLUSTER, {1, 1, source->cluster_depth}};
+    *may_overlap = device->machine.arch >= FIRST_ARCH_TO_OVERLAP && !program->is_setup;
+
+    launch_arguments arguments;
+    fill_arguments(device, launch, &arguments);
+    void *pointers[] = {&arguments};
+    cu_result result = device->driver.launch(&config, program->module->function, pointers, NULL);
+    return gx_cuda_check(&device->driver, result, "launch a kernel", error);
+}
+
+static gx_status launch_all(gx_cuda_device *device, const gx_launch *launches, size_t count,
+                            gx_error *error) {
+    bool may_overlap = false;
+    for (size_t i = 0; i < count; i++)
+        GX_TRY(launch_one(device, &launches[i], &may_overlap, error));
+    return GX_OK;
+}
+
+gx_status gx_cuda_launch(gx_device *handle, const gx_launch *launches, size_t count,
+                         gx_error *error) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    GX_TRY(gx_cuda_enter(device, error));
+    gx_status status = launch_all(device, launches, count, error);
+    gx_cuda_leave(device, CU_SUCCESS, "", NULL);
+    return status;
+}
+
+static gx_status record(gx_cuda_device *device, const gx_launch *launches, size_t count,
+                        cu_executable *out, gx_error *error) {
+    const gx_cuda_driver *driver = &device->driver;
+    GX_TRY(gx_cuda_check(driver, driver->capture_begin(device->stream, CU_CAPTURE_THREAD_LOCAL),
+                         "start a recording", error));
+    gx_status status = launch_all(device, launches, count, error);
+    cu_graph graph = NULL;
+    cu_result result = driver->capture_end(device->stream, &graph);
+    if (status == GX_OK && result == CU_SUCCESS)
+        result = driver->instantiate(out, graph, 0);
+    if (graph)
+        driver->graph_destroy(graph);
+    return status == GX_OK ? gx_cuda_check(driver, result, "finish a recording", error) : status;
+}
+
+gx_status gx_cuda_capture(gx_device *handle, const gx_launch *launches, size_t count,
+                          gx_recording **out, gx_error *error) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    *out = NULL;
+    GX_TRY(gx_cuda_enter(device, error));
+    cu_executable executable = NULL;
+    cu_stream stream = device->stream; /* the application's may be in use, or not recordable */
+    device->stream = device->own_stream;
+    gx_status status = record(device, launches, count, &executable, error);
+    device->stream = stream;
+    gx_cuda_leave(device, CU_SUCCESS, "", NULL);
+    if (status == GX_OK)
+        *out = (gx_recording *)executable;
+    return status;
+}
+
+gx_status gx_cuda_replay(gx_device *handle, gx_recording *recording, gx_error *error) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    GX_TRY(gx_cuda_enter(device, error));
+    cu_result result = device->driver.executable_launch((cu_executable)recording, device->stream);
+    return gx_cuda_leave(device, result, "replay a recording", error);
+}
+
+void gx_cuda_discard(gx_device *handle, gx_recording *recording) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    if (recording && gx_cuda_enter(device, NULL) == GX_OK)
+        gx_cuda_leave(device, device->driver.executable_destroy((cu_executable)recording),
+                      "discard a recording", NULL);
+}

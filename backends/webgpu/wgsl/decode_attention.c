@@ -1,0 +1,218 @@
+/* How attention with few queries is spread, and what kernels/decode_attention.wgsl needs of it. */
+#include "backends/webgpu/wgsl/attention.h"
+#include "backends/webgpu/wgsl/chunks.h"
+#include "backends/webgpu/wgsl/folds.h"
+
+#include "base/checked.h"
+
+#include <inttypes.h>
+
+extern const char gx_source_decode_attention_wgsl[];
+extern const char gx_source_join_attention_wgsl[];
+
+enum {
+    QUAD = GX_WGSL_QUAD,
+    CHANNELS = 8, /* of a thread */
+    LEAST_TEAM = 4,
+    MOST_TEAMS = 16,
+    MOST_THREADS = 256,
+    FEW_KEYS = 128 /* are done sooner than a second dispatch */
+};
+
+typedef struct spread {
+    int64_t team;
+    int64_t teams;
+    int64_t block_rows;
+    int64_t blocks_down;
+    int64_t splits;
+    const gx_dim *blocks;
+} spread;
+
+/* An open number of keys counts as many, since a guard on it would plan a decoder's step again. */
+static int64_t count_splits(gx_wgsl_writer *writer, const spread *shape) {
+    const gx_kernel *kernel = writer->kernel;
+    if (gx_wgsl_at_most_extent(kernel->attention.key.extent, FEW_KEYS + 1) <= FEW_KEYS ||
+        !gx_wgsl_has_spare_binding(writer))
+        return 1;
+    int64_t splits = shape->teams;
+    while (splits > 1 &&
+           !gx_dim_at_most(writer->algebra, shape->blocks, GX_WGSL_MAX_JOINED_GROUPS / splits))
+        splits = gx_max(splits / 4, 1);
+    return splits;
+}
+
+static spread choose_spread(gx_wgsl_writer *writer) {
+    const gx_kernel *kernel = writer->kernel;
+    int64_t rows = gx_wgsl_at_most_extent(kernel->row.extent, INT32_MAX);
+    int64_t team = gx_max(gx_wgsl_runs_to_cover(writer, kernel->attention.depth.extent, CHANNELS),
+                          gx_wgsl_runs_to_cover(writer, kernel->column.extent, CHANNELS));
+    spread shape = {.team = gx_max(team, LEAST_TEAM),
+                    .block_rows = gx_min(rows, QUAD),
+                    .blocks_down = gx_ceil_div(rows, QUAD)};
+    shape.teams = gx_min(MOST_TEAMS, MOST_THREADS / shape.team);
+    shape.blocks = gx_dim_affine(writer->algebra, kernel->batch.extent, shape.blocks_down, 0);
+    shape.splits = count_splits(writer, &shape);
+    return shape;
+}
+
+/* ---- Fused appends: a team for each query, then one for the key and one for the value ---- */
+
+typedef struct fold_list {
+    gx_arena *arena;
+    GX_ARRAY(const gx_expr *) folds; /* inner ones first */
+} fold_list;
+
+static void list_fold(void *context, const gx_expr *expr) {
+    fold_list *list = context;
+    if (expr->op == GX_EXPR_REDUCE)
+        GX_PUSH(list->arena, list->folds, expr);
+}
+
+static void print_fused_append(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel,
+                               const char *is_own) {
+    gx_printer *printer = writer->printer;
+    if (!store->value)
+        return;
+    gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, channel, CHANNELS);
+    gx_print_open(printer, "if (%s && member < %s)", is_own,
+                  gx_print_dim(printer, lanes.group.extent));
+    gx_printer_bind_index(printer, lanes.group.index, "member");
+    gx_print_stores(printer, &lanes, (gx_stores){store, 1});
+    gx_print_close(printer);
+}
+
+/* Every team computes every fold, since a fold may have barriers. */
+static void write_fused_appends(gx_wgsl_writer *writer, int64_t team) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    const gx_attention *attention = &kernel->attention;
+    const gx_fused_append *appends = attention->appends;
+    fold_list list = {writer->arena};
+    for (size_t i = 0; i < GX_APPEND_COUNT; i++)
+        if (appends[i].store.value)
+            gx_expr_visit(writer->algebra, appends[i].store.value, list_fold, &list);
+    gx_wgsl_folds folds = {list.folds.items, list.folds.count, team};
+    gx_wgsl_write_team_folds(writer, &folds);
+
+    gx_print_open(printer,
+                  "fn store_fused_appends(batch: i32, team: i32, member: i32, thread: i32)");
+    gx_printer_bind_index(printer, kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, kernel->row.index, "min(team, BLOCK_ROWS - 1)");
+    gx_wgsl_print_team_folds(writer, &folds, CHANNELS);
+    print_fused_append(writer, &appends[GX_APPEND_QUERIES].store, attention->depth,
+                       "team < BLOCK_ROWS");
+    print_fused_append(writer, &appends[GX_APPEND_KEY].store, attention->depth, "team == 4");
+    print_fused_append(writer, &appends[GX_APPEND_VALUE].store, kernel->column, "team == 6");
+    if (attention->is_decode)
+        gx_print_line(printer, "storageBarrier();");
+    gx_print_close(printer);
+}
+
+/* ---- A member's channels ---- */
+
+static const char *print_channels(gx_wgsl_writer *writer, const gx_expr *line, gx_axis channel,
+                                  int64_t team) {
+    gx_wgsl_runs runs = {writer, channel, team * CHANNELS, CHANNELS};
+    line = gx_expr_cast(writer->algebra, GX_F32, line);
+    gx_wgsl_runs_add(&runs, &line, 1, "0", "member");
+    const char **values = gx_wgsl_runs_print(&runs);
+    return gx_arena_printf(writer->arena, "Channels(%s, %s)",
+                           gx_wgsl_quad_of(writer->arena, values),
+                           gx_wgsl_quad_of(writer->arena, values + QUAD));
+}
+
+static void write_line_reader(gx_wgsl_writer *writer, const char *name, const gx_expr *line,
+                              gx_axis channel, int64_t team) {
+    gx_printer *printer = writer->printer;
+    gx_print_open(printer, "fn %s(batch: i32, key: i32, member: i32) -> Channels", name);
+    gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, writer->kernel->attention.key.index, "key");
+    gx_print_line(printer, "return %s;", print_channels(writer, line, channel, team));
+    gx_print_close(printer);
+}
+
+/* Queries that the block lacks are zero, and cost nothing. */
+static void write_queries(gx_wgsl_writer *writer, const spread *shape) {
+    gx_printer *printer = writer->printer;
+    const gx_kernel *kernel = writer->kernel;
+    const char *queries[QUAD] = {"Channels()", "Channels()", "Channels()", "Channels()"};
+    const char *products[QUAD] = {"0.0", "0.0", "0.0", "0.0"};
+    gx_print_open(
+        printer,
+        "fn query_channels(batch: i32, first_row: i32, member: i32) -> array<Channels, 4>");
+    gx_wgsl_product product = {writer, GX_F32};
+    gx_printer_bind_index(printer, kernel->batch.index, "batch");
+    gx_wgsl_lines rows = gx_wgsl_product_lines(&product, kernel->row, "first_row", QUAD);
+    for (size_t i = 0; i < (size_t)shape->block_rows; i++) {
+        const gx_expr *line = gx_expr_at(writer->algebra, kernel->attention.queries,
+                                         kernel->row.index, rows.indices[i]);
+        queries[i] = print_channels(writer, line, kernel->attention.depth, shape->team);
+        products[i] = gx_arena_printf(
+            writer->arena, "dot(queries[%zu][0], key[0]) + dot(queries[%zu][1], key[1])", i, i);
+    }
+    gx_print_line(printer, "return %s;",
+                  gx_wgsl_fill(writer->arena, "array($0, $1, $2, $3)", queries));
+    gx_print_close(printer);
+    gx_print_open(printer,
+                  "fn products_of(queries: array<Channels, 4>, key: Channels) -> vec4<f32>");
+    gx_print_line(printer, "return %s;", gx_wgsl_quad_of(writer->arena, products));
+    gx_print_close(printer);
+}
+
+/* Folds what each team has left in workgroup memory, with no loop. `step` has the team's number. */
+static void write_over_teams(gx_printer *printer, const char *signature, const char *start,
+                             const char *step, int64_t teams) {
+    gx_print_open(printer, "fn %s -> vec4<f32>", signature);
+    gx_print_line(printer, "var total = %s;", start);
+    for (int64_t team = 0; team < teams; team++) {
+        const char *number = gx_arena_printf(printer->arena, "%" PRId64, team);
+        gx_print_line(printer, "total = %s;", gx_wgsl_fill(printer->arena, step, &number));
+    }
+    gx_print_line(printer, "return total;");
+    gx_print_close(printer);
+}
+
+static void write_joining(gx_wgsl_writer *writer, const spread *shape) {
+    gx_printer *printer = writer->printer;
+    write_over_teams(printer, "peak_of_teams()", "lowest_peak()", "max(total, team_peaks[$0])",
+                     shape->teams);
+    write_over_teams(printer, "weight_of_teams()", "vec4<f32>()", "total + team_weights[$0]",
+                     shape->teams);
+    write_over_teams(printer, "sum_of_teams(quad: i32)", "vec4<f32>()",
+                     "total + team_sums[$0][quad]", shape->teams);
+    if (shape->splits == 1) {
+        gx_print_line(printer, "fn put_result(place: i32, values: vec4<f32>) {}");
+        return;
+    }
+    writer->shader->joining_groups = shape->blocks;
+    gx_text_append(&writer->text, gx_source_join_attention_wgsl);
+}
+
+void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer) {
+    gx_algebra *algebra = writer->algebra;
+    const gx_kernel *kernel = writer->kernel;
+    const gx_attention *attention = &kernel->attention;
+    spread shape = choose_spread(writer);
+    writer->shader->variant =
+        gx_arena_printf(writer->arena, "step, keys in %" PRId64, shape.splits);
+    gx_wgsl_set_grid(writer, shape.team * shape.teams,
+                     gx_dim_affine(algebra, shape.blocks, shape.splits, 0), 1);
+    gx_wgsl_define(writer, "TEAM", shape.team);
+    gx_wgsl_define(writer, "SPLITS", shape.splits);
+    gx_wgsl_define(writer, "BLOCK_ROWS", shape.block_rows);
+    gx_wgsl_define(writer, "BLOCKS_DOWN", shape.blocks_down);
+
+    const gx_dim *rounds =
+        gx_wgsl_divide_up(writer, attention->key.extent, 2 * shape.teams * shape.splits);
+    const gx_dim *keys = gx_dim_affine(algebra, rounds, 2, 1);
+    gx_wgsl_note_loop(writer, attention->key.index, keys);
+    gx_wgsl_note_stores(writer, QUAD);
+    write_fused_appends(writer, shape.team);
+    gx_wgsl_write_key_limit(writer);
+    write_queries(writer, &shape);
+    write_line_reader(writer, "key_channels", attention->keys, attention->depth, shape.team);
+    write_line_reader(writer, "value_channels", attention->values, kernel->column, shape.team);
+    gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", shape.team, keys);
+    write_joining(writer, &shape);
+    gx_text_append(&writer->text, gx_source_decode_attention_wgsl);
+}

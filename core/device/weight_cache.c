@@ -1,0 +1,64 @@
+#include "core/device/weight_cache.h"
+
+gx_weight_caches *gx_weight_caches_new(const gx_allocator *allocator) {
+    gx_weight_caches *caches = gx_allocate(allocator, 1, sizeof *caches);
+    if (caches)
+        *caches = (gx_weight_caches){allocator, PTHREAD_MUTEX_INITIALIZER};
+    return caches;
+}
+
+void gx_weight_caches_free(gx_weight_caches *caches) {
+    if (!caches)
+        return;
+    pthread_mutex_destroy(&caches->lock);
+    gx_release(caches->allocator, caches);
+}
+
+static gx_weight_cache *find_or_make(gx_weight_caches *caches, const gx_backend *backend,
+                                     uintptr_t kind, gx_precision precision) {
+    for (gx_weight_cache *cache = caches->first; cache && kind != 0; cache = cache->next)
+        if (cache->backend == backend && cache->kind == kind && cache->precision == precision)
+            return cache;
+    gx_weight_cache *made = gx_allocate(caches->allocator, 1, sizeof *made);
+    if (!made)
+        return NULL;
+    *made = (gx_weight_cache){caches->first, backend, kind, precision,
+                              .lock = PTHREAD_MUTEX_INITIALIZER};
+    gx_arena_init(&made->arena, caches->allocator);
+    caches->first = made;
+    return made;
+}
+
+gx_weight_cache *gx_weight_cache_join(gx_weight_caches *caches, const gx_backend *backend,
+                                      const gx_device_info *info, gx_precision precision) {
+    pthread_mutex_lock(&caches->lock);
+    gx_weight_cache *cache = find_or_make(caches, backend, info->memory_domain, precision);
+    if (cache)
+        cache->users++;
+    pthread_mutex_unlock(&caches->lock);
+    return cache;
+}
+
+/* Returns whether that was its last user. */
+static bool drop_user(gx_weight_caches *caches, gx_weight_cache *cache) {
+    pthread_mutex_lock(&caches->lock);
+    bool is_last = --cache->users == 0;
+    gx_weight_cache **link = &caches->first;
+    while (*link != cache)
+        link = &(*link)->next;
+    if (is_last)
+        *link = cache->next;
+    pthread_mutex_unlock(&caches->lock);
+    return is_last;
+}
+
+void gx_weight_cache_leave(gx_weight_caches *caches, gx_weight_cache *cache, gx_device *device) {
+    if (!cache || !drop_user(caches, cache))
+        return;
+    for (size_t index = 0; index < cache->blocks.count; index++)
+        if (cache->blocks.items[index])
+            cache->backend->free(device, cache->blocks.items[index]);
+    gx_arena_free(&cache->arena);
+    pthread_mutex_destroy(&cache->lock);
+    gx_release(caches->allocator, cache);
+}

@@ -1,0 +1,45 @@
+/* A weight cache has a model's weights in one device's memory. The devices of all its executors
+ * share one where their devices can use each other's blocks; any other device has one to itself. */
+#ifndef GX_CORE_DEVICE_WEIGHT_CACHE_H
+#define GX_CORE_DEVICE_WEIGHT_CACHE_H
+
+#include "backends/backend.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+typedef struct gx_weight_cache {
+    struct gx_weight_cache *next;
+    const gx_backend *backend;
+    uintptr_t kind; /* as `weight cache` in gx_device_info */
+    gx_precision precision;
+    size_t users;           /* changed under the lock of its list */
+    _Atomic uint64_t bytes; /* of its blocks */
+
+    pthread_mutex_t lock; /* for the rest. Work that fills a weight has ended when it is released */
+    gx_arena arena;
+    gx_table weights; /* by identity */
+    GX_ARRAY(gx_block *) blocks;
+} gx_weight_cache;
+
+/* The weight caches of one model. */
+typedef struct gx_weight_caches {
+    const gx_allocator *allocator;
+    pthread_mutex_t lock;
+    gx_weight_cache *first;
+    struct gx_device_context
+        *donors; /* open WebGPU devices, which can share only by using one WGPUDevice */
+} gx_weight_caches;
+
+/* NULL when memory runs out. */
+gx_weight_caches *gx_weight_caches_new(const gx_allocator *allocator);
+void gx_weight_caches_free(gx_weight_caches *caches);
+
+/* Finds or makes the weight cache for a device; NULL when memory runs out. */
+gx_weight_cache *gx_weight_cache_join(gx_weight_caches *caches, const gx_backend *backend,
+                                      const gx_device_info *info, gx_precision precision);
+
+/* The last to leave frees the weights, through its own device. */
+void gx_weight_cache_leave(gx_weight_caches *caches, gx_weight_cache *cache, gx_device *device);
+
+#endif

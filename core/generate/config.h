@@ -1,0 +1,31 @@
+/* What the files beside a language model say about it. */
+#ifndef GX_CORE_GENERATE_CONFIG_H
+#define GX_CORE_GENERATE_CONFIG_H
+
+#include "base/memory.h"
+
+/* Names with %d for the layer. */
+typedef struct gx_cache_names {
+    const char *past;
+    const char *present;
+} gx_cache_names;
+
+/* A number that no file gives is 0. */
+typedef struct gx_decoder_config {
+    const char *model_path;
+    int64_t context;
+    int64_t head_size;
+    int64_t cache_heads;
+    GX_ARRAY(int64_t) end_tokens;
+    const char *tokens_name;
+    const char *mask_name;
+    const char *positions_name;
+    const char *logits_name;
+    GX_ARRAY(gx_cache_names) cache_names; /* the first that fits counts */
+} gx_decoder_config;
+
+/* `path` is the model's file or folder. `arena` is guarded. */
+gx_status gx_decoder_config_read(gx_arena *arena, const char *path, gx_decoder_config *out,
+                                 gx_error *error);
+
+#endif

@@ -1,0 +1,169 @@
+/* Where each task runs, and in which stage. */
+#include "core/plan/planner.h"
+
+/* An island of at most so many tasks, on tensors of at most so many elements, takes the host less
+ * time than the two copies and the launch take a device. */
+enum {
+    MOST_ISLAND_TASKS = 8,
+    MOST_ISLAND_ELEMENTS = 256
+};
+
+static const char island_reason[] =
+    "it is tiny and lies between nodes on the host, so copying would cost more than it saves";
+
+static bool is_made_here(const gx_planner *planner, const gx_runtime_value *runtime) {
+    return runtime && runtime->producer && runtime->producer->segment == planner->segment;
+}
+
+/* ---- Choosing a device ---- */
+
+static gx_status refuse_fallback(const gx_planner *planner, const gx_task *task) {
+    gx_fail(planner->error, GX_UNSUPPORTED, "%s declines it, and fallback is off: %s",
+            planner->executor->devices.items[0].backend->name, task->declines[0]);
+    return gx_node_blame(task->node, GX_UNSUPPORTED, planner->error);
+}
+
+static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
+    const gx_plugins *plugins = planner->executor->model->plugins;
+    const gx_node *node = task->node;
+    if (!plugins || task->offered.declines || gx_task_is_control(task) ||
+        !gx_task_reads_contents(task))
+        return GX_OK;
+    gx_dtype *types = GX_NEW_ARRAY(&planner->scratch, gx_dtype, node->input_count);
+    for (size_t input = 0; input < node->input_count; input++)
+        types[input] = task->inputs[input] ? task->inputs[input]->fact.type : GX_NONE;
+    gx_status status =
+        gx_plugins_offer(plugins, node, types, planner->arena, &task->offered, planner->error);
+    return status == GX_OK ? GX_OK : gx_node_blame(node, status, planner->error);
+}
+
+static gx_status choose_device(gx_planner *planner, gx_task *task) {
+    gx_device_set *devices = &planner->executor->devices;
+    GX_TRY(offer_to_plugins(planner, task));
+    task->device = gx_task_is_control(task) || task->offered.plugin ? devices->count : 0;
+    for (; task->device < devices->count; task->device++) {
+        if (!task->declines[task->device])
+            GX_TRY(gx_planner_offer(planner, task, &devices->items[task->device]));
+        if (!task->declines[task->device])
+            return GX_OK;
+        if (planner->executor->options.no_fallback)
+            return refuse_fallback(planner, task);
+    }
+    return GX_OK;
+}
+
+/* ---- Grouping ---- */
+
+/* Phases go round the host and then the devices. A task joins the first phase of its own kind that
+ * has all that it reads, so nothing splits a stage that it does not depend on. */
+static size_t earliest_phase(const gx_planner *planner, const gx_task *task) {
+    size_t phase = 0;
+    for (size_t input = 0; input < task->input_count; input++) {
+        const gx_runtime_value *runtime = gx_task_runtime_input(task, input);
+        if (is_made_here(planner, runtime) && runtime->producer->phase > phase)
+            phase = runtime->producer->phase;
+    }
+    size_t round = planner->executor->devices.count + 1;
+    while (phase % round != (task->device + 1) % round)
+        phase++;
+    return phase;
+}
+
+static void group(gx_planner *planner) {
+    size_t phase_count = 0;
+    for (size_t index = 0; index < planner->tasks.count; index++) {
+        gx_task *task = planner->tasks.items[index];
+        task->phase = earliest_phase(planner, task);
+        if (task->phase >= phase_count)
+            phase_count = task->phase + 1;
+    }
+    gx_device_set *devices = &planner->executor->devices;
+    gx_stage **stages = GX_NEW_ARRAY(&planner->scratch, gx_stage *, phase_count);
+    for (size_t index = 0; index < planner->tasks.count; index++) {
+        gx_task *task = planner->tasks.items[index];
+        if (!stages[task->phase]) {
+            stages[task->phase] = GX_NEW(planner->arena, gx_stage);
+            stages[task->phase]->segment = planner->segment;
+            stages[task->phase]->device =
+                task->device < devices->count ? &devices->items[task->device] : NULL;
+        }
+        GX_PUSH(planner->arena, stages[task->phase]->tasks, task);
+    }
+    planner->segment->stages.count = 0;
+    for (size_t phase = 0; phase < phase_count; phase++)
+        if (stages[phase])
+            GX_PUSH(planner->arena, planner->segment->stages, stages[phase]);
+}
+
+static bool are_tiny(gx_algebra *algebra, gx_value_info *const *values, size_t count) {
+    for (size_t index = 0; index < count; index++)
+        if (values[index] && !gx_dim_at_most(algebra, gx_fact_count(algebra, &values[index]->fact),
+                                             MOST_ISLAND_ELEMENTS))
+            return false;
+    return true;
+}
+
+static bool is_tiny(gx_algebra *algebra, const gx_stage *stage) {
+    if (stage->tasks.count > MOST_ISLAND_TASKS)
+        return false;
+    for (size_t index = 0; index < stage->tasks.count; index++) {
+        const gx_task *task = stage->tasks.items[index];
+        if (!are_tiny(algebra, task->inputs, task->input_count) ||
+            !are_tiny(algebra, task->outputs, task->node->output_count))
+            return false;
+    }
+    return true;
+}
+
+/* Returns whether it has moved any task. */
+static bool sink_islands(gx_planner *planner) {
+    const gx_executor *executor = planner->executor;
+    if (executor->options.backends || executor->options.no_fallback ||
+        executor->options.mode == GX_MODE_CAPTURE)
+        return false;
+    gx_stage *const *stages = planner->segment->stages.items;
+    bool has_moved = false;
+    for (size_t index = 1; index + 1 < planner->segment->stages.count; index++) {
+        const gx_stage *stage = stages[index];
+        if (stages[index - 1]->device || stages[index + 1]->device || !stage->device ||
+            !is_tiny(planner->algebra, stage))
+            continue;
+        for (size_t member = 0; member < stage->tasks.count; member++) {
+            gx_task *task = stage->tasks.items[member];
+            for (; task->device < executor->devices.count; task->device++)
+                task->declines[task->device] = island_reason;
+        }
+        has_moved = true;
+    }
+    return has_moved;
+}
+
+/* ---- What the host and the frame must hold ---- */
+
+static gx_status prepare_task(gx_planner *planner, const gx_task *task) {
+    bool is_on_host = task->device == planner->executor->devices.count;
+    for (size_t output = 0; output < task->node->output_count; output++) {
+        gx_runtime_value *runtime = task->outputs[output] ? task->outputs[output]->runtime : NULL;
+        if (runtime)
+            runtime->has_slot = is_on_host || runtime->outlives_segment;
+    }
+    for (size_t input = 0; gx_task_reads_contents(task) && input < task->input_count; input++) {
+        gx_runtime_value *runtime = gx_task_runtime_input(task, input);
+        if (is_made_here(planner, runtime) && runtime->producer->phase != task->phase)
+            runtime->has_slot = true;
+        if (is_on_host)
+            GX_TRY(gx_planner_force(planner, task->inputs[input]));
+    }
+    return GX_OK;
+}
+
+gx_status gx_planner_place(gx_planner *planner) {
+    for (size_t index = 0; index < planner->tasks.count; index++)
+        GX_TRY(choose_device(planner, planner->tasks.items[index]));
+    group(planner);
+    if (sink_islands(planner))
+        group(planner);
+    for (size_t index = 0; index < planner->tasks.count; index++)
+        GX_TRY(prepare_task(planner, planner->tasks.items[index]));
+    return GX_OK;
+}

@@ -1,0 +1,141 @@
+/* The steps that make a segment. */
+#include "core/plan/planner.h"
+
+static void inherit(gx_planner *planner, const gx_segment *parent) {
+    gx_segment *segment = planner->segment;
+    for (size_t index = 0; index < parent->symbols.count; index++)
+        GX_PUSH(planner->arena, segment->symbols, parent->symbols.items[index]);
+    for (size_t slot = 0; slot < parent->slot_bytes.count; slot++)
+        GX_PUSH(planner->arena, segment->slot_bytes, parent->slot_bytes.items[slot]);
+    segment->frame_size = segment->slot_bytes.count;
+
+    /* The latest definition of a value knows the most about it. */
+    for (const gx_segment *ancestor = parent; ancestor; ancestor = ancestor->parent) {
+        for (size_t index = ancestor->definitions.count; index-- > 0;) {
+            const gx_definition *definition = &ancestor->definitions.items[index];
+            if (!planner->values[definition->value_id])
+                planner->values[definition->value_id] = definition->info;
+        }
+    }
+}
+
+static void begin(gx_planner *planner) {
+    gx_segment *segment = planner->segment;
+    segment->frame_size = planner->call->frame->input_count;
+    for (size_t slot = 0; slot < segment->frame_size; slot++)
+        GX_PUSH(planner->arena, segment->slot_bytes, 0);
+    gx_planner_read_inputs(planner);
+}
+
+static gx_status find_results(gx_planner *planner) {
+    const gx_graph *graph = planner->call->plans->graph;
+    gx_result *results = GX_NEW_ARRAY(planner->arena, gx_result, graph->output_count);
+    for (size_t output = 0; output < graph->output_count; output++) {
+        if (!gx_output_is_wanted(planner->executor, graph, output))
+            continue;
+        gx_value_info *info = gx_planner_find(planner, graph->outputs[output]);
+        if (!info)
+            return gx_fail(planner->error, GX_INTERNAL, "output %zu has no value", output);
+        GX_TRY(gx_planner_force(planner, info));
+        results[output].info = info;
+    }
+    planner->segment->results = results;
+    return GX_OK;
+}
+
+/* Mode capture promises a recording, unless the run has nothing to compute. */
+static gx_status check_capture(const gx_planner *planner) {
+    const gx_executor *executor = planner->executor;
+    if (executor->options.mode != GX_MODE_CAPTURE || planner->call->caller ||
+        !planner->segment->results)
+        return GX_OK;
+    const gx_task *uncaptured = NULL;
+    for (const gx_segment *segment = planner->segment; segment; segment = segment->parent) {
+        for (size_t index = segment->stages.count; index-- > 0;) {
+            const gx_stage *stage = segment->stages.items[index];
+            if (stage->device && stage->device->backend->capture)
+                return GX_OK;
+            for (size_t task = 0; task < stage->tasks.count; task++)
+                if (gx_task_is_control(stage->tasks.items[task]))
+                    return GX_OK;
+            uncaptured = stage->tasks.items[0];
+        }
+    }
+    if (!uncaptured)
+        return GX_OK;
+    const char *backend = executor->devices.items[0].backend->name;
+    if (uncaptured->offered.plugin)
+        gx_fail(planner->error, GX_UNSUPPORTED, "a plug-in runs it");
+    else if (uncaptured->declines[0])
+        gx_fail(planner->error, GX_UNSUPPORTED, "%s declines it: %s", backend,
+                uncaptured->declines[0]);
+    else
+        gx_fail(planner->error, GX_UNSUPPORTED, "%s cannot record", backend);
+    gx_node_blame(uncaptured->node, GX_UNSUPPORTED, planner->error);
+    return gx_error_prefix(planner->error, GX_UNSUPPORTED, "nothing can be captured");
+}
+
+static gx_status make_stages(gx_planner *planner) {
+    gx_planner_prune(planner);
+    for (bool is_declined = true; is_declined;) {
+        GX_TRY(gx_planner_place(planner));
+        GX_TRY(check_capture(planner));
+        GX_TRY(gx_planner_build_stages(planner, &is_declined));
+    }
+    gx_planner_assign_slots(planner);
+    return GX_OK;
+}
+
+typedef struct request {
+    gx_planner planner;
+    gx_segment *parent;
+} request;
+
+static gx_status plan_segment(void *context, gx_error *error) {
+    request *asked = context;
+    gx_planner *planner = &asked->planner;
+    gx_plan_tree *tree = planner->tree;
+    if (!tree->algebra)
+        tree->algebra = gx_algebra_new(planner->arena);
+    planner->algebra = tree->algebra;
+    gx_segment *segment = GX_NEW(planner->arena, gx_segment);
+    *segment = (gx_segment){.tree = tree, .parent = asked->parent};
+    planner->segment = segment;
+    planner->values =
+        GX_NEW_ARRAY(&planner->scratch, gx_value_info *, planner->executor->model->value_count);
+    if (asked->parent)
+        inherit(planner, asked->parent);
+    else
+        begin(planner);
+
+    GX_TRY(gx_planner_walk(planner));
+    if (gx_planner_ends_graph(planner))
+        GX_TRY(find_results(planner));
+    GX_TRY(make_stages(planner));
+    if (gx_algebra_take_overflow(planner->algebra))
+        return gx_fail(error, GX_NO_MEMORY, "the sizes of the tensors overflow 64 bits");
+    gx_planner_take_guards(planner);
+    gx_algebra_symbols(planner->algebra, &segment->symbol_count);
+    return gx_frame_reserve(planner->call->frame, segment->frame_size, error);
+}
+
+gx_status gx_segment_plan(const gx_invocation *call, gx_plan_tree *tree, gx_segment *parent,
+                          gx_segment **out, gx_error *error) {
+    gx_error reason = {0}; /* the planner reads declines from it, so it cannot be NULL */
+    request asked = {{.call = call,
+                      .executor = call->executor,
+                      .tree = tree,
+                      .arena = &tree->arena,
+                      .error = &reason},
+                     parent};
+    gx_executor_survey(call->executor);
+    gx_arena *scratch = &asked.planner.scratch;
+    gx_arena_init(scratch, tree->arena.allocator);
+    gx_status status = gx_arena_guard_both(&tree->arena, scratch, plan_segment, &asked, &reason);
+    gx_arena_free(scratch);
+    if (status != GX_OK)
+        return gx_fail(error, status, "%s", reason.message);
+    call->executor->statistics.plans_made++;
+    *out = asked.planner.segment;
+    return GX_OK;
+}

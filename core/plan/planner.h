@@ -1,0 +1,101 @@
+/* The making of one segment. Everything here runs under the guards of the plan's arena and of the
+ * planner's scratch. */
+#ifndef GX_CORE_PLAN_PLANNER_H
+#define GX_CORE_PLAN_PLANNER_H
+
+#include "core/run/executor.h"
+
+/* What became of a work item. */
+typedef struct gx_visit {
+    gx_work_item item;
+    bool is_put_off;
+    const gx_value_info *result; /* one of the values that it defined, if that is computed */
+} gx_visit;
+
+typedef struct gx_planner {
+    const gx_invocation *call;
+    gx_executor *executor;
+    gx_plan_tree *tree;
+    gx_segment *segment;
+    gx_algebra *algebra;
+    gx_arena *arena;  /* the plan's */
+    gx_arena scratch; /* gone once the segment is made */
+    gx_error *error;
+
+    gx_value_info **values;          /* by id */
+    GX_ARRAY(gx_work_item) worklist; /* the next one last */
+    GX_ARRAY(gx_visit) visits;       /* in running order */
+    bool is_blocked;                 /* the work item at hand needs what this segment computes */
+    GX_ARRAY(gx_task *) tasks;
+    GX_ARRAY(const gx_growth *) growths; /* those with a symbol of their own */
+} gx_planner;
+
+/* ---- walk.c ---- */
+
+/* Turns the parent's remaining worklist, or the whole graph, into tasks. It puts off those that
+ * need data which this segment computes, and all that depend on them. */
+gx_status gx_planner_walk(gx_planner *planner);
+
+/* NULL for a value that is left out or that the walk has not reached. */
+gx_value_info *gx_planner_find(gx_planner *planner, const gx_value *value);
+void gx_planner_define(gx_planner *planner, const gx_value *value, gx_value_info *info);
+
+/* ---- sizes.c ---- */
+
+/* Defines the plan cache's inputs from what the frame holds. */
+void gx_planner_read_inputs(gx_planner *planner);
+
+/* See to it that a value's fact is not open, or has contents. Either may instead block the work
+ * item, and mark the value's runtime value as needed. */
+void gx_planner_need_shape(gx_planner *planner, const gx_value *value);
+gx_status gx_planner_need_contents(gx_planner *planner, const gx_value *value);
+
+/* Makes a condition of the guards recorded so far. */
+void gx_planner_take_guards(gx_planner *planner);
+
+/* ---- fold.c ---- */
+
+/* Whether a task gives the same in every run of the plan. */
+bool gx_task_is_constant(const gx_task *task);
+
+/* Folds a constant task, or defers it if its results are large. */
+gx_status gx_planner_add_constant(gx_planner *planner, gx_task *task);
+
+/* Folds the task that a deferred value comes from; any other value, or NULL, is left alone. */
+gx_status gx_planner_force(gx_planner *planner, gx_value_info *info);
+
+/* ---- prune.c ---- */
+
+bool gx_planner_ends_graph(const gx_planner *planner);
+
+/* Keeps the tasks that the results need or, before the graph's end, that the blocked worklist need.
+ * Others go back among the remaining worklist. Marks the runtime values that outlive the segment.
+ */
+void gx_planner_prune(gx_planner *planner);
+
+/* ---- placement.c ---- */
+
+/* Gives each task to the first device that accepts it, and groups the tasks into stages. */
+gx_status gx_planner_place(gx_planner *planner);
+
+/* ---- lowering.c ---- */
+
+/* Offers a task to a device, and sets its reason in `declines` if the device declines. */
+gx_status gx_planner_offer(gx_planner *planner, gx_task *task, gx_device_context *device);
+
+/* Lowers, fuses and compiles the stages on devices. If a device declines some tasks after all, it
+ * sets their `declines` and `*is_declined`. */
+gx_status gx_planner_build_stages(gx_planner *planner, bool *is_declined);
+
+/* ---- growth.c ---- */
+
+/* `grown`, the primitive of `info`, appends to `old`. Makes it do so in place, or returns NULL. */
+gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_device_context *device, gx_prim *grown,
+                                    const gx_value_info *old, const gx_value_info *info);
+
+/* ---- slots.c ---- */
+
+/* Gives a slot to each runtime value that needs one, and to each result. */
+void gx_planner_assign_slots(gx_planner *planner);
+
+#endif

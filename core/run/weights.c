@@ -1,0 +1,246 @@
+/* Constants on a device. Each is uploaded or prepared once, whichever plans and executors use it,
+ * and those that arrive together share a block. */
+#include "core/run/executor.h"
+
+enum {
+    LEAST_BORROWED = 16384,
+    BULKY_SHARE = 16 /* a weight is bulky if it is more than one part in this many of all */
+};
+
+typedef struct weight {
+    gx_span span; /* its block is NULL until it has one */
+    bool is_ready;
+} weight;
+
+typedef struct loading {
+    gx_stage *stage;
+    const gx_layout *layout;
+    const gx_model *model;
+} loading;
+
+static weight *find_weight(const gx_device_context *device, const gx_buffer *buffer) {
+    return gx_table_get(&device->weight_cache->weights, &buffer->identity, sizeof buffer->identity);
+}
+
+/* The external file that holds these bytes, or NULL. */
+static const gx_mapping *file_holding(const gx_model *model, const void *start, size_t size) {
+    for (size_t index = 0; index < model->mappings.count; index++) {
+        const gx_mapping *file = &model->mappings.items[index];
+        uintptr_t offset = (uintptr_t)start - (uintptr_t)file->bytes;
+        if (offset <= file->size && size <= file->size - offset)
+            return file;
+    }
+    return NULL;
+}
+
+/* A large constant where it lies in the model, if the backend can read it there; else no block. */
+static gx_span borrow(const loading *load, const gx_buffer *buffer) {
+    const gx_backend *backend = load->stage->device->backend;
+    if (!backend->borrow || buffer->role != GX_BUFFER_CONSTANT)
+        return (gx_span){0};
+    const gx_tensor *constant = buffer->prim->constant;
+    size_t size = gx_tensor_bytes(constant);
+    if (size < LEAST_BORROWED ||
+        (!file_holding(load->model, constant->data, size + GX_READ_SLACK) &&
+         !gx_arena_holds(&load->model->arena, constant->data, size + GX_READ_SLACK)))
+        return (gx_span){0};
+    return (gx_span){backend->borrow(constant->data), 0, size};
+}
+
+/* The weight of a buffer that stays on the device and has no memory yet, or NULL. */
+static weight *homeless_weight(const gx_stage *stage, size_t buffer) {
+    if (!stage->is_weight[buffer])
+        return NULL;
+    weight *found = find_weight(stage->device, stage->schedule.buffers[buffer]);
+    return found->span.block ? NULL : found;
+}
+
+static void register_weights(const loading *load) {
+    const gx_stage *stage = load->stage;
+    gx_device_context *device = stage->device;
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        const gx_buffer *buffer = stage->schedule.buffers[index];
+        if (!stage->is_weight[index] || find_weight(device, buffer))
+            continue;
+        weight *made = GX_NEW(&device->weight_cache->arena, weight);
+        made->span = borrow(load, buffer);
+        made->is_ready = made->span.block != NULL;
+        made->span.size = load->layout->extents[index].size;
+        gx_table_put(&device->weight_cache->weights, &device->weight_cache->arena,
+                     &buffer->identity, sizeof buffer->identity, made);
+    }
+}
+
+/* Houses as many of the weights from buffer `*next` up to `end` as one block holds. */
+static gx_status house_weights(const gx_stage *stage, size_t *next, size_t end, gx_error *error) {
+    gx_device_context *device = stage->device;
+    size_t first = *next;
+    uint64_t bytes = 0;
+    for (; *next < end; (*next)++) {
+        const weight *homeless = homeless_weight(stage, *next);
+        uint64_t room = homeless ? gx_device_room(device, homeless->span.size) : 0;
+        if (bytes + room > gx_device_span_limit(device))
+            break;
+        bytes += room;
+    }
+    if (bytes == 0)
+        return GX_OK;
+    gx_weight_cache *weight_cache = device->weight_cache;
+    GX_PUSH(&weight_cache->arena, weight_cache->blocks, NULL);
+    gx_block *block = NULL;
+    GX_TRY(gx_device_alloc(device, bytes, &block, error));
+    weight_cache->blocks.items[weight_cache->blocks.count - 1] = block;
+    weight_cache->bytes += bytes;
+    uint64_t offset = 0;
+    for (size_t index = first; index < *next; index++) {
+        weight *homeless = homeless_weight(stage, index);
+        if (!homeless)
+            continue;
+        homeless->span = (gx_span){block, offset, homeless->span.size};
+        offset += gx_device_room(device, homeless->span.size);
+    }
+    return GX_OK;
+}
+
+static gx_status upload(const gx_stage *stage, const gx_buffer *buffer, gx_error *error) {
+    const gx_tensor *constant = buffer->prim->constant;
+    return gx_device_upload(stage->device, stage->spans[buffer->id], constant->data,
+                            gx_tensor_bytes(constant), error);
+}
+
+static gx_status upload_weights(gx_stage *stage, gx_error *error) {
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        if (!stage->is_weight[index])
+            continue;
+        const gx_buffer *buffer = stage->schedule.buffers[index];
+        weight *found = find_weight(stage->device, buffer);
+        stage->spans[index] = found->span;
+        if (buffer->role == GX_BUFFER_CONSTANT && !found->is_ready) {
+            GX_TRY(upload(stage, buffer, error));
+            found->is_ready = true;
+        }
+    }
+    return GX_OK;
+}
+
+static bool is_passing(const gx_stage *stage, const gx_buffer *buffer) {
+    return buffer->role == GX_BUFFER_CONSTANT && !stage->is_weight[buffer->id];
+}
+
+static const gx_buffer *result_of(const gx_kernel *setup) {
+    size_t slot = 0;
+    while (!setup->slots[slot].is_written)
+        slot++;
+    return setup->slots[slot].buffer;
+}
+
+/* Constants that only set-up kernels read pass through `staging`: a block for each slot, which
+ * one kernel after another uses. */
+static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *staging,
+                                  gx_error *error) {
+    gx_stage *stage = load->stage;
+    const gx_kernel *kernel = &stage->schedule.kernels[index];
+    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        if (!is_passing(stage, buffer))
+            continue;
+        stage->spans[buffer->id] = borrow(load, buffer);
+        if (stage->spans[buffer->id].block)
+            continue;
+        uint64_t size = load->layout->extents[buffer->id].size;
+        GX_TRY(gx_device_reserve(stage->device, &staging[slot], size, error));
+        stage->spans[buffer->id] = (gx_span){staging[slot].block, 0, size};
+        GX_TRY(upload(stage, buffer, error));
+    }
+    GX_TRY(gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error));
+    find_weight(stage->device, result_of(kernel))->is_ready = true;
+    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
+        const gx_buffer *buffer = kernel->slots[slot].buffer;
+        const gx_tensor *passed = is_passing(stage, buffer) ? buffer->prim->constant : NULL;
+        size_t size = passed ? gx_tensor_bytes(passed) : 0;
+        const gx_mapping *file = passed ? file_holding(load->model, passed->data, size) : NULL;
+        if (file)
+            gx_file_release_pages((gx_mapping){passed->data, size, file->is_file});
+    }
+    return GX_OK;
+}
+
+/* Runs those of the set-up kernels from `first` to `end` - 1 whose work is not done yet. */
+static gx_status prepare_weights(const loading *load, size_t first, size_t end, gx_error *error) {
+    const gx_schedule *schedule = &load->stage->schedule;
+    gx_device_context *device = load->stage->device;
+    size_t most_slots = 0;
+    for (size_t index = first; index < end; index++)
+        if (schedule->kernels[index].slot_count > most_slots)
+            most_slots = schedule->kernels[index].slot_count;
+    gx_span *staging = gx_allocate(device->devices->allocator, most_slots, sizeof *staging);
+    if (!staging)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    gx_status status = GX_OK;
+    for (size_t index = first; index < end && status == GX_OK; index++)
+        if (!find_weight(device, result_of(&schedule->kernels[index]))->is_ready)
+            status = run_setup_kernel(load, index, staging, error);
+    for (size_t slot = 0; slot < most_slots; slot++)
+        gx_device_free(device, &staging[slot]);
+    gx_release(device->devices->allocator, staging);
+    return status;
+}
+
+static bool reads_only_passing(const gx_stage *stage, const gx_kernel *kernel) {
+    for (size_t slot = 0; slot < kernel->slot_count; slot++)
+        if (!kernel->slots[slot].is_written && !is_passing(stage, kernel->slots[slot].buffer))
+            return false;
+    return true;
+}
+
+/* The source of a bulky weight, such as an embedding table, is gone before the others arrive. */
+static gx_status prepare_bulky_weights(const loading *load, gx_error *error) {
+    gx_stage *stage = load->stage;
+    uint64_t total = 0;
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++)
+        total += homeless_weight(stage, index) ? load->layout->extents[index].size : 0;
+    for (size_t index = 0; index < stage->schedule.setup_count; index++) {
+        const gx_kernel *kernel = &stage->schedule.kernels[index];
+        size_t result = result_of(kernel)->id;
+        const weight *made = homeless_weight(stage, result);
+        if (!made || made->span.size <= total / BULKY_SHARE || !reads_only_passing(stage, kernel))
+            continue;
+        GX_TRY(house_weights(stage, &(size_t){result}, result + 1, error));
+        stage->spans[result] = made->span;
+        GX_TRY(prepare_weights(load, index, index + 1, error));
+    }
+    return GX_OK;
+}
+
+static gx_status load_weights(void *context, gx_error *error) {
+    const loading *load = context;
+    gx_stage *stage = load->stage;
+    const gx_schedule *schedule = &stage->schedule;
+    register_weights(load);
+    GX_TRY(prepare_bulky_weights(load, error));
+    for (size_t next = 0; next < schedule->buffer_count;)
+        GX_TRY(house_weights(stage, &next, schedule->buffer_count, error));
+    GX_TRY(upload_weights(stage, error));
+    GX_TRY(prepare_weights(load, 0, schedule->setup_count, error));
+    stage->has_weights = true;
+    return GX_OK;
+}
+
+gx_status gx_stage_load_weights(const gx_model *model, gx_stage *stage, const gx_layout *layout,
+                                gx_error *error) {
+    gx_device_context *device = stage->device;
+    if (!device->weight_cache)
+        device->weight_cache = gx_weight_cache_join(device->devices->weight_caches, device->backend,
+                                                    device->info, device->devices->precision);
+    if (!device->weight_cache)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    loading load = {stage, layout, model};
+    pthread_mutex_lock(&device->weight_cache->lock);
+    gx_status status = gx_arena_guard(&device->weight_cache->arena, load_weights, &load, error);
+    gx_status waited = GX_OK;
+    if (device->info->memory_domain &&
+        device->is_busy) /* other devices may read the weights at once */
+        waited = gx_device_wait(device, &(gx_fault){0}, status == GX_OK ? error : NULL);
+    pthread_mutex_unlock(&device->weight_cache->lock);
+    return status == GX_OK ? waited : status;
+}

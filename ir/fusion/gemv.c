@@ -1,0 +1,112 @@
+/* Finds the matmuls of a few rows by constant weights. Each block of such a kernel computes the
+ * left operand once for itself, so a norm or an activation before it needs no launch of its own. */
+#include "ir/fusion/passes.h"
+
+/* The most elements of a left operand that is worth recomputing when it is not a norm. */
+#define RECOMPUTED_ELEMENTS 8192
+#define CHEAP_COST 4
+
+bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit) {
+    const gx_product *product = unit->product;
+    if (!product || fusion->policy->gemv_rows == 0 || product->depth_count != 1 ||
+        unit->is_constant)
+        return false;
+    for (size_t i = 0; i < product->axis_count; i++)
+        if (product->roles[i] == GX_ROLE_BATCH && !gx_dim_is(product->axes[i].extent, 1))
+            return false;
+    gx_dtype type = gx_product_operand_type(fusion, product);
+    return (type == GX_F16 || type == GX_BF16) &&
+           gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE;
+}
+
+static double left_elements(const gx_fusion *fusion, const gx_product *product) {
+    int64_t rows = fusion->policy->gemv_rows;
+    gx_dim_is_constant(product->axes[GX_ROLE_ROW].extent, &rows);
+    return (double)rows * (double)product->depth[0].extent->constant;
+}
+
+static bool is_gemv(gx_fusion *fusion, const gx_unit *unit) {
+    const gx_fusion_policy *policy = fusion->policy;
+    if (!gx_product_can_be_gemv(fusion, unit))
+        return false;
+    const gx_dim *rows = unit->product->axes[GX_ROLE_ROW].extent;
+    return left_elements(fusion, unit->product) <= (double)policy->gemv_elements &&
+           gx_dim_at_most(fusion->algebra, rows, policy->gemv_rows);
+}
+
+size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit) {
+    size_t count = 0;
+    for (; host; host = host->next_sibling) {
+        gx_survey survey = gx_survey_unit(fusion, host);
+        for (size_t i = 0; i < survey.uses.count; i++)
+            count += gx_loaded_unit(survey.uses.items[i].load) == unit;
+    }
+    return count;
+}
+
+static bool has_slots_for(const gx_fusion *fusion, const gx_unit *host, const gx_unit *unit) {
+    size_t slots = host->sources.count - 1 + unit->sources.count;
+    for (; host; host = host->next_sibling)
+        slots++;
+    return slots <= fusion->policy->max_slots;
+}
+
+static bool can_host(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit,
+                     const gx_survey *survey) {
+    const gx_expr *left = host->parts[GX_PART_LEFT];
+    if (!host->product || !host->product->is_gemv || left->op != GX_EXPR_LOAD ||
+        gx_loaded_unit(left) != unit || gx_count_loads(fusion, host, unit) != 1 ||
+        !has_slots_for(fusion, host, unit))
+        return false;
+    for (size_t i = 0; i < survey->folds.count; i++) {
+        const gx_expr *fold = gx_expr_at_load(fusion, survey->folds.items[i], left);
+        if (fold->type != GX_F32 ||
+            gx_expr_uses(fusion->algebra, fold, host->product->depth[0].index))
+            return false;
+    }
+    size_t varying = 0;
+    for (size_t i = 0; i < unit->sources.count; i++)
+        varying += !unit->sources.items[i]->is_constant;
+    return (varying <= 1 && (survey->folds.count > 0 || survey->cost <= CHEAP_COST)) ||
+           left_elements(fusion, host->product) <= RECOMPUTED_ELEMENTS;
+}
+
+static void move_into(gx_fusion *fusion, gx_unit *host, gx_unit *unit, const gx_survey *survey) {
+    gx_product *product = host->product;
+    const gx_expr *load = host->parts[GX_PART_LEFT];
+    product->fold_count = survey->folds.count;
+    product->folds = GX_NEW_ARRAY(fusion->arena, const gx_expr *, product->fold_count);
+    for (size_t i = 0; i < product->fold_count; i++)
+        product->folds[i] = gx_expr_at_load(fusion, survey->folds.items[i], load);
+    host->parts[GX_PART_LEFT] = gx_load_expand(fusion, load);
+    gx_unit_absorb(fusion, host, unit);
+}
+
+/* A fold longer than the map itself, such as a mean over tokens, is too much to repeat. */
+static bool is_light(gx_fusion *fusion, const gx_unit *unit, const gx_survey *survey) {
+    for (size_t i = 0; i < survey->uses.count; i++)
+        if (survey->uses.items[i].repeats > gx_typical_elements(fusion, unit))
+            return false;
+    return !survey->has_loops && !survey->has_faults && !survey->has_data;
+}
+
+static void try_moving(gx_fusion *fusion, gx_unit *unit) {
+    gx_survey survey = gx_survey_unit(fusion, unit);
+    if (!is_light(fusion, unit, &survey))
+        return;
+    for (size_t i = 0; i < unit->consumers.count; i++)
+        if (!can_host(fusion, unit->consumers.items[i], unit, &survey))
+            return;
+    for (size_t i = 0; i < unit->consumers.count; i++)
+        move_into(fusion, unit->consumers.items[i], unit, &survey);
+}
+
+void gx_fusion_find_gemvs(gx_fusion *fusion) {
+    for (size_t i = fusion->units.count; i-- > 0 && fusion->policy->gemv_rows > 0;) {
+        gx_unit *unit = fusion->units.items[i];
+        if (unit->product)
+            unit->product->is_gemv = is_gemv(fusion, unit);
+        else if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit) && !unit->is_constant)
+            try_moving(fusion, unit);
+    }
+}

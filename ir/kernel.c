@@ -1,42 +1,84 @@
 #include "ir/kernel.h"
 
-typedef struct kernel_visitor {
-    gx_algebra *algebra;
-    void (*visit)(void *context, const gx_expr *expr);
-    void *context;
-} kernel_visitor;
+typedef GX_ARRAY(gx_store) store_list;
 
-static void visit_if_any(const kernel_visitor *walk, const gx_expr *expr) {
-    if (expr)
-        gx_expr_visit(walk->algebra, expr, walk->visit, walk->context);
+size_t gx_kernel_axes(const gx_kernel *kernel, gx_axis out[GX_MAX_KERNEL_AXES]) {
+    size_t count = 0;
+    out[count++] = kernel->batch;
+    out[count++] = kernel->row;
+    out[count++] = kernel->column;
+    if (kernel->kind == GX_KERNEL_RECURRENCE) {
+        out[count++] = kernel->recurrence.step;
+    } else if (kernel->kind == GX_KERNEL_MATMUL) {
+        out[count++] = kernel->matmul.depth;
+    } else if (kernel->kind == GX_KERNEL_ATTENTION) {
+        out[count++] = kernel->attention.depth;
+        out[count++] = kernel->attention.key;
+    }
+    return count;
 }
 
-static void visit_stores(const kernel_visitor *walk, gx_stores stores) {
-    for (size_t i = 0; i < stores.count; i++) {
-        visit_if_any(walk, stores.items[i].condition);
-        visit_if_any(walk, stores.items[i].value);
-        gx_dim_visit(walk->algebra, stores.items[i].offset, walk->visit, walk->context);
+static void add_stores(gx_arena *arena, store_list *list, gx_stores stores) {
+    for (size_t i = 0; i < stores.count; i++)
+        GX_PUSH(arena, *list, stores.items[i]);
+}
+
+static void add_appends(gx_arena *arena, store_list *list, const gx_fused_append *appends,
+                        size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (appends[i].store.value)
+            GX_PUSH(arena, *list, appends[i].store);
+}
+
+gx_stores gx_kernel_all_stores(gx_arena *arena, const gx_kernel *kernel) {
+    store_list list = {0};
+    if (kernel->kind == GX_KERNEL_ROW) {
+        add_stores(arena, &list, kernel->rowwise.stores);
+    } else if (kernel->kind == GX_KERNEL_ATTENTION) {
+        add_appends(arena, &list, kernel->attention.appends, GX_APPEND_COUNT);
+        add_appends(arena, &list, kernel->attention.cold_appends, kernel->attention.cold_count);
+    } else {
+        return kernel->stores;
+    }
+    add_stores(arena, &list, kernel->stores);
+    return (gx_stores){list.items, list.count};
+}
+
+/* What the kernel computes before its stores; those that it lacks are NULL. */
+typedef struct kernel_inputs {
+    const gx_expr *items[4];
+} kernel_inputs;
+
+static kernel_inputs inputs_of(const gx_kernel *kernel) {
+    switch (kernel->kind) {
+    case GX_KERNEL_SCAN:
+        return (kernel_inputs){{kernel->scan.value}};
+    case GX_KERNEL_SORT:
+        return (kernel_inputs){{kernel->sort.value}};
+    case GX_KERNEL_MATMUL:
+        return (kernel_inputs){{kernel->matmul.left.value, kernel->matmul.right.value}};
+    case GX_KERNEL_ATTENTION:
+        return (kernel_inputs){{kernel->attention.queries.value, kernel->attention.keys.value,
+                                kernel->attention.values.value, kernel->attention.score}};
+    default:
+        return (kernel_inputs){0};
     }
 }
 
 void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
                      void (*visit)(void *context, const gx_expr *expr), void *context) {
-    const kernel_visitor walk = {algebra, visit, context};
-    const gx_expr *const parts[] = {
-        kernel->matmul.left,    kernel->matmul.right,     kernel->attention.queries,
-        kernel->attention.keys, kernel->attention.values, kernel->attention.score,
-        kernel->value};
-    for (size_t i = 0; i < GX_COUNT(parts); i++)
-        visit_if_any(&walk, parts[i]);
+    const kernel_inputs inputs = inputs_of(kernel);
+    for (size_t i = 0; i < GX_COUNT(inputs.items) && inputs.items[i]; i++)
+        gx_expr_visit(algebra, inputs.items[i], visit, context);
     for (size_t i = 0; i < kernel->fold_count; i++)
-        visit_if_any(&walk, kernel->folds[i]);
-    for (size_t i = 0; i < GX_APPEND_COUNT; i++)
-        if (kernel->attention.appends[i].store.value)
-            visit_stores(&walk, (gx_stores){&kernel->attention.appends[i].store, 1});
-    for (size_t i = 0; i < kernel->attention.side_count; i++)
-        visit_stores(&walk, (gx_stores){&kernel->attention.cold_appends[i].store, 1});
-    visit_stores(&walk, kernel->row_stores);
-    visit_stores(&walk, kernel->stores);
+        gx_expr_visit(algebra, kernel->folds[i], visit, context);
+    const gx_stores stores = gx_kernel_all_stores(gx_algebra_arena(algebra), kernel);
+    for (size_t i = 0; i < stores.count; i++) {
+        if (stores.items[i].condition)
+            gx_expr_visit(algebra, stores.items[i].condition, visit, context);
+        gx_expr_visit(algebra, stores.items[i].value, visit, context);
+        gx_dim_visit(algebra, stores.items[i].offset, visit, context);
+    }
 }
 
 const char *gx_kernel_kind_name(gx_kernel_kind kind) {

@@ -3,6 +3,7 @@
 #ifndef GX_IR_KERNEL_H
 #define GX_IR_KERNEL_H
 
+#include "ir/analysis/operand.h"
 #include "ir/prim.h"
 
 typedef enum gx_buffer_role {
@@ -47,7 +48,7 @@ typedef enum gx_kernel_kind {
     /* `stores` at each `column`. The first store's offset rises with it. */
     GX_KERNEL_MAP,
 
-    /* For each `row`: the `folds` in order, then `row_stores` once, then `stores` at each
+    /* For each `row`: the `folds` in order, then `rowwise.stores` once, then `stores` at each
      * `column`. A group of threads shares each of these folds; any other is a plain loop. */
     GX_KERNEL_ROW,
 
@@ -60,7 +61,7 @@ typedef enum gx_kernel_kind {
     GX_KERNEL_SORT,
 
     /* The one store at each `column`, into a buffer that an earlier kernel has filled. Offsets may
-     * repeat; with `folds_stores` the value is folded by `fold` into what is there. */
+     * repeat; with `scatter.folds` the value is folded by `fold` into what is there. */
     GX_KERNEL_SCATTER,
 
     /* For each `row`, for each `step` in order: `stores` at each `column`. They may read what
@@ -75,6 +76,30 @@ typedef enum gx_kernel_kind {
     GX_KERNEL_ATTENTION
 } gx_kernel_kind;
 
+typedef struct gx_rowwise {
+    gx_stores stores;  /* once for each row */
+    bool are_adjacent; /* rows are neighbours in memory, while a fold's elements are far apart */
+} gx_rowwise;
+
+typedef struct gx_scan {
+    const gx_expr *value;
+    gx_expr_op fold;
+} gx_scan;
+
+typedef struct gx_sort {
+    const gx_expr *value;
+    bool descending;
+} gx_sort;
+
+typedef struct gx_scatter {
+    bool folds;
+    gx_expr_op fold;
+} gx_scatter;
+
+typedef struct gx_recurrence {
+    gx_axis step;
+} gx_recurrence;
+
 /* Says that `right` reads tables of shape [panel, step, column of the panel], padded with zeros.
  * With a `block`, it is (code or book[code] - zero) * scale + offset, in that order and perhaps
  * without the zero or the offset; the last two are float32 tables with a step for each block. */
@@ -87,8 +112,8 @@ typedef struct gx_panels {
 
 typedef struct gx_matmul {
     gx_axis depth;
-    const gx_expr *left;   /* of batch, row and depth */
-    const gx_expr *right;  /* of batch, column and depth */
+    gx_operand left;       /* of batch, row and depth */
+    gx_operand right;      /* of batch, column and depth */
     gx_dtype operand_type; /* f16, bf16 or f32, to which operands may be rounded; or int32 */
 
     /* It is within the policy's thin limits, has no batches, a constant depth and constant 16-bit
@@ -119,11 +144,11 @@ enum {
 typedef struct gx_attention {
     gx_axis depth;
     gx_axis key;
-    const gx_expr *queries; /* of batch, row and depth */
-    const gx_expr *keys;    /* of batch, key and depth */
-    const gx_expr *values;  /* of batch, key and column */
-    const gx_expr *score;   /* of batch, row, key, and argument 0 as query times key */
-    gx_dtype operand_type;  /* f16, bf16 or f32 */
+    gx_operand queries;    /* of batch, row and depth */
+    gx_operand keys;       /* of batch, key and depth */
+    gx_operand values;     /* of batch, key and column */
+    const gx_expr *score;  /* of batch, row, key, and argument 0 as query times key */
+    gx_dtype operand_type; /* f16, bf16 or f32 */
     bool empty_rows_are_zero;
 
     /* A decoder's step has at most the policy's `decode_queries`, a fresh key and value, and
@@ -132,7 +157,7 @@ typedef struct gx_attention {
     gx_fused_append appends[GX_APPEND_COUNT];
 
     /* What else it appends for each batch, and does not read back: a paged cache's cold rows. */
-    size_t side_count;
+    size_t cold_count;
     const gx_fused_append *cold_appends;
 } gx_attention;
 
@@ -148,23 +173,37 @@ typedef struct gx_kernel {
     /* An axis that the kind does not use has extent 1. */
     gx_axis batch;
     gx_axis row;
-    gx_axis step;
     gx_axis column;
     gx_stores stores;
 
+    /* Of a row kernel or a GEMV: REDUCE expressions that use no variable but `row`. */
     size_t fold_count;
-    const gx_expr *const *folds; /* REDUCE expressions that use no variable but `row` */
-    gx_stores row_stores;
-    bool rows_are_adjacent; /* in memory, while a fold's elements are far apart */
+    const gx_expr *const *folds;
 
-    const gx_expr *value;
-    gx_expr_op fold;
-    bool folds_stores;
-    bool descending;
-
-    gx_matmul matmul;
-    gx_attention attention;
+    /* The member for `kind`; a map has none. */
+    union {
+        gx_rowwise rowwise;
+        gx_scan scan;
+        gx_sort sort;
+        gx_scatter scatter;
+        gx_recurrence recurrence;
+        gx_matmul matmul;
+        gx_attention attention;
+    };
 } gx_kernel;
+
+#define GX_MAX_KERNEL_AXES 5
+
+/* Writes the kernel's loops to `out`, those of its kind too, and returns their number. */
+size_t gx_kernel_axes(const gx_kernel *kernel, gx_axis out[GX_MAX_KERNEL_AXES]);
+
+/* The stores of its kind, and then `stores`. */
+gx_stores gx_kernel_all_stores(gx_arena *arena, const gx_kernel *kernel);
+
+/* Whether a store is folded into what memory holds, by `scatter.fold`. */
+static inline bool gx_kernel_folds_stores(const gx_kernel *kernel) {
+    return kernel->kind == GX_KERNEL_SCATTER && kernel->scatter.folds;
+}
 
 /* Calls `visit` on every part of every expression of the kernel, offsets included. */
 void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,

@@ -133,16 +133,16 @@ static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
 static void compile_rows(gx_cpu_builder *build) {
     const gx_kernel *kernel = build->program->kernel;
     if (kernel->stores.count == 0) {
-        compile_map(build, kernel->row_stores, kernel->row);
+        compile_map(build, kernel->rowwise.stores, kernel->row);
         return;
     }
     GX_ARRAY(gx_store) stores = {0};
-    for (size_t i = 0; i < kernel->row_stores.count; i++)
-        GX_PUSH(build->arena, stores, kernel->row_stores.items[i]);
+    for (size_t i = 0; i < kernel->rowwise.stores.count; i++)
+        GX_PUSH(build->arena, stores, kernel->rowwise.stores.items[i]);
     for (size_t i = 0; i < kernel->stores.count; i++)
         GX_PUSH(build->arena, stores, kernel->stores.items[i]);
     bool is_turned = !gx_cpu_is_short(kernel->row.extent) &&
-                     (kernel->rows_are_adjacent || gx_cpu_is_short(kernel->column.extent));
+                     (kernel->rowwise.are_adjacent || gx_cpu_is_short(kernel->column.extent));
     compile_stores(build, (gx_stores){stores.items, stores.count}, kernel->row, kernel->column,
                    is_turned);
 }
@@ -186,7 +186,7 @@ static const gx_cpu_node *first_of(gx_cpu_builder *build, const gx_expr *read) {
 static void compile_tables(gx_cpu_builder *build) {
     const gx_matmul *matmul = &build->program->kernel->matmul;
     gx_cpu_tables *tables = &build->program->tables;
-    const gx_expr *rest = matmul->right;
+    const gx_expr *rest = matmul->right.value;
     if (matmul->panels.block > 0 && rest->op == GX_EXPR_ADD) {
         tables->offsets = first_of(build, rest->operands[1]);
         rest = rest->operands[0];
@@ -237,15 +237,15 @@ static void compile_matmul(gx_cpu_builder *build) {
     for (size_t i = 0; i < program->stores.count; i++)
         program->stores.are_simple &= find_finish(program, &program->stores.items[i]);
     program->depth = gx_cpu_axis_of(build, matmul->depth);
-    program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left),
+    program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left.value),
                                     (operand_axis){kernel->row, &program->row}, depth, true);
     if (matmul->panels.bits > 0)
         compile_tables(build);
     else
         program->right =
-            compile_operand(build, gx_expr_cast(algebra, type, matmul->right),
+            compile_operand(build, gx_expr_cast(algebra, type, matmul->right.value),
                             (operand_axis){kernel->column, &program->column}, depth, false);
-    const gx_dim *period = gx_cpu_period(algebra, matmul->left, matmul->depth);
+    const gx_dim *period = gx_cpu_period(algebra, matmul->left.value, matmul->depth);
     if (period && gx_dim_is_constant(period, NULL) && period->constant >= LEAST_SEGMENT &&
         program->left.lanes_go_deep && matmul->panels.bits % 32 == 0)
         program->segment = period->constant;
@@ -261,10 +261,10 @@ static void compile_attention(gx_cpu_builder *build) {
                    kernel->row, kernel->column, false);
     program->depth = gx_cpu_axis_of(build, attention->depth);
     program->key = gx_cpu_axis_of(build, attention->key);
-    program->left = compile_operand(build, attention->queries,
+    program->left = compile_operand(build, attention->queries.value,
                                     (operand_axis){kernel->row, &program->row}, depth, true);
-    program->right = compile_operand(build, attention->keys, key, depth, true);
-    program->values = compile_operand(build, attention->values,
+    program->right = compile_operand(build, attention->keys.value, key, depth, true);
+    program->values = compile_operand(build, attention->values.value,
                                       (operand_axis){kernel->column, &program->column}, key, false);
     argument products = sums_of(build, GX_F32, kernel->row, attention->key);
     const gx_rewrite rewrite = {.replace = read_argument, .context = &products};
@@ -279,9 +279,10 @@ static void compile_ordered(gx_cpu_builder *build) {
     compile_stores(build, with_argument(build, (argument){build, GX_NONE, kernel->column.index}),
                    kernel->row, kernel->column, false);
     build->program->stores.widest = GX_CPU_TILE;
-    if (kernel->value)
-        build->program->value =
-            gx_cpu_value_node(build, kernel->value, (gx_cpu_scope){{kernel->column}});
+    if (kernel->kind == GX_KERNEL_RECURRENCE)
+        return;
+    const gx_expr *value = kernel->kind == GX_KERNEL_SCAN ? kernel->scan.value : kernel->sort.value;
+    build->program->value = gx_cpu_value_node(build, value, (gx_cpu_scope){{kernel->column}});
 }
 
 gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_kernel *kernel,
@@ -292,7 +293,9 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
     program->kernel = kernel;
     program->is_serial = kernel->kind == GX_KERNEL_SCATTER;
     program->batch = gx_cpu_axis_of(&build, kernel->batch);
-    program->step = gx_cpu_axis_of(&build, kernel->step);
+    program->step = gx_cpu_axis_of(&build, kernel->kind == GX_KERNEL_RECURRENCE
+                                               ? kernel->recurrence.step
+                                               : gx_axis_new(algebra, gx_dim_constant(algebra, 1)));
     if (kernel->kind == GX_KERNEL_MAP || kernel->kind == GX_KERNEL_SCATTER)
         compile_map(&build, kernel->stores, kernel->column);
     else if (kernel->kind == GX_KERNEL_ROW)

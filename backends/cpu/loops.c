@@ -28,7 +28,7 @@ static void run_recurrence(gx_cpu_worker *worker, const gx_cpu_part *part) {
 static void scan_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
     const gx_cpu_program *program = worker->program;
     gx_dtype type = program->value->expr->type;
-    gx_cpu_number so_far = gx_cpu_identity(program->kernel->fold, type);
+    gx_cpu_number so_far = gx_cpu_identity(program->kernel->scan.fold, type);
     void *totals = worker->scratch + GX_CPU_TILE * sizeof(int64_t);
     gx_cpu_run run =
         gx_cpu_runs(GX_CPU_LANES, &program->column, (gx_cpu_range){0, columns}, GX_CPU_TILE);
@@ -36,7 +36,7 @@ static void scan_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
         gx_cpu_grid lanes = gx_cpu_evaluate(worker, program->value)->grid;
         gx_cpu_side side = worker->sides[GX_CPU_LANES];
         for (int64_t i = 0; i < side.size; i++) {
-            so_far = gx_cpu_combine(program->kernel->fold, type, so_far,
+            so_far = gx_cpu_combine(program->kernel->scan.fold, type, so_far,
                                     gx_cpu_lane(type, lanes.data, i * lanes.step));
             gx_cpu_set_lane(type, totals, i, so_far);
         }
@@ -74,7 +74,7 @@ static void merge(const uint64_t *keys, const int64_t *from, int64_t *to, int64_
 static void sort_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
     const gx_cpu_program *program = worker->program;
     gx_dtype type = program->value->expr->type;
-    uint64_t flip = program->kernel->descending ? UINT64_MAX : 0;
+    uint64_t flip = program->kernel->sort.descending ? UINT64_MAX : 0;
     uint64_t *keys = (uint64_t *)worker->scratch;
     int64_t *orders[] = {(int64_t *)keys + columns, (int64_t *)keys + 2 * columns};
     gx_cpu_range all = {0, columns};

@@ -106,7 +106,7 @@ static void fold_into(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_
         gx_cpu_number room = {0};
         gx_cpu_load(worker->loops, &one, (gx_cpu_grid){&room}, (gx_cpu_shape){1, 1});
         gx_cpu_number folded =
-            gx_cpu_combine(worker->program->kernel->fold, type, gx_cpu_lane(type, &room, 0),
+            gx_cpu_combine(worker->program->kernel->scatter.fold, type, gx_cpu_lane(type, &room, 0),
                            gx_cpu_lane(type, updates.data, lane * updates.step));
         gx_cpu_set_lane(type, &room, 0, folded);
         gx_cpu_put(worker->loops, &one, (gx_cpu_grid){&room}, (gx_cpu_shape){1, 1});
@@ -120,7 +120,7 @@ static void store_tile(gx_cpu_worker *worker, const gx_cpu_stores *stores) {
         if (store->condition && !gx_cpu_settle(worker, store->condition))
             continue;
         gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
-        if (worker->program->kernel->folds_stores)
+        if (gx_kernel_folds_stores(worker->program->kernel))
             fold_into(worker, store->value, &place);
         else
             put_value(worker, store->value, &place);

@@ -49,7 +49,9 @@ static double reach(const tally *count) {
         double width = fmax(columns, extent(count, kernel->attention.depth));
         face = fmax(rows * keys, width * fmax(rows, keys));
     }
-    return face * extent(count, kernel->batch) * extent(count, kernel->step) * count->inner_turns;
+    if (kernel->kind == GX_KERNEL_RECURRENCE)
+        face *= extent(count, kernel->recurrence.step);
+    return face * extent(count, kernel->batch) * count->inner_turns;
 }
 
 static void count_products(const tally *count, gx_work *work) {
@@ -70,7 +72,8 @@ gx_work gx_kernel_work(gx_algebra *algebra, const gx_kernel *kernel, gx_arena *a
     tally count = {algebra, kernel, GX_NEW_ARRAY(arena, double, kernel->slot_count), 1};
     gx_kernel_visit(algebra, kernel, count_expr, &count);
     count_stores(&count, kernel->stores);
-    count_stores(&count, kernel->row_stores);
+    if (kernel->kind == GX_KERNEL_ROW)
+        count_stores(&count, kernel->rowwise.stores);
     gx_work work = {0};
     count_products(&count, &work);
     for (size_t slot = 0; slot < kernel->slot_count; slot++) {

@@ -18,8 +18,7 @@ gx_builder gx_build_begin(gx_emitter *schedule, gx_unit *unit, gx_kernel_kind ki
     gx_algebra *algebra = schedule->fusion->algebra;
     gx_axis none = gx_axis_new(algebra, gx_dim_constant(algebra, 1));
     gx_builder build = {.schedule = schedule, .fusion = schedule->fusion, .unit = unit};
-    build.kernel =
-        (gx_kernel){.kind = kind, .batch = none, .row = none, .step = none, .column = none};
+    build.kernel = (gx_kernel){.kind = kind, .batch = none, .row = none, .column = none};
     for (size_t i = 0; i < unit->prim.rank; i++)
         build.place[i] = unit->prim.index[i];
     return build;

@@ -11,9 +11,11 @@ static void emit_along_last_axis(gx_emitter *schedule, gx_unit *unit, gx_kernel_
     gx_axis_set last = unit->prim.rank > 0 ? 1U << (unit->prim.rank - 1) : 0;
     build.kernel.row = gx_build_loop(&build, ~last);
     build.kernel.column = gx_build_loop(&build, last);
-    build.kernel.value = gx_build_expr(&build, unit->parts[GX_PART_BODY]);
-    build.kernel.fold = unit->prim.fold;
-    build.kernel.descending = unit->prim.descending;
+    const gx_expr *value = gx_build_expr(&build, unit->parts[GX_PART_BODY]);
+    if (kind == GX_KERNEL_SCAN)
+        build.kernel.scan = (gx_scan){value, unit->prim.fold};
+    else
+        build.kernel.sort = (gx_sort){value, unit->prim.descending};
     build.kernel.stores =
         store_element(&build, gx_expr_argument(build.fusion->algebra, unit->prim.type, 0));
     gx_build_finish(&build);
@@ -22,7 +24,7 @@ static void emit_along_last_axis(gx_emitter *schedule, gx_unit *unit, gx_kernel_
 static void emit_recurrence(gx_emitter *schedule, gx_unit *unit) {
     gx_builder build = gx_build_begin(schedule, unit, GX_KERNEL_RECURRENCE);
     build.kernel.row = gx_build_loop(&build, 1U << 0);
-    build.kernel.step = gx_build_loop(&build, 1U << 1);
+    build.kernel.recurrence.step = gx_build_loop(&build, 1U << 1);
     build.kernel.column = gx_build_loop(&build, 1U << 2);
     build.kernel.stores = store_element(&build, gx_build_expr(&build, unit->parts[GX_PART_BODY]));
     gx_build_finish(&build);
@@ -40,8 +42,7 @@ static void emit_scatter(gx_emitter *schedule, gx_unit *unit) {
     store.condition = condition;
     build.kernel.column = unit->prim.scatter->update_axis;
     build.kernel.stores = gx_build_one_store(&build, store);
-    build.kernel.folds_stores = unit->prim.scatter->folds;
-    build.kernel.fold = unit->prim.fold;
+    build.kernel.scatter = (gx_scatter){unit->prim.scatter->folds, unit->prim.fold};
     gx_build_finish(&build);
 }
 
@@ -92,42 +93,50 @@ static void add_cold_appends(gx_builder *build, gx_units patches) {
         lines[i].store = store_paged_line(build, patches.items[i], lines[i].channel);
     }
     build->kernel.attention.cold_appends = lines;
-    build->kernel.attention.side_count = patches.count;
+    build->kernel.attention.cold_count = patches.count;
 }
 
-static void emit_product(gx_emitter *schedule, gx_unit *unit) {
+static gx_builder begin_product(gx_emitter *schedule, gx_unit *unit, gx_kernel_kind kind) {
+    gx_builder build = gx_build_begin(schedule, unit, kind);
+    build.kernel.batch = unit->product->axes[GX_ROLE_BATCH];
+    build.kernel.row = unit->product->axes[GX_ROLE_ROW];
+    build.kernel.column = unit->product->axes[GX_ROLE_COLUMN];
+    return build;
+}
+
+static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     const gx_product *product = unit->product;
-    bool attends = gx_unit_is_attention(unit);
-    gx_builder build =
-        gx_build_begin(schedule, unit, attends ? GX_KERNEL_ATTENTION : GX_KERNEL_MATMUL);
-    gx_dtype type = gx_product_operand_type(build.fusion, product);
-    const gx_expr *parts[GX_PART_BODY];
-    for (size_t i = 0; i < GX_COUNT(parts); i++)
-        parts[i] = gx_build_expr(&build, unit->parts[i]);
-    build.kernel.batch = product->axes[GX_ROLE_BATCH];
-    build.kernel.row = product->axes[GX_ROLE_ROW];
-    build.kernel.column = product->axes[GX_ROLE_COLUMN];
-    if (attends)
-        build.kernel.attention =
-            (gx_attention){.depth = product->depth[0],
-                           .key = product->key,
-                           .queries = parts[GX_PART_LEFT],
-                           .keys = parts[GX_PART_RIGHT],
-                           .values = parts[GX_PART_VALUES],
-                           .score = parts[GX_PART_SCORE],
-                           .operand_type = type,
-                           .empty_rows_are_zero = product->empty_rows_are_zero};
-    else
-        build.kernel.matmul =
-            (gx_matmul){product->depth[0], parts[GX_PART_LEFT], parts[GX_PART_RIGHT], type,
-                        product->is_gemv,  product->panels};
+    gx_builder build = begin_product(schedule, unit, GX_KERNEL_MATMUL);
+    gx_matmul *matmul = &build.kernel.matmul;
+    *matmul = (gx_matmul){.depth = product->depth[0],
+                          .operand_type = gx_product_operand_type(build.fusion, product),
+                          .is_gemv = product->is_gemv,
+                          .panels = product->panels,
+                          .is_gated = product->is_gated};
+    matmul->left.value = gx_build_expr(&build, unit->parts[GX_PART_LEFT]);
+    matmul->right.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
     for (size_t i = 0; i < product->fold_count; i++)
         gx_build_fold(&build, product->folds[i]);
-    build.kernel.matmul.is_gated = product->is_gated;
     build.kernel.stores = store_epilogues(&build);
-    build.kernel.attention.is_decode = product->makers[GX_PART_RIGHT] != NULL;
+    gx_build_finish(&build);
+}
+
+static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
+    const gx_product *product = unit->product;
+    gx_builder build = begin_product(schedule, unit, GX_KERNEL_ATTENTION);
+    gx_attention *attention = &build.kernel.attention;
+    *attention = (gx_attention){.depth = product->depth[0],
+                                .key = product->key,
+                                .operand_type = gx_product_operand_type(build.fusion, product),
+                                .empty_rows_are_zero = product->empty_rows_are_zero,
+                                .is_decode = product->makers[GX_PART_RIGHT] != NULL};
+    attention->queries.value = gx_build_expr(&build, unit->parts[GX_PART_LEFT]);
+    attention->keys.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
+    attention->values.value = gx_build_expr(&build, unit->parts[GX_PART_VALUES]);
+    attention->score = gx_build_expr(&build, unit->parts[GX_PART_SCORE]);
+    build.kernel.stores = store_epilogues(&build);
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
-        build.kernel.attention.appends[GX_APPEND_QUERIES + part] = fused_append(&build, unit, part);
+        attention->appends[GX_APPEND_QUERIES + part] = fused_append(&build, unit, part);
     add_cold_appends(&build, product->side_patches);
     gx_build_finish(&build);
 }
@@ -143,7 +152,10 @@ static void emit_unit(gx_emitter *schedule, gx_unit *unit) {
         gx_emit_maps(schedule, unit);
         break;
     case GX_PRIM_MATMUL:
-        emit_product(schedule, unit);
+        if (gx_unit_is_attention(unit))
+            emit_attention(schedule, unit);
+        else
+            emit_matmul(schedule, unit);
         break;
     case GX_PRIM_SCAN:
         emit_along_last_axis(schedule, unit, GX_KERNEL_SCAN);

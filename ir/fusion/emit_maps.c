@@ -67,7 +67,7 @@ static gx_store store_member(gx_builder *build, const family_loops *loops, const
         gx_build_place(build, form.columns, loops->column.index);
         for (size_t i = 0; i < form.survey.folds.count; i++)
             gx_build_fold(build, form.survey.folds.items[i]);
-        build->kernel.rows_are_adjacent = form.rows_are_adjacent;
+        build->kernel.rowwise.are_adjacent = form.rows_are_adjacent;
     } else {
         gx_build_place(
             build, form.rows,
@@ -98,7 +98,7 @@ void gx_emit_maps(gx_emitter *schedule, gx_unit *leader) {
     kernel->row = loops.has_folds ? loops.row : loops.column;
     kernel->column = loops.has_folds ? loops.column : loops.row;
     bool has_columns = !loops.has_folds || !gx_dim_is(loops.width, 1);
-    *(has_columns ? &kernel->stores : &kernel->row_stores) =
+    *(has_columns ? &kernel->stores : &kernel->rowwise.stores) =
         (gx_stores){stores.items, stores.count};
     gx_build_finish(&build);
 }

@@ -89,15 +89,16 @@ gx_hash gx_kernel_identity(gx_algebra *algebra, const gx_kernel *kernel) {
         if (!kernel->slots[i].is_written)
             state.hash = gx_hash_bytes(state.hash, &buffer->identity, sizeof(buffer->identity));
     }
-    add_axis(&state, kernel->batch);
-    add_axis(&state, kernel->row);
-    add_axis(&state, kernel->column);
-    add_axis(&state, kernel->matmul.depth);
-    add(&state, kernel->matmul.operand_type);
-    add_expr(&state, kernel->matmul.left);
-    add_expr(&state, kernel->matmul.right);
-    add_stores(&state, kernel->row_stores);
-    add_stores(&state, kernel->stores);
+    gx_axis axes[GX_MAX_KERNEL_AXES];
+    size_t axis_count = gx_kernel_axes(kernel, axes);
+    for (size_t i = 0; i < axis_count; i++)
+        add_axis(&state, axes[i]);
+    if (kernel->kind == GX_KERNEL_MATMUL) {
+        add(&state, kernel->matmul.operand_type);
+        add_expr(&state, kernel->matmul.left.value);
+        add_expr(&state, kernel->matmul.right.value);
+    }
+    add_stores(&state, gx_kernel_all_stores(gx_algebra_arena(algebra), kernel));
     gx_memo_close(algebra, state.numbers);
     return state.hash;
 }

@@ -42,7 +42,7 @@ static void check_row_sums(gx_rig *rig, gx_dtype type, extents size, bool rows_a
     const gx_expr *sum = row_sum(rig, type, data, size);
     rig->kernel.folds = &sum;
     rig->kernel.fold_count = sum->op == GX_EXPR_REDUCE;
-    rig->kernel.rows_are_adjacent = rows_are_adjacent;
+    rig->kernel.rowwise.are_adjacent = rows_are_adjacent;
     size_t output = gx_rig_output(rig, type, sum);
     gx_rig_run(rig);
 
@@ -67,8 +67,8 @@ static void scans_give_running_sums(void **state) {
     for (const extents *size = row_sizes; size < row_sizes + GX_COUNT(row_sizes); size++) {
         const int32_t *data = numbers(rig, GX_I32, size->rows * size->columns);
         gx_rig_start(rig, GX_KERNEL_SCAN, size->rows, size->columns);
-        rig->kernel.value = gx_rig_input(rig, GX_I32, data);
-        rig->kernel.fold = GX_EXPR_ADD;
+        rig->kernel.scan.value = gx_rig_input(rig, GX_I32, data);
+        rig->kernel.scan.fold = GX_EXPR_ADD;
         size_t output = gx_rig_output(rig, GX_I32, gx_expr_argument(rig->algebra, GX_I32, 0));
         gx_rig_run(rig);
         const int32_t *actual = gx_rig_read(rig, output);
@@ -96,8 +96,8 @@ static void sorts_are_stable_with_nan_as_the_greatest(void **state) {
         keys[size.columns / 2] = -NAN;
         keys[size.columns - 1] = -0.0F;
         gx_rig_start(rig, GX_KERNEL_SORT, size.rows, size.columns);
-        rig->kernel.value = gx_rig_input(rig, GX_F32, keys);
-        rig->kernel.descending = i % 2;
+        rig->kernel.sort.value = gx_rig_input(rig, GX_F32, keys);
+        rig->kernel.sort.descending = i % 2;
         size_t output = gx_rig_output(rig, GX_I64, gx_expr_argument(rig->algebra, GX_I64, 0));
         gx_rig_run(rig);
         const int64_t *order = gx_rig_read(rig, output);
@@ -122,8 +122,8 @@ static void scatters_lose_no_update_to_a_race(void **state) {
         const gx_dim *offset = gx_dim_mod(rig->algebra, rig->kernel.column.index,
                                           gx_dim_constant(rig->algebra, TARGETS));
         rig->stores[rig->kernel.stores.count++] = (gx_store){target, offset, update};
-        rig->kernel.fold = GX_EXPR_ADD;
-        rig->kernel.folds_stores = true;
+        rig->kernel.scatter.fold = GX_EXPR_ADD;
+        rig->kernel.scatter.folds = true;
         gx_rig_run(rig);
         for (int64_t i = 0; i < UPDATES; i++)
             gx_element_set_integer(*type, expected, i % TARGETS,
@@ -143,7 +143,7 @@ static void recurrences_see_what_other_threads_stored(void **state) {
     gx_algebra *algebra = rig->algebra;
     const int16_t *start = numbers(rig, GX_I16, (int64_t)(STEPS + 1) * WIDTH);
     gx_rig_start(rig, GX_KERNEL_RECURRENCE, 1, WIDTH);
-    gx_axis step = rig->kernel.step = new_axis(rig, STEPS);
+    gx_axis step = rig->kernel.recurrence.step = new_axis(rig, STEPS);
     const gx_dim *column = rig->kernel.column.index;
     size_t slot = gx_rig_slot(rig, GX_I16, (int64_t)(STEPS + 1) * WIDTH, start);
     const gx_dim *turned = gx_dim_mod(algebra, gx_dim_affine(algebra, column, 1, 100),
@@ -168,10 +168,10 @@ static void check_matmul(gx_rig *rig, gx_dtype type, extents size, int64_t depth
     gx_rig_start(rig, GX_KERNEL_MATMUL, size.rows, size.columns);
     gx_axis inner = new_axis(rig, depth);
     kernel->matmul = (gx_matmul){inner, .operand_type = sum_type};
-    kernel->matmul.left =
+    kernel->matmul.left.value =
         gx_expr_read(algebra, type, gx_rig_slot(rig, type, size.rows * depth, left),
                      dense(rig, kernel->row.index, depth, inner.index));
-    kernel->matmul.right =
+    kernel->matmul.right.value =
         gx_expr_read(algebra, type, gx_rig_slot(rig, type, depth * size.columns, right),
                      dense(rig, inner.index, size.columns, kernel->column.index));
     size_t output = gx_rig_output(rig, sum_type, gx_expr_argument(algebra, sum_type, 0));

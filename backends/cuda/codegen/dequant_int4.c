@@ -101,9 +101,10 @@ static bool match_run(const gx_cuda_source *source, const gx_vector_axis *lanes,
     int64_t per_element = 1;
     for (int64_t lane = 0; lane < RUN; lane++) {
         nibble found = {0};
-        if (!match_nibble(kernel,
-                          gx_vector_axis_expr(algebra, lanes, kernel->matmul.right, (size_t)lane),
-                          &found))
+        if (!match_nibble(
+                kernel,
+                gx_vector_axis_expr(algebra, lanes, kernel->matmul.right.value, (size_t)lane),
+                &found))
             return false;
         if (lane == 0) {
             *first = found;
@@ -140,7 +141,8 @@ static bool print_dequant_int4(gx_cuda_source *source) {
     gx_printer *printer = source->printer;
     const gx_matmul *matmul = &source->kernel->matmul;
     if (matmul->operand_type != GX_F16 || gx_dim_divisor(matmul->depth.extent) % RUN != 0 ||
-        !gx_dim_is(source->kernel->batch.extent, 1) || !gx_cuda_is_constant(source, matmul->right))
+        !gx_dim_is(source->kernel->batch.extent, 1) ||
+        !gx_cuda_is_constant(source, matmul->right.value))
         return false;
     const gx_dim *runs = gx_dim_div(algebra, matmul->depth.extent, gx_dim_constant(algebra, RUN));
     gx_vector_axis lanes = {matmul->depth, gx_axis_new(algebra, runs), RUN};

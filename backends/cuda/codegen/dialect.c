@@ -263,9 +263,9 @@ static void print_read(gx_printer *printer, size_t slot, const char *offset, siz
 static void print_write(gx_printer *printer, size_t slot, const char *offset, size_t count,
                         const char *const *values) {
     const gx_kernel *kernel = printer->kernel;
-    if (kernel->kind == GX_KERNEL_SCATTER && kernel->folds_stores) {
-        gx_print_line(printer, "fold_into<%s>(b%zu, %s, %s);", fold_names[kernel->fold], slot,
-                      offset, values[0]);
+    if (gx_kernel_folds_stores(kernel)) {
+        gx_print_line(printer, "fold_into<%s>(b%zu, %s, %s);", fold_names[kernel->scatter.fold],
+                      slot, offset, values[0]);
         return;
     }
     gx_text list = {.arena = printer->arena};

@@ -163,10 +163,10 @@ static void print_maker(gx_cuda_source *source, const char *method, const char *
 
 static void print_cold_appends(gx_cuda_source *source) {
     const gx_attention *attention = &source->kernel->attention;
-    gx_cuda_define(source, "COLD_APPENDS", (int64_t)attention->side_count);
+    gx_cuda_define(source, "COLD_APPENDS", (int64_t)attention->cold_count);
     gx_cuda_open_method(source, "void run_cold_append(int number, index_t batch, int lane)");
     gx_print_line(source->printer, "const bool is_stored = true;");
-    for (size_t i = 0; i < attention->side_count; i++) {
+    for (size_t i = 0; i < attention->cold_count; i++) {
         gx_print_open(source->printer, "if (number == %zu)", i);
         print_line(source, &attention->cold_appends[i], false);
         gx_print_close(source->printer);

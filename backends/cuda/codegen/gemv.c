@@ -103,7 +103,7 @@ static void print_left(gx_cuda_source *source) {
     for (size_t i = 0; i < kernel->fold_count; i++)
         bind_fold(printer, i);
     gx_cuda_print_values(source, &lanes,
-                         gx_expr_cast(source->algebra, GX_F32, kernel->matmul.left));
+                         gx_expr_cast(source->algebra, GX_F32, kernel->matmul.left.value));
     gx_cuda_close_method(source);
     gx_cuda_define(source, "FOLDS", (int64_t)kernel->fold_count);
     gx_cuda_define(source, "LEFT_LANES", (int64_t)lanes.count);
@@ -115,7 +115,7 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     const gx_matmul *matmul = &kernel->matmul;
     bool has_int4_weights = gx_cuda_print_dequant_int4(source, false);
     if (!has_int4_weights)
-        gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right,
+        gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right.value,
                                                          matmul->operand_type, kernel->column,
                                                          matmul->depth});
     gemv_shape shape = {

@@ -76,31 +76,19 @@ static void survey_expr(void *context, const gx_expr *expr) {
         bounded_magnitude(seen, expr->axis.extent);
 }
 
-static void survey_stores(survey *seen, gx_stores stores) {
-    for (size_t i = 0; i < stores.count; i++)
-        magnitude_of(seen, stores.items[i].offset);
-}
-
 bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel) {
     survey seen = {.algebra = algebra, .is_narrow = true};
-    const gx_axis axes[] = {kernel->batch,        kernel->row,          kernel->step,
-                            kernel->column,       kernel->matmul.depth, kernel->attention.depth,
-                            kernel->attention.key};
-    for (size_t i = 0; i < GX_COUNT(axes); i++) {
-        if (axes[i].extent)
-            bounded_magnitude(&seen, axes[i].extent);
-    }
+    gx_axis axes[GX_MAX_KERNEL_AXES];
+    size_t axis_count = gx_kernel_axes(kernel, axes);
+    for (size_t i = 0; i < axis_count; i++)
+        bounded_magnitude(&seen, axes[i].extent);
     for (size_t i = 0; i < kernel->slot_count; i++) {
         const gx_dim *count = kernel->slots[i].buffer->count;
         seen.is_narrow = seen.is_narrow && gx_dim_at_most(algebra, count, NARROW_LIMIT);
     }
-    for (size_t i = 0; i < GX_APPEND_COUNT; i++)
-        if (kernel->attention.appends[i].store.value)
-            magnitude_of(&seen, kernel->attention.appends[i].store.offset);
-    for (size_t i = 0; i < kernel->attention.side_count; i++)
-        magnitude_of(&seen, kernel->attention.cold_appends[i].store.offset);
-    survey_stores(&seen, kernel->stores);
-    survey_stores(&seen, kernel->row_stores);
+    const gx_stores stores = gx_kernel_all_stores(gx_algebra_arena(algebra), kernel);
+    for (size_t i = 0; i < stores.count; i++)
+        magnitude_of(&seen, stores.items[i].offset);
     gx_kernel_visit(algebra, kernel, survey_expr, &seen);
     return seen.is_narrow;
 }

@@ -41,8 +41,7 @@ static void add_value_method(gx_cuda_source *source, const char *signature, cons
 }
 
 /* What scans and sorts share: `value` gives an element, and `finish` stores a result. */
-static void add_row_methods(gx_cuda_source *source, gx_dtype result_type) {
-    const gx_expr *value = source->kernel->value;
+static void add_row_methods(gx_cuda_source *source, const gx_expr *value, gx_dtype result_type) {
     gx_cuda_define_type(source, "Value", gx_cuda_value_type(value->type));
     add_size_methods(source);
     add_value_method(source, "Value value(index_t row, index_t column)", value);
@@ -66,12 +65,13 @@ static unsigned scan_team(gx_cuda_source *source) {
 
 void gx_cuda_generate_scan(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
-    const gx_expr *identity = gx_expr_identity(source->algebra, kernel->fold, kernel->value->type);
+    const gx_expr *identity =
+        gx_expr_identity(source->algebra, kernel->scan.fold, kernel->scan.value->type);
     unsigned team = scan_team(source);
     gx_cuda_define(source, "TEAM", team);
     gx_text_printf(&source->constants, "constexpr Fold FOLD = %s;\n",
-                   gx_cuda_fold_name(kernel->fold));
-    add_row_methods(source, kernel->value->type);
+                   gx_cuda_fold_name(kernel->scan.fold));
+    add_row_methods(source, kernel->scan.value, kernel->scan.value->type);
     gx_cuda_open_method(source, "Value identity()");
     gx_print_line(source->printer, "return %s;", gx_print_expr(source->printer, identity));
     gx_cuda_close_method(source);
@@ -85,8 +85,8 @@ void gx_cuda_generate_sort(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_store *store = &kernel->stores.items[0];
     gx_dtype stored = kernel->slots[store->slot].buffer->type;
-    gx_cuda_define(source, "DESCENDING", kernel->descending);
-    add_row_methods(source, GX_I64);
+    gx_cuda_define(source, "DESCENDING", kernel->sort.descending);
+    add_row_methods(source, kernel->sort.value, GX_I64);
     add_value_method(source, "index_t placed(index_t row, index_t column)",
                      gx_expr_read(source->algebra, stored, store->slot, store->offset));
 
@@ -100,10 +100,10 @@ void gx_cuda_generate_sort(gx_cuda_source *source) {
 void gx_cuda_generate_recurrence(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     add_size_methods(source);
-    gx_cuda_size_method(source, "steps", kernel->step.extent);
+    gx_cuda_size_method(source, "steps", kernel->recurrence.step.extent);
     gx_cuda_open_method(source, "void store_column(index_t row, index_t step, index_t column)");
     bind_place(source);
-    gx_printer_bind_index(source->printer, kernel->step.index, "step");
+    gx_printer_bind_index(source->printer, kernel->recurrence.step.index, "step");
     print_stores(source);
     gx_cuda_close_method(source);
 

@@ -107,15 +107,17 @@ gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source) {
     const gx_attention *attention = &source->kernel->attention;
     matcher keys = matcher_for(source, attention->depth);
     matcher values = matcher_for(source, source->kernel->column);
-    if (!match_operand(&keys, attention->keys) || !match_operand(&values, attention->values))
+    if (!match_operand(&keys, attention->keys.value) ||
+        !match_operand(&values, attention->values.value))
         return (gx_cuda_lines){0};
     return (gx_cuda_lines){.are_whole = true,
                            .are_paged = keys.looks_up && values.looks_up,
                            .key_bits = keys.code_bits,
                            .value_bits = values.code_bits,
-                           .has_twin_codes = keys.code_bits == values.code_bits &&
-                                             !keys.has_loose_codes && !values.has_loose_codes &&
-                                             are_coded_alike(attention->keys, attention->values)};
+                           .has_twin_codes =
+                               keys.code_bits == values.code_bits && !keys.has_loose_codes &&
+                               !values.has_loose_codes &&
+                               are_coded_alike(attention->keys.value, attention->values.value)};
 }
 
 static void print_choices(const matcher *work, gx_printer *printer, const gx_expr *expr) {
@@ -152,6 +154,6 @@ void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines) {
     const gx_attention *attention = &source->kernel->attention;
     gx_cuda_define(source, "KEY_CODE_BITS", lines->key_bits);
     gx_cuda_define(source, "VALUE_CODE_BITS", lines->value_bits);
-    print_finder(source, "key_line", attention->keys, attention->depth);
-    print_finder(source, "value_line", attention->values, source->kernel->column);
+    print_finder(source, "key_line", attention->keys.value, attention->depth);
+    print_finder(source, "value_line", attention->values.value, source->kernel->column);
 }

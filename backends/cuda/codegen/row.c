@@ -37,7 +37,7 @@ typedef struct row_shape {
 
 /* Enough for 16 bytes of the narrowest tensor, up to 8. */
 static size_t most_lanes(const gx_kernel *kernel) {
-    if (kernel->rows_are_adjacent)
+    if (kernel->rowwise.are_adjacent)
         return 1;
     for (size_t i = 0; i < kernel->slot_count; i++) {
         gx_dtype type = kernel->slots[i].buffer->type;
@@ -86,7 +86,7 @@ static bool choose_resident(row_shape *shape, const gx_vector_axis *lanes) {
     if (groups == 0)
         return false;
     int64_t team = groups <= MOST_STEPS ? 1 : ADJACENT_TEAM;
-    if (!shape->source->kernel->rows_are_adjacent) {
+    if (!shape->source->kernel->rowwise.are_adjacent) {
         bool is_exact = gx_dim_is_constant(lanes->group.extent, NULL);
         int64_t steps = is_exact ? gx_ceil_div(groups, USUAL_TEAM) : 4;
         team = team_of_at_least(gx_ceil_div(groups, gx_min(steps, most_steps)));
@@ -110,7 +110,7 @@ static bool passes_fit(const row_shape *shape, int64_t team) {
 }
 
 static int64_t choose_streaming_team(const row_shape *shape) {
-    if (shape->source->kernel->rows_are_adjacent)
+    if (shape->source->kernel->rowwise.are_adjacent)
         return passes_fit(shape, ADJACENT_TEAM) ? ADJACENT_TEAM : LARGEST_TEAM / WARP;
     if (passes_fit(shape, WARP))
         return WARP;
@@ -118,7 +118,7 @@ static int64_t choose_streaming_team(const row_shape *shape) {
 }
 
 static unsigned block_threads(const row_shape *shape) {
-    if (shape->source->kernel->rows_are_adjacent)
+    if (shape->source->kernel->rowwise.are_adjacent)
         return (unsigned)gx_max(shape->team * WARP, BLOCK_THREADS);
     return shape->team > WARP ? (unsigned)shape->team : BLOCK_THREADS;
 }
@@ -155,11 +155,11 @@ static void print_team_fold(gx_printer *printer, size_t number, const char *shar
 }
 
 static void print_row_stores(gx_printer *printer) {
-    if (printer->kernel->row_stores.count == 0)
+    if (printer->kernel->rowwise.stores.count == 0)
         return;
     gx_vector_axis one_lane = gx_vector_axis_split(printer->algebra, printer->kernel->row, 1);
     gx_print_open(printer, "if (is_live && member == 0)");
-    gx_print_stores(printer, &one_lane, printer->kernel->row_stores);
+    gx_print_stores(printer, &one_lane, printer->kernel->rowwise.stores);
     gx_print_close(printer);
 }
 
@@ -311,7 +311,7 @@ void gx_cuda_generate_row(gx_cuda_source *source) {
         shape.team = choose_streaming_team(&shape);
 
     gx_cuda_define(source, "TEAM", shape.team);
-    gx_cuda_define(source, "ROWS_ARE_ADJACENT", kernel->rows_are_adjacent);
+    gx_cuda_define(source, "ROWS_ARE_ADJACENT", kernel->rowwise.are_adjacent);
     gx_text_printf(&source->constants, "\n%s", gx_source_team_cuh);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_open_method(source, "void run_row(index_t row, index_t member, bool is_live)");
@@ -324,7 +324,7 @@ void gx_cuda_generate_row(gx_cuda_source *source) {
 
     gx_cuda_add_template(source, gx_source_row_cu);
     source->threads = block_threads(&shape);
-    source->shared_bytes = kernel->rows_are_adjacent ? source->threads * sizeof(uint64_t) : 0;
+    source->shared_bytes = kernel->rowwise.are_adjacent ? source->threads * sizeof(uint64_t) : 0;
     source->wants_cache = !is_resident;
     gx_cuda_cover(source, kernel->row.extent, source->threads / shape.team);
 }

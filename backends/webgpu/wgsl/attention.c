@@ -66,8 +66,8 @@ static void write_scores(gx_wgsl_writer *writer, gx_vector_axis depth) {
     gx_wgsl_product_bind(&product, kernel->batch.index, "batch");
     gx_wgsl_product_bind(&product, attention->key.index, "key");
     gx_wgsl_lines rows = gx_wgsl_product_lines(&product, kernel->row, "first_row", GX_WGSL_QUAD);
-    gx_wgsl_product_add(&product, attention->queries, kernel->row, &rows);
-    gx_wgsl_product_add(&product, attention->keys, attention->key,
+    gx_wgsl_product_add(&product, attention->queries.value, kernel->row, &rows);
+    gx_wgsl_product_add(&product, attention->keys.value, attention->key,
                         &(gx_wgsl_lines){1, {attention->key.index}});
     gx_wgsl_product_print(&product, rows.count, 1, "0", "1");
 
@@ -89,8 +89,8 @@ void gx_wgsl_write_values(gx_wgsl_writer *writer) {
     gx_wgsl_lines columns = gx_wgsl_product_lines(&product, kernel->column, "column", GX_WGSL_QUAD);
     const gx_expr *values[GX_WGSL_QUAD];
     for (size_t i = 0; i < columns.count; i++)
-        values[i] = gx_expr_at(writer->algebra, kernel->attention.values, kernel->column.index,
-                               columns.indices[i]);
+        values[i] = gx_expr_at(writer->algebra, kernel->attention.values.value,
+                               kernel->column.index, columns.indices[i]);
     close_with_quad(printer, values, columns.count);
 }
 

@@ -144,7 +144,7 @@ static void write_queries(gx_wgsl_writer *writer, const spread *shape) {
     gx_printer_bind_index(printer, kernel->batch.index, "batch");
     gx_wgsl_lines rows = gx_wgsl_product_lines(&product, kernel->row, "first_row", QUAD);
     for (size_t i = 0; i < (size_t)shape->block_rows; i++) {
-        const gx_expr *line = gx_expr_at(writer->algebra, kernel->attention.queries,
+        const gx_expr *line = gx_expr_at(writer->algebra, kernel->attention.queries.value,
                                          kernel->row.index, rows.indices[i]);
         queries[i] = print_channels(writer, line, kernel->attention.depth, shape->team);
         products[i] = gx_arena_printf(
@@ -210,8 +210,9 @@ void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer) {
     write_fused_appends(writer, shape.team);
     gx_wgsl_write_key_limit(writer);
     write_queries(writer, &shape);
-    write_line_reader(writer, "key_channels", attention->keys, attention->depth, shape.team);
-    write_line_reader(writer, "value_channels", attention->values, kernel->column, shape.team);
+    write_line_reader(writer, "key_channels", attention->keys.value, attention->depth, shape.team);
+    write_line_reader(writer, "value_channels", attention->values.value, kernel->column,
+                      shape.team);
     gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", shape.team, keys);
     write_joining(writer, &shape);
     gx_text_append(&writer->text, gx_source_decode_attention_wgsl);

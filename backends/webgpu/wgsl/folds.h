@@ -35,8 +35,8 @@ const gx_dim *gx_wgsl_shared_trips(gx_wgsl_writer *writer, const gx_dim *length,
 
 /* Whether neighbouring threads belong to different teams. */
 static inline bool gx_wgsl_works_across_rows(const gx_wgsl_writer *writer) {
-    return writer->kernel->rows_are_adjacent && !writer->target->favours_cpu &&
-           !writer->spreads_widely;
+    return writer->kernel->kind == GX_KERNEL_ROW && writer->kernel->rowwise.are_adjacent &&
+           !writer->target->favours_cpu && !writer->spreads_widely;
 }
 
 #endif

@@ -42,7 +42,7 @@ static gemv_shape choose_shape(gx_wgsl_writer *writer) {
     gemv_shape shape = {
         .rows = gx_wgsl_at_most_extent(kernel->row.extent, GX_WGSL_GEMV_ROWS),
         .columns = QUAD,
-        .run = gx_min(2 * gx_wgsl_widest_run(writer, kernel->matmul.right), LONGEST_RUN),
+        .run = gx_min(2 * gx_wgsl_widest_run(writer, kernel->matmul.right.value), LONGEST_RUN),
         .threads = THREADS};
     if (shape.rows == 1 &&
         gx_wgsl_at_most_extent(kernel->column.extent, MANY_COLUMNS) == MANY_COLUMNS)
@@ -83,7 +83,7 @@ static void write_compute_folds(gx_wgsl_writer *writer, const gemv_shape *shape)
 static void write_stage_left(gx_wgsl_writer *writer, const gemv_shape *shape) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
-    const gx_expr *left = gx_expr_cast(writer->algebra, GX_F32, kernel->matmul.left);
+    const gx_expr *left = gx_expr_cast(writer->algebra, GX_F32, kernel->matmul.left.value);
     int64_t chunk = chunk_of(shape);
     gx_wgsl_runs runs = {writer, kernel->matmul.depth, chunk,
                          chunk > QUAD * shape->row_team ? 2 * QUAD : QUAD};
@@ -112,7 +112,7 @@ static const char **print_weights(gx_wgsl_writer *writer, const gemv_shape *shap
     gx_wgsl_product product = {writer, GX_F32};
     gx_wgsl_lines lines =
         gx_wgsl_product_lines(&product, kernel->column, "first_column", shape->columns);
-    const gx_expr *right = gx_expr_cast(algebra, GX_F32, kernel->matmul.right);
+    const gx_expr *right = gx_expr_cast(algebra, GX_F32, kernel->matmul.right.value);
     const gx_expr *columns[GX_MAX_LANES];
     for (size_t i = 0; i < (size_t)shape->columns; i++)
         columns[i] = gx_expr_at(algebra, right, kernel->column.index,

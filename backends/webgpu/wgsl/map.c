@@ -63,7 +63,7 @@ static void write_serial_scatter(gx_wgsl_writer *writer) {
     gx_store store = kernel->stores.items[0];
     gx_dtype type = kernel->slots[store.slot].buffer->type;
     const gx_expr *old = gx_expr_read(algebra, type, store.slot, store.offset);
-    store.value = gx_expr_binary(algebra, kernel->fold, old, store.value);
+    store.value = gx_expr_binary(algebra, kernel->scatter.fold, old, store.value);
 
     writer->shader->variant = "serial";
     gx_wgsl_set_grid(writer, 1, gx_dim_constant(algebra, 1), 1);
@@ -96,7 +96,7 @@ static void write_atomic_scatter(gx_wgsl_writer *writer) {
 void gx_wgsl_write_scatter(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     size_t bits = gx_dtype_bits(kernel->slots[kernel->stores.items[0].slot].buffer->type);
-    if (bits >= 32 && !kernel->folds_stores)
+    if (bits >= 32 && !kernel->scatter.folds)
         write_lanes(writer, 1);
     else if (bits == 64)
         write_serial_scatter(writer);

@@ -45,7 +45,7 @@ static void note_narrowest(void *context, const gx_expr *expr) {
 static size_t depth_lanes_wanted(const gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     size_t narrowest = 32;
-    gx_expr_visit(writer->algebra, kernel->matmul.right, note_narrowest, &narrowest);
+    gx_expr_visit(writer->algebra, kernel->matmul.right.value, note_narrowest, &narrowest);
     if (writer->target->favours_cpu && !writer->spreads_widely)
         return narrowest < 32 ? 2 : 1;
     if (narrowest <= 8 && gx_dim_is(kernel->row.extent, 1))
@@ -134,8 +134,8 @@ static void write_multiply(gx_wgsl_writer *writer, const tiling *tiles) {
     gx_wgsl_lines rows = gx_wgsl_product_lines(&product, kernel->row, "first_row", tiles->rows);
     gx_wgsl_lines columns =
         gx_wgsl_product_lines(&product, kernel->column, "first_column", tiles->columns);
-    gx_wgsl_product_add(&product, kernel->matmul.left, kernel->row, &rows);
-    gx_wgsl_product_add(&product, kernel->matmul.right, kernel->column, &columns);
+    gx_wgsl_product_add(&product, kernel->matmul.left.value, kernel->row, &rows);
+    gx_wgsl_product_add(&product, kernel->matmul.right.value, kernel->column, &columns);
     gx_wgsl_product_print(&product, rows.count, columns.count, "member", "TEAM");
     print_partials(writer->printer, tiles, columns.count);
     gx_print_close(writer->printer);

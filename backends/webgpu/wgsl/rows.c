@@ -66,10 +66,10 @@ static void print_row_stores(gx_wgsl_writer *writer, const gx_wgsl_folds *folds,
                              size_t most_lanes) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
-    if (kernel->row_stores.count > 0) {
+    if (kernel->rowwise.stores.count > 0) {
         gx_vector_axis single = gx_vector_axis_split(writer->algebra, kernel->row, 1);
         gx_print_open(printer, "if (is_stored & (member == 0))");
-        gx_print_stores(printer, &single, kernel->row_stores);
+        gx_print_stores(printer, &single, kernel->rowwise.stores);
         gx_print_close(printer);
     }
     if (kernel->stores.count > 0) {
@@ -137,7 +137,7 @@ static void write_store_of_argument(gx_wgsl_writer *writer, gx_dtype type) {
 void gx_wgsl_write_scan(gx_wgsl_writer *writer) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
-    gx_dtype type = kernel->value->type;
+    gx_dtype type = kernel->scan.value->type;
     int64_t team = start_teams(writer, kernel->column.extent, 16);
     const gx_dim *trips = gx_wgsl_shared_trips(writer, kernel->column.extent, team);
     gx_wgsl_note_loop(writer, kernel->column.index,
@@ -146,11 +146,11 @@ void gx_wgsl_write_scan(gx_wgsl_writer *writer) {
 
     gx_print_line(printer, "alias Value = %s;", gx_wgsl_type(type));
     open_function(writer, "identity() -> Value");
-    close_with_value(writer, "$0", gx_expr_identity(writer->algebra, kernel->fold, type));
+    close_with_value(writer, "$0", gx_expr_identity(writer->algebra, kernel->scan.fold, type));
     gx_print_line(printer, "fn fold(total: Value, next: Value) -> Value { return %s; }",
-                  gx_spell_fold(printer, kernel->fold, type, "total", "next"));
+                  gx_spell_fold(printer, kernel->scan.fold, type, "total", "next"));
     open_function(writer, "value_at(row: i32, column: i32) -> Value");
-    close_with_value(writer, "$0", kernel->value);
+    close_with_value(writer, "$0", kernel->scan.value);
     write_store_of_argument(writer, type);
     gx_text_append(&writer->text, gx_source_scan_wgsl);
 }
@@ -185,9 +185,9 @@ void gx_wgsl_write_sort(gx_wgsl_writer *writer) {
 
     open_function(writer, "key_at(row: i32, column: i32) -> wide");
     close_with_value(writer,
-                     gx_arena_printf(writer->arena, "%s%s", kernel->descending ? "~" : "",
-                                     sort_key(kernel->value->type)),
-                     kernel->value);
+                     gx_arena_printf(writer->arena, "%s%s", kernel->sort.descending ? "~" : "",
+                                     sort_key(kernel->sort.value->type)),
+                     kernel->sort.value);
     open_function(writer, "stored_column(row: i32, column: i32) -> i32");
     const gx_expr *column = gx_expr_read(writer->algebra, stored, store->slot, store->offset);
     close_with_value(writer, "$0", gx_expr_cast(writer->algebra, GX_I32, column));
@@ -199,15 +199,16 @@ void gx_wgsl_write_recurrence(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     int64_t team = start_teams(writer, kernel->column.extent, 1);
     const gx_dim *share = gx_wgsl_divide_up(writer, kernel->column.extent, team);
-    gx_wgsl_note_loop(writer, NULL, gx_dim_affine(writer->algebra, kernel->step.extent, 2, 0));
-    const gx_dim *trips = gx_dim_mul(writer->algebra, kernel->step.extent, share);
+    gx_wgsl_note_loop(writer, NULL,
+                      gx_dim_affine(writer->algebra, kernel->recurrence.step.extent, 2, 0));
+    const gx_dim *trips = gx_dim_mul(writer->algebra, kernel->recurrence.step.extent, share);
     gx_wgsl_note_loop(writer, kernel->column.index, trips);
-    gx_wgsl_note_loop(writer, kernel->step.index, trips);
+    gx_wgsl_note_loop(writer, kernel->recurrence.step.index, trips);
 
     open_function(writer, "store_at(row: i32, time: i32, column: i32)");
-    gx_printer_bind_index(writer->printer, kernel->step.index, "time");
+    gx_printer_bind_index(writer->printer, kernel->recurrence.step.index, "time");
     close_with_stores(writer);
     gx_wgsl_define_size(writer, "column_count", kernel->column.extent);
-    gx_wgsl_define_size(writer, "step_count", kernel->step.extent);
+    gx_wgsl_define_size(writer, "step_count", kernel->recurrence.step.extent);
     gx_text_append(&writer->text, gx_source_recurrence_wgsl);
 }

@@ -132,11 +132,11 @@ void gx_wgsl_write_contended(gx_printer *printer, size_t slot, const char *offse
 
     gx_print_open(printer, "loop");
     gx_print_line(printer, "let word = read%zux1(%s);", slot, to.index);
-    if (printer->kernel->folds_stores) {
+    if (gx_kernel_folds_stores(printer->kernel)) {
         const char *shifted = gx_arena_printf(arena, "(word >> %s)", shift);
         const char *old =
             gx_print_constant(printer, computing, element_of(arena, type, shifted, 1, 0));
-        value = gx_spell_fold(printer, printer->kernel->fold, computing, old, value);
+        value = gx_spell_fold(printer, printer->kernel->scatter.fold, computing, old, value);
     }
     gx_print_line(printer, "let kept = word & ~(%#" PRIx32 "u << %s);",
                   low_mask(gx_dtype_bits(type)), shift);

@@ -58,7 +58,7 @@ void gx_wgsl_write_tiled_attention(gx_wgsl_writer *writer) {
     gx_wgsl_set_grid(writer, tiles.threads, gx_dim_mul(algebra, kernel->batch.extent, down), 1);
     gx_wgsl_define_size(writer, "tiles_down", down);
     gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
-    gx_wgsl_operands operands = {attention->queries, attention->keys, attention->key,
+    gx_wgsl_operands operands = {attention->queries.value, attention->keys.value, attention->key,
                                  attention->depth, GX_F32};
     const gx_dim *turns = gx_wgsl_write_tiles(writer, &tiles, &operands);
     gx_wgsl_write_values(writer);

@@ -63,7 +63,7 @@ static gx_axis axis_of(gx_rig *rig, int64_t extent) {
 void gx_rig_start(gx_rig *rig, gx_kernel_kind kind, int64_t rows, int64_t columns) {
     free_kernel(rig);
     rig->kernel.kind = kind;
-    rig->kernel.batch = rig->kernel.step = axis_of(rig, 1);
+    rig->kernel.batch = axis_of(rig, 1);
     rig->kernel.row = axis_of(rig, rows);
     rig->kernel.column = axis_of(rig, columns);
 }

@@ -46,6 +46,7 @@ endif()
 
 find_package(Threads REQUIRED)
 include(cmake/protobuf.cmake)
+include(cmake/xxhash.cmake)
 
 # With paths taken from the tree's root, a wheel's build reuses the objects of any other.
 find_program(GX_CCACHE ccache)
@@ -59,7 +60,7 @@ file(MAKE_DIRECTORY ${generated})
 # What every part of the project compiles and links with.
 add_library(gx_common INTERFACE)
 target_include_directories(gx_common INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(gx_common SYSTEM INTERFACE ${generated})
+target_include_directories(gx_common SYSTEM INTERFACE ${generated} ${GX_XXHASH_HEADERS})
 target_link_libraries(gx_common INTERFACE PkgConfig::PROTOBUF_C Threads::Threads ${CMAKE_DL_LIBS} m)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS

@@ -1,7 +1,7 @@
 #include "base/memory.h"
 
 #include "base/checked.h"
-#include "base/system.h"
+#include "base/os/pages.h"
 
 #include <setjmp.h>
 #include <stdalign.h>

@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 typedef struct record {
     void *value;
     size_t size;
@@ -30,17 +33,11 @@ gx_hash gx_hash_integer(gx_hash hash, uint64_t value) {
 }
 
 gx_hash gx_hash_bytes(gx_hash hash, const void *bytes, size_t size) {
-    const uint8_t *next = bytes;
-    size_t left = size;
-    for (; left >= sizeof(uint64_t); left -= sizeof(uint64_t), next += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        memcpy(&word, next, sizeof word);
-        hash = gx_hash_integer(hash, word);
-    }
-    uint64_t tail = 0;
-    if (left > 0)
-        memcpy(&tail, next, left);
-    return gx_hash_integer(gx_hash_integer(hash, tail), size);
+    /* XXH3's own seed has only 64 bits, so the two digests are chained instead. */
+    XXH128_hash_t own = XXH3_128bits(bytes, size);
+    const uint64_t both[] = {hash.low, hash.high, own.low64, own.high64};
+    XXH128_hash_t chained = XXH3_128bits(both, sizeof both);
+    return (gx_hash){chained.low64, chained.high64};
 }
 
 bool gx_hash_equal(gx_hash left, gx_hash right) {
@@ -78,14 +75,14 @@ static void enlarge(gx_table *table, gx_arena *arena) {
 void *gx_table_get(const gx_table *table, const void *key, size_t size) {
     if (table->count == 0)
         return NULL;
-    const table_entry *entry = find(table, key, size, gx_hash_bytes((gx_hash){0}, key, size).low);
+    const table_entry *entry = find(table, key, size, XXH3_64bits(key, size));
     return entry->record ? entry->record->value : NULL;
 }
 
 void gx_table_put(gx_table *table, gx_arena *arena, const void *key, size_t size, void *value) {
     if (table->count >= table->capacity / 4 * 3)
         enlarge(table, arena);
-    uint64_t hash = gx_hash_bytes((gx_hash){0}, key, size).low;
+    uint64_t hash = XXH3_64bits(key, size);
     table_entry *entry = find(table, key, size, hash);
     if (!entry->record) {
         record *made = gx_arena_alloc(arena, 1, sizeof *made + size);

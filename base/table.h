@@ -11,7 +11,10 @@ typedef struct gx_hash {
 } gx_hash;
 
 gx_hash gx_hash_bytes(gx_hash hash, const void *bytes, size_t size);
+
+/* Seeded random numbers come from this, so its results never change. */
 gx_hash gx_hash_integer(gx_hash hash, uint64_t value);
+
 bool gx_hash_equal(gx_hash left, gx_hash right);
 
 /* Maps byte strings, which it copies, to pointers. Zeroed, it is empty. */

@@ -1,6 +1,6 @@
 #include "base/watch.h"
 
-#include "base/system.h"
+#include "base/os/clock.h"
 
 #include <inttypes.h>
 

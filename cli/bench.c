@@ -1,4 +1,5 @@
 /* gx bench */
+#include "base/os/clock.h"
 #include "cli/profile.h"
 #include "cli/progress.h"
 

@@ -1,4 +1,5 @@
 /* gx exec */
+#include "base/os/clock.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
 

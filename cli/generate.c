@@ -1,4 +1,5 @@
 /* gx generate */
+#include "base/os/clock.h"
 #include "cli/commands.h"
 #include "cli/npy.h"
 #include "cli/progress.h"

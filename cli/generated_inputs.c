@@ -167,6 +167,18 @@ static void fill(gx_tensor *tensor, int64_t rows, gx_hash stream) {
     }
 }
 
+/* Made by gx_hash_integer() alone, so that a seed gives the same inputs in every release. */
+static gx_hash stream_of(uint64_t seed, const char *name) {
+    gx_hash stream = gx_hash_integer((gx_hash){0}, seed);
+    size_t length = strlen(name);
+    for (size_t at = 0; at <= length; at += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        memcpy(&word, name + at, length - at < sizeof word ? length - at : sizeof word);
+        stream = gx_hash_integer(stream, word);
+    }
+    return gx_hash_integer(stream, length);
+}
+
 static gx_status generate(generator *maker, size_t index) {
     cli_session *session = maker->session;
     const gx_port *port = gx_model_input(session->model, index);
@@ -178,9 +190,8 @@ static gx_status generate(generator *maker, size_t index) {
         shape[axis] = choose_size(maker, port, axis);
     gx_tensor *tensor = GX_NEW(session->arena, gx_tensor);
     GX_TRY(gx_tensor_make(session->arena, port->type, port->rank, shape, tensor, maker->error));
-    gx_hash stream = gx_hash_integer((gx_hash){0}, session->options->seed);
     fill(tensor, maker->rows[session->model->graph->inputs[index]->id],
-         gx_hash_bytes(stream, port->name, strlen(port->name)));
+         stream_of(session->options->seed, port->name));
     session->inputs[index] = tensor;
     GX_PUSH(session->arena, session->generated, index);
     return GX_OK;

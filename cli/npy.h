@@ -2,7 +2,7 @@
 #ifndef GX_CLI_NPY_H
 #define GX_CLI_NPY_H
 
-#include "base/system.h"
+#include "base/os/files.h"
 #include "base/tensor.h"
 
 bool cli_npy_is_file(gx_mapping file);

@@ -2,6 +2,7 @@
 #ifndef GX_CLI_PROFILE_H
 #define GX_CLI_PROFILE_H
 
+#include "base/os/clock.h"
 #include "cli/commands.h"
 
 /* Runs the model and times its steps, for later plans to show. */

@@ -1,8 +1,9 @@
 #include "cli/progress.h"
 
-#include "base/system.h"
+#include "base/os/clock.h"
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <time.h>
 #include <unistd.h>

@@ -1,5 +1,6 @@
 /* gx test. Folders run in worker processes, so that a crash, a hang or a lost device fails one
  * folder and not the rest. */
+#include "base/os/machine.h"
 #include "cli/commands.h"
 #include "cli/folder.h"
 

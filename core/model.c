@@ -1,12 +1,13 @@
 /* The public functions on models. */
 #include "backends/cpu_ref/cpu_ref.h"
+#include "base/os/files.h"
+#include "base/os/machine.h"
 #include "core/device/weight_cache.h"
 #include "core/options.h"
 #include "core/tools.h"
 #include "ir/onnx/onnx.h"
 #include "ir/plugins.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,14 +27,14 @@ typedef struct loading {
 static gx_status parse(void *context, gx_error *error) {
     loading *load = context;
     gx_data_folders folders = {.folder = load->options.data_folder};
-    char real_path[PATH_MAX];
+    char real_path[GX_PATH_SIZE];
     load->model->weight_caches = gx_weight_caches_new(&load->model->allocator);
     if (!load->model->weight_caches)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     GX_TRY(gx_plugins_load(load->model, load->options.plugins, error));
     if (load->path && !folders.folder)
         folders.folder = gx_path_folder(&load->scratch, load->path);
-    if (load->path && realpath(load->path, real_path))
+    if (load->path && gx_path_resolve(load->path, real_path))
         folders.link_folder = gx_path_folder(&load->scratch, real_path);
     return gx_onnx_load(load->model, load->file, folders, &load->scratch, error);
 }

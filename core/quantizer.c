@@ -3,7 +3,7 @@
 #include "backends/registry.h"
 #include "base/checked.h"
 #include "base/dtype.h"
-#include "base/system.h"
+#include "base/os/machine.h"
 #include "core/options.h"
 
 #include <inttypes.h>

@@ -4,7 +4,7 @@
 #define GX_IR_GRAPH_H
 
 #include "base/meter.h"
-#include "base/system.h"
+#include "base/os/files.h"
 #include "base/tensor.h"
 
 typedef struct gx_graph gx_graph;

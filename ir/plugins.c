@@ -1,9 +1,9 @@
 #include "ir/plugins.h"
 
+#include "base/os/library.h"
 #include "base/text.h"
 #include "ir/ops/rules.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -20,16 +20,14 @@ static gx_status check_plugin(const gx_plugin *plugin, gx_error *error) {
 
 static gx_status load_plugin(gx_arena *arena, const char *path, gx_loaded_plugin *out,
                              gx_error *error) {
-    /* dlopen would look for a bare name in the system's folders. */
+    /* The loader would look for a bare name in the system's folders. */
     const char *file = strchr(path, '/') ? path : gx_arena_printf(arena, "./%s", path);
-    out->library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    out->library = gx_library_open(file);
     if (!out->library)
-        return gx_fail(error, GX_IO_ERROR, "%s", dlerror());
-    void *symbol = dlsym(out->library, "gx_plugin_entry");
-    if (!symbol)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "it does not export gx_plugin_entry");
+        return gx_fail(error, GX_IO_ERROR, "%s", gx_library_error());
     gx_plugin_entry_function *entry = NULL;
-    memcpy((void *)&entry, (const void *)&symbol, sizeof entry);
+    if (gx_library_import(out->library, &(gx_import){"gx_plugin_entry"}, 1, (void *)&entry))
+        return gx_fail(error, GX_INVALID_ARGUMENT, "it does not export gx_plugin_entry");
     out->plugin = entry();
     return check_plugin(out->plugin, error);
 }
@@ -56,8 +54,7 @@ gx_status gx_plugins_load(gx_model *model, const char *const *paths, gx_error *e
 
 void gx_plugins_unload(gx_model *model) {
     for (size_t index = 0; model->plugins && index < model->plugins->count; index++)
-        if (model->plugins->items[index].library)
-            dlclose(model->plugins->items[index].library);
+        gx_library_close(model->plugins->items[index].library);
 }
 
 /* ---- Offering ---- */

@@ -59,6 +59,7 @@ has_package() {
     ninja-build) has_program ninja ;;
     protobuf-c-compiler) has_program protoc-c ;;
     libprotobuf-c-dev) has_header protobuf-c/protobuf-c.h ;;
+    libxxhash-dev) has_header xxhash.h ;;
     libjemalloc-dev) has_header jemalloc/jemalloc.h ;;
     libcmocka-dev) has_header cmocka.h ;;
     libvulkan1) has_library libvulkan.so.1 ;;
@@ -140,7 +141,8 @@ fetch_nvrtc() {
 
 install_build_tools() {
     install_packages gcc libc6-dev cmake ninja-build pkg-config protobuf-c-compiler \
-        libprotobuf-c-dev libjemalloc-dev libcmocka-dev || die "the build tools are missing"
+        libprotobuf-c-dev libxxhash-dev libjemalloc-dev libcmocka-dev ||
+        die "the build tools are missing"
     install_packages ccache || say "each build will compile everything anew"
 }
 

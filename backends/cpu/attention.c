@@ -2,6 +2,7 @@
  * a greater score turns up, so the scores never leave the cache. */
 #include "backends/cpu/job.h"
 #include "backends/cpu/operands.h"
+#include "base/os/machine.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* The fast CPU backend: its device, memory and programs. */
 #include "backends/cpu/device.h"
-#include "base/system.h"
+#include "base/os/pages.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -2,6 +2,7 @@
  * convolution is one place for each tap, and multiplies them by one panel after another. */
 #include "backends/cpu/job.h"
 #include "backends/cpu/operands.h"
+#include "base/os/machine.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
 #include "backends/cpu/simd/simd.h"
 #include "base/checked.h"
 #include "base/dtype.h"
-#include "base/system.h"
+#include "base/os/threads.h"
 
 #include <float.h>
 #include <math.h>

@@ -1,5 +1,7 @@
 #include "backends/cpu/operands.h"
 
+#include "base/os/machine.h"
+
 #include <string.h>
 
 /* What every line in a convolution's padding points to. Nothing writes it. */

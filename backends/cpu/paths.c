@@ -1,4 +1,5 @@
 #include "backends/cpu/simd/simd.h"
+#include "base/os/environment.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,10 +39,10 @@ static size_t widest_path(void) {
 }
 
 gx_status gx_cpu_choose_path(const gx_cpu_path **out, gx_error *error) {
-    const char *wanted = getenv("GX_CPU_PATH");
+    const char *wanted = gx_env("GX_CPU_PATH");
     size_t widest = widest_path();
     *out = &paths[widest];
-    if (!wanted || !wanted[0])
+    if (!wanted)
         return GX_OK;
     for (size_t i = 0; i <= widest; i++) {
         *out = &paths[i];

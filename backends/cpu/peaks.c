@@ -1,7 +1,7 @@
 /* What the processor could do at best, measured on all threads. */
 #include "backends/cpu/device.h"
 
-#include "base/system.h"
+#include "base/os/clock.h"
 
 #include <math.h>
 #include <stdalign.h>

@@ -1,11 +1,9 @@
 #include "backends/cpu/thread_pool.h"
 
-#include "base/system.h"
+#include "base/os/clock.h"
+#include "base/os/threads.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
-#include <unistd.h>
 
 /* Kernels follow one another closely, and waking a thread takes longer than many of them. */
 #define PATIENCE_MS 0.5
@@ -18,23 +16,23 @@ enum {
 typedef struct member {
     gx_cpu_pool *pool;
     size_t number;
-    pthread_t thread;
+    gx_thread thread;
 } member;
 
 /* What threads wait for: first by spinning, then asleep. */
 typedef struct event {
     atomic_int_fast64_t level; /* it has come while this is above 0 */
     atomic_int sleepers;
-    pthread_cond_t has_come;
+    gx_condvar has_come;
     char apart[CACHE_LINE];
 } event;
 
 struct gx_cpu_pool {
     size_t size;
-    size_t started; /* with the caller's thread */
-    pid_t process;  /* that has the threads; a forked copy of it has none */
+    size_t started;      /* with the caller's thread */
+    uint32_t fork_depth; /* of the process that has the threads; a forked copy of it has none */
     member members[GX_CPU_MOST_THREADS];
-    pthread_mutex_t lock;
+    gx_mutex lock;
 
     /* Whoever has taken a task may read these, since the round cannot end without it. */
     gx_cpu_task work; /* NULL tells a thread to end */
@@ -59,27 +57,27 @@ static void wait_for(gx_cpu_pool *pool, event *awaited) {
         relax();
         if (spins % SPINS_BETWEEN_YIELDS != 0)
             continue;
-        sched_yield();
+        gx_thread_yield();
         if (deadline == 0)
             deadline = gx_now_ms() + PATIENCE_MS;
         if (gx_now_ms() < deadline)
             continue;
-        pthread_mutex_lock(&pool->lock);
+        gx_mutex_lock(&pool->lock);
         awaited->sleepers++;
         while (awaited->level <= 0)
-            pthread_cond_wait(&awaited->has_come, &pool->lock);
+            gx_condvar_wait(&awaited->has_come, &pool->lock);
         awaited->sleepers--;
-        pthread_mutex_unlock(&pool->lock);
+        gx_mutex_unlock(&pool->lock);
         return;
     }
 }
 
 static void wake(gx_cpu_pool *pool, event *awaited) {
-    if (awaited->sleepers == 0 || pool->process != getpid())
+    if (awaited->sleepers == 0 || pool->fork_depth != gx_fork_depth())
         return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&awaited->has_come);
-    pthread_mutex_unlock(&pool->lock);
+    gx_mutex_lock(&pool->lock);
+    gx_condvar_broadcast(&awaited->has_come);
+    gx_mutex_unlock(&pool->lock);
 }
 
 /* Returns false if the thread is to end. */
@@ -108,10 +106,10 @@ gx_cpu_pool *gx_cpu_pool_new(const gx_allocator *allocator, size_t size) {
         return NULL;
     pool->size = size;
     pool->started = 1;
-    pool->process = getpid();
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->tasks.has_come, NULL);
-    pthread_cond_init(&pool->end.has_come, NULL);
+    pool->fork_depth = gx_fork_depth();
+    gx_mutex_init(&pool->lock);
+    gx_condvar_init(&pool->tasks.has_come);
+    gx_condvar_init(&pool->end.has_come);
     return pool;
 }
 
@@ -125,13 +123,13 @@ static void announce(gx_cpu_pool *pool, int64_t count, gx_cpu_task work, void *c
 }
 
 void gx_cpu_pool_free(const gx_allocator *allocator, gx_cpu_pool *pool) {
-    if (pool && pool->process == getpid()) {
+    if (pool && pool->fork_depth == gx_fork_depth()) {
         announce(pool, GX_CPU_MOST_THREADS, NULL, NULL);
         for (size_t number = 1; number < pool->started; number++)
-            pthread_join(pool->members[number].thread, NULL);
-        pthread_cond_destroy(&pool->tasks.has_come);
-        pthread_cond_destroy(&pool->end.has_come);
-        pthread_mutex_destroy(&pool->lock);
+            gx_thread_join(pool->members[number].thread);
+        gx_condvar_destroy(&pool->tasks.has_come);
+        gx_condvar_destroy(&pool->end.has_come);
+        gx_mutex_destroy(&pool->lock);
     }
     gx_release(allocator, pool);
 }
@@ -140,7 +138,7 @@ static void start_threads(gx_cpu_pool *pool, int64_t wanted) {
     while (pool->started < pool->size && (int64_t)pool->started < wanted) {
         member *fresh = &pool->members[pool->started];
         *fresh = (member){pool, pool->started};
-        if (pool->process == getpid() && pthread_create(&fresh->thread, NULL, serve, fresh) == 0)
+        if (pool->fork_depth == gx_fork_depth() && gx_thread_start(&fresh->thread, serve, fresh))
             pool->started++;
         else
             pool->size = pool->started;

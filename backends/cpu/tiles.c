@@ -1,5 +1,6 @@
 /* Moving from tile to tile, and storing each. */
 #include "backends/cpu/worker.h"
+#include "base/os/machine.h"
 
 #include <string.h>
 

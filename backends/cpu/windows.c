@@ -2,6 +2,7 @@
  * for each tap, so that one loop can fold all the taps in registers. */
 #include "backends/cpu/job.h"
 #include "backends/cpu/operands.h"
+#include "base/os/machine.h"
 
 enum {
     BLOCK_ROWS = 128,

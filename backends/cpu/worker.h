@@ -5,6 +5,7 @@
 #include "backends/backend.h"
 #include "backends/cpu/program.h"
 #include "base/checked.h"
+#include "base/os/machine.h"
 
 #include <setjmp.h>
 

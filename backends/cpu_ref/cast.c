@@ -1,9 +1,9 @@
 /* Changing the type of elements. */
 #include "backends/cpu_ref/support.h"
+#include "base/os/locale.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <locale.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,17 +72,6 @@ static const char *spell(gx_arena *arena, const gx_tensor *input, int64_t positi
     return text;
 }
 
-/* Reads a number as the C locale writes it; false if that is not all there is. */
-static bool parse_real(const char *text, double *out) {
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    if (!plain)
-        return false;
-    char *end = NULL;
-    *out = strtod_l(text, &end, plain);
-    freelocale(plain);
-    return end != text && *end == '\0';
-}
-
 static gx_status put_text(const conversion *how, gx_string string, int64_t position) {
     char *text = gx_arena_alloc(how->call->arena, string.size + 1, 1);
     if (string.size > 0)
@@ -97,7 +86,7 @@ static gx_status put_text(const conversion *how, gx_string string, int64_t posit
             return GX_OK;
     }
     double value = 0;
-    if (!parse_real(text, &value))
+    if (!gx_parse_real(text, &value))
         return gx_fail(how->call->error, GX_FAULT, "the string '%.60s' is not a number", text);
     put_real(how, position, value);
     return GX_OK;

@@ -4,6 +4,7 @@
 #ifndef GX_BACKENDS_CPU_REF_H
 #define GX_BACKENDS_CPU_REF_H
 
+#include "base/os/threads.h"
 #include "base/watch.h"
 #include "ir/graph.h"
 

@@ -2,6 +2,7 @@
 #include "backends/cpu_ref/matmul.h"
 
 #include "backends/cpu_ref/named_activation.h"
+#include "base/os/threads.h"
 
 #include <math.h>
 

@@ -1,9 +1,9 @@
 #include "backends/cpu_ref/named_activation.h"
 
 #include "base/error.h"
+#include "base/os/locale.h"
 
 #include <math.h>
-#include <strings.h>
 
 enum {
     IDENTITY,
@@ -44,7 +44,7 @@ static const struct {
 gx_ref_activation gx_ref_activation_named(const char *name, double alpha, double beta) {
     gx_ref_activation activation = {IDENTITY};
     for (size_t row = 0; row < GX_COUNT(known); row++)
-        if (strcasecmp(known[row].name, name) == 0)
+        if (gx_equal_but_for_case(known[row].name, name))
             activation = known[row].defaults;
     if (activation.parameter_count > 0 && !isnan(alpha))
         activation.alpha = alpha;

@@ -3,7 +3,7 @@
 
 #include "base/checked.h"
 #include "base/dtype.h"
-#include "base/system.h"
+#include "base/os/threads.h"
 
 #include <float.h>
 #include <math.h>

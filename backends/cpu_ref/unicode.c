@@ -1,14 +1,13 @@
 #include "backends/cpu_ref/unicode.h"
 
-#include <locale.h>
-#include <wctype.h>
+#include "base/os/locale.h"
 
-static size_t put_recased(char *to, gx_string text, bool to_upper, locale_t unicode) {
+static size_t put_recased(char *to, gx_string text, bool to_upper, gx_case_map *unicode) {
     size_t size = 0;
     while (text.size > 0) {
-        wint_t code = (wint_t)gx_utf8_take(&text);
+        uint32_t code = gx_utf8_take(&text);
         if (code < GX_STRAY_BYTE)
-            code = to_upper ? towupper_l(code, unicode) : towlower_l(code, unicode);
+            code = gx_case_map_apply(unicode, code, to_upper);
         size += gx_utf8_put(to + size, code);
     }
     return size;
@@ -23,13 +22,13 @@ gx_status gx_utf8_change_case(gx_arena *arena, const gx_string *strings, int64_t
     char *next = gx_arena_alloc(arena, total, 4); /* no character takes more bytes than that */
     *out = changed;
 
-    locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
+    gx_case_map *unicode = gx_case_map_open();
     if (!unicode)
         return gx_fail(error, GX_UNAVAILABLE, "changing case needs the locale C.UTF-8");
     for (int64_t i = 0; i < count; i++) {
         changed[i] = (gx_string){next, put_recased(next, strings[i], to_upper, unicode)};
         next += changed[i].size;
     }
-    freelocale(unicode);
+    gx_case_map_close(unicode);
     return GX_OK;
 }

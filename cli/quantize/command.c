@@ -1,4 +1,5 @@
 /* gx quantize */
+#include "base/os/machine.h"
 #include "cli/quantize/quantize.h"
 
 #include <limits.h>

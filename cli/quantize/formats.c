@@ -1,5 +1,6 @@
 /* Encodes a matrix, a band of rows on each thread, and measures what that loses. */
 #include "base/checked.h"
+#include "base/os/threads.h"
 #include "base/q4_k.h"
 #include "cli/quantize/quantize.h"
 

@@ -1,5 +1,7 @@
 #include "core/device/context.h"
 
+#include "base/os/threads.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -56,23 +58,23 @@ gx_status gx_device_set_open(gx_device_set *devices, const char *names,
                              const gx_backend *substitute, gx_device_options options,
                              gx_statistics *statistics, gx_error *error) {
     gx_device_list opened;
-    pthread_mutex_lock(&devices->weight_caches->lock);
+    gx_mutex_lock(&devices->weight_caches->lock);
     offer_donor(devices->weight_caches, &options);
     gx_status status = gx_registry_open(names, substitute, &options, &opened, error);
     devices->count = opened.count;
     for (size_t index = 0; index < opened.count; index++)
         init_device(&devices->items[index], opened.items[index], index, devices, statistics);
-    pthread_mutex_unlock(&devices->weight_caches->lock);
+    gx_mutex_unlock(&devices->weight_caches->lock);
     return status;
 }
 
 gx_status gx_device_open_again(const gx_device_context *device, gx_device_options options,
                                gx_device **out, gx_error *error) {
     gx_weight_caches *weight_caches = device->devices->weight_caches;
-    pthread_mutex_lock(&weight_caches->lock);
+    gx_mutex_lock(&weight_caches->lock);
     offer_donor(weight_caches, &options);
     gx_status status = device->backend->open(&options, out, error);
-    pthread_mutex_unlock(&weight_caches->lock);
+    gx_mutex_unlock(&weight_caches->lock);
     return status;
 }
 
@@ -84,9 +86,9 @@ void gx_device_trim(gx_device_context *device) {
 }
 
 static void close_device(gx_device_context *device) {
-    pthread_mutex_lock(&device->devices->weight_caches->lock);
+    gx_mutex_lock(&device->devices->weight_caches->lock);
     withdraw_donor(device);
-    pthread_mutex_unlock(&device->devices->weight_caches->lock);
+    gx_mutex_unlock(&device->devices->weight_caches->lock);
     gx_device_trim(device);
     gx_device_free(device, &device->parameters);
     gx_weight_cache_leave(device->devices->weight_caches, device->weight_cache, device->handle);
@@ -99,10 +101,10 @@ void gx_device_replace(gx_device_context *device, gx_device *handle) {
     device->statistics->kernels_loaded += device->info->kernels_loaded;
     close_device(device);
     const gx_device_set *devices = device->devices;
-    pthread_mutex_lock(&devices->weight_caches->lock);
+    gx_mutex_lock(&devices->weight_caches->lock);
     init_device(device, (gx_opened_device){device->backend, handle}, device->index, devices,
                 device->statistics);
-    pthread_mutex_unlock(&devices->weight_caches->lock);
+    gx_mutex_unlock(&devices->weight_caches->lock);
 }
 
 void gx_device_set_close(gx_device_set *devices) {

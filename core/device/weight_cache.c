@@ -1,16 +1,20 @@
 #include "core/device/weight_cache.h"
 
+#include "base/os/threads.h"
+
 gx_weight_caches *gx_weight_caches_new(const gx_allocator *allocator) {
     gx_weight_caches *caches = gx_allocate(allocator, 1, sizeof *caches);
-    if (caches)
-        *caches = (gx_weight_caches){allocator, PTHREAD_MUTEX_INITIALIZER};
+    if (!caches)
+        return NULL;
+    caches->allocator = allocator;
+    gx_mutex_init(&caches->lock);
     return caches;
 }
 
 void gx_weight_caches_free(gx_weight_caches *caches) {
     if (!caches)
         return;
-    pthread_mutex_destroy(&caches->lock);
+    gx_mutex_destroy(&caches->lock);
     gx_release(caches->allocator, caches);
 }
 
@@ -22,8 +26,8 @@ static gx_weight_cache *find_or_make(gx_weight_caches *caches, const gx_backend 
     gx_weight_cache *made = gx_allocate(caches->allocator, 1, sizeof *made);
     if (!made)
         return NULL;
-    *made = (gx_weight_cache){caches->first, backend, kind, precision,
-                              .lock = PTHREAD_MUTEX_INITIALIZER};
+    *made = (gx_weight_cache){caches->first, backend, kind, precision};
+    gx_mutex_init(&made->lock);
     gx_arena_init(&made->arena, caches->allocator);
     caches->first = made;
     return made;
@@ -31,24 +35,24 @@ static gx_weight_cache *find_or_make(gx_weight_caches *caches, const gx_backend 
 
 gx_weight_cache *gx_weight_cache_join(gx_weight_caches *caches, const gx_backend *backend,
                                       const gx_device_info *info, gx_precision precision) {
-    pthread_mutex_lock(&caches->lock);
+    gx_mutex_lock(&caches->lock);
     gx_weight_cache *cache = find_or_make(caches, backend, info->memory_domain, precision);
     if (cache)
         cache->users++;
-    pthread_mutex_unlock(&caches->lock);
+    gx_mutex_unlock(&caches->lock);
     return cache;
 }
 
 /* Returns whether that was its last user. */
 static bool drop_user(gx_weight_caches *caches, gx_weight_cache *cache) {
-    pthread_mutex_lock(&caches->lock);
+    gx_mutex_lock(&caches->lock);
     bool is_last = --cache->users == 0;
     gx_weight_cache **link = &caches->first;
     while (*link != cache)
         link = &(*link)->next;
     if (is_last)
         *link = cache->next;
-    pthread_mutex_unlock(&caches->lock);
+    gx_mutex_unlock(&caches->lock);
     return is_last;
 }
 
@@ -59,6 +63,6 @@ void gx_weight_cache_leave(gx_weight_caches *caches, gx_weight_cache *cache, gx_
         if (cache->blocks.items[index])
             cache->backend->free(device, cache->blocks.items[index]);
     gx_arena_free(&cache->arena);
-    pthread_mutex_destroy(&cache->lock);
+    gx_mutex_destroy(&cache->lock);
     gx_release(caches->allocator, cache);
 }

@@ -4,8 +4,8 @@
 #define GX_CORE_DEVICE_WEIGHT_CACHE_H
 
 #include "backends/backend.h"
+#include "base/os/threads.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 typedef struct gx_weight_cache {
@@ -16,7 +16,7 @@ typedef struct gx_weight_cache {
     size_t users;           /* changed under the lock of its list */
     _Atomic uint64_t bytes; /* of its blocks */
 
-    pthread_mutex_t lock; /* for the rest. Work that fills a weight has ended when it is released */
+    gx_mutex lock; /* for the rest. Work that fills a weight has ended when it is released */
     gx_arena arena;
     gx_table weights; /* by identity */
     GX_ARRAY(gx_block *) blocks;
@@ -25,7 +25,7 @@ typedef struct gx_weight_cache {
 /* The weight caches of one model. */
 typedef struct gx_weight_caches {
     const gx_allocator *allocator;
-    pthread_mutex_t lock;
+    gx_mutex lock;
     gx_weight_cache *first;
     struct gx_device_context
         *donors; /* open WebGPU devices, which can share only by using one WGPUDevice */

@@ -1,10 +1,9 @@
 #include "core/generate/config.h"
 
-#include "base/system.h"
+#include "base/os/files.h"
 #include "core/generate/json.h"
 
 #include <string.h>
-#include <unistd.h>
 
 typedef struct reading {
     gx_arena *arena;
@@ -25,7 +24,7 @@ static gx_status copy_text(void *context, gx_error *error) {
 /* NULL where the folder has no such file. */
 static const char *find_file(gx_arena *arena, const char *folder, const char *name) {
     const char *path = gx_arena_printf(arena, "%s/%s", folder, name);
-    return access(path, F_OK) == 0 ? path : NULL;
+    return gx_path_exists(path) ? path : NULL;
 }
 
 /* An absent file gives NULL. Hugging Face keeps models in onnx/, below their configuration. */

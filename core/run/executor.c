@@ -1,6 +1,7 @@
 /* Opening, running and closing an executor. */
 #include "core/run/executor.h"
 
+#include "base/os/machine.h"
 #include "core/options.h"
 
 #include <string.h>

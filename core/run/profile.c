@@ -5,7 +5,7 @@
  * instead. */
 #include "core/run/executor.h"
 
-#include "base/system.h"
+#include "base/os/clock.h"
 
 #include <math.h>
 

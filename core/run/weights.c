@@ -1,5 +1,7 @@
 /* Constants on a device. Each is uploaded or prepared once, whichever plans and executors use it,
  * and those that arrive together share a block. */
+#include "base/os/files.h"
+#include "base/os/threads.h"
 #include "core/run/executor.h"
 
 enum {
@@ -235,12 +237,12 @@ gx_status gx_stage_load_weights(const gx_model *model, gx_stage *stage, const gx
     if (!device->weight_cache)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     loading load = {stage, layout, model};
-    pthread_mutex_lock(&device->weight_cache->lock);
+    gx_mutex_lock(&device->weight_cache->lock);
     gx_status status = gx_arena_guard(&device->weight_cache->arena, load_weights, &load, error);
     gx_status waited = GX_OK;
     if (device->info->memory_domain &&
         device->is_busy) /* other devices may read the weights at once */
         waited = gx_device_wait(device, &(gx_fault){0}, status == GX_OK ? error : NULL);
-    pthread_mutex_unlock(&device->weight_cache->lock);
+    gx_mutex_unlock(&device->weight_cache->lock);
     return status == GX_OK ? waited : status;
 }

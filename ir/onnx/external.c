@@ -1,8 +1,8 @@
 /* Weights that a model keeps in other files. */
+#include "base/os/files.h"
 #include "ir/onnx/tensors.h"
 
 #include <ctype.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,8 +28,8 @@ static gx_status read_number(const GxOnnx__Tensor *message, const char *key, siz
 }
 
 static bool lies_in(const char *real_path, const char *folder) {
-    char real_folder[PATH_MAX];
-    if (!folder || !realpath(folder, real_folder))
+    char real_folder[GX_PATH_SIZE];
+    if (!folder || !gx_path_resolve(folder, real_folder))
         return false;
     size_t length = strlen(real_folder);
     return strncmp(real_path, real_folder, length) == 0 &&
@@ -39,8 +39,8 @@ static bool lies_in(const char *real_path, const char *folder) {
 /* Download caches link a model and its data into one store, so a link may lead to the folder that
  * really holds the model. A file that does not exist is left for opening to report. */
 static bool links_out(const char *path, gx_data_folders folders) {
-    char real_path[PATH_MAX];
-    return realpath(path, real_path) && !lies_in(real_path, folders.folder) &&
+    char real_path[GX_PATH_SIZE];
+    return gx_path_resolve(path, real_path) && !lies_in(real_path, folders.folder) &&
            !lies_in(real_path, folders.link_folder);
 }
 

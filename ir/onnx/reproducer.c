@@ -1,8 +1,8 @@
 /* Writing some nodes of a loaded model as a model of their own, with a data set. */
+#include "base/os/files.h"
 #include "ir/onnx/tensors.h"
 
 #include <string.h>
-#include <unistd.h>
 
 enum {
     IR_VERSION = 10,
@@ -244,8 +244,8 @@ static gx_status write_port(writer *out, const char *data_set, const char *stem,
 gx_status gx_onnx_check_vacant(gx_arena *arena, const char *folder, gx_error *error) {
     if (!*folder)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the folder for the test has no name");
-    if (access(gx_arena_printf(arena, "%s/model.onnx", folder), F_OK) != 0 &&
-        access(gx_arena_printf(arena, "%s/test_data_set_0", folder), F_OK) != 0)
+    if (!gx_path_exists(gx_arena_printf(arena, "%s/model.onnx", folder)) &&
+        !gx_path_exists(gx_arena_printf(arena, "%s/test_data_set_0", folder)))
         return GX_OK;
     return gx_fail(error, GX_INVALID_ARGUMENT,
                    "'%s' already holds a model or a test; name another folder", folder);

@@ -3,7 +3,7 @@
 #define GX_IR_ONNX_WIRE_H
 
 #include "base/memory.h"
-#include "base/system.h"
+#include "base/os/files.h"
 
 #include <gx_onnx.pb-c.h>
 

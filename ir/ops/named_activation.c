@@ -1,7 +1,8 @@
 #include "ir/ops/named_activation.h"
 
+#include "base/os/locale.h"
+
 #include <math.h>
-#include <strings.h>
 
 static const gx_expr *leaky_relu(gx_algebra *algebra, const gx_expr *operand, double alpha,
                                  double beta) {
@@ -85,7 +86,7 @@ gx_status gx_rule_activation(const gx_inference *inference, const char *name,
                              gx_named_activation *out) {
     for (size_t row = 0; row < GX_COUNT(activations); row++) {
         *out = activations[row];
-        if (strcasecmp(out->name, name) == 0)
+        if (gx_equal_but_for_case(out->name, name))
             return GX_OK;
     }
     return gx_rule_refuse(inference, "the activation '%s' is not known", name);

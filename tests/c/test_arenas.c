@@ -1,4 +1,4 @@
-#include "base/system.h"
+#include "base/os/threads.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "tests/c/support/budget.h"

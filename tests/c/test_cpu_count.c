@@ -1,5 +1,6 @@
 /* The number of CPUs follows the affinity, and the quotas of made-up control groups. */
-#include "base/system.h"
+#include "base/os/files.h"
+#include "base/os/machine.h"
 #include "tests/c/support/test.h"
 
 #include <math.h>

@@ -3,6 +3,7 @@
  * usage: test_lengths [FOLDER]   with FOLDER/model.onnx, such as MiniLM, in the place of a tiny
  * BERT. A real model runs only on CUDA; without a GPU it is planned and compiled for one. */
 #include "backends/cpu_ref/cpu_ref.h"
+#include "base/os/machine.h"
 #include "tests/c/support/encoder.h"
 
 enum {

@@ -1,5 +1,5 @@
 /* The shared library as a plug-in host or a language binding meets it. */
-#include "base/system.h"
+#include "base/os/files.h"
 
 #include <dlfcn.h>
 #include <glob.h>

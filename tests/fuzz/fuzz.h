@@ -2,7 +2,7 @@
 #ifndef GX_TESTS_FUZZ_H
 #define GX_TESTS_FUZZ_H
 
-#include "base/system.h"
+#include "base/os/files.h"
 
 #include <limits.h>
 

@@ -2,7 +2,9 @@
 #include "backends/cuda/runtime/device.h"
 
 #include "backends/cuda/codegen/tuned.h"
+#include "base/os/environment.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,9 +51,9 @@ static int parse_arch(const char *digits) {
 
 /* Runs the kernels of an older architecture, so that one GPU can test them all. */
 static gx_status limit_arch(gx_cuda_device *device, gx_error *error) {
-    const char *asked = secure_getenv("GX_CUDA_ARCH");
+    const char *asked = gx_env("GX_CUDA_ARCH");
     device->real_arch = device->machine.arch;
-    if (!asked || !*asked)
+    if (!asked)
         return GX_OK;
     int arch = parse_arch(asked);
     if (arch < OLDEST_ARCH || arch > device->real_arch)

@@ -1,11 +1,10 @@
 #include "backends/cuda/runtime/driver.h"
 
-#include <dlfcn.h>
-#include <string.h>
+#include "base/os/library.h"
 
 #define DRIVER_CURE "install NVIDIA's driver, version 525 or newer"
 
-static const gx_cuda_import driver_imports[] = {
+static const gx_import driver_imports[] = {
     {"cuInit", offsetof(gx_cuda_driver, init)},
     {"cuDriverGetVersion", offsetof(gx_cuda_driver, version)},
     {"cuGetErrorString", offsetof(gx_cuda_driver, error_text)},
@@ -50,30 +49,19 @@ _Static_assert(sizeof(gx_cuda_driver) == GX_COUNT(driver_imports) * sizeof(void 
 _Static_assert(sizeof(cu_launch_attribute) == 72 && sizeof(cu_launch_config) == 56,
                "as CUlaunchAttribute and CUlaunchConfig");
 
-const char *gx_cuda_import_all(void *library, const gx_cuda_import *imports, size_t count,
-                               void *table) {
-    for (size_t i = 0; i < count; i++) {
-        void *function = dlsym(library, imports[i].name);
-        if (!function)
-            return imports[i].name;
-        memcpy((char *)table + imports[i].offset, (const void *)&function, sizeof function);
-    }
-    return NULL;
-}
-
 static const char *describe(const gx_cuda_driver *driver, cu_result result) {
     const char *text = NULL;
     return driver->error_text(result, &text) == CU_SUCCESS && text ? text : "unknown error";
 }
 
 gx_status gx_cuda_driver_load(gx_cuda_driver *driver, gx_error *error) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = gx_library_open_for_good("libcuda.so.1");
     if (!library)
         return gx_fail(error, GX_UNAVAILABLE,
                        "there is no CUDA driver (libcuda.so.1): " DRIVER_CURE);
     const char *missing =
-        gx_cuda_import_all(library, driver_imports, GX_COUNT(driver_imports), driver);
-    dlclose(library);
+        gx_library_import(library, driver_imports, GX_COUNT(driver_imports), driver);
+    gx_library_close(library);
     if (missing)
         return gx_fail(error, GX_UNAVAILABLE, "the CUDA driver lacks %s: " DRIVER_CURE, missing);
     cu_result result = driver->init(0);

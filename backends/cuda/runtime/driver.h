@@ -104,14 +104,4 @@ gx_status gx_cuda_driver_load(gx_cuda_driver *driver, gx_error *error);
 gx_status gx_cuda_check(const gx_cuda_driver *driver, cu_result result, const char *action,
                         gx_error *error);
 
-/* A function of a shared library, and its place in a table of function pointers. */
-typedef struct gx_cuda_import {
-    const char *name;
-    size_t offset;
-} gx_cuda_import;
-
-/* Returns the name of the first function that is missing, or NULL. */
-const char *gx_cuda_import_all(void *library, const gx_cuda_import *imports, size_t count,
-                               void *table);
-
 #endif

@@ -1,37 +1,28 @@
 #include "backends/cuda/runtime/kernel_cache.h"
 
-#include "base/system.h"
+#include "base/os/environment.h"
+#include "base/os/files.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define SUFFIX ".kernel"
 #define KEY_DIGITS 32
-#define NAME_SIZE (KEY_DIGITS + sizeof SUFFIX)
 
 /* An entry is a checksum of its key and code, and then the code. */
 static gx_hash checksum_of(gx_hash key, const void *bytes, size_t size) {
     return gx_hash_bytes(key, bytes, size);
 }
 
-static const char *variable(const char *name) {
-    const char *value = secure_getenv(name);
-    return value && *value ? value : NULL;
-}
-
 void gx_cuda_cache_open(gx_cuda_cache *cache, const char *folder) {
     const char *below = "";
     if (!folder)
-        folder = secure_getenv("GX_CACHE_DIR");
+        folder = gx_env_or_empty("GX_CACHE_DIR");
     if (!folder) {
-        const char *user_cache = variable("XDG_CACHE_HOME");
-        folder = user_cache ? user_cache : variable("HOME");
+        const char *user_cache = gx_env("XDG_CACHE_HOME");
+        folder = user_cache ? user_cache : gx_env("HOME");
         below = user_cache ? "/graphexec" : "/.cache/graphexec";
     }
     int length = folder ? snprintf(cache->folder, sizeof cache->folder, "%s%s", folder, below) : 0;
@@ -39,9 +30,9 @@ void gx_cuda_cache_open(gx_cuda_cache *cache, const char *folder) {
         cache->folder[0] = '\0';
 }
 
-static bool entry_path(const gx_cuda_cache *cache, gx_hash key, char path[PATH_MAX]) {
-    return cache->folder[0] && snprintf(path, PATH_MAX, "%s/%016" PRIx64 "%016" PRIx64 SUFFIX,
-                                        cache->folder, key.high, key.low) < PATH_MAX;
+static bool entry_path(const gx_cuda_cache *cache, gx_hash key, char path[GX_PATH_SIZE]) {
+    return cache->folder[0] && snprintf(path, GX_PATH_SIZE, "%s/%016" PRIx64 "%016" PRIx64 SUFFIX,
+                                        cache->folder, key.high, key.low) < GX_PATH_SIZE;
 }
 
 static bool unpack_entry(const gx_mapping *entry, const gx_allocator *allocator, gx_hash key,
@@ -62,19 +53,19 @@ static bool unpack_entry(const gx_mapping *entry, const gx_allocator *allocator,
 
 bool gx_cuda_cache_read(const gx_cuda_cache *cache, const gx_allocator *allocator, gx_hash key,
                         gx_cubin *out) {
-    char path[PATH_MAX];
+    char path[GX_PATH_SIZE];
     gx_mapping entry;
     if (!entry_path(cache, key, path) || gx_file_map(path, &entry, NULL) != GX_OK)
         return false;
     bool is_sound = unpack_entry(&entry, allocator, key, out);
     gx_file_unmap(&entry);
     if (is_sound)
-        (void)utimensat(AT_FDCWD, path, NULL, 0); /* it is now the last to be trimmed */
+        gx_file_touch(path); /* it is now the last to be trimmed */
     return is_sound;
 }
 
 void gx_cuda_cache_write(const gx_cuda_cache *cache, gx_hash key, const gx_cubin *cubin) {
-    char path[PATH_MAX];
+    char path[GX_PATH_SIZE];
     if (!entry_path(cache, key, path) || gx_folder_make(cache->folder, NULL) != GX_OK)
         return;
     gx_hash checksum = checksum_of(key, cubin->bytes, cubin->size);
@@ -86,15 +77,16 @@ void gx_cuda_cache_write(const gx_cuda_cache *cache, gx_hash key, const gx_cubin
 /* ---- Trimming ---- */
 
 typedef struct listed_entry {
-    char name[NAME_SIZE];
-    uint64_t size;
-    time_t used;
+    char name[KEY_DIGITS + sizeof SUFFIX];
+    gx_file_info info;
 } listed_entry;
 
 typedef struct listing {
-    DIR *folder;
-    gx_arena arena;
-    GX_ARRAY(listed_entry) entries;
+    const char *folder;
+    const gx_allocator *allocator;
+    listed_entry *entries; /* not in an arena, which would jump out of the search */
+    size_t count;
+    size_t capacity;
     uint64_t bytes;
 } listing;
 
@@ -103,43 +95,54 @@ static bool is_entry_name(const char *name) {
     return strspn(name, "0123456789abcdef") == KEY_DIGITS && strcmp(name + KEY_DIGITS, SUFFIX) == 0;
 }
 
-static gx_status list_entries(void *context, gx_error *error) {
-    (void)error;
+static bool grow(listing *list) {
+    list->capacity = list->capacity * 2 + 256;
+    listed_entry *entries = gx_allocate(list->allocator, list->capacity, sizeof *entries);
+    if (!entries)
+        return false;
+    if (list->count > 0)
+        memcpy(entries, list->entries, list->count * sizeof *entries);
+    gx_release(list->allocator, list->entries);
+    list->entries = entries;
+    return true;
+}
+
+/* True, which ends the search, when memory runs out. */
+static bool list_entry(void *context, const char *path) {
     listing *list = context;
-    for (const struct dirent *file = readdir(list->folder); file; file = readdir(list->folder)) {
-        struct stat about;
-        if (!is_entry_name(file->d_name) ||
-            fstatat(dirfd(list->folder), file->d_name, &about, AT_SYMLINK_NOFOLLOW) != 0)
-            continue;
-        listed_entry entry = {.size = (uint64_t)about.st_size, .used = about.st_mtime};
-        memcpy(entry.name, file->d_name, NAME_SIZE);
-        GX_PUSH(&list->arena, list->entries, entry);
-        list->bytes += entry.size;
-    }
-    return GX_OK;
+    const char *name = strrchr(path, '/') + 1;
+    listed_entry entry;
+    if (!is_entry_name(name) || !gx_file_stat(path, &entry.info))
+        return false;
+    if (list->count == list->capacity && !grow(list))
+        return true;
+    memcpy(entry.name, name, sizeof entry.name);
+    list->entries[list->count++] = entry;
+    list->bytes += entry.info.size;
+    return false;
 }
 
 static int compare_by_use(const void *left, const void *right) {
-    time_t left_used = ((const listed_entry *)left)->used;
-    time_t right_used = ((const listed_entry *)right)->used;
+    int64_t left_used = ((const listed_entry *)left)->info.modified_ns;
+    int64_t right_used = ((const listed_entry *)right)->info.modified_ns;
     return (left_used > right_used) - (left_used < right_used);
 }
 
 static void remove_oldest(listing *list, uint64_t kept_bytes) {
-    qsort(list->entries.items, list->entries.count, sizeof(listed_entry), compare_by_use);
-    for (size_t i = 0; i < list->entries.count && list->bytes > kept_bytes; i++) {
-        (void)unlinkat(dirfd(list->folder), list->entries.items[i].name, 0);
-        list->bytes -= list->entries.items[i].size;
+    qsort(list->entries, list->count, sizeof *list->entries, compare_by_use);
+    for (size_t i = 0; i < list->count && list->bytes > kept_bytes; i++) {
+        char path[GX_PATH_SIZE];
+        if (snprintf(path, sizeof path, "%s/%s", list->folder, list->entries[i].name) <
+            (int)sizeof path)
+            gx_file_remove(path);
+        list->bytes -= list->entries[i].info.size;
     }
 }
 
 void gx_cuda_cache_trim(const gx_cuda_cache *cache, const gx_allocator *allocator, uint64_t limit) {
-    listing list = {.folder = cache->folder[0] ? opendir(cache->folder) : NULL};
-    if (!list.folder)
-        return;
-    gx_arena_init(&list.arena, allocator);
-    if (gx_arena_guard(&list.arena, list_entries, &list, NULL) == GX_OK && list.bytes > limit)
+    listing list = {cache->folder, allocator};
+    if (cache->folder[0] && !gx_find_files(cache->folder, "*" SUFFIX, list_entry, &list) &&
+        list.bytes > limit)
         remove_oldest(&list, limit / 4 * 3);
-    gx_arena_free(&list.arena);
-    closedir(list.folder);
+    gx_release(allocator, list.entries);
 }

@@ -4,13 +4,12 @@
 #define GX_BACKENDS_CUDA_RUNTIME_KERNEL_CACHE_H
 
 #include "backends/cuda/runtime/nvrtc.h"
-
-#include <limits.h>
+#include "base/os/files.h"
 
 #define GX_CUDA_CACHE_BYTES ((uint64_t)256 << 20)
 
 typedef struct gx_cuda_cache {
-    char folder[PATH_MAX]; /* empty for no cache */
+    char folder[GX_PATH_SIZE]; /* empty for no cache */
 } gx_cuda_cache;
 
 /* `folder` is as in gx_options. */

@@ -1,10 +1,8 @@
 #include "backends/cuda/runtime/nvrtc.h"
 
-#include "backends/cuda/runtime/driver.h"
-#include "base/system.h"
+#include "base/os/environment.h"
+#include "base/os/library.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,7 +28,7 @@ static const option known_options[] = {{"--std=c++17", 0},
                                        {"--minimal", 1204},
                                        {"--no-cache", 1209}};
 
-static const gx_cuda_import nvrtc_imports[] = {
+static const gx_import nvrtc_imports[] = {
     {"nvrtcVersion", offsetof(gx_nvrtc, version)},
     {"nvrtcGetErrorString", offsetof(gx_nvrtc, error_text)},
     {"nvrtcGetNumSupportedArchs", offsetof(gx_nvrtc, arch_count)},
@@ -70,17 +68,12 @@ static bool knows_arch(const gx_nvrtc *nvrtc, int arch) {
 
 /* NVRTC opens this library by its bare name, which fails unless it is loaded or on the path. */
 static void load_builtins(const gx_cuda_compiler *compiler, void *library) {
-    Dl_info found;
-    if (!dladdr(dlsym(library, nvrtc_imports[0].name), &found) || !found.dli_fname)
-        return;
-    const char *slash = strrchr(found.dli_fname, '/');
-    char path[PATH_MAX];
-    (void)snprintf(path, sizeof path, "%.*slibnvrtc-builtins.so.%d.%d",
-                   slash ? (int)(slash - found.dli_fname) + 1 : 0, found.dli_fname, compiler->major,
-                   compiler->minor);
-    void *builtins = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    if (builtins)
-        dlclose(builtins);
+    char folder[GX_PATH_SIZE];
+    char path[GX_PATH_SIZE];
+    if (gx_library_folder(library, folder) &&
+        snprintf(path, sizeof path, "%s/libnvrtc-builtins.so.%d.%d", folder, compiler->major,
+                 compiler->minor) < (int)sizeof path)
+        gx_library_close(gx_library_open_for_good(path));
 }
 
 static bool is_suitable(search *wanted) {
@@ -103,15 +96,15 @@ static bool is_suitable(search *wanted) {
 
 static bool try_library(void *context, const char *path) {
     search *wanted = context;
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = gx_library_open_for_good(path);
     if (!library)
         return false;
-    bool is_found = !gx_cuda_import_all(library, nvrtc_imports, GX_COUNT(nvrtc_imports),
-                                        &wanted->compiler->nvrtc) &&
+    bool is_found = !gx_library_import(library, nvrtc_imports, GX_COUNT(nvrtc_imports),
+                                       &wanted->compiler->nvrtc) &&
                     is_suitable(wanted);
     if (is_found)
         load_builtins(wanted->compiler, library);
-    dlclose(library);
+    gx_library_close(library);
     return is_found;
 }
 
@@ -135,16 +128,16 @@ static bool try_root_of(search *wanted, const char *folder, size_t length) {
     const size_t bin_length = sizeof bin - 1;
     while (length > 0 && folder[length - 1] == '/')
         length--;
-    if (length <= bin_length || length >= PATH_MAX ||
+    if (length <= bin_length || length >= GX_PATH_SIZE ||
         strncmp(folder + length - bin_length, bin, bin_length) != 0)
         return false;
-    char root[PATH_MAX];
+    char root[GX_PATH_SIZE];
     (void)snprintf(root, sizeof root, "%.*s", (int)(length - bin_length), folder);
     return try_root(wanted, root);
 }
 
 static bool try_roots_of_programs(search *wanted) {
-    for (const char *entry = secure_getenv("PATH"); entry && *entry; entry += *entry == ':') {
+    for (const char *entry = gx_env("PATH"); entry && *entry; entry += *entry == ':') {
         size_t length = strcspn(entry, ":");
         if (try_root_of(wanted, entry, length))
             return true;
@@ -154,15 +147,14 @@ static bool try_roots_of_programs(search *wanted) {
 }
 
 static bool try_toolkits(search *wanted) {
-    return try_root(wanted, secure_getenv("CUDA_HOME")) ||
-           try_root(wanted, secure_getenv("CUDA_PATH")) || try_root(wanted, "/usr/local/cuda") ||
+    return try_root(wanted, gx_env("CUDA_HOME")) || try_root(wanted, gx_env("CUDA_PATH")) ||
+           try_root(wanted, "/usr/local/cuda") ||
            gx_find_files("/usr/local", "cuda-*/lib*/" NVRTC_FILE, try_library, wanted);
 }
 
 static bool try_environments(search *wanted) {
-    return try_root(wanted, secure_getenv("VIRTUAL_ENV")) ||
-           try_root(wanted, secure_getenv("CONDA_PREFIX")) ||
-           try_root(wanted, secure_getenv("HOME")) || try_roots_of_programs(wanted);
+    return try_root(wanted, gx_env("VIRTUAL_ENV")) || try_root(wanted, gx_env("CONDA_PREFIX")) ||
+           try_root(wanted, gx_env("HOME")) || try_roots_of_programs(wanted);
 }
 
 static bool try_usual_places(search *wanted) {
@@ -186,8 +178,8 @@ static gx_hash identify(const gx_cuda_compiler *compiler) {
 gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest_major,
                                 gx_error *error) {
     search wanted = {compiler, arch, newest_major, "NVRTC (libnvrtc.so) was not found"};
-    const char *named = secure_getenv("GX_NVRTC");
-    if (named && *named) {
+    const char *named = gx_env("GX_NVRTC");
+    if (named) {
         if (!try_library(&wanted, named))
             return gx_fail(error, GX_UNAVAILABLE,
                            "%s at '%.500s': set GX_NVRTC to the library's file, or unset it",

@@ -2,7 +2,9 @@
  * device still has it loaded or the disk cache holds it. */
 #include "backends/cuda/runtime/device.h"
 
-#include "base/system.h"
+#include "base/os/environment.h"
+#include "base/os/files.h"
+#include "base/os/threads.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -101,7 +103,7 @@ static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *er
 /* ---- Building ---- */
 
 static void dump_source(const build_job *job, const char *folder, const char *source) {
-    char path[PATH_MAX];
+    char path[GX_PATH_SIZE];
     int length = snprintf(path, sizeof path, "%s/%s_%016" PRIx64 ".%s.cu", folder,
                           job->program->code.entry, job->program->module->key.high, job->target);
     gx_mapping text = {(const uint8_t *)source, strlen(source)};
@@ -111,8 +113,8 @@ static void dump_source(const build_job *job, const char *folder, const char *so
 
 static gx_status build_from(const gx_cuda_device *device, build_job *job, const char *source) {
     gx_hash key = job->program->module->key;
-    const char *dump_folder = secure_getenv("GX_DUMP_KERNELS");
-    if (dump_folder && *dump_folder)
+    const char *dump_folder = gx_env("GX_DUMP_KERNELS");
+    if (dump_folder)
         dump_source(job, dump_folder, source);
     if (gx_cuda_cache_read(&device->cache, device->allocator, key, &job->cubin))
         return GX_OK;

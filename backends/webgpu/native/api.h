@@ -79,10 +79,6 @@ typedef struct gx_wgpu {
 gx_status gx_wgpu_load(gx_wgpu *wgpu, gx_error *error);
 void gx_wgpu_unload(gx_wgpu *wgpu);
 
-/* Keeps the Vulkan loader and Mesa's drivers that are now mapped for the life of the process. They
- * are slow to load again, and leak what they allocate once each time that they are unloaded. */
-void gx_wgpu_keep_drivers(void);
-
 WGPUStringView gx_wgpu_text(const char *text);
 
 /* Copies a message on one line, cut to fit. */

@@ -3,6 +3,9 @@
 
 #include "backends/webgpu/native/program.h"
 #include "base/checked.h"
+#include "base/os/environment.h"
+#include "base/os/library.h"
+#include "base/os/threads.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -70,7 +73,10 @@ static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
         .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_adapter, .userdata1 = &given};
     device->wgpu.InstanceRequestAdapter(device->instance, &options, callback);
     device->adapter = given.adapter;
-    gx_wgpu_keep_drivers();
+    /* Keeps the Vulkan loader and Mesa's drivers that are now mapped for the life of the process.
+     * They are slow to load again, and leak what they allocate once each time that they are
+     * unloaded. */
+    gx_libraries_keep("libvulkan");
     if (!device->adapter)
         return gx_fail(error, GX_UNAVAILABLE,
                        "no WebGPU adapter was found; install libvulkan1 and your GPU's Vulkan "
@@ -222,25 +228,21 @@ static gx_status make_shared(gx_webgpu_device *device, gx_error *error) {
     if (!device->shared)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for the WebGPU device");
     device->shared->allocator = device->allocator;
-    pthread_mutexattr_t kind;
-    pthread_mutexattr_init(&kind);
-    pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_RECURSIVE);
-    pthread_mutex_init(&device->shared->lock, &kind);
-    pthread_mutexattr_destroy(&kind);
+    gx_mutex_init(&device->shared->lock);
     return GX_OK;
 }
 
 static void leave_shared(gx_webgpu_shared *shared) {
     if (!shared || --shared->users > 0)
         return;
-    pthread_mutex_destroy(&shared->lock);
+    gx_mutex_destroy(&shared->lock);
     gx_release(shared->allocator, shared);
 }
 
 static gx_status start(gx_webgpu_device *device, const gx_device_options *options,
                        gx_error *error) {
-    const char *limits = getenv("GX_WEBGPU_LIMITS");
-    bool is_set = limits && *limits && !options->webgpu_device;
+    const char *limits = gx_env("GX_WEBGPU_LIMITS");
+    bool is_set = limits && !options->webgpu_device;
     bool is_plain = is_set && strcmp(limits, "default") == 0;
     if (is_set && !is_plain && strcmp(limits, "adapter") != 0)
         return gx_fail(

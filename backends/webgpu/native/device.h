@@ -9,16 +9,16 @@
 #include "backends/backend.h"
 #include "backends/webgpu/native/api.h"
 #include "backends/webgpu/wgsl/shader.h"
+#include "base/os/threads.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 /* What the devices that use one WGPUDevice have in common. They can use each other's blocks. */
 typedef struct gx_webgpu_shared {
     const gx_allocator *allocator;
     atomic_size_t users;
-    pthread_mutex_t lock; /* recursive; for error scopes, which all threads share, and the queue */
-    atomic_bool is_lost;  /* callbacks set it, on any thread */
+    gx_mutex lock;       /* for error scopes, which all threads share, and the queue */
+    atomic_bool is_lost; /* callbacks set it, on any thread */
 } gx_webgpu_shared;
 
 /* A buffer of the device's own, which grows on demand. */

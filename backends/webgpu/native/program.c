@@ -1,7 +1,8 @@
 /* Compiling kernels into programs. */
 #include "backends/webgpu/native/program.h"
 
-#include "base/system.h"
+#include "base/os/environment.h"
+#include "base/os/files.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -40,8 +41,8 @@ static gx_status program_new(gx_webgpu_device *device, const gx_kernel *kernel,
 }
 
 static gx_status dump_source(gx_arena *arena, const gx_webgpu_program *program, gx_error *error) {
-    const char *folder = secure_getenv("GX_DUMP_KERNELS");
-    if (!folder || !*folder)
+    const char *folder = gx_env("GX_DUMP_KERNELS");
+    if (!folder)
         return GX_OK;
     const char *path =
         gx_arena_printf(arena, "%s/%s_%016" PRIx64 ".wgsl", folder,

@@ -4,7 +4,7 @@
 #define GX_TESTS_SUPPORT_SKETCH_H
 
 #include "base/memory.h"
-#include "base/system.h"
+#include "base/os/files.h"
 
 typedef struct gx_sketch gx_sketch;
 

@@ -1,27 +1,24 @@
-#include "base/system.h"
+#include "base/os/files.h"
 
-#include <dlfcn.h>
+#include "base/os/pages.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
-#include <link.h>
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
-    MOST_THREADS = 256,
     NAME_ATTEMPTS = 1000
 };
+
+_Static_assert(GX_PATH_SIZE >= PATH_MAX, "realpath() fills up to PATH_MAX bytes");
 
 static gx_status fail_on_path(const char *action, const char *path, int cause, gx_error *error) {
     char buffer[128];
@@ -166,16 +163,6 @@ const char *gx_folder_parent_if_named(gx_arena *arena, const char *folder, const
     return NULL;
 }
 
-/* The real path of the file that holds this code. */
-static bool find_own_file(char path[PATH_MAX]) {
-    static const char marker = 0;
-    Dl_info found;
-    struct link_map *object = NULL;
-    if (!dladdr1(&marker, &found, (void **)&object, RTLD_DL_LINKMAP))
-        return false;
-    return realpath(object->l_name[0] ? object->l_name : "/proc/self/exe", path) != NULL;
-}
-
 /* A pattern that matches this path alone, whatever characters it has. */
 static bool escape_pattern(const char *path, char pattern[PATH_MAX]) {
     size_t length = 0;
@@ -205,72 +192,32 @@ bool gx_find_files(const char *folder, const char *pattern, gx_take_file *take, 
     return is_taken;
 }
 
-bool gx_find_in_wheels(const char *pattern, gx_take_file *take, void *context) {
-    /* pip puts the library in a package's folder, and the program in the environment's bin. */
-    static const char *const packages[] = {"..", "../lib/python3*/*-packages"};
-    char own[PATH_MAX];
-    if (getauxval(AT_SECURE) || !find_own_file(own))
-        return false;
-    *strrchr(own, '/') = '\0';
-    for (size_t place = 0; place < GX_COUNT(packages); place++) {
-        char below[PATH_MAX];
-        (void)snprintf(below, sizeof below, "%s/%s", packages[place], pattern);
-        if (gx_find_files(own, below, take, context))
-            return true;
-    }
-    return false;
-}
-
-double gx_now_ms(void) {
-    struct timespec now = {0};
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
-}
-
-/* On the whole pages among these bytes. Advice that the system does not take costs only speed. */
-static void advise(const void *start, size_t size, size_t page, int advice) {
-    size_t before = (page - (uintptr_t)start % page) % page;
-    if (size >= before + page)
-        (void)madvise((char *)start + before, (size - before) / page * page, advice);
-}
-
 void gx_file_release_pages(gx_mapping mapping) {
     if (mapping.is_file)
-        advise(mapping.bytes, mapping.size, (size_t)sysconf(_SC_PAGESIZE), MADV_DONTNEED);
+        gx_release_pages(mapping.bytes, mapping.size);
 }
 
-void gx_ask_for_huge_pages(void *start, size_t size) {
-    advise(start, size, (size_t)2 << 20, MADV_HUGEPAGE);
+bool gx_path_exists(const char *path) {
+    return access(path, F_OK) == 0;
 }
 
-void gx_prepare_pages(void *start, size_t size) {
-    const int populate_for_writing = 23; /* since Linux 5.14, so older headers lack its name */
-    advise(start, size, (size_t)sysconf(_SC_PAGESIZE), populate_for_writing);
+bool gx_path_resolve(const char *path, char out[GX_PATH_SIZE]) {
+    return realpath(path, out) != NULL;
 }
 
-typedef struct shared_loop {
-    atomic_size_t next;
-    size_t count;
-    void (*work)(void *context, size_t index);
-    void *context;
-} shared_loop;
-
-static void *drain(void *argument) {
-    shared_loop *loop = argument;
-    for (size_t index = loop->next++; index < loop->count; index = loop->next++)
-        loop->work(loop->context, index);
-    return NULL;
+bool gx_file_stat(const char *path, gx_file_info *out) {
+    struct stat about;
+    if (stat(path, &about) != 0)
+        return false;
+    *out = (gx_file_info){(uint64_t)about.st_size,
+                          about.st_mtim.tv_sec * INT64_C(1000000000) + about.st_mtim.tv_nsec};
+    return true;
 }
 
-void gx_parallel_for(size_t count, size_t threads, void (*work)(void *context, size_t index),
-                     void *context) {
-    shared_loop loop = {.count = count, .work = work, .context = context};
-    pthread_t others[MOST_THREADS];
-    size_t started = 0;
-    while (started + 1 < threads && started + 1 < count && started < MOST_THREADS &&
-           pthread_create(&others[started], NULL, drain, &loop) == 0)
-        started++;
-    drain(&loop);
-    for (size_t index = 0; index < started; index++)
-        pthread_join(others[index], NULL);
+void gx_file_touch(const char *path) {
+    (void)utimensat(AT_FDCWD, path, NULL, 0);
+}
+
+void gx_file_remove(const char *path) {
+    (void)unlink(path);
 }

@@ -1,12 +1,13 @@
-/* How many CPUs the process may really use. */
-#include "base/system.h"
+#include "base/os/machine.h"
 
 #include <limits.h>
 #include <math.h>
 #include <sched.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 /* Reads up to two numbers from a file; those that it lacks, such as "max", are 0. */
@@ -25,8 +26,18 @@ static void read_numbers(const char *folder, const char *name, double *first, do
         *second = (double)strtoll(rest, NULL, 10);
 }
 
-/* Of one control group, in either version. */
-static double own_quota(const char *folder) {
+/* What one control group, of either version, allows of a resource; or infinity. */
+typedef double quota_reader(const char *folder);
+
+static double own_memory_quota(const char *folder) {
+    double bytes = 0;
+    read_numbers(folder, "memory.max", &bytes, NULL);
+    if (bytes <= 0)
+        read_numbers(folder, "memory.limit_in_bytes", &bytes, NULL);
+    return bytes > 0 ? bytes : INFINITY;
+}
+
+static double own_cpu_quota(const char *folder) {
     double quota = 0;
     double period = 0;
     read_numbers(folder, "cpu.max", &quota, &period);
@@ -38,7 +49,8 @@ static double own_quota(const char *folder) {
 }
 
 /* A group's parents limit it too, and in a container only the topmost may be visible. */
-static double quota_of_group(const char *mount, const char *hierarchy, const char *group) {
+static double quota_of_group(const char *mount, const char *hierarchy, const char *group,
+                             quota_reader *own_quota) {
     char folder[PATH_MAX];
     double least = INFINITY;
     if (snprintf(folder, sizeof folder, "%s%s%s/", mount, hierarchy, group) >= (int)sizeof folder)
@@ -51,7 +63,9 @@ static double quota_of_group(const char *mount, const char *hierarchy, const cha
     return least;
 }
 
-double gx_cpu_quota(const char *membership, const char *mount) {
+/* `controller` is a name between commas, and `hierarchy` its folder in version 1. */
+static double least_quota(const char *membership, const char *mount, const char *controller,
+                          const char *hierarchy, quota_reader *own_quota) {
     double least = INFINITY;
     char line[PATH_MAX];
     FILE *file = fopen(membership, "re");
@@ -62,14 +76,31 @@ double gx_cpu_quota(const char *membership, const char *mount) {
         if (!group)
             continue;
         *controllers = *group = ',';
-        const char *cpu = strstr(controllers, ",cpu,");
+        const char *named = strstr(controllers, controller);
         bool is_version_2 = group == controllers + 1; /* whose line names no controller */
-        if (is_version_2 || (cpu && cpu < group))
-            least = fmin(least, quota_of_group(mount, is_version_2 ? "" : "/cpu", group + 1));
+        if (is_version_2 || (named && named < group))
+            least = fmin(
+                least, quota_of_group(mount, is_version_2 ? "" : hierarchy, group + 1, own_quota));
     }
     if (file)
         (void)fclose(file);
     return least;
+}
+
+double gx_cpu_quota(const char *membership, const char *mount) {
+    return least_quota(membership, mount, ",cpu,", "/cpu", own_cpu_quota);
+}
+
+double gx_memory_quota(const char *membership, const char *mount) {
+    return least_quota(membership, mount, ",memory,", "/memory", own_memory_quota);
+}
+
+uint64_t gx_memory_size(void) {
+    struct sysinfo machine;
+    double bytes = 0x1p62;
+    if (sysinfo(&machine) == 0)
+        bytes = ((double)machine.totalram + (double)machine.totalswap) * machine.mem_unit;
+    return (uint64_t)fmin(bytes, gx_memory_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
 }
 
 size_t gx_cpu_count(void) {

@@ -1,8 +1,10 @@
-/* What the library needs from the operating system. */
-#ifndef GX_BASE_SYSTEM_H
-#define GX_BASE_SYSTEM_H
+/* Files, folders and paths. */
+#ifndef GX_BASE_OS_FILES_H
+#define GX_BASE_OS_FILES_H
 
 #include "base/memory.h"
+
+#define GX_PATH_SIZE 4096 /* with the zero byte */
 
 typedef struct gx_mapping {
     const uint8_t *bytes; /* NULL for an empty file */
@@ -41,27 +43,22 @@ typedef bool gx_take_file(void *context, const char *path);
  * true. False if it never does. Only `pattern` has wildcards. */
 bool gx_find_files(const char *folder, const char *pattern, gx_take_file *take, void *context);
 
-/* The same among the Python packages that this library or program was installed beside. */
-bool gx_find_in_wheels(const char *pattern, gx_take_file *take, void *context);
+/* Follows links. */
+bool gx_path_exists(const char *path);
 
-/* Milliseconds on a clock that never goes back. */
-double gx_now_ms(void);
+/* The absolute path without links; false if there is no such file. */
+bool gx_path_resolve(const char *path, char out[GX_PATH_SIZE]);
 
-/* The CPUs that this process may use, by its affinity and its control groups. */
-size_t gx_cpu_count(void);
+typedef struct gx_file_info {
+    uint64_t size;
+    int64_t modified_ns;
+} gx_file_info;
 
-/* The CPUs' worth of time that the groups listed in the file `membership` allow, or infinity. */
-double gx_cpu_quota(const char *membership, const char *mount);
+/* False if there is no such file. */
+bool gx_file_stat(const char *path, gx_file_info *out);
 
-/* For large memory that will all be used: it is then quicker to touch first, and to stream. */
-void gx_ask_for_huge_pages(void *start, size_t size);
-
-/* Gets the pages of memory that is about to be written at once, not by a fault for each. */
-void gx_prepare_pages(void *start, size_t size);
-
-/* Calls `work` for each index below `count`, on up to `threads` threads, the caller's among them.
- * It cannot fail: without more threads the caller does it all. */
-void gx_parallel_for(size_t count, size_t threads, void (*work)(void *context, size_t index),
-                     void *context);
+/* Both are for files whose loss costs nothing, so neither reports a failure. */
+void gx_file_touch(const char *path);
+void gx_file_remove(const char *path);
 
 #endif

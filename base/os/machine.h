@@ -1,0 +1,20 @@
+/* How much of the machine this process may use. */
+#ifndef GX_BASE_OS_MACHINE_H
+#define GX_BASE_OS_MACHINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The CPUs that this process may use, by its affinity and its control groups. */
+size_t gx_cpu_count(void);
+
+/* The CPUs' worth of time that the groups listed in the file `membership` allow, or infinity. */
+double gx_cpu_quota(const char *membership, const char *mount);
+
+/* The bytes of memory and swap that this process may use, by the machine and its control groups. */
+uint64_t gx_memory_size(void);
+
+/* The bytes that the groups listed in the file `membership` allow, or infinity. */
+double gx_memory_quota(const char *membership, const char *mount);
+
+#endif

@@ -1,0 +1,25 @@
+#include "base/os/pages.h"
+
+#include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* Advice that the system does not take costs only speed. */
+static void advise(const void *start, size_t size, size_t page, int advice) {
+    size_t before = (page - (uintptr_t)start % page) % page;
+    if (size >= before + page)
+        (void)madvise((char *)start + before, (size - before) / page * page, advice);
+}
+
+void gx_ask_for_huge_pages(void *start, size_t size) {
+    advise(start, size, (size_t)2 << 20, MADV_HUGEPAGE);
+}
+
+void gx_prepare_pages(void *start, size_t size) {
+    const int populate_for_writing = 23; /* since Linux 5.14, so older headers lack its name */
+    advise(start, size, (size_t)sysconf(_SC_PAGESIZE), populate_for_writing);
+}
+
+void gx_release_pages(const void *start, size_t size) {
+    advise(start, size, (size_t)sysconf(_SC_PAGESIZE), MADV_DONTNEED);
+}

@@ -7,7 +7,6 @@
 #include "base/watch.h"
 #include "ir/fusion/fusion.h"
 
-#define GX_BACKEND_VERSION 1
 #define GX_EVENTS 2
 
 /* Each backend defines what these point to, and casts. */
@@ -27,8 +26,8 @@ typedef struct gx_device_options {
     int cuda_device;
     void *cuda_stream;
 
-    /* Lends its WGPUDevice, if that suits. Its allocator must outlive this device too. */
-    const gx_device *webgpu_donor;
+    /* Or NULL; for a backend that `shares_by_donor`. Its allocator must outlive this device too. */
+    const gx_device *donor;
 
     /* Or NULL. A backend that can may cut a kernel short by it, and give GX_CANCELLED. */
     const gx_watch *watch;
@@ -40,7 +39,9 @@ typedef struct gx_device_info {
     bool is_software;        /* emulated on the CPU, so the default order passes it over */
     bool is_host;            /* the CPU itself: all work is done when a call returns */
     bool is_absent;          /* opened for a target: nothing can be allocated or launched */
+    bool is_adopted;         /* the application's own, so it cannot be replaced once lost */
     gx_memory memory;        /* what `import` and `address` deal in; GX_MEMORY_HOST for neither */
+    bool has_handles;        /* those two take and give handles of buffers, not addresses */
     uint64_t alignment;      /* of the offset of a span in a launch; at least 16 */
     uint64_t block_limit;    /* the largest block, in bytes */
     uintptr_t memory_domain; /* devices with the same, unless 0, can use each other's blocks */
@@ -91,8 +92,11 @@ typedef struct gx_offer {
 } gx_offer;
 
 typedef struct gx_backend {
-    uint32_t version;
     const char *name;
+    gx_memory memory; /* the application's that its devices can deal in; GX_MEMORY_HOST for none */
+
+    /* Two of its devices can use each other's blocks only if one was the other's `donor`. */
+    bool shares_by_donor;
 
     /* GX_UNAVAILABLE says the cause and the cure. */
     gx_status (*open)(const gx_device_options *options, gx_device **out, gx_error *error);
@@ -136,6 +140,13 @@ typedef struct gx_backend {
     gx_status (*import)(gx_device *device, void *address, uint64_t size, gx_block **block,
                         gx_error *error);
     void *(*address)(gx_device *device, gx_span span);
+
+    /* Optional. Its `memory` for tensors that belong to the application, and so to no open device.
+     * `free_loose` waits for the work that may use it. A copy may have one end on the host. */
+    gx_status (*alloc_loose)(int ordinal, size_t size, void **out, gx_error *error);
+    void (*free_loose)(int ordinal, void *address);
+    gx_status (*copy_loose)(int ordinal, const gx_tensor *to, const gx_tensor *from, size_t size,
+                            gx_error *error);
 
     /* Optional. A block like any other, but in pinned host memory, which kernels reach slowly. */
     gx_status (*alloc_pinned)(gx_device *device, uint64_t size, gx_block **out, gx_error *error);

@@ -63,9 +63,6 @@ static gx_status choose(choice *chosen, const char *names, const char *target, g
 
 static gx_status open_one(const gx_backend *backend, const gx_device_options *options,
                           bool is_required, bool is_usable, gx_device_list *list, gx_error *error) {
-    if (backend->version != GX_BACKEND_VERSION)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "backend %s has interface version %u, not %d",
-                       backend->name, (unsigned)backend->version, GX_BACKEND_VERSION);
     gx_device *device = NULL;
     gx_error cause = {0}; /* a backend that is passed over leaves the caller's error alone */
     gx_status status = backend->open(options, &device, &cause);
@@ -103,6 +100,13 @@ gx_status gx_registry_open(const char *names, const gx_backend *substitute,
         opened->backend->close(opened->device);
     }
     return status;
+}
+
+const gx_backend *gx_registry_for_memory(gx_memory memory) {
+    for (size_t index = 0; index < GX_COUNT(built_in) && memory != GX_MEMORY_HOST; index++)
+        if (built_in[index]->memory == memory)
+            return built_in[index];
+    return NULL;
 }
 
 bool gx_backend_probe(size_t index, gx_backend_report *out) {

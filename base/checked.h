@@ -27,6 +27,11 @@ static inline int64_t gx_ceil_div(int64_t value, int64_t divisor) {
     return value / divisor + (value % divisor != 0);
 }
 
+/* For sizes that are far enough below 2^64 that it cannot overflow. */
+static inline uint64_t gx_round_up(uint64_t value, uint64_t multiple) {
+    return (value + multiple - 1) / multiple * multiple;
+}
+
 static inline int64_t gx_min(int64_t left, int64_t right) {
     return left < right ? left : right;
 }

@@ -1,6 +1,6 @@
 /* Tensors that belong to the application: exchanged by DLPack, and copied. */
 #include "base/dlpack.h"
-#include "backends/cuda/runtime/loose_memory.h"
+#include "backends/registry.h"
 #include "base/tensor.h"
 
 #include <stdlib.h>
@@ -89,7 +89,8 @@ typedef struct owned_tensor {
 
 static void delete_tensor(struct DLManagedTensor *managed) {
     if (managed->tensor.device_type == GX_DL_CUDA)
-        gx_cuda_loose_free(managed->tensor.device_id, managed->tensor.data);
+        gx_registry_for_memory(GX_MEMORY_CUDA)
+            ->free_loose(managed->tensor.device_id, managed->tensor.data);
     else
         free(managed->tensor.data);
     free(managed);
@@ -123,7 +124,8 @@ static void describe(owned_tensor *owned, const gx_tensor *like, int cuda_device
 
 static gx_status allocate_data(gx_dl_tensor *tensor, size_t bytes, gx_error *error) {
     if (tensor->device_type == GX_DL_CUDA)
-        return gx_cuda_loose_alloc(tensor->device_id, bytes, &tensor->data, error);
+        return gx_registry_for_memory(GX_MEMORY_CUDA)
+            ->alloc_loose(tensor->device_id, bytes, &tensor->data, error);
     if (posix_memalign(&tensor->data, DATA_ALIGNMENT, bytes ? bytes : 1) != 0)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory for a tensor of %zu bytes", bytes);
     return GX_OK;
@@ -176,7 +178,8 @@ gx_status gx_tensor_copy(const gx_tensor *to, const gx_tensor *from, int cuda_de
     if (!from->data)
         return gx_fail(error, GX_INVALID_INPUT, "the source has no data");
     if (to->memory != GX_MEMORY_HOST || from->memory != GX_MEMORY_HOST)
-        return gx_cuda_loose_copy(cuda_device, to, from, bytes, error);
+        return gx_registry_for_memory(GX_MEMORY_CUDA)
+            ->copy_loose(cuda_device, to, from, bytes, error);
     memmove(to->data, from->data, bytes);
     return GX_OK;
 }

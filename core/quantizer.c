@@ -41,7 +41,8 @@ static gx_status open_quantizer(gx_quantizer *quantizer, gx_memory memory, const
     quantizer->uses_oracle = options.backends && strcmp(options.backends, GX_ORACLE_NAME) == 0;
     if (memory == GX_MEMORY_HOST)
         return GX_OK;
-    if (memory != GX_MEMORY_CUDA && memory != GX_MEMORY_WEBGPU)
+    const gx_backend *backend = gx_registry_for_memory(memory);
+    if (!backend)
         return gx_fail(error, GX_INVALID_ARGUMENT, "memory %d is unknown", (int)memory);
     if (memory == GX_MEMORY_WEBGPU && !options.webgpu_device)
         return gx_fail(error, GX_INVALID_ARGUMENT,
@@ -52,8 +53,7 @@ static gx_status open_quantizer(gx_quantizer *quantizer, gx_memory memory, const
                                         .webgpu_device = options.webgpu_device,
                                         .webgpu_adapter = options.webgpu_adapter,
                                         .cuda_device = options.cuda_device};
-    return gx_registry_open(memory == GX_MEMORY_CUDA ? "cuda" : "webgpu", NULL, &device_options,
-                            &quantizer->devices, error);
+    return gx_registry_open(backend->name, NULL, &device_options, &quantizer->devices, error);
 }
 
 gx_status gx_quantizer_open(gx_memory memory, const gx_options *options,

@@ -3,11 +3,12 @@
 #define GX_CORE_TOOLS_H
 
 #include "backends/backend.h"
+#include "core/device/statistics.h"
 
 typedef struct gx_tool_options {
     const char *target;        /* such as "sm_90": plan and compile for a GPU that is not there */
     const gx_backend *backend; /* takes the place of the built-in one that has its name */
-    const gx_executor *donor;  /* lends its WebGPU device, and must be closed last */
+    const gx_executor *donor;  /* lends its device if its backend asks, and is closed last */
     bool keep_values;          /* reuse no memory, so that gx_executor_visit_values() works */
     bool counts_work;          /* give the steps of a plan their `work` */
     bool poison;               /* fill buffers with NaN bits, and check guard bands round them */
@@ -54,21 +55,6 @@ bool gx_executor_can_run_ahead(const gx_executor *executor, size_t output);
 gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *error);
 gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error);
 gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
-
-/* Counts since the executor was opened. */
-typedef struct gx_statistics {
-    uint64_t plans_made;
-    uint64_t kernels_compiled; /* not counting those that a cache supplied */
-    uint64_t kernels_loaded;
-    uint64_t device_allocations;
-    uint64_t device_bytes;   /* now, on all devices, with the weights that it shares */
-    uint64_t bytes_uploaded; /* of tensors; the parameter block does not count */
-    uint64_t bytes_downloaded;
-    uint64_t recordings_made;
-    uint64_t replays;
-    uint64_t eager_launches;
-    uint64_t most_device_bytes; /* that one device has held at once */
-} gx_statistics;
 
 gx_statistics gx_executor_statistics(const gx_executor *executor);
 

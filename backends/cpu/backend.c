@@ -146,7 +146,6 @@ static gx_status wait_for_work(gx_device *opened, gx_fault *fault, gx_error *err
 }
 
 const gx_backend gx_cpu_backend = {
-    .version = GX_BACKEND_VERSION,
     .name = "cpu",
     .open = open_device,
     .close = close_device,

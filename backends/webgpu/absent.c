@@ -10,7 +10,7 @@ static gx_status open_absent(const gx_device_options *options, gx_device **out, 
 }
 
 const gx_backend gx_webgpu_backend = {
-    .version = GX_BACKEND_VERSION,
     .name = "webgpu",
+    .memory = GX_MEMORY_WEBGPU,
     .open = open_absent,
 };

@@ -1,5 +1,7 @@
 #include "core/device/tensor_storage.h"
 
+#include "core/device/buckets.h"
+
 #include <string.h>
 
 gx_status gx_storage_ensure(gx_device_set *devices, gx_tensor_storage **storage, gx_error *error) {
@@ -91,14 +93,14 @@ static gx_status reserve_block(gx_tensor_storage *storage, gx_device_context *de
     return gx_device_reserve(device, &storage->blocks[device->index], bytes, error);
 }
 
-static void record_event_on_device(gx_tensor_storage *storage, const gx_device_context *device) {
+static void note_on_device(gx_tensor_storage *storage, const gx_device_context *device) {
     storage->copies[device->index] = (gx_device_copy){storage->blocks[device->index], NULL};
 }
 
 gx_status gx_storage_place_on_device(gx_tensor_storage *storage, gx_device_context *device,
                                      uint64_t capacity, gx_error *error) {
     GX_TRY(reserve_block(storage, device, capacity, error));
-    record_event_on_device(storage, device);
+    note_on_device(storage, device);
     return GX_OK;
 }
 
@@ -136,7 +138,7 @@ gx_status gx_storage_to_device(gx_tensor_storage *storage, gx_device_context *de
     GX_TRY(reserve_block(storage, device, capacity, error));
     GX_TRY(gx_device_upload(device, storage->blocks[device->index], storage->tensor.data,
                             storage->bytes, error));
-    record_event_on_device(storage, device);
+    note_on_device(storage, device);
     return GX_OK;
 }
 
@@ -159,7 +161,7 @@ static gx_status copy_on_device(gx_tensor_storage *storage, gx_device_context *d
         reserve_block(storage, device, roomy <= gx_device_span_limit(device) ? roomy : 0, error));
     GX_TRY(
         gx_device_copy_span(device, storage->blocks[device->index], from, storage->bytes, error));
-    record_event_on_device(storage, device);
+    note_on_device(storage, device);
     return GX_OK;
 }
 
@@ -172,8 +174,7 @@ gx_status gx_storage_import(gx_tensor_storage *storage, gx_device_context *devic
     GX_TRY(device->backend->import(device->handle, tensor->data, storage->bytes,
                                    &storage->import.block, error));
     storage->import.size = storage->bytes;
-    bool is_aligned =
-        tensor->memory == GX_MEMORY_WEBGPU || (uintptr_t)tensor->data % GX_WIDEST_ACCESS == 0;
+    bool is_aligned = device->info->has_handles || (uintptr_t)tensor->data % GX_WIDEST_ACCESS == 0;
     if (must_copy || !is_aligned)
         return copy_on_device(storage, device, storage->import, error);
     storage->copies[device->index] = (gx_device_copy){storage->import, tensor->data};

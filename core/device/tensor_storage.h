@@ -1,5 +1,5 @@
-/* A storage has one value at a time, in any of the host's and the devices' memories, and keeps its
- * storage from one value to the next. A frame is the storages that a graph's run uses. */
+/* A tensor storage has one value at a time, in any of the host's and the devices' memories, and
+ * keeps its memory from one value to the next. A frame is the storages that a graph's run uses. */
 #ifndef GX_CORE_DEVICE_TENSOR_STORAGE_H
 #define GX_CORE_DEVICE_TENSOR_STORAGE_H
 
@@ -36,7 +36,7 @@ typedef struct gx_tensor_storage {
 gx_status gx_storage_ensure(gx_device_set *devices, gx_tensor_storage **storage, gx_error *error);
 void gx_storage_free(gx_tensor_storage *storage);
 
-/* Frees all of its storage, and so its value. */
+/* Frees all of its memory, and so its value. */
 void gx_storage_empty(gx_tensor_storage *storage);
 
 /* Frees what it has on a device. If the value was only there, it then has none. */
@@ -70,7 +70,7 @@ gx_status gx_storage_import(gx_tensor_storage *storage, gx_device_context *devic
 gx_status gx_storage_assign(gx_tensor_storage *storage, const gx_tensor *tensor, gx_error *error);
 gx_status gx_storage_copy(gx_tensor_storage *storage, gx_tensor_storage *from, gx_error *error);
 
-/* ---- spread.c; only for types of whole bytes ---- */
+/* ---- growable_buffer.c; only for types of whole bytes ---- */
 
 /* The least capacity for so many rows that a device can work with. */
 int64_t gx_growable_capacity(const gx_device_context *device, size_t row_bytes,
@@ -94,8 +94,7 @@ gx_status gx_storage_gather(gx_tensor_storage *storage, gx_error *error);
 
 /* ---- Frames ---- */
 
-/* Storages by slot. The first `input_count` are lent by the caller; NULL there means the default.
- */
+/* Storages by slot. The first `input_count` are the caller's; NULL there means the default. */
 typedef struct gx_frame {
     gx_device_set *devices;
     size_t input_count;

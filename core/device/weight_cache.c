@@ -19,14 +19,15 @@ void gx_weight_caches_free(gx_weight_caches *caches) {
 }
 
 static gx_weight_cache *find_or_make(gx_weight_caches *caches, const gx_backend *backend,
-                                     uintptr_t kind, gx_precision precision) {
-    for (gx_weight_cache *cache = caches->first; cache && kind != 0; cache = cache->next)
-        if (cache->backend == backend && cache->kind == kind && cache->precision == precision)
+                                     uintptr_t domain, gx_precision precision) {
+    for (gx_weight_cache *cache = caches->first; cache && domain != 0; cache = cache->next)
+        if (cache->backend == backend && cache->memory_domain == domain &&
+            cache->precision == precision)
             return cache;
     gx_weight_cache *made = gx_allocate(caches->allocator, 1, sizeof *made);
     if (!made)
         return NULL;
-    *made = (gx_weight_cache){caches->first, backend, kind, precision};
+    *made = (gx_weight_cache){caches->first, backend, domain, precision};
     gx_mutex_init(&made->lock);
     gx_arena_init(&made->arena, caches->allocator);
     caches->first = made;

@@ -1,5 +1,5 @@
-/* A weight cache has a model's weights in one device's memory. The devices of all its executors
- * share one where their devices can use each other's blocks; any other device has one to itself. */
+/* A weight cache has a model's weights in one device's memory. The model's executors share one
+ * where their devices can use each other's blocks; any other device has one to itself. */
 #ifndef GX_CORE_DEVICE_WEIGHT_CACHE_H
 #define GX_CORE_DEVICE_WEIGHT_CACHE_H
 
@@ -11,7 +11,7 @@
 typedef struct gx_weight_cache {
     struct gx_weight_cache *next;
     const gx_backend *backend;
-    uintptr_t kind; /* as `weight cache` in gx_device_info */
+    uintptr_t memory_domain; /* as in gx_device_info */
     gx_precision precision;
     size_t users;           /* changed under the lock of its list */
     _Atomic uint64_t bytes; /* of its blocks */
@@ -27,8 +27,7 @@ typedef struct gx_weight_caches {
     const gx_allocator *allocator;
     gx_mutex lock;
     gx_weight_cache *first;
-    struct gx_device_context
-        *donors; /* open WebGPU devices, which can share only by using one WGPUDevice */
+    struct gx_device_context *donors; /* those open whose backend `shares_by_donor` */
 } gx_weight_caches;
 
 /* NULL when memory runs out. */

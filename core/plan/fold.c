@@ -73,7 +73,7 @@ typedef struct folding {
     gx_planner *planner;
     const gx_task *task;
     gx_arena scratch;
-    gx_arena *home; /* of the results: the executor's arena if every plan can use them */
+    gx_arena *home; /* of the results: the context's arena if every plan can use them */
     gx_tensor *results;
 } folding;
 
@@ -83,14 +83,14 @@ static gx_status evaluate(void *context, gx_error *error) {
     size_t count = task->node->output_count;
     const gx_tensor **inputs = GX_NEW_ARRAY(&fold->scratch, const gx_tensor *, task->input_count);
     gx_tensor *outputs = GX_NEW_ARRAY(&fold->scratch, gx_tensor, count);
-    GX_TRY(gx_task_evaluate(fold->planner->executor, fold->planner->algebra, task, inputs, outputs,
+    GX_TRY(gx_task_evaluate(fold->planner->context, fold->planner->algebra, task, inputs, outputs,
                             &fold->scratch, error));
     fold->results = GX_NEW_ARRAY(fold->home, gx_tensor, count);
     for (size_t output = 0; output < count; output++)
         if (task->outputs[output])
             fold->results[output] = gx_tensor_clone(fold->home, &outputs[output]);
-    if (fold->home == &fold->planner->executor->arena)
-        gx_table_put(&fold->planner->executor->folded, fold->home, &task->identity,
+    if (fold->home == &fold->planner->context->constants)
+        gx_table_put(&fold->planner->context->folded, fold->home, &task->identity,
                      sizeof task->identity, fold->results);
     return GX_OK;
 }
@@ -104,10 +104,11 @@ static bool has_stable_outputs(const gx_task *task) {
 
 static gx_status compute(folding *fold, gx_error *error) {
     const gx_task *task = fold->task;
-    GX_TRY(gx_limits_check(fold->planner->executor, error));
+    GX_TRY(gx_watch_check(fold->planner->context->watch, error));
     for (size_t input = 0; gx_task_reads_contents(task) && input < task->input_count; input++)
         GX_TRY(gx_planner_force(fold->planner, task->inputs[input]));
-    fold->home = has_stable_outputs(task) ? &fold->planner->executor->arena : fold->planner->arena;
+    fold->home =
+        has_stable_outputs(task) ? &fold->planner->context->constants : fold->planner->arena;
     gx_arena_init(&fold->scratch, fold->home->allocator);
     gx_status status = gx_arena_guard_both(&fold->scratch, fold->home, evaluate, fold, error);
     gx_arena_free(&fold->scratch);
@@ -116,7 +117,7 @@ static gx_status compute(folding *fold, gx_error *error) {
 
 static gx_status fold_task(gx_planner *planner, gx_task *task) {
     folding fold = {.planner = planner, .task = task};
-    fold.results = gx_table_get(&planner->executor->folded, &task->identity, sizeof task->identity);
+    fold.results = gx_table_get(&planner->context->folded, &task->identity, sizeof task->identity);
     if (!fold.results)
         GX_TRY(compute(&fold, planner->error));
     for (size_t output = 0; output < task->node->output_count; output++) {

@@ -15,17 +15,16 @@ static size_t row_bytes(gx_algebra *algebra, const gx_growth *growth) {
     return (size_t)gx_dim_value(algebra, growth->row_size) * (gx_dtype_bits(growth->type) / 8);
 }
 
-int64_t gx_growth_capacity(const gx_executor *executor, gx_algebra *algebra,
-                           const gx_growth *growth) {
-    const gx_output *output = &executor->outputs[growth->output];
-    const gx_growable_buffer *growable = &output->state->growable;
+int64_t gx_growth_capacity(const gx_wiring *wiring, gx_algebra *algebra, const gx_growth *growth) {
+    const gx_state *state = &wiring->states[growth->output];
+    const gx_growable_buffer *growable = &state->storage->growable;
     size_t bytes = row_bytes(algebra, growth);
     int64_t length = gx_dim_value(algebra, growth->length);
     int64_t wanted = length;
     if (growable->axis == growth->axis && growable->capacity >= length)
         wanted = growable->capacity;
-    else if (output->reserved_length >= length)
-        wanted = output->reserved_length;
+    else if (state->reserved_length >= length)
+        wanted = state->reserved_length;
     else if (length > gx_dim_value(algebra, growth->old_length))
         wanted += gx_max(length, gx_min(SPARE_ROWS, SPARE_BYTES / (int64_t)(bytes + 1)));
     return gx_growable_capacity(growth->device, bytes, wanted);
@@ -42,7 +41,7 @@ static bool is_result(const gx_planner *planner, size_t output, const gx_runtime
 static size_t count_results(const gx_planner *planner, const gx_runtime_value *runtime,
                             size_t *last) {
     size_t count = 0;
-    for (size_t output = 0; output < planner->call->plans->graph->output_count; output++) {
+    for (size_t output = 0; output < planner->request->graph->output_count; output++) {
         if (is_result(planner, output, runtime)) {
             *last = output;
             count++;
@@ -82,21 +81,21 @@ static bool stays_in_stage(const gx_planner *planner, const gx_runtime_value *ru
     return true;
 }
 
-static bool feeds_only(const gx_executor *executor, size_t output, size_t input) {
-    for (size_t other = 0; other < executor->model->graph->input_count; other++)
-        if ((executor->inputs[other].source == &executor->outputs[output]) != (other == input))
+static bool feeds_only(const gx_wiring *wiring, size_t output, size_t input) {
+    for (size_t other = 0; other < wiring->model->graph->input_count; other++)
+        if ((wiring->sources[other] == &wiring->states[output]) != (other == input))
             return false;
     return true;
 }
 
 static bool can_grow(const gx_planner *planner, const gx_value_info *old,
                      const gx_value_info *grown, size_t *output) {
-    bool ends_main_graph = !planner->call->caller && planner->segment->results;
+    bool ends_main_graph = !planner->request->caller && planner->segment->results;
     bool is_input = gx_value_is_computed(old) && !old->runtime->producer;
     if (!ends_main_graph || !is_input || !grown->runtime || gx_dtype_bits(old->fact.type) < 8)
         return false;
     bool is_fed_back = count_results(planner, grown->runtime, output) == 1 &&
-                       feeds_only(planner->executor, *output, old->runtime->slot);
+                       feeds_only(planner->context->wiring, *output, old->runtime->slot);
     return is_fed_back && only_reader(planner, old->runtime) == grown->runtime->producer &&
            stays_in_stage(planner, grown->runtime);
 }
@@ -115,7 +114,7 @@ static void find_capacity(gx_planner *planner, gx_growth *growth) {
     }
     gx_planner_take_guards(planner);
     gx_algebra_symbols(planner->algebra, &growth->symbol);
-    int64_t value = gx_growth_capacity(planner->executor, planner->algebra, growth);
+    int64_t value = gx_growth_capacity(planner->context->wiring, planner->algebra, growth);
     growth->capacity = gx_dim_symbol(planner->algebra, value, GX_LEAST_SYMBOL);
     GX_PUSH(planner->arena, planner->segment->symbols, growth->symbol);
     GX_PUSH(planner->arena, planner->segment->conditions,

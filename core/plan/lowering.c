@@ -7,8 +7,8 @@
 typedef struct builder {
     gx_planner *planner;
     gx_stage *stage;
-    gx_table prims;  /* by known */
-    gx_table inputs; /* the known of each GX_PRIM_INPUT */
+    gx_table prims;  /* by gx_value_info */
+    gx_table inputs; /* the gx_value_info of each GX_PRIM_INPUT */
     GX_ARRAY(const gx_growth *) growths;
     bool is_declined;
 } builder;
@@ -225,25 +225,11 @@ static void find_weights(gx_arena *arena, gx_stage *stage) {
     }
 }
 
-static void prepare_launches(gx_arena *arena, gx_stage *stage) {
-    const gx_schedule *schedule = &stage->schedule;
-    size_t span_count = 0;
-    for (size_t index = 0; index < schedule->kernel_count; index++)
-        span_count += schedule->kernels[index].slot_count;
-    stage->spans = GX_NEW_ARRAY(arena, gx_span, schedule->buffer_count);
-    stage->launches = GX_NEW_ARRAY(arena, gx_launch, schedule->kernel_count);
-    stage->launch_spans = GX_NEW_ARRAY(arena, gx_span, span_count);
-    stage->copies = GX_NEW_ARRAY(arena, gx_device_copy, stage->ios.count);
-    const gx_span *spans = stage->launch_spans;
-    uint32_t site = 1;
-    for (size_t index = 0; index < schedule->kernel_count; index++) {
-        const gx_kernel *kernel = &schedule->kernels[index];
-        stage->launches[index] = (gx_launch){stage->programs[index], spans, .first_site = site};
-        spans += kernel->slot_count;
-        site += (uint32_t)kernel->site_count;
-        if (index >= schedule->setup_count && kernel->site_count > 0)
-            stage->can_fault = true;
-    }
+static bool can_fault(const gx_schedule *schedule) {
+    for (size_t index = schedule->setup_count; index < schedule->kernel_count; index++)
+        if (schedule->kernels[index].site_count > 0)
+            return true;
+    return false;
 }
 
 static bool stands_for(const gx_kernel *kernel, const gx_node *node) {
@@ -343,7 +329,7 @@ static gx_status compile(gx_planner *planner, gx_device_context *device, bool *i
         stage->programs = programs;
         programs += stage->schedule.kernel_count;
         find_weights(planner->arena, stage);
-        prepare_launches(planner->arena, stage);
+        stage->can_fault = can_fault(&stage->schedule);
     }
     return GX_OK;
 }
@@ -351,13 +337,13 @@ static gx_status compile(gx_planner *planner, gx_device_context *device, bool *i
 gx_status gx_planner_build_stages(gx_planner *planner, bool *is_declined) {
     *is_declined = false;
     const gx_segment *segment = planner->segment;
-    size_t result_count = segment->results ? planner->call->plans->graph->output_count : 0;
+    size_t result_count = segment->results ? planner->request->graph->output_count : 0;
     for (size_t output = 0; output < result_count; output++)
         segment->results[output].growth = NULL;
     for (size_t index = 0; index < segment->stages.count && !*is_declined; index++)
         if (segment->stages.items[index]->device)
             GX_TRY(schedule_stage(planner, segment->stages.items[index], is_declined));
-    gx_device_set *devices = &planner->executor->devices;
+    gx_device_set *devices = planner->context->devices;
     for (size_t index = 0; index < devices->count && !*is_declined; index++)
         GX_TRY(compile(planner, &devices->items[index], is_declined));
     return GX_OK;

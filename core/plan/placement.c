@@ -19,12 +19,12 @@ static bool is_made_here(const gx_planner *planner, const gx_runtime_value *runt
 
 static gx_status refuse_fallback(const gx_planner *planner, const gx_task *task) {
     gx_fail(planner->error, GX_UNSUPPORTED, "%s declines it, and fallback is off: %s",
-            planner->executor->devices.items[0].backend->name, task->declines[0]);
+            planner->context->devices->items[0].backend->name, task->declines[0]);
     return gx_node_blame(task->node, GX_UNSUPPORTED, planner->error);
 }
 
 static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
-    const gx_plugins *plugins = planner->executor->model->plugins;
+    const gx_plugins *plugins = planner->context->model->plugins;
     const gx_node *node = task->node;
     if (!plugins || task->offered.declines || gx_task_is_control(task) ||
         !gx_task_reads_contents(task))
@@ -38,7 +38,7 @@ static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
 }
 
 static gx_status choose_device(gx_planner *planner, gx_task *task) {
-    gx_device_set *devices = &planner->executor->devices;
+    gx_device_set *devices = planner->context->devices;
     GX_TRY(offer_to_plugins(planner, task));
     task->device = gx_task_is_control(task) || task->offered.plugin ? devices->count : 0;
     for (; task->device < devices->count; task->device++) {
@@ -46,7 +46,7 @@ static gx_status choose_device(gx_planner *planner, gx_task *task) {
             GX_TRY(gx_planner_offer(planner, task, &devices->items[task->device]));
         if (!task->declines[task->device])
             return GX_OK;
-        if (planner->executor->options.no_fallback)
+        if (planner->context->options->no_fallback)
             return refuse_fallback(planner, task);
     }
     return GX_OK;
@@ -63,7 +63,7 @@ static size_t earliest_phase(const gx_planner *planner, const gx_task *task) {
         if (is_made_here(planner, runtime) && runtime->producer->phase > phase)
             phase = runtime->producer->phase;
     }
-    size_t round = planner->executor->devices.count + 1;
+    size_t round = planner->context->devices->count + 1;
     while (phase % round != (task->device + 1) % round)
         phase++;
     return phase;
@@ -77,7 +77,7 @@ static void group(gx_planner *planner) {
         if (task->phase >= phase_count)
             phase_count = task->phase + 1;
     }
-    gx_device_set *devices = &planner->executor->devices;
+    gx_device_set *devices = planner->context->devices;
     gx_stage **stages = GX_NEW_ARRAY(&planner->scratch, gx_stage *, phase_count);
     for (size_t index = 0; index < planner->tasks.count; index++) {
         gx_task *task = planner->tasks.items[index];
@@ -117,9 +117,8 @@ static bool is_tiny(gx_algebra *algebra, const gx_stage *stage) {
 
 /* Returns whether it has moved any task. */
 static bool sink_islands(gx_planner *planner) {
-    const gx_executor *executor = planner->executor;
-    if (executor->options.backends || executor->options.no_fallback ||
-        executor->options.mode == GX_MODE_CAPTURE)
+    const gx_options *options = planner->context->options;
+    if (options->backends || options->no_fallback || options->mode == GX_MODE_CAPTURE)
         return false;
     gx_stage *const *stages = planner->segment->stages.items;
     bool has_moved = false;
@@ -130,7 +129,7 @@ static bool sink_islands(gx_planner *planner) {
             continue;
         for (size_t member = 0; member < stage->tasks.count; member++) {
             gx_task *task = stage->tasks.items[member];
-            for (; task->device < executor->devices.count; task->device++)
+            for (; task->device < planner->context->devices->count; task->device++)
                 task->declines[task->device] = island_reason;
         }
         has_moved = true;
@@ -141,7 +140,7 @@ static bool sink_islands(gx_planner *planner) {
 /* ---- What the host and the frame must hold ---- */
 
 static gx_status prepare_task(gx_planner *planner, const gx_task *task) {
-    bool is_on_host = task->device == planner->executor->devices.count;
+    bool is_on_host = task->device == planner->context->devices->count;
     for (size_t output = 0; output < task->node->output_count; output++) {
         gx_runtime_value *runtime = task->outputs[output] ? task->outputs[output]->runtime : NULL;
         if (runtime)

@@ -1,7 +1,7 @@
 /* What the planner makes and the executor follows.
  *
- * A plan cache is a graph and its cache of plans. A plan is a tree of segments with one algebra. A
- * segment has conditions, which set symbols and decide whether it fits this run, and stages. */
+ * A plan is a tree of segments with one algebra. A segment has conditions, which set symbols and
+ * decide whether it fits this run, and stages. A plan holds no address: those belong to a run. */
 #ifndef GX_CORE_PLAN_PLAN_H
 #define GX_CORE_PLAN_PLAN_H
 
@@ -10,7 +10,6 @@
 #include "ir/plugins.h"
 
 typedef struct gx_plan_tree gx_plan_tree;
-typedef struct gx_plan_cache gx_plan_cache;
 typedef struct gx_segment gx_segment;
 typedef struct gx_stage gx_stage;
 typedef struct gx_task gx_task;
@@ -27,8 +26,8 @@ typedef struct gx_runtime_value {
     size_t last_step;
 } gx_runtime_value;
 
-/* What a plan knows about a value. The fact's contents, if it has any, come before the runtime
- * value. */
+/* What a plan knows about a value. Readers use the fact's contents if it has any, else `runtime`.
+ */
 typedef struct gx_value_info {
     gx_fact fact;
     const gx_value *value;
@@ -56,7 +55,7 @@ struct gx_task {
 
     gx_hash identity; /* of a constant one */
     size_t depth;     /* of a deferred one: how many are chained up to it */
-    gx_task *early;   /* its twin among the segment's conditions */
+    gx_task *early;   /* its copy among the segment's conditions */
     bool is_never_early;
 };
 
@@ -119,24 +118,6 @@ typedef struct gx_stage_io {
     const gx_growth *growth; /* of an input that the stage also appends to */
 } gx_stage_io;
 
-typedef struct gx_extent {
-    uint64_t offset; /* of a temporary, in working memory */
-    uint64_t size;
-} gx_extent;
-
-#define GX_REPLAYS_PER_LAYOUT 8
-
-/* A stage's memory while each symbol stays in its bucket. */
-typedef struct gx_layout {
-    struct gx_layout *next; /* less recently used */
-    bool is_valid;
-    int64_t *low;
-    int64_t *high;
-    gx_extent *extents; /* for each buffer */
-    uint64_t working_bytes;
-    gx_replay replays[GX_REPLAYS_PER_LAYOUT];
-} gx_layout;
-
 struct gx_stage {
     gx_segment *segment;
     gx_device_context *device; /* NULL for the host, whose stages have only `tasks` */
@@ -146,16 +127,11 @@ struct gx_stage {
     gx_schedule schedule;
     gx_program **programs;
     GX_ARRAY(gx_stage_io) ios;
-    size_t input_count; /* the ios that come first */
+    size_t input_count; /* the inputs come first among `ios` */
     bool *is_weight;    /* for each buffer: it is constant, and stays on the device */
     bool can_fault;
 
-    bool has_weights;
-    gx_layout *layouts;
-    gx_span *spans;         /* for each buffer */
-    gx_launch *launches;    /* for each kernel */
-    gx_span *launch_spans;  /* what the launches point into */
-    gx_device_copy *copies; /* for each input or output, in this run */
+    struct gx_stage_binding *binding; /* for whoever runs it; the planner leaves it NULL */
 };
 
 /* What the walk has to do: a node, or else making `name`, an output of an If, stand for `value`. */
@@ -197,6 +173,7 @@ struct gx_segment {
     GX_ARRAY(uint64_t) slot_bytes;
 };
 
+/* The programs that a plan must release on one device. */
 typedef struct gx_compiled {
     gx_device_context *device;
     size_t count;
@@ -208,22 +185,9 @@ struct gx_plan_tree {
     gx_arena arena;
     gx_algebra *algebra;
     gx_segment *segment;
-    gx_hash wiring; /* the executor's, when it was made */
+    gx_hash wiring; /* the hash of the gx_wiring that it was made for */
     GX_ARRAY(gx_compiled) compiled;
     size_t fork_count; /* segments that have an older sibling */
-};
-
-struct gx_plan_cache {
-    const gx_graph *graph;
-    gx_plan_tree *trees;
-    gx_frame frame;
-
-    /* Of a body. */
-    gx_frame arguments; /* for each input: its storage, where it has none of the caller's */
-    size_t first_state; /* the inputs that are carried from turn to turn in storages */
-    size_t state_count;
-    gx_arena arena; /* for its node's run */
-    gx_arena turn_arenas[2];
 };
 
 /* Whether the value has to be read from its runtime value. */
@@ -244,10 +208,6 @@ static inline bool gx_task_reads_contents(const gx_task *task) {
 static inline gx_runtime_value *gx_task_runtime_input(const gx_task *task, size_t input) {
     const gx_value_info *info = task->inputs[input];
     return gx_task_reads_contents(task) && gx_value_is_computed(info) ? info->runtime : NULL;
-}
-
-static inline bool gx_plan_cache_carries(const gx_plan_cache *plans, size_t input) {
-    return input >= plans->first_state && input - plans->first_state < plans->state_count;
 }
 
 /* The kernels that a stage launches in every run. */

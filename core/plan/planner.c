@@ -21,17 +21,17 @@ static void inherit(gx_planner *planner, const gx_segment *parent) {
 
 static void begin(gx_planner *planner) {
     gx_segment *segment = planner->segment;
-    segment->frame_size = planner->call->frame->input_count;
+    segment->frame_size = planner->request->frame->input_count;
     for (size_t slot = 0; slot < segment->frame_size; slot++)
         GX_PUSH(planner->arena, segment->slot_bytes, 0);
     gx_planner_read_inputs(planner);
 }
 
 static gx_status find_results(gx_planner *planner) {
-    const gx_graph *graph = planner->call->plans->graph;
+    const gx_graph *graph = planner->request->graph;
     gx_result *results = GX_NEW_ARRAY(planner->arena, gx_result, graph->output_count);
     for (size_t output = 0; output < graph->output_count; output++) {
-        if (!gx_output_is_wanted(planner->executor, graph, output))
+        if (!gx_wiring_wants(planner->context->wiring, graph, output))
             continue;
         gx_value_info *info = gx_planner_find(planner, graph->outputs[output]);
         if (!info)
@@ -45,8 +45,7 @@ static gx_status find_results(gx_planner *planner) {
 
 /* Mode capture promises a recording, unless the run has nothing to compute. */
 static gx_status check_capture(const gx_planner *planner) {
-    const gx_executor *executor = planner->executor;
-    if (executor->options.mode != GX_MODE_CAPTURE || planner->call->caller ||
+    if (planner->context->options->mode != GX_MODE_CAPTURE || planner->request->caller ||
         !planner->segment->results)
         return GX_OK;
     const gx_task *uncaptured = NULL;
@@ -63,7 +62,7 @@ static gx_status check_capture(const gx_planner *planner) {
     }
     if (!uncaptured)
         return GX_OK;
-    const char *backend = executor->devices.items[0].backend->name;
+    const char *backend = planner->context->devices->items[0].backend->name;
     if (uncaptured->offered.plugin)
         gx_fail(planner->error, GX_UNSUPPORTED, "a plug-in runs it");
     else if (uncaptured->declines[0])
@@ -86,13 +85,13 @@ static gx_status make_stages(gx_planner *planner) {
     return GX_OK;
 }
 
-typedef struct request {
+typedef struct planning {
     gx_planner planner;
     gx_segment *parent;
-} request;
+} planning;
 
 static gx_status plan_segment(void *context, gx_error *error) {
-    request *asked = context;
+    planning *asked = context;
     gx_planner *planner = &asked->planner;
     gx_plan_tree *tree = planner->tree;
     if (!tree->algebra)
@@ -102,7 +101,7 @@ static gx_status plan_segment(void *context, gx_error *error) {
     *segment = (gx_segment){.tree = tree, .parent = asked->parent};
     planner->segment = segment;
     planner->values =
-        GX_NEW_ARRAY(&planner->scratch, gx_value_info *, planner->executor->model->value_count);
+        GX_NEW_ARRAY(&planner->scratch, gx_value_info *, planner->context->model->value_count);
     if (asked->parent)
         inherit(planner, asked->parent);
     else
@@ -116,26 +115,27 @@ static gx_status plan_segment(void *context, gx_error *error) {
         return gx_fail(error, GX_NO_MEMORY, "the sizes of the tensors overflow 64 bits");
     gx_planner_take_guards(planner);
     gx_algebra_symbols(planner->algebra, &segment->symbol_count);
-    return gx_frame_reserve(planner->call->frame, segment->frame_size, error);
+    return gx_frame_reserve(planner->request->frame, segment->frame_size, error);
 }
 
-gx_status gx_segment_plan(const gx_invocation *call, gx_plan_tree *tree, gx_segment *parent,
-                          gx_segment **out, gx_error *error) {
+gx_status gx_segment_plan(gx_plan_context *context, const gx_plan_request *request,
+                          gx_plan_tree *tree, gx_segment *parent, gx_segment **out,
+                          gx_error *error) {
     gx_error reason = {0}; /* the planner reads declines from it, so it cannot be NULL */
-    request asked = {{.call = call,
-                      .executor = call->executor,
-                      .tree = tree,
-                      .arena = &tree->arena,
-                      .error = &reason},
-                     parent};
-    gx_executor_survey(call->executor);
+    planning asked = {{.context = context,
+                       .request = request,
+                       .tree = tree,
+                       .arena = &tree->arena,
+                       .error = &reason},
+                      parent};
+    gx_wiring_survey(context->wiring);
     gx_arena *scratch = &asked.planner.scratch;
     gx_arena_init(scratch, tree->arena.allocator);
     gx_status status = gx_arena_guard_both(&tree->arena, scratch, plan_segment, &asked, &reason);
     gx_arena_free(scratch);
     if (status != GX_OK)
         return gx_fail(error, status, "%s", reason.message);
-    call->executor->statistics.plans_made++;
+    context->devices->statistics->plans_made++;
     *out = asked.planner.segment;
     return GX_OK;
 }

@@ -3,7 +3,7 @@
 #ifndef GX_CORE_PLAN_PLANNER_H
 #define GX_CORE_PLAN_PLANNER_H
 
-#include "core/run/executor.h"
+#include "core/plan/evaluate.h"
 
 /* What became of a work item. */
 typedef struct gx_visit {
@@ -13,8 +13,8 @@ typedef struct gx_visit {
 } gx_visit;
 
 typedef struct gx_planner {
-    const gx_invocation *call;
-    gx_executor *executor;
+    gx_plan_context *context;
+    const gx_plan_request *request;
     gx_plan_tree *tree;
     gx_segment *segment;
     gx_algebra *algebra;
@@ -32,7 +32,7 @@ typedef struct gx_planner {
 
 /* ---- walk.c ---- */
 
-/* Turns the parent's remaining worklist, or the whole graph, into tasks. It puts off those that
+/* Turns the parent's remaining work items, or the whole graph, into tasks. It puts off those that
  * need data which this segment computes, and all that depend on them. */
 gx_status gx_planner_walk(gx_planner *planner);
 
@@ -42,7 +42,7 @@ void gx_planner_define(gx_planner *planner, const gx_value *value, gx_value_info
 
 /* ---- sizes.c ---- */
 
-/* Defines the plan cache's inputs from what the frame holds. */
+/* Defines the graph's inputs from what the frame holds. */
 void gx_planner_read_inputs(gx_planner *planner);
 
 /* See to it that a value's fact is not open, or has contents. Either may instead block the work
@@ -68,9 +68,8 @@ gx_status gx_planner_force(gx_planner *planner, gx_value_info *info);
 
 bool gx_planner_ends_graph(const gx_planner *planner);
 
-/* Keeps the tasks that the results need or, before the graph's end, that the blocked worklist need.
- * Others go back among the remaining worklist. Marks the runtime values that outlive the segment.
- */
+/* Keeps the tasks that the results need or, before the graph's end, that the blocked work items
+ * need. The others are left to the next segment. Marks the values that outlive this one. */
 void gx_planner_prune(gx_planner *planner);
 
 /* ---- placement.c ---- */
@@ -88,6 +87,9 @@ gx_status gx_planner_offer(gx_planner *planner, gx_task *task, gx_device_context
 gx_status gx_planner_build_stages(gx_planner *planner, bool *is_declined);
 
 /* ---- growth.c ---- */
+
+/* The room that the state has, or is to get, for this run. */
+int64_t gx_growth_capacity(const gx_wiring *wiring, gx_algebra *algebra, const gx_growth *growth);
 
 /* `grown`, the primitive of `info`, appends to `old`. Makes it do so in place, or returns NULL. */
 gx_growth *gx_planner_grow_in_place(gx_planner *planner, gx_device_context *device, gx_prim *grown,

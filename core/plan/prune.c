@@ -1,5 +1,5 @@
-/* Which tasks a segment runs. One that does not end the graph runs only what its blocked worklist
- * need, so that the rest can still be fused with what reads it. */
+/* Which tasks a segment runs. One that does not end the graph runs only what its blocked work
+ * items need, so that the rest can still be fused with what reads it. */
 #include "core/plan/planner.h"
 
 bool gx_planner_ends_graph(const gx_planner *planner) {
@@ -36,7 +36,7 @@ static bool is_dropped(const gx_value_info *info) {
     return info && info->runtime && info->runtime->producer && !info->runtime->producer->is_needed;
 }
 
-/* Forgets the values of the dropped tasks, and leaves their worklist to the next segment. */
+/* Forgets the values of the dropped tasks, and leaves their work items to the next segment. */
 static void put_off_dropped_tasks(gx_planner *planner) {
     gx_segment *segment = planner->segment;
     size_t kept = 0;
@@ -71,15 +71,15 @@ static void keep_what_item_reads(const gx_planner *planner, gx_work_item item) {
 }
 
 static void keep_outputs(const gx_planner *planner) {
-    const gx_graph *graph = planner->call->plans->graph;
+    const gx_graph *graph = planner->request->graph;
     for (size_t output = 0; output < graph->output_count; output++)
-        if (gx_output_is_wanted(planner->executor, graph, output))
+        if (gx_wiring_wants(planner->context->wiring, graph, output))
             keep_value(planner, graph->outputs[output], true);
 }
 
 void gx_planner_prune(gx_planner *planner) {
     const gx_segment *segment = planner->segment;
-    for (size_t id = 0; id < planner->executor->model->value_count; id++)
+    for (size_t id = 0; id < planner->context->model->value_count; id++)
         if (planner->values[id] && planner->values[id]->runtime)
             planner->values[id]->runtime->outlives_segment = false;
     if (segment->results) {

@@ -89,7 +89,7 @@ static const gx_dim *match_axis(gx_planner *planner, const expectation *expected
 
 static gx_value_info *read_shape(gx_planner *planner, const gx_value *value,
                                  gx_runtime_value *runtime, const expectation *expected) {
-    const gx_tensor *tensor = &planner->call->frame->storages[runtime->slot]->tensor;
+    const gx_tensor *tensor = &planner->request->frame->storages[runtime->slot]->tensor;
     gx_value_info *info = GX_NEW(planner->arena, gx_value_info);
     *info = (gx_value_info){{.type = tensor->type, .rank = tensor->rank}, value, runtime};
     gx_match *matches = GX_NEW_ARRAY(planner->arena, gx_match, tensor->rank);
@@ -101,11 +101,11 @@ static gx_value_info *read_shape(gx_planner *planner, const gx_value *value,
 }
 
 void gx_planner_read_inputs(gx_planner *planner) {
-    const gx_invocation *call = planner->call;
-    const gx_graph *graph = call->plans->graph;
+    const gx_plan_request *request = planner->request;
+    const gx_graph *graph = request->graph;
     named_sizes named = {0};
-    for (size_t slot = 0; slot < call->frame->input_count; slot++) {
-        if (!call->frame->storages[slot]) {
+    for (size_t slot = 0; slot < request->frame->input_count; slot++) {
+        if (!request->frame->storages[slot]) {
             add_condition(planner, (gx_condition){GX_CONDITION_DEFAULT, slot});
             continue;
         }
@@ -114,13 +114,13 @@ void gx_planner_read_inputs(gx_planner *planner) {
         if (slot < graph->input_count) {
             value = graph->inputs[slot];
             expected.port = graph->input_ports ? &graph->input_ports[slot] : NULL;
-            if (gx_plan_cache_carries(call->plans, slot))
-                expected.outer = &call->caller->inputs[slot]->fact;
+            if (gx_is_carried(request->carried, slot))
+                expected.outer = &request->caller->inputs[slot]->fact;
         } else {
-            const gx_node *owner = call->caller->node;
+            const gx_node *owner = request->caller->node;
             size_t capture = slot - graph->input_count;
             value = owner->captures[capture];
-            expected.outer = &call->caller->inputs[owner->input_count + capture]->fact;
+            expected.outer = &request->caller->inputs[owner->input_count + capture]->fact;
         }
         gx_runtime_value *runtime = GX_NEW(planner->arena, gx_runtime_value);
         *runtime = (gx_runtime_value){.has_slot = true, .slot = slot};
@@ -224,8 +224,9 @@ static gx_status compute_early(gx_planner *planner, gx_value_info *info) {
         }
     }
     add_condition(planner, (gx_condition){GX_CONDITION_COMPUTE, .task = task});
-    GX_TRY(gx_frame_reserve(planner->call->frame, planner->segment->frame_size, planner->error));
-    return gx_task_run(planner->call, planner->algebra, task, planner->error);
+    GX_TRY(gx_frame_reserve(planner->request->frame, planner->segment->frame_size, planner->error));
+    return gx_task_evaluate_in_frame(planner->context, planner->algebra, task,
+                                     planner->request->frame, planner->error);
 }
 
 /* ---- Contents ---- */
@@ -264,7 +265,7 @@ static gx_status read_contents(gx_planner *planner, const gx_value *value,
                        "value '%.300s' gives sizes, so it cannot be of type %s", value->name,
                        gx_dtype_name(source->fact.type));
     size_t slot = source->runtime->slot;
-    gx_tensor_storage *storage = planner->call->frame->storages[slot];
+    gx_tensor_storage *storage = planner->request->frame->storages[slot];
     GX_TRY(gx_storage_to_host(storage, planner->error));
     gx_value_info *info = GX_NEW(planner->arena, gx_value_info);
     *info = (gx_value_info){source->fact, source->value};

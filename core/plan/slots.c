@@ -6,7 +6,7 @@
 typedef struct allocation {
     gx_planner *planner;
     size_t *busy_until;              /* the last step that needs the value in each inherited slot */
-    gx_interval_allocator allocator; /* one for each slot */
+    gx_interval_allocator allocator; /* its regions are the slots */
     size_t step;
 } allocation;
 
@@ -59,7 +59,7 @@ static void assign_results(allocation *slots) {
     gx_planner *planner = slots->planner;
     gx_table taken = {0};
     slots->step++;
-    for (size_t output = 0; output < planner->call->plans->graph->output_count; output++) {
+    for (size_t output = 0; output < planner->request->graph->output_count; output++) {
         gx_result *result = &planner->segment->results[output];
         if (!result->info || result->growth)
             continue;
@@ -80,7 +80,7 @@ void gx_planner_assign_slots(gx_planner *planner) {
     gx_segment *segment = planner->segment;
     allocation slots = {planner,
                         GX_NEW_ARRAY(&planner->scratch, size_t, segment->slot_bytes.count)};
-    for (size_t id = 0; id < planner->executor->model->value_count; id++) {
+    for (size_t id = 0; id < planner->context->model->value_count; id++) {
         gx_runtime_value *runtime = planner->values[id] ? planner->values[id]->runtime : NULL;
         if (runtime && runtime->outlives_segment)
             note_use(&slots, runtime, SIZE_MAX);
@@ -89,8 +89,8 @@ void gx_planner_assign_slots(gx_planner *planner) {
     slots.allocator = gx_interval_new(&planner->scratch, slots.step + 1);
     for (size_t slot = 0; slot < segment->slot_bytes.count; slot++)
         gx_interval_add(&slots.allocator, segment->slot_bytes.items[slot],
-                        slot < planner->call->frame->input_count ? SIZE_MAX
-                                                                 : slots.busy_until[slot]);
+                        slot < planner->request->frame->input_count ? SIZE_MAX
+                                                                    : slots.busy_until[slot]);
     visit_tasks(&slots, assign_outputs);
     if (segment->results)
         assign_results(&slots);

@@ -40,7 +40,7 @@ static gx_status alias(gx_planner *planner, const gx_value *name, const gx_value
 
 static void push_nodes(gx_planner *planner, const gx_graph *graph) {
     for (size_t index = graph->node_count; index-- > 0;)
-        if (planner->executor->needed_nodes[graph->nodes[index]->id])
+        if (planner->context->wiring->is_node_needed[graph->nodes[index]->id])
             GX_PUSH(&planner->scratch, planner->worklist, ((gx_work_item){graph->nodes[index]}));
 }
 
@@ -212,7 +212,7 @@ gx_status gx_planner_walk(gx_planner *planner) {
     for (size_t index = parent ? parent->remaining.count : 0; index-- > 0;)
         GX_PUSH(&planner->scratch, planner->worklist, parent->remaining.items[index]);
     if (!parent)
-        push_nodes(planner, planner->call->plans->graph);
+        push_nodes(planner, planner->request->graph);
     bool has_blocked = false;
     while (planner->worklist.count > 0) {
         gx_work_item item = planner->worklist.items[--planner->worklist.count];

@@ -2,9 +2,9 @@
 #include "core/run/executor.h"
 
 bool gx_executor_can_run_ahead(const gx_executor *executor, size_t output) {
-    const gx_output *own = &executor->outputs[output];
+    const gx_tensor_storage *result = executor->results[output];
     return executor->devices.count > 0 && executor->devices.items[0].backend->record_event &&
-           own->state && own->result && own->result->copies[0].span.block;
+           executor->wiring.states[output].storage && result && result->copies[0].span.block;
 }
 
 gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *error) {
@@ -12,13 +12,13 @@ gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *
     gx_ahead *ahead = &executor->ahead;
     if (ahead->started == ahead->collected)
         device->has_faulted = false;
-    device->runs_ahead = true;
+    ahead->device = device;
     gx_status status = gx_executor_run(executor, error);
-    device->runs_ahead = false;
+    ahead->device = NULL;
     if (status != GX_OK)
         return device->has_faulted ? GX_FAULT : status;
 
-    gx_tensor_storage *result = executor->outputs[output].result;
+    gx_tensor_storage *result = executor->results[output];
     size_t event = ahead->started++ % GX_EVENTS;
     GX_TRY(gx_storage_to_device(result, device, 0, error));
     ahead->results[event] = result->copies[0].span;

@@ -1,9 +1,9 @@
 /* Loop, Scan and SequenceMap. The oracle's driver turns them on the host, and each turn runs the
- * body as a plan cache of its own. What the body captures, and the state that it carries from turn
- * to turn, stay on their devices: the driver sees empty optionals in the place of that state. */
-#include "core/run/executor.h"
-
+ * body by plans of its own. What the body captures, and the state that it carries from turn to
+ * turn, stay on their devices: the driver sees empty optionals in the place of that state. */
 #include "backends/cpu_ref/control.h"
+#include "core/plan/evaluate.h"
+#include "core/run/host.h"
 
 typedef struct control_run {
     const gx_invocation *outer;
@@ -22,7 +22,7 @@ static void find_state(control_run *run) {
     gx_plan_cache *plans = run->body.plans;
     int64_t count = 0;
     if (gx_node_is(node, "Loop")) {
-        plans->first_state = 2;
+        plans->body.carried.first = 2;
         run->first_state_output = 1;
         count = (int64_t)node->input_count - 2;
     } else if (gx_node_is(node, "Scan") && node->opset >= 9) {
@@ -31,13 +31,13 @@ static void find_state(control_run *run) {
     }
     bool is_sound = count > 0 && plans->graph->input_count == node->input_count;
     for (int64_t state = 0; is_sound && state < count; state++)
-        is_sound = task->inputs[plans->first_state + (size_t)state] != NULL;
-    plans->state_count = is_sound ? (size_t)count : 0;
+        is_sound = task->inputs[plans->body.carried.first + (size_t)state] != NULL;
+    plans->body.carried.count = is_sound ? (size_t)count : 0;
 }
 
 static gx_status lend_tensor(gx_plan_cache *plans, size_t slot, const gx_tensor *tensor,
                              gx_error *error) {
-    plans->frame.storages[slot] = plans->arguments.storages[slot];
+    plans->frame.storages[slot] = plans->body.arguments.storages[slot];
     return gx_storage_borrow(plans->frame.storages[slot], tensor, error);
 }
 
@@ -50,7 +50,7 @@ static gx_status lend_value(const control_run *run, size_t slot, const gx_value_
         return GX_OK;
     }
     gx_tensor tensor;
-    GX_TRY(gx_fact_tensor(run->algebra, &info->fact, &plans->arena, &tensor, error));
+    GX_TRY(gx_fact_tensor(run->algebra, &info->fact, &plans->body.arena, &tensor, error));
     return lend_tensor(plans, slot, &tensor, error);
 }
 
@@ -59,7 +59,7 @@ static gx_status lend_state_and_captures(const control_run *run, const gx_tensor
     const gx_task *task = run->body.caller;
     const gx_plan_cache *plans = run->body.plans;
     for (size_t input = 0; input < task->node->input_count; input++) {
-        if (!gx_plan_cache_carries(plans, input))
+        if (!gx_is_carried(plans->body.carried, input))
             continue;
         GX_TRY(lend_value(run, input, task->inputs[input], error));
         inputs[input] = &nothing;
@@ -73,8 +73,8 @@ static gx_status lend_state_and_captures(const control_run *run, const gx_tensor
 /* Makes a result the next turn's input by trading storages with the one before. */
 static void carry(gx_plan_cache *plans, size_t input, size_t result_slot) {
     gx_tensor_storage *result = plans->frame.storages[result_slot];
-    plans->frame.storages[result_slot] = plans->arguments.storages[input];
-    plans->arguments.storages[input] = result;
+    plans->frame.storages[result_slot] = plans->body.arguments.storages[input];
+    plans->body.arguments.storages[input] = result;
     plans->frame.storages[input] = result;
 }
 
@@ -83,13 +83,13 @@ static gx_status run_body(void *context, const gx_graph *graph, const gx_tensor 
     const control_run *run = context;
     gx_plan_cache *plans = run->body.plans;
     for (size_t input = 0; input < graph->input_count; input++)
-        if (!gx_plan_cache_carries(plans, input))
+        if (!gx_is_carried(plans->body.carried, input))
             GX_TRY(lend_tensor(plans, input, &inputs[input], error));
     const gx_result *results = NULL;
-    GX_TRY(gx_plan_cache_run(&run->body, &results, error));
+    GX_TRY(gx_invocation_run(&run->body, &results, error));
     for (size_t output = 0; output < graph->output_count; output++) {
-        size_t input = plans->first_state + output - run->first_state_output;
-        if (gx_plan_cache_carries(plans, input)) {
+        size_t input = plans->body.carried.first + output - run->first_state_output;
+        if (gx_is_carried(plans->body.carried, input)) {
             carry(plans, input, results[output].slot);
             outputs[output] = nothing;
         } else {
@@ -109,8 +109,8 @@ static gx_status deliver(const control_run *run, const gx_tensor *outputs, gx_er
             continue;
         gx_tensor_storage *storage =
             run->outer->frame->storages[task->outputs[output]->runtime->slot];
-        size_t input = plans->first_state + output;
-        GX_TRY(gx_plan_cache_carries(plans, input)
+        size_t input = plans->body.carried.first + output;
+        GX_TRY(gx_is_carried(plans->body.carried, input)
                    ? gx_storage_copy(storage, plans->frame.storages[input], error)
                    : gx_storage_assign(storage, &outputs[output], error));
     }
@@ -122,15 +122,16 @@ static gx_status drive(void *context, gx_error *error) {
     const gx_task *task = run->body.caller;
     gx_executor *executor = run->body.executor;
     gx_plan_cache *plans = run->body.plans;
-    gx_arena *arena = &plans->arena;
+    gx_arena *arena = &plans->body.arena;
     const gx_tensor **inputs = GX_NEW_ARRAY(arena, const gx_tensor *, task->input_count);
     gx_tensor *outputs = GX_NEW_ARRAY(arena, gx_tensor, task->node->output_count);
     GX_TRY(lend_state_and_captures(run, inputs, error));
     GX_TRY(gx_task_gather(run->outer->frame, task, inputs, error));
     GX_TRY(gx_task_complete(run->algebra, task, inputs, arena, error));
-    gx_ref_call call = {task->node,        inputs, outputs, arena, executor->options.threads,
-                        &executor->random, error};
-    GX_TRY(gx_ref_run_control(&call, &(gx_ref_body){run_body, run, plans->turn_arenas}));
+    gx_ref_call call = {
+        task->node, inputs, outputs, arena, executor->options.threads, &executor->planning.random,
+        error};
+    GX_TRY(gx_ref_run_control(&call, &(gx_ref_body){run_body, run, plans->body.turn_arenas}));
     return deliver(run, outputs, error);
 }
 
@@ -142,9 +143,9 @@ gx_status gx_control_run(const gx_invocation *call, gx_algebra *algebra, const g
         return gx_node_blame(task->node, GX_INVALID_MODEL, error);
     }
     GX_TRY(gx_frame_reserve(&plans->frame, plans->frame.input_count, error));
-    GX_TRY(gx_frame_reserve(&plans->arguments, plans->frame.input_count, error));
+    GX_TRY(gx_frame_reserve(&plans->body.arguments, plans->frame.input_count, error));
     control_run run = {call, algebra, {call->executor, plans, &plans->frame, task}};
     find_state(&run);
-    gx_arena_reset(&plans->arena);
-    return gx_arena_guard(&plans->arena, drive, &run, error);
+    gx_arena_reset(&plans->body.arena);
+    return gx_arena_guard(&plans->body.arena, drive, &run, error);
 }

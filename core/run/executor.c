@@ -3,6 +3,7 @@
 
 #include "base/os/machine.h"
 #include "core/options.h"
+#include "core/run/report.h"
 
 #include <string.h>
 
@@ -17,57 +18,31 @@ static gx_status read_options(const gx_options *given, gx_options *out, gx_error
     return GX_OK;
 }
 
-static void need_value(gx_executor *executor, const gx_value *value) {
-    if (value && value->producer)
-        executor->needed_nodes[value->producer->id] = true;
-}
-
-/* Finds the nodes that the graph's outputs need, and makes a plan cache for each body among them.
- */
-static void survey(gx_executor *executor, const gx_graph *graph) {
-    for (size_t output = 0; output < graph->output_count; output++)
-        if (gx_output_is_wanted(executor, graph, output))
-            need_value(executor, graph->outputs[output]);
-    for (size_t index = graph->node_count; index-- > 0;) {
+static void make_body_caches(gx_executor *executor, const gx_graph *graph) {
+    for (size_t index = 0; index < graph->node_count; index++) {
         const gx_node *node = graph->nodes[index];
-        if (!executor->needed_nodes[node->id])
-            continue;
-        for (size_t input = 0; input < node->input_count; input++)
-            need_value(executor, node->inputs[input]);
-        for (size_t capture = 0; capture < node->capture_count; capture++)
-            need_value(executor, node->captures[capture]);
         for (size_t attribute = 0; attribute < node->attribute_count; attribute++)
             if (node->attributes[attribute].kind == GX_ATTRIBUTE_GRAPH)
-                survey(executor, node->attributes[attribute].graph);
+                make_body_caches(executor, node->attributes[attribute].graph);
         const gx_graph *body = gx_node_graph(node, "body");
-        if (body && !executor->bodies[node->id]) {
+        if (body) {
             executor->bodies[node->id] = GX_NEW(&executor->arena, gx_plan_cache);
-            gx_plan_cache_init(executor, executor->bodies[node->id], body, node->capture_count);
+            gx_plan_cache_init(executor->bodies[node->id], &executor->devices, body,
+                               node->capture_count);
         }
     }
 }
 
-void gx_executor_rewire(gx_executor *executor) {
-    const gx_graph *graph = executor->model->graph;
-    gx_hash wiring = {0};
-    for (size_t output = 0; output < graph->output_count; output++)
-        if (executor->outputs[output].is_left_out)
-            wiring = gx_hash_integer(wiring, output);
-    for (size_t input = 0; input < graph->input_count; input++)
-        if (executor->inputs[input].source)
-            wiring = gx_hash_integer(gx_hash_integer(wiring, ~input),
-                                     (uintptr_t)executor->inputs[input].source);
-    executor->wiring = wiring;
-    executor->is_surveyed = false;
+void gx_executor_visit_plan_caches(gx_executor *executor, void (*visit)(gx_plan_cache *plans)) {
+    visit(&executor->main);
+    for (size_t node = 0; executor->bodies && node < executor->model->node_count; node++)
+        if (executor->bodies[node])
+            visit(executor->bodies[node]);
 }
 
-/* Every plan cache was made when all outputs were wanted, so this allocates nothing. */
-void gx_executor_survey(gx_executor *executor) {
-    if (!executor->is_surveyed) {
-        memset(executor->needed_nodes, 0, executor->model->node_count * sizeof(bool));
-        survey(executor, executor->model->graph);
-    }
-    executor->is_surveyed = true;
+void gx_executor_forget_results(gx_executor *executor) {
+    for (size_t output = 0; output < executor->model->graph->output_count; output++)
+        executor->results[output] = NULL;
 }
 
 static gx_status check_capture(const gx_executor *executor, gx_error *error) {
@@ -109,10 +84,9 @@ static gx_status open_devices(gx_executor *executor, const gx_tool_options *tool
                                   .watch = &executor->watch};
     gx_device_options first = *wanted;
     for (size_t index = 0; tools->donor && index < tools->donor->devices.count; index++)
-        if (tools->donor->devices.items[index].backend == &gx_webgpu_backend)
-            first.webgpu_donor = tools->donor->devices.items[index].handle;
-    GX_TRY(gx_device_set_open(&executor->devices, options->backends, tools->backend, first,
-                              &executor->statistics, error));
+        if (tools->donor->devices.items[index].backend->shares_by_donor)
+            first.donor = tools->donor->devices.items[index].handle;
+    GX_TRY(gx_device_set_open(&executor->devices, options->backends, tools->backend, first, error));
     return check_capture(executor, error);
 }
 
@@ -122,19 +96,29 @@ static gx_status open_executor(void *context, gx_error *error) {
     const gx_model *model = executor->model;
     const gx_graph *graph = model->graph;
     gx_arena *arena = &executor->arena;
-    executor->keeps_values = asked->tools->keep_values;
     executor->counts_work = asked->tools->counts_work;
-    executor->poisons = asked->tools->poison;
     GX_TRY(open_devices(executor, asked->tools, error));
     executor->inputs = GX_NEW_ARRAY(arena, gx_input, graph->input_count);
-    executor->outputs = GX_NEW_ARRAY(arena, gx_output, graph->output_count);
-    executor->needed_nodes = GX_NEW_ARRAY(arena, bool, model->node_count);
+    executor->results = GX_NEW_ARRAY(arena, gx_tensor_storage *, graph->output_count);
+    gx_wiring_init(&executor->wiring, model, arena);
     executor->bodies = GX_NEW_ARRAY(arena, gx_plan_cache *, model->node_count);
-    gx_plan_cache_init(executor, &executor->main, graph, 0);
-    gx_executor_survey(executor);
+    gx_plan_cache_init(&executor->main, &executor->devices, graph, 0);
+    make_body_caches(executor, graph);
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(gx_storage_ensure(&executor->devices, &executor->inputs[input].storage, error));
     return GX_OK;
+}
+
+static void init_planning(gx_executor *executor, const gx_tool_options *tools) {
+    executor->planning = (gx_plan_context){.model = executor->model,
+                                           .options = &executor->options,
+                                           .devices = &executor->devices,
+                                           .wiring = &executor->wiring,
+                                           .watch = &executor->watch,
+                                           .keeps_values = tools->keep_values,
+                                           .poisons = tools->poison};
+    gx_arena_init(&executor->planning.scratch, executor->devices.allocator);
+    gx_arena_init(&executor->planning.constants, executor->devices.allocator);
 }
 
 gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *options,
@@ -155,12 +139,13 @@ gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *op
         gx_meter_init(&executor->meter, &model->allocator, settings.memory_limit);
     executor->devices.allocator = allocator;
     executor->devices.weight_caches = model->weight_caches;
+    executor->devices.statistics = &executor->statistics;
     executor->devices.precision = settings.precision;
     executor->devices.memory_limit = settings.memory_limit;
     gx_arena_init(&executor->arena, allocator);
-    gx_arena_init(&executor->scratch, allocator);
     gx_arena_init(&executor->kept_arena, allocator);
     opening asked = {executor, tools ? tools : &(gx_tool_options){0}};
+    init_planning(executor, asked.tools);
     gx_status status = gx_arena_guard(&executor->arena, open_executor, &asked, error);
     status = gx_meter_explain(&executor->meter, status, error);
     if (status == GX_OK)
@@ -180,48 +165,47 @@ void gx_executor_close(gx_executor *executor) {
         return;
     const gx_model *model = executor->model;
     gx_report_free(executor);
-    gx_plan_cache_free(executor, &executor->main);
-    for (size_t node = 0; executor->bodies && node < model->node_count; node++)
-        if (executor->bodies[node])
-            gx_plan_cache_free(executor, executor->bodies[node]);
+    gx_executor_visit_plan_caches(executor, gx_plan_cache_clear);
     for (size_t input = 0; executor->inputs && input < model->graph->input_count; input++)
         gx_storage_free(executor->inputs[input].storage);
-    for (size_t output = 0; executor->outputs && output < model->graph->output_count; output++)
-        gx_storage_free(executor->outputs[output].state);
+    gx_state *states = executor->wiring.states;
+    for (size_t output = 0; states && output < model->graph->output_count; output++)
+        gx_storage_free(states[output].storage);
     gx_device_set_close(&executor->devices);
     gx_arena_free(&executor->kept_arena);
-    gx_arena_free(&executor->scratch);
+    gx_arena_free(&executor->planning.scratch);
+    gx_arena_free(&executor->planning.constants);
     gx_arena_free(&executor->arena);
     gx_release(&model->allocator, executor);
 }
 
 /* A state that has not grown in place trades storages with its slot, so the two take turns and
  * nothing is copied. */
-static void hand_out_one(gx_executor *executor, gx_output *output, const gx_result *result) {
+static gx_tensor_storage *hand_out_one(gx_executor *executor, gx_state *state,
+                                       const gx_result *result) {
     if (result->growth) {
-        gx_storage_set_length(output->state,
+        gx_storage_set_length(state->storage,
                               gx_dim_value(executor->main.trees->algebra, result->growth->length));
-        output->result = output->state;
-        return;
+        return state->storage;
     }
     gx_tensor_storage **slot = &executor->main.frame.storages[result->slot];
-    output->result = *slot;
-    if (output->state) {
-        *slot = output->state;
-        output->state = output->result;
+    gx_tensor_storage *computed = *slot;
+    if (state->storage) {
+        *slot = state->storage;
+        state->storage = computed;
     }
+    return computed;
 }
 
 static void hand_out(gx_executor *executor, const gx_result *results) {
     const gx_graph *graph = executor->model->graph;
+    const gx_wiring *wiring = &executor->wiring;
     for (size_t index = 0; index < graph->output_count; index++)
         if (results[index].info)
-            hand_out_one(executor, &executor->outputs[index], &results[index]);
-    for (size_t index = 0; index < graph->input_count; index++) {
-        gx_input *input = &executor->inputs[index];
-        if (input->source && input->source->result)
-            input->reads_state = true;
-    }
+            executor->results[index] = hand_out_one(executor, &wiring->states[index], &results[index]);
+    for (size_t index = 0; index < graph->input_count; index++)
+        if (wiring->sources[index] && executor->results[wiring->sources[index] - wiring->states])
+            executor->inputs[index].reads_state = true;
 }
 
 static gx_status run_once(gx_executor *executor, gx_error *error) {
@@ -231,8 +215,8 @@ static gx_status run_once(gx_executor *executor, gx_error *error) {
     const gx_result *results = NULL;
     gx_status status = gx_inputs_lend(executor, call.frame, error);
     if (status == GX_OK)
-        status = gx_plan_cache_run(&call, &results, error);
-    bool waits = executor->devices.count == 0 || !executor->devices.items[0].runs_ahead;
+        status = gx_invocation_run(&call, &results, error);
+    bool waits = !executor->ahead.device;
     gx_status settled =
         waits ? gx_device_set_settle(&executor->devices, status == GX_OK ? error : NULL) : GX_OK;
     GX_TRY(status);
@@ -246,9 +230,8 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor cannot be NULL");
     if (executor->devices.count > 0 && executor->devices.items[0].info->is_absent)
         return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
-    for (size_t output = 0; output < executor->model->graph->output_count; output++)
-        executor->outputs[output].result = NULL;
-    gx_limits_begin(executor);
+    gx_executor_forget_results(executor);
+    gx_watch_start(&executor->watch, executor->options.time_limit_ms);
     gx_status status = run_once(executor, error);
     if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
         gx_executor_trim(executor);

@@ -1,7 +1,6 @@
 /* Binding an executor's inputs. */
 #include "core/run/executor.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -15,8 +14,8 @@ gx_device_context *gx_device_for_memory(gx_executor *executor, gx_memory memory)
     return NULL;
 }
 
-static gx_status find_port(const gx_port *ports, size_t count, const char *kind, const char *name,
-                           size_t *out, gx_error *error) {
+gx_status gx_port_find(const gx_port *ports, size_t count, const char *kind, const char *name,
+                       size_t *out, gx_error *error) {
     for (*out = 0; *out < count; (*out)++)
         if (strcmp(ports[*out].name, name) == 0)
             return GX_OK;
@@ -50,7 +49,7 @@ static bool lies_in(const gx_tensor *tensor, const gx_device_context *device,
         gx_span span = result->copies[device->index].span;
         start = span.block ? device->backend->address(device->handle, span) : NULL;
     }
-    if (tensor->memory == GX_MEMORY_WEBGPU) /* a handle, not an address */
+    if (device && device->info->has_handles)
         return start && start == tensor->data;
     return start && (uintptr_t)tensor->data - (uintptr_t)start < result->bytes;
 }
@@ -61,7 +60,7 @@ static gx_status copy_if_output(gx_executor *executor, gx_input *input, gx_error
     gx_device_context *device =
         memory == GX_MEMORY_HOST ? NULL : gx_device_for_memory(executor, memory);
     for (size_t index = 0; index < executor->model->graph->output_count; index++) {
-        const gx_tensor_storage *result = executor->outputs[index].result;
+        const gx_tensor_storage *result = executor->results[index];
         if (!result || !lies_in(&input->tensor, device, result))
             continue;
         if (device) {
@@ -81,10 +80,10 @@ gx_status gx_executor_set_input(gx_executor *executor, const char *name, const g
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and the name cannot be NULL");
     const gx_graph *graph = executor->model->graph;
     size_t index = 0;
-    GX_TRY(find_port(graph->input_ports, graph->input_count, "input", name, &index, error));
+    GX_TRY(gx_port_find(graph->input_ports, graph->input_count, "input", name, &index, error));
     gx_input *input = &executor->inputs[index];
     if (!tensor) {
-        *input = (gx_input){.storage = input->storage, .source = input->source};
+        *input = (gx_input){.storage = input->storage};
         return GX_OK;
     }
     GX_TRY(check_memory(executor, name, tensor, error));
@@ -98,93 +97,6 @@ gx_status gx_executor_set_input(gx_executor *executor, const char *name, const g
     gx_status status = copy_if_output(executor, input, error);
     input->is_bound = status == GX_OK;
     return status;
-}
-
-gx_status gx_executor_feed_back(gx_executor *executor, const char *output, const char *input,
-                                gx_error *error) {
-    if (!executor || !output || !input)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and the names cannot be NULL");
-    const gx_graph *graph = executor->model->graph;
-    size_t from = 0;
-    size_t to = 0;
-    GX_TRY(find_port(graph->output_ports, graph->output_count, "output", output, &from, error));
-    GX_TRY(find_port(graph->input_ports, graph->input_count, "input", input, &to, error));
-    gx_dtype given = graph->output_ports[from].type;
-    gx_dtype taken = graph->input_ports[to].type;
-    if (given != GX_NONE && taken != GX_NONE && given != taken)
-        return gx_fail(error, GX_INVALID_INPUT,
-                       "output '%.300s' has type %s, but input '%.300s' takes %s", output,
-                       gx_dtype_name(given), input, gx_dtype_name(taken));
-    gx_output *source = &executor->outputs[from];
-    GX_TRY(gx_storage_ensure(&executor->devices, &source->state, error));
-    if (executor->inputs[to].source != source)
-        executor->inputs[to].reads_state = false;
-    executor->inputs[to].source = source;
-    gx_executor_rewire(executor);
-    return GX_OK;
-}
-
-static gx_status find_state(gx_executor *executor, const char *name, gx_input **out,
-                            gx_error *error) {
-    const gx_graph *graph = executor->model->graph;
-    size_t index = 0;
-    GX_TRY(find_port(graph->input_ports, graph->input_count, "input", name, &index, error));
-    *out = &executor->inputs[index];
-    if ((*out)->source)
-        return GX_OK;
-    return gx_fail(error, GX_INVALID_ARGUMENT, "no output is fed back to input '%.300s'", name);
-}
-
-gx_status gx_executor_reserve_state(gx_executor *executor, const char *input, int64_t length,
-                                    gx_error *error) {
-    gx_input *fed = NULL;
-    GX_TRY(find_state(executor, input, &fed, error));
-    if (length < 0 || length > INT32_MAX)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "a state cannot have the length %" PRId64,
-                       length);
-    fed->source->reserved_length = length;
-    return GX_OK;
-}
-
-gx_status gx_executor_pin_state(gx_executor *executor, const char *input, gx_error *error) {
-    gx_input *fed = NULL;
-    GX_TRY(find_state(executor, input, &fed, error));
-    fed->source->is_pinned = true;
-    return GX_OK;
-}
-
-gx_status gx_executor_truncate_state(gx_executor *executor, const char *input, size_t axis,
-                                     int64_t length, gx_error *error) {
-    gx_input *fed = NULL;
-    GX_TRY(find_state(executor, input, &fed, error));
-    const gx_tensor *tensor = fed->reads_state ? &fed->source->state->tensor : &fed->tensor;
-    if (axis >= tensor->rank || length < 0 || length > tensor->shape[axis])
-        return gx_fail(error, GX_INVALID_ARGUMENT,
-                       "input '%.300s' of shape %s cannot be cut to %" PRId64 " along axis %zu",
-                       input, gx_shape_format(tensor->rank, tensor->shape).text, length, axis);
-    if (length == tensor->shape[axis])
-        return GX_OK;
-    if (!fed->reads_state || !gx_dtype_is_flat(tensor->type) || gx_dtype_bits(tensor->type) < 8)
-        return gx_fail(error, GX_INVALID_ARGUMENT,
-                       "input '%.300s' is not a state of whole bytes that a run has made", input);
-    return gx_storage_truncate(fed->source->state, axis, length, error);
-}
-
-uint64_t gx_executor_state_bytes(const gx_executor *executor, size_t output) {
-    const gx_tensor_storage *state = executor->outputs[output].state;
-    if (!state)
-        return 0;
-    return state->growable.has_value ? state->growable.span.size : state->bytes;
-}
-
-uint64_t gx_executor_pinned_bytes(const gx_executor *executor) {
-    uint64_t bytes = 0;
-    for (size_t output = 0; output < executor->model->graph->output_count; output++) {
-        const gx_tensor_storage *state = executor->outputs[output].state;
-        if (state && state->growable.has_value && state->growable.is_pinned)
-            bytes += state->growable.span.size;
-    }
-    return bytes;
 }
 
 static gx_status refresh(gx_executor *executor, gx_input *input, gx_error *error) {
@@ -202,7 +114,7 @@ static gx_status lend(gx_executor *executor, size_t index, gx_tensor_storage **o
     const gx_port *port = &graph->input_ports[index];
     gx_input *input = &executor->inputs[index];
     if (input->reads_state) {
-        *out = input->source->state;
+        *out = executor->wiring.sources[index]->storage;
         if (!gx_storage_has_value(*out))
             return gx_fail(error, GX_DEVICE_LOST,
                            "the state in input '%.300s' was lost with its device; set it again",

@@ -1,5 +1,5 @@
 /* Aids to finding wrong kernels: poison with guard bands, and copies of the values of a run. */
-#include "core/run/executor.h"
+#include "core/run/inspect.h"
 
 #include <string.h>
 
@@ -44,7 +44,7 @@ static gx_status visit_written(void *context, gx_error *error) {
     const gx_stage *stage = pass->stage;
     for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
         const gx_buffer *buffer = stage->schedule.buffers[index];
-        gx_span banded = stage->spans[index];
+        gx_span banded = stage->binding->spans[index];
         banded.size = pass->layout->extents[index].size + GX_GUARD_BAND;
         if ((buffer->role != GX_BUFFER_TEMPORARY && buffer->role != GX_BUFFER_OUTPUT) ||
             !banded.block || banded.size > gx_device_span_limit(stage->device))
@@ -57,13 +57,13 @@ static gx_status visit_written(void *context, gx_error *error) {
 
 gx_status gx_stage_poison(gx_executor *executor, const gx_stage *stage, const gx_layout *layout,
                           gx_error *error) {
-    sweep pass = {stage, layout, &executor->scratch, fill};
+    sweep pass = {stage, layout, &executor->planning.scratch, fill};
     return gx_arena_guard(pass.arena, visit_written, &pass, error);
 }
 
 gx_status gx_stage_check_bands(gx_executor *executor, const gx_stage *stage,
                                const gx_layout *layout, gx_error *error) {
-    sweep pass = {stage, layout, &executor->scratch, check};
+    sweep pass = {stage, layout, &executor->planning.scratch, check};
     return gx_arena_guard(pass.arena, visit_written, &pass, error);
 }
 
@@ -105,9 +105,10 @@ static gx_status keep_temporary(gx_executor *executor, const gx_stage *stage,
     gx_tensor dense;
     GX_TRY(gx_tensor_make(&executor->kept_arena, buffer->type, prim->rank, shape, &dense, error));
     size_t bytes = gx_buffer_bytes(algebra, buffer);
-    gx_arena_reset(&executor->scratch);
-    void *stored = gx_arena_alloc(&executor->scratch, bytes, 1);
-    GX_TRY(gx_device_download(stage->device, stage->spans[buffer->id], stored, bytes, error));
+    gx_arena_reset(&executor->planning.scratch);
+    void *stored = gx_arena_alloc(&executor->planning.scratch, bytes, 1);
+    GX_TRY(
+        gx_device_download(stage->device, stage->binding->spans[buffer->id], stored, bytes, error));
     gather_strided(&dense, stored, strides);
     keep(executor, prim->value, dense);
     return GX_OK;
@@ -154,9 +155,10 @@ static gx_status keep_task(void *context, gx_error *error) {
 /* The values of a body are not kept: each has as many as the loop has turns. */
 static gx_status keep_if_asked(keeping kept, gx_guarded work, gx_error *error) {
     gx_executor *executor = kept.call->executor;
-    if (!executor->keeps_values || executor->is_dry_run || kept.call->caller)
+    if (!executor->planning.keeps_values || executor->is_dry_run || kept.call->caller)
         return GX_OK;
-    return gx_arena_guard_both(&executor->kept_arena, &executor->scratch, work, &kept, error);
+    return gx_arena_guard_both(&executor->kept_arena, &executor->planning.scratch, work, &kept,
+                               error);
 }
 
 gx_status gx_stage_keep_values(const gx_invocation *call, const gx_stage *stage, gx_error *error) {
@@ -174,7 +176,7 @@ void gx_forget_values(gx_executor *executor) {
 
 gx_status gx_executor_visit_values(gx_executor *executor, gx_value_visitor visit, void *context,
                                    gx_error *error) {
-    if (!executor->keeps_values)
+    if (!executor->planning.keeps_values)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor was not opened to keep values");
     for (size_t index = 0; index < executor->kept.count; index++) {
         const gx_kept_value *kept = &executor->kept.items[index];

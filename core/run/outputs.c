@@ -16,10 +16,7 @@ static gx_status check_index(const gx_executor *executor, size_t index, gx_error
 gx_status gx_executor_want_output(gx_executor *executor, size_t index, bool is_wanted,
                                   gx_error *error) {
     GX_TRY(check_index(executor, index, error));
-    if (executor->outputs[index].is_left_out == is_wanted) {
-        executor->outputs[index].is_left_out = !is_wanted;
-        gx_executor_rewire(executor);
-    }
+    gx_wiring_want(&executor->wiring, index, is_wanted);
     return GX_OK;
 }
 
@@ -28,7 +25,7 @@ static gx_status find_result(const gx_executor *executor, size_t index, const gx
     if (!executor || !given)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and the tensor cannot be NULL");
     GX_TRY(check_index(executor, index, error));
-    *out = executor->outputs[index].result;
+    *out = executor->results[index];
     if (*out)
         return GX_OK;
     return gx_fail(error, GX_INVALID_ARGUMENT, "the last run gave no output '%.300s'",

@@ -3,9 +3,9 @@
  * a launch costs what it adds to a recording that ends just before it. That takes quadratic time,
  * so on the CPU, where nothing overlaps, and in a very long stage, each launch is waited for
  * instead. */
-#include "core/run/executor.h"
-
 #include "base/os/clock.h"
+#include "core/run/host.h"
+#include "core/run/inspect.h"
 
 #include <math.h>
 
@@ -71,7 +71,7 @@ static gx_status time_overlapped(void *context, gx_error *error) {
     double before_ms = 0;
     for (size_t count = 1; count <= gx_stage_launch_count(stage); count++) {
         double ms = 0;
-        GX_TRY(time_launches(stage->device, &stage->launches[first], count, &ms, error));
+        GX_TRY(time_launches(stage->device, &stage->binding->launches[first], count, &ms, error));
         keep_least(executor, &stage->schedule.kernels[first + count - 1], (ms - before_ms) * 1e3);
         before_ms = ms;
     }
@@ -87,7 +87,8 @@ static gx_status time_in_turn(void *context, gx_error *error) {
         for (size_t index = stage->schedule.setup_count; index < stage->schedule.kernel_count;
              index++) {
             double started = gx_now_ms();
-            GX_TRY(device->backend->launch(device->handle, &stage->launches[index], 1, error));
+            GX_TRY(device->backend->launch(device->handle, &stage->binding->launches[index], 1,
+                                           error));
             GX_TRY(gx_device_wait(device, &(gx_fault){0}, error));
             keep_least(executor, &stage->schedule.kernels[index], (gx_now_ms() - started) * 1e3);
         }
@@ -103,8 +104,8 @@ static gx_status time_by_clock(void *context, gx_error *error) {
     double *microseconds = GX_NEW_ARRAY(&executor->arena, double, count);
     double deadline = gx_now_ms() + ENOUGH_MS_IN_TURN;
     for (int round = 0; round < 2 || (round < MOST_ROUNDS && gx_now_ms() < deadline); round++) {
-        GX_TRY(stage->device->backend->time_launches(stage->device->handle, &stage->launches[first],
-                                                     count, microseconds, error));
+        GX_TRY(stage->device->backend->time_launches(
+            stage->device->handle, &stage->binding->launches[first], count, microseconds, error));
         for (size_t index = 0; index < count; index++)
             keep_least(executor, &stage->schedule.kernels[first + index], microseconds[index]);
     }

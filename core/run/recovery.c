@@ -4,10 +4,8 @@
 
 static void leave_device(gx_executor *executor, gx_device_context *device) {
     const gx_model *model = executor->model;
-    gx_plan_cache_free(executor, &executor->main);
-    for (size_t node = 0; node < model->node_count; node++)
-        if (executor->bodies[node])
-            gx_plan_cache_free(executor, executor->bodies[node]);
+    gx_executor_forget_results(executor);
+    gx_executor_visit_plan_caches(executor, gx_plan_cache_clear);
     for (size_t index = 0; index < model->graph->input_count; index++) {
         gx_input *input = &executor->inputs[index];
         gx_storage_leave_device(input->storage, device);
@@ -15,11 +13,9 @@ static void leave_device(gx_executor *executor, gx_device_context *device) {
         if (input->tensor.memory != GX_MEMORY_HOST && input->tensor.memory == device->info->memory)
             input->is_bound = false;
     }
-    for (size_t index = 0; index < model->graph->output_count; index++) {
-        executor->outputs[index].result = NULL;
-        if (executor->outputs[index].state)
-            gx_storage_leave_device(executor->outputs[index].state, device);
-    }
+    for (size_t index = 0; index < model->graph->output_count; index++)
+        if (executor->wiring.states[index].storage)
+            gx_storage_leave_device(executor->wiring.states[index].storage, device);
     executor->launch_times = (gx_table){0};
 }
 
@@ -28,7 +24,7 @@ gx_status gx_executor_recover(gx_executor *executor, gx_error *error) {
         gx_device_context *device = &executor->devices.items[index];
         if (!device->info->is_lost)
             continue;
-        if (executor->options.webgpu_device && device->backend->name == gx_webgpu_backend.name)
+        if (device->info->is_adopted)
             return gx_fail(error, GX_DEVICE_LOST,
                            "the application's device was lost; open an executor on a new one");
         gx_device *handle = NULL;

@@ -1,4 +1,4 @@
-/* gx_executor_plan(): a dry run of the run, which reports each segment that it reaches. */
+/* gx_executor_plan(): a dry run, which reports each segment that it reaches. */
 #include "core/run/report.h"
 
 typedef struct reporting {
@@ -91,8 +91,9 @@ static void count_weights(gx_report *report, const gx_stage *stage) {
 
 static gx_status report_device_stage(const reporting *context, gx_stage *stage, gx_error *error) {
     gx_report *report = context->report;
-    gx_layout *layout = NULL;
-    GX_TRY(gx_stage_layout(context->call->executor, stage, &layout, error));
+    gx_bucket *bucket = NULL;
+    GX_TRY(gx_stage_find_bucket(&context->call->executor->planning, stage, &bucket, error));
+    const gx_layout *layout = &bucket->layout;
     uint64_t *working = &report->working_bytes[stage->device->index];
     if (layout->working_bytes > *working) {
         report->plan.working_bytes += layout->working_bytes - *working;
@@ -180,14 +181,14 @@ static gx_status dry_run(gx_executor *executor, gx_error *error) {
     gx_frame frame = {&executor->devices, executor->main.frame.input_count};
     gx_invocation call = {executor, &executor->main, &frame};
     const gx_result *results = NULL;
-    uint64_t random = executor->random;
+    uint64_t random = executor->planning.random;
     executor->is_dry_run = true;
     gx_status status = gx_inputs_lend(executor, &frame, error);
     if (status == GX_OK)
-        status = gx_plan_cache_run(&call, &results, error);
+        status = gx_invocation_run(&call, &results, error);
     gx_status settled = gx_device_set_settle(&executor->devices, status == GX_OK ? error : NULL);
     executor->is_dry_run = false;
-    executor->random = random;
+    executor->planning.random = random;
     gx_frame_clear(&frame);
     return status == GX_OK ? settled : status;
 }
@@ -197,7 +198,7 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
     *out = NULL;
     gx_report_free(executor);
-    gx_limits_begin(executor);
+    gx_watch_start(&executor->watch, executor->options.time_limit_ms);
     GX_TRY(gx_executor_recover(executor, error));
     gx_report *report = gx_allocate(executor->devices.allocator, 1, sizeof *report);
     if (!report)

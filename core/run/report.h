@@ -2,7 +2,8 @@
 #ifndef GX_CORE_RUN_REPORT_H
 #define GX_CORE_RUN_REPORT_H
 
-#include "core/run/executor.h"
+#include "core/plan/evaluate.h"
+#include "core/run/inspect.h"
 
 typedef struct gx_placed_node {
     gx_placement placement;
@@ -22,6 +23,12 @@ struct gx_report {
     gx_table slot_bytes; /* the most that each slot holds */
     uint64_t working_bytes[GX_MAX_DEVICES];
 };
+
+/* ---- report.c ---- */
+
+/* Adds a segment that the dry run has reached to the report. */
+gx_status gx_report_segment(const gx_invocation *call, const gx_segment *segment, gx_error *error);
+void gx_report_free(gx_executor *executor);
 
 /* ---- flows.c ---- */
 

@@ -2,7 +2,7 @@
  * and those that arrive together share a block. */
 #include "base/os/files.h"
 #include "base/os/threads.h"
-#include "core/run/executor.h"
+#include "core/run/stage.h"
 
 enum {
     LEAST_BORROWED = 16384,
@@ -15,7 +15,7 @@ typedef struct weight {
 } weight;
 
 typedef struct loading {
-    gx_stage *stage;
+    const gx_stage *stage;
     const gx_layout *layout;
     const gx_model *model;
 } loading;
@@ -50,7 +50,7 @@ static gx_span borrow(const loading *load, const gx_buffer *buffer) {
 }
 
 /* The weight of a buffer that stays on the device and has no memory yet, or NULL. */
-static weight *homeless_weight(const gx_stage *stage, size_t buffer) {
+static weight *unplaced_weight(const gx_stage *stage, size_t buffer) {
     if (!stage->is_weight[buffer])
         return NULL;
     weight *found = find_weight(stage->device, stage->schedule.buffers[buffer]);
@@ -73,14 +73,14 @@ static void register_weights(const loading *load) {
     }
 }
 
-/* Houses as many of the weights from buffer `*next` up to `end` as one block holds. */
-static gx_status house_weights(const gx_stage *stage, size_t *next, size_t end, gx_error *error) {
+/* Places as many of the weights from buffer `*next` up to `end` as one block holds. */
+static gx_status place_weights(const gx_stage *stage, size_t *next, size_t end, gx_error *error) {
     gx_device_context *device = stage->device;
     size_t first = *next;
     uint64_t bytes = 0;
     for (; *next < end; (*next)++) {
-        const weight *homeless = homeless_weight(stage, *next);
-        uint64_t room = homeless ? gx_device_room(device, homeless->span.size) : 0;
+        const weight *unplaced = unplaced_weight(stage, *next);
+        uint64_t room = unplaced ? gx_device_room(device, unplaced->span.size) : 0;
         if (bytes + room > gx_device_span_limit(device))
             break;
         bytes += room;
@@ -95,28 +95,28 @@ static gx_status house_weights(const gx_stage *stage, size_t *next, size_t end, 
     weight_cache->bytes += bytes;
     uint64_t offset = 0;
     for (size_t index = first; index < *next; index++) {
-        weight *homeless = homeless_weight(stage, index);
-        if (!homeless)
+        weight *unplaced = unplaced_weight(stage, index);
+        if (!unplaced)
             continue;
-        homeless->span = (gx_span){block, offset, homeless->span.size};
-        offset += gx_device_room(device, homeless->span.size);
+        unplaced->span = (gx_span){block, offset, unplaced->span.size};
+        offset += gx_device_room(device, unplaced->span.size);
     }
     return GX_OK;
 }
 
 static gx_status upload(const gx_stage *stage, const gx_buffer *buffer, gx_error *error) {
     const gx_tensor *constant = buffer->prim->constant;
-    return gx_device_upload(stage->device, stage->spans[buffer->id], constant->data,
+    return gx_device_upload(stage->device, stage->binding->spans[buffer->id], constant->data,
                             gx_tensor_bytes(constant), error);
 }
 
-static gx_status upload_weights(gx_stage *stage, gx_error *error) {
+static gx_status upload_weights(const gx_stage *stage, gx_error *error) {
     for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
         if (!stage->is_weight[index])
             continue;
         const gx_buffer *buffer = stage->schedule.buffers[index];
         weight *found = find_weight(stage->device, buffer);
-        stage->spans[index] = found->span;
+        stage->binding->spans[index] = found->span;
         if (buffer->role == GX_BUFFER_CONSTANT && !found->is_ready) {
             GX_TRY(upload(stage, buffer, error));
             found->is_ready = true;
@@ -140,18 +140,18 @@ static const gx_buffer *result_of(const gx_kernel *setup) {
  * one kernel after another uses. */
 static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *staging,
                                   gx_error *error) {
-    gx_stage *stage = load->stage;
+    const gx_stage *stage = load->stage;
     const gx_kernel *kernel = &stage->schedule.kernels[index];
     for (size_t slot = 0; slot < kernel->slot_count; slot++) {
         const gx_buffer *buffer = kernel->slots[slot].buffer;
         if (!is_passing(stage, buffer))
             continue;
-        stage->spans[buffer->id] = borrow(load, buffer);
-        if (stage->spans[buffer->id].block)
+        stage->binding->spans[buffer->id] = borrow(load, buffer);
+        if (stage->binding->spans[buffer->id].block)
             continue;
         uint64_t size = load->layout->extents[buffer->id].size;
         GX_TRY(gx_device_reserve(stage->device, &staging[slot], size, error));
-        stage->spans[buffer->id] = (gx_span){staging[slot].block, 0, size};
+        stage->binding->spans[buffer->id] = (gx_span){staging[slot].block, 0, size};
         GX_TRY(upload(stage, buffer, error));
     }
     GX_TRY(gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error));
@@ -175,7 +175,7 @@ static gx_status prepare_weights(const loading *load, size_t first, size_t end, 
     for (size_t index = first; index < end; index++)
         if (schedule->kernels[index].slot_count > most_slots)
             most_slots = schedule->kernels[index].slot_count;
-    gx_span *staging = gx_allocate(device->devices->allocator, most_slots, sizeof *staging);
+    gx_span *staging = gx_allocate(device->set->allocator, most_slots, sizeof *staging);
     if (!staging)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     gx_status status = GX_OK;
@@ -184,7 +184,7 @@ static gx_status prepare_weights(const loading *load, size_t first, size_t end, 
             status = run_setup_kernel(load, index, staging, error);
     for (size_t slot = 0; slot < most_slots; slot++)
         gx_device_free(device, &staging[slot]);
-    gx_release(device->devices->allocator, staging);
+    gx_release(device->set->allocator, staging);
     return status;
 }
 
@@ -197,18 +197,18 @@ static bool reads_only_passing(const gx_stage *stage, const gx_kernel *kernel) {
 
 /* The source of a bulky weight, such as an embedding table, is gone before the others arrive. */
 static gx_status prepare_bulky_weights(const loading *load, gx_error *error) {
-    gx_stage *stage = load->stage;
+    const gx_stage *stage = load->stage;
     uint64_t total = 0;
     for (size_t index = 0; index < stage->schedule.buffer_count; index++)
-        total += homeless_weight(stage, index) ? load->layout->extents[index].size : 0;
+        total += unplaced_weight(stage, index) ? load->layout->extents[index].size : 0;
     for (size_t index = 0; index < stage->schedule.setup_count; index++) {
         const gx_kernel *kernel = &stage->schedule.kernels[index];
         size_t result = result_of(kernel)->id;
-        const weight *made = homeless_weight(stage, result);
+        const weight *made = unplaced_weight(stage, result);
         if (!made || made->span.size <= total / BULKY_SHARE || !reads_only_passing(stage, kernel))
             continue;
-        GX_TRY(house_weights(stage, &(size_t){result}, result + 1, error));
-        stage->spans[result] = made->span;
+        GX_TRY(place_weights(stage, &(size_t){result}, result + 1, error));
+        stage->binding->spans[result] = made->span;
         GX_TRY(prepare_weights(load, index, index + 1, error));
     }
     return GX_OK;
@@ -216,32 +216,32 @@ static gx_status prepare_bulky_weights(const loading *load, gx_error *error) {
 
 static gx_status load_weights(void *context, gx_error *error) {
     const loading *load = context;
-    gx_stage *stage = load->stage;
+    const gx_stage *stage = load->stage;
     const gx_schedule *schedule = &stage->schedule;
     register_weights(load);
     GX_TRY(prepare_bulky_weights(load, error));
     for (size_t next = 0; next < schedule->buffer_count;)
-        GX_TRY(house_weights(stage, &next, schedule->buffer_count, error));
+        GX_TRY(place_weights(stage, &next, schedule->buffer_count, error));
     GX_TRY(upload_weights(stage, error));
     GX_TRY(prepare_weights(load, 0, schedule->setup_count, error));
-    stage->has_weights = true;
+    stage->binding->has_weights = true;
     return GX_OK;
 }
 
-gx_status gx_stage_load_weights(const gx_model *model, gx_stage *stage, const gx_layout *layout,
-                                gx_error *error) {
+gx_status gx_stage_load_weights(const gx_model *model, const gx_stage *stage,
+                                const gx_layout *layout, gx_error *error) {
     gx_device_context *device = stage->device;
     if (!device->weight_cache)
-        device->weight_cache = gx_weight_cache_join(device->devices->weight_caches, device->backend,
-                                                    device->info, device->devices->precision);
+        device->weight_cache = gx_weight_cache_join(device->set->weight_caches, device->backend,
+                                                    device->info, device->set->precision);
     if (!device->weight_cache)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     loading load = {stage, layout, model};
     gx_mutex_lock(&device->weight_cache->lock);
     gx_status status = gx_arena_guard(&device->weight_cache->arena, load_weights, &load, error);
     gx_status waited = GX_OK;
-    if (device->info->memory_domain &&
-        device->is_busy) /* other devices may read the weights at once */
+    /* Other devices may read the weights as soon as the lock is free. */
+    if (device->info->memory_domain && device->is_busy)
         waited = gx_device_wait(device, &(gx_fault){0}, status == GX_OK ? error : NULL);
     gx_mutex_unlock(&device->weight_cache->lock);
     return status == GX_OK ? waited : status;

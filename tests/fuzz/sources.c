@@ -118,7 +118,6 @@ static void release(gx_device *device, gx_program *program) {
 }
 
 const gx_backend fuzz_source_backend = {
-    .version = GX_BACKEND_VERSION,
     .name = "cuda",
     .open = open_device,
     .close = close_device,

@@ -1,5 +1,6 @@
 /* Opens a GPU or a target, and says which nodes the backend takes. */
 #include "backends/cuda/runtime/device.h"
+#include "backends/cuda/runtime/loose_memory.h"
 
 #include "backends/cuda/codegen/tuned.h"
 #include "base/os/environment.h"
@@ -213,8 +214,8 @@ static const char *claim(gx_device *handle, const gx_offer *offer) {
 }
 
 const gx_backend gx_cuda_backend = {
-    .version = GX_BACKEND_VERSION,
     .name = "cuda",
+    .memory = GX_MEMORY_CUDA,
     .open = open_device,
     .close = close_device,
     .info = device_info,
@@ -224,6 +225,9 @@ const gx_backend gx_cuda_backend = {
     .alloc = gx_cuda_alloc,
     .alloc_pinned = gx_cuda_alloc_pinned,
     .free = gx_cuda_free,
+    .alloc_loose = gx_cuda_loose_alloc,
+    .free_loose = gx_cuda_loose_free,
+    .copy_loose = gx_cuda_loose_copy,
     .write = gx_cuda_write,
     .read = gx_cuda_read,
     .copy = gx_cuda_copy,

@@ -26,8 +26,9 @@ static const char *claim(gx_device *device, const gx_offer *offer) {
 }
 
 const gx_backend gx_webgpu_backend = {
-    .version = GX_BACKEND_VERSION,
     .name = "webgpu",
+    .memory = GX_MEMORY_WEBGPU,
+    .shares_by_donor = true,
     .open = gx_webgpu_open,
     .close = gx_webgpu_close,
     .info = device_info,

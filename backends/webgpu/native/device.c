@@ -141,7 +141,7 @@ static gx_status adopt_device(gx_webgpu_device *device, const gx_device_options 
                               gx_error *error) {
     if (!options->webgpu_adapter)
         return gx_fail(error, GX_INVALID_ARGUMENT, "`webgpu_device` needs its `webgpu_adapter`");
-    device->is_adopted = true;
+    device->info.is_adopted = true;
     share_device(device, options->webgpu_adapter, options->webgpu_device);
     return GX_OK;
 }
@@ -193,7 +193,8 @@ static gx_status read_limits(gx_webgpu_device *device, bool acts_as_gpu, gx_erro
                          .has_subgroups = device->wgpu.DeviceHasFeature(device->handle, subgroups),
                          .favours_cpu = is_software && !acts_as_gpu};
 
-    device->info.memory = device->is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;
+    device->info.memory = device->info.is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;
+    device->info.has_handles = true;
     device->info.alignment = limits.minStorageBufferOffsetAlignment;
     if (device->info.alignment < GX_WGSL_WIDEST_ACCESS)
         device->info.alignment = GX_WGSL_WIDEST_ACCESS;
@@ -220,7 +221,8 @@ static gx_status make_own_buffers(gx_webgpu_device *device, gx_error *error) {
 static bool can_lend(const gx_webgpu_device *donor, const gx_device_options *options) {
     if (!donor || donor->shared->is_lost)
         return false;
-    return options->webgpu_device ? options->webgpu_device == donor->handle : !donor->is_adopted;
+    return options->webgpu_device ? options->webgpu_device == donor->handle
+                                  : !donor->info.is_adopted;
 }
 
 static gx_status make_shared(gx_webgpu_device *device, gx_error *error) {
@@ -249,7 +251,7 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
             error, GX_UNAVAILABLE,
             "GX_WEBGPU_LIMITS is '%s'; set it to 'default' or 'adapter', or leave it out", limits);
     GX_TRY(gx_wgpu_load(&device->wgpu, error));
-    const gx_webgpu_device *donor = (const gx_webgpu_device *)options->webgpu_donor;
+    const gx_webgpu_device *donor = (const gx_webgpu_device *)options->donor;
     bool is_lent = can_lend(donor, options);
     if (is_lent)
         device->shared = donor->shared;
@@ -310,6 +312,6 @@ void gx_webgpu_close(gx_device *opaque) {
 /* wgpu says nothing at this point, so later calls have to find out, as after a real loss. */
 void gx_webgpu_lose(gx_device *opaque) {
     gx_webgpu_device *device = gx_webgpu_device_of(opaque);
-    if (!device->is_adopted)
+    if (!device->info.is_adopted)
         device->wgpu.DeviceDestroy(device->handle);
 }

@@ -47,7 +47,6 @@ typedef struct gx_webgpu_device {
     WGPUDevice handle;
     WGPUQueue queue;
     gx_webgpu_shared *shared;
-    bool is_adopted;
 
     WGPUBuffer fault_word;
     WGPUBuffer symbols;     /* the parameters of the launches that run next */

@@ -1,5 +1,5 @@
 /* Checking whether a segment fits a run. */
-#include "core/run/executor.h"
+#include "core/plan/planner.h"
 
 #include <string.h>
 
@@ -45,10 +45,10 @@ static bool contents_fit(const gx_condition *condition, const gx_tensor_storage 
     return true;
 }
 
-gx_status gx_segment_fits(const gx_invocation *call, const gx_segment *segment, bool *fits,
-                          gx_error *error) {
-    GX_TRY(gx_frame_reserve(call->frame, segment->frame_size, error));
-    gx_tensor_storage *const *storages = call->frame->storages;
+gx_status gx_segment_fits(gx_plan_context *context, const gx_segment *segment, gx_frame *frame,
+                          bool *fits, gx_error *error) {
+    GX_TRY(gx_frame_reserve(frame, segment->frame_size, error));
+    gx_tensor_storage *const *storages = frame->storages;
     gx_algebra *algebra = segment->tree->algebra;
     size_t symbol_count = 0;
     int64_t *symbols = gx_algebra_symbols(algebra, &symbol_count);
@@ -73,10 +73,10 @@ gx_status gx_segment_fits(const gx_invocation *call, const gx_segment *segment, 
             break;
         case GX_CONDITION_CAPACITY:
             symbols[condition->growth->symbol] =
-                gx_growth_capacity(call->executor, algebra, condition->growth);
+                gx_growth_capacity(context->wiring, algebra, condition->growth);
             break;
         case GX_CONDITION_COMPUTE:
-            GX_TRY(gx_task_run(call, algebra, condition->task, error));
+            GX_TRY(gx_task_evaluate_in_frame(context, algebra, condition->task, frame, error));
             break;
         }
     }

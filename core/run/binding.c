@@ -1,0 +1,150 @@
+/* Tying a stage to memory: a layout for the sizes at hand, and the addresses of this run. */
+#include "core/plan/evaluate.h"
+#include "core/run/stage.h"
+
+enum {
+    MOST_BUCKETS = 128
+};
+
+static gx_stage_binding *new_binding(const gx_stage *stage, gx_arena *arena) {
+    const gx_schedule *schedule = &stage->schedule;
+    size_t span_count = 0;
+    for (size_t index = 0; index < schedule->kernel_count; index++)
+        span_count += schedule->kernels[index].slot_count;
+    gx_stage_binding *binding = GX_NEW(arena, gx_stage_binding);
+    binding->copies = GX_NEW_ARRAY(arena, gx_device_copy, stage->ios.count);
+    binding->spans = GX_NEW_ARRAY(arena, gx_span, schedule->buffer_count);
+    binding->launches = GX_NEW_ARRAY(arena, gx_launch, schedule->kernel_count);
+    binding->launch_spans = GX_NEW_ARRAY(arena, gx_span, span_count);
+    const gx_span *spans = binding->launch_spans;
+    uint32_t site = 1;
+    for (size_t index = 0; index < schedule->kernel_count; index++) {
+        binding->launches[index] = (gx_launch){stage->programs[index], spans, .first_site = site};
+        spans += schedule->kernels[index].slot_count;
+        site += (uint32_t)schedule->kernels[index].site_count;
+    }
+    return binding;
+}
+
+static gx_bucket *new_bucket(const gx_stage *stage, gx_arena *arena) {
+    gx_bucket *bucket = GX_NEW(arena, gx_bucket);
+    bucket->layout = gx_layout_new(stage, arena);
+    for (size_t index = 0; index < GX_REPLAYS_PER_BUCKET; index++)
+        bucket->replays[index] = (gx_replay){stage->segment->tree, stage->ios.count,
+                                             GX_NEW_ARRAY(arena, gx_device_copy, stage->ios.count)};
+    return bucket;
+}
+
+/* Puts a bucket whose layout is free to be overwritten first in the stage's list. */
+static gx_status vacate_bucket(void *context, gx_error *error) {
+    (void)error;
+    gx_stage *stage = context;
+    gx_arena *arena = &stage->segment->tree->arena;
+    if (!stage->binding)
+        stage->binding = new_binding(stage, arena);
+    gx_bucket **last = &stage->binding->buckets;
+    size_t count = 1;
+    for (; *last && (*last)->next; last = &(*last)->next)
+        count++;
+    gx_bucket *bucket = *last;
+    if (count < MOST_BUCKETS) {
+        bucket = new_bucket(stage, arena);
+    } else {
+        *last = NULL;
+        for (size_t index = 0; index < GX_REPLAYS_PER_BUCKET; index++) {
+            gx_device_discard(stage->device, &bucket->replays[index]);
+            bucket->replays[index].last_use = 0;
+        }
+    }
+    bucket->next = stage->binding->buckets;
+    stage->binding->buckets = bucket;
+    return GX_OK;
+}
+
+/* Moves the bucket that serves the symbols to the front, if there is one. */
+static bool promote_bucket(const gx_stage *stage) {
+    gx_stage_binding *binding = stage->binding;
+    size_t symbol_count = 0;
+    const int64_t *symbols = gx_algebra_symbols(stage->segment->tree->algebra, &symbol_count);
+    for (gx_bucket **link = &binding->buckets; *link; link = &(*link)->next) {
+        gx_bucket *bucket = *link;
+        if (!gx_layout_serves(&bucket->layout, stage->segment, symbols))
+            continue;
+        *link = bucket->next;
+        bucket->next = binding->buckets;
+        binding->buckets = bucket;
+        return true;
+    }
+    return false;
+}
+
+gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bucket **out,
+                               gx_error *error) {
+    if (!stage->binding || !promote_bucket(stage)) {
+        GX_TRY(gx_arena_guard(&stage->segment->tree->arena, vacate_bucket, stage, error));
+        GX_TRY(gx_layout_make(planning, stage, &stage->binding->buckets->layout, error));
+    }
+    *out = stage->binding->buckets;
+    return GX_OK;
+}
+
+gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
+                            const gx_layout *layout, gx_error *error) {
+    gx_device_context *device = stage->device;
+    gx_algebra *algebra = stage->segment->tree->algebra;
+    uint64_t band = call->executor->planning.poisons ? GX_GUARD_BAND : 0;
+    for (size_t index = 0; index < stage->ios.count; index++) {
+        const gx_stage_io *io = &stage->ios.items[index];
+        gx_tensor_storage *storage = call->frame->storages[io->info->runtime->slot];
+        uint64_t capacity = layout->extents[io->buffer->id].size;
+        const gx_growth *growth = io->growth;
+        if (growth) {
+            const gx_state *state = &call->executor->wiring.states[growth->output];
+            gx_growable_buffer wanted = {.device = device,
+                                         .axis = growth->axis,
+                                         .capacity = gx_dim_value(algebra, growth->capacity),
+                                         .is_pinned =
+                                             state->is_pinned && device->backend->alloc_pinned};
+            GX_TRY(gx_storage_make_growable(state->storage, storage, wanted, error));
+            stage->binding->copies[index] = (gx_device_copy){state->storage->growable.span};
+            continue;
+        }
+        if (index < stage->input_count) {
+            GX_TRY(gx_storage_to_device(storage, device, capacity, error));
+        } else {
+            GX_TRY(gx_storage_reshape_to_fact(storage, algebra, &io->info->fact, error));
+            GX_TRY(gx_storage_place_on_device(storage, device, capacity + band, error));
+        }
+        stage->binding->copies[index] = storage->copies[device->index];
+    }
+    return GX_OK;
+}
+
+gx_status gx_stage_bind_spans(const gx_stage *stage, const gx_layout *layout, gx_error *error) {
+    GX_TRY(gx_device_reserve_working(stage->device, layout->working_bytes, error));
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        const gx_extent *extent = &layout->extents[index];
+        if (stage->schedule.buffers[index]->role == GX_BUFFER_TEMPORARY)
+            stage->binding->spans[index] =
+                gx_device_working_span(stage->device, extent->offset, extent->size);
+    }
+    for (size_t index = 0; index < stage->ios.count; index++)
+        stage->binding->spans[stage->ios.items[index].buffer->id] =
+            stage->binding->copies[index].span;
+    return GX_OK;
+}
+
+void gx_stage_bind_launches(const gx_stage *stage, const gx_layout *layout, size_t first,
+                            size_t end) {
+    for (size_t index = first; index < end; index++) {
+        const gx_kernel *kernel = &stage->schedule.kernels[index];
+        gx_launch *launch = &stage->binding->launches[index];
+        gx_span *spans =
+            stage->binding->launch_spans + (launch->spans - stage->binding->launch_spans);
+        for (size_t slot = 0; slot < kernel->slot_count; slot++)
+            spans[slot] = stage->binding->spans[kernel->slots[slot].buffer->id];
+        launch->parameters = stage->device->parameters.span;
+        launch->low = layout->low;
+        launch->high = layout->high;
+    }
+}

@@ -1,0 +1,59 @@
+/* Running a stage on its device. */
+#ifndef GX_CORE_RUN_STAGE_H
+#define GX_CORE_RUN_STAGE_H
+
+#include "core/plan/layout.h"
+#include "core/run/executor.h"
+
+#define GX_REPLAYS_PER_BUCKET 8
+
+/* A stage's layout for one bucket of each symbol, and its replays there. */
+typedef struct gx_bucket {
+    struct gx_bucket *next; /* less recently used */
+    gx_layout layout;
+    gx_replay replays[GX_REPLAYS_PER_BUCKET];
+} gx_bucket;
+
+/* What ties a stage to memory. It lives in the arena of the stage's plan. */
+typedef struct gx_stage_binding {
+    gx_bucket *buckets;
+    bool has_weights;       /* they are on the device, and have their `spans` */
+    gx_device_copy *copies; /* for each input or output, in this run */
+    gx_span *spans;         /* for each buffer */
+    gx_launch *launches;    /* for each kernel */
+    gx_span *launch_spans;  /* what the launches point into */
+} gx_stage_binding;
+
+/* ---- binding.c ---- */
+
+/* The bucket for the symbols' current values. The first call gives the stage its binding. */
+gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bucket **out,
+                               gx_error *error);
+
+/* Brings the inputs to the device, makes room there for the outputs, and sets `copies`. */
+gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
+                            const gx_layout *layout, gx_error *error);
+
+/* Makes room for the temporaries, and sets their `spans` and those of the inputs and outputs. */
+gx_status gx_stage_bind_spans(const gx_stage *stage, const gx_layout *layout, gx_error *error);
+
+/* Points launches `first` to `end` - 1 at the `spans`. */
+void gx_stage_bind_launches(const gx_stage *stage, const gx_layout *layout, size_t first,
+                            size_t end);
+
+/* ---- weights.c ---- */
+
+/* Uploads and prepares those of the stage's weights that the device lacks, and sets their spans. */
+gx_status gx_stage_load_weights(const gx_model *model, const gx_stage *stage,
+                                const gx_layout *layout, gx_error *error);
+
+/* ---- launch.c ---- */
+
+gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *error);
+bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage);
+
+/* Launches kernels `first` to `end` - 1 on the stage's spans, stopping at one that faults. */
+gx_status gx_stage_launch_eagerly(const gx_stage *stage, const gx_layout *layout, size_t first,
+                                  size_t end, gx_error *error);
+
+#endif

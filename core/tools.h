@@ -56,6 +56,9 @@ gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *
 gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error);
 gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
 
+/* Those that it was opened with, with the defaults filled in. */
+const gx_options *gx_executor_options(const gx_executor *executor);
+
 gx_statistics gx_executor_statistics(const gx_executor *executor);
 
 /* The least that a step does: each byte counts once, and only products count as operations. */

@@ -6,9 +6,6 @@
 #include "ir/algebra/expr.h"
 #include "ir/op.h"
 
-/* Lowerings may split an axis, as for groups or heads. */
-#define GX_MAX_PRIM_RANK (GX_MAX_RANK + 4)
-
 typedef enum gx_prim_kind {
     GX_PRIM_INPUT,    /* comes from outside the stage, dense and row-major */
     GX_PRIM_CONSTANT, /* `constant` */
@@ -117,7 +114,9 @@ struct gx_lowering {
 /* A primitive with new loop variables and no body yet, numbered by gx_algebra_next_prim_id(). */
 gx_prim *gx_prim_new(gx_algebra *algebra, gx_prim_kind kind, gx_dtype type, size_t rank,
                      const gx_dim *const *shape);
-size_t gx_algebra_next_prim_id(gx_algebra *algebra);
+
+/* The coordinates must be inside the primitive wherever this is computed. */
+const gx_expr *gx_expr_load(gx_algebra *algebra, gx_prim *prim, const gx_dim *const *coordinates);
 
 /* The primitive for a fact with `data` or `elements`: a map that needs no memory for a scalar or
  * for sizes, else a constant with the given identity. */

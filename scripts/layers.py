@@ -1,4 +1,5 @@
-"""Checks that includes point only down the layers of docs/architecture.md.
+"""Checks that includes point only down the layers of docs/architecture.md, and that the includes
+between folders have no cycle.
 
 usage: python scripts/layers.py FILE...   with paths from the repository's root
 """
@@ -6,21 +7,28 @@ usage: python scripts/layers.py FILE...   with paths from the repository's root
 import re
 import sys
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
+from posixpath import dirname
 
 BASE = ["base/"]
 IR = ["ir/", *BASE]
 INTERFACE = ["backends/backend.h", "backends/nf4_convert.h"]
 DEVICE = [*INTERFACE, *IR]
 ORACLE = "backends/cpu_ref/"
-CORE = ["core/", "backends/registry.h", ORACLE, *DEVICE]
+BELOW_CORE = ["backends/registry.h", *DEVICE]
+CORE_DEVICE = ["core/device/", *BELOW_CORE]
+CORE_PLAN = ["core/plan/", ORACLE, *CORE_DEVICE]
+CORE_API = ["core/options.h", "core/tools.h"]
 
 # What a folder may include besides itself and the public headers, which need no folder in their
 # names. The longest name that fits a file counts.
 MAY_INCLUDE = {
     "include/": [],
     "base/": [],
-    "ir/": BASE,
+    "ir/": IR,
+    "ir/algebra/": BASE,
     "backends/": IR,
     # The oracle is a second opinion only while it sees no lowering. It needs the positions of the
     # cache operators' inputs, though.
@@ -33,15 +41,22 @@ MAY_INCLUDE = {
     "backends/cpu/": DEVICE,
     "backends/cuda/": ["backends/codegen/", *DEVICE],
     "backends/webgpu/": ["backends/codegen/", *DEVICE],
-    "core/": CORE,
-    # An application's tensors outlive every executor, so no open device can hold them.
-    "core/dlpack.c": ["backends/cuda/runtime/loose_memory.h", *CORE],
+    "core/": [ORACLE, *CORE_DEVICE],
+    "core/device/": BELOW_CORE,
+    "core/plan/": CORE_PLAN,
+    "core/run/": [*CORE_API, *CORE_PLAN],
+    # These two use executors as an application would, and see none of their insides.
+    "core/check/": [*CORE_API, ORACLE, *IR],
+    "core/generate/": [*CORE_API, *IR],
     "cli/": ["core/tools.h", "ir/onnx/", *BASE],
     "python/": ["base/dlpack.h"],
     "examples/": [],
     "bench/": [],
 }
 UNCHECKED = "tests/"
+
+# Folders that may still be part of a cycle.
+TANGLED = {"base/os", "core/generate/kv"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 TOP_FOLDERS = (UNCHECKED, "./", "../", *MAY_INCLUDE)
@@ -58,21 +73,41 @@ def is_allowed(layer: str, header: str) -> bool:
     return not is_ours or layer_of(header) == layer or header.startswith(tuple(MAY_INCLUDE[layer]))
 
 
-def faults(path: str, text: str) -> Iterator[str]:
-    if path.startswith(UNCHECKED):
-        return
+def includes(path: str) -> Iterator[tuple[str, str]]:
+    """Each header that the file includes, after the place where it does."""
+    for number, line in enumerate(Path(path).read_text("utf-8").splitlines(), 1):
+        if found := INCLUDE.match(line):
+            yield f"{path}:{number}", found[1]
+
+
+def layer_faults(path: str) -> Iterator[str]:
     layer = layer_of(path)
     if layer is None:
         yield f"{path}: its folder is in no layer"
         return
-    for number, line in enumerate(text.splitlines(), 1):
-        found = INCLUDE.match(line)
-        if found and not is_allowed(layer, found[1]):
-            yield f"{path}:{number}: {layer} may not include {found[1]}"
+    for place, header in includes(path):
+        if not is_allowed(layer, header):
+            yield f"{place}: {layer} may not include {header}"
 
 
-def main(paths: list[str]) -> int:
-    found = [fault for path in paths for fault in faults(path, Path(path).read_text("utf-8"))]
+def cycle_faults(paths: list[str]) -> Iterator[str]:
+    """The includes that close one cycle of folders, if there is any."""
+    uses: dict[str, dict[str, str]] = {}
+    for path in paths:
+        for place, header in includes(path):
+            user, used = dirname(path), dirname(header)
+            if header.startswith(TOP_FOLDERS) and user != used and not {user, used} & TANGLED:
+                uses.setdefault(user, {}).setdefault(used, place)
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError as cycle:
+        for used, user in pairwise(cycle.args[1]):
+            yield f"{uses[user][used]}: {user}/ includes {used}/, and they are in a cycle"
+
+
+def main(given: list[str]) -> int:
+    paths = [path for path in given if not path.startswith(UNCHECKED)]
+    found = [fault for path in paths for fault in layer_faults(path)] + list(cycle_faults(paths))
     for fault in found:
         print(fault, file=sys.stderr)
     return 1 if found else 0

@@ -1,7 +1,7 @@
 /* gx_model_check(): the runs that it compares, and the verdict. */
 #include "backends/cpu_ref/cpu_ref.h"
 #include "core/check/walk.h"
-#include "core/run/executor.h"
+#include "core/tools.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -40,7 +40,7 @@ static gx_status run_warm(checker *work, bool keeps_values, gx_error *error) {
     GX_TRY(gx_executor_run(work->executor, error));
     gx_statistics statistics = gx_executor_statistics(work->executor);
     work->uses_device = statistics.eager_launches + statistics.replays > 0;
-    if (statistics.eager_launches > 0 && work->executor->options.mode != GX_MODE_EAGER)
+    if (statistics.eager_launches > 0 && gx_executor_options(work->executor)->mode != GX_MODE_EAGER)
         return gx_executor_run(work->executor, error);
     return GX_OK;
 }
@@ -82,8 +82,8 @@ static gx_status store_value(void *context, const gx_value *value, const gx_tens
 static gx_status gather_runs(checker *work, gx_error *error) {
     const gx_graph *graph = work->walk.model->graph;
     GX_TRY(run_warm(work, true, error));
-    work->walk.threads = work->executor->options.threads;
-    work->walk.precision = work->executor->options.precision;
+    work->walk.threads = gx_executor_options(work->executor)->threads;
+    work->walk.precision = gx_executor_options(work->executor)->precision;
     GX_TRY(gx_executor_visit_values(work->executor, store_value, work, error));
     GX_TRY(copy_outputs(work, &work->kept, error));
     for (size_t index = 0; index < graph->output_count; index++)

@@ -202,7 +202,8 @@ static void hand_out(gx_executor *executor, const gx_result *results) {
     const gx_wiring *wiring = &executor->wiring;
     for (size_t index = 0; index < graph->output_count; index++)
         if (results[index].info)
-            executor->results[index] = hand_out_one(executor, &wiring->states[index], &results[index]);
+            executor->results[index] =
+                hand_out_one(executor, &wiring->states[index], &results[index]);
     for (size_t index = 0; index < graph->input_count; index++)
         if (wiring->sources[index] && executor->results[wiring->sources[index] - wiring->states])
             executor->inputs[index].reads_state = true;
@@ -236,6 +237,10 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
         gx_executor_trim(executor);
     return gx_meter_explain(&executor->meter, status, error);
+}
+
+const gx_options *gx_executor_options(const gx_executor *executor) {
+    return &executor->options;
 }
 
 gx_statistics gx_executor_statistics(const gx_executor *executor) {

@@ -1,6 +1,5 @@
 /* The algebra's own state, its atoms, and the sets and maps that its walks use. */
 #include "ir/algebra/internal.h"
-#include "ir/prim.h"
 
 gx_algebra *gx_algebra_new(gx_arena *arena) {
     gx_algebra *algebra = GX_NEW(arena, gx_algebra);

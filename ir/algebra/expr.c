@@ -1,6 +1,5 @@
 /* Building scalar expressions, each of which exists once. */
 #include "ir/algebra/internal.h"
-#include "ir/prim.h"
 
 #include <math.h>
 
@@ -32,7 +31,7 @@ static size_t make_key(const gx_expr *expr, uint64_t *key) {
         key[count++] = expr->axis.index->id;
     } else if (expr->op == GX_EXPR_LOAD) {
         key[count++] = (uintptr_t)expr->prim;
-        for (size_t i = 0; i < expr->prim->rank; i++)
+        for (size_t i = 0; i < expr->rank; i++)
             key[count++] = expr->coordinates[i]->id;
     }
     return count * sizeof(*key);
@@ -42,7 +41,7 @@ static gx_variables free_variables(gx_algebra *algebra, const gx_expr *expr) {
     gx_variables all = expr->dim ? gx_dim_inside(expr->dim)->variables : (gx_variables){0};
     for (size_t i = 0; i < expr->operand_count; i++)
         all = gx_variables_join(algebra, all, gx_expr_variables(expr->operands[i]));
-    for (size_t i = 0; expr->op == GX_EXPR_LOAD && i < expr->prim->rank; i++)
+    for (size_t i = 0; expr->op == GX_EXPR_LOAD && i < expr->rank; i++)
         all = gx_variables_join(algebra, all, gx_dim_inside(expr->coordinates[i])->variables);
     if (expr->op == GX_EXPR_REDUCE)
         all = gx_variables_join(algebra, gx_variables_without(algebra, all, expr->axis.index),
@@ -60,9 +59,9 @@ static const gx_expr *intern(gx_algebra *algebra, const gx_expr *model) {
     node = GX_NEW(algebra->arena, gx_expr_node);
     node->expr = *model;
     node->expr.id = algebra->exprs.count;
-    if (model->op == GX_EXPR_LOAD && model->prim->rank > 0)
-        node->expr.coordinates = gx_arena_copy(algebra->arena, model->coordinates,
-                                               model->prim->rank, sizeof(*model->coordinates));
+    if (model->op == GX_EXPR_LOAD && model->rank > 0)
+        node->expr.coordinates = gx_arena_copy(algebra->arena, model->coordinates, model->rank,
+                                               sizeof(*model->coordinates));
     node->variables = free_variables(algebra, model);
     gx_table_put(&algebra->exprs, algebra->arena, key, key_size, node);
     return &node->expr;
@@ -136,10 +135,12 @@ const gx_expr *gx_expr_fault(gx_algebra *algebra, gx_dtype type, const gx_fault_
     return intern(algebra, &model);
 }
 
-const gx_expr *gx_expr_load(gx_algebra *algebra, gx_prim *prim, const gx_dim *const *coordinates) {
-    gx_expr model = {.op = GX_EXPR_LOAD, .type = gx_computing_type(prim->type)};
+const gx_expr *gx_expr_load_as(gx_algebra *algebra, gx_dtype type, gx_prim *prim, size_t rank,
+                               const gx_dim *const *coordinates) {
+    gx_expr model = {.op = GX_EXPR_LOAD, .type = type};
     model.prim = prim;
-    model.coordinates = prim->rank > 0 ? coordinates : NULL;
+    model.rank = rank;
+    model.coordinates = rank > 0 ? coordinates : NULL;
     return intern(algebra, &model);
 }
 

@@ -6,9 +6,13 @@
 #ifndef GX_IR_ALGEBRA_EXPR_H
 #define GX_IR_ALGEBRA_EXPR_H
 
+#include "base/tensor.h"
 #include "ir/algebra/dim.h"
 
 typedef struct gx_node gx_node;
+/* Lowerings may split an axis, as for groups or heads. */
+#define GX_MAX_PRIM_RANK (GX_MAX_RANK + 4)
+
 typedef struct gx_prim gx_prim;
 
 typedef enum gx_expr_op {
@@ -95,6 +99,7 @@ struct gx_expr {
         const gx_fault_site *site;
         struct {
             gx_prim *prim;
+            size_t rank;
             const gx_dim *const *coordinates;
         };
         struct {
@@ -118,8 +123,11 @@ const gx_expr *gx_expr_read(gx_algebra *algebra, gx_dtype stored, size_t slot,
 const gx_expr *gx_expr_fault(gx_algebra *algebra, gx_dtype type, const gx_fault_site *site,
                              const gx_expr *value);
 
-/* The coordinates must be inside the primitive wherever this is computed. */
-const gx_expr *gx_expr_load(gx_algebra *algebra, gx_prim *prim, const gx_dim *const *coordinates);
+/* For gx_expr_load(): to the algebra, a primitive is only a name. */
+const gx_expr *gx_expr_load_as(gx_algebra *algebra, gx_dtype type, gx_prim *prim, size_t rank,
+                               const gx_dim *const *coordinates);
+
+size_t gx_algebra_next_prim_id(gx_algebra *algebra);
 
 /* Conditions on indices: `left` < `right`, and 0 <= `index` < `extent`. */
 const gx_expr *gx_expr_index_less(gx_algebra *algebra, const gx_dim *left, const gx_dim *right);

@@ -1,6 +1,5 @@
 /* Walks over expressions and the indices inside them. Each shared part is met once. */
 #include "ir/algebra/internal.h"
-#include "ir/prim.h"
 
 typedef struct rewriter {
     gx_algebra *algebra;
@@ -73,9 +72,9 @@ static const gx_dim *rewrite_dim(const rewriter *walk, const gx_dim *dim) {
 
 static const gx_expr *rebuild_load(const rewriter *walk, const gx_expr *load) {
     const gx_dim *coordinates[GX_MAX_PRIM_RANK];
-    for (size_t i = 0; i < load->prim->rank; i++)
+    for (size_t i = 0; i < load->rank; i++)
         coordinates[i] = rewrite_dim(walk, load->coordinates[i]);
-    return gx_expr_load(walk->algebra, load->prim, coordinates);
+    return gx_expr_load_as(walk->algebra, load->type, load->prim, load->rank, coordinates);
 }
 
 /* An axis knows its extent, so a fold whose extent changes needs a new one. */
@@ -216,7 +215,7 @@ static void visit_expr(const visitor *walk, const gx_expr *expr) {
     for (size_t i = 0; i < expr->operand_count; i++)
         visit_expr(walk, expr->operands[i]);
     visit_dim(walk, expr->dim);
-    for (size_t i = 0; expr->op == GX_EXPR_LOAD && i < expr->prim->rank; i++)
+    for (size_t i = 0; expr->op == GX_EXPR_LOAD && i < expr->rank; i++)
         visit_dim(walk, expr->coordinates[i]);
     if (expr->op == GX_EXPR_REDUCE)
         visit_dim(walk, expr->axis.extent);

@@ -1,4 +1,4 @@
-#include "ir/size_arithmetic.h"
+#include "ir/ops/size_arithmetic.h"
 
 #include "ir/ops/slice.h"
 

@@ -1,6 +1,6 @@
 /* Running a shape rule, and checking what it gives. */
 #include "ir/ops/rules.h"
-#include "ir/size_arithmetic.h"
+#include "ir/ops/size_arithmetic.h"
 
 #include <inttypes.h>
 

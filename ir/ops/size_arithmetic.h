@@ -1,6 +1,6 @@
 /* Arithmetic on sizes: following short integer tensors through nodes without running them. */
-#ifndef GX_IR_SIZE_ARITHMETIC_H
-#define GX_IR_SIZE_ARITHMETIC_H
+#ifndef GX_IR_OPS_SIZE_ARITHMETIC_H
+#define GX_IR_OPS_SIZE_ARITHMETIC_H
 
 #include "ir/op.h"
 

@@ -1,205 +1,144 @@
-"""Checks and times gx beside its peers, on the same weights and inputs."""
+"""Checks and times graphexec beside its peers, and writes the manual's figures."""
 
 import argparse
-import json
 import os
+import re
+import signal
 import sys
-from collections.abc import Iterator, Sequence
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import asdict
-from itertools import product
+from fnmatch import fnmatch
 from pathlib import Path
 
-from models import catalog, compare, layout, program, reference, workers
-from models.layout import Array
+from models import catalog, program, workers
 from models.program import Failure, Program
-from models.request import EXPORTERS, Request
 
-from . import report, suite, turns
-from .case import Case
-from .remote import Remote
-from .serving import Result, Serving
+from . import manual, results, tables
+from .case import Case, Place
+from .cases import CASES, GROUPS, PEERS
+from .machine import Machine
+from .runner import Runner
 
-
-class Trial:
-    """A case on its way to a row. A failure is noted there, and costs only what depends on it."""
-
-    def __init__(self, case: Case, options: argparse.Namespace) -> None:
-        request = case.request
-        self.case = case
-        self.options = options
-        self.gx = Program(options.gx, options.timeout)
-        self.row = report.Row(
-            case.group, request.name, request.batch or 1, request.length, case.precision
-        )
-        self.remotes: list[Remote] = []
-        kept = options.keep and case.folder.exists()
-        self.export = None if kept else self._start("bench.case:write_folder")
-        has_peer = "pytorch" in options.peers and case.group != suite.SERVING.name
-        self.peer = self._start("bench.pytorch_peer:steps") if has_peer else None
-        self.outputs: list[Array] | None = None
-
-    def _start(self, generator: str) -> Remote:
-        self.remotes.append(Remote(generator, self.case, self.options.timeout))
-        return self.remotes[-1]
-
-    @contextmanager
-    def _noting(self, who: str) -> Iterator[None]:
-        try:
-            yield
-        except Failure as failure:
-            self.row.problems.append(f"{who}: {failure}")
-
-    def _gx_arguments(self) -> list[str]:
-        placement = ["-b", self.options.backend, "--no-fallback"]
-        precision = ["--precision", "tf32"] if self.case.precision == "tf32" else []
-        return program.model_arguments(self.case.data_set) + placement + precision
-
-    def _error_to(self, peer: str, expected: Sequence[Array]) -> float | None:
-        if self.outputs is None:
-            return None
-        # tf32 has the fraction of fp16.
-        limit = reference.FLOAT16_TOLERANCE if self.case.precision == "tf32" else None
-        outcome = compare.judge(self.outputs, expected, limit)
-        if outcome.complaint:
-            self.row.wrong = True
-            self.row.problems.append(f"gx differs from {peer}: {outcome.complaint}")
-        return outcome.error
-
-    def check(self) -> None:
-        """Waits for the export and the peer's compiler, and compares outputs. Nothing is timed."""
-        with self._noting("export or gx exec"):
-            if self.export:
-                self.export.result()
-                self.export.close()
-            self.outputs = self.gx.outputs(*self._gx_arguments())
-            stored = layout.read_outputs(self.case.data_set)
-            self.row.error_to_onnxruntime = self._error_to("ONNX Runtime", stored)
-        if self.peer:
-            with self._noting("PyTorch"):
-                self.row.pytorch_device, outputs = self.peer.result()
-                self.row.error_to_pytorch = self._error_to("PyTorch", outputs)
-
-    def time(self) -> None:
-        """Needs the machine to itself."""
-        if self.peer and self.row.pytorch_device:
-            with self._noting("PyTorch"):
-                self.row.pytorch_ms = self.peer.next_result()
-                report.check_peer_speed(self.row)
-        if self.outputs is not None:
-            with self._noting("gx bench"):
-                profile = ["--profile"] if self.options.profile else []
-                self.row.gx = self.gx.json("bench", *self._gx_arguments(), *profile)
-        if "onnxruntime" in self.options.peers and self.case.folder.exists():
-            with self._noting("ONNX Runtime"):
-                remote = self._start("bench.onnxruntime_peer:steps")
-                self.row.onnxruntime_ms = remote.result()
-                remote.close()
+USUAL_GROUPS = ["broad", "tuned", "float32", "held-out"]
+# TorchInductor's processes for each row, which keep the largest network from ending long after
+# the others.
+COMPILERS = 4
 
 
-def _run(
-    cases: Sequence[Case], options: argparse.Namespace
-) -> tuple[list[report.Row], Result | None]:
-    """Prepares `cases` side by side, then times them one at a time."""
-    turns.begin_preparing()
-    workers.share_threads(len(cases))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, workers.cores() // len(cases)))
-    trials = [Trial(case, options) for case in cases]
-    served = next((trial for trial in trials if trial.case.group == suite.SERVING.name), None)
-    serving = Serving(served.case, "pytorch" in options.peers, options.timeout) if served else None
-    timed = [trial for trial in trials if trial is not served]
+def _select(pattern: str) -> dict[str, Case]:
+    chosen = {
+        key: case
+        for key, case in CASES.items()
+        if fnmatch(key, pattern if "/" in pattern else f"{pattern}/*")
+    }
+    if not chosen:
+        raise argparse.ArgumentTypeError(f"no group or row is named {pattern}: see `list`")
+    return chosen
+
+
+def _device(gx: Program, backend: str) -> str:
+    detail = gx.device(backend)
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return processor[1] if processor and backend.startswith("cpu") else detail
+
+
+def _run(options: argparse.Namespace) -> int:
+    cases = {key: case for chosen in options.rows for key, case in chosen.items()}
+    gx = Program(options.gx, options.timeout)
+    backends = {key: options.backend or case.backend for key, case in cases.items()}
+    devices = {backend: _device(gx, backend) for backend in set(backends.values())}
+    recorded = results.read(results.RECORDED)
+    path = options.json or options.output / "results.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    workers.share_threads(min(options.jobs, len(cases)))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(COMPILERS, workers.cores())))
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    machine = Machine(["torch"] if "cuda" in devices else [])
+    runner = Runner(machine, options.peers, options.timeout, options.keep)
+    rows: results.Results = {}
+    writing = threading.Lock()
+
+    def run_row(key: str) -> None:
+        output = options.output.resolve()
+        place = Place(output / key, output / "shared", backends[key], gx, options.profile)
+        row = runner.run(cases[key], place, devices[place.backend])
+        results.hold_against(row, recorded.get(key))
+        with writing:
+            rows[key] = row
+            results.write(path, rows)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    pool = ThreadPoolExecutor(options.jobs)
     try:
-        with ThreadPoolExecutor(len(trials)) as pool:
-            checks = {trial: pool.submit(trial.check) for trial in trials}
-            if served and serving:
-                checks[served].result()
-                serving.check()
-        for check in checks.values():
-            check.result()
-        turns.begin_timing()
-        for trial in timed:
-            trial.time()
-            # Should the whole run be cut short, the rows so far have been seen.
-            print(report.render([trial.row]).partition("\n")[2], file=sys.stderr, flush=True)
-        if served and serving:
-            serving.result.problems += served.row.problems
-            serving.time()
+        list(pool.map(run_row, cases))
+    except KeyboardInterrupt:
+        print("stopped early", file=sys.stderr)
     finally:
-        remotes = [remote for each in (*trials, serving) if each for remote in each.remotes]
-        with ThreadPoolExecutor(max(1, len(remotes))) as pool:
-            list(pool.map(Remote.close, remotes))
-    return [trial.row for trial in timed], serving.result if serving else None
+        pool.shutdown(wait=False, cancel_futures=True)
+        machine.close()
+        pool.shutdown()
+    for group in GROUPS:
+        if tables.lines_of(group, rows):
+            print(f"## {group}\n\n{tables.render(group, rows)}\n")
+    problems = [f"{key}: {problem}" for key, row in rows.items() for problem in row.problems]
+    print(*problems, f"{len(rows)} of {len(cases)} rows are in {path}", sep="\n")
+    return int(bool(problems) or len(rows) < len(cases))
+
+
+def _record(options: argparse.Namespace) -> int:
+    recorded = results.read(results.RECORDED)
+    refusals = []
+    for path in options.files:
+        refusals += results.merge(recorded, results.read(path), CASES)
+    results.write(results.RECORDED, recorded)
+    for page, text in manual.pages(results.read(results.RECORDED)).items():
+        page.write_text(text)
+    for refusal in refusals:
+        print(f"not recorded: {refusal}", file=sys.stderr)
+    return int(bool(refusals))
+
+
+def _list(_: argparse.Namespace) -> int:
+    for key, case in CASES.items():
+        print(f"{key:40} {case.title}")
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    add = parser.add_argument
-    names = [name for name, entry in catalog.CATALOG.items() if entry.has_random]
-    groups = [group.name for group in (*suite.GROUPS, suite.SERVING)]
-    add("--groups", nargs="+", default=groups, choices=groups)
-    add("--models", nargs="+", choices=names, help="in place of the groups")
-    add("--batches", nargs="+", type=program.positive, default=[1], metavar="N", help="for those")
-    add("--precisions", nargs="+", choices=("fp16", "fp32", "tf32"), default=["fp16"])
-    add("--length", type=program.positive, default=128, metavar="N", help="an encoder's tokens")
-    add("--peers", nargs="*", default=["pytorch"], choices=("pytorch", "onnxruntime"))
-    add("-b", "--backend", default="cuda")
-    add("--exporter", choices=EXPORTERS, default=EXPORTERS[0])
-    add("--static", action="store_true", help="export with fixed sizes, not dynamic axes")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("list", help="name every row").set_defaults(command=_list)
+
+    run = commands.add_parser("run", help="check and time rows")
+    run.set_defaults(command=_run)
+    add = run.add_argument
+    usual = list(map(_select, USUAL_GROUPS))
+    rows = f"groups, or GROUP/ROW with * for any text, in the order to start in: {USUAL_GROUPS}"
+    add("rows", nargs="*", type=_select, default=usual, metavar="ROWS", help=rows)
+    add("--peers", nargs="*", default=PEERS, choices=PEERS, help="others are taken as recorded")
+    add("-b", "--backend", help="in place of each row's own")
     add("-o", "--output", type=Path, default=catalog.CACHE / "bench", metavar="DIR")
-    add("--keep", action="store_true", help="reuse the exports that are in DIR")
-    add("--json", type=Path, metavar="FILE", help="also write the rows there")
-    add("--profile", action="store_true", help="put each launch's time in that file")
-    jobs = 2 * workers.cores()
-    add("-j", "--jobs", type=program.positive, default=jobs, help="cases prepared at once")
-    program.add_arguments(parser, timeout=240)
+    add("--keep", action="store_true", help="reuse the models and expected outputs in DIR")
+    add("--json", type=Path, metavar="FILE", help="gets each row when it ends (DIR/results.json)")
+    add("--profile", action="store_true", help="put the time of each of our launches in that file")
+    # A row keeps more than one core busy.
+    jobs = max(1, 3 * workers.cores() // 4)
+    add("-j", "--jobs", type=program.positive, default=jobs, help="rows prepared at once")
+    program.add_arguments(run)
+
+    record = commands.add_parser("record", help="merge runs into results.json, rewrite the manual")
+    record.set_defaults(command=_record)
+    record.add_argument("files", nargs="*", type=Path, metavar="FILE", help="that `run` wrote")
     return parser
-
-
-def _cases(options: argparse.Namespace) -> list[Case]:
-    groups = [group for group in (*suite.GROUPS, suite.SERVING) if group.name in options.groups]
-    if options.models:
-        groups = [suite.Group("chosen", options.models, options.batches, options.precisions)]
-    cases = []
-    for group in groups:
-        for name, precision, batch in product(group.models, group.precisions, group.batches):
-            length = options.length if name in suite.ENCODERS else None
-            fp16 = precision == "fp16"
-            request = Request(name, options.exporter, True, fp16, batch=batch, length=length)
-            root = options.output / group.name
-            cases.append(
-                Case(request, options.static, root, precision, options.backend, group.name)
-            )
-    return list(dict.fromkeys(cases))
 
 
 def main() -> int:
     options = _parser().parse_args()
-    device = program.device_or_exit(options)
-    cases = _cases(options)
-    rows: list[report.Row] = []
-    serving = None
-    for start in range(0, len(cases), options.jobs):
-        more, serving = _run(cases[start : start + options.jobs], options)
-        rows += more
-    peer_devices = sorted({row.pytorch_device for row in rows if row.pytorch_device})
-    print(
-        f"gx on {options.backend} ({device})",
-        *(f"PyTorch on {name}" for name in peer_devices),
-        sep=", ",
-    )
-    if rows:
-        print(report.render(rows))
-    if serving:
-        print(report.render_serving(serving))
-    if options.json:
-        results = {
-            "device": device,
-            "rows": list(map(asdict, rows)),
-            "serving": serving and asdict(serving),
-        }
-        options.json.write_text(json.dumps(results))
-    return int(any(each.problems for each in (*rows, serving) if each))
+    try:
+        return int(options.command(options))
+    except (Failure, OSError) as failure:
+        print(failure, file=sys.stderr)
+        return 2
 
 
 if __name__ == "__main__":

@@ -1,30 +1,34 @@
 """The PyTorch peer for decoding: a plain module with a static cache and merged projections,
 compiled for fixed shapes and replayed as a CUDA graph."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from models import compare
 from models.decoder_weights import DATA_FILE
+from models.program import Failure
 
-from . import timing
-from .decoder_case import DecoderCase
-from .pytorch_peer import Tensors, capture
+from . import decoding, pytorch
+from .case import Figures, Place, Ready
+from .decoding import LIMIT, TIMED_TOKENS, Decoding
+from .pytorch import Tensors
+from .runner import expected_outputs
 
 Read = Callable[[str], torch.Tensor]
 
 
-def _reader(case: DecoderCase, device: str) -> Read:
+def _reader(folder: Path, device: str) -> Read:
     """Reads the file's float16 weights, with matrices turned the way PyTorch keeps them."""
-    weights = case.weights()
+    weights = decoding.weights(folder)
 
     def read(name: str) -> torch.Tensor:
         place = {entry.key: entry.value for entry in weights[name].external_data}
         count, offset = int(place["length"]) // 2, int(place["offset"])
-        array = np.fromfile(case.folder / DATA_FILE, np.float16, count, offset=offset)
+        array = np.fromfile(folder / DATA_FILE, np.float16, count, offset=offset)
         tensor = torch.from_numpy(array).to(device).view(*weights[name].dims)
         return tensor.T.contiguous() if "MatMul" in name else tensor
 
@@ -42,7 +46,7 @@ def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tens
 
 
 class Layer(torch.nn.Module):
-    def __init__(self, case: DecoderCase, read: Read) -> None:
+    def __init__(self, case: Decoding, read: Read) -> None:
         super().__init__()
         self.sizes = sizes = case.sizes
         gate_up = [read(f"mlp.{part}_proj.MatMul.weight") for part in ("gate", "up")]
@@ -56,7 +60,7 @@ class Layer(torch.nn.Module):
         }
         if sizes.family == "qwen3":
             buffers |= {f"{part}_norm": read(f"attn.{part}_norm.layernorm.weight") for part in "qk"}
-        shape = (1, sizes.cache_heads, case.context, sizes.head_size)
+        shape = (1, sizes.cache_heads, case.prompt, sizes.head_size)
         buffers |= {name: buffers["qkv"].new_zeros(shape) for name in ("keys", "values")}
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
@@ -85,7 +89,7 @@ class Layer(torch.nn.Module):
 
 
 class Decoder(torch.nn.Module):
-    def __init__(self, case: DecoderCase, read: Read) -> None:
+    def __init__(self, case: Decoding, read: Read) -> None:
         super().__init__()
         self.sizes = sizes = case.sizes
 
@@ -109,47 +113,45 @@ class Decoder(torch.nn.Module):
         return logits, logits.argmax(-1)
 
 
-def _steps(case: DecoderCase, first: int) -> Iterator[Any]:
-    """Yields the device's name with the logits, then the median time of tokens from `first` on."""
-    torch.set_grad_enabled(False)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    module = Decoder(case, _reader(case, device))
-    tokens = torch.tensor([case.tokens(case.context)], device=device)
-    positions = torch.arange(case.context, device=device)
-    if first > 0:
-        module(tokens, positions)
-    inputs = tokens[:, first:].clone(), positions[first:].clone()
+def peer(case: Decoding, place: Place) -> Ready:
+    pytorch.configure()
+    device = pytorch.device_for(place)
+    tokens = torch.tensor([case.tokens(case.prompt)], device=device)
+    positions = torch.arange(case.prompt, device=device)
+    module = Decoder(case, _reader(case.folder(place), device))
     compiled = torch.compile(module, dynamic=False, fullgraph=True)
 
+    def replay(first: int) -> pytorch.Replay:
+        inputs = tokens[:, first:].clone(), positions[first:].clone()
+        return pytorch.Replay(lambda: compiled(*inputs), device)
+
+    # The step takes the prompt's last token again, so both give the first of the expected logits.
+    prompt, step = replay(0), replay(case.prompt - 1)
+    outputs = pytorch.arrays([prompt.outputs[0][0], step.outputs[0][0]])
+    outcome = compare.judge(
+        [x.astype(np.float32) for x in outputs], expected_outputs(place)[:1] * 2, LIMIT
+    )
+    if outcome.complaint:
+        raise Failure(f"wrong: {outcome.complaint}")
+
+    def measure() -> Figures:
+        # Like ours, a step starts without waiting for the host to see the one before.
+        return {"ms": step.median_ms(calls=TIMED_TOKENS), "prompt_ms": prompt.median_ms()}
+
+    return Ready(None, measure, pytorch.VERSION)
+
+
+def attention(case: Decoding, place: Place) -> Ready:
+    """One layer's attention of a step, on random keys and values."""
+    sizes, device = case.sizes, pytorch.device_for(place)
+    queries = torch.randn(1, sizes.heads, 1, sizes.head_size, device=device).half()
+    # Each layer has a cache of its own, or it would stay in L2.
+    shape = (4, 2, 1, sizes.cache_heads, case.prompt + TIMED_TOKENS, sizes.head_size)
+    layers = [*torch.randn(shape, device=device).half()] * 4
+
     def forward() -> Tensors:
-        results: Tensors = compiled(*inputs)
-        return results
+        attend = functional.scaled_dot_product_attention
+        return tuple(attend(queries, *layer, enable_gqa=True) for layer in layers)
 
-    run, outputs = capture(forward) if device == "cuda" else (forward, forward())
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    yield name, outputs[0][0].float().cpu().numpy()
-    yield timing.median_ms(run)
-
-
-def prefill(case: DecoderCase) -> Iterator[Any]:
-    return _steps(case, 0)
-
-
-def step(case: DecoderCase) -> Iterator[Any]:
-    return _steps(case, case.context - 1)
-
-
-def copy_bandwidth(_: None) -> Iterator[float | None]:
-    """Yields when it is ready, then the bytes that a copy reads and writes in a second."""
-    on_gpu = torch.cuda.is_available()
-    size = 1 << 31 if on_gpu else 1 << 25
-    source = torch.zeros(size // 2, dtype=torch.float16, device="cuda" if on_gpu else "cpu")
-    target = source.clone()
-
-    def copy() -> None:
-        target.copy_(source)
-        if on_gpu:
-            torch.cuda.synchronize()
-
-    yield None
-    yield 2 * size / timing.median_ms(copy) * 1e3
+    replay = pytorch.Replay(forward, device)
+    return Ready(None, lambda: {"ms": replay.median_ms() / len(layers)}, pytorch.VERSION)

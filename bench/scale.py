@@ -1,40 +1,25 @@
-"""How loading and planning grow with a graph's size: python -m bench.scale [-b BACKEND].
+"""How loading and planning grow with a graph's size, on a stack of 256 KiB."""
 
-Each figure is one `gx plan` on a stack of 256 KiB, less the same on a graph of 100 nodes.
-"""
-
-import argparse
-import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from models import program
+from models.layout import Array
+from models.program import Failure
+
+from . import timing
+from .case import Figures, Place, Ready
 
 WIDTH = 16
-FEWEST_NODES = 100
+# The first size's cost is taken from those of the others.
+NODES = (100, 10_000, 100_000)
 MOST_GROWTH = 1.5  # over that of the graph
 STACK_BYTES = 256 << 10
+REPEATS = 3
 BACKENDS = {"cpu_ref": [], "cpu": [], "webgpu": [], "cuda": ["--target", "sm_90"]}
-
-# A child starts with its parent's peak memory, so its parent must be small.
-MEASURE = f"""
-import os, resource, sys
-resource.setrlimit(resource.RLIMIT_STACK, ({STACK_BYTES}, {STACK_BYTES}))
-quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
-_, status, usage = os.wait4(child, 0)
-if status != 0:
-    sys.exit(f"gx ended with {{os.waitstatus_to_exitcode(status)}}")
-print([usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss])
-"""
 
 
 class Graph:
@@ -105,60 +90,29 @@ SHAPES: dict[str, Callable[[Graph, int], list[str]]] = {
 }
 
 
-def write(shape: str, count: int, folder: Path) -> Path:
-    path = folder / f"{shape}-{count}.onnx"
-    if not path.exists():
+def write(shape: str, place: Place, nodes: tuple[int, ...] = NODES) -> list[Array]:
+    for count in nodes:
         graph = Graph()
-        onnx.save(graph.model(SHAPES[shape](graph, count)), path)
-    return path
+        onnx.save(graph.model(SHAPES[shape](graph, count)), place.folder / f"{count}.onnx")
+    return []
 
 
-def cost(path: Path, backend: str, repeats: int) -> np.ndarray:
-    """The least CPU seconds and peak bytes of `repeats` runs. The first fills the kernel cache."""
-    command = [str(program.DEFAULT_PATH), "plan", str(path), "--dim", "n=4", "--threads", "1"]
-    command += ["-b", backend, "--no-fallback", *BACKENDS[backend]]
-    costs = []
-    for _ in range(repeats):
-        process = subprocess.run(
-            [sys.executable, "-S", "-c", MEASURE, *command], capture_output=True, text=True
-        )
-        if process.returncode != 0:
-            raise program.Failure(f"{path.name} on {backend}: {process.stderr}")
-        costs.append(json.loads(process.stdout))
-    return np.asarray(np.min(costs, axis=0))
+def plan(backend: str, place: Place, nodes: tuple[int, ...] = NODES) -> Ready:
+    settings = ["--dim", "n=4", "--threads", "1", "-b", backend, "--no-fallback"]
 
+    def cost(count: int) -> Array:
+        """The least CPU time and peak memory of some runs. The first fills the kernel cache."""
+        model = place.folder / f"{count}.onnx"
+        command = [*place.gx.command, "plan", model, *settings, *BACKENDS[backend]]
+        costs = [timing.process_cost(command, STACK_BYTES) for _ in range(REPEATS)]
+        return np.asarray(np.min([(each.cpu_ms, each.peak_mb) for each in costs], axis=0))
 
-def report(shape: str, backend: str, folder: Path, options: argparse.Namespace) -> bool:
-    """Prints a row, and returns whether it is within bounds."""
-    base, small, large = (
-        cost(write(shape, count, folder), backend, options.repeats)
-        for count in (FEWEST_NODES, *options.nodes)
-    )
-    (seconds, peak), growth = large - base, (large - base) / (small - base)
-    figures = f"{seconds:.2f} | {growth[0]:.1f}x | {peak / 1e6:.0f} | {growth[1]:.1f}x"
-    print(f"| {shape} | {backend} | {figures} |", flush=True)
-    return bool(growth.max() <= MOST_GROWTH * options.nodes[1] / options.nodes[0])
+    def measure() -> Figures:
+        base, small, large = map(cost, nodes)
+        growth = (large - base) / (small - base)
+        if growth.max() > MOST_GROWTH * nodes[2] / nodes[1]:
+            raise Failure(f"time and memory grow by {growth.round(1)}, faster than the graph")
+        names = ("ms", "peak_mb", "time_growth", "memory_growth")
+        return dict(zip(names, map(float, [*(large - base), *growth]), strict=True))
 
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
-    parser.add_argument("-b", "--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--nodes", nargs=2, type=int, default=[10_000, 100_000])
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--folder", type=Path, help="keeps the models")
-    options = parser.parse_args()
-    print("| Graph | Backend | CPU seconds | Growth | Peak MB | Growth |\n" + "|---" * 6 + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        rows = [
-            report(shape, backend, folder, options)
-            for shape in options.shapes
-            for backend in options.backends
-        ]
-    return 0 if all(rows) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return Ready(None, measure)

@@ -1,153 +1,146 @@
-"""An encoder as a server meets it: starting up, then requests of any length, host to host."""
+"""BERT-base as a server meets it: starting up, then requests of any length, host to host."""
 
 import gc
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
+import torch
 
-from models import compare, layout
+from models import catalog, export
 from models.layout import Array
-from models.program import DEFAULT_PATH, Failure
+from models.request import Request
 
-from .case import Case
-from .remote import Remote
+from . import engines, pytorch
+from .case import Figures, Place, Ready
 
 REQUESTS = 1000
 SHORTEST, LONGEST = 8, 512
+# The peer pads to a multiple of this, and has a graph for each such length.
 BUCKET = 64
-BUCKETS = range(BUCKET, LONGEST + 1, BUCKET)
 # Few requests have just the same length, so the median for a length is over this many around it.
 NEIGHBOURS = 15
-DIGITS = DEFAULT_PATH.parents[1] / "models" / "digits" / "digits.onnx"
+DIGITS = catalog.CACHE.parent / "digits" / "digits.onnx"
+
+# The seconds from loading to a result, once a tiny model has made the context.
+START = """
+import sys, time, numpy
+package, tiny, model, backend = sys.argv[1:]
+sys.path.insert(0, package)
+from graphexec import InferenceSession
+InferenceSession(tiny, providers=[backend])
+start = time.perf_counter()
+InferenceSession(model, providers=[backend]).run(None, {"input_ids": numpy.ones((1, 128), "i8")})
+print(time.perf_counter() - start)
+"""
 
 Serve = Callable[[Array], Array]
 
 
-def requests(longest: int | None = None) -> list[Array]:
-    """Token ids, the same on each call. With `longest`, just those of that bucket."""
-    generator = np.random.default_rng(0)
-    lengths = generator.integers(SHORTEST, LONGEST, REQUESTS, endpoint=True)
-    every = [generator.integers(1, 1000, (1, length)) for length in lengths]
-    return [ids for ids in every if longest is None or longest - BUCKET < ids.size <= longest]
+def _requests() -> list[Array]:
+    random = np.random.default_rng(0)
+    lengths = random.integers(SHORTEST, LONGEST, REQUESTS, endpoint=True)
+    return [random.integers(1, 1000, (1, length)) for length in lengths]
 
 
-def time_each(serve: Serve, all_ids: Sequence[Array]) -> list[float]:
-    """Milliseconds, after two passes that warm up. As in `timeit`, no garbage is collected."""
+def _padded_length(ids: Array) -> int:
+    return -(-ids.size // BUCKET) * BUCKET
+
+
+def _checked_requests() -> list[Array]:
+    """One from each bucket."""
+    return list({_padded_length(ids): ids for ids in _requests()}.values())
+
+
+def _encoder(name: str) -> Any:
+    pytorch.configure()
+    encoder = catalog.network(Request(name, random=True, batch=1, length=128)).module
+    encoder.pooler = None
+    return encoder.half()
+
+
+def write(name: str, place: Place) -> list[Array]:
+    outputs, feeds = ["last_hidden_state"], [{"input_ids": _requests()[0]}]
+    axes = {"input_ids": {0: "batch", 1: "sequence"}}
+    network = export.Network(_encoder(name), export.fields(*outputs), outputs, feeds, axes)
+    onnx.save(export.export(network, "torchscript", fp16=True), place.model)
+    device = pytorch.device_for(place)
+    encoder = network.module.to(device, torch.float32)
+    return pytorch.arrays([encoder(torch.tensor(x, device=device))[0] for x in _checked_requests()])
+
+
+def _measure(serve: Serve) -> Figures:
+    """After two passes that warm up. As in `timeit`, no garbage is collected."""
+    requests, times = _requests(), []
     gc.disable()
-    for ids in [*all_ids, *all_ids]:
-        serve(ids)
-    times = []
-    for ids in all_ids:
+    for ids in requests * 3:
         start = time.perf_counter()
         serve(ids)
         times.append(1000 * (time.perf_counter() - start))
-    return times
-
-
-def worst_against_median(all_ids: Sequence[Array], times: Sequence[float]) -> float:
-    by_length = [times[index] for index in np.argsort([ids.size for ids in all_ids])]
-    starts = np.clip(np.arange(len(times)) - NEIGHBOURS // 2, 0, len(times) - NEIGHBOURS)
+    by_length = np.array(times[-REQUESTS:])[np.argsort([ids.size for ids in requests])]
+    starts = np.clip(np.arange(REQUESTS) - NEIGHBOURS // 2, 0, REQUESTS - NEIGHBOURS)
     medians = [statistics.median(by_length[start : start + NEIGHBOURS]) for start in starts]
-    return float(np.max(np.divide(by_length, medians)))
+    return {"ms": float(by_length.mean()), "slowest": float(np.max(by_length / medians))}
 
 
-def _open(path: os.PathLike[str], backend: str) -> Any:
-    import graphexec
+def ours(place: Place) -> Ready:
+    package = engines.graphexec(place)
+    session = package.InferenceSession(place.model, providers=[place.backend])
 
-    return graphexec.InferenceSession(path, providers=[backend])
+    def serve(ids: Array) -> Any:
+        return session.run(None, {"input_ids": ids})[0]
+
+    def measure() -> Figures:
+        folder = os.path.dirname(package.__path__[0])
+        command = [sys.executable, "-c", START, folder, DIGITS, place.model, place.backend]
+        with tempfile.TemporaryDirectory() as cache:
+            variables = os.environ | {"GX_CACHE_DIR": cache}
+            cold, warm = (float(subprocess.check_output(command, env=variables)) for _ in range(2))
+        return _measure(serve) | {"cold_start_s": cold, "warm_start_s": warm}
+
+    return Ready(list(map(serve, _checked_requests())), measure)
 
 
-def gx_steps(case: Case) -> Iterator[Any]:
-    """Yields the outputs for the first request of each bucket, then each request's time."""
-    session = _open(case.folder / layout.MODEL_FILE, case.backend)
+def _bucket(encoder: Any, length: int, device: str) -> Serve:
+    """The ids and the mask travel together, and the copies are part of the graph."""
+    pinned = {"pin_memory": device == "cuda"}
+    sent = torch.ones(2, length, dtype=torch.int64, **pinned)
+    received = torch.empty(1, length, encoder.config.hidden_size, dtype=torch.float16, **pinned)
+
+    def forward() -> pytorch.Tensors:
+        ids, mask = sent.to(device, non_blocking=True).split(1)
+        hidden = encoder(input_ids=ids, attention_mask=mask)[0]
+        return (received.copy_(hidden, non_blocking=True),)
+
+    replay = pytorch.Replay(forward, device)
+    padded, result = sent.numpy(), received.numpy()
+
+    def serve(ids: Array) -> Any:
+        padded[:] = 0
+        padded[0, : ids.size] = ids[0]
+        padded[1, : ids.size] = 1
+        replay.run()
+        replay.wait()
+        return result[:, : ids.size].copy()
+
+    return serve
+
+
+def peer(name: str, place: Place) -> Ready:
+    device, lengths = pytorch.device_for(place), range(BUCKET, LONGEST + 1, BUCKET)
+    # Past its limit on shapes, torch.compile would quietly run the module as it is.
+    torch._dynamo.config.recompile_limit = 2 * len(lengths)
+    encoder = torch.compile(_encoder(name).to(device), dynamic=False, fullgraph=True)
+    buckets = {length: _bucket(encoder, length, device) for length in lengths}
 
     def serve(ids: Array) -> Array:
-        hidden: Array = session.run(None, {"input_ids": ids})[0]
-        return hidden
+        return buckets[_padded_length(ids)](ids)
 
-    yield [serve(requests(longest)[0]) for longest in BUCKETS]
-    yield time_each(serve, requests())
-
-
-def gx_start(case: Case) -> Iterator[float]:
-    """Yields the seconds from loading to a result, once a tiny model has made the context."""
-    feed = layout.read_feed(case.data_set)
-    _open(DIGITS, case.backend)
-    start = time.perf_counter()
-    _open(case.folder / layout.MODEL_FILE, case.backend).run(None, feed)
-    yield time.perf_counter() - start
-
-
-@dataclass
-class Result:
-    gx_mean_ms: float | None = None
-    pytorch_mean_ms: float | None = None
-    worst_against_median: float | None = None
-    error_to_pytorch: float | None = None
-    cold_start_s: float | None = None
-    warm_start_s: float | None = None
-    problems: list[str] = field(default_factory=list)
-
-
-class Serving:
-    """The peer pads to a multiple of 64 tokens, and has a process and a graph for each."""
-
-    def __init__(self, case: Case, has_peer: bool, timeout: float) -> None:
-        self.case = case
-        self.timeout = timeout
-        self.result = Result()
-        padded = [replace(case, request=replace(case.request, length=n)) for n in BUCKETS]
-        generator = "bench.pytorch_peer:serving_steps"
-        self.peers = [Remote(generator, each, timeout) for each in padded if has_peer]
-        self.remotes = list(self.peers)
-
-    def _start(self, generator: str) -> Remote:
-        self.remotes.append(Remote(generator, self.case, self.timeout))
-        return self.remotes[-1]
-
-    def check(self) -> None:
-        """Needs the case's export."""
-        try:
-            self.gx = self._start("bench.serving:gx_steps")
-            outputs = self.gx.result()
-            if self.peers:
-                outcome = compare.judge(outputs, [peer.result() for peer in self.peers])
-                self.result.error_to_pytorch = outcome.error
-                if outcome.complaint:
-                    raise Failure(f"gx differs from PyTorch: {outcome.complaint}")
-        except Failure as failure:
-            self.result.problems.append(str(failure))
-
-    def _time_requests(self) -> None:
-        times = self.gx.next_result()
-        self.result.gx_mean_ms = statistics.mean(times)
-        self.result.worst_against_median = worst_against_median(requests(), times)
-        if self.peers:
-            theirs = [each for peer in self.peers for each in peer.next_result()]
-            self.result.pytorch_mean_ms = statistics.mean(theirs)
-
-    def _time_starts(self) -> None:
-        usual = os.environ.copy()
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["GX_CACHE_DIR"] = cache
-            try:
-                self.result.cold_start_s = self._start("bench.serving:gx_start").result()
-                self.result.warm_start_s = self._start("bench.serving:gx_start").result()
-            finally:
-                os.environ.clear()
-                os.environ.update(usual)
-
-    def time(self) -> None:
-        """Needs the machine to itself."""
-        try:
-            if not self.result.problems:
-                self._time_requests()
-                self._time_starts()
-        except Failure as failure:
-            self.result.problems.append(str(failure))
+    return Ready(list(map(serve, _checked_requests())), lambda: _measure(serve), pytorch.VERSION)

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 
 from . import graphs, layout
+from .decoder_graph import Architecture
 from .layout import Array, Feed
 
 FLOAT32_TOLERANCE = 1e-4
@@ -90,3 +91,14 @@ def write_folder(folder: Path, model: onnx.ModelProto, feeds: Sequence[Feed]) ->
             layout.write_tensors(data_set, "input", inputs)
             layout.write_tensors(data_set, "output", expected.run(inputs))
         onnx.save(model, draft / layout.MODEL_FILE)
+
+
+def whole_sequence_logits(path: Path, sizes: Architecture, tokens: list[int]) -> Array:
+    """A decoder's logits after each token, from one run with no past."""
+    session = open_session(path)
+    empty = np.zeros((1, sizes.cache_heads, 0, sizes.head_size), np.float32)
+    feed = {port.name: empty for port in session.get_inputs()}
+    feed["input_ids"] = np.array([tokens])
+    feed["attention_mask"] = np.ones((1, len(tokens)), np.int64)
+    logits: Array = session.run(["logits"], feed)[0][0]
+    return logits

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.decoder_case import whole_sequence_logits
 from models import decoders, reference
+from models.reference import whole_sequence_logits
 
 QWEN = decoders.ARCHITECTURES["qwen3-tiny"]
 SHAPES = {

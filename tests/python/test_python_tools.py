@@ -1,7 +1,6 @@
 """The plan, the check, the decoder, the 4-bit functions and onnx.backend, from Python."""
 
 import importlib
-import os
 import subprocess
 import sys
 
@@ -172,11 +171,3 @@ assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec(
     assert sys.modules["onnxruntime"] is onnxruntime
     with pytest.raises(graphexec.Error, match="already imported"):
         graphexec.replace_onnxruntime()
-
-
-def test_the_benchmark_of_pythons_overhead_runs(graphexec, gx):
-    command = [sys.executable, "-m", "bench.python_overhead", "--rounds", "1"]
-    variables = os.environ | {"GX": str(gx)}
-    table = subprocess.check_output(command, cwd=ROOT, env=variables, text=True).splitlines()[2:]
-    assert len(table) == 2
-    assert all(float(row.split("|")[3]) > 0 for row in table)

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from models import program, table
-from models.layout import Array
-from models.program import Failure, Program
+from . import program, table
+from .layout import Array
+from .program import Failure, Program
 
 LAYOUTS = ["contiguous", "paged", "tiered", "tiered-int8", "tiered-int4", "basis"]
 # A ring also holds a chunk of the prompt, which would dwarf a short text.
@@ -50,7 +50,7 @@ def _read(options: argparse.Namespace, layout: str, prompt: list[int], rest: lis
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench.perplexity", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m models.perplexity", description=__doc__)
     add = parser.add_argument
     add("model", type=Path, help="a folder with a tokenizer.json")
     add("text", type=Path)

@@ -1,0 +1,253 @@
+"""Every row of the benchmark, by group. A row is one line of GROUPS."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from models.catalog import CATALOG
+from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
+
+from . import cpu, decoding, engines, scale
+from .case import OURS, Case, Side, lazy
+from .decoding import Decoding
+
+PYTORCH, ONNXRUNTIME = "pytorch", "onnxruntime"
+THREADS = {1: "1 thread", 2: "2 threads"}
+
+
+def network(name: str, title: str, maker: str, *sizes: Any, precision: str = "fp16") -> Case:
+    """`maker` is a function of networks.py. The precision is fp16, float32 or tf32."""
+    build = lazy(f"networks:{maker}", *sizes)
+    sides = [
+        Side(OURS, partial(engines.gx, precision="tf32" if precision == "tf32" else "model")),
+        Side(PYTORCH, lazy("pytorch:compiled", build, precision), needs_files=False),
+        Side(ONNXRUNTIME, engines.onnxruntime_bound),
+        Side(ONNXRUNTIME, partial(engines.onnxruntime_bound, graph=True)),
+    ]
+    limit = FLOAT32_TOLERANCE if precision == "float32" else FLOAT16_TOLERANCE
+    return Case(name, title, lazy("pytorch:write", build, precision), sides, limit=limit)
+
+
+float32 = partial(network, precision="float32")
+tf32 = partial(network, precision="tf32")
+
+
+def attention(head_size: int, is_causal: bool) -> Case:
+    heads, tokens, kind = 2048 // head_size, 8192, "causal " * is_causal + "attention"
+    name, title = f"{kind.replace(' ', '-')}-{head_size}", f"{kind}, {heads} heads of {head_size}"
+    case = network(name, title, "attention", heads, tokens, head_size, is_causal)
+    return replace(case, work=(2 if is_causal else 4) * heads * tokens**2 * head_size)
+
+
+def serving(model: str, title: str) -> Case:
+    peer = Side(PYTORCH, lazy("serving:peer", model), needs_files=False)
+    return Case(
+        model, title, lazy("serving:write", model), [Side(OURS, lazy("serving:ours")), peer]
+    )
+
+
+def decoder(name: str, title: str, case: Decoding, has_peer: bool = False) -> Case:
+    """The peer computes in fp16, so only such a model may have it."""
+    sides = [Side(OURS, partial(decoding.ours, case))]
+    sides += [Side(PYTORCH, lazy("decoder_peer:peer", case))] * has_peer
+    prepare = partial(decoding.onnxruntime_logits, case)
+    return Case(name, title, prepare, sides, limit=decoding.LIMIT, work=case.batch)
+
+
+def weight_format(name: str, model: str = "qwen3-0.6b-fp16") -> Case:
+    case = Decoding(model, checked_prompt=16, format=name)
+    sides = [Side(OURS, partial(decoding.beside_int4, case))]
+    return Case(name, f"`{name}`", partial(decoding.cpu_logits, case), sides, limit=decoding.LIMIT)
+
+
+def cache(name: str, limit: float, model: str = "qwen3-0.6b-int4", context: int = 32768) -> Case:
+    case = Decoding(model, prompt=context - decoding.TIMED_TOKENS, cache=name)
+    sides = [Side(OURS, partial(decoding.long_context, case))]
+    sides += [Side(PYTORCH, lazy("decoder_peer:attention", case))] * (name == "contiguous")
+    return Case(name, f"`{name}`", partial(decoding.exact_cache_logits, case), sides, limit=limit)
+
+
+def blockwise(book: str, block: int, is_nested: bool = False, count: int = 2**30) -> Case:
+    """bitsandbytes takes fewer than 2^31 values."""
+    form, is_large = (book, block, is_nested, count), count >= 2**31
+    name = f"{book}-{block}" + "-nested" * is_nested + "-large" * is_large
+    title = f"{book.upper()}, {block:,}" + ", nested" * is_nested + f", {count:,} values" * is_large
+    sides = [Side(OURS, lazy("blockwise:ours", *form))]
+    sides += [Side("bitsandbytes", lazy("blockwise:peer", *form))] * (not is_large)
+    moved = count * (2.5 + (1 if is_nested else 4) / block)
+    return Case(name, title, lazy("blockwise:round_trip", *form), sides, work=moved)
+
+
+def on_webgpu(case: Case, **settings: Any) -> Case:
+    """Beside our own CUDA backend."""
+    ours = partial(engines.gx, **settings)
+    sides = [Side(OURS, ours), Side("cuda", partial(ours, backend="cuda"))]
+    return replace(case, backend="webgpu", sides=sides)
+
+
+def streaming(name: str, title: str, kind: str, node: str) -> Case:
+    """Reads 1 GiB and writes as much. Its rows are open, so a small check runs the same kernel."""
+    weight = f", {kind}[4096] w" * ("w" in node)
+    text = f"g ({kind}[n, 4096] x{weight}) => ({kind}[n, 4096] y) {{ y = {node} }}"
+    size, limit = (2, FLOAT16_TOLERANCE) if kind == "float16" else (4, FLOAT32_TOLERANCE)
+    prepare = partial(engines.write_graph, text, rows=257)
+    case = Case(name, title, prepare, [], limit=limit, work=2**31)
+    return on_webgpu(case, timed_sizes=[f"n={2**30 // 4096 // size}"])
+
+
+def on_cpu(
+    name: str,
+    title: str,
+    prepare: Callable[..., Any],
+    ours: Callable[..., Any] = engines.graphexec_session,
+    theirs: Callable[..., Any] = engines.onnxruntime_session,
+    **settings: Any,
+) -> Case:
+    sides = [Side(OURS, partial(ours, **settings)), Side(ONNXRUNTIME, partial(theirs, **settings))]
+    return Case(name, title, prepare, sides, "cpu", FLOAT32_TOLERANCE)
+
+
+def real_models(threads: int) -> list[Case]:
+    titles = {
+        "minilm": "MiniLM",
+        "bert-base": "BERT-base",
+        "resnet50": "ResNet-50",
+        "vit-base": "ViT-base",
+        "whisper-tiny-encoder": "Whisper-tiny's encoder",
+        "piper": "Piper",
+    }
+    cases = [
+        on_cpu(name, title, partial(cpu.write_real_model, name), threads=threads)
+        for name, title in titles.items()
+    ]
+    return [replace(x, limit=CATALOG[x.name].tolerance or x.limit) for x in cases]
+
+
+def cpu_decoder(threads: int, model: str = "smollm2-135m-int4fp32") -> Case:
+    case = Decoding(model, prompt=64)
+    steps = [
+        partial(step, case) for step in (cpu.write_decoder, cpu.our_decoder, cpu.their_decoder)
+    ]
+    return on_cpu(f"threads-{threads}", THREADS[threads], *steps, threads=threads)
+
+
+def cpu_start(threads: int) -> Case:
+    steps = partial(cpu.write_real_model, "minilm"), cpu.our_start, cpu.their_start
+    return on_cpu(f"threads-{threads}", THREADS[threads], *steps, threads=threads)
+
+
+def tiny_graph(name: str, title: str, text: str) -> Case:
+    prepare = partial(engines.write_graph, text)
+    return on_cpu(name, title, prepare, engines.graphexec_session_and_c, threads=1, calls=1000)
+
+
+def planning(shape: str, backend: str) -> Case:
+    """It is the CPU that is timed, whichever backend is planned for."""
+    sides = [Side(OURS, partial(scale.plan, backend))]
+    title = f"{shape}, on `{backend}`"
+    return Case(f"{shape}-{backend}", title, partial(scale.write, shape), sides, "cpu")
+
+
+ONE_NODE = "g (float[1, 16] a) => (float[1, 16] y) { y = Neg(a) }"
+TWO_NODES = """g (int64[b, 128] a, int64[b, 128] c, int64[b, 128] d)
+    => (int64[b, 128] y, int64[b, 128] z) { y = Add(a, c)  z = Add(a, d) }"""
+TEN_NODES = """g (float[b, 16] x, float[16, 32] w1, float[32] w2, float[32, 8] w3, float[8] w4,
+    float[8] w5, float[8] w6) => (float[b, 8] y) {
+    a = MatMul(x, w1)  c = Add(a, w2)  d = Relu(c)  e = MatMul(d, w3)  f = Add(e, w4)
+    h = Tanh(f)  i = Mul(h, w5)  j = Sub(i, w6)  k = Sigmoid(j)  y = Softmax(k) }"""
+QWEN_INT4 = decoder("qwen3-0.6b-int4", "Qwen3-0.6B, 4 bits", Decoding("qwen3-0.6b-int4"))
+
+# Within a group, rows that are slow to prepare come first.
+GROUPS: dict[str, list[Case]] = {
+    "broad": [
+        network("sd-unet", "Stable Diffusion 1.5's U-Net, batch 2", "sd_unet"),
+        # Random weights tie the scores by which it picks its queries.
+        replace(network("rt-detr", "RT-DETR, 640 x 640", "rt_detr"), limit=None),
+        network("modernbert-b4", "ModernBERT, 4 x 2,048 tokens", "modernbert", 4, 2048),
+        network("sam-b", "Segment Anything's encoder", "sam_encoder"),
+        network("swin-t-b32", "Swin-T, batch 32", "swin_t", 32),
+        network("sd-vae", "Stable Diffusion's decoder, 512 x 512", "sd_vae_decoder"),
+        network("deberta-b8", "DeBERTa, 8 x 256 tokens", "deberta", 8, 256),
+        network("gemma3-text-b4", "Gemma 3, 4 x 2,048 tokens", "gemma3_text", 4, 2048),
+        network("efficientnet-b0-b32", "EfficientNet-B0, batch 32", "efficientnet_b0", 32),
+        network("bert-padded-b64", "BERT-base, 64 x 16 to 512 tokens", "padded_bert", 64, 16, 512),
+        network("upscaler", "an upscaler of dense blocks, 256 x 256", "upscaler"),
+        network("hifigan", "HiFi-GAN, 600 frames", "hifigan", 600),
+        network("resnext50-b32", "ResNeXt-50, batch 32", "resnext50", 32),
+        network("whisper-small-b4", "Whisper-small's encoder, batch 4", "whisper_small_encoder", 4),
+    ],
+    # No kernel may be tuned on these. Once one is, it moves to another group and is replaced.
+    "held-out": [
+        network("segformer-b2-b4", "SegFormer-B2, 4 x 512 x 512", "segformer_b2", 4, 512),
+        network("retinanet-b4", "RetinaNet, 4 x 640 x 640", "retinanet", 4, 640),
+        network("dit-b2-b8", "DiT-B/2, 8 x 1,024 patches", "dit_b2", 8, 64),
+        network("wav2vec2-b4", "wav2vec 2.0, 4 x 10 s", "wav2vec2", 4, 10),
+        network("t5-base-b8", "T5-base's encoder, 8 x 512 tokens", "t5_base_encoder", 8, 512),
+        network("r2plus1d-b4", "R(2+1)D-18, 4 x 16 frames", "r2plus1d", 4, 16),
+    ],
+    "tuned": [
+        *(network(f"bert-b{b}", f"BERT-base, batch {b}", "bert", b) for b in (1, 32)),
+        *(network(f"resnet50-b{b}", f"ResNet-50, batch {b}", "resnet50", b) for b in (1, 32)),
+        *(network(f"minilm-b{b}", f"MiniLM, batch {b}", "minilm", b) for b in (1, 32)),
+    ],
+    "small": [
+        network("vit-base", "ViT-base", "from_catalog", "vit-base"),
+        network("whisper-tiny", "Whisper-tiny's encoder", "from_catalog", "whisper-tiny-encoder"),
+        network("mobilenet-v3", "MobileNetV3-large", "from_catalog", "mobilenet-v3"),
+        network("convnext-tiny", "ConvNeXt-tiny", "from_catalog", "convnext-tiny"),
+        network("unet", "U-Net, 256 x 256", "from_catalog", "unet"),
+    ],
+    "float32": [
+        *(float32(f"bert-b{b}", f"BERT-base, batch {b}", "bert", b) for b in (1, 32)),
+        float32("resnet50-b32", "ResNet-50, batch 32", "resnet50", 32),
+    ],
+    "tf32": [
+        *(tf32(f"bert-b{b}", f"BERT-base, batch {b}", "bert", b) for b in (1, 32)),
+        *(tf32(f"resnet50-b{b}", f"ResNet-50, batch {b}", "resnet50", b) for b in (1, 32)),
+    ],
+    "operators": [
+        replace(network("matmul-8192", "MatMul, 8,192 cubed", "matmul", 8192), work=2 * 8192**3),
+        *(attention(size, is_causal) for size in (64, 128, 256) for is_causal in (False, True)),
+    ],
+    "serving": [serving("bert-base", "BERT-base")],
+    "decoding": [
+        decoder("qwen3-0.6b-fp16", "Qwen3-0.6B, fp16", Decoding("qwen3-0.6b-fp16"), has_peer=True),
+        QWEN_INT4,
+        decoder("qwen3-0.6b-int4-b8", "the same at batch 8", Decoding("qwen3-0.6b-int4", 8)),
+        decoder("llama3.2-1b-fp16", "Llama-3.2-1B, fp16", Decoding("llama3.2-1b-fp16")),
+        decoder("qwen3-8b-int4", "Qwen3-8B, 4 bits", Decoding("qwen3-8b-int4", checked_prompt=96)),
+    ],
+    "formats": [weight_format(name) for name in ("nf4", "fp4", "q4_k")],
+    "caches": [
+        cache("contiguous", decoding.LIMIT),
+        cache("paged", decoding.LIMIT),
+        cache("tiered-int8", 0.1),
+        cache("tiered-int4", 0.4),
+    ],
+    "blockwise": [
+        *(blockwise(book, block) for block in (64, 4096) for book in ("nf4", "fp4")),
+        blockwise("nf4", 64, is_nested=True),
+        blockwise("nf4", 64, count=2**32 + 12345),
+    ],
+    "webgpu": [
+        streaming("relu", "ReLU, float32", "float", "Relu(x)"),
+        streaming("bias-add", "bias add, float16", "float16", "Add(x, w)"),
+        streaming("layer-norm", "layer norm, float32", "float", "LayerNormalization(x, w)"),
+        on_webgpu(float32("minilm", "MiniLM, float32", "minilm", 1)),
+        on_webgpu(float32("resnet50", "ResNet-50, float32", "resnet50", 1)),
+    ],
+    "webgpu-decoding": [replace(QWEN_INT4, backend="webgpu")],
+    **{f"cpu-{threads}": real_models(threads) for threads in THREADS},
+    "cpu-decoding": [cpu_decoder(threads) for threads in THREADS],
+    "cpu-start": [cpu_start(threads) for threads in THREADS],
+    "python": [
+        tiny_graph("one-node", "1 input, 1 output", ONE_NODE),
+        tiny_graph("two-nodes", "3 inputs, 2 outputs", TWO_NODES),
+        tiny_graph("ten-nodes", "ten tiny nodes", TEN_NODES),
+    ],
+    "scale": [planning(shape, backend) for shape in scale.SHAPES for backend in scale.BACKENDS],
+}
+
+CASES = {f"{group}/{case.name}": case for group, cases in GROUPS.items() for case in cases}
+PEERS = sorted({side.name for case in CASES.values() for side in case.sides} - {OURS})

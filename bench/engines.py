@@ -1,0 +1,148 @@
+"""The sides that run a row's ONNX file: the gx program, our Python package and ONNX Runtime."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from models import layout, program, reference
+from models.layout import Array
+from models.program import Failure
+
+from . import timing
+from .case import Figures, Place, Ready
+from .runner import expected_outputs
+
+CUDA_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def write_graph(text: str, place: Place, rows: int = 1) -> list[Array]:
+    """Writes a graph in ONNX's text format with random inputs, whose open sizes are `rows`.
+    Inputs named w... become weights. The expected outputs are ONNX Runtime's."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    random = np.random.default_rng(0)
+    feed = {}
+    for port in list(model.graph.input):
+        tensor = port.type.tensor_type
+        values = random.standard_normal([size.dim_value or rows for size in tensor.shape.dim])
+        array = values.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        if port.name.startswith("w"):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, port.name))
+            model.graph.input.remove(port)
+        else:
+            feed[port.name] = array
+    reference.write_folder(place.folder, model, [feed])
+    return layout.read_outputs(place.data_set)
+
+
+def gx(
+    place: Place, precision: str = "model", backend: str = "", timed_sizes: Sequence[str] = ()
+) -> Ready:
+    """`gx bench`. With `timed_sizes`, such as n=4096, it is timed on generated inputs."""
+    settings = ["-b", backend or place.backend, "--no-fallback", "--precision", precision]
+    checked = program.model_arguments(place.data_set)
+    sizes = [word for size in timed_sizes for word in ("--dim", size)]
+    timed = [str(place.model), *sizes] if sizes else checked
+
+    def measure() -> Figures:
+        profile = ["--profile"] if place.profile else []
+        report = place.gx.json("bench", *timed, *settings, "--runs", str(timing.RUNS), *profile)
+        figures = {"ms": report["median_ms"], "launches": report["launches"]}
+        return figures | ({"profile": report["steps"]} if profile else {})
+
+    return Ready(place.gx.outputs(*checked, *settings), measure)
+
+
+def onnxruntime_bound(place: Place, graph: bool = False) -> Ready:
+    """ONNX Runtime with inputs and outputs bound on the device, perhaps in a CUDA graph."""
+    device, provider, settings = "cpu", CPU_PROVIDER, {}
+    if place.backend == "cuda":
+        if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+            raise Failure("this onnxruntime has no CUDA provider: install onnxruntime-gpu")
+        # PyTorch loads its CUDA libraries, which preload_dlls() finds only in its own folder.
+        importlib.import_module("torch")
+        onnxruntime.preload_dlls()
+        device, provider = "cuda", CUDA_PROVIDER
+        settings = {"enable_cuda_graph": "1", "prefer_nhwc": "1"} if graph else {}
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Idle threads would spin while other rows prepare.
+    options.intra_op_num_threads = 1 if device == "cuda" else 0
+    session = onnxruntime.InferenceSession(place.model, options, providers=[(provider, settings)])
+    if session.get_providers()[0] != provider:
+        raise Failure(f"{provider} did not load")
+    session.disable_fallback()
+
+    def on_device(array: Array) -> Any:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy(), device, 0)
+
+    types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+    inputs = {name: on_device(array) for name, array in layout.read_feed(place.data_set).items()}
+    outputs = {
+        port.name: on_device(np.zeros(expected.shape, types[port.type]))
+        for port, expected in zip(session.get_outputs(), expected_outputs(place), strict=True)
+    }
+    binding = session.io_binding()
+    for name, value in inputs.items():
+        binding.bind_ortvalue_input(name, value)
+    for name, value in outputs.items():
+        binding.bind_ortvalue_output(name, value)
+
+    # The binding does not keep the arrays under its values alive.
+    def run(_: object = (inputs, outputs)) -> None:
+        session.run_with_iobinding(binding)
+
+    # A CUDA graph is recorded within the first few runs.
+    for _ in range(4):
+        run()
+    results = [value.numpy().copy() for value in outputs.values()]
+    return Ready(results, lambda: {"ms": timing.median_ms(run)}, onnxruntime.__version__)
+
+
+def graphexec(place: Place) -> Any:
+    """Our Python package: the one that was built with gx, or else the installed one."""
+    sys.path.insert(0, str(Path(place.gx.command[-1]).resolve().parent / "python"))
+    return importlib.import_module("graphexec")
+
+
+def session_options(package: Any, threads: int) -> Any:
+    options = package.SessionOptions()
+    options.intra_op_num_threads = threads
+    return options
+
+
+def _from_python(package: Any, provider: str, place: Place, threads: int, calls: int) -> Ready:
+    options = session_options(package, threads)
+    session = package.InferenceSession(place.model, options, providers=[provider])
+    feed = layout.read_feed(place.data_set)
+
+    def measure() -> Figures:
+        return {"ms": timing.median_ms(lambda: session.run(None, feed), calls=calls)}
+
+    return Ready(session.run(None, feed), measure, package.__version__)
+
+
+def graphexec_session(place: Place, threads: int, calls: int = 1) -> Ready:
+    """InferenceSession.run, from arrays on the host to new arrays on the host."""
+    return _from_python(graphexec(place), place.backend, place, threads, calls)
+
+
+def onnxruntime_session(place: Place, threads: int, calls: int = 1) -> Ready:
+    return _from_python(onnxruntime, CPU_PROVIDER, place, threads, calls)
+
+
+def graphexec_session_and_c(place: Place, threads: int, calls: int) -> Ready:
+    """Also times the same run through the C API."""
+    ready = graphexec_session(place, threads, calls)
+    settings = ["-b", place.backend, "--threads", str(threads), "--host-io", "--runs", "5000"]
+
+    def measure() -> Figures:
+        report = place.gx.json("bench", *program.model_arguments(place.data_set), *settings)
+        return ready.measure() | {"c_ms": report["median_ms"]}
+
+    return Ready(ready.outputs, measure)

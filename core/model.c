@@ -36,7 +36,10 @@ static gx_status parse(void *context, gx_error *error) {
         folders.folder = gx_path_folder(&load->scratch, load->path);
     if (load->path && gx_path_resolve(load->path, real_path))
         folders.link_folder = gx_path_folder(&load->scratch, real_path);
-    return gx_onnx_load(load->model, load->file, folders, &load->scratch, error);
+    GX_TRY(gx_onnx_load(load->model, load->file, folders, &load->scratch, error));
+    load->model->draw_counts =
+        GX_NEW_ARRAY(&load->model->arena, _Atomic uint64_t, load->model->node_count);
+    return GX_OK;
 }
 
 static gx_status load_model(const char *path, gx_mapping file, const gx_load_options *options,

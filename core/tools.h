@@ -12,6 +12,9 @@ typedef struct gx_tool_options {
     bool keep_values;          /* reuse no memory, so that gx_executor_visit_values() works */
     bool counts_work;          /* give the steps of a plan their `work` */
     bool poison;               /* fill buffers with NaN bits, and check guard bands round them */
+
+    /* If set, takes the place of the model's, and every random node has a seed. */
+    _Atomic uint64_t *draw_counts;
 } gx_tool_options;
 
 gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *options,

@@ -86,7 +86,8 @@ struct gx_model {
     GX_ARRAY(gx_mapping) mappings;    /* of external data */
     const struct gx_plugins *plugins; /* NULL for none */
     struct gx_weight_caches
-        *weight_caches; /* of its executors' weights; they have locks of their own */
+        *weight_caches;            /* of its executors' weights; they have locks of their own */
+    _Atomic uint64_t *draw_counts; /* how often each random node has run, in any executor */
     const gx_graph *graph;
     size_t value_count;
     size_t node_count;

@@ -1,6 +1,7 @@
 #include "backends/cpu_ref/control.h"
 
 #include "backends/cpu_ref/support.h"
+#include "ir/graph_shapes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -93,16 +94,16 @@ static gx_status run_once(repeater *loop) {
     return gx_arena_guard(&loop->arenas[loop->turn], carry_state, loop, call->error);
 }
 
-/* What the graph says that an output is like, for when it never ran. Open sizes become 0. */
-static gx_tensor declared_output(const repeater *loop, size_t output) {
-    const gx_port *port = &loop->graph->output_ports[output];
-    gx_tensor like = {.type = port->type == GX_NONE ? GX_F32 : port->type};
-    like.rank = port->has_shape ? port->rank : 0;
-    int64_t *shape = GX_NEW_ARRAY(loop->call->arena, int64_t, like.rank + 1);
-    for (size_t axis = 0; axis < like.rank; axis++)
-        shape[axis] = gx_max(port->shape[axis], 0);
-    like.shape = shape;
-    return like;
+/* An output of a graph that never ran, as its first turn would have made it. */
+static gx_tensor unmade_output(const repeater *loop, size_t output) {
+    const gx_node *node = loop->call->node;
+    gx_tensor *inputs = GX_NEW_ARRAY(loop->call->arena, gx_tensor, loop->graph->input_count);
+    for (size_t input = 0; input < loop->graph->input_count; input++)
+        inputs[input] = loop->inputs[input].type != GX_NONE || input >= node->input_count
+                            ? loop->inputs[input]
+                            : loop->body->reads[input];
+    return gx_graph_output_like(loop->call->arena, node, loop->graph, inputs,
+                                loop->body->reads + node->input_count, output);
 }
 
 typedef struct stacking {
@@ -141,8 +142,7 @@ static gx_status stack(const gx_ref_call *call, const tensor_list *items, const 
 
 static gx_status stack_pile(const repeater *loop, size_t pile, stacking how, gx_tensor *out) {
     const tensor_list *items = &loop->piles[pile];
-    gx_tensor like =
-        items->count ? items->items[0] : declared_output(loop, loop->state_count + pile);
+    gx_tensor like = items->count ? items->items[0] : unmade_output(loop, loop->state_count + pile);
     return stack(loop->call, items, &like, how, out);
 }
 

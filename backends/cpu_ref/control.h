@@ -10,6 +10,11 @@ typedef struct gx_ref_body {
     gx_status (*run)(void *context, const gx_graph *graph, const gx_tensor *inputs,
                      gx_tensor *outputs, gx_error *error);
     void *context;
+
+    /* By gx_node_read()'s index: the captures, and any state that the driver is not given. They are
+     * for a graph that never runs, and need only types and shapes. */
+    const gx_tensor *reads;
+
     gx_arena *arenas; /* optional: two for the state, so that a later run allocates nothing */
 } gx_ref_body;
 

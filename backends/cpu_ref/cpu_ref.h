@@ -8,6 +8,12 @@
 #include "base/watch.h"
 #include "ir/graph.h"
 
+/* Where random operators get their numbers. A node with no seed is seeded by the system. */
+typedef struct gx_ref_draws {
+    _Atomic uint64_t *counts; /* of each node's runs so far, by id; with NULL, no seed is used */
+    bool seeds_every_node;    /* by its id, so that two runs can be compared */
+} gx_ref_draws;
+
 typedef struct gx_ref_call {
     const gx_node *node;
     const gx_tensor *const *inputs; /* for each of the node's; NULL for one left out */
@@ -17,9 +23,9 @@ typedef struct gx_ref_call {
      * comes zeroed. An open one is made in `arena`, and may share memory with the inputs. */
     gx_tensor *outputs;
 
-    gx_arena *arena;  /* guarded; also for scratch. It outlives the outputs */
-    size_t threads;   /* for gx_parallel_for() */
-    uint64_t *random; /* the state of the run's generator */
+    gx_arena *arena; /* guarded; also for scratch. It outlives the outputs */
+    size_t threads;  /* for gx_parallel_for() */
+    gx_ref_draws draws;
     gx_error *error;
     const gx_watch *watch; /* or NULL */
     int64_t *credit;       /* set by gx_ref_run_node(), for gx_ref_spend() */
@@ -60,6 +66,8 @@ typedef struct gx_ref_run {
     /* Optional. A relative error for the floats that an operator on codes computes and quantises
      * again, which `observe` cannot reach. */
     double level_error;
+
+    bool seeds_every_node; /* see gx_ref_draws */
 } gx_ref_run;
 
 /* Runs the whole model as loaded, with no planner. */

@@ -13,7 +13,7 @@ typedef struct slot {
 typedef struct walker {
     const gx_ref_run *run;
     slot *slots;
-    uint64_t random;
+    gx_ref_draws draws;
     size_t loop_depth;
 } walker;
 
@@ -104,7 +104,11 @@ static gx_status run_operator(const walker *walk, const gx_ref_call *call) {
 
 static gx_status run_control(walker *walk, const gx_ref_call *call) {
     size_t repeats = !gx_node_is(call->node, "If");
-    gx_ref_body body = {run_graph, walk};
+    gx_tensor *reads = GX_NEW_ARRAY(call->arena, gx_tensor, gx_node_read_count(call->node));
+    for (size_t index = 0; index < gx_node_read_count(call->node); index++)
+        if (gx_node_read(call->node, index))
+            reads[index] = *tensor_of(walk, gx_node_read(call->node, index));
+    gx_ref_body body = {run_graph, walk, reads};
     walk->loop_depth += repeats;
     gx_status status = gx_ref_run_control(call, &body);
     walk->loop_depth -= repeats;
@@ -147,7 +151,7 @@ static gx_status run_step(void *context, gx_error *error) {
                         .outputs = outputs,
                         .arena = work->scratch,
                         .threads = walk->run->threads,
-                        .random = &walk->random,
+                        .draws = walk->draws,
                         .error = error,
                         .level_error = walk->run->level_error};
     GX_TRY(node->op->traits & GX_OP_CONTROL ? run_control(walk, &call) : run_operator(walk, &call));
@@ -228,6 +232,8 @@ static gx_status run_main_graph(void *context, gx_error *error) {
     walker *walk = context;
     const gx_ref_run *run = walk->run;
     const gx_graph *graph = run->model->graph;
+    walk->draws = (gx_ref_draws){GX_NEW_ARRAY(run->arena, _Atomic uint64_t, run->model->node_count),
+                                 run->seeds_every_node};
     gx_tensor *inputs = GX_NEW_ARRAY(run->arena, gx_tensor, graph->input_count + 1);
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(bind_input(run, input, &inputs[input], error));

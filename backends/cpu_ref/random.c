@@ -1,7 +1,11 @@
-/* Operators that draw random numbers. A node with a `seed` draws the same ones every time. */
+/* Operators that draw random numbers. Each run of a node starts a generator of its own. */
 #include "backends/cpu_ref/support.h"
 
+#include "base/os/entropy.h"
+#include "base/table.h"
+
 #include <math.h>
+#include <stdatomic.h>
 
 /* The Mersenne Twister MT19937, which ONNX's reference implementation also draws from. */
 enum {
@@ -14,22 +18,29 @@ typedef struct generator {
     size_t next;
 } generator;
 
-static uint32_t seed_of(const gx_ref_call *call) {
-    if (gx_node_attribute(call->node, "seed", GX_ATTRIBUTE_INTS))
-        return (uint32_t)gx_node_int(call->node, "seed", 0);
-    if (gx_node_attribute(call->node, "seed", GX_ATTRIBUTE_FLOATS)) {
-        double seed = gx_node_float(call->node, "seed", 0);
-        return (uint32_t)gx_element_integer(GX_F64, &seed, 0);
-    }
-    *call->random += UINT64_C(0x9e3779b97f4a7c15);
-    return (uint32_t)(*call->random >> 32);
+static bool read_seed(const gx_ref_call *call, uint32_t *out) {
+    double real = gx_node_float(call->node, "seed", NAN);
+    *out = (uint32_t)gx_node_int(call->node, "seed", gx_element_integer(GX_F64, &real, 0));
+    return !isnan(real) || gx_node_attribute(call->node, "seed", GX_ATTRIBUTE_INTS);
+}
+
+/* Tells this run's numbers from those of other runs with its seed; 0 for a seeded node's first. */
+static uint64_t choose_stream(const gx_ref_call *call, bool is_seeded) {
+    gx_ref_draws draws = call->draws;
+    if (!draws.counts || (!is_seeded && !draws.seeds_every_node))
+        return gx_system_entropy();
+    uint64_t count = atomic_fetch_add(&draws.counts[call->node->id], 1);
+    return is_seeded ? count : count ^ (uint64_t)(call->node->id + 1) << 32;
 }
 
 static generator *generator_for(const gx_ref_call *call) {
     generator *source = GX_NEW(call->arena, generator);
-    source->words[0] = seed_of(call);
+    uint64_t stream = choose_stream(call, read_seed(call, &source->words[0]));
     for (uint32_t i = 1; i < TWISTER_WORDS; i++)
         source->words[i] = 1812433253U * (source->words[i - 1] ^ (source->words[i - 1] >> 30)) + i;
+    gx_hash key = gx_hash_integer((gx_hash){0}, stream);
+    for (uint32_t i = 0; stream != 0 && i < TWISTER_WORDS; i++)
+        source->words[i] ^= (uint32_t)gx_hash_integer(key, i).low;
     return source;
 }
 

@@ -27,21 +27,29 @@ typedef struct checker {
     bool uses_device;
 } checker;
 
+/* Every run of a check draws the same random numbers, so that loops and branches go alike. */
+static gx_status run_from_first_draws(checker *work, gx_error *error) {
+    for (size_t id = 0; id < work->walk.model->node_count; id++)
+        work->tools.draw_counts[id] = 0;
+    return gx_executor_run(work->executor, error);
+}
+
 /* Leaves the executor open, after a run that replays whatever the mode records. */
 static gx_status run_warm(checker *work, bool keeps_values, gx_error *error) {
     const gx_model *model = work->walk.model;
     gx_executor_close(work->executor);
     work->tools.keep_values = keeps_values;
+    work->tools.draw_counts = GX_NEW_ARRAY(&work->arena, _Atomic uint64_t, model->node_count);
     GX_TRY(gx_executor_open_for_tools(model, work->options, &work->tools, &work->executor, error));
     for (size_t index = 0; index < gx_model_input_count(model); index++)
         if (work->walk.inputs[index])
             GX_TRY(gx_executor_set_input(work->executor, gx_model_input(model, index)->name,
                                          work->walk.inputs[index], error));
-    GX_TRY(gx_executor_run(work->executor, error));
+    GX_TRY(run_from_first_draws(work, error));
     gx_statistics statistics = gx_executor_statistics(work->executor);
     work->uses_device = statistics.eager_launches + statistics.replays > 0;
     if (statistics.eager_launches > 0 && gx_executor_options(work->executor)->mode != GX_MODE_EAGER)
-        return gx_executor_run(work->executor, error);
+        return run_from_first_draws(work, error);
     return GX_OK;
 }
 
@@ -104,7 +112,8 @@ static gx_status measure_outputs(checker *work, gx_error *error) {
     const gx_check_walk *walk = &work->walk;
     size_t count = gx_model_output_count(walk->model);
     gx_tensor *pure = GX_NEW_ARRAY(&work->arena, gx_tensor, count);
-    gx_ref_run run = {walk->model, walk->inputs, pure, &work->arena, walk->threads};
+    gx_ref_run run = {walk->model,  walk->inputs,  pure,
+                      &work->arena, walk->threads, .seeds_every_node = true};
     GX_TRY(gx_ref_run_model(&run, error));
     double *worst = &work->report->check.output_error;
     for (size_t index = 0; index < count; index++) {

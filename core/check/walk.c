@@ -240,7 +240,8 @@ static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, g
                       .threads = walk->threads,
                       .observe = observe,
                       .context = &current,
-                      .level_error = gx_jiggle_of_float(how)};
+                      .level_error = gx_jiggle_of_float(how),
+                      .seeds_every_node = true};
     return gx_ref_run_model(&run, error);
 }
 

@@ -95,9 +95,8 @@ gx_status gx_task_evaluate(gx_plan_context *context, gx_algebra *algebra, const 
                                          context->options->threads, arena, error);
         return status == GX_OK ? GX_OK : gx_node_blame(node, status, error);
     }
-    gx_ref_call call = {
-        node,  inputs,        outputs, arena, context->options->threads, &context->random,
-        error, context->watch};
+    gx_ref_call call = {node,           inputs, outputs,       arena, context->options->threads,
+                        context->draws, error,  context->watch};
     return gx_ref_run_node(task->loop, &call);
 }
 

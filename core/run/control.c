@@ -117,6 +117,22 @@ static gx_status deliver(const control_run *run, const gx_tensor *outputs, gx_er
     return GX_OK;
 }
 
+/* What gx_ref_body says of the state and the captures, once they have been lent. */
+static const gx_tensor *describe_reads(const control_run *run) {
+    const gx_node *node = run->body.caller->node;
+    gx_plan_cache *plans = run->body.plans;
+    gx_tensor *reads = GX_NEW_ARRAY(&plans->body.arena, gx_tensor, gx_node_read_count(node));
+    for (size_t index = 0; index < gx_node_read_count(node); index++) {
+        bool is_capture = index >= node->input_count;
+        if (!is_capture && !gx_is_carried(plans->body.carried, index))
+            continue;
+        size_t slot = is_capture ? plans->graph->input_count + index - node->input_count : index;
+        if (plans->frame.storages[slot])
+            reads[index] = plans->frame.storages[slot]->tensor;
+    }
+    return reads;
+}
+
 static gx_status drive(void *context, gx_error *error) {
     control_run *run = context;
     const gx_task *task = run->body.caller;
@@ -129,9 +145,10 @@ static gx_status drive(void *context, gx_error *error) {
     GX_TRY(gx_task_gather(run->outer->frame, task, inputs, error));
     GX_TRY(gx_task_complete(run->algebra, task, inputs, arena, error));
     gx_ref_call call = {
-        task->node, inputs, outputs, arena, executor->options.threads, &executor->planning.random,
+        task->node, inputs, outputs, arena, executor->options.threads, executor->planning.draws,
         error};
-    GX_TRY(gx_ref_run_control(&call, &(gx_ref_body){run_body, run, plans->body.turn_arenas}));
+    gx_ref_body body = {run_body, run, describe_reads(run), plans->body.turn_arenas};
+    GX_TRY(gx_ref_run_control(&call, &body));
     return deliver(run, outputs, error);
 }
 

@@ -110,13 +110,16 @@ static gx_status open_executor(void *context, gx_error *error) {
 }
 
 static void init_planning(gx_executor *executor, const gx_tool_options *tools) {
-    executor->planning = (gx_plan_context){.model = executor->model,
-                                           .options = &executor->options,
-                                           .devices = &executor->devices,
-                                           .wiring = &executor->wiring,
-                                           .watch = &executor->watch,
-                                           .keeps_values = tools->keep_values,
-                                           .poisons = tools->poison};
+    executor->planning = (gx_plan_context){
+        .model = executor->model,
+        .options = &executor->options,
+        .devices = &executor->devices,
+        .wiring = &executor->wiring,
+        .watch = &executor->watch,
+        .keeps_values = tools->keep_values,
+        .draws = {tools->draw_counts ? tools->draw_counts : executor->model->draw_counts,
+                  tools->draw_counts != NULL},
+        .poisons = tools->poison};
     gx_arena_init(&executor->planning.scratch, executor->devices.allocator);
     gx_arena_init(&executor->planning.constants, executor->devices.allocator);
 }

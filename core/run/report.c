@@ -181,14 +181,15 @@ static gx_status dry_run(gx_executor *executor, gx_error *error) {
     gx_frame frame = {&executor->devices, executor->main.frame.input_count};
     gx_invocation call = {executor, &executor->main, &frame};
     const gx_result *results = NULL;
-    uint64_t random = executor->planning.random;
+    gx_ref_draws draws = executor->planning.draws;
+    executor->planning.draws = (gx_ref_draws){0}; /* so that no seeded node advances */
     executor->is_dry_run = true;
     gx_status status = gx_inputs_lend(executor, &frame, error);
     if (status == GX_OK)
         status = gx_invocation_run(&call, &results, error);
     gx_status settled = gx_device_set_settle(&executor->devices, status == GX_OK ? error : NULL);
     executor->is_dry_run = false;
-    executor->planning.random = random;
+    executor->planning.draws = draws;
     gx_frame_clear(&frame);
     return status == GX_OK ? settled : status;
 }

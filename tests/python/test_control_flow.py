@@ -147,3 +147,32 @@ def test_a_scan_output_cannot_change_its_shape(gx):
     """
     message = failure(gx, "cpu_ref", text, {"three": np.array(3)}, 1, one=1)
     assert "changes its type or shape at iteration 1" in message
+
+
+def test_a_body_that_never_runs_gives_the_sizes_of_its_first_turn(gx, backend):
+    text = """
+        doubled = Add(x, x)
+        last, rows, pairs = Loop(count, "", doubled) <
+            body = step (int64 i, bool c, float[] state) =>
+                (bool d, float[] next, float[?] row, float[] pair) {
+                d = Identity(c)
+                next = Neg(state)
+                row = Gather(doubled, i)
+                joined = Concat<axis = 1>(state, x)
+                size = Shape(joined)
+                pair = Reshape(joined, size)
+            }
+        >
+        scanned = Scan(nothing) <
+            num_scan_inputs = 1,
+            body = each (float[] item) => (float[] product) { product = Mul(item, x) }
+        >
+    """
+
+    def expected(x, count):
+        height, width = x.shape
+        shapes = [(0, width), (0, height, 2 * width), (0, height, width)]
+        return [2 * x, *(np.zeros(shape, np.float32) for shape in shapes)]
+
+    feeds = [{"x": counting(*shape), "count": np.array(0)} for shape in [(4, 3), (2, 50), (0, 2)]]
+    sweep(gx, backend, text, feeds, expected=expected, nothing=counting(0, 1))

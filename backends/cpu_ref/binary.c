@@ -68,10 +68,8 @@ static bool is_below(uint64_t left, uint64_t right, bool is_signed) {
     return is_signed ? (int64_t)left < (int64_t)right : left < right;
 }
 
-/* Dividing by 0 gives 0, and the one quotient that overflows wraps. */
+/* The one quotient that overflows wraps. */
 static uint64_t divide(action how, uint64_t left, uint64_t right, bool is_signed) {
-    if (right == 0)
-        return 0;
     if (!is_signed)
         return how == DIVIDE ? left / right : left % right;
     if ((int64_t)right == -1)
@@ -196,6 +194,16 @@ static gx_status run_combine(const gx_ref_call *call) {
     return GX_OK;
 }
 
+static gx_status run_divide(const gx_ref_call *call) {
+    const gx_tensor *divisor = call->inputs[1];
+    bool divides_integers =
+        gx_dtype_is_integer(divisor->type) && gx_tensor_count(call->outputs) > 0;
+    for (int64_t left = divides_integers ? gx_tensor_count(divisor) : 0; left-- > 0;)
+        if (gx_ref_integer(divisor, left) == 0)
+            return gx_fail(call->error, GX_FAULT, "the divisor is 0 in an integer division");
+    return run_combine(call);
+}
+
 static gx_status run_compare(const gx_ref_call *call) {
     const char *name = call->node->op_type;
     const bool answers[] = {strstr(name, "Less") != NULL, strstr(name, "Equal") != NULL,
@@ -227,8 +235,8 @@ static const gx_ref_op ops[] = {
     {"Add", run_combine},
     {"Sub", run_combine},
     {"Mul", run_combine},
-    {"Div", run_combine},
-    {"Mod", run_combine},
+    {"Div", run_divide},
+    {"Mod", run_divide},
     {"Pow", run_combine},
     {"PRelu", run_combine},
     {"Sum", run_combine},

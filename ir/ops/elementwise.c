@@ -44,7 +44,6 @@ static const operation operations[] = {
     {"Add", GX_EXPR_ADD},
     {"Sub", GX_EXPR_SUB},
     {"Mul", GX_EXPR_MUL},
-    {"Div", GX_EXPR_DIV},
     {"And", GX_EXPR_AND},
     {"Or", GX_EXPR_OR},
     {"Xor", GX_EXPR_XOR},
@@ -225,6 +224,36 @@ static gx_status lower_shift(gx_lowering *lowering) {
     return GX_OK;
 }
 
+static bool may_hold_zero(gx_algebra *algebra, const gx_fact *fact) {
+    if (!fact->data && !fact->elements)
+        return true;
+    for (int64_t left = gx_dim_value(algebra, gx_fact_count(algebra, fact)); left-- > 0;)
+        if (fact->elements ? gx_dim_equal_to(algebra, fact->elements[left], 0)
+                           : gx_fact_real(algebra, fact, left) == 0)
+            return true;
+    return false;
+}
+
+/* `result`, or a fault where an integer divisor is 0. */
+static const gx_expr *check_divisor(gx_lowering *lowering, pair both, const gx_expr *result) {
+    gx_algebra *algebra = lowering->algebra;
+    if (gx_dtype_is_float(result->type) || !may_hold_zero(algebra, lowering->inputs[1]))
+        return result;
+    const gx_fault_site *site =
+        gx_lower_site(lowering, "the divisor is", "in an integer division", NULL);
+    const gx_expr *fault =
+        gx_expr_fault(algebra, result->type, site, gx_expr_integer(algebra, GX_I64, 0));
+    return gx_expr_branch(algebra, gx_equal(algebra, both.right, gx_like(algebra, both.right, 0)),
+                          fault, result);
+}
+
+static gx_status lower_div(gx_lowering *lowering) {
+    pair both = load_pair(lowering);
+    both.result->body =
+        check_divisor(lowering, both, gx_div(lowering->algebra, both.left, both.right));
+    return GX_OK;
+}
+
 static gx_status lower_mod(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
     pair both = load_pair(lowering);
@@ -237,7 +266,7 @@ static gx_status lower_mod(gx_lowering *lowering) {
             gx_and(algebra, signs_differ, gx_not(algebra, gx_equal(algebra, rest, zero)));
         rest = gx_expr_select(algebra, wraps, gx_add(algebra, rest, both.right), rest);
     }
-    both.result->body = rest;
+    both.result->body = check_divisor(lowering, both, rest);
     return GX_OK;
 }
 
@@ -349,7 +378,7 @@ static const gx_op ops[] = {
     {"Add", 1, {2, 2}, 0, infer_arithmetic, lower_binary},
     {"Sub", 1, {2, 2}, 0, infer_arithmetic, lower_binary},
     {"Mul", 1, {2, 2}, 0, infer_arithmetic, lower_binary},
-    {"Div", 1, {2, 2}, 0, infer_arithmetic, lower_binary},
+    {"Div", 1, {2, 2}, 0, infer_arithmetic, lower_div},
     {"And", 1, {2, 2}, 0, infer_logic, lower_binary},
     {"Or", 1, {2, 2}, 0, infer_logic, lower_binary},
     {"Xor", 1, {2, 2}, 0, infer_logic, lower_binary},

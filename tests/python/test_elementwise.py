@@ -68,7 +68,26 @@ def test_integer_division_and_both_remainders(gx, backend, dtype):
         return [(a - np.fmod(a, b)) // b, np.mod(a, b), np.fmod(a, b)]
 
     text = "quotient = Div(a, b) floored = Mod(a, b) cut = Mod<fmod = 1>(a, b)"
-    sweep(gx, backend, text, [all_pairs(edges_of(dtype), dtype)], expected=expected)
+    feed = all_pairs(edges_of(dtype), dtype)
+    sweep(gx, backend, text, [feed | {"b": feed["b"][feed["b"] != 0]}], expected=expected)
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+@pytest.mark.parametrize(
+    ("before", "operands"),
+    [
+        ("", "x, x"),
+        ("", "x, zero"),
+        ("", "seven, zero"),
+        ("length = Shape(x) none = Sub(length, length)", "length, none"),
+    ],
+    ids=["data", "constant", "folded", "sizes"],
+)
+def test_an_integer_divided_by_zero_is_a_fault(gx, backend, operator, before, operands):
+    text = f"{before} [share] z = {operator}({operands}) y = Add(x, z)"
+    feed = {"x": np.arange(100, dtype=np.int64)}
+    said = failure(gx, backend, text, feed, 1, zero=np.int64([0]), seven=np.int64([7]))
+    assert f"node 'share' ({operator}): the divisor is 0 in an integer division" in said
 
 
 def test_mod_of_negatives_matches_onnx_runtime(gx, backend):

@@ -85,7 +85,8 @@ struct gx_prim {
     gx_prim_scatter *scatter;
     const gx_prim_append *append;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
-    bool is_repacked; /* a map that makes weights quicker to read, and so is always stored */
+    bool is_repacked;    /* a map that makes weights quicker to read, and so is always stored */
+    bool is_interleaved; /* neighbours in its reader come from slices with different masks */
 
     /* A map that unpacks a paged cache as [batch, heads, columns, channels]: its readers compute
      * it, and it is not stored. The rows that its stores have just got are its last columns. */

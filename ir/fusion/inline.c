@@ -148,6 +148,8 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
         return true;
     if (is_better_prepared(map))
         return false;
+    if (unit->prim.is_interleaved && map->fusion->policy->panel_columns > 0)
+        return false; /* the CPU cuts a tile wherever a mask changes */
     if (unit->has_folds || map->own.has_loops)
         return map->load_count == 1 && (unit->has_folds || recomputed <= 1);
     if (unit->needs_rows && !has_one_host)

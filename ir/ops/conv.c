@@ -171,12 +171,22 @@ static gx_status lower_conv(gx_lowering *lowering) {
  *
  * Write a position in the padded output as cell * stride + phase. The taps that reach it depend
  * only on the phase, and the inputs only on the cell. So it is a convolution without a stride,
- * with a set of output channels for each phase, and no work is spent on inserted zeros. */
+ * with a set of output channels for each phase, and no work is spent on inserted zeros.
+ *
+ * Where some phases have fewer taps, a weight of 0 in their place would turn an infinity that is
+ * out of reach into NaN. The input is then masked too, which makes each phase a matmul of its own.
+ * With few output channels those would be too narrow, so it is one GEMM and col2im instead. */
+
+enum {
+    LEAST_PHASED_CHANNELS = 32
+};
 
 typedef struct phased_conv {
     gx_conv conv;
     const gx_dim *strides[GX_MAX_RANK];
     const gx_dim *first_cell[GX_MAX_RANK];
+    const gx_dim *lags[GX_MAX_RANK];       /* how many inputs may reach a cell */
+    const gx_dim *shape[GX_MAX_PRIM_RANK]; /* of the sums */
 } phased_conv;
 
 enum {
@@ -204,68 +214,132 @@ static gx_status infer_conv_transpose(const gx_inference *inference) {
     return set_output(inference, &conv, inference->inputs[0]->type, 2, conv.window.image);
 }
 
-static gx_prim *begin_phases(gx_lowering *lowering, phased_conv *phased) {
+static void lay_out_phases(gx_lowering *lowering, phased_conv *phased) {
     gx_algebra *algebra = lowering->algebra;
     const gx_window *window = &phased->conv.window;
-    const gx_dim *shape[GX_MAX_PRIM_RANK] = {lowering->inputs[0]->shape[0], phased->conv.groups};
     for (size_t axis = 0; axis < window->rank; axis++) {
         const gx_dim *stride = gx_dim_constant(algebra, window->stride[axis]);
         const gx_dim *end = gx_dim_add(algebra, window->before[axis], window->image[axis]);
+        const gx_dim *span = gx_window_span(algebra, window, axis);
         phased->strides[axis] = stride;
         phased->first_cell[axis] = gx_dim_div(algebra, window->before[axis], stride);
-        shape[PHASED_CELLS + axis] =
+        phased->lags[axis] = window->stride[axis] == 1 ? window->kernel[axis]
+                                                       : gx_dim_ceil_div(algebra, span, stride);
+        phased->shape[PHASED_CELLS + axis] =
             gx_dim_sub(algebra, gx_dim_ceil_div(algebra, end, stride), phased->first_cell[axis]);
     }
-    shape[PHASED_PHASE] = gx_dim_product(algebra, phased->strides, window->rank);
-    shape[PHASED_CHANNEL] = phased->conv.outputs;
-    return gx_product_begin(lowering, gx_computing_type(lowering->outputs[0].type),
-                            PHASED_CELLS + window->rank, shape);
+    phased->shape[PHASED_BATCH] = lowering->inputs[0]->shape[0];
+    phased->shape[PHASED_GROUP] = phased->conv.groups;
+    phased->shape[PHASED_PHASE] = gx_dim_product(algebra, phased->strides, window->rank);
+    phased->shape[PHASED_CHANNEL] = phased->conv.outputs;
 }
 
-/* Adds a depth axis over the inputs that reach a cell, and returns how far back each one is. */
-static const gx_dim *add_lag(gx_lowering *lowering, const phased_conv *phased, gx_prim *product,
-                             size_t axis) {
-    gx_algebra *algebra = lowering->algebra;
+static bool phases_have_all_taps(const gx_window *window) {
+    for (size_t axis = 0; axis < window->rank; axis++) {
+        int64_t stride = window->stride[axis];
+        if (stride > 1 &&
+            (window->dilation[axis] > 1 || window->kernel[axis]->constant % stride != 0))
+            return false;
+    }
+    return true;
+}
+
+/* One of the inputs that may reach an output, and the tap by which it would. */
+typedef struct sender {
+    const gx_dim *pixel[GX_MAX_RANK];
+    const gx_dim *tap[GX_MAX_RANK];
+    const gx_expr *has_tap;
+    const gx_expr *reaches;
+} sender;
+
+/* Fills in the spatial coordinates, which follow two others, for an element of the sums. */
+static sender find_sender(gx_algebra *algebra, const phased_conv *phased, const gx_prim *sums,
+                          const gx_dim *const *lags) {
     const gx_window *window = &phased->conv.window;
-    if (window->stride[axis] == 1)
-        return gx_dim_affine(algebra, gx_product_depth(lowering, product, window->kernel[axis]),
-                             window->dilation[axis], 0);
-    const gx_dim *span = gx_window_span(algebra, window, axis);
-    return gx_product_depth(lowering, product,
-                            gx_dim_ceil_div(algebra, span, phased->strides[axis]));
+    const gx_dim *phase[GX_MAX_RANK];
+    gx_dim_unflatten(algebra, sums->index[PHASED_PHASE], phased->strides, window->rank, phase);
+    const gx_expr *has_pixel = gx_expr_integer(algebra, GX_BOOL, 1);
+    sender from = {.has_tap = has_pixel};
+    for (size_t axis = 0; axis < window->rank; axis++) {
+        int64_t step = window->stride[axis] == 1 ? window->dilation[axis] : 1;
+        const gx_dim *lag = gx_dim_affine(algebra, lags[axis], step, 0);
+        const gx_dim *cell =
+            gx_dim_add(algebra, sums->index[PHASED_CELLS + axis], phased->first_cell[axis]);
+        from.pixel[2 + axis] = gx_dim_sub(algebra, cell, lag);
+        has_pixel =
+            gx_and(algebra, has_pixel,
+                   gx_expr_index_within(algebra, from.pixel[2 + axis], window->places[axis]));
+        const gx_dim *distance = channel_of(algebra, lag, phased->strides[axis], phase[axis]);
+        from.has_tap = gx_and(algebra, from.has_tap,
+                              gx_window_divide(algebra, distance, window->dilation[axis],
+                                               window->kernel[axis], &from.tap[2 + axis]));
+    }
+    from.reaches = gx_and(algebra, has_pixel, from.has_tap);
+    return from;
 }
 
-static gx_prim *sum_phases(gx_lowering *lowering, phased_conv *phased) {
+static gx_prim *sum_by_phases(gx_lowering *lowering, const phased_conv *phased, gx_dtype type) {
     gx_algebra *algebra = lowering->algebra;
     const gx_conv *conv = &phased->conv;
-    const gx_window *window = &conv->window;
-    gx_prim *product = begin_phases(lowering, phased);
-    const gx_dim *phase[GX_MAX_RANK];
-    gx_dim_unflatten(algebra, product->index[PHASED_PHASE], phased->strides, window->rank, phase);
+    gx_prim *sums =
+        gx_product_begin(lowering, type, PHASED_CELLS + conv->window.rank, phased->shape);
+    const gx_dim *lags[GX_MAX_RANK] = {0};
+    for (size_t axis = 0; axis < conv->window.rank; axis++)
+        lags[axis] = gx_product_depth(lowering, sums, phased->lags[axis]);
+    sender from = find_sender(algebra, phased, sums, lags);
+    from.pixel[0] = sums->index[PHASED_BATCH];
+    from.pixel[1] = channel_of(algebra, sums->index[PHASED_GROUP], conv->inputs,
+                               gx_product_depth(lowering, sums, conv->inputs));
+    from.tap[0] = from.pixel[1];
+    from.tap[1] = sums->index[PHASED_CHANNEL];
+    end_grouped(lowering, conv, sums,
+                load_or_zero(algebra, from.reaches, lowering->sources[0], from.pixel),
+                load_or_zero(algebra, from.has_tap, lowering->sources[1], from.tap),
+                lowering->sources[1]->type);
+    return sums;
+}
 
-    const gx_dim *pixel[GX_MAX_RANK] = {product->index[PHASED_BATCH]};
-    const gx_dim *tap[GX_MAX_RANK] = {NULL, product->index[PHASED_CHANNEL]};
-    const gx_expr *has_pixel = gx_expr_integer(algebra, GX_BOOL, 1);
-    const gx_expr *has_tap = has_pixel;
-    for (size_t axis = 0; axis < window->rank; axis++) {
-        const gx_dim *lag = add_lag(lowering, phased, product, axis);
-        const gx_dim *cell =
-            gx_dim_add(algebra, product->index[PHASED_CELLS + axis], phased->first_cell[axis]);
-        pixel[2 + axis] = gx_dim_sub(algebra, cell, lag);
-        has_pixel = gx_and(algebra, has_pixel,
-                           gx_expr_index_within(algebra, pixel[2 + axis], window->places[axis]));
-        const gx_dim *distance = channel_of(algebra, lag, phased->strides[axis], phase[axis]);
-        has_tap = gx_and(algebra, has_tap,
-                         gx_window_divide(algebra, distance, window->dilation[axis],
-                                          window->kernel[axis], &tap[2 + axis]));
-    }
-    pixel[1] = channel_of(algebra, product->index[PHASED_GROUP], conv->inputs,
-                          gx_product_depth(lowering, product, conv->inputs));
-    tap[0] = pixel[1];
-    end_grouped(
-        lowering, conv, product, load_or_zero(algebra, has_pixel, lowering->sources[0], pixel),
-        load_or_zero(algebra, has_tap, lowering->sources[1], tap), lowering->sources[1]->type);
+/* What each input sends by each tap, as [batch, taps, output channels, spatial...]. The pixels
+ * are the columns, so that col2im runs along them and not along the few channels. */
+static gx_prim *multiply_taps(gx_lowering *lowering, const gx_conv *conv) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_window *window = &conv->window;
+    gx_prim *image = lowering->sources[0];
+    const gx_dim *shape[GX_MAX_PRIM_RANK] = {
+        image->shape[0], gx_dim_product(algebra, window->kernel, window->rank), conv->outputs};
+    for (size_t axis = 0; axis < window->rank; axis++)
+        shape[3 + axis] = window->places[axis];
+    gx_prim *product =
+        gx_product_begin(lowering, gx_computing_type(image->type), 3 + window->rank, shape);
+    const gx_dim *channel = gx_product_depth(lowering, product, conv->inputs);
+    const gx_dim *pixel[GX_MAX_RANK] = {product->index[0], channel};
+    const gx_dim *tap[GX_MAX_RANK] = {channel, product->index[2]};
+    for (size_t axis = 0; axis < window->rank; axis++)
+        pixel[2 + axis] = product->index[3 + axis];
+    gx_dim_unflatten(algebra, product->index[1], window->kernel, window->rank, tap + 2);
+    gx_product_end(lowering, product, gx_expr_load(algebra, lowering->sources[1], tap),
+                   gx_expr_load(algebra, image, pixel), image->type);
     return product;
+}
+
+static gx_prim *sum_by_col2im(gx_lowering *lowering, const phased_conv *phased, gx_dtype type) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_window *window = &phased->conv.window;
+    gx_prim *sent = multiply_taps(lowering, &phased->conv);
+    gx_prim *sums = gx_lower_map(lowering, type, PHASED_CELLS + window->rank, phased->shape);
+    const gx_dim *lags[GX_MAX_RANK];
+    gx_axis senders = gx_axis_new(algebra, gx_dim_product(algebra, phased->lags, window->rank));
+    gx_dim_unflatten(algebra, senders.index, phased->lags, window->rank, lags);
+    sender from = find_sender(algebra, phased, sums, lags);
+    const gx_dim *at[GX_MAX_PRIM_RANK] = {
+        sums->index[PHASED_BATCH],
+        gx_dim_flatten(algebra, from.tap + 2, window->kernel, window->rank),
+        sums->index[PHASED_CHANNEL]};
+    for (size_t axis = 0; axis < window->rank; axis++)
+        at[3 + axis] = from.pixel[2 + axis];
+    sums->body = gx_expr_reduce(algebra, GX_EXPR_ADD, senders,
+                                load_or_zero(algebra, from.reaches, sent, at));
+    return sums;
 }
 
 static gx_status lower_conv_transpose(gx_lowering *lowering) {
@@ -274,7 +348,12 @@ static gx_status lower_conv_transpose(gx_lowering *lowering) {
     phased_conv phased;
     GX_TRY(read_transposed(&inference, &phased.conv));
     const gx_window *window = &phased.conv.window;
-    gx_prim *sums = sum_phases(lowering, &phased);
+    lay_out_phases(lowering, &phased);
+    bool is_narrow = !phases_have_all_taps(window) && gx_dim_is(phased.conv.groups, 1) &&
+                     gx_dim_at_most(algebra, phased.conv.outputs, LEAST_PHASED_CHANNELS - 1);
+    gx_dtype type = gx_computing_type(lowering->outputs[0].type);
+    gx_prim *sums = (is_narrow ? sum_by_col2im : sum_by_phases)(lowering, &phased, type);
+    sums->is_interleaved = !gx_dim_is(phased.shape[PHASED_PHASE], 1);
 
     gx_prim *result = gx_lower_result(lowering, 0);
     const gx_dim *at[GX_MAX_PRIM_RANK] = {result->index[0]};

@@ -107,12 +107,29 @@ def test_fused_conv_adds_and_activates(gx, backend, activation, parameters):
         ('strides = [2, 2], auto_pad = "SAME_LOWER"', (4, 2, 3, 5), 2),
         ("strides = [2, 2], group = 4", (4, 1, 3, 3), 4),
         ("strides = [2, 1], group = 2", (4, 16, 2, 2), 32),
+        ("strides = [2, 3], pads = [1, 0, 1, 2]", (4, 32, 3, 4), 32),
     ],
 )
 def test_conv_transpose_over_changing_sizes(gx, backend, attributes, weights, channels):
     feeds = images((2, 4, 3, 4), (3, 4, 5, 2), (1, 4, 1, 1))
     text = f"y = ConvTranspose<{attributes}>(x, w, b)"
     check(gx, backend, text, feeds, w=weights, b=(channels,))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "weights"),
+    [
+        ("strides = [2, 2]", (4, 3, 3, 3)),
+        ("strides = [2, 2], pads = [1, 1, 1, 1]", (4, 32, 3, 3)),
+        ("strides = [2, 3], dilations = [2, 2]", (4, 32, 2, 3)),
+        ("strides = [2, 2], group = 4", (4, 1, 3, 3)),
+        ("strides = [3, 3]", (4, 2, 2, 1)),
+    ],
+)
+def test_conv_transpose_keeps_an_infinity_within_its_reach(gx, backend, attributes, weights):
+    x = normal(1, 4, 5, 6)
+    x[0, 1, 2, 3] = np.inf
+    check(gx, backend, f"y = ConvTranspose<{attributes}>(x, w)", [{"x": x}], w=weights)
 
 
 def test_conv_transpose_to_a_given_shape(gx, backend):

@@ -105,6 +105,26 @@ static bool is_text(gx_mapping file) {
     return true;
 }
 
+/* Whether a word is among the first bytes of a file. */
+static bool mentions(gx_mapping file, const char *word) {
+    for (size_t start = 0; start < file.size && start < 512; start++)
+        if (starts_with((gx_mapping){file.bytes + start, file.size - start}, word))
+            return true;
+    return false;
+}
+
+static const char *recognise_text(gx_mapping file) {
+    file = gx_skip_byte_order_mark(file);
+    while (file.size > 1 && isspace(file.bytes[0]))
+        file = (gx_mapping){file.bytes + 1, file.size - 1};
+    if (mentions(file, "ir_version") || mentions(file, "irVersion") ||
+        mentions(file, "opset_import"))
+        return "it is in one of ONNX's text formats; load it with the onnx package and save it as "
+               "a binary .onnx file";
+    return starts_with(file, "<") ? "it is HTML or XML; a download may have saved a web page"
+                                  : "it is text";
+}
+
 /* NULL where the format is not one that is often mistaken for ONNX. */
 static const char *recognise(gx_mapping file) {
     static const char *const signatures[][2] = {
@@ -136,13 +156,7 @@ static const char *recognise(gx_mapping file) {
         return "it is in ONNX Runtime's own .ort format";
     if (file.size > 8 && memcmp(file.bytes + 4, "TFL3", 4) == 0)
         return "it is a TensorFlow Lite model";
-    if (!is_text(file))
-        return NULL;
-    file = gx_skip_byte_order_mark(file);
-    while (file.size > 1 && isspace(file.bytes[0]))
-        file = (gx_mapping){file.bytes + 1, file.size - 1};
-    return starts_with(file, "<") ? "it is HTML or XML; a download may have saved a web page"
-                                  : "it is text";
+    return is_text(file) ? recognise_text(file) : NULL;
 }
 
 gx_status gx_wire_refuse(gx_mapping file, const char *what, const char *otherwise,

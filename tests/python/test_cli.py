@@ -24,6 +24,8 @@ HOST = ["-b", "cpu_ref"]
         (b"hello, world\n", "text"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
         (b"\n<!DOCTYPE html>\n<html></html>\n", "HTML"),
+        (onnx.printer.to_text(onnx.load(DIGITS)).encode(), "ONNX's text formats"),
+        (str(onnx.load(DIGITS)).encode(), "ONNX's text formats"),
         (gzip.compress(b"model"), "gzip"),
         (b"PK\x03\x04\x00\x00\x08\x08", "PyTorch"),
         (b'\x08\0\0\0\0\0\0\0{"a": 1}', "safetensors"),

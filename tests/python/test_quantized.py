@@ -45,6 +45,7 @@ def test_dynamic_ranges_include_zero(gx, backend):
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_matmuls_with_a_scale_for_each_column(gx, backend, dtype):
+    """NumPy is the reference: without VNNI, ONNX Runtime's sums of uint8 by int8 saturate."""
     text = """
         sums = MatMulInteger(a, b, az, bz)
         floats = com.microsoft.MatMulIntegerToFloat(a, b, as, bs, az, bz, bias)
@@ -53,8 +54,21 @@ def test_matmuls_with_a_scale_for_each_column(gx, backend, dtype):
     """
     feeds = [{"a": codes(*shape), "x": shape} for shape in [(2, 3, 40), (1, 5, 40)]]
     right = {"b": codes(40, 6, dtype=dtype), "bs": scales(6), "bz": codes(6, dtype=dtype)}
-    others = {"as": scales(), "az": np.uint8(131), "ys": np.float32(0.2), "bias": (6,)}
-    check(gx, backend, text, feeds, **right, **others)
+    others = {"as": scales(), "az": np.uint8(131), "ys": np.float32(0.2), "bias": normal(6)}
+    weights = right["b"].astype(np.int32) - right["bz"]
+    bias = others["bias"]
+
+    def expected(a, x):
+        sums = (a.astype(np.int32) - 131) @ weights
+        floats = sums * np.float64(others["as"]) * right["bs"]
+        step = (max(x.max(), 0) - min(x.min(), 0)) / np.float32(255)
+        zero = np.rint(-min(x.min(), 0) / step)
+        levels = np.clip(np.rint(x / step) + zero, 0, 255) - zero
+        dynamic = (levels.astype(np.int32) @ weights) * np.float64(step) * right["bs"]
+        again = np.clip(np.rint(floats / others["ys"]) + 131, 0, 255)
+        return [sums, np.float32(floats + bias), np.float32(dynamic + bias), np.uint8(again)]
+
+    check(gx, backend, text, feeds, expected=expected, **right, **others)
 
 
 def test_a_zero_point_for_each_row(gx, backend):

@@ -43,7 +43,12 @@ STATIC_FORMS = {
     "qdq-4": ("QuantizeLinear", {"weight_type": QuantType.QInt4}),
     "operators": (
         "QLinearAdd",
-        {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8},
+        # Weights of 7 bits: without VNNI, ONNX Runtime's sums of uint8 by int8 saturate.
+        {
+            "quant_format": QuantFormat.QOperator,
+            "activation_type": QuantType.QUInt8,
+            "reduce_range": True,
+        },
     ),
 }
 
@@ -90,5 +95,5 @@ def test_the_transformer_optimiser(check, network, tmp_path, operator):
     optimised.save_model_to_file(str(file))
     if operator == "QAttention":
         types = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-        quantization.quantize_dynamic(file, file, extra_options=types)
+        quantization.quantize_dynamic(file, file, weight_type=QuantType.QUInt8, extra_options=types)
     check(source, operator, QUANTISED_TOLERANCE if operator == "QAttention" else None)

@@ -5,33 +5,44 @@
 
 /* The samples of one bin along one axis. Those outside `first` to `end` - 1 are off the image. */
 typedef struct bin_axis {
+    bool is_double;
     double start;
-    double spacing;
+    double width;
     double count;
     int64_t first;
     int64_t end;
     int64_t size; /* of the image */
 } bin_axis;
 
+/* Coordinates take ONNX Runtime's steps in float32 unless the data is wider, since their last bit
+ * can decide how many samples there are, and whether one is on the image. */
+static double rounded(const bin_axis *bin, double value) {
+    return bin->is_double ? value : (float)value;
+}
+
 static bin_axis find_bin(const gx_ref_call *call, const int64_t *at, size_t axis) {
     const gx_node *node = call->node;
     double scale = gx_node_float(node, "spatial_scale", 1);
     bool is_centered = gx_node_string_is(node, "coordinate_transformation_mode",
                                          node->opset < 16 ? "" : "half_pixel", "half_pixel");
-    int64_t edge = at[0] * 4 + (axis == 2 ? 1 : 0);
-    double low = gx_ref_real(call->inputs[1], edge) * scale;
-    double length = gx_ref_real(call->inputs[1], edge + 2) * scale - low;
-    double width = (is_centered ? length : fmax(length, 1)) / (double)call->outputs[0].shape[axis];
     int64_t stated = gx_node_int(node, "sampling_ratio", 0);
-    bin_axis bin = {.count = stated > 0 ? (double)stated : ceilf((float)width),
+    bin_axis bin = {.is_double = call->inputs[0]->type == GX_F64,
                     .end = gx_max(stated, 0),
                     .size = call->inputs[0]->shape[axis]};
-    bin.spacing = width / bin.count;
-    bin.start = low - (is_centered ? 0.5 : 0) + (double)at[axis] * width + bin.spacing / 2;
+    double edges[2];
+    for (int64_t side = 0; side < 2; side++) {
+        double given = gx_ref_real(call->inputs[1], at[0] * 4 + side * 2 + (axis == 2 ? 1 : 0));
+        edges[side] = rounded(&bin, rounded(&bin, given * scale) - (is_centered ? 0.5 : 0));
+    }
+    double length = rounded(&bin, edges[1] - edges[0]);
+    bin.width = rounded(&bin, (is_centered ? length : fmax(length, 1)) /
+                                  (double)call->outputs[0].shape[axis]);
+    bin.count = stated > 0 ? (double)stated : ceil(bin.width);
+    bin.start = rounded(&bin, edges[0] + rounded(&bin, (double)at[axis] * bin.width));
     if (stated <= 0 && bin.count >= 1 && bin.count < 0x1p53) {
-        bin.first = (int64_t)fmin(fmax((-2 - bin.start) / bin.spacing, 0), bin.count);
-        bin.end =
-            (int64_t)fmin(fmax(((double)bin.size - bin.start) / bin.spacing + 2, 0), bin.count);
+        double spacing = bin.width / bin.count;
+        bin.first = (int64_t)fmin(fmax((-3 - bin.start) / spacing, 0), bin.count);
+        bin.end = (int64_t)fmin(fmax(((double)bin.size - bin.start) / spacing + 2, 0), bin.count);
     }
     return bin;
 }
@@ -43,7 +54,8 @@ typedef struct straddle {
 } straddle;
 
 static straddle straddle_of(const bin_axis *bin, int64_t sample) {
-    double place = bin->start + (double)sample * bin->spacing;
+    double offset = rounded(bin, rounded(bin, ((double)sample + 0.5) * bin->width) / bin->count);
+    double place = rounded(bin, bin->start + offset);
     if (!(place >= -1 && place <= (double)bin->size))
         return (straddle){0};
     place = fmin(fmax(place, 0), (double)(bin->size - 1));
@@ -65,11 +77,12 @@ static double pool_samples(const gx_ref_call *call, int64_t plane, const bin_axi
         for (int64_t column = columns->first; column < columns->end; column++) {
             gx_ref_spend(call, 1);
             straddle across = straddle_of(columns, column);
+            bool is_off = down.weights[0] == 0 || across.weights[0] == 0;
             for (size_t corner = 0; corner < 4; corner++) {
                 int64_t pixel = (plane * rows->size + down.pixels[corner / 2]) * columns->size +
                                 across.pixels[corner % 2];
                 double term = down.weights[corner / 2] * across.weights[corner % 2] *
-                              gx_ref_real(image, pixel);
+                              (is_off ? 0 : gx_ref_real(image, pixel));
                 pooled = averages ? pooled + term / count : fmax(pooled, term);
             }
         }

@@ -29,14 +29,15 @@ static bool transform_is(const resizing *resize, const char *name) {
 
 static float find_source(const resizing *resize, const resized_axis *axis, float place) {
     float last = (float)(axis->from - 1);
+    float steps = (float)(axis->to - 1);
     if (transform_is(resize, "asymmetric"))
         return place / axis->scale;
     if (transform_is(resize, "align_corners"))
-        return axis->to == 1 ? 0 : place * last / (axis->length - 1);
+        return axis->to == 1 ? 0 : place * last / steps;
     if (transform_is(resize, "tf_crop_and_resize") && axis->to == 1)
         return (axis->start + axis->end) / 2 * last;
     if (transform_is(resize, "tf_crop_and_resize"))
-        return axis->start * last + place * (axis->end - axis->start) * last / (axis->length - 1);
+        return axis->start * last + place * (axis->end - axis->start) * last / steps;
     if (transform_is(resize, "pytorch_half_pixel") && axis->to == 1)
         return 0;
     float center = (place + 0.5F) / axis->scale;
@@ -108,9 +109,10 @@ static int64_t nearest_pixel(const resizing *resize, const resized_axis *axis, i
         resize->is_early ? otherwise : gx_node_string(resize->node, "nearest_mode", "");
     double below = floorf(axis->sources[place]);
     double fraction = axis->sources[place] - below;
-    bool goes_up = fraction > 0.5;
+    bool is_tie = fabs(fraction - 0.5) <= 1e-6; /* as near as ONNX Runtime takes for one */
+    bool goes_up = fraction > 0.5 && !is_tie;
     if (strcmp(mode, "round_prefer_ceil") == 0)
-        goes_up = fraction >= 0.5;
+        goes_up = fraction > 0.5 || is_tie;
     else if (strcmp(mode, "ceil") == 0)
         goes_up = fraction > 0;
     else if (strcmp(mode, "floor") == 0)
@@ -215,6 +217,11 @@ static gx_status resize_as(const gx_ref_call *call, bool is_early) {
     if (!is_early)
         resize.transform =
             gx_node_string(call->node, "coordinate_transformation_mode", "half_pixel");
+    if (gx_tensor_same_shape(call->inputs[0], call->outputs) &&
+        !transform_is(&resize, "tf_crop_and_resize")) {
+        gx_ref_copy(call->outputs, 0, call->inputs[0], 0, gx_tensor_count(call->outputs));
+        return GX_OK;
+    }
     read_axes(call, &resize);
     if (gx_node_string_is(call->node, "mode", "nearest", "nearest"))
         copy_nearest(call, &resize);

@@ -56,8 +56,9 @@ static int radius_of(const gx_node *node) {
 /* From -1 to 1 into pixels. In float32 unless the data is wider, since rounding breaks ties. */
 static double to_pixels(const sampler *how, double place, int64_t size, bool is_double) {
     double span = (double)(how->aligns_corners ? size - 1 : size);
-    double twice = is_double ? (place + 1) * span : ((float)place + 1) * (float)span;
-    return (twice - (how->aligns_corners ? 0 : 1)) / 2;
+    int shift = how->aligns_corners ? 0 : 1;
+    return is_double ? ((place + 1) * span - shift) / 2
+                     : (((float)place + 1) * (float)span - (float)shift) / 2;
 }
 
 static gx_status run_grid_sample(const gx_ref_call *call) {

@@ -2,28 +2,17 @@
 #include "backends/cpu_ref/matmul.h"
 #include "backends/cpu_ref/window.h"
 
-/* The indices count in the smallest image that pools to the input, whatever the output's shape. */
+/* The indices count in the whole output. */
 static gx_status run_unpool(const gx_ref_call *call) {
     const gx_tensor *peaks = call->inputs[0];
     const gx_tensor *output = &call->outputs[0];
-    gx_ref_window window =
-        gx_ref_window_of(call->node, peaks->rank - 2, output->shape + 2, peaks->shape + 2, NULL);
-    int64_t shape[GX_MAX_RANK] = {peaks->shape[0], peaks->shape[1]};
-    for (size_t axis = 0; axis < window.rank; axis++) {
-        int64_t last =
-            gx_ref_window_pixel(&window, axis, window.places[axis] - 1, window.kernel[axis] - 1);
-        shape[2 + axis] = gx_max(gx_min(last + 1 - window.after[axis], window.image[axis]), 0);
-    }
-    int64_t size = gx_tensor_count(&(gx_tensor){.rank = output->rank, .shape = shape});
+    int64_t size = gx_tensor_count(output);
     int64_t count = gx_tensor_count(peaks);
     gx_ref_clear(output);
     for (int64_t peak = 0; peak < count; peak++) {
         int64_t position = 0;
-        int64_t at[GX_MAX_RANK] = {0};
         GX_TRY(gx_ref_index(call, gx_ref_integer(call->inputs[1], peak), size, false, &position));
-        for (size_t axis = output->rank; axis-- > 0; position /= shape[axis])
-            at[axis] = position % shape[axis];
-        gx_ref_copy(output, gx_ref_position(output, at), peaks, peak, 1);
+        gx_ref_copy(output, position, peaks, peak, 1);
     }
     return GX_OK;
 }

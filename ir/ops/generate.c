@@ -44,8 +44,6 @@ static gx_status count_real_range(const gx_inference *inference, const gx_dim **
     gx_algebra *algebra = inference->algebra;
     const gx_fact *const *inputs = inference->inputs;
     double span = gx_fact_real(algebra, inputs[1], 0) - gx_fact_real(algebra, inputs[0], 0);
-    if (inputs[0]->type != GX_F64)
-        span = (float)span;
     double count = ceil(span / gx_fact_real(algebra, inputs[2], 0));
     if (!(fabs(count) < 0x1p62))
         return gx_rule_refuse(inference, "the bounds must be finite, and the step not 0");

@@ -19,6 +19,12 @@ const gx_expr *gx_filter_weight(gx_algebra *algebra, gx_filter filter, const gx_
                   gx_expr_select(algebra, gx_less(algebra, past_one, zero), inner, outer));
 }
 
+const gx_expr *gx_weighted(gx_algebra *algebra, const gx_expr *weight, const gx_expr *value) {
+    const gx_expr *zero = gx_like(algebra, weight, 0);
+    return gx_expr_select(algebra, gx_equal(algebra, weight, zero), zero,
+                          gx_mul(algebra, weight, gx_expr_cast(algebra, weight->type, value)));
+}
+
 static const gx_expr *last_pixel(gx_algebra *algebra, gx_dtype type, const gx_dim *extent) {
     return gx_expr_index(algebra, type, gx_dim_affine(algebra, extent, 1, -1));
 }

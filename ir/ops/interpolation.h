@@ -19,6 +19,10 @@ static inline int64_t gx_filter_radius(gx_filter filter) {
 const gx_expr *gx_filter_weight(gx_algebra *algebra, gx_filter filter, const gx_expr *distance,
                                 double sharpness);
 
+/* `weight` * `value` in the weight's type, but 0 for a weight of 0, even if the value is infinite.
+ */
+const gx_expr *gx_weighted(gx_algebra *algebra, const gx_expr *weight, const gx_expr *value);
+
 /* Whether a float is from 0 to `extent` - 1. */
 const gx_expr *gx_pixel_is_inside(gx_algebra *algebra, const gx_expr *pixel, const gx_dim *extent);
 

@@ -63,25 +63,27 @@ static gx_status infer_align(const gx_inference *inference) {
     return gx_rule_shape_is(inference, SAMPLE_INDICES, 1, inference->inputs[BOXES]->shape);
 }
 
-/* Where sample `step` of `count` in the result's bin lies, along one axis. */
+/* Where sample `step` of `count` in the result's bin lies, along one axis. The steps are
+ * ONNX Runtime's, so that a sample on the image's edge is rounded to the same side. */
 static const gx_expr *sample_place(gx_lowering *lowering, const gx_prim *result, size_t axis,
                                    const gx_dim *step, int64_t count) {
     gx_algebra *algebra = lowering->algebra;
     const char *otherwise = lowering->node->opset >= 16 ? "half_pixel" : "";
     bool is_centered = gx_node_string_is(lowering->node, "coordinate_transformation_mode",
                                          otherwise, "half_pixel");
-    const gx_expr *start = box_edge(lowering, result, 0, axis, false);
-    const gx_expr *length = gx_sub(algebra, box_edge(lowering, result, 0, axis, true), start);
+    double shift = is_centered ? -0.5 : 0;
+    const gx_expr *start = gx_affine(algebra, box_edge(lowering, result, 0, axis, false), 1, shift);
+    const gx_expr *end = gx_affine(algebra, box_edge(lowering, result, 0, axis, true), 1, shift);
+    const gx_expr *length = gx_sub(algebra, end, start);
     if (!is_centered)
         length = gx_maximum(algebra, length, gx_like(algebra, length, 1));
-    const gx_dim *place =
-        gx_dim_add(algebra, gx_dim_affine(algebra, result->index[2 + axis], count, 0), step);
-    const gx_dim *places = gx_dim_affine(algebra, result->shape[2 + axis], count, 0);
-    const gx_expr *fraction =
-        gx_div(algebra, gx_affine(algebra, gx_expr_index(algebra, result->type, place), 1, 0.5),
-               gx_expr_index(algebra, result->type, places));
-    return gx_add(algebra, gx_affine(algebra, start, 1, is_centered ? -0.5 : 0),
-                  gx_mul(algebra, fraction, length));
+    const gx_expr *width =
+        gx_div(algebra, length, gx_expr_index(algebra, result->type, result->shape[2 + axis]));
+    const gx_expr *bin = gx_expr_index(algebra, result->type, result->index[2 + axis]);
+    const gx_expr *middle = gx_affine(algebra, gx_expr_index(algebra, result->type, step), 1, 0.5);
+    return gx_add(
+        algebra, gx_add(algebra, start, gx_mul(algebra, bin, width)),
+        gx_div(algebra, gx_mul(algebra, middle, width), gx_like(algebra, width, (double)count)));
 }
 
 static gx_status lower_align(gx_lowering *lowering) {
@@ -107,9 +109,10 @@ static gx_status lower_align(gx_lowering *lowering) {
         const gx_expr *place = sample_place(lowering, result, axis, steps[axis], count);
         const gx_expr *last =
             gx_expr_index(algebra, place->type, gx_dim_affine(algebra, extent, 1, -1));
-        is_near = gx_and(algebra, is_near,
-                         gx_pixel_is_inside(algebra, gx_affine(algebra, place, 1, 1),
-                                            gx_dim_affine(algebra, extent, 1, 2)));
+        const gx_expr *is_within =
+            gx_and(algebra, gx_less_equal(algebra, gx_like(algebra, place, -1), place),
+                   gx_less_equal(algebra, place, gx_expr_index(algebra, place->type, extent)));
+        is_near = gx_and(algebra, is_near, is_within);
         point[axis] = gx_minimum(algebra, gx_relu(algebra, place), last);
     }
     const gx_dim *plane[] = {sample.index, result->index[1]};

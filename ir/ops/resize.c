@@ -7,6 +7,9 @@
 #include <inttypes.h>
 #include <math.h>
 
+/* A coordinate this near to halfway between two pixels is a tie that rounding has moved. */
+#define TIE_MARGIN 1e-6
+
 enum {
     ROI = 1,
     SCALES,
@@ -218,15 +221,16 @@ static const gx_expr *scale_of(gx_algebra *algebra, const resized_axis *axis) {
 
 /* Spreads the outputs over the region, with the first and the last at its ends. */
 static const gx_expr *spread(gx_algebra *algebra, const resizing *resize, const resized_axis *axis,
-                             const gx_expr *place, const gx_expr *length) {
+                             const gx_expr *place) {
     const gx_expr *last = real_of(algebra, gx_dim_affine(algebra, axis->from, 1, -1));
     if (gx_dim_equal_to(algebra, axis->to, 1))
         return gx_affine(algebra, last,
                          resize->transform == ALIGN_CORNERS ? 0 : (axis->start + axis->end) / 2, 0);
     const gx_expr *reach =
         gx_mul(algebra, gx_affine(algebra, place, axis->end - axis->start, 0), last);
-    return gx_add(algebra, gx_affine(algebra, last, axis->start, 0),
-                  gx_div(algebra, reach, gx_affine(algebra, length, 1, -1)));
+    return gx_add(
+        algebra, gx_affine(algebra, last, axis->start, 0),
+        gx_div(algebra, reach, real_of(algebra, gx_dim_affine(algebra, axis->to, 1, -1))));
 }
 
 /* Where in the input an output lies. */
@@ -245,7 +249,7 @@ static const gx_expr *source_of(gx_algebra *algebra, const resizing *resize,
         return center;
     case ALIGN_CORNERS:
     case TF_CROP_AND_RESIZE:
-        return spread(algebra, resize, axis, place, length);
+        return spread(algebra, resize, axis, place);
     case HALF_PIXEL_SYMMETRIC:
         center = gx_add(
             algebra, center,
@@ -270,17 +274,24 @@ static int64_t repeats_of(gx_algebra *algebra, const resizing *resize, const res
                                                                                            : 0;
 }
 
+static const gx_expr *round_to_pixel(gx_algebra *algebra, rounding how, const gx_expr *point) {
+    if (how == FLOOR || how == CEIL)
+        return gx_expr_unary(algebra, how == CEIL ? GX_EXPR_CEIL : GX_EXPR_FLOOR, point);
+    const gx_expr *below = gx_expr_unary(algebra, GX_EXPR_FLOOR, point);
+    const gx_expr *past_half = gx_affine(algebra, gx_sub(algebra, point, below), 1, -0.5);
+    const gx_expr *edge =
+        gx_like(algebra, point, how == ROUND_PREFER_CEIL ? -TIE_MARGIN : TIE_MARGIN);
+    return gx_add(algebra, below, gx_expr_cast(algebra, GX_F32, gx_less(algebra, edge, past_half)));
+}
+
 static const gx_dim *nearest_index(gx_algebra *algebra, const resizing *resize,
                                    const resized_axis *axis, const gx_dim *index) {
-    static const double shifts[] = {[ROUND_PREFER_FLOOR] = -0.5, [ROUND_PREFER_CEIL] = 0.5, 0, 0};
     int64_t repeats = repeats_of(algebra, resize, axis);
     if (repeats > 0)
         return gx_dim_div(algebra, index, gx_dim_constant(algebra, repeats));
     rounding how = resize->is_early && axis->scale < 1 ? CEIL : resize->rounding;
-    const gx_expr *shifted =
-        gx_affine(algebra, source_of(algebra, resize, axis, index), 1, shifts[how]);
-    gx_expr_op round = how == CEIL || how == ROUND_PREFER_FLOOR ? GX_EXPR_CEIL : GX_EXPR_FLOOR;
-    return gx_pixel_index(algebra, gx_expr_unary(algebra, round, shifted), axis->from);
+    const gx_expr *point = source_of(algebra, resize, axis, index);
+    return gx_pixel_index(algebra, round_to_pixel(algebra, how, point), axis->from);
 }
 
 /* Antialiasing widens the filter by the inverse of this. */
@@ -311,8 +322,7 @@ static const gx_expr *filter_along(gx_lowering *lowering, const resizing *resize
                                 gx_like(algebra, weight, 0));
     const gx_expr *value = gx_lower_load_along(lowering, image, map->index, along,
                                                gx_pixel_index(algebra, pixel, axis->from));
-    const gx_expr *sum = gx_short_sum(
-        algebra, taps, gx_mul(algebra, weight, gx_expr_cast(algebra, map->type, value)));
+    const gx_expr *sum = gx_short_sum(algebra, taps, gx_weighted(algebra, weight, value));
     if (!excludes && narrowing == 1)
         return sum;
     gx_axis again = gx_axis_new(algebra, taps.extent);
@@ -345,12 +355,22 @@ static bool is_unchanged(gx_algebra *algebra, const resized_axis *axis) {
     return axis->scale == 0 ? gx_dim_equal(algebra, axis->from, axis->to) : axis->scale == 1;
 }
 
+/* A scale too near 1 to change any size changes nothing, as in ONNX Runtime and PyTorch. */
+static bool keeps_image(gx_algebra *algebra, const resizing *resize, size_t rank) {
+    for (size_t axis = 0; axis < rank; axis++)
+        if (!gx_dim_equal(algebra, resize->axes[axis].from, resize->axes[axis].to))
+            return false;
+    return resize->transform != TF_CROP_AND_RESIZE;
+}
+
 static gx_status lower_resize(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
     gx_inference inference = gx_lower_inference(lowering);
     resizing resize;
     GX_TRY(read_resizing(&inference, &resize));
     gx_prim *image = lowering->sources[0];
+    if (keeps_image(algebra, &resize, image->rank))
+        return gx_lower_alias(lowering);
     for (size_t axis = image->rank; axis-- > 0;)
         if (!is_unchanged(algebra, &resize.axes[axis]))
             image = resize_along(lowering, &resize, axis, image);

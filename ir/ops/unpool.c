@@ -2,52 +2,39 @@
 #include "ir/ops/families.h"
 #include "ir/ops/window.h"
 
-/* The image that the indices count in. `output_shape` may then extend it with zeros. */
-static gx_status read_unpooled(const gx_inference *inference, gx_shape *out) {
-    const gx_fact *peaks = inference->inputs[0];
-    gx_window window;
-    *out = (gx_shape){2, {peaks->shape[0], peaks->shape[1]}};
-    GX_TRY(gx_rule_rank(inference, 0, 3, GX_MAX_RANK));
-    GX_TRY(gx_rule_window_transposed(inference, peaks->rank - 2, peaks->shape + 2, NULL, &window));
-    return gx_rule_append(inference, out, window.rank, window.image);
-}
-
 static gx_status infer_unpool(const gx_inference *inference) {
     const gx_fact *peaks = inference->inputs[0];
-    gx_shape shape;
+    gx_window window;
     gx_sizes sizes;
     GX_TRY(gx_rule_type(inference, 0, GX_TYPES_FLOAT));
+    GX_TRY(gx_rule_rank(inference, 0, 3, GX_MAX_RANK));
     GX_TRY(gx_rule_type_is(inference, 1, GX_I64));
     GX_TRY(gx_rule_shape_is(inference, 1, peaks->rank, peaks->shape));
-    GX_TRY(read_unpooled(inference, &shape));
+    GX_TRY(gx_rule_window_transposed(inference, peaks->rank - 2, peaks->shape + 2, NULL, &window));
     GX_TRY(gx_rule_sizes(inference, 2, NULL, &sizes));
     if (!sizes.is_given)
-        return gx_rule_output(inference, 0, peaks->type, shape.rank, shape.dims);
-    bool fits = sizes.count == shape.rank;
-    for (size_t axis = 0; fits && axis < shape.rank; axis++)
-        fits = !gx_dim_less(inference->algebra, sizes.items[axis], shape.dims[axis]);
-    if (!fits)
-        return gx_rule_refuse(inference, "output_shape must be at least %s",
-                              gx_rule_shape_text(inference, shape.rank, shape.dims).text);
+        return gx_rule_image_output(inference, 0, peaks->type, peaks->shape[1], window.rank,
+                                    window.image);
+    if (sizes.count != peaks->rank)
+        return gx_rule_refuse(inference, "output_shape has %zu entries, but must have %zu",
+                              sizes.count, peaks->rank);
     return gx_rule_output(inference, 0, peaks->type, sizes.count, sizes.items);
 }
 
+/* The indices count in the whole output. */
 static gx_status lower_unpool(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
-    gx_inference inference = gx_lower_inference(lowering);
     const gx_fact *output = &lowering->outputs[0];
-    gx_shape image;
-    GX_TRY(read_unpooled(&inference, &image));
     gx_prim_scatter *scatter = GX_NEW(gx_algebra_arena(algebra), gx_prim_scatter);
     scatter->update_axis = gx_axis_new(algebra, gx_fact_count(algebra, lowering->inputs[0]));
     const gx_dim *peak = scatter->update_axis.index;
     gx_data_index position =
         gx_lower_data_index(lowering, gx_lower_load_flat(lowering, lowering->sources[1], peak),
-                            gx_dim_product(algebra, image.dims, image.rank), false);
+                            gx_fact_count(algebra, output), false);
     scatter->condition =
         gx_lower_checked(lowering, &position, gx_expr_integer(algebra, GX_BOOL, 1));
     scatter->update = gx_lower_load_flat(lowering, lowering->sources[0], peak);
-    gx_dim_unflatten(algebra, position.index, image.dims, image.rank, scatter->target);
+    gx_dim_unflatten(algebra, position.index, output->shape, output->rank, scatter->target);
 
     gx_prim *result =
         gx_lower_prim(lowering, GX_PRIM_SCATTER, output->type, output->rank, output->shape);

@@ -94,19 +94,24 @@ static void center(gx_algebra *algebra, gx_window *window, size_t axis, const gx
     window->after[axis] = gx_dim_sub(algebra, total, window->before[axis]);
 }
 
-static gx_status count_places(const gx_inference *inference, gx_window *window, size_t axis) {
+static gx_status count_places(const gx_inference *inference, gx_window *window, size_t axis,
+                              bool is_pool) {
     gx_algebra *algebra = inference->algebra;
     const gx_dim *stride = gx_dim_constant(algebra, window->stride[axis]);
     const gx_dim *end = gx_dim_add(algebra, window->image[axis], window->before[axis]);
     const gx_dim *padded = gx_dim_add(algebra, end, window->after[axis]);
     const gx_dim *span = gx_window_span(algebra, window, axis);
     const gx_dim *slack = gx_dim_sub(algebra, padded, span);
-    if (gx_dim_at_most(algebra, slack, window->may_overhang ? -window->stride[axis] : -1))
+    /* A pool that is short by less than two strides has no places, as far as ONNX Runtime runs. */
+    if (gx_dim_at_most(algebra, slack, is_pool ? -2 * window->stride[axis] : -1))
         return gx_rule_refuse(inference,
                               "a window of %" PRId64 " does not fit in a padded axis of %" PRId64,
                               gx_dim_value(algebra, span), gx_dim_value(algebra, padded));
     if (!window->may_overhang) {
-        window->places[axis] = gx_dim_affine(algebra, gx_dim_div(algebra, slack, stride), 1, 1);
+        window->places[axis] =
+            gx_dim_at_most(algebra, slack, -1)
+                ? gx_dim_constant(algebra, 0)
+                : gx_dim_affine(algebra, gx_dim_div(algebra, slack, stride), 1, 1);
         return GX_OK;
     }
     /* No window starts in the padding at the end. */
@@ -126,7 +131,7 @@ gx_status gx_rule_window(const gx_inference *inference, size_t rank, const gx_di
     for (size_t axis = 0; axis < rank; axis++) {
         out->image[axis] = image[axis];
         if (rule == PAD_EXPLICIT || rule == PAD_VALID) {
-            GX_TRY(count_places(inference, out, axis));
+            GX_TRY(count_places(inference, out, axis, !kernel));
             continue;
         }
         const gx_dim *stride = gx_dim_constant(algebra, out->stride[axis]);

@@ -167,3 +167,59 @@ def test_resizing_bytes_rounds_and_saturates(gx, backend):
 def test_upsample_of_opset_7_has_its_scales_as_an_attribute(gx, backend):
     text = "y = Upsample<scales = [1.0, 1.0, 2.0, 3.0]>(x)"
     check(gx, backend, text, images((1, 2, 3, 2)), opset=7)
+
+
+def test_a_pool_over_too_short_an_input_is_empty(gx, backend):
+    window = "kernel_shape = [4], strides = [2]"
+    text = f"""peaks, places = MaxPool<{window}>(x)
+        mean = AveragePool<{window}>(x)
+        norm = LpPool<{window}>(x)"""
+
+    def expected(x):
+        count = max((x.shape[2] - 4) // 2 + 1, 0)
+        places = np.arange(count).reshape(1, 1, count) * 2
+        return [np.float32(x[..., :count]), places, x[..., :count], 2 * x[..., :count]]
+
+    feeds = [{"x": np.ones((1, 1, length), np.float32)} for length in (6, 3, 2, 1, 4, 7)]
+    check(gx, backend, text, feeds, expected=expected)
+
+
+def test_unpooling_counts_places_in_the_shape_that_is_given(gx, backend):
+    window = "kernel_shape = [2, 2], strides = [2, 2]"
+    text = f"""peaks, places = MaxPool<{window}>(x)
+        shape = Shape(x)
+        y = MaxUnpool<{window}>(peaks, places, shape)"""
+    check(gx, backend, text, images((2, 3, 5, 7), (1, 2, 4, 3), (1, 2, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rounding"),
+    [(26, 7, "round_prefer_ceil"), (20, 6, "round_prefer_ceil"), (14, 9, "round_prefer_floor")],
+)
+def test_the_nearest_pixel_at_a_tie_is_the_preferred_one(gx, backend, old, new, rounding):
+    twice = (2 * np.arange(new) + 1) * old  # of the coordinate plus a half, times `new`
+    pixels = (twice - (rounding == "round_prefer_floor")) // (2 * new)
+    text = f'y = Resize<nearest_mode = "{rounding}">(x, "", "", sizes)'
+    check(gx, backend, text, images((old,)), expected=lambda x: [x[pixels]], sizes=[new])
+
+
+def test_a_crop_to_the_same_size_still_crops(gx, backend):
+    text = """y = Resize<mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize">
+        (x, roi, "", sizes)"""
+    roi = np.float32([0.25, 0, 0.75, 0.5])
+    check(gx, backend, text, images((5, 4)), expected="reference", roi=roi, sizes=[5, 4])
+
+
+def test_resizing_keeps_an_infinity_from_pixels_that_give_it_no_weight(gx, backend):
+    text = """y = Resize<mode = "linear", coordinate_transformation_mode = "asymmetric">
+        (x, "", scales)"""
+    feed = {"x": np.float32([1, 3, np.inf, 5])}
+    y = np.float32([1, 2, 3, np.inf, np.inf, np.inf, 5, 5])
+    check(gx, backend, text, [feed], expected=lambda x: [y], scales=np.float32([2]))
+
+
+def test_a_box_off_the_image_reads_none_of_it(gx, backend):
+    text = "y = RoiAlign<sampling_ratio = 2>(x, boxes, samples)"
+    feed = {"x": np.full((1, 1, 4, 4), np.inf, np.float32), "boxes": np.float32([[-9, 0, -5, 3]])}
+    zero = np.zeros((1, 1, 1, 1), np.float32)
+    check(gx, backend, text, [feed], expected=lambda **_: [zero], samples=[0])

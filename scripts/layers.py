@@ -34,7 +34,7 @@ MAY_INCLUDE = {
     # cache operators' inputs, though.
     ORACLE: [
         *("ir/graph.h", "ir/list.h", "ir/op.h", "ir/plugins.h", "ir/ops/cache.h"),
-        "backends/nf4_convert.h",
+        *("ir/graph_shapes.h", "backends/nf4_convert.h"),
         *BASE,
     ],
     "backends/codegen/": IR,

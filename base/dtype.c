@@ -50,6 +50,8 @@ static const description element_types[] = {
     [GX_F8E8M0] = {"float8e8m0", 8, FLOAT},
     [GX_U2] = {"uint2", 2, UNSIGNED},
     [GX_I2] = {"int2", 2, SIGNED},
+    [GX_F6E2M3] = {"float6e2m3", 8, FLOAT},
+    [GX_F6E3M2] = {"float6e3m2", 8, FLOAT},
 };
 
 static const description *describe(gx_dtype type) {

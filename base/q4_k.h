@@ -20,6 +20,9 @@ static inline int gx_nearest_code(float level, int highest) {
     return (int)(raised < (float)highest ? raised : (float)highest);
 }
 
+/* Factor 0 or 1 of a part. Q5_K blocks start in the same way. */
+unsigned gx_q4_k_factor(const uint8_t *block, int part, int which);
+
 void gx_q4_k_encode(const float values[GX_Q4_K_VALUES], uint8_t block[GX_Q4_K_BYTES]);
 void gx_q4_k_decode(const uint8_t block[GX_Q4_K_BYTES], float values[GX_Q4_K_VALUES]);
 

@@ -80,6 +80,8 @@ typedef enum gx_dtype {
     GX_F8E8M0 = 24,
     GX_U2 = 25,
     GX_I2 = 26,
+    GX_F6E2M3 = 27, /* in the low bits of a byte each, though files pack them; so is the next */
+    GX_F6E3M2 = 28,
     GX_SEQUENCE = 1000, /* of rank 1; elements are gx_tensor */
     GX_MAP = 1001       /* of shape [2]; elements are gx_tensor: the keys, then the values */
 } gx_dtype;

@@ -6,6 +6,13 @@ bool gx_node_is(const gx_node *node, const char *op_type) {
     return strcmp(node->op_type, op_type) == 0;
 }
 
+bool gx_node_has_attribute(const gx_node *node, const char *name) {
+    for (size_t index = 0; index < node->attribute_count; index++)
+        if (strcmp(node->attributes[index].name, name) == 0)
+            return true;
+    return false;
+}
+
 const gx_attribute *gx_node_attribute(const gx_node *node, const char *name,
                                       gx_attribute_kind kind) {
     for (size_t index = 0; index < node->attribute_count; index++) {

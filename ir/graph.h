@@ -99,6 +99,9 @@ struct gx_model {
 /* Whether its operator has this name, in whatever domain. */
 bool gx_node_is(const gx_node *node, const char *op_type);
 
+/* Whether the file gives it, if only as an empty list. */
+bool gx_node_has_attribute(const gx_node *node, const char *name);
+
 /* An attribute that is absent, empty or of another kind gives NULL or `otherwise`. */
 const gx_attribute *gx_node_attribute(const gx_node *node, const char *name,
                                       gx_attribute_kind kind);

@@ -14,6 +14,12 @@ static double apply_mask(const gx_tensor *mask, const int64_t *at, double score)
     return score + entry;
 }
 
+typedef struct window {
+    bool is_causal;
+    int64_t left;
+    int64_t right;
+} window;
+
 static double mask_score(const gx_ref_attention *attention, const int64_t *at, double score) {
     const gx_ref_call *call = attention->call;
     const gx_tensor *mask = gx_ref_input(call, 3);
@@ -26,8 +32,10 @@ static double mask_score(const gx_ref_attention *attention, const int64_t *at, d
             return -INFINITY;
         offset = count - attention->queries.tokens;
     }
-    const bool *is_causal = attention->context;
-    if (*is_causal && at[3] - at[2] > offset)
+    const window *seen = attention->context;
+    int64_t ahead = at[3] - at[2] - offset;
+    if ((seen->is_causal && ahead > 0) || (seen->right >= 0 && ahead > seen->right) ||
+        (seen->left >= 0 && -ahead > seen->left))
         return -INFINITY;
     return mask ? apply_mask(mask, at, score) : score;
 }
@@ -45,7 +53,9 @@ static gx_ref_heads with_cache(const gx_ref_call *call, size_t input) {
 
 static gx_status run_attention(const gx_ref_call *call) {
     const gx_node *node = call->node;
-    bool is_causal = gx_node_int(node, "is_causal", 0) != 0;
+    window seen = {gx_node_int(node, "is_causal", 0) != 0,
+                   gx_node_int(node, "left_window_size", -1),
+                   gx_node_int(node, "right_window_size", -1)};
     gx_ref_attention attention = {
         .call = call,
         .queries = gx_ref_heads_of(call, call->inputs[0], gx_node_int(node, "q_num_heads", 1)),
@@ -53,7 +63,7 @@ static gx_status run_attention(const gx_ref_call *call) {
         .values = with_cache(call, 2),
         .softcap = gx_node_float(node, "softcap", 0),
         .mask = mask_score,
-        .context = &is_causal,
+        .context = &seen,
         .empty_rows_are_zero = true,
         .trace = gx_ref_output(call, 3),
         .traced_stage = (gx_ref_score_stage)gx_node_int(node, "qk_matmul_output_mode", 0)};

@@ -41,6 +41,13 @@ static action action_of(const gx_node *node) {
     return gx_node_string_is(node, "direction", "", "LEFT") ? SHIFT_LEFT : SHIFT_RIGHT;
 }
 
+static double modulo(double left, double right) {
+    double rest = fmod(left, right);
+    if (rest == 0)
+        return copysign(0, right);
+    return (rest < 0) != (right < 0) ? rest + right : rest;
+}
+
 static double combine_reals(action how, double left, double right) {
     switch (how) {
     case ADD:
@@ -59,6 +66,8 @@ static double combine_reals(action how, double left, double right) {
         return left < right || isnan(left) ? left : right;
     case GREATEST:
         return left > right || isnan(left) ? left : right;
+    case MODULO:
+        return modulo(left, right);
     default:
         return fmod(left, right);
     }
@@ -117,6 +126,8 @@ static uint64_t combine_integers(action how, uint64_t left, uint64_t right, bool
     case SHIFT_LEFT:
         return right < 64 ? left << right : 0;
     case SHIFT_RIGHT:
+        if (is_below(left, 0, is_signed))
+            return right < 64 ? ~(~left >> right) : UINT64_MAX;
         return right < 64 ? left >> right : 0;
     default:
         return divide(how, left, right, is_signed);

@@ -13,6 +13,7 @@ extern const gx_ref_family gx_ref_movement;
 extern const gx_ref_family gx_ref_generate;
 extern const gx_ref_family gx_ref_indexing;
 extern const gx_ref_family gx_ref_reduce;
+extern const gx_ref_family gx_ref_packing;
 extern const gx_ref_family gx_ref_pad;
 extern const gx_ref_family gx_ref_random;
 extern const gx_ref_family gx_ref_selection;

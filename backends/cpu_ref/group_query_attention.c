@@ -66,9 +66,10 @@ static void read_heads(const gx_ref_call *call, gx_ref_heads *heads) {
     }
 }
 
-static void normalize_heads(const gx_ref_call *call, const gx_ref_heads *heads,
-                            const gx_tensor *scale) {
-    double epsilon = gx_node_float(call->node, "qk_norm_epsilon", 1e-6F);
+static void normalize_heads(const gx_ref_call *call, const gx_ref_heads *heads, size_t part) {
+    const gx_tensor *scale = call->inputs[NORMS + part];
+    double epsilon = gx_node_float(call->node, part == 0 ? "q_norm_epsilon" : "k_norm_epsilon",
+                                   gx_node_float(call->node, "qk_norm_epsilon", 1e-6F));
     const int64_t shape[] = {heads->batch, heads->count, heads->tokens};
     for (gx_ref_walk row = gx_ref_walk_shape(3, shape); !row.done; gx_ref_walk_next(&row)) {
         double *channels = gx_ref_head(heads, row.at[0], row.at[1], row.at[2]);
@@ -129,7 +130,7 @@ static gx_status run_grouped(const gx_ref_call *call) {
     read_heads(call, heads);
     for (size_t part = 0; part < 2; part++) {
         if (gx_ref_input(call, NORMS + part))
-            normalize_heads(call, &heads[part], call->inputs[NORMS + part]);
+            normalize_heads(call, &heads[part], part);
         if (gx_node_int(call->node, "do_rotary", 0))
             GX_TRY(rotate_heads(call, &step, &heads[part]));
     }

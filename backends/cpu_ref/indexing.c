@@ -122,29 +122,76 @@ static void copy_data(const gx_ref_call *call) {
     gx_ref_copy(call->outputs, 0, call->inputs[0], 0, gx_tensor_count(call->outputs));
 }
 
-static gx_status run_scatter_elements(const gx_ref_call *call) {
-    const char *reduction = gx_node_string(call->node, "reduction", "none");
-    size_t axis = axis_of(call);
-    copy_data(call);
-    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[1]); !walk.done; gx_ref_walk_next(&walk)) {
-        int64_t position = 0;
-        GX_TRY(locate_element(call, walk, axis, &position));
-        update(call, reduction, position, walk.position);
+__extension__ typedef __int128 wide_integer;
+
+typedef struct tally {
+    double real;
+    wide_integer integer;
+    int64_t count;
+} tally;
+
+static void add_to(tally *sum, const gx_tensor *tensor, int64_t position) {
+    int64_t integer = gx_ref_integer(tensor, position);
+    sum->real += gx_ref_real(tensor, position);
+    sum->integer += tensor->type == GX_U64 ? (wide_integer)(uint64_t)integer : integer;
+    sum->count++;
+}
+
+/* The mean of integers rounds down. */
+static void average(const gx_ref_call *call, const int64_t *targets) {
+    const gx_tensor *output = call->outputs;
+    int64_t count = gx_tensor_count(output);
+    tally *sums = GX_NEW_ARRAY(call->arena, tally, (size_t)count);
+    for (int64_t from = 0; from < gx_tensor_count(call->inputs[2]); from++)
+        add_to(&sums[targets[from]], call->inputs[2], from);
+    for (int64_t position = 0; position < count; position++) {
+        tally *sum = &sums[position];
+        if (sum->count == 0)
+            continue;
+        add_to(sum, output, position);
+        wide_integer mean = sum->integer / sum->count - (sum->integer % sum->count < 0);
+        if (gx_dtype_is_float(output->type))
+            gx_ref_set_real(output, position, sum->real / (double)sum->count);
+        else
+            gx_ref_set_integer(output, position, (int64_t)(uint64_t)mean);
     }
+}
+
+/* `targets` has the position in the data of each update. */
+static gx_status scatter(const gx_ref_call *call, const int64_t *targets) {
+    const char *reduction = gx_node_string(call->node, "reduction", "none");
+    int64_t count = gx_tensor_count(call->inputs[2]);
+    copy_data(call);
+    if (strcmp(reduction, "mean") == 0)
+        average(call, targets);
+    else
+        for (int64_t from = 0; from < count; from++)
+            update(call, reduction, targets[from], from);
     return GX_OK;
 }
 
+static int64_t *new_targets(const gx_ref_call *call) {
+    return GX_NEW_ARRAY(call->arena, int64_t, (size_t)gx_tensor_count(call->inputs[2]));
+}
+
+static gx_status run_scatter_elements(const gx_ref_call *call) {
+    int64_t *targets = new_targets(call);
+    size_t axis = axis_of(call);
+    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[1]); !walk.done; gx_ref_walk_next(&walk))
+        GX_TRY(locate_element(call, walk, axis, &targets[walk.position]));
+    return scatter(call, targets);
+}
+
 static gx_status run_scatter_nd(const gx_ref_call *call) {
-    const char *reduction = gx_node_string(call->node, "reduction", "none");
+    int64_t *targets = new_targets(call);
     tuples all = tuples_of(call);
-    copy_data(call);
     for (int64_t tuple = 0; tuple < all.count; tuple++) {
         int64_t position = 0;
         GX_TRY(locate_slice(call, &all, tuple, &position));
         for (int64_t i = 0; i < all.slice; i++)
-            update(call, reduction, position + i, tuple * all.slice + i);
+            targets[tuple * all.slice + i] = position + i;
     }
-    return GX_OK;
+    return scatter(call, targets);
 }
 
 static gx_status run_tensor_scatter(const gx_ref_call *call) {

@@ -13,17 +13,19 @@ typedef struct linear_layer {
     double scale;
 } linear_layer;
 
-/* `at` is a sample, a head of keys and a token. A gate's row is spread over all their channels. */
+/* `at` is a sample, a head of values and a token. A gate's row is spread over all the states' rows.
+ */
 static double gate_at(const linear_layer *layer, const gx_tensor *gate, const int64_t *at,
                       int64_t channel) {
-    int64_t channels = layer->keys.count * layer->keys.width;
+    int64_t channels = layer->values.count * layer->keys.width;
     int64_t entry = (at[1] * layer->keys.width + channel) / (channels / gate->shape[2]);
     return gx_ref_real(gate, (at[0] * gate->shape[1] + at[2]) * gate->shape[2] + entry);
 }
 
 /* `state` is [channels of keys, channels of values]. */
 static void update_state(const linear_layer *layer, const int64_t *at, double *state) {
-    const double *key = gx_ref_head(&layer->keys, at[0], at[1], at[2]);
+    const double *key =
+        gx_ref_head(&layer->keys, at[0], at[1] * layer->keys.count / layer->values.count, at[2]);
     const double *value = gx_ref_head(&layer->values, at[0], at[1], at[2]);
     int64_t width = layer->values.width;
     for (int64_t row = 0; layer->decay && row < layer->keys.width; row++) {
@@ -42,9 +44,10 @@ static void update_state(const linear_layer *layer, const int64_t *at, double *s
 }
 
 static void read_state(const linear_layer *layer, const int64_t *at, const double *state) {
-    int64_t group = layer->queries.count / layer->keys.count;
+    int64_t group = layer->out.count / layer->values.count;
     for (int64_t head = at[1] * group; head < (at[1] + 1) * group; head++) {
-        const double *query = gx_ref_head(&layer->queries, at[0], head, at[2]);
+        const double *query = gx_ref_head(&layer->queries, at[0],
+                                          head * layer->queries.count / layer->out.count, at[2]);
         double *out = gx_ref_head(&layer->out, at[0], head, at[2]);
         for (int64_t row = 0; row < layer->keys.width; row++)
             for (int64_t column = 0; column < layer->out.width; column++)
@@ -57,21 +60,28 @@ static gx_status run_linear(const gx_ref_call *call) {
     const gx_tensor *past = gx_ref_input(call, 3);
     int64_t heads = gx_node_int(call->node, "q_num_heads", 1);
     int64_t shared = gx_node_int(call->node, "kv_num_heads", 1);
-    linear_layer layer = {gx_ref_heads_of(call, call->inputs[0], heads),
-                          gx_ref_heads_of(call, call->inputs[1], shared),
-                          gx_ref_heads_of(call, call->inputs[2], shared),
-                          gx_ref_heads_view(gx_ref_doubles(call, output).data, output, heads),
-                          gx_ref_input(call, 4),
-                          gx_ref_input(call, 5)};
+    int64_t state_count = gx_max(gx_node_int(call->node, "v_num_heads", 0), shared);
+    linear_layer layer = {
+        gx_ref_heads_of(call, call->inputs[0], heads),
+        gx_ref_heads_of(call, call->inputs[1], shared),
+        gx_ref_heads_of(call, call->inputs[2], state_count),
+        gx_ref_heads_view(gx_ref_doubles(call, output).data, output, gx_max(heads, state_count)),
+        gx_ref_input(call, 4),
+        gx_ref_input(call, 5)};
     layer.scale = gx_ref_attention_scale(call->node, layer.keys.width);
     gx_ref_heads states = past ? gx_ref_heads_of(call, past, 1)
                                : gx_ref_heads_like(call, &layer.values, layer.keys.width);
-    const int64_t shape[] = {layer.keys.batch, shared, layer.keys.tokens};
+    const int64_t shape[] = {layer.keys.batch, state_count, layer.keys.tokens};
+    const gx_tensor *trajectory = gx_ref_output(call, 2);
+    int64_t state_size = layer.keys.width * layer.values.width;
     for (gx_ref_walk step = gx_ref_walk_shape(3, shape); !step.done; gx_ref_walk_next(&step)) {
         double *state = gx_ref_head(&states, step.at[0], step.at[1], 0);
-        gx_ref_spend(call, heads / shared * layer.keys.width * layer.values.width);
+        gx_ref_spend(call, heads / shared * state_size);
         update_state(&layer, step.at, state);
         read_state(&layer, step.at, state);
+        int64_t snapshot = (step.at[0] * layer.keys.tokens + step.at[2]) * state_count + step.at[1];
+        for (int64_t entry = 0; trajectory && entry < state_size; entry++)
+            gx_ref_set_real(trajectory, snapshot * state_size + entry, state[entry]);
     }
     gx_ref_store(output, layer.out.data);
     gx_ref_store(gx_ref_output(call, 1), states.data);
@@ -93,20 +103,21 @@ static gx_status run_causal_conv(const gx_ref_call *call) {
     const gx_tensor *bias = gx_ref_input(call, 2);
     const gx_tensor *state = gx_ref_output(call, 1);
     int64_t taps = weights->shape[2];
+    int64_t dilation = gx_node_int(call->node, "dilation", 1);
     bool is_linear = gx_node_string_is(call->node, "activation", "none", "none");
     for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
         double sum = bias ? gx_ref_real(bias, walk.at[1]) : 0;
         gx_ref_spend(call, taps);
         for (int64_t age = 0; age < taps; age++)
             sum += gx_ref_real(weights, (walk.at[1] + 1) * taps - 1 - age) *
-                   history_at(call, walk.at, walk.at[2] - age);
+                   history_at(call, walk.at, walk.at[2] - age * dilation);
         gx_ref_set_real(output, walk.position, is_linear ? sum : sum / (1 + exp(-sum)));
     }
     if (!state)
         return GX_OK;
     for (gx_ref_walk walk = gx_ref_walk_of(state); !walk.done; gx_ref_walk_next(&walk))
         gx_ref_set_real(state, walk.position,
-                        history_at(call, walk.at, output->shape[2] - (taps - 1) + walk.at[2]));
+                        history_at(call, walk.at, output->shape[2] - state->shape[2] + walk.at[2]));
     return GX_OK;
 }
 

@@ -1,4 +1,4 @@
-/* MatMul and Gemm, and their fused forms in com.microsoft. */
+/* MatMul and Gemm, their fused forms in com.microsoft, and GroupedMatMul. */
 #include "backends/cpu_ref/matmul.h"
 
 #include "backends/cpu_ref/named_activation.h"
@@ -222,9 +222,34 @@ static gx_status run_matmul(const gx_ref_call *call) {
     return GX_OK;
 }
 
+static gx_status run_grouped(const gx_ref_call *call) {
+    const gx_tensor *output = &call->outputs[0];
+    const gx_tensor *bias = gx_ref_input(call, 3);
+    stack weights = stack_of(call->node, call->inputs[1], false);
+    const double *rows = gx_ref_widen(call, call->inputs[0]);
+    double *sums = gx_ref_doubles(call, output).data;
+    gx_ref_product product = {
+        .rows = 1, .depth = weights.shape[1], .columns = weights.shape[2], .right = weights.tensor};
+    product.depth_offsets = gx_ref_steps(call, product.depth, element_offset(&weights, 1, 0));
+    product.column_offsets = gx_ref_steps(call, product.columns, element_offset(&weights, 0, 1));
+    for (int64_t choice = 0; choice < output->shape[0] * output->shape[1]; choice++) {
+        int64_t group = gx_ref_integer(call->inputs[2], choice);
+        GX_TRY(gx_ref_index(call, group, weights.shape[0], false, &group));
+        product.left = rows + choice / output->shape[1] * product.depth;
+        product.origin = group * weights.strides[0];
+        product.sums = sums + choice * product.columns;
+        for (int64_t column = 0; bias && column < product.columns; column++)
+            product.sums[column] = gx_ref_real(bias, group * product.columns + column);
+        gx_ref_multiply(call, &product);
+    }
+    gx_ref_store(output, sums);
+    return GX_OK;
+}
+
 static const gx_ref_op standard_ops[] = {
     {"MatMul", run_matmul},
     {"Gemm", run_matmul},
+    {"GroupedMatMul", run_grouped},
 };
 
 static const gx_ref_op microsoft_ops[] = {

@@ -135,7 +135,8 @@ static gx_status run_batch_norm(const gx_ref_call *call) {
     for (size_t axis = 0; axis < input->rank; axis++)
         kept.shape[axis] = axis > 0 && axis <= call->inputs[1]->rank ? input->shape[axis] : 1;
 
-    bool is_training = call->node->opset >= 14 && gx_node_int(call->node, "training_mode", 0);
+    bool is_training = call->node->opset < 7 ? !gx_node_int(call->node, "is_test", 0)
+                                             : gx_node_int(call->node, "training_mode", 0) != 0;
     for (size_t output = 1; output < call->node->output_count; output++)
         is_training = is_training || gx_ref_output(call, output);
     if (is_training) {
@@ -156,21 +157,22 @@ static gx_status run_variance_norm(const gx_ref_call *call) {
     static const int64_t default_axes[] = {0, 2, 3};
     const gx_tensor *input = call->inputs[0];
     gx_ref_list axes = gx_ref_ints(call, SIZE_MAX, "axes");
-    if (axes.count == 0)
+    if (!gx_node_has_attribute(call->node, "axes"))
         axes = (gx_ref_list){GX_COUNT(default_axes), default_axes};
     statistics kept = {0};
     for (size_t axis = 0; axis < input->rank; axis++)
-        kept.shape[axis] = input->shape[axis];
+        kept.shape[axis] = axes.count > 0 ? input->shape[axis] : 1;
     for (size_t entry = 0; entry < axes.count; entry++)
         kept.shape[gx_ref_axis(axes.items[entry], input->rank)] = 1;
 
     const double *values = gx_ref_widen(call, input);
+    double epsilon = gx_node_float(call->node, "epsilon", 1e-9F);
     measure(call, values, &kept);
     for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk)) {
         int64_t own = statistic_at(&kept, &walk);
         double centered = values[walk.position] - kept.means[own];
         gx_ref_set_real(&call->outputs[0], walk.position,
-                        centered / (sqrt(kept.variances[own]) + 1e-9));
+                        centered / (sqrt(kept.variances[own]) + epsilon));
     }
     return GX_OK;
 }

@@ -222,6 +222,21 @@ static gx_status run_running(const gx_ref_call *call) {
     return GX_OK;
 }
 
+static gx_status run_log_prefix(const gx_ref_call *call) {
+    const gx_tensor *data = call->inputs[0];
+    lines all = lines_of(data, gx_node_int(call->node, "axis", 0));
+    for (int64_t line = 0; line < all.count; line++) {
+        double sum = -INFINITY;
+        for (int64_t step = 0; step < all.length; step++) {
+            double value = gx_ref_real(data, on_line(all, line, step));
+            double gap = value == sum ? 0 : fabs(value - sum);
+            sum = fmax(sum, value) + log1p(exp(-gap));
+            gx_ref_set_real(call->outputs, on_line(all, line, step), sum);
+        }
+    }
+    return GX_OK;
+}
+
 typedef struct ranking {
     const gx_tensor *data;
     lines all;
@@ -256,13 +271,21 @@ static gx_status run_top_k(const gx_ref_call *call) {
 }
 
 static const gx_ref_op ops[] = {
-    {"ReduceSum", run_reduce},    {"ReduceMean", run_reduce},
-    {"ReduceProd", run_reduce},   {"ReduceMax", run_reduce},
-    {"ReduceMin", run_reduce},    {"ReduceL1", run_reduce},
-    {"ReduceL2", run_reduce},     {"ReduceSumSquare", run_reduce},
-    {"ReduceLogSum", run_reduce}, {"ReduceLogSumExp", run_reduce},
-    {"ArgMax", run_arg},          {"ArgMin", run_arg},
-    {"CumSum", run_running},      {"CumProd", run_running},
+    {"ReduceSum", run_reduce},
+    {"ReduceMean", run_reduce},
+    {"ReduceProd", run_reduce},
+    {"ReduceMax", run_reduce},
+    {"ReduceMin", run_reduce},
+    {"ReduceL1", run_reduce},
+    {"ReduceL2", run_reduce},
+    {"ReduceSumSquare", run_reduce},
+    {"ReduceLogSum", run_reduce},
+    {"ReduceLogSumExp", run_reduce},
+    {"ArgMax", run_arg},
+    {"ArgMin", run_arg},
+    {"CumSum", run_running},
+    {"CumProd", run_running},
+    {"LogCumSumExp", run_log_prefix},
     {"TopK", run_top_k},
 };
 

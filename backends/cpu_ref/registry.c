@@ -15,6 +15,7 @@ static const gx_ref_family *const families[] = {
     &gx_ref_generate,
     &gx_ref_indexing,
     &gx_ref_reduce,
+    &gx_ref_packing,
     &gx_ref_pad,
     &gx_ref_random,
     &gx_ref_selection,

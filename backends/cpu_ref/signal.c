@@ -133,7 +133,10 @@ static gx_status run_hann(const gx_ref_call *call) {
 }
 
 static gx_status run_hamming(const gx_ref_call *call) {
-    return sum_cosines(call, 25.0 / 46, 21.0 / 46, 0);
+    if (call->node->opset < 29)
+        return sum_cosines(call, 25.0 / 46, 21.0 / 46, 0);
+    return sum_cosines(call, gx_node_float(call->node, "alpha", 0.54F),
+                       gx_node_float(call->node, "beta", 0.46F), 0);
 }
 
 static gx_status run_blackman(const gx_ref_call *call) {

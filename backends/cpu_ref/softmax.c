@@ -23,12 +23,18 @@ void gx_ref_log_softmax(double *values, const gx_tensor *like, size_t first, siz
     for (int64_t row = 0; row < layout.count; row++) {
         double *start = values + row_start(&layout, row);
         double peak = -INFINITY;
-        double total = 0;
+        double ties = -1; /* one peak stays out of the sum, or a tiny `rest` would be lost */
+        double rest = 0;
         for (int64_t step = 0; step < layout.length; step++)
             peak = fmax(peak, start[step * layout.stride]);
-        for (int64_t step = 0; step < layout.length; step++)
-            total += exp(start[step * layout.stride] - peak);
-        double log_total = log(total);
+        for (int64_t step = 0; step < layout.length; step++) {
+            double shifted = start[step * layout.stride] - peak;
+            if (shifted == 0)
+                ties++;
+            else
+                rest += exp(shifted);
+        }
+        double log_total = log1p(ties + rest);
         for (int64_t step = 0; step < layout.length; step++)
             start[step * layout.stride] = start[step * layout.stride] - peak - log_total;
     }

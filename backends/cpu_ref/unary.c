@@ -81,7 +81,9 @@ static const function functions[] = {
     {"Round", nearbyint},
     {"Sqrt", sqrt},
     {"Exp", exp},
+    {"Expm1", expm1},
     {"Log", log},
+    {"Log1p", log1p},
     {"Erf", erf},
     {"Sin", sin},
     {"Cos", cos},
@@ -218,6 +220,20 @@ static gx_status run_swish(const gx_ref_call *call) {
     return apply_with(call, swish, with);
 }
 
+static gx_status run_gated(const gx_ref_call *call) {
+    settings with = {gx_node_float(call->node, "alpha", 1)};
+    bool is_swish = gx_node_is(call->node, "SwiGLU");
+    double (*gelu_form)(double) =
+        gx_node_string_is(call->node, "approximate", "none", "tanh") ? gelu_tanh : gelu;
+    int64_t count = gx_tensor_count(call->outputs);
+    for (int64_t i = 0; i < count; i++) {
+        double gate = gx_ref_real(call->inputs[0], i);
+        gate = is_swish ? swish(gate, with) : gelu_form(gate);
+        gx_ref_set_real(call->outputs, i, gate * gx_ref_real(call->inputs[1], i));
+    }
+    return GX_OK;
+}
+
 static double hard_sigmoid(double value, settings with) {
     double line = with.first * value + with.second;
     return line > 1 ? 1 : relu(line);
@@ -285,7 +301,9 @@ static const gx_ref_op ops[] = {
     {"Round", run_function},
     {"Sqrt", run_function},
     {"Exp", run_function},
+    {"Expm1", run_function},
     {"Log", run_function},
+    {"Log1p", run_function},
     {"Erf", run_function},
     {"Sin", run_function},
     {"Cos", run_function},
@@ -317,6 +335,8 @@ static const gx_ref_op ops[] = {
     {"Celu", run_celu},
     {"Selu", run_selu},
     {"Swish", run_swish},
+    {"SwiGLU", run_gated},
+    {"GeGLU", run_gated},
     {"HardSigmoid", run_hard_sigmoid},
     {"Shrink", run_shrink},
     {"IsInf", run_is_inf},

@@ -77,7 +77,7 @@ static gx_status take_in(cli_quantizing *work, cli_files *files, GxOnnx__Tensor 
                                       gx_wire_text(entry->value)));
     }
     message->has_raw_data = tensor.type != GX_STRING;
-    message->raw_data = (ProtobufCBinaryData){gx_tensor_bytes(&tensor), tensor.data};
+    message->raw_data = gx_raw_data_encode(work->arena, &tensor);
     message->has_data_location = false;
     message->data_location = 0;
     message->n_external_data = 0;

@@ -1,5 +1,6 @@
 /* Attributes, and the values of Constant nodes. */
 #include "ir/onnx/loader.h"
+#include "ir/schemas/schema.h"
 
 #include <string.h>
 
@@ -115,13 +116,13 @@ gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, size_t de
     gx_attribute *attributes = GX_NEW_ARRAY(loader->arena, gx_attribute, message->n_attributes);
     node->attributes = attributes;
     for (size_t index = 0; index < message->n_attributes; index++) {
+        const char *name = gx_wire_text(message->attributes[index]->name);
         const gx_scope *written_in = scope;
         const GxOnnx__Attribute *source = resolve(message->attributes[index], &written_in);
-        if (!source)
+        if (!source || strncmp(name, "__", 2) == 0) /* ONNX leaves such names to tools */
             continue;
         gx_attribute *attribute = &attributes[node->attribute_count++];
-        attribute->name =
-            gx_arena_printf(loader->arena, "%s", gx_wire_text(message->attributes[index]->name));
+        attribute->name = gx_arena_printf(loader->arena, "%s", name);
         gx_status status = decode(loader, written_in, depth, source, attribute);
         if (status != GX_OK && loader->is_blamed)
             return status;
@@ -133,8 +134,8 @@ gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, size_t de
 
 gx_status gx_load_constant(gx_loader *loader, const gx_node *node, const gx_tensor **out) {
     const gx_attribute *value = node->attributes;
-    if (node->attribute_count != 1 || value->kind == GX_ATTRIBUTE_GRAPH ||
-        value->kind == GX_ATTRIBUTE_TYPE)
+    GX_TRY(gx_schema_check(node, loader->error));
+    if (node->attribute_count != 1)
         return gx_fail(loader->error, GX_INVALID_MODEL, "it must have exactly one value");
     if (value->kind == GX_ATTRIBUTE_TENSOR) {
         *out = value->tensor;

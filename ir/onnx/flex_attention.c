@@ -2,6 +2,7 @@
  * `score_mod`, Softmax, `prob_mod`, and the product with the values. */
 #include "ir/onnx/loader.h"
 #include "ir/op.h"
+#include "ir/schemas/schema.h"
 
 #include <string.h>
 
@@ -29,10 +30,11 @@ static gx_status split_attributes(gx_loader *loader, const gx_scope *scope, size
             modifiers[SCORE_MODIFIER] = attribute;
         else if (strcmp(name, "prob_mod") == 0)
             modifiers[WEIGHT_MODIFIER] = attribute;
-        else if (!attribute->graph)
+        else
             plain.attributes[plain.n_attributes++] = attribute;
     }
-    return gx_load_attributes(loader, scope, depth, &plain, node);
+    GX_TRY(gx_load_attributes(loader, scope, depth, &plain, node));
+    return gx_schema_check(node, loader->error);
 }
 
 /* Adds a copy of `step` that reads `value` and then `other`. Its output becomes `value`; it is a

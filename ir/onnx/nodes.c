@@ -1,6 +1,7 @@
 /* Nodes, the names that they read and write, and calls of the model's own functions. */
 #include "ir/onnx/loader.h"
 #include "ir/plugins.h"
+#include "ir/schemas/schema.h"
 
 #include <string.h>
 
@@ -172,10 +173,15 @@ static gx_status inline_call(gx_loader *loader, gx_draft *draft, const gx_call *
     return GX_OK;
 }
 
+static gx_status find_built_in(gx_node *node, gx_error *error) {
+    GX_TRY(gx_op_find(node, &node->op, error));
+    return gx_schema_check(node, error);
+}
+
 /* Plug-ins are asked when the node is planned, and the types of its inputs are known. */
 static gx_status find_op(gx_loader *loader, gx_node *node) {
-    if (!loader->model->plugins || gx_op_find(node, &node->op, NULL) != GX_UNSUPPORTED)
-        return gx_op_find(node, &node->op, loader->error);
+    if (!loader->model->plugins || find_built_in(node, NULL) != GX_UNSUPPORTED)
+        return find_built_in(node, loader->error);
     node->op = &loader->model->plugins->custom_op;
     return GX_OK;
 }
@@ -197,8 +203,8 @@ static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *s
     }
     if (strcmp(node->domain, "ai.onnx.preview") == 0 && gx_node_is(node, "FlexAttention"))
         return gx_load_flex_attention(loader, draft, scope, message, node);
-    GX_TRY(find_op(loader, node));
     GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
+    GX_TRY(find_op(loader, node));
     gx_draft_add(loader, draft, node);
     return GX_OK;
 }

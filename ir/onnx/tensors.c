@@ -39,10 +39,42 @@ static void *keep(gx_tensor_reader *reader, void *array, size_t size) {
     return size >= GX_WIRE_LASTING_BYTES ? array : gx_arena_copy(reader->arena, array, size, 1);
 }
 
+/* Raw and external data pack these four to three bytes. In memory each has a byte. */
+static bool is_float6(gx_dtype type) {
+    return type == GX_F6E2M3 || type == GX_F6E3M2;
+}
+
+static size_t raw_size(gx_dtype type, size_t size) {
+    return is_float6(type) ? size - size / 4 : size;
+}
+
+static uint8_t *unpack_float6(gx_arena *arena, const uint8_t *packed, size_t count) {
+    uint8_t *codes = gx_arena_alloc(arena, count, 1);
+    for (size_t bit = 0; bit < 6 * count; bit++)
+        codes[bit / 6] |= (uint8_t)((packed[bit / 8] >> bit % 8 & 1) << bit % 6);
+    return codes;
+}
+
+ProtobufCBinaryData gx_raw_data_encode(gx_arena *arena, const gx_tensor *tensor) {
+    size_t size = gx_tensor_bytes(tensor);
+    if (!is_float6(tensor->type))
+        return (ProtobufCBinaryData){size, tensor->data};
+    const uint8_t *codes = tensor->data;
+    ProtobufCBinaryData packed = {raw_size(tensor->type, size)};
+    packed.data = gx_arena_alloc(arena, packed.len, 1);
+    for (size_t bit = 0; bit < 6 * size; bit++)
+        packed.data[bit / 8] |= (uint8_t)((codes[bit / 6] >> bit % 6 & 1) << bit % 8);
+    return packed;
+}
+
 static gx_status decode_external(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
                                  size_t size, gx_tensor *out) {
     const uint8_t *bytes = NULL;
-    GX_TRY(gx_external_data_find(reader, message, size, &bytes));
+    GX_TRY(gx_external_data_find(reader, message, raw_size(out->type, size), &bytes));
+    if (is_float6(out->type)) {
+        out->data = unpack_float6(reader->arena, bytes, size);
+        return GX_OK;
+    }
     size_t alignment = (gx_dtype_bits(out->type) + 7) / 8;
     /* Bools are copied because they are then rewritten as 0 or 1. */
     bool is_usable = size > 0 && (uintptr_t)bytes % alignment == 0 && out->type != GX_BOOL;
@@ -103,8 +135,9 @@ static gx_status decode_data(gx_tensor_reader *reader, const GxOnnx__Tensor *mes
         return decode_external(reader, message, size, out);
     if (message->raw_data.len == 0)
         return decode_typed(reader, message, size, out);
-    GX_TRY(expect_amount(reader, out, message->raw_data.len, size, "bytes"));
-    out->data = keep(reader, message->raw_data.data, size);
+    GX_TRY(expect_amount(reader, out, message->raw_data.len, raw_size(out->type, size), "bytes"));
+    out->data = is_float6(out->type) ? unpack_float6(reader->arena, message->raw_data.data, size)
+                                     : keep(reader, message->raw_data.data, size);
     return GX_OK;
 }
 
@@ -199,7 +232,7 @@ GxOnnx__Tensor *gx_tensor_encode(gx_arena *arena, const char *name, const gx_ten
         message->n_string_data = (size_t)gx_tensor_count(tensor);
         message->string_data = gx_strings_encode(arena, tensor->data, message->n_string_data);
     } else {
-        message->raw_data = (ProtobufCBinaryData){gx_tensor_bytes(tensor), tensor->data};
+        message->raw_data = gx_raw_data_encode(arena, tensor);
         message->has_raw_data = message->raw_data.len > 0;
     }
     return message;

@@ -27,6 +27,9 @@ gx_status gx_external_data_find(gx_tensor_reader *reader, const GxOnnx__Tensor *
 
 /* The messages borrow the contents. */
 GxOnnx__Tensor *gx_tensor_encode(gx_arena *arena, const char *name, const gx_tensor *tensor);
+
+/* The elements as `raw_data` holds them. It may borrow the tensor's own. */
+ProtobufCBinaryData gx_raw_data_encode(gx_arena *arena, const gx_tensor *tensor);
 ProtobufCBinaryData *gx_strings_encode(gx_arena *arena, const gx_string *strings, size_t count);
 
 #endif

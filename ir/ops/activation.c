@@ -165,6 +165,22 @@ static gx_status infer_gelu(const gx_inference *inference) {
     return gx_infer_same_float(inference);
 }
 
+/* SwiGLU and GeGLU: an activation of the first input, times the second. */
+static gx_status infer_gated(const gx_inference *inference) {
+    const gx_fact *gate = inference->inputs[0];
+    GX_TRY(gx_rule_type_is(inference, 1, gate->type));
+    GX_TRY(gx_rule_shape_is(inference, 1, gate->rank, gate->shape));
+    return infer_gelu(inference);
+}
+
+static gx_status lower_gated(gx_lowering *lowering) {
+    gx_prim *result = gx_lower_result(lowering, 0);
+    const gx_expr *gate = gx_lower_operand(lowering, 0, result);
+    gate = gx_node_is(lowering->node, "SwiGLU") ? swish(lowering, gate) : gelu(lowering, gate);
+    result->body = gx_mul(lowering->algebra, gate, gx_lower_operand(lowering, 1, result));
+    return GX_OK;
+}
+
 static gx_status infer_clip(const gx_inference *inference) {
     GX_TRY(gx_rule_one_type(inference, 0, 2, GX_TYPES_NUMBER));
     GX_TRY(gx_rule_single(inference, 1));
@@ -207,6 +223,8 @@ static const gx_op ops[] = {
     {"Softsign", 1, {1, 1}, 0, gx_infer_same_float, lower_activation},
     {"Mish", 18, {1, 1}, 0, gx_infer_same_float, lower_activation},
     {"Gelu", 20, {1, 1}, 0, infer_gelu, lower_activation},
+    {"SwiGLU", 28, {2, 2}, 0, infer_gated, lower_gated},
+    {"GeGLU", 29, {2, 2}, 0, infer_gated, lower_gated},
     {"Shrink", 9, {1, 1}, 0, gx_infer_same_number, lower_activation},
     {"Sign", 9, {1, 1}, 0, gx_infer_same_number, lower_activation},
     {"Reciprocal", 1, {1, 1}, 0, gx_infer_same_float, lower_activation},

@@ -57,6 +57,12 @@ static gx_status infer_attention(const gx_inference *inference) {
     int64_t stage = gx_node_int(inference->node, "qk_matmul_output_mode", SCALED);
     if (stage < SCALED || stage >= STAGE_COUNT)
         return gx_rule_refuse(inference, "qk_matmul_output_mode must be from 0 to 3");
+    if (gx_node_float(inference->node, "scale", 1) == 0)
+        return gx_rule_refuse(inference, "scale cannot be 0");
+    if (gx_node_int(inference->node, "left_window_size", -1) < -1 ||
+        gx_node_int(inference->node, "right_window_size", -1) < -1)
+        return gx_rule_refuse(inference,
+                              "left_window_size and right_window_size must be at least -1");
     gx_shape heads[VALUES + 1];
     GX_TRY(gx_rule_one_type(inference, QUERIES, VALUES, GX_TYPES_FLOAT));
     GX_TRY(read_heads(inference, heads));
@@ -90,16 +96,58 @@ static void apply_mask(gx_lowering *lowering, gx_prim *mask, gx_prim *scores) {
     scores->body = gx_add(algebra, scores->body, bias);
 }
 
-/* With counts of keys, causal masking aligns the last query with the last key. */
-static void apply_counts(gx_lowering *lowering, gx_prim *counts, gx_prim *scores, bool is_causal) {
-    gx_algebra *algebra = lowering->algebra;
+/* How many keys before and after its own position a query sees; negative for all. */
+typedef struct window {
+    int64_t left;
+    int64_t right;
+} window;
+
+/* Exporters write a huge size for "no bound", and that must not overflow a kernel's indices. */
+static int64_t window_size(const gx_node *node, const char *name) {
+    int64_t size = gx_node_int(node, name, -1);
+    return size > INT32_MAX / 2 ? -1 : size;
+}
+
+static window window_of(const gx_node *node) {
+    return (window){window_size(node, "left_window_size"),
+                    gx_node_int(node, "is_causal", 0) ? 0 : window_size(node, "right_window_size")};
+}
+
+/* With counts of keys, the last query has the position of the last key. */
+static const gx_expr *is_in_counted_window(gx_algebra *algebra, window seen, gx_prim *counts,
+                                           const gx_prim *scores) {
+    const gx_expr *count = gx_expr_load(algebra, counts, scores->index);
+    const gx_dim *key = scores->index[GX_KEY];
     const gx_dim *later_queries = gx_dim_sub(
         algebra, gx_dim_affine(algebra, scores->shape[GX_TOKEN], 1, -1), scores->index[GX_TOKEN]);
+    const gx_dim *aligned = gx_dim_add(algebra, key, later_queries);
+    const gx_expr *visible =
+        gx_less(algebra, gx_expr_index(algebra, GX_I64, seen.right == 0 ? aligned : key), count);
+    if (seen.right > 0) {
+        const gx_dim *needed = gx_dim_affine(algebra, aligned, 1, -seen.right);
+        visible = gx_and(algebra, visible,
+                         gx_less(algebra, gx_expr_index(algebra, GX_I64, needed), count));
+    }
+    if (seen.left >= 0) {
+        const gx_dim *most = gx_dim_affine(algebra, aligned, 1, seen.left + 1);
+        visible = gx_and(algebra, visible,
+                         gx_less_equal(algebra, count, gx_expr_index(algebra, GX_I64, most)));
+    }
+    return visible;
+}
+
+static const gx_expr *is_in_window(gx_algebra *algebra, window seen, const gx_prim *past,
+                                   const gx_prim *scores) {
     const gx_dim *key = scores->index[GX_KEY];
-    const gx_expr *needed =
-        gx_expr_index(algebra, GX_I64, is_causal ? gx_dim_add(algebra, key, later_queries) : key);
-    gx_mask_scores(algebra, scores,
-                   gx_less(algebra, needed, gx_expr_load(algebra, counts, scores->index)));
+    const gx_dim *position = scores->index[GX_TOKEN];
+    position = past ? gx_dim_add(algebra, position, past->shape[GX_TOKEN]) : position;
+    const gx_expr *is_before_end =
+        gx_expr_index_less(algebra, key, gx_dim_affine(algebra, position, 1, seen.right + 1));
+    const gx_expr *is_after_start =
+        gx_expr_index_less(algebra, position, gx_dim_affine(algebra, key, 1, seen.left + 1));
+    if (seen.left < 0)
+        return is_before_end;
+    return seen.right < 0 ? is_after_start : gx_and(algebra, is_before_end, is_after_start);
 }
 
 static gx_prim *mask_scores(gx_lowering *lowering, gx_prim *capped) {
@@ -107,17 +155,14 @@ static gx_prim *mask_scores(gx_lowering *lowering, gx_prim *capped) {
     gx_prim *mask = gx_lower_source(lowering, MASK);
     gx_prim *past = gx_lower_source(lowering, PAST_KEYS);
     gx_prim *counts = gx_lower_source(lowering, KEY_COUNTS);
-    bool is_causal = gx_node_int(lowering->node, "is_causal", 0) != 0;
+    window seen = window_of(lowering->node);
     gx_prim *scores = gx_lower_rescore(lowering, capped);
     if (mask)
         apply_mask(lowering, mask, scores);
-    if (counts) {
-        apply_counts(lowering, counts, scores, is_causal);
-    } else if (is_causal) {
-        const gx_dim *end = gx_dim_affine(algebra, scores->index[GX_TOKEN], 1, 1);
-        end = past ? gx_dim_add(algebra, end, past->shape[GX_TOKEN]) : end;
-        gx_mask_scores(algebra, scores, gx_expr_index_less(algebra, scores->index[GX_KEY], end));
-    }
+    if (counts)
+        gx_mask_scores(algebra, scores, is_in_counted_window(algebra, seen, counts, scores));
+    else if (seen.left >= 0 || seen.right >= 0)
+        gx_mask_scores(algebra, scores, is_in_window(algebra, seen, past, scores));
     return scores;
 }
 

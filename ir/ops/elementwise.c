@@ -27,7 +27,9 @@ static const operation operations[] = {
     {"Round", GX_EXPR_ROUND},
     {"Sqrt", GX_EXPR_SQRT},
     {"Exp", GX_EXPR_EXP},
+    {"Expm1", GX_EXPR_EXPM1},
     {"Log", GX_EXPR_LOG},
+    {"Log1p", GX_EXPR_LOG1P},
     {"Erf", GX_EXPR_ERF},
     {"Sin", GX_EXPR_SIN},
     {"Cos", GX_EXPR_COS},
@@ -145,12 +147,15 @@ static gx_status infer_shift(const gx_inference *inference) {
     if (!gx_node_string_is(inference->node, "direction", "", "LEFT") &&
         !gx_node_string_is(inference->node, "direction", "", "RIGHT"))
         return gx_rule_refuse(inference, "the attribute 'direction' must be LEFT or RIGHT");
-    return infer_among(inference, GX_TYPES_UNSIGNED);
+    return infer_among(inference,
+                       inference->node->opset < 28 ? GX_TYPES_UNSIGNED : GX_TYPES_INTEGER);
 }
 
 static gx_status infer_mod(const gx_inference *inference) {
-    if (gx_dtype_is_float(inference->inputs[0]->type) && !gx_node_int(inference->node, "fmod", 0))
-        return gx_rule_refuse(inference, "the attribute 'fmod' must be 1 for floats");
+    if (inference->node->opset < 28 && gx_dtype_is_float(inference->inputs[0]->type) &&
+        !gx_node_int(inference->node, "fmod", 0))
+        return gx_rule_refuse(inference,
+                              "the attribute 'fmod' must be 1 for floats before opset 28");
     return infer_arithmetic(inference);
 }
 
@@ -215,12 +220,29 @@ static gx_status lower_variadic(gx_lowering *lowering) {
     return gx_lower_finish(lowering, 0, so_far);
 }
 
+static gx_dtype unsigned_twin(gx_dtype type) {
+    size_t bits = gx_dtype_bits(type);
+    if (bits <= 16)
+        return bits == 8 ? GX_U8 : GX_U16;
+    return bits == 32 ? GX_U32 : GX_U64;
+}
+
+/* Shifts work on unsigned bits, where a negative count is too large. Inverting a negative number
+ * before and after a right shift fills it with ones. */
 static gx_status lower_shift(gx_lowering *lowering) {
+    gx_algebra *algebra = lowering->algebra;
     bool is_left = gx_node_string_is(lowering->node, "direction", "", "LEFT");
     pair both = load_pair(lowering);
-    both.result->body =
-        gx_expr_binary(lowering->algebra, is_left ? GX_EXPR_SHIFT_LEFT : GX_EXPR_SHIFT_RIGHT,
-                       both.left, both.right);
+    gx_dtype type = unsigned_twin(both.left->type);
+    const gx_expr *bits = gx_expr_cast(algebra, type, both.left);
+    const gx_expr *count = gx_expr_cast(algebra, type, both.right);
+    gx_expr_op op = is_left ? GX_EXPR_SHIFT_LEFT : GX_EXPR_SHIFT_RIGHT;
+    const gx_expr *shifted = gx_expr_binary(algebra, op, bits, count);
+    if (!is_left && gx_dtype_is_signed(both.left->type))
+        shifted = gx_expr_select(
+            algebra, gx_less(algebra, both.left, gx_like(algebra, both.left, 0)),
+            gx_not(algebra, gx_expr_binary(algebra, op, gx_not(algebra, bits), count)), shifted);
+    both.result->body = gx_expr_cast(algebra, both.left->type, shifted);
     return GX_OK;
 }
 
@@ -254,10 +276,24 @@ static gx_status lower_div(gx_lowering *lowering) {
     return GX_OK;
 }
 
+/* Gives a float remainder, even a zero, the sign of the divisor. */
+static const gx_expr *floored_remainder(gx_algebra *algebra, const gx_expr *rest,
+                                        const gx_expr *divisor) {
+    const gx_expr *zero = gx_like(algebra, rest, 0);
+    const gx_expr *is_negative = gx_less(algebra, divisor, zero);
+    const gx_expr *wraps =
+        gx_expr_binary(algebra, GX_EXPR_XOR, gx_less(algebra, rest, zero), is_negative);
+    return gx_expr_select(algebra, gx_equal(algebra, rest, zero),
+                          gx_expr_select(algebra, is_negative, gx_like(algebra, rest, -0.0), zero),
+                          gx_expr_select(algebra, wraps, gx_add(algebra, rest, divisor), rest));
+}
+
 static gx_status lower_mod(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
     pair both = load_pair(lowering);
     const gx_expr *rest = gx_expr_binary(algebra, GX_EXPR_REM, both.left, both.right);
+    if (gx_dtype_is_float(rest->type) && !gx_node_int(lowering->node, "fmod", 0))
+        rest = floored_remainder(algebra, rest, both.right);
     if (gx_dtype_is_signed(rest->type) && !gx_node_int(lowering->node, "fmod", 0)) {
         const gx_expr *zero = gx_like(algebra, rest, 0);
         const gx_expr *signs_differ =
@@ -361,7 +397,9 @@ static const gx_op ops[] = {
     {"Round", 11, {1, 1}, 0, gx_infer_same_float, lower_unary},
     {"Sqrt", 1, {1, 1}, 0, gx_infer_same_float, lower_unary},
     {"Exp", 1, {1, 1}, 0, gx_infer_same_float, lower_unary},
+    {"Expm1", 29, {1, 1}, 0, gx_infer_same_float, lower_unary},
     {"Log", 1, {1, 1}, 0, gx_infer_same_float, lower_unary},
+    {"Log1p", 29, {1, 1}, 0, gx_infer_same_float, lower_unary},
     {"Erf", 9, {1, 1}, 0, gx_infer_same_float, lower_unary},
     {"Sin", 7, {1, 1}, 0, gx_infer_same_float, lower_unary},
     {"Cos", 7, {1, 1}, 0, gx_infer_same_float, lower_unary},

@@ -22,6 +22,7 @@ enum {
     VALUE_SCALE,
     QUERY_NORM,
     KEY_NORM,
+    QUERY_COUNTS,
     INPUT_COUNT
 };
 
@@ -78,8 +79,12 @@ static gx_status read_grouped(const gx_inference *inference, grouped_form *out) 
 static gx_status check_supported(const gx_inference *inference) {
     const gx_node *node = inference->node;
     const char *feature = NULL;
-    if (gx_rule_input(inference, KEY_SCALE) || gx_rule_input(inference, VALUE_SCALE))
-        feature = "a quantised cache";
+    if (gx_rule_input(inference, KEY_SCALE) || gx_rule_input(inference, VALUE_SCALE) ||
+        !gx_node_string_is(node, "k_quant_type", "NONE", "NONE") ||
+        !gx_node_string_is(node, "v_quant_type", "NONE", "NONE"))
+        feature = "a quantised cache (k_quant_type, v_quant_type)";
+    if (gx_rule_input(inference, QUERY_COUNTS))
+        feature = "query_seqlens";
     if (gx_node_int(node, "sliding_window_cache", 0))
         feature = "sliding_window_cache";
     if (gx_node_has_output(node, 3))
@@ -237,11 +242,14 @@ static gx_prim *new_heads(gx_lowering *lowering, const grouped_form *form, size_
     return gx_lower_split_heads(lowering, own, shape);
 }
 
-static gx_prim *normalize_heads(gx_lowering *lowering, gx_prim *heads, gx_prim *scale) {
+static gx_prim *normalize_heads(gx_lowering *lowering, gx_prim *heads, size_t part) {
+    gx_prim *scale = gx_lower_source(lowering, QUERY_NORM + part);
     if (!scale)
         return heads;
-    gx_moments moments = gx_lower_moments(lowering, heads, GX_AXIS(GX_CHANNEL), false,
-                                          gx_node_float(lowering->node, "qk_norm_epsilon", 1e-6F));
+    float epsilon =
+        gx_node_float(lowering->node, part == QUERIES ? "q_norm_epsilon" : "k_norm_epsilon",
+                      gx_node_float(lowering->node, "qk_norm_epsilon", 1e-6F));
+    gx_moments moments = gx_lower_moments(lowering, heads, GX_AXIS(GX_CHANNEL), false, epsilon);
     gx_prim *map = gx_lower_map(lowering, heads->type, heads->rank, heads->shape);
     map->body = gx_scale_and_shift(lowering, gx_standardized(lowering, heads, &moments, map->index),
                                    scale, NULL, map);
@@ -347,8 +355,7 @@ static gx_status lower_grouped(gx_lowering *lowering) {
     for (size_t part = QUERIES; part <= VALUES; part++) {
         heads[part] = new_heads(lowering, &form, part);
         if (part != VALUES)
-            heads[part] = normalize_heads(lowering, heads[part],
-                                          gx_lower_source(lowering, QUERY_NORM + part));
+            heads[part] = normalize_heads(lowering, heads[part], part);
         if (part != VALUES && rotation.pairs)
             heads[part] = gx_lower_rotate(lowering, heads[part], &rotation);
         if (part == VALUES)

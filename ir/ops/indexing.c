@@ -183,7 +183,12 @@ static gx_status lower_gather_nd(gx_lowering *lowering) {
 
 /* ---- Scatters ---- */
 
-static const char *const reductions[] = {"none", "add", "mul", "max", "min", NULL};
+enum {
+    REDUCTION_ADD = 1,
+    REDUCTION_MEAN = 5
+};
+
+static const char *const reductions[] = {"none", "add", "mul", "max", "min", "mean", NULL};
 static const gx_expr_op number_folds[] = {GX_EXPR_ADD, GX_EXPR_ADD, GX_EXPR_MUL, GX_EXPR_MAX,
                                           GX_EXPR_MIN};
 static const gx_expr_op bool_folds[] = {GX_EXPR_OR, GX_EXPR_OR, GX_EXPR_AND, GX_EXPR_OR,
@@ -194,7 +199,8 @@ static gx_status infer_scatter(const gx_inference *inference, const gx_shape *up
     GX_TRY(gx_rule_shape_is(inference, 2, updates->rank, updates->dims));
     GX_TRY(gx_rule_choice(inference, "reduction", reductions, &reduction));
     if (reduction != 0)
-        GX_TRY(gx_rule_type(inference, 0, GX_TYPES_NUMERIC));
+        GX_TRY(gx_rule_type(inference, 0,
+                            reduction == REDUCTION_MEAN ? GX_TYPES_NUMBER : GX_TYPES_NUMERIC));
     return gx_infer_same(inference);
 }
 
@@ -210,35 +216,65 @@ static gx_status infer_scatter_nd(const gx_inference *inference) {
     return infer_scatter(inference, &updates);
 }
 
-static gx_status lower_scatter(gx_lowering *lowering,
-                               address (*locate)(gx_lowering *, const gx_dim *const *)) {
+typedef address (*locator)(gx_lowering *, const gx_dim *const *);
+
+/* The data with the updates put in, as `type`. With `counts`, each of both is taken as 1. */
+static gx_prim *scatter_as(gx_lowering *lowering, locator locate, size_t reduction, gx_dtype type,
+                           bool counts) {
     gx_algebra *algebra = lowering->algebra;
-    gx_inference inference = gx_lower_inference(lowering);
     const gx_fact *data = lowering->inputs[0];
     gx_prim *updates = lowering->sources[2];
-    const gx_dim *count = gx_fact_count(algebra, lowering->inputs[2]);
-    size_t reduction = 0;
-    GX_TRY(gx_rule_choice(&inference, "reduction", reductions, &reduction));
-    if (gx_dim_equal_to(algebra, count, 0))
-        return gx_lower_alias(lowering);
-
     gx_prim_scatter *scatter = GX_NEW(gx_algebra_arena(algebra), gx_prim_scatter);
     const gx_dim *at[GX_MAX_RANK] = {0};
-    scatter->update_axis = gx_axis_new(algebra, count);
+    scatter->update_axis = gx_axis_new(algebra, gx_fact_count(algebra, lowering->inputs[2]));
     if (updates->rank > 0)
         gx_dim_unflatten(algebra, scatter->update_axis.index, updates->shape, updates->rank, at);
     address place = locate(lowering, at);
     scatter->condition = if_valid(lowering, &place, gx_expr_integer(algebra, GX_BOOL, 1));
-    scatter->update = gx_expr_load(algebra, updates, at);
+    scatter->update = counts ? gx_expr_integer(algebra, type, 1)
+                             : gx_expr_cast(algebra, type, gx_expr_load(algebra, updates, at));
     scatter->folds = reduction != 0;
     for (size_t axis = 0; axis < data->rank; axis++)
         scatter->target[axis] = place.at[axis];
 
-    gx_prim *result = gx_lower_prim(lowering, GX_PRIM_SCATTER, data->type, data->rank, data->shape);
-    result->body = gx_lower_operand(lowering, 0, result);
+    gx_prim *result = gx_lower_prim(lowering, GX_PRIM_SCATTER, type, data->rank, data->shape);
+    result->body = counts ? scatter->update
+                          : gx_expr_cast(algebra, type, gx_lower_operand(lowering, 0, result));
     result->scatter = scatter;
-    result->fold = data->type == GX_BOOL ? bool_folds[reduction] : number_folds[reduction];
-    return gx_lower_finish(lowering, 0, result);
+    result->fold = type == GX_BOOL ? bool_folds[reduction] : number_folds[reduction];
+    return result;
+}
+
+static gx_status lower_scatter_mean(gx_lowering *lowering, locator locate) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_dtype type = lowering->outputs[0].type;
+    if (gx_dtype_is_integer(type) && gx_dtype_bits(type) == 64)
+        return gx_lower_decline(lowering, "the sums of a mean would overflow 64 bits");
+    type = gx_dtype_is_float(type) ? gx_computing_type(type) : GX_I64;
+    gx_prim *sums = scatter_as(lowering, locate, REDUCTION_ADD, type, false);
+    gx_prim *counts = scatter_as(lowering, locate, REDUCTION_ADD, GX_I32, true);
+    gx_prim *result = gx_lower_result(lowering, 0);
+    const gx_expr *sum = gx_expr_load(algebra, sums, result->index);
+    const gx_expr *count =
+        gx_expr_cast(algebra, type, gx_expr_load(algebra, counts, result->index));
+    if (type == GX_I64) /* the mean rounds down, but a division toward zero */
+        sum = gx_expr_select(algebra, gx_less(algebra, sum, gx_like(algebra, sum, 0)),
+                             gx_sub(algebra, sum, gx_affine(algebra, count, 1, -1)), sum);
+    result->body = gx_expr_cast(algebra, result->type, gx_div(algebra, sum, count));
+    return GX_OK;
+}
+
+static gx_status lower_scatter(gx_lowering *lowering, locator locate) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_inference inference = gx_lower_inference(lowering);
+    size_t reduction = 0;
+    GX_TRY(gx_rule_choice(&inference, "reduction", reductions, &reduction));
+    if (gx_dim_equal_to(algebra, gx_fact_count(algebra, lowering->inputs[2]), 0))
+        return gx_lower_alias(lowering);
+    if (reduction == REDUCTION_MEAN)
+        return lower_scatter_mean(lowering, locate);
+    return gx_lower_finish(
+        lowering, 0, scatter_as(lowering, locate, reduction, lowering->outputs[0].type, false));
 }
 
 static gx_status lower_scatter_elements(gx_lowering *lowering) {

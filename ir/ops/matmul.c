@@ -1,4 +1,4 @@
-/* MatMul and Gemm, and their fused forms in com.microsoft. */
+/* MatMul and Gemm, their fused forms in com.microsoft, and GroupedMatMul. */
 #include "ir/ops/families.h"
 #include "ir/ops/named_activation.h"
 #include "ir/ops/product.h"
@@ -43,7 +43,7 @@ static gx_status infer_matmul(const gx_inference *inference) {
 }
 
 static gx_status infer_gemm(const gx_inference *inference) {
-    GX_TRY(gx_rule_rank(inference, 0, 2, 2));
+    GX_TRY(inference->node->opset < 29 ? gx_rule_rank(inference, 0, 2, 2) : GX_OK);
     GX_TRY(gx_rule_rank(inference, 1, 2, 2));
     return infer_matmul(inference);
 }
@@ -75,9 +75,69 @@ static gx_status lower_matmul(gx_lowering *lowering) {
     return GX_OK;
 }
 
+/* ---- GroupedMatMul: y[m, s] = x[m] @ weights[groups[m, s]] + bias[groups[m, s]] ---- */
+
+enum {
+    GROUP_WEIGHTS = 1,
+    GROUP_INDICES,
+    GROUP_BIAS
+};
+
+static gx_status infer_grouped(const gx_inference *inference) {
+    const gx_fact *input = inference->inputs[0];
+    const gx_fact *weights = inference->inputs[GROUP_WEIGHTS];
+    const gx_fact *indices = inference->inputs[GROUP_INDICES];
+    bool is_transposed = gx_node_int(inference->node, "transB", 0) != 0;
+    GX_TRY(gx_rule_one_type(inference, 0, GROUP_WEIGHTS, GX_TYPES_FLOAT));
+    GX_TRY(gx_rule_type(inference, GROUP_INDICES, GX_TYPES_SIGNED));
+    GX_TRY(gx_rule_type_is(inference, GROUP_BIAS, input->type));
+    GX_TRY(gx_rule_rank(inference, 0, 2, 2));
+    GX_TRY(gx_rule_rank(inference, GROUP_WEIGHTS, 3, 3));
+    GX_TRY(gx_rule_rank(inference, GROUP_INDICES, 2, 2));
+    GX_TRY(gx_rule_size_is(inference, "the depth of the weights",
+                           weights->shape[is_transposed ? 2 : 1], input->shape[1]));
+    GX_TRY(gx_rule_size_is(inference, "the number of rows of group_indices", indices->shape[0],
+                           input->shape[0]));
+    const gx_dim *bias[] = {weights->shape[0], weights->shape[is_transposed ? 1 : 2]};
+    GX_TRY(gx_rule_shape_is(inference, GROUP_BIAS, 2, bias));
+    const gx_dim *shape[] = {input->shape[0], indices->shape[1], bias[1]};
+    return gx_rule_output(inference, 0, input->type, 3, shape);
+}
+
+/* No two rows are known to share a matrix, so each element is a fold that reads its own. */
+static gx_status lower_grouped(gx_lowering *lowering) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *weights = lowering->sources[GROUP_WEIGHTS];
+    gx_prim *indices = lowering->sources[GROUP_INDICES];
+    gx_prim *bias = gx_lower_source(lowering, GROUP_BIAS);
+    if (gx_dim_equal_to(algebra, weights->shape[0], 0))
+        return gx_lower_decline(lowering, "there are no groups");
+    if (gx_node_int(lowering->node, "transB", 0))
+        weights = gx_lower_move_axis(lowering, weights, 1, 2);
+    gx_prim *groups = gx_lower_map(lowering, GX_I64, 2, indices->shape);
+    gx_data_index given = gx_lower_data_index(
+        lowering, gx_expr_load(algebra, indices, groups->index), weights->shape[0], false);
+    groups->body = gx_lower_checked(lowering, &given, given.value);
+
+    gx_prim *result = gx_lower_result(lowering, 0);
+    const gx_dim *group =
+        gx_dim_from_data(algebra, gx_expr_load(algebra, groups, result->index), weights->shape[0]);
+    gx_axis depth = gx_axis_new(algebra, weights->shape[1]);
+    const gx_dim *weight_at[] = {group, depth.index, result->index[2]};
+    const gx_dim *bias_at[] = {group, result->index[2]};
+    const gx_expr *term = gx_mul(
+        algebra, gx_lower_load_along(lowering, lowering->sources[0], result->index, 1, depth.index),
+        gx_expr_load(algebra, weights, weight_at));
+    result->body = gx_expr_reduce(algebra, GX_EXPR_ADD, depth, term);
+    if (bias)
+        result->body = gx_add(algebra, result->body, gx_expr_load(algebra, bias, bias_at));
+    return GX_OK;
+}
+
 static const gx_op standard_ops[] = {
     {"MatMul", 1, {2, 2}, 0, infer_matmul, lower_matmul},
     {"Gemm", 1, {2, 3}, 0, infer_gemm, lower_matmul},
+    {"GroupedMatMul", 29, {3, 4}, 0, infer_grouped, lower_grouped},
 };
 
 static const gx_op microsoft_ops[] = {

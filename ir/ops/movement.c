@@ -118,6 +118,9 @@ static gx_status lower_tile(gx_lowering *lowering) {
 /* ---- Blocks of pixels to channels, and back ---- */
 
 static gx_status read_block(const gx_inference *inference, const gx_dim **out) {
+    static const char *const modes[] = {"DCR", "CRD", NULL};
+    size_t mode = 0;
+    GX_TRY(gx_rule_choice(inference, "mode", modes, &mode));
     int64_t block = gx_node_int(inference->node, "blocksize", 0);
     *out = gx_dim_constant(inference->algebra, block);
     if (block < 1 || block > INT32_MAX)
@@ -137,11 +140,8 @@ static gx_status divide_axis(const gx_inference *inference, size_t axis, const g
 }
 
 static gx_status infer_depth_to_space(const gx_inference *inference) {
-    static const char *const modes[] = {"DCR", "CRD", NULL};
     const gx_dim **shape = inference->outputs[0].shape;
     const gx_dim *block = NULL;
-    size_t mode = 0;
-    GX_TRY(gx_rule_choice(inference, "mode", modes, &mode));
     GX_TRY(read_block(inference, &block));
     shape[2] = gx_dim_mul(inference->algebra, shape[2], block);
     shape[3] = gx_dim_mul(inference->algebra, shape[3], block);
@@ -181,6 +181,8 @@ static gx_status lower_space_to_depth(gx_lowering *lowering) {
     const gx_dim *block =
         gx_dim_constant(lowering->algebra, gx_node_int(lowering->node, "blocksize", 1));
     const gx_dim *parts[] = {to[0], lowering->inputs[0]->shape[1], to[2], block, to[3], block};
+    if (gx_node_string_is(lowering->node, "mode", "DCR", "CRD"))
+        return shuffle(lowering, parts, (const size_t[]){0, 1, 3, 5, 2, 4});
     return shuffle(lowering, parts, (const size_t[]){0, 3, 5, 1, 2, 4});
 }
 

@@ -94,7 +94,7 @@ static bool is_training(const gx_node *node) {
     for (size_t output = 1; output < node->output_count; output++)
         if (gx_node_has_output(node, output))
             return true;
-    return false;
+    return node->opset < 7 && !gx_node_int(node, "is_test", 0);
 }
 
 /* How many axes after the batch have parameters of their own. */
@@ -223,11 +223,13 @@ static gx_status lower_group_norm(gx_lowering *lowering) {
 /* ---- MeanVarianceNormalization, LpNormalization and LRN ---- */
 
 static gx_status read_variance_axes(const gx_inference *inference, gx_axis_set *out) {
+    if (!gx_node_has_attribute(inference->node, "axes")) {
+        *out = GX_AXIS(0) | GX_AXIS(2) | GX_AXIS(3);
+        return gx_rule_rank(inference, 0, 4, GX_MAX_RANK);
+    }
     gx_axes axes;
     GX_TRY(gx_rule_axes(inference, GX_NO_INPUT, "axes", inference->inputs[0]->rank, &axes));
-    if (!axes.is_given)
-        GX_TRY(gx_rule_rank(inference, 0, 4, GX_MAX_RANK));
-    *out = axes.is_given ? 0 : GX_AXIS(0) | GX_AXIS(2) | GX_AXIS(3);
+    *out = axes.count > 0 ? 0 : GX_AXES_FROM(0);
     for (size_t entry = 0; entry < axes.count; entry++)
         *out |= GX_AXIS(axes.items[entry]);
     return GX_OK;
@@ -250,7 +252,8 @@ static gx_status lower_variance_norm(gx_lowering *lowering) {
     const gx_expr *variance =
         gx_lower_load_broadcast(lowering, moments.variance, result->rank, result->index);
     result->body = gx_div(algebra, gx_centered(lowering, source, &moments, result->index),
-                          gx_affine(algebra, gx_sqrt(algebra, variance), 1, 1e-9));
+                          gx_affine(algebra, gx_sqrt(algebra, variance), 1,
+                                    gx_node_float(lowering->node, "epsilon", 1e-9F)));
     return GX_OK;
 }
 

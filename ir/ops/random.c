@@ -55,6 +55,8 @@ static gx_status infer_dropout(const gx_inference *inference) {
     GX_TRY(gx_rule_type_is(inference, 2, GX_BOOL));
     GX_TRY(gx_rule_single(inference, 1));
     GX_TRY(gx_rule_single(inference, 2));
+    if (inference->node->opset < 7 && !gx_node_int(inference->node, "is_test", 0))
+        return gx_fail(inference->error, GX_UNSUPPORTED, "is_test must be 1 before opset 7");
     double share = dropped_share(inference->algebra, inference->node, inference->inputs);
     if (!(share >= 0 && share < 1))
         return gx_rule_refuse(inference, "the ratio must be at least 0 and below 1");

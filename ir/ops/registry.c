@@ -16,6 +16,7 @@ static const gx_op_family *const families[] = {
     &gx_ops_generate,
     &gx_ops_indexing,
     &gx_ops_reduce,
+    &gx_ops_packing,
     &gx_ops_pad,
     &gx_ops_random,
     &gx_ops_sequence,
@@ -100,7 +101,7 @@ static gx_status check_opset(const gx_node *node, const char *domain, gx_error *
     static const struct {
         const char *domain;
         int64_t newest;
-    } known[] = {{"ai.onnx", 27}, {"ai.onnx.ml", 5}};
+    } known[] = {{"ai.onnx", 29}, {"ai.onnx.ml", 5}};
     for (size_t index = 0; index < GX_COUNT(known); index++)
         if (strcmp(known[index].domain, domain) == 0 && node->opset > known[index].newest)
             return gx_fail(

@@ -257,7 +257,10 @@ static gx_status lower_hann(gx_lowering *lowering) {
 }
 
 static gx_status lower_hamming(gx_lowering *lowering) {
-    return lower_window(lowering, (double[]){4.0 / 46, 42.0 / 46, 0});
+    const gx_node *node = lowering->node;
+    double alpha = node->opset < 29 ? 25.0 / 46 : gx_node_float(node, "alpha", 0.54F);
+    double beta = node->opset < 29 ? 21.0 / 46 : gx_node_float(node, "beta", 0.46F);
+    return lower_window(lowering, (double[]){alpha - beta, 2 * beta, 0});
 }
 
 static gx_status lower_blackman(gx_lowering *lowering) {

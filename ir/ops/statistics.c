@@ -131,48 +131,63 @@ gx_prim *gx_lower_rows_last(gx_lowering *lowering, gx_prim *source, size_t axis,
     return gx_lower_reshape(lowering, source, axis + 1, shape);
 }
 
-/* The parts of a softmax at one element. Taking off the row's peak keeps exp() finite. */
-typedef struct softmax_terms {
-    const gx_expr *peak;
-    const gx_expr *shifted;
-    const gx_expr *total;
-} softmax_terms;
+/* The greatest element in the row of `map`'s element. Taking it off keeps exp() finite. */
+static const gx_expr *row_peak(gx_lowering *lowering, gx_prim *source, const gx_prim *map) {
+    size_t last = source->rank - 1;
+    gx_axis row = gx_axis_new(lowering->algebra, source->shape[last]);
+    return gx_expr_reduce(lowering->algebra, GX_EXPR_MAX, row,
+                          gx_lower_load_along(lowering, source, map->index, last, row.index));
+}
 
-static softmax_terms softmax_terms_of(gx_lowering *lowering, gx_prim *source, const gx_prim *map) {
+/* The sum of `term` of each element in that row, less `peak`. */
+static const gx_expr *row_sum(gx_lowering *lowering, gx_prim *source, const gx_prim *map,
+                              const gx_expr *peak,
+                              const gx_expr *(*term)(gx_algebra *, const gx_expr *)) {
     gx_algebra *algebra = lowering->algebra;
     size_t last = source->rank - 1;
-    gx_axis first = gx_axis_new(algebra, source->shape[last]);
-    gx_axis second = gx_axis_new(algebra, source->shape[last]);
-    softmax_terms terms;
-    terms.peak =
-        gx_expr_reduce(algebra, GX_EXPR_MAX, first,
-                       gx_lower_load_along(lowering, source, map->index, last, first.index));
-    const gx_expr *other = gx_lower_load_along(lowering, source, map->index, last, second.index);
-    terms.total = gx_expr_reduce(algebra, GX_EXPR_ADD, second,
-                                 gx_exp(algebra, gx_sub(algebra, other, terms.peak)));
-    terms.shifted = gx_sub(algebra, gx_expr_load(algebra, source, map->index), terms.peak);
-    return terms;
+    gx_axis row = gx_axis_new(algebra, source->shape[last]);
+    const gx_expr *element = gx_lower_load_along(lowering, source, map->index, last, row.index);
+    return gx_expr_reduce(algebra, GX_EXPR_ADD, row, term(algebra, gx_sub(algebra, element, peak)));
 }
 
 gx_prim *gx_lower_softmax(gx_lowering *lowering, gx_dtype type, gx_prim *source,
                           bool empty_rows_are_zero) {
     gx_algebra *algebra = lowering->algebra;
     gx_prim *map = gx_lower_map(lowering, type, source->rank, source->shape);
-    softmax_terms terms = softmax_terms_of(lowering, source, map);
-    map->body = gx_div(algebra, gx_exp(algebra, terms.shifted), terms.total);
+    const gx_expr *peak = row_peak(lowering, source, map);
+    const gx_expr *total = row_sum(lowering, source, map, peak, gx_exp);
+    const gx_expr *shifted = gx_sub(algebra, gx_expr_load(algebra, source, map->index), peak);
+    map->body = gx_div(algebra, gx_exp(algebra, shifted), total);
     if (empty_rows_are_zero) {
-        const gx_expr *is_empty =
-            gx_equal(algebra, terms.peak, gx_like(algebra, terms.peak, -INFINITY));
-        map->body = gx_expr_select(algebra, is_empty, gx_like(algebra, terms.peak, 0), map->body);
+        const gx_expr *is_empty = gx_equal(algebra, peak, gx_like(algebra, peak, -INFINITY));
+        map->body = gx_expr_select(algebra, is_empty, gx_like(algebra, peak, 0), map->body);
     }
     map->softmax_of = source;
     map->empty_rows_are_zero = empty_rows_are_zero;
     return map;
 }
 
+static const gx_expr *one_at_peak(gx_algebra *algebra, const gx_expr *shifted) {
+    return gx_expr_cast(algebra, shifted->type,
+                        gx_equal(algebra, shifted, gx_like(algebra, shifted, 0)));
+}
+
+static const gx_expr *exp_below_peak(gx_algebra *algebra, const gx_expr *shifted) {
+    const gx_expr *zero = gx_like(algebra, shifted, 0);
+    return gx_expr_select(algebra, gx_equal(algebra, shifted, zero), zero,
+                          gx_exp(algebra, shifted));
+}
+
+/* The peak's own 1 stays out of the sum, where it would swamp a log probability near 0. */
 gx_prim *gx_lower_log_softmax(gx_lowering *lowering, gx_dtype type, gx_prim *source) {
+    gx_algebra *algebra = lowering->algebra;
     gx_prim *map = gx_lower_map(lowering, type, source->rank, source->shape);
-    softmax_terms terms = softmax_terms_of(lowering, source, map);
-    map->body = gx_sub(lowering->algebra, terms.shifted, gx_log(lowering->algebra, terms.total));
+    const gx_expr *peak = row_peak(lowering, source, map);
+    const gx_expr *ties =
+        gx_affine(algebra, row_sum(lowering, source, map, peak, one_at_peak), 1, -1);
+    const gx_expr *rest = row_sum(lowering, source, map, peak, exp_below_peak);
+    const gx_expr *shifted = gx_sub(algebra, gx_expr_load(algebra, source, map->index), peak);
+    map->body = gx_sub(algebra, shifted,
+                       gx_expr_unary(algebra, GX_EXPR_LOG1P, gx_add(algebra, ties, rest)));
     return map;
 }

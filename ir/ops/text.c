@@ -3,6 +3,8 @@
 #include "ir/ops/families.h"
 #include "ir/ops/rules.h"
 
+#include <string.h>
+
 static gx_status infer_concat(const gx_inference *inference) {
     const gx_fact *right = inference->inputs[1];
     gx_shape shape = gx_shape_of(inference->inputs[0]);
@@ -29,6 +31,10 @@ static gx_status infer_normalizer(const gx_inference *inference) {
     static const char *const actions[] = {"NONE", "LOWER", "UPPER", NULL};
     const gx_fact *text = inference->inputs[0];
     size_t action = 0;
+    const char *locale = gx_node_string(inference->node, "locale", "");
+    if (strncmp(locale, "tr", 2) == 0 || strncmp(locale, "az", 2) == 0)
+        return gx_fail(inference->error, GX_UNSUPPORTED,
+                       "the locale '%.80s', with its own cases of i, is not supported", locale);
     GX_TRY(gx_rule_choice(inference, "case_change_action", actions, &action));
     GX_TRY(gx_rule_type(inference, 0, GX_TYPES_STRING));
     GX_TRY(gx_rule_rank(inference, 0, 1, 2));

@@ -47,6 +47,8 @@ ELEMENT_TYPES = {
     24: ElementType("float8_e8m0fnu", "float8e8m0", 8, False),
     25: _same("uint2", 2, False),
     26: _same("int2", 2, False),
+    27: ElementType("float6_e2m3fn", "float6e2m3", 8, False),
+    28: ElementType("float6_e3m2fn", "float6e3m2", 8, False),
 }
 BY_NAME = {entry.name: number for number, entry in ELEMENT_TYPES.items()}
 BY_ONNX_NAME = {entry.onnx_name: number for number, entry in ELEMENT_TYPES.items()}

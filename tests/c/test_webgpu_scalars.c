@@ -263,7 +263,7 @@ static void every_type_is_stored_and_loaded_as_on_the_host(void **state) {
     uint16_t *codes = GX_NEW_ARRAY(&rig->arena, uint16_t, CODES);
     for (size_t i = 0; i < CODES; i++)
         codes[i] = (uint16_t)i;
-    for (gx_dtype type = GX_F32; type <= GX_I2; type++) {
+    for (gx_dtype type = GX_F32; type <= GX_F6E3M2; type++) {
         if (!gx_dtype_is_numeric(type) || type == GX_F64)
             continue;
         check_cast(rig, GX_F32, reals, type, COUNT);

@@ -21,7 +21,7 @@ size_t LLVMFuzzerCustomCrossOver(const uint8_t *first, size_t first_size, const 
 /* ---- Tensors ---- */
 
 static bool is_number(int32_t type) {
-    return type > GX_NONE && type <= GX_I2 && gx_dtype_is_numeric((gx_dtype)type);
+    return type > GX_NONE && type <= GX_F6E3M2 && gx_dtype_is_numeric((gx_dtype)type);
 }
 
 static void refit_strings(fuzz_mutation *work, GxOnnx__Tensor *tensor, size_t count) {
@@ -36,7 +36,7 @@ static void refit(fuzz_mutation *work, GxOnnx__Tensor *tensor, int32_t old_type)
     gx_tensor made = {(gx_dtype)tensor->element_type, .rank = tensor->n_dims,
                       .shape = tensor->dims};
     size_t bytes = 0;
-    if (made.type > GX_I2 || gx_tensor_measure(made.type, made.rank, made.shape, &bytes, NULL))
+    if (made.type > GX_F6E3M2 || gx_tensor_measure(made.type, made.rank, made.shape, &bytes, NULL))
         return;
     if (bytes > MOST_STORED_BYTES)
         return;
@@ -122,7 +122,7 @@ static void replace_two_sizes(fuzz_mutation *work) {
 static void replace_type(fuzz_mutation *work) {
     const GxOnnx__TensorType *chosen = PICK(work, tensor_type);
     int32_t old = chosen ? chosen->element_type : GX_F32;
-    int32_t fresh = 1 + (int32_t)fuzz_below(work, GX_I2);
+    int32_t fresh = 1 + (int32_t)fuzz_below(work, GX_F6E3M2);
     for (size_t index = 0; index < work->messages.count; index++) {
         GxOnnx__TensorType *type = AS(work->messages.items[index], tensor_type);
         GxOnnx__Tensor *tensor = AS(work->messages.items[index], tensor);
@@ -143,7 +143,7 @@ static void change_tensor(fuzz_mutation *work) {
     int32_t old_type = tensor->element_type;
     size_t choice = fuzz_below(work, 5);
     if (choice == 0)
-        tensor->element_type = 1 + (int32_t)fuzz_below(work, GX_I2);
+        tensor->element_type = 1 + (int32_t)fuzz_below(work, GX_F6E3M2);
     else if (choice == 1 || tensor->n_dims == 0)
         FUZZ_APPEND(work, tensor, dims, (int64_t)fuzz_below(work, 3));
     else if (choice == 2)

@@ -212,7 +212,7 @@ def test_each_form_becomes_one_attention_kernel(gx, text, feed):
         ("y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x, w)", "[16, 48]"),
         ("y = com.microsoft.MultiHeadAttention<num_heads = 2>(x)", "keys are missing"),
         ("y = com.microsoft.Attention<num_heads = 2, do_rotary = 1>(x, w)", "not supported"),
-        ("y = com.microsoft.GroupQueryAttention<num_heads = 2>(x, x, x)", "seqlens_k"),
+        ("y = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2>(x)", "seqlens_k"),
     ],
 )
 def test_malformed_nodes_are_refused(gx, text, complaint):

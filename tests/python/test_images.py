@@ -131,7 +131,7 @@ def test_suppression_of_many_boxes(gx, centers):
 @pytest.mark.parametrize(
     ("text", "argument", "complaint"),
     [
-        ("y = MaxPool(x)", [0], "kernel_shape is missing"),
+        ("y = MaxPool(x)", [0], "'kernel_shape' must be given"),
         ("y = AveragePool<kernel_shape = [2]>(x)", [0], "kernel_shape has 1 entries"),
         ("y = AveragePool<kernel_shape = [9, 9]>(x)", [0], "does not fit"),
         ('y = Resize(x, "", a)', np.float32([1, 1, 2]), "scales has 3 entries"),

@@ -32,6 +32,8 @@ static const char *const element_types[] = {
     [GX_F8E8M0] = "F8E8M0",
     [GX_U2] = "U2",
     [GX_I2] = "I2",
+    [GX_F6E2M3] = "F6E2M3",
+    [GX_F6E3M2] = "F6E3M2",
 };
 
 static const char *const value_types[] = {

@@ -88,8 +88,8 @@ INLINE float power_of_two(int exponent) {
 template <int WIDTH, int FRACTION, int BIAS, u32 HIGHEST, u32 TOO_LARGE, u32 NOT_A_NUMBER>
 struct Minifloat {
     typedef float Value;
-    static constexpr int BITS = WIDTH;
-    static constexpr u32 SIGN = 1u << (BITS - 1);
+    static constexpr int BITS = WIDTH == 6 ? 8 : WIDTH; // as stored
+    static constexpr u32 SIGN = 1u << (WIDTH - 1);
     static constexpr bool HAS_ONE_ZERO = TOO_LARGE == SIGN;
     u8 stored;
 
@@ -160,6 +160,8 @@ typedef Minifloat<8, 3, 8, 0x7f, 0x80, 0x80> F8E4M3FNUZ;
 typedef Minifloat<8, 2, 15, 0x7b, 0x7c, 0x7e> F8E5M2;
 typedef Minifloat<8, 2, 16, 0x7f, 0x80, 0x80> F8E5M2FNUZ;
 typedef Minifloat<4, 1, 1, 0x7, 0x7, 0x8> F4E2M1;
+typedef Minifloat<6, 3, 1, 0x1f, 0x1f, 0x20> F6E2M3;
+typedef Minifloat<6, 2, 3, 0x1f, 0x1f, 0x20> F6E3M2;
 
 template <class T> INLINE typename T::Value narrow(typename T::Value value) {
     return T::decode(T::encode(value));

@@ -28,7 +28,7 @@ fn decode_as(bits: u32, form: Format) -> f32 {
     let finite = f32(digits) * power_of_two(i32(exponent) - form.bias - i32(form.fraction_bits));
     let special = nan_if(infinity(), (code != form.overflow) | (code == form.nan));
     let magnitude = bitcast<u32>(select(finite, special, code > form.highest));
-    let value = from_bits(magnitude | select(0u, SIGN_BIT, bits >= form.sign));
+    let value = from_bits(magnitude | select(0u, SIGN_BIT, (bits & form.sign) != 0u));
     return nan_if(value, (bits == form.sign) & (form.overflow == form.sign));
 }
 
@@ -41,6 +41,10 @@ const FLOAT8E5M2 = Format(0x80u, 2u, 15, 0x7bu, 0x7cu, 0x7eu);
 const FLOAT8E5M2FNUZ = Format(0x80u, 2u, 16, 0x7fu, 0x80u, 0x80u);
 
 const FLOAT4E2M1 = Format(0x8u, 1u, 1, 0x7u, 0x7u, 0x8u);
+
+const FLOAT6E2M3 = Format(0x20u, 3u, 1, 0x1fu, 0x1fu, 0x20u);
+
+const FLOAT6E3M2 = Format(0x20u, 2u, 3, 0x1fu, 0x1fu, 0x20u);
 
 // The last place of 0.5 is that of a subnormal float16, so adding it rounds to one.
 fn encode_float16(value: f32) -> u32 {

@@ -15,6 +15,8 @@ static const codec codecs[] = {
     [GX_F8E5M2] = {"decode_as($0, FLOAT8E5M2)", "encode_as($0, FLOAT8E5M2)"},
     [GX_F8E5M2FNUZ] = {"decode_as($0, FLOAT8E5M2FNUZ)", "encode_as($0, FLOAT8E5M2FNUZ)"},
     [GX_F4E2M1] = {"decode_as($0, FLOAT4E2M1)", "encode_as($0, FLOAT4E2M1)"},
+    [GX_F6E2M3] = {"decode_as($0, FLOAT6E2M3)", "encode_as($0, FLOAT6E2M3)"},
+    [GX_F6E3M2] = {"decode_as($0, FLOAT6E3M2)", "encode_as($0, FLOAT6E3M2)"},
     [GX_F8E8M0] = {"decode_float8e8m0($0)", "encode_float8e8m0($0)"},
     [GX_BOOL] = {"($0 != 0u)", "u32($0)"},
     [GX_U32] = {"$0", "$0"},

@@ -4,7 +4,7 @@
 #define GX_BACKENDS_BACKEND_H
 
 #include "backends/nf4_convert.h"
-#include "base/watch.h"
+#include "base/limits/watch.h"
 #include "ir/fusion/fusion.h"
 
 #define GX_EVENTS 2

@@ -1,7 +1,6 @@
 #include "base/memory.h"
 
 #include "base/checked.h"
-#include "base/os/pages.h"
 
 #include <setjmp.h>
 #include <stdalign.h>
@@ -216,8 +215,6 @@ void *gx_arena_alloc_bulk(gx_arena *arena, size_t size) {
     if (size > PTRDIFF_MAX)
         gx_arena_give_up(arena);
     char *memory = take(arena, size + GX_READ_SLACK, 1);
-    gx_ask_for_huge_pages(memory, size);
-    gx_prepare_pages(memory, size);
     memset(memory + size, 0, GX_READ_SLACK);
     return memory;
 }

@@ -50,8 +50,8 @@ void *gx_arena_copy(gx_arena *arena, const void *items, size_t count, size_t siz
 char *gx_arena_printf(gx_arena *arena, const char *format, ...) GX_PRINTF(2, 3);
 char *gx_arena_vprintf(gx_arena *arena, const char *format, va_list arguments) GX_PRINTF(2, 0);
 
-/* For large data that is about to be written: not zeroed, with its pages at hand, and followed by
- * GX_READ_SLACK bytes that may be read. */
+/* For large data that is about to be written: not zeroed, and followed by GX_READ_SLACK bytes that
+ * may be read. */
 void *gx_arena_alloc_bulk(gx_arena *arena, size_t size);
 
 /* Whether all of these bytes are the arena's, and may be read. */

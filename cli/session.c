@@ -88,7 +88,7 @@ gx_status cli_session_bind(cli_session *session, gx_error *error) {
 
 gx_status cli_session_run(cli_session *session, gx_error *error) {
     if (!session->executor)
-        return gx_model_run_oracle(session->model, session->inputs, session->options->run.threads,
+        return gx_model_run_oracle(session->model, session->inputs, &session->options->run,
                                    session->arena, session->outputs, error);
     GX_TRY(gx_executor_run(session->executor, error));
     for (size_t index = 0; index < gx_model_output_count(session->model); index++)

@@ -125,12 +125,15 @@ const gx_port *gx_model_output(const gx_model *model, size_t index) {
     return index < gx_model_output_count(model) ? &model->graph->output_ports[index] : NULL;
 }
 
-gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inputs, size_t threads,
-                              gx_arena *arena, gx_tensor *outputs, gx_error *error) {
+gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inputs,
+                              const gx_options *options, gx_arena *arena, gx_tensor *outputs,
+                              gx_error *error) {
     gx_ref_run run = {.model = model,
                       .inputs = inputs,
                       .outputs = outputs,
                       .arena = arena,
-                      .threads = threads > 0 ? threads : gx_cpu_count()};
+                      .threads = options->threads > 0 ? options->threads : gx_cpu_count(),
+                      .memory_limit = options->memory_limit,
+                      .time_limit_ms = options->time_limit_ms};
     return gx_ref_run_model(&run, error);
 }

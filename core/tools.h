@@ -26,9 +26,10 @@ gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *opti
                                    const char *folder, gx_check **out, gx_error *error);
 
 /* Runs the oracle's loops with no planner. `inputs` has a host tensor, or NULL, for each of the
- * model's. The outputs are made in `arena`. */
-gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inputs, size_t threads,
-                              gx_arena *arena, gx_tensor *outputs, gx_error *error);
+ * model's. The outputs are made in `arena`. Of the options, the threads and the limits count. */
+gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inputs,
+                              const gx_options *options, gx_arena *arena, gx_tensor *outputs,
+                              gx_error *error);
 
 /* Copies the inputs now bound to the devices that read them; later runs use those copies. */
 gx_status gx_executor_keep_inputs_on_device(gx_executor *executor, gx_error *error);

@@ -143,7 +143,7 @@ typedef struct gx_load_options {
     const gx_allocator *allocator; /* copied; the model's executors use it too. NULL: malloc */
     const char *data_folder;       /* holds the external data. NULL: the model file's folder */
     const char *const *plugins;    /* paths, then a NULL; see graphexec_plugin.h. May be NULL */
-    uint64_t memory_limit;         /* the most bytes that loading may hold; 0: any */
+    uint64_t memory_limit;         /* the most bytes that loading may hold; 0: what is free */
 } gx_load_options;
 
 /* A loaded model never changes, so threads may share it. */
@@ -243,7 +243,7 @@ typedef struct gx_options {
      * NULL: one of our own. 1: the legacy default stream. */
     void *cuda_stream;
 
-    uint64_t memory_limit;  /* the most bytes to hold on the host, and on each device; 0: any */
+    uint64_t memory_limit; /* the most bytes to hold on the host, and on each device; 0: all free */
     uint64_t time_limit_ms; /* after which a run gives GX_CANCELLED; 0: none */
 } gx_options;
 

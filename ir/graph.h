@@ -3,7 +3,7 @@
 #ifndef GX_IR_GRAPH_H
 #define GX_IR_GRAPH_H
 
-#include "base/meter.h"
+#include "base/limits/meter.h"
 #include "base/os/files.h"
 #include "base/tensor.h"
 

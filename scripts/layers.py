@@ -56,7 +56,7 @@ MAY_INCLUDE = {
 UNCHECKED = "tests/"
 
 # Folders that may still be part of a cycle.
-TANGLED = {"base/os", "core/generate/kv"}
+TANGLED = {"core/generate/kv"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 TOP_FOLDERS = (UNCHECKED, "./", "../", *MAY_INCLUDE)

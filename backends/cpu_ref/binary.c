@@ -193,6 +193,7 @@ static gx_status run_combine(const gx_ref_call *call) {
     bool is_signed = gx_dtype_is_signed(last_type);
     double divisor = gx_node_is(call->node, "Mean") ? (double)all.count : 1;
     for (; !all.walk.done; gx_ref_walk_next(&all.walk)) {
+        gx_ref_spend(call, (int64_t)all.count);
         if (gives_float) {
             gx_ref_set_real(output, all.walk.position, real_result(&all, how) / divisor);
         } else if (takes_float) {

@@ -4,8 +4,8 @@
 #ifndef GX_BACKENDS_CPU_REF_H
 #define GX_BACKENDS_CPU_REF_H
 
+#include "base/limits/watch.h"
 #include "base/os/threads.h"
-#include "base/watch.h"
 #include "ir/graph.h"
 
 /* Where random operators get their numbers. A node with no seed is seeded by the system. */
@@ -68,6 +68,9 @@ typedef struct gx_ref_run {
     double level_error;
 
     bool seeds_every_node; /* see gx_ref_draws */
+
+    uint64_t memory_limit; /* both as in gx_options */
+    uint64_t time_limit_ms;
 } gx_ref_run;
 
 /* Runs the whole model as loaded, with no planner. */

@@ -1,7 +1,7 @@
 /* Operators that make a tensor from a description of it. */
 #include "backends/cpu_ref/support.h"
 
-static void fill(const gx_tensor *output, const gx_tensor *value) {
+static void fill(const gx_ref_call *call, const gx_tensor *output, const gx_tensor *value) {
     int64_t count = gx_tensor_count(output);
     for (int64_t i = 0; i < count; i++)
         gx_ref_copy(output, i, value, 0, 1);
@@ -10,7 +10,7 @@ static void fill(const gx_tensor *output, const gx_tensor *value) {
 static gx_status run_constant_of_shape(const gx_ref_call *call) {
     const gx_attribute *value = gx_node_attribute(call->node, "value", GX_ATTRIBUTE_TENSOR);
     if (value)
-        fill(call->outputs, value->tensor);
+        fill(call, call->outputs, value->tensor);
     else
         gx_ref_clear(call->outputs);
     return GX_OK;
@@ -44,7 +44,7 @@ static gx_status run_one_hot(const gx_ref_call *call) {
     int64_t depth = output->shape[axis];
     int64_t inner = gx_ref_span(output, axis + 1, output->rank);
     int64_t count = gx_tensor_count(call->inputs[0]);
-    fill(output, call->inputs[2]);
+    fill(call, output, call->inputs[2]);
     for (int64_t i = 0; i < count; i++) {
         int64_t index = gx_ref_integer(call->inputs[0], i);
         if (index < 0)

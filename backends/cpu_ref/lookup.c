@@ -17,7 +17,7 @@ static int compare_keys(const void *context, int64_t left, int64_t right) {
 gx_ref_lookup gx_ref_lookup_of(const gx_ref_call *call, const gx_tensor *keys) {
     int64_t count = gx_tensor_count(keys);
     int64_t *order = GX_NEW_ARRAY(call->arena, int64_t, 2 * (size_t)count + 1);
-    gx_ref_sort(order, count, compare_keys, keys);
+    gx_ref_sort(call, order, count, compare_keys, keys);
     return (gx_ref_lookup){*keys, count, order};
 }
 

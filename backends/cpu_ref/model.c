@@ -1,5 +1,6 @@
 /* Running a whole model, node by node. */
 #include "backends/cpu_ref/control.h"
+#include "base/limits/meter.h"
 #include "ir/op.h"
 
 /* A value. Each has its own arena, so that it can be freed after its last reader. */
@@ -12,6 +13,8 @@ typedef struct slot {
 
 typedef struct walker {
     const gx_ref_run *run;
+    gx_meter meter;
+    gx_watch watch;
     slot *slots;
     gx_ref_draws draws;
     size_t loop_depth;
@@ -34,7 +37,7 @@ static const gx_tensor *tensor_of(const walker *walk, const gx_value *value) {
 
 static void empty_slot(const walker *walk, slot *place) {
     gx_arena_free(&place->arena);
-    gx_arena_init(&place->arena, walk->run->arena->allocator);
+    gx_arena_init(&place->arena, &walk->meter.allocator);
 }
 
 /* Gives the slot's tensor, which has a type and a shape, data of its own. */
@@ -123,7 +126,9 @@ static gx_status keep_outputs(const walker *walk, const gx_ref_call *call) {
         if (place->tensor.type != GX_NONE)
             continue;
         place->tensor = call->outputs[output];
-        GX_TRY(gx_arena_guard(&place->arena, copy_into_slot, place, call->error));
+        gx_status status = gx_arena_guard(&place->arena, copy_into_slot, place, call->error);
+        if (status != GX_OK)
+            return gx_node_blame(call->node, status, call->error);
         call->outputs[output] = place->tensor;
     }
     return GX_OK;
@@ -153,6 +158,7 @@ static gx_status run_step(void *context, gx_error *error) {
                         .threads = walk->run->threads,
                         .draws = walk->draws,
                         .error = error,
+                        .watch = &walk->watch,
                         .level_error = walk->run->level_error};
     GX_TRY(node->op->traits & GX_OP_CONTROL ? run_control(walk, &call) : run_operator(walk, &call));
     GX_TRY(keep_outputs(walk, &call));
@@ -191,18 +197,21 @@ static void release_values(const walker *walk, const gx_value *const *values, si
 static gx_status run_graph(void *context, const gx_graph *graph, const gx_tensor *inputs,
                            gx_tensor *outputs, gx_error *error) {
     walker *walk = context;
+    GX_TRY(gx_watch_check(&walk->watch, error)); /* a loop's body may have no node */
     for (size_t input = 0; input < graph->input_count; input++)
         walk->slots[graph->inputs[input]->id].tensor = inputs[input];
     find_last_readers(walk, graph);
 
     gx_arena scratch;
-    gx_arena_init(&scratch, walk->run->arena->allocator);
+    gx_arena_init(&scratch, &walk->meter.allocator);
     gx_status status = GX_OK;
     for (size_t position = 0; status == GX_OK && position < graph->node_count; position++) {
         const gx_node *node = graph->nodes[position];
         step work = {walk, node, &scratch};
         gx_arena_reset(&scratch);
         status = gx_arena_guard(&scratch, run_step, &work, error);
+        if (status == GX_OK)
+            status = gx_watch_check(&walk->watch, error);
         release_values(walk, node->inputs, node->input_count, node);
         release_values(walk, node->captures, node->capture_count, node);
         release_values(walk, node->outputs, node->output_count, node);
@@ -238,9 +247,14 @@ static gx_status run_main_graph(void *context, gx_error *error) {
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(bind_input(run, input, &inputs[input], error));
     GX_TRY(run_graph(walk, graph, inputs, run->outputs, error));
-    for (size_t output = 0; output < graph->output_count; output++)
-        if (run->outputs[output].type != GX_NONE)
-            run->outputs[output] = gx_tensor_clone(run->arena, &run->outputs[output]);
+    for (size_t output = 0; output < graph->output_count; output++) {
+        gx_tensor *tensor = &run->outputs[output];
+        if (!gx_meter_allows(&walk->meter, gx_tensor_bytes(tensor)))
+            return gx_fail(error, GX_NO_MEMORY, "out of host memory for output '%.300s'",
+                           graph->output_ports[output].name);
+        if (tensor->type != GX_NONE)
+            *tensor = gx_tensor_clone(run->arena, tensor);
+    }
     return GX_OK;
 }
 
@@ -250,11 +264,13 @@ gx_status gx_ref_run_model(const gx_ref_run *run, gx_error *error) {
     walker walk = {.run = run, .slots = gx_allocate(allocator, count + 1, sizeof(slot))};
     if (!walk.slots)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for the model's values");
+    const gx_allocator *metered = gx_meter_init(&walk.meter, allocator, run->memory_limit);
+    gx_watch_start(&walk.watch, run->time_limit_ms);
     for (size_t id = 0; id < count; id++)
-        gx_arena_init(&walk.slots[id].arena, allocator);
+        gx_arena_init(&walk.slots[id].arena, metered);
     gx_status status = gx_arena_guard(run->arena, run_main_graph, &walk, error);
     for (size_t id = 0; id < count; id++)
         gx_arena_free(&walk.slots[id].arena);
     gx_release(allocator, walk.slots);
-    return status;
+    return gx_meter_explain(&walk.meter, status, error);
 }

@@ -139,6 +139,7 @@ static gx_status run_reduce(const gx_ref_call *call) {
         offsets[walk.position] = gx_ref_position(data, walk.at);
     for (gx_ref_walk walk = gx_ref_walk_shape(data->rank, kept); !walk.done;
          gx_ref_walk_next(&walk)) {
+        gx_ref_spend(call, count);
         group members = {data, gx_ref_position(data, walk.at), offsets, count};
         if (gx_dtype_is_float(data->type))
             gx_ref_set_real(call->outputs, walk.position, real_result(how, &members));
@@ -258,7 +259,7 @@ static gx_status run_top_k(const gx_ref_call *call) {
                      gx_node_int(call->node, "largest", 1) ? -1 : 1};
     int64_t *steps = GX_NEW_ARRAY(call->arena, int64_t, 2 * (size_t)order.all.length);
     for (; order.line < best.count; order.line++) {
-        gx_ref_sort(steps, order.all.length, compare_steps, &order);
+        gx_ref_sort(call, steps, order.all.length, compare_steps, &order);
         for (int64_t rank = 0; rank < best.length; rank++) {
             int64_t position = on_line(best, order.line, rank);
             gx_ref_copy(call->outputs, position, order.data,

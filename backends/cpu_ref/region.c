@@ -193,7 +193,7 @@ static void suppress_class(const gx_ref_call *call, suppression *work,
     int64_t most = gx_ref_integer_or(call, 2, 0);
     float threshold = (float)gx_ref_real_or(call, 3, 0);
     bool has_centers = gx_node_int(call->node, "center_point_box", 0) != 0;
-    gx_ref_sort(work->order, count, compare_descending, scores);
+    gx_ref_sort(call, work->order, count, compare_descending, scores);
     int64_t kept = 0;
     for (int64_t place = 0; place < count && kept < most; place++) {
         int64_t index = work->order[place];

@@ -28,6 +28,7 @@ static gx_status run_non_zero(const gx_ref_call *call) {
 
 /* The first input as slices across the node's axis; without one, as single elements. */
 typedef struct slices {
+    const gx_ref_call *call;
     gx_tensor data;
     size_t axis;
     int64_t outer;
@@ -36,7 +37,7 @@ typedef struct slices {
 } slices;
 
 static slices slices_of(const gx_ref_call *call) {
-    slices all = {*call->inputs[0]};
+    slices all = {call, *call->inputs[0]};
     if (gx_node_attribute(call->node, "axis", GX_ATTRIBUTE_INTS)) {
         all.axis = gx_ref_axis(gx_node_int(call->node, "axis", 0), all.data.rank);
     } else {
@@ -77,7 +78,7 @@ static gx_status run_compress(const gx_ref_call *call) {
 static int compare_slices(const void *context, int64_t left, int64_t right) {
     const slices *all = context;
     for (int64_t block = 0; all->inner > 0 && block < all->outer; block++) {
-        for (int64_t i = 0; i < all->inner; i++) {
+        for (int64_t i = 0; i < all->inner; i = gx_ref_next(all->call, i)) {
             int order = gx_ref_compare(&all->data, (block * all->count + left) * all->inner + i,
                                        &all->data, (block * all->count + right) * all->inner + i);
             if (order != 0)
@@ -102,7 +103,7 @@ static gx_status run_unique(const gx_ref_call *call) {
     size_t room = (size_t)all.count + 1;
     int64_t *order = GX_NEW_ARRAY(call->arena, int64_t, 2 * room);
     int64_t *first_equal = GX_NEW_ARRAY(call->arena, int64_t, room);
-    gx_ref_sort(order, all.count, compare_slices, &all);
+    gx_ref_sort(call, order, all.count, compare_slices, &all);
     for (int64_t i = 0; i < all.count; i++) {
         bool repeats = i > 0 && compare_slices(&all, order[i - 1], order[i]) == 0;
         first_equal[order[i]] = repeats ? first_equal[order[i - 1]] : order[i];

@@ -5,13 +5,8 @@
 #include <string.h>
 
 /* The credit stays negative only if the run is to end. */
-void gx_ref_spend(const gx_ref_call *call, int64_t steps) {
+void gx_ref_check_watch(const gx_ref_call *call) {
     const int64_t steps_between_checks = 1 << 14;
-    if (!call->watch)
-        return;
-    *call->credit -= steps + 1;
-    if (*call->credit >= 0)
-        return;
     if (gx_watch_check(call->watch, NULL) != GX_OK)
         gx_arena_give_up(call->arena);
     *call->credit = steps_between_checks;
@@ -67,7 +62,7 @@ int gx_ref_compare(const gx_tensor *left, int64_t left_position, const gx_tensor
     return (first > second) - (first < second);
 }
 
-void gx_ref_sort(int64_t *order, int64_t count,
+void gx_ref_sort(const gx_ref_call *call, int64_t *order, int64_t count,
                  int (*compare)(const void *context, int64_t left, int64_t right),
                  const void *context) {
     int64_t *runs = order + count;
@@ -80,7 +75,7 @@ void gx_ref_sort(int64_t *order, int64_t count,
             int64_t end = gx_min(middle + width, count);
             int64_t left = first;
             int64_t right = middle;
-            for (int64_t i = first; i < end; i++) {
+            for (int64_t i = first; i < end; i = gx_ref_next(call, i)) {
                 bool takes_left = right == end ||
                                   (left < middle && compare(context, runs[left], runs[right]) <= 0);
                 order[i] = takes_left ? runs[left++] : runs[right++];
@@ -92,7 +87,7 @@ void gx_ref_sort(int64_t *order, int64_t count,
 double *gx_ref_widen(const gx_ref_call *call, const gx_tensor *tensor) {
     int64_t count = gx_tensor_count(tensor);
     double *wide = GX_NEW_ARRAY(call->arena, double, (size_t)count + 1);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         wide[i] = gx_ref_real(tensor, i);
     return wide;
 }

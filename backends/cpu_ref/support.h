@@ -5,9 +5,22 @@
 #include "backends/cpu_ref/families.h"
 #include "base/checked.h"
 
-/* A loop whose time can outgrow its tensors reports about how many steps it takes. If the run is to
- * end, this jumps out of the loop, as running out of memory does. Not for other threads. */
-void gx_ref_spend(const gx_ref_call *call, int64_t steps);
+/* ---- Ending early. Every loop over a tensor reports its steps. Not for other threads. ---- */
+
+/* If the run is to end, jumps out of the loop, as running out of memory does. Else gives credit. */
+void gx_ref_check_watch(const gx_ref_call *call);
+
+/* Reports about how many steps have been taken, or are about to be. */
+static inline void gx_ref_spend(const gx_ref_call *call, int64_t steps) {
+    if (call->credit && (*call->credit -= steps + 1) < 0)
+        gx_ref_check_watch(call);
+}
+
+/* Reports one, as the last clause of a loop: for (i = 0; i < count; i = gx_ref_next(call, i)) */
+static inline int64_t gx_ref_next(const gx_ref_call *call, int64_t index) {
+    gx_ref_spend(call, 0);
+    return index + 1;
+}
 
 /* ---- Elements, by row-major position ---- */
 
@@ -45,7 +58,7 @@ int gx_ref_compare(const gx_tensor *left, int64_t left_position, const gx_tensor
 
 /* Fills `order` with the numbers below `count`, sorted by `compare`; equals keep their order.
  * `order` needs room for twice as many. */
-void gx_ref_sort(int64_t *order, int64_t count,
+void gx_ref_sort(const gx_ref_call *call, int64_t *order, int64_t count,
                  int (*compare)(const void *context, int64_t left, int64_t right),
                  const void *context);
 
@@ -55,7 +68,7 @@ double *gx_ref_widen(const gx_ref_call *call, const gx_tensor *tensor);
 /* ---- Coordinates ---- */
 
 /* Visits a shape in row-major order:
- *     for (gx_ref_walk walk = gx_ref_walk_of(tensor); !walk.done; gx_ref_walk_next(&walk)) */
+ *     for (gx_ref_walk walk = gx_ref_walk_of(tensor); !walk.done; gx_ref_walk_on(call, &walk)) */
 typedef struct gx_ref_walk {
     size_t rank;
     const int64_t *shape;
@@ -75,6 +88,12 @@ static inline void gx_ref_walk_next(gx_ref_walk *walk) {
         walk->at[axis] = 0;
     }
     walk->done = true;
+}
+
+/* The same, and reports the step. */
+static inline void gx_ref_walk_on(const gx_ref_call *call, gx_ref_walk *walk) {
+    gx_ref_spend(call, 0);
+    gx_ref_walk_next(walk);
 }
 
 static inline int64_t gx_ref_position(const gx_tensor *tensor, const int64_t *at) {

@@ -64,11 +64,13 @@ static gx_string trimmed(gx_string text) {
 }
 
 /* The length of the text before the delimiter, or before white space if that is empty. */
-static size_t piece_length(gx_string text, gx_string delimiter) {
-    for (size_t length = 0; length < text.size && delimiter.size <= text.size - length; length++)
+static size_t piece_length(const gx_ref_call *call, gx_string text, gx_string delimiter) {
+    for (size_t length = 0; length < text.size && delimiter.size <= text.size - length; length++) {
+        gx_ref_spend(call, (int64_t)delimiter.size / 16);
         if (delimiter.size ? memcmp(text.bytes + length, delimiter.bytes, delimiter.size) == 0
                            : is_space(text.bytes[length]))
             return length;
+    }
     return text.size;
 }
 
@@ -79,8 +81,9 @@ static string_list split(const gx_ref_call *call, gx_string text) {
     if (delimiter.size == 0)
         text = trimmed(text);
     for (bool goes_on = text.size > 0; goes_on;) {
-        gx_string piece = {
-            text.bytes, (int64_t)pieces.count == most ? text.size : piece_length(text, delimiter)};
+        gx_string piece = {text.bytes, (int64_t)pieces.count == most
+                                           ? text.size
+                                           : piece_length(call, text, delimiter)};
         GX_PUSH(call->arena, pieces, piece);
         goes_on = piece.size < text.size;
         if (goes_on)

@@ -110,6 +110,7 @@ static gx_status run_tokenizer(const gx_ref_call *call) {
     int64_t width = 0;
     for (size_t i = 0; i < count; i++) {
         rows[i] = tokenize(&own, ((const gx_string *)texts->data)[i]);
+        gx_ref_spend(call, (int64_t)rows[i].count);
         width = gx_max(width, (int64_t)rows[i].count);
     }
     if (width > 0 && gx_node_int(call->node, "mark", 0))

@@ -10,6 +10,8 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#define UNLIMITED_BYTES 0x1p62
+
 /* Reads up to two numbers from a file; those that it lacks, such as "max", are 0. */
 static void read_numbers(const char *folder, const char *name, double *first, double *second) {
     char path[PATH_MAX];
@@ -26,6 +28,20 @@ static void read_numbers(const char *folder, const char *name, double *first, do
         *second = (double)strtoll(rest, NULL, 10);
 }
 
+/* The number on the line of a file that begins with `key`; -1 if there is none. */
+static double read_field(const char *folder, const char *name, const char *key) {
+    char line[PATH_MAX];
+    int length = snprintf(line, sizeof line, "%s/%s", folder, name);
+    FILE *file = length < (int)sizeof line ? fopen(line, "re") : NULL;
+    double value = -1;
+    while (file && value < 0 && fgets(line, sizeof line, file))
+        if (strncmp(line, key, strlen(key)) == 0)
+            value = (double)strtoll(line + strlen(key), NULL, 10);
+    if (file)
+        (void)fclose(file);
+    return value;
+}
+
 /* What one control group, of either version, allows of a resource; or infinity. */
 typedef double quota_reader(const char *folder);
 
@@ -35,6 +51,24 @@ static double own_memory_quota(const char *folder) {
     if (bytes <= 0)
         read_numbers(folder, "memory.limit_in_bytes", &bytes, NULL);
     return bytes > 0 ? bytes : INFINITY;
+}
+
+/* A group is charged for the files that it has cached, but gives those up when it must. */
+static double own_memory_left(const char *folder) {
+    static const char *const reclaimable[][3] = {
+        {"active_file ", "inactive_file ", "slab_reclaimable "},
+        {"total_active_file ", "total_inactive_file "}};
+    double left = own_memory_quota(folder);
+    if (left >= UNLIMITED_BYTES)
+        return left;
+    double used = 0;
+    read_numbers(folder, "memory.current", &used, NULL);
+    bool is_version_1 = used <= 0;
+    if (is_version_1)
+        read_numbers(folder, "memory.usage_in_bytes", &used, NULL);
+    for (size_t key = 0; key < 3 && reclaimable[is_version_1][key]; key++)
+        used -= fmax(read_field(folder, "memory.stat", reclaimable[is_version_1][key]), 0);
+    return fmax(left - fmax(used, 0), 0);
 }
 
 static double own_cpu_quota(const char *folder) {
@@ -97,10 +131,22 @@ double gx_memory_quota(const char *membership, const char *mount) {
 
 uint64_t gx_memory_size(void) {
     struct sysinfo machine;
-    double bytes = 0x1p62;
+    double bytes = UNLIMITED_BYTES;
     if (sysinfo(&machine) == 0)
         bytes = ((double)machine.totalram + (double)machine.totalswap) * machine.mem_unit;
     return (uint64_t)fmin(bytes, gx_memory_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
+}
+
+double gx_memory_left(const char *proc, const char *membership, const char *mount) {
+    double kibibytes = read_field(proc, "meminfo", "MemAvailable:");
+    double bytes = UNLIMITED_BYTES;
+    if (kibibytes >= 0)
+        bytes = 1024 * (kibibytes + fmax(read_field(proc, "meminfo", "SwapFree:"), 0));
+    return fmin(bytes, least_quota(membership, mount, ",memory,", "/memory", own_memory_left));
+}
+
+uint64_t gx_memory_available(void) {
+    return (uint64_t)gx_memory_left("/proc", "/proc/self/cgroup", "/sys/fs/cgroup");
 }
 
 size_t gx_cpu_count(void) {

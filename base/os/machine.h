@@ -17,4 +17,10 @@ uint64_t gx_memory_size(void);
 /* The bytes that the groups listed in the file `membership` allow, or infinity. */
 double gx_memory_quota(const char *membership, const char *mount);
 
+/* The part of gx_memory_size() that could be had now, by this process or any other. */
+uint64_t gx_memory_available(void);
+
+/* The same by the file "meminfo" in `proc`, and the groups listed in the file `membership`. */
+double gx_memory_left(const char *proc, const char *membership, const char *mount);
+
 #endif

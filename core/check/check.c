@@ -18,6 +18,7 @@ typedef struct checker {
     const gx_options *options;
     gx_tool_options tools;
     const char *folder;
+    gx_meter meter; /* of `arena`, which keeps every value: only the machine bounds that */
     gx_arena arena;
     report *report;
     gx_executor *executor;
@@ -90,8 +91,7 @@ static gx_status store_value(void *context, const gx_value *value, const gx_tens
 static gx_status gather_runs(checker *work, gx_error *error) {
     const gx_graph *graph = work->walk.model->graph;
     GX_TRY(run_warm(work, true, error));
-    work->walk.threads = gx_executor_options(work->executor)->threads;
-    work->walk.precision = gx_executor_options(work->executor)->precision;
+    work->walk.options = *gx_executor_options(work->executor);
     GX_TRY(gx_executor_visit_values(work->executor, store_value, work, error));
     GX_TRY(copy_outputs(work, &work->kept, error));
     for (size_t index = 0; index < graph->output_count; index++)
@@ -111,9 +111,8 @@ static gx_status gather_runs(checker *work, gx_error *error) {
 static gx_status measure_outputs(checker *work, gx_error *error) {
     const gx_check_walk *walk = &work->walk;
     size_t count = gx_model_output_count(walk->model);
-    gx_tensor *pure = GX_NEW_ARRAY(&work->arena, gx_tensor, count);
-    gx_ref_run run = {walk->model,  walk->inputs,  pure,
-                      &work->arena, walk->threads, .seeds_every_node = true};
+    gx_ref_run run = gx_check_oracle_run(walk, walk->inputs);
+    const gx_tensor *pure = run.outputs;
     GX_TRY(gx_ref_run_model(&run, error));
     double *worst = &work->report->check.output_error;
     for (size_t index = 0; index < count; index++) {
@@ -297,7 +296,7 @@ gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *opti
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     work.report->allocator = model->allocator;
     gx_arena_init(&work.report->arena, &work.report->allocator);
-    gx_arena_init(&work.arena, &model->allocator);
+    gx_arena_init(&work.arena, gx_meter_init(&work.meter, &model->allocator, 0));
     gx_status status =
         gx_arena_guard_both(&work.arena, &work.report->arena, run_check, &work, error);
     gx_executor_close(work.executor);
@@ -306,7 +305,7 @@ gx_status gx_model_check_for_tools(const gx_model *model, const gx_options *opti
         *out = &work.report->check;
     else
         gx_check_free(&work.report->check);
-    return status;
+    return gx_meter_explain(&work.meter, status, error);
 }
 
 gx_status gx_model_check(const gx_model *model, const gx_options *options,

@@ -38,7 +38,8 @@ static bool draws_random_numbers(const gx_node *node) {
 
 static double spacing_of(const gx_check_walk *walk, gx_dtype type) {
     double spacing = gx_spacing_of_type(type);
-    return type == GX_F32 ? fmax(spacing, gx_spacing_of_precision(walk->precision)) : spacing;
+    return type == GX_F32 ? fmax(spacing, gx_spacing_of_precision(walk->options.precision))
+                          : spacing;
 }
 
 /* What a node's outputs take over from all that it reads. */
@@ -229,19 +230,25 @@ static gx_status observe(void *context, const gx_ref_call *call) {
     return gx_arena_guard(current->walk->arena, observe_guarded, current, call->error);
 }
 
+gx_ref_run gx_check_oracle_run(const gx_check_walk *walk, const gx_tensor *const *inputs) {
+    size_t output_count = walk->model->graph->output_count;
+    return (gx_ref_run){.model = walk->model,
+                        .inputs = inputs,
+                        .outputs = GX_NEW_ARRAY(walk->arena, gx_tensor, output_count),
+                        .arena = walk->arena,
+                        .threads = walk->options.threads,
+                        .seeds_every_node = true,
+                        .memory_limit = walk->options.memory_limit,
+                        .time_limit_ms = walk->options.time_limit_ms};
+}
+
 static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, gx_jiggling how,
                           gx_error *error) {
     pass current = {walk, how, walk->suspects.count, NULL};
-    gx_ref_run run = {.model = walk->model,
-                      .inputs = inputs,
-                      .outputs =
-                          GX_NEW_ARRAY(walk->arena, gx_tensor, walk->model->graph->output_count),
-                      .arena = walk->arena,
-                      .threads = walk->threads,
-                      .observe = observe,
-                      .context = &current,
-                      .level_error = gx_jiggle_of_float(how),
-                      .seeds_every_node = true};
+    gx_ref_run run = gx_check_oracle_run(walk, inputs);
+    run.observe = observe;
+    run.context = &current;
+    run.level_error = gx_jiggle_of_float(how);
     return gx_ref_run_model(&run, error);
 }
 
@@ -261,8 +268,9 @@ static gx_status measure_noise(gx_check_walk *walk, gx_jiggling how, gx_error *e
         inputs[index] = moved;
     }
     gx_error cause = {0};
-    if (run_pass(walk, inputs, how, &cause) == GX_NO_MEMORY)
-        return gx_fail(error, GX_NO_MEMORY, "%s", cause.message);
+    gx_status status = run_pass(walk, inputs, how, &cause);
+    if (status == GX_NO_MEMORY || status == GX_CANCELLED)
+        return gx_fail(error, status, "%s", cause.message);
     return GX_OK;
 }
 

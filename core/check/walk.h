@@ -3,6 +3,7 @@
 #ifndef GX_CORE_CHECK_WALK_H
 #define GX_CORE_CHECK_WALK_H
 
+#include "backends/cpu_ref/cpu_ref.h"
 #include "core/check/numbers.h"
 #include "ir/onnx/onnx.h"
 
@@ -34,14 +35,13 @@ typedef struct gx_trace {
     const gx_witness *cause;  /* of the suspicion, where the oracle overflowed */
 } gx_trace;
 
-/* Set the first six members, and the `stored` of each trace. */
+/* Set the first five members, and the `stored` of each trace. */
 typedef struct gx_check_walk {
     const gx_model *model;
     const gx_tensor *const *inputs;
-    gx_arena *arena; /* guarded */
-    size_t threads;
-    gx_precision precision;
-    gx_trace *traces; /* by value id */
+    gx_arena *arena;    /* guarded */
+    gx_options options; /* of the run, with the defaults filled in */
+    gx_trace *traces;   /* by value id */
 
     size_t *positions; /* by node id: when it ran, from 1 */
     size_t nodes_run;
@@ -54,6 +54,9 @@ typedef struct gx_check_walk {
 
 /* Gives the first value whose error rounding does not explain, or NULL. */
 gx_status gx_check_walk_run(gx_check_walk *walk, const gx_witness **out, gx_error *error);
+
+/* A pass of the oracle over the model, with the run's threads and limits. */
+gx_ref_run gx_check_oracle_run(const gx_check_walk *walk, const gx_tensor *const *inputs);
 
 /* The nodes that make a value from what was stored before it. */
 gx_reproducer gx_check_walk_reproducer(const gx_check_walk *walk, const gx_witness *witness);

@@ -36,6 +36,18 @@ uint64_t gx_device_held_bytes(const gx_device_context *device) {
     return device->blocks.held_bytes + (device->weight_cache ? device->weight_cache->bytes : 0);
 }
 
+/* With no limit set. A GPU needs no such check: its driver refuses what it cannot give. */
+static gx_status check_host_room(gx_device_context *device, uint64_t held, uint64_t bytes,
+                                 gx_error *error) {
+    uint64_t room = 0;
+    if (device->set->memory_limit ||
+        gx_headroom_allows(&device->blocks.headroom, held, bytes, &room))
+        return GX_OK;
+    return gx_fail(error, GX_NO_MEMORY,
+                   "%s needs %" PRIu64 " more bytes, and the machine can give %" PRIu64,
+                   device->backend->name, bytes, room);
+}
+
 gx_status gx_device_alloc(gx_device_context *device, uint64_t bytes, gx_block **out,
                           gx_error *error) {
     uint64_t limit = device->set->memory_limit;
@@ -45,6 +57,8 @@ gx_status gx_device_alloc(gx_device_context *device, uint64_t bytes, gx_block **
                        "the memory limit of %" PRIu64 " bytes is too low: %s holds %" PRIu64
                        " and needs %" PRIu64 " more",
                        limit, device->backend->name, held, bytes);
+    if (device->info->is_host || device->info->is_software)
+        GX_TRY(check_host_room(device, held, bytes, error));
     GX_TRY(device->backend->alloc(device->handle, bytes, out, error));
     device->set->statistics->device_allocations++;
     if (device->set->statistics->most_device_bytes < held + bytes)
@@ -90,6 +104,7 @@ gx_status gx_device_reserve_pinned(gx_device_context *device, gx_span *whole, ui
                        "the memory limit of %" PRIu64 " bytes is too low: %s holds %" PRIu64
                        " in pinned host memory and needs %" PRIu64 " more",
                        limit, device->backend->name, device->blocks.pinned_bytes, bytes);
+    GX_TRY(check_host_room(device, device->blocks.pinned_bytes, bytes, error));
     gx_block *block = NULL;
     GX_TRY(
         device->backend->alloc_pinned(device->handle, gx_device_room(device, size), &block, error));

@@ -3,6 +3,7 @@
 #define GX_CORE_DEVICE_BLOCKS_H
 
 #include "backends/backend.h"
+#include "base/limits/headroom.h"
 
 #define GX_MAX_WORKING_BLOCKS 256
 
@@ -14,6 +15,7 @@ typedef struct gx_device_context gx_device_context;
 typedef struct gx_device_blocks {
     uint64_t held_bytes;   /* in blocks other than the weight cache's */
     uint64_t pinned_bytes; /* in blocks on the host, which `held_bytes` leaves out */
+    gx_headroom headroom;  /* for blocks that the host's memory has to hold */
     gx_span working[GX_MAX_WORKING_BLOCKS];
     gx_span zeros; /* the source of gx_device_clear() */
 } gx_device_blocks;

@@ -78,6 +78,29 @@ gx_status gx_task_complete(gx_algebra *algebra, const gx_task *task, const gx_te
     return GX_OK;
 }
 
+typedef struct tensors_of_task {
+    gx_algebra *algebra;
+    const gx_task *task;
+    const gx_tensor **inputs;
+    gx_tensor *outputs;
+    gx_arena *arena;
+} tensors_of_task;
+
+static gx_status make_missing(void *context, gx_error *error) {
+    const tensors_of_task *own = context;
+    const gx_task *task = own->task;
+    GX_TRY(gx_task_complete(own->algebra, task, own->inputs, own->arena, error));
+    for (size_t output = 0; output < task->node->output_count; output++)
+        if (task->outputs[output] && !task->facts[output].is_open && !own->outputs[output].data)
+            GX_TRY(make_tensor(own->algebra, &task->facts[output], own->arena,
+                               &own->outputs[output], error));
+    return GX_OK;
+}
+
+static gx_status blame_unless_ok(const gx_task *task, gx_status status, gx_error *error) {
+    return status == GX_OK ? GX_OK : gx_node_blame(task->node, status, error);
+}
+
 gx_status gx_task_evaluate(gx_plan_context *context, gx_algebra *algebra, const gx_task *task,
                            const gx_tensor **inputs, gx_tensor *outputs, gx_arena *arena,
                            gx_error *error) {
@@ -86,14 +109,12 @@ gx_status gx_task_evaluate(gx_plan_context *context, gx_algebra *algebra, const 
         gx_fail(error, GX_UNSUPPORTED, "%s has no loop for this operator", GX_ORACLE_NAME);
         return gx_node_blame(node, GX_UNSUPPORTED, error);
     }
-    GX_TRY(gx_task_complete(algebra, task, inputs, arena, error));
-    for (size_t output = 0; output < node->output_count; output++)
-        if (task->outputs[output] && !task->facts[output].is_open && !outputs[output].data)
-            GX_TRY(make_tensor(algebra, &task->facts[output], arena, &outputs[output], error));
+    tensors_of_task own = {algebra, task, inputs, outputs, arena};
+    GX_TRY(blame_unless_ok(task, gx_arena_guard(arena, make_missing, &own, error), error));
     if (task->offered.plugin) {
         gx_status status = gx_plugin_run(task->offered.plugin, node, inputs, outputs,
                                          context->options->threads, arena, error);
-        return status == GX_OK ? GX_OK : gx_node_blame(node, status, error);
+        return blame_unless_ok(task, status, error);
     }
     gx_ref_call call = {node,           inputs, outputs,       arena, context->options->threads,
                         context->draws, error,  context->watch};
@@ -108,7 +129,8 @@ gx_status gx_task_deliver(const gx_frame *frame, const gx_task *task, const gx_t
             continue;
         gx_tensor_storage *storage = frame->storages[info->runtime->slot];
         if (outputs[output].shape != storage->shape || outputs[output].data != storage->buffer)
-            GX_TRY(gx_storage_assign(storage, &outputs[output], error));
+            GX_TRY(
+                blame_unless_ok(task, gx_storage_assign(storage, &outputs[output], error), error));
     }
     return GX_OK;
 }
@@ -145,7 +167,8 @@ static gx_status run_task(void *context, gx_error *error) {
     for (size_t output = 0; output < task->node->output_count; output++) {
         const gx_fact *fact = &task->facts[output];
         if (task->outputs[output] && !fact->is_open && gx_dtype_is_flat(fact->type))
-            GX_TRY(make_output_in_slot(run, output, &outputs[output], error));
+            GX_TRY(blame_unless_ok(task, make_output_in_slot(run, output, &outputs[output], error),
+                                   error));
     }
     GX_TRY(gx_task_evaluate(run->context, run->algebra, task, inputs, outputs, run->arena, error));
     return gx_task_deliver(run->frame, task, outputs, error);

@@ -78,12 +78,22 @@ static const gx_buffer *measure(const layout_job *job) {
     return NULL;
 }
 
-static gx_status refuse_size(const gx_device_context *device, const gx_buffer *buffer,
-                             gx_error *error) {
-    gx_fail(error, GX_NO_MEMORY, "a tensor is above the limit of %" PRIu64 " bytes on %s",
+gx_status gx_buffer_blame(const gx_buffer *buffer, gx_status status, gx_error *error) {
+    const gx_prim *prim = buffer->prim;
+    if (prim && prim->node)
+        return gx_node_blame(prim->node, status, error);
+    if (prim && prim->value)
+        return gx_error_prefix(error, status, "value '%.300s'", prim->value->name);
+    return status;
+}
+
+static gx_status refuse_size(const layout_job *job, const gx_buffer *buffer, gx_error *error) {
+    const gx_device_context *device = job->stage->device;
+    gx_fail(error, GX_NO_MEMORY,
+            "a tensor of %" PRId64 " elements is above the limit of %" PRIu64 " bytes on %s",
+            gx_dim_value(job->stage->segment->tree->algebra, buffer->count),
             gx_device_span_limit(device), device->backend->name);
-    const gx_node *node = buffer->prim ? buffer->prim->node : NULL;
-    return node ? gx_node_blame(node, GX_NO_MEMORY, error) : GX_NO_MEMORY;
+    return gx_buffer_blame(buffer, GX_NO_MEMORY, error);
 }
 
 static temporary *find_temporaries(const layout_job *job) {
@@ -199,7 +209,7 @@ static gx_status make_layout(void *context, gx_error *error) {
         set_ranges(job, true); /* these sizes may fit where their buckets do not */
         const gx_buffer *too_large = measure(job);
         if (too_large)
-            return refuse_size(job->stage->device, too_large, error);
+            return refuse_size(job, too_large, error);
     }
     place_temporaries(job);
     job->layout->is_valid = true;

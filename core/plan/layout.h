@@ -40,6 +40,9 @@ static inline bool gx_layout_serves(const gx_layout *layout, const gx_segment *s
     return layout->is_valid;
 }
 
+/* Puts the node that makes the buffer, or else the value that it holds, before the message. */
+gx_status gx_buffer_blame(const gx_buffer *buffer, gx_status status, gx_error *error);
+
 /* The bytes that a buffer's contents fill now; 0 if they are too many. */
 size_t gx_buffer_bytes(gx_algebra *algebra, const gx_buffer *buffer);
 

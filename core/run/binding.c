@@ -88,40 +88,72 @@ gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bu
     return GX_OK;
 }
 
-gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
-                            const gx_layout *layout, gx_error *error) {
+/* Sets `copies[index]`. */
+static gx_status bind_io(const gx_invocation *call, const gx_stage *stage, const gx_layout *layout,
+                         size_t index, gx_error *error) {
     gx_device_context *device = stage->device;
     gx_algebra *algebra = stage->segment->tree->algebra;
-    uint64_t band = call->executor->planning.poisons ? GX_GUARD_BAND : 0;
+    const gx_stage_io *io = &stage->ios.items[index];
+    gx_tensor_storage *storage = call->frame->storages[io->info->runtime->slot];
+    if (io->growth) {
+        const gx_state *state = &call->executor->wiring.states[io->growth->output];
+        gx_growable_buffer wanted = {.device = device,
+                                     .axis = io->growth->axis,
+                                     .capacity = gx_dim_value(algebra, io->growth->capacity),
+                                     .is_pinned =
+                                         state->is_pinned && device->backend->alloc_pinned};
+        GX_TRY(gx_storage_make_growable(state->storage, storage, wanted, error));
+        stage->binding->copies[index] = (gx_device_copy){state->storage->growable.span};
+        return GX_OK;
+    }
+    uint64_t capacity = layout->extents[io->buffer->id].size;
+    if (index < stage->input_count) {
+        GX_TRY(gx_storage_to_device(storage, device, capacity, error));
+    } else {
+        uint64_t band = call->executor->planning.poisons ? GX_GUARD_BAND : 0;
+        GX_TRY(gx_storage_reshape_to_fact(storage, algebra, &io->info->fact, error));
+        GX_TRY(gx_storage_place_on_device(storage, device, capacity + band, error));
+    }
+    stage->binding->copies[index] = storage->copies[device->index];
+    return GX_OK;
+}
+
+static gx_status blame_value(const gx_value_info *info, gx_status status, gx_error *error) {
+    if (info->runtime->producer)
+        return gx_node_blame(info->runtime->producer->node, status, error);
+    return gx_error_prefix(error, status, "input '%.300s'", info->value->name);
+}
+
+gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
+                            const gx_layout *layout, gx_error *error) {
     for (size_t index = 0; index < stage->ios.count; index++) {
-        const gx_stage_io *io = &stage->ios.items[index];
-        gx_tensor_storage *storage = call->frame->storages[io->info->runtime->slot];
-        uint64_t capacity = layout->extents[io->buffer->id].size;
-        const gx_growth *growth = io->growth;
-        if (growth) {
-            const gx_state *state = &call->executor->wiring.states[growth->output];
-            gx_growable_buffer wanted = {.device = device,
-                                         .axis = growth->axis,
-                                         .capacity = gx_dim_value(algebra, growth->capacity),
-                                         .is_pinned =
-                                             state->is_pinned && device->backend->alloc_pinned};
-            GX_TRY(gx_storage_make_growable(state->storage, storage, wanted, error));
-            stage->binding->copies[index] = (gx_device_copy){state->storage->growable.span};
-            continue;
-        }
-        if (index < stage->input_count) {
-            GX_TRY(gx_storage_to_device(storage, device, capacity, error));
-        } else {
-            GX_TRY(gx_storage_reshape_to_fact(storage, algebra, &io->info->fact, error));
-            GX_TRY(gx_storage_place_on_device(storage, device, capacity + band, error));
-        }
-        stage->binding->copies[index] = storage->copies[device->index];
+        gx_status status = bind_io(call, stage, layout, index, error);
+        if (status == GX_NO_MEMORY)
+            return blame_value(stage->ios.items[index].info, status, error);
+        GX_TRY(status);
     }
     return GX_OK;
 }
 
+gx_status gx_stage_blame_largest(const gx_stage *stage, const gx_layout *layout, bool is_constant,
+                                 gx_error *error) {
+    const gx_buffer *largest = NULL;
+    for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
+        const gx_buffer *buffer = stage->schedule.buffers[index];
+        bool counts = is_constant
+                          ? buffer->role == GX_BUFFER_CONSTANT || buffer->role == GX_BUFFER_PREPARED
+                          : buffer->role == GX_BUFFER_TEMPORARY;
+        if (counts && (!largest || layout->extents[index].size > layout->extents[largest->id].size))
+            largest = buffer;
+    }
+    return largest ? gx_buffer_blame(largest, GX_NO_MEMORY, error) : GX_NO_MEMORY;
+}
+
 gx_status gx_stage_bind_spans(const gx_stage *stage, const gx_layout *layout, gx_error *error) {
-    GX_TRY(gx_device_reserve_working(stage->device, layout->working_bytes, error));
+    gx_status status = gx_device_reserve_working(stage->device, layout->working_bytes, error);
+    if (status == GX_NO_MEMORY)
+        return gx_stage_blame_largest(stage, layout, false, error);
+    GX_TRY(status);
     for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
         const gx_extent *extent = &layout->extents[index];
         if (stage->schedule.buffers[index]->role == GX_BUFFER_TEMPORARY)

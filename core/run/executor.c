@@ -225,6 +225,7 @@ static gx_status run_once(gx_executor *executor, gx_error *error) {
         waits ? gx_device_set_settle(&executor->devices, status == GX_OK ? error : NULL) : GX_OK;
     GX_TRY(status);
     GX_TRY(settled);
+    GX_TRY(gx_watch_check(&executor->watch, error)); /* the last step may have overrun */
     hand_out(executor, results);
     return GX_OK;
 }

@@ -2,7 +2,7 @@
 #ifndef GX_CORE_RUN_EXECUTOR_H
 #define GX_CORE_RUN_EXECUTOR_H
 
-#include "base/meter.h"
+#include "base/limits/meter.h"
 #include "core/run/plan_cache.h"
 #include "core/tools.h"
 

@@ -6,7 +6,8 @@
 
 bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage) {
     return stage->device && stage->device->backend->capture &&
-           executor->options.mode != GX_MODE_EAGER;
+           executor->options.mode != GX_MODE_EAGER &&
+           !(stage->binding && stage->binding->cannot_record);
 }
 
 static gx_status describe_fault(gx_algebra *algebra, const gx_fault_site *site, int64_t value,
@@ -71,16 +72,25 @@ static gx_replay *find_replay(const gx_stage *stage, gx_bucket *bucket, bool *is
     return oldest;
 }
 
+/* A recording only saves time, so unless the mode demands one, failing to make it is no error.
+ * A lack of memory may pass, and the next run tries again. */
+static gx_status try_recording(const gx_executor *executor, const gx_stage *stage,
+                               const gx_layout *layout, gx_replay *replay, gx_error *error) {
+    size_t first = stage->schedule.setup_count;
+    GX_TRY(gx_stage_bind_spans(stage, layout, error));
+    gx_stage_bind_launches(stage, layout, first, stage->schedule.kernel_count);
+    gx_error cause = {0};
+    gx_status status = gx_device_record(stage->device, replay, &stage->binding->launches[first],
+                                        gx_stage_launch_count(stage), &cause);
+    if (status != GX_OK && (executor->options.mode == GX_MODE_CAPTURE || status == GX_DEVICE_LOST))
+        return gx_fail(error, status, "%s", cause.message);
+    stage->binding->cannot_record = status != GX_OK && status != GX_NO_MEMORY;
+    return GX_OK;
+}
+
 static gx_status replay_recording(const gx_executor *executor, const gx_stage *stage,
-                                  const gx_layout *layout, gx_replay *replay, gx_error *error) {
+                                  const gx_replay *replay, gx_error *error) {
     gx_device_context *device = stage->device;
-    if (!replay->recording) {
-        size_t first = stage->schedule.setup_count;
-        GX_TRY(gx_stage_bind_spans(stage, layout, error));
-        gx_stage_bind_launches(stage, layout, first, stage->schedule.kernel_count);
-        GX_TRY(gx_device_record(device, replay, &stage->binding->launches[first],
-                                gx_stage_launch_count(stage), error));
-    }
     device->is_busy = true;
     device->set->statistics->replays++;
     GX_TRY(device->backend->replay(device->handle, replay->recording, error));
@@ -102,8 +112,10 @@ static gx_status launch_kernels(gx_executor *executor, const gx_stage *stage, gx
         bool is_new = false;
         gx_replay *replay = find_replay(stage, bucket, &is_new);
         replay->last_use = ++stage->device->recordings.clock;
-        if (!is_new || executor->options.mode == GX_MODE_CAPTURE)
-            return replay_recording(executor, stage, layout, replay, error);
+        if (!replay->recording && (!is_new || executor->options.mode == GX_MODE_CAPTURE))
+            GX_TRY(try_recording(executor, stage, layout, replay, error));
+        if (replay->recording)
+            return replay_recording(executor, stage, replay, error);
     }
     GX_TRY(gx_stage_bind_spans(stage, layout, error));
     executor->statistics.eager_launches += gx_stage_launch_count(stage);

@@ -117,9 +117,10 @@ gx_status gx_stage_profile(gx_executor *executor, const gx_stage *stage, gx_erro
         return GX_OK; /* a loop's body comes here at each turn */
     const gx_device_context *device = stage->device;
     timing context = {executor, stage};
-    if (device->info->has_clock)
+    bool can_record = !stage->binding->cannot_record;
+    if (can_record && device->info->has_clock)
         return gx_arena_guard(&executor->arena, time_by_clock, &context, error);
-    bool is_in_turn = device->info->is_host || device->info->is_software ||
+    bool is_in_turn = !can_record || device->info->is_host || device->info->is_software ||
                       gx_stage_launch_count(stage) > MOST_OVERLAPPED_LAUNCHES;
     return gx_arena_guard(&executor->arena, is_in_turn ? time_in_turn : time_overlapped, &context,
                           error);

@@ -191,7 +191,9 @@ static gx_status dry_run(gx_executor *executor, gx_error *error) {
     executor->is_dry_run = false;
     executor->planning.draws = draws;
     gx_frame_clear(&frame);
-    return status == GX_OK ? settled : status;
+    GX_TRY(status);
+    GX_TRY(settled);
+    return gx_watch_check(&executor->watch, error);
 }
 
 gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error *error) {

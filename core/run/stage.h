@@ -18,6 +18,7 @@ typedef struct gx_bucket {
 typedef struct gx_stage_binding {
     gx_bucket *buckets;
     bool has_weights;       /* they are on the device, and have their `spans` */
+    bool cannot_record;     /* its device has refused to, so it runs eagerly */
     gx_device_copy *copies; /* for each input or output, in this run */
     gx_span *spans;         /* for each buffer */
     gx_launch *launches;    /* for each kernel */
@@ -36,6 +37,11 @@ gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
 
 /* Makes room for the temporaries, and sets their `spans` and those of the inputs and outputs. */
 gx_status gx_stage_bind_spans(const gx_stage *stage, const gx_layout *layout, gx_error *error);
+
+/* For memory that many buffers share: names the largest constant or temporary in the error, and
+ * returns GX_NO_MEMORY. */
+gx_status gx_stage_blame_largest(const gx_stage *stage, const gx_layout *layout, bool is_constant,
+                                 gx_error *error);
 
 /* Points launches `first` to `end` - 1 at the `spans`. */
 void gx_stage_bind_launches(const gx_stage *stage, const gx_layout *layout, size_t first,

@@ -239,6 +239,8 @@ gx_status gx_stage_load_weights(const gx_model *model, const gx_stage *stage,
     loading load = {stage, layout, model};
     gx_mutex_lock(&device->weight_cache->lock);
     gx_status status = gx_arena_guard(&device->weight_cache->arena, load_weights, &load, error);
+    if (status == GX_NO_MEMORY)
+        gx_stage_blame_largest(stage, layout, true, error);
     gx_status waited = GX_OK;
     /* Other devices may read the weights as soon as the lock is free. */
     if (device->info->memory_domain && device->is_busy)

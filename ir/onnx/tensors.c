@@ -191,6 +191,18 @@ static bool indices_fit(const gx_tensor *indices, int64_t count, size_t rank) {
     return indices->rank == 1 || (indices->rank == 2 && indices->shape[1] == (int64_t)rank);
 }
 
+typedef struct zeroed_tensor {
+    gx_arena *arena;
+    gx_tensor *tensor;
+} zeroed_tensor;
+
+static gx_status make_zeros(void *context, gx_error *error) {
+    (void)error;
+    zeroed_tensor *made = context;
+    made->tensor->data = gx_arena_alloc(made->arena, gx_tensor_bytes(made->tensor), 1);
+    return GX_OK;
+}
+
 gx_status gx_sparse_decode(gx_tensor_reader *reader, const GxOnnx__Sparse *message,
                            gx_tensor *out) {
     if (!message->values)
@@ -206,7 +218,9 @@ gx_status gx_sparse_decode(gx_tensor_reader *reader, const GxOnnx__Sparse *messa
     if (count > 0 && !indices_fit(&indices, count, out->rank))
         return gx_fail(reader->error, GX_INVALID_MODEL,
                        "the sparse indices do not fit its %" PRId64 " values", count);
-    out->data = gx_arena_alloc(reader->arena, size, 1);
+    /* This may be far larger than the file. With a guard of its own, the callers can name it. */
+    GX_TRY(gx_arena_guard(reader->arena, make_zeros, &(zeroed_tensor){reader->arena, out},
+                          reader->error));
     for (size_t index = 0; out->type == GX_STRING && index < size / sizeof(gx_string); index++)
         ((gx_string *)out->data)[index].bytes = "";
     for (int64_t entry = 0; entry < count; entry++) {

@@ -1,5 +1,6 @@
 #include "ir/onnx/wire.h"
 
+#include "base/os/pages.h"
 #include <ctype.h>
 #include <string.h>
 
@@ -184,7 +185,10 @@ static void *allocate_for_parser(void *context, size_t size) {
         memory->copied = 0;
     }
     memory->copied += size;
-    return gx_arena_alloc_bulk(memory->lasting, size);
+    void *bulk = gx_arena_alloc_bulk(memory->lasting, size);
+    gx_ask_for_huge_pages(bulk, size);
+    gx_prepare_pages(bulk, size);
+    return bulk;
 }
 
 static void release_for_parser(void *context, void *memory) {

@@ -12,6 +12,8 @@ static struct {
     gx_device *device;
     gx_device_info info;
     gx_block *application_blocks[2];
+    int recordings_refused;
+    gx_executor *executor_to_cancel;
 } spy;
 
 static gx_status open_and_note(const gx_device_options *options, gx_device **out, gx_error *error) {
@@ -93,6 +95,55 @@ static void capture_fails_where_every_node_falls_back(void **state) {
     gx_test_open(test);
     gx_test_set(test, "x", GX_F32, "1", "1");
     assert_fails(test, gx_test_run(test), GX_UNSUPPORTED, "nothing can be captured: node 'y'");
+}
+
+static gx_status refuse_to_record(gx_device *device, const gx_launch *launches, size_t count,
+                                  gx_recording **out, gx_error *error) {
+    (void)device;
+    (void)launches;
+    (void)count;
+    (void)out;
+    spy.recordings_refused++;
+    return gx_fail(error, GX_INTERNAL, "no recording today");
+}
+
+static void a_stage_that_cannot_be_recorded_runs_eagerly(void **state) {
+    gx_test *test = *state;
+    install_spy(test)->capture = refuse_to_record;
+    sketch_sandwich(test);
+    gx_test_open(test);
+    gx_test_set(test, "x", GX_F32, "3", "1,-2,3");
+    for (int run = 0; run < 4; run++) {
+        assert_ok(test, gx_test_run(test));
+        gx_test_expect(test, 0, "3", "-1,-2,-3");
+    }
+    assert_int_equal(spy.recordings_refused, 1);
+    assert_int_equal(gx_test_statistics(test).replays, 0);
+    assert_int_equal(gx_test_plan(test)->captured_stages, 0);
+
+    test->options.mode = GX_MODE_CAPTURE;
+    gx_test_open(test);
+    gx_test_set(test, "x", GX_F32, "3", "1,-2,3");
+    assert_fails(test, gx_test_run(test), GX_INTERNAL, "no recording today");
+}
+
+static gx_status cancel_and_wait(gx_device *device, gx_fault *fault, gx_error *error) {
+    gx_executor_cancel(spy.executor_to_cancel);
+    return spy.real->wait(device, fault, error);
+}
+
+static void a_run_that_is_cancelled_in_its_last_step_does_not_succeed(void **state) {
+    gx_test *test = *state;
+    install_spy(test)->wait = cancel_and_wait;
+    sketch_sandwich(test);
+    gx_test_open(test);
+    gx_test_set(test, "x", GX_F32, "3", "1,-2,3");
+    assert_ok(test, gx_test_run(test));
+    spy.executor_to_cancel = test->executor;
+    assert_fails(test, gx_test_run(test), GX_CANCELLED, "cancelled");
+    spy.executor_to_cancel = NULL;
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "3", "-1,-2,-3");
 }
 
 static const gx_device_info *as_hardware(const gx_device *device) {
@@ -424,6 +475,8 @@ int main(void) {
         cmocka_unit_test(a_fallback_splits_the_recording_and_the_rest_is_captured),
         cmocka_unit_test(fallback_can_be_refused),
         cmocka_unit_test(capture_fails_where_every_node_falls_back),
+        cmocka_unit_test(a_stage_that_cannot_be_recorded_runs_eagerly),
+        cmocka_unit_test(a_run_that_is_cancelled_in_its_last_step_does_not_succeed),
         cmocka_unit_test(a_tiny_island_goes_to_the_host_unless_backends_are_named),
         cmocka_unit_test(a_kernel_declined_when_compiling_is_placed_again),
         cmocka_unit_test(plans_share_their_weights),

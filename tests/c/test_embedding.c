@@ -226,6 +226,19 @@ static void the_memory_limit_refuses_a_large_run_and_the_next_is_right(void **st
     assert_fails(test, gx_test_try_open(test), GX_NO_MEMORY, "memory limit of 100 bytes");
 }
 
+static void a_negative_size_in_an_input_is_not_the_fault_of_the_model(void **state) {
+    gx_test *test = *state;
+    gx_sketch_input(test->sketch, "x", GX_F32, "1");
+    gx_sketch_input(test->sketch, "count", GX_I64, "1");
+    gx_sketch_node(test->sketch, "Expand", "x,count", "copies");
+    gx_sketch_node(test->sketch, "ReduceSum", "copies", "y");
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    gx_test_open(test);
+    assert_fails(test, sum_copies(test, "-3"), GX_INVALID_INPUT, "input 'count'");
+    assert_ok(test, sum_copies(test, "3"));
+    gx_test_expect(test, 0, "1", "6");
+}
+
 static void trimming_frees_the_scratch_and_keeps_plans_and_weights(void **state) {
     gx_test *test = *state;
     gx_tensor weight = sketch_layers(test);
@@ -299,6 +312,7 @@ int main(void) {
         cmocka_unit_test(another_thread_can_cancel_an_endless_loop),
         cmocka_unit_test(the_time_limit_stops_an_endless_loop_and_its_plan),
         cmocka_unit_test(the_memory_limit_refuses_a_large_run_and_the_next_is_right),
+        cmocka_unit_test(a_negative_size_in_an_input_is_not_the_fault_of_the_model),
         cmocka_unit_test(trimming_frees_the_scratch_and_keeps_plans_and_weights),
         cmocka_unit_test(trimming_keeps_states_and_inputs_that_were_outputs),
         cmocka_unit_test(an_output_is_copied_only_into_a_tensor_that_fits),

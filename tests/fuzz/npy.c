@@ -1,7 +1,7 @@
 /* The files that `gx -i` reads: .npy, or else each kind of ONNX value. */
 #include "cli/npy.h"
 
-#include "base/meter.h"
+#include "base/limits/meter.h"
 #include "ir/onnx/onnx.h"
 #include "tests/fuzz/fuzz.h"
 

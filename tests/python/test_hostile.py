@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import pickle
+import re
 import shutil
 import tarfile
 
@@ -70,10 +71,54 @@ def test_the_memory_limit_stops_a_huge_result(gx, name):
     assert "memory limit of 1610612736 bytes" in process.stderr
 
 
-def tiny_file_that_loads_as_a_huge_one():
+# No machine has this many bytes, and no limit of graphexec's own is lower.
+TERABYTES = {
+    "result": "y = Expand(x, shape)",
+    "temporary": "big = Expand(x, shape) sums = CumSum(big, axis) y = ReduceMax(sums)",
+}
+
+
+@pytest.mark.parametrize("words", [["-b", "cpu_ref"], ["-b", "cpu"], ["--oracle"]])
+@pytest.mark.parametrize("case", TERABYTES)
+def test_with_no_limit_set_what_the_machine_lacks_is_refused(gx, tmp_path, case, words):
+    constants = f"<int64[1] shape = {{{2**42}}}, int64 axis = {{0}}>"
+    path = tmp_path / "model.onnx"
+    path.write_bytes(parse_model(f"g (float x) => (y) {constants} {{ {TERABYTES[case]} }}"))
+    message = gx.run(path, *words, status=1).stderr
+    assert "the machine can give" in message
+    assert re.search(r"node '.+' \((Expand|CumSum)\)", message)
+    assert int(re.search(r"(\d+) more bytes", message)[1]) >= 4 * 2**42
+
+
+def test_the_memory_limit_binds_the_oracle_alone(gx):
+    nodes = [helper.make_node("Expand", ["x", "shape"], ["y"])]
+    model = make_model(nodes, X, initializers={"shape": np.array([2**24, 3])})
+    process = gx.run(*gx.stage(model, X), "--oracle", "--memory-limit", "64M", status=1)
+    assert "memory limit of 67108864 bytes" in process.stderr
+    assert "(Expand)" in process.stderr
+
+
+@pytest.mark.parametrize("words", [["-b", "cpu_ref"], ["-b", "cpu"], ["--oracle"]])
+def test_a_negative_size_is_the_fault_of_whatever_gave_it(gx, words):
+    nodes = [
+        helper.make_node("Neg", ["given"], ["shape"]),
+        helper.make_node("ConstantOfShape", ["shape"], ["y"]),
+    ]
+    given = {"given": np.array([-2, 3])}
+    message = gx.run(*gx.stage(make_model(nodes, given), given), *words, status=2).stderr
+    assert "input 'given'" in message
+    assert "(ConstantOfShape)" in message
+    message = gx.run(
+        *gx.stage(make_model(nodes, X, initializers=given), X), *words, status=2
+    ).stderr
+    assert "input '" not in message
+    assert "(ConstantOfShape)" in message
+
+
+def tiny_file_that_loads_as_a_huge_one(size=2**34):
     values, places = np.ones(1, np.float32), np.zeros(1, np.int64)
     sparse = helper.make_sparse_tensor(
-        numpy_helper.from_array(values, "w"), numpy_helper.from_array(places), [2**34]
+        numpy_helper.from_array(values, "w"), numpy_helper.from_array(places), [size]
     )
     model = negation()
     model.graph.sparse_initializer.append(sparse)
@@ -90,6 +135,13 @@ def test_the_memory_limit_bounds_loading(gx):
     model = tiny_file_that_loads_as_a_huge_one()
     process = gx.run(*gx.stage(model, X), *HOST, "--memory-limit", "64M", status=1)
     assert "model.onnx: the memory limit of 67108864 bytes" in process.stderr
+
+
+def test_with_no_limit_set_loading_is_bounded_by_the_machine(gx):
+    model = tiny_file_that_loads_as_a_huge_one(2**42)
+    message = gx.run(*gx.stage(model, X), *HOST, status=1).stderr
+    assert "the machine can give" in message
+    assert "initializer 'w'" in message
 
 
 def spread(name, *shape):
@@ -129,6 +181,23 @@ def test_the_time_limit_interrupts_a_node_that_would_take_hours(gx, tmp_path, ca
     path.write_bytes(parse_model(f"g (float x) => (y) {{ {nodes} }}"))
     process = gx.run(path, "-b", name, "--no-fallback", "--time-limit", 0.3, status=1)
     assert "time limit of 300 ms" in process.stderr
+
+
+LONG_LOOPS = {
+    "Unique": "y = Unique(x)",
+    "Cast": "y = Cast<to = 8>(x)",
+    "TopK": f"k = Constant<value_ints = [{2**23}]>() y, places = TopK(x, k)",
+    "Sum": f"y = Sum({', '.join(['x'] * 500)})",
+}
+
+
+@pytest.mark.parametrize("words", [HOST, ["--oracle"]])
+@pytest.mark.parametrize("operator", LONG_LOOPS)
+def test_the_time_limit_interrupts_a_loop_over_elements(gx, tmp_path, operator, words):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(parse_model(f"g (float[{2**23}] x) => (y) {{ {LONG_LOOPS[operator]} }}"))
+    message = gx.run(path, *words, "--time-limit", 0.4, status=1).stderr
+    assert f"({operator}): the run passed its time limit of 400 ms" in message
 
 
 @pytest.mark.parametrize("words", [["--memory-limit", "3X"], ["--time-limit", "0"]])

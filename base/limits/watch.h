@@ -1,6 +1,6 @@
 /* What ends a run early: a call from another thread, or a time limit. */
-#ifndef GX_BASE_WATCH_H
-#define GX_BASE_WATCH_H
+#ifndef GX_BASE_LIMITS_WATCH_H
+#define GX_BASE_LIMITS_WATCH_H
 
 #include "base/error.h"
 

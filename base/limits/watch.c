@@ -1,4 +1,4 @@
-#include "base/watch.h"
+#include "base/limits/watch.h"
 
 #include "base/os/clock.h"
 

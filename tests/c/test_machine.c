@@ -1,4 +1,4 @@
-/* The number of CPUs follows the affinity, and the quotas of made-up control groups. */
+/* CPUs and memory follow the affinity, and the quotas of made-up control groups. */
 #include "base/os/files.h"
 #include "base/os/machine.h"
 #include "tests/c/support/test.h"
@@ -47,6 +47,26 @@ static void the_first_version_counts_by_its_cpu_controller(void **state) {
     assert_true(isinf(gx_cpu_quota(MOUNT "/missing", MOUNT)));
 }
 
+static double memory_left_in(const char *membership) {
+    put(MOUNT, "membership", membership);
+    return gx_memory_left(MOUNT, MOUNT "/membership", MOUNT);
+}
+
+static void the_memory_left_is_the_least_of_the_machine_and_its_groups(void **state) {
+    (void)state;
+    put(MOUNT, "meminfo", "MemTotal:  900 kB\nMemAvailable:   100 kB\nSwapFree:  20 kB\n");
+    put(MOUNT "/pod", "memory.max", "9000\n");
+    put(MOUNT "/pod", "memory.current", "8000\n");
+    put(MOUNT "/pod", "memory.stat", "anon 5000\ninactive_file 2000\nactive_file 500\n");
+    put(MOUNT "/pod/loose", "memory.max", "max\n");
+    put(MOUNT "/memory/box", "memory.limit_in_bytes", "7000\n");
+    put(MOUNT "/memory/box", "memory.usage_in_bytes", "6000\n");
+    put(MOUNT "/memory/box", "memory.stat", "inactive_file 1\ntotal_inactive_file 300\n");
+    assert_true(memory_left_in("0::/\n") == 120 * 1024);
+    assert_true(memory_left_in("0::/pod/loose\n") == 3500);
+    assert_true(memory_left_in("5:memory:/box\n") == 1300);
+}
+
 static void the_affinity_counts(void **state) {
     (void)state;
     cpu_set_t one;
@@ -60,6 +80,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_least_quota_of_a_group_and_its_parents_counts),
         cmocka_unit_test(the_first_version_counts_by_its_cpu_controller),
+        cmocka_unit_test(the_memory_left_is_the_least_of_the_machine_and_its_groups),
         cmocka_unit_test(the_affinity_counts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL) != 0;

@@ -77,7 +77,8 @@ static gx_status run_flex_half(const gx_ref_call *call, bool mixes) {
                                   gx_ref_heads_of(call, call->inputs[1], 1)};
     attention.values = attention.keys;
     double *out = gx_ref_doubles(call, output).data;
-    for (gx_ref_walk row = gx_ref_walk_shape(3, output->shape); !row.done; gx_ref_walk_next(&row)) {
+    for (gx_ref_walk row = gx_ref_walk_shape(3, output->shape); !row.done;
+         gx_ref_walk_on(call, &row)) {
         double *own = out + row.position * output->shape[3];
         if (mixes)
             gx_ref_mix_values(&attention, row.at,
@@ -120,7 +121,7 @@ static gx_status rotate(const gx_ref_call *call, size_t cosines, const gx_tensor
                                 (turned ? turned : heads.width) / 2,
                                 gx_node_int(call->node, "interleaved", 0) != 0};
     const int64_t shape[] = {heads.batch, heads.tokens};
-    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done; gx_ref_walk_next(&token))
+    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done; gx_ref_walk_on(call, &token))
         GX_TRY(gx_ref_rotate(call, &rotation, &heads, token.at,
                              angle_row(positions, table, counts_up, token.at)));
     gx_ref_store(&call->outputs[0], heads.data);

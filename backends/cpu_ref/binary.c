@@ -210,7 +210,8 @@ static gx_status run_divide(const gx_ref_call *call) {
     const gx_tensor *divisor = call->inputs[1];
     bool divides_integers =
         gx_dtype_is_integer(divisor->type) && gx_tensor_count(call->outputs) > 0;
-    for (int64_t left = divides_integers ? gx_tensor_count(divisor) : 0; left-- > 0;)
+    for (int64_t left = divides_integers ? gx_tensor_count(divisor) : 0; left-- > 0;
+         gx_ref_spend(call, 0))
         if (gx_ref_integer(divisor, left) == 0)
             return gx_fail(call->error, GX_FAULT, "the divisor is 0 in an integer division");
     return run_combine(call);
@@ -223,7 +224,7 @@ static gx_status run_compare(const gx_ref_call *call) {
     const gx_tensor *left = call->inputs[0];
     const gx_tensor *right = call->inputs[1];
     bool is_float = gx_dtype_is_float(left->type);
-    for (operands all = operands_of(call); !all.walk.done; gx_ref_walk_next(&all.walk)) {
+    for (operands all = operands_of(call); !all.walk.done; gx_ref_walk_on(call, &all.walk)) {
         int64_t left_place = place_in(&all, 0);
         int64_t right_place = place_in(&all, 1);
         bool has_nan =
@@ -235,7 +236,7 @@ static gx_status run_compare(const gx_ref_call *call) {
 }
 
 static gx_status run_where(const gx_ref_call *call) {
-    for (operands all = operands_of(call); !all.walk.done; gx_ref_walk_next(&all.walk)) {
+    for (operands all = operands_of(call); !all.walk.done; gx_ref_walk_on(call, &all.walk)) {
         size_t chosen = gx_ref_integer(call->inputs[0], place_in(&all, 0)) ? 1 : 2;
         gx_ref_copy(call->outputs, all.walk.position, call->inputs[chosen], place_in(&all, chosen),
                     1);

@@ -51,7 +51,7 @@ static gx_status run_gather(const gx_ref_call *call) {
     table.codes_per_row = shape[rank - 1];
     table.blocks_per_row = table.scales->shape[rank - 1];
 
-    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t at[GX_MAX_RANK] = {0};
         for (size_t axis = 0; axis < rank; axis++)
             if (axis != gather_axis)
@@ -70,7 +70,7 @@ static gx_status run_gather(const gx_ref_call *call) {
 static gx_status read_blocks(const gx_ref_call *call, const quantized_table *table, int64_t depth,
                              int64_t *out) {
     const gx_tensor *groups = gx_ref_input(call, 4);
-    for (int64_t step = 0; step < depth; step++) {
+    for (int64_t step = 0; step < depth; step = gx_ref_next(call, step)) {
         int64_t block = groups ? gx_ref_integer(groups, step) : step / table->block_size;
         GX_TRY(gx_ref_index(call, block, table->blocks_per_row, false, &out[step]));
     }

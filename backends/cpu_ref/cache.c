@@ -11,7 +11,7 @@ static gx_status run_slots(const gx_ref_call *call) {
     int64_t page = gx_node_int(call->node, "page", 1);
     int64_t past = gx_ref_integer(call->inputs[GX_SLOTS_PAST], 0);
     for (gx_ref_walk token = gx_ref_walk_shape(2, slots->shape); !token.done;
-         gx_ref_walk_next(&token)) {
+         gx_ref_walk_on(call, &token)) {
         int64_t position =
             past + token.at[1] - gx_ref_integer(call->inputs[GX_SLOTS_GAPS], token.at[0]);
         int64_t slot = -1;
@@ -30,10 +30,12 @@ static gx_status run_write(const gx_ref_call *call) {
     int64_t size = store->shape[1];
     int64_t width = store->shape[2];
     gx_ref_clear(store);
-    for (int64_t head = 0; head < store->shape[0] && old->shape[1] > 0; head++)
+    for (int64_t head = 0; head < store->shape[0] && old->shape[1] > 0;
+         head = gx_ref_next(call, head))
         gx_ref_copy(store, head * size * width, old, head * old->shape[1] * width,
                     gx_min(size, old->shape[1]) * width);
-    for (gx_ref_walk row = gx_ref_walk_shape(3, rows->shape); !row.done; gx_ref_walk_next(&row)) {
+    for (gx_ref_walk row = gx_ref_walk_shape(3, rows->shape); !row.done;
+         gx_ref_walk_on(call, &row)) {
         int64_t slot =
             gx_ref_integer(call->inputs[GX_WRITE_SLOTS], row.at[0] * rows->shape[2] + row.at[2]);
         if (slot < 0 || slot >= size)
@@ -83,14 +85,15 @@ static gx_status run_read(const gx_ref_call *call) {
     int64_t first_column = gx_ref_integer(call->inputs[GX_READ_TOTAL], 0) - rows->shape[2];
     int64_t past = gx_ref_integer(call->inputs[GX_READ_PAST], 0);
     int64_t hot_tokens = gx_node_int(call->node, "hot", 1);
-    for (gx_ref_walk row = gx_ref_walk_shape(3, rows->shape); !row.done; gx_ref_walk_next(&row)) {
+    for (gx_ref_walk row = gx_ref_walk_shape(3, rows->shape); !row.done;
+         gx_ref_walk_on(call, &row)) {
         int64_t column = first_column + row.at[2];
         int64_t position = column - gx_ref_integer(call->inputs[GX_READ_GAPS], row.at[0]);
         int64_t hot =
             find_slot(call, gx_ref_input(call, GX_READ_HOT_TABLE), hot_store, row.at[0], position);
         int64_t cold = find_slot(call, call->inputs[GX_READ_TABLE], call->inputs[GX_READ_STORE],
                                  row.at[0], position);
-        for (int64_t channel = 0; channel < rows->shape[3]; channel++) {
+        for (int64_t channel = 0; channel < rows->shape[3]; channel = gx_ref_next(call, channel)) {
             double value = 0;
             if (hot >= 0 && past - column < hot_tokens)
                 value = stored(hot_store, row.at[1], hot, channel);
@@ -110,13 +113,13 @@ static gx_status run_quantize(const gx_ref_call *call) {
     int64_t width = rows->shape[3];
     for (int64_t row = 0; row < gx_ref_span(rows, 0, 3); row++) {
         float peak = 0;
-        for (int64_t channel = 0; channel < width; channel++) {
+        for (int64_t channel = 0; channel < width; channel = gx_ref_next(call, channel)) {
             float size = fabsf((float)gx_ref_real(rows, row * width + channel));
             peak = size > peak || isnan(size) ? size : peak;
         }
         float scale = peak == 0 ? 1 : peak / greatest;
         gx_ref_set_real(&call->outputs[1], row, scale);
-        for (int64_t channel = 0; channel < width; channel++) {
+        for (int64_t channel = 0; channel < width; channel = gx_ref_next(call, channel)) {
             float steps = nearbyintf((float)gx_ref_real(rows, row * width + channel) / scale);
             int64_t code = (int64_t)fminf(fmaxf(steps, -greatest), greatest);
             int64_t at = row * codes->shape[3] + (is_gated ? channel / 2 : channel);
@@ -137,7 +140,8 @@ static gx_status run_rotate(const gx_ref_call *call) {
                                 gx_node_int(call->node, "interleaved", 0) != 0};
     int64_t first_column = gx_ref_integer(call->inputs[GX_ROTATE_TOTAL], 0) - heads.tokens;
     const int64_t shape[] = {heads.batch, heads.tokens};
-    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done; gx_ref_walk_next(&token)) {
+    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done;
+         gx_ref_walk_on(call, &token)) {
         int64_t position =
             first_column + token.at[1] - gx_ref_integer(call->inputs[GX_ROTATE_GAPS], token.at[0]);
         GX_TRY(gx_ref_rotate(call, &rotation, &heads, token.at, gx_max(position, 0)));

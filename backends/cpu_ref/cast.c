@@ -101,7 +101,7 @@ static gx_status run_cast(const gx_ref_call *call) {
         gx_ref_copy(how.output, 0, input, 0, count);
         return GX_OK;
     }
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         if (input->type == GX_STRING) {
             GX_TRY(put_text(&how, ((const gx_string *)input->data)[i], i));
         } else if (how.output->type == GX_STRING) {
@@ -118,7 +118,7 @@ static gx_status run_bitcast(const gx_ref_call *call) {
     const gx_tensor *output = call->outputs;
     memcpy(output->data, call->inputs[0]->data, gx_tensor_bytes(output));
     int64_t bools = output->type == GX_BOOL ? gx_tensor_count(output) : 0;
-    for (int64_t i = 0; i < bools; i++)
+    for (int64_t i = 0; i < bools; i = gx_ref_next(call, i))
         gx_ref_set_integer(output, i, gx_ref_integer(output, i));
     return GX_OK;
 }

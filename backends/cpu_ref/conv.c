@@ -10,7 +10,7 @@ double *gx_ref_channel_biases(const gx_ref_call *call, const gx_tensor *bias,
     double *sums = gx_ref_doubles(call, like).data;
     int64_t plane = gx_ref_span(like, 2, like->rank);
     int64_t count = bias ? gx_tensor_count(like) : 0;
-    for (int64_t position = 0; position < count; position++)
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position))
         sums[position] = gx_ref_real(bias, position / plane % like->shape[1]);
     return sums;
 }
@@ -45,7 +45,7 @@ static const int64_t *grid_offsets(const gx_ref_call *call, const gx_tensor *pad
         shape[axis] = spatial[axis - 1];
     gx_tensor grid = {.rank = padded->rank, .shape = shape};
     int64_t *offsets = GX_NEW_ARRAY(call->arena, int64_t, (size_t)gx_tensor_count(&grid));
-    for (gx_ref_walk walk = gx_ref_walk_of(&grid); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(&grid); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t at[GX_MAX_RANK] = {walk.at[0]};
         for (size_t axis = 1; axis < padded->rank; axis++)
             at[axis] = walk.at[axis] * steps[axis - 1];
@@ -74,7 +74,7 @@ gx_status gx_ref_convolve(const gx_ref_call *call, const gx_tensor *image, const
     product.sums = *out;
     for (int64_t sample = 0; sample < image->shape[0]; sample++) {
         pad_sample(&window, image, sample, &padded);
-        for (int64_t group = 0; group < groups; group++) {
+        for (int64_t group = 0; group < groups; group = gx_ref_next(call, group)) {
             product.left = filters + group * product.rows * product.depth;
             product.origin = group * (gx_tensor_count(&padded) / groups);
             gx_ref_multiply(call, &product);
@@ -99,7 +99,7 @@ static gx_status run_conv(const gx_ref_call *call) {
     GX_TRY(gx_ref_convolve(call, call->inputs[0], call->inputs[1], gx_ref_input(call, 2), output,
                            &sums));
     int64_t count = gx_tensor_count(output);
-    for (int64_t position = 0; position < count; position++) {
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position)) {
         double sum = sums[position] + (addend ? gx_ref_real(addend, position) : 0);
         gx_ref_set_real(output, position, gx_ref_activate(&activation, sum));
     }
@@ -156,7 +156,7 @@ static gx_status run_conv_transpose(const gx_ref_call *call) {
     for (int64_t part = 0; part < input->shape[0] * groups; part++) {
         product.origin = part * product.depth * product.columns;
         for (gx_ref_walk tap = gx_ref_walk_shape(window.rank, window.kernel); !tap.done;
-             gx_ref_walk_next(&tap)) {
+             gx_ref_walk_on(call, &tap)) {
             gather_tap(weights, part % groups, tap.position, &product, matrix);
             gx_ref_multiply(call, &product);
             spread_tap(&window, tap.at, &product, plane, sums + part * product.rows * plane);

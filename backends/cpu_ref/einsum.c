@@ -138,7 +138,7 @@ static double determinant(const gx_ref_call *call, double *matrix, int64_t size)
 static gx_status run_determinant(const gx_ref_call *call) {
     int64_t size = call->inputs[0]->shape[call->inputs[0]->rank - 1];
     double *matrices = gx_ref_widen(call, call->inputs[0]);
-    for (int64_t which = gx_tensor_count(&call->outputs[0]); which-- > 0;)
+    for (int64_t which = gx_tensor_count(&call->outputs[0]); which-- > 0; gx_ref_spend(call, 0))
         gx_ref_set_real(&call->outputs[0], which,
                         determinant(call, matrices + which * size * size, size));
     return GX_OK;

@@ -8,7 +8,7 @@
 static gx_status run_binarizer(const gx_ref_call *call) {
     double threshold = gx_node_float(call->node, "threshold", 0);
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_integer(call->outputs, i, gx_ref_real(call->inputs[0], i) > threshold);
     return GX_OK;
 }
@@ -17,7 +17,7 @@ static gx_status run_scaler(const gx_ref_call *call) {
     gx_tensor offsets = gx_ref_attribute(call, "offset", GX_F32);
     gx_tensor scales = gx_ref_attribute(call, "scale", GX_F32);
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         double centred =
             gx_ref_real(call->inputs[0], i) - gx_ref_real(&offsets, i % offsets.shape[0]);
         /* Trees often follow, whose thresholds were fitted to features rounded at each step. */
@@ -36,7 +36,7 @@ static gx_status run_imputer(const gx_ref_call *call) {
     int64_t integer_gap = gx_node_int(call->node, "replaced_value_int64", 0);
     int64_t count = gx_tensor_count(data);
     gx_ref_copy(call->outputs, 0, data, 0, count);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         double value = gx_ref_real(data, i);
         if (is_float && (value == real_gap || (isnan(value) && isnan(real_gap))))
             gx_ref_set_real(call->outputs, i, gx_ref_real(&fillers, i % fillers.shape[0]));
@@ -66,7 +66,7 @@ static gx_status run_normalizer(const gx_ref_call *call) {
     int64_t count = gx_tensor_count(call->outputs);
     for (int64_t start = 0; start < count; start += width) {
         double norm = norm_of(gx_node_string(call->node, "norm", "MAX"), values + start, width);
-        for (int64_t i = start; i < start + width; i++)
+        for (int64_t i = start; i < start + width; i = gx_ref_next(call, i))
             gx_ref_set_real(call->outputs, i, norm == 0 ? values[i] : values[i] / norm);
     }
     return GX_OK;
@@ -77,7 +77,7 @@ static gx_status run_extractor(const gx_ref_call *call) {
     int64_t width = data->shape[data->rank - 1];
     int64_t picks = gx_tensor_count(call->inputs[1]);
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         int64_t column = 0;
         GX_TRY(
             gx_ref_index(call, gx_ref_integer(call->inputs[1], i % picks), width, false, &column));
@@ -95,7 +95,7 @@ static gx_status run_vectorizer(const gx_ref_call *call) {
             const gx_tensor *data = call->inputs[input];
             int64_t given = gx_tensor_count(data) / output->shape[0];
             int64_t width = gx_node_int_at(call->node, "inputdimensions", input, 0);
-            for (int64_t i = 0; i < width; i++)
+            for (int64_t i = 0; i < width; i = gx_ref_next(call, i))
                 gx_ref_set_real(output, written++,
                                 i < given ? gx_ref_real(data, row * given + i) : 0);
         }
@@ -118,7 +118,7 @@ static gx_status translate(const gx_ref_call *call, gx_tensor keys, gx_tensor va
     gx_ref_lookup lookup = gx_ref_lookup_of(call, &keys);
     gx_tensor otherwise = gx_ref_attribute(call, "default", call->outputs->type);
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         int64_t found = gx_ref_lookup_find(&lookup, call->inputs[0], i);
         if (found >= 0)
             gx_ref_copy(call->outputs, i, &values, found, 1);
@@ -135,7 +135,7 @@ static gx_status run_label_encoder(const gx_ref_call *call) {
     gx_tensor classes = gx_ref_attribute(call, "classes", GX_STRING);
     gx_tensor numbers;
     GX_TRY(gx_tensor_make(call->arena, GX_I64, 1, classes.shape, &numbers, call->error));
-    for (int64_t i = 0; i < classes.shape[0]; i++)
+    for (int64_t i = 0; i < classes.shape[0]; i = gx_ref_next(call, i))
         gx_ref_set_integer(&numbers, i, i);
     return call->outputs->type == GX_STRING ? translate(call, numbers, classes)
                                             : translate(call, classes, numbers);
@@ -153,7 +153,7 @@ static gx_status run_one_hot_encoder(const gx_ref_call *call) {
     gx_ref_lookup lookup = gx_ref_lookup_of(call, &categories);
     int64_t count = gx_tensor_count(data);
     gx_ref_clear(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         bool is_missing = gx_dtype_is_float(data->type) && isnan(gx_ref_real(data, i));
         int64_t found = is_missing ? -1 : gx_ref_lookup_find(&lookup, data, i);
         if (found >= 0)
@@ -190,7 +190,7 @@ static gx_status run_dict_vectorizer(const gx_ref_call *call) {
     gx_ref_lookup lookup = gx_ref_lookup_of(call, keys);
     GX_TRY(gx_ref_make(call, 0, values->type, 2, (const int64_t[]){1, words.shape[0]}));
     gx_ref_clear(call->outputs);
-    for (int64_t i = 0; i < words.shape[0]; i++) {
+    for (int64_t i = 0; i < words.shape[0]; i = gx_ref_next(call, i)) {
         int64_t found = gx_ref_lookup_find(&lookup, &words, i);
         if (found >= 0)
             gx_ref_copy(call->outputs, i, values, found, 1);
@@ -210,7 +210,9 @@ static gx_status cast_values(const gx_ref_call *call, const gx_tensor *values, g
                          .inputs = &values,
                          .outputs = out,
                          .arena = call->arena,
-                         .error = call->error};
+                         .error = call->error,
+                         .watch = call->watch,
+                         .credit = call->credit};
     return gx_ref_find(&cast)->run(&inner);
 }
 
@@ -225,7 +227,7 @@ static gx_status run_cast_map(const gx_ref_call *call) {
     if (!is_sparse)
         GX_TRY(gx_ref_make(call, 0, values.type, 2, (const int64_t[]){1, lookup.count}));
     gx_ref_clear(call->outputs);
-    for (int64_t i = 0; i < lookup.count; i++) {
+    for (int64_t i = 0; i < lookup.count; i = gx_ref_next(call, i)) {
         int64_t column = is_sparse ? gx_ref_integer(keys, lookup.order[i]) : i;
         if (column >= 0 && column < call->outputs->shape[1])
             gx_ref_copy(call->outputs, column, &values, lookup.order[i], 1);
@@ -238,7 +240,7 @@ static gx_status run_zip_map(const gx_ref_call *call) {
     gx_tensor labels = gx_ref_attribute(call, "classlabels", GX_NONE);
     int64_t rows = scores->rank == 2 ? scores->shape[0] : 1;
     GX_TRY(gx_ref_make(call, 0, GX_SEQUENCE, 1, &rows));
-    for (int64_t row = 0; row < rows; row++) {
+    for (int64_t row = 0; row < rows; row = gx_ref_next(call, row)) {
         gx_tensor *map = (gx_tensor *)call->outputs->data + row;
         GX_TRY(gx_tensor_make(call->arena, GX_MAP, 1, (const int64_t[]){2}, map, call->error));
         gx_tensor *halves = map->data;

@@ -32,7 +32,7 @@ static void decode_by_book(const gx_ref_call *call, int64_t column, int64_t dept
     const gx_codebook *book = gx_codebook_of((gx_book)gx_node_int(call->node, "quant_type", 0));
     int64_t block_size = gx_node_int(call->node, "block_size", 0);
     const uint8_t *codes = call->inputs[1]->data;
-    for (int64_t step = 0; step < depth; step++) {
+    for (int64_t step = 0; step < depth; step = gx_ref_next(call, step)) {
         int64_t index = column * depth + step;
         unsigned code = index % 2 ? codes[index / 2] & 15U : codes[index / 2] >> 4;
         weights[step] =
@@ -43,7 +43,7 @@ static void decode_by_book(const gx_ref_call *call, int64_t column, int64_t dept
 static void decode_q4_k(const gx_ref_call *call, int64_t column, int64_t depth, float *weights) {
     const uint8_t *bytes = call->inputs[1]->data;
     int64_t blocks = gx_ceil_div(depth, GX_Q4_K_VALUES);
-    for (int64_t block = 0; block < blocks; block++)
+    for (int64_t block = 0; block < blocks; block = gx_ref_next(call, block))
         gx_q4_k_decode(bytes + (column * blocks + block) * GX_Q4_K_BYTES,
                        weights + block * GX_Q4_K_VALUES);
 }

@@ -3,7 +3,7 @@
 
 static void fill(const gx_ref_call *call, const gx_tensor *output, const gx_tensor *value) {
     int64_t count = gx_tensor_count(output);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_copy(output, i, value, 0, 1);
 }
 
@@ -19,7 +19,7 @@ static gx_status run_constant_of_shape(const gx_ref_call *call) {
 static gx_status run_range(const gx_ref_call *call) {
     const gx_tensor *start = call->inputs[0];
     const gx_tensor *step = call->inputs[2];
-    for (int64_t i = 0; i < call->outputs->shape[0]; i++) {
+    for (int64_t i = 0; i < call->outputs->shape[0]; i = gx_ref_next(call, i)) {
         if (gx_dtype_is_float(start->type))
             gx_ref_set_real(call->outputs, i,
                             gx_ref_real(start, 0) + (double)i * gx_ref_real(step, 0));
@@ -32,7 +32,7 @@ static gx_status run_range(const gx_ref_call *call) {
 
 static gx_status run_eye_like(const gx_ref_call *call) {
     int64_t diagonal = gx_node_int(call->node, "k", 0);
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_on(call, &walk))
         gx_ref_set_integer(call->outputs, walk.position, walk.at[1] - walk.at[0] == diagonal);
     return GX_OK;
 }
@@ -45,7 +45,7 @@ static gx_status run_one_hot(const gx_ref_call *call) {
     int64_t inner = gx_ref_span(output, axis + 1, output->rank);
     int64_t count = gx_tensor_count(call->inputs[0]);
     fill(call, output, call->inputs[2]);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         int64_t index = gx_ref_integer(call->inputs[0], i);
         if (index < 0)
             index += depth;

@@ -71,10 +71,10 @@ static void normalize_heads(const gx_ref_call *call, const gx_ref_heads *heads, 
     double epsilon = gx_node_float(call->node, part == 0 ? "q_norm_epsilon" : "k_norm_epsilon",
                                    gx_node_float(call->node, "qk_norm_epsilon", 1e-6F));
     const int64_t shape[] = {heads->batch, heads->count, heads->tokens};
-    for (gx_ref_walk row = gx_ref_walk_shape(3, shape); !row.done; gx_ref_walk_next(&row)) {
+    for (gx_ref_walk row = gx_ref_walk_shape(3, shape); !row.done; gx_ref_walk_on(call, &row)) {
         double *channels = gx_ref_head(heads, row.at[0], row.at[1], row.at[2]);
         gx_ref_standardize(channels, heads->width, false, epsilon);
-        for (int64_t channel = 0; channel < heads->width; channel++)
+        for (int64_t channel = 0; channel < heads->width; channel = gx_ref_next(call, channel))
             channels[channel] *= gx_ref_real(scale, channel);
     }
 }
@@ -94,7 +94,7 @@ static gx_status rotate_heads(const gx_ref_call *call, const decoding *step,
                                 call->inputs[COSINES]->shape[1],
                                 gx_node_int(call->node, "rotary_interleaved", 0) != 0};
     const int64_t shape[] = {heads->batch, heads->tokens};
-    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done; gx_ref_walk_next(&token))
+    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done; gx_ref_walk_on(call, &token))
         GX_TRY(gx_ref_rotate(call, &rotation, heads, token.at, position_of(call, step, token.at)));
     return GX_OK;
 }

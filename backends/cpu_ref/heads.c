@@ -46,7 +46,7 @@ gx_ref_heads gx_ref_append_cache(const gx_ref_call *call, const gx_ref_heads *ca
                                  const gx_ref_heads *heads) {
     int64_t past = cache ? cache->tokens : 0;
     gx_ref_heads joined = gx_ref_heads_like(call, heads, past + heads->tokens);
-    for (int64_t sample = 0; sample < heads->batch; sample++) {
+    for (int64_t sample = 0; sample < heads->batch; sample = gx_ref_next(call, sample)) {
         if (cache)
             gx_ref_copy_tokens(&joined, 0, cache, sample, past);
         gx_ref_copy_tokens(&joined, past, heads, sample, heads->tokens);

@@ -21,7 +21,7 @@ static gx_status run_gather(const gx_ref_call *call) {
     int64_t inner = gx_ref_span(data, axis + 1, data->rank);
     int64_t count = gx_tensor_count(call->inputs[1]);
     for (int64_t block = 0; block < blocks; block++) {
-        for (int64_t i = 0; i < count; i++) {
+        for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
             int64_t index = 0;
             GX_TRY(read_index(call, i, axis, &index));
             gx_ref_copy(call->outputs, (block * count + i) * inner, data,
@@ -41,7 +41,8 @@ static gx_status locate_element(const gx_ref_call *call, gx_ref_walk walk, size_
 
 static gx_status run_gather_elements(const gx_ref_call *call) {
     size_t axis = axis_of(call);
-    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[1]); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[1]); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         int64_t position = 0;
         GX_TRY(locate_element(call, walk, axis, &position));
         gx_ref_copy(call->outputs, walk.position, call->inputs[0], position, 1);
@@ -82,7 +83,7 @@ static gx_status locate_slice(const gx_ref_call *call, const tuples *all, int64_
 
 static gx_status run_gather_nd(const gx_ref_call *call) {
     tuples all = tuples_of(call);
-    for (int64_t tuple = 0; tuple < all.count; tuple++) {
+    for (int64_t tuple = 0; tuple < all.count; tuple = gx_ref_next(call, tuple)) {
         int64_t position = 0;
         GX_TRY(locate_slice(call, &all, tuple, &position));
         gx_ref_copy(call->outputs, tuple * all.slice, call->inputs[0], position, all.slice);
@@ -142,9 +143,9 @@ static void average(const gx_ref_call *call, const int64_t *targets) {
     const gx_tensor *output = call->outputs;
     int64_t count = gx_tensor_count(output);
     tally *sums = GX_NEW_ARRAY(call->arena, tally, (size_t)count);
-    for (int64_t from = 0; from < gx_tensor_count(call->inputs[2]); from++)
+    for (int64_t from = 0; from < gx_tensor_count(call->inputs[2]); from = gx_ref_next(call, from))
         add_to(&sums[targets[from]], call->inputs[2], from);
-    for (int64_t position = 0; position < count; position++) {
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position)) {
         tally *sum = &sums[position];
         if (sum->count == 0)
             continue;
@@ -165,7 +166,7 @@ static gx_status scatter(const gx_ref_call *call, const int64_t *targets) {
     if (strcmp(reduction, "mean") == 0)
         average(call, targets);
     else
-        for (int64_t from = 0; from < count; from++)
+        for (int64_t from = 0; from < count; from = gx_ref_next(call, from))
             update(call, reduction, targets[from], from);
     return GX_OK;
 }
@@ -177,7 +178,8 @@ static int64_t *new_targets(const gx_ref_call *call) {
 static gx_status run_scatter_elements(const gx_ref_call *call) {
     int64_t *targets = new_targets(call);
     size_t axis = axis_of(call);
-    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[1]); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[1]); !walk.done;
+         gx_ref_walk_on(call, &walk))
         GX_TRY(locate_element(call, walk, axis, &targets[walk.position]));
     return scatter(call, targets);
 }
@@ -188,7 +190,7 @@ static gx_status run_scatter_nd(const gx_ref_call *call) {
     for (int64_t tuple = 0; tuple < all.count; tuple++) {
         int64_t position = 0;
         GX_TRY(locate_slice(call, &all, tuple, &position));
-        for (int64_t i = 0; i < all.slice; i++)
+        for (int64_t i = 0; i < all.slice; i = gx_ref_next(call, i))
             targets[tuple * all.slice + i] = position + i;
     }
     return scatter(call, targets);
@@ -200,7 +202,8 @@ static gx_status run_tensor_scatter(const gx_ref_call *call) {
     size_t axis = gx_ref_axis(gx_node_int(call->node, "axis", -2), steps->rank);
     int64_t capacity = call->outputs->shape[axis];
     bool is_circular = gx_node_string_is(call->node, "mode", "linear", "circular");
-    for (int64_t row = 0; starts && !is_circular && row < starts->shape[0]; row++) {
+    for (int64_t row = 0; starts && !is_circular && row < starts->shape[0];
+         row = gx_ref_next(call, row)) {
         int64_t start = gx_ref_integer(starts, row);
         if (start < 0 || start > capacity - steps->shape[axis])
             return gx_fail(call->error, GX_FAULT,
@@ -209,7 +212,7 @@ static gx_status run_tensor_scatter(const gx_ref_call *call) {
                            start, capacity);
     }
     copy_data(call);
-    for (gx_ref_walk walk = gx_ref_walk_of(steps); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(steps); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t start = starts ? gx_ref_integer(starts, walk.at[0]) % capacity : 0;
         gx_ref_walk to = walk;
         to.at[axis] = (start + capacity + walk.at[axis]) % capacity;

@@ -46,7 +46,7 @@ static gx_status run_linear_regressor(const gx_ref_call *call) {
     gx_ref_samples samples = gx_ref_samples_of(call);
     int64_t targets = call->outputs->shape[1];
     double *scores = score_lines(call, &samples, targets);
-    for (int64_t row = 0; row < samples.count; row++) {
+    for (int64_t row = 0; row < samples.count; row = gx_ref_next(call, row)) {
         gx_ref_transform_scores(call->node, scores + row * targets, targets);
         gx_ref_put_scores(call, 0, row, scores + row * targets);
     }
@@ -61,7 +61,7 @@ static gx_status classify_by_lines(const gx_ref_call *call) {
     gx_ref_samples samples = gx_ref_samples_of(call);
     int64_t classes = class_count(call);
     double *scores = score_lines(call, &samples, classes);
-    for (int64_t row = 0; row < samples.count; row++) {
+    for (int64_t row = 0; row < samples.count; row = gx_ref_next(call, row)) {
         gx_ref_put_label(call, row, gx_ref_best_score(scores + row * classes, classes));
         gx_ref_transform_scores(call->node, scores + row * classes, classes);
         gx_ref_put_scores(call, 1, row, scores + row * classes);
@@ -75,7 +75,7 @@ static gx_status run_linear_classifier(const gx_ref_call *call) {
     gx_ref_samples samples = gx_ref_samples_of(call);
     const double *margins = score_lines(call, &samples, 1);
     bool is_plain = gx_node_string_is(call->node, "post_transform", "NONE", "NONE");
-    for (int64_t row = 0; row < samples.count; row++) {
+    for (int64_t row = 0; row < samples.count; row = gx_ref_next(call, row)) {
         double scores[] = {is_plain - margins[row], margins[row]};
         gx_ref_transform_scores(call->node, scores, 2);
         gx_ref_put_label(call, row, margins[row] > 0);
@@ -140,7 +140,7 @@ static void compare_with_vectors(const gx_ref_call *call, const machine *model, 
 static gx_status run_svm_regressor(const gx_ref_call *call) {
     machine model = machine_of(call, gx_max(gx_node_int(call->node, "n_supports", 0), 0));
     const double *lines = model.vector_count == 0 ? score_lines(call, &model.samples, 1) : NULL;
-    for (int64_t row = 0; row < model.samples.count; row++) {
+    for (int64_t row = 0; row < model.samples.count; row = gx_ref_next(call, row)) {
         compare_with_vectors(call, &model, row);
         double score =
             lines ? lines[row]

@@ -21,7 +21,7 @@ void gx_ref_store(const gx_tensor *output, const double *values) {
 
 const int64_t *gx_ref_steps(const gx_ref_call *call, int64_t count, int64_t stride) {
     int64_t *steps = GX_NEW_ARRAY(call->arena, int64_t, (size_t)count);
-    for (int64_t step = 0; step < count; step++)
+    for (int64_t step = 0; step < count; step = gx_ref_next(call, step))
         steps[step] = step * stride;
     return steps;
 }
@@ -177,7 +177,7 @@ gx_tensor gx_ref_matmul(const gx_ref_call *call, const gx_tensor *left, const gx
     sums.type = gx_dtype_is_integer(left->type) ? GX_I64 : GX_F64;
     size_t batch_rank = first.batch_rank > second.batch_rank ? first.batch_rank : second.batch_rank;
     for (gx_ref_walk batch = gx_ref_walk_shape(batch_rank, like->shape); !batch.done;
-         gx_ref_walk_next(&batch)) {
+         gx_ref_walk_on(call, &batch)) {
         int64_t start = batch.position * product.rows * product.columns;
         product.origin = matrix_origin(&second, &batch);
         if (sums.type == GX_I64) {
@@ -207,7 +207,7 @@ static gx_status run_matmul(const gx_ref_call *call) {
     gx_ref_activation activation = activation_of(call->node);
     gx_tensor sums = gx_ref_matmul(call, call->inputs[0], call->inputs[1], output);
 
-    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t own = addend ? gx_ref_broadcast(addend, walk.rank, walk.at) : 0;
         if (sums.type == GX_I64) {
             uint64_t sum = (uint64_t)(int64_t)alpha * ((uint64_t *)sums.data)[walk.position];
@@ -238,7 +238,8 @@ static gx_status run_grouped(const gx_ref_call *call) {
         product.left = rows + choice / output->shape[1] * product.depth;
         product.origin = group * weights.strides[0];
         product.sums = sums + choice * product.columns;
-        for (int64_t column = 0; bias && column < product.columns; column++)
+        for (int64_t column = 0; bias && column < product.columns;
+             column = gx_ref_next(call, column))
             product.sums[column] = gx_ref_real(bias, group * product.columns + column);
         gx_ref_multiply(call, &product);
     }

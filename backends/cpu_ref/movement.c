@@ -33,7 +33,8 @@ static void take(const gx_ref_call *call, const gx_ref_walk *walk, const int64_t
 static gx_status run_transpose(const gx_ref_call *call) {
     gx_ref_list order = gx_ref_ints(call, SIZE_MAX, "perm");
     int64_t from[GX_MAX_RANK] = {0};
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         for (size_t axis = 0; axis < walk.rank; axis++)
             from[order.count ? gx_ref_axis(order.items[axis], walk.rank) : walk.rank - 1 - axis] =
                 walk.at[axis];
@@ -47,7 +48,7 @@ static gx_status run_concat(const gx_ref_call *call) {
     size_t axis = gx_ref_axis(gx_node_int(call->node, "axis", 1), output->rank);
     int64_t blocks = gx_ref_span(output, 0, axis);
     int64_t written = 0;
-    for (int64_t block = 0; block < blocks; block++) {
+    for (int64_t block = 0; block < blocks; block = gx_ref_next(call, block)) {
         for (size_t input = 0; input < call->node->input_count; input++) {
             int64_t length = gx_ref_span(call->inputs[input], axis, output->rank);
             gx_ref_copy(output, written, call->inputs[input], block * length, length);
@@ -67,7 +68,7 @@ static gx_status run_split(const gx_ref_call *call) {
     int64_t start = 0;
     for (size_t part = 0; part < call->node->output_count; part++) {
         const gx_tensor *output = gx_ref_output(call, part);
-        for (int64_t block = 0; output && block < blocks; block++) {
+        for (int64_t block = 0; output && block < blocks; block = gx_ref_next(call, block)) {
             int64_t length = output->shape[axis] * inner;
             gx_ref_copy(output, block * length, input, (block * input->shape[axis] + start) * inner,
                         length);
@@ -83,7 +84,8 @@ static gx_status run_slice(const gx_ref_call *call) {
     gx_ref_list axes = gx_ref_ints(call, 3, "axes");
     gx_ref_list steps = gx_ref_ints(call, 4, NULL);
     int64_t from[GX_MAX_RANK] = {0};
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         for (size_t axis = 0; axis < walk.rank; axis++)
             from[axis] = walk.at[axis];
         for (size_t i = 0; i < starts.count; i++) {
@@ -100,7 +102,7 @@ static gx_status run_slice(const gx_ref_call *call) {
 
 static gx_status run_expand(const gx_ref_call *call) {
     const gx_tensor *input = call->inputs[0];
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_on(call, &walk))
         gx_ref_copy(call->outputs, walk.position, input,
                     gx_ref_broadcast(input, walk.rank, walk.at), 1);
     return GX_OK;
@@ -108,7 +110,8 @@ static gx_status run_expand(const gx_ref_call *call) {
 
 static gx_status run_tile(const gx_ref_call *call) {
     int64_t from[GX_MAX_RANK] = {0};
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         for (size_t axis = 0; axis < walk.rank; axis++)
             from[axis] = walk.at[axis] % call->inputs[0]->shape[axis];
         take(call, &walk, from);
@@ -129,7 +132,7 @@ static int64_t position_in_depth(const gx_node *node, const gx_tensor *deep, con
 
 static gx_status run_depth_to_space(const gx_ref_call *call) {
     const gx_tensor *deep = call->inputs[0];
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_on(call, &walk))
         gx_ref_copy(call->outputs, walk.position, deep,
                     position_in_depth(call->node, deep, walk.at), 1);
     return GX_OK;
@@ -137,7 +140,8 @@ static gx_status run_depth_to_space(const gx_ref_call *call) {
 
 static gx_status run_space_to_depth(const gx_ref_call *call) {
     const gx_tensor *deep = call->outputs;
-    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[0]); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(call->inputs[0]); !walk.done;
+         gx_ref_walk_on(call, &walk))
         gx_ref_copy(deep, position_in_depth(call->node, deep, walk.at), call->inputs[0],
                     walk.position, 1);
     return GX_OK;
@@ -147,7 +151,8 @@ static gx_status run_reverse_sequence(const gx_ref_call *call) {
     int64_t batch_axis = gx_node_int(call->node, "batch_axis", 1);
     int64_t time_axis = gx_node_int(call->node, "time_axis", 0);
     int64_t steps = call->outputs->shape[time_axis];
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         int64_t length = gx_ref_integer(call->inputs[1], walk.at[batch_axis]);
         if (length < 0 || length > steps)
             return gx_fail(call->error, GX_FAULT,
@@ -166,7 +171,8 @@ static gx_status run_trilu(const gx_ref_call *call) {
     int64_t diagonal = gx_ref_integer_or(call, 1, 0);
     bool is_upper = gx_node_int(call->node, "upper", 1) != 0;
     gx_ref_clear(call->outputs);
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         int64_t own = walk.at[walk.rank - 1] - walk.at[walk.rank - 2];
         if (is_upper ? own >= diagonal : own <= diagonal)
             take(call, &walk, walk.at);

@@ -120,7 +120,7 @@ static gx_ref_heads update_stack(const gx_ref_call *call, const gx_tensor *past,
     gx_ref_heads joined = gx_ref_append_cache(call, past ? &cache : NULL, heads);
     const gx_tensor *present = gx_ref_output(call, 1);
     int64_t count = present ? gx_tensor_count(present) / 2 : 0;
-    for (int64_t position = 0; position < count; position++)
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position))
         gx_ref_set_real(present, half * count + position, joined.data[position]);
     return joined;
 }
@@ -159,7 +159,7 @@ static gx_tensor dequantized(const gx_ref_call *call, size_t input) {
     const gx_tensor *scale = call->inputs[3 + input];
     const gx_tensor *zero = gx_ref_input(call, 6 + input);
     gx_tensor values = gx_ref_doubles(call, codes);
-    for (gx_ref_walk walk = gx_ref_walk_of(codes); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(codes); !walk.done; gx_ref_walk_on(call, &walk)) {
         double level = gx_ref_real(codes, walk.position);
         level -= zero ? gx_ref_real(zero, gx_ref_broadcast(zero, walk.rank, walk.at)) : 0;
         ((double *)values.data)[walk.position] =

@@ -28,7 +28,7 @@ static gx_status normalize_rows(const gx_ref_call *call, bool is_centered) {
     size_t first = gx_ref_axis(gx_node_int(call->node, "axis", -1), input->rank);
     int64_t length = gx_ref_span(input, first, input->rank);
     double *values = gx_ref_widen(call, input);
-    for (int64_t row = 0; row < gx_ref_span(input, 0, first); row++) {
+    for (int64_t row = 0; row < gx_ref_span(input, 0, first); row = gx_ref_next(call, row)) {
         gx_ref_moments moments =
             gx_ref_standardize(values + row * length, length, is_centered, epsilon_of(call));
         if (means)
@@ -39,7 +39,7 @@ static gx_status normalize_rows(const gx_ref_call *call, bool is_centered) {
 
     const gx_tensor *scale = call->inputs[1];
     const gx_tensor *bias = gx_ref_input(call, 2);
-    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_on(call, &walk)) {
         values[walk.position] *= gx_ref_real(scale, gx_ref_broadcast(scale, walk.rank, walk.at));
         if (bias)
             values[walk.position] += gx_ref_real(bias, gx_ref_broadcast(bias, walk.rank, walk.at));
@@ -62,7 +62,7 @@ static gx_status scale_channels(const gx_ref_call *call, double *values) {
     const gx_tensor *input = call->inputs[0];
     int64_t count = gx_tensor_count(input);
     int64_t entries = gx_tensor_count(call->inputs[1]);
-    for (int64_t position = 0; position < count; position++) {
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position)) {
         int64_t entry = position / (count / input->shape[0] / entries) % entries;
         values[position] = values[position] * gx_ref_real(call->inputs[1], entry) +
                            gx_ref_real(call->inputs[2], entry);
@@ -75,7 +75,7 @@ static gx_status normalize_groups(const gx_ref_call *call, int64_t groups) {
     const gx_tensor *input = call->inputs[0];
     int64_t length = gx_ref_span(input, 1, input->rank) / groups;
     double *values = gx_ref_widen(call, input);
-    for (int64_t row = 0; row < input->shape[0] * groups; row++)
+    for (int64_t row = 0; row < input->shape[0] * groups; row = gx_ref_next(call, row))
         gx_ref_standardize(values + row * length, length, true, epsilon_of(call));
     return scale_channels(call, values);
 }
@@ -107,11 +107,11 @@ static void measure(const gx_ref_call *call, const double *values, statistics *k
     double count = (double)gx_tensor_count(input) / (double)gx_tensor_count(&like);
     kept->means = gx_ref_doubles(call, &like).data;
     kept->variances = gx_ref_doubles(call, &like).data;
-    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_on(call, &walk))
         kept->means[statistic_at(kept, &walk)] += values[walk.position];
-    for (int64_t own = 0; own < gx_tensor_count(&like); own++)
+    for (int64_t own = 0; own < gx_tensor_count(&like); own = gx_ref_next(call, own))
         kept->means[own] /= count;
-    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t own = statistic_at(kept, &walk);
         kept->variances[own] += pow(values[walk.position] - kept->means[own], 2) / count;
     }
@@ -120,7 +120,8 @@ static void measure(const gx_ref_call *call, const double *values, statistics *k
 static void update_running(const gx_ref_call *call, size_t output, const double *current) {
     const gx_tensor *running = gx_ref_output(call, output);
     double momentum = gx_node_float(call->node, "momentum", 0.9F);
-    for (int64_t entry = 0; running && entry < gx_tensor_count(running); entry++) {
+    for (int64_t entry = 0; running && entry < gx_tensor_count(running);
+         entry = gx_ref_next(call, entry)) {
         double old = gx_ref_real(call->inputs[2 + output], entry);
         gx_ref_set_real(running, entry, old * momentum + current[entry] * (1 - momentum));
     }
@@ -145,7 +146,7 @@ static gx_status run_batch_norm(const gx_ref_call *call) {
         update_running(call, 2, kept.variances);
     }
     double epsilon = epsilon_of(call);
-    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t own = statistic_at(&kept, &walk);
         values[walk.position] =
             (values[walk.position] - kept.means[own]) / sqrt(kept.variances[own] + epsilon);
@@ -168,7 +169,7 @@ static gx_status run_variance_norm(const gx_ref_call *call) {
     const double *values = gx_ref_widen(call, input);
     double epsilon = gx_node_float(call->node, "epsilon", 1e-9F);
     measure(call, values, &kept);
-    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t own = statistic_at(&kept, &walk);
         double centered = values[walk.position] - kept.means[own];
         gx_ref_set_real(&call->outputs[0], walk.position,
@@ -187,9 +188,9 @@ static gx_status run_lp_norm(const gx_ref_call *call) {
     for (int64_t row = 0; row < gx_tensor_count(input) / length; row++) {
         double *start = values + row / stride * length * stride + row % stride;
         double sum = 0;
-        for (int64_t step = 0; step < length; step++)
+        for (int64_t step = 0; step < length; step = gx_ref_next(call, step))
             sum += pow(fabs(start[step * stride]), power);
-        for (int64_t step = 0; step < length; step++)
+        for (int64_t step = 0; step < length; step = gx_ref_next(call, step))
             start[step * stride] = sum == 0 ? 0 : start[step * stride] / pow(sum, 1 / power);
     }
     gx_ref_store(&call->outputs[0], values);

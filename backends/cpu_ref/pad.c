@@ -14,7 +14,7 @@ static sources shifted_sources(const gx_ref_call *call, const int64_t *before) {
     for (size_t axis = 0; axis < from.rank; axis++) {
         int64_t length = call->outputs->shape[axis];
         from.along[axis] = GX_NEW_ARRAY(call->arena, int64_t, (size_t)length);
-        for (int64_t place = 0; place < length; place++) {
+        for (int64_t place = 0; place < length; place = gx_ref_next(call, place)) {
             bool is_inside =
                 place >= before[axis] && place - call->inputs[0]->shape[axis] < before[axis];
             from.along[axis][place] = is_inside ? place - before[axis] : -1;
@@ -52,7 +52,8 @@ static void assemble(const gx_ref_call *call, const sources *from) {
     double value = gx_node_float(call->node, "value", 0);
     gx_ref_clear(call->outputs);
     int64_t at[GX_MAX_RANK] = {0};
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         bool is_inside = true;
         for (size_t axis = 0; axis < from->rank; axis++) {
             at[axis] = from->along[axis][walk.at[axis]];

@@ -52,7 +52,7 @@ static gx_status pool_peaks(const gx_ref_call *call, bool is_global) {
     gx_ref_window window = window_of(call->node, image, like, is_global);
     bool is_column_major = gx_node_int(call->node, "storage_order", 0) != 0;
     double nothing = gx_dtype_is_float(image->type) ? -INFINITY : gx_dtype_lowest(image->type);
-    for (gx_ref_walk place = gx_ref_walk_of(like); !place.done; gx_ref_walk_next(&place)) {
+    for (gx_ref_walk place = gx_ref_walk_of(like); !place.done; gx_ref_walk_on(call, &place)) {
         int64_t start = channel_start(image, &place);
         int64_t peak = find_peak(call, &window, image, start, place.at + 2);
         if (peaks && peak < 0)

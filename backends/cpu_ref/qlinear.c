@@ -11,7 +11,7 @@ static gx_tensor dequantized(const gx_ref_call *call, size_t input) {
     double scale = gx_ref_real_or(call, input + 1, 1);
     double zero_point = gx_ref_real_or(call, input + 2, 0);
     int64_t count = gx_tensor_count(&values);
-    for (int64_t position = 0; position < count; position++)
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position))
         ((double *)values.data)[position] =
             (float)((gx_ref_real(call->inputs[input], position) - zero_point) * scale);
     return values;
@@ -22,7 +22,7 @@ static gx_status requantize(const gx_ref_call *call, const double *values, size_
     float scale = (float)gx_ref_real_or(call, scale_input, 1);
     double zero_point = gx_ref_real_or(call, scale_input + 1, 0);
     int64_t count = gx_tensor_count(&call->outputs[0]);
-    for (int64_t position = 0; position < count; position++) {
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position)) {
         float level = (float)values[position] / scale;
         gx_ref_set_code(&call->outputs[0], position, level * (1 + call->level_error), zero_point,
                         true);
@@ -32,7 +32,7 @@ static gx_status requantize(const gx_ref_call *call, const double *values, size_
 
 static gx_status run_sigmoid(const gx_ref_call *call) {
     double *values = dequantized(call, 0).data;
-    for (int64_t position = gx_tensor_count(call->inputs[0]); position-- > 0;)
+    for (int64_t position = gx_tensor_count(call->inputs[0]); position-- > 0; gx_ref_spend(call, 0))
         values[position] = 1 / (1 + exp(-values[position]));
     return requantize(call, values, 3);
 }
@@ -40,7 +40,7 @@ static gx_status run_sigmoid(const gx_ref_call *call) {
 static gx_status run_leaky_relu(const gx_ref_call *call) {
     double *values = dequantized(call, 0).data;
     double alpha = gx_node_float(call->node, "alpha", 0.01F);
-    for (int64_t position = gx_tensor_count(call->inputs[0]); position-- > 0;)
+    for (int64_t position = gx_tensor_count(call->inputs[0]); position-- > 0; gx_ref_spend(call, 0))
         values[position] *= values[position] < 0 ? alpha : 1;
     return requantize(call, values, 3);
 }
@@ -51,7 +51,7 @@ static gx_status run_softmax(const gx_ref_call *call) {
     size_t axis = gx_ref_axis(gx_node_int(call->node, "axis", -1), codes->rank);
     gx_ref_log_softmax(values, codes, axis,
                        gx_node_int(call->node, "opset", 13) < 13 ? codes->rank : axis + 1);
-    for (int64_t position = gx_tensor_count(codes); position-- > 0;)
+    for (int64_t position = gx_tensor_count(codes); position-- > 0; gx_ref_spend(call, 0))
         values[position] = exp(values[position]);
     return requantize(call, values, 3);
 }
@@ -72,7 +72,7 @@ static gx_status combine(const gx_ref_call *call, combination how) {
     gx_tensor rights = dequantized(call, first + 3);
     double *values = gx_ref_doubles(call, &call->outputs[0]).data;
     for (gx_ref_walk walk = gx_ref_walk_of(&call->outputs[0]); !walk.done;
-         gx_ref_walk_next(&walk)) {
+         gx_ref_walk_on(call, &walk)) {
         double left = broadcast_real(&lefts, &walk);
         double right = broadcast_real(&rights, &walk);
         if (how == CHOOSE)
@@ -103,7 +103,7 @@ static gx_status run_concat(const gx_ref_call *call) {
     for (size_t input = 2; input < call->node->input_count; input += 3) {
         gx_tensor part = dequantized(call, input);
         int64_t length = gx_ref_span(&part, axis, part.rank);
-        for (int64_t row = 0; row < gx_ref_span(&joined, 0, axis); row++)
+        for (int64_t row = 0; row < gx_ref_span(&joined, 0, axis); row = gx_ref_next(call, row))
             gx_ref_copy(&joined, row * row_length + start, &part, row * length, length);
         start += length;
     }
@@ -124,7 +124,7 @@ static double *transpose_samples(const gx_ref_call *call, const double *values,
                                  const gx_tensor *like, int64_t rows) {
     double *transposed = gx_ref_doubles(call, like).data;
     int64_t size = gx_ref_span(like, 1, like->rank);
-    for (int64_t position = gx_tensor_count(like); position-- > 0;) {
+    for (int64_t position = gx_tensor_count(like); position-- > 0; gx_ref_spend(call, 0)) {
         int64_t within = position % size;
         int64_t columns = size / rows;
         transposed[position - within + within % columns * rows + within / columns] =

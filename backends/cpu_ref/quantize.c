@@ -55,7 +55,7 @@ static gx_status run_quantize(const gx_ref_call *call) {
     int64_t stated = gx_node_int(call->node, "precision", 0);
     gx_dtype precision = stated == 0 ? GX_F32 : (gx_dtype)stated;
     bool saturates = gx_node_int(call->node, "saturate", 1) != 0;
-    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(input); !walk.done; gx_ref_walk_on(call, &walk)) {
         gx_ref_range range = range_at(&layout, &walk);
         double value = round_to(precision, gx_ref_real(input, walk.position));
         double level = round_to(precision, value / round_to(precision, range.scale));
@@ -67,7 +67,7 @@ static gx_status run_quantize(const gx_ref_call *call) {
 static gx_status run_dequantize(const gx_ref_call *call) {
     const gx_tensor *codes = call->inputs[0];
     parameter_layout layout = layout_of(call);
-    for (gx_ref_walk walk = gx_ref_walk_of(codes); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(codes); !walk.done; gx_ref_walk_on(call, &walk)) {
         gx_ref_range range = range_at(&layout, &walk);
         gx_ref_set_real(&call->outputs[0], walk.position,
                         (gx_ref_real(codes, walk.position) - range.zero_point) * range.scale);

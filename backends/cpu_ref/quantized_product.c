@@ -16,7 +16,7 @@ static double parameter_at(const gx_tensor *parameter, size_t from_end, const gx
 static gx_tensor levels_of(const gx_ref_call *call, const gx_tensor *codes,
                            const gx_tensor *zero_points, size_t from_end) {
     gx_tensor levels = gx_ref_doubles(call, codes);
-    for (gx_ref_walk walk = gx_ref_walk_of(codes); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(codes); !walk.done; gx_ref_walk_on(call, &walk))
         ((double *)levels.data)[walk.position] =
             gx_ref_real(codes, walk.position) - parameter_at(zero_points, from_end, &walk);
     return levels;
@@ -60,7 +60,7 @@ typedef struct scaling {
 static gx_status store_scaled(const gx_ref_call *call, const double *sums, const scaling *scales) {
     const gx_tensor *output = &call->outputs[0];
     float alpha = gx_node_float(call->node, "alpha", 1);
-    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_on(call, &walk)) {
         float factor = alpha * (float)parameter_at(scales->left_scale, 1, &walk) *
                        (float)parameter_at(scales->right_scale, scales->right_from_end, &walk);
         if (scales->output_scale) {
@@ -91,7 +91,8 @@ static gx_status run_qlinear_matmul(const gx_ref_call *call) {
 
 static gx_status run_gemm(const gx_ref_call *call) {
     double *sums = sum_matmul(call, operand_of(call, 0, 2), operand_of(call, 3, 5));
-    for (gx_ref_walk walk = gx_ref_walk_of(&call->outputs[0]); !walk.done; gx_ref_walk_next(&walk))
+    for (gx_ref_walk walk = gx_ref_walk_of(&call->outputs[0]); !walk.done;
+         gx_ref_walk_on(call, &walk))
         sums[walk.position] += parameter_at(gx_ref_input(call, 6), 0, &walk);
     scaling scales = {call->inputs[1], call->inputs[4], .output_scale = gx_ref_input(call, 7),
                       .output_zero_point = gx_ref_input(call, 8)};

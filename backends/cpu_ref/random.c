@@ -71,7 +71,7 @@ static gx_status run_uniform(const gx_ref_call *call) {
     double low = gx_node_float(call->node, "low", 0);
     double high = gx_node_float(call->node, "high", 1);
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_real(call->outputs, i, low + (high - low) * next_uniform(source));
     return GX_OK;
 }
@@ -95,7 +95,7 @@ static gx_status run_normal(const gx_ref_call *call) {
 static gx_status run_bernoulli(const gx_ref_call *call) {
     generator *source = generator_for(call);
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_integer(call->outputs, i,
                            next_uniform(source) < gx_ref_real(call->inputs[0], i));
     return GX_OK;
@@ -133,7 +133,7 @@ static gx_status run_dropout(const gx_ref_call *call) {
     double ratio = gx_ref_integer_or(call, 2, 0) ? gx_ref_real_or(call, 1, 0.5) : 0;
     generator *source = ratio > 0 ? generator_for(call) : NULL;
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         bool is_kept = !source || next_uniform(source) >= ratio;
         gx_ref_set_real(call->outputs, i,
                         is_kept ? gx_ref_real(call->inputs[0], i) / (1 - ratio) : 0);

@@ -128,7 +128,7 @@ static const double *share_of(const gx_ref_call *call, size_t input, int64_t dir
                               int64_t count) {
     const gx_tensor *tensor = gx_ref_input(call, input);
     double *values = GX_NEW_ARRAY(call->arena, double, (size_t)count);
-    for (int64_t entry = 0; tensor && entry < count; entry++)
+    for (int64_t entry = 0; tensor && entry < count; entry = gx_ref_next(call, entry))
         values[entry] = gx_ref_real(tensor, direction * count + entry);
     return values;
 }
@@ -245,7 +245,7 @@ static gx_tensor decoded_weights(const gx_ref_call *call, size_t input, size_t s
     shape[2] = sizes[1];
     gx_tensor weights = gx_ref_doubles(call, codes);
     weights.shape = shape;
-    for (gx_ref_walk walk = gx_ref_walk_of(&weights); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(&weights); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t own = gx_ref_position(scales, walk.at);
         double code =
             gx_ref_real(codes, (walk.at[0] * sizes[1] + walk.at[2]) * sizes[2] + walk.at[1]);

@@ -175,7 +175,7 @@ static gx_status run_arg(const gx_ref_call *call) {
     bool takes_last = gx_node_int(call->node, "select_last_index", 0) != 0;
     for (int64_t line = 0; line < all.count; line++) {
         int64_t best = 0;
-        for (int64_t step = 1; step < all.length; step++) {
+        for (int64_t step = 1; step < all.length; step = gx_ref_next(call, step)) {
             int64_t own = on_line(all, line, step);
             int64_t rival = on_line(all, line, best);
             bool has_nan = isunordered(gx_ref_real(data, own), gx_ref_real(data, rival));
@@ -209,7 +209,7 @@ static gx_status run_running(const gx_ref_call *call) {
     bool excludes = gx_node_int(call->node, "exclusive", 0) != 0;
     for (int64_t line = 0; line < all.count; line++) {
         running before = {!adds, !adds};
-        for (int64_t step = 0; step < all.length; step++) {
+        for (int64_t step = 0; step < all.length; step = gx_ref_next(call, step)) {
             int64_t position = on_line(all, line, reverses ? all.length - 1 - step : step);
             running after = advance(before, adds, data, position);
             running shown = excludes ? before : after;
@@ -228,7 +228,7 @@ static gx_status run_log_prefix(const gx_ref_call *call) {
     lines all = lines_of(data, gx_node_int(call->node, "axis", 0));
     for (int64_t line = 0; line < all.count; line++) {
         double sum = -INFINITY;
-        for (int64_t step = 0; step < all.length; step++) {
+        for (int64_t step = 0; step < all.length; step = gx_ref_next(call, step)) {
             double value = gx_ref_real(data, on_line(all, line, step));
             double gap = value == sum ? 0 : fabs(value - sum);
             sum = fmax(sum, value) + log1p(exp(-gap));
@@ -260,7 +260,7 @@ static gx_status run_top_k(const gx_ref_call *call) {
     int64_t *steps = GX_NEW_ARRAY(call->arena, int64_t, 2 * (size_t)order.all.length);
     for (; order.line < best.count; order.line++) {
         gx_ref_sort(call, steps, order.all.length, compare_steps, &order);
-        for (int64_t rank = 0; rank < best.length; rank++) {
+        for (int64_t rank = 0; rank < best.length; rank = gx_ref_next(call, rank)) {
             int64_t position = on_line(best, order.line, rank);
             gx_ref_copy(call->outputs, position, order.data,
                         on_line(order.all, order.line, steps[rank]), 1);

@@ -95,12 +95,12 @@ static gx_status run_align(const gx_ref_call *call) {
     bool averages = gx_node_string_is(call->node, "mode", "avg", "avg");
     const int64_t *shape = call->outputs[0].shape;
     const int64_t bins[] = {shape[0], 1, shape[2], shape[3]};
-    for (gx_ref_walk bin = gx_ref_walk_shape(4, bins); !bin.done; gx_ref_walk_next(&bin)) {
+    for (gx_ref_walk bin = gx_ref_walk_shape(4, bins); !bin.done; gx_ref_walk_on(call, &bin)) {
         int64_t sample = gx_ref_integer(call->inputs[2], bin.at[0]);
         GX_TRY(gx_ref_index(call, sample, image->shape[0], false, &sample));
         bin_axis rows = find_bin(call, bin.at, 2);
         bin_axis columns = find_bin(call, bin.at, 3);
-        for (int64_t channel = 0; channel < shape[1]; channel++) {
+        for (int64_t channel = 0; channel < shape[1]; channel = gx_ref_next(call, channel)) {
             const int64_t at[] = {bin.at[0], channel, bin.at[2], bin.at[3]};
             gx_ref_set_real(
                 &call->outputs[0], gx_ref_position(&call->outputs[0], at),
@@ -216,7 +216,7 @@ static gx_status run_suppression(const gx_ref_call *call) {
     suppression work = {gx_ref_widen(call, scores), GX_NEW_ARRAY(call->arena, int64_t, 2 * count),
                         GX_NEW_ARRAY(call->arena, box, count)};
     for (gx_ref_walk walk = gx_ref_walk_shape(2, scores->shape); count > 0 && !walk.done;
-         gx_ref_walk_next(&walk))
+         gx_ref_walk_on(call, &walk))
         suppress_class(call, &work, &walk);
     GX_TRY(gx_ref_make(call, 0, GX_I64, 2, (int64_t[]){(int64_t)work.chosen.count / 3, 3}));
     for (size_t entry = 0; entry < work.chosen.count; entry++)

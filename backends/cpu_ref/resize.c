@@ -94,7 +94,7 @@ static void read_axes(const gx_ref_call *call, resizing *resize) {
         axis->is_kept =
             axis->from == axis->to && axis->scale == 1 && axis->start == 0 && axis->end == 1;
         axis->sources = GX_NEW_ARRAY(call->arena, float, (size_t)axis->to);
-        for (int64_t place = 0; place < axis->to; place++)
+        for (int64_t place = 0; place < axis->to; place = gx_ref_next(call, place))
             axis->sources[place] = find_source(resize, axis, (float)place);
     }
 }
@@ -126,10 +126,10 @@ static void copy_nearest(const gx_ref_call *call, const resizing *resize) {
     for (size_t along = 0; along < output->rank; along++) {
         const resized_axis *axis = &resize->axes[along];
         pixels[along] = GX_NEW_ARRAY(call->arena, int64_t, (size_t)axis->to);
-        for (int64_t place = 0; place < axis->to; place++)
+        for (int64_t place = 0; place < axis->to; place = gx_ref_next(call, place))
             pixels[along][place] = axis->is_kept ? place : nearest_pixel(resize, axis, place);
     }
-    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t at[GX_MAX_RANK] = {0};
         for (size_t along = 0; along < output->rank; along++)
             at[along] = pixels[along][walk.at[along]];
@@ -202,7 +202,7 @@ static gx_status filter(const gx_ref_call *call, const resizing *resize) {
 static void extrapolate(const gx_ref_call *call, const resizing *resize) {
     double outside = gx_node_float(call->node, "extrapolation_value", 0);
     for (gx_ref_walk walk = gx_ref_walk_of(&call->outputs[0]); !walk.done;
-         gx_ref_walk_next(&walk)) {
+         gx_ref_walk_on(call, &walk)) {
         for (size_t along = 0; along < walk.rank; along++) {
             const resized_axis *axis = &resize->axes[along];
             float source = axis->is_kept ? 0 : axis->sources[walk.at[along]];

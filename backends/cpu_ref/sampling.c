@@ -73,7 +73,7 @@ static gx_status run_grid_sample(const gx_ref_call *call) {
     size_t rank = output->rank - 2;
     int64_t places = gx_ref_span(output, 2, output->rank);
     bool is_double = grid->type == GX_F64 || output->type == GX_F64;
-    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t end = (walk.at[0] * places + walk.position % places + 1) * (int64_t)rank;
         double point[GX_MAX_RANK] = {0};
         for (size_t axis = 0; axis < rank; axis++)
@@ -88,10 +88,10 @@ static gx_status run_affine_grid(const gx_ref_call *call) {
     const gx_tensor *output = &call->outputs[0];
     int64_t rank = (int64_t)output->rank - 2;
     bool aligns_corners = gx_node_int(call->node, "align_corners", 0) != 0;
-    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(output); !walk.done; gx_ref_walk_on(call, &walk)) {
         int64_t row = (walk.at[0] * rank + walk.at[rank + 1]) * (rank + 1);
         double sum = gx_ref_real(call->inputs[0], row + rank);
-        for (int64_t axis = 1; axis <= rank; axis++) {
+        for (int64_t axis = 1; axis <= rank; axis = gx_ref_next(call, axis)) {
             double size = (double)output->shape[axis];
             double place = (double)walk.at[axis];
             double fraction = aligns_corners ? place / fmax(size - 1, 1) : (place + 0.5) / size;
@@ -114,10 +114,10 @@ static void gather_columns(const gx_ref_call *call, const gx_ref_window *window,
     for (int64_t channel = 0; channel < channels; channel++) {
         int64_t group = sample * groups + channel / (channels / groups);
         for (gx_ref_walk tap = gx_ref_walk_shape(window->rank, window->kernel); !tap.done;
-             gx_ref_walk_next(&tap)) {
+             gx_ref_walk_on(call, &tap)) {
             int64_t entry = group * columns->shape[1] + tap.position;
             for (gx_ref_walk place = gx_ref_walk_shape(window->rank, window->places); !place.done;
-                 gx_ref_walk_next(&place)) {
+                 gx_ref_walk_on(call, &place)) {
                 double point[GX_MAX_RANK] = {0};
                 for (size_t axis = 0; axis < window->rank; axis++) {
                     int64_t plane = entry * (int64_t)window->rank + (int64_t)axis;
@@ -149,7 +149,7 @@ static gx_status run_deform_conv(const gx_ref_call *call) {
     product.column_offsets = gx_ref_steps(call, product.columns, 1);
     const double *filters = gx_ref_widen(call, weights);
     double *sums = gx_ref_channel_biases(call, gx_ref_input(call, 3), output);
-    for (int64_t part = 0; part < image->shape[0] * groups; part++) {
+    for (int64_t part = 0; part < image->shape[0] * groups; part = gx_ref_next(call, part)) {
         if (part % groups == 0)
             gather_columns(call, &window, part / groups, &columns);
         product.left = filters + part % groups * product.rows * product.depth;

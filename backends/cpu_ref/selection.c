@@ -12,14 +12,14 @@ static gx_status run_non_zero(const gx_ref_call *call) {
     const gx_tensor *data = call->inputs[0];
     int64_t shape[] = {gx_max((int64_t)data->rank, 1), 0};
     int64_t count = gx_tensor_count(data);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         shape[1] += is_set(data, i);
     GX_TRY(gx_ref_make(call, 0, GX_I64, 2, shape));
     int64_t found = 0;
-    for (gx_ref_walk walk = gx_ref_walk_of(data); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(data); !walk.done; gx_ref_walk_on(call, &walk)) {
         if (!is_set(data, walk.position))
             continue;
-        for (int64_t axis = 0; axis < shape[0]; axis++)
+        for (int64_t axis = 0; axis < shape[0]; axis = gx_ref_next(call, axis))
             gx_ref_set_integer(call->outputs, axis * shape[1] + found, walk.at[axis]);
         found++;
     }
@@ -58,7 +58,7 @@ static gx_status give_slices(const gx_ref_call *call, const slices *all, const i
         shape[axis] = axis == all->axis ? count : all->data.shape[axis];
     GX_TRY(gx_ref_make(call, 0, all->data.type, all->data.rank, shape));
     for (int64_t block = 0; count * all->inner > 0 && block < all->outer; block++)
-        for (int64_t i = 0; i < count; i++)
+        for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
             gx_ref_copy(call->outputs, (block * count + i) * all->inner, &all->data,
                         (block * all->count + chosen[i]) * all->inner, all->inner);
     return GX_OK;
@@ -69,7 +69,7 @@ static gx_status run_compress(const gx_ref_call *call) {
     const gx_tensor *condition = call->inputs[1];
     int64_t *chosen = GX_NEW_ARRAY(call->arena, int64_t, (size_t)condition->shape[0] + 1);
     int64_t count = 0;
-    for (int64_t i = 0; i < condition->shape[0]; i++)
+    for (int64_t i = 0; i < condition->shape[0]; i = gx_ref_next(call, i))
         if (gx_ref_integer(condition, i))
             GX_TRY(gx_ref_index(call, i, all.count, false, &chosen[count++]));
     return give_slices(call, &all, chosen, count);
@@ -104,7 +104,7 @@ static gx_status run_unique(const gx_ref_call *call) {
     int64_t *order = GX_NEW_ARRAY(call->arena, int64_t, 2 * room);
     int64_t *first_equal = GX_NEW_ARRAY(call->arena, int64_t, room);
     gx_ref_sort(call, order, all.count, compare_slices, &all);
-    for (int64_t i = 0; i < all.count; i++) {
+    for (int64_t i = 0; i < all.count; i = gx_ref_next(call, i)) {
         bool repeats = i > 0 && compare_slices(&all, order[i - 1], order[i]) == 0;
         first_equal[order[i]] = repeats ? first_equal[order[i - 1]] : order[i];
     }
@@ -114,7 +114,7 @@ static gx_status run_unique(const gx_ref_call *call) {
     int64_t *counts = GX_NEW_ARRAY(call->arena, int64_t, room);
     bool is_sorted = gx_node_int(call->node, "sorted", 1) != 0;
     int64_t distinct = 0;
-    for (int64_t i = 0; i < all.count; i++) {
+    for (int64_t i = 0; i < all.count; i = gx_ref_next(call, i)) {
         int64_t slice = is_sorted ? order[i] : i;
         if (first_equal[slice] == slice) {
             firsts[distinct] = slice;

@@ -112,7 +112,7 @@ static gx_status run_split(const gx_ref_call *call) {
         gx_tensor *member = &members_of(call->outputs)[part];
         GX_TRY(gx_tensor_make(call->arena, whole->type, rank, shape, member, call->error));
         int64_t length = sizes.items[part] * inner;
-        for (int64_t block = 0; length > 0 && block < outer; block++)
+        for (int64_t block = 0; length > 0 && block < outer; block = gx_ref_next(call, block))
             gx_ref_copy(member, block * length, whole, (block * whole->shape[axis] + start) * inner,
                         length);
     }
@@ -133,7 +133,7 @@ static gx_status make_joined(const gx_ref_call *call, size_t axis, bool stacks) 
     for (size_t k = 0; k < members->rank; k++)
         shape[stacks && k >= axis ? k + 1 : k] = members->shape[k];
     shape[axis] = 0;
-    for (int64_t i = 0; i < call->inputs[0]->shape[0]; i++)
+    for (int64_t i = 0; i < call->inputs[0]->shape[0]; i = gx_ref_next(call, i))
         if (!fits_first(&members[i], members, stacks ? SIZE_MAX : axis) ||
             !gx_checked_add(shape[axis], stacks ? 1 : members[i].shape[axis], &shape[axis]))
             return gx_fail(call->error, GX_FAULT,
@@ -156,7 +156,7 @@ static gx_status run_concat(const gx_ref_call *call) {
     GX_TRY(make_joined(call, axis, stacks));
     int64_t total = gx_tensor_count(call->outputs);
     for (int64_t block = 0, written = 0; written < total; block++) {
-        for (int64_t i = 0; i < count; i++) {
+        for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
             int64_t length = gx_ref_span(&members[i], axis, members->rank);
             gx_ref_copy(call->outputs, written, &members[i], block * length, length);
             written += length;

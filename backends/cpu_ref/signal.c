@@ -18,7 +18,7 @@ static transform make_transform(const gx_ref_call *call, int64_t length, bool is
     double complex *memory = gx_arena_alloc(call->arena, (size_t)length, 4 * sizeof(*memory));
     transform plan = {
         call, length, memory, memory + length, memory + 2 * length, memory + 3 * length};
-    for (int64_t step = 0; step < length; step++)
+    for (int64_t step = 0; step < length; step = gx_ref_next(call, step))
         plan.roots[step] = cexp((is_inverse ? 2 : -2) * M_PI * (double)step / (double)length * I);
     return plan;
 }
@@ -79,8 +79,8 @@ static gx_status run_dft(const gx_ref_call *call) {
         call, gx_ref_integer_or(call, 1, is_inverse ? output->shape[axis] : given), is_inverse);
     int64_t inner = gx_ref_span(signal, axis + 1, signal->rank - 1);
     int64_t parts = signal->shape[signal->rank - 1];
-    for (int64_t line = gx_ref_span(signal, 0, axis) * inner; line-- > 0;) {
-        for (int64_t step = 0; step < plan.length; step++) {
+    for (int64_t line = gx_ref_span(signal, 0, axis) * inner; line-- > 0; gx_ref_spend(call, 0)) {
+        for (int64_t step = 0; step < plan.length; step = gx_ref_next(call, step)) {
             if (mirrors && step > plan.length / 2)
                 plan.input[step] = conj(plan.input[plan.length - step]);
             else if (step < given)
@@ -88,7 +88,7 @@ static gx_status run_dft(const gx_ref_call *call) {
                     signal, parts, (line / inner * given + step) * inner + line % inner);
         }
         transform_part(&plan, plan.input, 1, plan.output);
-        for (int64_t step = 0; step < output->shape[axis]; step++)
+        for (int64_t step = 0; step < output->shape[axis]; step = gx_ref_next(call, step))
             write_element(output,
                           (line / inner * output->shape[axis] + step) * inner + line % inner,
                           plan.output[step] / (is_inverse ? (double)plan.length : 1));
@@ -105,13 +105,13 @@ static gx_status run_stft(const gx_ref_call *call) {
     transform plan = make_transform(
         call, gx_ref_integer_or(call, 3, window ? window->shape[0] : signal->shape[1]), false);
     for (gx_ref_walk frame = gx_ref_walk_shape(2, output->shape); !frame.done;
-         gx_ref_walk_next(&frame)) {
+         gx_ref_walk_on(call, &frame)) {
         int64_t start = frame.at[0] * signal->shape[1] + frame.at[1] * hop;
-        for (int64_t step = 0; step < plan.length; step++)
+        for (int64_t step = 0; step < plan.length; step = gx_ref_next(call, step))
             plan.input[step] = read_element(signal, parts, start + step) *
                                (window ? gx_ref_real(window, step) : 1);
         transform_part(&plan, plan.input, 1, plan.output);
-        for (int64_t step = 0; step < output->shape[2]; step++)
+        for (int64_t step = 0; step < output->shape[2]; step = gx_ref_next(call, step))
             write_element(output, frame.position * output->shape[2] + step, plan.output[step]);
     }
     return GX_OK;
@@ -120,7 +120,7 @@ static gx_status run_stft(const gx_ref_call *call) {
 static gx_status sum_cosines(const gx_ref_call *call, double level, double first, double second) {
     int64_t size = call->outputs[0].shape[0];
     double period = (double)(gx_node_int(call->node, "periodic", 1) ? size : size - 1);
-    for (int64_t step = 0; step < size; step++) {
+    for (int64_t step = 0; step < size; step = gx_ref_next(call, step)) {
         double angle = 2 * M_PI * (double)step / period;
         gx_ref_set_real(&call->outputs[0], step,
                         level - first * cos(angle) + second * cos(2 * angle));
@@ -162,7 +162,7 @@ static gx_status run_mel_matrix(const gx_ref_call *call) {
         if (!(0 <= left && left <= right && right <= (double)output->shape[0]))
             return gx_fail(call->error, GX_FAULT, "band %" PRId64 " lies outside the spectrum",
                            band);
-        for (int64_t row = 0; row < output->shape[0]; row++) {
+        for (int64_t row = 0; row < output->shape[0]; row = gx_ref_next(call, row)) {
             double bin = (double)row;
             double weight =
                 bin < center ? (bin - left) / (center - left) : (right - bin) / (right - center);

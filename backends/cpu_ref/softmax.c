@@ -65,7 +65,7 @@ static gx_status run_log_softmax(const gx_ref_call *call) {
 static gx_status run_softmax(const gx_ref_call *call) {
     const double *logs = log_softmax(call);
     int64_t count = gx_tensor_count(&call->outputs[0]);
-    for (int64_t position = 0; position < count; position++)
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position))
         gx_ref_set_real(&call->outputs[0], position, exp(logs[position]));
     return GX_OK;
 }
@@ -80,7 +80,7 @@ static gx_status run_hardmax(const gx_ref_call *call) {
     for (int64_t row = 0; row < layout.count; row++) {
         int64_t start = row_start(&layout, row);
         int64_t peak = start;
-        for (int64_t step = 1; step < layout.length; step++)
+        for (int64_t step = 1; step < layout.length; step = gx_ref_next(call, step))
             if (gx_ref_compare(input, start + step * layout.stride, input, peak) > 0)
                 peak = start + step * layout.stride;
         gx_ref_set_real(&call->outputs[0], peak, 1);
@@ -95,7 +95,7 @@ static gx_status reduce_losses(const gx_ref_call *call, const double *logs) {
     double *losses = GX_NEW_ARRAY(call->arena, double, (size_t)layout.count);
     double total = 0;
     double total_weight = 0;
-    for (int64_t sample = 0; sample < layout.count; sample++) {
+    for (int64_t sample = 0; sample < layout.count; sample = gx_ref_next(call, sample)) {
         int64_t label = gx_ref_integer(call->inputs[1], sample);
         if (ignored && label == ignored->ints[0])
             continue;

@@ -18,7 +18,8 @@ static gx_string string_attribute(const gx_ref_call *call, const char *name) {
 }
 
 static gx_status run_concat(const gx_ref_call *call) {
-    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
         gx_string left =
             strings_of(call->inputs[0])[gx_ref_broadcast(call->inputs[0], walk.rank, walk.at)];
         gx_string right =
@@ -39,7 +40,7 @@ static gx_status run_match(const gx_ref_call *call) {
     GX_TRY(gx_pattern_parse(call->arena, string_attribute(call, "pattern"), &pattern, call->error));
     GX_TRY(gx_regex_compile(call, pattern, &regex));
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_integer(call->outputs, i,
                            gx_regex_matches(regex, strings_of(call->inputs[0])[i]));
     return GX_OK;
@@ -99,7 +100,7 @@ static gx_status run_split(const gx_ref_call *call) {
     int64_t count = gx_tensor_count(text);
     string_list *rows = GX_NEW_ARRAY(call->arena, string_list, (size_t)count + 1);
     int64_t width = 0;
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         rows[i] = split(call, strings_of(text)[i]);
         width = gx_max(width, (int64_t)rows[i].count);
         if (counts)
@@ -110,7 +111,7 @@ static gx_status run_split(const gx_ref_call *call) {
         shape[axis] = axis < text->rank ? text->shape[axis] : width;
     GX_TRY(gx_ref_make(call, 0, GX_STRING, text->rank + 1, shape));
     gx_ref_clear(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         for (size_t piece = 0; piece < rows[i].count; piece++)
             strings_of(call->outputs)[i * width + (int64_t)piece] = rows[i].items[piece];
     return GX_OK;
@@ -143,10 +144,10 @@ static gx_status run_normalizer(const gx_ref_call *call) {
     GX_TRY(in_case(call, text, gx_node_string(call->node, "case_change_action", "NONE"), &words));
 
     gx_table stopped = {0};
-    for (int64_t i = 0; i < stop_words.shape[0]; i++)
+    for (int64_t i = 0; i < stop_words.shape[0]; i = gx_ref_next(call, i))
         gx_table_put(&stopped, call->arena, bytes_of(stops[i]), stops[i].size, &stopped);
     string_list kept = {0};
-    for (int64_t i = 0; i < text->shape[text->rank - 1]; i++)
+    for (int64_t i = 0; i < text->shape[text->rank - 1]; i = gx_ref_next(call, i))
         if (!gx_table_get(&stopped, bytes_of(keys[i]), keys[i].size))
             GX_PUSH(call->arena, kept, words[i]);
 
@@ -179,7 +180,7 @@ static vocabulary read_vocabulary(const gx_ref_call *call) {
         int64_t start = gx_node_int_at(call->node, "ngram_counts", (size_t)length - 1, 0);
         int64_t end = gx_node_int_at(call->node, "ngram_counts", (size_t)length, pool.shape[0]);
         for (; start < end; start += length) {
-            for (int64_t i = 0; i < length; i++)
+            for (int64_t i = 0; i < length; i = gx_ref_next(call, i))
                 words.key[i] = gx_ref_lookup_find(&words.tokens, &pool, start + i);
             gx_table_put(&words.columns, call->arena, words.key, (size_t)length * sizeof(int64_t),
                          column++);
@@ -207,11 +208,11 @@ static void weigh_counts(const gx_ref_call *call, int64_t width) {
     gx_tensor given = gx_ref_attribute(call, "weights", GX_F32);
     gx_ref_list columns = gx_ref_ints(call, SIZE_MAX, "ngram_indexes");
     double *weights = GX_NEW_ARRAY(call->arena, double, (size_t)width);
-    for (int64_t gram = 0; gram < (int64_t)columns.count; gram++)
+    for (int64_t gram = 0; gram < (int64_t)columns.count; gram = gx_ref_next(call, gram))
         weights[columns.items[gram]] = gram < given.shape[0] ? gx_ref_real(&given, gram) : 1;
     double most = gx_node_string_is(call->node, "mode", "TF", "IDF") ? 1 : INFINITY;
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_real(call->outputs, i,
                         weights[i % width] * fmin(gx_ref_real(call->outputs, i), most));
 }

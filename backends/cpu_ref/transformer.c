@@ -6,7 +6,7 @@
 /* Adds `addend`, unless it is NULL, to doubles in the shape of output 0. */
 static void add_broadcast(const gx_ref_call *call, double *values, const gx_tensor *addend) {
     for (gx_ref_walk walk = gx_ref_walk_of(&call->outputs[0]); addend && !walk.done;
-         gx_ref_walk_next(&walk))
+         gx_ref_walk_on(call, &walk))
         values[walk.position] += gx_ref_real(addend, gx_ref_broadcast(addend, walk.rank, walk.at));
 }
 
@@ -25,7 +25,7 @@ static gx_status normalize(const gx_ref_call *call, double *values, const row_no
     for (int64_t row = 0; row < gx_ref_span(output, 0, output->rank - 1); row++) {
         double *own = values + row * width;
         gx_ref_moments moments = gx_ref_standardize(own, width, norm->is_centered, epsilon);
-        for (int64_t channel = 0; channel < width; channel++)
+        for (int64_t channel = 0; channel < width; channel = gx_ref_next(call, channel))
             own[channel] *= gx_ref_real(norm->scale, channel);
         if (norm->means)
             gx_ref_set_real(norm->means, row, moments.mean);
@@ -60,10 +60,10 @@ static gx_status add_rows(const gx_ref_call *call, const gx_tensor *table, const
                           double *values) {
     int64_t width = table->shape[1];
     for (gx_ref_walk token = gx_ref_walk_of(call->inputs[0]); !token.done;
-         gx_ref_walk_next(&token)) {
+         gx_ref_walk_on(call, &token)) {
         int64_t row = ids ? gx_ref_integer(ids, gx_ref_broadcast(ids, 2, token.at)) : token.at[1];
         GX_TRY(gx_ref_index(call, row, table->shape[0], false, &row));
-        for (int64_t channel = 0; channel < width; channel++)
+        for (int64_t channel = 0; channel < width; channel = gx_ref_next(call, channel))
             values[token.position * width + channel] += gx_ref_real(table, row * width + channel);
     }
     return GX_OK;
@@ -74,7 +74,7 @@ static gx_status run_embed_norm(const gx_ref_call *call) {
     const gx_tensor *mask = gx_ref_input(call, 7);
     double *counts = GX_NEW_ARRAY(call->arena, double, (size_t)inputs[0]->shape[0]);
     for (gx_ref_walk token = gx_ref_walk_of(inputs[0]); mask && !token.done;
-         gx_ref_walk_next(&token))
+         gx_ref_walk_on(call, &token))
         counts[token.at[0]] += gx_ref_integer(mask, gx_ref_broadcast(mask, 2, token.at)) == 1;
     gx_ref_store(gx_ref_output(call, 1), counts);
 
@@ -99,7 +99,7 @@ static gx_status run_quantized_embed_norm(const gx_ref_call *call) {
         inputs[input] = &tables[input];
         double scale = gx_ref_real(call->inputs[input + 6], 0);
         double zero_point = gx_ref_real_or(call, input + 11, 0);
-        for (int64_t at = gx_tensor_count(codes); at-- > 0;)
+        for (int64_t at = gx_tensor_count(codes); at-- > 0; gx_ref_spend(call, 0))
             gx_ref_set_real(inputs[input], at, (gx_ref_real(codes, at) - zero_point) * scale);
     }
     gx_ref_call plain = *call;
@@ -111,7 +111,7 @@ static gx_status run_quantized_embed_norm(const gx_ref_call *call) {
 static gx_status gate_values(const gx_ref_call *call, double (*gate)(double), double steepness) {
     double *values = gx_ref_widen(call, call->inputs[0]);
     add_broadcast(call, values, gx_ref_input(call, 1));
-    for (int64_t position = gx_tensor_count(call->inputs[0]); position-- > 0;)
+    for (int64_t position = gx_tensor_count(call->inputs[0]); position-- > 0; gx_ref_spend(call, 0))
         values[position] *= gate(steepness * values[position]);
     gx_ref_store(&call->outputs[0], values);
     return GX_OK;

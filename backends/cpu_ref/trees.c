@@ -304,7 +304,7 @@ static gx_status run_regressor(const gx_ref_call *call) {
     bool is_numbered = gx_node_is(call->node, "TreeEnsemble");
     GX_TRY(is_numbered ? read_numbered_forest(&trees) : read_named_forest(&trees, "target"));
     double *scores = GX_NEW_ARRAY(call->arena, double, (size_t)trees.target_count);
-    for (int64_t row = 0; row < trees.samples.count; row++) {
+    for (int64_t row = 0; row < trees.samples.count; row = gx_ref_next(call, row)) {
         GX_TRY(score_sample(&trees, row, scores));
         gx_ref_transform_scores(call->node, scores, trees.target_count);
         gx_ref_put_scores(call, 0, row, scores);
@@ -328,7 +328,7 @@ static gx_status run_classifier(const gx_ref_call *call) {
     for (int64_t row = 0; row < trees.samples.count; row++) {
         GX_TRY(score_sample(&trees, row, scores));
         /* Rounding lets classes tie whose weights differ only by having been stored as float32. */
-        for (int64_t target = 0; target < trees.target_count; target++)
+        for (int64_t target = 0; target < trees.target_count; target = gx_ref_next(call, target))
             scores[target] = (float)scores[target];
         if (trees.target_count == 2 && trees.only_target >= 0)
             spread_over_two_classes(&trees, scores);

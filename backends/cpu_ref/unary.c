@@ -110,7 +110,7 @@ static const function functions[] = {
 
 static gx_status apply(const gx_ref_call *call, double (*real)(double value)) {
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_real(call->outputs, i, real(gx_ref_real(call->inputs[0], i)));
     return GX_OK;
 }
@@ -123,7 +123,7 @@ static gx_status run_function(const gx_ref_call *call) {
     if (gx_dtype_is_float(input->type))
         return apply(call, found->real);
     int64_t count = gx_tensor_count(input);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         int64_t value = gx_ref_integer(input, i);
         if (value >= 0 || input->type != GX_U64 || found->integer == integer_negative)
             value = found->integer(value);
@@ -142,7 +142,7 @@ static gx_status run_gelu(const gx_ref_call *call) {
 static gx_status run_not(const gx_ref_call *call) {
     const gx_tensor *input = call->inputs[0];
     int64_t count = gx_tensor_count(input);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         int64_t value = gx_ref_integer(input, i);
         gx_ref_set_integer(call->outputs, i, input->type == GX_BOOL ? !value : ~value);
     }
@@ -159,7 +159,7 @@ typedef struct settings {
 static gx_status apply_with(const gx_ref_call *call, double (*real)(double value, settings with),
                             settings with) {
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_real(call->outputs, i, real(gx_ref_real(call->inputs[0], i), with));
     return GX_OK;
 }
@@ -226,7 +226,7 @@ static gx_status run_gated(const gx_ref_call *call) {
     double (*gelu_form)(double) =
         gx_node_string_is(call->node, "approximate", "none", "tanh") ? gelu_tanh : gelu;
     int64_t count = gx_tensor_count(call->outputs);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         double gate = gx_ref_real(call->inputs[0], i);
         gate = is_swish ? swish(gate, with) : gelu_form(gate);
         gx_ref_set_real(call->outputs, i, gate * gx_ref_real(call->inputs[1], i));
@@ -284,7 +284,7 @@ static gx_status run_clip(const gx_ref_call *call) {
     const gx_tensor *output = call->outputs;
     int64_t count = gx_tensor_count(input);
     gx_ref_copy(output, 0, input, 0, count);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         if (low && gx_ref_compare(output, i, low, 0) < 0)
             gx_ref_copy(output, i, low, 0, 1);
         if (high && gx_ref_compare(output, i, high, 0) > 0)

@@ -9,7 +9,7 @@ static gx_status run_unpool(const gx_ref_call *call) {
     int64_t size = gx_tensor_count(output);
     int64_t count = gx_tensor_count(peaks);
     gx_ref_clear(output);
-    for (int64_t peak = 0; peak < count; peak++) {
+    for (int64_t peak = 0; peak < count; peak = gx_ref_next(call, peak)) {
         int64_t position = 0;
         GX_TRY(gx_ref_index(call, gx_ref_integer(call->inputs[1], peak), size, false, &position));
         gx_ref_copy(output, position, peaks, peak, 1);
@@ -43,9 +43,9 @@ static gx_status run_col2im(const gx_ref_call *call) {
     int64_t next = 0;
     for (int64_t plane = 0; plane < gx_ref_span(output, 0, 2); plane++) {
         for (gx_ref_walk tap = gx_ref_walk_shape(window.rank, kernel); !tap.done;
-             gx_ref_walk_next(&tap)) {
+             gx_ref_walk_on(call, &tap)) {
             for (gx_ref_walk place = gx_ref_walk_shape(window.rank, places); !place.done;
-                 gx_ref_walk_next(&place)) {
+                 gx_ref_walk_on(call, &place)) {
                 double value = gx_ref_real(call->inputs[0], next++);
                 int64_t pixel = gx_ref_window_position(&window, place.at, tap.at);
                 if (pixel >= 0)

@@ -113,6 +113,9 @@ typedef struct gx_backend {
                          size_t count, gx_program **programs, size_t *declined, gx_error *error);
     void (*release)(gx_device *device, gx_program *program);
 
+    /* Optional. The configuration that a program was compiled with, in the algebra's arena. */
+    const char *(*describe)(const gx_program *program);
+
     /* A block may be freed while work that uses it is still queued. */
     gx_status (*alloc)(gx_device *device, uint64_t size, gx_block **out, gx_error *error);
     void (*free)(gx_device *device, gx_block *block);

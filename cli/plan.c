@@ -41,6 +41,8 @@ static void print_steps(gx_arena *arena, const gx_plan *plan, const gx_step *ste
         if (step->node_count > 0)
             printf(" -> %s",
                    cli_plain(arena, plan->nodes[step->nodes[step->node_count - 1]]->name));
+        if (step->config)
+            printf("  [%s]", step->config);
         putchar('\n');
     }
 }
@@ -50,6 +52,8 @@ void cli_json_step_members(const cli_context *context, gx_text *json, const gx_p
     cli_json_count(json, "stage", step->stage);
     cli_json_text(json, "backend", step->backend);
     cli_json_text(json, "kind", step->kind);
+    if (step->config)
+        cli_json_text(json, "config", step->config);
     cli_json_bool(json, "captured", step->is_captured);
     cli_json_work(context, json, step);
     cli_json_open(json, "nodes", '[');

@@ -78,7 +78,8 @@ typedef struct gx_work {
 typedef struct gx_step {
     size_t stage;
     const char *backend;
-    const char *kind; /* "matmul", "map" and so on; "node" on the host */
+    const char *kind;   /* "matmul", "map" and so on; "node" on the host */
+    const char *config; /* the kernel's tiles and so on, where its backend tells; else NULL */
     bool is_captured;
     size_t node_count;
     const size_t *nodes;        /* positions in the plan's nodes */

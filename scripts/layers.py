@@ -39,7 +39,11 @@ MAY_INCLUDE = {
     ],
     "backends/codegen/": IR,
     "backends/cpu/": DEVICE,
-    "backends/cuda/": ["backends/codegen/", *DEVICE],
+    # Choose, print, launch: each sees of the one before only the data that it hands on.
+    "backends/cuda/kernels/": [],
+    "backends/cuda/tuning/": ["backends/codegen/", *IR],
+    "backends/cuda/codegen/": ["backends/cuda/tuning/config.h", "backends/codegen/", *IR],
+    "backends/cuda/runtime/": ["backends/cuda/codegen/generate.h", *DEVICE],
     "backends/webgpu/": ["backends/codegen/", *DEVICE],
     "core/": [ORACLE, *CORE_DEVICE],
     "core/device/": BELOW_CORE,

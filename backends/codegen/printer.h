@@ -118,6 +118,9 @@ typedef struct gx_vector_axis {
     size_t count;
 } gx_vector_axis;
 
+/* `count` must divide the axis. */
+gx_vector_axis gx_vector_axis_of(gx_algebra *algebra, gx_axis axis, size_t count);
+
 /* The most lanes, a power of two up to `most`, that surely divide the axis. It records no guard. */
 gx_vector_axis gx_vector_axis_split(gx_algebra *algebra, gx_axis axis, size_t most);
 

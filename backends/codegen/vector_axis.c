@@ -53,17 +53,21 @@ gx_access gx_access_find(gx_printer *printer, size_t slot, const gx_dim *const *
 
 /* ---- Expressions at a lane ---- */
 
+gx_vector_axis gx_vector_axis_of(gx_algebra *algebra, gx_axis axis, size_t count) {
+    if (count == 1)
+        return (gx_vector_axis){axis, axis, 1};
+    const gx_dim *groups =
+        gx_dim_div(algebra, axis.extent, gx_dim_constant(algebra, (int64_t)count));
+    return (gx_vector_axis){axis, gx_axis_new(algebra, groups), count};
+}
+
 gx_vector_axis gx_vector_axis_split(gx_algebra *algebra, gx_axis axis, size_t most) {
     int64_t divisor = gx_dim_divisor(axis.extent);
     size_t count = 1;
     while (divisor != 0 && count * 2 <= most && count * 2 <= GX_MAX_LANES &&
            divisor % (int64_t)(count * 2) == 0)
         count *= 2;
-    if (count == 1)
-        return (gx_vector_axis){axis, axis, 1};
-    const gx_dim *groups =
-        gx_dim_div(algebra, axis.extent, gx_dim_constant(algebra, (int64_t)count));
-    return (gx_vector_axis){axis, gx_axis_new(algebra, groups), count};
+    return gx_vector_axis_of(algebra, axis, count);
 }
 
 typedef struct lane_view {

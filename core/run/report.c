@@ -107,6 +107,9 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
         const gx_kernel *kernel = &stage->schedule.kernels[index];
         gx_step *step = add_step(context, stage, gx_kernel_kind_name(kernel->kind), kernel->nodes,
                                  kernel->node_count);
+        if (stage->device->backend->describe)
+            step->config = gx_arena_printf(
+                &report->arena, "%s", stage->device->backend->describe(stage->programs[index]));
         step->microseconds = gx_step_microseconds(context->call->executor, kernel);
         if (context->call->executor->counts_work)
             step->work = gx_kernel_work(stage->segment->tree->algebra, kernel, &report->arena);

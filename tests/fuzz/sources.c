@@ -1,6 +1,7 @@
 #include "tests/fuzz/sources.h"
 
-#include "backends/cuda/runtime/device.h"
+#include "backends/backend.h"
+#include "backends/cuda/codegen/generate.h"
 #include "backends/webgpu/wgsl/shader.h"
 
 #include <string.h>
@@ -11,13 +12,14 @@ enum {
 
 typedef struct source_target {
     const char *name;
-    gx_cuda_machine cuda; /* with no `arch` for WebGPU */
+    int arch; /* 0 for WebGPU */
+    gx_precision precision;
     gx_wgsl_target wgsl;
 } source_target;
 
 static const source_target targets[] = {
-    {"sm_90", .cuda = {90, 132, 227L * KIB}},
-    {"sm_86", .cuda = {86, 84, 99L * KIB}},
+    {"sm_90", 90},
+    {"sm_86", 86},
 #ifdef GX_HAS_WEBGPU
     {"wgsl", .wgsl = {.max_threads = 1024,
                       .storage_bindings = GX_WGSL_MAX_STORAGE_BINDINGS,
@@ -53,10 +55,11 @@ const char *fuzz_source_target(uint64_t choice) {
 
 static gx_fusion_policy policy_of(const source_target *target) {
 #ifdef GX_HAS_WEBGPU
-    if (!target->cuda.arch)
+    if (!target->arch)
         return gx_wgsl_fusion_policy(&target->wgsl);
 #endif
-    return gx_cuda_fusion_policy(target->cuda.precision);
+    gx_cuda_gpu gpu = gx_cuda_gpu_of(target->arch);
+    return gx_cuda_fusion_policy(&gpu, target->precision);
 }
 
 static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {
@@ -68,7 +71,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         if (strcmp(targets[index].name, options->target) == 0)
             device->target = targets[index];
     device->allocator = options->allocator;
-    device->target.cuda.precision = options->precision;
+    device->target.precision = options->precision;
     uint64_t limit = device->target.wgsl.buffer_limit;
     device->info = (gx_device_info){.is_absent = true,
                                     .alignment = 256,
@@ -86,21 +89,21 @@ static const gx_device_info *device_info(const gx_device *device) {
 }
 
 static const char *claim(gx_device *device, const gx_offer *offer) {
-    return (device->target.cuda.arch ? &gx_cuda_backend : &gx_webgpu_backend)->claim(device, offer);
+    return (device->target.arch ? &gx_cuda_backend : &gx_webgpu_backend)->claim(device, offer);
 }
 
 static gx_status print_kernel(const source_target *target, gx_algebra *algebra,
                               const gx_kernel *kernel, gx_error *error) {
 #ifdef GX_HAS_WEBGPU
-    if (!target->cuda.arch) {
+    if (!target->arch) {
         const char *reason = gx_wgsl_generate(algebra, &target->wgsl, kernel, &(gx_wgsl_shader){0});
         return reason ? gx_fail(error, GX_UNSUPPORTED, "%s", reason) : GX_OK;
     }
 #endif
     gx_cuda_code code;
-    GX_TRY(gx_cuda_generate(algebra, kernel, &target->cuda, &code, error));
-    gx_cuda_assemble(&code, &(gx_text){.arena = gx_algebra_arena(algebra)});
-    return GX_OK;
+    gx_cuda_gpu gpu = gx_cuda_gpu_of(target->arch);
+    return gx_cuda_generate(&(gx_cuda_problem){algebra, kernel, &gpu, target->precision}, "", &code,
+                            &(gx_text){.arena = gx_algebra_arena(algebra)}, error);
 }
 
 static gx_status compile(gx_device *device, gx_algebra *algebra, const gx_kernel *kernels,

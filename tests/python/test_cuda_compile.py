@@ -218,3 +218,40 @@ def test_every_kind_of_kernel_compiles_with_wide_indices(gx, tmp_path):
     wide = [s for s in sources(gx, model, tmp_path, inputs=inputs) if "index_t = i64;" in s]
     kinds = ("map", "row", "scan", "matmul", "attention", "scatter", "sort", "recurrence")
     assert {source.split()[0] for source in wide} == {f"gx_{kind}" for kind in kinds}
+
+
+def product(rng, rows, depth, columns):
+    inputs = {"x": np.ones((rows, depth), np.float16)}
+    weights = {"w": rng.standard_normal((depth, columns)).astype(np.float16)}
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    return make_model([node], inputs, initializers=weights), inputs
+
+
+def config_of(gx, model, inputs, wish="", **options):
+    (step,) = plan(gx, model, inputs=inputs, env={"GX_CUDA_CONFIG": wish}, **options)["steps"]
+    return step["config"]
+
+
+def test_configurations_can_be_listed_and_overridden(gx, rng):
+    case = product(rng, 100, 256, 128)
+    chosen, *listed = config_of(gx, *case, "?").splitlines()
+    assert len(listed) > 5
+    assert f"#0 {chosen} (" in listed[0]
+    assert f"#2 {config_of(gx, *case, '#2')} (" in listed[2]
+    assert " rows=128 columns=96 split_k=2 " in config_of(
+        gx, *case, "split_k=2 columns=96 rows=128"
+    )
+    assert config_of(gx, *case, "rows=12") == chosen
+
+
+@pytest.mark.parametrize(
+    ("target", "depth", "form"),
+    [
+        ("sm_86", 4096, "gemv"),
+        ("sm_86", 6144, "gemm"),
+        ("sm_120", 6144, "gemm"),
+        ("sm_80", 6144, "gemv"),
+    ],
+)
+def test_a_gemv_is_used_only_where_it_fits_in_shared_memory(gx, rng, target, depth, form):
+    assert config_of(gx, *product(rng, 8, depth, 64), target=target).split()[0] == form

@@ -26,7 +26,10 @@ def check(folder, path, include):
         ("base/a.c", "<ir/graph.h>"),
         ("ir/ops/a.c", '"../../core/plan/plan.h"'),
         ("backends/a.c", '"backends/cuda/runtime/device.h"'),
-        ("backends/cuda/a.c", '"backends/webgpu/wgsl/shader.h"'),
+        ("backends/cuda/codegen/a.c", '"backends/webgpu/wgsl/shader.h"'),
+        ("backends/cuda/tuning/a.c", '"backends/cuda/codegen/source.h"'),
+        ("backends/cuda/codegen/a.c", '"backends/cuda/runtime/device.h"'),
+        ("backends/cuda/runtime/a.c", '"backends/cuda/codegen/source.h"'),
         ("backends/cpu/a.c", '"backends/cpu_ref/cpu_ref.h"'),
         ("backends/cpu_ref/a.c", '"ir/ops/lower.h"'),
         ("core/a.c", '"backends/cuda/runtime/device.h"'),
@@ -49,7 +52,9 @@ def test_an_include_that_points_up_or_sideways_is_named(tmp_path, path, include)
 
 
 def test_an_include_that_points_down_passes(tmp_path):
-    assert check(tmp_path, "backends/cuda/a.c", '"backends/codegen/printer.h"').returncode == 0
+    assert (
+        check(tmp_path, "backends/cuda/codegen/a.c", '"backends/codegen/printer.h"').returncode == 0
+    )
 
 
 @pytest.mark.parametrize("folders", [["ir", "ir/ops"], ["ir/ops", "ir/onnx", "ir/fusion"]])

@@ -4,7 +4,7 @@
  *   (code - zero) * scale     low nibble first: MatMulNBits
  *   code * scale - drop       low nibble first: Q4_K
  *   codebook[code] * scale        high nibble first: NF4 and FP4 */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 #include "base/codebooks.h"
 #include "base/dtype.h"

@@ -1,6 +1,6 @@
 /* Prints what a tensor-core kernel does with its sums, in two halves: the fetching of side inputs,
  * and the rest. */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
 

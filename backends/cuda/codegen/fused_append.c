@@ -2,7 +2,7 @@
  * attention.
  */
 #include "backends/cuda/codegen/generators.h"
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 #include "base/checked.h"
 

@@ -1,79 +1,25 @@
-/* Assembles a kernel's source from what its generator has printed. */
+/* Chooses a kernel's configuration, has the generator of that form print it, and assembles the
+ * source. */
+#include "backends/cuda/codegen/generate.h"
+
 #include "backends/cuda/codegen/generators.h"
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
-#include <inttypes.h>
+#include <string.h>
 
-void gx_cuda_define(gx_cuda_source *source, const char *name, int64_t value) {
-    gx_text_printf(&source->constants, "constexpr int %s = %" PRId64 ";\n", name, value);
-}
+static void (*const generators[])(gx_cuda_source *) = {
+    [GX_CUDA_MAP] = gx_cuda_generate_map,
+    [GX_CUDA_ROW] = gx_cuda_generate_row,
+    [GX_CUDA_SCAN] = gx_cuda_generate_scan,
+    [GX_CUDA_SORT] = gx_cuda_generate_sort,
+    [GX_CUDA_RECURRENCE] = gx_cuda_generate_recurrence,
+    [GX_CUDA_GEMV] = gx_cuda_generate_gemv,
+    [GX_CUDA_GEMM] = gx_cuda_generate_gemm,
+    [GX_CUDA_PERSISTENT_GEMM] = gx_cuda_generate_gemm,
+    [GX_CUDA_ATTENTION] = gx_cuda_generate_attention,
+    [GX_CUDA_FLASH_DECODE] = gx_cuda_generate_attention};
 
-void gx_cuda_define_type(gx_cuda_source *source, const char *name, const char *type) {
-    gx_text_printf(&source->constants, "using %s = %s;\n", name, type);
-}
-
-void gx_cuda_add_template(gx_cuda_source *source, const char *text) {
-    GX_PUSH(source->printer->arena, source->templates, text);
-}
-
-void gx_cuda_open_method(gx_cuda_source *source, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    const char *signature = gx_arena_vprintf(source->printer->arena, format, arguments);
-    va_end(arguments);
-    gx_text_append(&source->methods, "\n");
-    gx_print_open(source->printer, "INLINE %s const", signature);
-}
-
-void gx_cuda_close_method(gx_cuda_source *source) {
-    gx_print_close(source->printer);
-}
-
-void gx_cuda_size_method(gx_cuda_source *source, const char *name, const gx_dim *size) {
-    gx_cuda_open_method(source, "index_t %s()", name);
-    gx_print_line(source->printer, "return %s;", gx_print_dim(source->printer, size));
-    gx_cuda_close_method(source);
-}
-
-const gx_dim *gx_cuda_ceil_div(gx_cuda_source *source, const gx_dim *size, int64_t divisor) {
-    return gx_dim_ceil_div(source->algebra, size, gx_dim_constant(source->algebra, divisor));
-}
-
-void gx_cuda_cover(gx_cuda_source *source, const gx_dim *count, int64_t per_block) {
-    source->grid[0] = gx_cuda_ceil_div(source, count, per_block);
-    source->strides_over_grid = true;
-}
-
-static gx_status run_generator(gx_cuda_source *source, gx_error *error) {
-    switch (source->kernel->kind) {
-    case GX_KERNEL_MAP:
-    case GX_KERNEL_SCATTER:
-        gx_cuda_generate_map(source);
-        break;
-    case GX_KERNEL_ROW:
-        gx_cuda_generate_row(source);
-        break;
-    case GX_KERNEL_SCAN:
-        gx_cuda_generate_scan(source);
-        break;
-    case GX_KERNEL_SORT:
-        gx_cuda_generate_sort(source);
-        break;
-    case GX_KERNEL_RECURRENCE:
-        gx_cuda_generate_recurrence(source);
-        break;
-    case GX_KERNEL_MATMUL:
-        if (!source->kernel->matmul.is_gemv)
-            return gx_cuda_generate_matmul(source, error);
-        gx_cuda_generate_gemv(source);
-        break;
-    case GX_KERNEL_ATTENTION:
-        return gx_cuda_generate_attention(source, error);
-    }
-    return GX_OK;
-}
-
-/* launch.c fills this in. */
+/* ../runtime/launch.c fills this in. */
 static void append_arguments(gx_text *text, size_t slot_count, size_t symbol_count) {
     gx_text_printf(text,
                    "\nstruct Arguments {\n"
@@ -114,11 +60,10 @@ static void append_constructor(gx_text *text, const gx_kernel *kernel, size_t sy
     gx_text_append(text, "    }\n");
 }
 
-void gx_cuda_assemble(const gx_cuda_code *code, gx_text *text) {
-    const gx_cuda_source *source = code->source;
+static void assemble(const gx_cuda_source *source, const gx_cuda_code *code, gx_text *text) {
     gx_text_printf(text, "\n#define ENTRY_NAME %s\nusing index_t = %s;\n", code->entry,
                    source->is_wide ? "i64" : "i32");
-    gx_text_printf(text, "constexpr int THREADS = %u;\n", source->threads);
+    gx_text_printf(text, "constexpr int THREADS = %u;\n", code->threads);
     gx_text_append(text, source->constants.size ? source->constants.bytes : "");
     append_arguments(text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
     gx_text_append(text, "\nstruct Kernel {\n");
@@ -132,27 +77,70 @@ void gx_cuda_assemble(const gx_cuda_code *code, gx_text *text) {
     }
 }
 
-gx_status gx_cuda_generate(gx_algebra *algebra, const gx_kernel *kernel,
-                           const gx_cuda_machine *machine, gx_cuda_code *out, gx_error *error) {
+static const char *list_choices(gx_arena *arena, const char *chosen, gx_cuda_configs configs) {
+    gx_text text = {.arena = arena};
+    gx_text_append(&text, chosen);
+    for (size_t i = 0; i < configs.count; i++)
+        gx_text_printf(&text, "\n    #%zu %s (%.0f ns)", i,
+                       gx_cuda_config_text(arena, &configs.items[i]),
+                       1000 * configs.items[i].microseconds);
+    return text.bytes;
+}
+
+static gx_cuda_code describe_launch(const gx_cuda_source *source) {
+    gx_arena *arena = gx_algebra_arena(source->algebra);
+    gx_cuda_code code = {
+        .entry = gx_arena_printf(arena, "gx_%s", gx_kernel_kind_name(source->kernel->kind)),
+        .config = gx_cuda_config_text(arena, source->config),
+        .threads = (unsigned)source->config->threads,
+        .shared_bytes = (unsigned)source->config->shared_bytes,
+        .slot_count = source->kernel->slot_count,
+        .strides_over_grid = source->strides_over_grid,
+        .uses_scratch = source->uses_scratch,
+        .wants_cache = source->wants_cache,
+        .wants_arch_features = source->wants_arch_features};
+    for (size_t axis = 0; axis < 3; axis++) {
+        code.grid[axis] = source->grid[axis];
+        code.cluster[axis] = source->cluster[axis] > 1 ? (unsigned)source->cluster[axis] : 1;
+    }
+    code.symbols = gx_printer_symbols(source->printer, &code.symbol_count);
+    return code;
+}
+
+gx_status gx_cuda_generate(const gx_cuda_problem *problem, const char *wish, gx_cuda_code *out,
+                           gx_text *text, gx_error *error) {
+    gx_algebra *algebra = problem->algebra;
+    const gx_kernel *kernel = problem->kernel;
     if (kernel->slot_count > GX_CUDA_MAX_SLOTS)
         return gx_fail(error, GX_UNSUPPORTED, "a kernel would use more than %d buffers",
                        GX_CUDA_MAX_SLOTS);
     gx_arena *arena = gx_algebra_arena(algebra);
-    gx_cuda_source *source = GX_NEW(arena, gx_cuda_source);
-    *source = (gx_cuda_source){.algebra = algebra,
-                               .kernel = kernel,
-                               .machine = machine,
-                               .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
-                               .constants = {.arena = arena},
-                               .methods = {.arena = arena}};
-    source->printer = gx_printer_new(algebra, kernel, &gx_cuda_dialect, source, &source->methods);
-    GX_TRY(run_generator(source, error));
+    gx_cuda_source source = {.problem = *problem,
+                             .algebra = algebra,
+                             .kernel = kernel,
+                             .gpu = problem->gpu,
+                             .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
+                             .constants = {.arena = arena},
+                             .methods = {.arena = arena}};
+    source.printer = gx_printer_new(algebra, kernel, &gx_cuda_dialect, &source, &source.methods);
+    if (kernel->kind == GX_KERNEL_MATMUL)
+        source.problem.has_int4_weights =
+            gx_cuda_print_dequant_int4(&source, !kernel->matmul.is_gemv);
+    if (kernel->kind == GX_KERNEL_ATTENTION)
+        source.problem.lines = gx_cuda_match_lines(&source);
+    gx_cuda_configs configs = gx_cuda_list_configs(&source.problem);
+    if (configs.count == 0)
+        return gx_fail(error, GX_UNSUPPORTED, "this GPU has too little shared memory for the %s",
+                       gx_kernel_kind_name(kernel->kind));
+    source.config = gx_cuda_pick_config(arena, configs, wish);
+    generators[source.config->form](&source);
 
-    *out = (gx_cuda_code){.source = source};
-    out->entry = gx_arena_printf(arena, "gx_%s", gx_kernel_kind_name(kernel->kind));
-    out->symbols = gx_printer_symbols(source->printer, &out->symbol_count);
+    *out = describe_launch(&source);
+    if (strchr(wish, '?'))
+        out->config = list_choices(arena, out->config, configs);
     if (out->symbol_count > GX_CUDA_MAX_SYMBOLS)
         return gx_fail(error, GX_UNSUPPORTED, "a kernel would depend on more than %d open sizes",
                        GX_CUDA_MAX_SYMBOLS);
+    assemble(&source, out, text);
     return GX_OK;
 }

@@ -1,8 +1,8 @@
-/* The parts of the generator, other than the tuned kernels. */
+/* The generator of each form, and the dialect that they all print in. */
 #ifndef GX_BACKENDS_CUDA_CODEGEN_GENERATORS_H
 #define GX_BACKENDS_CUDA_CODEGEN_GENERATORS_H
 
-#include "backends/cuda/codegen/generate.h"
+#include "backends/cuda/codegen/source.h"
 
 /* Its context is the gx_cuda_source. */
 extern const gx_dialect gx_cuda_dialect;
@@ -17,9 +17,6 @@ const char *gx_cuda_fold_name(gx_expr_op fold);
 /* Whether 32 bits hold every index of the kernel. It records the guards that keep this true. */
 bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
 
-/* Sets a grid for for_each_block() over `count` items, of which a block takes `per_block`. */
-void gx_cuda_cover(gx_cuda_source *source, const gx_dim *count, int64_t per_block);
-
 /* The operand of a fold at every lane, folded into one value. */
 const char *gx_cuda_print_group_fold(gx_printer *printer, const gx_expr *fold,
                                      const gx_vector_axis *lanes);
@@ -29,5 +26,8 @@ void gx_cuda_generate_row(gx_cuda_source *source);
 void gx_cuda_generate_scan(gx_cuda_source *source);
 void gx_cuda_generate_sort(gx_cuda_source *source);
 void gx_cuda_generate_recurrence(gx_cuda_source *source);
+void gx_cuda_generate_gemv(gx_cuda_source *source);
+void gx_cuda_generate_gemm(gx_cuda_source *source);
+void gx_cuda_generate_attention(gx_cuda_source *source);
 
 #endif

@@ -1,6 +1,6 @@
 /* Tells attention's kernel where a query's keys end. */
 #include "backends/codegen/key_limit.h"
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted) {
     gx_key_limit limit = gx_key_limit_find(source->algebra, &source->kernel->attention, is_wanted);

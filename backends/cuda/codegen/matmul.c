@@ -1,6 +1,7 @@
 /* Generates the kernel for a matmul or convolution, from kernels/matmul.cu or persistent_gemm.cu.
  */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/generators.h"
+#include "backends/cuda/codegen/products.h"
 
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_mma_cuh[];
@@ -15,54 +16,44 @@ extern const char gx_source_matmul_epilogue_cuh[];
 extern const char gx_source_persistent_gemm_cu[];
 extern const char gx_source_matmul_cu[];
 
-#define OWN_EPILOGUE_THREADS 256
-#define BARRIER_BYTES 256
-#define RESERVED_BYTES_PER_BLOCK 1024
+static bool is_persistent(const gx_cuda_source *source) {
+    return source->config->form == GX_CUDA_PERSISTENT_GEMM;
+}
 
-static void define_tiling(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
-    source->shared_bytes = tiling->shared_bytes + BARRIER_BYTES;
-    bool two_fit =
-        2 * source->shared_bytes + RESERVED_BYTES_PER_BLOCK <= source->machine->shared_bytes;
-    int sums = tiling->rows * tiling->columns;
-    int multipliers = 32 * tiling->warps_down * tiling->warps_across;
-
-    /* Two blocks of the largest tile leave registers for only two more warps each. */
-    int own_producers = two_fit && sums >= 128 * 128 ? 64 : 128;
-    int threads = multipliers + (tiling->uses_warp_groups ? own_producers : 0);
-    source->threads = (unsigned)(threads + (tiling->is_streamed ? OWN_EPILOGUE_THREADS : 0));
-    gx_cuda_define(source, "PRODUCERS", tiling->uses_warp_groups ? own_producers : multipliers);
+static void define_tiling(gx_cuda_source *source, const gx_cuda_gemm_config *tiling) {
+    gx_cuda_define(source, "PRODUCERS", tiling->producers);
     gx_cuda_define(source, "EPILOGUE_THREADS",
-                   tiling->is_streamed ? OWN_EPILOGUE_THREADS : threads);
+                   is_persistent(source) ? 256 : source->config->threads);
     gx_cuda_define(source, "TILE_ROWS", tiling->rows);
     gx_cuda_define(source, "TILE_COLUMNS", tiling->columns);
     gx_cuda_define(source, "WARPS_DOWN", tiling->warps_down);
     gx_cuda_define(source, "WARPS_ACROSS", tiling->warps_across);
     gx_cuda_define(source, "STAGES", tiling->stages);
-    gx_cuda_define(source, "BARRIER_OFFSET", (int64_t)tiling->shared_bytes);
+    gx_cuda_define(source, "BARRIER_OFFSET", tiling->barrier_offset);
     gx_cuda_define(source, "EXCHANGE_BARRIER_OFFSET",
-                   (int64_t)(source->shared_bytes - sizeof(uint64_t)));
-    gx_cuda_define(source, "BLOCKS_PER_SM", two_fit ? 2 : 1);
-    gx_cuda_define(source, "SUMS_OFFSET", (int64_t)tiling->sums_offset);
-    gx_cuda_define_macro(source, "SPLIT_K", tiling->split);
-    gx_cuda_define_macro(source, "OPERAND", tiling->arithmetic);
+                   source->config->shared_bytes - (int64_t)sizeof(uint64_t));
+    gx_cuda_define(source, "BLOCKS_PER_SM", tiling->blocks_per_sm);
+    gx_cuda_define(source, "SUMS_OFFSET", tiling->sums_offset);
+    gx_cuda_define_macro(source, "SPLIT_K", tiling->split_k);
+    gx_cuda_define_macro(source, "OPERAND", source->config->arithmetic);
 }
 
-static void set_launch(gx_cuda_source *source, const gx_cuda_tiling *tiling) {
+static void set_launch(gx_cuda_source *source, const gx_cuda_gemm_config *tiling) {
     const gx_kernel *kernel = source->kernel;
     const gx_dim *tiles[] = {kernel->batch.extent,
                              gx_cuda_ceil_div(source, kernel->row.extent, tiling->rows),
                              gx_cuda_ceil_div(source, kernel->column.extent, tiling->columns)};
     source->grid[0] = gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
-    if (tiling->is_streamed)
+    if (is_persistent(source))
         source->grid[0] = gx_dim_min(source->algebra, source->grid[0],
-                                     gx_dim_constant(source->algebra, source->machine->sm_count));
-    source->grid[2] = gx_dim_constant(source->algebra, tiling->split);
-    source->cluster_depth = (unsigned)tiling->split;
+                                     gx_dim_constant(source->algebra, source->gpu->sm_count));
+    source->grid[2] = gx_dim_constant(source->algebra, tiling->split_k);
+    source->cluster[2] = tiling->split_k;
 }
 
-static void set_templates(gx_cuda_source *source, const gx_cuda_tiling *tiling,
+static void set_templates(gx_cuda_source *source, const gx_cuda_gemm_config *tiling,
                           bool has_int4_weights) {
-    bool uses_groups = tiling->uses_warp_groups;
+    bool uses_groups = tiling->wgmma;
     gx_cuda_add_template(source, gx_source_tile_cuh);
     gx_cuda_add_template(source, gx_source_barriers_cuh);
     gx_cuda_add_template(source, uses_groups ? gx_source_wgmma_cuh : gx_source_mma_cuh);
@@ -73,27 +64,24 @@ static void set_templates(gx_cuda_source *source, const gx_cuda_tiling *tiling,
     gx_cuda_add_template(source,
                          uses_groups ? gx_source_matmul_wgmma_cuh : gx_source_matmul_mma_cuh);
     gx_cuda_add_template(source, gx_source_matmul_epilogue_cuh);
-    gx_cuda_add_template(source,
-                         tiling->is_streamed ? gx_source_persistent_gemm_cu : gx_source_matmul_cu);
+    gx_cuda_add_template(source, is_persistent(source) ? gx_source_persistent_gemm_cu
+                                                       : gx_source_matmul_cu);
     source->wants_arch_features = uses_groups;
 }
 
-gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
+void gx_cuda_generate_gemm(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_matmul *matmul = &kernel->matmul;
     gx_dtype type = matmul->operand_type;
-    bool has_int4_weights = gx_cuda_print_dequant_int4(source, true);
-    gx_cuda_tiling tiling = gx_cuda_choose_tiling(source, has_int4_weights);
-    if (tiling.rows == 0)
-        return gx_fail(error, GX_UNSUPPORTED, "this GPU has too little shared memory for a matmul");
-
-    define_tiling(source, &tiling);
+    const gx_cuda_gemm_config *tiling = &source->config->gemm;
+    bool has_int4_weights = source->problem.has_int4_weights;
+    define_tiling(source, tiling);
     if (has_int4_weights)
         gx_cuda_print_weight_prefetches(source);
     else
         gx_cuda_print_prefetches(source);
-    set_launch(source, &tiling);
-    set_templates(source, &tiling, has_int4_weights);
+    set_launch(source, tiling);
+    set_templates(source, tiling, has_int4_weights);
     gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
@@ -104,5 +92,4 @@ gx_status gx_cuda_generate_matmul(gx_cuda_source *source, gx_error *error) {
     gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right.value, type,
                                                      kernel->column, matmul->depth});
     gx_cuda_print_epilogue(source, gx_computing_type(type), GX_MAX_LANES);
-    return GX_OK;
 }

@@ -1,5 +1,5 @@
 /* Prints how a tensor-core kernel fetches its operands. */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
 
@@ -16,33 +16,6 @@ typedef struct masked_read {
     const gx_expr *condition;
     const gx_expr *read;
 } masked_read;
-
-void gx_cuda_define_macro(gx_cuda_source *source, const char *name, int64_t value) {
-    gx_text_printf(&source->constants, "#define %s %lld\n", name, (long long)value);
-}
-
-gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_machine *machine, gx_dtype operand_type) {
-    switch (operand_type) {
-    case GX_F16:
-        return GX_CUDA_F16;
-    case GX_BF16:
-        return GX_CUDA_BF16;
-    case GX_I32:
-        return GX_CUDA_PLAIN_I32;
-    default:
-        return machine->precision == GX_PRECISION_TF32 ? GX_CUDA_TF32 : GX_CUDA_SPLIT_F32;
-    }
-}
-
-int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most) {
-    int64_t bound = 0;
-    if (gx_dim_is_constant(size, &bound))
-        return bound;
-    bound = least;
-    while (bound < most && !gx_dim_at_most(algebra, size, bound))
-        bound *= 2;
-    return bound;
-}
 
 static void survey_read(void *context, const gx_expr *expr) {
     read_survey *survey = context;

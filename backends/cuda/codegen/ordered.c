@@ -1,22 +1,9 @@
 /* Generates the kernels that work along each row in some order: scans, sorts and recurrences. */
 #include "backends/cuda/codegen/generators.h"
 
-#include "base/checked.h"
-
 extern const char gx_source_recurrence_cu[];
 extern const char gx_source_scan_cu[];
 extern const char gx_source_sort_cu[];
-
-enum {
-    WARP = 32,
-    SCAN_THREADS = 128,
-    LONG_SCAN_THREADS = 512,
-    LONGEST_SCAN_BY_THREAD = 16,
-    LONGEST_SCAN_BY_WARP = 1024,
-    SORT_THREADS = 128,
-    LONG_SORT_THREADS = 1024,
-    RECURRENCE_THREADS = 512
-};
 
 static void bind_place(gx_cuda_source *source) {
     gx_printer_bind_index(source->printer, source->kernel->row.index, "row");
@@ -54,20 +41,11 @@ static void add_row_methods(gx_cuda_source *source, const gx_expr *value, gx_dty
     gx_cuda_close_method(source);
 }
 
-static unsigned scan_team(gx_cuda_source *source) {
-    const gx_dim *columns = source->kernel->column.extent;
-    int64_t count = 0;
-    if (gx_dim_is_constant(columns, &count) && count <= LONGEST_SCAN_BY_THREAD)
-        return 1;
-    return gx_dim_at_most(source->algebra, columns, LONGEST_SCAN_BY_WARP) ? WARP
-                                                                          : LONG_SCAN_THREADS;
-}
-
 void gx_cuda_generate_scan(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_expr *identity =
         gx_expr_identity(source->algebra, kernel->scan.fold, kernel->scan.value->type);
-    unsigned team = scan_team(source);
+    int64_t team = source->config->row.team;
     gx_cuda_define(source, "TEAM", team);
     gx_text_printf(&source->constants, "constexpr Fold FOLD = %s;\n",
                    gx_cuda_fold_name(kernel->scan.fold));
@@ -77,8 +55,7 @@ void gx_cuda_generate_scan(gx_cuda_source *source) {
     gx_cuda_close_method(source);
 
     gx_cuda_add_template(source, gx_source_scan_cu);
-    source->threads = team > WARP ? team : SCAN_THREADS;
-    gx_cuda_cover(source, kernel->row.extent, source->threads / team);
+    gx_cuda_cover(source, kernel->row.extent, source->config->threads / team);
 }
 
 void gx_cuda_generate_sort(gx_cuda_source *source) {
@@ -90,9 +67,7 @@ void gx_cuda_generate_sort(gx_cuda_source *source) {
     add_value_method(source, "index_t placed(index_t row, index_t column)",
                      gx_expr_read(source->algebra, stored, store->slot, store->offset));
 
-    bool is_short = gx_dim_at_most(source->algebra, kernel->column.extent, 2L * SORT_THREADS);
     gx_cuda_add_template(source, gx_source_sort_cu);
-    source->threads = is_short ? SORT_THREADS : LONG_SORT_THREADS;
     source->wants_cache = true;
     gx_cuda_cover(source, kernel->row.extent, 1);
 }
@@ -107,11 +82,7 @@ void gx_cuda_generate_recurrence(gx_cuda_source *source) {
     print_stores(source);
     gx_cuda_close_method(source);
 
-    int64_t columns = 0;
-    if (!gx_dim_is_constant(kernel->column.extent, &columns) || columns > RECURRENCE_THREADS)
-        columns = RECURRENCE_THREADS;
     gx_cuda_add_template(source, gx_source_recurrence_cu);
-    source->threads = (unsigned)gx_ceil_div(gx_max(columns, 1), WARP) * WARP;
     source->wants_cache = true;
     gx_cuda_cover(source, kernel->row.extent, 1);
 }

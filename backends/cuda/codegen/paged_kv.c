@@ -1,6 +1,6 @@
 /* Recognises keys and values that can be fetched by whole lines, perhaps through a table: each line
  * is zeros, lies in memory just as it is needed, or is codes with one scale. */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
 #include "ir/ops/cache.h"

@@ -1,5 +1,5 @@
 /* Prints requests to the L2 cache for a kernel's constants, made before its inputs are ready. */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
 

@@ -2,25 +2,10 @@
  * each member of the team holds a few groups of lanes. Any other row is read anew by each pass. */
 #include "backends/cuda/codegen/generators.h"
 
-#include "base/checked.h"
-#include "base/dtype.h"
-
 #include <inttypes.h>
 
 extern const char gx_source_row_cu[];
 extern const char gx_source_team_cuh[];
-
-enum {
-    WARP = 32,
-    BLOCK_THREADS = 128, /* where several teams share a block */
-    USUAL_TEAM = 256,
-    LARGEST_RESIDENT_TEAM = 512,
-    LARGEST_TEAM = 1024,
-    RESIDENT_ELEMENTS = 16, /* for each member */
-    MOST_STEPS = 8,
-    ADJACENT_TEAM = 8,
-    GROUPS_FOR_A_MEMBER = 16 /* of a row that is not resident, before the team grows */
-};
 
 typedef struct row_shape {
     gx_cuda_source *source;
@@ -29,99 +14,9 @@ typedef struct row_shape {
     int64_t steps; /* the groups that each member holds; 0 where the row is not resident */
 
     /* Of a resident row: for each step, its group and whether that is within the row. */
-    gx_vector_axis lanes[MOST_STEPS];
-    const char *exists[MOST_STEPS]; /* NULL for always */
+    gx_vector_axis lanes[GX_CUDA_MOST_ROW_STEPS];
+    const char *exists[GX_CUDA_MOST_ROW_STEPS]; /* NULL for always */
 } row_shape;
-
-/* ---- Choosing the shape ---- */
-
-/* Enough for 16 bytes of the narrowest tensor, up to 8. */
-static size_t most_lanes(const gx_kernel *kernel) {
-    if (kernel->rowwise.are_adjacent)
-        return 1;
-    for (size_t i = 0; i < kernel->slot_count; i++) {
-        gx_dtype type = kernel->slots[i].buffer->type;
-        if (gx_dtype_bits(type) <= 16 && type != GX_BOOL)
-            return 8;
-    }
-    return 4;
-}
-
-/* The axis of the first pass, if all passes are as long. */
-static const gx_axis *common_axis(const gx_kernel *kernel) {
-    const gx_axis *axis = kernel->stores.count > 0 ? &kernel->column : NULL;
-    for (size_t i = 0; i < kernel->fold_count; i++) {
-        if (axis && axis->extent != kernel->folds[i]->axis.extent)
-            return NULL;
-        axis = &kernel->folds[i]->axis;
-    }
-    return axis;
-}
-
-static int64_t team_of_at_least(int64_t members) {
-    if (members > WARP)
-        return gx_ceil_div(members, WARP) * WARP;
-    int64_t team = 1;
-    while (team < members)
-        team *= 2;
-    return team;
-}
-
-/* The number of groups, or a bound on it that guards keep; 0 for none. */
-static int64_t bound_groups(gx_algebra *algebra, const gx_dim *groups) {
-    static const int64_t bounds[] = {128, 1024};
-    int64_t count = 0;
-    if (gx_dim_is_constant(groups, &count))
-        return count;
-    for (size_t i = 0; i < GX_COUNT(bounds); i++) {
-        if (gx_dim_at_most(algebra, groups, bounds[i]))
-            return gx_dim_at_most(algebra, groups, 0) ? 0 : bounds[i];
-    }
-    return 0;
-}
-
-static bool choose_resident(row_shape *shape, const gx_vector_axis *lanes) {
-    int64_t groups = bound_groups(shape->source->algebra, lanes->group.extent);
-    int64_t most_steps = gx_min(RESIDENT_ELEMENTS / (int64_t)lanes->count, MOST_STEPS);
-    if (groups == 0)
-        return false;
-    int64_t team = groups <= MOST_STEPS ? 1 : ADJACENT_TEAM;
-    if (!shape->source->kernel->rowwise.are_adjacent) {
-        bool is_exact = gx_dim_is_constant(lanes->group.extent, NULL);
-        int64_t steps = is_exact ? gx_ceil_div(groups, USUAL_TEAM) : 4;
-        team = team_of_at_least(gx_ceil_div(groups, gx_min(steps, most_steps)));
-    }
-    if (team > LARGEST_RESIDENT_TEAM || gx_ceil_div(groups, team) > most_steps)
-        return false;
-    shape->team = team;
-    shape->steps = gx_ceil_div(groups, team);
-    return true;
-}
-
-static bool passes_fit(const row_shape *shape, int64_t team) {
-    gx_algebra *algebra = shape->source->algebra;
-    const gx_kernel *kernel = shape->source->kernel;
-    int64_t limit = team * GROUPS_FOR_A_MEMBER * (int64_t)shape->most_lanes;
-    for (size_t i = 0; i < kernel->fold_count; i++) {
-        if (!gx_dim_at_most(algebra, kernel->folds[i]->axis.extent, limit))
-            return false;
-    }
-    return kernel->stores.count == 0 || gx_dim_at_most(algebra, kernel->column.extent, limit);
-}
-
-static int64_t choose_streaming_team(const row_shape *shape) {
-    if (shape->source->kernel->rowwise.are_adjacent)
-        return passes_fit(shape, ADJACENT_TEAM) ? ADJACENT_TEAM : LARGEST_TEAM / WARP;
-    if (passes_fit(shape, WARP))
-        return WARP;
-    return passes_fit(shape, USUAL_TEAM) ? USUAL_TEAM : LARGEST_TEAM;
-}
-
-static unsigned block_threads(const row_shape *shape) {
-    if (shape->source->kernel->rowwise.are_adjacent)
-        return (unsigned)gx_max(shape->team * WARP, BLOCK_THREADS);
-    return shape->team > WARP ? (unsigned)shape->team : BLOCK_THREADS;
-}
 
 /* ---- What both forms print ---- */
 
@@ -235,7 +130,7 @@ static void print_reads(const row_shape *shape) {
 
 static const char *print_resident_share(const row_shape *shape, const gx_expr *fold) {
     gx_printer *printer = shape->source->printer;
-    const char *parts[MOST_STEPS] = {0};
+    const char *parts[GX_CUDA_MOST_ROW_STEPS] = {0};
     for (int64_t step = 0; step < shape->steps; step++) {
         gx_vector_axis lanes = lanes_at(shape, step, fold->axis);
         parts[step] = gx_cuda_print_group_fold(printer, fold, &lanes);
@@ -248,10 +143,12 @@ static const char *print_resident_share(const row_shape *shape, const gx_expr *f
     return print_tree(printer, fold, parts, (size_t)shape->steps);
 }
 
-static void print_resident_row(row_shape *shape, const gx_vector_axis *lanes) {
+static void print_resident_row(row_shape *shape) {
     gx_printer *printer = shape->source->printer;
     const gx_kernel *kernel = printer->kernel;
-    place_steps(shape, lanes);
+    gx_vector_axis lanes =
+        gx_vector_axis_split(printer->algebra, *gx_cuda_common_axis(kernel), shape->most_lanes);
+    place_steps(shape, &lanes);
     print_reads(shape);
     for (size_t i = 0; i < kernel->fold_count; i++)
         print_team_fold(printer, i, print_resident_share(shape, kernel->folds[i]));
@@ -302,29 +199,21 @@ static void print_streaming_row(const row_shape *shape) {
 
 void gx_cuda_generate_row(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
-    row_shape shape = {.source = source, .most_lanes = most_lanes(kernel)};
-    const gx_axis *axis = common_axis(kernel);
-    gx_vector_axis lanes =
-        axis ? gx_vector_axis_split(source->algebra, *axis, shape.most_lanes) : (gx_vector_axis){0};
-    bool is_resident = axis && choose_resident(&shape, &lanes);
-    if (!is_resident)
-        shape.team = choose_streaming_team(&shape);
-
+    const gx_cuda_row_config *config = &source->config->row;
+    row_shape shape = {source, (size_t)config->lanes, config->team, config->steps};
     gx_cuda_define(source, "TEAM", shape.team);
     gx_cuda_define(source, "ROWS_ARE_ADJACENT", kernel->rowwise.are_adjacent);
     gx_text_printf(&source->constants, "\n%s", gx_source_team_cuh);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_open_method(source, "void run_row(index_t row, index_t member, bool is_live)");
     gx_printer_bind_index(source->printer, kernel->row.index, "row");
-    if (is_resident)
-        print_resident_row(&shape, &lanes);
+    if (shape.steps > 0)
+        print_resident_row(&shape);
     else
         print_streaming_row(&shape);
     gx_cuda_close_method(source);
 
     gx_cuda_add_template(source, gx_source_row_cu);
-    source->threads = block_threads(&shape);
-    source->shared_bytes = kernel->rowwise.are_adjacent ? source->threads * sizeof(uint64_t) : 0;
-    source->wants_cache = !is_resident;
-    gx_cuda_cover(source, kernel->row.extent, source->threads / shape.team);
+    source->wants_cache = shape.steps == 0;
+    gx_cuda_cover(source, kernel->row.extent, source->config->threads / shape.team);
 }

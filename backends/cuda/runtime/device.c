@@ -2,7 +2,7 @@
 #include "backends/cuda/runtime/device.h"
 #include "backends/cuda/runtime/loose_memory.h"
 
-#include "backends/cuda/codegen/tuned.h"
+#include "base/checked.h"
 #include "base/os/environment.h"
 
 #include <limits.h>
@@ -11,10 +11,9 @@
 #include <string.h>
 
 enum {
-    OLDEST_ARCH = 80,
     OLDEST_DRIVER = 12000,
-    SPAN_ALIGNMENT = 256,
-    KIB = 1024
+    FIRST_DRIVER_TO_RECORD_DEPENDENT_LAUNCH = 12030,
+    SPAN_ALIGNMENT = 256
 };
 
 gx_status gx_cuda_enter(gx_cuda_device *device, gx_error *error) {
@@ -31,19 +30,6 @@ gx_status gx_cuda_leave(gx_cuda_device *device, cu_result result, const char *ac
     return gx_cuda_check(&device->driver, result, action, error);
 }
 
-/* A target stands for the largest GPU of its architecture, since tiles depend on these. */
-static gx_cuda_machine typical_machine(int arch) {
-    static const gx_cuda_machine known[] = {
-        {80, 108, 163L * KIB}, {86, 84, 99L * KIB},    {87, 16, 163L * KIB},  {89, 142, 99L * KIB},
-        {90, 132, 227L * KIB}, {100, 148, 227L * KIB}, {120, 188, 99L * KIB},
-    };
-    for (size_t i = 0; i < GX_COUNT(known); i++) {
-        if (known[i].arch == arch)
-            return known[i];
-    }
-    return (gx_cuda_machine){arch, 128, 99L * KIB};
-}
-
 /* 0 unless the text is just a short number. */
 static int parse_arch(const char *digits) {
     size_t length = strspn(digits, "0123456789");
@@ -53,17 +39,18 @@ static int parse_arch(const char *digits) {
 /* Runs the kernels of an older architecture, so that one GPU can test them all. */
 static gx_status limit_arch(gx_cuda_device *device, gx_error *error) {
     const char *asked = gx_env("GX_CUDA_ARCH");
-    device->real_arch = device->machine.arch;
+    device->real_arch = device->gpu.arch;
     if (!asked)
         return GX_OK;
     int arch = parse_arch(asked);
-    if (arch < OLDEST_ARCH || arch > device->real_arch)
+    if (arch < GX_CUDA_OLDEST_ARCH || arch > device->real_arch)
         return gx_fail(error, GX_INVALID_ARGUMENT, "GX_CUDA_ARCH is '%.20s', not from %d to %d",
-                       asked, OLDEST_ARCH, device->real_arch);
-    size_t shared_bytes = typical_machine(arch).shared_bytes;
-    device->machine.arch = arch;
-    if (shared_bytes < device->machine.shared_bytes)
-        device->machine.shared_bytes = shared_bytes;
+                       asked, GX_CUDA_OLDEST_ARCH, device->real_arch);
+    gx_cuda_gpu real = device->gpu;
+    device->gpu = gx_cuda_gpu_of(arch);
+    device->gpu.sm_count = real.sm_count;
+    device->gpu.shared_bytes = gx_min(device->gpu.shared_bytes, real.shared_bytes);
+    device->gpu.has_wgmma &= real.has_wgmma;
     size_t length = strlen(device->info.description);
     (void)snprintf(device->info.description + length, sizeof device->info.description - length,
                    ", as sm_%d", arch);
@@ -74,11 +61,11 @@ static gx_status open_target(gx_cuda_device *device, const char *target, gx_erro
     static const char prefix[] = "sm_";
     int arch =
         strncmp(target, prefix, strlen(prefix)) == 0 ? parse_arch(target + strlen(prefix)) : 0;
-    if (arch < OLDEST_ARCH)
+    if (arch < GX_CUDA_OLDEST_ARCH)
         return gx_fail(
             error, GX_INVALID_ARGUMENT,
             "the target '%.100s' is not a CUDA architecture from sm_80 on, such as sm_90", target);
-    device->machine = typical_machine(arch);
+    device->gpu = gx_cuda_gpu_of(arch);
     device->info.is_absent = true;
     (void)snprintf(device->info.description, sizeof device->info.description, "target sm_%d", arch);
     return gx_cuda_compiler_load(&device->compiler, arch, INT_MAX, error);
@@ -88,19 +75,21 @@ static cu_result query_gpu(gx_cuda_device *device, int ordinal, int *gpu) {
     const gx_cuda_driver *driver = &device->driver;
     int major = 0;
     int minor = 0;
+    int sm_count = 0;
     int shared_bytes = 0;
     const struct {
         int attribute;
         int *value;
     } queries[] = {{CU_DEVICE_MAJOR, &major},
                    {CU_DEVICE_MINOR, &minor},
-                   {CU_DEVICE_SM_COUNT, &device->machine.sm_count},
+                   {CU_DEVICE_SM_COUNT, &sm_count},
                    {CU_DEVICE_SHARED_BYTES_OPT_IN, &shared_bytes}};
     cu_result result = driver->device_get(gpu, ordinal);
     for (size_t i = 0; i < GX_COUNT(queries) && result == CU_SUCCESS; i++)
         result = driver->device_attribute(queries[i].value, queries[i].attribute, *gpu);
-    device->machine.arch = major * 10 + minor;
-    device->machine.shared_bytes = (size_t)shared_bytes;
+    device->gpu = gx_cuda_gpu_of(major * 10 + minor);
+    device->gpu.sm_count = sm_count;
+    device->gpu.shared_bytes = shared_bytes;
     if (result != CU_SUCCESS)
         return result;
     return driver->device_name(device->info.description, sizeof device->info.description - 1, *gpu);
@@ -133,13 +122,14 @@ static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *optio
     if (gx_cuda_check(driver, query_gpu(device, ordinal, &gpu), "find a GPU", error) != GX_OK)
         return gx_error_prefix(error, GX_UNAVAILABLE, "check that nvidia-smi lists GPU %d",
                                ordinal);
-    device->gpu = gpu;
+    device->number = gpu;
+    device->records_dependent_launch = version >= FIRST_DRIVER_TO_RECORD_DEPENDENT_LAUNCH;
     device->info.memory_domain = (uintptr_t)ordinal + 1;
-    if (device->machine.arch < OLDEST_ARCH)
+    if (device->gpu.arch < GX_CUDA_OLDEST_ARCH)
         return gx_fail(error, GX_UNAVAILABLE,
                        "%s is sm_%d, and kernels need sm_80 or newer: use the webgpu backend",
-                       device->info.description, device->machine.arch);
-    GX_TRY(gx_cuda_compiler_load(&device->compiler, device->machine.arch, version / 1000, error));
+                       device->info.description, device->gpu.arch);
+    GX_TRY(gx_cuda_compiler_load(&device->compiler, device->gpu.arch, version / 1000, error));
     return open_stream(device, gpu, options->cuda_stream, error);
 }
 
@@ -157,25 +147,6 @@ static void close_device(gx_device *handle) {
     gx_release(device->allocator, device);
 }
 
-static gx_dtype f32_operand_type(gx_precision precision) {
-    if (precision == GX_PRECISION_FP16)
-        return GX_F16;
-    return precision == GX_PRECISION_BF16 ? GX_BF16 : GX_F32;
-}
-
-gx_fusion_policy gx_cuda_fusion_policy(gx_precision precision) {
-    return (gx_fusion_policy){.has_matmul = true,
-                              .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
-                              .max_slots = GX_CUDA_MAX_SLOTS,
-                              .has_gated_matmul = true,
-                              .decode_queries = GX_CUDA_DECODE_QUERIES,
-                              .decodes_in_pages = true,
-                              .f32_operand_type = f32_operand_type(precision),
-                              .rounds_to_tf32 = precision == GX_PRECISION_TF32,
-                              .gemv_rows = GX_CUDA_GEMV_ROWS,
-                              .gemv_elements = GX_CUDA_GEMV_ELEMENTS};
-}
-
 static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {
     *out = NULL;
     gx_cuda_device *device = gx_allocate(options->allocator, 1, sizeof *device);
@@ -187,14 +158,14 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         .memory = GX_MEMORY_CUDA,
         .alignment = SPAN_ALIGNMENT,
         .block_limit = (uint64_t)1 << 46,
-        .fusion = gx_cuda_fusion_policy(options->precision),
     };
     gx_cuda_cache_open(&device->cache, options->cache_folder);
     gx_status status = options->target ? open_target(device, options->target, error)
                                        : open_gpu(device, options, error);
-    device->machine.precision = options->precision;
+    device->precision = options->precision;
     if (status == GX_OK)
         status = limit_arch(device, error);
+    device->info.fusion = gx_cuda_fusion_policy(&device->gpu, options->precision);
     if (status == GX_OK)
         *out = (gx_device *)device;
     else
@@ -222,6 +193,7 @@ const gx_backend gx_cuda_backend = {
     .claim = claim,
     .compile = gx_cuda_compile,
     .release = gx_cuda_release,
+    .describe = gx_cuda_describe,
     .alloc = gx_cuda_alloc,
     .alloc_pinned = gx_cuda_alloc_pinned,
     .free = gx_cuda_free,

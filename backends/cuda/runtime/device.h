@@ -31,8 +31,9 @@ typedef struct gx_cuda_fault_report {
 
 typedef struct gx_cuda_device {
     gx_device_info info;
-    gx_cuda_machine machine;
-    int real_arch; /* compiled for; the machine's may be older */
+    gx_cuda_gpu gpu;
+    int real_arch; /* compiled for; under GX_CUDA_ARCH, the one in `gpu` is older */
+    gx_precision precision;
     const gx_allocator *allocator;
     size_t threads;
     gx_cuda_compiler compiler;
@@ -41,7 +42,8 @@ typedef struct gx_cuda_device {
 
     /* None of these is set for a target. */
     gx_cuda_driver driver;
-    int gpu;
+    int number;                    /* the driver's, of the GPU */
+    bool records_dependent_launch; /* the driver can keep it in a graph */
     cu_context context;
     cu_stream stream;     /* the application's, or else `own_stream` */
     cu_stream own_stream; /* on which recordings are made */
@@ -102,6 +104,7 @@ void gx_cuda_events_close(gx_cuda_device *device); /* inside the context */
 gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kernel *kernels,
                           size_t count, gx_program **programs, size_t *declined, gx_error *error);
 void gx_cuda_release(gx_device *handle, gx_program *program);
+const char *gx_cuda_describe(const gx_program *program);
 
 /* A kernel that is not generated: `preamble` sets the constants of `text`. It
  * stays loaded until the next gx_cuda_compile(). */
@@ -127,7 +130,5 @@ gx_status gx_cuda_capture(gx_device *handle, const gx_launch *launches, size_t c
                           gx_recording **out, gx_error *error);
 gx_status gx_cuda_replay(gx_device *handle, gx_recording *recording, gx_error *error);
 void gx_cuda_discard(gx_device *handle, gx_recording *recording);
-
-gx_fusion_policy gx_cuda_fusion_policy(gx_precision precision);
 
 #endif

@@ -4,7 +4,6 @@
 #include <string.h>
 
 enum {
-    FIRST_ARCH_TO_OVERLAP = 90,
     MOST_BLOCKS_IN_X = INT32_MAX,
     MOST_BLOCKS_IN_Y_OR_Z = 65535
 };
@@ -21,12 +20,12 @@ typedef struct launch_arguments {
 static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch,
                            launch_arguments *arguments) {
     const gx_cuda_code *code = &((const gx_cuda_program *)launch->program)->code;
-    size_t slot_count = code->source->kernel->slot_count;
+    size_t slot_count = code->slot_count;
     *arguments = (launch_arguments){gx_cuda_span_address(launch->parameters), device->fault_claim,
                                     device->fault_report_address, launch->first_site};
     for (size_t i = 0; i < slot_count; i++)
         arguments->buffers_then_symbols[i] = gx_cuda_span_address(launch->spans[i]);
-    if (code->source->uses_scratch)
+    if (code->uses_scratch)
         arguments->buffers_then_symbols[slot_count++] = device->scratch;
     char *symbols = (char *)&arguments->buffers_then_symbols[slot_count ? slot_count : 1];
     for (size_t i = 0; i < code->symbol_count; i++) {
@@ -35,15 +34,15 @@ static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch
     }
 }
 
-static gx_status size_grid(const gx_cuda_source *source, const gx_launch *launch, unsigned grid[3],
+static gx_status size_grid(const gx_cuda_code *code, const gx_launch *launch, unsigned grid[3],
                            gx_error *error) {
     for (size_t axis = 0; axis < 3; axis++) {
-        const gx_dim *size = source->grid[axis];
+        const gx_dim *size = code->grid[axis];
         int64_t blocks = size ? gx_dim_capacity(size, launch->low, launch->high) : 1;
         int64_t limit = axis == 0 ? MOST_BLOCKS_IN_X : MOST_BLOCKS_IN_Y_OR_Z;
-        if (blocks > limit && !(axis == 0 && source->strides_over_grid))
-            return gx_fail(error, GX_UNSUPPORTED, "a %s kernel needs more blocks than CUDA allows",
-                           gx_kernel_kind_name(source->kernel->kind));
+        if (blocks > limit && !(axis == 0 && code->strides_over_grid))
+            return gx_fail(error, GX_UNSUPPORTED, "%s needs more blocks than CUDA allows",
+                           code->entry);
         grid[axis] = blocks < 0 ? 0 : (unsigned)(blocks < limit ? blocks : limit);
     }
     return GX_OK;
@@ -55,21 +54,21 @@ static gx_status size_grid(const gx_cuda_source *source, const gx_launch *launch
 static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, bool *may_overlap,
                             gx_error *error) {
     const gx_cuda_program *program = (const gx_cuda_program *)launch->program;
-    const gx_cuda_source *source = program->code.source;
+    const gx_cuda_code *code = &program->code;
     cu_launch_attribute attributes[2];
-    cu_launch_config config = {.block = {source->threads, 1, 1},
-                               .shared_bytes = (unsigned)source->shared_bytes,
+    cu_launch_config config = {.block = {code->threads, 1, 1},
+                               .shared_bytes = code->shared_bytes,
                                .stream = device->stream,
                                .attributes = attributes};
-    GX_TRY(size_grid(source, launch, config.grid, error));
+    GX_TRY(size_grid(code, launch, config.grid, error));
     if (config.grid[0] == 0 || config.grid[1] == 0 || config.grid[2] == 0)
         return GX_OK;
     if (*may_overlap)
         attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
-    if (source->cluster_depth > 1)
-        attributes[config.attribute_count++] =
-            (cu_launch_attribute){CU_LAUNCH_CLUSTER, {1, 1, source->cluster_depth}};
-    *may_overlap = device->machine.arch >= FIRST_ARCH_TO_OVERLAP && !program->is_setup;
+    if (code->cluster[0] * code->cluster[1] * code->cluster[2] > 1)
+        attributes[config.attribute_count++] = (cu_launch_attribute){
+            CU_LAUNCH_CLUSTER, {code->cluster[0], code->cluster[1], code->cluster[2]}};
+    *may_overlap = !program->is_setup;
 
     launch_arguments arguments;
     fill_arguments(device, launch, &arguments);
@@ -79,10 +78,14 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, boo
 }
 
 static gx_status launch_all(gx_cuda_device *device, const gx_launch *launches, size_t count,
-                            gx_error *error) {
+                            bool is_recorded, gx_error *error) {
+    bool overlaps =
+        device->gpu.has_dependent_launch && (!is_recorded || device->records_dependent_launch);
     bool may_overlap = false;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        may_overlap &= overlaps;
         GX_TRY(launch_one(device, &launches[i], &may_overlap, error));
+    }
     return GX_OK;
 }
 
@@ -90,7 +93,7 @@ gx_status gx_cuda_launch(gx_device *handle, const gx_launch *launches, size_t co
                          gx_error *error) {
     gx_cuda_device *device = gx_cuda_device_of(handle);
     GX_TRY(gx_cuda_enter(device, error));
-    gx_status status = launch_all(device, launches, count, error);
+    gx_status status = launch_all(device, launches, count, false, error);
     gx_cuda_leave(device, CU_SUCCESS, "", NULL);
     return status;
 }
@@ -100,7 +103,7 @@ static gx_status record(gx_cuda_device *device, const gx_launch *launches, size_
     const gx_cuda_driver *driver = &device->driver;
     GX_TRY(gx_cuda_check(driver, driver->capture_begin(device->stream, CU_CAPTURE_THREAD_LOCAL),
                          "start a recording", error));
-    gx_status status = launch_all(device, launches, count, error);
+    gx_status status = launch_all(device, launches, count, true, error);
     cu_graph graph = NULL;
     cu_result result = driver->capture_end(device->stream, &graph);
     if (status == GX_OK && result == CU_SUCCESS)

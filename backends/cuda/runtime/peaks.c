@@ -7,29 +7,20 @@ enum {
     ATTRIBUTE_BUS_BITS = 37
 };
 
-/* Dense 16-bit operations of an SM's tensor cores in one clock, with sums in float32. GPUs of the
- * other architectures differ among themselves, so they get 0. */
-static double half_operations_per_clock(int arch) {
-    if (arch == 80)
-        return 2048;
-    return arch == 90 ? 4096 : 0;
-}
-
 static double attribute(const gx_cuda_device *device, int which) {
     int value = 0;
-    return device->driver.device_attribute(&value, which, device->gpu) == CU_SUCCESS ? value : 0;
+    return device->driver.device_attribute(&value, which, device->number) == CU_SUCCESS ? value : 0;
 }
 
 gx_peaks gx_cuda_peaks(gx_device *handle) {
     const gx_cuda_device *device = gx_cuda_device_of(handle);
-    double half = half_operations_per_clock(device->real_arch) * device->machine.sm_count *
+    double half = (double)gx_cuda_gpu_of(device->real_arch).half_operations * device->gpu.sm_count *
                   attribute(device, ATTRIBUTE_CLOCK_KHZ) * 1e3;
     double tf32 = half / 2;
     return (gx_peaks){/* Memory moves data on both edges of its clock. */
                       .bytes = 2 * attribute(device, ATTRIBUTE_MEMORY_KHZ) * 1e3 *
                                attribute(device, ATTRIBUTE_BUS_BITS) / 8,
                       /* A float32 product takes three in tf32. */
-                      .single_operations =
-                          device->machine.precision == GX_PRECISION_TF32 ? tf32 : tf32 / 3,
+                      .single_operations = device->precision == GX_PRECISION_TF32 ? tf32 : tf32 / 3,
                       .half_operations = half};
 }

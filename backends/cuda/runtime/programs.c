@@ -91,10 +91,10 @@ static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *er
         module->handle = handle;
         result = driver->module_function(&module->function, handle, code->entry);
     }
-    if (result == CU_SUCCESS && code->source->shared_bytes > 0)
+    if (result == CU_SUCCESS && code->shared_bytes > 0)
         result = driver->function_set(module->function, CU_FUNCTION_DYNAMIC_SHARED_BYTES,
-                                      (int)code->source->shared_bytes);
-    if (result == CU_SUCCESS && !code->source->wants_cache)
+                                      (int)code->shared_bytes);
+    if (result == CU_SUCCESS && !code->wants_cache)
         result =
             driver->function_set(module->function, CU_FUNCTION_SHARED_PERCENT, ALL_SHARED_PERCENT);
     return gx_cuda_leave(device, result, "load a kernel", error);
@@ -173,7 +173,7 @@ static bool writes_prepared(const gx_kernel *kernel) {
 static gx_hash key_of(const gx_cuda_device *device, const gx_cuda_code *code,
                       const build_job *job) {
     gx_hash key = gx_hash_bytes(device->compiler.identity, job->target, strlen(job->target));
-    key = gx_hash_integer(key, code->source->shared_bytes);
+    key = gx_hash_integer(key, code->shared_bytes);
     return gx_hash_bytes(key, job->text, strlen(job->text));
 }
 
@@ -191,7 +191,7 @@ static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program,
     build_job *job = &batch->jobs[batch->count];
     job->text = text;
     (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->real_arch,
-                   program->code.source->wants_arch_features ? "a" : "");
+                   program->code.wants_arch_features ? "a" : "");
     program->module = use_module(device, key_of(device, &program->code, job));
     if (!program->module)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a CUDA module");
@@ -210,15 +210,16 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
         programs[i] = NULL;
     gx_cuda_program *made = GX_NEW_ARRAY(arena, gx_cuda_program, count);
     build_batch batch = {device, GX_NEW_ARRAY(arena, build_job, count), 0};
+    const char *wish = gx_env("GX_CUDA_CONFIG");
     gx_text text = {.arena = arena}; /* written over, unless a job has taken it */
     for (size_t i = 0; i < count; i++) {
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
-        GX_TRY(gx_cuda_generate(algebra, &kernels[i], &device->machine, &made[i].code, error));
-        if (made[i].code.source->uses_scratch)
+        const gx_cuda_problem problem = {algebra, &kernels[i], &device->gpu, device->precision};
+        GX_TRY(gx_cuda_generate(&problem, wish ? wish : "", &made[i].code, &text, error));
+        if (made[i].code.uses_scratch)
             GX_TRY(gx_cuda_ensure_scratch(device, error));
         size_t job_count = batch.count;
-        gx_cuda_assemble(&made[i].code, &text);
         GX_TRY(attach_module(device, &made[i], text.bytes, &batch, error));
         text.size = 0;
         if (batch.count > job_count)
@@ -227,6 +228,10 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
     }
     gx_cuda_drop_modules(device, IDLE_MODULES_KEPT);
     return build_all(device, &batch, error);
+}
+
+const char *gx_cuda_describe(const gx_program *program) {
+    return ((const gx_cuda_program *)program)->code.config;
 }
 
 void gx_cuda_release(gx_device *handle, gx_program *program) {
@@ -242,8 +247,7 @@ gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, con
     if (!joined)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a kernel's source");
     (void)snprintf(joined, size, "%s%s", preamble, text);
-    const gx_cuda_source source = {.wants_cache = true};
-    gx_cuda_program program = {.code = {.entry = entry, .source = &source}};
+    gx_cuda_program program = {.code = {.entry = entry, .wants_cache = true}};
     build_job job = {0};
     build_batch batch = {device, &job, 0};
     gx_status status = attach_module(device, &program, joined, &batch, error);

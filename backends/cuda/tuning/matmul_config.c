@@ -1,13 +1,15 @@
 /* Chooses a matmul's tile, and how many blocks share its depth, by estimating the time of each. */
-#include "backends/cuda/codegen/tuned.h"
+#include "backends/cuda/tuning/choices.h"
 
-#include "base/checked.h"
 #include "base/dtype.h"
 
 #include <math.h>
 
 #define LINE_BYTES 128
 #define MAX_STAGES 12
+#define OWN_EPILOGUE_THREADS 256
+#define BARRIER_BYTES 256
+#define RESERVED_BYTES_PER_BLOCK 1024
 #define MANY_LINES 1100 /* for one block to fetch */
 
 typedef struct tile_shape {
@@ -21,20 +23,20 @@ typedef struct tile_shape {
 typedef struct product_unit {
     const tile_shape *shapes;
     size_t shape_count;
-    bool uses_warp_groups;
+    bool wgmma;
     double wave;            /* to start and finish the blocks that are resident together */
     double k_tile;          /* for each k-tile of a wave */
     double k_tile_lines;    /* for each k-tile of a block, per 128 lines fetched */
     double k_tile_products; /* for each k-tile of a block, per 4096 sums */
 } product_unit;
 
-typedef struct problem {
+typedef struct gemm_size {
     int64_t batches;
     int64_t rows;
     int64_t columns;
     int64_t k_tiles;
     bool has_int4_weights;
-} problem;
+} gemm_size;
 
 static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64, 96, 4, 1},
                                           {64, 128, 4, 1}, {128, 64, 8, 1}, {128, 96, 8, 1},
@@ -60,147 +62,154 @@ static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
     return is_divided && gx_dim_at_most(algebra, rows, bound / 4 * 3) ? bound / 4 * 3 : bound;
 }
 
-static problem size_problem(const gx_cuda_source *source) {
-    gx_algebra *algebra = source->algebra;
-    const gx_kernel *kernel = source->kernel;
+static gemm_size measure(const gx_cuda_problem *problem) {
+    gx_algebra *algebra = problem->algebra;
+    const gx_kernel *kernel = problem->kernel;
     int64_t k_tile_depth =
         (int64_t)LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
     int64_t depth = gx_cuda_size_class(algebra, kernel->matmul.depth.extent, 512, 8192);
-    return (problem){gx_cuda_size_class(algebra, kernel->batch.extent, 4, 256),
-                     row_class(algebra, kernel->row.extent),
-                     gx_cuda_size_class(algebra, kernel->column.extent, 128, 4096),
-                     gx_max(1, gx_ceil_div(depth, k_tile_depth))};
+    return (gemm_size){gx_cuda_size_class(algebra, kernel->batch.extent, 4, 256),
+                       row_class(algebra, kernel->row.extent),
+                       gx_cuda_size_class(algebra, kernel->column.extent, 128, 4096),
+                       gx_max(1, gx_ceil_div(depth, k_tile_depth))};
 }
 
 /* A short float32 sum gains nothing from the tensor cores. */
-static gx_cuda_arithmetic choose_arithmetic(const gx_cuda_source *source, const problem *size) {
+static gx_cuda_arithmetic choose_arithmetic(const gx_cuda_problem *problem, const gemm_size *size) {
     gx_cuda_arithmetic arithmetic =
-        gx_cuda_arithmetic_for(source->machine, source->kernel->matmul.operand_type);
+        gx_cuda_arithmetic_for(problem, problem->kernel->matmul.operand_type);
     return arithmetic == GX_CUDA_SPLIT_F32 && size->k_tiles == 1 ? GX_CUDA_PLAIN_F32 : arithmetic;
 }
 
-static const product_unit *choose_unit(const gx_cuda_machine *machine, const problem *size,
+static const product_unit *choose_unit(const gx_cuda_gpu *gpu, const gemm_size *size,
                                        gx_cuda_arithmetic arithmetic) {
     if (arithmetic > GX_CUDA_TF32)
         return &slow_cores;
-    return machine->arch == 90 && size->rows > 16 ? &group_cores : &tensor_cores;
+    return gpu->has_wgmma && size->rows > 16 ? &group_cores : &tensor_cores;
 }
 
-static double count_blocks(const problem *size, const gx_cuda_tiling *tiling) {
-    return (double)size->batches * (double)gx_ceil_div(size->rows, tiling->rows) *
-           (double)gx_ceil_div(size->columns, tiling->columns) * tiling->split;
+static double count_blocks(const gemm_size *size, const gx_cuda_config *config) {
+    return (double)size->batches * (double)gx_ceil_div(size->rows, config->gemm.rows) *
+           (double)gx_ceil_div(size->columns, config->gemm.columns) * config->gemm.split_k;
 }
 
 /* Half of an SM's shared memory lets the next kernel start beside this one and load its weights.
  * A few blocks with much to do take all of it, or two would land on one SM while others stand idle.
  */
-static int64_t shared_budget(const gx_cuda_machine *machine, const problem *size,
-                             const gx_cuda_tiling *tiling) {
-    int64_t all = (int64_t)machine->shared_bytes - 1024;
-    int64_t lines = (tiling->rows + tiling->columns) * gx_ceil_div(size->k_tiles, tiling->split);
-    bool is_large = tiling->uses_warp_groups &&
-                    (tiling->rows * tiling->columns >= 64 * 128 || lines >= MANY_LINES);
+static int64_t shared_budget(const gx_cuda_gpu *gpu, const gemm_size *size,
+                             const gx_cuda_config *config) {
+    int64_t all = gpu->shared_bytes - 1024;
+    int64_t lines = (config->gemm.rows + config->gemm.columns) *
+                    gx_ceil_div(size->k_tiles, config->gemm.split_k);
+    bool is_large = config->gemm.wgmma &&
+                    (config->gemm.rows * config->gemm.columns >= 64 * 128 || lines >= MANY_LINES);
     /* Two blocks of the largest tile would have too few registers to decode weights. */
-    bool decodes_much = size->has_int4_weights && tiling->rows * tiling->columns >= 128 * 96 &&
-                        tiling->uses_warp_groups;
-    bool wants_all = tiling->is_streamed || decodes_much ||
-                     (is_large && count_blocks(size, tiling) <= machine->sm_count);
+    bool decodes_much = size->has_int4_weights &&
+                        config->gemm.rows * config->gemm.columns >= 128 * 96 && config->gemm.wgmma;
+    bool wants_all = config->form == GX_CUDA_PERSISTENT_GEMM || decodes_much ||
+                     (is_large && count_blocks(size, config) <= gpu->sm_count);
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
 /* False where too few stages fit. */
-static bool fit_stages(const gx_cuda_machine *machine, const problem *size,
-                       gx_cuda_tiling *tiling) {
-    int64_t k_tile_bytes = (int64_t)(tiling->rows + tiling->columns) * LINE_BYTES;
-    int64_t sum_rows = gx_ceil_div(tiling->rows, tiling->split) * tiling->split;
-    int64_t sum_bytes = sum_rows * tiling->columns * (int64_t)sizeof(float);
-    int64_t beside_ring = tiling->split > 1 || tiling->is_streamed ? sum_bytes : 0;
-    int64_t fitting = (shared_budget(machine, size, tiling) - beside_ring) / k_tile_bytes;
-    if (!tiling->is_streamed)
-        fitting = gx_min(fitting, gx_max(3, gx_ceil_div(size->k_tiles, tiling->split) + 2));
-    tiling->stages = (int)gx_min(fitting, MAX_STAGES);
-    int64_t ring_bytes = tiling->stages * k_tile_bytes;
-    tiling->sums_offset = beside_ring ? (size_t)ring_bytes : 0;
-    tiling->shared_bytes = (size_t)gx_max(ring_bytes + beside_ring, sum_bytes);
-    return tiling->stages >= 3;
+static bool fit_stages(const gx_cuda_gpu *gpu, const gemm_size *size, gx_cuda_config *config) {
+    int64_t k_tile_bytes = (config->gemm.rows + config->gemm.columns) * LINE_BYTES;
+    int64_t sum_rows = gx_ceil_div(config->gemm.rows, config->gemm.split_k) * config->gemm.split_k;
+    int64_t sum_bytes = sum_rows * config->gemm.columns * (int64_t)sizeof(float);
+    int64_t beside_ring =
+        config->gemm.split_k > 1 || config->form == GX_CUDA_PERSISTENT_GEMM ? sum_bytes : 0;
+    int64_t fitting = (shared_budget(gpu, size, config) - beside_ring) / k_tile_bytes;
+    if (config->form != GX_CUDA_PERSISTENT_GEMM)
+        fitting = gx_min(fitting, gx_max(3, gx_ceil_div(size->k_tiles, config->gemm.split_k) + 2));
+    config->gemm.stages = gx_min(fitting, MAX_STAGES);
+    int64_t ring_bytes = config->gemm.stages * k_tile_bytes;
+    config->gemm.sums_offset = beside_ring ? ring_bytes : 0;
+    config->gemm.barrier_offset = gx_max(ring_bytes + beside_ring, sum_bytes);
+    return config->gemm.stages >= 3;
 }
 
 /* The least time for a k-tile whose weights the producers decode. */
-static double decoding_time(const problem *size, const gx_cuda_tiling *tiling) {
-    return size->has_int4_weights ? 0.1 + 0.1 * ceil(tiling->columns / 64.0) : 0;
+static double decoding_time(const gemm_size *size, const gx_cuda_config *config) {
+    return size->has_int4_weights ? 0.1 + 0.1 * ceil(config->gemm.columns / 64.0) : 0;
 }
 
 /* The products and the epilogues overlap, so the slower of them sets the pace. */
-static double estimate_streaming(const gx_cuda_machine *machine, const problem *size,
-                                 const gx_cuda_tiling *tiling) {
-    double tiles_per_sm = ceil(count_blocks(size, tiling) / machine->sm_count);
-    double sums = tiling->rows * tiling->columns / 4096.0;
-    double k_tile = fmax(0.16 + 0.064 * sums, decoding_time(size, tiling));
+static double estimate_streaming(const gx_cuda_gpu *gpu, const gemm_size *size,
+                                 const gx_cuda_config *config) {
+    double tiles_per_sm = ceil(count_blocks(size, config) / gpu->sm_count);
+    double sums = config->gemm.rows * config->gemm.columns / 4096.0;
+    double k_tile = fmax(0.16 + 0.064 * sums, decoding_time(size, config));
     double product = (double)size->k_tiles * k_tile + 0.27 * sums;
     double epilogue = 0.9 * sums;
     return (tiles_per_sm - 1) * fmax(product, epilogue) + product + epilogue;
 }
 
-static double estimate_time(const gx_cuda_machine *machine, const product_unit *unit,
-                            const problem *size, const gx_cuda_tiling *tiling) {
-    if (tiling->is_streamed)
-        return estimate_streaming(machine, size, tiling);
+static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit, const gemm_size *size,
+                            const gx_cuda_config *config) {
+    if (config->form == GX_CUDA_PERSISTENT_GEMM)
+        return estimate_streaming(gpu, size, config);
 
     /* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
-    int sm_count = tiling->split > 2 ? machine->sm_count * 10 / 11 : machine->sm_count;
-    double blocks_per_sm = ceil(count_blocks(size, tiling) / sm_count);
-    double waves =
-        2 * tiling->shared_bytes > machine->shared_bytes ? blocks_per_sm : ceil(blocks_per_sm / 2);
-    double k_tiles = (double)gx_ceil_div(size->k_tiles, tiling->split);
-    double lines = (tiling->rows + tiling->columns) / 128.0;
-    double sums = tiling->rows * tiling->columns / 4096.0;
+    int sm_count = config->gemm.split_k > 2 ? gpu->sm_count * 10 / 11 : gpu->sm_count;
+    double blocks_per_sm = ceil(count_blocks(size, config) / sm_count);
+    double waves = 2 * config->gemm.barrier_offset > gpu->shared_bytes ? blocks_per_sm
+                                                                       : ceil(blocks_per_sm / 2);
+    double k_tiles = (double)gx_ceil_div(size->k_tiles, config->gemm.split_k);
+    double lines = (config->gemm.rows + config->gemm.columns) / 128.0;
+    double sums = config->gemm.rows * config->gemm.columns / 4096.0;
 
     double k_tile = unit->k_tile_lines * lines + unit->k_tile_products * sums;
-    double block = k_tiles * fmax(k_tile, decoding_time(size, tiling)) + 0.56 * sums;
+    double block = k_tiles * fmax(k_tile, decoding_time(size, config)) + 0.56 * sums;
     double time = waves * (unit->wave + k_tiles * unit->k_tile) + blocks_per_sm * block;
-    double sent_sums = sums * (tiling->split - 1) / tiling->split;
-    if (tiling->split > 1)
-        time += 0.45 + blocks_per_sm * (0.12 * sums + 0.5 * sent_sums) + 0.14 * tiling->split;
+    double sent_sums = sums * (config->gemm.split_k - 1) / config->gemm.split_k;
+    if (config->gemm.split_k > 1)
+        time +=
+            0.45 + blocks_per_sm * (0.12 * sums + 0.5 * sent_sums) + 0.14 * config->gemm.split_k;
     return time;
 }
 
-typedef struct search {
-    const gx_cuda_machine *machine;
-    const product_unit *unit;
-    problem size;
-    gx_cuda_tiling best;
-    double best_time;
-} search;
+static void count_threads(const gx_cuda_gpu *gpu, gx_cuda_config *config) {
+    gx_cuda_gemm_config *gemm = &config->gemm;
+    config->shared_bytes = gemm->barrier_offset + BARRIER_BYTES;
+    bool two_fit = 2 * config->shared_bytes + RESERVED_BYTES_PER_BLOCK <= gpu->shared_bytes;
+    int64_t multipliers = GX_CUDA_WARP * gemm->warps_down * gemm->warps_across;
 
-static void consider(search *state, gx_cuda_tiling tiling) {
-    if (!fit_stages(state->machine, &state->size, &tiling))
-        return;
-    double time = estimate_time(state->machine, state->unit, &state->size, &tiling);
-    if (state->best.rows == 0 || time < state->best_time) {
-        state->best = tiling;
-        state->best_time = time;
-    }
+    /* Two blocks of the largest tile leave registers for only two more warps each. */
+    int64_t own_producers = two_fit && gemm->rows * gemm->columns >= 128L * 128 ? 64 : 128;
+    gemm->blocks_per_sm = two_fit ? 2 : 1;
+    gemm->producers = gemm->wgmma ? own_producers : multipliers;
+    config->threads = multipliers + (gemm->wgmma ? own_producers : 0) +
+                      (config->form == GX_CUDA_PERSISTENT_GEMM ? OWN_EPILOGUE_THREADS : 0);
 }
 
-gx_cuda_tiling gx_cuda_choose_tiling(const gx_cuda_source *source, bool has_int4_weights) {
-    search state = {.machine = source->machine, .size = size_problem(source)};
-    state.size.has_int4_weights = has_int4_weights;
-    gx_cuda_arithmetic arithmetic = choose_arithmetic(source, &state.size);
-    state.unit = choose_unit(state.machine, &state.size, arithmetic);
-    int64_t most_split =
-        state.machine->arch >= 90 ? gx_min(GX_CUDA_LARGEST_CLUSTER, state.size.k_tiles) : 1;
-    for (size_t i = 0; i < state.unit->shape_count; i++) {
-        const tile_shape *shape = &state.unit->shapes[i];
-        gx_cuda_tiling tiling = {shape->rows,         shape->columns, shape->warps_down,
-                                 shape->warps_across, arithmetic,     state.unit->uses_warp_groups};
+static void consider(const gx_cuda_problem *problem, const product_unit *unit,
+                     const gemm_size *size, gx_cuda_config config, gx_cuda_configs *list) {
+    if (!fit_stages(problem->gpu, size, &config))
+        return;
+    count_threads(problem->gpu, &config);
+    config.microseconds = estimate_time(problem->gpu, unit, size, &config);
+    gx_cuda_offer(problem, list, config);
+}
+
+void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
+    const gx_cuda_gpu *gpu = problem->gpu;
+    gemm_size size = measure(problem);
+    size.has_int4_weights = problem->has_int4_weights;
+    gx_cuda_arithmetic arithmetic = choose_arithmetic(problem, &size);
+    const product_unit *unit = choose_unit(gpu, &size, arithmetic);
+    int64_t most_split = gpu->has_clusters ? gx_min(GX_CUDA_LARGEST_CLUSTER, size.k_tiles) : 1;
+    for (size_t i = 0; i < unit->shape_count; i++) {
+        const tile_shape *shape = &unit->shapes[i];
+        gx_cuda_config config = {GX_CUDA_GEMM, .arithmetic = arithmetic,
+                                 .gemm = {shape->rows, shape->columns, shape->warps_down,
+                                          shape->warps_across, unit->wgmma}};
         for (size_t j = 0; j < GX_COUNT(splits) && splits[j] <= most_split; j++) {
-            tiling.split = splits[j];
-            consider(&state, tiling);
+            config.gemm.split_k = splits[j];
+            consider(problem, unit, &size, config, list);
         }
-        tiling.split = 1;
-        tiling.is_streamed = true;
-        if (tiling.uses_warp_groups && count_blocks(&state.size, &tiling) > state.machine->sm_count)
-            consider(&state, tiling);
+        config.gemm.split_k = 1;
+        config.form = GX_CUDA_PERSISTENT_GEMM;
+        if (unit->wgmma && count_blocks(&size, &config) > gpu->sm_count)
+            consider(problem, unit, &size, config, list);
     }
-    return state.best;
 }

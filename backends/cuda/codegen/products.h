@@ -1,0 +1,60 @@
+/* What the generators of matmuls and attention share: operands, epilogues and scores. */
+#ifndef GX_BACKENDS_CUDA_CODEGEN_PRODUCTS_H
+#define GX_BACKENDS_CUDA_CODEGEN_PRODUCTS_H
+
+#include "backends/cuda/codegen/source.h"
+
+/* ---- Operands: see kernels/tile.cuh ---- */
+
+/* A matrix for each batch, whose lines run `along` the axis that is contiguous in a tile. */
+typedef struct gx_cuda_operand {
+    const char *method; /* "left" */
+    const char *prefix; /* of its constants: "LEFT" */
+    const gx_expr *value;
+    gx_dtype type;
+    gx_axis line;
+    gx_axis along;
+} gx_cuda_operand;
+
+/* Adds the operand's method and its constants _LANES, _IS_CONSTANT and _LINES_ARE_ADJACENT. */
+void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operand);
+
+/* Prints `value` at every lane into `to`, in a method whose `group` says which lanes. */
+void gx_cuda_print_values(gx_cuda_source *source, const gx_vector_axis *lanes,
+                          const gx_expr *value);
+
+/* Whether `expr` may be computed before the kernel's inputs are ready. */
+bool gx_cuda_is_constant(const gx_cuda_source *source, const gx_expr *expr);
+
+/* Adds what kernels/dequant_int4.cuh needs, if a matmul's weights are 4-bit codes that it can
+ * decode. */
+bool gx_cuda_print_dequant_int4(gx_cuda_source *source, bool needs_order);
+
+/* Adds prefetch_constants(), for the small ones. */
+void gx_cuda_print_prefetches(gx_cuda_source *source);
+
+/* Adds prefetch_weights(), which the whole grid shares, and PREFETCHES_ALL_WEIGHTS. */
+void gx_cuda_print_weight_prefetches(gx_cuda_source *source);
+
+/* Adds what kernels/fused_append.cuh needs. */
+void gx_cuda_print_fused_appends(gx_cuda_source *source);
+
+gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source);
+
+/* Adds key_line() and value_line(), for lines that are whole. */
+void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines);
+
+/* ---- Epilogues. A side input is a part that reads memory but does not need the sum, so it can
+ * be fetched while the product is still being computed. ---- */
+
+/* Adds fetch_side_inputs() and store_results(), with RESULT_LANES, SIDE_INPUTS and
+ * ROW_SIDE_INPUTS, those of them that are fetched anew for each row. */
+void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes);
+
+/* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
+void gx_cuda_print_score(gx_cuda_source *source);
+
+/* Adds key_limit(), past which a query's scores are all masked, and LIMITS_KEYS if that helps. */
+void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted);
+
+#endif

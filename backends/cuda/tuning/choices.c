@@ -1,0 +1,34 @@
+#include "backends/cuda/tuning/choices.h"
+
+int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most) {
+    int64_t bound = 0;
+    if (gx_dim_is_constant(size, &bound))
+        return bound;
+    bound = least;
+    while (bound < most && !gx_dim_at_most(algebra, size, bound))
+        bound *= 2;
+    return bound;
+}
+
+gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dtype operand_type) {
+    switch (operand_type) {
+    case GX_F16:
+        return GX_CUDA_F16;
+    case GX_BF16:
+        return GX_CUDA_BF16;
+    case GX_I32:
+        return GX_CUDA_PLAIN_I32;
+    default:
+        return problem->precision == GX_PRECISION_TF32 ? GX_CUDA_TF32 : GX_CUDA_SPLIT_F32;
+    }
+}
+
+void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config) {
+    if (config.threads > GX_CUDA_MOST_THREADS || config.shared_bytes > problem->gpu->shared_bytes)
+        return;
+    GX_PUSH(gx_algebra_arena(problem->algebra), *list, config);
+    size_t at = list->count - 1;
+    for (; at > 0 && list->items[at - 1].microseconds > config.microseconds; at--)
+        list->items[at] = list->items[at - 1];
+    list->items[at] = config;
+}

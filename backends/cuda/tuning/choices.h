@@ -1,0 +1,29 @@
+/* Each kind of kernel's candidates for a configuration, and what they share. */
+#ifndef GX_BACKENDS_CUDA_TUNING_CHOICES_H
+#define GX_BACKENDS_CUDA_TUNING_CHOICES_H
+
+#include "backends/cuda/tuning/config.h"
+#include "base/checked.h"
+
+#define GX_CUDA_WARP INT64_C(32)
+
+/* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
+ * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */
+int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most);
+
+/* The fastest that keeps the precision asked for. */
+gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dtype operand_type);
+
+/* Adds a candidate in its place by time, unless the GPU lacks the resources for it. */
+void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config);
+
+void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_scan(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_sort(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_gemv(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *list);
+
+#endif

@@ -1,0 +1,146 @@
+/* A kernel's configuration: which template runs it, with what tiles and resources. It is plain
+ * data, chosen here and only then printed into a source by ../codegen. */
+#ifndef GX_BACKENDS_CUDA_TUNING_CONFIG_H
+#define GX_BACKENDS_CUDA_TUNING_CONFIG_H
+
+#include "backends/cuda/tuning/gpu.h"
+
+/* How attention's keys and values lie in memory. */
+typedef struct gx_cuda_lines {
+    bool are_whole; /* each is zeros, a run of elements, or a run of codes; else all this is 0 */
+    bool are_paged;
+    int64_t key_bits; /* of a code; 0 where none has codes */
+    int64_t value_bits;
+    bool has_twin_codes; /* a key and its value are coded alike, and start at whole chunks */
+} gx_cuda_lines;
+
+/* What a configuration is chosen for. Choosing may record guards in the algebra. */
+typedef struct gx_cuda_problem {
+    gx_algebra *algebra;
+    const gx_kernel *kernel;
+    const gx_cuda_gpu *gpu;
+    gx_precision precision;
+    bool has_int4_weights;
+    gx_cuda_lines lines;
+} gx_cuda_problem;
+
+/* One for each entry point in ../kernels. */
+typedef enum gx_cuda_form {
+    GX_CUDA_MAP, /* scatters too */
+    GX_CUDA_ROW,
+    GX_CUDA_SCAN,
+    GX_CUDA_SORT,
+    GX_CUDA_RECURRENCE,
+    GX_CUDA_GEMV,
+    GX_CUDA_GEMM,
+    GX_CUDA_PERSISTENT_GEMM,
+    GX_CUDA_ATTENTION,
+    GX_CUDA_FLASH_DECODE
+} gx_cuda_form;
+
+/* How operands are multiplied. The order is that of the OPERAND_ macros in ../kernels/tile.cuh. */
+typedef enum gx_cuda_arithmetic {
+    GX_CUDA_F16,
+    GX_CUDA_BF16,
+    GX_CUDA_TF32,
+    GX_CUDA_SPLIT_F32, /* float32's accuracy from several products of shorter numbers */
+    GX_CUDA_PLAIN_F32,
+    GX_CUDA_PLAIN_I32
+} gx_cuda_arithmetic;
+
+/* Settings are all int64_t, flags too, so that one table can name them. */
+
+typedef struct gx_cuda_map_config {
+    int64_t lanes; /* neighbouring elements for each thread */
+    int64_t has_loops;
+} gx_cuda_map_config;
+
+#define GX_CUDA_MOST_ROW_STEPS 8
+
+/* Of row kernels and scans. */
+typedef struct gx_cuda_row_config {
+    int64_t team;  /* the threads that share a row */
+    int64_t lanes; /* the most neighbouring elements in a group */
+    int64_t steps; /* the groups that each thread keeps in registers; 0 if each pass reads anew */
+} gx_cuda_row_config;
+
+typedef struct gx_cuda_gemv_config {
+    int64_t most_rows;
+    int64_t run_chunks;
+    int64_t round_steps;
+    int64_t tiles; /* of 16 columns, that a block takes at a time */
+    int64_t blocks;
+    int64_t blocks_per_sm;
+} gx_cuda_gemv_config;
+
+typedef struct gx_cuda_gemm_config {
+    int64_t rows; /* of a tile */
+    int64_t columns;
+    int64_t warps_down;
+    int64_t warps_across;
+    int64_t wgmma;
+    int64_t split_k; /* the blocks of a cluster that share the depth */
+    int64_t stages;
+    int64_t producers; /* threads that fetch */
+    int64_t blocks_per_sm;
+    int64_t sums_offset; /* in shared memory; 0 where they take the ring's place */
+    int64_t barrier_offset;
+} gx_cuda_gemm_config;
+
+typedef struct gx_cuda_attention_config {
+    int64_t depth; /* of a head's keys, and of its values */
+    int64_t width;
+    int64_t query_warps;
+    int64_t key_warps;
+    int64_t warp_keys;
+    int64_t split_k; /* the blocks that share the keys */
+    int64_t wgmma;
+    int64_t reads_a_cache;
+    int64_t padded_depth;
+    int64_t padded_width;
+    int64_t exchange_offset; /* in shared memory, as are the other offsets */
+    int64_t newest_offset;
+
+    /* Of flash decoding, where each warp has a ring of slots. */
+    int64_t stages;
+    int64_t code_bits;
+    int64_t slot_bytes;
+    int64_t ring_offset;
+} gx_cuda_attention_config;
+
+typedef struct gx_cuda_config {
+    gx_cuda_form form;
+    int64_t threads;
+    int64_t shared_bytes;          /* dynamic */
+    gx_cuda_arithmetic arithmetic; /* of matmuls and attention */
+    double microseconds;           /* an estimate, good only for ranking one kernel's choices */
+    union {
+        gx_cuda_map_config map;
+        gx_cuda_row_config row;
+        gx_cuda_gemv_config gemv;
+        gx_cuda_gemm_config gemm;
+        gx_cuda_attention_config attention;
+    };
+} gx_cuda_config;
+
+typedef GX_ARRAY(gx_cuda_config) gx_cuda_configs;
+
+/* All that can run the kernel within the GPU's resources, the quickest first. There may be none. */
+gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem);
+
+/* The form's name and then "setting=value" for each, such as "row threads=96 team=96 lanes=8". */
+const char *gx_cuda_config_text(gx_arena *arena, const gx_cuda_config *config);
+
+/* The first whose text has every word of `wish`, or else the first of all. The word "#2" asks for
+ * the third that does. `configs` must not be empty. */
+const gx_cuda_config *gx_cuda_pick_config(gx_arena *arena, gx_cuda_configs configs,
+                                          const char *wish);
+
+/* The device's scratch memory, which starts as zeros: counters, and then partial results. */
+int64_t gx_cuda_counter_bytes(const gx_cuda_gpu *gpu);
+int64_t gx_cuda_scratch_bytes(const gx_cuda_gpu *gpu);
+
+/* The axis of a row kernel's first pass, if all its passes are as long; else NULL. */
+const gx_axis *gx_cuda_common_axis(const gx_kernel *kernel);
+
+#endif

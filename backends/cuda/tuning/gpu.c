@@ -1,0 +1,51 @@
+#include "backends/cuda/tuning/gpu.h"
+
+#include "base/checked.h"
+
+#define KIB INT64_C(1024)
+
+/* A GEMV keeps its 16-bit left operand in shared memory, and for each row up to this many bytes of
+ * padding and partial sums. */
+#define GEMV_ROW_OVERHEAD (4 * KIB)
+#define MOST_GEMV_ELEMENTS 49152
+
+static const gx_cuda_gpu gpus[] = {
+    {80, 108, 163 * KIB, 2048},
+    {86, 84, 99 * KIB},
+    {87, 16, 163 * KIB},
+    {89, 142, 99 * KIB},
+    {90, 132, 227 * KIB, 4096, .has_dependent_launch = true, .has_clusters = true,
+     .has_wgmma = true},
+    {100, 148, 227 * KIB, .has_dependent_launch = true, .has_clusters = true},
+    {103, 148, 227 * KIB, .has_dependent_launch = true, .has_clusters = true},
+    {120, 188, 99 * KIB, .has_dependent_launch = true, .has_clusters = true},
+    {121, 48, 99 * KIB, .has_dependent_launch = true, .has_clusters = true},
+};
+
+gx_cuda_gpu gx_cuda_gpu_of(int arch) {
+    for (size_t i = 0; i < GX_COUNT(gpus); i++) {
+        if (gpus[i].arch == arch)
+            return gpus[i];
+    }
+    return (gx_cuda_gpu){arch, 128, 99 * KIB};
+}
+
+static gx_dtype f32_operand_type(gx_precision precision) {
+    if (precision == GX_PRECISION_FP16)
+        return GX_F16;
+    return precision == GX_PRECISION_BF16 ? GX_BF16 : GX_F32;
+}
+
+gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision) {
+    int64_t fitting = (gpu->shared_bytes - GX_CUDA_GEMV_ROWS * GEMV_ROW_OVERHEAD) / 2;
+    return (gx_fusion_policy){.has_matmul = true,
+                              .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
+                              .max_slots = GX_CUDA_MAX_SLOTS,
+                              .has_gated_matmul = true,
+                              .decode_queries = GX_CUDA_DECODE_QUERIES,
+                              .decodes_in_pages = true,
+                              .f32_operand_type = f32_operand_type(precision),
+                              .rounds_to_tf32 = precision == GX_PRECISION_TF32,
+                              .gemv_rows = GX_CUDA_GEMV_ROWS,
+                              .gemv_elements = gx_min(fitting, MOST_GEMV_ELEMENTS)};
+}

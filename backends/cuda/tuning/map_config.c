@@ -1,0 +1,64 @@
+/* Chooses how many neighbouring elements each thread of a map takes. */
+#include "backends/cuda/tuning/choices.h"
+
+#include "backends/codegen/printer.h"
+#include "base/dtype.h"
+
+enum {
+    THREADS = 128,
+    STORE_BITS = 128,
+    MOST_LANES_WITH_LOOPS = 8,
+
+    /* With fewer threads than this the GPU is idle, and lanes would only lengthen each one. */
+    FEW_THREADS = 2048,
+    FEW_THREADS_WITH_LOOPS = 16384,
+
+    /* From this size on, wide accesses are worth a plan of their own. */
+    LARGE_MAP = 1 << 18
+};
+
+static void note_loop(void *context, const gx_expr *expr) {
+    bool *has_loops = context;
+    *has_loops = *has_loops || expr->op == GX_EXPR_REDUCE;
+}
+
+static size_t lanes_to_fill_a_store(const gx_kernel *kernel) {
+    size_t lanes = GX_MAX_LANES;
+    for (size_t i = 0; i < kernel->stores.count; i++) {
+        gx_dtype type = kernel->slots[kernel->stores.items[i].slot].buffer->type;
+        while (lanes * gx_dtype_bits(type) > STORE_BITS)
+            lanes /= 2;
+    }
+    return lanes;
+}
+
+static size_t most_lanes(const gx_cuda_problem *problem, bool has_loops) {
+    const gx_dim *extent = problem->kernel->column.extent;
+    size_t lanes = lanes_to_fill_a_store(problem->kernel);
+    if (has_loops && lanes > MOST_LANES_WITH_LOOPS)
+        lanes = MOST_LANES_WITH_LOOPS;
+    int64_t few = has_loops ? FEW_THREADS_WITH_LOOPS : FEW_THREADS;
+    int64_t count = 0;
+    if (!gx_dim_is_constant(extent, &count))
+        return has_loops && gx_dim_at_most(problem->algebra, extent, 2 * few) ? 1 : lanes;
+    while (lanes > 1 && count / (int64_t)lanes < few)
+        lanes /= 2;
+    return lanes;
+}
+
+static size_t choose_lanes(const gx_cuda_problem *problem, bool has_loops) {
+    gx_algebra *algebra = problem->algebra;
+    gx_axis column = problem->kernel->column;
+    size_t most = problem->kernel->kind == GX_KERNEL_MAP ? most_lanes(problem, has_loops) : 1;
+    size_t sure = gx_vector_axis_split(algebra, column, most).count;
+    bool keeps = sure > 1 || most == 1 || gx_dim_at_most(algebra, column.extent, LARGE_MAP) ||
+                 !gx_dim_multiple_of(algebra, column.extent, (int64_t)most);
+    return keeps ? sure : most;
+}
+
+void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
+    bool has_loops = false;
+    gx_kernel_visit(problem->algebra, problem->kernel, note_loop, &has_loops);
+    int64_t lanes = (int64_t)choose_lanes(problem, has_loops);
+    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_MAP, THREADS, .map = {lanes, has_loops}});
+}

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -58,8 +59,11 @@ def write(folder: Path) -> None:
 
 
 def cached(parent: Path) -> Path:
-    """The installed onnx's tests in a folder of `parent`, which the first call writes."""
-    folder = parent / f"onnx-{onnx.__version__}-tests"
+    """The installed onnx's tests in a folder of `parent`, which the first call writes.
+
+    The expected values of casts to narrow integers depend on the release of ml_dtypes.
+    """
+    folder = parent / f"onnx-{onnx.__version__}-ml_dtypes-{ml_dtypes.__version__}-tests"
     if not all((folder / suite).exists() for suite in SUITES):
         write(folder)
     return folder

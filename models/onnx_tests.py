@@ -21,16 +21,16 @@ from models import layout
 SUITES = ("node", "simple")
 
 
-def _serialize(value: Any, port: onnx.ValueInfoProto) -> bytes:
+def _message_of(value: Any, port: onnx.ValueInfoProto) -> Any:
     if port.type.HasField("map_type"):
-        return numpy_helper.from_dict(value, port.name).SerializeToString()
+        return numpy_helper.from_dict(value, port.name)
     if port.type.HasField("sequence_type"):
-        return numpy_helper.from_list(value, port.name).SerializeToString()
+        return numpy_helper.from_list(value, port.name)
     if port.type.HasField("optional_type"):
-        return numpy_helper.from_optional(value, port.name).SerializeToString()
+        return numpy_helper.from_optional(value, port.name)
     if isinstance(value, onnx.TensorProto):
-        return value.SerializeToString()
-    return numpy_helper.from_array(np.asarray(value), port.name).SerializeToString()
+        return value
+    return numpy_helper.from_array(np.asarray(value), port.name)
 
 
 def _write_case(case: TestCase, folder: Path) -> None:
@@ -44,7 +44,8 @@ def _write_case(case: TestCase, folder: Path) -> None:
         sides = (("input", inputs, graph.input), ("output", outputs, graph.output))
         for kind, values, ports in sides:
             for index, (value, port) in enumerate(zip(values, ports, strict=False)):
-                (data_set / f"{kind}_{index}.pb").write_bytes(_serialize(value, port))
+                message = _message_of(value, port)
+                (data_set / f"{kind}_{index}.pb").write_bytes(message.SerializeToString())
 
 
 def write(folder: Path) -> None:

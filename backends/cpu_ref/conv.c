@@ -156,7 +156,8 @@ static gx_status run_conv_transpose(const gx_ref_call *call) {
     for (int64_t part = 0; part < input->shape[0] * groups; part++) {
         product.origin = part * product.depth * product.columns;
         for (gx_ref_walk tap = gx_ref_walk_shape(window.rank, window.kernel); !tap.done;
-             gx_ref_walk_on(call, &tap)) {
+             gx_ref_walk_next(&tap)) {
+            gx_ref_spend(call, product.rows * product.columns);
             gather_tap(weights, part % groups, tap.position, &product, matrix);
             gx_ref_multiply(call, &product);
             spread_tap(&window, tap.at, &product, plane, sums + part * product.rows * plane);

@@ -110,7 +110,7 @@ static void normalize(const gx_ref_attention *attention, int64_t head, double *s
     for (int64_t key = 0; key < count; key++)
         is_empty = is_empty && scores[key] == -INFINITY;
     if (!is_empty)
-        gx_ref_log_softmax(scores, &(gx_tensor){.rank = 1, .shape = &count}, 0, 1);
+        gx_ref_log_softmax(attention->call, scores, &(gx_tensor){.rank = 1, .shape = &count}, 0, 1);
     for (int64_t key = 0; key < count; key++)
         scores[key] = exp(scores[key]);
 }

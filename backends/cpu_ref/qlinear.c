@@ -49,7 +49,7 @@ static gx_status run_softmax(const gx_ref_call *call) {
     const gx_tensor *codes = call->inputs[0];
     double *values = dequantized(call, 0).data;
     size_t axis = gx_ref_axis(gx_node_int(call->node, "axis", -1), codes->rank);
-    gx_ref_log_softmax(values, codes, axis,
+    gx_ref_log_softmax(call, values, codes, axis,
                        gx_node_int(call->node, "opset", 13) < 13 ? codes->rank : axis + 1);
     for (int64_t position = gx_tensor_count(codes); position-- > 0; gx_ref_spend(call, 0))
         values[position] = exp(values[position]);

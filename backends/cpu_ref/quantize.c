@@ -75,24 +75,25 @@ static gx_status run_dequantize(const gx_ref_call *call) {
     return GX_OK;
 }
 
-gx_ref_range gx_ref_quantize_dynamically(const gx_tensor *values, const gx_tensor *codes) {
+gx_ref_range gx_ref_quantize_dynamically(const gx_ref_call *call, const gx_tensor *values,
+                                         const gx_tensor *codes) {
     const float *floats = values->data;
     int64_t count = gx_tensor_count(values);
     float least = 0;
     float most = 0;
-    for (int64_t position = 0; position < count; position++) {
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position)) {
         least = fminf(least, floats[position]);
         most = fmaxf(most, floats[position]);
     }
     float scale = most == least ? 1 : (most - least) / UINT8_MAX;
     float zero_point = fminf(nearbyintf(-least / scale), UINT8_MAX);
-    for (int64_t position = 0; position < count; position++)
+    for (int64_t position = 0; position < count; position = gx_ref_next(call, position))
         gx_ref_set_code(codes, position, floats[position] / scale, zero_point, true);
     return (gx_ref_range){scale, zero_point};
 }
 
 static gx_status run_dynamic(const gx_ref_call *call) {
-    gx_ref_range range = gx_ref_quantize_dynamically(call->inputs[0], &call->outputs[0]);
+    gx_ref_range range = gx_ref_quantize_dynamically(call, call->inputs[0], &call->outputs[0]);
     gx_ref_store(gx_ref_output(call, 1), &range.scale);
     gx_ref_store(gx_ref_output(call, 2), &range.zero_point);
     return GX_OK;

@@ -15,6 +15,7 @@ typedef struct gx_ref_range {
 } gx_ref_range;
 
 /* Fits a scale and a zero point to `values`, and fills the uint8 `codes`. */
-gx_ref_range gx_ref_quantize_dynamically(const gx_tensor *values, const gx_tensor *codes);
+gx_ref_range gx_ref_quantize_dynamically(const gx_ref_call *call, const gx_tensor *values,
+                                         const gx_tensor *codes);
 
 #endif

@@ -109,7 +109,7 @@ static gx_status run_dynamic_matmul(const gx_ref_call *call) {
     const gx_tensor *values = call->inputs[0];
     gx_tensor codes;
     GX_TRY(gx_tensor_make(call->arena, GX_U8, values->rank, values->shape, &codes, call->error));
-    gx_ref_range range = gx_ref_quantize_dynamically(values, &codes);
+    gx_ref_range range = gx_ref_quantize_dynamically(call, values, &codes);
     gx_tensor scale = {.type = GX_F64, .data = &range.scale};
     gx_tensor zero_point = {.type = GX_F64, .data = &range.zero_point};
     scaling scales = {&scale, call->inputs[2], .bias = gx_ref_input(call, 4)};

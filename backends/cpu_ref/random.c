@@ -83,6 +83,7 @@ static gx_status run_normal(const gx_ref_call *call) {
     double scale = gx_node_float(call->node, "scale", 1);
     int64_t count = gx_tensor_count(call->outputs);
     for (int64_t i = 0; i < count; i += 2) {
+        gx_ref_spend(call, 1);
         double radius = scale * sqrt(-2 * log(1 - next_uniform(source)));
         double angle = 2 * M_PI * next_uniform(source);
         gx_ref_set_real(call->outputs, i, mean + radius * cos(angle));

@@ -18,16 +18,17 @@ static int64_t row_start(const rows *layout, int64_t row) {
     return row / layout->stride * layout->length * layout->stride + row % layout->stride;
 }
 
-void gx_ref_log_softmax(double *values, const gx_tensor *like, size_t first, size_t end) {
+void gx_ref_log_softmax(const gx_ref_call *call, double *values, const gx_tensor *like,
+                        size_t first, size_t end) {
     rows layout = rows_of(like, first, end);
     for (int64_t row = 0; row < layout.count; row++) {
         double *start = values + row_start(&layout, row);
         double peak = -INFINITY;
         double ties = -1; /* one peak stays out of the sum, or a tiny `rest` would be lost */
         double rest = 0;
-        for (int64_t step = 0; step < layout.length; step++)
+        for (int64_t step = 0; step < layout.length; step = gx_ref_next(call, step))
             peak = fmax(peak, start[step * layout.stride]);
-        for (int64_t step = 0; step < layout.length; step++) {
+        for (int64_t step = 0; step < layout.length; step = gx_ref_next(call, step)) {
             double shifted = start[step * layout.stride] - peak;
             if (shifted == 0)
                 ties++;
@@ -35,7 +36,7 @@ void gx_ref_log_softmax(double *values, const gx_tensor *like, size_t first, siz
                 rest += exp(shifted);
         }
         double log_total = log1p(ties + rest);
-        for (int64_t step = 0; step < layout.length; step++)
+        for (int64_t step = 0; step < layout.length; step = gx_ref_next(call, step))
             start[step * layout.stride] = start[step * layout.stride] - peak - log_total;
     }
 }
@@ -53,7 +54,7 @@ static double *log_softmax(const gx_ref_call *call) {
     size_t end = 0;
     read_row_axes(call, &first, &end);
     double *values = gx_ref_widen(call, call->inputs[0]);
-    gx_ref_log_softmax(values, call->inputs[0], first, end);
+    gx_ref_log_softmax(call, values, call->inputs[0], first, end);
     return values;
 }
 
@@ -118,7 +119,7 @@ static gx_status run_likelihood_loss(const gx_ref_call *call) {
 
 static gx_status run_cross_entropy_loss(const gx_ref_call *call) {
     double *logs = gx_ref_widen(call, call->inputs[0]);
-    gx_ref_log_softmax(logs, call->inputs[0], 1, 2);
+    gx_ref_log_softmax(call, logs, call->inputs[0], 1, 2);
     gx_ref_store(gx_ref_output(call, 1), logs);
     return reduce_losses(call, logs);
 }

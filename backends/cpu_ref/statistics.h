@@ -14,6 +14,7 @@ gx_ref_moments gx_ref_standardize(double *row, int64_t count, bool is_centered, 
 
 /* Turns each row into the logarithms of its softmax. A row is the axes from `first` to `end` - 1
  * of `like`. */
-void gx_ref_log_softmax(double *values, const gx_tensor *like, size_t first, size_t end);
+void gx_ref_log_softmax(const gx_ref_call *call, double *values, const gx_tensor *like,
+                        size_t first, size_t end);
 
 #endif

@@ -27,6 +27,10 @@ typedef struct gx_mutex {
     atomic_uint renewed_at; /* the fork depth at which it was last taken from a vanished thread */
 } gx_mutex;
 
+/* For a static one, in the place of gx_mutex_init(). */
+#define GX_MUTEX_INITIALIZER                                                                       \
+    { PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP }
+
 void gx_mutex_init(gx_mutex *mutex);
 void gx_mutex_destroy(gx_mutex *mutex);
 void gx_mutex_lock(gx_mutex *mutex);

@@ -111,6 +111,24 @@ static void an_output_is_copied_into_a_buffer_or_bound_as_the_next_input(void **
     close_application(test, application);
 }
 
+static void strangers_on_one_device_take_turns(void **state) {
+    gx_test *test = *state;
+    gx_webgpu_device *application = open_application(test);
+    gx_device_options options = {.allocator = gx_allocator_default(),
+                                 .threads = 1,
+                                 .webgpu_device = application->handle,
+                                 .webgpu_adapter = application->adapter};
+    gx_device *first = NULL;
+    gx_device *second = NULL;
+    assert_ok(test, gx_webgpu_backend.open(&options, &first, &test->error));
+    assert_ok(test, gx_webgpu_backend.open(&options, &second, &test->error));
+    assert_ptr_equal(gx_webgpu_device_of(first)->shared->lock,
+                     gx_webgpu_device_of(second)->shared->lock);
+    gx_webgpu_backend.close(first);
+    gx_webgpu_backend.close(second);
+    close_application(test, application);
+}
+
 static void an_unfit_buffer_is_refused(void **state) {
     gx_test *test = *state;
     gx_webgpu_device *application = open_application(test);
@@ -155,6 +173,7 @@ int main(void) {
         cmocka_unit_test(buffers_go_in_and_out_without_leaving_the_device),
         cmocka_unit_test(the_device_and_its_buffers_outlive_the_executor),
         cmocka_unit_test(an_output_is_copied_into_a_buffer_or_bound_as_the_next_input),
+        cmocka_unit_test(strangers_on_one_device_take_turns),
         cmocka_unit_test(an_unfit_buffer_is_refused),
         cmocka_unit_test(a_destroyed_buffer_is_an_error),
         cmocka_unit_test(a_destroyed_device_is_reported_as_lost),

@@ -26,7 +26,7 @@ static bool pop_scope(gx_webgpu_device *device, caught_error *caught) {
 }
 
 void gx_webgpu_enter(gx_webgpu_device *device) {
-    gx_mutex_lock(&device->shared->lock);
+    gx_mutex_lock(device->shared->lock);
     device->wgpu.DevicePushErrorScope(device->handle, WGPUErrorFilter_Validation);
     device->wgpu.DevicePushErrorScope(device->handle, WGPUErrorFilter_OutOfMemory);
 }
@@ -36,7 +36,7 @@ gx_status gx_webgpu_leave(gx_webgpu_device *device, const char *what, gx_error *
     caught_error validation;
     bool lacks_memory = pop_scope(device, &memory);
     bool is_invalid = pop_scope(device, &validation);
-    gx_mutex_unlock(&device->shared->lock);
+    gx_mutex_unlock(device->shared->lock);
 
     /* Most calls on a lost device say so only in the text of a validation error. */
     if (is_invalid && strstr(validation.message, "device is lost"))
@@ -78,9 +78,9 @@ void gx_webgpu_commands_drop(gx_webgpu_device *device, WGPUCommandBuffer *comman
 }
 
 void gx_webgpu_send(gx_webgpu_device *device, WGPUCommandBuffer *commands) {
-    gx_mutex_lock(&device->shared->lock);
+    gx_mutex_lock(device->shared->lock);
     device->submission = device->wgpu.QueueSubmitForIndex(device->queue, 1, commands);
-    gx_mutex_unlock(&device->shared->lock);
+    gx_mutex_unlock(device->shared->lock);
     device->unsent_bytes = 0;
     gx_webgpu_commands_drop(device, commands);
 }

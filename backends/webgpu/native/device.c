@@ -225,19 +225,24 @@ static bool can_lend(const gx_webgpu_device *donor, const gx_device_options *opt
                                   : !donor->info.is_adopted;
 }
 
-static gx_status make_shared(gx_webgpu_device *device, gx_error *error) {
+/* Executors of different models know nothing of each other, and may be given the same WGPUDevice.
+ * Without one lock for all, each could take the other's errors, and miss its own. */
+static gx_mutex lock_of_adopted = GX_MUTEX_INITIALIZER;
+
+static gx_status make_shared(gx_webgpu_device *device, bool is_adopted, gx_error *error) {
     device->shared = gx_allocate(device->allocator, 1, sizeof(*device->shared));
     if (!device->shared)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for the WebGPU device");
     device->shared->allocator = device->allocator;
-    gx_mutex_init(&device->shared->lock);
+    gx_mutex_init(&device->shared->own_lock);
+    device->shared->lock = is_adopted ? &lock_of_adopted : &device->shared->own_lock;
     return GX_OK;
 }
 
 static void leave_shared(gx_webgpu_shared *shared) {
     if (!shared || --shared->users > 0)
         return;
-    gx_mutex_destroy(&shared->lock);
+    gx_mutex_destroy(&shared->own_lock);
     gx_release(shared->allocator, shared);
 }
 
@@ -256,7 +261,7 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
     if (is_lent)
         device->shared = donor->shared;
     else
-        GX_TRY(make_shared(device, error));
+        GX_TRY(make_shared(device, options->webgpu_device != NULL, error));
     device->shared->users++;
     device->info.memory_domain = (uintptr_t)device->shared;
     if (options->webgpu_device)

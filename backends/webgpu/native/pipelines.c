@@ -31,14 +31,14 @@ gx_webgpu_pipeline *gx_webgpu_pipeline_take(gx_webgpu_device *device, const char
 
 /* Lavapipe puts the released pipelines of all a device's threads on one list. */
 static void unbuild(gx_webgpu_device *device, gx_webgpu_pipeline *pipeline) {
-    gx_mutex_lock(&device->shared->lock);
+    gx_mutex_lock(device->shared->lock);
     if (pipeline->handle)
         device->wgpu.ComputePipelineRelease(pipeline->handle);
     if (pipeline->joiner)
         device->wgpu.ComputePipelineRelease(pipeline->joiner);
     if (pipeline->layout)
         device->wgpu.BindGroupLayoutRelease(pipeline->layout);
-    gx_mutex_unlock(&device->shared->lock);
+    gx_mutex_unlock(device->shared->lock);
     pipeline->handle = NULL;
     pipeline->joiner = NULL;
     pipeline->layout = NULL;

@@ -25,9 +25,9 @@ typedef struct region {
 /* A poll calls back for every thread's mappings. What it returns is of no use: one that does not
  * wait says that the queue is empty while work is still running. */
 static void poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissionIndex *last) {
-    gx_mutex_lock(&device->shared->lock);
+    gx_mutex_lock(device->shared->lock);
     device->wgpu.DevicePoll(device->handle, waits, last);
-    gx_mutex_unlock(&device->shared->lock);
+    gx_mutex_unlock(device->shared->lock);
 }
 
 /* Polls until a callback has answered. `last` is the submission that it waits for, or NULL for all.
@@ -55,9 +55,9 @@ gx_status gx_webgpu_finish_queue(gx_webgpu_device *device, gx_error *error) {
     WGPUQueueWorkDoneCallbackInfo callback = {
         .mode = WGPUCallbackMode_AllowSpontaneous, .callback = note_done, .userdata1 = device};
     device->work_done = UNANSWERED;
-    gx_mutex_lock(&device->shared->lock);
+    gx_mutex_lock(device->shared->lock);
     device->wgpu.QueueOnSubmittedWorkDone(device->queue, callback);
-    gx_mutex_unlock(&device->shared->lock);
+    gx_mutex_unlock(device->shared->lock);
     return await(device, &device->work_done, NULL, true, error);
 }
 

@@ -1,5 +1,5 @@
-/* Values that are spread along one axis of a block, so that they can grow there in place. Seen
- * from that axis, a tensor is `runs` stretches of memory, each of rows of `row_bytes`. */
+/* Values with room to spare along one axis, so that they can grow there in place. Seen from that
+ * axis a tensor is [runs, length, row_bytes], and its block is [runs, capacity, row_bytes]. */
 #include "core/device/tensor_storage.h"
 
 #include "base/checked.h"

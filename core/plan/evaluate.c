@@ -78,16 +78,16 @@ gx_status gx_task_complete(gx_algebra *algebra, const gx_task *task, const gx_te
     return GX_OK;
 }
 
-typedef struct tensors_of_task {
+typedef struct task_tensors {
     gx_algebra *algebra;
     const gx_task *task;
     const gx_tensor **inputs;
     gx_tensor *outputs;
     gx_arena *arena;
-} tensors_of_task;
+} task_tensors;
 
 static gx_status make_missing(void *context, gx_error *error) {
-    const tensors_of_task *own = context;
+    const task_tensors *own = context;
     const gx_task *task = own->task;
     GX_TRY(gx_task_complete(own->algebra, task, own->inputs, own->arena, error));
     for (size_t output = 0; output < task->node->output_count; output++)
@@ -109,7 +109,7 @@ gx_status gx_task_evaluate(gx_plan_context *context, gx_algebra *algebra, const 
         gx_fail(error, GX_UNSUPPORTED, "%s has no loop for this operator", GX_ORACLE_NAME);
         return gx_node_blame(node, GX_UNSUPPORTED, error);
     }
-    tensors_of_task own = {algebra, task, inputs, outputs, arena};
+    task_tensors own = {algebra, task, inputs, outputs, arena};
     GX_TRY(blame_unless_ok(task, gx_arena_guard(arena, make_missing, &own, error), error));
     if (task->offered.plugin) {
         gx_status status = gx_plugin_run(task->offered.plugin, node, inputs, outputs,

@@ -1,5 +1,5 @@
-/* Regions are pieces of memory that values take for a span of steps, one value after another. Each
- * is as large as the largest of its values. Taking one costs constant time. */
+/* Shares memory among values with known lifetimes. They take regions, one value after another,
+ * and each region is as large as the largest of its values. Taking one costs constant time. */
 #ifndef GX_CORE_PLAN_INTERVAL_ALLOCATOR_H
 #define GX_CORE_PLAN_INTERVAL_ALLOCATOR_H
 

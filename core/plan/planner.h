@@ -46,7 +46,7 @@ void gx_planner_define(gx_planner *planner, const gx_value *value, gx_value_info
 void gx_planner_read_inputs(gx_planner *planner);
 
 /* See to it that a value's fact is not open, or has contents. Either may instead block the work
- * item, and mark the value's runtime value as needed. */
+ * item, and mark the value as needed. */
 void gx_planner_need_shape(gx_planner *planner, const gx_value *value);
 gx_status gx_planner_need_contents(gx_planner *planner, const gx_value *value);
 

@@ -163,7 +163,7 @@ static bool has_short_outputs(gx_planner *planner, const gx_task *task) {
     return true;
 }
 
-static gx_task *early_twin(gx_planner *planner, gx_task *task, size_t depth);
+static gx_task *early_copy(gx_planner *planner, gx_task *task, size_t depth);
 
 /* The same value as conditions can read it, or NULL if a stage has to compute it. */
 static gx_value_info *early_value(gx_planner *planner, gx_value_info *info, size_t depth) {
@@ -172,44 +172,44 @@ static gx_value_info *early_value(gx_planner *planner, gx_value_info *info, size
     if (is_at_hand(planner, info->runtime))
         return info->fact.rank <= 1 && gx_fact_can_have_elements(&info->fact) ? info : NULL;
     gx_task *producer = info->runtime->producer;
-    const gx_task *twin = early_twin(planner, producer, depth);
-    for (size_t output = 0; twin && output < producer->node->output_count; output++)
+    const gx_task *copy = early_copy(planner, producer, depth);
+    for (size_t output = 0; copy && output < producer->node->output_count; output++)
         if (producer->outputs[output] == info)
-            return twin->outputs[output];
+            return copy->outputs[output];
     return NULL;
 }
 
-static gx_task *early_twin(gx_planner *planner, gx_task *task, size_t depth) {
+static gx_task *early_copy(gx_planner *planner, gx_task *task, size_t depth) {
     if (task->early || task->is_never_early)
         return task->early;
     task->is_never_early = true;
     if (depth > DEEPEST_EARLY_TASK || (task->node->op->traits & (GX_OP_RANDOM | GX_OP_CONTROL)) ||
         !has_short_outputs(planner, task))
         return NULL;
-    gx_task *twin = gx_arena_copy(planner->arena, task, 1, sizeof *task);
-    twin->inputs = GX_NEW_ARRAY(planner->arena, gx_value_info *, task->input_count);
+    gx_task *copy = gx_arena_copy(planner->arena, task, 1, sizeof *task);
+    copy->inputs = GX_NEW_ARRAY(planner->arena, gx_value_info *, task->input_count);
     for (size_t input = 0; input < task->input_count; input++) {
         gx_value_info *info = task->inputs[input];
-        twin->inputs[input] =
+        copy->inputs[input] =
             gx_task_runtime_input(task, input) ? early_value(planner, info, depth + 1) : info;
-        if (info && !twin->inputs[input])
+        if (info && !copy->inputs[input])
             return NULL;
     }
-    twin->outputs = GX_NEW_ARRAY(planner->arena, gx_value_info *, task->node->output_count);
+    copy->outputs = GX_NEW_ARRAY(planner->arena, gx_value_info *, task->node->output_count);
     for (size_t output = 0; output < task->node->output_count; output++) {
         if (!task->outputs[output])
             continue;
         gx_value_info *info = gx_arena_copy(planner->arena, task->outputs[output], 1, sizeof *info);
         info->runtime = GX_NEW(planner->arena, gx_runtime_value);
-        info->runtime->producer = twin;
-        twin->outputs[output] = info;
+        info->runtime->producer = copy;
+        copy->outputs[output] = info;
     }
-    task->early = twin;
-    return twin;
+    task->early = copy;
+    return copy;
 }
 
-/* Runs the twins behind a value that have not run yet, and makes each a condition. Their slots lie
- * above all that are in use, and are free again when the stages begin. */
+/* Runs the early copies behind a value that have not run yet, and makes each a condition. Their
+ * slots lie above all that are in use, and are free again when the stages begin. */
 static gx_status compute_early(gx_planner *planner, gx_value_info *info) {
     GX_TRY(gx_planner_force(planner, info));
     if (!gx_value_is_computed(info) || info->runtime->has_slot)

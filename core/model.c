@@ -18,8 +18,8 @@ enum {
 
 typedef struct loading {
     gx_load_options options;
-    const char *path; /* NULL for a model in memory */
-    gx_mapping file;
+    const gx_file *file; /* NULL for a model in memory */
+    gx_mapping bytes;
     gx_model *model;
     gx_arena scratch;
 } loading;
@@ -32,19 +32,19 @@ static gx_status parse(void *context, gx_error *error) {
     if (!load->model->weight_caches)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     GX_TRY(gx_plugins_load(load->model, load->options.plugins, error));
-    if (load->path && !folders.folder)
-        folders.folder = gx_path_folder(&load->scratch, load->path);
-    if (load->path && gx_path_resolve(load->path, real_path))
+    if (load->file && !folders.folder)
+        folders.folder = gx_path_folder(&load->scratch, load->file->path);
+    if (load->file && gx_path_resolve(load->file->path, real_path))
         folders.link_folder = gx_path_folder(&load->scratch, real_path);
-    GX_TRY(gx_onnx_load(load->model, load->file, folders, &load->scratch, error));
+    GX_TRY(gx_onnx_load(load->model, load->file, load->bytes, folders, &load->scratch, error));
     load->model->draw_counts =
         GX_NEW_ARRAY(&load->model->arena, _Atomic uint64_t, load->model->node_count);
     return GX_OK;
 }
 
-static gx_status load_model(const char *path, gx_mapping file, const gx_load_options *options,
+static gx_status load_model(const gx_file *file, gx_mapping bytes, const gx_load_options *options,
                             gx_model **out, gx_error *error) {
-    loading load = {.path = path, .file = file};
+    loading load = {.file = file, .bytes = bytes};
     GX_TRY(gx_load_options_read(options, &load.options, error));
     load.model = gx_allocate(load.options.allocator, 1, sizeof *load.model);
     if (!load.model)
@@ -71,10 +71,10 @@ gx_status gx_model_load(const char *path, const gx_load_options *options, gx_mod
         *out = NULL;
     if (!path || !out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "gx_model_load: `path` or `out` is NULL");
-    gx_mapping file = {0};
-    GX_TRY(gx_file_map(path, &file, error));
-    gx_status status = load_model(path, file, options, out, error);
-    gx_file_unmap(&file);
+    gx_file file;
+    GX_TRY(gx_file_open(path, &file, error));
+    gx_status status = load_model(&file, (gx_mapping){0}, options, out, error);
+    gx_file_close(&file);
     if (status == GX_OK)
         return GX_OK;
     size_t length = strlen(path);
@@ -96,8 +96,7 @@ gx_status gx_model_load_memory(const void *bytes, size_t size, const gx_load_opt
 void gx_model_free(gx_model *model) {
     if (!model)
         return;
-    for (size_t index = 0; index < model->mappings.count; index++)
-        gx_file_unmap(&model->mappings.items[index]);
+    gx_external_close(&model->external);
     gx_plugins_unload(model);
     gx_weight_caches_free(model->weight_caches);
     gx_arena_free(&model->arena);

@@ -149,8 +149,9 @@ typedef struct gx_load_options {
 /* A loaded model never changes, so threads may share it. */
 typedef struct gx_model gx_model;
 
-/* Loads an ONNX model; `options` may be NULL. `bytes` is not needed once the call returns, but
- * external data files are mapped and must not change while the model lives. */
+/* Loads an ONNX model; `options` may be NULL. `bytes` is not needed once the call returns. Large
+ * external weights are read when a run first needs them: if their file has been written to since,
+ * that run gives GX_IO_ERROR. */
 GX_API gx_status gx_model_load(const char *path, const gx_load_options *options, gx_model **out,
                                gx_error *error);
 GX_API gx_status gx_model_load_memory(const void *bytes, size_t size,

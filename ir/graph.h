@@ -4,8 +4,8 @@
 #define GX_IR_GRAPH_H
 
 #include "base/limits/meter.h"
-#include "base/os/files.h"
 #include "base/tensor.h"
+#include "ir/external_data.h"
 
 typedef struct gx_graph gx_graph;
 typedef struct gx_node gx_node;
@@ -83,7 +83,7 @@ struct gx_model {
     gx_allocator allocator;
     gx_meter meter; /* of its arena */
     gx_arena arena;
-    GX_ARRAY(gx_mapping) mappings;    /* of external data */
+    gx_external_data external; /* large initializers must be fetched from it before they are used */
     const struct gx_plugins *plugins; /* NULL for none */
     struct gx_weight_caches
         *weight_caches;            /* of its executors' weights; they have locks of their own */

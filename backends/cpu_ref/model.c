@@ -260,6 +260,7 @@ static gx_status run_main_graph(void *context, gx_error *error) {
 
 gx_status gx_ref_run_model(const gx_ref_run *run, gx_error *error) {
     const gx_allocator *allocator = run->arena->allocator;
+    GX_TRY(gx_external_fetch_all(&run->model->external, error));
     size_t count = run->model->value_count;
     walker walk = {.run = run, .slots = gx_allocate(allocator, count + 1, sizeof(slot))};
     if (!walk.slots)

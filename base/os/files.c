@@ -1,7 +1,5 @@
 #include "base/os/files.h"
 
-#include "base/os/pages.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -9,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -20,42 +17,10 @@ enum {
 
 _Static_assert(GX_PATH_SIZE >= PATH_MAX, "realpath() fills up to PATH_MAX bytes");
 
-static gx_status fail_on_path(const char *action, const char *path, int cause, gx_error *error) {
+gx_status gx_fail_on_path(const char *action, const char *path, int cause, gx_error *error) {
     char buffer[128];
     return gx_fail(error, cause == ENOMEM ? GX_NO_MEMORY : GX_IO_ERROR, "cannot %s '%.800s': %s",
                    action, path, strerror_r(cause, buffer, sizeof buffer));
-}
-
-static gx_status map_descriptor(int file, const char *path, gx_mapping *out, gx_error *error) {
-    struct stat about;
-    if (fstat(file, &about) != 0)
-        return fail_on_path("read", path, errno, error);
-    if (!S_ISREG(about.st_mode))
-        return gx_fail(error, GX_IO_ERROR, "cannot read '%.800s': it is %s", path,
-                       S_ISDIR(about.st_mode) ? "a folder" : "not a regular file");
-    if (about.st_size == 0)
-        return GX_OK;
-    void *bytes = mmap(NULL, (size_t)about.st_size, PROT_READ, MAP_PRIVATE, file, 0);
-    if (bytes == MAP_FAILED)
-        return fail_on_path("map", path, errno, error);
-    *out = (gx_mapping){bytes, (size_t)about.st_size, true};
-    return GX_OK;
-}
-
-gx_status gx_file_map(const char *path, gx_mapping *out, gx_error *error) {
-    *out = (gx_mapping){0};
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe must not block */
-    if (file < 0)
-        return fail_on_path("open", path, errno, error);
-    gx_status status = map_descriptor(file, path, out, error);
-    close(file);
-    return status;
-}
-
-void gx_file_unmap(gx_mapping *mapping) {
-    if (mapping->bytes)
-        munmap((void *)mapping->bytes, mapping->size);
-    *mapping = (gx_mapping){0};
 }
 
 gx_mapping gx_skip_byte_order_mark(gx_mapping text) {
@@ -103,7 +68,7 @@ gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count
     char draft[PATH_MAX];
     int file = create_draft(path, draft);
     if (file < 0)
-        return fail_on_path("write", path, errno, error);
+        return gx_fail_on_path("write", path, errno, error);
     int cause = write_pieces(file, pieces, count);
     if (close(file) != 0 && cause == 0)
         cause = errno;
@@ -112,7 +77,7 @@ gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count
     if (cause == 0)
         return GX_OK;
     unlink(draft);
-    return fail_on_path("write", path, cause, error);
+    return gx_fail_on_path("write", path, cause, error);
 }
 
 static bool is_folder(const char *path) {
@@ -124,7 +89,7 @@ gx_status gx_folder_make(const char *path, gx_error *error) {
     char partial[PATH_MAX];
     size_t length = strlen(path);
     if (length == 0 || length >= sizeof partial)
-        return fail_on_path("make the folder", path, length ? ENAMETOOLONG : ENOENT, error);
+        return gx_fail_on_path("make the folder", path, length ? ENAMETOOLONG : ENOENT, error);
     for (size_t end = 1; end <= length; end++) {
         if (end < length && path[end] != '/')
             continue;
@@ -132,7 +97,7 @@ gx_status gx_folder_make(const char *path, gx_error *error) {
         partial[end] = '\0';
         int cause = mkdir(partial, 0777) == 0 ? 0 : errno;
         if (cause != 0 && !is_folder(partial))
-            return fail_on_path("make the folder", partial, cause, error);
+            return gx_fail_on_path("make the folder", partial, cause, error);
     }
     return GX_OK;
 }
@@ -192,26 +157,12 @@ bool gx_find_files(const char *folder, const char *pattern, gx_take_file *take, 
     return is_taken;
 }
 
-void gx_file_release_pages(gx_mapping mapping) {
-    if (mapping.is_file)
-        gx_release_pages(mapping.bytes, mapping.size);
-}
-
 bool gx_path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
 bool gx_path_resolve(const char *path, char out[GX_PATH_SIZE]) {
     return realpath(path, out) != NULL;
-}
-
-bool gx_file_stat(const char *path, gx_file_info *out) {
-    struct stat about;
-    if (stat(path, &about) != 0)
-        return false;
-    *out = (gx_file_info){(uint64_t)about.st_size,
-                          about.st_mtim.tv_sec * INT64_C(1000000000) + about.st_mtim.tv_nsec};
-    return true;
 }
 
 void gx_file_touch(const char *path) {

@@ -9,18 +9,14 @@
 typedef struct gx_mapping {
     const uint8_t *bytes; /* NULL for an empty file */
     size_t size;
-    bool is_file; /* made by gx_file_map() */
 } gx_mapping;
 
-/* Maps a regular file for reading. Errors name the path. */
+/* Reads all of a regular file into pages of its own. Errors name the path. */
 gx_status gx_file_map(const char *path, gx_mapping *out, gx_error *error);
 void gx_file_unmap(gx_mapping *mapping);
 
 /* The text after the mark that Windows' editors put before UTF-8, if it has one. */
 gx_mapping gx_skip_byte_order_mark(gx_mapping text);
-
-/* Lets go of the pages of a mapped file that have been read so far. They return when needed. */
-void gx_file_release_pages(gx_mapping mapping);
 
 /* Writes the pieces one after another. Readers see the old file or the whole new one. */
 gx_status gx_file_write(const char *path, const gx_mapping *pieces, size_t count, gx_error *error);
@@ -51,11 +47,24 @@ bool gx_path_resolve(const char *path, char out[GX_PATH_SIZE]);
 
 typedef struct gx_file_info {
     uint64_t size;
-    int64_t modified_ns;
+    int64_t modified_ns; /* its contents */
+    int64_t changed_ns;  /* those or anything else */
+    uint64_t device;
+    uint64_t number; /* on its device */
+    uint64_t links;
+    uint64_t mode;
+    uint64_t owner;
+    bool is_regular;
 } gx_file_info;
 
 /* False if there is no such file. */
 bool gx_file_stat(const char *path, gx_file_info *out);
+
+/* Whether `path` leads to this file, by whatever link. */
+bool gx_path_names(const char *path, const gx_file_info *file);
+
+/* "cannot ACTION 'PATH': " and the text of `cause`, a value of errno. */
+gx_status gx_fail_on_path(const char *action, const char *path, int cause, gx_error *error);
 
 /* Both are for files whose loss costs nothing, so neither reports a failure. */
 void gx_file_touch(const char *path);

@@ -20,6 +20,12 @@ void gx_prepare_pages(void *start, size_t size) {
     advise(start, size, (size_t)sysconf(_SC_PAGESIZE), populate_for_writing);
 }
 
-void gx_release_pages(const void *start, size_t size) {
-    advise(start, size, (size_t)sysconf(_SC_PAGESIZE), MADV_DONTNEED);
+void *gx_pages_new(size_t size) {
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return start == MAP_FAILED ? NULL : start;
+}
+
+void gx_pages_free(const void *start, size_t size) {
+    if (start)
+        munmap((void *)start, size);
 }

@@ -1,5 +1,6 @@
 /* gx quantize */
 #include "base/os/machine.h"
+#include "base/os/pages.h"
 #include "cli/quantize/quantize.h"
 
 #include <limits.h>
@@ -13,7 +14,8 @@ typedef struct command {
     cli_context *context;
     cli_quantizing work;
     cli_files files;
-    gx_model holder; /* of the mappings of external data */
+    gx_file input;
+    gx_external_data external;
 } command;
 
 static const char *without_slashes(gx_arena *arena, const char *path) {
@@ -44,27 +46,38 @@ static gx_status find_files(const cli_context *context, cli_files *out, gx_error
 
 static gx_status read_model(command *run, gx_error *error) {
     gx_arena *arena = run->context->arena;
-    gx_mapping *file = &run->context->session.file;
     const char *path = run->files.input;
     gx_data_folders folders = {gx_path_folder(arena, path)};
     char real_path[PATH_MAX];
     if (realpath(path, real_path))
         folders.link_folder = gx_path_folder(arena, real_path);
-    run->work.reader = (gx_tensor_reader){arena, arena, &run->holder, folders, .error = error};
-    ProtobufCMessage *message = NULL;
-    GX_TRY(gx_wire_parse(&gx_onnx__model__descriptor, *file, "an ONNX model", arena, arena,
-                         &message, error));
-    run->work.model = (GxOnnx__Model *)message;
-    if (!run->work.model->graph)
-        return gx_wire_refuse(*file, "an ONNX model", "it has no graph", error);
-    gx_file_unmap(file);
+    run->work.reader = (gx_tensor_reader){arena, arena, &run->external, folders, .error = error};
+    GX_TRY(gx_wire_read_model(&run->input, arena, arena, &run->work.model, error));
     GX_TRY(cli_gather_tensors(&run->work, &run->files, error));
     return cli_find_weights(&run->work, error);
 }
 
+/* A weight in another file is in memory only while it is encoded. */
+static gx_status encode_weight(const command *run, cli_matrix *matrix, gx_error *error) {
+    size_t threads = run->context->options.run.threads;
+    size_t size = gx_tensor_bytes(&matrix->values);
+    void *address = matrix->values.data;
+    const gx_data_file *file = gx_external_find(&run->external, address, size);
+    void *copy = file ? gx_pages_new(size) : NULL;
+    if (file && !copy)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    gx_status status = file ? gx_external_read(file, address, size, copy, error) : GX_OK;
+    matrix->values.data = file ? copy : address;
+    if (status == GX_OK)
+        status = cli_matrix_encode(run->work.arena, &run->work.format,
+                                   threads ? threads : gx_cpu_count(), matrix, error);
+    matrix->values.data = address;
+    gx_pages_free(copy, size);
+    return status;
+}
+
 static gx_status encode_weights(command *run, size_t *encoded, gx_error *error) {
     const cli_quantizing *work = &run->work;
-    size_t threads = run->context->options.run.threads;
     bool is_terminal = isatty(STDERR_FILENO);
     gx_status status = GX_OK;
     for (size_t i = 0; i < work->weights.count && status == GX_OK; i++) {
@@ -72,8 +85,7 @@ static gx_status encode_weights(command *run, size_t *encoded, gx_error *error) 
         (void)fprintf(stderr,
                       is_terminal ? "\r\033[Kquantising %zu/%zu %.50s" : "quantising %zu/%zu %s\n",
                       i + 1, work->weights.count, cli_plain(work->arena, matrix->name));
-        status = cli_matrix_encode(work->arena, &work->format, threads ? threads : gx_cpu_count(),
-                                   matrix, error);
+        status = encode_weight(run, matrix, error);
         *encoded += !matrix->kept_because;
     }
     if (is_terminal)
@@ -166,7 +178,6 @@ static gx_status refuse_empty(const cli_quantizing *work, gx_error *error) {
 
 static gx_status quantize(void *argument, gx_error *error) {
     command *run = argument;
-    GX_TRY(gx_file_map(run->files.input, &run->context->session.file, error));
     gx_status status = read_model(run, error);
     if (status != GX_OK)
         return gx_error_prefix(error, status, "%.300s", run->files.input);
@@ -186,11 +197,9 @@ gx_status cli_quantize(cli_context *context, gx_error *error) {
     command run = {context, {.arena = context->arena, .kept = &options->kept}};
     GX_TRY(cli_format_find(options->format, options->block_size, &run.work.format, error));
     GX_TRY(find_files(context, &run.files, error));
-    gx_arena_init(&run.holder.arena, cli_allocator());
-    gx_status status =
-        gx_arena_guard_both(context->arena, &run.holder.arena, quantize, &run, error);
-    for (size_t i = 0; i < run.holder.mappings.count; i++)
-        gx_file_unmap(&run.holder.mappings.items[i]);
-    gx_arena_free(&run.holder.arena);
+    GX_TRY(gx_file_open(run.files.input, &run.input, error));
+    gx_status status = gx_arena_guard(context->arena, quantize, &run, error);
+    gx_external_close(&run.external);
+    gx_file_close(&run.input);
     return status;
 }

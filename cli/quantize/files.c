@@ -20,27 +20,6 @@ enum {
     OPEN_FOLDERS = 8
 };
 
-typedef GX_ARRAY(GxOnnx__Tensor *) tensor_list;
-
-static void list_tensors(gx_arena *arena, ProtobufCMessage *message, tensor_list *list) {
-    const ProtobufCMessageDescriptor *type = message->descriptor;
-    if (type == &gx_onnx__tensor__descriptor)
-        GX_PUSH(arena, *list, (GxOnnx__Tensor *)message);
-    for (const ProtobufCFieldDescriptor *field = type->fields;
-         field < type->fields + type->n_fields; field++) {
-        if (field->type != PROTOBUF_C_TYPE_MESSAGE)
-            continue;
-        ProtobufCMessage **members = (ProtobufCMessage **)((char *)message + field->offset);
-        size_t count = *members != NULL;
-        if (field->label == PROTOBUF_C_LABEL_REPEATED) {
-            count = *(size_t *)((char *)message + field->quantifier_offset);
-            members = *(ProtobufCMessage ***)members;
-        }
-        for (size_t i = 0; i < count; i++)
-            list_tensors(arena, members[i], list);
-    }
-}
-
 static gx_status fail_on(const char *action, const char *path, gx_error *error) {
     return gx_fail(error, GX_IO_ERROR, "cannot %s '%.800s': %s", action, path, strerror(errno));
 }
@@ -68,7 +47,7 @@ static void note_read(gx_arena *arena, cli_files *files, const char *path) {
 static gx_status take_in(cli_quantizing *work, cli_files *files, GxOnnx__Tensor *message) {
     size_t mapped = work->reader.files.count;
     gx_tensor tensor;
-    GX_TRY(gx_tensor_decode(&work->reader, message, &tensor));
+    GX_TRY(gx_weight_decode(&work->reader, message, &tensor));
     for (size_t i = 0; i < message->n_external_data && work->reader.files.count > mapped; i++) {
         const GxOnnx__Entry *entry = message->external_data[i];
         if (strcmp(gx_wire_text(entry->key), "location") == 0)
@@ -85,8 +64,8 @@ static gx_status take_in(cli_quantizing *work, cli_files *files, GxOnnx__Tensor 
 }
 
 gx_status cli_gather_tensors(cli_quantizing *work, cli_files *files, gx_error *error) {
-    tensor_list tensors = {0};
-    list_tensors(work->arena, &work->model->base, &tensors);
+    gx_tensor_messages tensors = {0};
+    gx_wire_list_tensors(work->arena, &work->model->base, &tensors);
     note_read(work->arena, files, files->input);
     for (size_t i = 0; i < tensors.count; i++) {
         GxOnnx__Tensor *message = tensors.items[i];
@@ -165,8 +144,8 @@ static void point_outside(gx_arena *arena, GxOnnx__Tensor *message, const char *
 static gx_status write_data(const writing *out, const char *path, gx_error *error) {
     static const uint8_t padding[DATA_ALIGNMENT] = {0};
     gx_arena *arena = out->work->arena;
-    tensor_list tensors = {0};
-    list_tensors(arena, &out->work->model->base, &tensors);
+    gx_tensor_messages tensors = {0};
+    gx_wire_list_tensors(arena, &out->work->model->base, &tensors);
     GX_ARRAY(gx_mapping) pieces = {0};
     size_t size = 0;
     for (size_t i = 0; i < tensors.count; i++) {
@@ -267,8 +246,20 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
     return remove(path);
 }
 
+/* The weights that were not quantised, and are still in their files. */
+static gx_status fetch_kept_weights(const cli_quantizing *work, gx_error *error) {
+    gx_tensor_messages tensors = {0};
+    gx_wire_list_tensors(work->arena, &work->model->base, &tensors);
+    for (size_t i = 0; i < tensors.count; i++) {
+        ProtobufCBinaryData bytes = tensors.items[i]->raw_data;
+        GX_TRY(gx_external_fetch(work->reader.external, bytes.data, bytes.len, error));
+    }
+    return GX_OK;
+}
+
 /* An interruption waits until the draft is gone, and a limit on file sizes is only an error. */
 gx_status cli_write_model(cli_quantizing *work, cli_files *files, gx_error *error) {
+    GX_TRY(fetch_kept_weights(work, error));
     writing out = {work, files};
     out.draft =
         gx_arena_printf(work->arena, "%s/.gx-XXXXXX", gx_path_folder(work->arena, files->output));

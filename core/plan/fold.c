@@ -129,9 +129,11 @@ static gx_status fold_task(gx_planner *planner, gx_task *task) {
 }
 
 gx_status gx_planner_force(gx_planner *planner, gx_value_info *info) {
-    if (!info || !info->deferred || info->fact.data)
-        return GX_OK;
-    return fold_task(planner, info->deferred);
+    const gx_tensor *data = info ? info->fact.data : NULL;
+    if (data && gx_dtype_is_flat(data->type))
+        return gx_external_fetch(&planner->context->model->external, data->data,
+                                 gx_tensor_bytes(data), planner->error);
+    return info && info->deferred && !data ? fold_task(planner, info->deferred) : GX_OK;
 }
 
 /* Also sets the task's depth. */

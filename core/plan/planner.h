@@ -61,7 +61,8 @@ bool gx_task_is_constant(const gx_task *task);
 /* Folds a constant task, or defers it if its results are large. */
 gx_status gx_planner_add_constant(gx_planner *planner, gx_task *task);
 
-/* Folds the task that a deferred value comes from; any other value, or NULL, is left alone. */
+/* Makes a constant's contents readable on the host: folds a deferred value, and fetches external
+ * data. Any other value, or NULL, is left alone. */
 gx_status gx_planner_force(gx_planner *planner, gx_value_info *info);
 
 /* ---- prune.c ---- */

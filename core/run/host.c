@@ -44,6 +44,7 @@ static gx_status emulate_stage(void *context, gx_error *error) {
 }
 
 gx_status gx_stage_emulate(const gx_invocation *call, const gx_stage *stage, gx_error *error) {
+    GX_TRY(gx_external_fetch_all(&call->executor->model->external, error));
     gx_arena arena;
     gx_arena_init(&arena, call->executor->devices.allocator);
     emulation run = {call, stage->segment->tree->algebra, stage, &arena};

@@ -1,11 +1,11 @@
 /* Constants on a device. Each is uploaded or prepared once, whichever plans and executors use it,
  * and those that arrive together share a block. */
-#include "base/os/files.h"
 #include "base/os/threads.h"
 #include "core/run/stage.h"
 
 enum {
     LEAST_BORROWED = 16384,
+    UPLOADED_AT_ONCE = 1 << 20, /* from a file */
     BULKY_SHARE = 16 /* a weight is bulky if it is more than one part in this many of all */
 };
 
@@ -24,29 +24,27 @@ static weight *find_weight(const gx_device_context *device, const gx_buffer *buf
     return gx_table_get(&device->weight_cache->weights, &buffer->identity, sizeof buffer->identity);
 }
 
-/* The external file that holds these bytes, or NULL. */
-static const gx_mapping *file_holding(const gx_model *model, const void *start, size_t size) {
-    for (size_t index = 0; index < model->mappings.count; index++) {
-        const gx_mapping *file = &model->mappings.items[index];
-        uintptr_t offset = (uintptr_t)start - (uintptr_t)file->bytes;
-        if (offset <= file->size && size <= file->size - offset)
-            return file;
-    }
-    return NULL;
+static const gx_data_file *file_of(const loading *load, const gx_tensor *constant) {
+    return gx_external_find(&load->model->external, constant->data, gx_tensor_bytes(constant));
 }
 
 /* A large constant where it lies in the model, if the backend can read it there; else no block. */
-static gx_span borrow(const loading *load, const gx_buffer *buffer) {
+static gx_status borrow(const loading *load, const gx_buffer *buffer, gx_span *out,
+                        gx_error *error) {
+    *out = (gx_span){0};
     const gx_backend *backend = load->stage->device->backend;
     if (!backend->borrow || buffer->role != GX_BUFFER_CONSTANT)
-        return (gx_span){0};
+        return GX_OK;
     const gx_tensor *constant = buffer->prim->constant;
+    const gx_external_data *external = &load->model->external;
     size_t size = gx_tensor_bytes(constant);
     if (size < LEAST_BORROWED ||
-        (!file_holding(load->model, constant->data, size + GX_READ_SLACK) &&
+        (!gx_external_find(external, constant->data, size + GX_READ_SLACK) &&
          !gx_arena_holds(&load->model->arena, constant->data, size + GX_READ_SLACK)))
-        return (gx_span){0};
-    return (gx_span){backend->borrow(constant->data), 0, size};
+        return GX_OK;
+    GX_TRY(gx_external_fetch(external, constant->data, size + GX_READ_SLACK, error));
+    *out = (gx_span){backend->borrow(constant->data), 0, size};
+    return GX_OK;
 }
 
 /* The weight of a buffer that stays on the device and has no memory yet, or NULL. */
@@ -57,7 +55,7 @@ static weight *unplaced_weight(const gx_stage *stage, size_t buffer) {
     return found->span.block ? NULL : found;
 }
 
-static void register_weights(const loading *load) {
+static gx_status register_weights(const loading *load, gx_error *error) {
     const gx_stage *stage = load->stage;
     gx_device_context *device = stage->device;
     for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
@@ -65,12 +63,13 @@ static void register_weights(const loading *load) {
         if (!stage->is_weight[index] || find_weight(device, buffer))
             continue;
         weight *made = GX_NEW(&device->weight_cache->arena, weight);
-        made->span = borrow(load, buffer);
+        GX_TRY(borrow(load, buffer, &made->span, error));
         made->is_ready = made->span.block != NULL;
         made->span.size = load->layout->extents[index].size;
         gx_table_put(&device->weight_cache->weights, &device->weight_cache->arena,
                      &buffer->identity, sizeof buffer->identity, made);
     }
+    return GX_OK;
 }
 
 /* Places as many of the weights from buffer `*next` up to `end` as one block holds. */
@@ -104,13 +103,31 @@ static gx_status place_weights(const gx_stage *stage, size_t *next, size_t end, 
     return GX_OK;
 }
 
-static gx_status upload(const gx_stage *stage, const gx_buffer *buffer, gx_error *error) {
+/* A constant in a file passes through the host's memory a part at a time. */
+static gx_status upload(const loading *load, const gx_buffer *buffer, gx_error *error) {
+    gx_device_context *device = load->stage->device;
+    gx_span to = load->stage->binding->spans[buffer->id];
     const gx_tensor *constant = buffer->prim->constant;
-    return gx_device_upload(stage->device, stage->binding->spans[buffer->id], constant->data,
-                            gx_tensor_bytes(constant), error);
+    const gx_data_file *file = file_of(load, constant);
+    size_t size = gx_tensor_bytes(constant);
+    if (!file)
+        return gx_device_upload(device, to, constant->data, size, error);
+    void *part =
+        gx_allocate(device->set->allocator, size < UPLOADED_AT_ONCE ? size : UPLOADED_AT_ONCE, 1);
+    gx_status status = part ? GX_OK : gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    for (size_t done = 0; done < size && status == GX_OK; done += UPLOADED_AT_ONCE) {
+        size_t count = size - done < UPLOADED_AT_ONCE ? size - done : UPLOADED_AT_ONCE;
+        status = gx_external_read(file, (const char *)constant->data + done, count, part, error);
+        if (status == GX_OK)
+            status = gx_device_upload(device, (gx_span){to.block, to.offset + done, count}, part,
+                                      count, error);
+    }
+    gx_release(device->set->allocator, part);
+    return status;
 }
 
-static gx_status upload_weights(const gx_stage *stage, gx_error *error) {
+static gx_status upload_weights(const loading *load, gx_error *error) {
+    const gx_stage *stage = load->stage;
     for (size_t index = 0; index < stage->schedule.buffer_count; index++) {
         if (!stage->is_weight[index])
             continue;
@@ -118,7 +135,7 @@ static gx_status upload_weights(const gx_stage *stage, gx_error *error) {
         weight *found = find_weight(stage->device, buffer);
         stage->binding->spans[index] = found->span;
         if (buffer->role == GX_BUFFER_CONSTANT && !found->is_ready) {
-            GX_TRY(upload(stage, buffer, error));
+            GX_TRY(upload(load, buffer, error));
             found->is_ready = true;
         }
     }
@@ -146,24 +163,18 @@ static gx_status run_setup_kernel(const loading *load, size_t index, gx_span *st
         const gx_buffer *buffer = kernel->slots[slot].buffer;
         if (!is_passing(stage, buffer))
             continue;
-        stage->binding->spans[buffer->id] = borrow(load, buffer);
+        stage->binding->spans[buffer->id] = (gx_span){0};
+        if (!file_of(load, buffer->prim->constant)) /* borrowing would keep it in memory */
+            GX_TRY(borrow(load, buffer, &stage->binding->spans[buffer->id], error));
         if (stage->binding->spans[buffer->id].block)
             continue;
         uint64_t size = load->layout->extents[buffer->id].size;
         GX_TRY(gx_device_reserve(stage->device, &staging[slot], size, error));
         stage->binding->spans[buffer->id] = (gx_span){staging[slot].block, 0, size};
-        GX_TRY(upload(stage, buffer, error));
+        GX_TRY(upload(load, buffer, error));
     }
     GX_TRY(gx_stage_launch_eagerly(stage, load->layout, index, index + 1, error));
     find_weight(stage->device, result_of(kernel))->is_ready = true;
-    for (size_t slot = 0; slot < kernel->slot_count; slot++) {
-        const gx_buffer *buffer = kernel->slots[slot].buffer;
-        const gx_tensor *passed = is_passing(stage, buffer) ? buffer->prim->constant : NULL;
-        size_t size = passed ? gx_tensor_bytes(passed) : 0;
-        const gx_mapping *file = passed ? file_holding(load->model, passed->data, size) : NULL;
-        if (file)
-            gx_file_release_pages((gx_mapping){passed->data, size, file->is_file});
-    }
     return GX_OK;
 }
 
@@ -218,11 +229,11 @@ static gx_status load_weights(void *context, gx_error *error) {
     const loading *load = context;
     const gx_stage *stage = load->stage;
     const gx_schedule *schedule = &stage->schedule;
-    register_weights(load);
+    GX_TRY(register_weights(load, error));
     GX_TRY(prepare_bulky_weights(load, error));
     for (size_t next = 0; next < schedule->buffer_count;)
         GX_TRY(place_weights(stage, &next, schedule->buffer_count, error));
-    GX_TRY(upload_weights(stage, error));
+    GX_TRY(upload_weights(load, error));
     GX_TRY(prepare_weights(load, 0, schedule->setup_count, error));
     stage->binding->has_weights = true;
     return GX_OK;

@@ -44,12 +44,11 @@ static bool links_out(const char *path, gx_data_folders folders) {
            !lies_in(real_path, folders.link_folder);
 }
 
-static gx_status map_location(gx_tensor_reader *reader, const char *location, gx_mapping *out) {
-    const gx_mapping *known = gx_table_get(&reader->files, location, strlen(location));
-    if (known) {
-        *out = *known;
+static gx_status open_location(gx_tensor_reader *reader, const char *location,
+                               const gx_data_file **out) {
+    *out = gx_table_get(&reader->files, location, strlen(location));
+    if (*out)
         return GX_OK;
-    }
     if (!reader->folders.folder)
         return gx_fail(reader->error, GX_INVALID_ARGUMENT,
                        "its data is in the file '%.300s', and no data folder is given", location);
@@ -57,18 +56,13 @@ static gx_status map_location(gx_tensor_reader *reader, const char *location, gx
     if (gx_path_climbs_out(location) || links_out(path, reader->folders))
         return gx_fail(reader->error, GX_INVALID_MODEL,
                        "its external data '%.300s' lies outside the model's folder", location);
-    gx_model *model = reader->model;
-    GX_PUSH(&model->arena, model->mappings, (gx_mapping){0});
-    gx_mapping *mapping = &model->mappings.items[model->mappings.count - 1];
-    GX_TRY(gx_file_map(path, mapping, reader->error));
-    *out = *mapping;
-    gx_table_put(&reader->files, reader->scratch, location, strlen(location),
-                 gx_arena_copy(reader->scratch, mapping, 1, sizeof *mapping));
+    GX_TRY(gx_external_open(reader->external, reader->arena, path, out, reader->error));
+    gx_table_put(&reader->files, reader->scratch, location, strlen(location), (void *)*out);
     return GX_OK;
 }
 
 gx_status gx_external_data_find(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
-                                size_t size, const uint8_t **out) {
+                                size_t size, const gx_data_file **file, const uint8_t **out) {
     const char *location = gx_wire_text(find_entry(message, "location"));
     if (!*location)
         return gx_fail(reader->error, GX_INVALID_MODEL, "its external data has no location");
@@ -79,13 +73,13 @@ gx_status gx_external_data_find(gx_tensor_reader *reader, const GxOnnx__Tensor *
     if (length != 0 && length != size)
         return gx_fail(reader->error, GX_INVALID_MODEL,
                        "it takes %zu bytes, but its external data has %zu", size, length);
-    gx_mapping file = {0};
-    GX_TRY(map_location(reader, location, &file));
-    if (size > 0 && (offset > file.size || size > file.size - offset))
+    GX_TRY(open_location(reader, location, file));
+    gx_mapping view = (*file)->view;
+    if (size > 0 && (offset > view.size || size > view.size - offset))
         return gx_fail(reader->error, GX_INVALID_MODEL,
                        "'%.300s' is truncated or a Git LFS pointer: it has %zu bytes, and %zu are "
                        "needed at offset %zu",
-                       location, file.size, size, offset);
-    *out = size > 0 ? file.bytes + offset : NULL;
+                       location, view.size, size, offset);
+    *out = size > 0 ? view.bytes + offset : NULL;
     return GX_OK;
 }

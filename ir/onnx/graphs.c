@@ -107,7 +107,7 @@ static gx_status load_initializer(gx_loader *loader, const GxOnnx__Graph *graph,
     gx_status status = GX_OK;
     if (index < graph->n_initializers) {
         named = graph->initializers[index];
-        status = gx_tensor_decode(&loader->tensors, named, tensor);
+        status = gx_weight_decode(&loader->tensors, named, tensor);
     } else {
         const GxOnnx__Sparse *sparse = graph->sparse_initializers[index - graph->n_initializers];
         named = sparse->values;
@@ -203,16 +203,11 @@ gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const g
     return load_outputs(loader, message, &scope, graph);
 }
 
-gx_status gx_onnx_load(gx_model *model, gx_mapping file, gx_data_folders folders, gx_arena *scratch,
-                       gx_error *error) {
-    const char *what = "an ONNX model";
-    ProtobufCMessage *parsed = NULL;
-    GX_TRY(gx_wire_parse(&gx_onnx__model__descriptor, file, what, &model->arena, scratch, &parsed,
-                         error));
-    const GxOnnx__Model *message = (const GxOnnx__Model *)parsed;
-    if (!message->graph)
-        return gx_wire_refuse(file, what, "it has no graph; it is truncated, or in another format",
-                              error);
+gx_status gx_onnx_load(gx_model *model, const gx_file *file, gx_mapping bytes,
+                       gx_data_folders folders, gx_arena *scratch, gx_error *error) {
+    GxOnnx__Model *message = NULL;
+    GX_TRY(file ? gx_wire_read_model(file, &model->arena, scratch, &message, error)
+                : gx_wire_parse_model(bytes, &model->arena, scratch, &message, error));
     if (message->n_opsets == 0 && message->ir_version >= 3)
         return gx_fail(error, GX_INVALID_MODEL, "it names no opset; it may be truncated");
     gx_loader loader = {.model = model,
@@ -220,7 +215,7 @@ gx_status gx_onnx_load(gx_model *model, gx_mapping file, gx_data_folders folders
                         .arena = &model->arena,
                         .scratch = scratch,
                         .error = error,
-                        .tensors = {&model->arena, scratch, model, folders, {0}, error}};
+                        .tensors = {&model->arena, scratch, &model->external, folders, {0}, error}};
     model->metadata = decode_metadata(&model->arena, message);
     gx_functions_index(&loader);
     GX_TRY(gx_load_graph(&loader, message->graph, NULL, 0, &model->graph));

@@ -68,17 +68,23 @@ ProtobufCBinaryData gx_raw_data_encode(gx_arena *arena, const gx_tensor *tensor)
 }
 
 static gx_status decode_external(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
-                                 size_t size, gx_tensor *out) {
+                                 size_t size, bool may_stay, gx_tensor *out) {
+    const gx_data_file *file = NULL;
     const uint8_t *bytes = NULL;
-    GX_TRY(gx_external_data_find(reader, message, raw_size(out->type, size), &bytes));
-    if (is_float6(out->type)) {
-        out->data = unpack_float6(reader->arena, bytes, size);
+    size_t stored = raw_size(out->type, size);
+    GX_TRY(gx_external_data_find(reader, message, stored, &file, &bytes));
+    size_t alignment = (gx_dtype_bits(out->type) + 7) / 8;
+    bool is_rewritten = out->type == GX_BOOL || is_float6(out->type);
+    if (may_stay && size >= GX_EXTERNAL_BLOCK && (uintptr_t)bytes % alignment == 0 &&
+        !is_rewritten) {
+        out->data = (void *)bytes;
         return GX_OK;
     }
-    size_t alignment = (gx_dtype_bits(out->type) + 7) / 8;
-    /* Bools are copied because they are then rewritten as 0 or 1. */
-    bool is_usable = size > 0 && (uintptr_t)bytes % alignment == 0 && out->type != GX_BOOL;
-    out->data = is_usable ? (void *)bytes : gx_arena_copy(reader->arena, bytes, size, 1);
+    out->data = gx_wire_alloc_array(reader->arena, stored);
+    if (stored > 0)
+        GX_TRY(gx_external_read(file, bytes, stored, out->data, reader->error));
+    if (is_float6(out->type))
+        out->data = unpack_float6(reader->arena, out->data, size);
     return GX_OK;
 }
 
@@ -124,7 +130,7 @@ static gx_status decode_typed(gx_tensor_reader *reader, const GxOnnx__Tensor *me
 }
 
 static gx_status decode_data(gx_tensor_reader *reader, const GxOnnx__Tensor *message, size_t size,
-                             gx_tensor *out) {
+                             bool may_stay, gx_tensor *out) {
     if (out->type == GX_STRING) {
         size_t count = (size_t)gx_tensor_count(out);
         GX_TRY(expect_amount(reader, out, message->n_string_data, count, "strings"));
@@ -132,7 +138,7 @@ static gx_status decode_data(gx_tensor_reader *reader, const GxOnnx__Tensor *mes
         return GX_OK;
     }
     if (message->data_location == LOCATION_EXTERNAL)
-        return decode_external(reader, message, size, out);
+        return decode_external(reader, message, size, may_stay, out);
     if (message->raw_data.len == 0)
         return decode_typed(reader, message, size, out);
     GX_TRY(expect_amount(reader, out, message->raw_data.len, raw_size(out->type, size), "bytes"));
@@ -155,17 +161,27 @@ static gx_status describe(gx_tensor_reader *reader, int32_t type, size_t rank, c
     return GX_OK;
 }
 
-gx_status gx_tensor_decode(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
-                           gx_tensor *out) {
+static gx_status decode(gx_tensor_reader *reader, const GxOnnx__Tensor *message, bool may_stay,
+                        gx_tensor *out) {
     size_t size = 0;
     GX_TRY(describe(reader, message->element_type, message->n_dims, message->dims, out, &size));
-    GX_TRY(decode_data(reader, message, size, out));
+    GX_TRY(decode_data(reader, message, size, may_stay, out));
     if (out->type == GX_BOOL) {
         uint8_t *flags = out->data;
         for (size_t index = 0; index < size; index++)
             flags[index] = flags[index] != 0;
     }
     return GX_OK;
+}
+
+gx_status gx_tensor_decode(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
+                           gx_tensor *out) {
+    return decode(reader, message, false, out);
+}
+
+gx_status gx_weight_decode(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
+                           gx_tensor *out) {
+    return decode(reader, message, true, out);
 }
 
 /* Where entry `entry` of a sparse tensor goes, or -1 if that is outside `dense`. */

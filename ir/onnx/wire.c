@@ -20,78 +20,74 @@ typedef struct census {
     size_t messages;
 } census;
 
-typedef enum verdict {
-    SOUND,
-    CUT_SHORT,
-    MALFORMED,
-    TOO_DEEP
-} verdict;
-
 typedef struct cursor {
     const uint8_t *next;
     const uint8_t *end;
 } cursor;
 
-static verdict read_varint(cursor *at, uint64_t *out) {
+static gx_wire_verdict read_varint(cursor *at, uint64_t *out) {
     *out = 0;
     for (int shift = 0; shift < 64; shift += 7) {
         if (at->next == at->end)
-            return CUT_SHORT;
+            return GX_WIRE_CUT_SHORT;
         uint8_t byte = *at->next++;
         *out |= (uint64_t)(byte & 0x7f) << shift;
         if (byte < 0x80)
-            return SOUND;
+            return GX_WIRE_SOUND;
     }
-    return MALFORMED;
+    return GX_WIRE_MALFORMED;
 }
 
-/* Steps over a field's value and gives its bytes, which are none for a varint. */
-static verdict read_payload(cursor *at, uint64_t wire_type, cursor *payload) {
-    uint64_t length = wire_type == PROTOBUF_C_WIRE_TYPE_64BIT ? 8 : 4;
-    verdict result = SOUND;
-    if (wire_type == PROTOBUF_C_WIRE_TYPE_VARINT) {
-        result = read_varint(at, &length);
-        length = 0;
-    } else if (wire_type == PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED) {
-        result = read_varint(at, &length);
-    } else if (wire_type != PROTOBUF_C_WIRE_TYPE_64BIT && wire_type != PROTOBUF_C_WIRE_TYPE_32BIT) {
-        result = MALFORMED;
-    }
-    if (result != SOUND)
-        return result;
-    if (length > (uint64_t)(at->end - at->next))
-        return CUT_SHORT;
-    *payload = (cursor){at->next, at->next + length};
-    at->next += length;
-    return SOUND;
+/* Steps over a varint value or a length, and gives the size of what is left of the field. */
+static gx_wire_verdict read_size(cursor *at, uint64_t wire_type, uint64_t *size) {
+    *size = wire_type == PROTOBUF_C_WIRE_TYPE_64BIT   ? 8
+            : wire_type == PROTOBUF_C_WIRE_TYPE_32BIT ? 4
+                                                      : 0;
+    if (wire_type == PROTOBUF_C_WIRE_TYPE_VARINT)
+        return read_varint(at, &(uint64_t){0});
+    if (wire_type == PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED)
+        return read_varint(at, size);
+    return *size > 0 ? GX_WIRE_SOUND : GX_WIRE_MALFORMED;
 }
 
-static verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int depth,
-                       census *count) {
+gx_wire_verdict gx_wire_read_header(const ProtobufCMessageDescriptor *type, const uint8_t *start,
+                                    size_t left, int depth, gx_wire_field *out) {
+    if (depth > DEEPEST_MESSAGE)
+        return GX_WIRE_TOO_DEEP;
+    cursor at = {start, start + left};
+    uint64_t key = 0;
+    uint64_t size = 0;
+    gx_wire_verdict result = read_varint(&at, &key);
+    size_t key_size = (size_t)(at.next - start);
+    if (result == GX_WIRE_SOUND)
+        result = key < 8 || key > UINT32_MAX ? GX_WIRE_MALFORMED : read_size(&at, key & 7, &size);
+    if (result == GX_WIRE_SOUND && size > (uint64_t)(at.end - at.next))
+        result = GX_WIRE_CUT_SHORT;
+    if (result == GX_WIRE_CUT_SHORT && depth > 0)
+        result = GX_WIRE_MALFORMED; /* the message round it is whole */
+    *out = (gx_wire_field){protobuf_c_message_descriptor_get_field(type, (unsigned)(key >> 3)),
+                           key_size, (size_t)(at.next - start), size};
+    return result;
+}
+
+static gx_wire_verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int depth,
+                               census *count) {
     count->messages++;
     count->nodes += type == &gx_onnx__node__descriptor;
-    if (depth > DEEPEST_MESSAGE)
-        return TOO_DEEP;
     while (at.next < at.end) {
-        uint64_t key = 0;
-        verdict result = read_varint(&at, &key);
-        if (result == SOUND && (key < 8 || key > UINT32_MAX))
-            result = MALFORMED;
-        if (result != SOUND)
+        gx_wire_field field;
+        gx_wire_verdict result =
+            gx_wire_read_header(type, at.next, (size_t)(at.end - at.next), depth, &field);
+        if (result != GX_WIRE_SOUND)
             return result;
-        const ProtobufCFieldDescriptor *field =
-            protobuf_c_message_descriptor_get_field(type, (unsigned)(key >> 3));
-        bool is_message = field && field->type == PROTOBUF_C_TYPE_MESSAGE;
-        cursor payload = {0};
-        result = read_payload(&at, key & 7, &payload);
-        if (result == SOUND && is_message)
-            result = inspect(field->descriptor, payload, depth + 1, count);
-        else if (result == CUT_SHORT && depth > 0)
-            result = MALFORMED; /* the message round it is whole */
-        if (result != SOUND)
+        cursor payload = {at.next + field.header_size, at.next + field.header_size + field.size};
+        if (field.descriptor && field.descriptor->type == PROTOBUF_C_TYPE_MESSAGE)
+            result = inspect(field.descriptor->descriptor, payload, depth + 1, count);
+        if (result != GX_WIRE_SOUND)
             return result;
+        at.next = payload.end;
     }
-    return SOUND;
+    return GX_WIRE_SOUND;
 }
 
 static bool starts_with(gx_mapping file, const char *start) {
@@ -166,29 +162,38 @@ gx_status gx_wire_refuse(gx_mapping file, const char *what, const char *otherwis
     return gx_fail(error, GX_INVALID_MODEL, "not %s: %s", what, format ? format : otherwise);
 }
 
+gx_status gx_wire_refuse_verdict(gx_mapping file, const char *what, gx_wire_verdict verdict,
+                                 gx_error *error) {
+    if (verdict == GX_WIRE_TOO_DEEP)
+        return gx_fail(error, GX_UNSUPPORTED,
+                       "its graphs or types nest too deeply (over %d levels)", DEEPEST_MESSAGE);
+    if (verdict == GX_WIRE_CUT_SHORT)
+        return gx_wire_refuse(file, what, "it is truncated, or in another format", error);
+    return gx_wire_refuse(file, what,
+                          file.size > INT32_MAX ? "above 2 GiB, weights must be external data"
+                                                : "it is damaged, or in another format",
+                          error);
+}
+
 typedef struct parser_memory {
     gx_arena *lasting;
     gx_arena *scratch;
-    gx_mapping file;
-    size_t copied; /* since the file's pages were last released */
 } parser_memory;
 
-/* The parser holds nothing but these arenas' memory, so running out may jump past it. The weights
- * that it has copied are not kept resident in the file as well. */
-static void *allocate_for_parser(void *context, size_t size) {
-    const size_t most_resident = (size_t)8 << 20;
-    parser_memory *memory = context;
+void *gx_wire_alloc_array(gx_arena *arena, size_t size) {
     if (size < GX_WIRE_LASTING_BYTES)
-        return gx_arena_alloc(memory->scratch, size, 1);
-    if (memory->copied > most_resident) {
-        gx_file_release_pages(memory->file);
-        memory->copied = 0;
-    }
-    memory->copied += size;
-    void *bulk = gx_arena_alloc_bulk(memory->lasting, size);
+        return gx_arena_alloc(arena, size, 1);
+    void *bulk = gx_arena_alloc_bulk(arena, size);
     gx_ask_for_huge_pages(bulk, size);
     gx_prepare_pages(bulk, size);
     return bulk;
+}
+
+/* The parser holds nothing but these arenas' memory, so running out may jump past it. */
+static void *allocate_for_parser(void *context, size_t size) {
+    const parser_memory *memory = context;
+    return gx_wire_alloc_array(size < GX_WIRE_LASTING_BYTES ? memory->scratch : memory->lasting,
+                               size);
 }
 
 static void release_for_parser(void *context, void *memory) {
@@ -202,27 +207,50 @@ gx_status gx_wire_parse(const ProtobufCMessageDescriptor *type, gx_mapping file,
     static const uint8_t nothing[1] = {0};
     const uint8_t *bytes = file.size > 0 ? file.bytes : nothing;
     census count = {0};
-    verdict result = inspect(type, (cursor){bytes, bytes + file.size}, 0, &count);
-    if (result == TOO_DEEP)
-        return gx_fail(error, GX_UNSUPPORTED,
-                       "its graphs or types nest too deeply (over %d levels)", DEEPEST_MESSAGE);
-    if (result == CUT_SHORT)
-        return gx_wire_refuse(file, what, "it is truncated, or in another format", error);
-    if (result == SOUND && count.nodes > MOST_NODES)
+    gx_wire_verdict result = inspect(type, (cursor){bytes, bytes + file.size}, 0, &count);
+    if (result != GX_WIRE_SOUND)
+        return gx_wire_refuse_verdict(file, what, result, error);
+    if (count.nodes > MOST_NODES)
         return gx_fail(error, GX_UNSUPPORTED, "its %zu nodes are above the limit of %d",
                        count.nodes, MOST_NODES);
-    if (result == SOUND && count.messages > MOST_MESSAGES)
+    if (count.messages > MOST_MESSAGES)
         return gx_fail(error, GX_UNSUPPORTED, "its %zu protobuf messages are above the limit of %d",
                        count.messages, MOST_MESSAGES);
-    parser_memory memory = {lasting, scratch, file};
+    parser_memory memory = {lasting, scratch};
     ProtobufCAllocator allocator = {allocate_for_parser, release_for_parser, &memory};
-    *out = result == SOUND ? protobuf_c_message_unpack(type, &allocator, file.size, bytes) : NULL;
-    if (*out)
-        return GX_OK;
-    return gx_wire_refuse(file, what,
-                          file.size > INT32_MAX ? "above 2 GiB, weights must be external data"
-                                                : "it is damaged, or in another format",
-                          error);
+    *out = protobuf_c_message_unpack(type, &allocator, file.size, bytes);
+    return *out ? GX_OK : gx_wire_refuse_verdict(file, what, GX_WIRE_MALFORMED, error);
+}
+
+gx_status gx_wire_parse_model(gx_mapping file, gx_arena *lasting, gx_arena *scratch,
+                              GxOnnx__Model **out, gx_error *error) {
+    ProtobufCMessage *parsed = NULL;
+    GX_TRY(gx_wire_parse(&gx_onnx__model__descriptor, file, GX_WIRE_MODEL, lasting, scratch,
+                         &parsed, error));
+    *out = (GxOnnx__Model *)parsed;
+    if (!(*out)->graph)
+        return gx_wire_refuse(file, GX_WIRE_MODEL,
+                              "it has no graph; it is truncated, or in another format", error);
+    return GX_OK;
+}
+
+void gx_wire_list_tensors(gx_arena *arena, ProtobufCMessage *message, gx_tensor_messages *list) {
+    const ProtobufCMessageDescriptor *type = message->descriptor;
+    if (type == &gx_onnx__tensor__descriptor)
+        GX_PUSH(arena, *list, (GxOnnx__Tensor *)message);
+    for (const ProtobufCFieldDescriptor *field = type->fields;
+         field < type->fields + type->n_fields; field++) {
+        if (field->type != PROTOBUF_C_TYPE_MESSAGE)
+            continue;
+        ProtobufCMessage **members = (ProtobufCMessage **)((char *)message + field->offset);
+        size_t count = *members != NULL;
+        if (field->label == PROTOBUF_C_LABEL_REPEATED) {
+            count = *(size_t *)((char *)message + field->quantifier_offset);
+            members = *(ProtobufCMessage ***)members;
+        }
+        for (size_t i = 0; i < count; i++)
+            gx_wire_list_tensors(arena, members[i], list);
+    }
 }
 
 gx_status gx_wire_write(gx_arena *arena, const char *path, const ProtobufCMessage *message,

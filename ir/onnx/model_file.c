@@ -1,0 +1,128 @@
+/* Reading a model's file with no second copy of its weights. Each large `raw_data` is read straight
+ * to where it stays, and the parser sees an outline of the file, with a ticket in its place. */
+#include "base/os/pages.h"
+#include "base/table.h"
+#include "ir/onnx/wire.h"
+
+#include <string.h>
+
+enum {
+    LEAST_LIFTED = 1 << 14, /* a smaller field or message goes into the outline as it is */
+    READ_AHEAD = 1 << 12,
+    LONGEST_HEADER = 20 /* a key and a varint */
+};
+
+typedef struct model_reader {
+    const gx_file *file;
+    gx_arena *lasting;
+    gx_arena *scratch;
+    uint8_t *outline;
+    size_t filled;   /* bytes of the outline */
+    size_t at;       /* the next to look at */
+    size_t removed;  /* before it, so that its place in the file is at + removed */
+    gx_table lifted; /* ticket -> ProtobufCBinaryData */
+    GxOnnx__Model **out;
+} model_reader;
+
+/* Reads on until the outline has `end` bytes, or the file has no more. */
+static gx_status fill(model_reader *reader, size_t end, gx_error *error) {
+    size_t left = reader->file->info.size - reader->removed - reader->filled;
+    if (end <= reader->filled || left == 0)
+        return GX_OK;
+    size_t count =
+        end - reader->filled + READ_AHEAD < left ? end - reader->filled + READ_AHEAD : left;
+    GX_TRY(gx_file_read(reader->file, reader->filled + reader->removed, count,
+                        reader->outline + reader->filled, error));
+    reader->filled += count;
+    return GX_OK;
+}
+
+static gx_status lift(model_reader *reader, size_t size, gx_error *error) {
+    ProtobufCBinaryData *data = GX_NEW(reader->scratch, ProtobufCBinaryData);
+    *data = (ProtobufCBinaryData){size, gx_wire_alloc_array(reader->lasting, size)};
+    GX_TRY(gx_file_read(reader->file, reader->at + reader->removed, size, data->data, error));
+    gx_hash ticket = gx_hash_bytes((gx_hash){0}, data, sizeof *data);
+    gx_table_put(&reader->lifted, reader->scratch, &ticket, sizeof ticket, data);
+    memcpy(reader->outline + reader->at, &ticket, sizeof ticket);
+    reader->at += sizeof ticket;
+    reader->filled = reader->at;
+    reader->removed += size - sizeof ticket;
+    return GX_OK;
+}
+
+/* Puts a smaller length in the bytes of the old one, which end at `end`. */
+static void rewrite_length(uint8_t *start, const uint8_t *end, size_t length) {
+    for (; start < end; start++, length >>= 7)
+        *start = (uint8_t)((length & 0x7f) | (start + 1 < end ? 0x80 : 0));
+}
+
+/* Outlines the message that ends at `end` in the file. */
+static gx_status read_message(model_reader *reader, const ProtobufCMessageDescriptor *type,
+                              size_t end, int depth, gx_error *error) {
+    while (reader->at + reader->removed < end) {
+        GX_TRY(fill(reader, reader->at + LONGEST_HEADER, error));
+        gx_wire_field field;
+        gx_wire_verdict verdict = gx_wire_read_header(
+            type, reader->outline + reader->at, end - reader->removed - reader->at, depth, &field);
+        if (verdict != GX_WIRE_SOUND)
+            return gx_wire_refuse_verdict((gx_mapping){reader->outline, reader->filled},
+                                          GX_WIRE_MODEL, verdict, error);
+        size_t length_at = reader->at + field.key_size;
+        size_t start = reader->at += field.header_size;
+        const ProtobufCFieldDescriptor *large =
+            field.size >= LEAST_LIFTED ? field.descriptor : NULL;
+        if (large && large->type == PROTOBUF_C_TYPE_MESSAGE) {
+            GX_TRY(read_message(reader, large->descriptor, start + reader->removed + field.size,
+                                depth + 1, error));
+        } else if (large && type == &gx_onnx__tensor__descriptor &&
+                   large->offset == offsetof(GxOnnx__Tensor, raw_data)) {
+            GX_TRY(lift(reader, field.size, error));
+        } else {
+            reader->at += field.size;
+            GX_TRY(fill(reader, reader->at, error));
+        }
+        if (reader->at - start < field.size)
+            rewrite_length(reader->outline + length_at, reader->outline + start,
+                           reader->at - start);
+    }
+    return GX_OK;
+}
+
+static void redeem_tickets(const model_reader *reader) {
+    gx_tensor_messages tensors = {0};
+    gx_wire_list_tensors(reader->scratch, &(*reader->out)->base, &tensors);
+    for (size_t index = 0; index < tensors.count; index++) {
+        ProtobufCBinaryData *data = &tensors.items[index]->raw_data;
+        const ProtobufCBinaryData *lifted =
+            data->len == sizeof(gx_hash) ? gx_table_get(&reader->lifted, data->data, data->len)
+                                         : NULL;
+        if (lifted)
+            *data = *lifted;
+    }
+}
+
+static gx_status read_model(void *context, gx_error *error) {
+    model_reader *reader = context;
+    size_t size = reader->file->info.size;
+    GX_TRY(fill(reader, 1, error));
+    if (size > INT32_MAX)
+        return gx_wire_refuse((gx_mapping){reader->outline, reader->filled}, GX_WIRE_MODEL,
+                              "above 2 GiB, weights must be external data", error);
+    GX_TRY(read_message(reader, &gx_onnx__model__descriptor, size, 0, error));
+    GX_TRY(gx_wire_parse_model((gx_mapping){reader->outline, reader->filled}, reader->lasting,
+                               reader->scratch, reader->out, error));
+    if (reader->lifted.count > 0)
+        redeem_tickets(reader);
+    return GX_OK;
+}
+
+gx_status gx_wire_read_model(const gx_file *file, gx_arena *lasting, gx_arena *scratch,
+                             GxOnnx__Model **out, gx_error *error) {
+    size_t room = (file->info.size > INT32_MAX ? READ_AHEAD : file->info.size) + 1;
+    model_reader reader = {file, lasting, scratch, gx_pages_new(room), .out = out};
+    if (!reader.outline)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    gx_status status = gx_arena_guard_both(lasting, scratch, read_model, &reader, error);
+    gx_pages_free(reader.outline, room);
+    return status;
+}

@@ -54,14 +54,17 @@ def _run(options: argparse.Namespace) -> int:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(COMPILERS, workers.cores())))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     machine = Machine(["torch"] if "cuda" in devices else [])
-    runner = Runner(machine, options.peers, options.timeout, options.keep)
+    runner = Runner(machine, options.timeout, options.keep)
     rows: results.Results = {}
     writing = threading.Lock()
 
     def run_row(key: str) -> None:
         output = options.output.resolve()
         place = Place(output / key, output / "shared", backends[key], gx, options.profile)
-        row = runner.run(cases[key], place, devices[place.backend])
+        has_peers = not options.peers_for or any(key in chosen for chosen in options.peers_for)
+        row = runner.run(cases[key], place, devices[place.backend], options.peers * has_peers)
+        if machine.is_closed:
+            return
         results.hold_against(row, recorded.get(key))
         with writing:
             rows[key] = row
@@ -116,6 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     rows = f"groups, or GROUP/ROW with * for any text, in the order to start in: {USUAL_GROUPS}"
     add("rows", nargs="*", type=_select, default=usual, metavar="ROWS", help=rows)
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="others are taken as recorded")
+    add("--peers-for", nargs="+", type=_select, metavar="ROWS", help="run peers on these alone")
     add("-b", "--backend", help="in place of each row's own")
     add("-o", "--output", type=Path, default=catalog.CACHE / "bench", metavar="DIR")
     add("--keep", action="store_true", help="reuse the models and expected outputs in DIR")

@@ -61,8 +61,8 @@ def weight_format(name: str, model: str = "qwen3-0.6b-fp16") -> Case:
     return Case(name, f"`{name}`", partial(decoding.cpu_logits, case), sides, limit=decoding.LIMIT)
 
 
-def cache(name: str, limit: float, model: str = "qwen3-0.6b-int4", context: int = 32768) -> Case:
-    case = Decoding(model, prompt=context - decoding.TIMED_TOKENS, cache=name)
+def cache(name: str, limit: float = decoding.LIMIT) -> Case:
+    case = Decoding("qwen3-0.6b-int4", prompt=32768 - decoding.TIMED_TOKENS, cache=name)
     sides = [Side(OURS, partial(decoding.long_context, case))]
     sides += [Side(PYTORCH, lazy("decoder_peer:attention", case))] * (name == "contiguous")
     return Case(name, f"`{name}`", partial(decoding.exact_cache_logits, case), sides, limit=limit)
@@ -220,10 +220,11 @@ GROUPS: dict[str, list[Case]] = {
     ],
     "formats": [weight_format(name) for name in ("nf4", "fp4", "q4_k")],
     "caches": [
-        cache("contiguous", decoding.LIMIT),
-        cache("paged", decoding.LIMIT),
-        cache("tiered-int8", 0.1),
-        cache("tiered-int4", 0.4),
+        cache("contiguous"),
+        cache("paged"),
+        cache("tiered-int8"),
+        # Rounding to 4 bits alone moves these logits by about 0.07.
+        cache("tiered-int4", limit=0.2),
     ],
     "blockwise": [
         *(blockwise(book, block) for block in (64, 4096) for book in ("nf4", "fp4")),

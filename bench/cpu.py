@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -120,6 +121,7 @@ def write_decoder(case: Decoding, place: Place) -> list[Array]:
         if node.op_type == "MatMulNBits":
             node.attribute.append(onnx.helper.make_attribute("accuracy_level", 4))
     onnx.save(model, place.model, save_as_external_data=True, location="weights.data")
+    shutil.copy(source.with_name("genai_config.json"), place.folder)
     step = _stepper(case, source, threads=0)
     first = step(case.tokens(case.prompt), 0).copy()
     return [first, step([int(first.argmax())], case.prompt)]

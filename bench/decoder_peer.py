@@ -147,11 +147,11 @@ def attention(case: Decoding, place: Place) -> Ready:
     queries = torch.randn(1, sizes.heads, 1, sizes.head_size, device=device).half()
     # Each layer has a cache of its own, or it would stay in L2.
     shape = (4, 2, 1, sizes.cache_heads, case.prompt + TIMED_TOKENS, sizes.head_size)
-    layers = [*torch.randn(shape, device=device).half()] * 4
+    layers = [layer.unbind() for layer in torch.randn(shape, device=device).half()] * 4
 
     def forward() -> Tensors:
         attend = functional.scaled_dot_product_attention
-        return tuple(attend(queries, *layer, enable_gqa=True) for layer in layers)
+        return tuple(attend(queries, keys, values, enable_gqa=True) for keys, values in layers)
 
     replay = pytorch.Replay(forward, device)
     return Ready(None, lambda: {"ms": replay.median_ms() / len(layers)}, pytorch.VERSION)

@@ -76,11 +76,11 @@ class Machine:
         multiprocessing.set_forkserver_preload(list(preload))
         self._workers: set[Worker] = set()
         self._turn = threading.Lock()
-        self._is_closed = False
+        self.is_closed = False
 
     def start(self, steps: Steps) -> Worker:
         with self._turn:
-            if self._is_closed:
+            if self.is_closed:
                 raise Failure("the run was stopped")
             worker = Worker(steps)
             self._workers.add(worker)
@@ -106,7 +106,7 @@ class Machine:
                     worker.signal(signal.SIGCONT)
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         # The first ends a turn that is under way, and the second a worker that was just starting.
         self.end(list(self._workers))
         with self._turn:

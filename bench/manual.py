@@ -10,9 +10,9 @@ import statistics
 from pathlib import Path
 
 from . import tables
+from .case import OURS
 from .cases import CASES
-from .results import Results
-from .tables import Line
+from .results import Results, Row
 
 ROOT = Path(__file__).resolve().parents[1]
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -21,31 +21,30 @@ HEADLINES = {
     "broad": "14 ordinary networks of pictures, text and sound, which guide our tuning",
     "held-out": "six networks of other families, which we never tune on",
     "float32": "BERT-base and ResNet-50 in float32, where ONNX Runtime rounds to TF32",
-}
-# Each of these rows is beside PyTorch alone.
-HEADLINE_ROWS = {
-    "serving/bert-base": "BERT-base on requests of any length, over PyTorch alone",
-    "decoding/qwen3-0.6b-fp16": "Qwen3-0.6B decoding, over PyTorch alone",
+    "serving": "BERT-base on requests of any length",
+    "decoding/qwen3-0.6b-fp16": "Qwen3-0.6B decoding",
 }
 PLOTTED = ("tuned", "broad", "held-out", "float32")
 
 
 def summary(results: Results) -> str:
+    """A headline is a group or one row, and is left out until all of it has been measured."""
     rows: list[list[str]] = []
-    lines: list[Line] = []
-    for group, title in HEADLINES.items():
-        if ratios := tables.ratios_of(group, results):
-            mean = f"{statistics.geometric_mean(ratios):.2f}"
-            rows.append([title, mean, f"{min(ratios):.2f} to {max(ratios):.2f}"])
-            lines += tables.lines_of(group, results)
-    for key, title in HEADLINE_ROWS.items():
-        if key in results and (ratio := results[key].ratio()):
-            rows.append([title, f"{ratio:.2f}", ""])
-            lines.append(Line(CASES[key], results[key]))
-    devices = " and ".join(dict.fromkeys(line.row.device for line in lines))
+    shown: list[Row] = []
+    for name, title in HEADLINES.items():
+        keys = [key for key in CASES if name in (key, key.partition("/")[0])]
+        ratios = [results[key].ratio() or 0 for key in keys if key in results]
+        if len(ratios) < len(keys) or not all(ratios):
+            continue
+        shown += [results[key] for key in keys]
+        peers = set.intersection(*(set(results[key].sides) for key in keys)) - {OURS}
+        alone = f", beside {tables.NAMES[peers.pop()]} alone" if len(peers) == 1 else ""
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" * (len(ratios) > 1)
+        rows.append([title + alone, f"{statistics.geometric_mean(ratios):.2f}", spread])
+    devices = " and ".join(dict.fromkeys(row.device for row in shown))
     header = [f"On {devices}, in fp16 unless said", "Our speed over the best peer's", "Range"]
     text = tables.markdown(header, rows)
-    if any(own.get("is_earlier") for line in lines for own in line.row.sides.values()):
+    if any(own.get("is_earlier") for row in shown for own in row.sides.values()):
         text += "\n\nSome of the peers' times are from an earlier run on the same kind of card."
     return text
 

@@ -102,15 +102,15 @@ class _Entrant:
 
 
 class Runner:
-    def __init__(self, machine: Machine, peers: Sequence[str], timeout: float, keep: bool) -> None:
+    def __init__(self, machine: Machine, timeout: float, keep: bool) -> None:
         self.machine = machine
-        self.names = [OURS, *peers]
         self.timeout = timeout
         self.keep = keep
         self.began = time.monotonic()
 
-    def _say(self, case: Case, text: str) -> None:
-        print(f"{time.monotonic() - self.began:4.0f} s  {case.name}: {text}", file=sys.stderr)
+    def _say(self, place: Place, text: str) -> None:
+        name = f"{place.folder.parent.name}/{place.folder.name}"
+        print(f"{time.monotonic() - self.began:4.0f} s  {name}: {text}", file=sys.stderr)
 
     def _race(
         self, case: Case, place: Place, entrants: Sequence[_Entrant], workers: list[Worker]
@@ -127,7 +127,7 @@ class Runner:
             writer = start(partial(_prepare, case, place))
             writer.result(self.timeout)
             self.machine.end([writer])
-            self._say(case, "written")
+            self._say(place, "written")
         # Compiling is the slow part. The other sides start after it, to hold memory only briefly.
         for entrant in early:
             entrant.check(self.timeout)
@@ -135,15 +135,15 @@ class Runner:
             entrant.worker = start(partial(_side_steps, case, entrant.side, place))
         for entrant in late:
             entrant.check(self.timeout)
-        self._say(case, "checked")
+        self._say(place, "checked")
         with self.machine.alone(workers):
             for entrant in entrants:
                 entrant.time(self.timeout)
 
-    def run(self, case: Case, place: Place, device: str) -> Row:
+    def run(self, case: Case, place: Place, device: str, peers: Sequence[str]) -> Row:
         """Several threads may call this at once."""
         row = Row(place.backend, device)
-        entrants = [_Entrant(side) for side in case.sides if side.name in self.names]
+        entrants = [_Entrant(side) for side in case.sides if side.name in (OURS, *peers)]
         workers: list[Worker] = []
         try:
             self._race(case, place, entrants, workers)
@@ -159,7 +159,7 @@ class Runner:
                 row.problems.append(f"{name}: {best.problem}")
             for other in others:
                 if other.problem and not best.problem:
-                    self._say(case, f"one configuration of {name} is left out: {other.problem}")
+                    self._say(place, f"one configuration of {name} is left out: {other.problem}")
         times = [f"{name} {own['ms']:.4g} ms" for name, own in row.sides.items() if "ms" in own]
-        self._say(case, ", ".join(times + row.problems) or "timed")
+        self._say(place, ", ".join(times + row.problems) or "timed")
         return row

@@ -102,7 +102,7 @@ def plan(backend: str, place: Place, nodes: tuple[int, ...] = NODES) -> Ready:
 
     def cost(count: int) -> Array:
         """The least CPU time and peak memory of some runs. The first fills the kernel cache."""
-        model = place.folder / f"{count}.onnx"
+        model = str(place.folder / f"{count}.onnx")
         command = [*place.gx.command, "plan", model, *settings, *BACKENDS[backend]]
         costs = [timing.process_cost(command, STACK_BYTES) for _ in range(REPEATS)]
         return np.asarray(np.min([(each.cpu_ms, each.peak_mb) for each in costs], axis=0))

@@ -44,7 +44,7 @@ def _cell(side: str, name: str, show: Callable[[float, Case], str]) -> Cell:
         if name not in figures:
             return ""
         is_peers_error = side != OURS and figures.get("is_wrong")
-        marks = EARLIER * figures.get("is_earlier", False) + " (wrong)" * bool(is_peers_error)
+        marks = EARLIER * bool(figures.get("is_earlier")) + " (wrong)" * bool(is_peers_error)
         return show(figures[name], line.case) + marks
 
     return cell

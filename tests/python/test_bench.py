@@ -70,7 +70,7 @@ def run(gx, tmp_path):
 
     def run_case(case, backend="cpu", timeout=300):
         place = Place(tmp_path / case.name, tmp_path, backend, Program([str(gx.path)], timeout))
-        return Runner(machine, cases.PEERS, timeout, keep=True).run(case, place, "a device")
+        return Runner(machine, timeout, keep=True).run(case, place, "a device", cases.PEERS)
 
     yield run_case
     machine.close()

@@ -44,6 +44,12 @@ gx_stores gx_kernel_all_stores(gx_arena *arena, const gx_kernel *kernel) {
     return (gx_stores){list.items, list.count};
 }
 
+bool gx_slot_is_constant(const gx_kernel *kernel, size_t slot) {
+    gx_buffer_role role = kernel->slots[slot].buffer->role;
+    return !kernel->slots[slot].is_written &&
+           (role == GX_BUFFER_CONSTANT || role == GX_BUFFER_PREPARED);
+}
+
 /* What the kernel computes before its stores; those that it lacks are NULL. */
 typedef struct kernel_inputs {
     const gx_expr *items[4];

@@ -3,7 +3,7 @@
 #ifndef GX_IR_KERNEL_H
 #define GX_IR_KERNEL_H
 
-#include "ir/analysis/operand.h"
+#include "ir/operand.h"
 #include "ir/prim.h"
 
 typedef enum gx_buffer_role {
@@ -100,14 +100,13 @@ typedef struct gx_recurrence {
     gx_axis step;
 } gx_recurrence;
 
-/* Says that `right` reads tables of shape [panel, step, column of the panel], padded with zeros.
- * With a `block`, it is (code or book[code] - zero) * scale + offset, in that order and perhaps
- * without the zero or the offset; the last two are float32 tables with a step for each block. */
+/* Says that `right` reads tables of shape [panel, depth, column of the panel], padded with zeros.
+ * With a `block` it is quantised: its zero is a constant, and its scale and offset are float32
+ * tables with one entry for each `block` of the depth. */
 typedef struct gx_panels {
     int64_t width;
     int64_t bits; /* of each element in the first table's 32-bit words, lowest first; else 0 */
     int64_t block;
-    double zero;
 } gx_panels;
 
 typedef struct gx_matmul {
@@ -116,7 +115,7 @@ typedef struct gx_matmul {
     gx_operand right;      /* of batch, column and depth */
     gx_dtype operand_type; /* f16, bf16 or f32, to which operands may be rounded; or int32 */
 
-    /* It is within the policy's thin limits, has no batches, a constant depth and constant 16-bit
+    /* It is within the policy's GEMV limits, has no batches, a constant depth and constant 16-bit
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
     bool is_gemv;
     gx_panels panels; /* with elements of 16 bits, `left` fits an int16 too */
@@ -125,9 +124,9 @@ typedef struct gx_matmul {
     bool is_gated;
 } gx_matmul;
 
-/* Channels of an operand of attention that the kernel stores itself, and only then reads. Folds in
- * the value are f32, as long as the operand's lines, the same all along them, and safe before any
- * branch. */
+/* A line of an operand that attention computes and stores itself, and only then reads: a decode
+ * step's queries, or its new key or value. Folds in it, as of a norm, are f32, as long as the line,
+ * the same all along it, and safe before any branch. */
 typedef struct gx_fused_append {
     gx_store store; /* of batch, channel and a query's row; its value is NULL for none */
     gx_axis channel;
@@ -141,6 +140,15 @@ enum {
     GX_APPEND_COUNT
 };
 
+/* A query's scores are masked for all keys before `start`, and from `end` on. Both are int64s of
+ * batch and row, from 0 to the number of keys; where no key is left they may cross. */
+typedef struct gx_key_range {
+    const gx_expr *start;
+    const gx_expr *end;
+    bool has_start; /* else `start` is 0 */
+    bool has_end;   /* else `end` is the number of keys */
+} gx_key_range;
+
 typedef struct gx_attention {
     gx_axis depth;
     gx_axis key;
@@ -150,9 +158,10 @@ typedef struct gx_attention {
     const gx_expr *score;  /* of batch, row, key, and argument 0 as query times key */
     gx_dtype operand_type; /* f16, bf16 or f32 */
     bool empty_rows_are_zero;
+    gx_key_range key_range;
 
-    /* A decoder's step has at most the policy's `decode_queries`, a fresh key and value, and
-     * perhaps fresh queries. No other kernel of the stage writes its keys and values. */
+    /* A decode step has at most the policy's `decode_queries`. It appends one key and value to its
+     * caches, which no other kernel of the stage writes, and may compute its queries too. */
     bool is_decode;
     gx_fused_append appends[GX_APPEND_COUNT];
 
@@ -204,6 +213,9 @@ gx_stores gx_kernel_all_stores(gx_arena *arena, const gx_kernel *kernel);
 static inline bool gx_kernel_folds_stores(const gx_kernel *kernel) {
     return kernel->kind == GX_KERNEL_SCATTER && kernel->scatter.folds;
 }
+
+/* Whether the slot holds weights, which do not depend on any earlier kernel of the run. */
+bool gx_slot_is_constant(const gx_kernel *kernel, size_t slot);
 
 /* Calls `visit` on every part of every expression of the kernel, offsets included. */
 void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,

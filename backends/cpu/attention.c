@@ -36,6 +36,7 @@ typedef struct head {
     bool is_gemv; /* too few queries to pay for packing the keys and values */
     float *values;
     gx_cpu_range rows;
+    gx_cpu_range seen; /* the keys that those rows may see */
 } head;
 
 static head head_of(gx_cpu_worker *worker, int64_t rows) {
@@ -63,16 +64,43 @@ static int64_t value_pitch(const head *task) {
     return gx_min(task->width, gx_cpu_whole_vectors(task->columns));
 }
 
-static void pack_keys_and_values(const head *task) {
-    for (int64_t key = 0; key < task->keys; key += task->width) {
+static float *values_at(const head *task, int64_t column, int64_t key) {
+    return task->values + column * task->keys + key * value_pitch(task);
+}
+
+static int64_t bound_of(gx_cpu_worker *worker, const gx_cpu_node *bound) {
+    return *(const int64_t *)gx_cpu_evaluate(worker, bound)->grid.data;
+}
+
+/* It starts at a panel. It has a key even if all are masked, so that the sums get set. */
+static gx_cpu_range keys_seen(const head *task, gx_cpu_range rows) {
+    const gx_cpu_program *program = task->program;
+    const gx_key_range *range = &program->kernel->attention.key_range;
+    if ((!range->has_start && !range->has_end) || task->keys == 0)
+        return (gx_cpu_range){0, task->keys};
+    gx_cpu_range seen = {task->keys - 1, 0};
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        gx_cpu_fix(task->worker, &program->row, row);
+        seen.first = gx_min(seen.first, bound_of(task->worker, program->key_start));
+        seen.end = gx_max(seen.end, bound_of(task->worker, program->key_end));
+    }
+    return (gx_cpu_range){seen.first - seen.first % task->width, gx_max(seen.end, seen.first + 1)};
+}
+
+static gx_cpu_range hull_of(gx_cpu_range first, gx_cpu_range second) {
+    return (gx_cpu_range){gx_min(first.first, second.first), gx_max(first.end, second.end)};
+}
+
+static void pack_keys_and_values(const head *task, gx_cpu_range keys) {
+    for (int64_t key = keys.first; key < keys.end; key += task->width) {
         gx_cpu_block block = {
-            &task->program->right, panel_from(task, key, task->keys), {0, task->depth}};
+            &task->program->right, panel_from(task, key, keys.end), {0, task->depth}};
         gx_cpu_pack_panel(task->worker, block, task->room->panels + key * task->depth, task->width);
     }
     for (int64_t column = 0; column < task->columns; column += task->width) {
-        gx_cpu_block block = {
-            &task->program->values, panel_from(task, column, task->columns), {0, task->keys}};
-        gx_cpu_pack_panel(task->worker, block, task->values + column * task->keys,
+        gx_cpu_block block = {&task->program->values, panel_from(task, column, task->columns),
+                              keys};
+        gx_cpu_pack_panel(task->worker, block, values_at(task, column, keys.first),
                           value_pitch(task));
     }
 }
@@ -127,7 +155,7 @@ static void weigh(const head *task, gx_cpu_range keys) {
             float shrink = worker->loops->soften(&room->softmaxes[row],
                                                  room->products + row * GX_CPU_SUMS_PITCH,
                                                  room->scores + i * scores.offsets.pitch, count);
-            if (keys.first > 0 && shrink != 1)
+            if (keys.first > task->seen.first && shrink != 1)
                 scale_row(task, row, GX_EXPR_MUL, shrink);
         }
     }
@@ -137,8 +165,7 @@ static void multiply_values(const head *task, gx_cpu_range keys) {
     for (int64_t column = 0; column < task->columns; column += task->width) {
         gx_cpu_block block = {&task->program->values, panel_from(task, column, task->columns),
                               keys};
-        float *packed = task->values + column * task->keys + keys.first * value_pitch(task);
-        gx_cpu_grid found = {packed, 1, value_pitch(task)};
+        gx_cpu_grid found = {values_at(task, column, keys.first), 1, value_pitch(task)};
         if (task->is_gemv)
             found = gx_cpu_find_panel(task->worker, block);
         if (!found.data) {
@@ -148,7 +175,7 @@ static void multiply_values(const head *task, gx_cpu_range keys) {
         task->worker->products->floats(&(gx_cpu_panel){
             gx_cpu_count_of(task->rows), gx_cpu_count_of(block.lines), 1, gx_cpu_count_of(keys),
             task->room->weight_starts, found.data, found.pitch, task->room->sums + column,
-            GX_CPU_SUMS_PITCH, keys.first == 0});
+            GX_CPU_SUMS_PITCH, keys.first == task->seen.first});
     }
 }
 
@@ -163,8 +190,8 @@ static void attend(const head *task) {
         room->softmaxes[row] = (gx_cpu_softmax){-INFINITY, 0};
         room->weight_starts[row] = room->products + row * GX_CPU_SUMS_PITCH;
     }
-    for (int64_t key = 0; key < task->keys; key += BLOCK_KEYS) {
-        gx_cpu_range keys = {key, gx_min(task->keys, key + BLOCK_KEYS)};
+    for (int64_t key = task->seen.first; key < task->seen.end; key += BLOCK_KEYS) {
+        gx_cpu_range keys = {key, gx_min(task->seen.end, key + BLOCK_KEYS)};
         multiply_keys(task, keys);
         weigh(task, keys);
         multiply_values(task, keys);
@@ -181,13 +208,22 @@ static void attend(const head *task) {
     gx_cpu_store_block(worker, task->rows, (gx_cpu_range){0, task->columns});
 }
 
+static gx_cpu_range block_from(const gx_cpu_part *part, int64_t row) {
+    return (gx_cpu_range){row, gx_min(part->rows.end, row + BLOCK_ROWS)};
+}
+
 static void run_attention(gx_cpu_worker *worker, const gx_cpu_part *part) {
     head task = head_of(worker, gx_cpu_count_of(part->rows));
     task.values = task.room->panels + key_elements(&task);
-    if (!task.is_gemv)
-        pack_keys_and_values(&task);
+    if (!task.is_gemv) {
+        gx_cpu_range needed = {task.keys, 0};
+        for (int64_t row = part->rows.first; row < part->rows.end; row += BLOCK_ROWS)
+            needed = hull_of(needed, keys_seen(&task, block_from(part, row)));
+        pack_keys_and_values(&task, needed);
+    }
     for (int64_t row = part->rows.first; row < part->rows.end; row += BLOCK_ROWS) {
-        task.rows = (gx_cpu_range){row, gx_min(part->rows.end, row + BLOCK_ROWS)};
+        task.rows = block_from(part, row);
+        task.seen = keys_seen(&task, task.rows);
         attend(&task);
     }
 }

@@ -167,12 +167,6 @@ static gx_cpu_operand compile_operand(gx_cpu_builder *build, const gx_expr *oper
                             depth.compiled, goes_deep};
 }
 
-static void find_elements(void *context, const gx_expr *expr) {
-    const gx_expr **found = context;
-    if (expr->op == GX_EXPR_READ && !*found)
-        *found = expr;
-}
-
 static const gx_cpu_node *first_of(gx_cpu_builder *build, const gx_expr *read) {
     const gx_kernel *kernel = build->program->kernel;
     const gx_dim *zero = gx_dim_constant(build->algebra, 0);
@@ -182,24 +176,17 @@ static const gx_cpu_node *first_of(gx_cpu_builder *build, const gx_expr *read) {
                              (gx_cpu_scope){0});
 }
 
-/* The reads are in the order that gx_panels gives. */
 static void compile_tables(gx_cpu_builder *build) {
     const gx_matmul *matmul = &build->program->kernel->matmul;
+    const gx_quantisation *form = &matmul->right.quantisation;
     gx_cpu_tables *tables = &build->program->tables;
-    const gx_expr *rest = matmul->right.value;
-    if (matmul->panels.block > 0 && rest->op == GX_EXPR_ADD) {
-        tables->offsets = first_of(build, rest->operands[1]);
-        rest = rest->operands[0];
+    if (matmul->panels.block == 0) {
+        tables->elements = first_of(build, matmul->right.reads.last);
+        return;
     }
-    if (matmul->panels.block > 0) {
-        tables->scales = first_of(build, rest->operands[1]);
-        rest = rest->operands[0]->op == GX_EXPR_SUB ? rest->operands[0]->operands[0]
-                                                    : rest->operands[0];
-        tables->codebook = rest->op == GX_EXPR_READ ? rest : NULL;
-    }
-    const gx_expr *elements = NULL;
-    gx_expr_visit(build->algebra, rest, find_elements, (void *)&elements);
-    tables->elements = first_of(build, elements);
+    *tables = (gx_cpu_tables){first_of(build, matmul->right.read), first_of(build, form->scale),
+                              form->offset ? first_of(build, form->offset) : NULL, form->codebook,
+                              form->zero ? (float)form->zero->real : 0};
 }
 
 static bool is_read(const gx_cpu_program *program, const gx_cpu_node *node, bool of_sums) {
@@ -266,6 +253,8 @@ static void compile_attention(gx_cpu_builder *build) {
     program->right = compile_operand(build, attention->keys.value, key, depth, true);
     program->values = compile_operand(build, attention->values.value,
                                       (operand_axis){kernel->column, &program->column}, key, false);
+    program->key_start = gx_cpu_value_node(build, attention->key_range.start, (gx_cpu_scope){0});
+    program->key_end = gx_cpu_value_node(build, attention->key_range.end, (gx_cpu_scope){0});
     argument products = sums_of(build, GX_F32, kernel->row, attention->key);
     const gx_rewrite rewrite = {.replace = read_argument, .context = &products};
     program->value =

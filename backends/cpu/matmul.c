@@ -127,7 +127,7 @@ static void multiply_codes(const product *task, int64_t column, gx_cpu_panel *pa
     gx_cpu_codes codes = {
         task->packed->bits,
         block,
-        (float)task->packed->zero,
+        tables->zero,
         .scales = table_at(task, start_of(worker, tables->scales), block, column, step),
         .offsets = table_at(task, start_of(worker, tables->offsets), block, column, step),
         .totals = task->room->totals};

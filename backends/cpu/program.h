@@ -130,6 +130,7 @@ typedef struct gx_cpu_tables {
     const gx_cpu_node *scales;
     const gx_cpu_node *offsets;
     const gx_expr *codebook;
+    float zero;
 } gx_cpu_tables;
 
 typedef struct gx_cpu_program {
@@ -153,6 +154,8 @@ typedef struct gx_cpu_program {
     gx_cpu_operand left;      /* or the queries */
     gx_cpu_operand right;     /* or the keys */
     gx_cpu_operand values;
+    const gx_cpu_node *key_start; /* of one query: see gx_key_range */
+    const gx_cpu_node *key_end;
     int64_t segment; /* the left operand lies in pieces of this depth; 0 for one piece */
     gx_cpu_tables tables;
 

@@ -1,5 +1,7 @@
 #include "ir/fusion/builder.h"
 
+#include "ir/analysis/operand.h"
+
 /* The bits of a float32 that tf32 drops, and half of its last place. */
 #define TF32_DROPPED 0x1fff
 #define TF32_HALF_PLACE 0x1000
@@ -132,6 +134,7 @@ void gx_build_finish(gx_builder *build) {
     kernel->slot_count = build->slots.count;
     kernel->sites = build->sites.items;
     kernel->site_count = build->sites.count;
+    gx_kernel_describe(fusion->algebra, kernel);
     gx_kernel_list_nodes(fusion, unit, kernel);
     if (unit->is_constant)
         unit->buffer->identity = gx_kernel_identity(fusion->algebra, kernel);

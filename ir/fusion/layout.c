@@ -1,4 +1,5 @@
 /* Chooses how each temporary lies in memory: the order of its axes, and its element type. */
+#include "ir/analysis/operand.h"
 #include "ir/fusion/passes.h"
 
 #include <math.h>
@@ -58,8 +59,7 @@ void gx_order_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part, 
 }
 
 const gx_expr *gx_operand_load(const gx_expr *operand) {
-    if (operand->op == GX_EXPR_BRANCH && operand->operands[2]->op == GX_EXPR_CONSTANT &&
-        operand->operands[2]->integer == 0)
+    if (operand->op == GX_EXPR_BRANCH && gx_expr_is_masked(operand))
         operand = operand->operands[1];
     return operand->op == GX_EXPR_LOAD ? operand : NULL;
 }

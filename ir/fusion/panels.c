@@ -1,10 +1,12 @@
 /* Packs a matmul's weights in panels, for backends that ask for them: see gx_panels. */
 #include "base/checked.h"
+#include "ir/analysis/quantisation.h"
 #include "ir/fusion/passes.h"
+
+#include <math.h>
 
 #define WORD_BITS 32
 #define COLUMN_MULTIPLE 16
-#define LEAST_BLOCK 16
 #define GREATEST_BLOCK 256
 
 typedef struct packing {
@@ -99,25 +101,41 @@ static const gx_expr *pack_bits(const packing *pack, const gx_expr *code, int64_
     return with_integer(algebra, GX_EXPR_AND, shifted, mask);
 }
 
-static const gx_expr *pack_codes(const packing *pack, const gx_coded *coded, int64_t block) {
+/* The tables hold codes from 0 up and have one zero for all, so any other joins the offset. */
+static double make_unsigned(gx_algebra *algebra, gx_quantisation *form) {
+    double zero = -form->bounds.low;
+    form->code = with_integer(algebra, GX_EXPR_SUB, gx_expr_cast(algebra, GX_I32, form->code),
+                              (int64_t)form->bounds.low);
+    if (!form->zero)
+        return zero;
+    if (form->zero->op == GX_EXPR_CONSTANT && fabs(form->zero->real) <= UINT8_MAX)
+        return zero + form->zero->real;
+    const gx_expr *offset = form->offset ? form->offset : gx_expr_real(algebra, GX_F32, 0);
+    form->offset = gx_expr_binary(algebra, GX_EXPR_SUB, offset,
+                                  gx_expr_binary(algebra, GX_EXPR_MUL, form->zero, form->scale));
+    return zero;
+}
+
+static const gx_expr *pack_codes(const packing *pack, gx_quantisation form) {
     gx_algebra *algebra = pack->algebra;
-    pack->product->panels =
-        (gx_panels){pack->fusion->policy->panel_columns, .block = block, .zero = coded->zero};
-    const gx_expr *code = pack_bits(pack, coded->code, coded->bits);
+    int64_t block = gx_min(form.block, GREATEST_BLOCK);
+    pack->product->panels = (gx_panels){pack->fusion->policy->panel_columns, .block = block};
+    double zero = make_unsigned(algebra, &form);
+    const gx_expr *code = pack_bits(pack, form.code, form.bits);
     const gx_expr *weight = gx_expr_cast(algebra, GX_F32, code);
-    if (coded->codebook) {
-        const gx_dim *entry = gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, code),
-                                               coded->codebook->shape[0]);
-        weight = gx_expr_load(algebra, coded->codebook, &entry);
+    if (form.codebook) {
+        gx_prim *codebook = form.codebook->prim;
+        const gx_dim *entry =
+            gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, code), codebook->shape[0]);
+        weight = gx_expr_load(algebra, codebook, &entry);
     }
+    weight = gx_expr_binary(algebra, GX_EXPR_SUB, weight, gx_expr_real(algebra, GX_F32, zero));
     weight =
-        gx_expr_binary(algebra, GX_EXPR_SUB, weight, gx_expr_real(algebra, GX_F32, coded->zero));
-    weight =
-        gx_expr_binary(algebra, GX_EXPR_MUL, weight, pack_every(pack, coded->scale, block, GX_F32));
-    if (!coded->offset)
+        gx_expr_binary(algebra, GX_EXPR_MUL, weight, pack_every(pack, form.scale, block, GX_F32));
+    if (!form.offset)
         return weight;
     return gx_expr_binary(algebra, GX_EXPR_ADD, weight,
-                          pack_every(pack, coded->offset, block, GX_F32));
+                          pack_every(pack, form.offset, block, GX_F32));
 }
 
 static bool fits_int16(const gx_expr *operand) {
@@ -131,12 +149,11 @@ static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights 
     gx_dtype type = gx_product_operand_type(task->fusion, product);
     int64_t columns = product->axes[GX_ROLE_COLUMN].extent->constant;
     if (weights == GX_WEIGHTS_QUANTISED && type != GX_I32) {
-        gx_coded coded;
-        for (int64_t block = GREATEST_BLOCK; block >= LEAST_BLOCK; block /= 2)
-            if (task->depth.extent->constant % (WORD_BITS / 4) == 0 &&
-                gx_weights_as_codes(task->algebra, right, task->depth, block, &coded))
-                return pack_codes(task, &coded, block);
-        return right;
+        gx_quantisation form;
+        bool fills_words = task->depth.extent->constant % (WORD_BITS / 4) == 0;
+        return fills_words && gx_quantisation_find(task->algebra, right, task->depth, &form)
+                   ? pack_codes(task, form)
+                   : right;
     }
     product->panels.width = gx_min(task->fusion->policy->panel_columns,
                                    gx_ceil_div(columns, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);

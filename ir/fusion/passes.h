@@ -71,27 +71,6 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
-/* Weights as (code or codebook[code] - zero) * scale + offset. */
-typedef struct gx_coded {
-    const gx_expr *code; /* an int32 of `bits` bits, not negative */
-    int64_t bits;
-    gx_prim *codebook; /* may be NULL, and so may `offset` */
-    double zero;
-    const gx_expr *scale;
-    const gx_expr *offset;
-} gx_coded;
-
-/* Whether the weights have that form, with one scale and offset for `block` steps of `depth`. */
-bool gx_weights_as_codes(gx_algebra *algebra, const gx_expr *weight, gx_axis depth, int64_t block,
-                         gx_coded *out);
-
-typedef struct gx_bounds {
-    double low;
-    double high;
-} gx_bounds;
-
-gx_bounds gx_integer_bounds(const gx_expr *expr);
-
 /* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);
 

@@ -194,7 +194,8 @@ static const gx_expr *load_row(const reading *read, size_t input, const gx_dim *
     return gx_lower_load_broadcast(read->lowering, read->lowering->sources[input], STORE_RANK, at);
 }
 
-const gx_expr *gx_cache_nibble(gx_algebra *algebra, const gx_expr *pair, const gx_dim *channel) {
+/* A channel's int32 code of 4 bits, out of the byte that holds it. */
+static const gx_expr *nibble_of(gx_algebra *algebra, const gx_expr *pair, const gx_dim *channel) {
     const gx_dim *half = gx_dim_mod(algebra, channel, gx_dim_constant(algebra, 2));
     const gx_expr *top =
         gx_expr_binary(algebra, GX_EXPR_SHIFT_LEFT, gx_expr_cast(algebra, GX_I32, pair),
@@ -208,7 +209,7 @@ static const gx_expr *load_code(const reading *read, const gx_dim *slot) {
     if (gx_node_int(read->lowering->node, "bits", 8) == 8)
         return load_row(read, GX_READ_STORE, slot, channel);
     const gx_dim *pair = gx_dim_div(algebra, channel, gx_dim_constant(algebra, 2));
-    return gx_cache_nibble(algebra, load_row(read, GX_READ_STORE, slot, pair), channel);
+    return nibble_of(algebra, load_row(read, GX_READ_STORE, slot, pair), channel);
 }
 
 static const gx_expr *load_basis(const reading *read, const gx_dim *slot) {
@@ -276,13 +277,13 @@ const gx_op gx_op_cache_read = {"CacheRead",
 
 static gx_status infer_quantize(const gx_inference *inference) {
     gx_algebra *algebra = inference->algebra;
-    bool is_gated = gx_node_int(inference->node, "bits", 8) == 4;
+    bool is_int4 = gx_node_int(inference->node, "bits", 8) == 4;
     GX_TRY(gx_rule_type(inference, 0, GX_TYPES_FLOAT));
     GX_TRY(gx_rule_rank(inference, 0, GX_HEADS_RANK, GX_HEADS_RANK));
     gx_shape shape = gx_shape_of(inference->inputs[0]);
     int64_t channels = gx_dim_pin(algebra, shape.dims[GX_CHANNEL]);
-    shape.dims[GX_CHANNEL] = gx_dim_constant(algebra, gx_ceil_div(channels, is_gated ? 2 : 1));
-    gx_rule_output(inference, 0, is_gated ? GX_U8 : GX_I8, shape.rank, shape.dims);
+    shape.dims[GX_CHANNEL] = gx_dim_constant(algebra, gx_ceil_div(channels, is_int4 ? 2 : 1));
+    gx_rule_output(inference, 0, is_int4 ? GX_U8 : GX_I8, shape.rank, shape.dims);
     shape.dims[GX_CHANNEL] = gx_dim_constant(algebra, 1);
     return gx_rule_output(inference, 1, GX_F16, shape.rank, shape.dims);
 }
@@ -323,13 +324,13 @@ static const gx_expr *code_of(gx_lowering *lowering, const gx_prim *codes, gx_pr
 
 static gx_status lower_quantize(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
-    bool is_gated = gx_node_int(lowering->node, "bits", 8) == 4;
-    double greatest_code = is_gated ? 7 : 127;
+    bool is_int4 = gx_node_int(lowering->node, "bits", 8) == 4;
+    double greatest_code = is_int4 ? 7 : 127;
     gx_prim *scales = find_scales(lowering, greatest_code);
     gx_prim *codes = gx_lower_result(lowering, 0);
-    const gx_dim *first = gx_dim_affine(algebra, codes->index[GX_CHANNEL], is_gated ? 2 : 1, 0);
+    const gx_dim *first = gx_dim_affine(algebra, codes->index[GX_CHANNEL], is_int4 ? 2 : 1, 0);
     const gx_expr *code = code_of(lowering, codes, scales, first, greatest_code);
-    if (is_gated) {
+    if (is_int4) {
         const gx_expr *high =
             code_of(lowering, codes, scales, gx_dim_affine(algebra, first, 1, 1), greatest_code);
         code = gx_add(algebra, gx_and(algebra, code, gx_like(algebra, code, 15)),

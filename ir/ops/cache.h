@@ -84,7 +84,4 @@ const gx_dim *gx_cache_column(gx_algebra *algebra, const gx_prim *map, size_t ax
 const gx_dim *gx_cache_position(gx_lowering *lowering, size_t gaps, const gx_prim *map,
                                 const gx_dim *column, const gx_dim *total);
 
-/* A channel's int32 code of 4 bits, out of the byte that holds it. */
-const gx_expr *gx_cache_nibble(gx_algebra *algebra, const gx_expr *pair, const gx_dim *channel);
-
 #endif

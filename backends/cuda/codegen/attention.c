@@ -49,9 +49,9 @@ static void print_operands(gx_cuda_source *source) {
     const gx_attention *attention = &kernel->attention;
     gx_dtype type = attention->operand_type;
     const gx_cuda_operand operands[] = {
-        {"queries", "QUERIES", attention->queries.value, type, kernel->row, attention->depth},
-        {"keys", "KEYS", attention->keys.value, type, attention->key, attention->depth},
-        {"values", "VALUES", attention->values.value, type, attention->key, kernel->column}};
+        {"queries", "QUERIES", &attention->queries, type, kernel->row},
+        {"keys", "KEYS", &attention->keys, type, attention->key},
+        {"values", "VALUES", &attention->values, type, attention->key}};
     gx_cuda_define_macro(source, "OPERAND", source->config->arithmetic);
     for (size_t i = 0; i < GX_COUNT(operands); i++)
         gx_cuda_print_operand(source, &operands[i]);

@@ -108,12 +108,6 @@ const char *gx_cuda_fold_name(gx_expr_op fold) {
     return fold_names[fold];
 }
 
-bool gx_cuda_slot_is_constant(const gx_kernel *kernel, size_t slot) {
-    gx_buffer_role role = kernel->slots[slot].buffer->role;
-    return !kernel->slots[slot].is_written &&
-           (role == GX_BUFFER_CONSTANT || role == GX_BUFFER_PREPARED);
-}
-
 static const char *spell_type(gx_printer *printer, gx_dtype type) {
     (void)printer;
     return gx_cuda_value_type(type);
@@ -251,7 +245,7 @@ static void print_read(gx_printer *printer, size_t slot, const char *offset, siz
                        const char **values) {
     const gx_cuda_source *source = printer->context;
     const char *path = "";
-    if (gx_cuda_slot_is_constant(printer->kernel, slot))
+    if (gx_slot_is_constant(printer->kernel, slot))
         path = source->reads_early ? ", Path::EARLY" : ", Path::CONSTANT";
     const char *name = gx_printer_name(printer);
     if (printer->read_condition)

@@ -3,6 +3,7 @@
 #include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
+#include "ir/analysis/reads.h"
 
 /* Each takes a register for as long as the product runs. */
 #define MAX_SIDE_INPUTS 48
@@ -27,33 +28,16 @@ typedef struct store_part {
 
 typedef GX_ARRAY(store_part) part_list;
 
-typedef struct needs {
-    bool sum;
-    bool memory;
-} needs;
-
-static void note_need(void *context, const gx_expr *expr) {
-    needs *found = context;
-    found->sum |= expr->op == GX_EXPR_ARGUMENT;
-    found->memory |= expr->op == GX_EXPR_READ;
-}
-
-static needs needs_of(gx_algebra *algebra, const gx_expr *expr) {
-    needs found = {0};
-    gx_expr_visit(algebra, expr, note_need, &found);
-    return found;
-}
-
 /* Looks only among the parts that are surely computed. A float holds every side input exactly. */
 static void find_sides(side_search *search, const gx_expr *expr) {
     gx_arena *arena = gx_algebra_arena(search->algebra);
     if (search->found.count == search->room || gx_table_get_by_address(&search->seen, expr))
         return;
     gx_table_put_by_address(&search->seen, arena, expr, search);
-    needs need = needs_of(search->algebra, expr);
-    if (!need.memory)
+    gx_reads reads = gx_reads_of(search->algebra, expr);
+    if (reads.count == 0)
         return;
-    if (!need.sum && (expr->type == GX_F32 || expr->type == GX_BOOL)) {
+    if (!reads.has_argument && (expr->type == GX_F32 || expr->type == GX_BOOL)) {
         GX_PUSH(arena, search->found, expr);
     } else if (expr->op != GX_EXPR_REDUCE) {
         size_t count = expr->op == GX_EXPR_BRANCH ? 1 : expr->operand_count;
@@ -93,13 +77,13 @@ static part_list split_stores(gx_arena *arena, gx_stores stores) {
 /* Whether a condition is known ahead of the sums, and is the same for all lanes. */
 static bool is_known_early(gx_algebra *algebra, const gx_vector_axis *lanes,
                            const gx_expr *condition) {
-    needs need = needs_of(algebra, condition);
+    gx_reads reads = gx_reads_of(algebra, condition);
     const gx_expr *first = gx_vector_axis_expr(algebra, lanes, condition, 0);
     for (size_t lane = 1; lane < lanes->count; lane++) {
         if (gx_vector_axis_expr(algebra, lanes, condition, lane) != first)
             return false;
     }
-    return !need.sum && !need.memory;
+    return !reads.has_argument && reads.count == 0;
 }
 
 /* Returns the number of side inputs of all parts. */

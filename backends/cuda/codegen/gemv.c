@@ -63,9 +63,8 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     const gx_cuda_gemv_config *config = &source->config->gemv;
     bool has_int4_weights = config->run_chunks > 1;
     if (!has_int4_weights)
-        gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right.value,
-                                                         matmul->operand_type, kernel->column,
-                                                         matmul->depth});
+        gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", &matmul->right,
+                                                         matmul->operand_type, kernel->column});
     source->grid[0] = gx_dim_constant(algebra, config->blocks);
     gx_cuda_add_template(source, gx_source_tile_cuh);
     gx_cuda_add_template(source, gx_source_mma_cuh);

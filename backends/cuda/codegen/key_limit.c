@@ -1,14 +1,22 @@
-/* Tells attention's kernel where a query's keys end. */
-#include "backends/codegen/key_limit.h"
+/* Tells attention's kernel where a query's keys start and end. */
 #include "backends/cuda/codegen/products.h"
 
-void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted) {
-    gx_key_limit limit = gx_key_limit_find(source->algebra, &source->kernel->attention, is_wanted);
-    gx_cuda_define(source, "LIMITS_KEYS", limit.is_found);
-    gx_cuda_open_method(source, "index_t key_limit(index_t batch, index_t row)");
+#include "ir/analysis/key_range.h"
+
+static void print_bound(gx_cuda_source *source, const char *method, const gx_expr *bound) {
+    gx_cuda_open_method(source, "index_t %s(index_t batch, index_t row)", method);
     gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
     gx_printer_bind_index(source->printer, source->kernel->row.index, "row");
-    gx_print_line(source->printer, "return (index_t)%s;",
-                  gx_print_expr(source->printer, limit.end));
+    gx_print_line(source->printer, "return (index_t)%s;", gx_print_expr(source->printer, bound));
     gx_cuda_close_method(source);
+}
+
+void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted) {
+    const gx_attention *attention = &source->kernel->attention;
+    gx_key_range range =
+        is_wanted ? attention->key_range : gx_key_range_all(source->algebra, attention->key);
+    gx_cuda_define(source, "LIMITS_KEYS", range.has_end);
+    gx_cuda_define(source, "HAS_KEY_START", range.has_start);
+    print_bound(source, "key_limit", range.end);
+    print_bound(source, "key_start", range.start);
 }

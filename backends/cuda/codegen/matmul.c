@@ -87,9 +87,9 @@ void gx_cuda_generate_gemm(gx_cuda_source *source) {
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
     gx_cuda_size_method(source, "depth", matmul->depth.extent);
-    gx_cuda_print_operand(source, &(gx_cuda_operand){"left", "LEFT", matmul->left.value, type,
-                                                     kernel->row, matmul->depth});
-    gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", matmul->right.value, type,
-                                                     kernel->column, matmul->depth});
+    gx_cuda_print_operand(source,
+                          &(gx_cuda_operand){"left", "LEFT", &matmul->left, type, kernel->row});
+    gx_cuda_print_operand(
+        source, &(gx_cuda_operand){"right", "RIGHT", &matmul->right, type, kernel->column});
     gx_cuda_print_epilogue(source, gx_computing_type(type), GX_MAX_LANES);
 }

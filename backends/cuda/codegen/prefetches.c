@@ -18,7 +18,7 @@ static bool print_method(gx_cuda_source *source, const char *name, const char *r
         const gx_buffer *buffer = kernel->slots[slot].buffer;
         int64_t count = 0;
         size_t bytes = 0;
-        if (!gx_cuda_slot_is_constant(kernel, slot))
+        if (!gx_slot_is_constant(kernel, slot))
             continue;
         if (gx_dim_is_constant(buffer->count, &count) &&
             gx_dtype_bytes(buffer->type, count, &bytes) && bytes <= most_bytes)

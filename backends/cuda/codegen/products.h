@@ -6,14 +6,13 @@
 
 /* ---- Operands: see kernels/tile.cuh ---- */
 
-/* A matrix for each batch, whose lines run `along` the axis that is contiguous in a tile. */
+/* A matrix for each batch, whose lines are contiguous in a tile. */
 typedef struct gx_cuda_operand {
     const char *method; /* "left" */
     const char *prefix; /* of its constants: "LEFT" */
-    const gx_expr *value;
+    const gx_operand *source;
     gx_dtype type;
     gx_axis line;
-    gx_axis along;
 } gx_cuda_operand;
 
 /* Adds the operand's method and its constants _LANES, _IS_CONSTANT and _LINES_ARE_ADJACENT. */
@@ -22,9 +21,6 @@ void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operan
 /* Prints `value` at every lane into `to`, in a method whose `group` says which lanes. */
 void gx_cuda_print_values(gx_cuda_source *source, const gx_vector_axis *lanes,
                           const gx_expr *value);
-
-/* Whether `expr` may be computed before the kernel's inputs are ready. */
-bool gx_cuda_is_constant(const gx_cuda_source *source, const gx_expr *expr);
 
 /* Adds what kernels/dequant_int4.cuh needs, if a matmul's weights are 4-bit codes that it can
  * decode. */
@@ -54,7 +50,8 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
 void gx_cuda_print_score(gx_cuda_source *source);
 
-/* Adds key_limit(), past which a query's scores are all masked, and LIMITS_KEYS if that helps. */
+/* Adds key_start() and key_limit(), outside which a query's scores are all masked. HAS_KEY_START
+ * and LIMITS_KEYS say whether each helps; unless `is_wanted` they leave all keys. */
 void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted);
 
 #endif

@@ -107,7 +107,7 @@ static bool is_direct_read(void *context, const gx_expr *read) {
 
 static bool is_weight_read(void *context, const gx_expr *read) {
     const gx_printer *printer = context;
-    return gx_cuda_slot_is_constant(printer->kernel, read->slot) && is_direct_read(context, read);
+    return gx_slot_is_constant(printer->kernel, read->slot) && is_direct_read(context, read);
 }
 
 /* All passes' reads go first, and those of weights before the previous kernel has ended. */

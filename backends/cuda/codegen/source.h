@@ -72,7 +72,4 @@ void gx_cuda_cover(gx_cuda_source *source, const gx_dim *count, int64_t per_bloc
 /* The C++ name of a computing type, such as "float"; "index_t" for GX_NONE. */
 const char *gx_cuda_value_type(gx_dtype type);
 
-/* Whether a slot is complete before the kernel starts, so that it may be read at any time. */
-bool gx_cuda_slot_is_constant(const gx_kernel *kernel, size_t slot);
-
 #endif

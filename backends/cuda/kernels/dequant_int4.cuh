@@ -1,4 +1,5 @@
-// Decodes 4-bit weights to halves, a run of 32 at a time. See ../nibbles.c for the formats.
+// Decodes 4-bit weights to 16-bit operands, a run of 32 at a time. See ../codegen/dequant_int4.c
+// for the formats.
 
 // What the 32 codes of a run share. A weight is its level * scale - drop.
 struct Scaling {
@@ -11,6 +12,15 @@ INLINE unsigned pick_bytes(unsigned first, unsigned second, unsigned choices) {
     unsigned picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(first), "r"(second), "r"(choices));
     return picked;
+}
+
+// On two operands at once, with one rounding.
+INLINE unsigned multiply_add(unsigned pair, unsigned factors, unsigned addends) {
+    if constexpr (OPERAND == OPERAND_BF16)
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+    else
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+    return pair;
 }
 
 #ifdef INT4_CODEBOOK
@@ -39,6 +49,27 @@ INLINE void find_levels(unsigned codes, const Scaling &, unsigned (&pairs)[4]) {
 // It is quicker to let the halves come out in the order 0, 4, 1, 5, 2, 6, 3, 7.
 constexpr bool LEVELS_ARE_IN_ORDER = NEEDS_INT4_IN_ORDER;
 
+#if OPERAND == OPERAND_BF16
+
+// 0x4300 is the bfloat16 128, whose 7 low bits count units. That is too few for a byte's high code,
+// so each code is shifted down.
+INLINE void find_levels(unsigned codes, const Scaling &scaling, unsigned (&pairs)[4]) {
+    codes ^= INT4_SIGNS * 0x11111111u;
+    const unsigned biases = pack_operands(-128.0f - scaling.zero, -128.0f - scaling.zero);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const unsigned shifted = LEVELS_ARE_IN_ORDER
+                                     ? pick_bytes(codes, codes >> 4, 0x0400 + 0x0101 * i)
+                                     : codes >> 4 * i;
+        asm("lop3.b32 %0, %1, 0x000f000f, 0x43004300, 0xea;" // (a & b) | c
+            : "=r"(pairs[i])
+            : "r"(shifted));
+        pairs[i] = multiply_add(pairs[i], 0x3f803f80, biases);
+    }
+}
+
+#else
+
 // 0x6400 is the half 1024, whose low bits count units: a code put there needs no conversion.
 INLINE void find_levels(unsigned codes, const Scaling &scaling, unsigned (&pairs)[4]) {
     codes ^= INT4_SIGNS * 0x11111111u;
@@ -57,8 +88,29 @@ INLINE void find_levels(unsigned codes, const Scaling &scaling, unsigned (&pairs
         asm("lop3.b32 %0, %1, %2, 0x64006400, 0xea;" // (a & b) | c
             : "=r"(pairs[i])
             : "r"(bytes), "r"(mask));
-        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pairs[i]) : "r"(units), "r"(biases));
+        pairs[i] = multiply_add(pairs[i], units, biases);
     }
+}
+
+#endif
+#endif
+
+#ifdef INT4_WIDE_SCALES
+
+// An operand cannot hold the scale, and rounding it would bias a whole block. So the weight is
+// level * high + level * low, where `low` is what rounding took from the scale.
+INLINE unsigned scale_levels(unsigned levels, const Scaling &scaling) {
+    const unsigned high = pack_operands(scaling.scale, scaling.scale);
+    const float low =
+        scaling.scale - (OPERAND == OPERAND_BF16 ? BF16::decode(high) : F16::decode(high));
+    return multiply_add(levels, high, multiply_add(levels, pack_operands(low, low), 0));
+}
+
+#else
+
+INLINE unsigned scale_levels(unsigned levels, const Scaling &scaling) {
+    return multiply_add(levels, pack_operands(scaling.scale, scaling.scale),
+                        pack_operands(-scaling.drop, -scaling.drop));
 }
 
 #endif
@@ -68,10 +120,7 @@ INLINE uint4 dequant_int4(unsigned codes, const Scaling &scaling) {
     find_levels(codes, scaling, pairs);
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        asm("fma.rn.f16x2 %0, %0, %1, %2;"
-            : "+r"(pairs[i])
-            : "r"(pack_operands(scaling.scale, scaling.scale)),
-              "r"(pack_operands(-scaling.drop, -scaling.drop)));
+        pairs[i] = scale_levels(pairs[i], scaling);
     return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
 }
 

@@ -105,15 +105,13 @@ fn run(group: i32, thread: i32) {
     let block = quotient(group, SPLITS);
     let batch = quotient(block, BLOCKS_DOWN);
     let first_row = 4 * modulo(block, BLOCKS_DOWN);
-    let last_row = first_row + BLOCK_ROWS - 1;
-    let keys = max(max(key_limit(batch, first_row), key_limit(batch, min(first_row + 1, last_row))),
-                   max(key_limit(batch, min(first_row + 2, last_row)), key_limit(batch, last_row)));
+    let seen = keys_of_rows(batch, first_row, first_row + BLOCK_ROWS - 1);
     store_fused_appends(batch, quotient(thread, TEAM), modulo(thread, TEAM), thread);
 
     let queries = query_channels(batch, first_row, modulo(thread, TEAM));
-    let share = 2 * TEAMS * quotient(keys + 2 * TEAMS * SPLITS - 1, 2 * TEAMS * SPLITS);
-    let start = modulo(group, SPLITS) * share;
-    let end = min(start + share, keys);
+    let share = 2 * TEAMS * quotient(max(seen.y - seen.x, 0) + 2 * TEAMS * SPLITS - 1, 2 * TEAMS * SPLITS);
+    let start = seen.x + modulo(group, SPLITS) * share;
+    let end = min(start + share, seen.y);
     var running = Running(lowest_peak(), vec4<f32>(), array<Channels, 4>());
     for (var first_key = start; first_key < end; first_key += 2 * TEAMS) {
         running = add_keys(running, batch, first_row, queries, first_key + quotient(thread, TEAM), end, thread);

@@ -10,7 +10,9 @@ const KEY_SLICES = ACROSS / CHANNEL_QUADS;
 // The weights of each thread's four keys, and in the end its sums for each query.
 var<workgroup> weights: array<array<vec4<f32>, THREADS>, 4>;
 
-var<workgroup> greatest_limit: atomic<i32>;
+var<workgroup> least_start: atomic<i32>;
+
+var<workgroup> greatest_end: atomic<i32>;
 
 // Keys past the end weigh nothing, and must not bring a NaN.
 fn add_key(sums: mat4x4<f32>, weight: vec4<f32>, batch: i32, key: i32, column: i32) -> mat4x4<f32> {
@@ -41,21 +43,24 @@ fn put_weight(lane: i32, thread: i32, key: i32, exponent: vec4<f32>) -> vec4<f32
     return weight;
 }
 
-// The end of the keys that any of the tile's queries sees.
-fn end_of_keys(batch: i32, first_row: i32, thread: i32) -> i32 {
+// The start, in whole tiles, and the end of the keys that any of the tile's queries sees.
+fn keys_of_tile(batch: i32, first_row: i32, thread: i32) -> vec2<i32> {
     if (!LIMITS_KEYS) {
-        return key_count();
+        return vec2(0, key_count());
     }
     // wgpu-native does not zero a workgroup's memory.
     if (thread == 0) {
-        atomicStore(&greatest_limit, 0);
+        atomicStore(&least_start, key_count());
+        atomicStore(&greatest_end, 0);
     }
     workgroupBarrier();
     if (thread < TILE_ROWS) {
-        atomicMax(&greatest_limit, key_limit(batch, first_row + thread));
+        let own = key_range(batch, first_row + thread);
+        atomicMin(&least_start, own.x);
+        atomicMax(&greatest_end, own.y);
     }
     workgroupBarrier();
-    return atomicLoad(&greatest_limit);
+    return vec2(quotient(atomicLoad(&least_start), TILE_COLUMNS) * TILE_COLUMNS, atomicLoad(&greatest_end));
 }
 
 // The last queries come first, since under a causal mask they take longest.
@@ -63,7 +68,7 @@ fn run(group: i32, thread: i32) {
     let batches = quotient(group_count(), tiles_down());
     let batch = modulo(group, batches);
     let first_row = (tiles_down() - 1 - quotient(group, batches)) * TILE_ROWS;
-    let end = end_of_keys(batch, first_row, thread);
+    let seen = keys_of_tile(batch, first_row, thread);
     let team = quotient(thread, ACROSS);
     let member = modulo(thread, ACROSS);
     let own_row = first_row + 4 * team;
@@ -72,7 +77,7 @@ fn run(group: i32, thread: i32) {
     var peak = lowest_peak();
     var weight = vec4<f32>();
     var sums = mat4x4<f32>();
-    for (var first_key = 0; first_key < end; first_key += TILE_COLUMNS) {
+    for (var first_key = seen.x; first_key < seen.y; first_key += TILE_COLUMNS) {
         let key = first_key + 4 * member;
         let products = multiply_tile(batch, first_row, first_key, thread, team, member);
         let scores = score_four_keys(batch, own_row, key, products);
@@ -87,7 +92,7 @@ fn run(group: i32, thread: i32) {
         workgroupBarrier();
 
         // Eight reads are under way at once; drivers do not unroll this loop.
-        let keys = min(TILE_COLUMNS, end - first_key);
+        let keys = min(TILE_COLUMNS, seen.y - first_key);
         for (var quad = 2 * quotient(member, CHANNEL_QUADS); 4 * quad < keys; quad += 2 * KEY_SLICES) {
             sums = add_four_keys(sums, team * ACROSS + quad, batch, first_key + 4 * quad, column);
             sums = add_four_keys(sums, team * ACROSS + quad + 1, batch, first_key + 4 * quad + 4, column);

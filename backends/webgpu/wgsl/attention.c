@@ -2,7 +2,6 @@
  */
 #include "backends/webgpu/wgsl/attention.h"
 
-#include "backends/codegen/key_limit.h"
 #include "base/checked.h"
 
 #include <inttypes.h>
@@ -141,16 +140,18 @@ static void note_loops(gx_wgsl_writer *writer, gx_vector_axis depth, int64_t thr
                       gx_dim_constant(algebra, GX_WGSL_QUAD * (__builtin_ctzll(threads) + 8)));
 }
 
-void gx_wgsl_write_key_limit(gx_wgsl_writer *writer) {
+static void write_key_range(gx_wgsl_writer *writer) {
     gx_printer *printer = writer->printer;
     const gx_kernel *kernel = writer->kernel;
-    gx_key_limit limit = gx_key_limit_find(writer->algebra, &kernel->attention, true);
-    gx_print_line(printer, "const LIMITS_KEYS = %s;", limit.is_found ? "true" : "false");
-    gx_print_open(printer, "fn key_limit(batch: i32, row: i32) -> i32");
+    const gx_key_range *range = &kernel->attention.key_range;
+    gx_print_line(printer, "const LIMITS_KEYS = %s;",
+                  range->has_start || range->has_end ? "true" : "false");
+    gx_print_open(printer, "fn key_range(batch: i32, row: i32) -> vec2<i32>");
     gx_printer_bind_index(printer, kernel->batch.index, "batch");
     gx_printer_bind_index(printer, kernel->row.index, "min(row, query_count() - 1)");
-    gx_print_line(printer, "return %s;",
-                  gx_print_expr(printer, gx_expr_cast(writer->algebra, GX_I32, limit.end)));
+    const char *start = gx_print_expr(printer, gx_expr_cast(writer->algebra, GX_I32, range->start));
+    const char *end = gx_print_expr(printer, gx_expr_cast(writer->algebra, GX_I32, range->end));
+    gx_print_line(printer, "return vec2<i32>(%s, %s);", start, end);
     gx_print_close(printer);
 }
 
@@ -195,6 +196,7 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
                   attention->empty_rows_are_zero ? "true" : "false");
     gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
     gx_wgsl_define_size(writer, "key_count", attention->key.extent);
+    write_key_range(writer);
     write_scores_of(writer);
     gx_wgsl_write_store_sums(writer, GX_F32);
     gx_text_append(&writer->text, gx_source_softmax_wgsl);

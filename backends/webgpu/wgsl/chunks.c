@@ -1,25 +1,15 @@
 #include "backends/webgpu/wgsl/chunks.h"
 
 #include "base/checked.h"
-#include "base/dtype.h"
 
 enum {
     QUAD = GX_WGSL_QUAD
 };
 
 /* Codes of 4 bits are mostly read as bytes, two in each. */
-static void note_run(void *context, const gx_expr *expr) {
-    int64_t *run = context;
-    if (expr->op != GX_EXPR_READ)
-        return;
-    int64_t bits = (int64_t)gx_dtype_bits(expr->stored);
-    *run = gx_max(*run, GX_WGSL_WIDEST_ACCESS * 8 / (bits <= 8 ? 4 : bits));
-}
-
-int64_t gx_wgsl_widest_run(gx_wgsl_writer *writer, const gx_expr *operand) {
-    int64_t run = QUAD;
-    gx_expr_visit(writer->algebra, operand, note_run, &run);
-    return run;
+int64_t gx_wgsl_widest_run(const gx_operand *operand) {
+    int64_t bits = (int64_t)operand->reads.narrowest_bits;
+    return gx_max(QUAD, GX_WGSL_WIDEST_ACCESS * 8 / (bits <= 8 ? 4 : bits));
 }
 
 /* The turn and the run get variables of their own, so that a convolution's place in its window

@@ -14,7 +14,7 @@ typedef struct gx_wgsl_runs {
 } gx_wgsl_runs;
 
 /* The run that takes one 16-byte read of the operand's narrowest elements. */
-int64_t gx_wgsl_widest_run(gx_wgsl_writer *writer, const gx_expr *operand);
+int64_t gx_wgsl_widest_run(const gx_operand *operand);
 
 /* Adds run number `run` of chunk number `turn` of each operand. Both are WGSL's variables. */
 void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t count,

@@ -208,7 +208,6 @@ void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer) {
     gx_wgsl_note_loop(writer, attention->key.index, keys);
     gx_wgsl_note_stores(writer, QUAD);
     write_fused_appends(writer, shape.team);
-    gx_wgsl_write_key_limit(writer);
     write_queries(writer, &shape);
     write_line_reader(writer, "key_channels", attention->keys.value, attention->depth, shape.team);
     write_line_reader(writer, "value_channels", attention->values.value, kernel->column,

@@ -39,11 +39,10 @@ static bool fits(const gx_wgsl_target *target, const gemv_shape *shape) {
 static gemv_shape choose_shape(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     int64_t depth = gx_wgsl_at_most_extent(kernel->matmul.depth.extent, INT32_MAX);
-    gemv_shape shape = {
-        .rows = gx_wgsl_at_most_extent(kernel->row.extent, GX_WGSL_GEMV_ROWS),
-        .columns = QUAD,
-        .run = gx_min(2 * gx_wgsl_widest_run(writer, kernel->matmul.right.value), LONGEST_RUN),
-        .threads = THREADS};
+    gemv_shape shape = {.rows = gx_wgsl_at_most_extent(kernel->row.extent, GX_WGSL_GEMV_ROWS),
+                        .columns = QUAD,
+                        .run = gx_min(2 * gx_wgsl_widest_run(&kernel->matmul.right), LONGEST_RUN),
+                        .threads = THREADS};
     if (shape.rows == 1 &&
         gx_wgsl_at_most_extent(kernel->column.extent, MANY_COLUMNS) == MANY_COLUMNS)
         shape.columns *= 2;

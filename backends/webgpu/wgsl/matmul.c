@@ -35,17 +35,10 @@ static gx_dtype sum_type(const gx_kernel *kernel) {
 
 /* ---- Choosing a tiling ---- */
 
-static void note_narrowest(void *context, const gx_expr *expr) {
-    size_t *narrowest = context;
-    if (expr->op == GX_EXPR_READ && gx_dtype_bits(expr->stored) < *narrowest)
-        *narrowest = gx_dtype_bits(expr->stored);
-}
-
 /* A word of the weights should be read once, not once for each of its elements. */
 static size_t depth_lanes_wanted(const gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
-    size_t narrowest = 32;
-    gx_expr_visit(writer->algebra, kernel->matmul.right.value, note_narrowest, &narrowest);
+    size_t narrowest = kernel->matmul.right.reads.narrowest_bits;
     if (writer->target->favours_cpu && !writer->spreads_widely)
         return narrowest < 32 ? 2 : 1;
     if (narrowest <= 8 && gx_dim_is(kernel->row.extent, 1))

@@ -20,7 +20,7 @@ enum {
 };
 
 static bool fits(const gx_wgsl_target *target, const gx_wgsl_tiling *tiles) {
-    int64_t quads = gx_wgsl_tiling_quads(tiles) + QUADS_PER_THREAD * tiles->threads + 1;
+    int64_t quads = gx_wgsl_tiling_quads(tiles) + QUADS_PER_THREAD * tiles->threads + 2;
     return quads * GX_WGSL_WIDEST_ACCESS <= target->shared_bytes;
 }
 
@@ -58,11 +58,10 @@ void gx_wgsl_write_tiled_attention(gx_wgsl_writer *writer) {
     gx_wgsl_set_grid(writer, tiles.threads, gx_dim_mul(algebra, kernel->batch.extent, down), 1);
     gx_wgsl_define_size(writer, "tiles_down", down);
     gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
-    gx_wgsl_operands operands = {attention->queries.value, attention->keys.value, attention->key,
+    gx_wgsl_operands operands = {&attention->queries, &attention->keys, attention->key,
                                  attention->depth, GX_F32};
     const gx_dim *turns = gx_wgsl_write_tiles(writer, &tiles, &operands);
     gx_wgsl_write_values(writer);
-    gx_wgsl_write_key_limit(writer);
     gx_wgsl_write_quad_fold(writer, "team_peak", "max(total, other)", team, rounds);
     gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", team, gx_dim_constant(algebra, 1));
     gx_text_append(&writer->text, gx_source_tiled_attention_wgsl);

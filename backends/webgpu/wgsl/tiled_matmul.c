@@ -108,8 +108,8 @@ void gx_wgsl_write_tiled_matmul(gx_wgsl_writer *writer, gx_dtype type) {
     writer->shader->variant =
         gx_arena_printf(writer->arena, "%" PRId64 "x%" PRId64 " tiles", tiles.rows, tiles.columns);
     define_grid(writer, &tiles);
-    gx_wgsl_operands operands = {matmul->left.value, matmul->right.value, kernel->column,
-                                 matmul->depth, type};
+    gx_wgsl_operands operands = {&matmul->left, &matmul->right, kernel->column, matmul->depth,
+                                 type};
     gx_wgsl_note_loop(writer, matmul->depth.index, gx_wgsl_write_tiles(writer, &tiles, &operands));
     write_partials(writer->printer, &tiles);
     gx_wgsl_write_store_sums(writer, type);

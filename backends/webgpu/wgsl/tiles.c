@@ -31,6 +31,7 @@ typedef struct operand_tile {
     gx_axis depth;
     int64_t lines;
     int64_t chunk;
+    int64_t widest_run;
 } operand_tile;
 
 /* How the threads share a tile: each takes the same run of `count` lines, `step` apart. */
@@ -41,8 +42,8 @@ typedef struct sharing {
     int64_t count;
 } sharing;
 
-static sharing share_tile(gx_wgsl_writer *writer, const operand_tile *tile, int64_t threads) {
-    int64_t length = gx_min(gx_wgsl_widest_run(writer, tile->operand), tile->chunk);
+static sharing share_tile(const operand_tile *tile, int64_t threads) {
+    int64_t length = gx_min(tile->widest_run, tile->chunk);
     length = gx_max(gx_min(length, tile->lines * tile->chunk / threads), QUAD);
     int64_t per_line = tile->chunk / length;
     int64_t step = threads / per_line;
@@ -95,7 +96,7 @@ static void write_put(gx_printer *printer, const operand_tile *tile, const shari
 }
 
 static void write_operand(gx_wgsl_writer *writer, const operand_tile *tile, int64_t threads) {
-    sharing shares = share_tile(writer, tile, threads);
+    sharing shares = share_tile(tile, threads);
     int64_t elements = shares.count * shares.length;
     gx_print_line(writer->printer, "alias %s_share = array<vec4<%s>, %" PRId64 ">;", tile->name,
                   gx_wgsl_type(tile->operand->type), elements / QUAD);
@@ -145,11 +146,12 @@ const gx_dim *gx_wgsl_write_tiles(gx_wgsl_writer *writer, const gx_wgsl_tiling *
     gx_print_line(writer->printer, "alias Sum = %s;", gx_wgsl_type(operands->type));
     gx_print_line(writer->printer, "alias Sums = array<vec4<Sum>, PARTS>;");
 
-    const gx_expr *left = gx_expr_cast(algebra, operands->type, operands->left);
-    const gx_expr *right = gx_expr_cast(algebra, operands->type, operands->right);
-    operand_tile sides[] = {
-        {"left", left, writer->kernel->row, operands->depth, tiles->rows, tiles->chunk},
-        {"right", right, operands->column, operands->depth, tiles->columns, tiles->chunk}};
+    const gx_expr *left = gx_expr_cast(algebra, operands->type, operands->left->value);
+    const gx_expr *right = gx_expr_cast(algebra, operands->type, operands->right->value);
+    operand_tile sides[] = {{"left", left, writer->kernel->row, operands->depth, tiles->rows,
+                             tiles->chunk, gx_wgsl_widest_run(operands->left)},
+                            {"right", right, operands->column, operands->depth, tiles->columns,
+                             tiles->chunk, gx_wgsl_widest_run(operands->right)}};
     for (size_t i = 0; i < GX_COUNT(sides); i++)
         write_operand(writer, &sides[i], tiles->threads);
     write_add_products(writer->printer, tiles);

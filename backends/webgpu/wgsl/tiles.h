@@ -17,8 +17,8 @@ typedef struct gx_wgsl_tiling {
 } gx_wgsl_tiling;
 
 typedef struct gx_wgsl_operands {
-    const gx_expr *left;  /* of the kernel's batch and row, and of `depth` */
-    const gx_expr *right; /* of the batch, `column` and `depth` */
+    const gx_operand *left;  /* of the kernel's batch and row, and of `depth` */
+    const gx_operand *right; /* of the batch, `column` and `depth` */
     gx_axis column;
     gx_axis depth;
     gx_dtype type; /* of the sums */

@@ -1,5 +1,7 @@
 #include "tests/c/support/webgpu_rig.h"
 
+#include "ir/analysis/operand.h"
+
 #include "base/dtype.h"
 
 #include <stdio.h>
@@ -111,6 +113,7 @@ size_t gx_rig_output(gx_rig *rig, gx_dtype type, const gx_expr *value) {
 
 gx_status gx_rig_compile(gx_rig *rig) {
     size_t declined = 0;
+    gx_kernel_describe(rig->algebra, &rig->kernel);
     return backend->compile(rig->device, rig->algebra, &rig->kernel, 1, &rig->program, &declined,
                             &rig->error);
 }

@@ -21,6 +21,7 @@ POSITIONS = """
     products = MatMul(q, turned)
     causal = LessOrEqual(key, row)
     recent = Less(age, window)
+    both = And(causal, recent)
 """
 # How each mask makes `scores`, the ages that it leaves, and whether it has a start and an end.
 MASKS = {
@@ -36,12 +37,12 @@ MASKS = {
         (1, 1),
     ),
     "added": (
-        "both = And(causal, recent)  bias = Where(both, none, hidden)  scores = Add(products, bias)",
+        "bias = Where(both, none, hidden)  scores = Add(products, bias)",
         (0, 69),
         (1, 1),
     ),
     "lowest": (
-        "both = And(causal, recent)  bias = Where(both, none, lowest)  scores = Add(products, bias)",
+        "bias = Where(both, none, lowest)  scores = Add(products, bias)",
         (0, 69),
         (1, 1),
     ),
@@ -57,7 +58,11 @@ def masked_attention(mask, feed, window=70):
     text = f"{POSITIONS} {mask} weights = Softmax(scores) y = MatMul(weights, v)"
     numbers = {"zero": np.int64(0), "one": np.int64(1), "window": np.int64(window)}
     scores = {"none": np.float32(0), "hidden": np.float32(-np.inf), "lowest": LOWEST}
-    return layer_model(text, feed, last=np.int64([1]), **numbers, **scores)
+    model = layer_model(text, feed, last=np.int64([1]), **numbers, **scores)
+    del model.graph.output[:-1]  # the conditions that this mask does not use
+    for value, length in zip(model.graph.input, ["queries", "keys", "keys"], strict=True):
+        value.type.tensor_type.shape.dim[2].dim_param = length
+    return model
 
 
 def heads(queries, keys):

@@ -3,8 +3,10 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
-from layers import filled, layer_model
+from harness import make_model
+from layers import filled
 
 LOWEST = np.finfo(np.float32).min
 POSITIONS = """
@@ -58,11 +60,10 @@ def masked_attention(mask, feed, window=70):
     text = f"{POSITIONS} {mask} weights = Softmax(scores) y = MatMul(weights, v)"
     numbers = {"zero": np.int64(0), "one": np.int64(1), "window": np.int64(window)}
     scores = {"none": np.float32(0), "hidden": np.float32(-np.inf), "lowest": LOWEST}
-    model = layer_model(text, feed, last=np.int64([1]), **numbers, **scores)
-    del model.graph.output[:-1]  # the conditions that this mask does not use
-    for value, length in zip(model.graph.input, ["queries", "keys", "keys"], strict=True):
-        value.type.tensor_type.shape.dim[2].dim_param = length
-    return model
+    nodes = onnx.parser.parse_graph(f"test () => () {{ {text} }}").node
+    shapes = {name: [1, 2, "queries" if name == "q" else "keys", 8] for name in feed}
+    constants = {"last": np.int64([1]), **numbers, **scores}
+    return make_model(nodes, feed, initializers=constants, shapes=shapes)
 
 
 def heads(queries, keys):

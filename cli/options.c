@@ -61,7 +61,7 @@ static const flag flags[] = {
     {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL | GENERATE,
      "the seed of generated inputs and of sampling (0)"},
     {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | TEST | CHECK | GENERATE | QUANTIZE,
-     "write outputs, check's faulty piece, generate's logits or quantize's model"},
+     "write outputs, check's reproducer, generate's logits or quantize's model"},
     {"backends", 'b', "LIST", TEXT, AT(run.backends), RUNNING,
      "by preference, such as cuda,webgpu; cpu_ref is the implied last"},
     {"no-fallback", 0, "", SWITCH, AT(run.no_fallback), RUNNING,

@@ -180,6 +180,17 @@ def test_all_code_is_well_formed_even_if_it_cannot_run_here(gx, page, tmp_path):
                 assert set(re.findall(r"(?<= )--?[a-z][\w-]*", command)) <= known, where
 
 
+def test_the_worked_example_shows_what_gx_prints(gx, nvrtc, tmp_path):
+    """But for the configurations and the bytes, which follow the tuning."""
+    page = ROOT / "docs" / "architecture.md"
+    writing, planning = blocks_of(page)
+    call(sys.executable, "-c", writing.code, cwd=tmp_path)
+    _, command, model, *options = planning.code.split()
+    printed = gx.run(command, tmp_path / model, *options).stdout
+    tuned = re.compile(r"  \[.*\]$|^memory: .*", re.MULTILINE)
+    assert tuned.sub("", printed) in tuned.sub("", page.read_text())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text())

@@ -118,7 +118,8 @@ typedef struct gx_matmul {
     /* It is within the policy's GEMV limits, has no batches, a constant depth and constant 16-bit
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
     bool is_gemv;
-    gx_panels panels; /* with elements of 16 bits, `left` fits an int16 too */
+    int64_t most_rows; /* of a GEMV; a guard keeps it so */
+    gx_panels panels;  /* with elements of 16 bits, `left` fits an int16 too */
 
     /* Only even columns have stores, and argument 1 is the sum of the next column. */
     bool is_gated;

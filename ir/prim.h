@@ -88,8 +88,9 @@ struct gx_prim {
     bool is_repacked;    /* a map that makes weights quicker to read, and so is always stored */
     bool is_interleaved; /* neighbours in its reader come from slices with different masks */
 
-    /* A map that unpacks a paged cache as [batch, heads, columns, channels]: its readers compute
-     * it, and it is not stored. The rows that its stores have just got are its last columns. */
+    /* A map that reads a paged cache through its table, and is never stored:
+     *     view[batch, head, t, c] = store[head, table[batch, t / page] * page + t % page, c]
+     * The rows that this run has appended to the stores are at its last values of t. */
     bool is_paged_view;
 
     gx_expr_op fold;

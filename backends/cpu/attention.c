@@ -236,11 +236,11 @@ void gx_cpu_divide_attention(gx_cpu_worker *worker, gx_cpu_job *job) {
                   (double)(sizes.depth + sizes.columns);
     if (work < SHARED_PRODUCTS)
         job->threads = 1;
-    int64_t pieces = 1;
-    while (gx_cpu_balance(job->batches * pieces, job->threads) < even_enough &&
-           job->rows / pieces >= BLOCK_ROWS)
-        pieces++;
-    job->rows_per_task = gx_ceil_div(job->rows, pieces);
+    int64_t shares = 1;
+    while (gx_cpu_balance(job->batches * shares, job->threads) < even_enough &&
+           job->rows / shares >= BLOCK_ROWS)
+        shares++;
+    job->rows_per_task = gx_ceil_div(job->rows, shares);
     job->columns_per_task = job->columns;
     int64_t values = sizes.keys * gx_cpu_round_up(sizes.columns, GX_CPU_WIDEST_PANEL);
     job->scratch_bytes = sizeof(scratch) + (size_t)(key_elements(&sizes) + values) * sizeof(float);

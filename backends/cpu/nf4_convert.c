@@ -19,7 +19,7 @@ enum {
 
 typedef struct conversion {
     const gx_blockwise_job *job;
-    const gx_codebook *book;
+    const gx_codebook *codebook;
     gx_cpu_loop transfer; /* between the caller's values and floats */
 } conversion;
 
@@ -39,7 +39,8 @@ static float greatest_magnitude(const float *values, int64_t count) {
     return result;
 }
 
-static void encode_run(const gx_codebook *book, const float *values, float scale, uint8_t *out) {
+static void encode_run(const gx_codebook *codebook, const float *values, float scale,
+                       uint8_t *out) {
     float numbers[RUN];
     float keys[RUN];
     int32_t ranks[RUN] = {0};
@@ -48,15 +49,15 @@ static void encode_run(const gx_codebook *book, const float *values, float scale
         numbers[i] = isnan(product) ? 0 : product;
         keys[i] = fabsf(numbers[i]);
     }
-    const float *compared = book->has_sign_bit ? keys : numbers;
-    for (size_t rank = 0; rank < book->limit_count; rank++) {
-        float limit = book->limits[rank];
+    const float *compared = codebook->has_sign_bit ? keys : numbers;
+    for (size_t rank = 0; rank < codebook->limit_count; rank++) {
+        float limit = codebook->limits[rank];
         for (int i = 0; i < RUN; i++)
             ranks[i] += compared[i] > limit;
     }
     /* In NF4 a code is its rank. */
-    for (int i = 0; i < RUN && book->has_sign_bit; i++)
-        ranks[i] = book->codes[ranks[i]] + 8 * (numbers[i] < 0);
+    for (int i = 0; i < RUN && codebook->has_sign_bit; i++)
+        ranks[i] = codebook->codes[ranks[i]] + 8 * (numbers[i] < 0);
     for (int i = 0; i < RUN; i += 2)
         out[i / 2] = (uint8_t)(ranks[i] << 4 | ranks[i + 1]);
 }
@@ -77,7 +78,7 @@ static void quantize_tile(const conversion *task, int64_t first, int64_t count) 
         packed->absmax[(first + start) / packed->block_size] = absmax;
         float scale = absmax >= FLT_MIN ? 1.0F / absmax : 0.0F;
         for (int64_t at = start; at < start + packed->block_size; at += RUN)
-            encode_run(task->book, values + at, scale, codes + at / 2);
+            encode_run(task->codebook, values + at, scale, codes + at / 2);
     }
     memcpy((uint8_t *)packed->codes + first / 2, codes, (size_t)gx_ceil_div(count, 2));
 }
@@ -90,7 +91,7 @@ static void dequantize_tile(const conversion *task, int64_t first, int64_t count
         float absmax = gx_blockwise_absmax(task->job, (first + start) / packed->block_size);
         float entries[GX_CODEBOOK_SIZE];
         for (int code = 0; code < GX_CODEBOOK_SIZE; code++)
-            entries[code] = task->book->values[code] * absmax;
+            entries[code] = task->codebook->values[code] * absmax;
         int64_t end = gx_min(start + packed->block_size, count);
         for (int64_t at = start; at < end; at += 2) {
             values[at] = entries[codes[at / 2] >> 4];

@@ -215,13 +215,13 @@ static void become_attention(match *found, const gx_product *first, const gx_exp
     for (size_t i = 0; i < product->axis_count; i++)
         if (gx_expr_uses(fusion->algebra, parts[GX_PART_RIGHT], product->axes[i].index))
             product->roles[i] = GX_ROLE_BATCH;
-    product->key = found->key;
+    product->attention.key = found->key;
     product->depth_count = first->depth_count;
     memcpy(product->depth, first->depth, sizeof(product->depth));
     if (product->operand_type != first->operand_type)
         product->operand_type = GX_F32;
-    product->is_convolution = false;
-    product->empty_rows_are_zero = found->zeroes_empty_rows;
+    product->matmul = (gx_matmul_form){0};
+    product->attention.empty_rows_are_zero = found->zeroes_empty_rows;
     for (size_t i = product->axis_count; i-- > 0;)
         if (product->roles[i] == GX_ROLE_BATCH && product->axis_count < GX_MAX_PRIM_RANK)
             share_keys_along(fusion, found->unit, i);

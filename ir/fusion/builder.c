@@ -7,13 +7,16 @@
 #define TF32_HALF_PLACE 0x1000
 
 gx_buffer *gx_emitter_buffer(gx_emitter *schedule, gx_unit *unit) {
-    unit = unit->state ? unit->state : unit;
-    if (!unit->buffer) {
-        unit->buffer = gx_unit_make_buffer(schedule->fusion, unit);
-        unit->buffer->id = schedule->buffers.count;
-        GX_PUSH(schedule->fusion->arena, schedule->buffers, unit->buffer);
+    unit = unit->in_place.state ? unit->in_place.state : unit;
+    gx_arena *arena = schedule->fusion->arena;
+    gx_buffer *buffer = gx_table_get_by_address(&schedule->buffers_by_unit, unit);
+    if (!buffer) {
+        buffer = gx_unit_make_buffer(schedule->fusion, unit);
+        buffer->id = schedule->buffers.count;
+        GX_PUSH(arena, schedule->buffers, buffer);
+        gx_table_put_by_address(&schedule->buffers_by_unit, arena, unit, buffer);
     }
-    return unit->buffer;
+    return buffer;
 }
 
 gx_builder gx_build_begin(gx_emitter *schedule, gx_unit *unit, gx_kernel_kind kind) {
@@ -35,7 +38,7 @@ void gx_build_place(gx_builder *build, gx_axis_set axes, const gx_dim *position)
     const gx_dim *coordinates[GX_MAX_PRIM_RANK];
     size_t count = 0;
     for (size_t i = 0; i < unit->prim.rank; i++) {
-        size_t axis = unit->order[i];
+        size_t axis = unit->layout.order[i];
         if (gx_axis_set_has(axes, axis)) {
             chosen[count] = axis;
             extents[count++] = unit->prim.shape[axis];
@@ -69,7 +72,7 @@ static const gx_expr *load_to_read(void *context, const gx_expr *expr) {
     if (expr->op != GX_EXPR_LOAD)
         return expr;
     gx_unit *source = gx_loaded_unit(expr);
-    return gx_expr_read(build->fusion->algebra, source->stored, slot_of(build, source),
+    return gx_expr_read(build->fusion->algebra, source->layout.stored, slot_of(build, source),
                         gx_unit_offset(build->fusion, source, expr->coordinates));
 }
 
@@ -102,7 +105,7 @@ gx_store gx_build_store(gx_builder *build, gx_unit *unit, const gx_dim *offset,
                         const gx_expr *value) {
     size_t slot = slot_of(build, unit);
     build->slots.items[slot].is_written = true;
-    if (unit->is_rounded)
+    if (unit->layout.is_rounded)
         value = rounded_to_tf32(build->fusion->algebra, value);
     return (gx_store){slot, offset, value, NULL};
 }
@@ -126,7 +129,7 @@ static void note_site(void *context, const gx_expr *expr) {
 void gx_build_finish(gx_builder *build) {
     gx_fusion *fusion = build->fusion;
     gx_kernel *kernel = &build->kernel;
-    gx_unit *unit = build->unit->leader ? build->unit->leader : build->unit;
+    gx_unit *unit = build->unit->siblings.leader ? build->unit->siblings.leader : build->unit;
     kernel->folds = build->folds.items;
     kernel->fold_count = build->folds.count;
     gx_kernel_visit(fusion->algebra, kernel, note_site, build);
@@ -137,6 +140,7 @@ void gx_build_finish(gx_builder *build) {
     gx_kernel_describe(fusion->algebra, kernel);
     gx_kernel_list_nodes(fusion, unit, kernel);
     if (unit->is_constant)
-        unit->buffer->identity = gx_kernel_identity(fusion->algebra, kernel);
+        gx_emitter_buffer(build->schedule, unit)->identity =
+            gx_kernel_identity(fusion->algebra, kernel);
     GX_PUSH(fusion->arena, build->schedule->kernels, *kernel);
 }

@@ -8,6 +8,7 @@
 typedef struct gx_emitter {
     gx_fusion *fusion;
     GX_ARRAY(const gx_buffer *) buffers;
+    gx_table buffers_by_unit;
     GX_ARRAY(gx_kernel) kernels;
 } gx_emitter;
 

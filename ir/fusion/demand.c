@@ -39,7 +39,8 @@ static gx_axis *loop_of_product(gx_fusion *fusion, const gx_unit *unit, size_t a
         for (size_t j = 0; j < unit->prim.rank; j++)
             users += gx_dim_uses(fusion->algebra, product->place[j], loop->index);
         if (loop->index == product->place[axis] && users == 1)
-            return product->roles[i] == GX_ROLE_COLUMN || product->is_convolution ? NULL : loop;
+            return product->roles[i] == GX_ROLE_COLUMN || product->matmul.is_convolution ? NULL
+                                                                                         : loop;
     }
     return NULL;
 }
@@ -72,7 +73,7 @@ static void try_cut(gx_fusion *fusion, gx_unit *unit, size_t axis, const gx_dim 
     if (unit->product)
         unit->product->place[axis] = loop->index;
     unit->original = NULL;
-    unit->valued_view = NULL;
+    unit->provenance.valued_view = NULL;
 }
 
 void gx_fusion_cut_to_demand(gx_fusion *fusion) {

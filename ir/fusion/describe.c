@@ -33,7 +33,7 @@ static const gx_dim **strides_of_view(gx_fusion *fusion, const gx_unit *unit, co
 
 /* A buffer that is a value of the graph can be compared with the oracle's. */
 static void prefer_valued_view(gx_fusion *fusion, const gx_unit *unit, gx_buffer *buffer) {
-    const gx_unit *view = unit->valued_view;
+    const gx_unit *view = unit->provenance.valued_view;
     if (buffer->role != GX_BUFFER_TEMPORARY || !view || (buffer->prim && buffer->prim->value))
         return;
     const gx_expr *body = view->parts[GX_PART_BODY];
@@ -49,8 +49,8 @@ static void prefer_valued_view(gx_fusion *fusion, const gx_unit *unit, gx_buffer
 gx_buffer *gx_unit_make_buffer(gx_fusion *fusion, const gx_unit *unit) {
     gx_buffer *buffer = GX_NEW(fusion->arena, gx_buffer);
     buffer->role = role_of(unit);
-    buffer->type = unit->stored;
-    buffer->count = gx_unit_extent(fusion, unit, ~unit->dropped);
+    buffer->type = unit->layout.stored;
+    buffer->count = gx_unit_extent(fusion, unit, ~unit->layout.dropped);
     buffer->identity = unit->prim.identity;
     buffer->prim = unit->original;
     if (unit->original) {
@@ -78,7 +78,7 @@ void gx_kernel_list_nodes(gx_fusion *fusion, gx_unit *unit, gx_kernel *kernel) {
     gx_units all = {0};
     GX_PUSH(fusion->arena, all, unit);
     for (size_t i = 0; i < all.count; i++) {
-        const gx_units *absorbed = &all.items[i]->absorbed;
+        const gx_units *absorbed = &all.items[i]->provenance.absorbed;
         for (size_t j = 0; j < absorbed->count; j++)
             if (gx_memo_add(fusion->algebra, seen, absorbed->items[j]))
                 GX_PUSH(fusion->arena, all, absorbed->items[j]);

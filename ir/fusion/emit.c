@@ -48,11 +48,11 @@ static void emit_scatter(gx_emitter *schedule, gx_unit *unit) {
 
 static gx_stores store_epilogues(gx_builder *build) {
     GX_ARRAY(gx_store) stores = {0};
-    for (gx_unit *unit = build->unit; unit && unit->product; unit = unit->next_sibling) {
+    for (gx_unit *unit = build->unit; unit && unit->product; unit = unit->siblings.next) {
         const gx_dim *offset = gx_unit_offset(build->fusion, unit, unit->product->place);
         gx_store store =
             gx_build_store(build, unit, offset, gx_build_expr(build, unit->parts[GX_PART_BODY]));
-        store.condition = unit->product->columns_owned;
+        store.condition = unit->product->matmul.columns_owned;
         GX_PUSH(build->fusion->arena, stores, store);
     }
     return (gx_stores){stores.items, stores.count};
@@ -69,17 +69,17 @@ static gx_store store_paged_line(gx_builder *build, gx_unit *patch, gx_axis chan
 }
 
 static gx_fused_append fused_append(gx_builder *build, gx_unit *attention, gx_part part) {
-    gx_unit *maker = attention->product->makers[part];
+    gx_unit *maker = attention->product->attention.makers[part];
     gx_axis channel = part == GX_PART_VALUES ? build->kernel.column : build->kernel.attention.depth;
     if (!maker)
         return (gx_fused_append){.channel = channel};
-    if (maker->state && maker->prim.append->is_scattered)
+    if (maker->in_place.state && maker->prim.append->is_scattered)
         return (gx_fused_append){store_paged_line(build, maker, channel), channel,
-                                 attention->product->last_column};
+                                 attention->product->attention.last_column};
     build->unit = maker;
     for (size_t i = 0; i < maker->prim.rank; i++)
         build->place[i] = attention->parts[part]->coordinates[i];
-    const gx_dim **key = maker->state ? &build->place[maker->prim.append->axis] : NULL;
+    const gx_dim **key = maker->in_place.state ? &build->place[maker->prim.append->axis] : NULL;
     if (key)
         *key = gx_dim_constant(build->fusion->algebra, 0);
     gx_store store = gx_build_map_store(build);
@@ -110,13 +110,14 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     gx_matmul *matmul = &build.kernel.matmul;
     *matmul = (gx_matmul){.depth = product->depth[0],
                           .operand_type = gx_product_operand_type(build.fusion, product),
-                          .is_gemv = product->is_gemv,
-                          .panels = product->panels,
-                          .is_gated = product->is_gated};
+                          .is_gemv = product->matmul.gemv_rows > 0,
+                          .most_rows = product->matmul.gemv_rows,
+                          .panels = product->matmul.panels,
+                          .is_gated = product->matmul.is_gated};
     matmul->left.value = gx_build_expr(&build, unit->parts[GX_PART_LEFT]);
     matmul->right.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
-    for (size_t i = 0; i < product->fold_count; i++)
-        gx_build_fold(&build, product->folds[i]);
+    for (size_t i = 0; i < product->matmul.fold_count; i++)
+        gx_build_fold(&build, product->matmul.folds[i]);
     build.kernel.stores = store_epilogues(&build);
     gx_build_finish(&build);
 }
@@ -126,10 +127,10 @@ static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
     gx_builder build = begin_product(schedule, unit, GX_KERNEL_ATTENTION);
     gx_attention *attention = &build.kernel.attention;
     *attention = (gx_attention){.depth = product->depth[0],
-                                .key = product->key,
+                                .key = product->attention.key,
                                 .operand_type = gx_product_operand_type(build.fusion, product),
-                                .empty_rows_are_zero = product->empty_rows_are_zero,
-                                .is_decode = product->makers[GX_PART_RIGHT] != NULL};
+                                .empty_rows_are_zero = product->attention.empty_rows_are_zero,
+                                .is_decode = product->attention.makers[GX_PART_RIGHT] != NULL};
     attention->queries.value = gx_build_expr(&build, unit->parts[GX_PART_LEFT]);
     attention->keys.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
     attention->values.value = gx_build_expr(&build, unit->parts[GX_PART_VALUES]);
@@ -137,12 +138,12 @@ static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
     build.kernel.stores = store_epilogues(&build);
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
         attention->appends[GX_APPEND_QUERIES + part] = fused_append(&build, unit, part);
-    add_cold_appends(&build, product->side_patches);
+    add_cold_appends(&build, product->attention.cold_patches);
     gx_build_finish(&build);
 }
 
 static void emit_unit(gx_emitter *schedule, gx_unit *unit) {
-    if (gx_unit_is_empty(unit) || unit->leader)
+    if (gx_unit_is_empty(unit) || unit->siblings.leader)
         return;
     switch (unit->prim.kind) {
     case GX_PRIM_INPUT:

@@ -11,7 +11,7 @@ typedef struct family_loops {
 } family_loops;
 
 static const gx_dim *count_rows(gx_fusion *fusion, const gx_unit *unit, const gx_dim *width) {
-    return gx_dim_div(fusion->algebra, gx_unit_extent(fusion, unit, ~unit->dropped), width);
+    return gx_dim_div(fusion->algebra, gx_unit_extent(fusion, unit, ~unit->layout.dropped), width);
 }
 
 static family_loops plan_loops(gx_fusion *fusion, const gx_unit *leader) {
@@ -23,11 +23,11 @@ static family_loops plan_loops(gx_fusion *fusion, const gx_unit *leader) {
         loops.has_folds |= form.has_folds;
         if (form.has_folds)
             loops.width = gx_unit_extent(fusion, member, form.columns);
-        member = member->next_sibling;
+        member = member->siblings.next;
     } while (member);
     const gx_dim *first = count_rows(fusion, leader, loops.width);
     const gx_dim *total = first;
-    for (const gx_unit *unit = leader->next_sibling; unit; unit = unit->next_sibling) {
+    for (const gx_unit *unit = leader->siblings.next; unit; unit = unit->siblings.next) {
         loops.takes_turns |= count_rows(fusion, unit, loops.width) != first;
         total = gx_dim_add(algebra, total, count_rows(fusion, unit, loops.width));
     }
@@ -40,16 +40,17 @@ gx_store gx_build_map_store(gx_builder *build) {
     gx_fusion *fusion = build->fusion;
     gx_unit *unit = build->unit;
     const gx_expr *value = gx_build_expr(build, unit->parts[GX_PART_BODY]);
-    if (!unit->state)
+    if (!unit->in_place.state)
         return gx_build_store(build, unit, gx_unit_offset(fusion, unit, build->place), value);
     size_t axis = unit->prim.append->axis;
     const gx_dim *start =
         gx_dim_from_data(fusion->algebra, gx_build_expr(build, unit->parts[GX_PART_TARGET]),
-                         unit->state->prim.shape[axis]);
+                         unit->in_place.state->prim.shape[axis]);
     build->place[axis] = unit->prim.append->is_scattered
                              ? start
                              : gx_dim_add(fusion->algebra, build->place[axis], start);
-    return gx_build_store(build, unit, gx_unit_offset(fusion, unit->state, build->place), value);
+    return gx_build_store(build, unit, gx_unit_offset(fusion, unit->in_place.state, build->place),
+                          value);
 }
 
 /* Every row computes every fold, so one that is not the unit's own stands in for the nearest. */
@@ -85,7 +86,7 @@ void gx_emit_maps(gx_emitter *schedule, gx_unit *leader) {
         gx_build_begin(schedule, leader, loops.has_folds ? GX_KERNEL_ROW : GX_KERNEL_MAP);
     GX_ARRAY(gx_store) stores = {0};
     const gx_dim *start = gx_dim_constant(fusion->algebra, 0);
-    for (gx_unit *unit = leader; unit; unit = unit->next_sibling) {
+    for (gx_unit *unit = leader; unit; unit = unit->siblings.next) {
         build.unit = unit;
         for (size_t i = 0; i < unit->prim.rank; i++)
             build.place[i] = gx_dim_constant(fusion->algebra, 0);

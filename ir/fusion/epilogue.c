@@ -19,7 +19,8 @@ typedef struct chain {
     gx_fusion *fusion;
     size_t count;
     member members[MAX_MEMBERS];
-    bool is_misplaced; /* a member is loaded at another element than the one at hand */
+    bool is_misplaced;    /* a member is loaded at another element than the one at hand */
+    size_t absorbed_mark; /* of the units that an epilogue has taken over */
 } chain;
 
 static const member *member_of(const chain *grown, const gx_unit *unit) {
@@ -101,7 +102,7 @@ static bool invert(gx_fusion *fusion, const gx_unit *unit, const gx_expr *load,
     for (size_t i = 0; i < unit->prim.rank; i++)
         place[i] = gx_dim_constant(fusion->algebra, 0);
     if (invert_permutation(fusion, unit, load, source, place) ||
-        invert_digits(fusion, unit, load, source, source->unit->order, place))
+        invert_digits(fusion, unit, load, source, source->unit->layout.order, place))
         return true;
     gx_order_for_loops(fusion, load->coordinates, load->prim->rank, unit->prim.index,
                        unit->prim.rank, order);
@@ -122,7 +123,7 @@ static const gx_expr *use_member(void *context, const gx_expr *expr) {
         expr->op == GX_EXPR_LOAD ? member_of(join->grown, gx_loaded_unit(expr)) : NULL;
     if (!source)
         return expr;
-    const size_t *order = source->unit->order;
+    const size_t *order = source->unit->layout.order;
     join->grown->is_misplaced |=
         expr != join->inverted && position_in_order(fusion, expr->prim, expr->coordinates, order) !=
                                       position_in_order(fusion, expr->prim, source->place, order);
@@ -168,8 +169,9 @@ static bool reads_sibling(const chain *grown, const gx_unit *unit) {
 
 static bool try_join(chain *grown, gx_unit *unit) {
     gx_fusion *fusion = grown->fusion;
-    if (unit->prim.kind != GX_PRIM_MAP || unit->is_absorbed || unit->state ||
-        grown->count == MAX_MEMBERS || unit->is_constant != grown->members[0].unit->is_constant)
+    if (unit->prim.kind != GX_PRIM_MAP || unit->mark == grown->absorbed_mark ||
+        unit->in_place.state || grown->count == MAX_MEMBERS ||
+        unit->is_constant != grown->members[0].unit->is_constant)
         return false;
     gx_survey survey = gx_survey_unit(fusion, unit);
     if (survey.has_loops || survey.folds.count > 0 || reads_sibling(grown, unit))
@@ -218,7 +220,7 @@ static void commit(const chain *grown, size_t count) {
     memcpy(unit->parts, first->parts, sizeof(unit->parts));
     unit->parts[GX_PART_BODY] = last->value;
     for (size_t i = 0; i + 1 < count; i++) {
-        grown->members[i].unit->is_absorbed = true;
+        grown->members[i].unit->mark = grown->absorbed_mark;
         gx_unit_absorb(grown->fusion, unit, grown->members[i].unit);
     }
 }
@@ -244,6 +246,7 @@ static void grow(chain *grown, gx_unit *unit) {
 void gx_fusion_grow_epilogues(gx_fusion *fusion) {
     chain *grown = GX_NEW(fusion->arena, chain);
     grown->fusion = fusion;
+    grown->absorbed_mark = ++fusion->mark;
     for (size_t i = fusion->units.count; i-- > 0;)
         if (fusion->units.items[i]->product)
             grow(grown, fusion->units.items[i]);

@@ -46,7 +46,7 @@ static const gx_expr *merge_nested(gx_fusion *fusion, const gx_expr *fold) {
 static void shape_fold(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *fold = merge_nested(fusion, unit->parts[GX_PART_BODY]);
     unit->parts[GX_PART_BODY] = fold;
-    unit->needs_partials =
+    unit->reduction.needs_partials =
         fold->op == GX_EXPR_REDUCE &&
         gx_rows_starve_device(fusion, gx_unit_extent(fusion, unit, gx_unit_all_axes(unit)),
                               fold->axis.extent);
@@ -94,7 +94,7 @@ static const gx_expr *in_memory_order(void *context, const gx_expr *fold) {
     if (!source || source->prim.rank == 0 ||
         gx_typical_size(fusion, fold->axis.extent) <= WINDOW_LIMIT)
         return fold;
-    const gx_dim *innermost = use->load->coordinates[source->order[source->prim.rank - 1]];
+    const gx_dim *innermost = use->load->coordinates[source->layout.order[source->prim.rank - 1]];
     const gx_dim *seam = gx_dim_seam(algebra, innermost, fold->axis);
     if (!seam)
         return fold;
@@ -137,11 +137,12 @@ void gx_fusion_arrange_folds(gx_fusion *fusion) {
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++) {
         gx_unit *unit = fusion->units.items[i];
-        if (!unit->has_folds)
+        if (!unit->reduction.has_folds)
             continue;
         gx_unit_rewrite(fusion, unit, &reorder);
         gx_survey survey = gx_survey_unit(fusion, unit);
-        if (unit->needs_partials && survey.folds.count == 1 && unit->prim.rank < GX_MAX_PRIM_RANK)
+        if (unit->reduction.needs_partials && survey.folds.count == 1 &&
+            unit->prim.rank < GX_MAX_PRIM_RANK)
             reduce_partially(fusion, unit, survey.folds.items[0]);
     }
 }

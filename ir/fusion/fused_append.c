@@ -1,4 +1,4 @@
-/* Finds a decoder's step: attention of a few queries on caches that grow by one token. Its kernel
+/* Finds a decode step: attention of a few queries on caches that grow by one token. Its kernel
  * makes the newest key and value and the queries itself, so norms, rotations and appends need no
  * launch. Their units become its siblings. */
 #include "ir/fusion/passes.h"
@@ -46,7 +46,7 @@ static bool has_line_for_each_batch(gx_fusion *fusion, const gx_unit *attention,
     gx_axis batch = attention->product->axes[GX_ROLE_BATCH];
     size_t tokens = patch->prim.append->axis;
     if (tokens + 2 != patch->prim.rank || !gx_dim_is(patch->prim.shape[tokens], 1) ||
-        load->coordinates[tokens] != attention->product->key.index)
+        load->coordinates[tokens] != attention->product->attention.key.index)
         return false;
     return gx_dim_product(algebra, patch->prim.shape, tokens) == batch.extent &&
            gx_dim_flatten(algebra, load->coordinates, patch->prim.shape, tokens) == batch.index;
@@ -54,7 +54,7 @@ static bool has_line_for_each_batch(gx_fusion *fusion, const gx_unit *attention,
 
 static gx_unit *find_patch(gx_fusion *fusion, const gx_unit *attention, gx_part part) {
     const gx_unit *cache = own_source(fusion, attention, part);
-    gx_unit *patch = cache ? cache->patch : NULL;
+    gx_unit *patch = cache ? cache->in_place.patch : NULL;
     const gx_expr *load = attention->parts[part];
     const gx_product *product = attention->product;
     gx_axis channel = part == GX_PART_VALUES ? product->axes[GX_ROLE_COLUMN] : product->depth[0];
@@ -95,33 +95,33 @@ static bool has_slots_for(gx_fusion *fusion, const gx_unit *attention, gx_units 
     return slots <= fusion->policy->max_slots;
 }
 
-static void try_step(gx_fusion *fusion, gx_unit *attention) {
+static void try_decode(gx_fusion *fusion, gx_unit *attention) {
     gx_product *product = attention->product;
     int64_t rows = 0;
     if (!gx_dim_is_constant(product->axes[GX_ROLE_ROW].extent, &rows) ||
-        rows > fusion->policy->decode_queries || attention->next_sibling)
+        rows > fusion->policy->decode_queries || attention->siblings.next)
         return;
     gx_unit *makers[] = {find_queries(fusion, attention),
                          find_patch(fusion, attention, GX_PART_RIGHT),
                          find_patch(fusion, attention, GX_PART_VALUES)};
-    gx_units sides = {0};
+    gx_units cold = {0};
     if ((!makers[GX_PART_RIGHT] || !makers[GX_PART_VALUES]) &&
-        !gx_attention_take_patches(fusion, attention, makers, &sides))
+        !gx_attention_take_patches(fusion, attention, makers, &cold))
         return;
     gx_units members = {0};
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
         if (makers[part])
             GX_PUSH(fusion->arena, members, makers[part]);
-    for (size_t i = 0; i < sides.count; i++)
-        GX_PUSH(fusion->arena, members, sides.items[i]);
+    for (size_t i = 0; i < cold.count; i++)
+        GX_PUSH(fusion->arena, members, cold.items[i]);
     if (!has_slots_for(fusion, attention, members))
         return;
-    memcpy((void *)product->makers, (const void *)makers, sizeof makers);
-    product->side_patches = sides;
+    memcpy((void *)product->attention.makers, (const void *)makers, sizeof makers);
+    product->attention.cold_patches = cold;
     gx_unit *last = attention;
     for (size_t i = 0; i < members.count; i++) {
-        members.items[i]->leader = attention;
-        last = last->next_sibling = members.items[i];
+        members.items[i]->siblings.leader = attention;
+        last = last->siblings.next = members.items[i];
         gx_unit_absorb(fusion, attention, members.items[i]);
     }
 }
@@ -129,5 +129,5 @@ static void try_step(gx_fusion *fusion, gx_unit *attention) {
 void gx_fusion_fuse_appends(gx_fusion *fusion) {
     for (size_t i = 0; i < fusion->units.count; i++)
         if (gx_unit_is_attention(fusion->units.items[i]))
-            try_step(fusion, fusion->units.items[i]);
+            try_decode(fusion, fusion->units.items[i]);
 }

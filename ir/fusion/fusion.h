@@ -12,8 +12,7 @@ typedef struct gx_fusion_policy {
     gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
     bool rounds_to_tf32;         /* float32 operands are rounded to 10 bits of fraction as stored */
 
-    /* The most rows, and rows times depth, of a GEMV; 0 for none. Rows that are not constant
-     * count as `thin_rows`. */
+    /* The most rows, and rows times depth, of a GEMV; 0 for none. */
     int64_t gemv_rows;
     int64_t gemv_elements;
 

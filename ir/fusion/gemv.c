@@ -1,5 +1,6 @@
 /* Finds the matmuls of a few rows by constant weights. Each block of such a kernel computes the
  * left operand once for itself, so a norm or an activation before it needs no launch of its own. */
+#include "base/checked.h"
 #include "ir/fusion/passes.h"
 
 /* The most elements of a left operand that is worth recomputing when it is not a norm. */
@@ -19,24 +20,23 @@ bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit) {
            gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE;
 }
 
-static double left_elements(const gx_fusion *fusion, const gx_product *product) {
-    int64_t rows = fusion->policy->gemv_rows;
-    gx_dim_is_constant(product->axes[GX_ROLE_ROW].extent, &rows);
-    return (double)rows * (double)product->depth[0].extent->constant;
-}
-
-static bool is_gemv(gx_fusion *fusion, const gx_unit *unit) {
+/* An open number of rows gets as many as fit beside the depth, so deep weights stay in a GEMV for
+ * small batches. */
+static int64_t gemv_rows(gx_fusion *fusion, const gx_unit *unit) {
     const gx_fusion_policy *policy = fusion->policy;
     if (!gx_product_can_be_gemv(fusion, unit))
-        return false;
+        return 0;
     const gx_dim *rows = unit->product->axes[GX_ROLE_ROW].extent;
-    return left_elements(fusion, unit->product) <= (double)policy->gemv_elements &&
-           gx_dim_at_most(fusion->algebra, rows, policy->gemv_rows);
+    int64_t depth = gx_max(unit->product->depth[0].extent->constant, 1);
+    int64_t most = gx_min(policy->gemv_rows, policy->gemv_elements / depth);
+    if (most == 0 || !gx_dim_at_most(fusion->algebra, rows, most))
+        return 0;
+    return gx_dim_is_constant(rows, NULL) ? rows->constant : most;
 }
 
 size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit) {
     size_t count = 0;
-    for (; host; host = host->next_sibling) {
+    for (; host; host = host->siblings.next) {
         gx_survey survey = gx_survey_unit(fusion, host);
         for (size_t i = 0; i < survey.uses.count; i++)
             count += gx_loaded_unit(survey.uses.items[i].load) == unit;
@@ -46,7 +46,7 @@ size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *uni
 
 static bool has_slots_for(const gx_fusion *fusion, const gx_unit *host, const gx_unit *unit) {
     size_t slots = host->sources.count - 1 + unit->sources.count;
-    for (; host; host = host->next_sibling)
+    for (; host; host = host->siblings.next)
         slots++;
     return slots <= fusion->policy->max_slots;
 }
@@ -54,7 +54,7 @@ static bool has_slots_for(const gx_fusion *fusion, const gx_unit *host, const gx
 static bool can_host(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit,
                      const gx_survey *survey) {
     const gx_expr *left = host->parts[GX_PART_LEFT];
-    if (!host->product || !host->product->is_gemv || left->op != GX_EXPR_LOAD ||
+    if (!host->product || host->product->matmul.gemv_rows == 0 || left->op != GX_EXPR_LOAD ||
         gx_loaded_unit(left) != unit || gx_count_loads(fusion, host, unit) != 1 ||
         !has_slots_for(fusion, host, unit))
         return false;
@@ -68,16 +68,18 @@ static bool can_host(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit
     for (size_t i = 0; i < unit->sources.count; i++)
         varying += !unit->sources.items[i]->is_constant;
     return (varying <= 1 && (survey->folds.count > 0 || survey->cost <= CHEAP_COST)) ||
-           left_elements(fusion, host->product) <= RECOMPUTED_ELEMENTS;
+           host->product->matmul.gemv_rows * host->product->depth[0].extent->constant <=
+               RECOMPUTED_ELEMENTS;
 }
 
 static void move_into(gx_fusion *fusion, gx_unit *host, gx_unit *unit, const gx_survey *survey) {
     gx_product *product = host->product;
     const gx_expr *load = host->parts[GX_PART_LEFT];
-    product->fold_count = survey->folds.count;
-    product->folds = GX_NEW_ARRAY(fusion->arena, const gx_expr *, product->fold_count);
-    for (size_t i = 0; i < product->fold_count; i++)
-        product->folds[i] = gx_expr_at_load(fusion, survey->folds.items[i], load);
+    product->matmul.fold_count = survey->folds.count;
+    product->matmul.folds =
+        GX_NEW_ARRAY(fusion->arena, const gx_expr *, product->matmul.fold_count);
+    for (size_t i = 0; i < product->matmul.fold_count; i++)
+        product->matmul.folds[i] = gx_expr_at_load(fusion, survey->folds.items[i], load);
     host->parts[GX_PART_LEFT] = gx_load_expand(fusion, load);
     gx_unit_absorb(fusion, host, unit);
 }
@@ -105,7 +107,7 @@ void gx_fusion_find_gemvs(gx_fusion *fusion) {
     for (size_t i = fusion->units.count; i-- > 0 && fusion->policy->gemv_rows > 0;) {
         gx_unit *unit = fusion->units.items[i];
         if (unit->product)
-            unit->product->is_gemv = is_gemv(fusion, unit);
+            unit->product->matmul.gemv_rows = gemv_rows(fusion, unit);
         else if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit) && !unit->is_constant)
             try_moving(fusion, unit);
     }

@@ -29,9 +29,9 @@ static gx_unit *unit_of(importer *import, const gx_prim *prim) {
     unit = GX_NEW(arena, gx_unit);
     unit->prim = *prim;
     unit->original = prim;
-    unit->stored = prim->type;
+    unit->layout.stored = prim->type;
     for (size_t i = 0; i < prim->rank; i++)
-        unit->order[i] = i;
+        unit->layout.order[i] = i;
     gx_table_put_by_address(&import->units, arena, prim, unit);
     GX_PUSH(arena, import->found, unit);
     return unit;
@@ -81,7 +81,7 @@ static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
         product->axes[i] = (gx_axis){prim->index[i], prim->shape[i]};
         product->roles[i] = prim->matmul->roles[i];
         product->place[i] = prim->index[i];
-        product->is_convolution |= has_seen_column && product->roles[i] == GX_ROLE_ROW;
+        product->matmul.is_convolution |= has_seen_column && product->roles[i] == GX_ROLE_ROW;
         has_seen_column |= product->roles[i] == GX_ROLE_COLUMN;
     }
     for (size_t i = 0; i < prim->matmul->depth_count; i++)
@@ -106,7 +106,8 @@ static void import_scatter(gx_fusion *fusion, gx_unit *unit) {
 
 static bool appends_in_place(importer *import, const gx_prim *prim) {
     const gx_prim *base = prim->append ? prim->append->base : NULL;
-    return base && base->kind == GX_PRIM_INPUT && base->is_state && !unit_of(import, base)->state;
+    return base && base->kind == GX_PRIM_INPUT && base->is_state &&
+           !unit_of(import, base)->in_place.state;
 }
 
 /* To its readers the result is an input, which is there once the patch has been written. */
@@ -115,8 +116,8 @@ static void import_append(importer *import, gx_unit *unit) {
     const gx_prim_append *append = unit->original->append;
     gx_unit *source = unit_of(import, append->patch);
     unit->prim.kind = GX_PRIM_INPUT;
-    unit->state = unit_of(import, append->base);
-    unit->state->state = unit->state;
+    unit->in_place.state = unit_of(import, append->base);
+    unit->in_place.state->in_place.state = unit->in_place.state;
     if (gx_unit_is_empty(source))
         return;
     gx_unit *patch = gx_unit_new(fusion, unit->prim.type, source->prim.rank, source->prim.shape);
@@ -128,9 +129,9 @@ static void import_append(importer *import, gx_unit *unit) {
     patch->parts[GX_PART_BODY] = gx_unit_load(fusion, source, patch->prim.index);
     patch->parts[GX_PART_TARGET] = gx_expr_rewrite(fusion->algebra, append->start, &rewrite);
     patch->prim.append = append;
-    patch->state = unit->state;
+    patch->in_place.state = unit->in_place.state;
     gx_unit_credit(patch, unit);
-    unit->patch = patch;
+    unit->in_place.patch = patch;
 }
 
 static void import_unit(importer *import, gx_unit *unit) {

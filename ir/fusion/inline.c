@@ -11,8 +11,15 @@
 /* Work that takes less time than a launch. */
 #define TRIFLING_WORK 32768
 
+/* What the pass has settled about a unit so far. */
+typedef struct verdict {
+    bool is_inlined;
+    double repeated_cost; /* of the consumers that were inlined although they are recomputed */
+} verdict;
+
 typedef struct candidate {
     gx_fusion *fusion;
+    verdict *verdicts; /* by position */
     gx_unit *unit;
     gx_survey own;
     gx_units hosts; /* the stored units that load it */
@@ -27,7 +34,7 @@ static void find_hosts(candidate *map) {
     size_t seen = ++fusion->mark;
     for (size_t i = 0; i < map->unit->consumers.count; i++) {
         gx_unit *consumer = map->unit->consumers.items[i];
-        if (!consumer->is_absorbed && consumer->mark != seen)
+        if (!map->verdicts[consumer->position].is_inlined && consumer->mark != seen)
             GX_PUSH(fusion->arena, map->hosts, consumer);
         consumer->mark = seen;
     }
@@ -38,23 +45,24 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
     gx_fusion *fusion = map->fusion;
     const gx_unit *unit = map->unit;
     if (host->prim.kind != GX_PRIM_MAP || use->part != GX_PART_BODY ||
-        !gx_row_always_exists(fusion, use) || (unit->has_folds && use->along))
+        !gx_row_always_exists(fusion, use) || (unit->reduction.has_folds && use->along))
         return false;
     for (size_t i = 0; i < unit->prim.rank && use->along; i++)
-        if (gx_axis_set_has(unit->rows, i) &&
+        if (gx_axis_set_has(unit->reduction.rows, i) &&
             gx_dim_uses(fusion->algebra, use->load->coordinates[i], use->along))
             return false;
     map->rows = gx_rows_of_load(fusion, host, use->load);
-    if ((host->has_folds && host->rows != map->rows) ||
-        gx_typical_count(fusion, host, map->rows) > gx_typical_count(fusion, unit, unit->rows))
+    if ((host->reduction.has_folds && host->reduction.rows != map->rows) ||
+        gx_typical_count(fusion, host, map->rows) >
+            gx_typical_count(fusion, unit, unit->reduction.rows))
         return false;
-    if (!unit->has_folds)
+    if (!unit->reduction.has_folds)
         return true;
     const gx_dim *rows = gx_unit_extent(fusion, host, map->rows);
     const gx_dim *columns = gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows);
-    if (unit->needs_partials)
-        return !host->has_folds && gx_dim_is(columns, 1);
-    return !host->needs_partials && !gx_rows_starve_device(fusion, rows, columns);
+    if (unit->reduction.needs_partials)
+        return !host->reduction.has_folds && gx_dim_is(columns, 1);
+    return !host->reduction.needs_partials && !gx_rows_starve_device(fusion, rows, columns);
 }
 
 /* How much computing the map reads, as a multiple of what storing it would take. */
@@ -79,12 +87,12 @@ static bool suits_place(candidate *map, const gx_unit *host, const gx_use *use) 
     const gx_unit *unit = map->unit;
     bool is_weights = use->part == GX_PART_RIGHT && !gx_unit_is_attention(host);
     map->is_only_weights &= is_weights;
-    if (use->part < GX_PART_SCORE && (unit->has_folds || map->own.has_loops))
+    if (use->part < GX_PART_SCORE && (unit->reduction.has_folds || map->own.has_loops))
         return false;
     if (use->part < GX_PART_SCORE)
         return (is_weights && unit->is_constant) || unit->prim.is_paged_view ||
                unpacks_integers(map, host);
-    return !unit->needs_rows || rows_line_up(map, host, use);
+    return !unit->reduction.needs_rows || rows_line_up(map, host, use);
 }
 
 static size_t sources_after_inlining(const candidate *map, const gx_survey *host) {
@@ -136,13 +144,13 @@ static size_t large_load_count(const candidate *map) {
 static bool is_better_prepared(const candidate *map) {
     for (size_t i = 0; i < map->hosts.count; i++)
         if (map->unit->is_constant && !map->hosts.items[i]->is_constant)
-            return map->unit->has_folds || relative_reads(map) >= 0.75;
+            return map->unit->reduction.has_folds || relative_reads(map) >= 0.75;
     return false;
 }
 
 static bool is_worth_inlining(const candidate *map, double recomputed) {
     const gx_unit *unit = map->unit;
-    double cost = map->own.cost + unit->repeated_cost;
+    double cost = map->own.cost + map->verdicts[unit->position].repeated_cost;
     bool has_one_host = map->hosts.count == 1;
     if (map->is_only_weights || unit->prim.is_paged_view)
         return true;
@@ -150,15 +158,16 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
         return false;
     if (unit->prim.is_interleaved && map->fusion->policy->panel_columns > 0)
         return false; /* the CPU cuts a tile wherever a mask changes */
-    if (unit->has_folds || map->own.has_loops)
-        return map->load_count == 1 && (unit->has_folds || recomputed <= 1);
-    if (unit->needs_rows && !has_one_host)
+    if (unit->reduction.has_folds || map->own.has_loops)
+        return map->load_count == 1 && (unit->reduction.has_folds || recomputed <= 1);
+    if (unit->reduction.needs_rows && !has_one_host)
         return false;
     if (has_one_host && (recomputed <= 1 || map->repeats * (cost + 1) <= TRIFLING_WORK))
         return true;
-    if (unit->needs_rows && unit->rows == gx_unit_all_axes(unit) && map->load_count == 1)
+    if (unit->reduction.needs_rows && unit->reduction.rows == gx_unit_all_axes(unit) &&
+        map->load_count == 1)
         return true;
-    if (has_one_host && map->hosts.items[0]->has_folds && recomputed <= ROW_PASSES)
+    if (has_one_host && map->hosts.items[0]->reduction.has_folds && recomputed <= ROW_PASSES)
         return cost <= ROW_COST;
     if (!has_one_host && map->own.has_faults)
         return false;
@@ -181,18 +190,18 @@ static void inline_into(candidate *map, gx_unit *host) {
     gx_unit_absorb(fusion, host, map->unit);
     for (size_t i = 0; i < map->unit->sources.count; i++)
         GX_PUSH(fusion->arena, map->unit->sources.items[i]->consumers, host);
-    if (map->unit->has_folds) {
-        host->has_folds = true;
-        host->needs_partials = map->unit->needs_partials;
-        host->rows = map->rows;
+    if (map->unit->reduction.has_folds) {
+        host->reduction.has_folds = true;
+        host->reduction.needs_partials = map->unit->reduction.needs_partials;
+        host->reduction.rows = map->rows;
     }
     for (size_t i = 0; i < map->own.folds.count; i++)
         gx_table_put_by_address(&fusion->safe_folds, fusion->arena,
                                 map->own.folds.items[i]->axis.index, host);
 }
 
-static void judge(gx_fusion *fusion, gx_unit *unit) {
-    candidate map = {.fusion = fusion, .unit = unit, .is_only_weights = true};
+static void judge(gx_fusion *fusion, verdict *verdicts, gx_unit *unit) {
+    candidate map = {.fusion = fusion, .verdicts = verdicts, .unit = unit, .is_only_weights = true};
     map.own = gx_survey_unit(fusion, unit);
     find_hosts(&map);
     for (size_t i = 0; i < map.hosts.count; i++)
@@ -201,24 +210,26 @@ static void judge(gx_fusion *fusion, gx_unit *unit) {
     double recomputed = map.repeats / gx_typical_elements(fusion, unit);
     if (!is_worth_inlining(&map, recomputed))
         return;
-    unit->is_absorbed = true;
+    verdicts[unit->position].is_inlined = true;
     for (size_t i = 0; i < map.hosts.count; i++)
         inline_into(&map, map.hosts.items[i]);
-    bool is_repeated = recomputed > 1 && !unit->needs_rows;
+    double cost = verdicts[unit->position].repeated_cost + map.own.cost;
+    bool is_repeated = recomputed > 1 && !unit->reduction.needs_rows;
     for (size_t i = 0; i < unit->sources.count && is_repeated; i++) {
-        gx_unit *source = unit->sources.items[i];
-        if (source->repeated_cost < unit->repeated_cost + map.own.cost)
-            source->repeated_cost = unit->repeated_cost + map.own.cost;
+        verdict *source = &verdicts[unit->sources.items[i]->position];
+        if (source->repeated_cost < cost)
+            source->repeated_cost = cost;
     }
 }
 
 void gx_fusion_inline_maps(gx_fusion *fusion) {
+    verdict *verdicts = GX_NEW_ARRAY(fusion->arena, verdict, fusion->units.count);
     for (size_t i = 0; i < fusion->units.count; i++)
         if (fusion->units.items[i]->prim.kind == GX_PRIM_MAP)
             gx_unit_find_rows(fusion, fusion->units.items[i]);
     for (size_t i = fusion->units.count; i-- > 0;) {
         gx_unit *unit = fusion->units.items[i];
         if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit))
-            judge(fusion, unit);
+            judge(fusion, verdicts, unit);
     }
 }

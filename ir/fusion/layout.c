@@ -53,7 +53,8 @@ void gx_order_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part, 
     const gx_product *product = unit->product;
     const gx_dim *loops[] = {
         product->axes[GX_ROLE_BATCH].index, product->axes[GX_ROLE_ROW].index,
-        gx_unit_is_attention(unit) ? product->key.index : NULL, product->axes[GX_ROLE_COLUMN].index,
+        gx_unit_is_attention(unit) ? product->attention.key.index : NULL,
+        product->axes[GX_ROLE_COLUMN].index,
         part == GX_PART_VALUES ? NULL : product->depth[product->depth_count - 1].index};
     gx_order_for_loops(fusion, load->coordinates, load->prim->rank, loops, GX_COUNT(loops), order);
 }
@@ -70,8 +71,8 @@ gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *prod
 }
 
 void gx_unit_store_as_operand(const gx_fusion *fusion, gx_unit *unit, const gx_product *product) {
-    unit->stored = gx_product_operand_type(fusion, product);
-    unit->is_rounded = unit->stored == GX_F32 && fusion->policy->rounds_to_tf32;
+    unit->layout.stored = gx_product_operand_type(fusion, product);
+    unit->layout.is_rounded = unit->layout.stored == GX_F32 && fusion->policy->rounds_to_tf32;
 }
 
 const gx_use *gx_main_use(gx_fusion *fusion, const gx_survey *survey) {
@@ -100,10 +101,10 @@ static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part par
     gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
     if (!source || !is_fusions_to_place(source))
         return;
-    if (!source->has_layout)
-        gx_order_for_operand(fusion, unit, part, use->load, source->order);
-    source->has_layout = true;
-    if (source->stored == GX_F32 && unit->product->operand_type == GX_F32 &&
+    if (!source->layout.is_chosen)
+        gx_order_for_operand(fusion, unit, part, use->load, source->layout.order);
+    source->layout.is_chosen = true;
+    if (source->layout.stored == GX_F32 && unit->product->operand_type == GX_F32 &&
         use->load == gx_operand_load(unit->parts[part]))
         gx_unit_store_as_operand(fusion, source, unit->product);
 }
@@ -111,19 +112,19 @@ static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part par
 /* A convolution's result that only goes into narrowed operands need not be wider than they are. */
 static void narrow_like_consumers(const gx_fusion *fusion, gx_unit *unit) {
     gx_dtype narrow = gx_product_operand_type(fusion, unit->product);
-    bool narrows = unit->product->is_convolution && unit->product->operand_type == GX_F32 &&
-                   unit->stored == GX_F32 && !unit->is_output;
+    bool narrows = unit->product->matmul.is_convolution && unit->product->operand_type == GX_F32 &&
+                   unit->layout.stored == GX_F32 && !unit->is_output;
     for (size_t i = 0; i < unit->consumers.count; i++)
-        narrows &= unit->consumers.items[i]->stored == narrow;
+        narrows &= unit->consumers.items[i]->layout.stored == narrow;
     if (narrows)
-        unit->stored = narrow;
+        unit->layout.stored = narrow;
 }
 
 static void follow_columns(gx_fusion *fusion, gx_unit *unit) {
     const gx_axis *axes = unit->product->axes;
     const gx_dim *loops[] = {axes[0].index, axes[1].index, axes[2].index};
     gx_order_for_loops(fusion, unit->product->place, unit->prim.rank, loops, GX_COUNT(loops),
-                       unit->order);
+                       unit->layout.order);
 }
 
 /* An axis that the main input does not have stays next to the one before it. */
@@ -137,18 +138,18 @@ static void follow_main_input(gx_fusion *fusion, gx_unit *unit) {
     for (size_t axis = 0; axis < unit->prim.rank; axis++) {
         keys[axis] = keys[axis > 0 ? axis - 1 : 0];
         for (size_t i = 0; i < source->prim.rank; i++)
-            if (gx_dim_uses(fusion->algebra, use->load->coordinates[source->order[i]],
+            if (gx_dim_uses(fusion->algebra, use->load->coordinates[source->layout.order[i]],
                             unit->prim.index[axis]))
                 keys[axis].loop = i + 1;
     }
-    sort_axes(keys, unit->prim.rank, unit->order);
+    sort_axes(keys, unit->prim.rank, unit->layout.order);
 }
 
 static void settle(gx_fusion *fusion, gx_unit *unit) {
     if (!unit->product)
-        unit->dropped =
+        unit->layout.dropped =
             gx_unit_all_axes(unit) & ~gx_unit_axes_of_expr(fusion, unit, unit->parts[GX_PART_BODY]);
-    if (unit->has_layout)
+    if (unit->layout.is_chosen)
         return;
     if (unit->product)
         follow_columns(fusion, unit);
@@ -175,8 +176,8 @@ void gx_unit_strides(gx_fusion *fusion, const gx_unit *unit, const gx_dim **stri
     const gx_dim *zero = gx_dim_constant(fusion->algebra, 0);
     const gx_dim *stride = gx_unit_is_empty(unit) ? zero : gx_dim_constant(fusion->algebra, 1);
     for (size_t i = unit->prim.rank; i-- > 0;) {
-        size_t axis = unit->order[i];
-        bool is_dropped = gx_axis_set_has(unit->dropped, axis);
+        size_t axis = unit->layout.order[i];
+        bool is_dropped = gx_axis_set_has(unit->layout.dropped, axis);
         strides[axis] = is_dropped ? zero : stride;
         if (!is_dropped)
             stride = gx_dim_mul(fusion->algebra, stride, unit->prim.shape[axis]);
@@ -188,8 +189,8 @@ const gx_dim *gx_unit_offset(gx_fusion *fusion, const gx_unit *unit,
     gx_algebra *algebra = fusion->algebra;
     const gx_dim *offset = gx_dim_constant(algebra, 0);
     for (size_t i = 0; i < unit->prim.rank; i++) {
-        size_t axis = unit->order[i];
-        if (!gx_axis_set_has(unit->dropped, axis) && !gx_dim_is(unit->prim.shape[axis], 1))
+        size_t axis = unit->layout.order[i];
+        if (!gx_axis_set_has(unit->layout.dropped, axis) && !gx_dim_is(unit->prim.shape[axis], 1))
             offset = gx_dim_add(algebra, gx_dim_mul(algebra, offset, unit->prim.shape[axis]),
                                 coordinates[axis]);
     }

@@ -30,7 +30,7 @@ static bool rows_are_adjacent(gx_fusion *fusion, const gx_unit *unit, const gx_m
     const gx_use *use = gx_main_use(fusion, &folded);
     const gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
     for (size_t i = source ? source->prim.rank : 0; i-- > 0;) {
-        const gx_dim *coordinate = use->load->coordinates[source->order[i]];
+        const gx_dim *coordinate = use->load->coordinates[source->layout.order[i]];
         if (gx_dim_uses(fusion->algebra, coordinate, use->along))
             return false;
         if (gx_unit_axes_of_dim(fusion, unit, coordinate) & form->rows)
@@ -50,7 +50,7 @@ static bool has_few_long_rows(gx_fusion *fusion, const gx_unit *unit, const gx_m
 
 gx_map_form gx_map_form_of(gx_fusion *fusion, const gx_unit *unit) {
     gx_map_form form = {.survey = gx_survey_unit(fusion, unit)};
-    gx_axis_set stored = gx_unit_all_axes(unit) & ~unit->dropped;
+    gx_axis_set stored = gx_unit_all_axes(unit) & ~unit->layout.dropped;
     for (size_t i = 0; i < form.survey.folds.count; i++) {
         gx_axis_set used = gx_unit_axes_of_expr(fusion, unit, form.survey.folds.items[i]);
         form.rows |= used;
@@ -71,19 +71,20 @@ typedef struct family {
     size_t count;
     gx_unit *members[MAX_SIBLINGS];
     gx_map_form forms[MAX_SIBLINGS];
+    double *turns; /* when each unit runs, by position; merging moves one between two others */
 } family;
 
 /* The kernel that makes most of what the map reads, or NULL if it has no siblings to look for. */
 static gx_unit *producer_of(gx_fusion *fusion, const gx_unit *unit) {
-    if (unit->prim.kind != GX_PRIM_MAP || unit->is_constant || unit->leader || unit->next_sibling ||
-        unit->sources.count >= fusion->policy->max_slots)
+    if (unit->prim.kind != GX_PRIM_MAP || unit->is_constant || unit->siblings.leader ||
+        unit->siblings.next || unit->sources.count >= fusion->policy->max_slots)
         return NULL;
     gx_survey survey = gx_survey_unit(fusion, unit);
     const gx_use *use = gx_main_use(fusion, &survey);
     gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
     if (!source || source->is_constant || survey.size > GX_KERNEL_SIZE_LIMIT / 2)
         return NULL;
-    return source->leader ? source->leader : source;
+    return source->siblings.leader ? source->siblings.leader : source;
 }
 
 /* A turn after all that the members load and before all that loads them; NaN if there is none. */
@@ -94,9 +95,9 @@ static double common_turn(const family *group) {
         const gx_unit *unit = group->members[i];
         for (size_t j = 0; j < unit->sources.count; j++)
             if (unit->sources.items[j]->sources.count > 0 && !unit->sources.items[j]->is_constant)
-                after = fmax(after, unit->sources.items[j]->turn);
+                after = fmax(after, group->turns[unit->sources.items[j]->position]);
         for (size_t j = 0; j < unit->consumers.count; j++)
-            before = fmin(before, unit->consumers.items[j]->turn);
+            before = fmin(before, group->turns[unit->consumers.items[j]->position]);
     }
     double turn = (after + before) / 2;
     return after < turn && turn < before ? turn : NAN;
@@ -166,10 +167,12 @@ static void try_adopt(family *group, gx_unit *unit) {
         group->count--;
 }
 
-static void gather_siblings(gx_fusion *fusion, gx_unit *leader, const gx_unit *producer) {
+static void gather_siblings(gx_fusion *fusion, double *turns, gx_unit *leader,
+                            const gx_unit *producer) {
     family group = {.fusion = fusion};
+    group.turns = turns;
     try_adopt(&group, leader);
-    for (const gx_unit *result = producer; result; result = result->next_sibling) {
+    for (const gx_unit *result = producer; result; result = result->siblings.next) {
         for (size_t i = 0; i < result->consumers.count && i < MAX_CANDIDATES; i++) {
             gx_unit *other = result->consumers.items[i];
             if (group.count < MAX_SIBLINGS && producer_of(fusion, other) == producer)
@@ -178,19 +181,24 @@ static void gather_siblings(gx_fusion *fusion, gx_unit *leader, const gx_unit *p
     }
     if (group.count == 1)
         return;
-    leader->turn = common_turn(&group);
+    turns[leader->position] = common_turn(&group);
     for (size_t i = 1; i < group.count; i++) {
-        group.members[i - 1]->next_sibling = group.members[i];
-        group.members[i]->leader = leader;
-        group.members[i]->turn = leader->turn;
+        group.members[i - 1]->siblings.next = group.members[i];
+        group.members[i]->siblings.leader = leader;
+        turns[group.members[i]->position] = turns[leader->position];
         gx_unit_absorb(fusion, leader, group.members[i]);
     }
 }
 
 void gx_fusion_merge_maps(gx_fusion *fusion) {
+    double *turns = GX_NEW_ARRAY(fusion->arena, double, fusion->units.count);
+    for (size_t i = 0; i < fusion->units.count; i++) {
+        const gx_unit *leader = fusion->units.items[i]->siblings.leader;
+        turns[i] = leader ? turns[leader->position] : (double)i;
+    }
     for (size_t i = 0; i < fusion->units.count; i++) {
         const gx_unit *producer = producer_of(fusion, fusion->units.items[i]);
         if (producer)
-            gather_siblings(fusion, fusion->units.items[i], producer);
+            gather_siblings(fusion, turns, fusion->units.items[i], producer);
     }
 }

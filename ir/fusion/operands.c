@@ -109,7 +109,7 @@ static void pack_weights(gx_fusion *fusion, gx_unit *unit) {
 static bool reads_vectors(gx_fusion *fusion, const gx_unit *unit, const gx_dim *const *coordinates,
                           gx_axis axis) {
     gx_algebra *algebra = fusion->algebra;
-    int64_t lanes = gx_vector_lanes(unit->stored);
+    int64_t lanes = gx_vector_lanes(unit->layout.stored);
     if (gx_dim_divisor(axis.extent) % lanes != 0)
         return false;
     const gx_dim *width = gx_dim_constant(algebra, lanes);
@@ -125,25 +125,27 @@ static bool reads_vectors(gx_fusion *fusion, const gx_unit *unit, const gx_dim *
 static bool is_ready_as_it_lies(gx_fusion *fusion, const gx_product *product, const gx_expr *load) {
     const gx_unit *source = gx_loaded_unit(load);
     gx_dtype type = gx_product_operand_type(fusion, product);
-    return source->stored == type &&
-           (source->is_rounded || type != GX_F32 || !fusion->policy->rounds_to_tf32) &&
+    return source->layout.stored == type &&
+           (source->layout.is_rounded || type != GX_F32 || !fusion->policy->rounds_to_tf32) &&
            reads_vectors(fusion, source, load->coordinates,
                          product->depth[product->depth_count - 1]);
 }
 
-/* A copy of what `load` reads, as the product wants it. */
-static gx_unit *staged_copy(gx_fusion *fusion, const gx_unit *unit, gx_part part,
+/* A copy of what `load` reads, as the product wants it. `copies` has the latest of each unit. */
+static gx_unit *staged_copy(gx_fusion *fusion, gx_table *copies, const gx_unit *unit, gx_part part,
                             const gx_expr *load) {
     gx_unit *source = gx_loaded_unit(load);
     gx_unit *copy = gx_unit_new(fusion, load->type, source->prim.rank, source->prim.shape);
     gx_unit_store_as_operand(fusion, copy, unit->product);
-    gx_order_for_operand(fusion, unit, part, load, copy->order);
-    if (source->staged && source->staged->stored == copy->stored &&
-        memcmp(source->staged->order, copy->order, sizeof(copy->order)) == 0)
-        return source->staged;
+    gx_order_for_operand(fusion, unit, part, load, copy->layout.order);
+    gx_unit *latest = gx_table_get_by_address(copies, source);
+    if (latest && latest->layout.stored == copy->layout.stored &&
+        memcmp(latest->layout.order, copy->layout.order, sizeof(copy->layout.order)) == 0)
+        return latest;
     copy->parts[GX_PART_BODY] = gx_unit_load(fusion, source, copy->prim.index);
     gx_unit_credit(copy, unit->product->origin);
-    return source->staged = copy;
+    gx_table_put_by_address(copies, fusion->arena, source, copy);
+    return copy;
 }
 
 bool gx_operand_is_worth_copying(gx_fusion *fusion, const gx_unit *unit, gx_part part,
@@ -157,7 +159,7 @@ bool gx_operand_is_worth_copying(gx_fusion *fusion, const gx_unit *unit, gx_part
                gx_typical_elements(fusion, gx_loaded_unit(load)) * STAGED_REUSE;
 }
 
-static void stage_operand(gx_fusion *fusion, gx_unit *unit, gx_part part) {
+static void stage_operand(gx_fusion *fusion, gx_table *copies, gx_unit *unit, gx_part part) {
     const gx_product *product = unit->product;
     const gx_expr *load = gx_operand_load(unit->parts[part]);
     if (!load || !gx_operand_is_worth_copying(fusion, unit, part, load))
@@ -165,7 +167,7 @@ static void stage_operand(gx_fusion *fusion, gx_unit *unit, gx_part part) {
     gx_axis depth = product->depth[product->depth_count - 1];
     if (is_ready_as_it_lies(fusion, product, load))
         return;
-    gx_unit *copy = staged_copy(fusion, unit, part, load);
+    gx_unit *copy = staged_copy(fusion, copies, unit, part, load);
     if (reads_vectors(fusion, copy, load->coordinates, depth))
         unit->parts[part] = gx_expr_replace(fusion, unit->parts[part], load,
                                             gx_unit_load(fusion, copy, load->coordinates));
@@ -186,14 +188,14 @@ static void flatten_depth(gx_fusion *fusion, gx_unit *unit) {
 
 /* Weights that already lie well, such as an embedding table that is used again at the end, are not
  * kept a second time. */
-static void prepare(gx_fusion *fusion, gx_unit *unit) {
+static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
     const gx_product *product = unit->product;
     gx_weights weights = gx_product_weights(fusion, unit);
-    if (!gx_unit_is_attention(unit) && !product->is_gemv &&
+    if (!gx_unit_is_attention(unit) && product->matmul.gemv_rows == 0 &&
         gx_dtype_is_float(product->operand_type)) {
-        stage_operand(fusion, unit, GX_PART_LEFT);
+        stage_operand(fusion, copies, unit, GX_PART_LEFT);
         if (weights == GX_WEIGHTS_NONE)
-            stage_operand(fusion, unit, GX_PART_RIGHT);
+            stage_operand(fusion, copies, unit, GX_PART_RIGHT);
     }
     flatten_depth(fusion, unit);
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
@@ -208,14 +210,15 @@ static void prepare(gx_fusion *fusion, gx_unit *unit) {
 static void turn_weights(gx_fusion *fusion, gx_unit *unit, const gx_use *use) {
     gx_unit *source = gx_loaded_unit(use->load);
     size_t rank = source->prim.rank;
-    const gx_dim *innermost = unit->prim.index[unit->order[unit->prim.rank - 1]];
-    if (!source->is_constant || !use->along || gx_dtype_bits(source->stored) < 16 ||
+    const gx_dim *innermost = unit->prim.index[unit->layout.order[unit->prim.rank - 1]];
+    if (!source->is_constant || !use->along || gx_dtype_bits(source->layout.stored) < 16 ||
         use->repeats < WEIGHT_REUSE * gx_typical_elements(fusion, source) ||
         !gx_expr_uses(fusion->algebra, use->load, innermost) ||
-        gx_dim_uses(fusion->algebra, use->load->coordinates[source->order[rank - 1]], innermost))
+        gx_dim_uses(fusion->algebra, use->load->coordinates[source->layout.order[rank - 1]],
+                    innermost))
         return;
     gx_unit *copy = gx_unit_new(fusion, source->prim.type, rank, source->prim.shape);
-    gx_order_for_loops(fusion, use->load->coordinates, rank, &innermost, 1, copy->order);
+    gx_order_for_loops(fusion, use->load->coordinates, rank, &innermost, 1, copy->layout.order);
     copy->parts[GX_PART_BODY] = gx_unit_load(fusion, source, copy->prim.index);
     gx_unit_credit(copy, unit);
     unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], use->load,
@@ -231,12 +234,13 @@ static void prepare_windows(gx_fusion *fusion, gx_unit *unit) {
 }
 
 void gx_fusion_prepare_operands(gx_fusion *fusion) {
+    gx_table copies = {0};
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++) {
         gx_unit *unit = fusion->units.items[i];
         if (unit->parts[GX_PART_LEFT])
-            prepare(fusion, unit);
-        else if (unit->has_folds && unit->prim.rank > 0 && !unit->is_constant)
+            prepare(fusion, &copies, unit);
+        else if (unit->reduction.has_folds && unit->prim.rank > 0 && !unit->is_constant)
             prepare_windows(fusion, unit);
     }
 }

@@ -1,4 +1,4 @@
-/* A decoder's step on paged caches. Its keys and its values each come from one or more stores:
+/* A decode step on paged caches. Its keys and its values each come from one or more stores:
  * exact rows, and perhaps codes and scales. Each store's patch becomes a line of the attention
  * kernel. */
 #include "base/dtype.h"
@@ -23,7 +23,7 @@ static const gx_expr *load_of_cache(const gx_unit *attention, gx_part part) {
     const gx_expr *load = gx_operand_load(attention->parts[part]);
     if (!load || !load->prim->is_paged_view)
         return NULL;
-    return load->coordinates[CACHE_COLUMN] == attention->product->key.index ? load : NULL;
+    return load->coordinates[CACHE_COLUMN] == attention->product->attention.key.index ? load : NULL;
 }
 
 static const gx_dim *line_of(gx_algebra *algebra, const gx_expr *load) {
@@ -37,8 +37,8 @@ void gx_attention_note_pages(gx_fusion *fusion, gx_unit *attention) {
     if (!keys || !values || line_of(algebra, keys) != line_of(algebra, values) ||
         keys->prim->shape[CACHE_COLUMN] != values->prim->shape[CACHE_COLUMN])
         return;
-    attention->product->cache_line = line_of(algebra, keys);
-    attention->product->last_column =
+    attention->product->attention.cache_line = line_of(algebra, keys);
+    attention->product->attention.last_column =
         gx_dim_affine(algebra, keys->prim->shape[CACHE_COLUMN], 1, -1);
 }
 
@@ -59,9 +59,9 @@ static bool contains(gx_units units, const gx_unit *unit) {
 
 /* Whether the store gets one row for each of the attention's batches, and has no other reader. */
 static bool is_own_store(const paged_operand *operand, const gx_unit *store) {
-    const gx_unit *patch = store->patch;
-    return patch->prim.append->is_scattered && patch->prim.rank == STORE_RANK && !patch->leader &&
-           store->consumers.count == 1 &&
+    const gx_unit *patch = store->in_place.patch;
+    return patch->prim.append->is_scattered && patch->prim.rank == STORE_RANK &&
+           !patch->siblings.leader && store->consumers.count == 1 &&
            gx_dim_product(operand->fusion->algebra, patch->prim.shape, STORE_CHANNEL) ==
                operand->attention->product->axes[GX_ROLE_BATCH].extent;
 }
@@ -72,16 +72,16 @@ static bool find_patches(paged_operand *operand, gx_part part) {
     for (size_t i = 0; i < survey.uses.count; i++) {
         const gx_expr *load = survey.uses.items[i].load;
         const gx_unit *source = gx_loaded_unit(load);
-        if (source->prim.kind == GX_PRIM_INPUT && !source->state)
+        if (source->prim.kind == GX_PRIM_INPUT && !source->in_place.state)
             continue;
-        if (!source->patch || !is_own_store(operand, source))
+        if (!source->in_place.patch || !is_own_store(operand, source))
             return false;
-        if (!contains(operand->patches, source->patch))
-            GX_PUSH(operand->fusion->arena, operand->patches, source->patch);
+        if (!contains(operand->patches, source->in_place.patch))
+            GX_PUSH(operand->fusion->arena, operand->patches, source->in_place.patch);
         if (!operand->exact && gx_computing_type(source->prim.type) == GX_F32 &&
             source->prim.shape[STORE_CHANNEL] == operand->channel.extent &&
             load->coordinates[STORE_CHANNEL] == operand->channel.index)
-            operand->exact = source->patch;
+            operand->exact = source->in_place.patch;
     }
     return operand->exact && gx_dim_divisor(operand->channel.extent) % CHANNEL_ALIGNMENT == 0;
 }
@@ -98,7 +98,7 @@ static const gx_expr *expand_rows(void *context, const gx_expr *expr) {
     for (size_t i = 0; i < rows->consumers.count; i++)
         if (!contains(operand->patches, rows->consumers.items[i]))
             return expr;
-    return gx_expr_narrow(operand->fusion->algebra, rows->stored,
+    return gx_expr_narrow(operand->fusion->algebra, rows->layout.stored,
                           gx_load_expand(operand->fusion, expr));
 }
 
@@ -127,10 +127,10 @@ static void replace_body(gx_fusion *fusion, gx_unit *patch, const gx_expr *body)
 }
 
 bool gx_attention_take_patches(gx_fusion *fusion, const gx_unit *attention, gx_unit **makers,
-                               gx_units *sides) {
+                               gx_units *cold) {
     const gx_product *product = attention->product;
     if (!fusion->policy->decodes_in_pages ||
-        product->cache_line != product->axes[GX_ROLE_BATCH].index)
+        product->attention.cache_line != product->axes[GX_ROLE_BATCH].index)
         return false;
     gx_units patches = {0};
     GX_ARRAY(const gx_expr *) bodies = {0};
@@ -149,7 +149,7 @@ bool gx_attention_take_patches(gx_fusion *fusion, const gx_unit *attention, gx_u
             GX_PUSH(fusion->arena, patches, patch);
             GX_PUSH(fusion->arena, bodies, body);
             if (patch != operand.exact)
-                GX_PUSH(fusion->arena, *sides, patch);
+                GX_PUSH(fusion->arena, *cold, patch);
         }
     }
     for (size_t i = 0; i < patches.count; i++)

@@ -20,7 +20,7 @@ typedef struct packing {
 static const gx_expr *look_through(void *context, const gx_expr *expr) {
     gx_fusion *fusion = context;
     const gx_unit *source = expr->op == GX_EXPR_LOAD ? gx_loaded_unit(expr) : NULL;
-    if (!source || source->prim.kind != GX_PRIM_MAP || source->has_folds ||
+    if (!source || source->prim.kind != GX_PRIM_MAP || source->reduction.has_folds ||
         (source->original && !source->prim.is_repacked))
         return expr;
     const gx_rewrite deeper = {.replace = look_through, .context = fusion};
@@ -38,7 +38,7 @@ static const gx_expr *make_table(const packing *pack, const gx_expr *entry, gx_a
                                  int64_t step_size, gx_dtype stored) {
     gx_algebra *algebra = pack->algebra;
     const gx_product *product = pack->product;
-    const gx_dim *width = gx_dim_constant(algebra, product->panels.width);
+    const gx_dim *width = gx_dim_constant(algebra, product->matmul.panels.width);
     gx_axis column = product->axes[GX_ROLE_COLUMN];
     gx_axis panel = gx_axis_new(algebra, gx_dim_ceil_div(algebra, column.extent, width));
     gx_axis within = gx_axis_new(algebra, width);
@@ -51,7 +51,7 @@ static const gx_expr *make_table(const packing *pack, const gx_expr *entry, gx_a
     const gx_expr *load;
     gx_unit *table =
         gx_unit_outline(pack->fusion, entry, axes + first, GX_COUNT(axes) - first, &load);
-    table->stored = stored;
+    table->layout.stored = stored;
     gx_unit_credit(table, product->origin);
     const gx_dim *from[] = {panel.index, steps.index, within.index};
     const gx_dim *to[] = {
@@ -97,7 +97,7 @@ static const gx_expr *pack_bits(const packing *pack, const gx_expr *code, int64_
     const gx_expr *shifted = gx_expr_binary(
         algebra, GX_EXPR_SHIFT_RIGHT, make_table(pack, word, words, per_word, GX_I32),
         gx_expr_index(algebra, GX_I32, gx_dim_affine(algebra, place, bits, 0)));
-    pack->product->panels.bits = bits;
+    pack->product->matmul.panels.bits = bits;
     return with_integer(algebra, GX_EXPR_AND, shifted, mask);
 }
 
@@ -119,7 +119,7 @@ static double make_unsigned(gx_algebra *algebra, gx_quantisation *form) {
 static const gx_expr *pack_codes(const packing *pack, gx_quantisation form) {
     gx_algebra *algebra = pack->algebra;
     int64_t block = gx_min(form.block, GREATEST_BLOCK);
-    pack->product->panels = (gx_panels){pack->fusion->policy->panel_columns, .block = block};
+    pack->product->matmul.panels = (gx_panels){pack->fusion->policy->panel_columns, .block = block};
     double zero = make_unsigned(algebra, &form);
     const gx_expr *code = pack_bits(pack, form.code, form.bits);
     const gx_expr *weight = gx_expr_cast(algebra, GX_F32, code);
@@ -155,12 +155,12 @@ static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights 
                    ? pack_codes(task, form)
                    : right;
     }
-    product->panels.width = gx_min(task->fusion->policy->panel_columns,
-                                   gx_ceil_div(columns, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
+    product->matmul.panels.width = gx_min(task->fusion->policy->panel_columns,
+                                          gx_ceil_div(columns, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
     if (type == GX_I32 && fits_int16(unit->parts[GX_PART_LEFT]) && fits_int16(right))
         return gx_expr_cast(task->algebra, GX_I32,
                             gx_expr_cast(task->algebra, GX_I16, pack_bits(task, right, 16)));
-    product->panels.bits = type == GX_F32 || type == GX_I32 ? WORD_BITS : 0;
+    product->matmul.panels.bits = type == GX_F32 || type == GX_I32 ? WORD_BITS : 0;
     return pack_every(task, right, 1, type);
 }
 

@@ -71,16 +71,16 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
-/* Whether a device would multiply by these weights with a thin kernel, given few enough rows. */
+/* Whether a device would multiply by these weights with a GEMV, given few enough rows. */
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);
 
 /* Sets `last_column` and `cache_line` of attention, if its keys and values are paged caches. */
 void gx_attention_note_pages(gx_fusion *fusion, gx_unit *attention);
 
 /* Finds the patches of paged keys and values, and makes them compute their rows themselves.
- * `makers` gets the exact one of each, and `sides` the others. */
+ * `makers` gets the exact one of each, and `cold` the others. */
 bool gx_attention_take_patches(gx_fusion *fusion, const gx_unit *attention, gx_unit **makers,
-                               gx_units *sides);
+                               gx_units *cold);
 
 /* The distinct loads of `unit` in `host` and its siblings. */
 size_t gx_count_loads(gx_fusion *fusion, const gx_unit *host, const gx_unit *unit);

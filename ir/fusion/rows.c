@@ -8,7 +8,7 @@
 gx_axis_set gx_rows_of_load(gx_fusion *fusion, const gx_unit *unit, const gx_expr *load) {
     gx_axis_set rows = 0;
     for (size_t i = 0; i < load->prim->rank; i++)
-        if (gx_axis_set_has(gx_loaded_unit(load)->rows, i))
+        if (gx_axis_set_has(gx_loaded_unit(load)->reduction.rows, i))
             rows |= gx_unit_axes_of_dim(fusion, unit, load->coordinates[i]);
     return rows;
 }
@@ -18,7 +18,7 @@ bool gx_row_always_exists(gx_fusion *fusion, const gx_use *use) {
     const gx_unit *source = gx_loaded_unit(use->load);
     for (size_t i = 0; i < source->prim.rank && use->is_guarded; i++) {
         const gx_dim *row = use->load->coordinates[i];
-        if (gx_axis_set_has(source->rows, i) &&
+        if (gx_axis_set_has(source->reduction.rows, i) &&
             (gx_survey_expr(fusion, gx_expr_index(algebra, GX_I64, row)).has_data ||
              gx_expr_index_within(algebra, row, source->prim.shape[i]) !=
                  gx_expr_integer(algebra, GX_BOOL, true)))
@@ -29,21 +29,21 @@ bool gx_row_always_exists(gx_fusion *fusion, const gx_use *use) {
 
 void gx_unit_find_rows(gx_fusion *fusion, gx_unit *unit) {
     gx_survey survey = gx_survey_unit(fusion, unit);
-    unit->rows = 0;
-    unit->needs_rows = unit->has_folds = survey.folds.count > 0;
+    unit->reduction.rows = 0;
+    unit->reduction.needs_rows = unit->reduction.has_folds = survey.folds.count > 0;
     for (size_t i = 0; i < survey.folds.count; i++)
-        unit->rows |= gx_unit_axes_of_expr(fusion, unit, survey.folds.items[i]);
-    for (size_t i = 0; i < survey.uses.count && !unit->has_folds; i++) {
+        unit->reduction.rows |= gx_unit_axes_of_expr(fusion, unit, survey.folds.items[i]);
+    for (size_t i = 0; i < survey.uses.count && !unit->reduction.has_folds; i++) {
         const gx_use *use = &survey.uses.items[i];
         const gx_unit *source = gx_loaded_unit(use->load);
-        if (!source->needs_rows || source->needs_partials || source->is_output ||
-            source->is_constant || !gx_row_always_exists(fusion, use) ||
+        if (!source->reduction.needs_rows || source->reduction.needs_partials ||
+            source->is_output || source->is_constant || !gx_row_always_exists(fusion, use) ||
             source->consumers.count > MAX_ROW_CONSUMERS)
             continue;
         bool is_spread = gx_typical_elements(fusion, source) < gx_typical_elements(fusion, unit);
-        if (is_spread || (source->consumers.count == 1 && !unit->needs_rows)) {
-            unit->needs_rows = true;
-            unit->rows = gx_rows_of_load(fusion, unit, use->load);
+        if (is_spread || (source->consumers.count == 1 && !unit->reduction.needs_rows)) {
+            unit->reduction.needs_rows = true;
+            unit->reduction.rows = gx_rows_of_load(fusion, unit, use->load);
         }
     }
 }
@@ -80,7 +80,7 @@ static gx_unit *split_axis(gx_fusion *fusion, gx_unit *unit, size_t axis, const 
     at[axis] = gx_dim_flatten(algebra, finer->prim.index + axis, shape + axis, 2);
     finer->parts[GX_PART_BODY] = gx_load_expand(fusion, gx_unit_load(fusion, unit, at));
     finer->consumers = unit->consumers;
-    finer->valued_view = unit->original && unit->original->value ? unit : NULL;
+    finer->provenance.valued_view = unit->original && unit->original->value ? unit : NULL;
     gx_unit_credit(finer, unit);
     gx_unit_absorb(fusion, finer, unit);
     unit->consumers = (gx_units){0};
@@ -91,7 +91,7 @@ static gx_unit *split_axis(gx_fusion *fusion, gx_unit *unit, size_t axis, const 
 /* Splits one axis at which a load as large as the unit has a seam, if there is one. */
 static gx_unit *split_at_seam(gx_fusion *fusion, gx_unit *unit, size_t split_mark) {
     gx_survey survey = gx_survey_unit(fusion, unit);
-    bool is_norm = unit->needs_rows && unit->rows != gx_unit_all_axes(unit);
+    bool is_norm = unit->reduction.needs_rows && unit->reduction.rows != gx_unit_all_axes(unit);
     for (size_t i = 0; i < survey.uses.count && unit->prim.rank < GX_MAX_PRIM_RANK; i++) {
         const gx_expr *load = survey.uses.items[i].load;
         const gx_unit *source = gx_loaded_unit(load);

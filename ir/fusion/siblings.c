@@ -44,7 +44,7 @@ typedef struct family {
 
 static bool may_merge(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
-    return product && !product->columns_owned && !unit->is_constant &&
+    return product && !product->matmul.columns_owned && !unit->is_constant &&
            gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE &&
            gx_dim_is(product->axes[GX_ROLE_BATCH].extent, 1) &&
            product->axes[GX_ROLE_COLUMN].extent->constant % COLUMN_ALIGNMENT == 0;
@@ -128,7 +128,7 @@ static void move_member(gx_fusion *fusion, gx_unit *unit, const gx_product *lead
     const gx_dim *own_column = gx_dim_sub(algebra, column.index, start);
     const gx_rewrite rewrite = onto_loops(fusion, unit->product, leader, own_column);
     gx_unit_rewrite(fusion, unit, &rewrite);
-    unit->product->columns_owned = gx_expr_index_within(algebra, own_column, own.extent);
+    unit->product->matmul.columns_owned = gx_expr_index_within(algebra, own_column, own.extent);
 }
 
 static void merge(const family *group) {
@@ -157,8 +157,8 @@ static void merge(const family *group) {
         unit->product->axes[GX_ROLE_COLUMN] = column;
         if (unit != leader) {
             unit->parts[GX_PART_LEFT] = unit->parts[GX_PART_RIGHT] = NULL;
-            unit->leader = leader;
-            group->members[i - 1]->next_sibling = unit;
+            unit->siblings.leader = leader;
+            group->members[i - 1]->siblings.next = unit;
             gx_unit_absorb(fusion, leader, unit);
         }
     }
@@ -185,7 +185,7 @@ static gx_unit *find_meeting(const family *group) {
     const gx_product *second = members[1]->product;
     gx_axis column = first->axes[GX_ROLE_COLUMN];
     gx_unit *map = members[0]->consumers.items[0];
-    if (map->prim.kind != GX_PRIM_MAP || map->state || !lies_like(map, members[0]) ||
+    if (map->prim.kind != GX_PRIM_MAP || map->in_place.state || !lies_like(map, members[0]) ||
         !lies_like(map, members[1]) || second->axes[GX_ROLE_COLUMN].extent != column.extent ||
         group->slots + map->sources.count > fusion->policy->max_slots)
         return NULL;
@@ -231,11 +231,11 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
                                              gx_expr_argument(algebra, sum_type, 0),
                                              gx_expr_argument(algebra, sum_type, i));
         body = gx_expr_replace(fusion, body, gx_unit_load(fusion, members[i], product->place), own);
-        members[i]->product->columns_owned = is_even;
+        members[i]->product->matmul.columns_owned = is_even;
         gx_unit_absorb(fusion, map, members[i]);
     }
     product->axes[GX_ROLE_COLUMN] = column;
-    product->is_gated = true;
+    product->matmul.is_gated = true;
     map->prim.kind = GX_PRIM_MATMUL;
     map->product = product;
     map->parts[GX_PART_BODY] = body;

@@ -146,12 +146,13 @@ static void survey_part(const surveyor *walk, const gx_expr *expr, double repeat
 }
 
 static double repeats_of_part(const gx_fusion *fusion, const gx_unit *unit, gx_part part) {
-    if (part > GX_PART_BODY && !unit->state)
+    if (part > GX_PART_BODY && !unit->in_place.state)
         return gx_typical_size(fusion, unit->prim.scatter->update_axis.extent);
     if (part >= GX_PART_BODY)
         return gx_typical_elements(fusion, unit);
     const gx_product *product = unit->product;
-    double repeats = gx_unit_is_attention(unit) ? gx_typical_size(fusion, product->key.extent) : 1;
+    double repeats =
+        gx_unit_is_attention(unit) ? gx_typical_size(fusion, product->attention.key.extent) : 1;
     for (size_t i = 0; i < product->axis_count; i++)
         if (part != GX_PART_SCORE || product->roles[i] != GX_ROLE_COLUMN)
             repeats *= gx_typical_size(fusion, product->axes[i].extent);

@@ -119,16 +119,16 @@ static const gx_expr *join_table(gx_fusion *fusion, gx_unit *const *members, siz
     const gx_expr **body = &joined->parts[GX_PART_BODY];
     memcpy(at, joined->prim.index, sizeof(at));
     for (size_t i = count; i-- > 0;) {
-        gx_prim *piece = formula_of(fusion, members[i], members[0]).tables[number].load->prim;
-        const gx_dim *start = gx_dim_sub(algebra, end, piece->shape[model->axis]);
+        gx_prim *part = formula_of(fusion, members[i], members[0]).tables[number].load->prim;
+        const gx_dim *start = gx_dim_sub(algebra, end, part->shape[model->axis]);
         at[model->axis] = takes_turns ? place_in_turn : gx_dim_sub(algebra, index, start);
         const gx_expr *is_own =
             takes_turns
                 ? gx_expr_index_less(algebra, turn, gx_dim_constant(algebra, (int64_t)i + 1))
                 : gx_expr_index_less(algebra, index, end);
-        const gx_expr *own = gx_expr_load(algebra, piece, at);
-        if (piece->is_repacked)
-            own = gx_load_expand(fusion, own); /* so that the piece is not kept as well */
+        const gx_expr *own = gx_expr_load(algebra, part, at);
+        if (part->is_repacked)
+            own = gx_load_expand(fusion, own); /* so that the part is not kept as well */
         *body = *body ? gx_expr_branch(algebra, is_own, own, *body) : own;
         end = start;
     }

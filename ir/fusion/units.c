@@ -7,12 +7,12 @@
 gx_unit *gx_unit_new(gx_fusion *fusion, gx_dtype type, size_t rank, const gx_dim *const *shape) {
     gx_unit *unit = GX_NEW(fusion->arena, gx_unit);
     unit->prim.kind = GX_PRIM_MAP;
-    unit->prim.type = unit->stored = type;
+    unit->prim.type = unit->layout.stored = type;
     unit->prim.rank = rank;
     for (size_t i = 0; i < rank; i++) {
         unit->prim.shape[i] = shape[i];
         unit->prim.index[i] = gx_axis_new(fusion->algebra, shape[i]).index;
-        unit->order[i] = i;
+        unit->layout.order[i] = i;
     }
     GX_PUSH(fusion->arena, fusion->units, unit);
     return unit;
@@ -75,13 +75,13 @@ void gx_unit_rewrite(gx_fusion *fusion, gx_unit *unit, const gx_rewrite *rewrite
             unit->parts[i] = gx_expr_rewrite(fusion->algebra, unit->parts[i], rewrite);
     for (size_t i = 0; unit->product && i < unit->prim.rank; i++)
         unit->product->place[i] = gx_dim_rewrite(fusion->algebra, unit->product->place[i], rewrite);
-    if (unit->product && unit->product->cache_line)
-        unit->product->cache_line =
-            gx_dim_rewrite(fusion->algebra, unit->product->cache_line, rewrite);
+    if (unit->product && unit->product->attention.cache_line)
+        unit->product->attention.cache_line =
+            gx_dim_rewrite(fusion->algebra, unit->product->attention.cache_line, rewrite);
 }
 
 void gx_unit_absorb(gx_fusion *fusion, gx_unit *unit, gx_unit *absorbed) {
-    GX_PUSH(fusion->arena, unit->absorbed, absorbed);
+    GX_PUSH(fusion->arena, unit->provenance.absorbed, absorbed);
 }
 
 void gx_unit_credit(gx_unit *helper, const gx_unit *served) {
@@ -169,7 +169,8 @@ typedef struct source_finder {
 } source_finder;
 
 static bool is_written_by(const gx_unit *unit, const gx_unit *writer) {
-    return unit == writer || (unit->patch ? unit->patch : unit)->leader == writer;
+    return unit == writer ||
+           (unit->in_place.patch ? unit->in_place.patch : unit)->siblings.leader == writer;
 }
 
 static void note_source(void *context, const gx_expr *expr) {
@@ -186,13 +187,13 @@ static void note_source(void *context, const gx_expr *expr) {
 /* Siblings run as their leader, which thus needs what any of them loads. */
 static void find_sources(gx_fusion *fusion, gx_unit *unit) {
     source_finder finder = {fusion, unit};
-    gx_unit *writer = unit->leader ? unit->leader : unit->patch;
+    gx_unit *writer = unit->siblings.leader ? unit->siblings.leader : unit->in_place.patch;
     unit->sources.count = 0;
     if (writer) {
         GX_PUSH(fusion->arena, unit->sources, writer);
         return;
     }
-    for (const gx_unit *member = unit; member; member = member->next_sibling)
+    for (const gx_unit *member = unit; member; member = member->siblings.next)
         for (size_t i = 0; i < GX_PART_COUNT; i++)
             if (member->parts[i])
                 gx_expr_visit(fusion->algebra, member->parts[i], note_source, &finder);
@@ -228,7 +229,7 @@ static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
     if (unit->prim.kind == GX_PRIM_CONSTANT)
         return true;
     if ((unit->prim.kind != GX_PRIM_MAP && unit->prim.kind != GX_PRIM_MATMUL) || unit->is_output ||
-        unit->state || gx_unit_is_attention(unit) || !has_constant_extents(unit))
+        unit->in_place.state || gx_unit_is_attention(unit) || !has_constant_extents(unit))
         return false;
     for (size_t i = 0; i < unit->sources.count; i++)
         if (!unit->sources.items[i]->is_constant)
@@ -239,7 +240,6 @@ static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
 
 static void append_sorted(gx_fusion *fusion, gx_units *sorted, gx_unit *unit) {
     unit->position = sorted->count;
-    unit->turn = unit->leader ? unit->leader->turn : (double)unit->position;
     unit->is_constant = is_constant(fusion, unit);
     GX_PUSH(fusion->arena, *sorted, unit);
     for (size_t i = 0; i < unit->sources.count; i++)

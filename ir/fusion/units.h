@@ -24,6 +24,33 @@ typedef enum gx_part {
     GX_PART_COUNT
 } gx_part;
 
+/* What only a matmul has. */
+typedef struct gx_matmul_form {
+    bool is_convolution;
+    const gx_expr *columns_owned; /* among merged matmuls */
+    bool is_gated;                /* in pairs of columns, whose second sum is argument 1 */
+    gx_panels panels;
+
+    int64_t gemv_rows; /* the most that a GEMV has; 0 for any other matmul */
+    size_t fold_count; /* in a GEMV's left operand */
+    const gx_expr **folds;
+} gx_matmul_form;
+
+/* What only attention has. */
+typedef struct gx_attention_form {
+    gx_axis key;
+    bool empty_rows_are_zero;
+
+    /* Of a decode step: the siblings that make each operand's new lines, or NULL; and more that
+     * append to a paged cache's cold stores. */
+    gx_unit *makers[GX_PART_VALUES + 1];
+    gx_units cold_patches;
+
+    /* On paged caches: their last column, and which sequence and head a batch reads. */
+    const gx_dim *last_column;
+    const gx_dim *cache_line;
+} gx_attention_form;
+
 /* The loops of a matmul or of attention. Its unit has the shape of the epilogue's result. */
 typedef struct gx_product {
     size_t axis_count; /* once flattened there are three, in the order of gx_role */
@@ -31,71 +58,71 @@ typedef struct gx_product {
     gx_role roles[GX_MAX_PRIM_RANK];
     size_t depth_count;
     gx_axis depth[GX_MAX_PRIM_RANK];
-    gx_axis key;
     const gx_unit *origin; /* the unit that had it before any epilogue */
     gx_dtype operand_type;
-    bool is_convolution;
-    bool empty_rows_are_zero;
     const gx_dim *place[GX_MAX_PRIM_RANK]; /* the element of the unit that a sum becomes */
-    const gx_expr *columns_owned;          /* among merged matmuls */
 
-    gx_panels panels;
-    bool is_gated; /* of columns, whose second sum is argument 1 */
-
-    bool is_gemv;
-    size_t fold_count; /* in the left operand of a thin one */
-    const gx_expr **folds;
-
-    gx_unit *makers[GX_PART_VALUES + 1]; /* of a step's operands: its siblings, or NULL */
-    gx_units side_patches;               /* more siblings, which append to its other stores */
-
-    /* Of attention on paged caches: their last column, and which sequence and head it reads. */
-    const gx_dim *last_column;
-    const gx_dim *cache_line;
+    /* The one that does not apply is all zeros. */
+    gx_matmul_form matmul;
+    gx_attention_form attention;
 } gx_product;
 
-struct gx_unit {
-    gx_prim prim;            /* kind, type, shape and variables; first, so that loads lead here */
-    const gx_prim *original; /* NULL for one that fusion has made */
-    const gx_expr *parts[GX_PART_COUNT];
-    gx_product *product;
-    const gx_expr *softmax_input; /* at the same element, where the unit is a softmax */
-    bool is_output;
-    gx_units absorbed;    /* those whose work it has taken over */
+/* What a unit stands for in the model. Only reports and checks need it. */
+typedef struct gx_provenance {
+    gx_units absorbed;    /* the units whose work it has taken over */
     gx_unit *valued_view; /* a view of all of it that is a value of the graph */
+} gx_provenance;
 
-    /* Units that share a kernel, which runs as the first. Of matmuls, only it has operands. */
-    gx_unit *leader;
-    gx_unit *next_sibling;
+/* Units that share a kernel, which runs as the first. Of matmuls, only that one has operands. */
+typedef struct gx_siblings {
+    gx_unit *leader; /* NULL for the first */
+    gx_unit *next;
+} gx_siblings;
 
-    /* An append in place is two units: the patch, and the state as it is afterward. */
+/* An append in place is two units: the patch, and the state as it is afterward. */
+typedef struct gx_in_place {
     gx_unit *state; /* of both, and of itself: the input whose memory they use */
     gx_unit *patch; /* of the latter */
+} gx_in_place;
 
-    /* Set by gx_fusion_sort(). */
-    size_t position;
-    double turn; /* the position, until merging moves it between two others */
-    size_t mark;
-    gx_units sources;
-    gx_units consumers;
-    bool is_constant; /* the same in every run and every plan */
+/* How a map hangs on a fold that is computed once for each row, as in a norm: see rows.c. */
+typedef struct gx_reduction {
+    bool needs_rows;     /* it is, or is made from, a fold that can share its kernel */
+    gx_axis_set rows;    /* the axes that this fold depends on */
+    bool has_folds;      /* of its own or inlined, all of them over `rows` */
+    bool needs_partials; /* its one fold is too long, and has too few rows, for one kernel */
+} gx_reduction;
 
-    /* For epilogues and inlining. */
-    bool is_absorbed;
-    bool needs_rows;      /* it is, or is made from, a fold that can share its kernel */
-    gx_axis_set rows;     /* the axes that this fold depends on */
-    bool has_folds;       /* of its own or inlined, all of them over `rows` */
-    bool needs_partials;  /* its one fold is too long, and has too few rows, for one kernel */
-    double repeated_cost; /* of the consumers that were inlined although they are recomputed */
-
-    /* In memory. */
-    bool has_layout;
+/* How a unit lies in memory: see layout.c. */
+typedef struct gx_layout {
+    bool is_chosen;
     size_t order[GX_MAX_PRIM_RANK]; /* its axes, outermost first */
     gx_axis_set dropped;            /* axes along which it does not change, and has no extent */
     gx_dtype stored;
     bool is_rounded; /* to tf32 */
-    gx_unit *staged; /* the latest copy made for a product to read */
-    gx_buffer *buffer;
+} gx_layout;
+
+/* What only one pass needs, that pass keeps to itself. */
+struct gx_unit {
+    gx_prim prim;            /* kind, type, shape and variables; first, so that loads lead here */
+    const gx_prim *original; /* NULL for one that fusion has made */
+    const gx_expr *parts[GX_PART_COUNT];
+    gx_product *product;          /* of a matmul or of attention */
+    const gx_expr *softmax_input; /* of a softmax, at the same element */
+    bool is_output;
+
+    /* The graph, as gx_fusion_sort() sets it. */
+    size_t position;
+    gx_units sources;
+    gx_units consumers;
+    bool is_constant; /* the same in every run and every plan */
+    size_t mark;      /* for any walk, which takes a new one from the fusion */
+
+    gx_provenance provenance;
+    gx_siblings siblings;
+    gx_in_place in_place;
+    gx_reduction reduction;
+    gx_layout layout;
 };
 
 typedef struct gx_fusion {
@@ -119,7 +146,7 @@ static inline bool gx_axis_set_has(gx_axis_set set, size_t axis) {
 
 /* Whether it needs memory only if fusion finds that best. */
 static inline bool gx_unit_is_optional(const gx_unit *unit) {
-    return !unit->is_output && !unit->state && !unit->prim.is_repacked;
+    return !unit->is_output && !unit->in_place.state && !unit->prim.is_repacked;
 }
 
 static inline bool gx_unit_is_attention(const gx_unit *unit) {

@@ -49,7 +49,7 @@ static bool turns_a_table(gx_fusion *fusion, const gx_unit *unit) {
 }
 
 static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
-    if (unit->prim.kind != GX_PRIM_MAP || unit->state)
+    if (unit->prim.kind != GX_PRIM_MAP || unit->in_place.state)
         return false;
     if (!only_moves(unit->parts[GX_PART_BODY]) || narrows_product(unit))
         return follows_from_sizes(fusion, unit);
@@ -78,10 +78,10 @@ static void note_valued_view(gx_fusion *fusion, gx_unit *view) {
     if (body->op != GX_EXPR_LOAD || !view->original || !view->original->value)
         return;
     gx_unit *source = gx_loaded_unit(body);
-    if (!source->valued_view && source->prim.type == view->prim.type &&
+    if (!source->provenance.valued_view && source->prim.type == view->prim.type &&
         gx_unit_extent(fusion, source, gx_unit_all_axes(source)) ==
             gx_unit_extent(fusion, view, gx_unit_all_axes(view)))
-        source->valued_view = view;
+        source->provenance.valued_view = view;
 }
 
 /* The first map of each type and shape lends its variables, so that equal bodies are the same. */
@@ -116,7 +116,7 @@ void gx_fusion_dissolve_views(gx_fusion *fusion) {
             gx_unit_is_optional(unit) && !unit->softmax_input)
             reuse_equal_map(&pass, unit);
         if (unit->prim.kind == GX_PRIM_MAP && turns_a_table(fusion, unit)) {
-            unit->has_layout = true;
+            unit->layout.is_chosen = true;
         } else if (is_view(fusion, unit)) {
             unit->mark = pass.view_mark;
             note_valued_view(fusion, unit);

@@ -61,3 +61,25 @@ def test_other_four_bit_formats_after_a_norm(gx, gpu, rng, rows, depth, columns,
     x, norm, scale, normed = normalised(rng, rows, depth)
     product, weights, matrix = random_product(rng, form, depth, columns, np.float16, "normed")
     check(gx, gpu, x, [norm, product], {**weights, "scale": scale}, normed @ matrix.T)
+
+
+def deep_product(rng, rows):
+    """A norm and a product too deep for 8 rows, with an open number of them."""
+    x, norm, scale, normed = normalised(rng, rows, 8192)
+    product, weights, matrix = random_product(rng, "int4", 8192, 24, np.float16, "normed")
+    constants = {**weights, "scale": scale}
+    model = make_model([norm, product], {"x": x}, ["y"], constants, 23, {"x": ["rows", 8192]})
+    return model, {"x": x}, (normed @ matrix.T).astype(np.float16)
+
+
+@pytest.mark.usefixtures("nvrtc")
+@pytest.mark.parametrize(("rows", "launches"), [(2, 1), (7, 2)])
+def test_open_rows_take_the_norm_along_while_they_fit(gx, rng, rows, launches):
+    model, inputs, _ = deep_product(rng, rows)
+    assert gx.plan(model, inputs, "-b", "cuda", "--target", "sm_90")["launches"] == launches
+
+
+@pytest.mark.parametrize("rows", [2, 6, 7])
+def test_open_rows_by_deep_weights(gx, gpu, rng, rows):
+    model, inputs, exact = deep_product(rng, rows)
+    gx.matches(model, inputs, gpu, expected=[exact], rtol=2e-3, atol=3e-3)

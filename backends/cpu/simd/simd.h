@@ -105,7 +105,7 @@ typedef struct gx_cpu_codes {
     const float *codebook; /* may be NULL */
     const float *scales;   /* a row for each block, with the panel's pitch */
     const float *offsets;  /* likewise; may be NULL */
-    const float *totals;   /* of the left operand in each block, GX_CPU_THIN_ROWS to a block */
+    const float *totals;   /* of the left operand in each block, GX_CPU_GEMV_ROWS to a block */
 } gx_cpu_codes;
 
 /* Folds of a few taps, for each row and column. `out` is written in whole vectors. */

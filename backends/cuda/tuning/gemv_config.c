@@ -25,9 +25,8 @@ void gx_cuda_offer_gemv(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
     int64_t sm_count = problem->gpu->sm_count;
-    gx_cuda_gemv_config gemv = {
-        gx_cuda_size_class(algebra, kernel->row.extent, GX_CUDA_GEMV_ROWS, GX_CUDA_GEMV_ROWS),
-        problem->has_int4_weights ? INT4_RUN_CHUNKS : 1};
+    gx_cuda_gemv_config gemv = {kernel->matmul.most_rows,
+                                problem->has_int4_weights ? INT4_RUN_CHUNKS : 1};
     int64_t depth = gx_dim_pin(algebra, kernel->matmul.depth.extent);
     int64_t columns = gx_dim_pin(algebra, kernel->column.extent);
     int64_t steps = gx_ceil_div(depth, gemv.run_chunks * STEP_RUNS * CHUNK);

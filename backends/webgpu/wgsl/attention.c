@@ -9,7 +9,7 @@
 extern const char gx_source_softmax_wgsl[];
 
 enum {
-    MOST_STEP_QUERIES = 16,
+    MOST_DECODE_QUERIES = 16,
     THREADS = 128,
     SOFTWARE_THREADS = 16
 };
@@ -202,7 +202,7 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
     gx_text_append(&writer->text, gx_source_softmax_wgsl);
     if (writer->target->favours_cpu || writer->spreads_widely)
         write_software_attention(writer);
-    else if (gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= MOST_STEP_QUERIES)
+    else if (gx_wgsl_at_most_extent(kernel->row.extent, INT64_MAX) <= MOST_DECODE_QUERIES)
         gx_wgsl_write_decode_attention(writer);
     else
         gx_wgsl_write_tiled_attention(writer);

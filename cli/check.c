@@ -76,7 +76,8 @@ static void print_check(const cli_context *context, const gx_check *check) {
     else
         puts("ok");
     if (check->wrote_test)
-        printf("a reproducer is now in %s, which gx test runs\n", context->options.output_folder);
+        printf("the reproducer is now a test in %s, which gx test runs\n",
+               context->options.output_folder);
 }
 
 static gx_status report(void *argument, gx_error *error) {

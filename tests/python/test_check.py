@@ -34,7 +34,7 @@ def test_an_fp16_overflow_is_named_where_it_starts(gx, backend, tmp_path, last):
     assert gx.json("test", tmp_path, "--oracle")["passed"] == 1
 
 
-def test_the_piece_is_a_test_that_onnx_runtime_passes(gx, backend, tmp_path, rng):
+def test_the_reproducer_is_a_test_that_onnx_runtime_passes(gx, backend, tmp_path, rng):
     inputs = {"x": rng.standard_normal((4, 6), np.float32)}
     nodes = [
         node("Shape", "x", "shape"),
@@ -155,7 +155,7 @@ def test_a_loop_is_written_whole_with_what_it_captures(gx, backend, tmp_path):
     assert gx.json("test", tmp_path, "-b", backend)["passed"] == 1
 
 
-def test_the_piece_keeps_attributes_of_every_kind(gx, tmp_path):
+def test_the_reproducer_keeps_attributes_of_every_kind(gx, tmp_path):
     body = """b (int64 i, bool c, float[1, 1, 2, 2] v) => (bool d, float[1, 1, 2, 2] w) {
         d = Identity(c)  shape = Shape<start = 0>(v)
         large = ConstantOfShape<value = float[1] {1e30}>(shape)

@@ -120,7 +120,7 @@ static void be_refused(const soak *run, size_t turn) {
         {GX_I64, 2, WORDS, 2, GX_FAULT, "index 50"},
         {GX_F64, 2, 0, 2, GX_INVALID_INPUT, "ids"},
         {GX_I64, 1, 0, 2, GX_INVALID_INPUT, "ids"},
-        {GX_I64, 2, 0, -2, GX_INVALID_MODEL, "negative size"},
+        {GX_I64, 2, 0, -2, GX_INVALID_INPUT, "negative size"},
         {GX_I64, 2, 0, 20 << 20, GX_NO_MEMORY, "memory limit"},
     };
     const refusal *wrong = &refusals[turn % GX_COUNT(refusals)];

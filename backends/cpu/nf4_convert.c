@@ -13,8 +13,7 @@
 enum {
     RUN = 32,    /* the smallest block */
     TILE = 4096, /* the largest */
-    TASK = 16 * TILE,
-    INFINITY_BITS = 0x7f800000
+    TASK = 16 * TILE
 };
 
 typedef struct conversion {
@@ -23,14 +22,14 @@ typedef struct conversion {
     gx_cpu_loop transfer; /* between the caller's values and floats */
 } conversion;
 
-/* Magnitudes are in the order of their bits. NaN does not count. */
+/* Magnitudes are in the order of their bits, and NaN is the greatest. */
 static float greatest_magnitude(const float *values, int64_t count) {
     int32_t greatest = 0;
     for (int64_t start = 0; start < count; start += RUN) {
         int32_t bits[RUN];
         memcpy(bits, values + start, sizeof bits);
         for (int i = 0; i < RUN; i++) {
-            int32_t size = (bits[i] & INT32_MAX) > INFINITY_BITS ? 0 : bits[i] & INT32_MAX;
+            int32_t size = bits[i] & INT32_MAX;
             greatest = size > greatest ? size : greatest;
         }
     }

@@ -39,8 +39,10 @@ static void quantize_block(const gx_blockwise_job *job, int64_t block) {
     int64_t start = block * job->packed.block_size;
     int64_t end = gx_min(start + job->packed.block_size, job->packed.count);
     float absmax = 0;
-    for (int64_t index = start; index < end; index++)
-        absmax = fmaxf(absmax, fabsf(value_at(job, index)));
+    for (int64_t index = start; index < end && !isnan(absmax); index++) {
+        float size = fabsf(value_at(job, index));
+        absmax = size <= absmax ? absmax : size;
+    }
     job->packed.absmax[block] = absmax;
     float scale = normalizer(absmax);
     uint8_t *codes = job->packed.codes;

@@ -137,6 +137,13 @@ static void round_trip(rig *bench, gx_quantizer *quantizer, const trial *form, v
     check(bench, gx_dequantize(quantizer, &packed, form->type, at[DECODED], bench->stream, error));
 }
 
+/* The bits of a NaN are not promised. */
+static void level_nans(gx_dtype type, uint8_t *elements, int64_t count) {
+    for (int64_t index = 0; index < count; index++)
+        if (isnan(gx_element_real(type, elements, index)))
+            gx_element_set_real(type, elements, index, NAN);
+}
+
 static arrays run_trial(rig *bench, gx_quantizer *quantizer, const trial *form) {
     const gx_backend *backend = quantizer == bench->oracle ? NULL : bench->backend;
     arrays made = make_arrays(form);
@@ -155,6 +162,9 @@ static arrays run_trial(rig *bench, gx_quantizer *quantizer, const trial *form) 
         check(bench, backend->read(bench->device, made.spans[i], made.bytes[i], &bench->error));
         backend->free(bench->device, made.spans[i].block);
     }
+    int64_t blocks = (form->count + form->block_size - 1) / form->block_size;
+    level_nans(GX_F32, made.bytes[GX_ARRAY_ABSMAX] + made.start, blocks);
+    level_nans(form->type, made.bytes[DECODED] + made.start, form->count);
     return made;
 }
 
@@ -206,8 +216,9 @@ static void assert_near(gx_dtype type, const arrays *actual, const arrays *expec
     size_t size = actual->spans[array].size - SPARE_BYTES;
     for (int64_t i = 0; i < (int64_t)(size * 8 / gx_dtype_bits(type)); i++) {
         double wanted = gx_element_real(type, expected->bytes[array], i);
-        double error = fabs(gx_element_real(type, actual->bytes[array], i) - wanted);
-        assert_true(error <= relative * fabs(wanted) + absolute);
+        double got = gx_element_real(type, actual->bytes[array], i);
+        assert_true(isnan(wanted) ? isnan(got)
+                                  : fabs(got - wanted) <= relative * fabs(wanted) + absolute);
     }
     assert_memory_equal(actual->bytes[array] + size, expected->bytes[array] + size, SPARE_BYTES);
 }

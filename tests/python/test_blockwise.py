@@ -101,3 +101,13 @@ def test_our_nested_statistics_are_its_own_to_the_rounding_of_the_offset(quantiz
     np.testing.assert_array_equal(ours["absmax_codes"], its["absmax_codes"])
     for name in ("nested_offset", "nested_absmax"):
         np.testing.assert_allclose(ours[name], its[name], rtol=1e-6)
+
+
+@pytest.mark.parametrize("book", ["nf4", "fp4"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_nan_is_not_lost(graphexec, book, nested):
+    values = np.ones(192, np.float32)
+    values[70] = np.nan
+    restored = graphexec.dequantize(graphexec.quantize(values, book, block_size=64, nested=nested))
+    assert np.isnan(restored[64:128]).all()
+    assert nested or (np.delete(restored, np.s_[64:128]) == 1).all()

@@ -56,7 +56,7 @@ template <class Work> INLINE void for_each_tile(const Arguments &job, Work work)
 template <int WIDTH> INLINE float greatest_of_lanes(float value) {
 #pragma unroll
     for (int distance = WIDTH / 2; distance > 0; distance /= 2)
-        value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+        value = maximum(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
     return value;
 }
 
@@ -126,7 +126,7 @@ INLINE void quantize(const Arguments &job) {
             float absmax = 0.0f;
 #pragma unroll
             for (int i = 0; i < RUN * CHUNK; i++)
-                absmax = fmaxf(absmax, fabsf(values[start + i / CHUNK][i % CHUNK]));
+                absmax = maximum(absmax, fabsf(values[start + i / CHUNK][i % CHUNK]));
             absmax = greatest_of_lanes<TEAM>(absmax);
             if (lane() % TEAM == 0 && (IS_WIDE || first < job.count))
                 job.absmax[(Word<index_t>)first / BLOCK] = absmax;

@@ -107,7 +107,7 @@ fn quantize(group: u32, thread: u32) {
     var size = 0u;
     for (var i = 0u; i < THREAD_VALUES; i++) {
         own[i] = value_at(first + i);
-        size = max(size, size_bits(own[i]));
+        size = max(size, magnitude_bits(own[i]));
     }
     size = fold_team(size, thread, piece.block_size / THREAD_VALUES, false);
     if ((first < piece.count) & (first % piece.block_size == 0u)) {

@@ -124,8 +124,10 @@ static gx_status in_case(const gx_ref_call *call, const gx_tensor *text, const c
     *out = text->data;
     if (strcmp(action, "NONE") == 0)
         return GX_OK;
+    bool is_ascii = gx_node_string_is(call->node, "locale", "", "C") ||
+                    gx_node_string_is(call->node, "locale", "", "POSIX");
     return gx_utf8_change_case(call->arena, text->data, gx_tensor_count(text),
-                               strcmp(action, "UPPER") == 0, out, call->error);
+                               strcmp(action, "UPPER") == 0, is_ascii, out, call->error);
 }
 
 static const char *bytes_of(gx_string text) {

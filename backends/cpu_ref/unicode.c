@@ -2,11 +2,12 @@
 
 #include "base/os/locale.h"
 
-static size_t put_recased(char *to, gx_string text, bool to_upper, gx_case_map *unicode) {
+static size_t put_recased(char *to, gx_string text, bool to_upper, bool is_ascii,
+                          gx_case_map *unicode) {
     size_t size = 0;
     while (text.size > 0) {
         uint32_t code = gx_utf8_take(&text);
-        if (code < GX_STRAY_BYTE)
+        if (code < (is_ascii ? 0x80 : GX_STRAY_BYTE))
             code = gx_case_map_apply(unicode, code, to_upper);
         size += gx_utf8_put(to + size, code);
     }
@@ -14,7 +15,8 @@ static size_t put_recased(char *to, gx_string text, bool to_upper, gx_case_map *
 }
 
 gx_status gx_utf8_change_case(gx_arena *arena, const gx_string *strings, int64_t count,
-                              bool to_upper, const gx_string **out, gx_error *error) {
+                              bool to_upper, bool is_ascii, const gx_string **out,
+                              gx_error *error) {
     size_t total = 1;
     for (int64_t i = 0; i < count; i++)
         total += strings[i].size;
@@ -26,7 +28,7 @@ gx_status gx_utf8_change_case(gx_arena *arena, const gx_string *strings, int64_t
     if (!unicode)
         return gx_fail(error, GX_UNAVAILABLE, "changing case needs the locale C.UTF-8");
     for (int64_t i = 0; i < count; i++) {
-        changed[i] = (gx_string){next, put_recased(next, strings[i], to_upper, unicode)};
+        changed[i] = (gx_string){next, put_recased(next, strings[i], to_upper, is_ascii, unicode)};
         next += changed[i].size;
     }
     gx_case_map_close(unicode);

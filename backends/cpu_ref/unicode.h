@@ -5,8 +5,9 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
-/* Copies of the strings with each letter in upper or in lower case. */
+/* Copies of the strings with each letter in upper or in lower case. `is_ascii` leaves all
+ * letters outside ASCII as they are. */
 gx_status gx_utf8_change_case(gx_arena *arena, const gx_string *strings, int64_t count,
-                              bool to_upper, const gx_string **out, gx_error *error);
+                              bool to_upper, bool is_ascii, const gx_string **out, gx_error *error);
 
 #endif

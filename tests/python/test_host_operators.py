@@ -92,9 +92,10 @@ def test_string_split(gx, attributes):
 
 
 @pytest.mark.parametrize("action", ["NONE", "LOWER", "UPPER"])
-def test_string_normalizer_knows_letters_outside_ascii(gx, action):
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_string_normalizer_changes_the_letters_that_its_locale_knows(gx, action, locale):
     words = strings("École", "the", "ДОМ", "Über", "The", "naïve")[None]
-    attributes = {"stopwords": ["THE", "über"], "case_change_action": action, "locale": "C.UTF-8"}
+    attributes = {"stopwords": ["THE", "über"], "case_change_action": action, "locale": locale}
     check_node(gx, "StringNormalizer", words, **attributes)
 
 

@@ -18,7 +18,9 @@ from .graph import DATA_SETS, Graph
 
 # Elements are of the order of 1, and so is the error that a wrong index makes.
 TOLERANCE = 1e-3
-HALF_TOLERANCE = 6e-2
+# The oracle rounds after each node and a kernel only at its end: 8 steps of each narrow type.
+HALF_TOLERANCE = 2**-7
+BFLOAT_TOLERANCE = 2**-4
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Trial:
     def failures(self, cases, root, options):
         """The reason for each written case that fails under these options of `gx test`."""
         reasons = {}
-        for tolerance in (TOLERANCE, HALF_TOLERANCE):
+        for tolerance in (TOLERANCE, HALF_TOLERANCE, BFLOAT_TOLERANCE):
             folders = [root / x.name for x in cases if _tolerance(x, options) == tolerance]
             if not folders:
                 continue
@@ -121,6 +123,8 @@ def _keep_outputs_as_tensors(data_set, names):
 
 
 def _tolerance(case, options):
+    if "bf16" in options:
+        return BFLOAT_TOLERANCE
     is_narrow = case.graph.dtype == np.float16 or "--precision" in options
     return HALF_TOLERANCE if is_narrow else TOLERANCE
 

@@ -35,7 +35,11 @@ def _describe_literal(value: Any, element: str) -> Tensor:
     number = _types.BY_ONNX_NAME.get(element)
     if number is None:
         return _describe_array(np.asarray(value))
-    array = np.asarray(value, _types.numpy_type(number))
+    try:
+        with np.errstate(over="raise"):
+            array = np.asarray(value, _types.numpy_type(number))
+    except FloatingPointError:
+        raise InvalidArgument(f"its values overflow the type {element}") from None
     if array.dtype.kind in "iub" and not np.array_equal(array, np.asarray(value)):
         raise InvalidArgument(f"its values do not fit the type {element}")
     return _describe_array(array)

@@ -222,3 +222,11 @@ def test_a_read_only_array_is_never_written(graphexec, tmp_path):
     value = graphexec.OrtValue.ortvalue_from_numpy(np.load(tmp_path / "x.npy", mmap_mode="r"))
     with pytest.raises(graphexec.InvalidArgument, match="read-only"):
         value.update_inplace(X + 1)
+
+
+def test_a_number_that_overflows_its_type_is_refused(graphexec):
+    model = parse_model("g (float16[2] x) => (float16[2] y) { y = Identity(x) }")
+    session = graphexec.InferenceSession(model, providers=["cpu"])
+    assert session.run(None, {"x": [1, np.inf]})[0].tolist() == [1, np.inf]
+    with pytest.raises(graphexec.InvalidArgument, match="overflow the type float16"):
+        session.run(None, {"x": [1, 1e6]})

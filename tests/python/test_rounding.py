@@ -122,14 +122,14 @@ def ranges():
 
 
 def pools():
-    """ONNX Runtime pads as if there were no dilation, and gives one place to an input that is short
-    by part of a stride. The specification does neither."""
+    """ONNX Runtime's SAME overlooks dilation and cuts the input where a kernel is below its stride.
+    It also gives one place to an input that is short by part of a stride."""
     operators = ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad = 1, ", "LpPool<"]
     for operator, kernel, stride, dilation, ceil in itertools.product(
         operators, [1, 2, 3, 5], [1, 2, 3], [1, 2], [0, 1]
     ):
         paddings = [f"pads = [{a}, {b}]" for a, b in [(0, 0), (1, 1), (0, 1), (2, 2)] if b < kernel]
-        paddings += PADDING_RULES if dilation == 1 else []
+        paddings += PADDING_RULES if dilation == 1 and kernel >= stride else []
         span = (kernel - 1) * dilation + 1
         for padding, length in itertools.product(paddings, range(span, span + 10)):
             window = f"kernel_shape = [{kernel}], strides = [{stride}], dilations = [{dilation}]"

@@ -64,7 +64,8 @@ def run_folders(gx, folders, *arguments):
     print(f"{report['passed_without_fallback']} without fallback")
     unexpected = [f"{name}: {why}" for name, why in reasons.items() if name not in exceptions]
     assert not unexpected, "\n".join(unexpected)
-    assert set(reasons) == exceptions.intersection(names)
+    lucky = {f"test_{name}" for name in DRAWN_BY_NUMPY.split()}  # a draw may match by chance
+    assert set(reasons) - lucky == exceptions.intersection(names) - lucky
     assert report["passed"] == len(names) - len(reasons) > 0
     return report
 

@@ -49,7 +49,7 @@ static bool turns_a_table(gx_fusion *fusion, const gx_unit *unit) {
 }
 
 static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
-    if (unit->prim.kind != GX_PRIM_MAP || unit->in_place.state)
+    if (unit->prim.kind != GX_PRIM_MAP || unit->in_place.state || unit->prim.is_repacked)
         return false;
     if (!only_moves(unit->parts[GX_PART_BODY]) || narrows_product(unit))
         return follows_from_sizes(fusion, unit);

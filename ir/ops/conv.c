@@ -300,33 +300,48 @@ static gx_prim *sum_by_phases(gx_lowering *lowering, const phased_conv *phased, 
     return sums;
 }
 
-/* What each input sends by each tap, as [batch, taps, output channels, spatial...]. The pixels
- * are the columns, so that col2im runs along them and not along the few channels. */
-static gx_prim *multiply_taps(gx_lowering *lowering, const gx_conv *conv) {
+/* The weights as [taps, output channels, input channels]. */
+static gx_prim *weights_by_tap(gx_lowering *lowering, const gx_conv *conv) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_window *window = &conv->window;
+    const gx_dim *shape[] = {gx_dim_product(algebra, window->kernel, window->rank), conv->outputs,
+                             conv->inputs};
+    gx_prim *turned = gx_lower_map(lowering, lowering->sources[1]->type, GX_COUNT(shape), shape);
+    const gx_dim *at[GX_MAX_RANK] = {turned->index[2], turned->index[1]};
+    gx_dim_unflatten(algebra, turned->index[0], window->kernel, window->rank, at + 2);
+    turned->body = gx_expr_load(algebra, lowering->sources[1], at);
+    return turned;
+}
+
+/* What each input sends by each tap, as [batch, taps, output channels, spatial...]. Col2im should
+ * not run along a few channels, so unless there is just one, the pixels are the columns. */
+static gx_prim *multiply_taps(gx_lowering *lowering, const gx_conv *conv, gx_dtype type) {
     gx_algebra *algebra = lowering->algebra;
     const gx_window *window = &conv->window;
     gx_prim *image = lowering->sources[0];
-    const gx_dim *shape[GX_MAX_PRIM_RANK] = {
-        image->shape[0], gx_dim_product(algebra, window->kernel, window->rank), conv->outputs};
+    gx_prim *weights = weights_by_tap(lowering, conv);
+    bool is_turned = !gx_dim_equal_to(algebra, conv->outputs, 1);
+    weights->is_repacked = is_turned; /* fusion packs only a right operand */
+    const gx_dim *shape[GX_MAX_PRIM_RANK] = {image->shape[0], weights->shape[0], conv->outputs};
     for (size_t axis = 0; axis < window->rank; axis++)
         shape[3 + axis] = window->places[axis];
-    gx_prim *product =
-        gx_product_begin(lowering, gx_computing_type(image->type), 3 + window->rank, shape);
+    gx_prim *product = gx_product_begin(lowering, type, 3 + window->rank, shape);
     const gx_dim *channel = gx_product_depth(lowering, product, conv->inputs);
     const gx_dim *pixel[GX_MAX_RANK] = {product->index[0], channel};
-    const gx_dim *tap[GX_MAX_RANK] = {channel, product->index[2]};
     for (size_t axis = 0; axis < window->rank; axis++)
         pixel[2 + axis] = product->index[3 + axis];
-    gx_dim_unflatten(algebra, product->index[1], window->kernel, window->rank, tap + 2);
-    gx_product_end(lowering, product, gx_expr_load(algebra, lowering->sources[1], tap),
-                   gx_expr_load(algebra, image, pixel), image->type);
+    const gx_dim *tap[] = {product->index[1], product->index[2], channel};
+    const gx_expr *input = gx_expr_load(algebra, image, pixel);
+    const gx_expr *weight = gx_expr_load(algebra, weights, tap);
+    gx_product_end(lowering, product, is_turned ? weight : input, is_turned ? input : weight,
+                   image->type);
     return product;
 }
 
 static gx_prim *sum_by_col2im(gx_lowering *lowering, const phased_conv *phased, gx_dtype type) {
     gx_algebra *algebra = lowering->algebra;
     const gx_window *window = &phased->conv.window;
-    gx_prim *sent = multiply_taps(lowering, &phased->conv);
+    gx_prim *sent = multiply_taps(lowering, &phased->conv, type);
     gx_prim *sums = gx_lower_map(lowering, type, PHASED_CELLS + window->rank, phased->shape);
     const gx_dim *lags[GX_MAX_RANK];
     gx_axis senders = gx_axis_new(algebra, gx_dim_product(algebra, phased->lags, window->rank));

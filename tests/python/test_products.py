@@ -120,6 +120,7 @@ def test_conv_transpose_over_changing_sizes(gx, backend, attributes, weights, ch
     ("attributes", "weights"),
     [
         ("strides = [2, 2]", (4, 3, 3, 3)),
+        ("strides = [2, 2]", (4, 16, 3, 5)),
         ("strides = [2, 2], pads = [1, 1, 1, 1]", (4, 32, 3, 3)),
         ("strides = [2, 3], dilations = [2, 2]", (4, 32, 2, 3)),
         ("strides = [2, 2], group = 4", (4, 1, 3, 3)),

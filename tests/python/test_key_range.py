@@ -112,6 +112,15 @@ def test_queries_with_every_key_masked(gx, backend, mask):
     gx.matches(masked_attention(MASKS[mask][0], feed), feed, backend)
 
 
+def test_padding_under_the_lowest_score_leaves_some_queries_all_keys(gx, backend):
+    feed = heads(150, 150)
+    feed["k"][0, 0, :, 0] = np.where(np.arange(150) % 100 < 60, -1, 1)
+    mask = """channel = Gather<axis = 3>(k, zero)  sign = Unsqueeze(channel, last)
+        line = Transpose<perm = [0, 2, 1, 3]>(sign)  is_token = Greater(line, none)
+        seen = And(causal, is_token)  scores = Where(seen, products, lowest)"""
+    gx.matches(masked_attention(mask, feed), feed, backend)
+
+
 def test_a_window_of_the_greatest_int64_hides_nothing(gx):
     feed = heads(60, 200)
     mask = "far = Abs(age)  cut = Greater(far, window)  scores = Where(cut, hidden, products)"

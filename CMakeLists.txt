@@ -45,7 +45,9 @@ if(GX_COVERAGE)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/static_library.cmake)
 include(cmake/protobuf.cmake)
+include(cmake/json_c.cmake)
 include(cmake/xxhash.cmake)
 
 # With paths taken from the tree's root, a wheel's build reuses the objects of any other.
@@ -61,7 +63,8 @@ file(MAKE_DIRECTORY ${generated})
 add_library(gx_common INTERFACE)
 target_include_directories(gx_common INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(gx_common SYSTEM INTERFACE ${generated} ${GX_XXHASH_HEADERS})
-target_link_libraries(gx_common INTERFACE PkgConfig::PROTOBUF_C Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_libraries(gx_common INTERFACE PkgConfig::PROTOBUF_C gx_json_c Threads::Threads
+                      ${CMAKE_DL_LIBS} m)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
      base/*.c ir/*.c core/*.c backends/codegen/*.c backends/cpu_ref/*.c backends/cuda/*.c)
@@ -92,7 +95,7 @@ include(cmake/webgpu.cmake)
 include(cmake/cpu.cmake)
 
 add_library(graphexec_static STATIC $<TARGET_OBJECTS:gx_objects>)
-set(static_dependencies protobuf-c pthread ${CMAKE_DL_LIBS} m)
+set(static_dependencies protobuf-c json-c pthread ${CMAKE_DL_LIBS} m)
 target_link_libraries(graphexec_static PUBLIC $<BUILD_INTERFACE:gx_common>
                       "$<INSTALL_INTERFACE:${static_dependencies}>")
 set_target_properties(graphexec_static PROPERTIES OUTPUT_NAME graphexec EXPORT_NAME static)

@@ -8,6 +8,10 @@
 #include <stdio.h>
 #include <string.h>
 
+enum {
+    USUAL_COUNT = 32
+};
+
 typedef GX_ARRAY(int64_t) token_list;
 
 typedef struct sequence {
@@ -32,6 +36,7 @@ typedef struct stopwatch {
 typedef struct decoding {
     cli_context *context;
     gx_decoder *decoder;
+    gx_generation generation; /* with what the folder says */
     size_t batch;
     sequence *sequences;
     token_list forced;
@@ -106,7 +111,7 @@ static gx_status keep_token(void *argument, gx_error *error) {
     gx_arena *arena = work->context->arena;
     const gx_token *token = &work->token;
     token_list *chosen = &work->sequences[token->sequence].chosen;
-    int64_t shape[] = {(int64_t)work->context->options.decoding.count, (int64_t)work->batch,
+    int64_t shape[] = {(int64_t)work->generation.max_tokens, (int64_t)work->batch,
                        (int64_t)token->logit_count};
     if (token->logits && !work->logits.data)
         GX_TRY(gx_tensor_make(arena, GX_F32, 3, shape, &work->logits, error));
@@ -130,13 +135,27 @@ static bool take_token(void *argument, const gx_token *token) {
     return gx_arena_guard(work->context->arena, keep_token, work, &work->failure) == GX_OK;
 }
 
-static gx_status generate(decoding *work, size_t count, gx_error *error) {
+static gx_status settle_generation(decoding *work, gx_error *error) {
     const cli_options *options = &work->context->options;
-    gx_generation generation = options->decoding.generation;
-    generation.size = sizeof generation;
+    const char *listed = options->decoding.suppressed;
+    token_list suppressed = {0};
+    if (listed && *listed)
+        GX_TRY(parse_tokens(work->context->arena, listed, &suppressed, error));
+    gx_generation *generation = &work->generation;
+    *generation = options->decoding.generation;
+    generation->size = sizeof *generation;
+    generation->seed = options->seed;
+    generation->suppressed = (gx_token_ids){suppressed.items, suppressed.count};
+    generation->wants_logits = options->output_folder != NULL;
+    GX_TRY(gx_decoder_fill_generation(work->decoder, generation, error));
+    if (generation->max_tokens == 0)
+        generation->max_tokens = USUAL_COUNT;
+    return GX_OK;
+}
+
+static gx_status generate(decoding *work, size_t count, gx_error *error) {
+    gx_generation generation = work->generation;
     generation.max_tokens = count;
-    generation.seed = options->seed;
-    generation.wants_logits = options->output_folder != NULL;
     generation.on_token = take_token;
     generation.context = work;
     GX_TRY(gx_decoder_generate(work->decoder, &generation, error));
@@ -169,7 +188,7 @@ static gx_status set_prompts(decoding *work, gx_error *error) {
 static gx_status run_once(decoding *work, gx_error *error) {
     GX_TRY(set_prompts(work, error));
     work->watch = (stopwatch){.started_ms = gx_now_ms()};
-    size_t left = work->context->options.decoding.count;
+    size_t left = work->generation.max_tokens;
     for (size_t index = 0; index < work->forced.count && left > 1; index++, left--) {
         GX_TRY(generate(work, 1, error));
         GX_TRY(replace_last_tokens(work, work->forced.items[index], error));
@@ -241,10 +260,8 @@ static gx_status write_logits(const decoding *work, gx_error *error) {
 static gx_status plan_phase(decoding *work, bool is_prefill, gx_error *error) {
     cli_context *context = work->context;
     const char *name = is_prefill ? "prefill" : "step";
-    gx_generation generation = context->options.decoding.generation;
-    generation.max_tokens = context->options.decoding.count;
     const gx_plan *plan = NULL;
-    GX_TRY(gx_decoder_plan_afresh(work->decoder, &generation, is_prefill,
+    GX_TRY(gx_decoder_plan_afresh(work->decoder, &work->generation, is_prefill,
                                   context->options.has_profile && !context->options.tools.target,
                                   &plan, error));
     if (!context->options.is_json)
@@ -325,6 +342,7 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
     work->context->session.executor = gx_decoder_executor(work->decoder);
+    GX_TRY(settle_generation(work, error));
     if (options->tools.target)
         return plan_for_target(work, error);
     return run_and_report(work, gx_now_ms() - started, error);

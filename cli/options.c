@@ -59,7 +59,7 @@ static const flag flags[] = {
     {"dim", 0, "NAME=N", PAIR, AT(dims), ONE_MODEL,
      "an open size of generated inputs, by name or as INPUT:AXIS (1)"},
     {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL | GENERATE,
-     "the seed of generated inputs and of sampling (0)"},
+     "the seed of generated inputs (0) and of sampling (random)"},
     {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | TEST | CHECK | GENERATE | QUANTIZE,
      "write outputs, check's reproducer, generate's logits or quantize's model"},
     {"backends", 'b', "LIST", TEXT, AT(run.backends), RUNNING,
@@ -100,16 +100,28 @@ static const flag flags[] = {
     {"atol", 0, "X", REAL, AT(atol), TEST, "test: the absolute tolerance (1e-7)"},
     {"tokens", 0, "1,2,3", WORDS, AT(decoding.prompts), GENERATE,
      "generate: a prompt; give several for a batch"},
-    {"count", 'n', "N", POSITIVE, AT(decoding.count), GENERATE,
-     "generate: the most new tokens (32)"},
+    {"count", 'n', "N", POSITIVE, AT(decoding.generation.max_tokens), GENERATE,
+     "generate: the most new tokens (the folder's, or 32)"},
     {"batch", 0, "N", POSITIVE, AT(decoding.batch), GENERATE,
      "generate: repeat the prompts to fill N sequences"},
     {"temperature", 0, "X", REAL, AT(decoding.generation.temperature), GENERATE,
-     "generate: sample (0, or 1 with --top-k or --top-p)"},
+     "generate: sample; 0 is greedy (the folder's)"},
     {"top-k", 0, "N", COUNT, AT(decoding.generation.top_k), GENERATE,
      "generate: sample from the N likeliest tokens"},
     {"top-p", 0, "X", REAL, AT(decoding.generation.top_p), GENERATE,
      "generate: sample from the fewest tokens whose odds reach X"},
+    {"min-p", 0, "X", REAL, AT(decoding.generation.min_p), GENERATE,
+     "generate: sample from the tokens with X of the best one's odds"},
+    {"repetition-penalty", 0, "X", REAL, AT(decoding.generation.repetition_penalty), GENERATE,
+     "generate: make the tokens so far less likely; 1 does not"},
+    {"no-repeat-ngram-size", 0, "N", COUNT, AT(decoding.generation.no_repeat_ngram_size), GENERATE,
+     "generate: let no N tokens in a row come twice"},
+    {"min-length", 0, "N", COUNT, AT(decoding.generation.min_length), GENERATE,
+     "generate: end no sequence before it has N tokens"},
+    {"suppress-tokens", 0, "1,2,3", TEXT, AT(decoding.suppressed), GENERATE,
+     "generate: never choose these; '' for none"},
+    {"ignore-settings", 0, "", SWITCH, AT(decoding.decoder.ignores_settings), GENERATE,
+     "generate: take no generation setting from the model's folder"},
     {"ignore-eos", 0, "", SWITCH, AT(decoding.generation.ignores_end), GENERATE,
      "generate: go on past an end-of-sequence token"},
     {"force", 0, "1,2,3", TEXT, AT(decoding.forced), GENERATE,
@@ -327,10 +339,30 @@ static gx_status check_usage(const parser *at) {
     return GX_OK;
 }
 
+static unsigned given_settings(const parser *at) {
+    static const struct {
+        const char *flag;
+        gx_setting setting;
+    } settings[] = {{"temperature", GX_SETTING_TEMPERATURE},
+                    {"top-k", GX_SETTING_TOP_K},
+                    {"top-p", GX_SETTING_TOP_P},
+                    {"min-p", GX_SETTING_MIN_P},
+                    {"seed", GX_SETTING_SEED},
+                    {"repetition-penalty", GX_SETTING_REPETITION_PENALTY},
+                    {"no-repeat-ngram-size", GX_SETTING_NO_REPEAT_NGRAM_SIZE},
+                    {"min-length", GX_SETTING_MIN_LENGTH},
+                    {"suppress-tokens", GX_SETTING_SUPPRESSED}};
+    unsigned given = 0;
+    for (size_t index = 0; index < GX_COUNT(flags); index++)
+        for (size_t row = 0; row < GX_COUNT(settings) && at->is_used[index]; row++)
+            if (strcmp(flags[index].name, settings[row].flag) == 0)
+                given |= settings[row].setting;
+    return given;
+}
+
 gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_options *out,
                             gx_error *error) {
     *out = (cli_options){.run.size = sizeof out->run, .jobs = 1, .rtol = 1e-3, .atol = 1e-7};
-    out->decoding = (cli_decoding){.count = 32, .generation.temperature = NAN};
     out->is_json = find_word("--json", (const char *const *)words, (size_t)count) > 0;
     char **arguments = count > 0 ? words + 1 : words;
     parser at = {
@@ -352,9 +384,7 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
             GX_TRY(parse_flag(&at, word));
         }
     }
-    gx_generation *sampling = &out->decoding.generation;
-    if (isnan(sampling->temperature))
-        sampling->temperature = sampling->top_k > 0 || sampling->top_p > 0 ? 1.0 : 0.0;
+    out->decoding.generation.given = given_settings(&at);
     GX_PUSH(arena, out->plugins, NULL);
     out->tools.counts_work = out->has_profile || out->trace_file || out->page_file;
     GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));

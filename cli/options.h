@@ -22,7 +22,7 @@ typedef GX_ARRAY(const char *) cli_words;
 typedef struct cli_decoding {
     cli_words prompts;
     const char *forced;
-    size_t count;
+    const char *suppressed;
     size_t batch;
     gx_decoder_options decoder;
     gx_generation generation;

@@ -12,6 +12,9 @@ install(TARGETS graphexec graphexec_static EXPORT graphexec_targets
 install(TARGETS gx RUNTIME COMPONENT Runtime)
 install(DIRECTORY include/ TYPE INCLUDE COMPONENT Development FILES_MATCHING PATTERN "*.h")
 install(FILES LICENSE TYPE DOC COMPONENT Runtime)
+if(static_json_c)
+    install(FILES ${GX_JSON_C_LICENCE} RENAME LICENSE.json-c TYPE DOC COMPONENT Runtime)
+endif()
 
 install(EXPORT graphexec_targets FILE graphexecConfig.cmake NAMESPACE graphexec::
         DESTINATION ${package_folder} COMPONENT Development)
@@ -47,5 +50,8 @@ if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
     set(CPACK_RESOURCE_FILE_LICENSE ${PROJECT_SOURCE_DIR}/LICENSE)
     set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
     set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6, libprotobuf-c1, libjemalloc2")
+    if(NOT static_json_c)
+        string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libjson-c5")
+    endif()
     include(CPack)
 endif()

@@ -14,24 +14,7 @@ if(NOT PROTOC_C OR NOT GX_PROTOBUF_C_HEADERS OR NOT PROTOBUF_C_FOUND)
                         "   dnf install protobuf-c-devel                           # Fedora")
 endif()
 
-# Gives the static library, if there is one that can be a part of a shared library.
-function(gx_find_static_protobuf_c result)
-    find_library(GX_PROTOBUF_C_ARCHIVE libprotobuf-c.a)
-    set(${result} "" PARENT_SCOPE)
-    if(GX_PROTOBUF_C_ARCHIVE)
-        include(CheckCSourceCompiles)
-        set(CMAKE_REQUIRED_LINK_OPTIONS -shared -Wl,--exclude-libs,ALL)
-        set(CMAKE_REQUIRED_LIBRARIES ${GX_PROTOBUF_C_ARCHIVE})
-        check_c_source_compiles(
-            "const char *protobuf_c_version(void); int main(void) { return *protobuf_c_version(); }"
-            GX_PROTOBUF_C_ARCHIVE_FITS)
-        if(GX_PROTOBUF_C_ARCHIVE_FITS)
-            set(${result} ${GX_PROTOBUF_C_ARCHIVE} PARENT_SCOPE)
-        endif()
-    endif()
-endfunction()
-
-gx_find_static_protobuf_c(static_protobuf_c)
+gx_find_static_library(static_protobuf_c protobuf-c protobuf_c_version)
 if(SKBUILD)
     add_library(PkgConfig::PROTOBUF_C UNKNOWN IMPORTED)
     set_target_properties(PkgConfig::PROTOBUF_C PROPERTIES

@@ -21,7 +21,7 @@ set(package ${PROJECT_BINARY_DIR}/python/graphexec)
 
 # The package's own copy of the library, under a name that no installed release can take.
 add_library(gx_packaged SHARED $<TARGET_OBJECTS:gx_objects>)
-target_link_libraries(gx_packaged PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m
+target_link_libraries(gx_packaged PRIVATE gx_json_c Threads::Threads ${CMAKE_DL_LIBS} m
                       $<IF:$<BOOL:${static_protobuf_c}>,${static_protobuf_c},PkgConfig::PROTOBUF_C>)
 target_link_options(gx_packaged PRIVATE -Wl,--exclude-libs,ALL)
 set_target_properties(gx_packaged PROPERTIES
@@ -48,6 +48,10 @@ add_dependencies(python gx_native)
 if(SKBUILD)
     install(TARGETS gx_packaged gx_native LIBRARY DESTINATION graphexec COMPONENT python)
     install(TARGETS gx RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+    if(static_json_c)
+        install(FILES ${GX_JSON_C_LICENCE} RENAME json-c.txt
+                DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
+    endif()
     if(static_protobuf_c)
         # Its licence, which must go with it, is the first comment of its header.
         file(READ ${GX_PROTOBUF_C_HEADERS}/protobuf-c/protobuf-c.h header)

@@ -29,7 +29,7 @@ def reply(
     earlier = "\n" if decoder.tokens() else ""
     turn = f"{earlier}<|im_start|>user\n{line}<|im_end|>\n<|im_start|>assistant\n"
     decoder.append(tokenizer.encode(turn, add_special_tokens=False).ids)
-    decoder.generate(options.max_tokens, temperature=options.temperature, top_k=50, on_token=show)
+    decoder.generate(options.max_tokens, temperature=options.temperature, on_token=show)
     print()
 
 
@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Chats with a language model.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--max-tokens", type=int, default=512, help="in each answer")
-    parser.add_argument("--temperature", type=float, default=0.3)
+    parser.add_argument("--temperature", type=float, help="by default, the folder's")
     options = parser.parse_args()
     tokenizer = Tokenizer.from_file(str(options.folder / "tokenizer.json"))
     decoder = graphexec.Decoder(options.folder)

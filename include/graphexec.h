@@ -382,6 +382,8 @@ typedef struct gx_decoder_options {
     size_t kv_page; /* tokens in a page; 0: 64 */
     size_t kv_hot;  /* the latest tokens, which a tiered cache keeps exact; 0: 256 */
     size_t kv_pool; /* the most tokens that the pages of all sequences hold; 0: no limit */
+
+    bool ignores_settings; /* as if the folder said nothing about how to generate */
 } gx_decoder_options;
 
 /* A model, its cache, and sequences of token ids. It serves one thread at a time. */
@@ -410,9 +412,28 @@ typedef struct gx_token {
     size_t sequence;
     int64_t id;
     bool is_end;         /* an end-of-sequence token */
-    const float *logits; /* that it was chosen from, if asked for; they last for the call */
+    const float *logits; /* the model's, if asked for; they last for the call */
     size_t logit_count;
 } gx_token;
+
+typedef struct gx_token_ids {
+    const int64_t *ids;
+    size_t count;
+} gx_token_ids;
+
+/* Bits that stand for members of gx_generation. */
+typedef enum gx_setting {
+    GX_SETTING_MAX_TOKENS = 1 << 0, /* and `max_length` */
+    GX_SETTING_TEMPERATURE = 1 << 1,
+    GX_SETTING_TOP_K = 1 << 2,
+    GX_SETTING_TOP_P = 1 << 3,
+    GX_SETTING_MIN_P = 1 << 4,
+    GX_SETTING_SEED = 1 << 5,
+    GX_SETTING_REPETITION_PENALTY = 1 << 6,
+    GX_SETTING_NO_REPEAT_NGRAM_SIZE = 1 << 7,
+    GX_SETTING_MIN_LENGTH = 1 << 8, /* and `min_tokens` */
+    GX_SETTING_SUPPRESSED = 1 << 9  /* and `suppressed_first` */
+} gx_setting;
 
 /* Zero it, set `size` to its sizeof, then set what you need. */
 typedef struct gx_generation {
@@ -421,12 +442,29 @@ typedef struct gx_generation {
     double temperature; /* 0: always the likeliest token */
     size_t top_k;       /* 0: all tokens */
     double top_p;       /* 0 or 1: all tokens */
-    uint64_t seed;
+    uint64_t seed;      /* 0, unless it is `given`: a new one from the system for each call */
     bool ignores_end;
     bool wants_logits;
     bool (*on_token)(void *context, const gx_token *token); /* false stops; may be NULL */
     void *context;
+
+    unsigned given; /* the gx_settings whose zero is meant, and not just left out */
+    double min_p;   /* cuts the tokens that have less than this share of the best one's odds */
+    double repetition_penalty;     /* on the tokens that a sequence has; 0 or 1: none */
+    size_t no_repeat_ngram_size;   /* no run of so many tokens comes twice; 0: any may */
+    size_t max_length;             /* of a sequence with its prompt; 0: no limit */
+    size_t min_length;             /* no sequence ends before it has so many tokens, */
+    size_t min_tokens;             /* or so many new ones */
+    gx_token_ids suppressed;       /* are never chosen */
+    gx_token_ids suppressed_first; /* are not the first that this call chooses */
 } gx_generation;
+
+/* Gives each setting that is zero, and not `given`, the value that the model's folder has for it.
+ * It samples if the folder does, or if you set a temperature, top-k, top-p or min-p. Lists that it
+ * fills in are the decoder's. GX_UNSUPPORTED names a setting of the folder's that cannot be
+ * honoured, and GX_INVALID_MODEL one that has a bad value. */
+GX_API gx_status gx_decoder_fill_generation(const gx_decoder *decoder, gx_generation *generation,
+                                            gx_error *error);
 
 /* Continues every sequence until it ends or has `max_tokens` more. `on_token` must not change the
  * decoder. After any failure the sequences hold the tokens delivered so far, and the decoder can

@@ -51,16 +51,14 @@ MAY_INCLUDE = {
     "core/run/": [*CORE_API, *CORE_PLAN],
     # These two use executors as an application would, and see none of their insides.
     "core/check/": [*CORE_API, ORACLE, *IR],
-    "core/generate/": [*CORE_API, *IR],
+    "core/generate/": ["core/generate/kv/", *CORE_API, *IR],
+    "core/generate/kv/": [*CORE_API, *IR],
     "cli/": ["core/tools.h", "ir/onnx/", *BASE],
     "python/": ["base/dlpack.h"],
     "examples/": [],
     "bench/": [],
 }
 UNCHECKED = "tests/"
-
-# Folders that may still be part of a cycle.
-TANGLED = {"core/generate/kv"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 TOP_FOLDERS = (UNCHECKED, "./", "../", *MAY_INCLUDE)
@@ -100,7 +98,7 @@ def cycle_faults(paths: list[str]) -> Iterator[str]:
     for path in paths:
         for place, header in includes(path):
             user, used = dirname(path), dirname(header)
-            if header.startswith(TOP_FOLDERS) and user != used and not {user, used} & TANGLED:
+            if header.startswith(TOP_FOLDERS) and user != used:
                 uses.setdefault(user, {}).setdefault(used, place)
     try:
         TopologicalSorter(uses).prepare()

@@ -59,6 +59,7 @@ has_package() {
     ninja-build) has_program ninja ;;
     protobuf-c-compiler) has_program protoc-c ;;
     libprotobuf-c-dev) has_header protobuf-c/protobuf-c.h ;;
+    libjson-c-dev) has_header json-c/json.h ;;
     libxxhash-dev) has_header xxhash.h ;;
     libjemalloc-dev) has_header jemalloc/jemalloc.h ;;
     libcmocka-dev) has_header cmocka.h ;;
@@ -141,7 +142,7 @@ fetch_nvrtc() {
 
 install_build_tools() {
     install_packages gcc libc6-dev cmake ninja-build pkg-config protobuf-c-compiler \
-        libprotobuf-c-dev libxxhash-dev libjemalloc-dev libcmocka-dev ||
+        libprotobuf-c-dev libxxhash-dev libjson-c-dev libjemalloc-dev libcmocka-dev ||
         die "the build tools are missing"
     install_packages ccache || say "each build will compile everything anew"
 }

@@ -1,25 +1,18 @@
 #include "core/generate/config.h"
 
 #include "base/os/files.h"
-#include "core/generate/json.h"
 
 #include <string.h>
 
+/* Each file is NULL where the folder has none. */
 typedef struct reading {
     gx_arena *arena;
-    gx_mapping file;
-    char *text;
+    const char *path;
+    json_object *genai;
+    json_object *generation;
+    json_object *hub;
+    gx_decoder_config *out;
 } reading;
-
-static gx_status copy_text(void *context, gx_error *error) {
-    (void)error;
-    reading *work = context;
-    gx_mapping text = gx_skip_byte_order_mark(work->file);
-    work->text = gx_arena_alloc(work->arena, text.size + 1, 1);
-    if (text.size > 0)
-        memcpy(work->text, text.bytes, text.size);
-    return GX_OK;
-}
 
 /* NULL where the folder has no such file. */
 static const char *find_file(gx_arena *arena, const char *folder, const char *name) {
@@ -28,28 +21,16 @@ static const char *find_file(gx_arena *arena, const char *folder, const char *na
 }
 
 /* An absent file gives NULL. Hugging Face keeps models in onnx/, below their configuration. */
-static gx_status read_json(gx_arena *arena, const char *folder, const char *name, const char **out,
+static gx_status read_json(gx_arena *arena, const char *folder, const char *name, json_object **out,
                            gx_error *error) {
     const char *path = find_file(arena, folder, name);
     const char *above = gx_folder_parent_if_named(arena, folder, "onnx");
     if (!path && above)
         path = find_file(arena, above, name);
-    *out = NULL;
-    if (!path)
-        return GX_OK;
-    reading work = {.arena = arena};
-    GX_TRY(gx_file_map(path, &work.file, error));
-    gx_status status = gx_arena_guard(arena, copy_text, &work, error);
-    gx_file_unmap(&work.file);
-    GX_TRY(status);
-    if (!gx_json_is_whole(work.text))
-        return gx_fail(error, GX_INVALID_MODEL,
-                       "'%s' is truncated, or is not a JSON object in UTF-8", path);
-    *out = work.text;
-    return GX_OK;
+    return path ? gx_json_read(path, out, error) : GX_OK;
 }
 
-static gx_status find_model(gx_arena *arena, const char *folder, const char *genai,
+static gx_status find_model(gx_arena *arena, const char *folder, json_object *genai,
                             const char **out, gx_error *error) {
     static const char *const usual[] = {"model.onnx", "decoder_model_merged.onnx",
                                         "onnx/model.onnx", "onnx/decoder_model_merged.onnx"};
@@ -67,9 +48,9 @@ static gx_status find_model(gx_arena *arena, const char *folder, const char *gen
     return GX_OK;
 }
 
-static void read_names(gx_arena *arena, const char *genai, gx_decoder_config *out) {
-    const char *inputs = gx_json_find(genai, "decoder.inputs");
-    const char *outputs = gx_json_find(genai, "decoder.outputs");
+static void read_names(gx_arena *arena, json_object *genai, gx_decoder_config *out) {
+    json_object *inputs = gx_json_find(genai, "decoder.inputs");
+    json_object *outputs = gx_json_find(genai, "decoder.outputs");
     out->tokens_name = gx_json_text(arena, gx_json_find(inputs, "input_ids"), "input_ids");
     out->mask_name = gx_json_text(arena, gx_json_find(inputs, "attention_mask"), "attention_mask");
     out->positions_name = gx_json_text(arena, gx_json_find(inputs, "position_ids"), "position_ids");
@@ -87,12 +68,12 @@ static void read_names(gx_arena *arena, const char *genai, gx_decoder_config *ou
     GX_PUSH(arena, out->cache_names, ((gx_cache_names){"past%d", "present%d"}));
 }
 
-static int64_t number_at(const char *object, const char *path, int64_t otherwise) {
-    int64_t number = gx_json_integer(gx_json_find(object, path), 0);
+static int64_t number_at(json_object *object, const char *path, int64_t otherwise) {
+    int64_t number = gx_json_count(gx_json_find(object, path));
     return number > 0 ? number : otherwise;
 }
 
-static void read_sizes(const char *genai, const char *hub, gx_decoder_config *out) {
+static void read_sizes(json_object *genai, json_object *hub, gx_decoder_config *out) {
     int64_t heads = number_at(hub, "num_attention_heads", number_at(hub, "n_head", 0));
     int64_t width = number_at(hub, "hidden_size", number_at(hub, "n_embd", 0));
     int64_t positions = number_at(hub, "max_position_embeddings", number_at(hub, "n_positions", 0));
@@ -103,31 +84,58 @@ static void read_sizes(const char *genai, const char *hub, gx_decoder_config *ou
                                  number_at(hub, "num_key_value_heads", heads));
 }
 
-static void read_end_tokens(gx_arena *arena, const char *object, gx_decoder_config *out) {
-    const char *list = out->end_tokens.count == 0 ? gx_json_find(object, "eos_token_id") : NULL;
-    for (const char *item = gx_json_first(list); gx_json_integer(item, -1) >= 0;
-         item = gx_json_next(item))
-        GX_PUSH(arena, out->end_tokens, gx_json_integer(item, -1));
+/* The builder joins the tables for providers that have no If, and tells those where. */
+static int64_t read_long_rope_row(json_object *genai) {
+    json_object *providers = gx_json_find(genai, "decoder.session_options.provider_options");
+    json_object *first = gx_json_item(providers, 0);
+    return number_at(first, "webgpu.multiRotaryCacheConcatOffset",
+                     number_at(first, "NvTensorRtRtx.multi_rotary_cache_concat_offset", 0));
+}
+
+static void read_end_tokens(gx_arena *arena, json_object *object, gx_decoder_config *out) {
+    if (out->end_tokens.count == 0)
+        (void)gx_json_tokens(arena, gx_json_find(object, "eos_token_id"), &out->end_tokens);
+}
+
+/* The settings in config.json are from before there were files for them. */
+static void read_settings(const reading *work) {
+    json_object *search = gx_json_find(work->genai, "search");
+    const gx_settings_source sources[] = {
+        {search, "genai_config.json"},
+        {work->generation, "generation_config.json"},
+        {search || work->generation ? NULL : work->hub, "config.json"}};
+    gx_settings_read(work->arena, sources, GX_COUNT(sources), &work->out->settings);
+}
+
+static gx_status read_files(void *context, gx_error *error) {
+    reading *work = context;
+    gx_arena *arena = work->arena;
+    gx_decoder_config *out = work->out;
+    bool is_folder = *work->path && find_file(arena, work->path, ".");
+    const char *folder = is_folder ? work->path : gx_path_folder(arena, work->path);
+    GX_TRY(read_json(arena, folder, "genai_config.json", &work->genai, error));
+    GX_TRY(read_json(arena, folder, "generation_config.json", &work->generation, error));
+    GX_TRY(read_json(arena, folder, "config.json", &work->hub, error));
+    json_object *genai = gx_json_find(work->genai, "model");
+    *out = (gx_decoder_config){.model_path = work->path};
+    if (is_folder)
+        GX_TRY(find_model(arena, folder, genai, &out->model_path, error));
+    read_names(arena, genai, out);
+    read_sizes(genai, work->hub, out);
+    out->long_rope_row = read_long_rope_row(genai);
+    read_end_tokens(arena, genai, out);
+    read_end_tokens(arena, work->generation, out);
+    read_end_tokens(arena, work->hub, out);
+    read_settings(work);
+    return GX_OK;
 }
 
 gx_status gx_decoder_config_read(gx_arena *arena, const char *path, gx_decoder_config *out,
                                  gx_error *error) {
-    bool is_folder = *path && find_file(arena, path, ".");
-    const char *folder = is_folder ? path : gx_path_folder(arena, path);
-    const char *genai = NULL;
-    const char *generation = NULL;
-    const char *hub = NULL;
-    GX_TRY(read_json(arena, folder, "genai_config.json", &genai, error));
-    GX_TRY(read_json(arena, folder, "generation_config.json", &generation, error));
-    GX_TRY(read_json(arena, folder, "config.json", &hub, error));
-    genai = gx_json_find(genai, "model");
-    *out = (gx_decoder_config){.model_path = path};
-    if (is_folder)
-        GX_TRY(find_model(arena, folder, genai, &out->model_path, error));
-    read_names(arena, genai, out);
-    read_sizes(genai, hub, out);
-    read_end_tokens(arena, genai, out);
-    read_end_tokens(arena, generation, out);
-    read_end_tokens(arena, hub, out);
-    return GX_OK;
+    reading work = {arena, path, .out = out};
+    gx_status status = gx_arena_guard(arena, read_files, &work, error);
+    json_object_put(work.genai);
+    json_object_put(work.generation);
+    json_object_put(work.hub);
+    return status;
 }

@@ -1,124 +1,116 @@
 #include "core/generate/json.h"
 
-#include "base/utf8.h"
+#include "base/os/files.h"
 
-#include <stdlib.h>
+#include <math.h>
 #include <string.h>
+#include <strings.h>
 
 enum {
-    UNIT_LENGTH = 6
+    LARGEST_FILE = 16 << 20,
+    DEEPEST = 64
 };
 
-static const char *skip_space(const char *text) {
-    return text + strspn(text, " \t\r\n");
+/* Even when strict, json-c takes the NaN and Infinity that Python writes. */
+static gx_status parse(const char *text, size_t size, json_object **out, gx_error *error) {
+    json_tokener *parser = json_tokener_new_ex(DEEPEST);
+    if (!parser)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
+    *out = json_tokener_parse_ex(parser, text, (int)size);
+    enum json_tokener_error fault = json_tokener_get_error(parser);
+    size_t end = json_tokener_get_parse_end(parser);
+    json_tokener_free(parser);
+    if (fault == json_tokener_success)
+        return GX_OK;
+    if (fault == json_tokener_continue)
+        return gx_fail(error, GX_INVALID_MODEL, "it is truncated");
+    size_t line = 1;
+    for (size_t index = 0; index < end && index < size; index++)
+        line += text[index] == '\n';
+    return gx_fail(error, GX_INVALID_MODEL, "line %zu is not JSON in UTF-8: %s", line,
+                   json_tokener_error_desc(fault));
 }
 
-/* The text after a string, or NULL if it does not end. */
-static const char *skip_string(const char *text) {
-    for (text++; *text && *text != '"'; text++)
-        text += *text == '\\' && text[1];
-    return *text ? text + 1 : NULL;
+static gx_status parse_object(gx_mapping text, json_object **out, gx_error *error) {
+    if (text.size == 0 || text.size > LARGEST_FILE)
+        return gx_fail(error, GX_INVALID_MODEL, "it is empty, or larger than %d MiB",
+                       LARGEST_FILE >> 20);
+    GX_TRY(parse((const char *)text.bytes, text.size, out, error));
+    if (!json_object_is_type(*out, json_type_object))
+        return gx_fail(error, GX_INVALID_MODEL, "it is not a JSON object");
+    return GX_OK;
 }
 
-/* The text after a value, or NULL if it does not end. */
-static const char *skip_value(const char *text) {
-    if (*text != '"' && *text != '{' && *text != '[')
-        return *text ? text + strcspn(text, ",]}") : NULL;
-    size_t depth = 0;
-    do {
-        depth += *text == '{' || *text == '[';
-        depth -= *text == '}' || *text == ']';
-        text = *text == '"' ? skip_string(text) : text + 1;
-    } while (depth > 0 && text && *text);
-    return depth == 0 ? text : NULL;
+gx_status gx_json_read(const char *path, json_object **out, gx_error *error) {
+    gx_mapping file;
+    GX_TRY(gx_file_map(path, &file, error));
+    gx_status status = parse_object(gx_skip_byte_order_mark(file), out, error);
+    gx_file_unmap(&file);
+    return status == GX_OK ? GX_OK : gx_error_prefix(error, status, "'%s'", path);
 }
 
-/* What follows the separator after a value; NULL if that is not there. */
-static const char *after(const char *value, char separator) {
-    const char *end = skip_value(value);
-    end = end ? skip_space(end) : "";
-    return *end == separator ? skip_space(end + 1) : NULL;
-}
-
-bool gx_json_is_whole(const char *text) {
-    text = skip_space(text);
-    return *text == '{' && skip_value(text);
-}
-
-static const char *find_member(const char *object, const char *key, size_t length) {
-    object = skip_space(object);
-    const char *name = *object == '{' ? skip_space(object + 1) : NULL;
-    while (name && *name == '"') {
-        const char *value = after(name, ':');
-        if (!value || (strncmp(name + 1, key, length) == 0 && name[length + 1] == '"'))
-            return value;
-        name = after(value, ',');
-    }
-    return NULL;
-}
-
-const char *gx_json_find(const char *value, const char *path) {
+json_object *gx_json_find(json_object *value, const char *path) {
     while (value && *path) {
         size_t length = strcspn(path, ".");
-        value = find_member(value, path, length);
+        char key[64] = "";
+        memcpy(key, path, length < sizeof key ? length : 0);
+        value = json_object_object_get(value, key);
         path += length + (path[length] == '.');
     }
     return value;
 }
 
-int64_t gx_json_integer(const char *value, int64_t otherwise) {
-    char *end = NULL;
-    int64_t number = value ? strtoll(value, &end, 10) : 0;
-    return value && end != value ? number : otherwise;
+static double unquoted_number(json_object *value) {
+    json_type type = json_object_get_type(value);
+    bool is_number = type == json_type_int || type == json_type_double || type == json_type_boolean;
+    return is_number ? json_object_get_double(value) : NAN;
 }
 
-/* Reads an escape of four hexadecimal digits, if `text` starts with one. */
-static bool read_unit(const char *text, uint32_t *out) {
-    if (strncmp(text, "\\u", 2) != 0 || strspn(text + 2, "0123456789abcdefABCDEF") < 4)
-        return false;
-    char digits[] = {text[2], text[3], text[4], text[5], '\0'};
-    *out = (uint32_t)strtoul(digits, NULL, 16);
-    return true;
+double gx_json_number(json_object *value) {
+    if (!json_object_is_type(value, json_type_string))
+        return unquoted_number(value);
+    const char *text = json_object_get_string(value);
+    if (strcasecmp(text, "true") == 0 || strcasecmp(text, "false") == 0)
+        return strcasecmp(text, "true") == 0;
+    json_object *inner = NULL;
+    (void)parse(text, strlen(text) + 1, &inner, NULL); /* the zero byte ends a number */
+    double number = unquoted_number(inner);
+    json_object_put(inner);
+    return number;
 }
 
-/* Takes one escape off the text, or the two that UTF-16 needs for a large character. */
-static uint32_t take_escape(const char **text) {
-    static const char letters[] = "bfnrt";
-    uint32_t code = 0;
-    uint32_t low = 0;
-    if (!read_unit(*text, &code)) {
-        code = (uint8_t)(*text)[1];
-        const char *letter = strchr(letters, (int)code);
-        *text += 2;
-        return letter ? (uint8_t) "\b\f\n\r\t"[letter - letters] : code;
+int64_t gx_json_count(json_object *value) {
+    double number = gx_json_number(value);
+    if (!(number >= 0) || number != floor(number))
+        return -1;
+    return json_object_is_type(value, json_type_int) ? json_object_get_int64(value)
+                                                     : (int64_t)fmin(number, 0x1p62);
+}
+
+const char *gx_json_text(gx_arena *arena, json_object *value, const char *otherwise) {
+    return json_object_is_type(value, json_type_string)
+               ? gx_arena_printf(arena, "%s", json_object_get_string(value))
+               : otherwise;
+}
+
+size_t gx_json_length(json_object *value) {
+    return json_object_is_type(value, json_type_array) ? json_object_array_length(value)
+                                                       : value != NULL;
+}
+
+json_object *gx_json_item(json_object *value, size_t index) {
+    return json_object_is_type(value, json_type_array) ? json_object_array_get_idx(value, index)
+                                                       : value;
+}
+
+bool gx_json_tokens(gx_arena *arena, json_object *value, gx_token_list *out) {
+    bool are_ids = true;
+    for (size_t index = 0; index < gx_json_length(value); index++) {
+        int64_t id = gx_json_count(gx_json_item(value, index));
+        if (id >= 0)
+            GX_PUSH(arena, *out, id);
+        are_ids &= id >= 0;
     }
-    *text += UNIT_LENGTH;
-    if ((code & 0xfc00) != 0xd800 || !read_unit(*text, &low))
-        return code;
-    *text += UNIT_LENGTH;
-    return 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
-}
-
-/* No escape is shorter than what it stands for. */
-const char *gx_json_text(gx_arena *arena, const char *value, const char *otherwise) {
-    const char *end = value && *value == '"' ? skip_string(value) : NULL;
-    if (!end)
-        return otherwise;
-    char *text = gx_arena_alloc(arena, (size_t)(end - value), 1);
-    size_t size = 0;
-    for (const char *next = value + 1; next < end - 1;) {
-        if (*next == '\\')
-            size += gx_utf8_put(text + size, take_escape(&next));
-        else
-            text[size++] = *next++;
-    }
-    return text;
-}
-
-const char *gx_json_first(const char *value) {
-    return value && *value == '[' ? skip_space(value + 1) : value;
-}
-
-const char *gx_json_next(const char *item) {
-    return after(item, ',');
+    return are_ids;
 }

@@ -1,22 +1,33 @@
-/* Looking up values in JSON text, which ends in a zero byte. A value is a pointer to its start. */
+/* Reading a model's JSON files with json-c. */
 #ifndef GX_CORE_GENERATE_JSON_H
 #define GX_CORE_GENERATE_JSON_H
 
 #include "base/memory.h"
 
-/* Whether the text is an object whose brackets and quotes all close. */
-bool gx_json_is_whole(const char *text);
+#include <json-c/json.h>
 
-/* `path` is keys joined by dots. NULL where one is absent, or `value` is NULL. */
-const char *gx_json_find(const char *value, const char *path);
+/* Reads a file that holds an object, which the caller releases with json_object_put(). */
+gx_status gx_json_read(const char *path, json_object **out, gx_error *error);
 
-/* Both give `otherwise` for NULL or a value of another kind. */
-int64_t gx_json_integer(const char *value, int64_t otherwise);
-const char *gx_json_text(gx_arena *arena, const char *value, const char *otherwise);
+/* `path` is keys joined by dots. NULL where one is absent or null, or `value` is NULL. */
+json_object *gx_json_find(json_object *value, const char *path);
 
-/* The items of a list; after the last comes NULL or what is no value. Any other value is a list
- * of itself. */
-const char *gx_json_first(const char *value);
-const char *gx_json_next(const char *item);
+/* A number, or true or false as 1 or 0, in quotes or not. NaN for anything else. */
+double gx_json_number(json_object *value);
+
+/* A whole number of at least 0, or -1. */
+int64_t gx_json_count(json_object *value);
+
+/* A copy of a string, or `otherwise`. */
+const char *gx_json_text(gx_arena *arena, json_object *value, const char *otherwise);
+
+/* Any other value than a list is a list of itself, and NULL is an empty one. */
+size_t gx_json_length(json_object *value);
+json_object *gx_json_item(json_object *value, size_t index);
+
+typedef GX_ARRAY(int64_t) gx_token_list;
+
+/* Adds a token id, or a list of them. False if it holds anything else. */
+bool gx_json_tokens(gx_arena *arena, json_object *value, gx_token_list *out);
 
 #endif

@@ -1,6 +1,7 @@
 """Generating tokens with a language model."""
 
 import contextlib
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,18 @@ class Token:
     id: int
     is_end: bool
     logits: NDArray[np.float32] | None
-    """Those that it was chosen from, if they were asked for."""
+    """The model's, before any penalty, if they were asked for."""
+
+
+def _ids(name: str, tokens: ArrayLike) -> NDArray[np.int64]:
+    ids = np.asarray(tokens)
+    if ids.ndim != 1 or (ids.size > 0 and ids.dtype.kind not in "iu"):
+        raise InvalidArgument(f"{name} must be a flat list of integers")
+    return ids.astype(np.int64)
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else not_negative(name, value)
 
 
 class Decoder:
@@ -34,6 +46,8 @@ class Decoder:
     `kv_cache` is "contiguous", "paged", "tiered", "tiered-int8", "tiered-int4" or "basis".
     `kv_page` is the tokens in a page, `kv_hot` the latest that a tiered cache keeps exact, and
     `kv_pool` the most that all pages hold.
+
+    `ignore_settings` keeps `generate` from taking anything from the folder.
     """
 
     def __init__(
@@ -49,6 +63,7 @@ class Decoder:
         kv_page: int = 0,
         kv_hot: int = 0,
         kv_pool: int = 0,
+        ignore_settings: bool = False,
     ) -> None:
         options = sess_options or SessionOptions()
         self._batch = not_negative("batch", batch) or 1
@@ -63,6 +78,7 @@ class Decoder:
             not_negative("kv_page", kv_page),
             not_negative("kv_hot", kv_hot),
             not_negative("kv_pool", kv_pool),
+            ignore_settings,
         )
         self._lock = threading.RLock()
         self._is_busy = False
@@ -84,11 +100,9 @@ class Decoder:
         return sequence
 
     def append(self, tokens: ArrayLike, sequence: int = 0) -> None:
-        ids = np.asarray(tokens)
-        if ids.ndim != 1 or (ids.size > 0 and ids.dtype.kind not in "iu"):
-            raise InvalidArgument("tokens must be a flat list of integers")
+        ids = _ids("tokens", tokens)
         with self._changing():
-            _native.append_tokens(self._handle, self._checked(sequence), ids.astype(np.int64))
+            _native.append_tokens(self._handle, self._checked(sequence), ids)
 
     def rewind(self, length: int = 0, sequence: int = 0) -> None:
         """Keeps only the first `length` tokens, and what is cached of them."""
@@ -109,15 +123,23 @@ class Decoder:
         self,
         max_tokens: int | None = None,
         *,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int = 0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        min_length: int | None = None,
+        suppress_tokens: ArrayLike | None = None,
         ignore_end: bool = False,
         logits: bool = False,
         on_token: Callable[[Token], bool | None] | None = None,
     ) -> list[list[int]]:
         """Continues every sequence until it ends or has `max_tokens` more, and gives the new ids.
+
+        A setting that is None comes from the model's folder. A `temperature` of 0 is greedy; any
+        other samples, as do `top_k`, `top_p` and `min_p`. Only a `seed` makes a draw repeat.
 
         `on_token` sees each as it is made, and returns False to stop. After an exception the
         sequences hold the tokens delivered so far.
@@ -131,10 +153,21 @@ class Decoder:
             answer = on_token(Token(sequence, id, is_end, row)) if on_token else None
             return answer is None or bool(answer)
 
-        limit = not_negative("max_tokens", max_tokens or 0)
-        sampling = (temperature, not_negative("top_k", top_k), top_p, seed)
+        settings: dict[str, float | bytes | None] = {
+            "max_tokens": _count("max_tokens", max_tokens),
+            "temperature": temperature,
+            "top_k": _count("top_k", top_k),
+            "top_p": top_p,
+            "min_p": min_p,
+            "seed": None if seed is None else operator.index(seed),
+            "repetition_penalty": repetition_penalty,
+            "no_repeat_ngram_size": _count("no_repeat_ngram_size", no_repeat_ngram_size),
+            "min_length": _count("min_length", min_length),
+        }
+        if suppress_tokens is not None:
+            settings["suppress_tokens"] = _ids("suppress_tokens", suppress_tokens).tobytes()
         with self._changing():
-            _native.generate(self._handle, deliver, limit, *sampling, ignore_end, logits)
+            _native.generate(self._handle, deliver, settings, ignore_end, logits)
         return made
 
     def cancel(self) -> None:

@@ -67,6 +67,7 @@ def open_decoder(
     kv_page: int,
     kv_hot: int,
     kv_pool: int,
+    ignores_settings: bool,
     /,
 ) -> Decoder: ...
 def append_tokens(decoder: Decoder, sequence: int, ids: NDArray[np.int64], /) -> None: ...
@@ -76,11 +77,7 @@ def tokens(decoder: Decoder, sequence: int, /) -> list[int]: ...
 def generate(
     decoder: Decoder,
     on_token: Callable[[int, int, bool, NDArray[np.float32] | None], bool],
-    max_tokens: int,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    seed: int,
+    settings: dict[str, float | bytes | None],
     ignores_end: bool,
     wants_logits: bool,
     /,

@@ -27,12 +27,14 @@ static PyObject *open_decoder(PyObject *module, PyObject *arguments) {
     native_load_options load;
     gx_options run;
     gx_decoder_options options = {.size = sizeof options, .load = &load.options, .run = &run};
-    if (!PyArg_ParseTuple(arguments, "yO&O&O&O&O&zO&O&O&", &path, native_read_load_options, &load,
+    int ignores_settings = 0;
+    if (!PyArg_ParseTuple(arguments, "yO&O&O&O&O&zO&O&O&p", &path, native_read_load_options, &load,
                           native_read_options, &run, read_count, &options.batch, read_count,
                           &options.context, read_count, &options.chunk, &options.kv_cache,
                           read_count, &options.kv_page, read_count, &options.kv_hot, read_count,
-                          &options.kv_pool))
+                          &options.kv_pool, &ignores_settings))
         return NULL;
+    options.ignores_settings = ignores_settings;
     gx_decoder *decoder = NULL;
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();
@@ -121,22 +123,72 @@ static bool deliver(void *context, const gx_token *token) {
     return goes_on;
 }
 
+static int read_real(PyObject *given, void *out) {
+    *(double *)out = PyFloat_AsDouble(given);
+    return !PyErr_Occurred();
+}
+
+static int read_seed(PyObject *given, void *out) {
+    *(uint64_t *)out = PyLong_AsUnsignedLongLongMask(given);
+    return !PyErr_Occurred();
+}
+
+/* From bytes, which outlive the call. */
+static int read_token_ids(PyObject *given, void *out) {
+    char *bytes = NULL;
+    Py_ssize_t size = 0;
+    if (PyBytes_AsStringAndSize(given, &bytes, &size) != 0)
+        return 0;
+    *(gx_token_ids *)out = (gx_token_ids){(void *)bytes, (size_t)size / sizeof(int64_t)};
+    return 1;
+}
+
+/* From a dict, in which None leaves a setting to the folder. */
+static int read_settings(PyObject *given, void *out) {
+    gx_generation *own = out;
+    const struct {
+        const char *name;
+        gx_setting setting;
+        int (*read)(PyObject *given, void *out);
+        void *member;
+    } settings[] = {
+        {"max_tokens", GX_SETTING_MAX_TOKENS, read_count, &own->max_tokens},
+        {"temperature", GX_SETTING_TEMPERATURE, read_real, &own->temperature},
+        {"top_k", GX_SETTING_TOP_K, read_count, &own->top_k},
+        {"top_p", GX_SETTING_TOP_P, read_real, &own->top_p},
+        {"min_p", GX_SETTING_MIN_P, read_real, &own->min_p},
+        {"seed", GX_SETTING_SEED, read_seed, &own->seed},
+        {"repetition_penalty", GX_SETTING_REPETITION_PENALTY, read_real, &own->repetition_penalty},
+        {"no_repeat_ngram_size", GX_SETTING_NO_REPEAT_NGRAM_SIZE, read_count,
+         &own->no_repeat_ngram_size},
+        {"min_length", GX_SETTING_MIN_LENGTH, read_count, &own->min_length},
+        {"suppress_tokens", GX_SETTING_SUPPRESSED, read_token_ids, &own->suppressed}};
+    for (size_t index = 0; index < sizeof settings / sizeof *settings; index++) {
+        PyObject *value = PyDict_GetItemString(given, settings[index].name);
+        if (!value || value == Py_None)
+            continue;
+        if (!settings[index].read(value, settings[index].member))
+            return 0;
+        own->given |= settings[index].setting;
+    }
+    return 1;
+}
+
 static PyObject *generate(PyObject *module, PyObject *arguments) {
     (void)module;
     gx_decoder *decoder = NULL;
     listener own = {0};
     gx_generation generation = {.size = sizeof generation, .on_token = deliver, .context = &own};
-    unsigned long long seed = 0;
     int ignores_end = 0;
     int wants_logits = 0;
-    if (!PyArg_ParseTuple(arguments, "O&OO&dO&dKpp", read_decoder, &decoder, &own.on_token,
-                          read_count, &generation.max_tokens, &generation.temperature, read_count,
-                          &generation.top_k, &generation.top_p, &seed, &ignores_end, &wants_logits))
+    if (!PyArg_ParseTuple(arguments, "O&OO&pp", read_decoder, &decoder, &own.on_token,
+                          read_settings, &generation, &ignores_end, &wants_logits))
         return NULL;
-    generation.seed = seed;
     generation.ignores_end = ignores_end;
     generation.wants_logits = wants_logits;
     gx_error error;
+    if (gx_decoder_fill_generation(decoder, &generation, &error) != GX_OK)
+        return native_raise(&error);
     own.thread = PyEval_SaveThread();
     gx_status status = gx_decoder_generate(decoder, &generation, &error);
     PyEval_RestoreThread(own.thread);

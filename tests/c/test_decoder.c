@@ -274,6 +274,51 @@ static void pages_run_ahead_too(void **state) {
     uses_pages = false;
 }
 
+static void penalties_survive_running_ahead_and_its_faults(void **state) {
+    enum {
+        COUNT = 60
+    };
+    gx_generation penalized = {sizeof penalized, COUNT, .ignores_end = true};
+    penalized.repetition_penalty = 0.2; /* so that each token of the history counts */
+    penalized.no_repeat_ngram_size = 2;
+    listener waiting = open_decoder(state, (gx_decoder_options){0});
+    assert_ok(waiting.test, gx_decoder_generate(waiting.decoder, &penalized, NULL));
+    const int64_t *expected = gx_decoder_tokens(waiting.decoder, 0, NULL);
+    assert_memory_not_equal(expected + PROMPT, answer, sizeof answer);
+    for (size_t faulty = 0; faulty <= 6; faulty += 6) {
+        let_run_ahead(state, faulty, faulty);
+        listener ear = open_decoder(state, (gx_decoder_options){0});
+        assert_ok(ear.test, gx_decoder_generate(ear.decoder, &penalized, &ear.test->error));
+        assert_true(ahead.events > (faulty > 0 ? 0 : COUNT / 2));
+        assert_memory_equal(gx_decoder_tokens(ear.decoder, 0, NULL), expected,
+                            (PROMPT + COUNT) * sizeof *expected);
+        gx_decoder_close(ear.decoder);
+    }
+    gx_decoder_close(waiting.decoder);
+}
+
+static void a_folder_fills_in_only_what_is_left_out(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    gx_generation cut = {.size = sizeof cut, .max_tokens = 3, .top_p = 0.5};
+    gx_generation uncut = cut;
+    uncut.given = GX_SETTING_TOP_K;
+    assert_ok(ear.test, gx_decoder_fill_generation(ear.decoder, &cut, &ear.test->error));
+    assert_ok(ear.test, gx_decoder_fill_generation(ear.decoder, &uncut, &ear.test->error));
+    assert_true(cut.temperature == 1 && cut.top_p == 0.5 && cut.max_tokens == 3);
+    assert_int_equal(cut.top_k, 50);
+    assert_int_equal(uncut.top_k, 0);
+    gx_decoder_close(ear.decoder);
+}
+
+static void members_beyond_a_structs_size_are_not_read(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    gx_generation shorter = {offsetof(gx_generation, given), ANSWER, .suppressed = {answer, 1}};
+    assert_ok(ear.test, gx_decoder_generate(ear.decoder, &shorter, &ear.test->error));
+    expect_answer(&ear, 0, ANSWER);
+    assert_int_equal(gx_decoder_fill_generation(ear.decoder, &shorter, NULL), GX_INVALID_ARGUMENT);
+    gx_decoder_close(ear.decoder);
+}
+
 static void wrong_calls_are_refused(void **state) {
     listener ear = open_decoder(state, (gx_decoder_options){.batch = 2});
     assert_fails(ear.test, generate(&ear, 1), GX_INVALID_INPUT, "sequence 1");
@@ -299,10 +344,13 @@ int main(void) {
     const struct CMUnitTest on_the_cpu[] = {
         cmocka_unit_test(running_ahead_changes_no_token),
         cmocka_unit_test(pages_run_ahead_too),
+        cmocka_unit_test(penalties_survive_running_ahead_and_its_faults),
         cmocka_unit_test(a_fault_while_running_ahead_delivers_no_token_after_it),
     };
     const struct CMUnitTest on_the_host[] = {
         cmocka_unit_test(wrong_calls_are_refused),
+        cmocka_unit_test(a_folder_fills_in_only_what_is_left_out),
+        cmocka_unit_test(members_beyond_a_structs_size_are_not_read),
     };
     return gx_test_each_backend(everywhere, GX_COUNT(everywhere)) +
            gx_test_each_device(on_devices, GX_COUNT(on_devices)) +

@@ -1,5 +1,6 @@
 /* Sequences that join, leave, fork and rewind in a pool of pages. */
-#include "core/generate/kv/kv_cache.h"
+#include "core/generate/decoder.h"
+#include "core/generate/kv/paged.h"
 #include "tests/c/support/test.h"
 
 #include <string.h>
@@ -20,6 +21,11 @@ typedef struct rig {
     size_t logit_count;
     float logits[BATCH][MOST_LOGITS]; /* the latest of the first sequences */
 } rig;
+
+static const gx_paged_cache *pages_of(const rig *run) {
+    assert_true(gx_decoder_is_paged(run->decoder));
+    return (const gx_paged_cache *)run->decoder->kv;
+}
 
 static size_t draw(rig *run, size_t end) {
     return gx_hash_integer((gx_hash){0}, ++run->draws).low % end;
@@ -86,8 +92,8 @@ static void expect_fresh_logits(rig *run, const char *folder, size_t sequence) {
 
 static size_t pages_in_use(const rig *run) {
     size_t count = 0;
-    for (size_t index = 0; index < run->decoder->kv->tiers.count; index++) {
-        const gx_tier *tier = run->decoder->kv->tiers.items[index];
+    for (size_t index = 0; index < pages_of(run)->tiers.count; index++) {
+        const gx_tier *tier = pages_of(run)->tiers.items[index];
         count += tier->capacity - 1 - tier->free_count;
     }
     return count;
@@ -202,7 +208,7 @@ static void a_page_outside_the_pool_is_a_fault(void **state) {
              (gx_decoder_options){.batch = BATCH, .kv_cache = "paged", .kv_page = 4});
     append_some(&run, 0, 6);
     assert_ok(run.test, generate(&run, 1));
-    gx_tier *tier = run.decoder->kv->tiers.items[0];
+    gx_tier *tier = pages_of(&run)->tiers.items[0];
     int32_t *entry = &gx_tier_table(tier, 0)[1];
     int32_t page = *entry;
     *entry = (int32_t)tier->capacity;

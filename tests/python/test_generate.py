@@ -158,7 +158,7 @@ def test_float16_steps_match_the_oracle_on_forced_tokens(gx, backend, tmp_path):
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.5), (8, 0.7), (5000, 1)])
 def test_sampling_follows_the_odds(gx, backend, tmp_path, top_k, top_p):
     folder, draws, temperature = spelt_out_decoder(tmp_path), 500, 0.4
-    settings = ["--temperature", temperature, "--top-k", top_k, "--top-p", top_p]
+    settings = ["--temperature", temperature, "--top-k", top_k, "--top-p", top_p, "--seed", 0]
     report = generate(gx, folder, [[4]], "-n", 1, "--batch", draws, *settings, "-b", backend)
     scores = reference_logits(folder, [4])[-1].astype(np.float64) / temperature
     order = np.argsort(-scores)[: top_k or None]

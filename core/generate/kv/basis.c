@@ -1,15 +1,13 @@
 /* Numbers the token ids that have a basis row. Row 0 takes the writes that are not wanted. */
-#include "core/generate/kv/kv_cache.h"
+#include "core/generate/kv/paged.h"
 
 enum {
     FEWEST_ROWS = 64
 };
 
 typedef struct numbering {
-    gx_decoder *decoder;
-    size_t first;
-    size_t end;
-    size_t count;
+    gx_paged_cache *paged;
+    gx_chunk chunk;
 } numbering;
 
 static void number_token(gx_basis *basis, int64_t id, size_t fed) {
@@ -26,34 +24,35 @@ static void number_token(gx_basis *basis, int64_t id, size_t fed) {
 static gx_status number_tokens(void *context, gx_error *error) {
     (void)error;
     const numbering *work = context;
-    gx_kv_cache *kv = work->decoder->kv;
-    for (size_t fed = 0; fed < (work->end - work->first) * work->count; fed++) {
-        size_t row = work->first + fed / work->count;
-        const gx_sequence *sequence = &work->decoder->sequences[row];
-        kv->basis.fed_rows[fed] = 0;
-        kv->basis.fed_writes[fed] = 0;
-        if (!kv->members[row].is_idle)
-            number_token(&kv->basis, sequence->tokens[sequence->cached + fed % work->count], fed);
+    gx_basis *basis = &work->paged->basis;
+    gx_chunk chunk = work->chunk;
+    for (size_t fed = 0; fed < (chunk.end - chunk.first) * chunk.count; fed++) {
+        const gx_sequence *sequence = &work->paged->base.sequences[chunk.first + fed / chunk.count];
+        basis->fed_rows[fed] = 0;
+        basis->fed_writes[fed] = 0;
+        if (!sequence->is_idle)
+            number_token(basis, sequence->tokens[sequence->cached + fed % chunk.count], fed);
     }
     return GX_OK;
 }
 
-gx_status gx_basis_bind(gx_decoder *decoder, size_t first, size_t end, size_t count,
-                        gx_error *error) {
-    gx_basis *basis = &decoder->kv->basis;
+gx_status gx_basis_bind(gx_paged_cache *paged, gx_chunk chunk, gx_error *error) {
+    gx_basis *basis = &paged->basis;
+    gx_executor *executor = paged->base.executor;
     if (basis->stores.count == 0)
         return GX_OK;
-    numbering work = {decoder, first, end, count};
+    numbering work = {paged, chunk};
     GX_TRY(gx_arena_guard(&basis->arena, number_tokens, &work, error));
     int64_t rows = (int64_t)basis->rows.count;
     if (basis->size <= rows) {
         basis->size = (rows + rows / 4) / FEWEST_ROWS * FEWEST_ROWS + FEWEST_ROWS;
-        GX_TRY(gx_stores_resize(decoder, basis->stores, GX_POOL_BASIS_SIZE, &basis->size, error));
+        GX_TRY(gx_stores_resize(executor, basis->stores, GX_PAGED_BASIS_SIZE, &basis->size, error));
     }
-    GX_TRY(gx_kv_cache_bind(decoder, GX_POOL_BASIS_ROWS, GX_I32, end - first, count,
-                            basis->fed_rows, error));
-    return gx_kv_cache_bind(decoder, GX_POOL_BASIS_WRITES, GX_I32, end - first, count,
-                            basis->fed_writes, error);
+    size_t sequences = chunk.end - chunk.first;
+    GX_TRY(gx_bind_matrix(executor, GX_PAGED_BASIS_ROWS, GX_I32, sequences, chunk.count,
+                          basis->fed_rows, error));
+    return gx_bind_matrix(executor, GX_PAGED_BASIS_WRITES, GX_I32, sequences, chunk.count,
+                          basis->fed_writes, error);
 }
 
 void gx_basis_clear(gx_basis *basis) {

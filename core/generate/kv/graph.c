@@ -1,4 +1,5 @@
-/* Rewrites a wrapped model for a pool. The model sees its sequences as padded on the left. */
+/* Rewrites a wrapped model for a paged cache. The model sees its sequences as padded on the left.
+ */
 #include "core/generate/kv/rewriter.h"
 
 #include "ir/ops/cache.h"
@@ -27,18 +28,10 @@ static void keep_ports(gx_rewriter *work, const gx_graph *wrapped) {
         GX_PUSH(graph->arena, graph->input_ports, wrapped->input_ports[index]);
         gx_writer_name(graph, wrapped->input_ports[index].name, wrapped->inputs[index]);
     }
-    for (size_t index = 0; index < GX_DECODER_OWN_OUTPUTS; index++) {
+    for (size_t index = 0; index < work->paged->base.model->first_cache; index++) {
         GX_PUSH(graph->arena, graph->outputs, wrapped->outputs[index]);
         GX_PUSH(graph->arena, graph->output_ports, wrapped->output_ports[index]);
     }
-}
-
-/* Makes the last node compute a value that the model already has. */
-static void take_over(gx_writer *graph, const gx_value *value) {
-    graph->last->outputs[0] = value;
-    ((gx_value *)value)->producer = graph->last;
-    ((gx_value *)value)->is_input = false;
-    ((gx_value *)value)->constant = NULL;
 }
 
 static void write_positions(gx_rewriter *work) {
@@ -47,9 +40,9 @@ static void write_positions(gx_rewriter *work) {
     gx_write_constant(graph, "1", 0, 1, (int64_t[]){1});
     gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
     gx_write_constant(graph, "[1]", 1, 1, (int64_t[]){1});
-    gx_write_input(graph, GX_POOL_RULER, GX_F32);
+    gx_write_input(graph, GX_PAGED_PAST_LENGTH, GX_F32);
     gx_writer_name(graph, "gaps", gx_writer_value(graph, GX_DECODER_GAPS));
-    gx_write_node(graph, "[past]", "Shape", GX_POOL_RULER);
+    gx_write_node(graph, "[past]", "Shape", GX_PAGED_PAST_LENGTH);
     gx_write_node(graph, "past", "Gather", "[past] 0");
     gx_write_node(graph, "tokens_shape", "Shape", GX_DECODER_TOKENS);
     gx_write_node(graph, "[batch]", "Gather", "tokens_shape [0]");
@@ -57,15 +50,29 @@ static void write_positions(gx_rewriter *work) {
     gx_write_node(graph, "total", "Add", "past new");
     gx_write_node(graph, "places", "Range", "past total 1");
     gx_write_cast(graph, "marks", "places", GX_F32);
-    gx_write_node(graph, "longer_ruler", "Concat", GX_POOL_RULER " marks");
+    gx_write_node(graph, "total_length", "Concat", GX_PAGED_PAST_LENGTH " marks");
     gx_write_attribute(graph, "axis", 0);
-    gx_write_output(graph, "longer_ruler", GX_F32);
+    gx_write_output(graph, "total_length", GX_F32);
 
     gx_write_cast(graph, "places", "places", GX_I32);
     gx_write_node(graph, "positions", "Sub", "places gaps");
     gx_write_node(graph, "columns", "Range", "0 total 1");
     gx_write_cast(graph, "columns", "columns", GX_I32);
     gx_write_node(graph, "mask", "GreaterOrEqual", "columns gaps");
+}
+
+/* CacheRotate's position is column - gap. Under Long RoPE its columns lie the threshold further on,
+ * and the gap of a short sequence takes that back. */
+static void write_rope_columns(gx_writer *graph, const gx_long_rope *rope) {
+    gx_writer_alias(graph, "rope_gaps", "gaps");
+    gx_writer_alias(graph, "rope_total", "total");
+    if (rope->threshold == 0)
+        return;
+    gx_write_constant(graph, "long_offset", 0, 1, (int64_t[]){(int64_t)rope->threshold});
+    gx_write_node(graph, "rope_total", "Add", "total long_offset");
+    gx_write_cast(graph, "long_offset", "long_offset", GX_I32);
+    gx_write_node(graph, "taken_back", "Sub", "long_offset " GX_DECODER_ROPE_OFFSETS);
+    gx_write_node(graph, "rope_gaps", "Add", "gaps taken_back");
 }
 
 /* Nothing reads more than the shape of a past cache now, so this launches nothing. */
@@ -76,7 +83,7 @@ static void write_past_shape(gx_writer *graph, const gx_cache_use *use) {
     gx_write_node(graph, "past_shape", "Concat", "[batch] [heads] [past] [channels]");
     gx_write_attribute(graph, "axis", 0);
     gx_write_node(graph, "past_cache", "Expand", "0 past_shape");
-    take_over(graph, use->past);
+    gx_writer_take_over(graph, use->past);
 }
 
 static void replace_concat(gx_rewriter *work, const gx_cache_use *use) {
@@ -88,7 +95,7 @@ static void replace_concat(gx_rewriter *work, const gx_cache_use *use) {
     gx_write_cached_rows(work, use, "rows");
     if (!has_heads)
         gx_write_node(graph, "rows", "Squeeze", "rows [1]");
-    take_over(graph, use->node->outputs[0]);
+    gx_writer_take_over(graph, use->node->outputs[0]);
 }
 
 /* ---- GroupQueryAttention ---- */
@@ -137,13 +144,13 @@ static void rotate(gx_writer *graph, const gx_node *node, size_t part) {
     name_input(graph, "sines", node, GX_GROUPED_SINES);
     gx_write_cache_node(
         graph, part_names[part], &gx_op_cache_rotate,
-        gx_arena_printf(graph->arena, "%s cosines sines gaps total", part_names[part]));
+        gx_arena_printf(graph->arena, "%s cosines sines rope_gaps rope_total", part_names[part]));
     gx_write_attribute(graph, "interleaved", gx_node_int(node, "rotary_interleaved", 0));
 }
 
 static void replace_attention(gx_rewriter *work, const gx_node *node) {
     gx_writer *graph = &work->graph;
-    bool rotates_when_read = work->kv->layout->has_basis;
+    bool rotates_when_read = work->paged->layout->has_basis;
     split_heads(graph, node);
     normalize(graph, node, QUERIES);
     normalize(graph, node, KEYS);
@@ -164,7 +171,7 @@ static void replace_attention(gx_rewriter *work, const gx_node *node) {
                         "queries keys values gaps total sinks");
     graph->last->attributes = node->attributes;
     graph->last->attribute_count = node->attribute_count;
-    take_over(graph, node->outputs[0]);
+    gx_writer_take_over(graph, node->outputs[0]);
 }
 
 /* ---- The whole graph ---- */
@@ -193,19 +200,18 @@ static void replace_node(gx_rewriter *work, const gx_cache_use *use) {
     graph->file_nodes.count = file_node_count;
 }
 
-gx_status gx_kv_cache_rewrite(gx_decoder *decoder, gx_kv_cache *kv, const gx_cache_survey *survey,
-                              gx_error *error) {
-    gx_model *model = decoder->model;
-    const gx_graph *wrapped = model->graph;
-    gx_rewriter work = {{.model = model, .arena = &model->arena, .error = error}, kv, survey};
+gx_status gx_paged_rewrite(gx_paged_cache *paged, const gx_cache_survey *survey, gx_error *error) {
+    const gx_kv_model *model = paged->base.model;
+    const gx_graph *wrapped = model->model->graph;
+    gx_rewriter work = {gx_writer_begin(model->model, "decoder"), paged, survey};
     gx_writer *graph = &work.graph;
-    gx_writer_begin(graph);
     keep_ports(&work, wrapped);
     write_positions(&work);
-    if (survey->mask)
-        survey->mask->producer->inputs[0] = gx_writer_value(graph, "mask");
-    if (survey->positions)
-        survey->positions->producer->inputs[0] = gx_writer_value(graph, "positions");
+    write_rope_columns(graph, &model->rope);
+    if (model->mask)
+        model->mask->producer->inputs[0] = gx_writer_value(graph, "mask");
+    if (model->positions)
+        model->positions->producer->inputs[0] = gx_writer_value(graph, "positions");
     for (size_t index = 0; index < survey->count; index++)
         write_past_shape(graph, &survey->uses[index]);
     for (size_t index = 0; index < wrapped->node_count; index++) {
@@ -215,6 +221,5 @@ gx_status gx_kv_cache_rewrite(gx_decoder *decoder, gx_kv_cache *kv, const gx_cac
         else
             GX_PUSH(graph->arena, graph->nodes, wrapped->nodes[index]);
     }
-    decoder->wrapping.caches.count = 0;
-    return gx_writer_install(graph);
+    return gx_writer_install(graph, error);
 }

@@ -1,160 +1,112 @@
-/* A decoder's caches as pages from a pool. The device holds stores of rows and reads them through
- * tables; the host decides which sequence holds which page. A ring is a tier whose old pages go
- * back to the pool, and a fork is two tables that name the same pages. */
+/* A decoder's sequences, and the keys and values that are kept of them. The cache decides what each
+ * run reads and binds its own inputs; the decoder binds the tokens, and runs the model. */
 #ifndef GX_CORE_GENERATE_KV_KV_CACHE_H
 #define GX_CORE_GENERATE_KV_KV_CACHE_H
 
-#include "base/table.h"
-#include "core/generate/decoder.h"
+#include "core/generate/kv/model.h"
+#include "core/tools.h"
 
-/* The inputs that the pool adds, beside those of its tiers and stores. */
-#define GX_POOL_RULER "gx.ruler" /* float32 [past]: a state, of which only the length counts */
-#define GX_POOL_LONGER_RULER "gx.longer_ruler"
-#define GX_POOL_BASIS_ROWS "gx.basis_rows"     /* int32 [batch, new] */
-#define GX_POOL_BASIS_WRITES "gx.basis_writes" /* the same for a row's first token, else 0 */
-#define GX_POOL_BASIS_SIZE "gx.basis_size"
+/* Its last token is never cached before generating starts: that is the first step's input. */
+typedef struct gx_sequence {
+    int64_t *tokens; /* with room for the context */
+    size_t count;
+    size_t cached;       /* the first tokens, whose keys and values the cache holds */
+    size_t goal;         /* the count at which it stops generating */
+    int32_t rope_offset; /* with which those keys were rotated */
+    bool is_idle;        /* it sits out the remaining steps */
+} gx_sequence;
 
-typedef struct gx_cache_layout {
-    const char *name;
-    int64_t bits; /* of a code; 0 for exact rows */
-    bool has_hot_tier;
-    bool has_basis;
-} gx_cache_layout;
+/* What one run reads: `count` tokens of each of the sequences `first` to `end` - 1. */
+typedef struct gx_chunk {
+    size_t first;
+    size_t end;
+    size_t count;
+    bool is_step; /* it has all sequences, and chooses their next tokens */
+} gx_chunk;
 
-typedef GX_ARRAY(gx_cache) gx_stores_of_rows;
+typedef struct gx_kv_cache gx_kv_cache;
 
-/* Pages that several stores use alike. Page 0 stands for none. */
-typedef struct gx_tier {
-    size_t window; /* the latest tokens of a sequence, which are all that it needs; 0: all */
-    bool is_hot;   /* what it lacks is read from another tier */
-    const char *table_name;
-    const char *size_name;
-    const char *slots_name;
-    gx_stores_of_rows stores;
+/* What differs between contiguous and paged caches. */
+typedef struct gx_kv_operations {
+    bool is_paged; /* sequences are independent: an empty or finished one sits out */
 
-    size_t width;    /* of a table */
-    int32_t *tables; /* of each sequence */
-    int32_t *packed; /* their starts, as they are bound */
-    size_t packed_width;
-    int32_t *holders; /* how many sequences hold each page */
-    int32_t *free_pages;
-    size_t free_count;
-    size_t capacity; /* in pages, page 0 included; so is the limit */
-    size_t limit;
-    int64_t size; /* in slots, as it is bound */
-    bool is_changed;
-    bool shuffles;
-} gx_tier;
+    /* Feeds its states back, once there is an executor. */
+    gx_status (*connect)(gx_kv_cache *kv, gx_error *error);
 
-/* The first row that a token id gets stays its basis. */
-typedef struct gx_basis {
-    gx_stores_of_rows stores;
-    gx_arena arena;
-    gx_table rows; /* by token id */
-    int64_t size;
-    int32_t *fed_rows;
-    int32_t *fed_writes;
-} gx_basis;
+    /* Drops what lies beyond each sequence's `cached`. A call may prefill more than once. */
+    gx_status (*begin_prefill)(gx_kv_cache *kv, gx_error *error);
 
-typedef struct gx_member {
-    bool is_idle;  /* it sits out the remaining steps */
-    size_t cached; /* of an idle one */
-} gx_member;
+    /* Sets the length and the gaps for the next chunk of the prompts, or for the first step. */
+    gx_status (*prepare_chunk)(gx_kv_cache *kv, gx_chunk *out, gx_error *error);
+
+    /* Before a step. A sequence for which there is no room has reached its goal. */
+    gx_status (*prepare_step)(gx_kv_cache *kv, gx_error *error);
+
+    /* Whether the next step needs no preparing, so that it can be started early. */
+    bool (*is_ready)(const gx_kv_cache *kv);
+
+    /* Takes back the steps beyond this length. */
+    gx_status (*truncate)(gx_kv_cache *kv, size_t length, gx_error *error);
+
+    /* Ends a call that has prefilled, and gives its status. */
+    gx_status (*finish)(gx_kv_cache *kv, gx_status status, gx_error *error);
+
+    /* After a sequence has been cut short, and after it has become a copy of another. */
+    void (*rewind)(gx_kv_cache *kv, size_t row);
+    void (*fork)(gx_kv_cache *kv, size_t row);
+
+    /* Prepares the first chunk, or the step after the prompts, with nothing really cached. */
+    gx_status (*prepare_plan)(gx_kv_cache *kv, bool is_prefill, gx_chunk *out, gx_error *error);
+
+    void (*close)(gx_kv_cache *kv);
+} gx_kv_operations;
 
 struct gx_kv_cache {
-    const gx_cache_layout *layout;
-    size_t page; /* in tokens; so is `hot` */
-    size_t hot;
-    GX_ARRAY(gx_tier *) tiers;
-    gx_basis basis;
-    float *ruler;
-    gx_member *members;
-    gx_error shortage; /* the first in this call */
+    const gx_kv_operations *operations;
+    const gx_kv_model *model;
+    gx_arena *arena;
+    gx_executor *executor;
+    size_t first_store; /* the outputs from here on hold keys and values */
+    size_t batch;
+    size_t context;
+    size_t chunk; /* the most prompt tokens of a sequence in one run */
+    gx_sequence *sequences;
+
+    /* The next run writes from column `length` on. Position = column - gaps[sequence]. */
+    size_t length;
+    int32_t *gaps;
+    int32_t *rope_offsets;
+    size_t room; /* the length that this call is expected to reach */
 };
 
-/* ---- survey.c ---- */
+/* Makes the cache that the options or the model call for, in the guarded `arena`, and rewrites the
+ * model if it is paged. The options' batch, context and chunk are not 0. */
+gx_status gx_kv_cache_open(gx_arena *arena, const gx_kv_model *model,
+                           const gx_decoder_options *options, bool shuffles, gx_kv_cache **out,
+                           gx_error *error);
 
-/* One cache of the model, and the node that appends to it. */
-typedef struct gx_cache_use {
-    const gx_cache *cache;
-    gx_value *past;
-    const gx_node *node; /* a Concat or a GroupQueryAttention */
-    size_t window;       /* the tokens that the node can see; 0: all */
-} gx_cache_use;
+/* Settles what each sequence keeps, and `room` for `max_tokens` more; 0: an unknown number. */
+void gx_kv_cache_review(gx_kv_cache *kv, size_t max_tokens);
 
-typedef struct gx_cache_survey {
-    const gx_graph *own; /* before it was wrapped */
-    size_t count;
-    gx_cache_use *uses;
-    gx_value *mask; /* these two are inputs of `own`, or NULL */
-    gx_value *positions;
-    bool has_windows;
-} gx_cache_survey;
+/* Binds the gaps of a chunk's sequences, and their RoPE offsets. */
+gx_status gx_kv_cache_bind_rows(gx_kv_cache *kv, gx_chunk chunk, gx_error *error);
 
-/* GX_UNSUPPORTED says why the model cannot take the layout. The model's arena is guarded. */
-gx_status gx_caches_survey(const gx_decoder *decoder, const gx_kv_cache *kv, const gx_graph *own,
-                           gx_cache_survey *out, gx_error *error);
+/* Notes that a chunk's sequences are cached up to column `length`. */
+void gx_kv_cache_commit(gx_kv_cache *kv, gx_chunk chunk, size_t length);
 
-/* ---- graph.c ---- */
+/* Whether a sequence, with `more` tokens, is past the switch of Long RoPE, and its keys are not. */
+bool gx_kv_cache_is_stale(const gx_kv_cache *kv, size_t row, size_t more);
 
-/* Gives the wrapped model stores for caches, and the pool its tiers, in the model's guarded arena.
- */
-gx_status gx_kv_cache_rewrite(gx_decoder *decoder, gx_kv_cache *kv, const gx_cache_survey *survey,
-                              gx_error *error);
+/* Notes that nothing is cached from column `length` on. */
+void gx_kv_cache_forget(gx_kv_cache *kv, size_t length);
 
-/* ---- tier.c. Pages of a sequence are named by a range of their numbers. ---- */
+/* Makes a sequence a copy of another. */
+void gx_kv_cache_fork(gx_kv_cache *kv, size_t from, size_t to);
+void gx_kv_cache_rewind(gx_kv_cache *kv, size_t row, size_t count);
 
-void gx_tier_init(gx_tier *tier, gx_arena *arena, size_t batch, size_t width, size_t most_pages);
+gx_status gx_bind_matrix(gx_executor *executor, const char *name, gx_dtype type, size_t rows,
+                         size_t columns, void *data, gx_error *error);
 
-static inline int32_t *gx_tier_table(const gx_tier *tier, size_t row) {
-    return tier->tables + row * tier->width;
-}
-
-size_t gx_tier_missing(const gx_tier *tier, size_t row, size_t first, size_t end);
-
-/* Grows, as far as the limit allows, until so many pages are free. */
-void gx_tier_make_room(gx_tier *tier, size_t pages);
-
-/* Takes all the missing pages, or none. */
-bool gx_tier_claim(gx_tier *tier, size_t row, size_t first, size_t end);
-void gx_tier_release(gx_tier *tier, size_t row, size_t first, size_t end);
-
-/* Gives a sequence the donor's first pages in the place of all its own. */
-void gx_tier_share(gx_tier *tier, size_t row, size_t donor, size_t end);
-
-/* ---- sequences.c ---- */
-
-size_t gx_kv_cache_pages_for(const gx_kv_cache *kv, size_t tokens);
-
-/* Cuts a sequence's `cached` to what its pages can continue from, and gives the others back. */
-void gx_kv_cache_settle(gx_decoder *decoder, size_t row);
-
-/* Gets the pages that a whole prompt keeps, so that one which is too long takes none. */
-bool gx_kv_cache_claim_prompt(gx_decoder *decoder, size_t row);
-
-/* Gets the pages for the next `count` tokens of a sequence, and returns those behind its windows.
- */
-bool gx_kv_cache_extend(gx_decoder *decoder, size_t row, size_t count);
-
-/* ---- basis.c ---- */
-
-/* Binds the basis rows of the next `count` tokens of sequences `first` to `end` - 1. */
-gx_status gx_basis_bind(gx_decoder *decoder, size_t first, size_t end, size_t count,
-                        gx_error *error);
-void gx_basis_clear(gx_basis *basis);
-
-/* ---- bind.c ---- */
-
-gx_status gx_kv_cache_bind(gx_decoder *decoder, const char *name, gx_dtype type, size_t rows,
-                           size_t columns, void *data, gx_error *error);
-
-/* Binds the number of slots that these stores are to have. */
-gx_status gx_stores_resize(gx_decoder *decoder, gx_stores_of_rows stores, const char *name,
-                           int64_t *size, gx_error *error);
-gx_status gx_stores_empty(gx_decoder *decoder, gx_stores_of_rows stores, gx_error *error);
-
-/* Binds the tables of sequences `first` to `end` - 1, for positions below `tokens`. */
-gx_status gx_tier_bind(gx_decoder *decoder, gx_tier *tier, size_t first, size_t end, size_t tokens,
-                       gx_error *error);
+extern const gx_kv_operations gx_contiguous_operations;
 
 #endif

@@ -11,18 +11,6 @@ void gx_write_cache_node(gx_writer *graph, const char *outputs, const gx_op *op,
     graph->last->op = op;
 }
 
-void gx_write_permutation(gx_writer *graph, const char *output, const char *input,
-                          const int64_t *order) {
-    gx_attribute attribute = {"perm", GX_ATTRIBUTE_INTS, 4, .is_list = true};
-    attribute.ints = gx_arena_copy(graph->arena, order, attribute.count, sizeof *order);
-    gx_write_node(graph, output, "Transpose", input);
-    gx_writer_attach(graph, attribute);
-}
-
-static void rename_value(gx_writer *graph, const char *name, const char *from) {
-    gx_writer_name(graph, name, gx_writer_value(graph, from));
-}
-
 /* Rows of one kind, and the names of the values that say where they go. */
 typedef struct store_kind {
     gx_stores_of_rows *stores;
@@ -45,16 +33,11 @@ static void write_store(gx_writer *graph, store_kind kind, const char *rows, gx_
     const char *const dim_names[] = {"", kind.size, ""};
     const char *past = gx_arena_printf(arena, "gx.store%zu", graph->inputs.count);
     const char *next = gx_arena_printf(arena, "next_store%zu", graph->inputs.count);
-    gx_write_input(graph, past, type);
-    gx_port *port = &graph->input_ports.items[graph->input_ports.count - 1];
-    port->has_shape = true;
-    port->rank = GX_COUNT(open);
-    port->shape = gx_arena_copy(arena, open, port->rank, sizeof *open);
-    port->dim_names = gx_arena_copy(arena, dim_names, port->rank, sizeof *dim_names);
+    gx_write_shaped_input(graph, past, type, GX_COUNT(open), open, dim_names);
     gx_write_cache_node(graph, next, &gx_op_cache_write,
                         gx_arena_printf(arena, "%s %s %s %s", past, rows, kind.slots, kind.size));
     gx_write_output(graph, next, type);
-    rename_value(graph, rows, next);
+    gx_writer_alias(graph, rows, next);
     gx_cache store = {past, graph->output_ports.items[graph->output_ports.count - 1].name, 1};
     store.is_pinned = kind.is_pinned;
     store.empty = (gx_tensor){.type = type, .rank = GX_COUNT(empty)};
@@ -65,20 +48,22 @@ static void write_store(gx_writer *graph, store_kind kind, const char *rows, gx_
 /* All layers share a tier's table, and the slots that it gives the new tokens. */
 static gx_tier *find_tier(gx_rewriter *work, size_t window, bool is_hot) {
     gx_writer *graph = &work->graph;
-    gx_kv_cache *kv = work->kv;
-    for (size_t index = 0; index < kv->tiers.count; index++)
-        if (kv->tiers.items[index]->window == window && kv->tiers.items[index]->is_hot == is_hot)
-            return kv->tiers.items[index];
+    gx_paged_cache *paged = work->paged;
+    for (size_t index = 0; index < paged->tiers.count; index++)
+        if (paged->tiers.items[index]->window == window &&
+            paged->tiers.items[index]->is_hot == is_hot)
+            return paged->tiers.items[index];
     gx_tier *tier = GX_NEW(graph->arena, gx_tier);
-    *tier = (gx_tier){window, is_hot, gx_arena_printf(graph->arena, "gx.table%zu", kv->tiers.count),
-                      gx_arena_printf(graph->arena, "gx.size%zu", kv->tiers.count),
-                      gx_arena_printf(graph->arena, "slots%zu", kv->tiers.count)};
-    GX_PUSH(graph->arena, kv->tiers, tier);
+    *tier =
+        (gx_tier){window, is_hot, gx_arena_printf(graph->arena, "gx.table%zu", paged->tiers.count),
+                  gx_arena_printf(graph->arena, "gx.size%zu", paged->tiers.count),
+                  gx_arena_printf(graph->arena, "slots%zu", paged->tiers.count)};
+    GX_PUSH(graph->arena, paged->tiers, tier);
     gx_write_input(graph, tier->table_name, GX_I32);
     gx_write_input(graph, tier->size_name, GX_I64);
-    rename_value(graph, "table", tier->table_name);
+    gx_writer_alias(graph, "table", tier->table_name);
     gx_write_cache_node(graph, tier->slots_name, &gx_op_cache_slots, "table gaps past total");
-    gx_write_attribute(graph, "page", (int64_t)kv->page);
+    gx_write_attribute(graph, "page", (int64_t)paged->page);
     return tier;
 }
 
@@ -86,23 +71,23 @@ static gx_tier *find_tier(gx_rewriter *work, size_t window, bool is_hot) {
 static void subtract_basis(gx_rewriter *work, gx_tier *tier, gx_dtype type, int64_t heads,
                            int64_t channels) {
     gx_writer *graph = &work->graph;
-    gx_basis *basis = &work->kv->basis;
+    gx_basis *basis = &work->paged->basis;
     if (basis->stores.count == 0) {
-        gx_write_input(graph, GX_POOL_BASIS_ROWS, GX_I32);
-        gx_write_input(graph, GX_POOL_BASIS_WRITES, GX_I32);
-        gx_write_input(graph, GX_POOL_BASIS_SIZE, GX_I64);
+        gx_write_input(graph, GX_PAGED_BASIS_ROWS, GX_I32);
+        gx_write_input(graph, GX_PAGED_BASIS_WRITES, GX_I32);
+        gx_write_input(graph, GX_PAGED_BASIS_SIZE, GX_I64);
     }
     const char *numbers = gx_arena_printf(graph->arena, "%s_basis_rows", tier->slots_name);
     if (!gx_writer_value(graph, numbers)) {
         gx_write_constant(graph, "[1,3]", 1, 2, (int64_t[]){1, 3});
-        gx_write_node(graph, numbers, "Unsqueeze", GX_POOL_BASIS_ROWS " [1,3]");
+        gx_write_node(graph, numbers, "Unsqueeze", GX_PAGED_BASIS_ROWS " [1,3]");
         write_store(graph, kind_of(tier), numbers, GX_I32, 1, 1);
     }
-    rename_value(graph, "basis_rows", numbers);
-    rename_value(graph, "basis", "cold");
-    write_store(graph, (store_kind){&basis->stores, GX_POOL_BASIS_WRITES, GX_POOL_BASIS_SIZE},
+    gx_writer_alias(graph, "basis_rows", numbers);
+    gx_writer_alias(graph, "basis", "cold");
+    write_store(graph, (store_kind){&basis->stores, GX_PAGED_BASIS_WRITES, GX_PAGED_BASIS_SIZE},
                 "basis", type, heads, channels);
-    gx_write_node(graph, "own_basis", "Gather", "basis " GX_POOL_BASIS_ROWS);
+    gx_write_node(graph, "own_basis", "Gather", "basis " GX_PAGED_BASIS_ROWS);
     gx_write_attribute(graph, "axis", 1);
     gx_write_permutation(graph, "own_basis", "own_basis", (int64_t[]){1, 0, 2, 3});
     gx_write_node(graph, "cold", "Sub", "cold own_basis");
@@ -111,18 +96,18 @@ static void subtract_basis(gx_rewriter *work, gx_tier *tier, gx_dtype type, int6
 void gx_write_cached_rows(gx_rewriter *work, const gx_cache_use *use, const char *rows) {
     static const char *const optional[] = {"scales", "hot", "hot_table", "basis", "basis_rows"};
     gx_writer *graph = &work->graph;
-    const gx_kv_cache *kv = work->kv;
+    const gx_paged_cache *paged = work->paged;
     const gx_tensor *empty = &use->cache->empty;
     int64_t heads = empty->rank == 4 ? empty->shape[1] : 1;
     int64_t channels = empty->shape[empty->rank - 1];
-    gx_cache_layout layout = *kv->layout;
-    if (layout.has_hot_tier && use->window > 0 && use->window <= kv->hot)
+    gx_cache_layout layout = *paged->layout;
+    if (layout.has_hot_tier && use->window > 0 && use->window <= paged->hot)
         layout = (gx_cache_layout){0}; /* nothing that it sees would be cold */
     for (size_t index = 0; index < GX_COUNT(optional); index++)
         gx_writer_name(graph, optional[index], NULL);
 
     gx_tier *tier = find_tier(work, use->window, false);
-    rename_value(graph, "cold", rows);
+    gx_writer_alias(graph, "cold", rows);
     if (layout.has_basis)
         subtract_basis(work, tier, empty->type, heads, channels);
     if (layout.bits > 0) {
@@ -137,16 +122,16 @@ void gx_write_cached_rows(gx_rewriter *work, const gx_cache_use *use, const char
     else
         write_store(graph, cold, "cold", layout.bits > 0 ? GX_I8 : empty->type, heads, channels);
     if (layout.has_hot_tier) {
-        gx_tier *hot = find_tier(work, kv->hot, true);
-        rename_value(graph, "hot", rows);
-        rename_value(graph, "hot_table", hot->table_name);
+        gx_tier *hot = find_tier(work, paged->hot, true);
+        gx_writer_alias(graph, "hot", rows);
+        gx_writer_alias(graph, "hot_table", hot->table_name);
         write_store(graph, kind_of(hot), "hot", empty->type, heads, channels);
     }
-    rename_value(graph, "table", tier->table_name);
+    gx_writer_alias(graph, "table", tier->table_name);
     gx_write_cache_node(graph, rows, &gx_op_cache_read,
                         "cold table gaps past total scales hot hot_table basis basis_rows");
-    gx_write_attribute(graph, "page", (int64_t)kv->page);
+    gx_write_attribute(graph, "page", (int64_t)paged->page);
     gx_write_attribute(graph, "window", (int64_t)use->window);
-    gx_write_attribute(graph, "hot", (int64_t)kv->hot);
+    gx_write_attribute(graph, "hot", (int64_t)paged->hot);
     gx_write_attribute(graph, "bits", layout.bits);
 }

@@ -1,11 +1,12 @@
-/* Finds the node that appends to each cache, and whether a pool can stand in for it. */
+/* Finds the node that appends to each cache, and whether pages can stand in for it. */
 #include "core/generate/kv/rewriter.h"
 
 #include <string.h>
 
 typedef struct surveyor {
-    const gx_decoder *decoder;
     const gx_kv_cache *kv;
+    const gx_kv_model *model;
+    const gx_cache_layout *layout;
     gx_cache_survey *out;
     const gx_value **origins; /* by value: what it passes on unchanged, if anything */
     size_t *read_counts;      /* by value: of its contents, through whatever passes it on */
@@ -21,7 +22,7 @@ static const gx_value *origin_of(const surveyor *work, const gx_value *value) {
 }
 
 static void count_reads(surveyor *work) {
-    const gx_graph *own = work->out->own;
+    const gx_graph *own = work->model->own;
     for (size_t index = 0; index < own->node_count; index++) {
         const gx_node *node = own->nodes[index];
         if ((is_op(node, "Identity") || is_op(node, "Concat")) && node->input_count == 1 &&
@@ -69,7 +70,7 @@ static size_t count_uses(const gx_cache_survey *survey, const gx_node *node) {
     return count;
 }
 
-/* NULL where a pool can do all that the node does. */
+/* NULL where pages can do all that the node does. */
 static const char *attention_obstacle(const surveyor *work, const gx_node *node) {
     if (count_uses(work->out, node) != 2 || !gx_node_has_output(node, 0) ||
         gx_node_has_output(node, 3))
@@ -81,7 +82,8 @@ static const char *attention_obstacle(const surveyor *work, const gx_node *node)
         gx_node_int(node, "sliding_window_cache", 0))
         return "lays out its own cache";
     if (gx_node_has_input(node, GX_GROUPED_POSITIONS) &&
-        node->inputs[GX_GROUPED_POSITIONS] != work->out->positions)
+        node->inputs[GX_GROUPED_POSITIONS] != work->model->positions &&
+        node->inputs[GX_GROUPED_POSITIONS] != work->model->rope.grouped_positions)
         return "computes its own positions";
     if (!gx_node_int(node, "causal", 1))
         return "is not causal";
@@ -97,7 +99,7 @@ static const char *attention_obstacle(const surveyor *work, const gx_node *node)
 }
 
 static gx_status find_use(const surveyor *work, const gx_cache *cache, gx_cache_use *use) {
-    const gx_graph *own = work->out->own;
+    const gx_graph *own = work->model->own;
     const gx_value *present = origin_of(
         work, find_value(own->output_ports, own->outputs, own->output_count, cache->present));
     *use = (gx_cache_use){cache, find_input(own, cache->past), present->producer};
@@ -110,11 +112,11 @@ static gx_status find_use(const surveyor *work, const gx_cache *cache, gx_cache_
                        "'%.300s' is not just appended to, by one Concat or GroupQueryAttention "
                        "outside any If",
                        cache->past);
-    if (work->kv->layout->bits > 0 && !gx_dtype_is_float(cache->empty.type))
+    if (work->layout->bits > 0 && !gx_dtype_is_float(cache->empty.type))
         return gx_fail(work->error, GX_UNSUPPORTED, "'%.300s' holds no floats", cache->past);
     /* A ring also holds a chunk and some spare pages. */
     int64_t window = gx_node_int(use->node, "local_window_size", 0);
-    if (window > 0 && (uint64_t)window < work->decoder->context / 2)
+    if (window > 0 && (uint64_t)window < work->kv->context / 2)
         use->window = (size_t)window;
     work->out->has_windows |= use->window > 0;
     return GX_OK;
@@ -123,10 +125,10 @@ static gx_status find_use(const surveyor *work, const gx_cache *cache, gx_cache_
 static gx_status check_use(const surveyor *work, const gx_cache_use *use) {
     bool is_attention = gx_is_grouped_attention(use->node);
     const char *obstacle = is_attention ? attention_obstacle(work, use->node) : NULL;
-    if (!obstacle && work->kv->layout->has_basis && !gx_node_int(use->node, "do_rotary", 0))
+    if (!obstacle && work->layout->has_basis && !gx_node_int(use->node, "do_rotary", 0))
         obstacle = "does not rotate its own keys, so there are no un-rotated ones to store";
-    if (!obstacle && !is_attention && work->decoder->batch > 1 &&
-        !(work->out->mask && work->out->positions))
+    if (!obstacle && !is_attention && work->kv->batch > 1 &&
+        !(work->model->mask && work->model->positions))
         obstacle = "needs the model to take an attention mask and positions, for a batch";
     if (!obstacle)
         return GX_OK;
@@ -143,29 +145,23 @@ static gx_status check_open_batch(const gx_graph *own, gx_error *error) {
     return GX_OK;
 }
 
-/* The wrapper has made a supplied input the output of a node. */
-static gx_value *find_supplied(const gx_graph *own, const char *name) {
-    gx_value *value = find_input(own, name);
-    return value && value->producer ? value : NULL;
-}
-
-gx_status gx_caches_survey(const gx_decoder *decoder, const gx_kv_cache *kv, const gx_graph *own,
+gx_status gx_caches_survey(const gx_kv_cache *kv, const gx_cache_layout *layout,
                            gx_cache_survey *out, gx_error *error) {
-    gx_arena *arena = &decoder->model->arena;
-    size_t count = decoder->wrapping.caches.count;
-    *out = (gx_cache_survey){own, count, GX_NEW_ARRAY(arena, gx_cache_use, count),
-                             find_supplied(own, decoder->config.mask_name),
-                             find_supplied(own, decoder->config.positions_name)};
-    surveyor work = {decoder,
-                     kv,
+    const gx_kv_model *model = kv->model;
+    gx_arena *arena = &model->model->arena;
+    size_t count = model->caches.count;
+    *out = (gx_cache_survey){count, GX_NEW_ARRAY(arena, gx_cache_use, count)};
+    surveyor work = {kv,
+                     model,
+                     layout,
                      out,
-                     GX_NEW_ARRAY(arena, const gx_value *, decoder->model->value_count),
-                     GX_NEW_ARRAY(arena, size_t, decoder->model->value_count),
+                     GX_NEW_ARRAY(arena, const gx_value *, model->model->value_count),
+                     GX_NEW_ARRAY(arena, size_t, model->model->value_count),
                      error};
     count_reads(&work);
     for (size_t index = 0; index < count; index++)
-        GX_TRY(find_use(&work, &decoder->wrapping.caches.items[index], &out->uses[index]));
+        GX_TRY(find_use(&work, &model->caches.items[index], &out->uses[index]));
     for (size_t index = 0; index < count; index++)
         GX_TRY(check_use(&work, &out->uses[index]));
-    return check_open_batch(own, error);
+    return check_open_batch(model->own, error);
 }

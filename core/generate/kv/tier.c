@@ -1,5 +1,5 @@
 /* Which sequences hold each page of a tier. */
-#include "core/generate/kv/kv_cache.h"
+#include "core/generate/kv/paged.h"
 
 #include "base/checked.h"
 

@@ -1,4 +1,4 @@
-#include "core/generate/writer.h"
+#include "ir/rewrite/writer.h"
 
 #include "ir/op.h"
 
@@ -8,16 +8,18 @@ enum {
     OPSET = 21
 };
 
-void gx_writer_begin(gx_writer *graph) {
-    for (size_t index = 0; index < graph->model->file_node_count; index++)
-        GX_PUSH(graph->arena, graph->file_nodes, graph->model->file_nodes[index]);
+gx_writer gx_writer_begin(gx_model *model, const char *scope) {
+    gx_writer graph = {model, &model->arena, scope};
+    for (size_t index = 0; index < model->file_node_count; index++)
+        GX_PUSH(graph.arena, graph.file_nodes, model->file_nodes[index]);
+    return graph;
 }
 
-gx_status gx_writer_install(gx_writer *graph) {
+gx_status gx_writer_install(gx_writer *graph, gx_error *error) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         gx_node *node = (gx_node *)graph->nodes.items[index];
         if (!node->op)
-            GX_TRY(gx_op_find(node, &node->op, graph->error));
+            GX_TRY(gx_op_find(node, &node->op, error));
     }
     gx_graph *whole = GX_NEW(graph->arena, gx_graph);
     *whole = (gx_graph){graph->nodes.count,   graph->nodes.items,       graph->inputs.count,
@@ -37,6 +39,10 @@ gx_value *gx_writer_value(const gx_writer *graph, const char *name) {
     return gx_table_get(&graph->values, name, strlen(name));
 }
 
+void gx_writer_alias(gx_writer *graph, const char *name, const char *other_name) {
+    gx_writer_name(graph, name, gx_writer_value(graph, other_name));
+}
+
 static gx_value *new_value(gx_writer *graph, const char *name) {
     gx_value *value = GX_NEW(graph->arena, gx_value);
     value->name = name;
@@ -45,11 +51,18 @@ static gx_value *new_value(gx_writer *graph, const char *name) {
     return value;
 }
 
-void gx_write_constant(gx_writer *graph, const char *name, size_t rank, int64_t count,
-                       const int64_t *numbers) {
-    gx_tensor tensor = {.type = GX_I64, .rank = rank, .shape = &count, .data = (void *)numbers};
+static void write_tensor(gx_writer *graph, const char *name, gx_tensor tensor) {
     tensor = gx_tensor_clone(graph->arena, &tensor);
     new_value(graph, name)->constant = gx_arena_copy(graph->arena, &tensor, 1, sizeof tensor);
+}
+
+void gx_write_constant(gx_writer *graph, const char *name, size_t rank, int64_t count,
+                       const int64_t *numbers) {
+    write_tensor(graph, name, (gx_tensor){GX_I64, GX_MEMORY_HOST, rank, &count, (void *)numbers});
+}
+
+void gx_write_scalar(gx_writer *graph, const char *name, gx_dtype type, const void *element) {
+    write_tensor(graph, name, (gx_tensor){.type = type, .data = (void *)element});
 }
 
 void gx_write_input(gx_writer *graph, const char *name, gx_dtype type) {
@@ -57,6 +70,16 @@ void gx_write_input(gx_writer *graph, const char *name, gx_dtype type) {
     value->is_input = true;
     GX_PUSH(graph->arena, graph->inputs, value);
     GX_PUSH(graph->arena, graph->input_ports, ((gx_port){name, type, .is_required = true}));
+}
+
+void gx_write_shaped_input(gx_writer *graph, const char *name, gx_dtype type, size_t rank,
+                           const int64_t *shape, const char *const *dim_names) {
+    gx_write_input(graph, name, type);
+    gx_port *port = &graph->input_ports.items[graph->input_ports.count - 1];
+    port->has_shape = true;
+    port->rank = rank;
+    port->shape = gx_arena_copy(graph->arena, shape, rank, sizeof *shape);
+    port->dim_names = gx_arena_copy(graph->arena, dim_names, rank, sizeof *dim_names);
 }
 
 void gx_write_output(gx_writer *graph, const char *name, gx_dtype type) {
@@ -81,7 +104,7 @@ static size_t list_values(gx_writer *graph, const char *names, bool are_new,
 
 void gx_write_node(gx_writer *graph, const char *outputs, const char *op, const char *inputs) {
     gx_node *node = GX_NEW(graph->arena, gx_node);
-    *node = (gx_node){.name = gx_arena_printf(graph->arena, "decoder/%s", outputs),
+    *node = (gx_node){.name = gx_arena_printf(graph->arena, "%s/%s", graph->scope, outputs),
                       .op_type = op,
                       .domain = "",
                       .opset = OPSET,
@@ -114,4 +137,20 @@ void gx_write_attribute(gx_writer *graph, const char *name, int64_t number) {
 void gx_write_cast(gx_writer *graph, const char *output, const char *input, gx_dtype type) {
     gx_write_node(graph, output, "Cast", input);
     gx_write_attribute(graph, "to", type);
+}
+
+void gx_write_permutation(gx_writer *graph, const char *output, const char *input,
+                          const int64_t *order) {
+    gx_attribute attribute = {"perm", GX_ATTRIBUTE_INTS, 4, .is_list = true};
+    attribute.ints = gx_arena_copy(graph->arena, order, attribute.count, sizeof *order);
+    gx_write_node(graph, output, "Transpose", input);
+    gx_writer_attach(graph, attribute);
+}
+
+void gx_writer_take_over(gx_writer *graph, const gx_value *value) {
+    gx_value *taken = (gx_value *)value;
+    graph->last->outputs[0] = taken;
+    taken->producer = graph->last;
+    taken->is_input = false;
+    taken->constant = NULL;
 }

@@ -1,0 +1,48 @@
+/* Turns a call's settings into the inputs of the sampling graph, and picks the output to run. */
+#ifndef GX_CORE_GENERATE_SAMPLER_H
+#define GX_CORE_GENERATE_SAMPLER_H
+
+#include "core/generate/kv/kv_cache.h"
+#include "core/generate/sampling_graph.h"
+
+typedef struct gx_sampler {
+    const gx_kv_cache *kv;
+    gx_arena arena; /* of one call */
+    size_t output;  /* that holds the chosen tokens */
+    uint64_t seed;
+    size_t draws_end; /* the column up to which the device has draws */
+
+    /* What the inputs are bound to. */
+    float *draws;
+    float inverse_temperature;
+    int64_t top_k;
+    float top_p;
+    float min_p;
+    float penalty;
+    int64_t ngram_size;
+    int32_t ngram_mark;
+    size_t ban_count;
+    int32_t *banned;
+    int32_t *banned_below;
+} gx_sampler;
+
+/* The cache has its executor, and a guarded arena. */
+gx_status gx_sampler_open(gx_sampler *sampler, const gx_kv_cache *kv, gx_error *error);
+void gx_sampler_close(gx_sampler *sampler);
+
+/* Checks and binds the settings of a call that continues the sequences as they now are. */
+gx_status gx_sampler_begin(gx_sampler *sampler, const gx_generation *asked, gx_token_ids end_tokens,
+                           gx_error *error);
+
+/* Leaves only the outputs that a chunk of a prompt needs, or those of a step. */
+gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, bool wants_logits,
+                          gx_error *error);
+
+/* Gives the device the tokens that the cache holds. Call it whenever the length or the gaps have
+ * changed other than by a step. */
+gx_status gx_sampler_line_up(gx_sampler *sampler, gx_error *error);
+
+/* Before a step whose last token is in this column. Most steps upload nothing. */
+gx_status gx_sampler_prepare_step(gx_sampler *sampler, size_t column, gx_error *error);
+
+#endif

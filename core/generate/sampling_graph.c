@@ -1,0 +1,317 @@
+/* A device gives a row one group of threads, so a row as long as the vocabulary is searched and
+ * summed as many short *parts*. */
+#include "core/generate/sampling_graph.h"
+
+#include "core/generate/kv/model.h"
+
+#include <math.h>
+
+enum {
+    PART = 512,
+
+    /* Top-p looks for its threshold among the log-odds down to -DEEPEST. Each round tries WAYS of
+     * them, so the last ones are DEEPEST / WAYS^ROUNDS = 3e-5 apart. */
+    DEEPEST = 32,
+    WAYS = 32,
+    ROUNDS = 4
+};
+
+static void write_on_rows(gx_writer *graph, const char *outputs, const char *op,
+                          const char *inputs) {
+    gx_write_node(graph, outputs, op, inputs);
+    gx_write_attribute(graph, "axis", 1);
+}
+
+/* The axes that it reduces go. */
+static void write_reduction(gx_writer *graph, const char *output, const char *op,
+                            const char *inputs) {
+    gx_write_node(graph, output, op, inputs);
+    gx_write_attribute(graph, "keepdims", 0);
+}
+
+static void write_float(gx_writer *graph, const char *name, float number) {
+    gx_write_scalar(graph, name, GX_F32, &number);
+}
+
+static void write_int32(gx_writer *graph, const char *name, int32_t number) {
+    gx_write_scalar(graph, name, GX_I32, &number);
+}
+
+static void write_inputs(gx_writer *graph, int64_t batch) {
+    const char *const unnamed[] = {"", "", "", ""};
+    const int64_t draws[] = {GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, batch, 1};
+    const int64_t list[] = {batch, -1};
+    const char *const bans[] = {"", "gx.bans"};
+    gx_write_shaped_input(graph, GX_SAMPLING_DRAWS, GX_F32, GX_COUNT(draws), draws, unnamed);
+    gx_write_input(graph, GX_SAMPLING_INVERSE_TEMPERATURE, GX_F32);
+    gx_write_input(graph, GX_SAMPLING_TOP_K, GX_I64);
+    gx_write_input(graph, GX_SAMPLING_TOP_P, GX_F32);
+    gx_write_input(graph, GX_SAMPLING_MIN_P, GX_F32);
+    gx_write_input(graph, GX_SAMPLING_PENALTY, GX_F32);
+    gx_write_input(graph, GX_SAMPLING_NGRAM, GX_I64);
+    gx_write_input(graph, GX_SAMPLING_NGRAM_MARK, GX_I32);
+    gx_write_shaped_input(graph, GX_SAMPLING_BANNED, GX_I32, 2, list, bans);
+    gx_write_shaped_input(graph, GX_SAMPLING_BANNED_BELOW, GX_I32, 2, list, bans);
+    gx_write_shaped_input(graph, GX_SAMPLING_HISTORY, GX_I32, 2, list,
+                          (const char *[]){"", "gx.past"});
+}
+
+static void write_shared_values(gx_writer *graph, int64_t batch) {
+    write_float(graph, "0.0", 0);
+    write_float(graph, "-inf", -INFINITY);
+    gx_write_constant(graph, "[2]", 1, 1, (int64_t[]){2});
+    gx_write_constant(graph, "part_length", 0, 1, (int64_t[]){PART});
+    gx_write_constant(graph, "[batch,parts,part]", 1, 3, (int64_t[]){batch, -1, PART});
+    gx_write_node(graph, "logits_shape", "Shape", "logits");
+    gx_write_node(graph, "[vocabulary]", "Gather", "logits_shape [1]");
+
+    gx_write_constant(graph, "draw_rows", 0, 1, (int64_t[]){GX_DRAW_ROWS});
+    gx_write_node(graph, "last_column", "Sub", "total 1");
+    gx_write_node(graph, "draw_row", "Mod", "last_column draw_rows");
+    gx_write_node(graph, "draws", "Gather", GX_SAMPLING_DRAWS " draw_row");
+    gx_write_node(graph, "first_draw", "Gather", "draws 0");
+    gx_write_node(graph, "second_draw", "Gather", "draws 1");
+}
+
+/* ---- Penalties and bans ---- */
+
+/* repeats[b, j]: the n - 1 tokens before column j are also the sequence's last n - 1. */
+static void write_repeats(gx_writer *graph) {
+    gx_write_node(graph, "history_shape", "Shape", "next_history");
+    gx_write_node(graph, "width", "Gather", "history_shape 1");
+    gx_write_node(graph, "columns", "Range", "0 width 1");
+    gx_write_node(graph, "columns", "Unsqueeze", "columns [1]");
+    gx_write_node(graph, "lags", "Range", "1 " GX_SAMPLING_NGRAM " 1");
+    gx_write_node(graph, "earlier_columns", "Sub", "columns lags");
+    gx_write_node(graph, "exists", "GreaterOrEqual", "earlier_columns 0");
+    gx_write_node(graph, "earlier_columns", "Max", "earlier_columns 0");
+    write_on_rows(graph, "earlier", "Gather", "next_history earlier_columns");
+    gx_write_node(graph, "latest_columns", "Sub", "width lags");
+    gx_write_node(graph, "latest_columns", "Max", "latest_columns 0");
+    write_on_rows(graph, "latest", "Gather", "next_history latest_columns");
+    gx_write_node(graph, "latest", "Unsqueeze", "latest [1]");
+    gx_write_node(graph, "matches", "Equal", "earlier latest");
+    gx_write_node(graph, "matches", "And", "matches exists");
+    gx_write_node(graph, "misses", "Not", "matches");
+    gx_write_cast(graph, "misses", "misses", GX_I32);
+    write_reduction(graph, "misses", "ReduceSum", "misses [2]");
+    gx_write_node(graph, "repeats", "Equal", "misses none");
+}
+
+/* marks[b, token] is a gx_mark. An id beyond the vocabulary marks nothing. */
+static void write_marks(gx_writer *graph) {
+    write_int32(graph, "none", GX_MARK_NONE);
+    write_int32(graph, "seen", GX_MARK_SEEN);
+    write_int32(graph, "banned", GX_MARK_BANNED);
+    gx_write_cast(graph, "tokens32", GX_DECODER_TOKENS, GX_I32);
+    write_on_rows(graph, "next_history", "Concat", GX_SAMPLING_HISTORY " tokens32");
+    write_repeats(graph);
+    gx_write_node(graph, "history_marks", "Where", "repeats " GX_SAMPLING_NGRAM_MARK " seen");
+    gx_write_node(graph, "lengths", "Sub", "total32 " GX_DECODER_GAPS);
+    gx_write_node(graph, "is_banned", "Less", "lengths " GX_SAMPLING_BANNED_BELOW);
+    gx_write_node(graph, "ban_marks", "Where", "is_banned banned none");
+    write_on_rows(graph, "ids", "Concat", "next_history " GX_SAMPLING_BANNED);
+    write_on_rows(graph, "id_marks", "Concat", "history_marks ban_marks");
+
+    gx_write_node(graph, "[last_id]", "Sub", "[vocabulary] 1");
+    gx_write_cast(graph, "[last_id]", "[last_id]", GX_I32);
+    gx_write_node(graph, "targets", "Max", "ids none");
+    gx_write_node(graph, "targets", "Min", "targets [last_id]");
+    gx_write_node(graph, "is_id", "Equal", "targets ids");
+    gx_write_node(graph, "id_marks", "Where", "is_id id_marks none");
+    gx_write_node(graph, "marks", "Expand", "none logits_shape");
+    write_on_rows(graph, "marks", "ScatterElements", "marks targets id_marks");
+    static const gx_string greatest = {"max", 3};
+    gx_writer_attach(graph,
+                     (gx_attribute){"reduction", GX_ATTRIBUTE_STRINGS, 1, .strings = &greatest});
+}
+
+static void write_penalized(gx_writer *graph) {
+    write_marks(graph);
+    gx_write_node(graph, "is_negative", "Less", "logits 0.0");
+    gx_write_node(graph, "stretched", "Mul", "logits " GX_SAMPLING_PENALTY);
+    gx_write_node(graph, "shrunk", "Div", "logits " GX_SAMPLING_PENALTY);
+    gx_write_node(graph, "lowered", "Where", "is_negative stretched shrunk");
+    gx_write_node(graph, "is_seen", "Equal", "marks seen");
+    gx_write_node(graph, "is_banned", "Equal", "marks banned");
+    gx_write_node(graph, "penalized", "Where", "is_seen lowered logits");
+    gx_write_node(graph, "penalized", "Where", "is_banned -inf penalized");
+}
+
+/* ---- Choosing. Each reads "scores", and names its result "chosen". ---- */
+
+static void write_greedy(gx_writer *graph, int64_t batch, int64_t vocabulary) {
+    enum {
+        MOST_PARTS = 256,
+        LEAST_PART = 256
+    };
+    int64_t parts = vocabulary / LEAST_PART < MOST_PARTS ? vocabulary / LEAST_PART : MOST_PARTS;
+    while (parts > 1 && vocabulary % parts != 0)
+        parts--;
+    if (parts <= 1) {
+        write_on_rows(graph, "chosen", "ArgMax", "scores");
+        return;
+    }
+    gx_write_constant(graph, "parts_shape", 1, 2, (int64_t[]){batch * parts, -1});
+    gx_write_constant(graph, "part_size", 0, 1, (int64_t[]){vocabulary / parts});
+    gx_write_constant(graph, "checked_shape", 1, 2, (int64_t[]){batch, vocabulary});
+    gx_write_node(graph, "parts", "Reshape", "scores checked_shape");
+    gx_write_node(graph, "parts", "Reshape", "parts parts_shape");
+    gx_write_node(graph, "bests", "ReduceMax", "parts [1]");
+    write_on_rows(graph, "offsets", "ArgMax", "parts");
+    gx_write_node(graph, "bests", "Reshape", "bests rows_shape");
+    gx_write_node(graph, "offsets", "Reshape", "offsets rows_shape");
+    write_on_rows(graph, "part", "ArgMax", "bests");
+    write_on_rows(graph, "offset", "GatherElements", "offsets part");
+    gx_write_node(graph, "start", "Mul", "part part_size");
+    gx_write_node(graph, "chosen", "Add", "start offset");
+}
+
+/* "log_odds" and "odds" of `scores` against the "best" of them. Min-p makes odds 0. */
+static void write_odds(gx_writer *graph, const char *scores) {
+    gx_writer_alias(graph, "candidates", scores);
+    gx_write_node(graph, "log_odds", "Sub", "candidates best");
+    gx_write_node(graph, "log_odds", "Mul", "log_odds " GX_SAMPLING_INVERSE_TEMPERATURE);
+    gx_write_node(graph, "odds", "Exp", "log_odds");
+    gx_write_node(graph, "is_likely", "GreaterOrEqual", "odds " GX_SAMPLING_MIN_P);
+}
+
+/* The first place where the running "sums" pass a random share of their total. Only one that
+ * "is_kept" can be drawn, however the sums were rounded. */
+static void write_draw(gx_writer *graph, const char *output, const char *draw) {
+    gx_writer_alias(graph, "draw", draw);
+    gx_write_node(graph, "sums", "Where", "is_kept sums 0.0");
+    gx_write_node(graph, "whole", "ReduceMax", "sums [1]");
+    gx_write_node(graph, "goal", "Mul", "whole draw");
+    gx_write_node(graph, "passed", "Greater", "sums goal");
+    gx_write_cast(graph, "passed", "passed", GX_I32);
+    write_on_rows(graph, output, "ArgMax", "passed");
+}
+
+static void write_draw_by_shares(gx_writer *graph, const char *output, const char *draw) {
+    gx_write_node(graph, "sums", "CumSum", "shares 1");
+    gx_write_node(graph, "is_kept", "Greater", "shares 0.0");
+    write_draw(graph, output, draw);
+}
+
+static void write_top_k(gx_writer *graph) {
+    gx_write_node(graph, "k", "Min", "[vocabulary] " GX_SAMPLING_TOP_K);
+    gx_write_node(graph, "top_scores top_tokens", "TopK", "scores k");
+    gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
+    gx_write_node(graph, "best", "Slice", "top_scores [0] [1] [1]");
+    write_odds(graph, "top_scores");
+    gx_write_node(graph, "sums", "CumSum", "odds 1");
+    gx_write_node(graph, "nucleus", "ReduceMax", "sums [1]");
+    gx_write_node(graph, "nucleus", "Mul", "nucleus " GX_SAMPLING_TOP_P);
+    gx_write_node(graph, "before", "Sub", "sums odds");
+    gx_write_node(graph, "is_kept", "Less", "before nucleus");
+    gx_write_node(graph, "is_kept", "And", "is_kept is_likely");
+    write_draw(graph, "rank", "first_draw");
+    write_on_rows(graph, "chosen", "GatherElements", "top_tokens rank");
+}
+
+/* The odds of the whole vocabulary, as [batch, parts, PART]. */
+static void write_odds_in_parts(gx_writer *graph) {
+    gx_write_constant(graph, "[0,0,0]", 1, 3, (int64_t[]){0, 0, 0});
+    gx_write_constant(graph, "part_less_one", 0, 1, (int64_t[]){PART - 1});
+    gx_write_node(graph, "[padded]", "Add", "[vocabulary] part_less_one");
+    gx_write_node(graph, "[padded]", "Div", "[padded] part_length");
+    gx_write_node(graph, "[padded]", "Mul", "[padded] part_length");
+    gx_write_node(graph, "[padding]", "Sub", "[padded] [vocabulary]");
+    gx_write_node(graph, "pads", "Concat", "[0,0,0] [padding]");
+    gx_write_attribute(graph, "axis", 0);
+    gx_write_node(graph, "parts", "Pad", "scores pads -inf");
+    gx_write_node(graph, "parts", "Reshape", "parts [batch,parts,part]");
+    gx_write_node(graph, "bests", "ReduceMax", "parts [2]");
+    gx_write_node(graph, "best", "ReduceMax", "bests [1]");
+    write_odds(graph, "parts");
+}
+
+/* Draws a part, and then a place in it, among the tokens that are "is_allowed". */
+static void write_draw_in_parts(gx_writer *graph) {
+    gx_write_node(graph, "allowed_odds", "Where", "is_allowed odds 0.0");
+    write_reduction(graph, "shares", "ReduceSum", "allowed_odds [2]");
+    write_draw_by_shares(graph, "part", "first_draw");
+    gx_write_node(graph, "shares", "GatherND", "allowed_odds part");
+    gx_write_attribute(graph, "batch_dims", 1);
+    write_draw_by_shares(graph, "offset", "second_draw");
+    gx_write_node(graph, "start", "Mul", "part part_length");
+    gx_write_node(graph, "chosen", "Add", "start offset");
+}
+
+/* Raises "floor" to the highest of WAYS steps above it at which the tokens that remain still hold
+ * the nucleus. masses[b, way] = sum of odds[b, ...] where log_odds[b, ...] >= levels[b, way]. */
+static void write_search_round(gx_writer *graph, float step, bool is_first) {
+    write_float(graph, "step", step);
+    gx_write_node(graph, "levels", "Mul", "ways step");
+    gx_write_node(graph, "levels", "Add", "floor levels");
+    gx_write_node(graph, "wide_levels", "Unsqueeze", "levels [2,3]");
+    gx_write_node(graph, "remains", "GreaterOrEqual", "wide_log_odds wide_levels");
+    gx_write_node(graph, "masses", "Where", "remains wide_odds 0.0");
+    write_reduction(graph, "masses", "ReduceSum", "masses [3]");
+    write_reduction(graph, "masses", "ReduceSum", "masses [2]");
+    if (is_first) {
+        gx_write_node(graph, "nucleus", "ReduceMax", "masses [1]");
+        gx_write_node(graph, "nucleus", "Mul", "nucleus " GX_SAMPLING_TOP_P);
+    }
+    gx_write_node(graph, "holds", "GreaterOrEqual", "masses nucleus");
+    gx_write_node(graph, "levels", "Where", "holds levels floor");
+    gx_write_node(graph, "floor", "ReduceMax", "levels [1]");
+}
+
+/* Top-p keeps the tokens whose log-odds reach a threshold, so it needs no sort. */
+static void write_top_p(gx_writer *graph, int64_t batch) {
+    gx_write_constant(graph, "[3]", 1, 1, (int64_t[]){3});
+    gx_write_constant(graph, "[2,3]", 1, 2, (int64_t[]){2, 3});
+    gx_write_constant(graph, "[batch,1]", 1, 2, (int64_t[]){batch, 1});
+    gx_write_constant(graph, "way_count", 0, 1, (int64_t[]){WAYS});
+    gx_write_node(graph, "ways", "Range", "0 way_count 1");
+    gx_write_cast(graph, "ways", "ways", GX_F32);
+    gx_write_node(graph, "wide_log_odds", "Unsqueeze", "log_odds [1]");
+    gx_write_node(graph, "wide_odds", "Unsqueeze", "odds [1]");
+    write_float(graph, "floor", -DEEPEST);
+    gx_write_node(graph, "floor", "Expand", "floor [batch,1]");
+    float step = DEEPEST;
+    for (int round = 0; round < ROUNDS; round++) {
+        step /= WAYS;
+        write_search_round(graph, step, round == 0);
+    }
+    gx_write_node(graph, "floor", "Unsqueeze", "floor [2]");
+    gx_write_node(graph, "is_allowed", "GreaterOrEqual", "log_odds floor");
+    gx_write_node(graph, "is_allowed", "And", "is_allowed is_likely");
+    write_draw_in_parts(graph);
+}
+
+static void write_choice(gx_writer *graph, const char *scores, const char *way) {
+    const char *name = gx_arena_printf(graph->arena, "%s_of_%s", way, scores);
+    gx_writer_alias(graph, name, "chosen");
+    gx_write_output(graph, name, GX_I64);
+}
+
+/* In the order of gx_choice. `raw` are the same scores in the type that they were stored in. */
+static void write_choices(gx_writer *graph, const char *scores, const char *raw, int64_t batch,
+                          int64_t vocabulary) {
+    gx_writer_alias(graph, "scores", raw);
+    write_greedy(graph, batch, vocabulary);
+    write_choice(graph, scores, "greedy");
+    gx_writer_alias(graph, "scores", scores);
+    write_odds_in_parts(graph);
+    gx_writer_alias(graph, "is_allowed", "is_likely");
+    write_draw_in_parts(graph);
+    write_choice(graph, scores, "any");
+    write_top_p(graph, batch);
+    write_choice(graph, scores, "top_p");
+    write_top_k(graph);
+    write_choice(graph, scores, "top_k");
+}
+
+void gx_write_sampling(gx_writer *graph, int64_t batch, int64_t vocabulary) {
+    gx_write_cast(graph, "logits", "rows", GX_F32);
+    write_inputs(graph, batch);
+    write_shared_values(graph, batch);
+    write_choices(graph, "logits", "rows", batch, vocabulary);
+    write_penalized(graph);
+    write_choices(graph, "penalized", "penalized", batch, vocabulary);
+    gx_write_output(graph, "logits", GX_F32);
+    gx_write_output(graph, "next_history", GX_I32);
+}

@@ -1,0 +1,55 @@
+/* The nodes that choose the next token from a model's logits. Each way of choosing is an output of
+ * its own, so a step runs only the nodes of the one that is wanted. */
+#ifndef GX_CORE_GENERATE_SAMPLING_GRAPH_H
+#define GX_CORE_GENERATE_SAMPLING_GRAPH_H
+
+#include "ir/rewrite/writer.h"
+
+/* Its inputs. They are float32 scalars, unless they say otherwise. */
+#define GX_SAMPLING_DRAWS "gx.draws" /* [GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, batch, 1], in [0, 1) */
+#define GX_SAMPLING_INVERSE_TEMPERATURE "gx.inverse_temperature"
+#define GX_SAMPLING_TOP_K "gx.top_k" /* int64 [1] */
+#define GX_SAMPLING_TOP_P "gx.top_p"
+#define GX_SAMPLING_MIN_P "gx.min_p"
+#define GX_SAMPLING_PENALTY "gx.repetition_penalty"
+#define GX_SAMPLING_NGRAM "gx.ngram_size"          /* int64, at least 1 */
+#define GX_SAMPLING_NGRAM_MARK "gx.ngram_mark"     /* int32: the gx_mark of a repeat's last token */
+#define GX_SAMPLING_BANNED "gx.banned"             /* int32 [batch, bans]: token ids */
+#define GX_SAMPLING_BANNED_BELOW "gx.banned_below" /* the same: the length at which a ban ends */
+#define GX_SAMPLING_HISTORY "gx.history" /* int32 [batch, past]: a state; -1 in the gaps */
+
+enum {
+    GX_DRAW_ROWS = 256, /* a step reads the row of its last token's column, modulo this */
+    GX_DRAWS_A_TOKEN = 2
+};
+
+/* What a sequence's history and bans say of a token. The greatest counts. */
+typedef enum gx_mark {
+    GX_MARK_NONE,
+    GX_MARK_SEEN,
+    GX_MARK_BANNED
+} gx_mark;
+
+typedef enum gx_choice {
+    GX_CHOICE_GREEDY,
+    GX_CHOICE_ANY,
+    GX_CHOICE_TOP_P,
+    GX_CHOICE_TOP_K, /* and then top-p among those */
+    GX_CHOICES
+} gx_choice;
+
+/* Its outputs, which follow the last new token. Those that choose are int64 [batch, 1]. */
+enum {
+    GX_OUTPUT_PLAIN = 0,               /* plus a gx_choice */
+    GX_OUTPUT_PENALIZED = GX_CHOICES,  /* the same, after penalties and bans */
+    GX_OUTPUT_LOGITS = 2 * GX_CHOICES, /* float32 [batch, vocabulary] */
+    GX_OUTPUT_HISTORY,
+    GX_SAMPLING_OUTPUTS
+};
+
+/* Reads the values "rows", the logits as [batch, vocabulary]; "rows_shape", which is [batch, -1];
+ * "total" and "total32", the cache's new length; and the constants "0", "1" and "[1]".
+ * `vocabulary` is at most 0 where it is not known. */
+void gx_write_sampling(gx_writer *graph, int64_t batch, int64_t vocabulary);
+
+#endif

@@ -1,4 +1,4 @@
-/* The files of this folder that define operators. Each is also listed in ir/op.c. */
+/* The files of this folder that define operators. Each is also listed in registry.c. */
 #ifndef GX_IR_OPS_FAMILIES_H
 #define GX_IR_OPS_FAMILIES_H
 

@@ -33,5 +33,6 @@ endif()
 
 # These tests play an application that calls wgpu-native itself.
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/tests/c/test_webgpu_adopted.c
+             ${PROJECT_SOURCE_DIR}/tests/c/test_webgpu_subgroups.c
              ${PROJECT_SOURCE_DIR}/tests/c/test_blockwise.c APPEND PROPERTY
              COMPILE_OPTIONS ${wgpu_options} -DGX_HAS_WEBGPU)

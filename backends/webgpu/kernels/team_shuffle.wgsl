@@ -1,8 +1,8 @@
 // team_fold.wgsl for a device with subgroups, and teams of neighbouring threads: each subgroup folds
-// its values in registers, and only a team larger than a subgroup meets in shared memory.
+// its values in registers, and only a team wider than shuffle_width meets in shared memory.
 
 fn $0(member: i32, thread: i32, partial: $1) -> $1 {
-    let width = min(subgroupAdd(1i), $3);
+    let width = min(shuffle_width, $3);
     var total = partial;
     for (var half = width >> 1u; half > 0; half >>= 1u) {
         let other = subgroupShuffleXor(total, u32(half));

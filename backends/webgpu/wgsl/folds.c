@@ -49,6 +49,7 @@ static void write_team_fold(gx_wgsl_writer *writer, const team_fold *fold, int64
                                gx_arena_printf(writer->arena, "%" PRId64 "i", team)};
     bool shuffles =
         writer->target->has_subgroups && fold->can_shuffle && !gx_wgsl_works_across_rows(writer);
+    writer->shuffles |= shuffles;
     const char *source = shuffles ? gx_source_team_shuffle_wgsl : gx_source_team_fold_wgsl;
     gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, source, arguments));
     int64_t trips = __builtin_ctzll(team) + 1 + (shuffles ? team / SMALLEST_SUBGROUP : 0);

@@ -112,6 +112,16 @@ static void write_finish(gx_wgsl_writer *writer) {
     gx_print_close(writer->printer);
 }
 
+static void write_main(gx_wgsl_writer *writer) {
+    static const char *const plain[] = {"", ""};
+    static const char *const shuffling[] = {", @builtin(subgroup_invocation_id) lane: u32",
+                                            "\n    find_shuffle_width(thread, lane);"};
+    if (writer->shuffles)
+        gx_text_append(&writer->text, gx_source_subgroups_wgsl);
+    gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, gx_source_main_wgsl,
+                                               writer->shuffles ? shuffling : plain));
+}
+
 static void start_writer(gx_wgsl_writer *writer, bool spreads_widely) {
     *writer->shader = (gx_wgsl_shader){0};
     writer->text = (gx_text){.arena = writer->arena};
@@ -119,6 +129,7 @@ static void start_writer(gx_wgsl_writer *writer, bool spreads_widely) {
         gx_printer_new(writer->algebra, writer->kernel, &gx_wgsl_dialect, writer, &writer->text);
     writer->uses = GX_NEW_ARRAY(writer->arena, gx_wgsl_use, writer->kernel->slot_count);
     writer->loops.count = 0;
+    writer->shuffles = false;
     writer->spreads_widely = spreads_widely;
 }
 
@@ -146,7 +157,7 @@ const char *gx_wgsl_generate(gx_algebra *algebra, const gx_wgsl_target *target,
     write_symbols(&writer);
     write_finish(&writer);
     gx_wgsl_declare_slots(&writer);
-    gx_text_append(&writer.text, gx_source_main_wgsl);
+    write_main(&writer);
     gx_wgsl_link(&writer.text);
     out->source = writer.text.bytes;
     return writer.refusal;

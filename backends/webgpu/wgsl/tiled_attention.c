@@ -21,7 +21,7 @@ enum {
 
 static bool fits(const gx_wgsl_target *target, const gx_wgsl_tiling *tiles) {
     int64_t quads = gx_wgsl_tiling_quads(tiles) + QUADS_PER_THREAD * tiles->threads + 2;
-    return quads * GX_WGSL_WIDEST_ACCESS <= target->shared_bytes;
+    return quads * GX_WGSL_WIDEST_ACCESS + GX_WGSL_SUBGROUP_BYTES <= target->shared_bytes;
 }
 
 static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer, int64_t team) {

@@ -9,6 +9,7 @@
 #define GX_WGSL_MAX_INDEX (INT32_MAX - (1 << 20))
 
 extern const char gx_source_main_wgsl[];
+extern const char gx_source_subgroups_wgsl[];
 extern const char gx_source_team_wgsl[];
 extern const char gx_source_team_fold_wgsl[];
 extern const char gx_source_scan_wgsl[];
@@ -17,6 +18,9 @@ extern const char gx_source_sort_wgsl[];
 extern const char gx_source_recurrence_wgsl[];
 extern const char gx_source_matmul_wgsl[];
 extern const char gx_source_attention_wgsl[];
+
+/* Of workgroup memory, for subgroups.wgsl. */
+#define GX_WGSL_SUBGROUP_BYTES 16
 
 /* How the shader uses a slot, which decides how it is declared. Widths are sets of 1, 2, 4 words.
  */
@@ -44,7 +48,8 @@ typedef struct gx_wgsl_writer {
     gx_wgsl_use *uses; /* for each slot */
     GX_ARRAY(gx_wgsl_loop) loops;
     bool spreads_widely; /* over the most threads, to keep their loops short */
-    gx_table checked;    /* indices that are known to fit */
+    bool shuffles;
+    gx_table checked; /* indices that are known to fit */
     const char *refusal;
 } gx_wgsl_writer;
 

@@ -56,15 +56,19 @@ def install(gx):
         ("CUDA_PATH", "{}/", "lib64"),
         ("CONDA_PREFIX", "{}", "lib"),
         ("VIRTUAL_ENV", "{}", WHEEL),
-        ("HOME", "{}", f".local/{WHEEL}"),
-        ("PATH", "/absent/bin::{}/bin", WHEEL),
-        ("PATH", "{}/bin/", "lib64"),
     ],
 )
 def test_nvrtc_is_found(gx, nowhere, install, tmp_path, variable, value, folder):
     root = tmp_path / "café [13] *"
     expected = install(root / folder)
     assert loaded(plan(gx, nowhere | {variable: value.format(root)})).parent == expected
+
+
+def test_the_home_folder_and_the_path_are_not_searched(gx, nowhere, install, tmp_path):
+    for folder in (f".local/{WHEEL}", WHEEL, "lib64"):
+        install(tmp_path / folder)
+    environment = nowhere | {"HOME": str(tmp_path), "PATH": str(tmp_path / "bin")}
+    assert "was not found" in plan(gx, environment, status=2).stderr
 
 
 def test_a_broken_nvrtc_is_passed_over(gx, nowhere, install, tmp_path):
@@ -82,7 +86,7 @@ def test_a_broken_nvrtc_is_passed_over(gx, nowhere, install, tmp_path):
 def test_the_working_folder_is_not_searched(gx, nowhere, install, tmp_path, monkeypatch):
     install(tmp_path / "near" / "lib")
     monkeypatch.chdir(tmp_path)
-    environment = nowhere | {"CUDA_HOME": "near", "PATH": "near/bin"}
+    environment = nowhere | {"CUDA_HOME": "near", "VIRTUAL_ENV": "near"}
     assert "was not found" in plan(gx, environment, status=2).stderr
 
 

@@ -111,37 +111,12 @@ static bool try_library(void *context, const char *path) {
 /* `root` may be that of a toolkit or of a Python installation. */
 static bool try_root(search *wanted, const char *root) {
     static const char *const patterns[] = {"lib64/" NVRTC_FILE, "lib/" NVRTC_FILE,
-                                           "lib/python3*/*-packages/" NVRTC_IN_WHEEL,
-                                           ".local/lib/python3*/site-packages/" NVRTC_IN_WHEEL};
+                                           "lib/python3*/*-packages/" NVRTC_IN_WHEEL};
     if (!root || root[0] != '/')
         return false;
     for (size_t i = 0; i < GX_COUNT(patterns); i++) {
         if (gx_find_files(root, patterns[i], try_library, wanted))
             return true;
-    }
-    return false;
-}
-
-/* The parent of a folder of programs that is named bin. */
-static bool try_root_of(search *wanted, const char *folder, size_t length) {
-    static const char bin[] = "/bin";
-    const size_t bin_length = sizeof bin - 1;
-    while (length > 0 && folder[length - 1] == '/')
-        length--;
-    if (length <= bin_length || length >= GX_PATH_SIZE ||
-        strncmp(folder + length - bin_length, bin, bin_length) != 0)
-        return false;
-    char root[GX_PATH_SIZE];
-    (void)snprintf(root, sizeof root, "%.*s", (int)(length - bin_length), folder);
-    return try_root(wanted, root);
-}
-
-static bool try_roots_of_programs(search *wanted) {
-    for (const char *entry = gx_env("PATH"); entry && *entry; entry += *entry == ':') {
-        size_t length = strcspn(entry, ":");
-        if (try_root_of(wanted, entry, length))
-            return true;
-        entry += length;
     }
     return false;
 }
@@ -152,15 +127,11 @@ static bool try_toolkits(search *wanted) {
            gx_find_files("/usr/local", "cuda-*/lib*/" NVRTC_FILE, try_library, wanted);
 }
 
-static bool try_environments(search *wanted) {
-    return try_root(wanted, gx_env("VIRTUAL_ENV")) || try_root(wanted, gx_env("CONDA_PREFIX")) ||
-           try_root(wanted, gx_env("HOME")) || try_roots_of_programs(wanted);
-}
-
 static bool try_usual_places(search *wanted) {
     return gx_find_in_wheels(NVRTC_IN_WHEEL, try_library, wanted) ||
            try_library(wanted, "libnvrtc.so.13") || try_library(wanted, "libnvrtc.so.12") ||
-           try_toolkits(wanted) || try_environments(wanted);
+           try_toolkits(wanted) || try_root(wanted, gx_env("VIRTUAL_ENV")) ||
+           try_root(wanted, gx_env("CONDA_PREFIX"));
 }
 
 static gx_hash hash_text(gx_hash hash, const char *text) {

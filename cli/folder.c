@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -94,6 +95,21 @@ gx_status cli_folders_find(gx_arena *arena, const cli_words *roots, cli_words *o
                            roots->items[index]);
     }
     return GX_OK;
+}
+
+void cli_folder_note_files(gx_arena *arena, const char *folder, cli_sources *sources) {
+    cli_words names = {0};
+    (void)cli_folder_list(arena, folder, &names, NULL); /* running it will say why not */
+    for (size_t index = 0; index < names.count; index++) {
+        const char *path = join(arena, folder, names.items[index]);
+        cli_words files = {0};
+        cli_sources_add(sources, arena, path);
+        if (is_data_set(names.items[index]))
+            (void)cli_folder_list(arena, path, &files, NULL);
+        for (size_t file = 0; file < files.count; file++)
+            if (fnmatch("*.pb", files.items[file], 0) == 0)
+                cli_sources_add(sources, arena, join(arena, path, files.items[file]));
+    }
 }
 
 typedef struct trial {

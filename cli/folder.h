@@ -20,4 +20,7 @@ gx_status cli_folder_run(const cli_options *options, const char *folder, size_t 
 gx_status cli_compare(const cli_options *options, const gx_tensor *actual,
                       const gx_tensor *expected, gx_error *error);
 
+/* Adds the files that a test folder may be run from. */
+void cli_folder_note_files(gx_arena *arena, const char *folder, cli_sources *sources);
+
 #endif

@@ -2,6 +2,7 @@
 #ifndef GX_CLI_OPTIONS_H
 #define GX_CLI_OPTIONS_H
 
+#include "cli/sources.h"
 #include "core/tools.h"
 
 typedef enum cli_command {
@@ -38,9 +39,10 @@ typedef struct cli_quantize_options {
 typedef struct cli_options {
     cli_command command;
     cli_words paths;
-    cli_words inputs;  /* NAME=FILE */
-    cli_words dims;    /* NAME=N */
-    cli_words plugins; /* ending in NULL */
+    cli_words inputs;       /* NAME=FILE */
+    cli_words dims;         /* NAME=N */
+    cli_words plugins;      /* ending in NULL */
+    cli_sources test_files; /* of all the folders that gx test found */
     const char *output_folder;
     const char *page_file;
     const char *trace_file;

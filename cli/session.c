@@ -37,6 +37,15 @@ gx_load_options cli_load_options(const cli_options *options) {
                              .memory_limit = options->run.memory_limit};
 }
 
+void cli_session_note_model(cli_session *session, const char *path, const gx_model *model) {
+    const cli_words *plugins = &session->options->plugins;
+    session->sources.outer = &session->options->test_files;
+    cli_sources_add(&session->sources, session->arena, path);
+    cli_sources_add_model(&session->sources, session->arena, model);
+    for (size_t index = 0; index < plugins->count; index++)
+        cli_sources_add(&session->sources, session->arena, plugins->items[index]);
+}
+
 gx_status cli_session_load(cli_session *session, const char *path, gx_error *error) {
     gx_load_options options = cli_load_options(session->options);
     if (session->options->command != CLI_TEST) /* which counts its folders */
@@ -45,6 +54,7 @@ gx_status cli_session_load(cli_session *session, const char *path, gx_error *err
     cli_progress_end();
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
+    cli_session_note_model(session, path, session->model);
     const gx_graph *graph = session->model->graph;
     session->inputs = GX_NEW_ARRAY(session->arena, const gx_tensor *, graph->input_count);
     session->outputs = GX_NEW_ARRAY(session->arena, gx_tensor, graph->output_count);
@@ -97,22 +107,6 @@ gx_status cli_session_run(cli_session *session, gx_error *error) {
     return GX_OK;
 }
 
-gx_status cli_session_write_outputs(const cli_session *session, const char *folder,
-                                    gx_error *error) {
-    GX_TRY(gx_folder_make(folder, error));
-    for (size_t index = 0; index < gx_model_output_count(session->model); index++) {
-        const gx_port *port = gx_model_output(session->model, index);
-        const gx_tensor *output = &session->outputs[index];
-        bool is_npy = cli_npy_can_write(output->type);
-        const char *path = gx_arena_printf(session->arena, "%s/output_%zu.%s", folder, index,
-                                           is_npy ? "npy" : "pb");
-        GX_TRY(is_npy ? cli_npy_write(session->arena, path, output, error)
-                      : gx_onnx_write_value(session->arena, path, port->name, output,
-                                            !port->is_required, error));
-    }
-    return GX_OK;
-}
-
 void cli_session_close(cli_session *session) {
     if (session->executor)
         close_executor(session);
@@ -123,6 +117,7 @@ void cli_session_close(cli_session *session) {
 
 gx_status cli_session_read(cli_session *session, const char *path, gx_message_kind kind,
                            gx_tensor *out, const char **name, gx_error *error) {
+    cli_sources_add(&session->sources, session->arena, path);
     if (gx_file_map(path, &session->file, error) != GX_OK)
         return GX_INVALID_INPUT;
     gx_status status =
@@ -184,5 +179,7 @@ gx_status cli_session_prepare(cli_session *session, gx_error *error) {
         GX_TRY(cli_session_load(session, options->paths.items[0], error));
     for (size_t index = 0; index < options->inputs.count; index++)
         GX_TRY(read_input(session, options->inputs.items[index], error));
+    GX_TRY(cli_sources_protect(&session->sources, options->page_file, error));
+    GX_TRY(cli_sources_protect(&session->sources, options->trace_file, error));
     return cli_generate_inputs(session, error);
 }

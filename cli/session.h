@@ -13,7 +13,8 @@ typedef struct cli_session {
     gx_executor *executor;    /* NULL under --oracle */
     const gx_tensor **inputs; /* for each of the model's; NULL for one that is not given */
     gx_tensor *outputs;
-    gx_mapping file;            /* the one being read */
+    gx_mapping file; /* the one being read */
+    cli_sources sources;
     GX_ARRAY(size_t) generated; /* the positions of the inputs that were */
 } cli_session;
 
@@ -21,6 +22,10 @@ typedef struct cli_session {
 const gx_allocator *cli_allocator(void);
 
 gx_load_options cli_load_options(const cli_options *options);
+
+/* Counts a model, its data and its plug-ins among the session's sources. */
+void cli_session_note_model(cli_session *session, const char *path, const gx_model *model);
+
 gx_status cli_session_load(cli_session *session, const char *path, gx_error *error);
 
 /* Opens an executor in place of any earlier one. */
@@ -29,8 +34,11 @@ gx_status cli_session_bind(cli_session *session, gx_error *error);
 
 /* Runs on the bound inputs and brings all outputs to the host. */
 gx_status cli_session_run(cli_session *session, gx_error *error);
+
+/* Also removes the outputs that an earlier run left there. */
 gx_status cli_session_write_outputs(const cli_session *session, const char *folder,
                                     gx_error *error);
+
 void cli_session_close(cli_session *session);
 
 /* Reads a .npy or .pb file. `name` is as for gx_onnx_read_value(). Errors name the file. */
@@ -40,7 +48,8 @@ gx_status cli_session_read(cli_session *session, const char *path, gx_message_ki
 /* Whether an input is an ONNX optional, as opposed to one with a default. */
 bool cli_input_is_optional(const gx_model *model, size_t index);
 
-/* Loads the model of the command line, reads its inputs and generates those that are missing. */
+/* Loads the model of the command line, reads its inputs and generates those that are missing. It
+ * refuses a page or a trace that would replace any of these. */
 gx_status cli_session_prepare(cli_session *session, gx_error *error);
 
 /* Makes the required inputs that are not given. */

@@ -203,6 +203,8 @@ gx_status cli_test(cli_context *context, gx_error *error) {
     suite tests = {.context = context};
     GX_TRY(cli_folders_find(context->arena, &context->options.paths, &tests.folders, error));
     cli_options *options = &context->options;
+    for (size_t index = 0; options->output_folder && index < tests.folders.count; index++)
+        cli_folder_note_files(context->arena, tests.folders.items[index], &options->test_files);
     if (options->run.threads == 0 && options->jobs > 1)
         options->run.threads = (gx_cpu_count() + options->jobs - 1) / options->jobs;
     size_t size = sizeof(ledger) + tests.folders.count * sizeof(outcome);

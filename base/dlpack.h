@@ -1,4 +1,5 @@
-/* The binary interface of DLPack's tensors, which is the same from version 0.6 on. */
+/* DLPack's binary interface, under names of our own, so that a program may include DLPack's header
+ * too. That header is not used here because Debian 12's has no versioned tensors. */
 #ifndef GX_BASE_DLPACK_H
 #define GX_BASE_DLPACK_H
 
@@ -11,6 +12,7 @@ enum {
     GX_DL_CUDA_MANAGED = 13
 };
 
+/* DLTensor */
 typedef struct gx_dl_tensor {
     void *data;
     int32_t device_type;
@@ -24,10 +26,28 @@ typedef struct gx_dl_tensor {
     uint64_t byte_offset;
 } gx_dl_tensor;
 
-struct DLManagedTensor {
+/* DLManagedTensor */
+typedef struct gx_dl_managed {
     gx_dl_tensor tensor;
     void *context;
-    void (*deleter)(struct DLManagedTensor *self);
+    void (*deleter)(struct gx_dl_managed *self);
+} gx_dl_managed;
+
+enum {
+    GX_DL_MAJOR = 1,
+    GX_DL_MINOR = 1, /* which added the 8-bit floats */
+    GX_DL_IS_READ_ONLY = 1 << 0,
+    GX_DL_IS_COPIED = 1 << 1
 };
+
+/* DLManagedTensorVersioned. Under another major version, only the members up to `deleter` hold. */
+typedef struct gx_dl_versioned {
+    uint32_t major;
+    uint32_t minor;
+    void *context;
+    void (*deleter)(struct gx_dl_versioned *self);
+    uint64_t flags;
+    gx_dl_tensor tensor;
+} gx_dl_versioned;
 
 #endif

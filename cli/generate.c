@@ -252,9 +252,12 @@ static gx_status write_logits(const decoding *work, gx_error *error) {
     const char *folder = context->options.output_folder;
     if (!folder || !work->logits.data)
         return GX_OK;
+    const char *path = gx_arena_printf(context->arena, "%s/logits.npy", folder);
+    cli_session_note_model(&context->session, context->options.paths.items[0],
+                           gx_executor_model(gx_decoder_executor(work->decoder)));
+    GX_TRY(cli_sources_protect(&context->session.sources, path, error));
     GX_TRY(gx_folder_make(folder, error));
-    return cli_npy_write(context->arena, gx_arena_printf(context->arena, "%s/logits.npy", folder),
-                         &work->logits, error);
+    return cli_npy_write(context->arena, path, &work->logits, error);
 }
 
 static gx_status plan_phase(decoding *work, bool is_prefill, gx_error *error) {

@@ -81,13 +81,33 @@ gx_status gx_dlpack_view(const void *dl_tensor, gx_tensor *out, gx_error *error)
     return GX_OK;
 }
 
-typedef struct owned_tensor {
-    struct DLManagedTensor managed;
+gx_status gx_dlpack_view_versioned(const struct DLManagedTensorVersioned *tensor, gx_tensor *out,
+                                   bool *is_read_only, gx_error *error) {
+    const gx_dl_versioned *given = (const gx_dl_versioned *)tensor;
+    if (!given || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the tensor and `out` cannot be NULL");
+    *out = (gx_tensor){0};
+    if (given->major != GX_DL_MAJOR)
+        return gx_fail(error, GX_INVALID_INPUT, "the tensor is of DLPack %u, not %d",
+                       (unsigned)given->major, GX_DL_MAJOR);
+    if (is_read_only)
+        *is_read_only = given->flags & GX_DL_IS_READ_ONLY;
+    else if (given->flags & GX_DL_IS_READ_ONLY)
+        return gx_fail(error, GX_INVALID_INPUT, "the tensor is read-only");
+    return gx_dlpack_view(&given->tensor, out, error);
+}
+
+typedef struct axes {
     int64_t shape[GX_MAX_RANK];
     int64_t strides[GX_MAX_RANK];
+} axes;
+
+typedef struct owned_tensor {
+    gx_dl_managed managed;
+    axes axes;
 } owned_tensor;
 
-static void delete_tensor(struct DLManagedTensor *managed) {
+static void delete_tensor(gx_dl_managed *managed) {
     if (managed->tensor.device_type == GX_DL_CUDA)
         gx_registry_for_memory(GX_MEMORY_CUDA)
             ->free_loose(managed->tensor.device_id, managed->tensor.data);
@@ -103,30 +123,31 @@ static const type_code *find_code(gx_dtype type) {
     return NULL;
 }
 
-static void describe(owned_tensor *owned, const gx_tensor *like, int cuda_device) {
-    bool is_on_host = like->memory == GX_MEMORY_HOST;
-    owned->managed.deleter = delete_tensor;
-    owned->managed.tensor = (gx_dl_tensor){.device_type = is_on_host ? GX_DL_CPU : GX_DL_CUDA,
-                                           .device_id = is_on_host ? 0 : cuda_device,
-                                           .rank = (int32_t)like->rank,
-                                           .type_code = find_code(like->type)->code,
-                                           .bits = (uint8_t)gx_dtype_bits(like->type),
-                                           .lanes = 1,
-                                           .shape = owned->shape,
-                                           .strides = owned->strides};
+/* All but its data. */
+static gx_dl_tensor describe(const gx_tensor *like, int cuda_device, axes *room) {
     uint64_t stride = 1; /* may wrap round, but only in a tensor with no elements */
     for (size_t axis = like->rank; axis-- > 0;) {
-        owned->shape[axis] = like->shape[axis];
-        owned->strides[axis] = (int64_t)stride;
+        room->shape[axis] = like->shape[axis];
+        room->strides[axis] = (int64_t)stride;
         stride *= (uint64_t)like->shape[axis];
     }
+    bool is_on_host = like->memory == GX_MEMORY_HOST;
+    return (gx_dl_tensor){.device_type = is_on_host ? GX_DL_CPU : GX_DL_CUDA,
+                          .device_id = is_on_host ? 0 : cuda_device,
+                          .rank = (int32_t)like->rank,
+                          .type_code = find_code(like->type)->code,
+                          .bits = (uint8_t)gx_dtype_bits(like->type),
+                          .lanes = 1,
+                          .shape = room->shape,
+                          .strides = room->strides};
 }
 
 static gx_status allocate_data(gx_dl_tensor *tensor, size_t bytes, gx_error *error) {
     if (tensor->device_type == GX_DL_CUDA)
         return gx_registry_for_memory(GX_MEMORY_CUDA)
             ->alloc_loose(tensor->device_id, bytes, &tensor->data, error);
-    if (posix_memalign(&tensor->data, DATA_ALIGNMENT, bytes ? bytes : 1) != 0)
+    tensor->data = aligned_alloc(DATA_ALIGNMENT, (bytes / DATA_ALIGNMENT + 1) * DATA_ALIGNMENT);
+    if (!tensor->data)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory for a tensor of %zu bytes", bytes);
     return GX_OK;
 }
@@ -137,31 +158,79 @@ static gx_status check_memory(const gx_tensor *tensor, gx_error *error) {
     return gx_fail(error, GX_UNSUPPORTED, "the tensor must be in host or CUDA memory");
 }
 
+static gx_status check_export(const gx_tensor *tensor, size_t *bytes, gx_error *error) {
+    GX_TRY(measure(tensor, bytes, error));
+    GX_TRY(check_memory(tensor, error));
+    if (!find_code(tensor->type))
+        return gx_fail(error, GX_UNSUPPORTED, "DLPack has no type %s", gx_dtype_name(tensor->type));
+    return GX_OK;
+}
+
 gx_status gx_dlpack_new(const gx_tensor *like, int cuda_device, struct DLManagedTensor **out,
                         gx_error *error) {
     if (!like || !out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "`like` and `out` cannot be NULL");
     *out = NULL;
     size_t bytes = 0;
-    GX_TRY(measure(like, &bytes, error));
-    GX_TRY(check_memory(like, error));
-    if (!find_code(like->type))
-        return gx_fail(error, GX_UNSUPPORTED, "DLPack has no type %s", gx_dtype_name(like->type));
+    GX_TRY(check_export(like, &bytes, error));
     owned_tensor *owned = calloc(1, sizeof *owned);
     if (!owned)
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
-    describe(owned, like, cuda_device);
+    owned->managed =
+        (gx_dl_managed){describe(like, cuda_device, &owned->axes), NULL, delete_tensor};
     gx_status status = allocate_data(&owned->managed.tensor, bytes, error);
     if (status == GX_OK)
-        *out = &owned->managed;
+        *out = (struct DLManagedTensor *)&owned->managed;
     else
         free(owned);
     return status;
 }
 
 void gx_dlpack_free(struct DLManagedTensor *tensor) {
-    if (tensor && tensor->deleter)
-        tensor->deleter(tensor);
+    gx_dl_managed *managed = (gx_dl_managed *)tensor;
+    if (managed && managed->deleter)
+        managed->deleter(managed);
+}
+
+typedef struct loan {
+    gx_dl_versioned managed;
+    axes axes;
+    void (*release)(void *context);
+} loan;
+
+static void end_loan(gx_dl_versioned *managed) {
+    const loan *own = (const loan *)managed;
+    if (own->release)
+        own->release(managed->context);
+    free(managed);
+}
+
+gx_status gx_dlpack_lend(const gx_tensor *tensor, int cuda_device, bool is_read_only,
+                         void (*release)(void *context), void *context,
+                         struct DLManagedTensorVersioned **out, gx_error *error) {
+    if (!tensor || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the tensor and `out` cannot be NULL");
+    *out = NULL;
+    GX_TRY(check_export(tensor, &(size_t){0}, error));
+    loan *made = malloc(sizeof *made);
+    if (!made)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    made->release = release;
+    made->managed = (gx_dl_versioned){GX_DL_MAJOR,
+                                      GX_DL_MINOR,
+                                      context,
+                                      end_loan,
+                                      is_read_only ? GX_DL_IS_READ_ONLY : 0,
+                                      describe(tensor, cuda_device, &made->axes)};
+    made->managed.tensor.data = tensor->data;
+    *out = (struct DLManagedTensorVersioned *)&made->managed;
+    return GX_OK;
+}
+
+void gx_dlpack_free_versioned(struct DLManagedTensorVersioned *tensor) {
+    gx_dl_versioned *managed = (gx_dl_versioned *)tensor;
+    if (managed && managed->deleter)
+        managed->deleter(managed);
 }
 
 gx_status gx_tensor_copy(const gx_tensor *to, const gx_tensor *from, int cuda_device,

@@ -108,6 +108,10 @@ const gx_metadata *gx_model_metadata(const gx_model *model) {
     return model ? &model->metadata : NULL;
 }
 
+const char *gx_model_data_file(const gx_model *model, size_t index) {
+    return model && index < model->external.count ? model->external.items[index]->file.path : NULL;
+}
+
 size_t gx_model_input_count(const gx_model *model) {
     return model ? model->graph->input_count : 0;
 }
@@ -133,6 +137,8 @@ gx_status gx_model_run_oracle(const gx_model *model, const gx_tensor *const *inp
                       .arena = arena,
                       .threads = options->threads > 0 ? options->threads : gx_cpu_count(),
                       .memory_limit = options->memory_limit,
-                      .time_limit_ms = options->time_limit_ms};
+                      .time_limit_ms = options->time_limit_ms,
+                      .should_stop = options->should_stop,
+                      .stop_context = options->stop_context};
     return gx_ref_run_model(&run, error);
 }

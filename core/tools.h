@@ -61,6 +61,7 @@ gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *erro
 gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
 
 /* Those that it was opened with, with the defaults filled in. */
+const gx_model *gx_executor_model(const gx_executor *executor);
 const gx_options *gx_executor_options(const gx_executor *executor);
 
 gx_statistics gx_executor_statistics(const gx_executor *executor);

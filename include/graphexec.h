@@ -118,6 +118,7 @@ GX_API gx_status gx_tensor_copy(const gx_tensor *to, const gx_tensor *from, int 
 /* ---- DLPack ---- */
 
 struct DLManagedTensor;
+struct DLManagedTensorVersioned;
 
 /* A view of a DLTensor, which must be dense and row-major, on the CPU or on CUDA. */
 GX_API gx_status gx_dlpack_view(const void *dl_tensor, gx_tensor *out, gx_error *error);
@@ -127,6 +128,18 @@ GX_API gx_status gx_dlpack_view(const void *dl_tensor, gx_tensor *out, gx_error 
 GX_API gx_status gx_dlpack_new(const gx_tensor *like, int cuda_device, struct DLManagedTensor **out,
                                gx_error *error);
 GX_API void gx_dlpack_free(struct DLManagedTensor *tensor);
+
+/* As gx_dlpack_view(), for DLPack 1. A NULL `is_read_only` says that the view may be written to,
+ * and refuses a tensor that is read-only. */
+GX_API gx_status gx_dlpack_view_versioned(const struct DLManagedTensorVersioned *tensor,
+                                          gx_tensor *out, bool *is_read_only, gx_error *error);
+
+/* Describes memory of the caller's for DLPack 1, with no copy. The deleter, which
+ * gx_dlpack_free_versioned() calls, calls `release` unless that is NULL. A failure does not. */
+GX_API gx_status gx_dlpack_lend(const gx_tensor *tensor, int cuda_device, bool is_read_only,
+                                void (*release)(void *context), void *context,
+                                struct DLManagedTensorVersioned **out, gx_error *error);
+GX_API void gx_dlpack_free_versioned(struct DLManagedTensorVersioned *tensor);
 
 /* ---- Models ---- */
 
@@ -196,6 +209,9 @@ typedef struct gx_metadata {
 
 GX_API const gx_metadata *gx_model_metadata(const gx_model *model);
 
+/* The real path of each file of external data; NULL past the last. */
+GX_API const char *gx_model_data_file(const gx_model *model, size_t index);
+
 /* ---- Backends ---- */
 
 typedef struct gx_backend_report {
@@ -246,6 +262,11 @@ typedef struct gx_options {
 
     uint64_t memory_limit; /* the most bytes to hold on the host, and on each device; 0: all free */
     uint64_t time_limit_ms; /* after which a run gives GX_CANCELLED; 0: none */
+
+    /* Optional. Is asked wherever the time limit is checked, often and on several threads at once.
+     * True makes the run give GX_CANCELLED. */
+    bool (*should_stop)(void *context);
+    void *stop_context;
 } gx_options;
 
 /* An executor serves one thread at a time. Open one for each thread: those of one model share its

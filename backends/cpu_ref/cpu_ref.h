@@ -69,8 +69,10 @@ typedef struct gx_ref_run {
 
     bool seeds_every_node; /* see gx_ref_draws */
 
-    uint64_t memory_limit; /* both as in gx_options */
+    uint64_t memory_limit; /* these four as in gx_options */
     uint64_t time_limit_ms;
+    bool (*should_stop)(void *context);
+    void *stop_context;
 } gx_ref_run;
 
 /* Runs the whole model as loaded, with no planner. */

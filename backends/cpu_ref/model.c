@@ -266,7 +266,9 @@ gx_status gx_ref_run_model(const gx_ref_run *run, gx_error *error) {
     if (!walk.slots)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for the model's values");
     const gx_allocator *metered = gx_meter_init(&walk.meter, allocator, run->memory_limit);
-    gx_watch_start(&walk.watch, run->time_limit_ms);
+    gx_watch_start(&walk.watch, &(gx_options){.time_limit_ms = run->time_limit_ms,
+                                              .should_stop = run->should_stop,
+                                              .stop_context = run->stop_context});
     for (size_t id = 0; id < count; id++)
         gx_arena_init(&walk.slots[id].arena, metered);
     gx_status status = gx_arena_guard(run->arena, run_main_graph, &walk, error);

@@ -1,4 +1,5 @@
-/* What ends a run early: a call from another thread, or a time limit. */
+/* What ends a run early: a call from another thread, the application's function, or a time limit.
+ */
 #ifndef GX_BASE_LIMITS_WATCH_H
 #define GX_BASE_LIMITS_WATCH_H
 
@@ -10,9 +11,11 @@ typedef struct gx_watch {
     atomic_bool is_cancelled;
     uint64_t limit_ms; /* 0 for none */
     double deadline_ms;
+    bool (*should_stop)(void *context); /* or NULL */
+    void *stop_context;
 } gx_watch;
 
-void gx_watch_start(gx_watch *watch, uint64_t limit_ms);
+void gx_watch_start(gx_watch *watch, const gx_options *options);
 
 /* GX_CANCELLED from the moment that the run should end until the next start. `watch` may be NULL.
  */

@@ -40,6 +40,10 @@ void gx_use_end(gx_use_count *uses) {
     uses->state--;
 }
 
+bool gx_use_is_inherited(const gx_use_count *uses) {
+    return is_inherited_in_use(uses->state);
+}
+
 /* ---- Locks ---- */
 
 static void init_native(pthread_mutex_t *native) {
@@ -80,7 +84,7 @@ void gx_mutex_unlock(gx_mutex *mutex) {
 }
 
 bool gx_mutex_was_abandoned(const gx_mutex *mutex) {
-    return is_inherited_in_use(mutex->uses.state) || mutex->renewed_at != 0;
+    return gx_use_is_inherited(&mutex->uses) || mutex->renewed_at != 0;
 }
 
 void gx_condvar_init(gx_condvar *condvar) {

@@ -20,6 +20,9 @@ typedef struct gx_use_count {
 bool gx_use_begin(gx_use_count *uses);
 void gx_use_end(gx_use_count *uses);
 
+/* Whether gx_use_begin() would be false. */
+bool gx_use_is_inherited(const gx_use_count *uses);
+
 /* A recursive lock. A forked child can take it even if a thread of the parent held it. */
 typedef struct gx_mutex {
     pthread_mutex_t native;

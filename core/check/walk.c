@@ -239,7 +239,9 @@ gx_ref_run gx_check_oracle_run(const gx_check_walk *walk, const gx_tensor *const
                         .threads = walk->options.threads,
                         .seeds_every_node = true,
                         .memory_limit = walk->options.memory_limit,
-                        .time_limit_ms = walk->options.time_limit_ms};
+                        .time_limit_ms = walk->options.time_limit_ms,
+                        .should_stop = walk->options.should_stop,
+                        .stop_context = walk->options.stop_context};
 }
 
 static gx_status run_pass(gx_check_walk *walk, const gx_tensor *const *inputs, gx_jiggling how,

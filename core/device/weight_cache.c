@@ -22,7 +22,7 @@ static gx_weight_cache *find_or_make(gx_weight_caches *caches, const gx_backend 
                                      uintptr_t domain, gx_precision precision) {
     for (gx_weight_cache *cache = caches->first; cache && domain != 0; cache = cache->next)
         if (cache->backend == backend && cache->memory_domain == domain &&
-            cache->precision == precision)
+            cache->precision == precision && !gx_mutex_was_abandoned(&cache->lock))
             return cache;
     gx_weight_cache *made = gx_allocate(caches->allocator, 1, sizeof *made);
     if (!made)

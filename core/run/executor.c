@@ -236,11 +236,15 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     if (executor->devices.count > 0 && executor->devices.items[0].info->is_absent)
         return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
     gx_executor_forget_results(executor);
-    gx_watch_start(&executor->watch, executor->options.time_limit_ms);
+    gx_watch_start(&executor->watch, &executor->options);
     gx_status status = run_once(executor, error);
     if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
         gx_executor_trim(executor);
     return gx_meter_explain(&executor->meter, status, error);
+}
+
+const gx_model *gx_executor_model(const gx_executor *executor) {
+    return executor->model;
 }
 
 const gx_options *gx_executor_options(const gx_executor *executor) {

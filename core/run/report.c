@@ -204,7 +204,7 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
     *out = NULL;
     gx_report_free(executor);
-    gx_watch_start(&executor->watch, executor->options.time_limit_ms);
+    gx_watch_start(&executor->watch, &executor->options);
     GX_TRY(gx_executor_recover(executor, error));
     gx_report *report = gx_allocate(executor->devices.allocator, 1, sizeof *report);
     if (!report)

@@ -242,7 +242,8 @@ static gx_status load_weights(void *context, gx_error *error) {
 gx_status gx_stage_load_weights(const gx_model *model, const gx_stage *stage,
                                 const gx_layout *layout, gx_error *error) {
     gx_device_context *device = stage->device;
-    if (!device->weight_cache)
+    /* A cache that a fork caught half filled is never freed, so the weights in it stay good. */
+    if (!device->weight_cache || gx_mutex_was_abandoned(&device->weight_cache->lock))
         device->weight_cache = gx_weight_cache_join(device->set->weight_caches, device->backend,
                                                     device->info, device->set->precision);
     if (!device->weight_cache)

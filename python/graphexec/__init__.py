@@ -1,6 +1,7 @@
 """Runs ONNX models on CUDA, WebGPU or the CPU, with the interface of ONNX Runtime."""
 
 import os
+import threading
 
 import numpy
 
@@ -90,7 +91,13 @@ __all__ = [
 
 __version__: str = _native.version()
 
-_native.connect(_errors.from_status, numpy.empty, _types.NUMPY_TYPES, _values.build)
+_native.connect(
+    _errors.from_status,
+    numpy.empty,
+    _types.NUMPY_TYPES,
+    _values.build,
+    threading.main_thread().ident,
+)
 
 # Mesa's layer for choosing a desktop's GPU prints an error where there is no desktop.
 if not {"XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"} & os.environ.keys():

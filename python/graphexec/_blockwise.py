@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import sys
-import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from . import _native, _tensor, _types
 from ._errors import InvalidArgument
+from ._locks import Lock
 from ._options import position_among
 from ._tensor import Tensor
 
@@ -76,8 +77,11 @@ class _Home:
 
 
 @functools.cache
-def _quantizer(memory: int, device: int) -> tuple[_native.Quantizer, threading.Lock]:
-    return _native.open_quantizer(memory, device), threading.Lock()
+def _quantizer(memory: int, device: int) -> tuple[_native.Quantizer, Lock]:
+    return _native.open_quantizer(memory, device), Lock()
+
+
+os.register_at_fork(after_in_child=_quantizer.cache_clear)
 
 
 def _layout(count: int, block_size: int, is_nested: bool) -> dict[str, tuple[int, int]]:

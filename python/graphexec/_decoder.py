@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _native, _providers
 from ._errors import InvalidArgument
+from ._locks import Lock
 from ._options import Path, SessionOptions, not_negative
 from ._providers import Provider
 
@@ -80,14 +80,17 @@ class Decoder:
             not_negative("kv_pool", kv_pool),
             ignore_settings,
         )
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._is_busy = False
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         with self._lock:
             if self._is_busy:
-                raise InvalidArgument("on_token cannot change the decoder; return False to stop it")
+                raise InvalidArgument(
+                    "on_token cannot change the decoder, nor can a child that was forked while it "
+                    "was busy; return False to stop it"
+                )
             self._is_busy = True
             try:
                 yield

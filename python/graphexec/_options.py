@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from . import _native
 from ._errors import InvalidArgument, Unsupported, warn
+from ._locks import Lock
 
 Path = str | os.PathLike[str]
 
@@ -193,7 +194,7 @@ class RunOptions:
         self._entries: dict[str, str] = {}
         self._terminate = False
         self._running: list[_native.Executor] = []
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

@@ -67,9 +67,16 @@ class OrtValue:
             raise InvalidArgument("the value is not a tensor of numbers")
         return self._held
 
+    @property
+    def _is_read_only(self) -> bool:
+        """An array can become so after it was shared."""
+        owner = self._numbers.owner
+        is_frozen = isinstance(owner, np.ndarray) and not owner.flags.writeable
+        return is_frozen or self._numbers.is_read_only
+
     def _writable(self, what: str) -> Tensor:
         tensor = self._numbers
-        if isinstance(tensor.owner, np.ndarray) and not tensor.owner.flags.writeable:
+        if self._is_read_only:
             raise InvalidArgument(f"{what} cannot go to an array that is read-only")
         return tensor
 
@@ -140,7 +147,11 @@ class OrtValue:
             raise BufferError("an OrtValue is lent only on its own device")
         if copy:
             tensor = _tensor.moved(tensor, tensor.memory, tensor.device)
-        return _native.lend_capsule(tensor, tensor.device)
+        is_versioned = max_version is not None and max_version[0] >= 1
+        is_read_only = self._is_read_only and not copy
+        if is_read_only and not is_versioned:
+            raise BufferError("a read-only value needs DLPack 1: give max_version, or copy=True")
+        return _native.lend_capsule(tensor, tensor.device, is_versioned, is_read_only, bool(copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold the contents, as an address means nothing elsewhere."""

@@ -14,7 +14,7 @@ from ._ortvalue import OrtValue
 from ._pool import Inputs, Pool
 from ._providers import Provider
 from ._reports import Check, ModelMetadata, NodeArg, Plan
-from ._source import Model, Source
+from ._source import DataFile, Model, Source
 from ._tensor import Tensor
 
 Feed = Mapping[str, Any]
@@ -58,6 +58,7 @@ class InferenceSession:
         self._model = source.load(options._load_settings())
         self._pool = Pool(self._model, settings)
         self._source = source
+        self._data_files = list(map(DataFile, _native.data_files(self._model)))
         self._options = options
         self._requested = requested
         self._inputs, self._outputs = _native.ports(self._model)
@@ -265,7 +266,14 @@ class InferenceSession:
             backend: {key: text for key, text in options.items() if key != "user_compute_stream"}
             for backend, options in self._requested.items()
         }
-        return {"source": self._source.packed(), "options": self._options, "providers": requested}
+        return {
+            "source": self._source.packed(),
+            "options": self._options,
+            "providers": requested,
+            "data": [file.fingerprint() for file in self._data_files],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._open(Source.unpacked(*state["source"]), state["options"], state["providers"])
+        for file, fingerprint in zip(self._data_files, state.get("data", []), strict=False):
+            file.expect(*fingerprint)

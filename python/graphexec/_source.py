@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,10 @@ from ._errors import FileError
 from ._options import LoadSettings
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview
+Stamp = tuple[int, int] | None
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
     except OSError:
@@ -25,7 +28,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 @dataclass(frozen=True)
 class Source:
     path: Path | None = None
-    stamp: tuple[int, int] | None = None
+    stamp: Stamp = None
     contents: bytes | None = None
 
     @classmethod
@@ -59,3 +62,29 @@ class Source:
             if path and Path(path).read_bytes() == contents:
                 return cls.of(path)
         return cls(Path(path) if path else None, contents=contents)
+
+
+class DataFile:
+    """A file of external data. A pickle carries only its fingerprint."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.stamp = _stamp(self.path)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256()
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            while part := file.read(1 << 20):
+                digest.update(part)
+        if _stamp(self.path) != self.stamp:
+            raise FileError(f"{self.path} has changed since the session loaded it")
+        return digest.digest()
+
+    def fingerprint(self) -> tuple[Stamp, bytes]:
+        return self.stamp, self._digest
+
+    def expect(self, stamp: Stamp, digest: bytes) -> None:
+        """A copy on another machine has another time, and so is read."""
+        if stamp != self.stamp and digest != self._digest:
+            raise FileError(f"{self.path} differs from the data of the session that was pickled")

@@ -13,6 +13,7 @@ from ._errors import InvalidArgument
 
 HOST, CUDA = 0, 1
 DLPACK_HOST, DLPACK_CUDA, DLPACK_MANAGED = 1, 2, 13
+DLPACK_VERSION = (1, 1)
 DEFAULT_STREAM = 1  # CUDA's legacy default stream, to the driver and to DLPack alike
 
 
@@ -25,6 +26,7 @@ class Tensor(NamedTuple):
     memory: int = HOST
     device: int = 0
     owner: Any = None
+    is_read_only: bool = False
 
     @property
     def bytes(self) -> int:
@@ -58,6 +60,7 @@ def _pack(array: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 
 def from_array(array: NDArray[Any]) -> Tensor:
     """A view of a numeric array, or of a copy if it is strided, unaligned or byte-swapped."""
+    is_read_only = not array.flags.writeable
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if not (array.flags.c_contiguous and array.flags.aligned):
@@ -65,7 +68,7 @@ def from_array(array: NDArray[Any]) -> Tensor:
     number = _types.type_number(array.dtype)
     bits = _types.ELEMENT_TYPES[number].bits
     stored = _pack(array, bits) if bits < 8 else array
-    return Tensor(number, array.shape, stored.ctypes.data, HOST, 0, stored)
+    return Tensor(number, array.shape, stored.ctypes.data, HOST, 0, stored, is_read_only)
 
 
 class _Bytes:
@@ -77,7 +80,7 @@ class _Bytes:
             "version": 3,
             "typestr": "|u1",
             "shape": (tensor.bytes,),
-            "data": (tensor.data, False),
+            "data": (tensor.data, tensor.is_read_only),
         }
 
 
@@ -108,8 +111,11 @@ def is_on_gpu(value: Any) -> bool:
 
 def from_dlpack(value: Any, stream: int = DEFAULT_STREAM, *, may_copy: bool = True) -> Tensor:
     """A view of another library's tensor. On a GPU, `stream` is made to wait for its writers."""
-    on_gpu = is_on_gpu(value)
-    capsule = value.__dlpack__(stream=stream) if on_gpu else value.__dlpack__()
+    ordering = {"stream": stream} if is_on_gpu(value) else {}
+    try:
+        capsule = value.__dlpack__(**ordering, max_version=DLPACK_VERSION)
+    except TypeError:  # how a producer from before DLPack 1 answers
+        capsule = value.__dlpack__(**ordering)
     try:
         return from_capsule(capsule)
     except InvalidArgument:

@@ -14,7 +14,7 @@ static int read_path(PyObject *given, void *path) {
 
 int native_read_options(PyObject *given, void *options) {
     gx_options *out = options;
-    *out = (gx_options){.size = sizeof *out};
+    *out = (gx_options){.size = sizeof *out, .should_stop = native_is_interrupted};
     int mode = 0;
     int precision = 0;
     int no_fallback = 0;
@@ -131,6 +131,19 @@ static PyObject *metadata(PyObject *module, PyObject *handle) {
                          native_list(said->property_count, property_at, said->properties));
 }
 
+static PyObject *data_file_at(const void *model, size_t index) {
+    return PyUnicode_DecodeFSDefault(gx_model_data_file(model, index));
+}
+
+static PyObject *data_files(PyObject *module, PyObject *handle) {
+    (void)module;
+    const gx_model *model = native_unwrap(&model_kind, handle);
+    size_t count = 0;
+    while (gx_model_data_file(model, count))
+        count++;
+    return model ? native_list(count, data_file_at, model) : NULL;
+}
+
 static PyObject *check_with(const gx_model *model, const gx_options *options, PyObject *given,
                             const char *folder, PyObject *kept) {
     size_t count = gx_model_input_count(model);
@@ -174,5 +187,6 @@ PyMethodDef model_methods[] = {{"load_file", load_file, METH_VARARGS},
                                {"load_bytes", load_bytes, METH_VARARGS},
                                {"ports", ports, METH_O},
                                {"metadata", metadata, METH_O},
+                               {"data_files", data_files, METH_O},
                                {"check", check, METH_VARARGS},
                                {NULL}};

@@ -11,6 +11,8 @@ PyObject *native_text(const char *text) {
 }
 
 PyObject *native_raise(const gx_error *error) {
+    if (PyErr_Occurred())
+        return NULL;
     PyObject *exception = PyObject_CallFunction(hooks.make_error, "iN", (int)error->status,
                                                 native_text(error->message));
     if (exception)
@@ -87,9 +89,11 @@ void *native_unwrap(const native_kind *kind, PyObject *capsule) {
 
 static PyObject *connect_hooks(PyObject *module, PyObject *arguments) {
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "OOO!O", &hooks.make_error, &hooks.empty, &PyTuple_Type,
-                          &hooks.numpy_types, &hooks.build))
+    unsigned long main_thread = 0;
+    if (!PyArg_ParseTuple(arguments, "OOO!Ok", &hooks.make_error, &hooks.empty, &PyTuple_Type,
+                          &hooks.numpy_types, &hooks.build, &main_thread))
         return NULL;
+    native_watch_signals(main_thread);
     Py_INCREF(arguments); /* for good */
     return Py_NewRef(Py_None);
 }

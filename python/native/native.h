@@ -24,7 +24,9 @@ extern native_hooks hooks;
 
 /* ---- module.c ---- */
 
+/* Leaves the exception of a signal handler that stopped the call, if there is one. */
 PyObject *native_raise(const gx_error *error);
+
 PyObject *native_text(const char *text);
 PyObject *native_list(size_t count, PyObject *(*item)(const void *items, size_t index),
                       const void *items);
@@ -43,6 +45,14 @@ typedef struct native_kind {
 
 PyObject *native_wrap(const native_kind *kind, void *pointer, PyObject *parent);
 void *native_unwrap(const native_kind *kind, PyObject *capsule);
+
+/* ---- interrupts.c ---- */
+
+/* `thread` is the ident of Python's main thread. */
+void native_watch_signals(unsigned long thread);
+
+/* For `should_stop` in gx_options. True leaves an exception set. */
+bool native_is_interrupted(void *unused);
 
 /* ---- values.c ---- */
 

@@ -46,8 +46,8 @@ bool native_read_tensor(PyObject *given, PyObject *kept, gx_tensor *out) {
     PyObject *sizes = NULL;
     PyObject *data = NULL;
     PyObject *unused = NULL;
-    if (!PyArg_ParseTuple(given, "iO!Oi|OO", &type, &PyTuple_Type, &sizes, &data, &memory, &unused,
-                          &unused) ||
+    if (!PyArg_ParseTuple(given, "iO!Oi|OOO", &type, &PyTuple_Type, &sizes, &data, &memory, &unused,
+                          &unused, &unused) ||
         !read_shape(sizes, kept, out))
         return false;
     out->type = (gx_dtype)type;

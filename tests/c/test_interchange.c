@@ -18,7 +18,7 @@ static struct DLManagedTensor *new_like(gx_test *test, gx_tensor like, gx_tensor
     struct DLManagedTensor *made = NULL;
     like.memory = memory_of(test);
     assert_ok(test, gx_dlpack_new(&like, 0, &made, &test->error));
-    assert_ok(test, gx_dlpack_view(&made->tensor, view, &test->error));
+    assert_ok(test, gx_dlpack_view(made, view, &test->error));
     assert_int_equal(view->memory, like.memory);
     return made;
 }
@@ -51,7 +51,35 @@ static void tensors_go_in_and_out_by_dlpack_and_outlive_the_model(void **state) 
     assert_ok(test, gx_tensor_copy(&actual, &input, 0, &test->error));
     gx_test_assert_near(&actual, &expected, 0);
     gx_dlpack_free(given);
-    taken->deleter(taken);
+    ((gx_dl_managed *)taken)->deleter((gx_dl_managed *)taken);
+}
+
+static void count_release(void *count) {
+    ++*(int *)count;
+}
+
+static void a_read_only_loan_is_never_viewed_for_writing(void **state) {
+    gx_test *test = *state;
+    gx_tensor given = gx_test_tensor(test, GX_F32, "2,2", "1,2,3,4");
+    gx_tensor view;
+    int releases = 0;
+    for (int is_read_only = 0; is_read_only < 2; is_read_only++) {
+        struct DLManagedTensorVersioned *lent = NULL;
+        bool says_read_only = !is_read_only;
+        assert_ok(test, gx_dlpack_lend(&given, 0, is_read_only, count_release, &releases, &lent,
+                                       &test->error));
+        assert_ok(test, gx_dlpack_view_versioned(lent, &view, &says_read_only, &test->error));
+        assert_int_equal(says_read_only, is_read_only);
+        assert_ptr_equal(view.data, given.data);
+        gx_test_assert_near(&view, &given, 0);
+        assert_int_equal(gx_dlpack_view_versioned(lent, &view, NULL, NULL),
+                         is_read_only ? GX_INVALID_INPUT : GX_OK);
+        ((gx_dl_versioned *)lent)->major = 2;
+        assert_fails(test, gx_dlpack_view_versioned(lent, &view, &says_read_only, &test->error),
+                     GX_INVALID_INPUT, "DLPack 2");
+        gx_dlpack_free_versioned(lent);
+        assert_int_equal(releases, is_read_only + 1);
+    }
 }
 
 static void a_view_takes_only_dense_tensors_of_known_types(void **state) {
@@ -143,6 +171,7 @@ static void a_gpu_that_is_not_there_is_never_passed_over(void **state) {
 int main(void) {
     const struct CMUnitTest host[] = {
         cmocka_unit_test(tensors_go_in_and_out_by_dlpack_and_outlive_the_model),
+        cmocka_unit_test(a_read_only_loan_is_never_viewed_for_writing),
         cmocka_unit_test(a_view_takes_only_dense_tensors_of_known_types),
         cmocka_unit_test(a_gpu_that_is_not_there_is_never_passed_over),
     };

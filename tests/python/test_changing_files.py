@@ -1,6 +1,7 @@
 """A model's files are replaced or cut short while it loads or lives."""
 
 import os
+import pickle
 import resource
 import shutil
 import subprocess
@@ -92,6 +93,20 @@ def test_a_file_that_keeps_its_contents_still_serves(graphexec, tmp_path, how):
     session = graphexec.InferenceSession(old, providers=["cpu"])
     MOVES[how](new.with_name("m.data"), old.with_name("m.data"))
     assert_close(session.run(None, FEED)[0], compute(weight(1)))
+
+
+def test_a_pickle_takes_a_copy_of_its_data_but_no_other(graphexec, tmp_path):
+    node, compute = USES["packed"]
+    old, same, new = (save(tmp_path / str(at), node, seed) for at, seed in enumerate((1, 1, 2)))
+    pickled, late = (graphexec.InferenceSession(old, providers=["cpu"]) for _ in range(2))
+    stored = pickle.dumps(pickled)
+    shutil.copyfile(same.with_name("m.data"), old.with_name("m.data"))
+    assert_close(pickle.loads(stored).run(None, FEED)[0], compute(weight(1)))
+    shutil.copyfile(new.with_name("m.data"), old.with_name("m.data"))
+    with pytest.raises(graphexec.FileError, match="differs from the data"):
+        pickle.loads(stored)
+    with pytest.raises(graphexec.FileError, match="has changed"):
+        pickle.dumps(late)
 
 
 def test_a_file_for_each_weight_needs_few_descriptors(graphexec, tmp_path, monkeypatch):

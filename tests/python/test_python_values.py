@@ -230,3 +230,33 @@ def test_a_number_that_overflows_its_type_is_refused(graphexec):
     assert session.run(None, {"x": [1, np.inf]})[0].tolist() == [1, np.inf]
     with pytest.raises(graphexec.InvalidArgument, match="overflow the type float16"):
         session.run(None, {"x": [1, 1e6]})
+
+
+def test_dlpack_keeps_a_tensor_read_only_both_ways(graphexec, negate):
+    x = X.copy()
+    x.flags.writeable = False
+    np.testing.assert_array_equal(negate.run(["y"], {"x": Foreign(x)})[0], -X)
+    for value in map(graphexec.OrtValue.from_dlpack, (x, Foreign(x))):
+        shared = np.from_dlpack(value)
+        assert shared.ctypes.data == x.ctypes.data
+        assert not shared.flags.writeable and not value.numpy().flags.writeable
+        assert np.from_dlpack(value, copy=True).flags.writeable
+        with pytest.raises(BufferError, match="read-only"):
+            value.__dlpack__()
+        with pytest.raises(graphexec.InvalidArgument, match="read-only"):
+            value.update_inplace(-X)
+        with pytest.raises(graphexec.InvalidArgument, match="read-only"):
+            negate.io_binding().bind_ortvalue_output("y", value)
+    assert np.from_dlpack(graphexec.OrtValue.from_dlpack(Foreign(X.copy()))).flags.writeable
+
+
+def test_dlpack_before_version_1_still_passes_both_ways(graphexec):
+    class Old(Foreign):
+        def __init__(self, source):
+            super().__init__(source)
+            self.__dlpack__ = lambda stream=None: source.__dlpack__()
+
+    x = X.copy()
+    shared = np.from_dlpack(Old(graphexec.OrtValue.from_dlpack(Old(x))))
+    assert shared.ctypes.data == x.ctypes.data
+    np.testing.assert_array_equal(shared, X)

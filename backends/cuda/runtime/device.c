@@ -19,6 +19,7 @@ enum {
 gx_status gx_cuda_enter(gx_cuda_device *device, gx_error *error) {
     if (device->info.is_absent)
         return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but cannot run");
+    GX_TRY(gx_cuda_check_fork(error));
     return gx_cuda_check(&device->driver, device->driver.context_push(device->context),
                          "make its context current", error);
 }

@@ -1,6 +1,7 @@
 #include "backends/cuda/runtime/driver.h"
 
 #include "base/os/library.h"
+#include "base/os/threads.h"
 
 #define DRIVER_CURE "install NVIDIA's driver, version 525 or newer"
 
@@ -54,7 +55,7 @@ static const char *describe(const gx_cuda_driver *driver, cu_result result) {
     return driver->error_text(result, &text) == CU_SUCCESS && text ? text : "unknown error";
 }
 
-gx_status gx_cuda_driver_load(gx_cuda_driver *driver, gx_error *error) {
+static gx_status start_driver(gx_cuda_driver *driver, gx_error *error) {
     void *library = gx_library_open_for_good("libcuda.so.1");
     if (!library)
         return gx_fail(error, GX_UNAVAILABLE,
@@ -71,6 +72,27 @@ gx_status gx_cuda_driver_load(gx_cuda_driver *driver, gx_error *error) {
                        "GPU and that CUDA_VISIBLE_DEVICES does not hide it",
                        describe(driver, result), result);
     return GX_OK;
+}
+
+/* Counts the calls that are starting the driver, and one more for good once it has started. */
+static gx_use_count driver_uses;
+
+gx_status gx_cuda_check_fork(gx_error *error) {
+    if (!gx_use_is_inherited(&driver_uses))
+        return GX_OK;
+    return gx_fail(error, GX_UNAVAILABLE,
+                   "CUDA does not survive a fork, and this process's parent had started it: fork "
+                   "earlier, or spawn");
+}
+
+gx_status gx_cuda_driver_load(gx_cuda_driver *driver, gx_error *error) {
+    static atomic_bool has_started;
+    if (!gx_use_begin(&driver_uses))
+        return gx_cuda_check_fork(error);
+    gx_status status = start_driver(driver, error);
+    if (status != GX_OK || atomic_exchange(&has_started, true))
+        gx_use_end(&driver_uses);
+    return status;
 }
 
 gx_status gx_cuda_check(const gx_cuda_driver *driver, cu_result result, const char *action,

@@ -100,6 +100,9 @@ typedef struct gx_cuda_driver {
 /* The library stays loaded: it cannot safely be unloaded once it has started. */
 gx_status gx_cuda_driver_load(gx_cuda_driver *driver, gx_error *error);
 
+/* Fails in the child of a process that had loaded the driver, which must then not be called. */
+gx_status gx_cuda_check_fork(gx_error *error);
+
 /* GX_OK for CU_SUCCESS; else a failure that says what could not be done, such as "copy memory". */
 gx_status gx_cuda_check(const gx_cuda_driver *driver, cu_result result, const char *action,
                         gx_error *error);

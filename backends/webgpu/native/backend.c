@@ -25,31 +25,94 @@ static const char *claim(gx_device *device, const gx_offer *offer) {
     return reason;
 }
 
+/* ---- Forks ----
+ * A child has its parent's locks but not its driver's threads, so any call might never return. If a
+ * device was open at the fork, the child never calls WebGPU, not even to free. */
+
+static gx_use_count open_devices;
+
+static gx_status refuse_fork(gx_error *error) {
+    return gx_fail(error, GX_UNAVAILABLE,
+                   "WebGPU does not survive a fork, and this process's parent had a device open: "
+                   "fork earlier, or spawn");
+}
+
+static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {
+    *out = NULL;
+    if (!gx_use_begin(&open_devices))
+        return refuse_fork(error);
+    gx_status status = gx_webgpu_open(options, out, error);
+    if (status != GX_OK)
+        gx_use_end(&open_devices);
+    return status;
+}
+
+static void close_device(gx_device *device) {
+    if (!device || gx_use_is_inherited(&open_devices))
+        return;
+    gx_webgpu_close(device);
+    gx_use_end(&open_devices);
+}
+
+#define LIST(...) __VA_ARGS__
+#define GUARD(name, arguments, ...)                                                                \
+    static gx_status guarded_##name(gx_device *device, __VA_ARGS__, gx_error *error) {             \
+        return gx_use_is_inherited(&open_devices)                                                  \
+                   ? refuse_fork(error)                                                            \
+                   : gx_webgpu_##name(device, LIST arguments, error);                              \
+    }
+#define GUARD_RELEASE(name, type)                                                                  \
+    static void guarded_##name(gx_device *device, type object) {                                   \
+        if (!gx_use_is_inherited(&open_devices))                                                   \
+            gx_webgpu_##name(device, object);                                                      \
+    }
+
+GUARD(compile, (algebra, kernels, count, programs, declined), gx_algebra *algebra,
+      const gx_kernel *kernels, size_t count, gx_program **programs, size_t *declined)
+GUARD(alloc, (size, out), uint64_t size, gx_block **out)
+GUARD(write, (to, bytes), gx_span to, const void *bytes)
+GUARD(read, (from, bytes), gx_span from, void *bytes)
+GUARD(copy, (to, from), gx_span to, gx_span from)
+GUARD(launch, (launches, count), const gx_launch *launches, size_t count)
+GUARD(wait, (fault), gx_fault *fault)
+GUARD(capture, (launches, count, out), const gx_launch *launches, size_t count, gx_recording **out)
+GUARD(replay, (recording), gx_recording *recording)
+GUARD(import, (address, size, block), void *address, uint64_t size, gx_block **block)
+GUARD(convert_blocks, (job), const gx_blockwise_job *job)
+GUARD(record_event, (event, from), size_t event, gx_span from)
+GUARD(read_at_event, (event, from, bytes, has_fault), size_t event, gx_span from, void *bytes,
+      bool *has_fault)
+GUARD(time_launches, (launches, count, microseconds), const gx_launch *launches, size_t count,
+      double *microseconds)
+GUARD_RELEASE(release, gx_program *)
+GUARD_RELEASE(free, gx_block *)
+GUARD_RELEASE(discard, gx_recording *)
+
 const gx_backend gx_webgpu_backend = {
     .name = "webgpu",
     .memory = GX_MEMORY_WEBGPU,
     .shares_by_donor = true,
-    .open = gx_webgpu_open,
-    .close = gx_webgpu_close,
+    .open = open_device,
+    .close = close_device,
     .info = device_info,
     .claim = claim,
-    .compile = gx_webgpu_compile,
-    .release = gx_webgpu_release,
-    .alloc = gx_webgpu_alloc,
-    .free = gx_webgpu_free,
-    .write = gx_webgpu_write,
-    .read = gx_webgpu_read,
-    .copy = gx_webgpu_copy,
-    .launch = gx_webgpu_launch,
-    .wait = gx_webgpu_wait,
-    .capture = gx_webgpu_capture,
-    .replay = gx_webgpu_replay,
-    .discard = gx_webgpu_discard,
-    .import = gx_webgpu_import,
+    .compile = guarded_compile,
+    .release = guarded_release,
+    .alloc = guarded_alloc,
+    .free = guarded_free,
+    .write = guarded_write,
+    .read = guarded_read,
+    .copy = guarded_copy,
+    .launch = guarded_launch,
+    .wait = guarded_wait,
+    .capture = guarded_capture,
+    .replay = guarded_replay,
+    .discard = guarded_discard,
+    .import = guarded_import,
     .address = gx_webgpu_address,
-    .convert_blocks = gx_webgpu_convert_blocks,
-    .record_event = gx_webgpu_record_event,
-    .read_at_event = gx_webgpu_read_at_event,
-    .time_launches = gx_webgpu_time_launches,
+    .convert_blocks = guarded_convert_blocks,
+    .record_event = guarded_record_event,
+    .read_at_event = guarded_read_at_event,
+    .time_launches = guarded_time_launches,
     .lose = gx_webgpu_lose,
 };

@@ -2,6 +2,7 @@
  * summed as many short *parts*. */
 #include "core/generate/sampling_graph.h"
 
+#include "base/checked.h"
 #include "core/generate/kv/model.h"
 
 #include <math.h>
@@ -9,8 +10,8 @@
 enum {
     PART = 512,
 
-    /* Top-p looks for its threshold among the log-odds down to -DEEPEST. Each round tries WAYS of
-     * them, so the last ones are DEEPEST / WAYS^ROUNDS = 3e-5 apart. */
+    /* Top-p looks for its threshold among the odds down to e^-DEEPEST. Each round tries WAYS
+     * levels, so the last ones differ by a share of DEEPEST / WAYS^ROUNDS = 3e-5. */
     DEEPEST = 32,
     WAYS = 32,
     ROUNDS = 4
@@ -54,6 +55,18 @@ static void write_inputs(gx_writer *graph, int64_t batch) {
     gx_write_shaped_input(graph, GX_SAMPLING_BANNED_BELOW, GX_I32, 2, list, bans);
     gx_write_shaped_input(graph, GX_SAMPLING_HISTORY, GX_I32, 2, list,
                           (const char *[]){"", "gx.past"});
+}
+
+/* Top-p sums each of its levels over *spans* of several parts, if that still leaves enough. */
+static void write_spans(gx_writer *graph, int64_t batch, int64_t vocabulary) {
+    enum {
+        FEWEST_SPANS = 32,
+        MOST_PARTS = 8
+    };
+    int64_t span = PART * gx_max(1, gx_min(vocabulary / PART / FEWEST_SPANS, MOST_PARTS));
+    gx_write_constant(graph, "span_length", 0, 1, &span);
+    gx_write_constant(graph, "span_less_one", 0, 1, (int64_t[]){span - 1});
+    gx_write_constant(graph, "[batch,1,spans,span]", 1, 4, (int64_t[]){batch, 1, -1, span});
 }
 
 static void write_shared_values(gx_writer *graph, int64_t batch) {
@@ -167,7 +180,7 @@ static void write_greedy(gx_writer *graph, int64_t batch, int64_t vocabulary) {
     gx_write_node(graph, "chosen", "Add", "start offset");
 }
 
-/* "log_odds" and "odds" of `scores` against the "best" of them. Min-p makes odds 0. */
+/* The "odds" of `scores` against the "best" of them, and whether min-p keeps each: "is_likely". */
 static void write_odds(gx_writer *graph, const char *scores) {
     gx_writer_alias(graph, "candidates", scores);
     gx_write_node(graph, "log_odds", "Sub", "candidates best");
@@ -213,10 +226,9 @@ static void write_top_k(gx_writer *graph) {
 /* The odds of the whole vocabulary, as [batch, parts, PART]. */
 static void write_odds_in_parts(gx_writer *graph) {
     gx_write_constant(graph, "[0,0,0]", 1, 3, (int64_t[]){0, 0, 0});
-    gx_write_constant(graph, "part_less_one", 0, 1, (int64_t[]){PART - 1});
-    gx_write_node(graph, "[padded]", "Add", "[vocabulary] part_less_one");
-    gx_write_node(graph, "[padded]", "Div", "[padded] part_length");
-    gx_write_node(graph, "[padded]", "Mul", "[padded] part_length");
+    gx_write_node(graph, "[padded]", "Add", "[vocabulary] span_less_one");
+    gx_write_node(graph, "[padded]", "Div", "[padded] span_length");
+    gx_write_node(graph, "[padded]", "Mul", "[padded] span_length");
     gx_write_node(graph, "[padding]", "Sub", "[padded] [vocabulary]");
     gx_write_node(graph, "pads", "Concat", "[0,0,0] [padding]");
     gx_write_attribute(graph, "axis", 0);
@@ -240,13 +252,14 @@ static void write_draw_in_parts(gx_writer *graph) {
 }
 
 /* Raises "floor" to the highest of WAYS steps above it at which the tokens that remain still hold
- * the nucleus. masses[b, way] = sum of odds[b, ...] where log_odds[b, ...] >= levels[b, way]. */
+ * the nucleus. masses[b, way] = sum of odds[b, ...] where odds[b, ...] >= levels[b, way]. */
 static void write_search_round(gx_writer *graph, float step, bool is_first) {
     write_float(graph, "step", step);
-    gx_write_node(graph, "levels", "Mul", "ways step");
-    gx_write_node(graph, "levels", "Add", "floor levels");
+    gx_write_node(graph, "ratios", "Mul", "ways step");
+    gx_write_node(graph, "ratios", "Exp", "ratios");
+    gx_write_node(graph, "levels", "Mul", "floor ratios");
     gx_write_node(graph, "wide_levels", "Unsqueeze", "levels [2,3]");
-    gx_write_node(graph, "remains", "GreaterOrEqual", "wide_log_odds wide_levels");
+    gx_write_node(graph, "remains", "GreaterOrEqual", "wide_odds wide_levels");
     gx_write_node(graph, "masses", "Where", "remains wide_odds 0.0");
     write_reduction(graph, "masses", "ReduceSum", "masses [3]");
     write_reduction(graph, "masses", "ReduceSum", "masses [2]");
@@ -255,21 +268,29 @@ static void write_search_round(gx_writer *graph, float step, bool is_first) {
         gx_write_node(graph, "nucleus", "Mul", "nucleus " GX_SAMPLING_TOP_P);
     }
     gx_write_node(graph, "holds", "GreaterOrEqual", "masses nucleus");
-    gx_write_node(graph, "levels", "Where", "holds levels floor");
-    gx_write_node(graph, "floor", "ReduceMax", "levels [1]");
+
+    /* Were this count a reduction, fusion would store the next round's terms before summing them.
+     */
+    gx_write_cast(graph, "holds", "holds", GX_I32);
+    gx_write_node(graph, "counts", "CumSum", "holds 1");
+    write_on_rows(graph, "count", "Gather", "counts [-1]");
+    gx_write_cast(graph, "count", "count", GX_I64);
+    gx_write_node(graph, "count", "Max", "count 1");
+    gx_write_node(graph, "highest", "Sub", "count 1");
+    write_on_rows(graph, "floor", "GatherElements", "levels highest");
 }
 
-/* Top-p keeps the tokens whose log-odds reach a threshold, so it needs no sort. */
+/* Top-p keeps the tokens whose odds reach a threshold, so it needs no sort. */
 static void write_top_p(gx_writer *graph, int64_t batch) {
+    gx_write_constant(graph, "[-1]", 1, 1, (int64_t[]){-1});
     gx_write_constant(graph, "[3]", 1, 1, (int64_t[]){3});
     gx_write_constant(graph, "[2,3]", 1, 2, (int64_t[]){2, 3});
     gx_write_constant(graph, "[batch,1]", 1, 2, (int64_t[]){batch, 1});
     gx_write_constant(graph, "way_count", 0, 1, (int64_t[]){WAYS});
     gx_write_node(graph, "ways", "Range", "0 way_count 1");
     gx_write_cast(graph, "ways", "ways", GX_F32);
-    gx_write_node(graph, "wide_log_odds", "Unsqueeze", "log_odds [1]");
-    gx_write_node(graph, "wide_odds", "Unsqueeze", "odds [1]");
-    write_float(graph, "floor", -DEEPEST);
+    gx_write_node(graph, "wide_odds", "Reshape", "odds [batch,1,spans,span]");
+    write_float(graph, "floor", expf(-DEEPEST));
     gx_write_node(graph, "floor", "Expand", "floor [batch,1]");
     float step = DEEPEST;
     for (int round = 0; round < ROUNDS; round++) {
@@ -277,7 +298,7 @@ static void write_top_p(gx_writer *graph, int64_t batch) {
         write_search_round(graph, step, round == 0);
     }
     gx_write_node(graph, "floor", "Unsqueeze", "floor [2]");
-    gx_write_node(graph, "is_allowed", "GreaterOrEqual", "log_odds floor");
+    gx_write_node(graph, "is_allowed", "GreaterOrEqual", "odds floor");
     gx_write_node(graph, "is_allowed", "And", "is_allowed is_likely");
     write_draw_in_parts(graph);
 }
@@ -309,6 +330,7 @@ void gx_write_sampling(gx_writer *graph, int64_t batch, int64_t vocabulary) {
     gx_write_cast(graph, "logits", "rows", GX_F32);
     write_inputs(graph, batch);
     write_shared_values(graph, batch);
+    write_spans(graph, batch, vocabulary);
     write_choices(graph, "logits", "rows", batch, vocabulary);
     write_penalized(graph);
     write_choices(graph, "penalized", "penalized", batch, vocabulary);

@@ -2,6 +2,8 @@
 #include "backends/backend.h"
 #include "tests/c/support/test.h"
 
+#include <string.h>
+
 static const char folder[] = GX_SOURCE_DIR "/tests/decoders/qwen3-int4-cpu";
 static const int64_t prompt[] = {1, 5, 77, 300, 9};
 
@@ -297,6 +299,32 @@ static void penalties_survive_running_ahead_and_its_faults(void **state) {
     gx_decoder_close(waiting.decoder);
 }
 
+/* Its switch is at 12 tokens. Each token is checked against reading all before it afresh. */
+static void running_ahead_stops_at_the_switch_of_long_rope(void **state) {
+    enum {
+        START = 2,
+        END = 20
+    };
+    let_run_ahead(state, 0, 0);
+    gx_test *test = *state;
+    const gx_decoder_options options = {.size = sizeof options, .run = &test->options};
+    listener ear = {test};
+    assert_ok(test, gx_decoder_open_for_tools(GX_SOURCE_DIR "/tests/decoders/long-rope", &options,
+                                              &test->tools, &ear.decoder, &test->error));
+    append(&ear, 0, prompt, START);
+    assert_ok(test, generate(&ear, END - START));
+    assert_true(ahead.events > END / 2);
+    int64_t made[END];
+    memcpy(made, gx_decoder_tokens(ear.decoder, 0, NULL), sizeof made);
+    for (size_t length = START; length < END; length++) {
+        assert_ok(test, gx_decoder_rewind(ear.decoder, 0, 0, NULL));
+        append(&ear, 0, made, length);
+        assert_ok(test, generate(&ear, 1));
+        assert_int_equal(gx_decoder_tokens(ear.decoder, 0, NULL)[length], made[length]);
+    }
+    gx_decoder_close(ear.decoder);
+}
+
 static void a_folder_fills_in_only_what_is_left_out(void **state) {
     listener ear = open_decoder(state, (gx_decoder_options){0});
     gx_generation cut = {.size = sizeof cut, .max_tokens = 3, .top_p = 0.5};
@@ -344,6 +372,7 @@ int main(void) {
     const struct CMUnitTest on_the_cpu[] = {
         cmocka_unit_test(running_ahead_changes_no_token),
         cmocka_unit_test(pages_run_ahead_too),
+        cmocka_unit_test(running_ahead_stops_at_the_switch_of_long_rope),
         cmocka_unit_test(penalties_survive_running_ahead_and_its_faults),
         cmocka_unit_test(a_fault_while_running_ahead_delivers_no_token_after_it),
     };

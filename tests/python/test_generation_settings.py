@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from test_generate import QWEN, generate, joined
+from test_generate import generate, joined
 
 END = 3
 PROMPTS = [[1, 5, 7, 1, 5, 9, 1], [4], [7, 7, 2]]
@@ -141,17 +141,20 @@ def test_a_folders_sampling_follows_the_odds(gx, backend, tmp_path, settings):
         assert np.abs(np.cumsum((counts / len(tokens) - odds)[order])).max() < 0.091
 
 
-def test_top_p_cuts_between_close_neighbours(gx, backend, tmp_path):
-    logits = np.full((1, 700), -50, np.float32)
-    logits[0, [650, 3, 511, 512]] = 5 - 1e-4 * np.arange(4)
-    arguments = ["--top-p", 0.6, "-n", 100, "--seed", 1, "-b", backend]
+@pytest.mark.parametrize("vocabulary", [700, 33001])
+def test_top_p_cuts_between_close_neighbours(gx, device, tmp_path, vocabulary):
+    logits = np.full((1, vocabulary), -50, np.float32)
+    logits[0, [-1, 3, 511, 512]] = 5 - 1e-4 * np.arange(4)
+    arguments = ["--top-p", 0.6, "-n", 40, "--seed", 1, "-b", device]
     tokens = generate(gx, bigram_decoder(tmp_path, logits), [[0]], *arguments)["tokens"]
-    assert set(tokens) == {650, 3, 511}
+    assert set(tokens) == {vocabulary - 1, 3, 511}
 
 
-def test_top_p_sorts_nothing_and_penalties_leave_one_stage(gx, nvrtc):
-    settings = ["--top-p", 0.9, "--top-k", 0, "--repetition-penalty", 1.1]
-    step = generate(gx, QWEN, [[1, 5, 9]], *settings, "-b", "cuda", "--target", "sm_90")["step"]
+def test_top_p_sorts_nothing_and_keeps_only_a_few_rows(gx, nvrtc, tmp_path):
+    logits = np.zeros((1, 50257), np.float32)
+    bigram_decoder(tmp_path, logits, do_sample=True, top_p=0.9, top_k=0, repetition_penalty=1.1)
+    step = generate(gx, tmp_path, [[1, 5, 9]], "-b", "cuda", "--target", "sm_90")["step"]
+    assert step["working_bytes"] < 8 * logits.nbytes
     assert "sort" not in {launch["kind"] for launch in step["steps"]}
     assert len({launch["stage"] for launch in step["steps"]}) == 1
 

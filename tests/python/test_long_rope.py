@@ -44,6 +44,7 @@ def tables(rows, slowing):
 
 
 def long_rope_decoder(folder, form="grouped", test="Greater(total, switch)", joined=False):
+    """By default it writes tests/decoders/long-rope, which tests/c/test_decoder.c uses."""
     layers = " ".join(
         LAYER.format(n=n, next=n + 1, attention=ATTENTION[form].format(n=n)) for n in range(2)
     )

@@ -311,7 +311,7 @@ static void running_ahead_stops_at_the_switch_of_long_rope(void **state) {
     listener ear = {test};
     assert_ok(test, gx_decoder_open_for_tools(GX_SOURCE_DIR "/tests/decoders/long-rope", &options,
                                               &test->tools, &ear.decoder, &test->error));
-    append(&ear, 0, prompt, START);
+    append(&ear, 0, (int64_t[]){0, 1}, START); /* one step too many changes its 14th token */
     assert_ok(test, generate(&ear, END - START));
     assert_true(ahead.events > END / 2);
     int64_t made[END];

@@ -52,8 +52,15 @@ bool gx_slot_is_constant(const gx_kernel *kernel, size_t slot) {
 
 /* What the kernel computes before its stores; those that it lacks are NULL. */
 typedef struct kernel_inputs {
-    const gx_expr *items[4];
+    const gx_expr *items[8];
 } kernel_inputs;
+
+static kernel_inputs inputs_of_attention(const gx_attention *attention) {
+    const gx_key_range *range = &attention->key_range;
+    return (kernel_inputs){{attention->queries.value, attention->keys.value,
+                            attention->values.value, attention->score, range->dense_score,
+                            range->start, range->end, range->is_dense}};
+}
 
 static kernel_inputs inputs_of(const gx_kernel *kernel) {
     switch (kernel->kind) {
@@ -64,8 +71,7 @@ static kernel_inputs inputs_of(const gx_kernel *kernel) {
     case GX_KERNEL_MATMUL:
         return (kernel_inputs){{kernel->matmul.left.value, kernel->matmul.right.value}};
     case GX_KERNEL_ATTENTION:
-        return (kernel_inputs){{kernel->attention.queries.value, kernel->attention.keys.value,
-                                kernel->attention.values.value, kernel->attention.score}};
+        return inputs_of_attention(&kernel->attention);
     default:
         return (kernel_inputs){0};
     }

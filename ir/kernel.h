@@ -148,6 +148,12 @@ typedef struct gx_key_range {
     const gx_expr *end;
     bool has_start; /* else `start` is 0 */
     bool has_end;   /* else `end` is the number of keys */
+
+    /* Where this bool of batch and row holds, each key in the range has exactly `dense_score`,
+     * which is like `score` with the mask taken out, and no other key has any weight. With no mask
+     * that can be taken out, these are the constant true and `score` itself. */
+    const gx_expr *is_dense;
+    const gx_expr *dense_score;
 } gx_key_range;
 
 typedef struct gx_attention {

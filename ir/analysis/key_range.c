@@ -288,7 +288,7 @@ static gx_key_range where_witnessed(gx_algebra *algebra, const gx_expr *score, g
     return range;
 }
 
-gx_key_range gx_key_range_find(gx_algebra *algebra, const gx_expr *score, gx_axis key) {
+static gx_key_range find_bounds(gx_algebra *algebra, const gx_expr *score, gx_axis key) {
     if (gx_dim_is_constant(key.index, NULL))
         return gx_key_range_all(algebra, key);
     gx_key_range range = search_score(algebra, score, key, -INFINITY);
@@ -296,4 +296,11 @@ gx_key_range gx_key_range_find(gx_algebra *algebra, const gx_expr *score, gx_axi
         return range;
     range = search_score(algebra, score, key, NEAR_LOWEST);
     return range.has_start || range.has_end ? where_witnessed(algebra, score, key, range) : range;
+}
+
+gx_key_range gx_key_range_find(gx_algebra *algebra, const gx_expr *score, gx_axis key) {
+    gx_key_range range = find_bounds(algebra, score, key);
+    range.is_dense = gx_expr_integer(algebra, GX_BOOL, true);
+    range.dense_score = score;
+    return range;
 }

@@ -29,6 +29,7 @@ gx_add_plugin(plugin_quirks tests/c/plugins/quirks.c)
 gx_add_plugin(plugin_from_the_future tests/c/plugins/quirks.c)
 target_compile_definitions(plugin_quirks PRIVATE VERSION_SHIFT=0)
 target_compile_definitions(plugin_from_the_future PRIVATE VERSION_SHIFT=1)
+gx_add_plugin(old_nvrtc tests/c/plugins/old_nvrtc.c)
 # The loader runs this one before any sanitizer's library is there.
 gx_add_plugin(hide_nvrtc tests/c/plugins/hide_nvrtc.c)
 target_compile_options(hide_nvrtc PRIVATE -fno-sanitize=all)

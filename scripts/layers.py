@@ -61,6 +61,11 @@ MAY_INCLUDE = {
 UNCHECKED = "tests/"
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+LIBRARY = ("base/", "ir/", "backends/", "core/")
+SYSTEM_FOLDER = "base/os/"
+SYSTEM_HEADER = re.compile(
+    r"(sys/.*|dirent|dlfcn|fcntl|glob|link|locale|pthread|sched|signal|strings|time|unistd)\.h"
+)
 TOP_FOLDERS = (UNCHECKED, "./", "../", *MAY_INCLUDE)
 
 
@@ -90,6 +95,9 @@ def layer_faults(path: str) -> Iterator[str]:
     for place, header in includes(path):
         if not is_allowed(layer, header):
             yield f"{place}: {layer} may not include {header}"
+        is_portable = path.startswith(LIBRARY) and not path.startswith(SYSTEM_FOLDER)
+        if is_portable and SYSTEM_HEADER.fullmatch(header):
+            yield f"{place}: in the library, only {SYSTEM_FOLDER} may include {header}"
 
 
 def cycle_faults(paths: list[str]) -> Iterator[str]:

@@ -1,10 +1,10 @@
 #include "core/generate/json.h"
 
 #include "base/os/files.h"
+#include "base/os/locale.h"
 
 #include <math.h>
 #include <string.h>
-#include <strings.h>
 
 enum {
     LARGEST_FILE = 16 << 20,
@@ -71,8 +71,8 @@ double gx_json_number(json_object *value) {
     if (!json_object_is_type(value, json_type_string))
         return unquoted_number(value);
     const char *text = json_object_get_string(value);
-    if (strcasecmp(text, "true") == 0 || strcasecmp(text, "false") == 0)
-        return strcasecmp(text, "true") == 0;
+    if (gx_equal_but_for_case(text, "true") || gx_equal_but_for_case(text, "false"))
+        return gx_equal_but_for_case(text, "true");
     json_object *inner = NULL;
     (void)parse(text, strlen(text) + 1, &inner, NULL); /* the zero byte ends a number */
     double number = unquoted_number(inner);

@@ -43,6 +43,8 @@ def check(folder, path, include):
         ("ir/algebra/a.c", '"ir/prim.h"'),
         ("cli/a.c", '"core/plan/plan.h"'),
         ("examples/a.c", '"base/memory.h"'),
+        ("core/run/a.c", "<pthread.h>"),
+        ("base/a.c", "<sys/mman.h>"),
     ],
 )
 def test_an_include_that_points_up_or_sideways_is_named(tmp_path, path, include):

@@ -12,9 +12,9 @@ pytestmark = pytest.mark.usefixtures("nvrtc")
 WHEEL = "lib/python3.12/site-packages/nvidia/cu13/lib"
 
 
-def plan(gx, environment, status=0):
+def plan(gx, environment, status=0, target="sm_80"):
     """Compiles with no cache, so that the library must work as well as load."""
-    arguments = ["plan", DIGITS, "-b", "cuda", "--target", "sm_80", "--cache", ""]
+    arguments = ["plan", DIGITS, "-b", "cuda", "--target", target, "--cache", ""]
     return gx.run(*arguments, status=status, env={**environment, "LD_DEBUG": "libs"})
 
 
@@ -80,6 +80,21 @@ def test_a_broken_nvrtc_is_passed_over(gx, nowhere, install, tmp_path):
 
     expected = install(tmp_path / "conda" / "lib")
     process = plan(gx, environment | {"CONDA_PREFIX": str(tmp_path / "conda")})
+    assert loaded(process).parent == expected
+
+
+def test_release_12_0_serves_only_gpus_before_sm_90(gx, nowhere, install, tmp_path):
+    old = tmp_path / "toolkit" / "lib64" / "libnvrtc.so.12"
+    old.parent.mkdir(parents=True)
+    shutil.copy(gx.path.with_name("old_nvrtc.so"), old)
+    environment = nowhere | {"CUDA_HOME": str(tmp_path / "toolkit")}
+    assert "the stand-in was chosen" in plan(gx, environment, status=1).stderr
+    for cure, named in (("--upgrade", ""), ("set GX_NVRTC", str(old))):
+        refusal = plan(gx, environment | {"GX_NVRTC": named}, 2, "sm_90").stderr
+        assert "takes 12.1 or newer" in refusal and cure in refusal
+
+    expected = install(tmp_path / "conda" / "lib")
+    process = plan(gx, environment | {"CONDA_PREFIX": str(tmp_path / "conda")}, target="sm_90")
     assert loaded(process).parent == expected
 
 

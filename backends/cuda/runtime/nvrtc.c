@@ -12,6 +12,7 @@ extern const char gx_source_elements_cuh[];
 
 enum {
     OLDEST_MAJOR = 12,
+    OLDEST_FOR_SM_90 = 1201, /* split-K sends its partial sums with st.async, of PTX 8.1 */
     MOST_ARCHS = 128,
     LOG_SHOWN = 700
 };
@@ -76,6 +77,10 @@ static void load_builtins(const gx_cuda_compiler *compiler, void *library) {
         gx_library_close(gx_library_open_for_good(path));
 }
 
+static int release_of(const gx_cuda_compiler *compiler) {
+    return compiler->major * 100 + compiler->minor;
+}
+
 static bool is_suitable(search *wanted) {
     gx_cuda_compiler *compiler = wanted->compiler;
     if (compiler->nvrtc.version(&compiler->major, &compiler->minor) != 0)
@@ -83,6 +88,8 @@ static bool is_suitable(search *wanted) {
     const char *problem = NULL;
     if (compiler->major < OLDEST_MAJOR)
         problem = "it is too old";
+    else if (wanted->arch >= 90 && release_of(compiler) < OLDEST_FOR_SM_90)
+        problem = "that takes 12.1 or newer";
     else if (compiler->major > wanted->newest_major)
         problem = "it is newer than the driver";
     else if (!knows_arch(&compiler->nvrtc, wanted->arch))
@@ -153,12 +160,13 @@ gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest
     if (named) {
         if (!try_library(&wanted, named))
             return gx_fail(error, GX_UNAVAILABLE,
-                           "%s at '%.500s': set GX_NVRTC to the library's file, or unset it",
-                           wanted.refusal, named);
+                           "GX_NVRTC is '%.500s', but %s: set GX_NVRTC to the file of a suitable "
+                           "library, or unset it",
+                           named, wanted.refusal);
     } else if (!try_usual_places(&wanted)) {
         return gx_fail(
             error, GX_UNAVAILABLE,
-            "%s: run `pip install nvidia-cuda-nvrtc%s`, install the CUDA Toolkit, or set "
+            "%s: run `pip install nvidia-cuda-nvrtc%s --upgrade`, install the CUDA Toolkit, or set "
             "GX_NVRTC to the library's file",
             wanted.refusal, newest_major == OLDEST_MAJOR ? "-cu12" : "");
     }
@@ -197,7 +205,7 @@ static gx_status compile_program(const gx_cuda_compiler *compiler, const gx_allo
     const char *options[GX_COUNT(known_options) + 1] = {architecture};
     int count = 1;
     for (size_t i = 0; i < GX_COUNT(known_options); i++) {
-        if (known_options[i].since <= compiler->major * 100 + compiler->minor)
+        if (known_options[i].since <= release_of(compiler))
             options[count++] = known_options[i].text;
     }
     int result = nvrtc->compile(program, count, options);

@@ -39,10 +39,11 @@ const char *gx_wgsl_fill(gx_arena *arena, const char *pattern, const char *const
     char *filled = GX_NEW_ARRAY(arena, char, size);
     char *end = filled;
     for (const char *at = pattern; *at; at++) {
-        if (*at == '$')
-            end = stpcpy(end, arguments[*++at - '0']);
-        else
-            *end++ = *at;
+        bool is_argument = *at == '$';
+        const char *piece = is_argument ? arguments[*++at - '0'] : at;
+        size_t length = is_argument ? strlen(piece) : 1;
+        memcpy(end, piece, length);
+        end += length;
     }
     return filled;
 }

@@ -125,6 +125,36 @@ def test_a_file_for_each_weight_needs_few_descriptors(graphexec, tmp_path, monke
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+def test_a_damaged_file_loads_as_its_bytes_do(graphexec, tmp_path, rng):
+    """Large weights are read from a file by another way than from memory."""
+    feed = {"x": np.zeros(2**12, np.float32)}
+    weights = {name: np.full(2**12, 1 + index, np.float32) for index, name in enumerate("ab")}
+    inline = make_node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(weights["b"] * 2))
+    model = make_model([inline, make_node("Sum", [*"xabc"], ["y"])], feed, ["y"], weights)
+    sound = model.SerializeToString()
+    floats = {value.tobytes() for value in np.float32([1, 2, 4])}
+    structure = [
+        at
+        for at in range(len(sound))
+        if not any(word in sound[max(at - 3, 0) : at + 4] for word in floats)
+    ]
+
+    def outcome(source):
+        try:
+            session = graphexec.InferenceSession(source, providers=["cpu_ref"])
+            return [output.tobytes() for output in session.run(None, feed)]
+        except graphexec.Error as error:
+            return type(error)
+
+    path = tmp_path / "m.onnx"
+    path.write_bytes(sound)
+    assert outcome(path) == [np.full(2**12, 7, np.float32).tobytes()]
+    for at in structure:
+        for damaged in (sound[:at], sound[:at] + rng.bytes(1) + sound[at + 1 :]):
+            path.write_bytes(damaged)
+            assert outcome(path) == outcome(damaged), at
+
+
 def test_loading_during_copies_gives_a_whole_model_or_an_error(graphexec, tmp_path):
     paths = [tmp_path / f"{value}.onnx" for value in (1, 2)]
     feed = {"x": np.zeros(2**18, np.float32)}

@@ -39,11 +39,12 @@ const char *gx_wgsl_fill(gx_arena *arena, const char *pattern, const char *const
     char *filled = GX_NEW_ARRAY(arena, char, size);
     char *end = filled;
     for (const char *at = pattern; *at; at++) {
-        bool is_argument = *at == '$';
-        const char *piece = is_argument ? arguments[*++at - '0'] : at;
-        size_t length = is_argument ? strlen(piece) : 1;
-        memcpy(end, piece, length);
-        end += length;
+        if (*at != '$') {
+            *end++ = *at;
+            continue;
+        }
+        for (const char *argument = arguments[*++at - '0']; *argument; argument++)
+            *end++ = *argument;
     }
     return filled;
 }

@@ -14,6 +14,14 @@ typedef enum gx_buffer_role {
     GX_BUFFER_OUTPUT     /* dense, row-major, and of the type of `prim` */
 } gx_buffer_role;
 
+/* A primitive that lies in another's buffer, as a part of a Concat does, from element `start`. */
+typedef struct gx_buffer_part {
+    const gx_prim *prim;
+    const gx_dim *const *strides;
+    const gx_dim *start;
+    const struct gx_buffer_part *next;
+} gx_buffer_part;
+
 typedef struct gx_buffer {
     size_t id; /* its position in the schedule */
     gx_buffer_role role;
@@ -24,6 +32,7 @@ typedef struct gx_buffer {
     /* What it holds, and the stride of each of its axes. NULL for scratch of fusion's own. */
     const gx_prim *prim;
     const gx_dim *const *strides;
+    const gx_buffer_part *parts; /* those that are values of the graph */
 } gx_buffer;
 
 /* A buffer in one kernel's list. Kernels that differ only in their buffers have the same source. */
@@ -123,6 +132,10 @@ typedef struct gx_matmul {
 
     /* Only even columns have stores, and argument 1 is the sum of the next column. */
     bool is_gated;
+
+    /* Where weights are padded with zeros, which would spread an infinity as NaN, the stores have
+     * this for the sum: `isnan(sum) ? (a fold of the real terms) : sum`. Otherwise NULL. */
+    const gx_expr *repaired_sum;
 } gx_matmul;
 
 /* A line of an operand that attention computes and stores itself, and only then reads: a decode

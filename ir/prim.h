@@ -46,6 +46,10 @@ typedef struct gx_prim_matmul {
     const gx_expr *left;
     const gx_expr *right;
     gx_dtype operand_type; /* holds both operands exactly; the sum has the primitive's type */
+
+    /* Axis 1 counts a convolution's groups. Where those are narrow the primitive is a map, which
+     * fusion may yet make a matmul. */
+    bool is_grouped;
 } gx_prim_matmul;
 
 typedef struct gx_prim_scatter {

@@ -79,10 +79,11 @@ static void keep(gx_executor *executor, const gx_value *value, gx_tensor tensor)
     GX_PUSH(&executor->kept_arena, executor->kept, ((gx_kept_value){value, tensor}));
 }
 
-static void gather_strided(const gx_tensor *dense, const void *stored, const int64_t *strides) {
+static void gather_strided(const gx_tensor *dense, const void *stored, int64_t start,
+                           const int64_t *strides) {
     int64_t count = gx_tensor_count(dense);
     for (int64_t position = 0; position < count; position++) {
-        int64_t offset = 0;
+        int64_t offset = start;
         int64_t rest = position;
         for (size_t axis = dense->rank; axis-- > 0;) {
             offset += rest % dense->shape[axis] * strides[axis];
@@ -92,15 +93,15 @@ static void gather_strided(const gx_tensor *dense, const void *stored, const int
     }
 }
 
-static gx_status keep_temporary(gx_executor *executor, const gx_stage *stage,
-                                const gx_buffer *buffer, gx_error *error) {
+static gx_status keep_stored(gx_executor *executor, const gx_stage *stage, const gx_buffer *buffer,
+                             const gx_buffer_part *part, gx_error *error) {
     gx_algebra *algebra = stage->segment->tree->algebra;
-    const gx_prim *prim = buffer->prim;
+    const gx_prim *prim = part->prim;
     int64_t shape[GX_MAX_PRIM_RANK] = {0};
     int64_t strides[GX_MAX_PRIM_RANK] = {0};
     for (size_t axis = 0; axis < prim->rank; axis++) {
         shape[axis] = gx_dim_value(algebra, prim->shape[axis]);
-        strides[axis] = gx_dim_value(algebra, buffer->strides[axis]);
+        strides[axis] = gx_dim_value(algebra, part->strides[axis]);
     }
     gx_tensor dense;
     GX_TRY(gx_tensor_make(&executor->kept_arena, buffer->type, prim->rank, shape, &dense, error));
@@ -109,7 +110,7 @@ static gx_status keep_temporary(gx_executor *executor, const gx_stage *stage,
     void *stored = gx_arena_alloc(&executor->planning.scratch, bytes, 1);
     GX_TRY(
         gx_device_download(stage->device, stage->binding->spans[buffer->id], stored, bytes, error));
-    gather_strided(&dense, stored, strides);
+    gather_strided(&dense, stored, part->start ? gx_dim_value(algebra, part->start) : 0, strides);
     keep(executor, prim->value, dense);
     return GX_OK;
 }
@@ -137,7 +138,11 @@ static gx_status keep_stage(void *context, gx_error *error) {
         const gx_buffer *buffer = stage->schedule.buffers[index];
         if (buffer->role == GX_BUFFER_TEMPORARY && buffer->prim && buffer->prim->value &&
             !leaves_stage(stage, buffer->prim->value))
-            GX_TRY(keep_temporary(kept->call->executor, stage, buffer, error));
+            GX_TRY(keep_stored(kept->call->executor, stage, buffer,
+                               &(gx_buffer_part){buffer->prim, buffer->strides}, error));
+        for (const gx_buffer_part *part = buffer->parts; part; part = part->next)
+            if (!leaves_stage(stage, part->prim->value))
+                GX_TRY(keep_stored(kept->call->executor, stage, buffer, part, error));
     }
     for (size_t index = stage->input_count; index < stage->ios.count; index++)
         GX_TRY(keep_runtime_value(kept->call, stage->ios.items[index].info, error));

@@ -19,12 +19,22 @@ static bool follows_from(const gx_expr *condition, const gx_expr *whole) {
            follows_from(condition->operands[1], whole);
 }
 
-static const gx_expr *is_inside(gx_algebra *algebra, const gx_prim *prim, const gx_dim *const *at) {
+bool gx_operand_is_loaded_where(const gx_expr *operand, const gx_expr *condition) {
+    return operand->op == GX_EXPR_LOAD || follows_from(operand->operands[0], condition);
+}
+
+const gx_expr *gx_expr_is_inside(gx_algebra *algebra, const gx_prim *prim,
+                                 const gx_dim *const *at) {
     const gx_expr *inside = gx_expr_integer(algebra, GX_BOOL, true);
     for (size_t i = 0; i < prim->rank; i++)
         inside = gx_expr_binary(algebra, GX_EXPR_AND, inside,
                                 gx_expr_index_within(algebra, at[i], prim->shape[i]));
     return inside;
+}
+
+const gx_expr *gx_expr_load_padded(gx_algebra *algebra, gx_prim *prim, const gx_dim *const *at) {
+    return gx_expr_branch(algebra, gx_expr_is_inside(algebra, prim, at),
+                          gx_expr_load(algebra, prim, at), gx_expr_integer(algebra, prim->type, 0));
 }
 
 /* A coordinate with all of the product's loops at their start, or at their end. */
@@ -47,8 +57,8 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *load = gx_operand_load(left);
     if (!load || product->depth_count < 2 ||
         product->depth[product->depth_count - 1].extent->constant >= FEW_CHANNELS ||
-        (load != left &&
-         !follows_from(left->operands[0], is_inside(algebra, load->prim, load->coordinates))))
+        !gx_operand_is_loaded_where(left,
+                                    gx_expr_is_inside(algebra, load->prim, load->coordinates)))
         return;
     const gx_dim *lows[GX_MAX_PRIM_RANK];
     const gx_dim *shape[GX_MAX_PRIM_RANK];
@@ -69,8 +79,6 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit) {
     unit->parts[GX_PART_LEFT] = gx_unit_load(fusion, copy, at);
     for (size_t i = 0; i < load->prim->rank; i++)
         at[i] = gx_dim_add(algebra, copy->prim.index[i], lows[i]);
-    copy->parts[GX_PART_BODY] = gx_expr_branch(algebra, is_inside(algebra, load->prim, at),
-                                               gx_expr_load(algebra, load->prim, at),
-                                               gx_expr_integer(algebra, load->type, 0));
+    copy->parts[GX_PART_BODY] = gx_expr_load_padded(algebra, load->prim, at);
     gx_unit_credit(copy, product->origin);
 }

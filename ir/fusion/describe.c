@@ -46,6 +46,21 @@ static void prefer_valued_view(gx_fusion *fusion, const gx_unit *unit, gx_buffer
     }
 }
 
+static const gx_buffer_part *list_valued_parts(gx_fusion *fusion, const gx_unit *whole) {
+    const gx_buffer_part *first = NULL;
+    for (size_t i = 0; i < whole->sharing.parts.count; i++) {
+        const gx_unit *unit = whole->sharing.parts.items[i];
+        if (!unit->original || !unit->original->value)
+            continue;
+        const gx_dim **strides = GX_NEW_ARRAY(fusion->arena, const gx_dim *, whole->prim.rank);
+        gx_unit_strides(fusion, whole, strides);
+        const gx_buffer_part part = {unit->original, strides,
+                                     gx_unit_offset(fusion, whole, unit->sharing.start), first};
+        first = gx_arena_copy(fusion->arena, &part, 1, sizeof part);
+    }
+    return first;
+}
+
 gx_buffer *gx_unit_make_buffer(gx_fusion *fusion, const gx_unit *unit) {
     gx_buffer *buffer = GX_NEW(fusion->arena, gx_buffer);
     buffer->role = role_of(unit);
@@ -58,6 +73,7 @@ gx_buffer *gx_unit_make_buffer(gx_fusion *fusion, const gx_unit *unit) {
         gx_unit_strides(fusion, unit, strides);
         buffer->strides = strides;
     }
+    buffer->parts = list_valued_parts(fusion, unit);
     prefer_valued_view(fusion, unit, buffer);
     return buffer;
 }

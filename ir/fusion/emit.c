@@ -104,6 +104,24 @@ static gx_builder begin_product(gx_emitter *schedule, gx_unit *unit, gx_kernel_k
     return build;
 }
 
+/* Zero times an infinity is NaN, so only a sum that is NaN can have been spoilt by padding. */
+static const gx_expr *repair_sum(gx_fusion *fusion, gx_unit *unit) {
+    gx_algebra *algebra = fusion->algebra;
+    gx_axis depth = unit->product->depth[0];
+    gx_axis again = gx_axis_new(algebra, depth.extent);
+    const gx_expr *term = gx_expr_branch(
+        algebra, unit->product->matmul.real_terms,
+        gx_expr_binary(algebra, GX_EXPR_MUL, unit->parts[GX_PART_LEFT], unit->parts[GX_PART_RIGHT]),
+        gx_expr_real(algebra, GX_F32, 0));
+    const gx_expr *exact = gx_expr_reduce(algebra, GX_EXPR_ADD, again,
+                                          gx_expr_at(algebra, term, depth.index, again.index));
+    const gx_expr *sum = gx_expr_argument(algebra, GX_F32, 0);
+    const gx_expr *repaired =
+        gx_expr_branch(algebra, gx_expr_unary(algebra, GX_EXPR_IS_NAN, sum), exact, sum);
+    unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], sum, repaired);
+    return repaired;
+}
+
 static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     const gx_product *product = unit->product;
     gx_builder build = begin_product(schedule, unit, GX_KERNEL_MATMUL);
@@ -118,6 +136,8 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     matmul->right.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
     for (size_t i = 0; i < product->matmul.fold_count; i++)
         gx_build_fold(&build, product->matmul.folds[i]);
+    if (product->matmul.real_terms)
+        matmul->repaired_sum = gx_build_expr(&build, repair_sum(build.fusion, unit));
     build.kernel.stores = store_epilogues(&build);
     gx_build_finish(&build);
 }
@@ -143,7 +163,7 @@ static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
 }
 
 static void emit_unit(gx_emitter *schedule, gx_unit *unit) {
-    if (gx_unit_is_empty(unit) || unit->siblings.leader)
+    if (gx_unit_is_empty(unit) || unit->siblings.leader || unit->sharing.is_assembled)
         return;
     switch (unit->prim.kind) {
     case GX_PRIM_INPUT:

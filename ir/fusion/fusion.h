@@ -12,6 +12,9 @@ typedef struct gx_fusion_policy {
     gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
     bool rounds_to_tf32;         /* float32 operands are rounded to 10 bits of fraction as stored */
 
+    /* The depth that tensor cores take at once, to which convolutions are padded; 0 for none. */
+    int64_t depth_step;
+
     /* The most rows, and rows times depth, of a GEMV; 0 for none. */
     int64_t gemv_rows;
     int64_t gemv_elements;

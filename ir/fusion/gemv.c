@@ -10,7 +10,7 @@
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
     if (!product || fusion->policy->gemv_rows == 0 || product->depth_count != 1 ||
-        unit->is_constant)
+        unit->is_constant || product->matmul.real_terms)
         return false;
     for (size_t i = 0; i < product->axis_count; i++)
         if (product->roles[i] == GX_ROLE_BATCH && !gx_dim_is(product->axes[i].extent, 1))

@@ -89,6 +89,7 @@ static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
             product->depth[product->depth_count++] = prim->matmul->depth[i];
     product->operand_type = kernel_operand_type(prim);
     product->origin = unit;
+    unit->prim.kind = GX_PRIM_MATMUL;
     unit->product = product;
     unit->parts[GX_PART_LEFT] = prim->matmul->left;
     unit->parts[GX_PART_RIGHT] = prim->matmul->right;
@@ -144,7 +145,8 @@ static void import_unit(importer *import, gx_unit *unit) {
         return;
     }
     unit->parts[GX_PART_BODY] = prim->body;
-    if (prim->kind == GX_PRIM_MATMUL && suits_matmul_kernel(fusion, prim))
+    if ((prim->kind == GX_PRIM_MATMUL || gx_bundle_size(fusion, prim) > 0) &&
+        suits_matmul_kernel(fusion, prim))
         import_matmul(fusion, unit);
     else if (prim->kind == GX_PRIM_SCATTER && !gx_dim_is(prim->scatter->update_axis.extent, 0))
         import_scatter(fusion, unit);

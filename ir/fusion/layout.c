@@ -187,6 +187,9 @@ void gx_unit_strides(gx_fusion *fusion, const gx_unit *unit, const gx_dim **stri
 const gx_dim *gx_unit_offset(gx_fusion *fusion, const gx_unit *unit,
                              const gx_dim *const *coordinates) {
     gx_algebra *algebra = fusion->algebra;
+    if (unit->sharing.whole)
+        return gx_dim_add(algebra, gx_unit_offset(fusion, unit->sharing.whole, unit->sharing.start),
+                          gx_unit_offset(fusion, unit->sharing.whole, coordinates));
     const gx_dim *offset = gx_dim_constant(algebra, 0);
     for (size_t i = 0; i < unit->prim.rank; i++) {
         size_t axis = unit->layout.order[i];

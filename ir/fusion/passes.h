@@ -14,6 +14,8 @@ void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count);
 void gx_fusion_dissolve_views(gx_fusion *fusion);
 void gx_fusion_find_attention(gx_fusion *fusion);
 void gx_fusion_cut_to_demand(gx_fusion *fusion);
+void gx_fusion_phase_upsamplings(gx_fusion *fusion);
+void gx_fusion_bundle_groups(gx_fusion *fusion);
 void gx_fusion_separate_folds(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_split_axes(gx_fusion *fusion);
@@ -26,6 +28,7 @@ void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
 void gx_fusion_fuse_appends(gx_fusion *fusion);
+void gx_fusion_assemble_concats(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
@@ -65,6 +68,21 @@ gx_weights gx_product_weights(gx_fusion *fusion, const gx_unit *unit);
 bool gx_tables_match(gx_fusion *fusion, const gx_unit *first, const gx_unit *second);
 const gx_expr *gx_tables_join(gx_fusion *fusion, gx_unit *const *members, size_t count,
                               gx_axis column, bool takes_turns);
+
+/* How many groups of a convolution are multiplied as one; 0 if it stays as it was lowered. */
+int64_t gx_bundle_size(const gx_fusion *fusion, const gx_prim *prim);
+
+/* Whether `at` is an element of `prim`. */
+const gx_expr *gx_expr_is_inside(gx_algebra *algebra, const gx_prim *prim, const gx_dim *const *at);
+
+/* Whether an operand that is a load, perhaps masked, is masked nowhere that `condition` holds. */
+bool gx_operand_is_loaded_where(const gx_expr *operand, const gx_expr *condition);
+
+/* The element of `prim` at `at`, or 0 where that is outside. */
+const gx_expr *gx_expr_load_padded(gx_algebra *algebra, gx_prim *prim, const gx_dim *const *at);
+
+/* Turns the strides of a convolution with few channels into channels, if that pays. */
+bool gx_try_space_to_depth(gx_fusion *fusion, gx_unit *unit);
 
 /* Gives a convolution by plain weights a padded copy to read, if it has few channels. */
 void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);

@@ -2,6 +2,8 @@
  * different weights, such as those for queries, keys and values. */
 #include "ir/fusion/passes.h"
 
+#include <string.h>
+
 #define MAX_SIBLINGS 4
 #define MAX_CANDIDATES 32
 
@@ -44,8 +46,8 @@ typedef struct family {
 
 static bool may_merge(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
-    return product && !product->matmul.columns_owned && !unit->is_constant &&
-           gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE &&
+    return product && !product->matmul.columns_owned && !product->matmul.real_terms &&
+           !unit->is_constant && gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE &&
            gx_dim_is(product->axes[GX_ROLE_BATCH].extent, 1) &&
            product->axes[GX_ROLE_COLUMN].extent->constant % COLUMN_ALIGNMENT == 0;
 }
@@ -246,6 +248,77 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
                                 members[1]->parts[GX_PART_RIGHT]);
 }
 
+/* ---- One matmul whose columns are split into a gate and what it gates ---- */
+
+/* The axis of the unit that is the product's column, or the rank. */
+static size_t column_axis(const gx_unit *unit) {
+    gx_axis column = unit->product->axes[GX_ROLE_COLUMN];
+    size_t axis = 0;
+    while (axis < unit->prim.rank &&
+           (unit->product->place[axis] != column.index || unit->prim.shape[axis] != column.extent))
+        axis++;
+    return axis;
+}
+
+/* Whether `load` is at the map's own element but along `axis`, where only that axis moves it. */
+static bool picks_columns(gx_fusion *fusion, const gx_unit *map, const gx_use *use, size_t axis) {
+    const gx_expr *load = use->load;
+    for (size_t i = 0; i < map->prim.rank; i++)
+        if (i != axis && (load->coordinates[i] != map->prim.index[i] ||
+                          load->prim->shape[i] != map->prim.shape[i]))
+            return false;
+    gx_survey survey = gx_survey_expr(fusion, load);
+    return !use->is_guarded && !use->along && !survey.has_data && !survey.has_symbols &&
+           gx_unit_axes_of_dim(fusion, map, load->coordinates[axis]) == 1U << axis;
+}
+
+/* A matmul of only the columns that `load` picks, which the map then loads in its place. */
+static gx_unit *split_off(gx_fusion *fusion, gx_unit *map, const gx_expr *load, size_t axis) {
+    gx_unit *whole = gx_loaded_unit(load);
+    gx_unit *half = gx_unit_new(fusion, whole->prim.type, map->prim.rank, map->prim.shape);
+    half->product = gx_arena_copy(fusion->arena, whole->product, 1, sizeof(gx_product));
+    memcpy((void *)half->parts, (const void *)whole->parts, sizeof(half->parts));
+    gx_axis column = gx_axis_new(fusion->algebra, map->prim.shape[axis]);
+    const gx_dim *picked =
+        gx_dim_at(fusion->algebra, load->coordinates[axis], map->prim.index[axis], column.index);
+    gx_unit_rewrite(fusion, half, &(gx_rewrite){1, &whole->product->place[axis], &picked});
+    half->product->axes[GX_ROLE_COLUMN] = column;
+    half->product->place[axis] = column.index;
+    GX_PUSH(fusion->arena, half->consumers, map);
+    gx_unit_absorb(fusion, half, whole);
+    map->parts[GX_PART_BODY] = gx_expr_replace(fusion, map->parts[GX_PART_BODY], load,
+                                               gx_unit_load(fusion, half, map->prim.index));
+    return half;
+}
+
+static bool try_gating_halves(gx_fusion *fusion, gx_unit *unit) {
+    gx_unit *map = unit->consumers.count == 1 ? unit->consumers.items[0] : NULL;
+    size_t axis = column_axis(unit);
+    int64_t width = 0;
+    if (!map || map->prim.kind != GX_PRIM_MAP || !gx_unit_is_optional(unit) ||
+        axis == unit->prim.rank || map->prim.rank != unit->prim.rank ||
+        !gx_dim_is_constant(map->prim.shape[axis], &width) || width % COLUMN_ALIGNMENT != 0 ||
+        2 * width > unit->prim.shape[axis]->constant ||
+        gx_product_weights(fusion, unit) != GX_WEIGHTS_PLAIN ||
+        gx_count_loads(fusion, map, unit) != 2)
+        return false;
+    const gx_expr *body = map->parts[GX_PART_BODY];
+    gx_survey survey = gx_survey_unit(fusion, map);
+    family halves = {.fusion = fusion, .slots = unit->sources.count + 1};
+    for (size_t i = 0; i < survey.uses.count; i++) {
+        const gx_use *use = &survey.uses.items[i];
+        if (gx_loaded_unit(use->load) == unit && picks_columns(fusion, map, use, axis))
+            halves.members[halves.count++] = split_off(fusion, map, use->load, axis);
+    }
+    if (!find_meeting(&halves)) {
+        map->parts[GX_PART_BODY] = body;
+        return false;
+    }
+    merge_in_pairs(&halves, map);
+    unit->product->matmul.columns_owned = map->product->matmul.columns_owned;
+    return true;
+}
+
 /* How many of `units`, which are in order, come no later than `unit`. */
 static size_t count_up_to(const gx_units *units, const gx_unit *unit) {
     size_t low = 0;
@@ -281,7 +354,9 @@ void gx_fusion_merge_siblings(gx_fusion *fusion) {
     for (size_t i = 0; i < fusion->units.count; i++)
         if (fusion->units.items[i]->product)
             flatten_roles(fusion, fusion->units.items[i]);
-    for (size_t i = 0; i < fusion->units.count; i++)
-        if (may_merge(fusion, fusion->units.items[i]))
+    size_t count = fusion->units.count;
+    for (size_t i = 0; i < count; i++)
+        if (may_merge(fusion, fusion->units.items[i]) &&
+            !try_gating_halves(fusion, fusion->units.items[i]))
             gather_siblings(fusion, fusion->units.items[i]);
 }

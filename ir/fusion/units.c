@@ -78,6 +78,9 @@ void gx_unit_rewrite(gx_fusion *fusion, gx_unit *unit, const gx_rewrite *rewrite
     if (unit->product && unit->product->attention.cache_line)
         unit->product->attention.cache_line =
             gx_dim_rewrite(fusion->algebra, unit->product->attention.cache_line, rewrite);
+    if (unit->product && unit->product->matmul.real_terms)
+        unit->product->matmul.real_terms =
+            gx_expr_rewrite(fusion->algebra, unit->product->matmul.real_terms, rewrite);
 }
 
 void gx_unit_absorb(gx_fusion *fusion, gx_unit *unit, gx_unit *absorbed) {
@@ -229,7 +232,8 @@ static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
     if (unit->prim.kind == GX_PRIM_CONSTANT)
         return true;
     if ((unit->prim.kind != GX_PRIM_MAP && unit->prim.kind != GX_PRIM_MATMUL) || unit->is_output ||
-        unit->in_place.state || gx_unit_is_attention(unit) || !has_constant_extents(unit))
+        unit->in_place.state || unit->sharing.whole || gx_unit_is_attention(unit) ||
+        !has_constant_extents(unit))
         return false;
     for (size_t i = 0; i < unit->sources.count; i++)
         if (!unit->sources.items[i]->is_constant)

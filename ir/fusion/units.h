@@ -31,6 +31,9 @@ typedef struct gx_matmul_form {
     bool is_gated;                /* in pairs of columns, whose second sum is argument 1 */
     gx_panels panels;
 
+    /* The terms that the model has, where the others have a weight of 0; NULL for all. */
+    const gx_expr *real_terms;
+
     int64_t gemv_rows; /* the most that a GEMV has; 0 for any other matmul */
     size_t fold_count; /* in a GEMV's left operand */
     const gx_expr **folds;
@@ -85,6 +88,14 @@ typedef struct gx_in_place {
     gx_unit *patch; /* of the latter */
 } gx_in_place;
 
+/* Units that share the buffer of a concatenation: see concat.c. */
+typedef struct gx_sharing {
+    gx_unit *whole;             /* that it lies in; NULL if it has a buffer of its own */
+    const gx_dim *const *start; /* the element of that which is its first */
+    gx_units parts;             /* of a whole: all that lie in it */
+    bool is_assembled;          /* its parts are written in place, so it has no kernel */
+} gx_sharing;
+
 /* How a map hangs on a fold that is computed once for each row, as in a norm: see rows.c. */
 typedef struct gx_reduction {
     bool needs_rows;     /* it is, or is made from, a fold that can share its kernel */
@@ -121,6 +132,7 @@ struct gx_unit {
     gx_provenance provenance;
     gx_siblings siblings;
     gx_in_place in_place;
+    gx_sharing sharing;
     gx_reduction reduction;
     gx_layout layout;
 };

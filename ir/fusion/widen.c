@@ -133,6 +133,7 @@ static void widen(gx_fusion *fusion, gx_unit *unit) {
     if (last % lanes == 0 || !load || gx_survey_expr(fusion, left).has_data ||
         (load != left && !gx_expr_is_index_condition(left->operands[0])) ||
         load->prim->rank + product->axis_count >= GX_MAX_PRIM_RANK ||
+        gx_try_space_to_depth(fusion, unit) ||
         !gx_operand_is_worth_copying(fusion, unit, GX_PART_LEFT, load))
         return;
     if (last > lanes || product->depth_count < 2 || !try_widen(fusion, unit, 2, lanes))

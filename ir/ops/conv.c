@@ -78,11 +78,12 @@ static const gx_dim *channel_of(gx_algebra *algebra, const gx_dim *group, const 
 
 static void end_grouped(gx_lowering *lowering, const gx_conv *conv, gx_prim *product,
                         const gx_expr *left, const gx_expr *right, gx_dtype operand_type) {
+    product->matmul->is_grouped = !gx_dim_is(conv->groups, 1);
     bool has_narrow_groups =
-        !gx_dim_is(conv->groups, 1) &&
+        product->matmul->is_grouped &&
         gx_dim_at_most(lowering->algebra, conv->outputs, LEAST_TILED_CHANNELS - 1);
     if (has_narrow_groups)
-        gx_product_end_as_map(lowering, product, left, right);
+        gx_product_end_as_map(lowering, product, left, right, operand_type);
     else
         gx_product_end(lowering, product, left, right, operand_type);
 }

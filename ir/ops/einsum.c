@@ -193,7 +193,7 @@ static gx_status multiply(gx_lowering *lowering, const equation *sum, factor *pa
     if (summed.rank > 0 && pair[1].prim)
         gx_product_end(lowering, product, left, right, pair[0].prim->type);
     else
-        gx_product_end_as_map(lowering, product, left, right);
+        gx_product_end_as_map(lowering, product, left, right, lowering->outputs[0].type);
     pair[0] = (factor){product, kept};
     return GX_OK;
 }

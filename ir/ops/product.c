@@ -35,8 +35,9 @@ void gx_product_end(gx_lowering *lowering, gx_prim *product, const gx_expr *left
 }
 
 void gx_product_end_as_map(gx_lowering *lowering, gx_prim *product, const gx_expr *left,
-                           const gx_expr *right) {
+                           const gx_expr *right, gx_dtype operand_type) {
     gx_algebra *algebra = lowering->algebra;
+    gx_product_end(lowering, product, left, right, operand_type);
     size_t count = product->matmul->depth_count;
     const gx_dim *indices[GX_MAX_PRIM_RANK] = {0};
     const gx_dim *extents[GX_MAX_PRIM_RANK] = {0};
@@ -48,11 +49,9 @@ void gx_product_end_as_map(gx_lowering *lowering, gx_prim *product, const gx_exp
     gx_axis flat = gx_axis_new(algebra, gx_dim_product(algebra, extents, count));
     gx_dim_unflatten(algebra, flat.index, extents, count, coordinates);
 
-    const gx_expr *term = gx_mul(algebra, gx_expr_cast(algebra, product->type, left),
-                                 gx_expr_cast(algebra, product->type, right));
+    const gx_expr *term = gx_mul(algebra, product->matmul->left, product->matmul->right);
     gx_rewrite flatten = {.count = count, .from = indices, .to = coordinates};
     product->kind = GX_PRIM_MAP;
-    product->matmul = NULL;
     product->body =
         gx_expr_reduce(algebra, GX_EXPR_ADD, flat, gx_expr_rewrite(algebra, term, &flatten));
 }

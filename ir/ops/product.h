@@ -15,7 +15,7 @@ void gx_product_end(gx_lowering *lowering, gx_prim *product, const gx_expr *left
 
 /* For a product too thin to fill a tile: makes it a map with one fold. */
 void gx_product_end_as_map(gx_lowering *lowering, gx_prim *product, const gx_expr *left,
-                           const gx_expr *right);
+                           const gx_expr *right, gx_dtype operand_type);
 
 /* The shape of NumPy's matmul of two inputs, after the transpositions that the node's attributes
  * ask for: `transA`, `transB`, `transBatchA` and `transBatchB`. */

@@ -153,6 +153,37 @@ static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lan
     gx_cuda_close_method(source);
 }
 
+/* The lanes share one test for NaN and one rolled loop, which is seldom entered. */
+static void print_repair(gx_cuda_source *source, const gx_vector_axis *lanes,
+                         const gx_expr *repaired) {
+    gx_printer *printer = source->printer;
+    const gx_expr *fold = repaired->operands[1];
+    gx_print_line(printer, "float repaired[RESULT_LANES], probe = sums[0];");
+    for (size_t lane = 0; lane < lanes->count; lane++)
+        gx_print_line(printer, "repaired[%zu] = sums[%zu];", lane, lane);
+    for (size_t lane = 1; lane < lanes->count; lane++)
+        gx_print_line(printer, "probe += sums[%zu];", lane);
+    gx_print_open(printer, "if (__builtin_expect(probe != probe, 0))");
+    gx_print_line(printer, "#pragma unroll 1");
+    gx_print_open(printer, "for (int lane = 0; lane < RESULT_LANES; lane++)");
+    gx_printer_bind_index(printer, lanes->axis.index,
+                          gx_print_constant(printer, GX_NONE, "group * RESULT_LANES + lane"));
+    gx_print_line(printer, "float exact = 0;");
+    gx_print_line(printer, "#pragma unroll 1");
+    gx_print_open(printer, "for (index_t term = 0; term < depth(); term++)");
+    gx_printer_bind_index(printer, fold->axis.index, "term");
+    gx_print_line(printer, "exact += %s;", gx_print_expr(printer, fold->operands[0]));
+    gx_print_close(printer);
+    for (size_t lane = 0; lane < lanes->count; lane++)
+        gx_print_line(printer, "if (lane == %zu && sums[%zu] != sums[%zu]) repaired[%zu] = exact;",
+                      lane, lane, lane, lane);
+    gx_print_close(printer);
+    gx_print_close(printer);
+    for (size_t lane = 0; lane < lanes->count; lane++)
+        gx_printer_bind(printer, gx_vector_axis_expr(source->algebra, lanes, repaired, lane),
+                        gx_arena_printf(printer->arena, "repaired[%zu]", lane));
+}
+
 static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lanes, part_list parts,
                                gx_dtype sum_type) {
     gx_printer *printer = source->printer;
@@ -164,6 +195,8 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
     for (size_t lane = 0; lane < lanes->count; lane++)
         gx_printer_bind(printer, gx_expr_argument(source->algebra, sum_type, lane),
                         gx_arena_printf(printer->arena, "sums[%zu]", lane));
+    if (source->kernel->kind == GX_KERNEL_MATMUL && source->kernel->matmul.repaired_sum)
+        print_repair(source, lanes, source->kernel->matmul.repaired_sum);
     for (size_t i = 0; i < parts.count; i++) {
         const store_part *part = &parts.items[i];
         gx_print_open(printer, "%s", "");

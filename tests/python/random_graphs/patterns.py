@@ -195,6 +195,76 @@ def convolution(graph, value, _):
     return graph.node("Conv", inputs, shape, bound=2 * value.bound + 1, group=groups, **attributes)
 
 
+def convolved(graph, value, outputs, kernel=1, stride=1, groups=1):
+    """A convolution that pads by half its window."""
+    need(value.rank in (3, 4) and not value.is_empty and value.shape[1].is_static)
+    sides = value.rank - 2
+    taps = [value.shape[1][0] // groups, *[kernel] * sides]
+    inputs = [value, graph.weights([outputs, *taps], np.prod(taps) ** -0.5)]
+    sizes = [size.apply(lambda n: (n - kernel % 2) // stride + 1) for size in value.shape[2:]]
+    return graph.node(
+        "Conv",
+        inputs + [graph.weights([outputs])] * graph.pick(0, 1),
+        [value.shape[0], outputs, *sizes],
+        bound=2 * value.bound + 1,
+        group=groups,
+        strides=[stride] * sides,
+        pads=[kernel // 2] * 2 * sides,
+    )
+
+
+def narrow_groups(graph, value, _):
+    groups = graph.pick(2, 3, 4, 8)
+    value = convolved(graph, value, groups * graph.pick(2, 4, 8, 12, 24))
+    outputs = groups * graph.pick(2, 4, 5, 8)
+    return convolved(graph, value, outputs, graph.pick(1, 2, 3), graph.pick(1, 1, 2), groups)
+
+
+def upsampled(graph, value, factors):
+    sizes = [size.apply(operator.mul, by) for size, by in zip(value.shape, factors, strict=True)]
+    scales = graph.constant(factors, np.float32)
+    return graph.moved("Resize", [value, None, scales], sizes)
+
+
+def upsampled_convolution(graph, value, _):
+    need(value.rank in (3, 4) and not value.is_empty)
+    value = upsampled(graph, value, [1, 1] + [graph.pick(1, 2, 2, 2, 3) for _ in value.shape[2:]])
+    return convolved(graph, value, graph.pick(3, 8, 16), graph.pick(1, 2, 3, 3, 5))
+
+
+def stem(graph, value, _):
+    """A strided window over an image that is large enough to be copied into cells."""
+    need(value.rank == 4 and not value.is_empty)
+    value = convolved(graph, value, graph.pick(1, 3, 3, 4))
+    factors = [max(1, 64 // max(size)) for size in value.shape[2:]]
+    value = steps.unary(graph, upsampled(graph, value, [1, 1, *factors]), [])
+    return convolved(graph, value, graph.pick(3, 8), graph.pick(2, 3, 4, 7), graph.pick(2, 2, 4))
+
+
+def dense_block(graph, value, _):
+    """Concatenations of convolutions that grow, nest, overlap or repeat a part."""
+    parts = [convolved(graph, value, graph.pick(8, 16))]
+    joined = graph.pick(parts[0], parts[0], value)
+    for _ in range(graph.pick(1, 2, 4)):
+        part = convolved(graph, joined, graph.pick(8, 8, 16, 3), graph.pick(1, 3))
+        parts.append(graph.node("Tanh", [part], bound=1))
+        some = graph.pick(
+            parts, parts, parts[-2:], parts[::-1], [joined, parts[-1]], [*parts, parts[0]]
+        )
+        shape = with_axis(value.shape, 1, sum(part.shape[1][0] for part in some))
+        joined = graph.node("Concat", some, shape, bound=max(part.bound for part in some), axis=1)
+    return convolved(graph, joined, 8) if graph.chance(0.7) else joined
+
+
+def split_gate(graph, value, _):
+    """One product whose columns are a gate and what it gates."""
+    width = graph.pick(8, 8, 24, 6)
+    both = linear(graph, value, 2 * width)
+    halves = graph.pick([(0, width), (width, 2 * width)], [(1, 2 * width, 2), (0, 2 * width, 2)])
+    gate, other = (steps.sliced(graph, both, both.rank - 1, *bounds) for bounds in halves)
+    return graph.binary("Mul", graph.node("Sigmoid", [gate], bound=1), other)
+
+
 def pool(graph, value, _):
     attributes, sizes = window(graph, value)
     shape = [*value.shape[:2], *sizes]
@@ -301,6 +371,11 @@ PATTERNS = {
     group_norm: 3,
     spelt_norm: 3,
     convolution: 10,
+    narrow_groups: 3,
+    upsampled_convolution: 3,
+    stem: 2,
+    dense_block: 4,
+    split_gate: 2,
     pool: 3,
     batch_norm: 1,
     attention: 14,

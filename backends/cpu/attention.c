@@ -22,6 +22,7 @@ typedef struct scratch {
     const void *weight_starts[BLOCK_ROWS];
     const void *key_starts[BLOCK_KEYS];
     gx_cpu_softmax softmaxes[BLOCK_ROWS];
+    gx_cpu_range ranges[BLOCK_ROWS]; /* of each query's keys */
     float panels[];
 } scratch;
 
@@ -37,6 +38,7 @@ typedef struct head {
     float *values;
     gx_cpu_range rows;
     gx_cpu_range seen; /* the keys that those rows may see */
+    bool is_dense;     /* all of them see just the keys in their ranges, with the mask left out */
 } head;
 
 static head head_of(gx_cpu_worker *worker, int64_t rows) {
@@ -85,6 +87,23 @@ static gx_cpu_range keys_seen(const head *task, gx_cpu_range rows) {
         seen.end = gx_max(seen.end, bound_of(task->worker, program->key_end));
     }
     return (gx_cpu_range){seen.first - seen.first % task->width, gx_max(seen.end, seen.first + 1)};
+}
+
+/* Whether the task's rows can do without the mask, in which case their ranges are noted. */
+static bool note_dense_ranges(const head *task) {
+    const gx_cpu_program *program = task->program;
+    const gx_attention *attention = &program->kernel->attention;
+    if (attention->key_range.dense_score == attention->score || task->keys == 0)
+        return false;
+    for (int64_t row = task->rows.first; row < task->rows.end; row++) {
+        gx_cpu_fix(task->worker, &program->row, row);
+        if (!*(const int32_t *)gx_cpu_evaluate(task->worker, program->is_dense)->grid.data)
+            return false;
+        gx_cpu_range *range = &task->room->ranges[row - task->rows.first];
+        range->first = bound_of(task->worker, program->key_start);
+        range->end = bound_of(task->worker, program->key_end);
+    }
+    return true;
 }
 
 static gx_cpu_range hull_of(gx_cpu_range first, gx_cpu_range second) {
@@ -137,6 +156,13 @@ static void scale_row(const head *task, int64_t row, gx_expr_op op, float factor
     task->worker->loops->floats[op](&(gx_cpu_work){task->columns, 1, sums, {sums, {&factor}}});
 }
 
+static void hide_outside(float *scores, gx_cpu_range keys, gx_cpu_range range) {
+    for (int64_t key = keys.first; key < gx_min(range.first, keys.end); key++)
+        scores[key - keys.first] = -INFINITY;
+    for (int64_t key = gx_max(range.end, keys.first); key < keys.end; key++)
+        scores[key - keys.first] = -INFINITY;
+}
+
 /* A few rows at a time, while their scores are in the first level of the cache. */
 static void weigh(const head *task, gx_cpu_range keys) {
     gx_cpu_worker *worker = task->worker;
@@ -148,13 +174,16 @@ static void weigh(const head *task, gx_cpu_range keys) {
     for (int64_t first = task->rows.first; first < task->rows.end; first += height) {
         gx_cpu_range rows = {first, gx_min(task->rows.end, first + height)};
         gx_cpu_place scores = {room->scores, GX_F32, 0, {NULL, 1, gx_cpu_whole_vectors(count)}};
-        gx_cpu_copy_block(worker, program->value, gx_cpu_runs(GX_CPU_LANES, &program->key, keys, 0),
+        gx_cpu_copy_block(worker, task->is_dense ? program->dense_score : program->value,
+                          gx_cpu_runs(GX_CPU_LANES, &program->key, keys, 0),
                           gx_cpu_runs(GX_CPU_ROWS, &program->row, rows, 0), scores);
         for (int64_t i = 0; i < gx_cpu_count_of(rows); i++) {
             int64_t row = first + i - task->rows.first;
-            float shrink = worker->loops->soften(&room->softmaxes[row],
-                                                 room->products + row * GX_CPU_SUMS_PITCH,
-                                                 room->scores + i * scores.offsets.pitch, count);
+            float *own = room->scores + i * scores.offsets.pitch;
+            if (task->is_dense)
+                hide_outside(own, keys, room->ranges[row]);
+            float shrink = worker->loops->soften(
+                &room->softmaxes[row], room->products + row * GX_CPU_SUMS_PITCH, own, count);
             if (keys.first > task->seen.first && shrink != 1)
                 scale_row(task, row, GX_EXPR_MUL, shrink);
         }
@@ -224,6 +253,7 @@ static void run_attention(gx_cpu_worker *worker, const gx_cpu_part *part) {
     for (int64_t row = part->rows.first; row < part->rows.end; row += BLOCK_ROWS) {
         task.rows = block_from(part, row);
         task.seen = keys_seen(&task, task.rows);
+        task.is_dense = note_dense_ranges(&task);
         attend(&task);
     }
 }

@@ -255,11 +255,14 @@ static void compile_attention(gx_cpu_builder *build) {
                                       (operand_axis){kernel->column, &program->column}, key, false);
     program->key_start = gx_cpu_value_node(build, attention->key_range.start, (gx_cpu_scope){0});
     program->key_end = gx_cpu_value_node(build, attention->key_range.end, (gx_cpu_scope){0});
+    program->is_dense = gx_cpu_value_node(build, attention->key_range.is_dense, (gx_cpu_scope){0});
     argument products = sums_of(build, GX_F32, kernel->row, attention->key);
     const gx_rewrite rewrite = {.replace = read_argument, .context = &products};
+    const gx_cpu_scope tile = {{attention->key, kernel->row}};
     program->value =
-        gx_cpu_value_node(build, gx_expr_rewrite(build->algebra, attention->score, &rewrite),
-                          (gx_cpu_scope){{attention->key, kernel->row}});
+        gx_cpu_value_node(build, gx_expr_rewrite(build->algebra, attention->score, &rewrite), tile);
+    program->dense_score = gx_cpu_value_node(
+        build, gx_expr_rewrite(build->algebra, attention->key_range.dense_score, &rewrite), tile);
 }
 
 /* Scans, sorts and recurrences, whose tiles have one row. */

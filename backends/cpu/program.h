@@ -156,6 +156,8 @@ typedef struct gx_cpu_program {
     gx_cpu_operand values;
     const gx_cpu_node *key_start; /* of one query: see gx_key_range */
     const gx_cpu_node *key_end;
+    const gx_cpu_node *is_dense;
+    const gx_cpu_node *dense_score;
     int64_t segment; /* the left operand lies in pieces of this depth; 0 for one piece */
     gx_cpu_tables tables;
 

@@ -5,10 +5,6 @@
 
 #include <math.h>
 
-/* Beside an ordinary score, one near the lowest float32 or bfloat16 weighs exactly nothing. */
-#define NEAR_LOWEST (-1e38)
-#define LEAST_ORDINARY (-1e30)
-
 /* Beyond every key, and yet a sum of many such numbers fits an int64. */
 #define FAR (INT64_C(1) << 48)
 
@@ -28,7 +24,13 @@ typedef struct span {
     const gx_expr *start;
     const gx_expr *end;
     bool is_empty;
+    bool is_loose; /* it may hold other keys too */
 } span;
+
+static span loosely(span within) {
+    within.is_loose = true;
+    return within;
+}
 
 static const gx_expr *number(const search *look, int64_t value) {
     return gx_expr_integer(look->algebra, GX_I64, value);
@@ -37,6 +39,7 @@ static const gx_expr *number(const search *look, int64_t value) {
 static span hull(const search *look, span within, span first, span second) {
     if (first.is_empty || second.is_empty)
         return first.is_empty ? second : first;
+    within.is_loose = true;
     if (first.start != within.start && second.start != within.start)
         within.start = gx_expr_binary(look->algebra, GX_EXPR_MIN, first.start, second.start);
     if (first.end != within.end && second.end != within.end)
@@ -104,13 +107,13 @@ static span where_positive(const search *look, span within, const linear *sum, b
     gx_algebra *algebra = look->algebra;
     gx_reads reads = gx_reads_of(algebra, sum->rest);
     if (reads.has_argument || reads.has_faults || (reads.count > 0 && look->branches > 0) ||
-        sum->clamped > 1)
-        return within;
+        sum->clamped > 1 || (sum->keys != 1 && sum->keys != -1))
+        return loosely(within);
     if (sum->keys == -1) {
         const gx_expr *end = gx_expr_binary(algebra, GX_EXPR_MIN, within.end, sum->rest);
         end = gx_expr_binary(algebra, GX_EXPR_ADD, end, number(look, !is_strict));
         within.end = gx_expr_binary(algebra, GX_EXPR_MIN, within.end, end);
-    } else if (sum->keys == 1) {
+    } else {
         const gx_expr *start =
             gx_expr_binary(algebra, GX_EXPR_SUB, number(look, is_strict), sum->rest);
         within.start = gx_expr_binary(algebra, GX_EXPR_MAX, within.start, start);
@@ -128,7 +131,7 @@ static span where_less(search *look, span within, const gx_expr *left, const gx_
     }
     linear sum = {.rest = number(look, 0)};
     if (!add_expr(look, &sum, right, 1) || !add_expr(look, &sum, left, -1))
-        return within;
+        return loosely(within);
     return where_positive(look, within, &sum, is_strict);
 }
 
@@ -177,7 +180,7 @@ static span where(search *look, span within, const gx_expr *condition, bool hold
     const gx_expr *first = condition->operands[0];
     const gx_expr *second = condition->operands[1];
     if (within.is_empty || look->steps++ >= MOST_STEPS)
-        return within;
+        return loosely(within);
     if (op == GX_EXPR_CONSTANT) {
         within.is_empty = (condition->integer != 0) != holds;
         return within;
@@ -193,7 +196,7 @@ static span where(search *look, span within, const gx_expr *condition, bool hold
     if (op == GX_EXPR_NOT_NEGATIVE) {
         linear sum = {.rest = number(look, 0)};
         bool is_linear = add_index(look, &sum, condition->dim, holds ? 1 : -1);
-        return is_linear ? where_positive(look, within, &sum, !holds) : within;
+        return is_linear ? where_positive(look, within, &sum, !holds) : loosely(within);
     }
     if (op == GX_EXPR_LESS || op == GX_EXPR_LESS_EQUAL)
         return where_less(look, within, holds ? first : second, holds ? second : first,
@@ -201,7 +204,7 @@ static span where(search *look, span within, const gx_expr *condition, bool hold
     if (is_choice(condition))
         return where_chosen(look, within, condition, holds);
     const gx_expr *plainer = test_of_choice(look->algebra, condition);
-    return plainer ? where(look, within, plainer, holds) : within;
+    return plainer ? where(look, within, plainer, holds) : loosely(within);
 }
 
 /* ---- Scores ---- */
@@ -231,76 +234,30 @@ static span where_seen(search *look, span within, const gx_expr *score) {
     return keeps_hidden(look, score) ? where_seen(look, within, score->operands[0]) : within;
 }
 
-static gx_key_range search_score(gx_algebra *algebra, const gx_expr *score, gx_axis key,
-                                 double hiding) {
+static span all_keys(const search *look, gx_axis key) {
+    return (span){number(look, 0), gx_expr_index(look->algebra, GX_I64, key.extent)};
+}
+
+static gx_key_span clamped(const search *look, gx_axis key, span found) {
+    const span all = all_keys(look, key);
+    if (found.is_empty || gx_dim_is_constant(key.index, NULL))
+        found = loosely(all);
+    return (gx_key_span){gx_expr_binary(look->algebra, GX_EXPR_MIN, found.start, all.end),
+                         gx_expr_binary(look->algebra, GX_EXPR_MAX, found.end, all.start),
+                         !found.is_loose};
+}
+
+gx_key_span gx_keys_where(gx_algebra *algebra, const gx_expr *condition, gx_axis key) {
+    search look = {algebra, key.index};
+    return clamped(&look, key, where(&look, all_keys(&look, key), condition, true));
+}
+
+gx_key_span gx_keys_above(gx_algebra *algebra, const gx_expr *score, gx_axis key, double hiding) {
     search look = {algebra, key.index, hiding};
-    const span all = {number(&look, 0), gx_expr_index(algebra, GX_I64, key.extent)};
-    span seen = where_seen(&look, all, score);
-    if (seen.is_empty)
-        seen = all;
-    return (gx_key_range){gx_expr_binary(algebra, GX_EXPR_MIN, seen.start, all.end),
-                          gx_expr_binary(algebra, GX_EXPR_MAX, seen.end, all.start),
-                          seen.start != all.start, seen.end != all.end};
+    return clamped(&look, key, loosely(where_seen(&look, all_keys(&look, key), score)));
 }
 
 gx_key_range gx_key_range_all(gx_algebra *algebra, gx_axis key) {
     return (gx_key_range){gx_expr_integer(algebra, GX_I64, 0),
                           gx_expr_index(algebra, GX_I64, key.extent)};
-}
-
-typedef struct witness {
-    gx_algebra *algebra;
-    bool is_sound; /* no test depends on the product */
-} witness;
-
-static void check_tests(void *context, const gx_expr *expr) {
-    witness *found = context;
-    if (expr->type == GX_BOOL && gx_reads_of(found->algebra, expr).has_argument)
-        found->is_sound = false;
-}
-
-static const gx_expr *without_product(void *context, const gx_expr *expr) {
-    const witness *found = context;
-    return expr->op == GX_EXPR_ARGUMENT ? gx_expr_real(found->algebra, GX_F32, 0) : expr;
-}
-
-/* A query whose scores are all near the lowest weighs all its keys, the masked ones too. So the
- * range holds only for queries whose last key in it has an ordinary score. */
-static gx_key_range where_witnessed(gx_algebra *algebra, const gx_expr *score, gx_axis key,
-                                    gx_key_range range) {
-    const gx_key_range all = gx_key_range_all(algebra, key);
-    witness found = {algebra, !gx_reads_of(algebra, score).has_faults};
-    gx_expr_visit(algebra, score, check_tests, &found);
-    if (!found.is_sound)
-        return all;
-    const gx_dim *last = gx_dim_from_data(
-        algebra,
-        gx_expr_binary(algebra, GX_EXPR_SUB, range.end, gx_expr_integer(algebra, GX_I64, 1)),
-        key.extent);
-    const gx_rewrite at_last = {1, &key.index, &last, without_product, &found};
-    const gx_expr *holds = gx_expr_branch(
-        algebra, gx_expr_binary(algebra, GX_EXPR_LESS, range.start, range.end),
-        gx_expr_binary(algebra, GX_EXPR_LESS, gx_expr_real(algebra, GX_F32, LEAST_ORDINARY),
-                       gx_expr_rewrite(algebra, score, &at_last)),
-        gx_expr_integer(algebra, GX_BOOL, false));
-    range.start = gx_expr_select(algebra, holds, range.start, all.start);
-    range.end = gx_expr_select(algebra, holds, range.end, all.end);
-    return range;
-}
-
-static gx_key_range find_bounds(gx_algebra *algebra, const gx_expr *score, gx_axis key) {
-    if (gx_dim_is_constant(key.index, NULL))
-        return gx_key_range_all(algebra, key);
-    gx_key_range range = search_score(algebra, score, key, -INFINITY);
-    if (range.has_start || range.has_end)
-        return range;
-    range = search_score(algebra, score, key, NEAR_LOWEST);
-    return range.has_start || range.has_end ? where_witnessed(algebra, score, key, range) : range;
-}
-
-gx_key_range gx_key_range_find(gx_algebra *algebra, const gx_expr *score, gx_axis key) {
-    gx_key_range range = find_bounds(algebra, score, key);
-    range.is_dense = gx_expr_integer(algebra, GX_BOOL, true);
-    range.dense_score = score;
-    return range;
 }

@@ -1,7 +1,6 @@
 #include "ir/analysis/operand.h"
 
 #include "base/dtype.h"
-#include "ir/analysis/key_range.h"
 #include "ir/analysis/quantisation.h"
 #include "ir/analysis/reads.h"
 
@@ -110,7 +109,6 @@ void gx_kernel_describe(gx_algebra *algebra, gx_kernel *kernel) {
         fill_in(algebra, kernel, &attention->queries, attention->depth);
         fill_in(algebra, kernel, &attention->keys, attention->depth);
         fill_in(algebra, kernel, &attention->values, kernel->column);
-        attention->key_range = gx_key_range_find(algebra, attention->score, attention->key);
     }
 }
 

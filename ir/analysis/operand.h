@@ -4,7 +4,7 @@
 
 #include "ir/kernel.h"
 
-/* Fills in each operand from its `value`, and attention's `key_range`. The kernel's expressions
+/* Fills in each operand from its `value`. The kernel's expressions
  * and slots must be final. It records no guard. */
 void gx_kernel_describe(gx_algebra *algebra, gx_kernel *kernel);
 

@@ -15,6 +15,7 @@ static void note(void *context, const gx_expr *expr) {
     gx_reads *reads = &seen->reads;
     reads->has_argument |= expr->op == GX_EXPR_ARGUMENT;
     reads->has_faults |= expr->op == GX_EXPR_FAULT;
+    reads->count += expr->op == GX_EXPR_LOAD;
     if (expr->op != GX_EXPR_READ)
         return;
     reads->count++;

@@ -211,7 +211,7 @@ static void share_keys_along(gx_fusion *fusion, gx_unit *unit, size_t axis) {
 static void become_attention(match *found, const gx_product *first, const gx_expr **parts) {
     gx_fusion *fusion = found->fusion;
     gx_product *product = found->unit->product;
-    memcpy(found->unit->parts, parts, GX_PART_BODY * sizeof(*parts));
+    memcpy(found->unit->parts, parts, (GX_PART_SCORE + 1) * sizeof(*parts));
     for (size_t i = 0; i < product->axis_count; i++)
         if (gx_expr_uses(fusion->algebra, parts[GX_PART_RIGHT], product->axes[i].index))
             product->roles[i] = GX_ROLE_BATCH;
@@ -232,7 +232,7 @@ static void become_attention(match *found, const gx_product *first, const gx_exp
 
 static size_t count_sources(gx_fusion *fusion, const gx_expr **parts) {
     size_t count = 0;
-    for (size_t i = 0; i < GX_PART_BODY; i++) {
+    for (size_t i = 0; i <= GX_PART_SCORE; i++) {
         gx_survey survey = gx_survey_expr(fusion, parts[i]);
         count += gx_survey_source_count(fusion, &survey);
     }
@@ -252,7 +252,7 @@ static bool try_scores(match *found, const gx_expr *score, const gx_expr *load) 
     if (left_has_keys == gx_expr_uses(fusion->algebra, right, found->key.index))
         return false;
     const gx_expr *sum = gx_expr_argument(fusion->algebra, GX_F32, 0);
-    const gx_expr *parts[GX_PART_BODY];
+    const gx_expr *parts[GX_PART_SCORE + 1];
     parts[GX_PART_LEFT] = move_factors(found, left_has_keys ? right : left, &sum);
     parts[GX_PART_RIGHT] = move_factors(found, left_has_keys ? left : right, &sum);
     parts[GX_PART_VALUES] = found->unit->parts[GX_PART_RIGHT];

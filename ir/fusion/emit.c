@@ -1,4 +1,5 @@
 /* Turns each unit that is left into a kernel: flat loops, and reads where there were loads. */
+#include "ir/analysis/key_range.h"
 #include "ir/fusion/builder.h"
 
 static gx_stores store_element(gx_builder *build, const gx_expr *value) {
@@ -142,6 +143,18 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     gx_build_finish(&build);
 }
 
+static gx_key_range key_range(gx_builder *build, const gx_unit *unit) {
+    const gx_key_range all = gx_key_range_all(build->fusion->algebra, unit->product->attention.key);
+    gx_key_range range;
+    range.dense_score = gx_build_expr(build, unit->parts[GX_PART_DENSE_SCORE]);
+    range.start = gx_build_expr(build, unit->parts[GX_PART_KEY_START]);
+    range.end = gx_build_expr(build, unit->parts[GX_PART_KEY_END]);
+    range.is_dense = gx_build_expr(build, unit->parts[GX_PART_IS_DENSE]);
+    range.has_start = range.start != all.start;
+    range.has_end = range.end != all.end;
+    return range;
+}
+
 static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
     const gx_product *product = unit->product;
     gx_builder build = begin_product(schedule, unit, GX_KERNEL_ATTENTION);
@@ -155,6 +168,7 @@ static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
     attention->keys.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
     attention->values.value = gx_build_expr(&build, unit->parts[GX_PART_VALUES]);
     attention->score = gx_build_expr(&build, unit->parts[GX_PART_SCORE]);
+    attention->key_range = key_range(&build, unit);
     build.kernel.stores = store_epilogues(&build);
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)
         attention->appends[GX_APPEND_QUERIES + part] = fused_append(&build, unit, part);

@@ -19,6 +19,10 @@ typedef struct gx_fusion_policy {
     int64_t gemv_rows;
     int64_t gemv_elements;
 
+    /* Attention with no more scores than this gains less from a summary of its mask than the
+     * launch costs that makes one. */
+    int64_t few_scores;
+
     bool has_gated_matmul;  /* a matmul may have `is_gated` */
     int64_t decode_queries; /* the most for which attention appends to its own caches */
     bool decodes_in_pages;  /* also where those are paged, and so it may have `cold_appends` */

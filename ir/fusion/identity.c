@@ -97,6 +97,9 @@ gx_hash gx_kernel_identity(gx_algebra *algebra, const gx_kernel *kernel) {
         add(&state, kernel->matmul.operand_type);
         add_expr(&state, kernel->matmul.left.value);
         add_expr(&state, kernel->matmul.right.value);
+    } else if (kernel->kind == GX_KERNEL_SCAN) {
+        add(&state, kernel->scan.fold);
+        add_expr(&state, kernel->scan.value);
     }
     add_stores(&state, gx_kernel_all_stores(gx_algebra_arena(algebra), kernel));
     gx_memo_close(algebra, state.numbers);

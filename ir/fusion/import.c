@@ -1,6 +1,8 @@
 /* Copies the primitives that the outputs need into units. */
 #include "ir/fusion/passes.h"
 
+#include <string.h>
+
 typedef struct importer {
     gx_fusion *fusion;
     gx_table units;  /* by primitive */
@@ -37,6 +39,13 @@ static gx_unit *unit_of(importer *import, const gx_prim *prim) {
     return unit;
 }
 
+static bool is_uniform_mask(const gx_prim *prim) {
+    if (prim->kind != GX_PRIM_CONSTANT || prim->type != GX_BOOL)
+        return false;
+    const uint8_t *flags = prim->constant->data;
+    return memcmp(flags, flags + 1, gx_tensor_bytes(prim->constant) - 1) == 0;
+}
+
 /* A load of nothing is never computed, so any value will do. */
 static const gx_expr *load_unit(void *context, const gx_expr *expr) {
     importer *import = context;
@@ -45,6 +54,9 @@ static const gx_expr *load_unit(void *context, const gx_expr *expr) {
     gx_unit *unit = unit_of(import, expr->prim);
     if (gx_unit_is_empty(unit))
         return gx_expr_integer(import->fusion->algebra, expr->type, 0);
+    if (is_uniform_mask(expr->prim))
+        return gx_expr_integer(import->fusion->algebra, GX_BOOL,
+                               gx_element_integer(GX_BOOL, expr->prim->constant->data, 0));
     return gx_unit_load(import->fusion, unit, expr->coordinates);
 }
 

@@ -231,9 +231,10 @@ static bool has_constant_extents(const gx_unit *unit) {
 static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
     if (unit->prim.kind == GX_PRIM_CONSTANT)
         return true;
-    if ((unit->prim.kind != GX_PRIM_MAP && unit->prim.kind != GX_PRIM_MATMUL) || unit->is_output ||
-        unit->in_place.state || unit->sharing.whole || gx_unit_is_attention(unit) ||
-        !has_constant_extents(unit))
+    gx_prim_kind kind = unit->prim.kind;
+    if ((kind != GX_PRIM_MAP && kind != GX_PRIM_MATMUL && kind != GX_PRIM_SCAN) ||
+        unit->is_output || unit->in_place.state || unit->sharing.whole ||
+        gx_unit_is_attention(unit) || !has_constant_extents(unit))
         return false;
     for (size_t i = 0; i < unit->sources.count; i++)
         if (!unit->sources.items[i]->is_constant)

@@ -17,6 +17,10 @@ typedef enum gx_part {
     GX_PART_RIGHT, /* of a matmul; the keys of attention */
     GX_PART_VALUES,
     GX_PART_SCORE,
+    GX_PART_DENSE_SCORE, /* these four make attention's gx_key_range, once scores are prepared */
+    GX_PART_KEY_START,
+    GX_PART_KEY_END,
+    GX_PART_IS_DENSE,
     GX_PART_BODY, /* of a product, its epilogue: the sum is argument 0 */
     GX_PART_CONDITION,
     GX_PART_TARGET, /* a scatter's row-major position, or a patch's start */

@@ -19,6 +19,7 @@ gx_fusion_policy gx_wgsl_fusion_policy(const gx_wgsl_target *target) {
                               .f32_operand_type = GX_F32,
                               .gemv_rows = target->favours_cpu ? 0 : GX_WGSL_GEMV_ROWS,
                               .gemv_elements = INT32_MAX,
+                              .few_scores = 1 << 16,
                               .has_gated_matmul = !target->favours_cpu,
                               .decode_queries = GX_WGSL_STEP_QUERIES};
 }

@@ -308,11 +308,20 @@ def masked(graph, scores, hides_whole_rows):
 
     def fill(extents, _):
         visible = graph.numbers.random(extents) < (0.4 if hides_whole_rows else 0.7)
+        if has_runs:
+            ends = graph.numbers.integers(0, extents[-1] + 1, (2, *extents[:-1], 1))
+            place = np.arange(extents[-1])
+            visible = (place >= ends[0] * hides_whole_rows) & (place < ends[1])
         visible[..., :1] |= not hides_whole_rows
         return visible
 
-    shape = [graph.pick(size, ONE) for size in scores.shape[:-1]] + [scores.shape[-1]]
-    visible, hidden = graph.input(shape, np.bool_, fill), graph.constant(-np.inf)
+    def condition():
+        shape = [graph.pick(size, ONE) for size in scores.shape[:-1]] + [scores.shape[-1]]
+        return graph.input(shape, np.bool_, fill)
+
+    has_runs = graph.chance(0.6)
+    visible = graph.binary("And", condition(), condition()) if graph.chance(0.3) else condition()
+    hidden = graph.constant(-np.inf if hides_whole_rows else graph.pick(-np.inf, -65504))
     if graph.chance(0.5):
         return graph.node("Where", [visible, scores, hidden], scores.shape, scores.dtype)
     bias = graph.node("Where", [visible, graph.constant(0), hidden], dtype=scores.dtype)

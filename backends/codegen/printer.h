@@ -59,7 +59,7 @@ struct gx_printer {
     /* For a dialect that knows `#pragma unroll`: short folds are unrolled, and a masked read needs
      * no branch, so that a window's reads are all under way at once. */
     bool overlaps_reads;
-    const char *read_condition; /* while set, `read` must touch memory only where this holds */
+    const char *read_condition; /* while set, `read` finds zero bits wherever this fails */
 };
 
 gx_printer *gx_printer_new(gx_algebra *algebra, const gx_kernel *kernel, const gx_dialect *dialect,

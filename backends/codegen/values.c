@@ -8,6 +8,9 @@
 #define SUM_RUN 128
 #define MOST_UNROLLED 9
 
+/* A loop with more folds than this has enough under way in one turn. */
+#define MOST_FOLDS_TO_UNROLL 8
+
 typedef struct value_region {
     gx_printer *printer;
     gx_table members;
@@ -216,15 +219,29 @@ static bool are_masked_reads(gx_printer *printer, gx_expr_list branches) {
     return true;
 }
 
+/* Whether the branch's constant is what zero bits mean in the memory that it reads. */
+static bool masks_with_zero_bits(const gx_expr *branch) {
+    const gx_expr *constant = branch->operands[2];
+    return constant->integer == 0 && branch->operands[1]->stored != GX_F8E8M0;
+}
+
 /* The results hold their constants already. */
 static void print_masked_reads(gx_printer *printer, gx_expr_list branches, const char *condition,
                                const char **results) {
+    bool were_read = false; /* already, whatever the condition */
+    for (size_t i = 0; i < branches.count; i++)
+        were_read |= gx_printer_find(printer, branches.items[i]->operands[1]) != NULL;
     gx_print_open(printer, "%s", "");
     printer->read_condition = condition;
     const char **values = print_operand_of_each(printer, branches, 1);
     printer->read_condition = NULL;
-    for (size_t i = 0; i < branches.count; i++)
-        gx_print_line(printer, "%s = %s ? %s : %s;", results[i], condition, values[i], results[i]);
+    for (size_t i = 0; i < branches.count; i++) {
+        if (masks_with_zero_bits(branches.items[i]) && !were_read)
+            gx_print_line(printer, "%s = %s;", results[i], values[i]);
+        else
+            gx_print_line(printer, "%s = %s ? %s : %s;", results[i], condition, values[i],
+                          results[i]);
+    }
     gx_print_close(printer);
 }
 
@@ -288,12 +305,13 @@ static const char *open_loop(gx_printer *printer, const char *start, const char 
 }
 
 /* Only an innermost loop, by a factor that divides it: a row of a window, as a rule. */
-static void print_unrolling(gx_printer *printer, const gx_expr *fold) {
+static void print_unrolling(gx_printer *printer, gx_expr_list folds) {
+    const gx_expr *fold = folds.items[0];
     int64_t length = 0;
     if (!gx_dim_is_constant(fold->axis.extent, &length) || length > SUM_RUN ||
         level_of(printer, fold) > 2)
         return;
-    int64_t factor = MOST_UNROLLED;
+    int64_t factor = folds.count > MOST_FOLDS_TO_UNROLL ? 1 : MOST_UNROLLED;
     while (length % factor != 0)
         factor--;
     gx_print_line(printer, "#pragma unroll %d", (int)factor);
@@ -303,7 +321,7 @@ static void print_fold_loop(gx_printer *printer, gx_expr_list folds, const char 
                             const char *end, const char **totals) {
     declare_totals(printer, folds, totals);
     if (printer->overlaps_reads)
-        print_unrolling(printer, folds.items[0]);
+        print_unrolling(printer, folds);
     gx_printer_bind_index(printer, folds.items[0]->axis.index, open_loop(printer, start, end, 1));
     accumulate(printer, folds, totals, print_operand_of_each(printer, folds, 0));
     gx_print_close(printer);

@@ -210,6 +210,15 @@ const gx_expr *gx_expr_binary(gx_algebra *algebra, gx_expr_op op, const gx_expr 
     return intern(algebra, &model);
 }
 
+const gx_expr *gx_expr_multiply_add(gx_algebra *algebra, const gx_expr *left, const gx_expr *right,
+                                    const gx_expr *addend) {
+    const gx_expr model = {.op = GX_EXPR_MULTIPLY_ADD,
+                           .type = addend->type,
+                           .operand_count = 3,
+                           .operands = {left, right, addend}};
+    return intern(algebra, &model);
+}
+
 static const gx_expr *choice(gx_algebra *algebra, gx_expr_op op, const gx_expr *condition,
                              const gx_expr *then, const gx_expr *otherwise) {
     if (condition->op == GX_EXPR_CONSTANT)

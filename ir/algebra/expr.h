@@ -72,7 +72,10 @@ typedef enum gx_expr_op {
     GX_EXPR_SHIFT_RIGHT,
     GX_EXPR_EQUAL,
     GX_EXPR_LESS,
-    GX_EXPR_LESS_EQUAL
+    GX_EXPR_LESS_EQUAL,
+
+    /* Of floats: a * b + c, rounded once. Only for a policy that has `window_tile`. */
+    GX_EXPR_MULTIPLY_ADD
 } gx_expr_op;
 
 /* A place where data can be bad. Its error reads "node ...: <subject> <value> <complaint>", and
@@ -137,6 +140,8 @@ const gx_expr *gx_expr_index_within(gx_algebra *algebra, const gx_dim *index, co
 const gx_expr *gx_expr_unary(gx_algebra *algebra, gx_expr_op op, const gx_expr *operand);
 const gx_expr *gx_expr_binary(gx_algebra *algebra, gx_expr_op op, const gx_expr *left,
                               const gx_expr *right);
+const gx_expr *gx_expr_multiply_add(gx_algebra *algebra, const gx_expr *left, const gx_expr *right,
+                                    const gx_expr *addend);
 const gx_expr *gx_expr_select(gx_algebra *algebra, const gx_expr *condition, const gx_expr *then,
                               const gx_expr *otherwise);
 const gx_expr *gx_expr_branch(gx_algebra *algebra, const gx_expr *condition, const gx_expr *then,

@@ -100,6 +100,8 @@ static const gx_expr *with_operands(gx_algebra *algebra, const gx_expr *expr,
         return gx_expr_select(algebra, operands[0], operands[1], operands[2]);
     case GX_EXPR_BRANCH:
         return gx_expr_branch(algebra, operands[0], operands[1], operands[2]);
+    case GX_EXPR_MULTIPLY_ADD:
+        return gx_expr_multiply_add(algebra, operands[0], operands[1], operands[2]);
     case GX_EXPR_CAST:
         return gx_expr_cast(algebra, expr->type, operands[0]);
     case GX_EXPR_BITCAST:

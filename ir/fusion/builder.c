@@ -88,6 +88,9 @@ const gx_expr *gx_build_expr(gx_builder *build, const gx_expr *expr) {
 
 void gx_build_fold(gx_builder *build, const gx_expr *fold) {
     fold = gx_build_expr(build, fold);
+    for (size_t i = 0; i < build->folds.count; i++)
+        if (build->folds.items[i] == fold)
+            return; /* siblings share it */
     GX_PUSH(build->fusion->arena, build->folds, fold);
 }
 

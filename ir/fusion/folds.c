@@ -94,7 +94,7 @@ static const gx_expr *in_memory_order(void *context, const gx_expr *fold) {
     if (!source || source->prim.rank == 0 ||
         gx_typical_size(fusion, fold->axis.extent) <= WINDOW_LIMIT)
         return fold;
-    const gx_dim *innermost = use->load->coordinates[source->layout.order[source->prim.rank - 1]];
+    const gx_dim *innermost = use->load->coordinates[gx_unit_innermost_axis(source)];
     const gx_dim *seam = gx_dim_seam(algebra, innermost, fold->axis);
     if (!seam)
         return fold;
@@ -134,12 +134,15 @@ static void reduce_partially(gx_fusion *fusion, gx_unit *unit, const gx_expr *fo
 
 void gx_fusion_arrange_folds(gx_fusion *fusion) {
     const gx_rewrite reorder = {.replace = in_memory_order, .context = fusion};
+    gx_partials partials = {0};
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++) {
         gx_unit *unit = fusion->units.items[i];
         if (!unit->reduction.has_folds)
             continue;
         gx_unit_rewrite(fusion, unit, &reorder);
+        if (gx_split_folds_across(fusion, &partials, unit))
+            continue;
         gx_survey survey = gx_survey_unit(fusion, unit);
         if (unit->reduction.needs_partials && survey.folds.count == 1 &&
             unit->prim.rank < GX_MAX_PRIM_RANK)

@@ -27,6 +27,12 @@ typedef struct gx_fusion_policy {
     int64_t decode_queries; /* the most for which attention appends to its own caches */
     bool decodes_in_pages;  /* also where those are paged, and so it may have `cold_appends` */
 
+    /* The most neighbouring windows that one point of a map computes together, or 0. */
+    int64_t window_tile;
+
+    /* If not 0, long folds across memory are split into partial ones of at most this length. */
+    int64_t partial_length;
+
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;
 } gx_fusion_policy;

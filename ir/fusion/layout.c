@@ -128,7 +128,7 @@ static void follow_columns(gx_fusion *fusion, gx_unit *unit) {
 }
 
 /* An axis that the main input does not have stays next to the one before it. */
-static void follow_main_input(gx_fusion *fusion, gx_unit *unit) {
+void gx_unit_follow_main_input(gx_fusion *fusion, gx_unit *unit) {
     gx_survey survey = gx_survey_unit(fusion, unit);
     const gx_use *use = gx_main_use(fusion, &survey);
     if (!use)
@@ -154,7 +154,7 @@ static void settle(gx_fusion *fusion, gx_unit *unit) {
     if (unit->product)
         follow_columns(fusion, unit);
     else
-        follow_main_input(fusion, unit);
+        gx_unit_follow_main_input(fusion, unit);
 }
 
 void gx_fusion_choose_layouts(gx_fusion *fusion) {
@@ -171,6 +171,14 @@ void gx_fusion_choose_layouts(gx_fusion *fusion) {
 }
 
 /* ---- Addressing ---- */
+
+size_t gx_unit_innermost_axis(const gx_unit *unit) {
+    gx_axis_set stored = gx_unit_all_axes(unit) & ~unit->layout.dropped;
+    size_t place = unit->prim.rank - 1;
+    while (place > 0 && !gx_axis_set_has(stored, unit->layout.order[place]))
+        place--;
+    return unit->layout.order[place];
+}
 
 void gx_unit_strides(gx_fusion *fusion, const gx_unit *unit, const gx_dim **strides) {
     const gx_dim *zero = gx_dim_constant(fusion->algebra, 0);

@@ -77,7 +77,7 @@ typedef struct family {
 /* The kernel that makes most of what the map reads, or NULL if it has no siblings to look for. */
 static gx_unit *producer_of(gx_fusion *fusion, const gx_unit *unit) {
     if (unit->prim.kind != GX_PRIM_MAP || unit->is_constant || unit->siblings.leader ||
-        unit->siblings.next || unit->sharing.is_assembled ||
+        unit->siblings.next || unit->sharing.is_assembled || unit->tile.count > 0 ||
         unit->sources.count >= fusion->policy->max_slots)
         return NULL;
     gx_survey survey = gx_survey_unit(fusion, unit);

@@ -13,9 +13,6 @@
 #define STAGED_ELEMENTS 16384
 #define STAGED_REUSE 128
 
-/* Weights in a map are laid out anew if each is read this many times. */
-#define WEIGHT_REUSE 16
-
 /* Packing may repeat weights, as for a broadcast, but not without bound. */
 #define PACKED_GROWTH 16
 #define PACKED_SLACK 65536
@@ -206,33 +203,6 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
         pack_weights(fusion, unit);
 }
 
-/* A window's weights are read at every point, so they should lie as the points do. */
-static void turn_weights(gx_fusion *fusion, gx_unit *unit, const gx_use *use) {
-    gx_unit *source = gx_loaded_unit(use->load);
-    size_t rank = source->prim.rank;
-    const gx_dim *innermost = unit->prim.index[unit->layout.order[unit->prim.rank - 1]];
-    if (!source->is_constant || !use->along || gx_dtype_bits(source->layout.stored) < 16 ||
-        use->repeats < WEIGHT_REUSE * gx_typical_elements(fusion, source) ||
-        !gx_expr_uses(fusion->algebra, use->load, innermost) ||
-        gx_dim_uses(fusion->algebra, use->load->coordinates[source->layout.order[rank - 1]],
-                    innermost))
-        return;
-    gx_unit *copy = gx_unit_new(fusion, source->prim.type, rank, source->prim.shape);
-    gx_order_for_loops(fusion, use->load->coordinates, rank, &innermost, 1, copy->layout.order);
-    copy->parts[GX_PART_BODY] = gx_unit_load(fusion, source, copy->prim.index);
-    gx_unit_credit(copy, unit);
-    unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], use->load,
-                                                gx_unit_load(fusion, copy, use->load->coordinates));
-}
-
-static void prepare_windows(gx_fusion *fusion, gx_unit *unit) {
-    gx_map_form form = gx_map_form_of(fusion, unit);
-    if (form.has_folds || form.survey.uses.count >= fusion->policy->max_slots)
-        return;
-    for (size_t i = 0; i < form.survey.uses.count; i++)
-        turn_weights(fusion, unit, &form.survey.uses.items[i]);
-}
-
 void gx_fusion_prepare_operands(gx_fusion *fusion) {
     gx_table copies = {0};
     size_t count = fusion->units.count;
@@ -240,7 +210,5 @@ void gx_fusion_prepare_operands(gx_fusion *fusion) {
         gx_unit *unit = fusion->units.items[i];
         if (unit->parts[GX_PART_LEFT])
             prepare(fusion, &copies, unit);
-        else if (unit->reduction.has_folds && unit->prim.rank > 0 && !unit->is_constant)
-            prepare_windows(fusion, unit);
     }
 }

@@ -25,6 +25,7 @@ void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
 void gx_fusion_find_gemvs(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
+void gx_fusion_prepare_windows(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
 void gx_fusion_fuse_appends(gx_fusion *fusion);
@@ -141,6 +142,16 @@ void gx_order_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part, 
 
 /* The load of the largest unit that is not constant, or else of any; NULL if there is none. */
 const gx_use *gx_main_use(gx_fusion *fusion, const gx_survey *survey);
+
+/* Orders a map's axes as those of its main input lie. */
+void gx_unit_follow_main_input(gx_fusion *fusion, gx_unit *unit);
+
+/* The axis along which a unit's neighbours in memory lie. Its rank must not be 0. */
+size_t gx_unit_innermost_axis(const gx_unit *unit);
+
+/* Splits the folds of a map that run across memory, if that pays: see partials.c. */
+typedef GX_ARRAY(struct gx_partial) gx_partials;
+bool gx_split_folds_across(gx_fusion *fusion, gx_partials *made, gx_unit *unit);
 
 void gx_unit_strides(gx_fusion *fusion, const gx_unit *unit, const gx_dim **strides);
 const gx_dim *gx_unit_offset(gx_fusion *fusion, const gx_unit *unit,

@@ -108,6 +108,13 @@ typedef struct gx_reduction {
     bool needs_partials; /* its one fold is too long, and has too few rows, for one kernel */
 } gx_reduction;
 
+/* The elements of a map that are computed together, `step` apart along `axis`: see windows.c. */
+typedef struct gx_tile {
+    int64_t count; /* 0 where each is on its own */
+    size_t axis;
+    int64_t step;
+} gx_tile;
+
 /* How a unit lies in memory: see layout.c. */
 typedef struct gx_layout {
     bool is_chosen;
@@ -138,6 +145,7 @@ struct gx_unit {
     gx_in_place in_place;
     gx_sharing sharing;
     gx_reduction reduction;
+    gx_tile tile;
     gx_layout layout;
 };
 

@@ -16,8 +16,12 @@ static bool only_moves(const gx_expr *body) {
 /* A sum that is kept in fewer bits than it was computed in should reach memory only in those. */
 static bool narrows_product(const gx_unit *unit) {
     const gx_expr *body = unit->parts[GX_PART_BODY];
-    return body->op == GX_EXPR_LOAD && body->prim->kind == GX_PRIM_MATMUL &&
-           gx_dtype_bits(unit->prim.type) < gx_dtype_bits(body->prim->type);
+    if (body->op != GX_EXPR_LOAD ||
+        gx_dtype_bits(unit->prim.type) >= gx_dtype_bits(body->prim->type))
+        return false;
+    return body->prim->kind == GX_PRIM_MATMUL ||
+           (body->prim->kind == GX_PRIM_MAP &&
+            gx_loaded_unit(body)->parts[GX_PART_BODY]->op == GX_EXPR_REDUCE);
 }
 
 /* One integer that needs no memory, such as a position, is not worth a launch. */

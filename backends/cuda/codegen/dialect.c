@@ -217,6 +217,8 @@ static const char *operation(gx_printer *printer, const gx_expr *expr,
         return spell_constant(arena, expr);
     case GX_EXPR_SELECT:
         return gx_arena_printf(arena, "%s ? %s : %s", operands[0], operands[1], operands[2]);
+    case GX_EXPR_MULTIPLY_ADD:
+        return gx_arena_printf(arena, "fma(%s, %s, %s)", operands[0], operands[1], operands[2]);
     case GX_EXPR_INDEX:
     case GX_EXPR_CAST:
         return gx_arena_printf(arena, "cast<%s>(%s)", value_types[expr->type], operands[0]);

@@ -10,6 +10,7 @@
 static void (*const generators[])(gx_cuda_source *) = {
     [GX_CUDA_MAP] = gx_cuda_generate_map,
     [GX_CUDA_ROW] = gx_cuda_generate_row,
+    [GX_CUDA_COLUMN] = gx_cuda_generate_column,
     [GX_CUDA_SCAN] = gx_cuda_generate_scan,
     [GX_CUDA_SORT] = gx_cuda_generate_sort,
     [GX_CUDA_RECURRENCE] = gx_cuda_generate_recurrence,

@@ -23,6 +23,7 @@ const char *gx_cuda_print_group_fold(gx_printer *printer, const gx_expr *fold,
 
 void gx_cuda_generate_map(gx_cuda_source *source); /* scatters too */
 void gx_cuda_generate_row(gx_cuda_source *source);
+void gx_cuda_generate_column(gx_cuda_source *source);
 void gx_cuda_generate_scan(gx_cuda_source *source);
 void gx_cuda_generate_sort(gx_cuda_source *source);
 void gx_cuda_generate_recurrence(gx_cuda_source *source);

@@ -202,7 +202,7 @@ void gx_cuda_generate_row(gx_cuda_source *source) {
     const gx_cuda_row_config *config = &source->config->row;
     row_shape shape = {source, (size_t)config->lanes, config->team, config->steps};
     gx_cuda_define(source, "TEAM", shape.team);
-    gx_cuda_define(source, "ROWS_ARE_ADJACENT", kernel->rowwise.are_adjacent);
+    gx_cuda_define(source, "ROWS_ARE_ADJACENT", false);
     gx_text_printf(&source->constants, "\n%s", gx_source_team_cuh);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_open_method(source, "void run_row(index_t row, index_t member, bool is_live)");

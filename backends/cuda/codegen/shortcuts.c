@@ -46,10 +46,16 @@ static const char *spell_sum(gx_printer *printer, const gx_expr *sum) {
     return NULL;
 }
 
-/* Whether it is a sigmoid's 1 + exp(-|x|), which is from 1 to 2. */
-static bool is_near_one(const gx_expr *expr) {
-    return inside(inside(inside(beside(expr, GX_EXPR_ADD, 1), GX_EXPR_EXP), GX_EXPR_NEG),
-                  GX_EXPR_ABS);
+/* The x of (x < 0 ? e : 1) / (1 + e) with e = exp(-|x|), which is how Sigmoid is lowered. */
+static const gx_expr *sigmoid_argument(const gx_expr *quotient) {
+    const gx_expr *small = beside(quotient->operands[1], GX_EXPR_ADD, 1);
+    const gx_expr *argument = inside(inside(inside(small, GX_EXPR_EXP), GX_EXPR_NEG), GX_EXPR_ABS);
+    const gx_expr *choice = quotient->operands[0];
+    const gx_expr *test = inside(choice, GX_EXPR_SELECT);
+    bool matches = argument && inside(test, GX_EXPR_LESS) == argument &&
+                   is_constant(test->operands[1], 0) && choice->operands[1] == small &&
+                   is_constant(choice->operands[2], 1);
+    return matches ? argument : NULL;
 }
 
 /* A constant, or most likely a row's statistic. The compiler already makes a product of a division
@@ -67,9 +73,9 @@ const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
         return NULL;
     if (expr->op == GX_EXPR_ADD)
         return spell_sum(printer, expr);
-    if (expr->op == GX_EXPR_DIV && is_near_one(expr->operands[1]))
-        return gx_arena_printf(printer->arena, "multiply_rounded(%s, near_reciprocal(%s))",
-                               operands[0], operands[1]);
+    const gx_expr *argument = expr->op == GX_EXPR_DIV ? sigmoid_argument(expr) : NULL;
+    if (argument)
+        return gx_arena_printf(printer->arena, "sigmoid(%s)", gx_print_expr(printer, argument));
     if (expr->op == GX_EXPR_DIV && is_shared(printer, expr->operands[1]))
         return gx_arena_printf(printer->arena, "quotient_by_shared(%s, %s)", operands[0],
                                operands[1]);

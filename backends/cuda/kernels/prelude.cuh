@@ -310,6 +310,12 @@ INLINE float one_plus_erf(float value) {
     return value > 0.0f ? 2.0f - tail : tail;
 }
 
+// A small result is within 5e-6 of itself, until it is flushed to 0 below 2^-126.
+INLINE float sigmoid(float value) {
+    constexpr float LOG2_E = 1.44269504f;
+    return near_reciprocal(1.0f + near_exp2(-LOG2_E * value));
+}
+
 INLINE float one_plus_tanh(float value) {
     constexpr float TWICE_LOG2_E = 2.88539008f;
     return 2.0f * near_reciprocal(1.0f + near_exp2(-TWICE_LOG2_E * value));

@@ -1,5 +1,5 @@
 // A team of TEAM threads shares a row. It is a power of two within a warp, or the whole block.
-// Where ROWS_ARE_ADJACENT, neighbouring threads take neighbouring rows instead.
+// Where ROWS_ARE_ADJACENT, neighbouring threads take neighbouring rows instead: see column.cuh.
 
 constexpr int BLOCK_ROWS = THREADS / TEAM;
 constexpr int TEAM_WARPS = (TEAM + WARP - 1) / WARP;
@@ -12,9 +12,10 @@ INLINE int team_member() {
     return ROWS_ARE_ADJACENT ? threadIdx.x / BLOCK_ROWS : threadIdx.x % TEAM;
 }
 
-template <Fold FOLD, int WIDTH, class T> INLINE T fold_in_warp(T value) {
+// Folds the values of threads that are STRIDE apart, among WIDTH.
+template <Fold FOLD, int WIDTH, int STRIDE = 1, class T> INLINE T fold_in_warp(T value) {
 #pragma unroll
-    for (int distance = WIDTH / 2; distance > 0; distance /= 2)
+    for (int distance = WIDTH / 2; distance >= STRIDE; distance /= 2)
         value = combine<FOLD>(value, (T)__shfl_xor_sync(WHOLE_WARP, (Shuffled<T>)value, distance));
     return value;
 }
@@ -33,13 +34,6 @@ template <Fold FOLD, int COUNT, int STRIDE, class T> INLINE T fold_parts(const T
 template <Fold FOLD, int NUMBER, class T> INLINE T fold_team(T value) {
     if constexpr (TEAM == 1) {
         return value;
-    } else if constexpr (ROWS_ARE_ADJACENT) {
-        extern __shared__ u64 team_memory[];
-        T *parts = (T *)team_memory;
-        __syncthreads();
-        parts[threadIdx.x] = value;
-        __syncthreads();
-        return fold_parts<FOLD, TEAM, BLOCK_ROWS>(parts + team_in_block());
     } else if constexpr (TEAM <= WARP) {
         return fold_in_warp<FOLD, TEAM>(value);
     } else {

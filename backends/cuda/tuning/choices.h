@@ -17,8 +17,12 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dty
 /* Adds a candidate in its place by time, unless the GPU lacks the resources for it. */
 void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config);
 
+/* The most points along `axis` for which one of the reads in a row kernel's fold is one access. */
+int64_t gx_cuda_vector_lanes(const gx_cuda_problem *problem, const gx_expr *fold, gx_axis axis);
+
 void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_column(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_scan(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_sort(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *list);

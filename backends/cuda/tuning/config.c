@@ -34,6 +34,7 @@ static const struct form_text {
 } forms[] = {
     [GX_CUDA_MAP] = {"map", {SETTING(map, lanes)}},
     [GX_CUDA_ROW] = {"row", {SETTING(row, team), SETTING(row, lanes), SETTING(row, steps)}},
+    [GX_CUDA_COLUMN] = {"column", {SETTING(row, team), SETTING(row, lanes), SETTING(row, steps)}},
     [GX_CUDA_SCAN] = {"scan", {SETTING(row, team)}},
     [GX_CUDA_SORT] = {"sort"},
     [GX_CUDA_RECURRENCE] = {"recurrence"},

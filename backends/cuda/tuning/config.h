@@ -28,6 +28,7 @@ typedef struct gx_cuda_problem {
 typedef enum gx_cuda_form {
     GX_CUDA_MAP, /* scatters too */
     GX_CUDA_ROW,
+    GX_CUDA_COLUMN, /* a row kernel whose rows are neighbours in memory */
     GX_CUDA_SCAN,
     GX_CUDA_SORT,
     GX_CUDA_RECURRENCE,
@@ -60,7 +61,7 @@ typedef struct gx_cuda_map_config {
 /* Of row kernels and scans. */
 typedef struct gx_cuda_row_config {
     int64_t team;  /* the threads that share a row */
-    int64_t lanes; /* the most neighbouring elements in a group */
+    int64_t lanes; /* the most neighbouring elements in a group; for columns, its rows */
     int64_t steps; /* the groups that each thread keeps in registers; 0 if each pass reads anew */
 } gx_cuda_row_config;
 

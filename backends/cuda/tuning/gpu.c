@@ -9,6 +9,12 @@
 #define GEMV_ROW_OVERHEAD (4 * KIB)
 #define MOST_GEMV_ELEMENTS 49152
 
+/* With four channels each, a thread then has 32 sums in registers. */
+#define WINDOW_TILE 8
+
+/* What a team of 32 keeps in registers. */
+#define PARTIAL_LENGTH 256
+
 static const gx_cuda_gpu gpus[] = {
     {80, 108, 163 * KIB, 2048},
     {86, 84, 99 * KIB},
@@ -46,6 +52,8 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .has_gated_matmul = true,
                               .decode_queries = GX_CUDA_DECODE_QUERIES,
                               .decodes_in_pages = true,
+                              .window_tile = WINDOW_TILE,
+                              .partial_length = PARTIAL_LENGTH,
                               .f32_operand_type = f32_operand_type(precision),
                               .rounds_to_tf32 = precision == GX_PRECISION_TF32,
                               .gemv_rows = GX_CUDA_GEMV_ROWS,

@@ -7,7 +7,14 @@
 enum {
     THREADS = 128,
     STORE_BITS = 128,
+
+    /* A GPU starts about one block a nanosecond, in which it can move more than a small one does.
+     */
+    LARGE_BLOCK = 256,
+    GROUPS_FOR_LARGE_BLOCKS = 1 << 16,
+
     MOST_LANES_WITH_LOOPS = 8,
+    MOST_SUMS = 32, /* that a thread keeps in registers, for all its lanes and stores */
 
     /* With fewer threads than this the GPU is idle, and lanes would only lengthen each one. */
     FEW_THREADS = 2048,
@@ -17,9 +24,10 @@ enum {
     LARGE_MAP = 1 << 18
 };
 
+/* A window counts, also if it is written out. */
 static void note_loop(void *context, const gx_expr *expr) {
     bool *has_loops = context;
-    *has_loops = *has_loops || expr->op == GX_EXPR_REDUCE;
+    *has_loops = *has_loops || expr->op == GX_EXPR_REDUCE || expr->op == GX_EXPR_MULTIPLY_ADD;
 }
 
 static size_t lanes_to_fill_a_store(const gx_kernel *kernel) {
@@ -35,8 +43,9 @@ static size_t lanes_to_fill_a_store(const gx_kernel *kernel) {
 static size_t most_lanes(const gx_cuda_problem *problem, bool has_loops) {
     const gx_dim *extent = problem->kernel->column.extent;
     size_t lanes = lanes_to_fill_a_store(problem->kernel);
-    if (has_loops && lanes > MOST_LANES_WITH_LOOPS)
-        lanes = MOST_LANES_WITH_LOOPS;
+    while (has_loops && lanes > 1 &&
+           (lanes > MOST_LANES_WITH_LOOPS || lanes * problem->kernel->stores.count > MOST_SUMS))
+        lanes /= 2;
     int64_t few = has_loops ? FEW_THREADS_WITH_LOOPS : FEW_THREADS;
     int64_t count = 0;
     if (!gx_dim_is_constant(extent, &count))
@@ -60,5 +69,19 @@ void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     bool has_loops = false;
     gx_kernel_visit(problem->algebra, problem->kernel, note_loop, &has_loops);
     int64_t lanes = (int64_t)choose_lanes(problem, has_loops);
-    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_MAP, THREADS, .map = {lanes, has_loops}});
+    gx_axis column = problem->kernel->column;
+    bool is_large = !has_loops && gx_dim_divisor(column.extent) / lanes >= GROUPS_FOR_LARGE_BLOCKS;
+    const int64_t threads[] = {is_large ? LARGE_BLOCK : THREADS, is_large ? THREADS : LARGE_BLOCK,
+                               2 * LARGE_BLOCK};
+    for (size_t i = 0; i < GX_COUNT(threads); i++)
+        gx_cuda_offer(problem, list,
+                      (gx_cuda_config){GX_CUDA_MAP, threads[i], .map = {lanes, has_loops}});
+    if (!has_loops || problem->kernel->kind != GX_KERNEL_MAP)
+        return;
+    size_t most = gx_vector_axis_split(problem->algebra, column, MOST_LANES_WITH_LOOPS).count;
+    for (int64_t other = (int64_t)most; other > 1; other /= 2) {
+        if (other != lanes)
+            gx_cuda_offer(problem, list,
+                          (gx_cuda_config){GX_CUDA_MAP, THREADS, .map = {other, true}});
+    }
 }

@@ -10,8 +10,12 @@ enum {
     USUAL_TEAM = 256,
     LARGEST_RESIDENT_TEAM = 512,
     LARGEST_TEAM = 1024,
-    RESIDENT_ELEMENTS = 16, /* for each member */
-    ADJACENT_TEAM = 8,
+    RESIDENT_ELEMENTS = 16,      /* for each member */
+    MOST_RESIDENT_ELEMENTS = 40, /* where rows are many or long */
+    LEAST_TEAM = 4,
+
+    /* Past this many groups in all, threads are plenty, and starting them is what takes time. */
+    MANY_GROUPS = 1 << 17,
     GROUPS_FOR_A_MEMBER = 16 /* of a row that is not resident, before the team grows */
 };
 
@@ -25,14 +29,41 @@ enum {
 
 /* Enough for 16 bytes of the narrowest tensor, up to 8. */
 static size_t most_lanes(const gx_kernel *kernel) {
-    if (kernel->rowwise.are_adjacent)
-        return 1;
     for (size_t i = 0; i < kernel->slot_count; i++) {
         gx_dtype type = kernel->slots[i].buffer->type;
         if (gx_dtype_bits(type) <= 16 && type != GX_BOOL)
             return 8;
     }
     return 4;
+}
+
+typedef struct vector_search {
+    const gx_cuda_problem *problem;
+    gx_axis axis;
+    int64_t lanes;
+} vector_search;
+
+static void note_vector(void *context, const gx_expr *read) {
+    vector_search *search = context;
+    gx_algebra *algebra = search->problem->algebra;
+    const gx_kernel *kernel = search->problem->kernel;
+    if (read->op != GX_EXPR_READ)
+        return;
+    for (size_t most = most_lanes(kernel); (int64_t)most > search->lanes; most /= 2) {
+        gx_vector_axis lanes = gx_vector_axis_split(algebra, search->axis, most);
+        const gx_dim *first = gx_vector_axis_dim(algebra, &lanes, read->dim, 0);
+        const gx_dim *last = gx_vector_axis_dim(algebra, &lanes, read->dim, lanes.count - 1);
+        int64_t count = (int64_t)lanes.count;
+        if (last == gx_dim_affine(algebra, first, 1, count - 1) &&
+            gx_dim_divisor(first) % count == 0)
+            search->lanes = gx_max(search->lanes, count);
+    }
+}
+
+int64_t gx_cuda_vector_lanes(const gx_cuda_problem *problem, const gx_expr *fold, gx_axis axis) {
+    vector_search search = {problem, axis, 1};
+    gx_expr_visit(problem->algebra, fold->operands[0], note_vector, &search);
+    return search.lanes;
 }
 
 const gx_axis *gx_cuda_common_axis(const gx_kernel *kernel) {
@@ -67,23 +98,57 @@ static int64_t bound_groups(gx_algebra *algebra, const gx_dim *groups) {
     return 0;
 }
 
-static bool choose_resident(const gx_cuda_problem *problem, gx_cuda_row_config *shape,
-                            const gx_vector_axis *lanes) {
-    int64_t groups = bound_groups(problem->algebra, lanes->group.extent);
-    int64_t most_steps = gx_min(RESIDENT_ELEMENTS / (int64_t)lanes->count, GX_CUDA_MOST_ROW_STEPS);
-    if (groups == 0)
-        return false;
-    int64_t team = groups <= GX_CUDA_MOST_ROW_STEPS ? 1 : ADJACENT_TEAM;
-    if (!problem->kernel->rowwise.are_adjacent) {
-        bool is_exact = gx_dim_is_constant(lanes->group.extent, NULL);
-        int64_t steps = is_exact ? gx_ceil_div(groups, USUAL_TEAM) : 4;
-        team = team_of_at_least(gx_ceil_div(groups, gx_min(steps, most_steps)));
+/* The team that holds a row in at most `steps` groups each, with the fewest to spare. */
+static int64_t snug_team(int64_t groups, int64_t steps) {
+    int64_t best = team_of_at_least(groups);
+    for (int64_t each = 2; each <= steps; each++) {
+        int64_t team = team_of_at_least(gx_ceil_div(groups, each));
+        if (team >= LEAST_TEAM &&
+            team * gx_ceil_div(groups, team) <= best * gx_ceil_div(groups, best))
+            best = team;
     }
-    if (team > LARGEST_RESIDENT_TEAM || gx_ceil_div(groups, team) > most_steps)
-        return false;
-    shape->team = team;
-    shape->steps = gx_ceil_div(groups, team);
-    return true;
+    return best;
+}
+
+/* The bound on an open number of rows is a power of two, where matmuls change too. */
+static bool has_many_rows(const gx_cuda_problem *problem, int64_t groups) {
+    int64_t rows = MANY_GROUPS;
+    while (rows > 1 && rows * groups > MANY_GROUPS)
+        rows /= 2;
+    return !gx_dim_at_most(problem->algebra, problem->kernel->row.extent, rows);
+}
+
+static void offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list,
+                      gx_cuda_row_config shape) {
+    int64_t threads = shape.team > GX_CUDA_WARP ? shape.team : BLOCK_THREADS;
+    for (size_t i = 0; i < list->count; i++) {
+        if (list->items[i].row.team == shape.team && list->items[i].row.steps == shape.steps)
+            return;
+    }
+    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_ROW, threads, .row = shape});
+}
+
+/* A few rows are quickest with a thread for each group or two, and many with fewer threads. */
+static void offer_resident(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_axis axis,
+                           int64_t most_lanes) {
+    gx_vector_axis lanes = gx_vector_axis_split(problem->algebra, axis, (size_t)most_lanes);
+    int64_t groups = bound_groups(problem->algebra, lanes.group.extent);
+    if (groups == 0)
+        return;
+    bool is_exact = gx_dim_is_constant(lanes.group.extent, NULL);
+    int64_t usual_steps = gx_min(RESIDENT_ELEMENTS / (int64_t)lanes.count, GX_CUDA_MOST_ROW_STEPS);
+    int64_t most_steps =
+        gx_min(MOST_RESIDENT_ELEMENTS / (int64_t)lanes.count, GX_CUDA_MOST_ROW_STEPS);
+    int64_t steps = gx_min(is_exact ? gx_ceil_div(groups, USUAL_TEAM) : 4, usual_steps);
+    int64_t wide = gx_min(team_of_at_least(gx_ceil_div(groups, steps)), LARGEST_RESIDENT_TEAM);
+    if (gx_ceil_div(groups, wide) > most_steps)
+        return;
+    int64_t snug = is_exact ? gx_min(snug_team(groups, most_steps), wide) : wide;
+    int64_t teams[] = {snug < wide && has_many_rows(problem, groups) ? snug : wide, wide, snug,
+                       gx_min(snug_team(groups, usual_steps), wide)};
+    for (size_t i = 0; i < GX_COUNT(teams); i++)
+        offer_row(problem, list,
+                  (gx_cuda_row_config){teams[i], most_lanes, gx_ceil_div(groups, teams[i])});
 }
 
 static bool passes_fit(const gx_cuda_problem *problem, const gx_cuda_row_config *shape,
@@ -100,33 +165,29 @@ static bool passes_fit(const gx_cuda_problem *problem, const gx_cuda_row_config 
 
 static int64_t choose_streaming_team(const gx_cuda_problem *problem,
                                      const gx_cuda_row_config *shape) {
-    if (problem->kernel->rowwise.are_adjacent)
-        return passes_fit(problem, shape, ADJACENT_TEAM) ? ADJACENT_TEAM
-                                                         : LARGEST_TEAM / GX_CUDA_WARP;
     if (passes_fit(problem, shape, GX_CUDA_WARP))
         return GX_CUDA_WARP;
     return passes_fit(problem, shape, USUAL_TEAM) ? USUAL_TEAM : LARGEST_TEAM;
 }
 
-static int64_t block_threads(const gx_cuda_problem *problem, const gx_cuda_row_config *shape) {
-    if (problem->kernel->rowwise.are_adjacent)
-        return gx_max(shape->team * GX_CUDA_WARP, BLOCK_THREADS);
-    return shape->team > GX_CUDA_WARP ? shape->team : BLOCK_THREADS;
-}
-
 void gx_cuda_offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     const gx_kernel *kernel = problem->kernel;
-    gx_cuda_config config = {GX_CUDA_ROW, .row = {.lanes = (int64_t)most_lanes(kernel)}};
+    if (kernel->rowwise.are_adjacent) {
+        gx_cuda_offer_column(problem, list);
+        return;
+    }
+    /* A row that lies in short runs, as a group of channels does, needs lanes that divide them. */
+    int64_t lanes = kernel->fold_count > 0
+                        ? gx_cuda_vector_lanes(problem, kernel->folds[0], kernel->folds[0]->axis)
+                        : 1;
+    gx_cuda_row_config streaming = {.lanes = lanes > 1 ? lanes : (int64_t)most_lanes(kernel)};
     const gx_axis *axis = gx_cuda_common_axis(kernel);
-    gx_vector_axis lanes = {0};
     if (axis)
-        lanes = gx_vector_axis_split(problem->algebra, *axis, (size_t)config.row.lanes);
-    if (!axis || !choose_resident(problem, &config.row, &lanes))
-        config.row.team = choose_streaming_team(problem, &config.row);
-    config.threads = block_threads(problem, &config.row);
-    if (kernel->rowwise.are_adjacent)
-        config.shared_bytes = config.threads * (int64_t)sizeof(uint64_t);
-    gx_cuda_offer(problem, list, config);
+        offer_resident(problem, list, *axis, streaming.lanes);
+    if (list->count > 0)
+        return;
+    streaming.team = choose_streaming_team(problem, &streaming);
+    offer_row(problem, list, streaming);
 }
 
 static int64_t scan_team(const gx_cuda_problem *problem) {

@@ -189,6 +189,7 @@ static gx_unit *outline(const splitter *pass, const gx_expr *expr, const gx_axis
                         size_t count, const gx_expr **load) {
     gx_unit *unit = gx_unit_outline(pass->fusion, expr, axes, count, load);
     gx_unit_credit(unit, pass->unit);
+    gx_unit_absorb(pass->fusion, unit, pass->unit);
     unit->reduction.has_folds = true;
     return unit;
 }

@@ -181,8 +181,8 @@ def test_group_norm_of_a_concat(gx, gpu, rng):
 def test_cuda_reads_an_image_once_for_both_statistics(gx, nvrtc, rng, shape, spelling):
     model, inputs, _ = group_norm(rng, np.zeros(shape, np.float16), 32, spelling)
     plan = gx.run("plan", *gx.stage(model), "-b", "cuda", "--target", "sm_90").stdout
-    assert "3 launches" in plan
     assert plan.count("[column") == plan.count("team=32 lanes=8 steps=8") == 1
+    assert plan.count("[row") == 1
 
 
 # ---- Reductions ----

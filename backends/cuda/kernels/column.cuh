@@ -22,7 +22,6 @@ template <Fold FOLD, class T> INLINE RowValues<T> combine(RowValues<T> left, Row
 // for each row. Shared memory has the totals, and after them each warp's parts.
 template <Fold FOLD, class T> INLINE RowValues<T> fold_columns(RowValues<T> values) {
     if constexpr (TEAM > 1) {
-        static_assert(BLOCK_ROWS <= WARP);
         constexpr int WIDTH = BLOCK_ROWS * LANES;
         extern __shared__ u64 team_memory[];
         T *totals = (T *)team_memory;
@@ -34,6 +33,7 @@ template <Fold FOLD, class T> INLINE RowValues<T> fold_columns(RowValues<T> valu
                 parts[threadIdx.x / WARP * WIDTH + lane * BLOCK_ROWS + team_in_block()] = part;
         }
         __syncthreads();
+#pragma unroll 1
         for (int row = threadIdx.x; row < WIDTH; row += THREADS)
             totals[row] = fold_parts<FOLD, THREADS / WARP, WIDTH>(parts + row);
         __syncthreads();

@@ -270,8 +270,12 @@ static const gx_expr *split_fold(void *context, const gx_expr *fold) {
 
     /* A mean that is a unit of its own is computed again, so that both can share a kernel. */
     const gx_expr *center = deviation->operands[1];
-    if (center->op == GX_EXPR_LOAD && gx_loaded_unit(center) == sums.total)
-        center = gx_load_expand(fusion, center);
+    gx_survey loads = gx_survey_expr(fusion, center);
+    for (size_t i = 0; i < loads.uses.count; i++) {
+        const gx_use *use = &loads.uses.items[i];
+        if (gx_loaded_unit(use->load) == sums.total && !use->is_guarded)
+            center = gx_expr_replace(fusion, center, use->load, gx_load_expand(fusion, use->load));
+    }
     const gx_expr *count = count_of(algebra, &cut, fold->type);
     const gx_expr *square = squared_distance(algebra, term, gx_load_expand(fusion, sum), count);
     gx_unit *squares = store_partials(

@@ -179,7 +179,7 @@ def test_group_norm_of_a_concat(gx, gpu, rng):
 @pytest.mark.parametrize("spelling", ["instance", "operator", "by hand"])
 @pytest.mark.parametrize("shape", [(2, 64, 64, 320), (1, 256, 256, 128)])
 def test_cuda_reads_an_image_once_for_both_statistics(gx, nvrtc, rng, shape, spelling):
-    model, inputs, _ = group_norm(rng, np.zeros(shape, np.float16), 32, spelling)
+    model = group_norm(rng, np.zeros(shape, np.float16), 32, spelling)[0]
     plan = gx.run("plan", *gx.stage(model), "-b", "cuda", "--target", "sm_90").stdout
     assert plan.count("[column") == plan.count("team=32 lanes=8 steps=8") == 1
     assert plan.count("[row") == 1

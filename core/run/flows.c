@@ -57,24 +57,34 @@ typedef struct buffer_origin {
     makers written;
 } buffer_origin;
 
+static void note_read(void *context, const gx_expr *expr) {
+    bool *is_read = context;
+    if (expr->op == GX_EXPR_READ)
+        is_read[expr->slot] = true;
+}
+
+/* A kernel may read one part of a concatenation's buffer, and write another. */
 static void add_kernel_flows(const gx_invocation *call, const gx_stage *stage,
                              const gx_kernel *kernel, buffer_origin *origins, size_t step) {
     gx_report *report = call->executor->report;
     gx_algebra *algebra = stage->segment->tree->algebra;
+    bool *is_read = GX_NEW_ARRAY(&report->arena, bool, kernel->slot_count);
+    gx_kernel_visit(algebra, kernel, note_read, is_read);
     for (size_t slot = 0; slot < kernel->slot_count; slot++) {
         const gx_buffer *buffer = kernel->slots[slot].buffer;
         buffer_origin *origin = &origins[buffer->id];
+        const gx_value *value = buffer->prim ? buffer->prim->value : NULL;
+        if (is_read[slot] || !kernel->slots[slot].is_written)
+            add_flows(
+                report, &origin->written, stage->device,
+                (gx_flow){0, step, value ? value->name : "", gx_buffer_bytes(algebra, buffer)});
         if (kernel->slots[slot].is_written) {
             origin->written.device = stage->device;
             GX_PUSH(&report->arena, origin->written.steps, step);
-            continue;
-        }
-        const gx_value *value = buffer->prim ? buffer->prim->value : NULL;
-        add_flows(report, &origin->written, stage->device,
-                  (gx_flow){0, step, value ? value->name : "", gx_buffer_bytes(algebra, buffer)});
-        if (origin->outer)
+        } else if (origin->outer) {
             add_outer_flow(call, algebra, origin->outer, stage->device, step,
                            origin->outer->value->name);
+        }
     }
 }
 

@@ -11,6 +11,10 @@
 /* What saving must pay for each launch more. */
 #define ELEMENTS_PER_LAUNCH (1 << 20)
 
+/* Bounds on the search for a buffer that has all the pieces. */
+#define MAX_NESTING 2
+#define MAX_ANCHORS 4
+
 /* A stretch of the concatenation's axis. */
 typedef struct piece {
     const gx_dim *start;
@@ -83,7 +87,7 @@ static bool find_concat(concat *joined) {
         return false;
     const gx_dim *zero = gx_dim_constant(joined->fusion->algebra, 0);
     find_pieces(joined, (piece){zero, unit->prim.shape[joined->axis], body});
-    return joined->pieces.count > 1 && is_aligned(joined);
+    return joined->pieces.count > 1;
 }
 
 /* ---- What can hold a piece ---- */
@@ -124,17 +128,51 @@ static bool is_stored_alike(const gx_unit *unit, const gx_unit *whole) {
            unit->layout.is_rounded == whole->layout.is_rounded;
 }
 
-/* The unit of which the piece is all, if that lies as the concatenation does; or NULL. */
-static gx_unit *source_of(const concat *joined, const piece *part) {
+/* The unit of which the piece is all, or NULL. */
+static gx_unit *whole_source(const concat *joined, const piece *part) {
     gx_unit *source = part->value->op == GX_EXPR_LOAD ? gx_loaded_unit(part->value) : NULL;
-    bool fits = source && load_as_piece(joined, part, source) == part->value &&
-                is_stored_alike(source, joined->unit);
-    return fits ? source : NULL;
+    return source && load_as_piece(joined, part, source) == part->value ? source : NULL;
+}
+
+/* The same, if it lies as the concatenation does. */
+static gx_unit *source_of(const concat *joined, const piece *part) {
+    gx_unit *source = whole_source(joined, part);
+    return source && is_stored_alike(source, joined->unit) ? source : NULL;
 }
 
 static bool can_move(const gx_unit *unit) {
     return gx_unit_is_optional(unit) && !unit->is_constant && !unit->sharing.whole &&
            (unit->prim.kind == GX_PRIM_MAP || unit->product);
+}
+
+/* ---- Before inlining ---- */
+
+/* Whether most pieces are results of convolutions, which all lie alike, and the others are maps. */
+static bool joins_convolutions(const concat *joined) {
+    size_t convolutions = 0;
+    for (size_t i = 0; i < joined->pieces.count; i++) {
+        const piece *part = &joined->pieces.items[i];
+        const gx_unit *source = whole_source(joined, part);
+        if (!source || !can_move(source) || source->prim.type != joined->unit->prim.type ||
+            gx_dim_divisor(part->end) % gx_vector_lanes(source->prim.type) != 0)
+            return false;
+        convolutions +=
+            source->product ? source->product->matmul.is_convolution : source->sharing.is_expected;
+    }
+    return 2 * convolutions >= joined->pieces.count;
+}
+
+/* A concatenation that costs nothing is quicker to read than a choice among its parts. */
+void gx_fusion_expect_concats(gx_fusion *fusion) {
+    for (size_t i = 0; i < fusion->units.count; i++) {
+        concat joined = {.fusion = fusion, .unit = fusion->units.items[i]};
+        if (!gx_unit_is_optional(joined.unit) || !find_concat(&joined) ||
+            !joins_convolutions(&joined))
+            continue;
+        joined.unit->sharing.is_expected = true;
+        for (size_t j = 0; j < joined.pieces.count; j++)
+            whole_source(&joined, &joined.pieces.items[j])->sharing.is_expected = true;
+    }
 }
 
 /* ---- Placing ---- */
@@ -209,6 +247,33 @@ static bool try_as_region(concat *joined, const piece *anchor) {
     return true;
 }
 
+/* A long Concat is lowered as a tree, whose branches differ from those of a longer one. */
+static void find_leaves(concat *leaves, const piece *part, int levels) {
+    const gx_unit *source = whole_source(leaves, part);
+    concat inner = {leaves->fusion, leaves->unit, leaves->axis};
+    if (levels > 0 && source && source->prim.kind == GX_PRIM_MAP && can_move(source) &&
+        source->prim.type == leaves->unit->prim.type)
+        find_pieces(&inner,
+                    (piece){part->start, part->end, gx_load_expand(leaves->fusion, part->value)});
+    if (inner.pieces.count < 2)
+        GX_PUSH(leaves->fusion->arena, leaves->pieces, *part);
+    for (size_t i = 0; inner.pieces.count >= 2 && i < inner.pieces.count; i++)
+        find_leaves(leaves, &inner.pieces.items[i], levels - 1);
+}
+
+static bool try_sharing(concat *joined) {
+    concat leaves = {joined->fusion, joined->unit, joined->axis};
+    for (size_t i = 0; i < joined->pieces.count; i++)
+        find_leaves(&leaves, &joined->pieces.items[i], MAX_NESTING);
+    for (size_t i = 0; i < leaves.pieces.count && i < MAX_ANCHORS; i++) {
+        if (try_as_region(&leaves, &leaves.pieces.items[i])) {
+            *joined = leaves;
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A map that computes a piece which no unit can give in place. */
 static gx_unit *copy_piece(const concat *joined, const piece *part) {
     gx_fusion *fusion = joined->fusion;
@@ -263,12 +328,8 @@ static bool try_moving_parts(concat *joined) {
 void gx_fusion_assemble_concats(gx_fusion *fusion) {
     for (size_t i = fusion->units.count; i-- > 0;) {
         concat joined = {.fusion = fusion, .unit = fusion->units.items[i]};
-        if (!find_concat(&joined))
-            continue;
-        bool is_region = false;
-        for (size_t j = 0; j < joined.pieces.count && !is_region; j++)
-            is_region = try_as_region(&joined, &joined.pieces.items[j]);
-        if (is_region || try_moving_parts(&joined))
+        if (find_concat(&joined) && is_aligned(&joined) &&
+            (try_sharing(&joined) || try_moving_parts(&joined)))
             assemble(&joined);
     }
 }

@@ -1,5 +1,5 @@
 /* Puts convolutions with narrow groups on tensor cores. Neighbouring groups are multiplied as one
- * *bundle*, whose weights are block-diagonal, and its channels are padded to whole steps. */
+ * *bundle*, whose weights are block-diagonal. */
 #include "ir/fusion/passes.h"
 
 enum {
@@ -42,14 +42,6 @@ int64_t gx_bundle_size(const gx_fusion *fusion, const gx_prim *prim) {
     return best;
 }
 
-static const gx_expr *masked(gx_algebra *algebra, const gx_expr *mask, const gx_expr *operand) {
-    const gx_expr *load = gx_operand_load(operand);
-    if (load && load != operand)
-        mask = gx_expr_binary(algebra, GX_EXPR_AND, operand->operands[0], mask);
-    return gx_expr_branch(algebra, mask, load ? load : operand,
-                          gx_expr_integer(algebra, operand->type, 0));
-}
-
 /* The group becomes the bundle, and its member a column axis ahead of the others. */
 static void split_group_axis(gx_product *product, gx_axis bundle, gx_axis member) {
     for (size_t i = product->axis_count++; i > GROUP_AXIS; i--) {
@@ -70,9 +62,7 @@ static void bundle_groups(gx_fusion *fusion, gx_unit *unit, int64_t size) {
     gx_axis *inputs = &product->depth[product->depth_count - 1];
     gx_axis member = gx_axis_new(algebra, gx_dim_constant(algebra, size));
     gx_axis bundle = gx_axis_new(algebra, gx_dim_div(algebra, group.extent, member.extent));
-    gx_axis real = gx_axis_new(algebra, gx_dim_affine(algebra, inputs->extent, size, 0));
-    gx_axis channel =
-        gx_axis_padded(algebra, real, product->depth_count > 1 ? fusion->policy->depth_step : 1);
+    gx_axis channel = gx_axis_new(algebra, gx_dim_affine(algebra, inputs->extent, size, 0));
     const gx_dim *first = gx_dim_affine(algebra, bundle.index, size, 0);
     const gx_dim *sender = gx_dim_div(algebra, channel.index, inputs->extent);
 
@@ -88,10 +78,10 @@ static void bundle_groups(gx_fusion *fusion, gx_unit *unit, int64_t size) {
         algebra,
         gx_dim_sub(algebra, channel.index, gx_dim_mul(algebra, member.index, inputs->extent)),
         inputs->extent);
-    unit->parts[GX_PART_LEFT] =
-        masked(algebra, gx_expr_index_less(algebra, channel.index, real.extent), left);
-    unit->parts[GX_PART_RIGHT] = masked(algebra, is_own, unit->parts[GX_PART_RIGHT]);
-    product->matmul.real_terms = size > 1 ? is_own : NULL;
+    unit->parts[GX_PART_LEFT] = left;
+    unit->parts[GX_PART_RIGHT] = gx_expr_branch(algebra, is_own, unit->parts[GX_PART_RIGHT],
+                                                gx_expr_real(algebra, GX_F32, 0));
+    product->matmul.real_terms = is_own;
     *inputs = channel;
     split_group_axis(product, bundle, member);
 }
@@ -103,7 +93,7 @@ void gx_fusion_bundle_groups(gx_fusion *fusion) {
             unit->product->axis_count == GX_MAX_PRIM_RANK)
             continue;
         int64_t size = gx_bundle_size(fusion, unit->original);
-        if (size > 0)
+        if (size > 1)
             bundle_groups(fusion, unit, size);
     }
 }

@@ -229,7 +229,8 @@ void gx_fusion_inline_maps(gx_fusion *fusion) {
             gx_unit_find_rows(fusion, fusion->units.items[i]);
     for (size_t i = fusion->units.count; i-- > 0;) {
         gx_unit *unit = fusion->units.items[i];
-        if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit))
+        if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit) &&
+            !unit->sharing.is_expected)
             judge(fusion, verdicts, unit);
     }
 }

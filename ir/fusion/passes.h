@@ -19,6 +19,7 @@ void gx_fusion_bundle_groups(gx_fusion *fusion);
 void gx_fusion_separate_folds(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_split_axes(gx_fusion *fusion);
+void gx_fusion_expect_concats(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
 void gx_fusion_prepare_scores(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);

@@ -97,6 +97,7 @@ typedef struct gx_sharing {
     gx_unit *whole;             /* that it lies in; NULL if it has a buffer of its own */
     const gx_dim *const *start; /* the element of that which is its first */
     gx_units parts;             /* of a whole: all that lie in it */
+    bool is_expected;           /* it is likely to share one, and so is not inlined */
     bool is_assembled;          /* its parts are written in place, so it has no kernel */
 } gx_sharing;
 

@@ -6,6 +6,9 @@
 /* How much larger than its source the copy may be. */
 #define MAX_GROWTH 16
 
+/* The fewest channels for each that is added to fill a step. */
+#define CHANNELS_PER_PADDING 3
+
 typedef struct widening {
     gx_fusion *fusion;
     gx_product *product;
@@ -124,6 +127,47 @@ static bool try_widen(gx_fusion *fusion, gx_unit *unit, size_t inner_count, int6
     return true;
 }
 
+/* Whether a product is a window that moves by one pixel from row to row. */
+static bool slides_densely(gx_algebra *algebra, const gx_product *product, const gx_expr *load) {
+    for (size_t i = 0; i < product->axis_count; i++) {
+        for (size_t j = 0; product->roles[i] == GX_ROLE_ROW && j < load->prim->rank; j++) {
+            const gx_dim *index = product->axes[i].index;
+            if (gx_dim_uses(algebra, load->coordinates[j], index) &&
+                gx_dim_uses(algebra, gx_dim_sub(algebra, load->coordinates[j], index), index))
+                return false;
+        }
+    }
+    return product->depth_count > 1;
+}
+
+/* Tensor cores can take such a window's taps from one copy of its pixels, if each tap is whole
+ * steps. The channels that are missing are masked, and need no copy. */
+static void pad_to_steps(gx_fusion *fusion, gx_unit *unit) {
+    gx_algebra *algebra = fusion->algebra;
+    gx_product *product = unit->product;
+    const gx_expr *left = unit->parts[GX_PART_LEFT];
+    const gx_expr *load = gx_operand_load(left);
+    gx_axis own = product->depth[product->depth_count - 1];
+    int64_t step = fusion->policy->depth_step;
+    int64_t channels = own.extent->constant;
+    if (step == 0 || channels % step == 0 || !load ||
+        channels % gx_vector_lanes(gx_product_operand_type(fusion, product)) != 0 ||
+        (step - channels % step) * CHANNELS_PER_PADDING > channels ||
+        !slides_densely(algebra, product, load))
+        return;
+    gx_axis padded = gx_axis_padded(algebra, own, step);
+    gx_unit_rewrite(fusion, unit, &(gx_rewrite){1, &own.index, &padded.index});
+    const gx_expr *mask = gx_expr_index_less(algebra, padded.index, own.extent);
+    const gx_expr *zero = gx_expr_integer(algebra, left->type, 0);
+    unit->parts[GX_PART_RIGHT] = gx_expr_branch(algebra, mask, unit->parts[GX_PART_RIGHT], zero);
+    if (load != left)
+        mask = gx_expr_binary(algebra, GX_EXPR_AND, mask,
+                              gx_expr_at(algebra, left->operands[0], own.index, padded.index));
+    unit->parts[GX_PART_LEFT] =
+        gx_expr_branch(algebra, mask, gx_expr_at(algebra, load, own.index, padded.index), zero);
+    product->depth[product->depth_count - 1] = padded;
+}
+
 static void widen(gx_fusion *fusion, gx_unit *unit) {
     const gx_product *product = unit->product;
     const gx_expr *left = unit->parts[GX_PART_LEFT];
@@ -142,8 +186,11 @@ static void widen(gx_fusion *fusion, gx_unit *unit) {
 
 void gx_fusion_widen_depths(gx_fusion *fusion) {
     size_t count = fusion->units.count;
-    for (size_t i = 0; i < count; i++)
-        if (gx_product_weights(fusion, fusion->units.items[i]) == GX_WEIGHTS_PLAIN)
-            (fusion->policy->panel_columns > 0 ? gx_write_out_borders
-                                               : widen)(fusion, fusion->units.items[i]);
+    for (size_t i = 0; i < count; i++) {
+        gx_unit *unit = fusion->units.items[i];
+        if (gx_product_weights(fusion, unit) != GX_WEIGHTS_PLAIN)
+            continue;
+        (fusion->policy->panel_columns > 0 ? gx_write_out_borders : widen)(fusion, unit);
+        pad_to_steps(fusion, unit);
+    }
 }

@@ -155,6 +155,15 @@ def test_an_infinity_reaches_no_further_than_a_stems_window(gx, compiling, dtype
     check_reach(gx, compiling, graph, result, reach)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [(np.float16, 24), (np.float16, 37), (np.float32, 28)]
+)
+def test_channels_that_fill_no_whole_step(kernels, dtype, channels):
+    graph = Sketch(dtype)
+    image = conv(graph, graph.input(2, 8, 11, 9), 8, channels, 1)
+    kernels(graph, conv(graph, image, channels, 32))
+
+
 # ---- After upsampling ----
 
 
@@ -208,6 +217,18 @@ def test_a_dense_block_copies_nothing(kernels, dtype, is_open, is_nested):
 def test_a_dense_block_copies_an_input_once(kernels):
     graph = Sketch()
     assert kernels(graph, dense_block(graph, graph.input(1, 32, 4, 4), False)).count("map") == 1
+
+
+def test_a_map_reads_a_dense_block_in_one_piece(gx, compiling):
+    graph = Sketch()
+    image = conv(graph, graph.input(2, 16, 8, 6), 16, 32, 1)
+    parts = [graph.op("AveragePool", image, kernel_shape=[2, 2], strides=[2, 2])]
+    for channels in range(32, 32 + 8 * 11, 8):
+        scaled = graph.op("Mul", concat(graph, *parts), graph.weight(channels, 1, 1))
+        parts.append(conv(graph, graph.op("Relu", scaled), channels, 8, 1))
+    model = model_of(graph, parts[-1:])
+    gx.matches(model, graph.inputs, compiling, "--poison", **SINGLE)
+    assert kinds_of(gx.plan(model, graph.inputs, "-b", compiling)).count("map") == 1 + 11
 
 
 def test_the_halves_of_a_split_stay_where_they_are(kernels):

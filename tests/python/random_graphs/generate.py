@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .graph import Graph, MisfitError
+from . import images
+from .graph import MAX_ELEMENTS, Graph, MisfitError
 from .patterns import PATTERNS
 from .steps import STEPS
 
@@ -28,9 +29,9 @@ def first_shape(graph):
     return shape
 
 
-def take_step(graph, earlier):
+def take_step(graph, earlier, choices):
     value = earlier[-1] if graph.chance(0.8) else graph.pick(*earlier)
-    step = graph.random.choices(list(CHOICES), list(CHOICES.values()))[0]
+    step = graph.random.choices(list(choices), list(choices.values()))[0]
     result = step(graph, value, earlier)
     if result.bound > LARGEST_BOUND:
         scaled = graph.binary("Mul", result, graph.constant(max(result.bound, 1) ** -0.5))
@@ -40,13 +41,16 @@ def take_step(graph, earlier):
 
 def generate(seed):
     """A graph, and the names of its outputs."""
-    graph = Graph(seed, float_type(seed))
+    is_image = seed % 19 == 18
+    graph = Graph(seed, float_type(seed), images.MOST_ELEMENTS if is_image else MAX_ELEMENTS)
     earlier = []
     length = graph.pick(3, 4, 6, 8, 12)
     while len(earlier) < length:
         try:
             if earlier:
-                take_step(graph, earlier)
+                take_step(graph, earlier, images.IMAGE_CHOICES if is_image else CHOICES)
+            elif is_image:
+                earlier.append(images.large_image(graph))
             else:
                 earlier.append(graph.input(first_shape(graph)))
         except MisfitError:

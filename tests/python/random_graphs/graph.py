@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 DATA_SETS = 2
 OPSETS = {"": 21, "com.microsoft": 1}
 
-# No value may have more elements than this, so that the oracle stays quick.
+# As a rule no value may have more elements than this, so that the oracle stays quick.
 MAX_ELEMENTS = 100_000
 
 
@@ -65,7 +65,8 @@ class Value:
 
 
 class Graph:
-    def __init__(self, seed, dtype=np.float32):
+    def __init__(self, seed, dtype=np.float32, most_elements=MAX_ELEMENTS):
+        self.most_elements = most_elements
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.dtype = dtype
@@ -99,7 +100,7 @@ class Graph:
 
     def declare(self, shape, dtype, bound=1.0, is_exact=False):
         shape = tuple(map(Size.of, shape))
-        need(len(shape) <= 6 and max(product(shape)) <= MAX_ELEMENTS)
+        need(len(shape) <= 6 and max(product(shape)) <= self.most_elements)
         value = Value(f"v{len(self.values)}", shape, dtype or self.dtype, bound, is_exact)
         self.values[value.name] = value
         return value
@@ -130,7 +131,7 @@ class Graph:
     def weights(self, shape, scale=1.0):
         """A constant if the shape allows one, else an input."""
         shape = tuple(map(Size.of, shape))
-        need(max(product(shape)) <= MAX_ELEMENTS)
+        need(max(product(shape)) <= self.most_elements)
         if all(size.is_static for size in shape):
             return self.constant(self._eighths([size[0] for size in shape]) * scale)
         return self.input(shape, fill=lambda extents, _: self._eighths(extents) * scale)

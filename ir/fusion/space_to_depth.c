@@ -190,7 +190,7 @@ bool gx_try_space_to_depth(gx_fusion *fusion, gx_unit *unit) {
     blocking plan = {.fusion = fusion, .product = product, .load = load, .taps = 1};
     for (size_t i = 0; i < product->depth_count; i++) {
         plan.digits[i] = split_depth(&plan, product->depth[i]);
-        plan.taps *= (double)plan.digits[i].tap.extent->constant;
+        plan.taps *= gx_typical_size(fusion, plan.digits[i].tap.extent);
     }
     int64_t lanes = gx_vector_lanes(gx_product_operand_type(fusion, product));
     int64_t multiple = plan.taps > 1 ? fusion->policy->depth_step : lanes;

@@ -260,7 +260,9 @@ def test_norms_and_matmuls_write_into_an_output(kernels):
 def test_check_sees_the_parts_of_a_concatenation(gx, compiling):
     graph = Sketch()
     result = dense_block(graph, conv(graph, graph.input(2, 16, 7, 6), 16, 32, 1), False)
-    gx.run("check", *gx.stage(model_of(graph, [result]), graph.inputs), "-b", compiling)
+    report = gx.json("check", *gx.stage(model_of(graph, [result]), graph.inputs), "-b", compiling)
+    assert report["ok"]
+    assert report["values_compared"] == 5 + 3  # the convolutions, and the concatenations
 
 
 # ---- Gates ----

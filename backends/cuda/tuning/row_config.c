@@ -5,6 +5,8 @@
 #include "backends/codegen/printer.h"
 #include "base/dtype.h"
 
+#include <limits.h>
+
 enum {
     BLOCK_THREADS = 128, /* where several teams share a block */
     USUAL_TEAM = 256,
@@ -12,6 +14,7 @@ enum {
     LARGEST_TEAM = 1024,
     RESIDENT_ELEMENTS = 16,      /* for each member */
     MOST_RESIDENT_ELEMENTS = 40, /* where rows are many or long */
+    MOST_HELD_BYTES = 256,       /* of what a member reads for its stores, where rows are many */
     LEAST_TEAM = 4,
 
     /* Past this many groups in all, threads are plenty, and starting them is what takes time. */
@@ -110,6 +113,39 @@ static int64_t snug_team(int64_t groups, int64_t steps) {
     return best;
 }
 
+typedef struct read_tally {
+    const gx_cuda_problem *problem;
+    int64_t bits;
+} read_tally;
+
+static void tally_read(void *context, const gx_expr *read) {
+    read_tally *tally = context;
+    if (read->op == GX_EXPR_READ &&
+        gx_dim_uses(tally->problem->algebra, read->dim, tally->problem->kernel->column.index))
+        tally->bits += (int64_t)gx_dtype_bits(read->stored);
+}
+
+/* The most groups whose reads, which are all made at once, leave room for enough threads. */
+static int64_t steps_that_fit(const gx_cuda_problem *problem, int64_t lanes) {
+    read_tally tally = {problem};
+    for (size_t i = 0; i < problem->kernel->stores.count; i++)
+        gx_expr_visit(problem->algebra, problem->kernel->stores.items[i].value, tally_read, &tally);
+    return MOST_HELD_BYTES * CHAR_BIT / gx_max(tally.bits * lanes, 1);
+}
+
+/* Whether neighbouring rows are stored side by side, so that a warp had best hold many of them. */
+static bool stores_across_rows(const gx_cuda_problem *problem) {
+    gx_algebra *algebra = problem->algebra;
+    const gx_kernel *kernel = problem->kernel;
+    if (kernel->stores.count == 0)
+        return false;
+    const gx_dim *offset = kernel->stores.items[0].offset;
+    const gx_dim *first =
+        gx_dim_at(algebra, offset, kernel->row.index, gx_dim_constant(algebra, 0));
+    return gx_dim_at(algebra, offset, kernel->row.index, gx_dim_constant(algebra, 1)) ==
+           gx_dim_affine(algebra, first, 1, 1);
+}
+
 /* The bound on an open number of rows is a power of two, where matmuls change too. */
 static bool has_many_rows(const gx_cuda_problem *problem, int64_t groups) {
     int64_t rows = MANY_GROUPS;
@@ -143,8 +179,11 @@ static void offer_resident(const gx_cuda_problem *problem, gx_cuda_configs *list
     int64_t wide = gx_min(team_of_at_least(gx_ceil_div(groups, steps)), LARGEST_RESIDENT_TEAM);
     if (gx_ceil_div(groups, wide) > most_steps)
         return;
-    int64_t snug = is_exact ? gx_min(snug_team(groups, most_steps), wide) : wide;
-    int64_t teams[] = {snug < wide && has_many_rows(problem, groups) ? snug : wide, wide, snug,
+    int64_t snug_steps = gx_min(most_steps, steps_that_fit(problem, (int64_t)lanes.count));
+    int64_t snug = is_exact ? gx_min(snug_team(groups, snug_steps), wide) : wide;
+    bool wants_snug =
+        snug < wide && (stores_across_rows(problem) || has_many_rows(problem, groups));
+    int64_t teams[] = {wants_snug ? snug : wide, wide, snug,
                        gx_min(snug_team(groups, usual_steps), wide)};
     for (size_t i = 0; i < GX_COUNT(teams); i++)
         offer_row(problem, list,

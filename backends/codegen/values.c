@@ -312,6 +312,8 @@ static void print_unrolling(gx_printer *printer, gx_expr_list folds) {
         level_of(printer, fold) > 2)
         return;
     int64_t factor = folds.count > MOST_FOLDS_TO_UNROLL ? 1 : MOST_UNROLLED;
+    if (fold->operands[0]->op == GX_EXPR_READ && length * (int64_t)folds.count <= SUM_RUN)
+        factor = length; /* a few sums, as of a small global pool, wait for memory only once */
     while (length % factor != 0)
         factor--;
     gx_print_line(printer, "#pragma unroll %d", (int)factor);

@@ -21,24 +21,32 @@ static const gx_expr *inside(const gx_expr *expr, gx_expr_op op) {
     return expr && expr->op == op ? expr->operands[0] : NULL;
 }
 
-/* The result is too flat in its argument to show the rounding of a reciprocal. */
-static const char *spell_one_plus_erf(gx_printer *printer, const gx_expr *argument) {
-    const gx_expr *divisor = argument->op == GX_EXPR_DIV ? argument->operands[1] : NULL;
-    if (divisor && divisor->op == GX_EXPR_CONSTANT && divisor->real >= 1 && divisor->real <= 2)
-        return gx_arena_printf(printer->arena, "one_plus_erf(%s * (1.0f / %s))",
-                               gx_print_expr(printer, argument->operands[0]),
-                               gx_print_expr(printer, divisor));
-    return gx_arena_printf(printer->arena, "one_plus_erf(%s)", gx_print_expr(printer, argument));
+static bool is_between(const gx_expr *expr, double least, double most) {
+    return expr->op == GX_EXPR_CONSTANT && expr->real >= least && expr->real <= most;
+}
+
+/* A factor such as Gelu's 1 / sqrt(2) goes into the polynomial's coefficients. */
+static const char *spell_one_plus_erf(gx_printer *printer, const gx_expr *argument,
+                                      bool is_halved) {
+    const char *scale = "1.0";
+    bool is_product = argument->op == GX_EXPR_MUL && is_between(argument->operands[1], 0.5, 1);
+    if (is_product || (argument->op == GX_EXPR_DIV && is_between(argument->operands[1], 1, 2))) {
+        scale = gx_arena_printf(printer->arena, "1.0 %s %s", is_product ? "*" : "/",
+                                gx_print_expr(printer, argument->operands[1]));
+        argument = argument->operands[0];
+    }
+    return gx_arena_printf(printer->arena, "one_plus_erf<%s>(%s, %s)", is_halved ? "true" : "false",
+                           gx_print_expr(printer, argument), scale);
 }
 
 /* The spellings of Gelu. */
 static const char *spell_sum(gx_printer *printer, const gx_expr *sum) {
     const gx_expr *argument = inside(beside(sum, GX_EXPR_ADD, 1), GX_EXPR_ERF);
     if (argument)
-        return spell_one_plus_erf(printer, argument);
+        return spell_one_plus_erf(printer, argument, false);
     argument = inside(beside(beside(sum, GX_EXPR_ADD, 0.5), GX_EXPR_MUL, 0.5), GX_EXPR_ERF);
     if (argument)
-        return gx_arena_printf(printer->arena, "0.5f * %s", spell_one_plus_erf(printer, argument));
+        return spell_one_plus_erf(printer, argument, true);
     argument = inside(beside(sum, GX_EXPR_ADD, 1), GX_EXPR_TANH);
     if (argument)
         return gx_arena_printf(printer->arena, "one_plus_tanh(%s)",

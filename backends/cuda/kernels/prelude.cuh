@@ -294,20 +294,23 @@ INLINE float near_exp2(float value) {
     return result;
 }
 
-// The polynomial is a minimax fit of log2(erfc(t)) / t, weighted for the absolute error of erfc,
-// which is 1.6e-8. It falls without end, so large values need no clamp.
-INLINE float one_plus_erf(float value) {
+// 1 + erf(value * scale), or half of that, for a constant scale. The polynomial is a minimax fit of
+// log2(erfc(t)) / t, weighted for the absolute error of erfc, which is 1.6e-8. It falls without
+// end, so large values need no clamp.
+template <bool IS_HALVED> INLINE float one_plus_erf(float value, double scale) {
+    const double square = scale * scale;
+    const double fourth = square * square;
     const float size = fabsf(value);
-    float fit = -4.53584071e-05f;
-    fit = __fmaf_rn(fit, size, 0.000445506099f);
-    fit = __fmaf_rn(fit, size, -0.00148943672f);
-    fit = __fmaf_rn(fit, size, -0.000774637447f);
-    fit = __fmaf_rn(fit, size, 0.0282536875f);
-    fit = __fmaf_rn(fit, size, -0.148481622f);
-    fit = __fmaf_rn(fit, size, -0.918416381f);
-    fit = __fmaf_rn(fit, size, -1.62790859f);
-    const float tail = near_exp2(fit * size);
-    return value > 0.0f ? 2.0f - tail : tail;
+    float fit = (float)(-4.53584071e-05 * fourth * fourth);
+    fit = __fmaf_rn(fit, size, (float)(0.000445506099 * fourth * square * scale));
+    fit = __fmaf_rn(fit, size, (float)(-0.00148943672 * fourth * square));
+    fit = __fmaf_rn(fit, size, (float)(-0.000774637447 * fourth * scale));
+    fit = __fmaf_rn(fit, size, (float)(0.0282536875 * fourth));
+    fit = __fmaf_rn(fit, size, (float)(-0.148481622 * square * scale));
+    fit = __fmaf_rn(fit, size, (float)(-0.918416381 * square));
+    fit = __fmaf_rn(fit, size, (float)(-1.62790859 * scale));
+    const float tail = near_exp2(__fmaf_rn(fit, size, IS_HALVED ? -1.0f : 0.0f));
+    return value > 0.0f ? (IS_HALVED ? 1.0f : 2.0f) - tail : tail;
 }
 
 // A small result is within 5e-6 of itself, until it is flushed to 0 below 2^-126.

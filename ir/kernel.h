@@ -54,7 +54,8 @@ typedef struct gx_stores {
 } gx_stores;
 
 typedef enum gx_kernel_kind {
-    /* `stores` at each `column`. The first store's offset rises with it. */
+    /* `stores` at each `column`. The first store's offset rises with it, unless they are a tile of
+     * windows: see the policy's `window_tile`. */
     GX_KERNEL_MAP,
 
     /* For each `row`: the `folds` in order, then `rowwise.stores` once, then `stores` at each

@@ -49,6 +49,7 @@ gx_store gx_build_map_store(gx_builder *build);
 
 /* The kernel of a map and its siblings, and the one that gives a scatter its first contents. */
 void gx_emit_maps(gx_emitter *schedule, gx_unit *leader);
+void gx_emit_tiles(gx_emitter *schedule, gx_unit *unit);
 void gx_emit_fill(gx_emitter *schedule, gx_unit *unit);
 
 #endif

@@ -79,45 +79,9 @@ static gx_store store_member(gx_builder *build, const family_loops *loops, const
     return store;
 }
 
-/* Each column stores a tile. The last tile along the axis is moved back to end with it, so where
- * tiles do not divide the axis, a few elements are stored twice. */
-static void emit_tiles(gx_emitter *schedule, gx_unit *unit) {
-    gx_algebra *algebra = schedule->fusion->algebra;
-    gx_builder build = gx_build_begin(schedule, unit, GX_KERNEL_MAP);
-    gx_tile tile = unit->tile;
-    const gx_dim *length = unit->prim.shape[tile.axis];
-    const gx_dim *step = gx_dim_constant(algebra, tile.step);
-    const gx_dim *span = gx_dim_constant(algebra, tile.count * tile.step);
-    const gx_dim *extents[GX_MAX_PRIM_RANK] = {0};
-    const gx_dim *coordinates[GX_MAX_PRIM_RANK] = {0};
-    for (size_t i = 0; i < unit->prim.rank; i++) {
-        size_t axis = unit->layout.order[i];
-        extents[i] = axis == tile.axis
-                         ? gx_dim_mul(algebra, gx_dim_ceil_div(algebra, length, span), step)
-                         : gx_unit_extent(build.fusion, unit, 1U << axis & ~unit->layout.dropped);
-    }
-    build.kernel.column = gx_axis_new(algebra, gx_dim_product(algebra, extents, unit->prim.rank));
-    gx_dim_unflatten(algebra, build.kernel.column.index, extents, unit->prim.rank, coordinates);
-    for (size_t i = 0; i < unit->prim.rank; i++)
-        build.place[unit->layout.order[i]] = coordinates[i];
-
-    const gx_dim *number = build.place[tile.axis];
-    const gx_dim *start = gx_dim_mul(algebra, gx_dim_div(algebra, number, step), span);
-    if (!gx_dim_is(gx_dim_mod(algebra, length, span), 0))
-        start = gx_dim_min(algebra, start, gx_dim_sub(algebra, length, span));
-    start = gx_dim_add(algebra, start, gx_dim_mod(algebra, number, step));
-    gx_store *stores = GX_NEW_ARRAY(build.fusion->arena, gx_store, (size_t)tile.count);
-    for (int64_t i = 0; i < tile.count; i++) {
-        build.place[tile.axis] = gx_dim_affine(algebra, start, 1, i * tile.step);
-        stores[i] = gx_build_map_store(&build);
-    }
-    build.kernel.stores = (gx_stores){stores, (size_t)tile.count};
-    gx_build_finish(&build);
-}
-
 void gx_emit_maps(gx_emitter *schedule, gx_unit *leader) {
     if (leader->tile.count > 0) {
-        emit_tiles(schedule, leader);
+        gx_emit_tiles(schedule, leader);
         return;
     }
     gx_fusion *fusion = schedule->fusion;

@@ -114,6 +114,7 @@ typedef struct gx_tile {
     int64_t count; /* 0 where each is on its own */
     size_t axis;
     int64_t step;
+    bool has_rows; /* its windows overlap along the next axis out too */
 } gx_tile;
 
 /* How a unit lies in memory: see layout.c. */

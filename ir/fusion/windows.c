@@ -135,7 +135,8 @@ static const gx_expr *write_out_rows(gx_algebra *algebra, const gx_expr *fold, i
 }
 
 /* Along the innermost axis there is no need for one: a device takes neighbours together there. */
-static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window *found) {
+static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window *found,
+                           int64_t taps) {
     const gx_dim *length = unit->prim.shape[found->axis];
     int64_t count = fusion->policy->window_tile / (found->is_strided ? 2 : 1);
     while (count > 1 && gx_typical_elements(fusion, unit) < (double)(count * FEWEST_TILES))
@@ -148,7 +149,7 @@ static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window 
     }
     if (count < 2 || gx_dim_at_most(fusion->algebra, length, count * found->step - 1))
         return (gx_tile){0};
-    return (gx_tile){count, found->axis, found->step};
+    return (gx_tile){count, found->axis, found->step, taps > found->row_taps};
 }
 
 static void prepare(gx_fusion *fusion, gx_unit *unit) {
@@ -167,7 +168,7 @@ static void prepare(gx_fusion *fusion, gx_unit *unit) {
     unit->parts[GX_PART_BODY] = gx_expr_replace(
         fusion, unit->parts[GX_PART_BODY], fold,
         write_out_rows(fusion->algebra, fold, taps <= SMALL_WINDOW ? taps : found.row_taps));
-    unit->tile = choose_tile(fusion, unit, &found);
+    unit->tile = choose_tile(fusion, unit, &found, taps);
 }
 
 void gx_fusion_prepare_windows(gx_fusion *fusion) {

@@ -72,7 +72,7 @@ void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     gx_axis column = problem->kernel->column;
     bool is_light = !has_loops || problem->kernel->stores.count == 1;
     bool is_large = is_light && (!gx_dim_is_constant(column.extent, NULL) ||
-                                 column.extent->constant / lanes >= GROUPS_FOR_LARGE_BLOCKS);
+                                 column.extent->constant >= lanes * GROUPS_FOR_LARGE_BLOCKS);
     const int64_t threads[] = {is_large ? LARGE_BLOCK : THREADS, is_large ? THREADS : LARGE_BLOCK,
                                2 * LARGE_BLOCK};
     for (size_t i = 0; i < GX_COUNT(threads); i++)

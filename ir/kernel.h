@@ -131,7 +131,9 @@ typedef struct gx_matmul {
     int64_t most_rows; /* of a GEMV; a guard keeps it so */
     gx_panels panels;  /* with elements of 16 bits, `left` fits an int16 too */
 
-    /* Only even columns have stores, and argument 1 is the sum of the next column. */
+    /* Columns 2 i and 2 i + 1 are a pair, and argument 1 is the sum of the other one. If it
+     * `is_gated`, only the even ones have stores. */
+    bool has_pairs;
     bool is_gated;
 
     /* Where weights are padded with zeros, which would spread an infinity as NaN, the stores have

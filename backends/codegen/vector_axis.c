@@ -89,7 +89,7 @@ static const gx_expr *reduce_condition(gx_algebra *algebra, const gx_expr *condi
 static const gx_expr *replace_at_lane(void *context, const gx_expr *expr) {
     const lane_view *view = context;
     if (expr->op == GX_EXPR_ARGUMENT)
-        return gx_expr_argument(view->algebra, expr->type, view->lane + expr->slot);
+        return gx_expr_argument(view->algebra, expr->type, view->lane ^ expr->slot);
     if (expr->op == GX_EXPR_NOT_NEGATIVE &&
         gx_dim_uses(view->algebra, expr->dim, view->lanes->group.index))
         return reduce_condition(view->algebra, expr);

@@ -133,6 +133,8 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
                           .most_rows = product->matmul.gemv_rows,
                           .panels = product->matmul.panels,
                           .is_gated = product->matmul.is_gated};
+    for (const gx_unit *member = unit; member && member->product; member = member->siblings.next)
+        matmul->has_pairs |= member->product->matmul.has_pairs || matmul->is_gated;
     matmul->left.value = gx_build_expr(&build, unit->parts[GX_PART_LEFT]);
     matmul->right.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
     for (size_t i = 0; i < product->matmul.fold_count; i++)

@@ -23,7 +23,7 @@ typedef struct gx_fusion_policy {
      * launch costs that makes one. */
     int64_t few_scores;
 
-    bool has_gated_matmul;  /* a matmul may have `is_gated` */
+    bool has_gated_matmul;  /* a matmul may have `has_pairs` and `is_gated` */
     int64_t decode_queries; /* the most for which attention appends to its own caches */
     bool decodes_in_pages;  /* also where those are paged, and so it may have `cold_appends` */
 

@@ -16,6 +16,7 @@ void gx_fusion_find_attention(gx_fusion *fusion);
 void gx_fusion_cut_to_demand(gx_fusion *fusion);
 void gx_fusion_phase_upsamplings(gx_fusion *fusion);
 void gx_fusion_bundle_groups(gx_fusion *fusion);
+void gx_fusion_turn_in_epilogues(gx_fusion *fusion);
 void gx_fusion_separate_folds(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_split_axes(gx_fusion *fusion);

@@ -32,6 +32,7 @@ typedef enum gx_part {
 typedef struct gx_matmul_form {
     bool is_convolution;
     const gx_expr *columns_owned; /* among merged matmuls */
+    bool has_pairs;               /* of columns, each with the other's sum as argument 1 */
     bool is_gated;                /* in pairs of columns, whose second sum is argument 1 */
     gx_panels panels;
 

@@ -83,5 +83,5 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     gx_cuda_size_method(source, "columns", kernel->column.extent);
     print_left(source);
     gx_cuda_print_prefetches(source);
-    gx_cuda_print_epilogue(source, GX_F32, matmul->is_gated ? 2 : 1);
+    gx_cuda_print_epilogue(source, GX_F32, matmul->has_pairs ? 2 : 1);
 }

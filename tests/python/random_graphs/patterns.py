@@ -354,8 +354,11 @@ def attention(graph, value, earlier):
     memory = value
     if graph.chance(0.3):
         memory = graph.input([value.shape[0], graph.size(3, 9, 70), 8])
-    queries = maybe_scaled(graph, heads_of(graph, value, shared * group, depth))
+    queries = heads_of(graph, value, shared * group, depth)
     keys, values = heads_of(graph, memory, shared, depth), heads_of(graph, memory, shared, width)
+    if depth % 2 == 0 and graph.chance(0.3):
+        queries, keys = rotated(graph, queries), rotated(graph, keys)
+    queries = maybe_scaled(graph, queries)
     if group > 1 and (shared > 1 or graph.chance(0.5)):
         keys, values = repeated_heads(graph, keys, group), repeated_heads(graph, values, group)
     keys = maybe_scaled(graph, graph.transpose(keys, [0, 1, 3, 2]))

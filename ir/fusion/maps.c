@@ -6,6 +6,7 @@
 
 /* One thread computes a fold of up to this many elements, where no other needs its result. */
 #define SHORT_FOLD 64
+#define FEW_PARTIALS 8
 
 #define LONG_FOLD 512
 #define CACHED_ELEMENTS (1 << 19)
@@ -17,8 +18,10 @@
 /* Neighbouring elements that one thread stores must belong to one sibling. */
 #define ELEMENT_ALIGNMENT 8
 
-static bool is_short(const gx_expr *fold) {
-    return gx_dim_is_constant(fold->axis.extent, NULL) && fold->axis.extent->constant <= SHORT_FOLD;
+static bool is_short(const gx_unit *unit, const gx_expr *fold) {
+    return gx_dim_is_constant(fold->axis.extent, NULL) &&
+           fold->axis.extent->constant <=
+               (unit->reduction.has_partials ? FEW_PARTIALS : SHORT_FOLD);
 }
 
 /* Looks at the innermost axis of the largest unit that a fold runs through. */
@@ -54,13 +57,14 @@ gx_map_form gx_map_form_of(gx_fusion *fusion, const gx_unit *unit) {
     for (size_t i = 0; i < form.survey.folds.count; i++) {
         gx_axis_set used = gx_unit_axes_of_expr(fusion, unit, form.survey.folds.items[i]);
         form.rows |= used;
-        form.has_folds |= used != stored || !is_short(form.survey.folds.items[i]);
+        form.has_folds |= used != stored || !is_short(unit, form.survey.folds.items[i]);
     }
     if (!form.has_folds)
         form.rows = stored;
     form.columns = stored & ~form.rows;
-    form.rows_are_adjacent = form.has_folds && rows_are_adjacent(fusion, unit, &form) &&
-                             !has_few_long_rows(fusion, unit, &form);
+    form.rows_are_adjacent =
+        form.has_folds && (unit->reduction.is_partial || (rows_are_adjacent(fusion, unit, &form) &&
+                                                          !has_few_long_rows(fusion, unit, &form)));
     return form;
 }
 

@@ -18,6 +18,10 @@
 #define SECTOR_BITS 256
 #define LEAST_LANES 4
 
+/* A long row in one piece is taken for runs of this length, unless its partials would be many. */
+#define WHOLE_ROW_RUN 64
+#define LONGEST_WHOLE_ROW (1 << 23)
+
 #define FEWEST_PIXELS 32
 #define ROWS_TO_FILL_DEVICE 4096
 #define MOST_FOLDS 4
@@ -85,6 +89,19 @@ static int64_t find_run(gx_fusion *fusion, const gx_unit *unit, const gx_expr *f
     return 0;
 }
 
+/* The mean and the variance of a few long rows share a pass this way too, as in a norm with one
+ * group. It may record a guard. */
+static bool is_whole_row_moment(gx_fusion *fusion, const gx_unit *unit, const gx_expr *fold) {
+    gx_algebra *algebra = fusion->algebra;
+    const gx_expr *load = term_of(algebra, fold);
+    if (!unit->reduction.needs_partials || fold->fold != GX_EXPR_ADD || load->op != GX_EXPR_LOAD ||
+        gx_dim_divisor(fold->axis.extent) % WHOLE_ROW_RUN != 0)
+        return false;
+    const gx_dim *offset = gx_unit_offset(fusion, gx_loaded_unit(load), load->coordinates);
+    return !gx_dim_uses(algebra, gx_dim_sub(algebra, offset, fold->axis.index), fold->axis.index) &&
+           gx_dim_at_most(algebra, fold->axis.extent, LONGEST_WHOLE_ROW);
+}
+
 /* Sets `run`, and says whether all folds can be split alike and that pays. It may record guards. */
 static bool should_split(splitter *pass, const gx_map_form *form) {
     gx_fusion *fusion = pass->fusion;
@@ -96,6 +113,8 @@ static bool should_split(splitter *pass, const gx_map_form *form) {
         gx_survey term = gx_survey_expr(fusion, term_of(algebra, fold));
         const gx_use *use = gx_main_use(fusion, &term);
         int64_t run = use && !term.has_loops ? find_run(fusion, pass->unit, fold, use->load) : 0;
+        if (run == 0 && use && is_whole_row_moment(fusion, pass->unit, fold))
+            run = WHOLE_ROW_RUN;
         if (run == 0 || fold->axis.extent != length || (i > 0 && run != pass->run))
             return false;
         pass->run = run;
@@ -198,6 +217,7 @@ static gx_unit *store_partials(const splitter *pass, const chunking *cut, const 
     const gx_expr *load;
     gx_unit *unit = outline(pass, partial, cut->axes, cut->count, &load);
     gx_unit_follow_main_input(pass->fusion, unit);
+    unit->reduction.is_partial = true;
     return unit;
 }
 
@@ -293,7 +313,7 @@ static void split_folds(splitter pass, gx_unit *unit) {
     pass.survey = gx_survey_unit(pass.fusion, unit);
     const gx_rewrite rewrite = {.replace = split_fold, .context = &pass};
     gx_unit_rewrite(pass.fusion, unit, &rewrite);
-    unit->reduction.has_folds = pass.survey.folds.count > 0;
+    unit->reduction.has_folds = unit->reduction.has_partials = pass.survey.folds.count > 0;
     unit->reduction.needs_partials = false;
 }
 

@@ -107,6 +107,8 @@ typedef struct gx_reduction {
     bool needs_rows;     /* it is, or is made from, a fold that can share its kernel */
     gx_axis_set rows;    /* the axes that this fold depends on */
     bool has_folds;      /* of its own or inlined, all of them over `rows` */
+    bool is_partial;     /* it holds partials, for rows that are adjacent: see partials.c */
+    bool has_partials;   /* its folds are over partials, which are too few to fill a device */
     bool needs_partials; /* its one fold is too long, and has too few rows, for one kernel */
 } gx_reduction;
 

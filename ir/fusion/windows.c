@@ -10,6 +10,7 @@
 /* Weights in a map are laid out anew if each is read this many times. */
 #define WEIGHT_REUSE 16
 
+#define MOST_WINDOWS 4 /* in one map, as where branches of several sizes are added */
 #define MOST_WRITTEN_TAPS 32
 #define SMALL_WINDOW 9 /* is written out whole */
 #define MOST_WINDOW_ROWS 64
@@ -22,9 +23,10 @@
 /* How a fold slides along one axis of its map. */
 typedef struct window {
     size_t axis;
-    int64_t row_taps; /* the taps repeat their places along the axis after this many */
+    int64_t row_taps; /* that are written out */
     int64_t step;     /* the nearest window that overlaps */
     bool is_strided;
+    bool has_rows; /* which all read the same places along the axis */
 } window;
 
 /* A window's weights are read at every point, so they should lie as the points do. */
@@ -48,18 +50,19 @@ static void turn_weights(gx_fusion *fusion, gx_unit *unit, const gx_use *use) {
 
 /* ---- Finding a window ---- */
 
-/* The fewest taps after which `coordinate` repeats; 0 if they are too many to write out. */
-static int64_t count_row_taps(gx_algebra *algebra, const gx_dim *coordinate, gx_axis taps) {
+/* A row ends where `coordinate` repeats. One that is too long is cut into equal parts. */
+static void find_rows(gx_algebra *algebra, const gx_dim *coordinate, gx_axis taps, window *found) {
     int64_t length = taps.extent->constant;
-    for (int64_t count = 2; count <= MOST_WRITTEN_TAPS; count++) {
+    for (int64_t count = 2; count <= MOST_WRITTEN_TAPS && !found->has_rows; count++) {
         if (length % count != 0 || length / count > MOST_WINDOW_ROWS)
             continue;
         gx_axis row = gx_axis_new(algebra, gx_dim_constant(algebra, length / count));
         const gx_dim *last = gx_dim_affine(algebra, row.index, count, count - 1);
-        if (!gx_dim_uses(algebra, gx_dim_at(algebra, coordinate, taps.index, last), row.index))
-            return count;
+        found->row_taps = count;
+        found->has_rows =
+            count < length &&
+            !gx_dim_uses(algebra, gx_dim_at(algebra, coordinate, taps.index, last), row.index);
     }
-    return 0;
 }
 
 /* Whether the first tap of one window is at a place that a nearby window reads too. */
@@ -83,34 +86,41 @@ static bool find_overlap(gx_algebra *algebra, const gx_dim *coordinate, const gx
     return false;
 }
 
-/* Finds the innermost axis along which the windows of the map's one fold overlap. */
-static bool find_window(gx_fusion *fusion, const gx_unit *unit, const gx_survey *survey,
-                        window *out) {
+/* Finds the innermost axis along which the fold's windows overlap. */
+static bool find_window(gx_fusion *fusion, const gx_unit *unit, const gx_expr *fold, window *out) {
     gx_algebra *algebra = fusion->algebra;
-    if (survey->folds.count != 1 || survey->has_loops || survey->has_faults || unit->in_place.state)
-        return false;
-    const gx_expr *fold = survey->folds.items[0];
     gx_survey tap = gx_survey_expr(fusion, fold->operands[0]);
     const gx_use *use = gx_main_use(fusion, &tap);
-    if (!use || tap.size > LARGEST_TAP || tap.has_data ||
+    if (!use || tap.size > LARGEST_TAP || tap.has_data || tap.has_loops ||
         !gx_dim_is_constant(fold->axis.extent, NULL) ||
         gx_unit_axes_of_expr(fusion, unit, fold) !=
             (gx_unit_all_axes(unit) & ~unit->layout.dropped))
         return false;
     for (size_t i = unit->prim.rank; i-- > 0;) {
-        out->axis = unit->layout.order[i];
-        const gx_dim *index = unit->prim.index[out->axis];
+        const gx_dim *index = unit->prim.index[unit->layout.order[i]];
         for (size_t j = 0; j < use->load->prim->rank; j++) {
             const gx_dim *coordinate = use->load->coordinates[j];
             if (!gx_dim_uses(algebra, coordinate, index) ||
                 !gx_dim_uses(algebra, coordinate, fold->axis.index))
                 continue;
-            out->row_taps = count_row_taps(algebra, coordinate, fold->axis);
+            *out = (window){unit->layout.order[i]};
+            find_rows(algebra, coordinate, fold->axis, out);
             if (find_overlap(algebra, coordinate, index, fold->axis.index, out))
                 return true;
         }
     }
     return false;
+}
+
+/* Whether every fold of the map is a window. */
+static bool find_windows(gx_fusion *fusion, const gx_unit *unit, const gx_survey *survey,
+                         window *out) {
+    bool slides = fusion->policy->window_tile > 0 && survey->folds.count > 0 &&
+                  survey->folds.count <= MOST_WINDOWS && !survey->has_loops &&
+                  !survey->has_faults && !unit->in_place.state;
+    for (size_t i = 0; slides && i < survey->folds.count; i++)
+        slides = find_window(fusion, unit, survey->folds.items[i], &out[i]);
+    return slides;
 }
 
 /* ---- Rewriting it ---- */
@@ -136,9 +146,9 @@ static const gx_expr *write_out_rows(gx_algebra *algebra, const gx_expr *fold, i
 
 /* Along the innermost axis there is no need for one: a device takes neighbours together there. */
 static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window *found,
-                           int64_t taps) {
+                           size_t window_count) {
     const gx_dim *length = unit->prim.shape[found->axis];
-    int64_t count = fusion->policy->window_tile / (found->is_strided ? 2 : 1);
+    int64_t count = fusion->policy->window_tile / (found->is_strided || window_count > 2 ? 2 : 1);
     while (count > 1 && gx_typical_elements(fusion, unit) < (double)(count * FEWEST_TILES))
         count /= 2;
     if (found->axis == gx_unit_innermost_axis(unit) || gx_dtype_bits(unit->layout.stored) < 8)
@@ -149,26 +159,28 @@ static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window 
     }
     if (count < 2 || gx_dim_at_most(fusion->algebra, length, count * found->step - 1))
         return (gx_tile){0};
-    return (gx_tile){count, found->axis, found->step, taps > found->row_taps};
+    return (gx_tile){count, found->axis, found->step, found->has_rows};
 }
 
 static void prepare(gx_fusion *fusion, gx_unit *unit) {
     gx_map_form form = gx_map_form_of(fusion, unit);
-    window found = {0};
-    bool slides =
-        fusion->policy->window_tile > 0 && find_window(fusion, unit, &form.survey, &found);
+    window found[MOST_WINDOWS] = {{0}};
+    bool slides = find_windows(fusion, unit, &form.survey, found);
     if ((form.has_folds && !slides) || form.survey.uses.count >= fusion->policy->max_slots)
         return;
     for (size_t i = 0; i < form.survey.uses.count; i++)
         turn_weights(fusion, unit, &form.survey.uses.items[i]);
     if (!slides)
         return;
-    const gx_expr *fold = gx_survey_unit(fusion, unit).folds.items[0];
-    int64_t taps = fold->axis.extent->constant;
-    unit->parts[GX_PART_BODY] = gx_expr_replace(
-        fusion, unit->parts[GX_PART_BODY], fold,
-        write_out_rows(fusion->algebra, fold, taps <= SMALL_WINDOW ? taps : found.row_taps));
-    unit->tile = choose_tile(fusion, unit, &found, taps);
+    gx_survey turned = gx_survey_unit(fusion, unit);
+    for (size_t i = 0; i < turned.folds.count; i++) {
+        const gx_expr *fold = turned.folds.items[i];
+        int64_t taps = fold->axis.extent->constant;
+        const gx_expr *rows =
+            write_out_rows(fusion->algebra, fold, taps <= SMALL_WINDOW ? taps : found[i].row_taps);
+        unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], fold, rows);
+    }
+    unit->tile = choose_tile(fusion, unit, &found[0], turned.folds.count);
 }
 
 void gx_fusion_prepare_windows(gx_fusion *fusion) {

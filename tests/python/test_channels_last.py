@@ -51,6 +51,8 @@ WINDOWS = {
     "5x5 strided": ((4, 56, 56, 48), (5, 5), {"strides": [2, 2]}),
     "dilated": ((2, 33, 35, 128), (3, 3), {"dilations": [2, 3]}),
     "1-D": ((2, 301, 256), (31,), {}),
+    "long 1-D": ((2, 301, 256), (75,), {}),
+    "strip": ((2, 40, 40, 96), (11, 1), {}),
     "3-D": ((1, 9, 20, 20, 40), (3, 3, 3), {}),
     "odd channels": ((2, 60, 61, 21), (3, 3), {}),
     "multiplier": ((2, 40, 40, 24), (3, 3), {"multiplier": 2}),
@@ -63,6 +65,20 @@ WINDOWS = {
 def test_depthwise_convolution(gx, gpu, rng, name):
     shape, kernel, options = WINDOWS[name]
     gx.matches(*depthwise(rng, shape, kernel, **options), gpu)
+
+
+def test_a_sum_of_windows_of_several_sizes(gx, gpu, rng):
+    image = rng.standard_normal((4, 30, 30, 80), np.float32)
+    weights = {
+        f"w{size}": rng.standard_normal((80, 1, size, size), np.float32) / size for size in (3, 5)
+    }
+    nodes = [
+        node("Conv", "image w3", "small", group=80, pads=[1] * 4),
+        node("Conv", "image w5", "large", group=80, pads=[2] * 4),
+        node("MaxPool", "image", "peaks", kernel_shape=[7, 1], pads=[3, 0, 3, 0]),
+        node("Sum", "small large peaks"),
+    ]
+    gx.matches(*channels_last(nodes, image, weights), gpu)
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
@@ -142,6 +158,7 @@ NORMS = {
     "groups of 20 in registers": ((2, 16, 16, 640), 32, np.float16),
     "groups of 40 in registers": ((2, 16, 20, 1280), 32, np.float16),
     "long groups": ((1, 130, 130, 16), 4, np.float16),
+    "one group": ((2, 45, 47, 128), 1, np.float32),
     "instances": ((2, 50, 50, 64), 64, np.float32),
     "instances in registers": ((8, 14, 14, 96), 96, np.float16),
 }
@@ -177,9 +194,11 @@ def test_group_norm_of_a_concat(gx, gpu, rng):
 
 
 @pytest.mark.parametrize("spelling", ["instance", "operator", "by hand"])
-@pytest.mark.parametrize("shape", [(2, 64, 64, 320), (1, 256, 256, 128)])
-def test_cuda_reads_an_image_once_for_both_statistics(gx, nvrtc, rng, shape, spelling):
-    model = group_norm(rng, np.zeros(shape, np.float16), 32, spelling)[0]
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((2, 64, 64, 320), 32), ((1, 256, 256, 128), 32), ((2, 64, 64, 256), 1)]
+)
+def test_cuda_reads_an_image_once_for_both_statistics(gx, nvrtc, rng, shape, groups, spelling):
+    model = group_norm(rng, np.zeros(shape, np.float16), groups, spelling)[0]
     plan = gx.run("plan", *gx.stage(model), "-b", "cuda", "--target", "sm_90").stdout
     assert plan.count("[column") == plan.count("team=32 lanes=8 steps=8") == 1
     assert plan.count("[row") == 1

@@ -82,6 +82,8 @@ void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
     const kernel_inputs inputs = inputs_of(kernel);
     for (size_t i = 0; i < GX_COUNT(inputs.items) && inputs.items[i]; i++)
         gx_expr_visit(algebra, inputs.items[i], visit, context);
+    if (kernel->needed_rows)
+        gx_expr_visit(algebra, kernel->needed_rows, visit, context);
     for (size_t i = 0; i < kernel->fold_count; i++)
         gx_expr_visit(algebra, kernel->folds[i], visit, context);
     const gx_stores stores = gx_kernel_all_stores(gx_algebra_arena(algebra), kernel);

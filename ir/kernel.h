@@ -208,6 +208,10 @@ typedef struct gx_kernel {
     gx_axis column;
     gx_stores stores;
 
+    /* Of a matmul or a row kernel, an int32 from data that is at least 1; or NULL for all. Nothing
+     * depends on the rows from there on, so they need not be computed, though they may be. */
+    const gx_expr *needed_rows;
+
     /* Of a row kernel or a GEMV: REDUCE expressions that use no variable but `row`. */
     size_t fold_count;
     const gx_expr *const *folds;

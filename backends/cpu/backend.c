@@ -33,6 +33,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
                                                .max_attention_width = GX_CPU_WIDEST_HEAD,
                                                .max_slots = 32,
                                                .f32_operand_type = GX_F32,
+                                               .packed_tokens = 1,
                                                .panel_columns = path->products->panel_columns}};
     (void)snprintf(device->info.description, sizeof(device->info.description), "%s, %zu thread%s",
                    path->name, threads, threads == 1 ? "" : "s");

@@ -298,6 +298,8 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
         compile_attention(&build);
     else
         compile_ordered(&build);
+    if (kernel->needed_rows && kernel->stores.count > 0)
+        program->needed_rows = gx_cpu_value_node(&build, kernel->needed_rows, (gx_cpu_scope){0});
     if (build.variable_count + 2 > GX_CPU_MOST_VARIABLES)
         return gx_fail(error, GX_UNSUPPORTED, "it has too many loops");
     *out = program;

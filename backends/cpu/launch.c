@@ -95,6 +95,8 @@ static gx_status launch_one(gx_cpu_device *device, gx_error *error) {
                         gx_cpu_index(first, program->row.extent),
                         gx_cpu_index(first, program->column.extent),
                         program->is_serial ? 1 : (int64_t)device->threads};
+    if (program->needed_rows)
+        job->rows = *(const int32_t *)gx_cpu_evaluate(first, program->needed_rows)->grid.data;
     if (job->batches <= 0 || job->rows <= 0 || job->columns <= 0)
         return GX_OK;
     if (program->kernel->kind == GX_KERNEL_MATMUL)

@@ -149,6 +149,7 @@ typedef struct gx_cpu_program {
     gx_cpu_axis key;
     GX_ARRAY(const gx_cpu_node *) fold_extents; /* those that are sizes, to estimate the work */
 
+    const gx_cpu_node *needed_rows; /* NULL for all */
     gx_cpu_stores stores;
     const gx_cpu_node *value; /* of a scan or a sort; the score of attention */
     gx_cpu_operand left;      /* or the queries */

@@ -86,6 +86,12 @@ const gx_expr *gx_build_expr(gx_builder *build, const gx_expr *expr) {
     return expr ? gx_expr_rewrite(build->fusion->algebra, expr, &rewrite) : NULL;
 }
 
+void gx_build_needed_rows(gx_builder *build) {
+    const gx_expr *is_needed = build->unit->parts[GX_PART_IS_NEEDED];
+    if (is_needed && gx_build_expr(build, is_needed->operands[0])->dim == build->kernel.row.index)
+        build->kernel.needed_rows = gx_build_expr(build, is_needed->operands[1]);
+}
+
 void gx_build_fold(gx_builder *build, const gx_expr *fold) {
     fold = gx_build_expr(build, fold);
     for (size_t i = 0; i < build->folds.count; i++)

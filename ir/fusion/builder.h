@@ -40,6 +40,9 @@ gx_axis gx_build_loop(gx_builder *build, gx_axis_set axes);
 const gx_expr *gx_build_expr(gx_builder *build, const gx_expr *expr);
 void gx_build_fold(gx_builder *build, const gx_expr *fold);
 
+/* Sets `needed_rows`, if the unit is packed and the kernel's rows are its tokens. */
+void gx_build_needed_rows(gx_builder *build);
+
 gx_store gx_build_store(gx_builder *build, gx_unit *unit, const gx_dim *offset,
                         const gx_expr *value);
 gx_stores gx_build_one_store(const gx_builder *build, gx_store store);

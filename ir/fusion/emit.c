@@ -54,6 +54,11 @@ static gx_stores store_epilogues(gx_builder *build) {
         gx_store store =
             gx_build_store(build, unit, offset, gx_build_expr(build, unit->parts[GX_PART_BODY]));
         store.condition = unit->product->matmul.columns_owned;
+        if (gx_unit_is_attention(unit) && unit->parts[GX_PART_IS_NEEDED]) {
+            store.condition = gx_build_expr(build, unit->parts[GX_PART_IS_NEEDED]);
+            store.offset =
+                gx_build_expr(build, gx_expr_index(build->fusion->algebra, GX_I64, offset))->dim;
+        }
         GX_PUSH(build->fusion->arena, stores, store);
     }
     return (gx_stores){stores.items, stores.count};
@@ -142,6 +147,7 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     if (product->matmul.real_terms)
         matmul->repaired_sum = gx_build_expr(&build, repair_sum(build.fusion, unit));
     build.kernel.stores = store_epilogues(&build);
+    gx_build_needed_rows(&build);
     gx_build_finish(&build);
 }
 

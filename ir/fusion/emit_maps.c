@@ -105,6 +105,8 @@ void gx_emit_maps(gx_emitter *schedule, gx_unit *leader) {
     bool has_columns = !loops.has_folds || !gx_dim_is(loops.width, 1);
     *(has_columns ? &kernel->stores : &kernel->rowwise.stores) =
         (gx_stores){stores.items, stores.count};
+    if (loops.has_folds && !leader->siblings.next)
+        gx_build_needed_rows(&build);
     gx_build_finish(&build);
 }
 

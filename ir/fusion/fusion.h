@@ -23,6 +23,10 @@ typedef struct gx_fusion_policy {
      * launch costs that makes one. */
     int64_t few_scores;
 
+    /* The fewest tokens of a batch whose padding is worth leaving out; 0 if kernels would not stop
+     * at their `needed_rows`. */
+    int64_t packed_tokens;
+
     bool has_gated_matmul;  /* a matmul may have `has_pairs` and `is_gated` */
     int64_t decode_queries; /* the most for which attention appends to its own caches */
     bool decodes_in_pages;  /* also where those are paged, and so it may have `cold_appends` */

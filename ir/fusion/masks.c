@@ -108,6 +108,7 @@ static bool summarise(walk *look, verdict added) {
     if ((kind == SUMMARY_OF_PAIRS && gx_scores_repeat(scores, added.is_plain) <= 1) ||
         !gx_scores_are_many(scores) || !gx_dim_at_most(look->algebra, look->key.extent, INT32_MAX))
         return false;
+    scores->summarised_keys = look->key.extent;
     verdict *all = &look->taken.summaries[kind];
     if (all->is_plain)
         added =

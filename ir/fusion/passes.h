@@ -23,6 +23,7 @@ void gx_fusion_split_axes(gx_fusion *fusion);
 void gx_fusion_expect_concats(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
 void gx_fusion_prepare_scores(gx_fusion *fusion);
+void gx_fusion_skip_padding(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
 void gx_fusion_find_gemvs(gx_fusion *fusion);

@@ -85,8 +85,10 @@ static double typical_extent(const gx_scores *scores, gx_role role) {
 }
 
 bool gx_scores_have_many_queries(const gx_scores *scores) {
-    return typical_extent(scores, GX_ROLE_ROW) > FEW_QUERIES &&
-           !gx_dim_is_constant(gx_scores_key(scores).index, NULL);
+    gx_axis key = gx_scores_key(scores);
+    return key.extent == scores->summarised_keys ||
+           (typical_extent(scores, GX_ROLE_ROW) > FEW_QUERIES &&
+            !gx_dim_is_constant(key.index, NULL));
 }
 
 bool gx_scores_are_many(const gx_scores *scores) {
@@ -97,7 +99,8 @@ bool gx_scores_are_many(const gx_scores *scores) {
         if (product->roles[i] != GX_ROLE_COLUMN)
             count = gx_dim_mul(algebra, count, product->axes[i].extent);
     int64_t few = scores->fusion->policy->few_scores;
-    return few == 0 || !gx_dim_at_most(algebra, count, few);
+    return few == 0 || gx_scores_key(scores).extent == scores->summarised_keys ||
+           !gx_dim_at_most(algebra, count, few);
 }
 
 double gx_scores_count(const gx_scores *scores) {

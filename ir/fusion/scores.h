@@ -12,6 +12,10 @@ typedef struct gx_scores {
     gx_fusion *fusion;
     gx_unit *attention; /* the one at hand, whose loops are not flattened yet */
     bool may_add_tables;
+
+    /* The keys of the latest summary. A later layer on as many shares it, however few its queries.
+     */
+    const gx_dim *summarised_keys;
     gx_table variables; /* by place and extent, so that equal tables have the same body */
     gx_table tables;    /* by body */
     gx_table masks;     /* the constants that have been searched for a hiding value */

@@ -241,6 +241,7 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
     map->prim.kind = GX_PRIM_MATMUL;
     map->product = product;
     map->parts[GX_PART_BODY] = body;
+    map->parts[GX_PART_IS_NEEDED] = members[0]->parts[GX_PART_IS_NEEDED];
     map->parts[GX_PART_LEFT] = members[0]->parts[GX_PART_LEFT];
     map->parts[GX_PART_RIGHT] =
         joined ? joined

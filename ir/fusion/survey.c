@@ -148,7 +148,7 @@ static void survey_part(const surveyor *walk, const gx_expr *expr, double repeat
 static double repeats_of_part(const gx_fusion *fusion, const gx_unit *unit, gx_part part) {
     if (part > GX_PART_BODY && !unit->in_place.state)
         return gx_typical_size(fusion, unit->prim.scatter->update_axis.extent);
-    if (part >= GX_PART_BODY)
+    if (part >= GX_PART_IS_NEEDED)
         return gx_typical_elements(fusion, unit);
     const gx_product *product = unit->product;
     double repeats =

@@ -21,7 +21,8 @@ typedef enum gx_part {
     GX_PART_KEY_START,
     GX_PART_KEY_END,
     GX_PART_IS_DENSE,
-    GX_PART_BODY, /* of a product, its epilogue: the sum is argument 0 */
+    GX_PART_IS_NEEDED, /* of a packed unit, whether the element at hand is: see padding.h */
+    GX_PART_BODY,      /* of a product, its epilogue: the sum is argument 0 */
     GX_PART_CONDITION,
     GX_PART_TARGET, /* a scatter's row-major position, or a patch's start */
     GX_PART_UPDATE,

@@ -46,7 +46,10 @@ static void append_members(gx_text *text, const gx_kernel *kernel, size_t symbol
         gx_text_printf(text, "    index_t s%zu;\n", i);
 }
 
-static void append_constructor(gx_text *text, const gx_kernel *kernel, size_t symbol_count) {
+static void append_constructor(gx_text *text, const gx_cuda_source *source, size_t symbol_count) {
+    const gx_kernel *kernel = source->kernel;
+    if (source->reads_needed_rows)
+        gx_text_append(text, "    index_t needed_rows;\n");
     gx_text_append(text, "\n    INLINE Kernel(const Arguments &arguments) {\n"
                          "        fault_word = arguments.fault_word;\n"
                          "        first_site = (u32)arguments.first_site;\n");
@@ -58,6 +61,9 @@ static void append_constructor(gx_text *text, const gx_kernel *kernel, size_t sy
             text,
             "        s%zu = (index_t)read_symbol(arguments.parameters, arguments.symbols[%zu]);\n",
             i, i);
+    if (source->reads_needed_rows)
+        gx_text_append(text,
+                       "        wait_for_inputs();\n        needed_rows = read_needed_rows();\n");
     gx_text_append(text, "    }\n");
 }
 
@@ -69,7 +75,7 @@ static void assemble(const gx_cuda_source *source, const gx_cuda_code *code, gx_
     append_arguments(text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
     gx_text_append(text, "\nstruct Kernel {\n");
     append_members(text, source->kernel, code->symbol_count);
-    append_constructor(text, source->kernel, code->symbol_count);
+    append_constructor(text, source, code->symbol_count);
     gx_text_append(text, source->methods.size ? source->methods.bytes : "");
     gx_text_append(text, "};\n");
     for (size_t i = 0; i < source->templates.count; i++) {

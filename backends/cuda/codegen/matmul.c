@@ -84,7 +84,7 @@ void gx_cuda_generate_gemm(gx_cuda_source *source) {
     set_templates(source, tiling, has_int4_weights);
     gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
-    gx_cuda_size_method(source, "rows", kernel->row.extent);
+    gx_cuda_rows_method(source);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
     gx_cuda_size_method(source, "depth", matmul->depth.extent);
     gx_cuda_print_operand(source,

@@ -3,12 +3,38 @@
 
 #include "base/dtype.h"
 #include "ir/analysis/operand.h"
+#include "ir/analysis/reads.h"
 
-/* Whether the lanes are one aligned chunk of memory, whose address needs no data. */
+typedef struct mask_survey {
+    gx_algebra *algebra;
+    const gx_cuda_operand *operand;
+    bool is_safe;
+} mask_survey;
+
+static void note_mask_part(void *context, const gx_expr *expr) {
+    mask_survey *seen = context;
+    seen->is_safe &= expr->op != GX_EXPR_BRANCH && expr->op != GX_EXPR_FAULT &&
+                     (expr->op != GX_EXPR_READ ||
+                      (!gx_expr_uses(seen->algebra, expr, seen->operand->line.index) &&
+                       !gx_expr_uses(seen->algebra, expr, seen->operand->source->along.index)));
+}
+
+/* An address is found even for a line that does not exist. So all the data that it may need is what
+ * the mask reads once for each batch, such as where a packed sequence starts. */
+static bool has_safe_address(gx_algebra *algebra, const gx_cuda_operand *operand) {
+    const gx_operand *from = operand->source;
+    if (from->reads.count == 1 || !from->mask)
+        return from->reads.count == 1;
+    mask_survey seen = {algebra, operand, true};
+    gx_expr_visit(algebra, from->mask, note_mask_part, &seen);
+    return seen.is_safe && from->reads.count == 1 + gx_reads_of(algebra, from->mask).count;
+}
+
+/* Whether the lanes are one aligned chunk of memory. */
 static bool lies_in_chunks(gx_algebra *algebra, const gx_cuda_operand *operand,
                            const gx_vector_axis *lanes) {
     const gx_operand *from = operand->source;
-    return gx_operand_is_stored_as(from, operand->type) && from->reads.count == 1 &&
+    return gx_operand_is_stored_as(from, operand->type) && has_safe_address(algebra, operand) &&
            gx_operand_lies_in_runs(algebra, from, lanes->group.index, (int64_t)lanes->count);
 }
 

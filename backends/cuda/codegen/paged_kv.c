@@ -10,6 +10,7 @@
 typedef struct line_survey {
     gx_algebra *algebra;
     gx_dtype type;
+    const gx_attention *attention;
     int64_t code_bits;    /* 0 while no line has codes */
     bool has_loose_codes; /* that do not start at a chunk */
     bool is_paged;
@@ -32,7 +33,9 @@ static bool is_whole_line(line_survey *seen, const gx_operand *line) {
     if ((!has_codes && !gx_operand_is_stored_as(line, seen->type)) || !line->line_start)
         return false;
     int64_t alignment = gx_dim_divisor(line->line_start);
-    seen->is_paged |= line->page_table != NULL;
+    seen->is_paged |= line->page_table &&
+                      (seen->attention->is_decode ||
+                       gx_expr_uses(seen->algebra, line->page_table, seen->attention->key.index));
     if (has_codes) {
         if (seen->code_bits && seen->code_bits != line->quantisation.bits)
             return false;
@@ -65,7 +68,7 @@ static bool are_coded_alike(const gx_operand *keys, const gx_operand *values) {
 
 gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source) {
     const gx_attention *attention = &source->kernel->attention;
-    line_survey keys = {source->algebra, attention->operand_type};
+    line_survey keys = {source->algebra, attention->operand_type, attention};
     line_survey values = keys;
     if (!has_whole_lines(&keys, &attention->keys) || !has_whole_lines(&values, &attention->values))
         return (gx_cuda_lines){0};

@@ -204,7 +204,7 @@ void gx_cuda_generate_row(gx_cuda_source *source) {
     gx_cuda_define(source, "TEAM", shape.team);
     gx_cuda_define(source, "ROWS_ARE_ADJACENT", false);
     gx_text_printf(&source->constants, "\n%s", gx_source_team_cuh);
-    gx_cuda_size_method(source, "rows", kernel->row.extent);
+    gx_cuda_rows_method(source);
     gx_cuda_open_method(source, "void run_row(index_t row, index_t member, bool is_live)");
     gx_printer_bind_index(source->printer, kernel->row.index, "row");
     if (shape.steps > 0)

@@ -31,6 +31,21 @@ void gx_cuda_close_method(gx_cuda_source *source) {
     gx_print_close(source->printer);
 }
 
+void gx_cuda_rows_method(gx_cuda_source *source) {
+    const gx_expr *needed = source->kernel->needed_rows;
+    if (!needed) {
+        gx_cuda_size_method(source, "rows", source->kernel->row.extent);
+        return;
+    }
+    source->reads_needed_rows = true;
+    gx_cuda_open_method(source, "index_t read_needed_rows()");
+    gx_print_line(source->printer, "return %s;", gx_print_expr(source->printer, needed));
+    gx_cuda_close_method(source);
+    gx_cuda_open_method(source, "index_t rows()");
+    gx_print_line(source->printer, "return needed_rows;");
+    gx_cuda_close_method(source);
+}
+
 void gx_cuda_size_method(gx_cuda_source *source, const char *name, const gx_dim *size) {
     gx_cuda_open_method(source, "index_t %s()", name);
     gx_print_line(source->printer, "return %s;", gx_print_dim(source->printer, size));

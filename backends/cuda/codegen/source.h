@@ -35,6 +35,7 @@ typedef struct gx_cuda_source {
     int64_t cluster[3];
     bool strides_over_grid;
     bool uses_scratch;
+    bool reads_needed_rows;
     bool wants_cache;
     bool wants_arch_features;
 
@@ -62,6 +63,10 @@ void gx_cuda_close_method(gx_cuda_source *source);
 
 /* Adds "index_t name()", which gives `size`. */
 void gx_cuda_size_method(gx_cuda_source *source, const char *name, const gx_dim *size);
+
+/* Adds rows(), which stops at the kernel's `needed_rows`. To read those, making the Kernel waits
+ * for the inputs. */
+void gx_cuda_rows_method(gx_cuda_source *source);
 
 /* `size` / `divisor`, rounded up. */
 const gx_dim *gx_cuda_ceil_div(gx_cuda_source *source, const gx_dim *size, int64_t divisor);

@@ -49,6 +49,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .max_slots = GX_CUDA_MAX_SLOTS,
                               .depth_step = 16,
                               .few_scores = 1 << 20,
+                              .packed_tokens = 4096,
                               .has_gated_matmul = true,
                               .decode_queries = GX_CUDA_DECODE_QUERIES,
                               .decodes_in_pages = true,

@@ -372,7 +372,40 @@ def attention(graph, value, earlier):
     return graph.reshape(merged, [*merged.shape[:2], product(merged.shape[2:])])
 
 
+def pooled_encoder(graph, value, earlier):
+    """Attention under a padding mask, some work for each token, and a pool or the first token."""
+    need(value.rank == 3 and value.bound <= 2 and not value.is_empty)
+    batch, length, _ = value.shape
+
+    def lengths(extents, _):
+        ends = graph.numbers.integers(1, extents[1] + 1, (extents[0], 1))
+        mask = (np.arange(extents[1]) < ends) & (graph.numbers.random(extents) < 0.95)
+        mask[:, :1] = True
+        return mask
+
+    mask = graph.input([batch, length], np.bool_, lengths)
+    keys_seen = graph.reshape(mask, [batch, ONE, ONE, length])
+    hidden = graph.constant(graph.pick(-np.inf, -65504))
+    for _ in range(graph.pick(1, 2)):
+        queries, keys, values = (heads_of(graph, value, 2, 8) for _ in range(3))
+        turned = graph.transpose(keys, [0, 1, 3, 2])
+        scores = graph.node("MatMul", [queries, turned], (*queries.shape[:3], length), bound=8)
+        scores = graph.node("Where", [keys_seen, scores, hidden], scores.shape, scores.dtype)
+        weights = graph.node("Softmax", [scores], bound=1, axis=-1)
+        mixed = graph.node("MatMul", [weights, values], queries.shape, bound=2)
+        value = graph.reshape(graph.transpose(mixed, [0, 2, 1, 3]), [batch, length, 16])
+        value = graph.pick(dense, layer_norm, spelt_norm, gelu, steps.unary)(graph, value, earlier)
+        need(value.shape[:2] == (batch, length) and value.rank == 3 and value.bound <= 8)
+    if graph.chance(0.3):
+        return steps.sliced(graph, value, 1, 0, 1)
+    weight = graph.cast(graph.reshape(mask, [batch, length, ONE]), value.dtype)
+    kept = graph.binary("Mul", value, weight)
+    shape = (batch, ONE, value.shape[2])
+    return graph.node("ReduceSum", [kept, graph.integers([1])], shape, bound=8 * value.bound)
+
+
 PATTERNS = {
+    pooled_encoder: 3,
     dense: 8,
     quantised_dense: 1,
     matmul: 3,

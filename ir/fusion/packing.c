@@ -59,6 +59,14 @@ static bool add_term(const packer *pack, maximum *most, const gx_expr *term, gx_
     return true;
 }
 
+static const gx_expr *over_heads(const packer *pack, gx_axis head, const gx_expr *end) {
+    if (!gx_expr_uses(pack->algebra, end, head.index))
+        return end;
+    gx_axis own = gx_axis_new(pack->algebra, head.extent);
+    return gx_expr_reduce(pack->algebra, GX_EXPR_MAX, own,
+                          gx_expr_at(pack->algebra, end, head.index, own.index));
+}
+
 /* The length that the outputs need. If a query within that sees a key beyond it, all are needed. */
 static gx_unit *make_lengths(const packer *pack) {
     const gx_padding *padding = pack->padding;
@@ -66,6 +74,8 @@ static gx_unit *make_lengths(const packer *pack) {
     gx_axis sequence = gx_axis_new(algebra, padding->sequences);
     gx_axis token = gx_axis_new(algebra, padding->length);
     gx_axis query = gx_axis_new(algebra, padding->length);
+    gx_axis head =
+        gx_axis_new(algebra, padding->heads ? padding->heads : gx_dim_constant(algebra, 1));
     const gx_expr *one = gx_expr_integer(algebra, GX_I32, 1);
     maximum wanted = {.value = one};
     maximum seen = {.value = one};
@@ -82,6 +92,8 @@ static gx_unit *make_lengths(const packer *pack) {
                              (gx_batch_token){sequence.index, token.index});
         }
         const gx_expr *end = unit->parts[GX_PART_KEY_END];
+        if (verdict->head)
+            end = gx_expr_at(algebra, end, verdict->head, head.index);
         if (verdict->sequence && verdict->is_packed)
             fits &= add_term(pack, &seen, end, gx_token_at(padding, unit, unit->product->place),
                              (gx_batch_token){sequence.index, query.index});
@@ -89,11 +101,13 @@ static gx_unit *make_lengths(const packer *pack) {
             fits &= add_term(pack, &wanted, end, (gx_batch_token){verdict->sequence, token.index},
                              (gx_batch_token){sequence.index, token.index});
     }
-    const gx_expr *length = gx_expr_reduce(algebra, GX_EXPR_MAX, token, wanted.value);
+    const gx_expr *length =
+        gx_expr_reduce(algebra, GX_EXPR_MAX, token, over_heads(pack, head, wanted.value));
     const gx_expr *is_wanted =
         gx_expr_binary(algebra, GX_EXPR_LESS, index_of(pack, query.index), length);
-    const gx_expr *reach = gx_expr_reduce(algebra, GX_EXPR_MAX, query,
-                                          gx_expr_select(algebra, is_wanted, seen.value, one));
+    const gx_expr *reach =
+        gx_expr_reduce(algebra, GX_EXPR_MAX, query,
+                       gx_expr_select(algebra, is_wanted, over_heads(pack, head, seen.value), one));
     const gx_expr *body =
         gx_expr_select(algebra, gx_expr_binary(algebra, GX_EXPR_LESS_EQUAL, reach, length), length,
                        index_of(pack, padding->length));

@@ -40,21 +40,32 @@ static bool is_early(const gx_padding *padding, const gx_expr *expr) {
 
 /* ---- Attention and pools ---- */
 
-/* The loop through sequences, if the end of the keys depends only on it and on a query's place. */
-static const gx_axis *sequence_loop(const gx_padding *padding, const gx_unit *attention) {
+/* Notes the loops that the end of the keys depends on, if those are a sequence, perhaps a head, and
+ * perhaps a query's place. */
+static void note_attention(gx_padding *padding, const gx_unit *attention) {
+    gx_fusion *fusion = padding->fusion;
     const gx_product *product = attention->product;
     const gx_expr *end = attention->parts[GX_PART_KEY_END];
-    const gx_axis *found = NULL;
-    size_t others = 0;
-    for (size_t i = 0; i < product->axis_count; i++) {
-        if (!gx_expr_uses(padding->fusion->algebra, end, product->axes[i].index))
-            continue;
-        if (product->roles[i] == GX_ROLE_BATCH && !found)
-            found = &product->axes[i];
-        else
-            others += product->roles[i] == GX_ROLE_ROW ? 1 : 2;
+    gx_axis batches[GX_MAX_PRIM_RANK] = {{0}};
+    size_t count = 0;
+    for (size_t i = 0; i < product->axis_count; i++)
+        if (product->roles[i] == GX_ROLE_BATCH &&
+            gx_expr_uses(fusion->algebra, end, product->axes[i].index))
+            batches[count++] = product->axes[i];
+    if (count == 0 || count > 2 || !is_early(padding, end))
+        return;
+    if (!padding->sequences) {
+        padding->sequences = batches[0].extent;
+        padding->length = product->attention.key.extent;
     }
-    return others <= 1 && is_early(padding, end) ? found : NULL;
+    if (!padding->heads)
+        padding->heads = batches[1].extent;
+    if ((count == 2 && batches[1].extent != padding->heads) ||
+        !gx_sizes_match(fusion, batches[0].extent, padding->sequences) ||
+        !gx_sizes_match(fusion, product->attention.key.extent, padding->length))
+        return;
+    verdict_of(padding, attention)->sequence = batches[0].index;
+    verdict_of(padding, attention)->head = batches[1].index;
 }
 
 /* The body of the map or the epilogue that `term` loads, where that is plain to see. */
@@ -294,18 +305,6 @@ static bool can_be_packed(const gx_padding *padding, const gx_unit *unit) {
     others = 0; /* now that the axes are known */
     count_uses(padding, unit, &others);
     return others == 0 && treats_tokens_alike(padding, unit) && !gives_indices(padding, unit);
-}
-
-static void note_attention(gx_padding *padding, const gx_unit *unit) {
-    const gx_axis *loop = sequence_loop(padding, unit);
-    const gx_dim *length = unit->product->attention.key.extent;
-    if (loop && !padding->sequences) {
-        padding->sequences = loop->extent;
-        padding->length = length;
-    }
-    if (loop && gx_sizes_match(padding->fusion, loop->extent, padding->sequences) &&
-        gx_sizes_match(padding->fusion, length, padding->length))
-        verdict_of(padding, unit)->sequence = loop->index;
 }
 
 static bool has_many_tokens(const gx_padding *padding) {

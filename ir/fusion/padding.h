@@ -29,7 +29,12 @@ typedef struct gx_packing_verdict {
     bool is_weight; /* a pool's weight loads it, for all tokens */
     bool is_packed;
     gx_token_axes axes;
-    const gx_dim *sequence; /* of attention whose keys may be packed: its loop through them */
+
+    /* Of attention whose keys may be packed: its loop through sequences, and that through heads if
+     * the end of the keys depends on one, as it can through a bias. */
+    const gx_dim *sequence;
+    const gx_dim *head;
+
     GX_ARRAY(gx_pool) pools;
 } gx_packing_verdict;
 
@@ -37,6 +42,7 @@ typedef struct gx_padding {
     gx_fusion *fusion;
     const gx_dim *sequences;
     const gx_dim *length;
+    const gx_dim *heads; /* NULL if no attention has a `head` */
     size_t count;
     gx_packing_verdict *verdicts; /* by position, for the first `count` units */
 } gx_padding;

@@ -15,6 +15,8 @@ PADDING = "bias = Where(keys_ok, none, lowest)"
 WINDOW = """count = Squeeze(length)  key = Range(zero, count, one)  row = Unsqueeze(key, last)
     age = Sub(row, key)  far = Abs(age)  near = Less(far, window)  seen = And(near, keys_ok)
     bias = Where(seen, none, lowest)"""
+BIASED = """size = Concat<axis = 0>(length, length)  near = Slice(relative, origin, size, middle)
+    hidden = Where(keys_ok, none, lowest)  bias = Add(near, hidden)"""
 HEADS = """@%a = MatMul($, w%)  @%b = Add(@%a, b)  @%c = Reshape(@%b, heads)"""
 LAYER = """@q = Transpose<perm = [0, 2, 1, 3]>(@qc)  @k = Transpose<perm = [0, 2, 3, 1]>(@kc)
     @v = Transpose<perm = [0, 2, 1, 3]>(@vc)  @p = MatMul(@q, @k)  @s = Add(@p, bias)
@@ -35,7 +37,15 @@ def layer(number):
 
 def encoder(feed, pool, bias=PADDING, outputs=("y",), is_static=False):
     text = f"{START} {bias} {layer(1)} {layer(2)} {pool}"
-    integers = {"zero": 0, "one": 1, "window": 9, "first": [0], "along": [1], "last": [-1]}
+    integers = {
+        "zero": 0,
+        "one": 1,
+        "window": 9,
+        "first": [0],
+        "origin": [0, 0],
+        "along": [1],
+        "last": [-1],
+    }
     shapes = {"middle": [1, 2], "heads": [0, 0, 2, WIDTH // 2], "joined": [0, 0, WIDTH]}
     floats = {"none": 0, "tiny": 1e-9, "lowest": np.finfo(np.float32).min}
     constants = {
@@ -44,6 +54,7 @@ def encoder(feed, pool, bias=PADDING, outputs=("y",), is_static=False):
         **{f"w{name}": normal(WIDTH, WIDTH, seed=ord(name), scale=0.15) for name in "qkvo"},
         "b": normal(WIDTH, scale=0.1),
         "scale": normal(WIDTH, seed=1),
+        "relative": normal(2, LONGEST, LONGEST),
         "table": normal(WORDS, WIDTH),
         "positions": normal(LONGEST, WIDTH),
     }
@@ -67,7 +78,7 @@ def is_packed(gx, model, feed, *backend):
 
 
 @pytest.mark.parametrize("pool", POOLS)
-@pytest.mark.parametrize("bias", [PADDING, WINDOW], ids=["padding", "window"])
+@pytest.mark.parametrize("bias", [PADDING, WINDOW, BIASED], ids=["padding", "window", "biased"])
 def test_any_mask_at_several_sizes(gx, pool, bias):
     feeds = [batch(100), batch(6), batch(61, 3), batch(100)]
     feeds[-1]["mask"][:] = np.arange(100) < 17

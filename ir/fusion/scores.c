@@ -207,6 +207,23 @@ static const gx_expr *with_one_bias(gx_scores *scores, const gx_expr *score) {
     return gx_score_sum(fusion->algebra, sorted.rest, gx_scores_line(scores, bias, type));
 }
 
+/* A bias that each run makes should lie along the keys too. */
+static void order_biases(const gx_scores *scores) {
+    gx_fusion *fusion = scores->fusion;
+    const gx_dim *key = gx_scores_key(scores).index;
+    gx_survey survey = gx_survey_expr(fusion, scores->attention->parts[GX_PART_DENSE_SCORE]);
+    for (size_t i = 0; i < survey.uses.count; i++) {
+        const gx_expr *load = survey.uses.items[i].load;
+        gx_unit *bias = gx_loaded_unit(load);
+        if (bias->prim.kind != GX_PRIM_MAP || !gx_unit_is_optional(bias) ||
+            bias->layout.is_chosen || bias->reduction.has_folds || bias->sharing.whole ||
+            !gx_expr_uses(fusion->algebra, load, key))
+            continue;
+        gx_order_for_loops(fusion, load->coordinates, load->rank, &key, 1, bias->layout.order);
+        bias->layout.is_chosen = true;
+    }
+}
+
 /* ---- The pass ---- */
 
 static bool fits_slots(gx_fusion *fusion, const gx_unit *unit) {
@@ -242,5 +259,7 @@ void gx_fusion_prepare_scores(gx_fusion *fusion) {
             scores.may_add_tables = false;
             prepare(&scores, score);
         }
+        if (scores.may_add_tables)
+            order_biases(&scores);
     }
 }

@@ -1,6 +1,6 @@
 /* Gathers and scatters: operators whose indices come from data. */
-#include "base/checked.h"
 #include "ir/ops/families.h"
+#include "ir/ops/known_indices.h"
 #include "ir/ops/lower.h"
 
 #include <inttypes.h>
@@ -12,68 +12,14 @@ typedef struct address {
     gx_data_index checks[GX_MAX_RANK];
 } address;
 
-/* The most operations that are looked through for an index's bounds. */
-#define MOST_BOUND_STEPS 32
-
-typedef struct interval {
-    int64_t low;
-    int64_t high;
-} interval;
-
-/* A load at one place along the last axis, as of an index tuple, meets only those elements. */
-static interval bounds_of_constant(const gx_expr *load) {
-    const gx_tensor *tensor = load->prim->constant;
-    int64_t count = gx_tensor_count(tensor);
-    int64_t first = 0;
-    bool is_column = gx_dim_is_constant(load->coordinates[load->rank - 1], &first);
-    int64_t step = is_column ? tensor->shape[load->rank - 1] : 1;
-    interval found = {INT64_MAX, INT64_MIN};
-    for (int64_t i = is_column ? gx_max(first, 0) : 0; i < count; i += step) {
-        int64_t element = gx_element_integer(tensor->type, tensor->data, i);
-        found = (interval){gx_min(found.low, element), gx_max(found.high, element)};
-    }
-    return found;
-}
-
-/* What is known of an index before any run: it may be constant, or have been clipped. */
-static interval bounds_of(const gx_expr *index, int *steps_left) {
-    const interval any = {INT64_MIN, INT64_MAX};
-    gx_expr_op op = index->op;
-    if ((index->type != GX_I64 && index->type != GX_I32) || (*steps_left)-- <= 0)
-        return any;
-    if (op == GX_EXPR_CONSTANT)
-        return (interval){index->integer, index->integer};
-    if (op == GX_EXPR_LOAD && index->prim->kind == GX_PRIM_CONSTANT)
-        return bounds_of_constant(index);
-    if (op == GX_EXPR_LOAD && index->prim->kind == GX_PRIM_MAP && index->prim->body)
-        return bounds_of(index->prim->body, steps_left);
-    if (op == GX_EXPR_CAST && index->type == GX_I64)
-        return bounds_of(index->operands[0], steps_left);
-    if (op != GX_EXPR_MIN && op != GX_EXPR_MAX)
-        return any;
-    interval right = bounds_of(index->operands[1], steps_left);
-    interval left = bounds_of(index->operands[0], steps_left);
-    if (op == GX_EXPR_MIN)
-        return (interval){gx_min(left.low, right.low), gx_min(left.high, right.high)};
-    return (interval){gx_max(left.low, right.low), gx_max(left.high, right.high)};
-}
-
-static bool is_surely_within(gx_algebra *algebra, const gx_expr *index, const gx_dim *extent) {
-    int steps_left = MOST_BOUND_STEPS;
-    interval bounds = bounds_of(index, &steps_left);
-    return bounds.low >= 0 && bounds.low <= bounds.high && bounds.high < GX_MAX_ELEMENTS &&
-           gx_dim_never_negative(algebra, gx_dim_affine(algebra, extent, 1, -bounds.high - 1));
-}
-
 static void set_from_data(gx_lowering *lowering, address *place, size_t axis,
                           const gx_dim *const *index_at) {
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *extent = lowering->inputs[0]->shape[axis];
     const gx_expr *value = gx_expr_load(algebra, lowering->sources[1], index_at);
-    if (is_surely_within(algebra, value, extent)) {
-        place->at[axis] = gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, value), extent);
+    place->at[axis] = gx_index_needing_no_check(algebra, value, extent);
+    if (place->at[axis])
         return;
-    }
     gx_data_index index = gx_lower_data_index(lowering, value, extent, true);
     place->at[axis] = index.index;
     place->checks[place->check_count++] = index;

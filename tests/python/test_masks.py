@@ -166,3 +166,14 @@ def test_constant_biases_of_heads_and_of_windows(gx, backend):
         joined=np.int64([6, HEADS, 49, 49]),
     )
     gx.matches(model, feed, backend)
+
+
+@pytest.mark.parametrize("changed", [None, (0, 1, 1), (2, 4, 0), (1, 0, 1)])
+def test_constant_indices_that_count_evenly_or_nearly_so(gx, backend, changed):
+    """Exports spread a padding mask by such a gather."""
+    places = np.stack(np.meshgrid([2, 1, 0], np.arange(1, 10, 2), indexing="ij"), 2)
+    if changed:
+        places[changed] += 1
+    feed = filled({"x": (4, 11)})
+    node = onnx.helper.make_node("GatherND", ["x", "places"], ["y"])
+    gx.matches(make_model([node], feed, initializers={"places": places}), feed, backend)

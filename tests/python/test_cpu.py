@@ -177,9 +177,8 @@ def test_attention_over_several_blocks_of_keys(gx, path, depth, columns):
     nodes = [helper.make_node("Attention", list(feeds[0]), ["y"])]
     shapes = {"q": [1, 2, "n", depth], "k": [1, 2, "m", depth], "v": [1, 2, "m", columns]}
     model = make_model(nodes, feeds[0], opset=23, shapes={**shapes, "mask": ["n", "m"]})
-    assert [step["kind"] for step in gx.plan(model, feeds[0], "-b", "cpu")["steps"]] == [
-        "attention"
-    ]
+    kinds = [step["kind"] for step in gx.plan(model, feeds[0], "-b", "cpu")["steps"]]
+    assert kinds == ["row", "attention"]  # the mask's summary comes first
     sweep_with_threads(gx, model, feeds, expected)
 
 

@@ -13,7 +13,7 @@
 
 /* One kernel keeps rows of this length in registers: where neighbouring rows are adjacent, and
  * where they have runs that fill a sector of memory with vectors. */
-#define RESIDENT_COLUMN 1024
+#define RESIDENT_COLUMN 512
 #define RESIDENT_RUNS 16384
 #define SECTOR_BITS 256
 #define LEAST_LANES 4
@@ -23,7 +23,7 @@
 #define LONGEST_WHOLE_ROW (1 << 23)
 
 #define FEWEST_PIXELS 32
-#define ROWS_TO_FILL_DEVICE 4096
+#define ROWS_TO_FILL_DEVICE 32768
 #define MOST_FOLDS 4
 #define MOST_STATISTICS 4
 

@@ -26,6 +26,7 @@ typedef struct window {
     int64_t row_taps; /* that are written out */
     int64_t step;     /* the nearest window that overlaps */
     bool is_strided;
+    bool is_small;
     bool has_rows; /* which all read the same places along the axis */
 } window;
 
@@ -103,7 +104,8 @@ static bool find_window(gx_fusion *fusion, const gx_unit *unit, const gx_expr *f
             if (!gx_dim_uses(algebra, coordinate, index) ||
                 !gx_dim_uses(algebra, coordinate, fold->axis.index))
                 continue;
-            *out = (window){unit->layout.order[i]};
+            *out = (window){unit->layout.order[i],
+                            .is_small = fold->axis.extent->constant <= SMALL_WINDOW};
             find_rows(algebra, coordinate, fold->axis, out);
             if (find_overlap(algebra, coordinate, index, fold->axis.index, out))
                 return true;
@@ -112,14 +114,16 @@ static bool find_window(gx_fusion *fusion, const gx_unit *unit, const gx_expr *f
     return false;
 }
 
-/* Whether every fold of the map is a window. */
+/* Whether every fold of the map is a window. Small strided ones share too little to pay for the
+ * registers. */
 static bool find_windows(gx_fusion *fusion, const gx_unit *unit, const gx_survey *survey,
                          window *out) {
     bool slides = fusion->policy->window_tile > 0 && survey->folds.count > 0 &&
                   survey->folds.count <= MOST_WINDOWS && !survey->has_loops &&
                   !survey->has_faults && !unit->in_place.state;
     for (size_t i = 0; slides && i < survey->folds.count; i++)
-        slides = find_window(fusion, unit, survey->folds.items[i], &out[i]);
+        slides = find_window(fusion, unit, survey->folds.items[i], &out[i]) &&
+                 !(out[i].is_strided && out[i].is_small);
     return slides;
 }
 
@@ -177,7 +181,7 @@ static void prepare(gx_fusion *fusion, gx_unit *unit) {
         const gx_expr *fold = turned.folds.items[i];
         int64_t taps = fold->axis.extent->constant;
         const gx_expr *rows =
-            write_out_rows(fusion->algebra, fold, taps <= SMALL_WINDOW ? taps : found[i].row_taps);
+            write_out_rows(fusion->algebra, fold, found[i].is_small ? taps : found[i].row_taps);
         unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], fold, rows);
     }
     unit->tile = choose_tile(fusion, unit, &found[0], turned.folds.count);

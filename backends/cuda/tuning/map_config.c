@@ -13,6 +13,7 @@ enum {
     LARGE_BLOCK = 256,
     GROUPS_FOR_LARGE_BLOCKS = 1 << 16,
 
+    MASKED_READS_OF_A_WINDOW = 5,
     MOST_LANES_WITH_LOOPS = 8,
     MOST_SUMS = 32, /* that a thread keeps in registers, for all its lanes and stores */
 
@@ -24,10 +25,18 @@ enum {
     LARGE_MAP = 1 << 18
 };
 
+typedef struct loop_signs {
+    bool has_loops;
+    size_t masked_reads;
+} loop_signs;
+
 /* A window counts, also if it is written out. */
 static void note_loop(void *context, const gx_expr *expr) {
-    bool *has_loops = context;
-    *has_loops = *has_loops || expr->op == GX_EXPR_REDUCE || expr->op == GX_EXPR_MULTIPLY_ADD;
+    loop_signs *signs = context;
+    signs->masked_reads += expr->op == GX_EXPR_BRANCH && expr->operands[1]->op == GX_EXPR_READ &&
+                           expr->operands[2]->op == GX_EXPR_CONSTANT;
+    signs->has_loops |= expr->op == GX_EXPR_REDUCE || expr->op == GX_EXPR_MULTIPLY_ADD ||
+                        signs->masked_reads >= MASKED_READS_OF_A_WINDOW;
 }
 
 static size_t lanes_to_fill_a_store(const gx_kernel *kernel) {
@@ -66,8 +75,9 @@ static size_t choose_lanes(const gx_cuda_problem *problem, bool has_loops) {
 }
 
 void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
-    bool has_loops = false;
-    gx_kernel_visit(problem->algebra, problem->kernel, note_loop, &has_loops);
+    loop_signs signs = {0};
+    gx_kernel_visit(problem->algebra, problem->kernel, note_loop, &signs);
+    bool has_loops = signs.has_loops;
     int64_t lanes = (int64_t)choose_lanes(problem, has_loops);
     gx_axis column = problem->kernel->column;
     bool is_light = !has_loops || problem->kernel->stores.count == 1;

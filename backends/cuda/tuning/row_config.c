@@ -17,8 +17,10 @@ enum {
     MOST_HELD_BYTES = 256,       /* of what a member reads for its stores, where rows are many */
     LEAST_TEAM = 4,
 
-    /* Past this many groups in all, threads are plenty, and starting them is what takes time. */
-    MANY_GROUPS = 1 << 17,
+    /* A GPU starts about one block a nanosecond, which then is what many small blocks wait for. */
+    MANY_BLOCKS = 2048,
+    SMALL_BLOCK = 160,
+
     GROUPS_FOR_A_MEMBER = 16 /* of a row that is not resident, before the team grows */
 };
 
@@ -147,11 +149,10 @@ static bool stores_across_rows(const gx_cuda_problem *problem) {
 }
 
 /* The bound on an open number of rows is a power of two, where matmuls change too. */
-static bool has_many_rows(const gx_cuda_problem *problem, int64_t groups) {
-    int64_t rows = MANY_GROUPS;
-    while (rows > 1 && rows * groups > MANY_GROUPS)
-        rows /= 2;
-    return !gx_dim_at_most(problem->algebra, problem->kernel->row.extent, rows);
+static bool has_many_small_blocks(const gx_cuda_problem *problem, int64_t team) {
+    int64_t block_rows = team > GX_CUDA_WARP ? 1 : BLOCK_THREADS / team;
+    return team <= SMALL_BLOCK &&
+           !gx_dim_at_most(problem->algebra, problem->kernel->row.extent, MANY_BLOCKS * block_rows);
 }
 
 static void offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list,
@@ -181,8 +182,8 @@ static void offer_resident(const gx_cuda_problem *problem, gx_cuda_configs *list
         return;
     int64_t snug_steps = gx_min(most_steps, steps_that_fit(problem, (int64_t)lanes.count));
     int64_t snug = is_exact ? gx_min(snug_team(groups, snug_steps), wide) : wide;
-    bool wants_snug =
-        snug < wide && (stores_across_rows(problem) || has_many_rows(problem, groups));
+    bool wants_snug = snug < wide && (stores_across_rows(problem) ||
+                                      (groups <= wide && has_many_small_blocks(problem, wide)));
     int64_t teams[] = {wants_snug ? snug : wide, wide, snug,
                        gx_min(snug_team(groups, usual_steps), wide)};
     for (size_t i = 0; i < GX_COUNT(teams); i++)

@@ -5,6 +5,10 @@
 #include "backends/cuda/codegen/generators.h"
 #include "backends/cuda/codegen/products.h"
 
+#include "base/dtype.h"
+
+#include <limits.h>
+#include <math.h>
 #include <string.h>
 
 static void (*const generators[])(gx_cuda_source *) = {
@@ -94,6 +98,38 @@ static const char *list_choices(gx_arena *arena, const char *chosen, gx_cuda_con
     return text.bytes;
 }
 
+typedef struct loop_tally {
+    gx_algebra *algebra;
+    double turns;
+} loop_tally;
+
+static void tally_loop(void *context, const gx_expr *expr) {
+    loop_tally *tally = context;
+    if (expr->op == GX_EXPR_REDUCE && expr->axis.extent->is_size)
+        tally->turns = fmax(tally->turns, (double)gx_dim_value(tally->algebra, expr->axis.extent));
+}
+
+/* At the sizes of the moment, which is near enough for choosing where blocks run. */
+static int64_t estimate_block_bytes(const gx_cuda_source *source) {
+    const gx_kernel *kernel = source->kernel;
+    if (kernel->kind != GX_KERNEL_MAP && kernel->kind != GX_KERNEL_ROW)
+        return 0;
+    loop_tally tally = {source->algebra, 1};
+    gx_kernel_visit(source->algebra, kernel, tally_loop, &tally);
+    const gx_cuda_config *config = source->config;
+    double stores = (double)kernel->stores.count;
+    double elements = 0;
+    if (kernel->kind == GX_KERNEL_MAP) {
+        elements = (double)(config->threads * config->map.lanes) * stores * (1 + tally.turns);
+    } else {
+        int64_t rows = config->threads / config->row.team *
+                       (config->form == GX_CUDA_COLUMN ? config->row.lanes : 1);
+        elements = (double)rows * tally.turns * ((double)kernel->fold_count + stores);
+    }
+    return (int64_t)fmin(elements * (double)gx_dtype_bits(kernel->slots[0].buffer->type) / CHAR_BIT,
+                         INT32_MAX);
+}
+
 static gx_cuda_code describe_launch(const gx_cuda_source *source) {
     gx_arena *arena = gx_algebra_arena(source->algebra);
     gx_cuda_code code = {
@@ -101,6 +137,7 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .config = gx_cuda_config_text(arena, source->config),
         .threads = (unsigned)source->config->threads,
         .shared_bytes = (unsigned)source->config->shared_bytes,
+        .block_bytes = estimate_block_bytes(source),
         .slot_count = source->kernel->slot_count,
         .strides_over_grid = source->strides_over_grid,
         .uses_scratch = source->uses_scratch,

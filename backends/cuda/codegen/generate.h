@@ -20,6 +20,9 @@ typedef struct gx_cuda_code {
     unsigned shared_bytes;  /* dynamic */
     bool strides_over_grid; /* the grid is cut off at its limit in x, rather than failing */
 
+    /* About what one block moves, in a kernel whose blocks may crowd an SM; else 0. */
+    int64_t block_bytes;
+
     size_t slot_count;
     size_t symbol_count;
     const size_t *symbols; /* the numbers that a launch passes */

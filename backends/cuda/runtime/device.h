@@ -14,6 +14,7 @@ typedef struct gx_cuda_module {
     size_t users;
     cu_module handle; /* NULL for a target, and until it is loaded */
     cu_function function;
+    int blocks_per_sm; /* the most that fit, if its code has `block_bytes`; else 0 */
     bool is_ready;
 } gx_cuda_module;
 

@@ -36,6 +36,7 @@ static const gx_import driver_imports[] = {
     {"cuModuleUnload", offsetof(gx_cuda_driver, module_unload)},
     {"cuModuleGetFunction", offsetof(gx_cuda_driver, module_function)},
     {"cuFuncSetAttribute", offsetof(gx_cuda_driver, function_set)},
+    {"cuOccupancyMaxActiveBlocksPerMultiprocessor", offsetof(gx_cuda_driver, occupancy)},
     {"cuLaunchKernelEx", offsetof(gx_cuda_driver, launch)},
     {"cuStreamBeginCapture_v2", offsetof(gx_cuda_driver, capture_begin)},
     {"cuStreamEndCapture", offsetof(gx_cuda_driver, capture_end)},

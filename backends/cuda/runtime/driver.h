@@ -86,6 +86,7 @@ typedef struct gx_cuda_driver {
     cu_result (*module_unload)(cu_module module);
     cu_result (*module_function)(cu_function *out, cu_module module, const char *name);
     cu_result (*function_set)(cu_function function, int attribute, int value);
+    cu_result (*occupancy)(int *out, cu_function function, int threads, size_t shared_bytes);
     cu_result (*launch)(const cu_launch_config *config, cu_function function, void **arguments,
                         void **extra);
 

@@ -1,11 +1,17 @@
 /* Launches kernels, at once or into a graph. */
 #include "backends/cuda/runtime/device.h"
 
+#include "base/checked.h"
+
 #include <string.h>
 
 enum {
     MOST_BLOCKS_IN_X = INT32_MAX,
-    MOST_BLOCKS_IN_Y_OR_Z = 65535
+    MOST_BLOCKS_IN_Y_OR_Z = 65535,
+
+    /* An SM takes about a microsecond for this much. */
+    CROWDED_BYTES = 64 * 1024,
+    MOST_SPREAD_BLOCKS = 8
 };
 
 /* The generated struct Arguments. Its last two arrays are as long as the kernel needs. */
@@ -48,6 +54,20 @@ static gx_status size_grid(const gx_cuda_code *code, const gx_launch *launch, un
     return GX_OK;
 }
 
+/* Blocks that start early go to the first SMs that the kernel before leaves, as many as fit, so a
+ * small grid would crowd a few SMs and leave the rest idle. Shared memory that the blocks do not
+ * use keeps each SM to its share: the driver adds 1 KiB to each block's, so one more does not fit.
+ */
+static void spread_blocks(const gx_cuda_gpu *gpu, const gx_cuda_program *program,
+                          cu_launch_config *config) {
+    int64_t blocks = config->grid[0];
+    int64_t share = gx_ceil_div(blocks, gpu->sm_count);
+    int64_t surplus = gx_min(program->module->blocks_per_sm, blocks) - share;
+    if (share <= MOST_SPREAD_BLOCKS && surplus * program->code.block_bytes >= CROWDED_BYTES)
+        config->shared_bytes =
+            (unsigned)gx_max(config->shared_bytes, gpu->shared_bytes / (share + 1));
+}
+
 /* `may_overlap` says whether this kernel may start before the one before it has ended, and is left
  * saying so for the next. Nothing overlaps a copy or a set-up kernel, whose results are read early.
  */
@@ -63,8 +83,10 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, boo
     GX_TRY(size_grid(code, launch, config.grid, error));
     if (config.grid[0] == 0 || config.grid[1] == 0 || config.grid[2] == 0)
         return GX_OK;
-    if (*may_overlap)
+    if (*may_overlap) {
         attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
+        spread_blocks(&device->gpu, program, &config);
+    }
     if (code->cluster[0] * code->cluster[1] * code->cluster[2] > 1)
         attributes[config.attribute_count++] = (cu_launch_attribute){
             CU_LAUNCH_CLUSTER, {code->cluster[0], code->cluster[1], code->cluster[2]}};

@@ -2,6 +2,7 @@
  * device still has it loaded or the disk cache holds it. */
 #include "backends/cuda/runtime/device.h"
 
+#include "base/checked.h"
 #include "base/os/environment.h"
 #include "base/os/files.h"
 #include "base/os/threads.h"
@@ -91,9 +92,15 @@ static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *er
         module->handle = handle;
         result = driver->module_function(&module->function, handle, code->entry);
     }
-    if (result == CU_SUCCESS && code->shared_bytes > 0)
+    int64_t most_shared = code->shared_bytes;
+    if (code->block_bytes > 0)
+        most_shared = gx_max(most_shared, device->gpu.shared_bytes / 2); /* see spread_blocks() */
+    if (result == CU_SUCCESS && most_shared > 0)
         result = driver->function_set(module->function, CU_FUNCTION_DYNAMIC_SHARED_BYTES,
-                                      (int)code->shared_bytes);
+                                      (int)most_shared);
+    if (result == CU_SUCCESS && code->block_bytes > 0)
+        result = driver->occupancy(&module->blocks_per_sm, module->function, (int)code->threads,
+                                   code->shared_bytes);
     if (result == CU_SUCCESS && !code->wants_cache)
         result =
             driver->function_set(module->function, CU_FUNCTION_SHARED_PERCENT, ALL_SHARED_PERCENT);

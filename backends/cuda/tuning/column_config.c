@@ -54,10 +54,11 @@ void gx_cuda_offer_column(const gx_cuda_problem *problem, gx_cuda_configs *list)
         estimate(algebra, gx_dim_div(algebra, kernel->row.extent, gx_dim_constant(algebra, lanes)),
                  FEW_GROUPS, MANY_GROUPS);
     int64_t least_width = gx_max(LEAST_WIDTH, LEAST_BLOCK_ROWS / lanes);
-    bool has_passes = kernel->fold_count > 1 || kernel->stores.count > 0;
+    bool wants_registers = kernel->fold_count > 1 || kernel->stores.count > 0 ||
+                           length <= GX_CUDA_WARP * GX_CUDA_MOST_ROW_STEPS;
     int64_t team = LEAST_TEAM;
     while (team * GX_CUDA_MOST_ROW_STEPS < length && team * least_width < GX_CUDA_MOST_THREADS &&
-           (has_passes || groups < problem->gpu->sm_count * BUSY_THREADS_PER_SM / team))
+           (wants_registers || groups < problem->gpu->sm_count * BUSY_THREADS_PER_SM / team))
         team *= 2;
     int64_t width = gx_max(gx_min(USUAL_THREADS / team, GX_CUDA_WARP), least_width);
     while (width > least_width && team * width > LEAST_THREADS &&

@@ -64,6 +64,15 @@ static const gx_expr *term_of(gx_algebra *algebra, const gx_expr *fold) {
 
 /* ---- Deciding ---- */
 
+/* Of the loads that move with the fold. An embedding's token ids, for one, do not. */
+static const gx_use *main_use_along(gx_fusion *fusion, const gx_survey *term, gx_axis axis) {
+    gx_survey moving = {0};
+    for (size_t i = 0; i < term->uses.count; i++)
+        if (gx_expr_uses(fusion->algebra, term->uses.items[i].load, axis.index))
+            GX_PUSH(fusion->arena, moving.uses, term->uses.items[i]);
+    return gx_main_use(fusion, &moving);
+}
+
 /* The length of the fold's runs in memory, if another row's run follows each; else 0. */
 static int64_t find_run(gx_fusion *fusion, const gx_unit *unit, const gx_expr *fold,
                         const gx_expr *load) {
@@ -111,7 +120,7 @@ static bool should_split(splitter *pass, const gx_map_form *form) {
     for (size_t i = 0; i < form->survey.folds.count; i++) {
         const gx_expr *fold = form->survey.folds.items[i];
         gx_survey term = gx_survey_expr(fusion, term_of(algebra, fold));
-        const gx_use *use = gx_main_use(fusion, &term);
+        const gx_use *use = main_use_along(fusion, &term, fold->axis);
         int64_t run = use && !term.has_loops ? find_run(fusion, pass->unit, fold, use->load) : 0;
         if (run == 0 && use && is_whole_row_moment(fusion, pass->unit, fold))
             run = WHOLE_ROW_RUN;

@@ -204,6 +204,14 @@ def test_cuda_reads_an_image_once_for_both_statistics(gx, nvrtc, rng, shape, gro
     assert plan.count("[row") == 1
 
 
+def test_cuda_keeps_a_norm_of_embeddings_in_one_kernel(gx, nvrtc, rng):
+    inputs = {"ids": rng.integers(0, 50, (8, 128))}
+    weights = {"table": np.ones((50, 2048), np.float16), "scale": np.ones(2048, np.float16)}
+    nodes = [node("Gather", "table ids", "rows"), node("LayerNormalization", "rows scale", "y")]
+    staged = gx.stage(make_model(nodes, inputs, ("y",), weights), inputs)
+    assert "1 launch " in gx.run("plan", *staged, "-b", "cuda", "--target", "sm_90").stdout
+
+
 # ---- Reductions ----
 
 

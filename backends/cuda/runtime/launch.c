@@ -11,6 +11,7 @@ enum {
 
     /* An SM takes about a microsecond for this much. */
     CROWDED_BYTES = 64 * 1024,
+    LIGHT_BLOCK_BYTES = 8 * 1024,
     MOST_SPREAD_BLOCKS = 8
 };
 
@@ -63,7 +64,8 @@ static void spread_blocks(const gx_cuda_gpu *gpu, const gx_cuda_program *program
     int64_t blocks = config->grid[0];
     int64_t share = gx_ceil_div(blocks, gpu->sm_count);
     int64_t surplus = gx_min(program->module->blocks_per_sm, blocks) - share;
-    if (share <= MOST_SPREAD_BLOCKS && surplus * program->code.block_bytes >= CROWDED_BYTES)
+    if (share <= MOST_SPREAD_BLOCKS && program->code.block_bytes > LIGHT_BLOCK_BYTES &&
+        surplus * program->code.block_bytes >= CROWDED_BYTES)
         config->shared_bytes =
             (unsigned)gx_max(config->shared_bytes, gpu->shared_bytes / (share + 1));
 }

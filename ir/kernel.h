@@ -119,6 +119,32 @@ typedef struct gx_panels {
     int64_t block;
 } gx_panels;
 
+/* The axes that a loop was flattened from, outermost first, without those of one point. */
+typedef struct gx_digits {
+    size_t count;
+    const gx_dim *const *extents;
+} gx_digits;
+
+/* Along one side of an image, tap t of place p reads pixel p + dilation * t, or where the dilation
+ * is negative, p - dilation * (taps - 1 - t). Pixels count from the start of the padding. */
+typedef struct gx_window_side {
+    const gx_dim *places;
+    gx_axis pixel;
+    int64_t taps;
+    int64_t dilation;
+} gx_window_side;
+
+/* Says that a matmul's rows are [image, place down, place across] and its depth is [plane, tap
+ * down, tap across, channel], and that its left operand depends on the pixel, not on how it was
+ * reached. Planes are whatever else the depth has, such as the taps through a volume. */
+typedef struct gx_convolution {
+    gx_axis image;
+    gx_axis plane;
+    gx_window_side down;
+    gx_window_side across;
+    gx_operand pixel; /* of batch, image, plane and both pixels, along the channel */
+} gx_convolution;
+
 typedef struct gx_matmul {
     gx_axis depth;
     gx_operand left;       /* of batch, row and depth */
@@ -130,6 +156,10 @@ typedef struct gx_matmul {
     bool is_gemv;
     int64_t most_rows; /* of a GEMV; a guard keeps it so */
     gx_panels panels;  /* with elements of 16 bits, `left` fits an int16 too */
+
+    gx_digits row_digits;
+    gx_digits depth_digits;
+    const gx_convolution *convolution; /* NULL unless it is one with a stride of 1 */
 
     /* Columns 2 i and 2 i + 1 are a pair, and argument 1 is the sum of the other one. If it
      * `is_gated`, only the even ones have stores. */

@@ -49,6 +49,13 @@ typedef struct gx_quantisation {
     bool has_code_zero;  /* the zero is absent, or a whole number within the code's bounds */
 } gx_quantisation;
 
+/* offset = start + batch * `batch` + line * `line` + the place along the line. */
+typedef struct gx_strides {
+    int64_t start;
+    int64_t line; /* positive; all three are 0 where the offset has no such form */
+    int64_t batch;
+} gx_strides;
+
 typedef enum gx_operand_kind {
     GX_OPERAND_COMPUTED, /* none of those below */
     GX_OPERAND_ZEROS,
@@ -75,6 +82,7 @@ struct gx_operand {
     const gx_expr *read;
     const gx_dim *line_start;  /* its offset at a line's start, if the line lies side by side */
     const gx_expr *page_table; /* the READ that its offset is looked up by, if any */
+    gx_strides strides;        /* of a matmul's plain operand that has no mask */
     gx_quantisation quantisation;
 
     const gx_expr *condition;

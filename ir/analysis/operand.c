@@ -1,6 +1,7 @@
 #include "ir/analysis/operand.h"
 
 #include "base/dtype.h"
+#include "ir/analysis/convolution.h"
 #include "ir/analysis/quantisation.h"
 #include "ir/analysis/reads.h"
 
@@ -100,10 +101,44 @@ static void fill_in(gx_algebra *algebra, const gx_kernel *kernel, gx_operand *op
     *operand = describe(&(describer){algebra, kernel, along}, operand->value);
 }
 
+/* Takes the term of `index` out of `offset`, and returns its coefficient. */
+static int64_t take_stride(gx_algebra *algebra, const gx_dim **offset, const gx_dim *index) {
+    for (size_t i = 0; i < (*offset)->term_count; i++) {
+        const gx_term *term = &(*offset)->terms[i];
+        if (term->factor_count == 1 && gx_atom_dim(term->factors[0]) == index) {
+            *offset =
+                gx_dim_sub(algebra, *offset, gx_dim_affine(algebra, index, term->coefficient, 0));
+            return term->coefficient;
+        }
+    }
+    return 0;
+}
+
+static void find_strides(gx_algebra *algebra, gx_operand *operand, gx_axis batch, gx_axis line) {
+    const gx_dim *rest = operand->line_start;
+    if (operand->kind != GX_OPERAND_PLAIN || operand->mask || !rest)
+        return;
+    gx_strides strides = {.line = take_stride(algebra, &rest, line.index)};
+    strides.batch = take_stride(algebra, &rest, batch.index);
+    if (gx_dim_is_constant(rest, &strides.start) && strides.line > 0 && strides.batch >= 0)
+        operand->strides = strides;
+}
+
+static void describe_matmul(gx_algebra *algebra, gx_kernel *kernel) {
+    gx_matmul *matmul = &kernel->matmul;
+    fill_in(algebra, kernel, &matmul->left, matmul->depth);
+    fill_in(algebra, kernel, &matmul->right, matmul->depth);
+    find_strides(algebra, &matmul->left, kernel->batch, kernel->row);
+    find_strides(algebra, &matmul->right, kernel->batch, kernel->column);
+    gx_convolution *convolution = gx_convolution_find(algebra, kernel);
+    if (convolution)
+        fill_in(algebra, kernel, &convolution->pixel, convolution->pixel.along);
+    matmul->convolution = convolution;
+}
+
 void gx_kernel_describe(gx_algebra *algebra, gx_kernel *kernel) {
     if (kernel->kind == GX_KERNEL_MATMUL) {
-        fill_in(algebra, kernel, &kernel->matmul.left, kernel->matmul.depth);
-        fill_in(algebra, kernel, &kernel->matmul.right, kernel->matmul.depth);
+        describe_matmul(algebra, kernel);
     } else if (kernel->kind == GX_KERNEL_ATTENTION) {
         gx_attention *attention = &kernel->attention;
         fill_in(algebra, kernel, &attention->queries, attention->depth);

@@ -137,6 +137,8 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
                           .is_gemv = product->matmul.gemv_rows > 0,
                           .most_rows = product->matmul.gemv_rows,
                           .panels = product->matmul.panels,
+                          .row_digits = product->row_digits,
+                          .depth_digits = product->depth_digits,
                           .is_gated = product->matmul.is_gated};
     for (const gx_unit *member = unit; member && member->product; member = member->siblings.next)
         matmul->has_pairs |= member->product->matmul.has_pairs || matmul->is_gated;

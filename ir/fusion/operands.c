@@ -179,6 +179,7 @@ static void flatten_depth(gx_fusion *fusion, gx_unit *unit) {
     gx_axis flat = gx_axes_flatten(fusion, product->depth, product->depth_count, to);
     const gx_rewrite rewrite = {.count = product->depth_count, .from = from, .to = to};
     gx_unit_rewrite(fusion, unit, &rewrite);
+    product->depth_digits = gx_axes_digits(fusion, product->depth, product->depth_count);
     product->depth[0] = flat;
     product->depth_count = 1;
 }

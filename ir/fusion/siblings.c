@@ -27,6 +27,8 @@ static void flatten_roles(gx_fusion *fusion, gx_unit *unit) {
         }
         flat[role] = gx_axes_flatten(fusion, axes, count, to + done);
         done += count;
+        if (role == GX_ROLE_ROW)
+            product->row_digits = gx_axes_digits(fusion, axes, count);
     }
     const gx_rewrite rewrite = {.count = done, .from = from, .to = to};
     gx_unit_rewrite(fusion, unit, &rewrite);

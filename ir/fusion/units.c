@@ -154,6 +154,16 @@ bool gx_sizes_match(gx_fusion *fusion, const gx_dim *left, const gx_dim *right) 
            gx_dim_equal(algebra, left, right);
 }
 
+gx_digits gx_axes_digits(gx_fusion *fusion, const gx_axis *axes, size_t count) {
+    const gx_dim **extents = GX_NEW_ARRAY(fusion->arena, const gx_dim *, count);
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!gx_dim_is(axes[i].extent, 1))
+            extents[kept++] = axes[i].extent;
+    }
+    return (gx_digits){kept, extents};
+}
+
 gx_axis gx_axes_flatten(gx_fusion *fusion, const gx_axis *axes, size_t count,
                         const gx_dim **coordinates) {
     const gx_dim *extents[GX_MAX_PRIM_RANK] = {0};

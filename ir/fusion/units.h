@@ -71,6 +71,9 @@ typedef struct gx_product {
     gx_dtype operand_type;
     const gx_dim *place[GX_MAX_PRIM_RANK]; /* the element of the unit that a sum becomes */
 
+    gx_digits row_digits; /* once the rows are flattened, and the depth */
+    gx_digits depth_digits;
+
     /* The one that does not apply is all zeros. */
     gx_matmul_form matmul;
     gx_attention_form attention;
@@ -228,6 +231,8 @@ double gx_typical_elements(const gx_fusion *fusion, const gx_unit *unit);
 
 /* Records a guard only where the answer is yes. */
 bool gx_sizes_match(gx_fusion *fusion, const gx_dim *left, const gx_dim *right);
+
+gx_digits gx_axes_digits(gx_fusion *fusion, const gx_axis *axes, size_t count);
 
 /* One axis for several, which count row-major. `coordinates` gets each in terms of it. */
 gx_axis gx_axes_flatten(gx_fusion *fusion, const gx_axis *axes, size_t count,

@@ -102,8 +102,9 @@ static gx_status print_kernel(const source_target *target, gx_algebra *algebra,
 #endif
     gx_cuda_code code;
     gx_cuda_gpu gpu = gx_cuda_gpu_of(target->arch);
-    return gx_cuda_generate(&(gx_cuda_problem){algebra, kernel, &gpu, target->precision}, "", &code,
-                            &(gx_text){.arena = gx_algebra_arena(algebra)}, error);
+    gx_cuda_problem problem = gx_cuda_problem_of(algebra, kernel, &gpu, target->precision);
+    return gx_cuda_generate(&problem, "", &code, &(gx_text){.arena = gx_algebra_arena(algebra)},
+                            error);
 }
 
 static gx_status compile(gx_device *device, gx_algebra *algebra, const gx_kernel *kernels,

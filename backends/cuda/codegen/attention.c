@@ -44,19 +44,6 @@ static void define_tiles(gx_cuda_source *source, const gx_cuda_attention_config 
     gx_cuda_define(source, "NEWEST_OFFSET", tiling->newest_offset);
 }
 
-static void print_operands(gx_cuda_source *source) {
-    const gx_kernel *kernel = source->kernel;
-    const gx_attention *attention = &kernel->attention;
-    gx_dtype type = attention->operand_type;
-    const gx_cuda_operand operands[] = {
-        {"queries", "QUERIES", &attention->queries, type, kernel->row},
-        {"keys", "KEYS", &attention->keys, type, attention->key},
-        {"values", "VALUES", &attention->values, type, attention->key}};
-    gx_cuda_define_macro(source, "OPERAND", source->config->arithmetic);
-    for (size_t i = 0; i < GX_COUNT(operands); i++)
-        gx_cuda_print_operand(source, &operands[i]);
-}
-
 static void set_templates(gx_cuda_source *source, const gx_cuda_attention_config *tiling,
                           bool has_pages) {
     bool uses_groups = tiling->wgmma;
@@ -74,10 +61,12 @@ static void set_templates(gx_cuda_source *source, const gx_cuda_attention_config
         source->kernel->attention.is_decode ? gx_source_fused_append_cuh : NULL,
         is_stream ? gx_source_flash_decode_ring_cuh : NULL,
         is_stream ? gx_source_flash_decode_cu : gx_source_attention_cu};
-    source->wants_arch_features = uses_groups;
-    for (size_t i = 0; i < GX_COUNT(templates); i++)
-        if (templates[i])
-            gx_cuda_add_template(source, templates[i]);
+    gx_cuda_add_templates(source, templates, GX_COUNT(templates));
+    if (!uses_groups)
+        return;
+    gx_cuda_arithmetic arithmetic = source->config->arithmetic;
+    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_scores", arithmetic, 64});
+    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_values", arithmetic, 64, true, true});
 }
 
 static void define_tiling(gx_cuda_source *source, const gx_cuda_attention_config *tiling) {
@@ -112,10 +101,7 @@ void gx_cuda_generate_attention(gx_cuda_source *source) {
     gx_cuda_define_macro(source, "IS_DECODE", attention->is_decode);
     gx_cuda_define_macro(source, "HAS_PAGES", lines.are_paged);
     gx_cuda_define(source, "EMPTY_ROWS_ARE_ZERO", attention->empty_rows_are_zero);
-    gx_cuda_size_method(source, "batches", kernel->batch.extent);
-    gx_cuda_size_method(source, "rows", kernel->row.extent);
-    gx_cuda_size_method(source, "key_count", attention->key.extent);
-    print_operands(source);
+    gx_cuda_print_attention_operands(source);
     if (attention->is_decode)
         gx_cuda_print_fused_appends(source);
     if (streams(source) || lines.are_paged)

@@ -129,7 +129,7 @@ static const char *spell_i64(gx_arena *arena, int64_t value) {
 
 static const char *spell_index(gx_printer *printer, int64_t value) {
     const gx_cuda_source *source = printer->context;
-    if (source->is_wide)
+    if (source->problem.is_wide)
         return spell_i64(printer->arena, value);
     return gx_arena_printf(printer->arena, "%" PRId64, value);
 }

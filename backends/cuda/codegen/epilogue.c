@@ -2,7 +2,7 @@
  * and the rest. */
 #include "backends/cuda/codegen/products.h"
 
-#include "base/dtype.h"
+#include "base/checked.h"
 #include "ir/analysis/reads.h"
 
 /* Each takes a register for as long as the product runs. */
@@ -24,6 +24,10 @@ typedef struct store_part {
     GX_ARRAY(gx_store) stores;
     size_t first_side;
     expr_list sides;
+
+    /* Sides that are 16-bit neighbours in memory, all lanes of one after another. They follow the
+     * others and stay as they were loaded: half the registers, and nothing waits for the load. */
+    expr_list packed;
 } store_part;
 
 typedef GX_ARRAY(store_part) part_list;
@@ -86,7 +90,54 @@ static bool is_known_early(gx_algebra *algebra, const gx_vector_axis *lanes,
     return !reads.has_argument && reads.count == 0;
 }
 
-/* Returns the number of side inputs of all parts. */
+static size_t position_of(expr_list list, const gx_expr *expr) {
+    size_t at = 0;
+    while (at < list.count && list.items[at] != expr)
+        at++;
+    return at;
+}
+
+static const gx_expr *neighbour_of(gx_algebra *algebra, const gx_expr *read, size_t distance) {
+    return gx_expr_read(algebra, read->stored, read->slot,
+                        gx_dim_affine(algebra, read->dim, 1, (int64_t)distance));
+}
+
+static bool starts_run(gx_algebra *algebra, expr_list sides, const gx_expr *side, size_t lanes) {
+    if (lanes == 1 || side->op != GX_EXPR_READ ||
+        (side->stored != GX_F16 && side->stored != GX_BF16) ||
+        gx_dim_divisor(side->dim) % (int64_t)lanes != 0)
+        return false;
+    for (size_t lane = 1; lane < lanes; lane++) {
+        if (position_of(sides, neighbour_of(algebra, side, lane)) == sides.count)
+            return false;
+    }
+    return true;
+}
+
+static void pack_sides(gx_algebra *algebra, size_t lanes, expr_list found, store_part *part) {
+    gx_arena *arena = gx_algebra_arena(algebra);
+    for (size_t i = 0; i < found.count; i++) {
+        bool starts = starts_run(algebra, found, found.items[i], lanes);
+        for (size_t lane = 0; starts && lane < lanes; lane++)
+            GX_PUSH(arena, part->packed, neighbour_of(algebra, found.items[i], lane));
+    }
+    for (size_t i = 0; i < found.count; i++) {
+        if (position_of(part->packed, found.items[i]) == part->packed.count)
+            GX_PUSH(arena, part->sides, found.items[i]);
+    }
+}
+
+static size_t count_registers(const store_part *part) {
+    return part->sides.count + part->packed.count / 2;
+}
+
+/* The side input that a part's register holds, or the first of the two. */
+static const gx_expr *side_in(const store_part *part, size_t number) {
+    return number < part->sides.count ? part->sides.items[number]
+                                      : part->packed.items[2 * (number - part->sides.count)];
+}
+
+/* Returns the registers that the side inputs of all parts take. */
 static size_t assign_sides(gx_algebra *algebra, const gx_vector_axis *lanes, part_list parts) {
     size_t total = 0;
     for (size_t i = 0; i < parts.count; i++) {
@@ -100,8 +151,8 @@ static size_t assign_sides(gx_algebra *algebra, const gx_vector_axis *lanes, par
                 find_sides(&search, gx_vector_axis_expr(algebra, lanes, value, lane));
         }
         part->first_side = total;
-        part->sides = search.found;
-        total += search.found.count;
+        pack_sides(algebra, lanes->count, search.found, part);
+        total += count_registers(part);
     }
     return total;
 }
@@ -114,8 +165,8 @@ static size_t count_row_sides(const gx_cuda_source *source, part_list parts) {
         const store_part *part = &parts.items[i];
         bool is_for_some_rows =
             part->condition && gx_expr_uses(source->algebra, part->condition, row);
-        for (size_t side = 0; side < part->sides.count; side++) {
-            if (is_for_some_rows || gx_expr_uses(source->algebra, part->sides.items[side], row))
+        for (size_t side = 0; side < count_registers(part); side++) {
+            if (is_for_some_rows || gx_expr_uses(source->algebra, side_in(part, side), row))
                 count++;
             else if (part->condition)
                 conditional++;
@@ -139,7 +190,7 @@ static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lan
     bind_place(source, lanes->group.index, "group");
     for (size_t i = 0; i < parts.count; i++) {
         const store_part *part = &parts.items[i];
-        if (part->sides.count == 0)
+        if (count_registers(part) == 0)
             continue;
         if (part->condition) {
             const gx_expr *condition =
@@ -147,6 +198,14 @@ static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lan
             gx_print_open(printer, "if (%s)", gx_print_expr(printer, condition));
         }
         print_fetches(printer, part->sides, part->first_side);
+        for (size_t first = 0; first < part->packed.count; first += lanes->count) {
+            const gx_expr *read = part->packed.items[first];
+            bool is_constant = gx_reads_only_constants(source->algebra, source->kernel, read);
+            gx_print_line(printer, "load_packed<%zu, Path::%s>(b%zu + %s, sides + %zu);",
+                          lanes->count, is_constant ? "CONSTANT" : "PLAIN", read->slot,
+                          gx_print_dim(printer, read->dim),
+                          part->first_side + part->sides.count + first / 2);
+        }
         if (part->condition)
             gx_print_close(printer);
     }
@@ -184,6 +243,39 @@ static void print_repair(gx_cuda_source *source, const gx_vector_axis *lanes,
                         gx_arena_printf(printer->arena, "repaired[%zu]", lane));
 }
 
+/* Only what is surely read, and differs from row to row. */
+static void print_prefetches(gx_cuda_source *source, const gx_expr *side, gx_table *seen) {
+    gx_printer *printer = source->printer;
+    if (side->op == GX_EXPR_READ) {
+        const gx_slot *slot = &source->kernel->slots[side->slot];
+        if (gx_table_get_by_address(seen, slot) || gx_printer_takes_data(printer, side->dim) ||
+            !gx_dim_uses(source->algebra, side->dim, source->kernel->row.index))
+            return;
+        gx_table_put_by_address(seen, printer->arena, slot, seen);
+        gx_print_line(printer, "prefetch(address_of(b%zu, (index_t)%s));", side->slot,
+                      gx_print_dim(printer, side->dim));
+    } else if (side->op != GX_EXPR_BRANCH && side->op != GX_EXPR_REDUCE &&
+               !gx_table_get_by_address(seen, side)) {
+        gx_table_put_by_address(seen, printer->arena, side, seen);
+        for (size_t i = 0; i < side->operand_count; i++)
+            print_prefetches(source, side->operands[i], seen);
+    }
+}
+
+static void print_prefetch_method(gx_cuda_source *source, const gx_vector_axis *lanes,
+                                  part_list parts) {
+    gx_table seen = {0};
+    gx_cuda_open_method(source,
+                        "void prefetch_side_inputs(index_t batch, index_t row, index_t group)");
+    bind_place(source, lanes->group.index, "group");
+    for (size_t i = 0; i < parts.count; i++) {
+        for (size_t side = 0; !parts.items[i].condition && side < count_registers(&parts.items[i]);
+             side++)
+            print_prefetches(source, side_in(&parts.items[i], side), &seen);
+    }
+    gx_cuda_close_method(source);
+}
+
 static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lanes, part_list parts,
                                gx_dtype sum_type) {
     gx_printer *printer = source->printer;
@@ -201,28 +293,29 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
         const store_part *part = &parts.items[i];
         gx_print_open(printer, "%s", "");
         bind_sides(printer, part->sides, part->first_side);
+        for (size_t side = 0; side < part->packed.count; side++) {
+            const gx_expr *read = part->packed.items[side];
+            gx_printer_bind(printer, read,
+                            gx_arena_printf(printer->arena, "unpack<%s, %zu>(sides[%zu])",
+                                            gx_cuda_element_type(read->stored), side % 2,
+                                            part->first_side + part->sides.count + side / 2));
+        }
         gx_print_stores(printer, lanes, (gx_stores){part->stores.items, part->stores.count});
         gx_print_close(printer);
     }
     gx_cuda_close_method(source);
 }
 
-/* As many lanes as fill one chunk of the first store. */
-static gx_vector_axis result_lanes(const gx_cuda_source *source, size_t most) {
-    const gx_kernel *kernel = source->kernel;
-    gx_dtype stored = kernel->slots[kernel->stores.items[0].slot].buffer->type;
-    size_t filling = gx_dtype_bits(stored) >= 32 ? 4 : 8;
-    return gx_vector_axis_split(source->algebra, kernel->column, filling < most ? filling : most);
-}
-
 void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes) {
-    gx_vector_axis lanes = result_lanes(source, most_lanes);
+    size_t count = gx_size_min(gx_cuda_result_lanes(source->algebra, source->kernel), most_lanes);
+    gx_vector_axis lanes = gx_vector_axis_of(source->algebra, source->kernel->column, count);
     part_list parts = split_stores(gx_algebra_arena(source->algebra), source->kernel->stores);
     size_t side_count = assign_sides(source->algebra, &lanes, parts);
     gx_cuda_define(source, "RESULT_LANES", (int64_t)lanes.count);
     gx_cuda_define(source, "SIDE_INPUTS", (int64_t)side_count);
     gx_cuda_define(source, "ROW_SIDE_INPUTS", (int64_t)count_row_sides(source, parts));
     print_fetch_method(source, &lanes, parts);
+    print_prefetch_method(source, &lanes, parts);
     print_store_method(source, &lanes, parts, sum_type);
 }
 

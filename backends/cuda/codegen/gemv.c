@@ -61,7 +61,8 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_matmul *matmul = &kernel->matmul;
     const gx_cuda_gemv_config *config = &source->config->gemv;
-    bool has_int4_weights = config->run_chunks > 1;
+    bool has_int4_weights = source->problem.has_int4_weights;
+    gx_cuda_print_dequant_int4(source, false);
     if (!has_int4_weights)
         gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", &matmul->right,
                                                          matmul->operand_type, kernel->column});

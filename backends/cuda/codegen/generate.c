@@ -3,7 +3,6 @@
 #include "backends/cuda/codegen/generate.h"
 
 #include "backends/cuda/codegen/generators.h"
-#include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
 
@@ -20,8 +19,9 @@ static void (*const generators[])(gx_cuda_source *) = {
     [GX_CUDA_RECURRENCE] = gx_cuda_generate_recurrence,
     [GX_CUDA_GEMV] = gx_cuda_generate_gemv,
     [GX_CUDA_GEMM] = gx_cuda_generate_gemm,
-    [GX_CUDA_PERSISTENT_GEMM] = gx_cuda_generate_gemm,
+    [GX_CUDA_PERSISTENT_GEMM] = gx_cuda_generate_persistent_gemm,
     [GX_CUDA_ATTENTION] = gx_cuda_generate_attention,
+    [GX_CUDA_FLASH_ATTENTION] = gx_cuda_generate_flash_attention,
     [GX_CUDA_FLASH_DECODE] = gx_cuda_generate_attention};
 
 /* ../runtime/launch.c fills this in. */
@@ -73,7 +73,7 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
 
 static void assemble(const gx_cuda_source *source, const gx_cuda_code *code, gx_text *text) {
     gx_text_printf(text, "\n#define ENTRY_NAME %s\nusing index_t = %s;\n", code->entry,
-                   source->is_wide ? "i64" : "i32");
+                   source->problem.is_wide ? "i64" : "i32");
     gx_text_printf(text, "constexpr int THREADS = %u;\n", code->threads);
     gx_text_append(text, source->constants.size ? source->constants.bytes : "");
     append_arguments(text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
@@ -140,6 +140,7 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .block_bytes = estimate_block_bytes(source),
         .slot_count = source->kernel->slot_count,
         .strides_over_grid = source->strides_over_grid,
+        .tensor_maps = source->tensor_maps,
         .uses_scratch = source->uses_scratch,
         .wants_cache = source->wants_cache,
         .wants_arch_features = source->wants_arch_features};
@@ -163,16 +164,10 @@ gx_status gx_cuda_generate(const gx_cuda_problem *problem, const char *wish, gx_
                              .algebra = algebra,
                              .kernel = kernel,
                              .gpu = problem->gpu,
-                             .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
                              .constants = {.arena = arena},
                              .methods = {.arena = arena}};
     source.printer = gx_printer_new(algebra, kernel, &gx_cuda_dialect, &source, &source.methods);
-    if (kernel->kind == GX_KERNEL_MATMUL)
-        source.problem.has_int4_weights =
-            gx_cuda_print_dequant_int4(&source, !kernel->matmul.is_gemv);
-    if (kernel->kind == GX_KERNEL_ATTENTION)
-        source.problem.lines = gx_cuda_match_lines(&source);
-    gx_cuda_configs configs = gx_cuda_list_configs(&source.problem);
+    gx_cuda_configs configs = gx_cuda_list_configs(problem);
     if (configs.count == 0)
         return gx_fail(error, GX_UNSUPPORTED, "this GPU has too little shared memory for the %s",
                        gx_kernel_kind_name(kernel->kind));

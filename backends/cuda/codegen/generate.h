@@ -7,6 +7,24 @@
 
 #define GX_CUDA_MAX_SYMBOLS 256
 
+#define GX_CUDA_TENSOR_MAPS 2
+#define GX_CUDA_MAP_RANK 5
+#define GX_CUDA_OPEN_EXTENT (-1) /* as much as the slot's memory holds */
+
+typedef struct gx_cuda_map_dimension {
+    int64_t extent;
+    int64_t stride; /* in bytes */
+    int64_t box;    /* how much of it one copy takes */
+} gx_cuda_map_dimension;
+
+/* A tensor for TMA, innermost dimension first. Its rank is 0 if the kernel does not use it. */
+typedef struct gx_cuda_tensor_map {
+    size_t slot;
+    int64_t offset; /* in bytes */
+    size_t rank;
+    gx_cuda_map_dimension dimensions[GX_CUDA_MAP_RANK];
+} gx_cuda_tensor_map;
+
 /* All that loading and launching need to know. Its pointers are into the algebra's arena. */
 typedef struct gx_cuda_code {
     const char *entry;
@@ -26,6 +44,9 @@ typedef struct gx_cuda_code {
     size_t slot_count;
     size_t symbol_count;
     const size_t *symbols; /* the numbers that a launch passes */
+
+    /* NULL, or the GX_CUDA_TENSOR_MAPS that are the kernel's second parameter. */
+    const gx_cuda_tensor_map *tensor_maps;
 
     /* `Arguments::buffers` has the device's scratch memory after the slots. All kernels share it,
      * so it is for use between wait_for_inputs() and the end. */

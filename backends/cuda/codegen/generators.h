@@ -14,9 +14,6 @@ const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
 /* "Fold::ADD" and so on. */
 const char *gx_cuda_fold_name(gx_expr_op fold);
 
-/* Whether 32 bits hold every index of the kernel. It records the guards that keep this true. */
-bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
-
 /* The operand of a fold at every lane, folded into one value. */
 const char *gx_cuda_print_group_fold(gx_printer *printer, const gx_expr *fold,
                                      const gx_vector_axis *lanes);
@@ -29,6 +26,8 @@ void gx_cuda_generate_sort(gx_cuda_source *source);
 void gx_cuda_generate_recurrence(gx_cuda_source *source);
 void gx_cuda_generate_gemv(gx_cuda_source *source);
 void gx_cuda_generate_gemm(gx_cuda_source *source);
+void gx_cuda_generate_persistent_gemm(gx_cuda_source *source);
 void gx_cuda_generate_attention(gx_cuda_source *source);
+void gx_cuda_generate_flash_attention(gx_cuda_source *source);
 
 #endif

@@ -3,86 +3,65 @@
 #include "backends/cuda/codegen/generators.h"
 #include "backends/cuda/codegen/products.h"
 
+#include "base/checked.h"
+
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_mma_cuh[];
 extern const char gx_source_wgmma_cuh[];
-extern const char gx_source_matmul_pipeline_cuh[];
+extern const char gx_source_tma_cuh[];
+extern const char gx_source_barriers_cuh[];
 extern const char gx_source_dequant_int4_cuh[];
+extern const char gx_source_conv_patches_cuh[];
+extern const char gx_source_matmul_pipeline_cuh[];
 extern const char gx_source_matmul_weights_cuh[];
 extern const char gx_source_matmul_mma_cuh[];
 extern const char gx_source_matmul_wgmma_cuh[];
-extern const char gx_source_barriers_cuh[];
+extern const char gx_source_matmul_roles_cuh[];
 extern const char gx_source_matmul_epilogue_cuh[];
+extern const char gx_source_fragment_epilogue_cuh[];
 extern const char gx_source_persistent_gemm_cu[];
 extern const char gx_source_matmul_cu[];
 
-static bool is_persistent(const gx_cuda_source *source) {
-    return source->config->form == GX_CUDA_PERSISTENT_GEMM;
+static void print_products(gx_cuda_source *source, int64_t columns) {
+    gx_cuda_arithmetic arithmetic = source->config->arithmetic;
+    if (arithmetic != GX_CUDA_SPLIT_F32) {
+        gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_tiles", arithmetic, columns});
+        return;
+    }
+    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_high", GX_CUDA_TF32, columns, true});
+    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_corrections", GX_CUDA_BF16, columns, true});
 }
 
-static void define_tiling(gx_cuda_source *source, const gx_cuda_gemm_config *tiling) {
-    gx_cuda_define(source, "PRODUCERS", tiling->producers);
-    gx_cuda_define(source, "EPILOGUE_THREADS",
-                   is_persistent(source) ? 256 : source->config->threads);
-    gx_cuda_define(source, "TILE_ROWS", tiling->rows);
-    gx_cuda_define(source, "TILE_COLUMNS", tiling->columns);
-    gx_cuda_define(source, "WARPS_DOWN", tiling->warps_down);
-    gx_cuda_define(source, "WARPS_ACROSS", tiling->warps_across);
-    gx_cuda_define(source, "STAGES", tiling->stages);
-    gx_cuda_define(source, "BARRIER_OFFSET", tiling->barrier_offset);
-    gx_cuda_define(source, "EXCHANGE_BARRIER_OFFSET",
-                   source->config->shared_bytes - (int64_t)sizeof(uint64_t));
-    gx_cuda_define(source, "BLOCKS_PER_SM", tiling->blocks_per_sm);
-    gx_cuda_define(source, "SUMS_OFFSET", tiling->sums_offset);
-    gx_cuda_define_macro(source, "SPLIT_K", tiling->split_k);
+static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm) {
+    gx_cuda_define(source, "PRODUCERS", gemm->producers);
+    gx_cuda_define(source, "CONVERTERS", gemm->converters);
+    gx_cuda_define(source, "TILE_ROWS", gemm->rows);
+    gx_cuda_define(source, "TILE_COLUMNS", gemm->columns);
+    gx_cuda_define(source, "COLUMN_RUN", gx_max(gemm->column_run, 2));
+    gx_cuda_define(source, "WARPS_DOWN", gemm->warps_down);
+    gx_cuda_define(source, "WARPS_ACROSS", gemm->warps_across);
+    gx_cuda_define(source, "STAGES", gemm->stages);
+    gx_cuda_define(source, "PATCH_STAGES", gx_max(gemm->patch_stages, 1));
+    gx_cuda_define(source, "BARRIER_OFFSET", gemm->barrier_offset);
+    gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(source->kernel->batch.extent, 1));
+    gx_cuda_define_macro(source, "READS_PATCHES", gemm->tile_width > 0);
+    gx_cuda_define_macro(source, "SPLIT_K", gemm->split_k);
+    gx_cuda_define_macro(source, "IS_IN_CLUSTER", gemm->split_k > 1 || gemm->multicast > 1);
     gx_cuda_define_macro(source, "OPERAND", source->config->arithmetic);
+    source->grid[2] = gx_dim_constant(source->algebra, gemm->split_k);
+    source->cluster[2] = gemm->split_k;
 }
 
-static void set_launch(gx_cuda_source *source, const gx_cuda_gemm_config *tiling) {
-    const gx_kernel *kernel = source->kernel;
-    const gx_dim *tiles[] = {kernel->batch.extent,
-                             gx_cuda_ceil_div(source, kernel->row.extent, tiling->rows),
-                             gx_cuda_ceil_div(source, kernel->column.extent, tiling->columns)};
-    source->grid[0] = gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
-    if (is_persistent(source))
-        source->grid[0] = gx_dim_min(source->algebra, source->grid[0],
-                                     gx_dim_constant(source->algebra, source->gpu->sm_count));
-    source->grid[2] = gx_dim_constant(source->algebra, tiling->split_k);
-    source->cluster[2] = tiling->split_k;
-}
-
-static void set_templates(gx_cuda_source *source, const gx_cuda_gemm_config *tiling,
-                          bool has_int4_weights) {
-    bool uses_groups = tiling->wgmma;
-    gx_cuda_add_template(source, gx_source_tile_cuh);
-    gx_cuda_add_template(source, gx_source_barriers_cuh);
-    gx_cuda_add_template(source, uses_groups ? gx_source_wgmma_cuh : gx_source_mma_cuh);
-    if (has_int4_weights)
-        gx_cuda_add_template(source, gx_source_dequant_int4_cuh);
-    gx_cuda_add_template(source, gx_source_matmul_pipeline_cuh);
-    gx_cuda_add_template(source, gx_source_matmul_weights_cuh);
-    gx_cuda_add_template(source,
-                         uses_groups ? gx_source_matmul_wgmma_cuh : gx_source_matmul_mma_cuh);
-    gx_cuda_add_template(source, gx_source_matmul_epilogue_cuh);
-    gx_cuda_add_template(source, is_persistent(source) ? gx_source_persistent_gemm_cu
-                                                       : gx_source_matmul_cu);
-    source->wants_arch_features = uses_groups;
-}
-
-void gx_cuda_generate_gemm(gx_cuda_source *source) {
+/* What both forms have, up to the templates of their own. */
+static void print_common(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_matmul *matmul = &kernel->matmul;
+    const gx_cuda_gemm_config *gemm = &source->config->gemm;
     gx_dtype type = matmul->operand_type;
-    const gx_cuda_gemm_config *tiling = &source->config->gemm;
     bool has_int4_weights = source->problem.has_int4_weights;
-    define_tiling(source, tiling);
-    if (has_int4_weights)
-        gx_cuda_print_weight_prefetches(source);
-    else
-        gx_cuda_print_prefetches(source);
-    set_launch(source, tiling);
-    set_templates(source, tiling, has_int4_weights);
-    gx_cuda_define(source, "HAS_BATCHES", !gx_dim_is(kernel->batch.extent, 1));
+    gx_cuda_print_dequant_int4(source, true);
+    define_tiles(source, gemm);
+    (has_int4_weights ? gx_cuda_print_weight_prefetches : gx_cuda_print_prefetches)(source);
     gx_cuda_size_method(source, "batches", kernel->batch.extent);
     gx_cuda_rows_method(source);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
@@ -92,4 +71,98 @@ void gx_cuda_generate_gemm(gx_cuda_source *source) {
     gx_cuda_print_operand(
         source, &(gx_cuda_operand){"right", "RIGHT", &matmul->right, type, kernel->column});
     gx_cuda_print_epilogue(source, gx_computing_type(type), GX_MAX_LANES);
+    if (gemm->wgmma)
+        print_products(source, gemm->columns);
+
+    const char *const templates[] = {gx_source_tile_cuh,
+                                     gx_source_barriers_cuh,
+                                     gemm->wgmma ? gx_source_wgmma_cuh : gx_source_mma_cuh,
+                                     has_int4_weights ? gx_source_dequant_int4_cuh : NULL,
+                                     gx_source_matmul_pipeline_cuh,
+                                     gemm->wgmma ? gx_source_matmul_wgmma_cuh : NULL,
+                                     gemm->tile_width > 0 ? gx_source_conv_patches_cuh : NULL,
+                                     gx_source_matmul_weights_cuh};
+    gx_cuda_add_templates(source, templates, GX_COUNT(templates));
+}
+
+static const gx_dim *count_tiles(gx_cuda_source *source, const gx_dim *down) {
+    const gx_kernel *kernel = source->kernel;
+    const gx_dim *tiles[] = {
+        kernel->batch.extent, down,
+        gx_cuda_ceil_div(source, kernel->column.extent, source->config->gemm.columns)};
+    return gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
+}
+
+void gx_cuda_generate_gemm(gx_cuda_source *source) {
+    const gx_cuda_gemm_config *gemm = &source->config->gemm;
+    print_common(source);
+    gx_cuda_define(source, "EPILOGUE_THREADS", source->config->threads);
+    gx_cuda_define(source, "EXCHANGE_BARRIER_OFFSET",
+                   source->config->shared_bytes - (int64_t)sizeof(uint64_t));
+    gx_cuda_define(source, "BLOCKS_PER_SM", gemm->blocks_per_sm);
+    gx_cuda_define(source, "SUMS_OFFSET", gemm->sums_offset);
+    gx_cuda_add_template(source,
+                         gemm->wgmma ? gx_source_matmul_roles_cuh : gx_source_matmul_mma_cuh);
+    gx_cuda_add_template(source, gx_source_matmul_epilogue_cuh);
+    gx_cuda_add_template(source, gx_source_matmul_cu);
+    source->grid[0] =
+        count_tiles(source, gx_cuda_ceil_div(source, source->kernel->row.extent, gemm->rows));
+}
+
+/* Adds what kernels/conv_patches.cuh needs, and returns the number of tiles down the rows. */
+static const gx_dim *print_patches(gx_cuda_source *source, const gx_cuda_gemm_config *gemm) {
+    const gx_convolution *conv = source->kernel->matmul.convolution;
+    gx_cuda_define(source, "TILE_WIDTH", gemm->tile_width);
+    gx_cuda_define(source, "PATCH_HEIGHT", gemm->patch_height);
+    gx_cuda_define(source, "PATCH_WIDTH", gemm->patch_width);
+    gx_cuda_define(source, "PATCH_BYTES", gemm->patch_bytes);
+    gx_cuda_define(source, "PATCH_OFFSET", gemm->patch_offset);
+    gx_cuda_define(source, "CHANNELS", conv->pixel.along.extent->constant);
+    gx_cuda_define(source, "TAPS_DOWN", conv->down.taps);
+    gx_cuda_define(source, "TAPS_ACROSS", conv->across.taps);
+    gx_cuda_define(source, "DILATION_DOWN", conv->down.dilation);
+    gx_cuda_define(source, "DILATION_ACROSS", conv->across.dilation);
+    gx_text_append(&source->constants, "struct Pixel { index_t image, y, x, plane; };\n");
+    gx_cuda_size_method(source, "images", conv->image.extent);
+    gx_cuda_size_method(source, "height", conv->down.places);
+    gx_cuda_size_method(source, "width", conv->across.places);
+    gx_cuda_size_method(source, "planes", conv->plane.extent);
+    gx_cuda_print_operand(source, &(gx_cuda_operand){"patch", "PATCH", &conv->pixel,
+                                                     source->kernel->matmul.operand_type,
+                                                     .convolution = conv});
+    const gx_dim *tiles[] = {
+        conv->image.extent,
+        gx_cuda_ceil_div(source, conv->down.places, gemm->rows / gemm->tile_width),
+        gx_cuda_ceil_div(source, conv->across.places, gemm->tile_width)};
+    return gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
+}
+
+void gx_cuda_generate_persistent_gemm(gx_cuda_source *source) {
+    gx_algebra *algebra = source->algebra;
+    const gx_kernel *kernel = source->kernel;
+    const gx_cuda_gemm_config *gemm = &source->config->gemm;
+    print_common(source);
+    gx_cuda_add_tensor_maps(source);
+    gx_cuda_define(source, "MULTICAST", gemm->multicast);
+    gx_cuda_define(source, "BAND_TILES", gemm->band);
+    gx_cuda_define(source, "BATCHES_ARE_ADJACENT", kernel->matmul.depth_digits.count > 1);
+    gx_cuda_define(source, "TILES_FILL_COLUMNS",
+                   gx_dim_divisor(kernel->column.extent) % gemm->columns == 0);
+    gx_cuda_define(source, "CONSUMER_REGISTERS", gemm->consumer_registers);
+    gx_cuda_define(source, "PRODUCER_REGISTERS", gemm->producer_registers);
+    gx_cuda_define(source, "CONVERTER_REGISTERS", gemm->converter_registers);
+    gx_cuda_define(source, "SIDE_REGISTERS", gemm->side_registers);
+    gx_cuda_add_template(source, gx_source_tma_cuh);
+    gx_cuda_add_template(source, gx_source_fragment_epilogue_cuh);
+    gx_cuda_add_template(source, gx_source_persistent_gemm_cu);
+
+    const gx_dim *down = gemm->tile_width > 0
+                             ? print_patches(source, gemm)
+                             : gx_cuda_ceil_div(source, kernel->row.extent, gemm->rows);
+    const gx_dim *clusters = count_tiles(source, gx_cuda_ceil_div(source, down, gemm->multicast));
+    if (gemm->split_k == 1)
+        clusters = gx_dim_min(algebra, clusters,
+                              gx_dim_constant(algebra, source->gpu->sm_count / gemm->multicast));
+    source->grid[0] = gx_dim_affine(algebra, clusters, gemm->multicast, 0);
+    source->cluster[0] = gemm->multicast;
 }

@@ -59,7 +59,19 @@ static bool lines_are_adjacent(const gx_cuda_source *source, const gx_cuda_opera
 
 static void bind_position(gx_cuda_source *source, const gx_cuda_operand *operand) {
     gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
-    gx_printer_bind_index(source->printer, operand->line.index, "line");
+    const gx_convolution *conv = operand->convolution;
+    if (!conv) {
+        gx_printer_bind_index(source->printer, operand->line.index, "line");
+        return;
+    }
+    gx_printer_bind_index(source->printer, conv->image.index, "line.image");
+    gx_printer_bind_index(source->printer, conv->down.pixel.index, "line.y");
+    gx_printer_bind_index(source->printer, conv->across.pixel.index, "line.x");
+    gx_printer_bind_index(source->printer, conv->plane.index, "line.plane");
+}
+
+static const char *line_type(const gx_cuda_operand *operand) {
+    return operand->convolution ? "Pixel" : "index_t";
 }
 
 static void print_direct(gx_cuda_source *source, const gx_cuda_operand *operand,
@@ -70,9 +82,9 @@ static void print_direct(gx_cuda_source *source, const gx_cuda_operand *operand,
                                     : gx_expr_integer(source->algebra, GX_BOOL, true);
     const gx_dim *start = gx_vector_axis_dim(source->algebra, lanes, from->read->dim, 0);
     gx_printer *printer = source->printer;
-    gx_cuda_open_method(
-        source, "const void *%s(index_t batch, index_t line, index_t group, bool &is_present)",
-        operand->method);
+    gx_cuda_open_method(source,
+                        "const void *%s(index_t batch, %s line, index_t group, bool &is_present)",
+                        operand->method, line_type(operand));
     bind_position(source, operand);
     gx_printer_bind_index(printer, lanes->group.index, "group");
     gx_print_line(printer, "is_present = %s;", gx_print_expr(printer, is_present));
@@ -92,8 +104,8 @@ void gx_cuda_print_values(gx_cuda_source *source, const gx_vector_axis *lanes,
 static void print_computed(gx_cuda_source *source, const gx_cuda_operand *operand,
                            const gx_vector_axis *lanes) {
     gx_dtype type = gx_computing_type(operand->type);
-    gx_cuda_open_method(source, "void %s(index_t batch, index_t line, index_t group, %s *to)",
-                        operand->method, gx_cuda_value_type(type));
+    gx_cuda_open_method(source, "void %s(index_t batch, %s line, index_t group, %s *to)",
+                        operand->method, line_type(operand), gx_cuda_value_type(type));
     bind_position(source, operand);
     gx_cuda_print_values(source, lanes,
                          gx_expr_cast(source->algebra, type, operand->source->value));
@@ -119,5 +131,21 @@ void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operan
     define_for(source, operand, "LANES", is_direct ? 0 : (int64_t)lanes.count);
     define_for(source, operand, "IS_CONSTANT", operand->source->is_constant);
     define_for(source, operand, "LINES_ARE_ADJACENT",
-               !is_direct && lines_are_adjacent(source, operand));
+               !is_direct && !operand->convolution && lines_are_adjacent(source, operand));
+}
+
+void gx_cuda_print_attention_operands(gx_cuda_source *source) {
+    const gx_kernel *kernel = source->kernel;
+    const gx_attention *attention = &kernel->attention;
+    gx_dtype type = attention->operand_type;
+    const gx_cuda_operand operands[] = {
+        {"queries", "QUERIES", &attention->queries, type, kernel->row},
+        {"keys", "KEYS", &attention->keys, type, attention->key},
+        {"values", "VALUES", &attention->values, type, attention->key}};
+    gx_cuda_size_method(source, "batches", kernel->batch.extent);
+    gx_cuda_size_method(source, "rows", kernel->row.extent);
+    gx_cuda_size_method(source, "key_count", attention->key.extent);
+    gx_cuda_define_macro(source, "OPERAND", source->config->arithmetic);
+    for (size_t i = 0; i < GX_COUNT(operands); i++)
+        gx_cuda_print_operand(source, &operands[i]);
 }

@@ -13,18 +13,35 @@ typedef struct gx_cuda_operand {
     const gx_operand *source;
     gx_dtype type;
     gx_axis line;
+    const gx_convolution *convolution; /* if set, a line is a Pixel instead */
 } gx_cuda_operand;
 
 /* Adds the operand's method and its constants _LANES, _IS_CONSTANT and _LINES_ARE_ADJACENT. */
 void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operand);
 
+/* The same for queries, keys and values, with OPERAND and the methods that give their counts. */
+void gx_cuda_print_attention_operands(gx_cuda_source *source);
+
 /* Prints `value` at every lane into `to`, in a method whose `group` says which lanes. */
 void gx_cuda_print_values(gx_cuda_source *source, const gx_vector_axis *lanes,
                           const gx_expr *value);
 
-/* Adds what kernels/dequant_int4.cuh needs, if a matmul's weights are 4-bit codes that it can
- * decode. */
-bool gx_cuda_print_dequant_int4(gx_cuda_source *source, bool needs_order);
+/* Adds WEIGHTS_ARE_INT4, and if so what kernels/dequant_int4.cuh needs. */
+void gx_cuda_print_dequant_int4(gx_cuda_source *source, bool needs_order);
+
+/* Describes the operands that a persistent GEMM fetches by TMA. */
+void gx_cuda_add_tensor_maps(gx_cuda_source *source);
+
+/* A function `name(sums, left, right, adds)` that starts a product of 64 rows. */
+typedef struct gx_cuda_wgmma {
+    const char *name;
+    gx_cuda_arithmetic arithmetic; /* of 16 bits, or tf32 */
+    int64_t columns;
+    bool has_left_in_registers;
+    bool reads_down_lines; /* the right operand's lines hold columns, rather than depth */
+} gx_cuda_wgmma;
+
+void gx_cuda_print_wgmma(gx_cuda_source *source, const gx_cuda_wgmma *product);
 
 /* Adds prefetch_constants(), for the small ones. */
 void gx_cuda_print_prefetches(gx_cuda_source *source);
@@ -35,23 +52,21 @@ void gx_cuda_print_weight_prefetches(gx_cuda_source *source);
 /* Adds what kernels/fused_append.cuh needs. */
 void gx_cuda_print_fused_appends(gx_cuda_source *source);
 
-gx_cuda_lines gx_cuda_match_lines(const gx_cuda_source *source);
-
 /* Adds key_line() and value_line(), for lines that are whole. */
 void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines);
 
 /* ---- Epilogues. A side input is a part that reads memory but does not need the sum, so it can
  * be fetched while the product is still being computed. ---- */
 
-/* Adds fetch_side_inputs() and store_results(), with RESULT_LANES, SIDE_INPUTS and
- * ROW_SIDE_INPUTS, those of them that are fetched anew for each row. */
+/* Adds fetch_side_inputs(), prefetch_side_inputs() and store_results(), with RESULT_LANES,
+ * SIDE_INPUTS and ROW_SIDE_INPUTS, those of them that are fetched anew for each row. */
 void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes);
 
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
 void gx_cuda_print_score(gx_cuda_source *source);
 
 /* Adds key_start() and key_limit(), outside which a query's scores are all masked. HAS_KEY_START
- * and LIMITS_KEYS say whether each helps; unless `is_wanted` they leave all keys. */
+ * and LIMITS_KEYS say whether each helps, and is_dense() is as in gx_key_range; unless `is_wanted` they leave all keys. */
 void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted);
 
 #endif

@@ -18,6 +18,13 @@ void gx_cuda_add_template(gx_cuda_source *source, const char *text) {
     GX_PUSH(source->printer->arena, source->templates, text);
 }
 
+void gx_cuda_add_templates(gx_cuda_source *source, const char *const *texts_or_null, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (texts_or_null[i])
+            gx_cuda_add_template(source, texts_or_null[i]);
+    }
+}
+
 void gx_cuda_open_method(gx_cuda_source *source, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

@@ -28,11 +28,11 @@ typedef struct gx_cuda_source {
     const gx_cuda_gpu *gpu;
     const gx_cuda_config *config;
     gx_printer *printer; /* prints into the open method */
-    bool is_wide;        /* `index_t` has 64 bits; else all counts and extents are below 2^30 */
 
     /* For the generator to set; gx_cuda_code describes them. */
     const gx_dim *grid[3];
     int64_t cluster[3];
+    const gx_cuda_tensor_map *tensor_maps;
     bool strides_over_grid;
     bool uses_scratch;
     bool reads_needed_rows;
@@ -56,6 +56,7 @@ void gx_cuda_define_macro(gx_cuda_source *source, const char *name, int64_t valu
 
 /* Appends the text of a file in kernels/. */
 void gx_cuda_add_template(gx_cuda_source *source, const char *text);
+void gx_cuda_add_templates(gx_cuda_source *source, const char *const *texts_or_null, size_t count);
 
 /* Opens a const, inlined method of Kernel, such as "float left(index_t row, index_t depth)". */
 void gx_cuda_open_method(gx_cuda_source *source, const char *format, ...) GX_PRINTF(2, 3);

@@ -77,7 +77,7 @@ INLINE void compute_coded_scores(QueryTile shuffled_queries, const ScoreBias &bi
 #pragma unroll
     for (int chunk = 0; chunk < KeyCodes::CHUNKS; chunk += 2) {
         u32 words[4];
-        load_matrices(keys.at(lane % 16, lane / 16) + chunk * CHUNK_BYTES, words);
+        load_matrices(shared_address(keys.at(lane % 16, lane / 16) + chunk * CHUNK_BYTES), words);
 #pragma unroll
         for (int step = 0; step < 2 * HALF_CODES; step += 2) {
             const Operands queries = load_operands(shuffled_queries.at(lane % 16, lane / 16) +

@@ -32,8 +32,8 @@ INLINE void compute_scores(QueryTile queries, int warp_query, KeyTile keys, Scor
     begin_products();
 #pragma unroll
     for (int chunk = 0; chunk * CHUNK < DEPTH; chunk += 2)
-        start_product_64(scores[0], own.panel(chunk / 8) + chunk % 8,
-                         keys.panel(chunk / 8) + chunk % 8);
+        wgmma_scores(scores[0], describe_tile(own.panel(chunk / 8) + chunk % 8),
+                     describe_tile(keys.panel(chunk / 8) + chunk % 8), true);
     commit_products();
     wait_for_products<0>();
     pin_sums(scores[0]);
@@ -54,8 +54,8 @@ INLINE void add_values(const Scores &weights, ValueTile values, Running &running
     for (int step = 0; step < WARP_KEYS / 16; step++) {
 #pragma unroll
         for (int panel = 0; panel < ValueTile::PANELS; panel++)
-            start_product_down_lines(running.weighted + 8 * panel, left[step],
-                                     values.panel(panel) + step * 16 * 8);
+            wgmma_values(running.weighted + 8 * panel, left[step],
+                         describe_tile(values.panel(panel) + step * 16 * 8), true);
     }
     commit_products();
     wait_for_products<0>();

@@ -41,6 +41,77 @@ INLINE void arrive_expecting(unsigned long long &barrier, int bytes) {
         : "memory");
 }
 
+// Arrives once all that this thread has fetched so far is in shared memory, by asynchronous copies
+// or, if it says so, by plain stores too. Only those need a fence before wgmma reads them.
+template <bool HAS_STORES> INLINE void arrive_when_fetched(unsigned long long &barrier) {
+    if constexpr (HAS_STORES) {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+                     : "memory");
+        publish_tiles();
+        arrive(barrier);
+    } else {
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+            : "memory");
+    }
+}
+
+// A place in a ring of SLOTS buffers that producers fill and consumers empty, both in order.
+template <int SLOTS> struct Cursor {
+    int slot = 0;
+    int parity = 0; // of the laps so far
+
+    INLINE void advance() {
+        slot = slot + 1 == SLOTS ? 0 : slot + 1;
+        parity ^= slot == 0;
+    }
+
+    INLINE void skip(unsigned count) {
+        parity ^= (slot + count) / SLOTS % 2;
+        slot = (slot + count) % SLOTS;
+    }
+};
+
+template <int SLOTS> struct Ring {
+    unsigned long long full[SLOTS];
+    unsigned long long free[SLOTS];
+
+    // One thread makes them all. The instruction takes registers that a warp shares, and where two
+    // branches of a warp each made some, the assembler let them overwrite each other's.
+    INLINE void make(int producers, int consumer_warps) {
+#pragma unroll
+        for (int slot = 0; slot < SLOTS; slot++) {
+            make_barrier(full[slot], producers);
+            make_barrier(free[slot], consumer_warps);
+        }
+    }
+
+    // A new barrier counts as having ended the phase before its first, so the first lap never
+    // waits.
+    INLINE void wait_until_free(Cursor<SLOTS> at) {
+        wait_for_phase(free[at.slot], at.parity ^ 1);
+    }
+
+    INLINE void wait_until_full(Cursor<SLOTS> at) {
+        wait_for_phase(full[at.slot], at.parity);
+    }
+
+    // For a whole warp to call.
+    INLINE void release(int slot) {
+        if (threadIdx.x % WARP == 0)
+            arrive(free[slot]);
+    }
+};
+
+// One of the block's numbered barriers, for COUNT threads that either wait at it or pass by.
+template <int COUNT> INLINE void meet(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
+}
+
+template <int COUNT> INLINE void pass_by(int barrier) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
+}
+
 // Another block of the cluster, whose shared memory is laid out as this one's.
 class OtherBlock {
     unsigned distance;
@@ -50,6 +121,20 @@ class OtherBlock {
         const unsigned own = shared_address(tile_memory);
         asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(distance) : "r"(own), "r"(number));
         distance -= own;
+    }
+
+    INLINE void arrive(unsigned long long &barrier) const {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(shared_address(&barrier) +
+                                                                          distance)
+                     : "memory");
+    }
+
+    INLINE Sums2 read(const Sums2 *from) const {
+        unsigned low, high;
+        asm volatile("ld.shared::cluster.v2.b32 {%0, %1}, [%2];"
+                     : "=r"(low), "=r"(high)
+                     : "r"(shared_address(from) + distance));
+        return {{bit_cast<sum_t>(low), bit_cast<sum_t>(high)}};
     }
 
     INLINE void send(void *to, Sums2 pair, unsigned long long &barrier) const {
@@ -63,13 +148,20 @@ class OtherBlock {
 
 // The two halves of a meeting of the cluster's threads, which orders no memory.
 INLINE void arrive_in_cluster() {
-#if SPLIT_K > 1
+#if IS_IN_CLUSTER
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 
 INLINE void wait_in_cluster() {
-#if SPLIT_K > 1
+#if IS_IN_CLUSTER
     asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// A whole meeting, which does.
+INLINE void meet_in_cluster() {
+#if IS_IN_CLUSTER
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
 }

@@ -267,6 +267,18 @@ INLINE Lanes<T, COUNT> load(const T *buffer, Index offset, bool is_present = tru
     return lanes;
 }
 
+// COUNT elements of 16 bits, left in pairs in the bits of floats.
+template <int COUNT, Path PATH, class T> INLINE void load_packed(const T *from, float *pairs) {
+    const Words words = load_words<PATH, 2 * COUNT>(from);
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++)
+        pairs[i] = bit_cast<float>(words.at[i]);
+}
+
+template <class T, int HALF> INLINE float unpack(float pair) {
+    return T::decode(bit_cast<u32>(pair) >> 16 * HALF);
+}
+
 // Atomically replaces WIDTH bits, from element `offset` on, by what `change` makes of them.
 template <int WIDTH, class T, class Index, class Change>
 INLINE void update_bits(T *buffer, Index offset, Change change) {

@@ -3,7 +3,12 @@
 
 constexpr int LINE_CHUNKS = 8;
 constexpr int LINE_BYTES = LINE_CHUNKS * CHUNK_BYTES;
-constexpr int K_TILE_BYTES = (TILE_ROWS + TILE_COLUMNS) * LINE_BYTES;
+constexpr int LINE_ELEMENTS = LINE_CHUNKS * CHUNK;
+constexpr int RIGHT_BYTES = TILE_COLUMNS * LINE_BYTES;
+
+// A convolution's patches have a ring of their own, and split float32 weights a second tile.
+constexpr int LEFT_BYTES = READS_PATCHES ? 0 : TILE_ROWS * LINE_BYTES;
+constexpr int K_TILE_BYTES = LEFT_BYTES + (CONVERTERS > 0 ? 2 : 1) * RIGHT_BYTES;
 constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN;
 constexpr int WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
 constexpr int MULTIPLIERS = 32 * WARPS_DOWN * WARPS_ACROSS;
@@ -27,6 +32,21 @@ struct Place {
     int part;
 };
 
+// Gives the block its part of a depth that has `count` pieces of `length` k-tiles each.
+INLINE void share_depth(Place &place, index_t count, int length = 1) {
+    place.part = SPLIT_K > 1 ? blockIdx.z : 0;
+    const index_t first = count * place.part / SPLIT_K;
+    place.first_k_tile = first * length;
+    place.k_tile_count = (count * (place.part + 1) / SPLIT_K - first) * length;
+
+    // A part with no depth takes a k-tile of zeros: a loop that might not run would make the
+    // compiler wait for each asynchronous product.
+    if (place.k_tile_count == 0) {
+        place.first_k_tile = count * length;
+        place.k_tile_count = 1;
+    }
+}
+
 // Returns false for a tile beyond the work that the current sizes leave.
 INLINE bool find_place(const Kernel &kernel, index_t tile, Place &place) {
     const index_t tiles_down = ceil_div(kernel.rows(), TILE_ROWS);
@@ -37,20 +57,31 @@ INLINE bool find_place(const Kernel &kernel, index_t tile, Place &place) {
     place.batch = HAS_BATCHES ? band / tiles_down : 0;
     place.row = (band - place.batch * tiles_down) * TILE_ROWS;
     place.column = (tile - band * tiles_across) * TILE_COLUMNS;
-
-    const index_t k_tiles = ceil_div(kernel.depth(), LINE_CHUNKS * CHUNK);
-    place.part = SPLIT_K > 1 ? blockIdx.z : 0;
-    place.first_k_tile = k_tiles * place.part / SPLIT_K;
-    place.k_tile_count = k_tiles * (place.part + 1) / SPLIT_K - place.first_k_tile;
-
-    // A part with no depth takes a k-tile of zeros: a loop that might not run would make the
-    // compiler wait for each asynchronous product.
-    if (place.k_tile_count == 0) {
-        place.first_k_tile = k_tiles;
-        place.k_tile_count = 1;
-    }
+    share_depth(place, ceil_div(kernel.depth(), LINE_ELEMENTS));
     return true;
 }
+
+// conv_patches.cuh has its own forms of these three.
+#if !READS_PATCHES
+
+// Where in the depth a k-tile starts.
+INLINE index_t first_chunk_of(index_t k_tile) {
+    return k_tile * LINE_CHUNKS;
+}
+
+INLINE index_t count_row_tiles(const Kernel &kernel) {
+    return ceil_div(kernel.rows(), TILE_ROWS);
+}
+
+// Says whether row `row` of the tile's block `block` exists, and gives it or else one that does.
+INLINE bool find_row(const Kernel &kernel, const Place &place, unsigned block, unsigned row,
+                     index_t &found) {
+    const index_t wanted = place.row + (int)(block * 64 + row);
+    found = min(wanted, kernel.rows() - 1);
+    return wanted < kernel.rows();
+}
+
+#endif
 
 INLINE int warp_row() {
     return (unsigned)warp_number() % WARPS_DOWN * WARP_ROWS;
@@ -64,9 +95,9 @@ INLINE unsigned producer() {
     return threadIdx.x - (THREADS - PRODUCERS);
 }
 
-template <auto METHOD, int LANES, int LINES, bool LINES_ARE_ADJACENT>
+template <auto METHOD, int LANES, int LINES, bool LINES_ARE_ADJACENT, int RUN = 2>
 INLINE void fetch_k_tile(const Kernel &kernel, char *k_tile_start, index_t batch,
-                         index_t first_line, index_t line_count, index_t k_tile) {
+                         index_t first_line, index_t line_count, index_t first_chunk) {
     constexpr int CHUNKS = LINES * LINE_CHUNKS;
     const SwizzledTile tile = {k_tile_start};
 #pragma unroll
@@ -74,15 +105,16 @@ INLINE void fetch_k_tile(const Kernel &kernel, char *k_tile_start, index_t batch
         int line = producer() / LINE_CHUNKS;
         int chunk = producer() % LINE_CHUNKS;
         char *to = tile.at(line, chunk) + first * CHUNK_BYTES;
-        line += first / LINE_CHUNKS;
+        line = line_for_runs<RUN>(line) + line_for_runs<RUN>(first / LINE_CHUNKS);
         if constexpr (LINES_ARE_ADJACENT) {
             line = (first + producer()) % LINES;
             chunk = (first + producer()) / LINES;
             to = tile.at(line, chunk);
+            line = line_for_runs<RUN>(line);
         }
         if (CHUNKS % PRODUCERS == 0 || first + producer() < CHUNKS)
             fetch_chunk<METHOD, LANES>(kernel, to, batch, first_line + line,
-                                       k_tile * LINE_CHUNKS + chunk, kernel.depth(),
+                                       first_chunk + chunk, kernel.depth(),
                                        first_line + line < line_count);
     }
 }
@@ -92,13 +124,13 @@ INLINE char *left_k_tile(int stage) {
 }
 
 INLINE char *right_k_tile(int stage) {
-    return left_k_tile(stage) + TILE_ROWS * LINE_BYTES;
+    return left_k_tile(stage) + LEFT_BYTES;
 }
 
 INLINE void fetch_left(const Kernel &kernel, const Place &place, int k_tile, int stage) {
     fetch_k_tile<&Kernel::left, LEFT_LANES, TILE_ROWS, LEFT_LINES_ARE_ADJACENT>(
         kernel, left_k_tile(stage), place.batch, place.row, kernel.rows(),
-        place.first_k_tile + k_tile);
+        (place.first_k_tile + k_tile) * LINE_CHUNKS);
 }
 
 INLINE int next_stage(int stage) {

@@ -12,7 +12,7 @@ class RightProducer {
 
     // A surplus column or run repeats the last. The left operand has zeros for such a run.
     INLINE index_t column_at(int line) const {
-        return min(place.column + line, kernel.columns() - 1);
+        return min(place.column + line_for_runs<COLUMN_RUN>(line), kernel.columns() - 1);
     }
 
     INLINE index_t run_at(int run) const {
@@ -78,9 +78,9 @@ class RightProducer {
     }
 
     INLINE void fetch(int k_tile, int stage) const {
-        fetch_k_tile<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT>(
+        fetch_k_tile<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT, COLUMN_RUN>(
             kernel, right_k_tile(stage), place.batch, place.column, kernel.columns(),
-            place.first_k_tile + k_tile);
+            first_chunk_of(place.first_k_tile + k_tile));
     }
 };
 
@@ -97,7 +97,7 @@ INLINE void prefetch_weights(const Kernel &kernel, const Place &place, int first
             const index_t k_tile = place.first_k_tile + first + (unsigned)item / TILE_COLUMNS;
             bool is_present;
             const void *from =
-                (kernel.*METHOD)(place.batch, column, k_tile * LINE_CHUNKS, is_present);
+                (kernel.*METHOD)(place.batch, column, first_chunk_of(k_tile), is_present);
             if (is_present && column < kernel.columns())
                 prefetch(from);
         }

@@ -1,141 +1,203 @@
-// A matmul's main loop on Hopper. Some warps only fetch, and the others only start asynchronous
+// A matmul's products on Hopper. Some warps only fetch, and the others only start asynchronous
 // products; for each stage, one barrier says that it is full and another that it is free again.
 
+constexpr int K_TILE_STEPS = 4; // each takes two chunks of every line
+constexpr int GROUP_THREADS = 128;
+constexpr int GROUP_BLOCKS = WARP_ROWS / 16; // a warp group's products of 64 rows
+
 // A product that is still running keeps its stage, which only a long ring can afford.
-constexpr int PRODUCTS_RUNNING = STAGES >= 4;
-constexpr bool STORES_OPERANDS = LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT;
+constexpr int PRODUCTS_RUNNING = STAGES >= 4 && CONVERTERS == 0;
+
+// Numbered barriers.
+constexpr int CONSUMERS_DONE = 1;
+constexpr int FIRST_TURN = 2;
+
+// Two groups that split float32 take turns, so that one splits while the other multiplies.
+constexpr bool TAKES_TURNS = CONVERTERS > 0 && MULTIPLIERS == 2 * GROUP_THREADS;
+
+INLINE void start_turns() {
+    if (TAKES_TURNS && warp_number() >= 4)
+        pass_by<MULTIPLIERS>(FIRST_TURN);
+}
 
 struct Barriers {
-    unsigned long long full[STAGES];
-    unsigned long long free[STAGES];
+    Ring<STAGES> k_tiles;
+    unsigned long long converted[STAGES];
+    Ring<PATCH_STAGES> patches;
     unsigned long long inputs_ready;
-    unsigned long long sums_full; // these two serve a block that has several tiles
-    unsigned long long sums_free;
 };
 
 INLINE Barriers &barriers() {
     return *(Barriers *)(tile_memory + BARRIER_OFFSET);
 }
 
-// Arrives once all that this thread has fetched so far is in shared memory.
-INLINE void arrive_when_fetched(unsigned long long &barrier) {
-    if constexpr (STORES_OPERANDS) {
-        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
-                     : "memory");
-        arrive(barrier);
-    } else {
-        asm volatile(
-            "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
-            : "memory");
-    }
-}
-
-// One thread makes them all. The instruction takes registers that a warp shares, and where two
-// branches of a warp each made some, the assembler let them overwrite each other's.
-INLINE void make_barriers() {
-    if (threadIdx.x == 0) {
+INLINE void make_barriers(int producers, int consumer_warps) {
+    barriers().k_tiles.make(producers, consumer_warps);
 #pragma unroll
-        for (int stage = 0; stage < STAGES; stage++) {
-            make_barrier(barriers().full[stage], PRODUCERS);
-            make_barrier(barriers().free[stage], MULTIPLIERS / 32);
-        }
-        make_barrier(barriers().inputs_ready, 1);
-        make_barrier(barriers().sums_full, MULTIPLIERS);
-        make_barrier(barriers().sums_free, EPILOGUE_THREADS);
-    }
-    __syncthreads();
+    for (int stage = 0; stage < STAGES && CONVERTERS > 0; stage++)
+        make_barrier(barriers().converted[stage], CONVERTERS);
 }
 
-struct RingCursor {
-    int stage;
-    int parity; // of the laps so far
+// Which of the tile's blocks of 64 rows this warp group's first is.
+INLINE int first_block() {
+    return (unsigned)warp_number() % WARPS_DOWN / 4 * GROUP_BLOCKS;
+}
 
-    INLINE void advance() {
-        stage = next_stage(stage);
-        parity ^= stage == 0;
+INLINE void pin_fragments(Fragments &sums) {
+#pragma unroll
+    for (int block = 0; block < GROUP_BLOCKS; block++)
+        pin_sums(sums[block]);
+}
+
+// Both forms of multiply_k_tile() add the first `steps` steps of a stage to the sums.
+// `left(block, step)` is the chunk at which those rows start, in groups GROUP_BYTES apart.
+
+#if OPERAND != OPERAND_SPLIT_F32
+
+INLINE void wait_for_k_tile(Cursor<STAGES> at) {
+    barriers().k_tiles.wait_until_full(at);
+}
+
+template <int GROUP_BYTES, int STEPS, class Left>
+INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
+    const unsigned right = chunk_number(right_k_tile(stage));
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+#pragma unroll
+        for (int block = 0; block < GROUP_BLOCKS; block++)
+            wgmma_tiles(sums[block], describe_tile<GROUP_BYTES>(left(block, step)),
+                        describe_tile(right + 2 * step), true);
     }
-};
+    commit_products();
+    wait_for_products<PRODUCTS_RUNNING>();
+}
 
-// Waits for the inputs, and fetches into the empty ring. Returns the number of k-tiles.
-INLINE int fill_ring(const Kernel &kernel, const Place &place, RightProducer &right,
-                     RingCursor &cursor) {
-    const int count = min(STAGES, place.k_tile_count);
+#else
 
-    // A block that starts late must not put all its weights ahead of its first k-tile.
-    const int early = fetch_weights_early(place, right, STAGES,
-                                          [] { return has_ended(barriers().inputs_ready, 0); });
-    if (early == count)
-        prefetch_weights(kernel, place, STAGES);
-    wait_for_inputs();
+// float32 as high + low, where high is a tf32 number. Then
+//
+//     a * b = high(a) * high(b) + a * low(b) + low(a) * b
+//
+// to 2^-21, and the last two terms need only bfloat16, in which one product does both. All have
+// float32's range, so nothing is scaled. An infinity or NaN takes part in the first term alone.
+
+constexpr unsigned TF32_BITS = 0xffffe000u;
+
+INLINE unsigned pack_correction(float whole, float low, bool has_low_first) {
+    unsigned packed;
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
+        : "=r"(packed)
+        : "f"(has_low_first ? whole : low), "f"(has_low_first ? low : whole));
+    return fabsf(whole) < infinity<float>() ? packed : 0;
+}
+
+// The tensor cores cut the right operand to its high part as they read it.
+INLINE unsigned correct_right(float value) {
+    return pack_correction(value, value - bit_cast<float>(bit_cast<u32>(value) & TF32_BITS), true);
+}
+
+INLINE void split_left(unsigned &bits, unsigned &correction) {
+    const float value = bit_cast<float>(bits);
+    if (fabsf(value) < 0x1p127f)
+        bits += 0x1000u; // rounds, once the low bits are cut off
+    correction = pack_correction(value, value - bit_cast<float>(bits & TF32_BITS), false);
+}
+
+// The work of the CONVERTERS threads, who come just before the producers.
+INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
+    constexpr int CHUNKS = RIGHT_BYTES / CHUNK_BYTES;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < count; k_tile++) {
-        complete_k_tile(kernel, place, right, k_tile, k_tile < early);
-        arrive_when_fetched(barriers().full[k_tile]);
-        cursor.advance();
-    }
-    if (early < count)
-        prefetch_weights(kernel, place, STAGES);
-    return count;
-}
-
-// A new barrier counts as having ended the phase before its first, so the first lap never waits.
-INLINE void fetch_k_tiles(const Kernel &kernel, const Place &place, bool is_first_tile,
-                          RingCursor &cursor) {
-    RightProducer right(kernel, place);
-    const int first = is_first_tile ? fill_ring(kernel, place, right, cursor) : 0;
-#pragma unroll 1
-    for (int k_tile = first; k_tile < place.k_tile_count; k_tile++) {
-        wait_for_phase(barriers().free[cursor.stage], cursor.parity ^ 1);
-        fetch_left(kernel, place, k_tile, cursor.stage);
-        right.fetch(k_tile, cursor.stage);
-        arrive_when_fetched(barriers().full[cursor.stage]);
+        barriers().k_tiles.wait_until_full(cursor);
+        const Sums4 *from = (const Sums4 *)right_k_tile(cursor.slot) + threadIdx.x % CONVERTERS;
+#pragma unroll 4
+        for (int first = 0; first < CHUNKS; first += CONVERTERS) {
+            const Sums4 four = from[first];
+            *(uint4 *)(from + CHUNKS + first) =
+                make_uint4(correct_right(four.at[0]), correct_right(four.at[1]),
+                           correct_right(four.at[2]), correct_right(four.at[3]));
+        }
+        publish_tiles();
+        arrive(barriers().converted[cursor.slot]);
         cursor.advance();
     }
 }
 
-INLINE void free_stage(int stage) {
-    if (threadIdx.x % 32 == 0)
-        arrive(barriers().free[stage]);
+INLINE void wait_for_k_tile(Cursor<STAGES> at) {
+    wait_for_phase(barriers().converted[at.slot], at.parity);
 }
 
-INLINE void multiply_k_tiles(const Place &place, RingCursor &cursor, Fragments &sums) {
-    const int left_offset = warp_row() / 64 * 64 * LINE_BYTES;
-    const int right_offset = warp_column() * LINE_BYTES;
+// The tensor cores add with rounding toward zero, so they are given only short sums.
+template <int GROUP_BYTES, int STEPS, class Left>
+INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
+    const unsigned right = chunk_number(right_k_tile(stage));
+    const unsigned row = threadIdx.x % GROUP_THREADS / WARP * 16 + threadIdx.x % 16;
+    const unsigned own =
+        row / 8 * (GROUP_BYTES / CHUNK_BYTES) + row % 8 * LINE_CHUNKS + threadIdx.x % WARP / 16;
+#pragma unroll
+    for (int block = 0; block < GROUP_BLOCKS; block++) {
+        unsigned high[STEPS][4];
+        unsigned corrections[STEPS][4];
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const unsigned chunk = left(block, step) + own;
+            load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * STEPS; i++) {
+            split_left(high[i / 4][i % 4], corrections[i / 4][i % 4]);
+            asm volatile("" : "+r"(high[i / 4][i % 4]), "+r"(corrections[i / 4][i % 4])::"memory");
+        }
+        float part[TILE_COLUMNS / 8][4];
+        if constexpr (TAKES_TURNS)
+            meet<MULTIPLIERS>(FIRST_TURN + warp_number() / 4);
+        begin_products();
+#pragma unroll
+        for (int step = 0; step < STEPS; step++)
+            wgmma_corrections(part, corrections[step],
+                              describe_tile(right + RIGHT_BYTES / CHUNK_BYTES + 2 * step),
+                              step > 0);
+#pragma unroll
+        for (int step = 0; step < STEPS; step++)
+            wgmma_high(part, high[step], describe_tile(right + 2 * step), true);
+        commit_products();
+        if constexpr (TAKES_TURNS)
+            pass_by<MULTIPLIERS>(FIRST_TURN + 1 - warp_number() / 4);
+        wait_for_products<0>();
+        pin_sums(part);
+#pragma unroll
+        for (int i = 0; i < TILE_COLUMNS / 2; i++)
+            sums[block][i / 4][i % 4] += part[i / 4][i % 4];
+    }
+}
+
+#endif
+
+// Multiplies k-tiles that have both operands. It calls `release` with each stage that it is done
+// with, and `when_started` once it has started the last product.
+template <class Release, class Started>
+INLINE void multiply_k_tiles(int count, Cursor<STAGES> &cursor, Fragments &sums, Release release,
+                             Started when_started) {
+    const unsigned first_line = first_block() * 64;
     int k_tile = 0;
     int earlier_stage = 0;
-    pin_sums(sums[0]);
+    pin_fragments(sums);
 #pragma unroll 1
     do {
-        wait_for_phase(barriers().full[cursor.stage], cursor.parity);
-        publish_tiles();
-        start_group_product(left_k_tile(cursor.stage) + left_offset,
-                            right_k_tile(cursor.stage) + right_offset, sums[0]);
-        wait_for_products<PRODUCTS_RUNNING>();
+        wait_for_k_tile(cursor);
+        const unsigned rows = chunk_number(left_k_tile(cursor.slot)) + first_line * LINE_CHUNKS;
+        multiply_k_tile<8 * LINE_BYTES, K_TILE_STEPS>(
+            [&](int block, int step) { return rows + block * 64 * LINE_CHUNKS + 2 * step; },
+            cursor.slot, sums);
         if (k_tile >= PRODUCTS_RUNNING)
-            free_stage(PRODUCTS_RUNNING ? earlier_stage : cursor.stage);
-        earlier_stage = cursor.stage;
+            release(PRODUCTS_RUNNING ? earlier_stage : cursor.slot);
+        earlier_stage = cursor.slot;
         cursor.advance();
-    } while (++k_tile < place.k_tile_count);
+    } while (++k_tile < count);
+    when_started();
     wait_for_products<0>();
-    pin_sums(sums[0]);
+    pin_fragments(sums);
     if constexpr (PRODUCTS_RUNNING)
-        free_stage(earlier_stage);
-}
-
-// For a block with one tile. Calls `meanwhile` where a thread has time to spare.
-template <class Meanwhile>
-INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
-                     Fragments &sums) {
-    RingCursor cursor = {};
-    make_barriers();
-    if (warp_number() >= MULTIPLIERS / 32) {
-        fetch_k_tiles(kernel, place, true, cursor);
-        meanwhile();
-    } else {
-        wait_for_inputs();
-        if (threadIdx.x == 0)
-            arrive(barriers().inputs_ready);
-        meanwhile();
-        multiply_k_tiles(place, cursor, sums);
-    }
+        release(earlier_stage);
 }

@@ -2,13 +2,6 @@
 // Sums are held in 16 x 8 fragments, as the tensor cores hold them: a lane has rows lane / 4 and
 // lane / 4 + 8, and in each the columns 2 * (lane % 4) and the next.
 
-INLINE void load_matrices(const char *line, unsigned (&to)[4]) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(line))
-                 : "memory");
-}
-
 INLINE void load_matrices_transposed(const char *line, unsigned (&to)[4]) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -92,7 +85,7 @@ INLINE void multiply_operands(float (&sums)[4], const Operands &rows, const Oper
 
 INLINE Operands load_operands(const char *line) {
     Operands operands;
-    load_matrices(line, operands.whole);
+    load_matrices(shared_address(line), operands.whole);
     operands.prepare();
     return operands;
 }

@@ -23,6 +23,8 @@ template <class Then, class Otherwise> struct Choose<false, Then, Otherwise> {
     typedef Otherwise Type;
 };
 
+template <int NUMBER> struct Number { static constexpr int VALUE = NUMBER; };
+
 template <class A, class B> constexpr bool IS_SAME = false;
 template <class A> constexpr bool IS_SAME<A, A> = true;
 template <class T> constexpr bool IS_FLOAT = IS_SAME<T, float> || IS_SAME<T, double>;

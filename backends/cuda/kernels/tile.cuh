@@ -51,6 +51,18 @@ template <int STILL_PENDING> INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
 
+// Orders the writes to shared memory that this thread has seen before wgmma's reads.
+INLINE void publish_tiles() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+INLINE void load_matrices(unsigned line, unsigned (&to)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(line)
+                 : "memory");
+}
+
 INLINE unsigned pack_operands(float low, float high) {
     return OPERAND == OPERAND_BF16 ? pack_pair<BF16>(low, high) : pack_pair<F16>(low, high);
 }
@@ -70,8 +82,8 @@ INLINE void store_chunk(char *to, const sum_t (&values)[CHUNK]) {
 // gives the address of a chunk that lies in memory just as it is needed.
 constexpr int DIRECT = 0;
 
-template <auto METHOD, int LANES>
-INLINE void fetch_chunk(const Kernel &kernel, char *to, index_t batch, index_t line, index_t chunk,
+template <auto METHOD, int LANES, class Line>
+INLINE void fetch_chunk(const Kernel &kernel, char *to, index_t batch, Line line, index_t chunk,
                         index_t length, bool is_wanted) {
     if constexpr (LANES == DIRECT) {
         bool is_present;
@@ -88,6 +100,14 @@ INLINE void fetch_chunk(const Kernel &kernel, char *to, index_t batch, index_t l
         }
         store_chunk(to, values);
     }
+}
+
+// In each 8 columns of a product, the tensor cores give a lane two neighbours. If place `place` of
+// the right operand's tile holds this line instead of its own, the lane gets a *run* of RUN
+// neighbours in each *span* of 4 * RUN columns. It only moves the bits of `place` about.
+template <int RUN> INLINE constexpr int line_for_runs(unsigned place) {
+    const unsigned within = place % (4 * RUN);
+    return RUN == 2 ? place : place - within + within % 8 / 2 * RUN + within / 8 * 2 + within % 2;
 }
 
 // Reads COUNT neighbouring sums from shared memory in as few accesses as their alignment allows.

@@ -38,6 +38,7 @@ static const gx_import driver_imports[] = {
     {"cuFuncSetAttribute", offsetof(gx_cuda_driver, function_set)},
     {"cuOccupancyMaxActiveBlocksPerMultiprocessor", offsetof(gx_cuda_driver, occupancy)},
     {"cuLaunchKernelEx", offsetof(gx_cuda_driver, launch)},
+    {"cuTensorMapEncodeTiled", offsetof(gx_cuda_driver, encode_tensor_map)},
     {"cuStreamBeginCapture_v2", offsetof(gx_cuda_driver, capture_begin)},
     {"cuStreamEndCapture", offsetof(gx_cuda_driver, capture_end)},
     {"cuGraphDestroy", offsetof(gx_cuda_driver, graph_destroy)},

@@ -29,6 +29,11 @@ enum {
     CU_LAUNCH_CLUSTER = 4,
     CU_LAUNCH_PROGRAMMATIC = 6,
 
+    CU_MAP_UINT16 = 1,
+    CU_MAP_UINT32 = 2,
+    CU_MAP_SWIZZLE_128_BYTES = 3,
+    CU_MAP_PROMOTE_256_BYTES = 3,
+
     CU_POINTER_DEVICE_ADDRESS = 3,
     CU_STREAM_IS_NON_BLOCKING = 1,
     CU_EVENT_IS_UNTIMED = 2,
@@ -40,6 +45,10 @@ typedef struct cu_launch_attribute {
     int id;
     _Alignas(8) unsigned value[16];
 } cu_launch_attribute;
+
+typedef struct cu_tensor_map {
+    _Alignas(64) char opaque[128];
+} cu_tensor_map;
 
 typedef struct cu_launch_config {
     unsigned grid[3];
@@ -89,6 +98,11 @@ typedef struct gx_cuda_driver {
     cu_result (*occupancy)(int *out, cu_function function, int threads, size_t shared_bytes);
     cu_result (*launch)(const cu_launch_config *config, cu_function function, void **arguments,
                         void **extra);
+
+    cu_result (*encode_tensor_map)(cu_tensor_map *out, int type, unsigned rank, cu_address start,
+                                   const uint64_t *extents, const uint64_t *strides,
+                                   const unsigned *box, const unsigned *element_strides,
+                                   int interleave, int swizzle, int promotion, int fill);
 
     cu_result (*capture_begin)(cu_stream stream, int mode);
     cu_result (*capture_end)(cu_stream stream, cu_graph *out);

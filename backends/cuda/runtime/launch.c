@@ -41,6 +41,43 @@ static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch
     }
 }
 
+/* An open extent covers the whole span, so that a recording serves every size in its bucket. Lines
+ * past the current size then hold stale numbers, whose sums are never stored. */
+static cu_result encode_map(const gx_cuda_driver *driver, const gx_cuda_tensor_map *map,
+                            gx_span span, cu_tensor_map *out) {
+    static const unsigned every_element[GX_CUDA_MAP_RANK] = {1, 1, 1, 1, 1};
+    uint64_t extents[GX_CUDA_MAP_RANK];
+    uint64_t strides[GX_CUDA_MAP_RANK];
+    unsigned box[GX_CUDA_MAP_RANK];
+    int64_t element_bytes = map->dimensions[0].stride;
+    int64_t room = (int64_t)span.size - map->offset - element_bytes;
+    for (size_t i = 0; i < map->rank; i++) {
+        const gx_cuda_map_dimension *dimension = &map->dimensions[i];
+        int64_t extent = dimension->extent;
+        if (extent == GX_CUDA_OPEN_EXTENT)
+            extent = gx_min(gx_max(room, 0) / dimension->stride + 1, INT32_MAX);
+        room -= (extent - 1) * dimension->stride;
+        extents[i] = (uint64_t)extent;
+        strides[i] = (uint64_t)dimension->stride;
+        box[i] = (unsigned)dimension->box;
+    }
+    return driver->encode_tensor_map(
+        out, element_bytes == 2 ? CU_MAP_UINT16 : CU_MAP_UINT32, (unsigned)map->rank,
+        gx_cuda_span_address(span) + (cu_address)map->offset, extents, strides + 1, box,
+        every_element, 0, CU_MAP_SWIZZLE_128_BYTES, CU_MAP_PROMOTE_256_BYTES, 0);
+}
+
+static gx_status encode_maps(const gx_cuda_driver *driver, const gx_cuda_code *code,
+                             const gx_launch *launch, cu_tensor_map *out, gx_error *error) {
+    for (size_t i = 0; code->tensor_maps && i < GX_CUDA_TENSOR_MAPS; i++) {
+        const gx_cuda_tensor_map *map = &code->tensor_maps[i];
+        if (map->rank > 0)
+            GX_TRY(gx_cuda_check(driver, encode_map(driver, map, launch->spans[map->slot], &out[i]),
+                                 "describe a tensor to TMA", error));
+    }
+    return GX_OK;
+}
+
 static gx_status size_grid(const gx_cuda_code *code, const gx_launch *launch, unsigned grid[3],
                            gx_error *error) {
     for (size_t axis = 0; axis < 3; axis++) {
@@ -96,7 +133,9 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, boo
 
     launch_arguments arguments;
     fill_arguments(device, launch, &arguments);
-    void *pointers[] = {&arguments};
+    cu_tensor_map maps[GX_CUDA_TENSOR_MAPS] = {0};
+    GX_TRY(encode_maps(&device->driver, code, launch, maps, error));
+    void *pointers[] = {&arguments, maps};
     cu_result result = device->driver.launch(&config, program->module->function, pointers, NULL);
     return gx_cuda_check(&device->driver, result, "launch a kernel", error);
 }

@@ -222,7 +222,8 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
     for (size_t i = 0; i < count; i++) {
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
-        const gx_cuda_problem problem = {algebra, &kernels[i], &device->gpu, device->precision};
+        const gx_cuda_problem problem =
+            gx_cuda_problem_of(algebra, &kernels[i], &device->gpu, device->precision);
         GX_TRY(gx_cuda_generate(&problem, wish ? wish : "", &made[i].code, &text, error));
         if (made[i].code.uses_scratch)
             GX_TRY(gx_cuda_ensure_scratch(device, error));

@@ -3,6 +3,8 @@
 
 #include "base/dtype.h"
 
+#include <math.h>
+
 #define WARP_QUERIES 16
 #define GROUP_SIDE 64 /* the queries, keys and channels of a warp group's product */
 
@@ -107,7 +109,10 @@ static bool spread_over_groups(const gx_cuda_problem *problem, gx_cuda_attention
     tiling->wgmma = true;
     tiling->query_warps = blocks_per_sm > 3 && queries > 2 * GROUP_SIDE ? 8 : 4;
     tiling->key_warps = blocks_per_sm <= (tiling->width > GROUP_SIDE ? 1 : 2) ? 2 : 1;
-    if (blocks_per_sm <= 1 && tiling->width <= GROUP_SIDE)
+    if (gx_max(tiling->depth, tiling->width) > 2L * GROUP_SIDE) {
+        tiling->query_warps = 4;
+        tiling->key_warps = 1;
+    } else if (blocks_per_sm <= 1 && tiling->width <= GROUP_SIDE)
         tiling->key_warps = 3;
     tiling->warp_keys = GROUP_SIDE;
     tiling->split_k = 1;
@@ -140,6 +145,9 @@ static bool choose_warps(const gx_cuda_problem *problem, gx_cuda_attention_confi
             tiling->warp_keys /= 2;
         else if (tiling->key_warps > 1)
             tiling->key_warps /= 2;
+        else if (tiling->query_warps > 1 &&
+                 shared_bytes(tiling, kernel->attention.operand_type) > problem->gpu->shared_bytes)
+            tiling->query_warps /= 2;
         else
             break;
     }
@@ -209,14 +217,32 @@ static bool choose_stream(const gx_cuda_problem *problem, const gx_cuda_lines *l
     return true;
 }
 
+/* Says whether it is the better kernel, as it is once most SMs have a warp group's work. */
+static bool offer_flash(const gx_cuda_problem *problem, const gx_cuda_attention_config *tiling,
+                        gx_cuda_configs *list) {
+    gx_algebra *algebra = problem->algebra;
+    const gx_kernel *kernel = problem->kernel;
+    if (!problem->gpu->has_wgmma || kernel->attention.operand_type == GX_F32 ||
+        kernel->attention.is_decode || problem->lines.are_paged || problem->is_wide)
+        return false;
+    gx_cuda_attention_size size = {gx_cuda_size_class(algebra, kernel->batch.extent, 32, 256),
+                                   gx_cuda_size_class(algebra, kernel->row.extent, 128, 2048), 0,
+                                   tiling->depth, tiling->width};
+    if (!gx_dim_is_constant(kernel->attention.key.extent, &size.keys))
+        size.keys = size.queries;
+    gx_cuda_offer_flash_attention(problem, size, list);
+    double groups = (double)size.batches * (double)gx_ceil_div(size.queries, GROUP_SIDE);
+    return size.queries > GROUP_SIDE / 2 && groups >= 0.9 * problem->gpu->sm_count;
+}
+
 static void offer(const gx_cuda_problem *problem, gx_cuda_form form, int64_t shared,
-                  gx_cuda_attention_config tiling, gx_cuda_configs *list) {
+                  gx_cuda_attention_config tiling, double time, gx_cuda_configs *list) {
     gx_dtype type = problem->kernel->attention.operand_type;
     tiling.padded_depth = padded(&tiling, tiling.depth);
     tiling.padded_width = padded(&tiling, tiling.width);
     gx_cuda_offer(problem, list,
                   (gx_cuda_config){form, GX_CUDA_WARP * tiling.query_warps * tiling.key_warps,
-                                   shared, gx_cuda_arithmetic_for(problem, type),
+                                   shared, gx_cuda_arithmetic_for(problem, type), time,
                                    .attention = tiling});
 }
 
@@ -229,12 +255,14 @@ void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *li
         tiling.slot_bytes = slot_bytes(&tiling, type);
         tiling.newest_offset = stream_query_bytes(&tiling, type);
         tiling.ring_offset = ring_offset(&tiling, type);
-        offer(problem, GX_CUDA_FLASH_DECODE, stream_bytes(&tiling, type), tiling, list);
+        offer(problem, GX_CUDA_FLASH_DECODE, stream_bytes(&tiling, type), tiling, 0, list);
         return;
     }
+    double time = offer_flash(problem, &tiling, list) ? INFINITY : 0;
     bool wants_own_sm = choose_warps(problem, &tiling) && problem->gpu->has_dependent_launch;
     int64_t over_half = wants_own_sm ? problem->gpu->shared_bytes / 2 + 1024 : 0;
     tiling.exchange_offset = tile_bytes(&tiling, type);
     tiling.newest_offset = newest_offset(&tiling, type);
-    offer(problem, GX_CUDA_ATTENTION, gx_max(shared_bytes(&tiling, type), over_half), tiling, list);
+    offer(problem, GX_CUDA_ATTENTION, gx_max(shared_bytes(&tiling, type), over_half), tiling, time,
+          list);
 }

@@ -6,6 +6,7 @@
 #include "base/checked.h"
 
 #define GX_CUDA_WARP INT64_C(32)
+#define GX_CUDA_BARRIER_BYTES 512 /* at the end of a block's shared memory */
 
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
  * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */
@@ -13,6 +14,9 @@ int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t leas
 
 /* The fastest that keeps the precision asked for. */
 gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dtype operand_type);
+
+/* Whether 32 bits hold every index of the kernel. It records the guards that keep this true. */
+bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
 
 /* Adds a candidate in its place by time, unless the GPU lacks the resources for it. */
 void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config);
@@ -29,5 +33,29 @@ void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *l
 void gx_cuda_offer_gemv(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *list);
+
+/* A matmul's sizes, or their classes. */
+typedef struct gx_cuda_gemm_size {
+    int64_t batches;
+    int64_t rows;
+    int64_t columns;
+    int64_t k_tiles;
+    bool has_int4_weights;
+} gx_cuda_gemm_size;
+
+void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_size size,
+                                   gx_cuda_arithmetic arithmetic, gx_cuda_configs *list);
+
+/* Attention's sizes, or their classes. */
+typedef struct gx_cuda_attention_size {
+    int64_t batches;
+    int64_t queries;
+    int64_t keys;
+    int64_t depth;
+    int64_t width;
+} gx_cuda_attention_size;
+
+void gx_cuda_offer_flash_attention(const gx_cuda_problem *problem, gx_cuda_attention_size size,
+                                   gx_cuda_configs *list);
 
 #endif

@@ -20,9 +20,15 @@ typedef struct gx_cuda_problem {
     const gx_kernel *kernel;
     const gx_cuda_gpu *gpu;
     gx_precision precision;
-    bool has_int4_weights;
+    bool is_wide;          /* indices have 64 bits; else all counts and extents are below 2^30 */
+    bool has_int4_weights; /* that are decoded GX_CUDA_INT4_RUN at a time */
     gx_cuda_lines lines;
 } gx_cuda_problem;
+
+#define GX_CUDA_INT4_RUN 32
+
+gx_cuda_problem gx_cuda_problem_of(gx_algebra *algebra, const gx_kernel *kernel,
+                                   const gx_cuda_gpu *gpu, gx_precision precision);
 
 /* One for each entry point in ../kernels. */
 typedef enum gx_cuda_form {
@@ -36,6 +42,7 @@ typedef enum gx_cuda_form {
     GX_CUDA_GEMM,
     GX_CUDA_PERSISTENT_GEMM,
     GX_CUDA_ATTENTION,
+    GX_CUDA_FLASH_ATTENTION,
     GX_CUDA_FLASH_DECODE
 } gx_cuda_form;
 
@@ -82,10 +89,33 @@ typedef struct gx_cuda_gemm_config {
     int64_t wgmma;
     int64_t split_k; /* the blocks of a cluster that share the depth */
     int64_t stages;
-    int64_t producers; /* threads that fetch */
+    int64_t producers;      /* threads that fetch */
+    int64_t converters;     /* threads that split a float32 right operand */
+    int64_t barrier_offset; /* in shared memory, as are the other offsets */
+
+    /* With a block for each tile. */
     int64_t blocks_per_sm;
-    int64_t sums_offset; /* in shared memory; 0 where they take the ring's place */
-    int64_t barrier_offset;
+    int64_t sums_offset; /* 0 where they take the ring's place */
+
+    /* Of a persistent GEMM. */
+    int64_t pingpong;
+    int64_t multicast; /* the blocks that share each fetch of the right operand */
+    int64_t left_tma;
+    int64_t right_tma;
+    int64_t band;       /* of tiles down the rows, that are taken before going across */
+    int64_t column_run; /* neighbouring columns of a thread's sums */
+    int64_t consumer_registers;
+    int64_t producer_registers;
+    int64_t converter_registers;
+    int64_t side_registers; /* for the epilogue's side inputs */
+
+    /* Of one that reads a convolution's patches; else 0. Sizes are in pixels. */
+    int64_t tile_width;
+    int64_t patch_width;
+    int64_t patch_height;
+    int64_t patch_stages;
+    int64_t patch_bytes;
+    int64_t patch_offset;
 } gx_cuda_gemm_config;
 
 typedef struct gx_cuda_attention_config {
@@ -109,6 +139,21 @@ typedef struct gx_cuda_attention_config {
     int64_t ring_offset;
 } gx_cuda_attention_config;
 
+typedef struct gx_cuda_flash_config {
+    int64_t depth;
+    int64_t width;
+    int64_t padded_depth;
+    int64_t padded_width;
+    int64_t queries; /* of a tile */
+    int64_t keys;
+    int64_t overlaps; /* a warp group's softmax, with its own products */
+    int64_t stages;
+    int64_t query_stages;
+    int64_t blocks_per_sm;
+    int64_t consumer_registers;
+    int64_t producer_registers;
+} gx_cuda_flash_config;
+
 typedef struct gx_cuda_config {
     gx_cuda_form form;
     int64_t threads;
@@ -121,6 +166,7 @@ typedef struct gx_cuda_config {
         gx_cuda_gemv_config gemv;
         gx_cuda_gemm_config gemm;
         gx_cuda_attention_config attention;
+        gx_cuda_flash_config flash;
     };
 } gx_cuda_config;
 
@@ -143,5 +189,8 @@ int64_t gx_cuda_scratch_bytes(const gx_cuda_gpu *gpu);
 
 /* The axis of a row kernel's first pass, if all its passes are as long; else NULL. */
 const gx_axis *gx_cuda_common_axis(const gx_kernel *kernel);
+
+/* The neighbouring columns that an epilogue finishes together: up to a chunk of its first store. */
+size_t gx_cuda_result_lanes(gx_algebra *algebra, const gx_kernel *kernel);
 
 #endif

@@ -60,3 +60,9 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .gemv_rows = GX_CUDA_GEMV_ROWS,
                               .gemv_elements = gx_min(fitting, MOST_GEMV_ELEMENTS)};
 }
+
+int64_t gx_cuda_usable_sms(const gx_cuda_gpu *gpu, int64_t cluster, int64_t blocks_per_sm) {
+    if (cluster <= 2)
+        return gpu->sm_count;
+    return gx_max(blocks_per_sm > 1 ? gpu->sm_count * 10 / 11 : gpu->sm_count * 6 / 7, 1);
+}

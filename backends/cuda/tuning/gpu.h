@@ -8,10 +8,11 @@
 #define GX_CUDA_MOST_THREADS 1024 /* in a block */
 #define GX_CUDA_LARGEST_CLUSTER 8
 #define GX_CUDA_CHUNK_BYTES 16 /* the widest access */
+#define GX_CUDA_LINE_BYTES 128 /* of each row or column in a k-tile */
 
 /* Limits of our kernels on any GPU. */
 #define GX_CUDA_MAX_SLOTS 64
-#define GX_CUDA_MAX_ATTENTION_WIDTH 128
+#define GX_CUDA_MAX_ATTENTION_WIDTH 256
 #define GX_CUDA_DECODE_QUERIES 16
 #define GX_CUDA_GEMV_ROWS 8
 
@@ -33,5 +34,8 @@ typedef struct gx_cuda_gpu {
 gx_cuda_gpu gx_cuda_gpu_of(int arch);
 
 gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision);
+
+/* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
+int64_t gx_cuda_usable_sms(const gx_cuda_gpu *gpu, int64_t cluster, int64_t blocks_per_sm);
 
 #endif

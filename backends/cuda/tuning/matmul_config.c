@@ -5,10 +5,8 @@
 
 #include <math.h>
 
-#define LINE_BYTES 128
 #define MAX_STAGES 12
-#define OWN_EPILOGUE_THREADS 256
-#define BARRIER_BYTES 256
+#define CONVERTERS 128
 #define RESERVED_BYTES_PER_BLOCK 1024
 #define MANY_LINES 1100 /* for one block to fetch */
 
@@ -30,14 +28,7 @@ typedef struct product_unit {
     double k_tile_products; /* for each k-tile of a block, per 4096 sums */
 } product_unit;
 
-typedef struct gemm_size {
-    int64_t batches;
-    int64_t rows;
-    int64_t columns;
-    int64_t k_tiles;
-    bool has_int4_weights;
-} gemm_size;
-
+/* The last two have too many sums for split float32. */
 static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64, 96, 4, 1},
                                           {64, 128, 4, 1}, {128, 64, 8, 1}, {128, 96, 8, 1},
                                           {128, 128, 8, 1}};
@@ -50,6 +41,8 @@ static const int splits[] = {1, 2, 3, 4, 6, 8};
 
 static const product_unit group_cores = {
     group_shapes, GX_COUNT(group_shapes), true, 0.93, 0.048, 0.121, 0.019};
+static const product_unit split_group_cores = {
+    group_shapes, GX_COUNT(group_shapes) - 2, true, 1.2, 0.1, 0.121, 0.13};
 static const product_unit tensor_cores = {
     warp_shapes, GX_COUNT(warp_shapes), false, 1.0, 0.08, 0.12, 0.14};
 static const product_unit slow_cores = {
@@ -62,33 +55,36 @@ static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
     return is_divided && gx_dim_at_most(algebra, rows, bound / 4 * 3) ? bound / 4 * 3 : bound;
 }
 
-static gemm_size measure(const gx_cuda_problem *problem) {
+static gx_cuda_gemm_size measure(const gx_cuda_problem *problem) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
     int64_t k_tile_depth =
-        (int64_t)LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
+        (int64_t)GX_CUDA_LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
     int64_t depth = gx_cuda_size_class(algebra, kernel->matmul.depth.extent, 512, 8192);
-    return (gemm_size){gx_cuda_size_class(algebra, kernel->batch.extent, 4, 256),
-                       row_class(algebra, kernel->row.extent),
-                       gx_cuda_size_class(algebra, kernel->column.extent, 128, 4096),
-                       gx_max(1, gx_ceil_div(depth, k_tile_depth))};
+    return (gx_cuda_gemm_size){gx_cuda_size_class(algebra, kernel->batch.extent, 4, 256),
+                               row_class(algebra, kernel->row.extent),
+                               gx_cuda_size_class(algebra, kernel->column.extent, 128, 4096),
+                               gx_max(1, gx_ceil_div(depth, k_tile_depth))};
 }
 
 /* A short float32 sum gains nothing from the tensor cores. */
-static gx_cuda_arithmetic choose_arithmetic(const gx_cuda_problem *problem, const gemm_size *size) {
+static gx_cuda_arithmetic choose_arithmetic(const gx_cuda_problem *problem,
+                                            const gx_cuda_gemm_size *size) {
     gx_cuda_arithmetic arithmetic =
         gx_cuda_arithmetic_for(problem, problem->kernel->matmul.operand_type);
     return arithmetic == GX_CUDA_SPLIT_F32 && size->k_tiles == 1 ? GX_CUDA_PLAIN_F32 : arithmetic;
 }
 
-static const product_unit *choose_unit(const gx_cuda_gpu *gpu, const gemm_size *size,
+static const product_unit *choose_unit(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *size,
                                        gx_cuda_arithmetic arithmetic) {
+    if (arithmetic == GX_CUDA_SPLIT_F32 && gpu->has_wgmma && size->rows > 16)
+        return &split_group_cores;
     if (arithmetic > GX_CUDA_TF32)
         return &slow_cores;
     return gpu->has_wgmma && size->rows > 16 ? &group_cores : &tensor_cores;
 }
 
-static double count_blocks(const gemm_size *size, const gx_cuda_config *config) {
+static double count_blocks(const gx_cuda_gemm_size *size, const gx_cuda_config *config) {
     return (double)size->batches * (double)gx_ceil_div(size->rows, config->gemm.rows) *
            (double)gx_ceil_div(size->columns, config->gemm.columns) * config->gemm.split_k;
 }
@@ -96,7 +92,7 @@ static double count_blocks(const gemm_size *size, const gx_cuda_config *config) 
 /* Half of an SM's shared memory lets the next kernel start beside this one and load its weights.
  * A few blocks with much to do take all of it, or two would land on one SM while others stand idle.
  */
-static int64_t shared_budget(const gx_cuda_gpu *gpu, const gemm_size *size,
+static int64_t shared_budget(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *size,
                              const gx_cuda_config *config) {
     int64_t all = gpu->shared_bytes - 1024;
     int64_t lines = (config->gemm.rows + config->gemm.columns) *
@@ -106,21 +102,22 @@ static int64_t shared_budget(const gx_cuda_gpu *gpu, const gemm_size *size,
     /* Two blocks of the largest tile would have too few registers to decode weights. */
     bool decodes_much = size->has_int4_weights &&
                         config->gemm.rows * config->gemm.columns >= 128 * 96 && config->gemm.wgmma;
-    bool wants_all = config->form == GX_CUDA_PERSISTENT_GEMM || decodes_much ||
+    bool wants_all = config->gemm.converters > 0 || decodes_much ||
                      (is_large && count_blocks(size, config) <= gpu->sm_count);
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
 /* False where too few stages fit. */
-static bool fit_stages(const gx_cuda_gpu *gpu, const gemm_size *size, gx_cuda_config *config) {
-    int64_t k_tile_bytes = (config->gemm.rows + config->gemm.columns) * LINE_BYTES;
+static bool fit_stages(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *size,
+                       gx_cuda_config *config) {
+    int64_t k_tile_bytes =
+        (config->gemm.rows + (config->gemm.converters > 0 ? 2 : 1) * config->gemm.columns) *
+        GX_CUDA_LINE_BYTES;
     int64_t sum_rows = gx_ceil_div(config->gemm.rows, config->gemm.split_k) * config->gemm.split_k;
     int64_t sum_bytes = sum_rows * config->gemm.columns * (int64_t)sizeof(float);
-    int64_t beside_ring =
-        config->gemm.split_k > 1 || config->form == GX_CUDA_PERSISTENT_GEMM ? sum_bytes : 0;
+    int64_t beside_ring = config->gemm.split_k > 1 ? sum_bytes : 0;
     int64_t fitting = (shared_budget(gpu, size, config) - beside_ring) / k_tile_bytes;
-    if (config->form != GX_CUDA_PERSISTENT_GEMM)
-        fitting = gx_min(fitting, gx_max(3, gx_ceil_div(size->k_tiles, config->gemm.split_k) + 2));
+    fitting = gx_min(fitting, gx_max(3, gx_ceil_div(size->k_tiles, config->gemm.split_k) + 2));
     config->gemm.stages = gx_min(fitting, MAX_STAGES);
     int64_t ring_bytes = config->gemm.stages * k_tile_bytes;
     config->gemm.sums_offset = beside_ring ? ring_bytes : 0;
@@ -129,31 +126,15 @@ static bool fit_stages(const gx_cuda_gpu *gpu, const gemm_size *size, gx_cuda_co
 }
 
 /* The least time for a k-tile whose weights the producers decode. */
-static double decoding_time(const gemm_size *size, const gx_cuda_config *config) {
+static double decoding_time(const gx_cuda_gemm_size *size, const gx_cuda_config *config) {
     return size->has_int4_weights ? 0.1 + 0.1 * ceil(config->gemm.columns / 64.0) : 0;
 }
 
-/* The products and the epilogues overlap, so the slower of them sets the pace. */
-static double estimate_streaming(const gx_cuda_gpu *gpu, const gemm_size *size,
-                                 const gx_cuda_config *config) {
-    double tiles_per_sm = ceil(count_blocks(size, config) / gpu->sm_count);
-    double sums = config->gemm.rows * config->gemm.columns / 4096.0;
-    double k_tile = fmax(0.16 + 0.064 * sums, decoding_time(size, config));
-    double product = (double)size->k_tiles * k_tile + 0.27 * sums;
-    double epilogue = 0.9 * sums;
-    return (tiles_per_sm - 1) * fmax(product, epilogue) + product + epilogue;
-}
-
-static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit, const gemm_size *size,
-                            const gx_cuda_config *config) {
-    if (config->form == GX_CUDA_PERSISTENT_GEMM)
-        return estimate_streaming(gpu, size, config);
-
-    /* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
-    int sm_count = config->gemm.split_k > 2 ? gpu->sm_count * 10 / 11 : gpu->sm_count;
-    double blocks_per_sm = ceil(count_blocks(size, config) / sm_count);
-    double waves = 2 * config->gemm.barrier_offset > gpu->shared_bytes ? blocks_per_sm
-                                                                       : ceil(blocks_per_sm / 2);
+static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit,
+                            const gx_cuda_gemm_size *size, const gx_cuda_config *config) {
+    int64_t resident = 2 * config->gemm.barrier_offset > gpu->shared_bytes ? 1 : 2;
+    double blocks_per_sm = ceil(count_blocks(size, config) / (double)gx_cuda_usable_sms(gpu, config->gemm.split_k, resident));
+    double waves = ceil(blocks_per_sm / (double)resident);
     double k_tiles = (double)gx_ceil_div(size->k_tiles, config->gemm.split_k);
     double lines = (config->gemm.rows + config->gemm.columns) / 128.0;
     double sums = config->gemm.rows * config->gemm.columns / 4096.0;
@@ -170,30 +151,32 @@ static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit, co
 
 static void count_threads(const gx_cuda_gpu *gpu, gx_cuda_config *config) {
     gx_cuda_gemm_config *gemm = &config->gemm;
-    config->shared_bytes = gemm->barrier_offset + BARRIER_BYTES;
+    config->shared_bytes = gemm->barrier_offset + GX_CUDA_BARRIER_BYTES;
     bool two_fit = 2 * config->shared_bytes + RESERVED_BYTES_PER_BLOCK <= gpu->shared_bytes;
     int64_t multipliers = GX_CUDA_WARP * gemm->warps_down * gemm->warps_across;
 
     /* Two blocks of the largest tile leave registers for only two more warps each. */
     int64_t own_producers = two_fit && gemm->rows * gemm->columns >= 128L * 128 ? 64 : 128;
-    gemm->blocks_per_sm = two_fit ? 2 : 1;
+    gemm->blocks_per_sm = two_fit && gemm->converters == 0 ? 2 : 1;
     gemm->producers = gemm->wgmma ? own_producers : multipliers;
-    config->threads = multipliers + (gemm->wgmma ? own_producers : 0) +
-                      (config->form == GX_CUDA_PERSISTENT_GEMM ? OWN_EPILOGUE_THREADS : 0);
+    config->threads = multipliers + (gemm->wgmma ? own_producers : 0) + gemm->converters;
 }
 
 static void consider(const gx_cuda_problem *problem, const product_unit *unit,
-                     const gemm_size *size, gx_cuda_config config, gx_cuda_configs *list) {
+                     const gx_cuda_gemm_size *size, gx_cuda_config config, gx_cuda_configs *list) {
     if (!fit_stages(problem->gpu, size, &config))
         return;
     count_threads(problem->gpu, &config);
-    config.microseconds = estimate_time(problem->gpu, unit, size, &config);
+    /* Weights are seldom in the cache, and lines with a mask take longer to fetch. */
+    double weight_bytes = (double)size->batches * (double)size->columns * (double)size->k_tiles * GX_CUDA_LINE_BYTES;
+    bool is_slower = problem->kernel->matmul.left.mask || config.gemm.converters > 0;
+    config.microseconds = (is_slower ? 1.03 : 0.92) * estimate_time(problem->gpu, unit, size, &config) + weight_bytes / 3.4e6;
     gx_cuda_offer(problem, list, config);
 }
 
 void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     const gx_cuda_gpu *gpu = problem->gpu;
-    gemm_size size = measure(problem);
+    gx_cuda_gemm_size size = measure(problem);
     size.has_int4_weights = problem->has_int4_weights;
     gx_cuda_arithmetic arithmetic = choose_arithmetic(problem, &size);
     const product_unit *unit = choose_unit(gpu, &size, arithmetic);
@@ -203,13 +186,12 @@ void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
         gx_cuda_config config = {GX_CUDA_GEMM, .arithmetic = arithmetic,
                                  .gemm = {shape->rows, shape->columns, shape->warps_down,
                                           shape->warps_across, unit->wgmma}};
+        config.gemm.converters = unit == &split_group_cores ? CONVERTERS : 0;
         for (size_t j = 0; j < GX_COUNT(splits) && splits[j] <= most_split; j++) {
             config.gemm.split_k = splits[j];
             consider(problem, unit, &size, config, list);
         }
-        config.gemm.split_k = 1;
-        config.form = GX_CUDA_PERSISTENT_GEMM;
-        if (unit->wgmma && count_blocks(&size, &config) > gpu->sm_count)
-            consider(problem, unit, &size, config, list);
     }
+    if (unit->wgmma)
+        gx_cuda_offer_persistent_gemm(problem, size, arithmetic, list);
 }

@@ -1,5 +1,5 @@
 /* Decides whether a kernel can index with 32 bits, which takes far fewer instructions than 64. */
-#include "backends/cuda/codegen/generators.h"
+#include "backends/cuda/tuning/choices.h"
 
 #include <stdlib.h>
 

@@ -1,0 +1,68 @@
+/* Describes a matmul's strided operands to TMA, in the dimensions that kernels/tma.cuh expects. */
+#include "backends/cuda/codegen/products.h"
+
+#include "base/dtype.h"
+
+static int64_t extent_or_open(const gx_dim *size) {
+    return gx_dim_is_constant(size, NULL) ? size->constant : GX_CUDA_OPEN_EXTENT;
+}
+
+/* A map with its first dimension: the depth, of which a box takes a line. */
+static gx_cuda_tensor_map along_depth(const gx_operand *operand) {
+    int64_t bytes = (int64_t)gx_dtype_bits(operand->read->stored) / 8;
+    return (gx_cuda_tensor_map){
+        .slot = operand->read->slot,
+        .offset = operand->strides.start * bytes,
+        .rank = 1,
+        .dimensions = {{operand->along.extent->constant, bytes, GX_CUDA_LINE_BYTES / bytes}}};
+}
+
+static void add_dimension(gx_cuda_tensor_map *map, int64_t extent, int64_t stride, int64_t box) {
+    map->dimensions[map->rank++] =
+        (gx_cuda_map_dimension){extent, stride * map->dimensions[0].stride, box};
+}
+
+static void map_left(gx_cuda_source *source, gx_cuda_tensor_map *map) {
+    const gx_kernel *kernel = source->kernel;
+    gx_strides strides = kernel->matmul.left.strides;
+    *map = along_depth(&kernel->matmul.left);
+    add_dimension(map, extent_or_open(kernel->row.extent), strides.line, source->config->gemm.rows);
+    if (strides.batch > 0)
+        add_dimension(map, extent_or_open(kernel->batch.extent), strides.batch, 1);
+    else
+        add_dimension(map, 1, strides.line, 1);
+}
+
+/* The digits of a column come in the order of line_for_runs(). Batches are just further spans. */
+static void map_right(gx_cuda_source *source, gx_cuda_tensor_map *map) {
+    const gx_cuda_gemm_config *gemm = &source->config->gemm;
+    const gx_operand *right = &source->kernel->matmul.right;
+    int64_t pitch = right->strides.line;
+    int64_t span = 4 * gemm->column_run;
+    *map = along_depth(right);
+    add_dimension(map, 2, pitch, 2);
+    add_dimension(map, 4, gemm->column_run * pitch, 4);
+    add_dimension(map, gemm->column_run / 2, 2 * pitch, gemm->column_run / 2);
+    add_dimension(map,
+                  right->strides.batch > 0 ? GX_CUDA_OPEN_EXTENT
+                                           : source->kernel->column.extent->constant / span,
+                  span * pitch, gemm->columns / gemm->multicast / span);
+}
+
+void gx_cuda_add_tensor_maps(gx_cuda_source *source) {
+    const gx_cuda_gemm_config *gemm = &source->config->gemm;
+    const gx_matmul *matmul = &source->kernel->matmul;
+    gx_strides right = matmul->right.strides;
+    gx_cuda_tensor_map *maps =
+        GX_NEW_ARRAY(source->printer->arena, gx_cuda_tensor_map, GX_CUDA_TENSOR_MAPS);
+    if (gemm->left_tma)
+        map_left(source, &maps[0]);
+    if (gemm->right_tma)
+        map_right(source, &maps[1]);
+    source->tensor_maps = maps;
+    gx_cuda_define(source, "LEFT_HAS_MAP", gemm->left_tma);
+    gx_cuda_define(source, "RIGHT_HAS_MAP", gemm->right_tma);
+    gx_cuda_define(source, "LEFT_HAS_BATCHES", gemm->left_tma && matmul->left.strides.batch > 0);
+    gx_cuda_define(source, "RIGHT_BATCH_SPANS",
+                   gemm->right_tma ? right.batch / (4 * gemm->column_run * right.line) : 0);
+}

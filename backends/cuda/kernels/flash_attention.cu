@@ -1,0 +1,371 @@
+// Attention of many queries on Hopper. Each block stays on its SM and takes one tile of queries
+// after another. One warp group fetches; each of the others has 64 of the queries, and where
+// OVERLAPS, computes a tile's softmax while the tensor cores still add the tile before it.
+
+constexpr int GROUP_THREADS = 128;
+constexpr int CONSUMERS = THREADS - GROUP_THREADS;
+constexpr int GROUPS = CONSUMERS / GROUP_THREADS;
+constexpr int TILE_QUERIES = 64 * GROUPS;
+
+constexpr int PRODUCERS_MEET = 1; // a numbered barrier
+
+// Panels of 64 channels, each of LINES swizzled lines.
+template <int ELEMENTS, int LINES> struct Panels {
+    static constexpr int COUNT = (ELEMENTS + 63) / 64;
+    static constexpr int PANEL_BYTES = LINES * 128;
+    static constexpr int BYTES = COUNT * PANEL_BYTES;
+    char *start;
+
+    // Where a step of 16 channels starts.
+    INLINE unsigned step_start(int step) const {
+        return chunk_number(start) + step / 4 * (PANEL_BYTES / CHUNK_BYTES) + step % 4 * 2;
+    }
+
+    // Lines from `line_count` on are zeros, and so are channels from `length` to ELEMENTS.
+    template <auto METHOD, int LANES, int RUN>
+    INLINE void fetch(const Kernel &kernel, index_t batch, index_t first_line, index_t line_count,
+                      int length) const {
+        constexpr int UNROLLED = LANES == DIRECT ? LINES / 16 : 2;
+        const unsigned line = threadIdx.x % GROUP_THREADS / 8;
+        const unsigned chunk = threadIdx.x % 8;
+        char *own = start + (line * 8 + (chunk ^ line % 8)) * CHUNK_BYTES;
+        first_line += line_for_runs<RUN>(line);
+#pragma unroll UNROLLED
+        for (int first = 0; first < LINES; first += 16) {
+            const index_t wanted = first_line + line_for_runs<RUN>(first);
+#pragma unroll
+            for (int panel = 0; panel < COUNT; panel++) {
+                if ((panel + 1) * 64 <= ELEMENTS || (panel * 8 + chunk) * CHUNK < ELEMENTS)
+                    fetch_chunk<METHOD, LANES>(kernel, own + panel * PANEL_BYTES + first * 128,
+                                               batch, wanted, panel * 8 + chunk, length,
+                                               wanted < line_count);
+            }
+        }
+    }
+};
+
+typedef Panels<PADDED_DEPTH, TILE_QUERIES> QueryTile;
+typedef Panels<PADDED_DEPTH, TILE_KEYS> KeyTile;
+typedef Panels<WIDTH, TILE_KEYS> ValueTile;
+
+// A tile of queries, and the tiles of keys that any of them sees; none once all work is done.
+struct Work {
+    index_t batch;
+    index_t first_query;
+    index_t first_key;
+    int key_tiles;
+};
+
+struct Shared {
+    char queries[QUERY_STAGES][QueryTile::BYTES];
+    char keys[STAGES][KeyTile::BYTES];
+    char values[STAGES][ValueTile::BYTES];
+    Ring<QUERY_STAGES> query_ring;
+    Ring<STAGES> key_ring;
+    Ring<STAGES> value_ring;
+    Work work[QUERY_STAGES];
+    index_t tickets[2];
+};
+
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+INLINE Shared &shared() {
+    return *(Shared *)tile_memory;
+}
+
+// ---- The producers ----
+
+constexpr bool IS_UNEVEN = LIMITS_KEYS || HAS_KEY_START;
+
+INLINE index_t count_items(const Kernel &kernel) {
+    return kernel.batches() * ceil_div(kernel.rows(), TILE_QUERIES);
+}
+
+// Under a causal mask the last queries take longest, so in each section of the batches they start
+// first. A section's keys and values fit in the L2 cache, unless it takes more to even out the
+// blocks' work. The first section is the one that is short.
+INLINE Work find_work(const Kernel &kernel, index_t item, index_t &end_key) {
+    const index_t down = ceil_div(kernel.rows(), TILE_QUERIES);
+    const index_t section = IS_UNEVEN
+                                ? max(plain_div<index_t>(SECTION_KEYS, kernel.key_count() + 1),
+                                      ceil_div<index_t>(3 * gridDim.x, down))
+                                : 1;
+    const index_t missing = ceil_div(kernel.batches(), section) * section - kernel.batches();
+    const index_t end_batch =
+        (plain_div(plain_div(item, down) + missing, section) + 1) * section - missing;
+    const index_t batches = min(section, end_batch);
+    const index_t within = item - (end_batch - batches) * down;
+    Work work = {end_batch - batches + plain_mod(within, batches),
+                 (down - 1 - plain_div(within, batches)) * TILE_QUERIES};
+    index_t start = kernel.key_count();
+    end_key = 0;
+#pragma unroll
+    for (int first = 0; first < TILE_QUERIES; first += WARP) {
+        const index_t query =
+            min(work.first_query + first + (int)(threadIdx.x % WARP), kernel.rows() - 1);
+        start = min(start, kernel.key_start(work.batch, query));
+        end_key = max(end_key, kernel.key_limit(work.batch, query));
+    }
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        if constexpr (HAS_KEY_START)
+            start = min(start, __shfl_xor_sync(WHOLE_WARP, start, distance));
+        if constexpr (LIMITS_KEYS)
+            end_key = max(end_key, __shfl_xor_sync(WHOLE_WARP, end_key, distance));
+    }
+    work.first_key = HAS_KEY_START ? start & -(4 * KEY_RUN) : 0;
+    work.key_tiles = ceil_div(max(end_key - work.first_key, (index_t)1), TILE_KEYS);
+    return work;
+}
+
+INLINE void produce(const Kernel &kernel, unsigned *tickets_taken) {
+    Shared &memory = shared();
+    Cursor<QUERY_STAGES> queries;
+    Cursor<STAGES> keys;
+    Cursor<STAGES> values;
+    const auto announce = [&](const Work &work) {
+        if (threadIdx.x == CONSUMERS) {
+            memory.work[queries.slot] = work;
+            arrive(memory.query_ring.full[queries.slot]);
+        }
+        arrive_when_fetched<QUERIES_LANES != DIRECT>(memory.query_ring.full[queries.slot]);
+        queries.advance();
+    };
+    const index_t items = count_items(kernel);
+    int turn = 0;
+#pragma unroll 1
+    for (index_t item = blockIdx.x; item < items; turn ^= 1) {
+        index_t next = item + gridDim.x;
+        index_t end_key;
+        const Work work = find_work(kernel, item, end_key);
+#pragma unroll 1
+        for (int tile = 0; tile <= work.key_tiles; tile++) {
+            const index_t first_key = work.first_key + tile * TILE_KEYS;
+
+            // Uneven work goes by tickets. Each item takes one, so the count ends at 0 again.
+            if (IS_UNEVEN && tile == work.key_tiles - 1 && threadIdx.x == CONSUMERS)
+                next = gridDim.x + (index_t)atomicInc(tickets_taken, (unsigned)items - 1);
+            if (tile < work.key_tiles) {
+                memory.key_ring.wait_until_free(keys);
+                KeyTile{memory.keys[keys.slot]}.fetch<&Kernel::keys, KEYS_LANES, KEY_RUN>(
+                    kernel, work.batch, first_key, end_key, DEPTH);
+                arrive_when_fetched<KEYS_LANES != DIRECT>(memory.key_ring.full[keys.slot]);
+                keys.advance();
+            }
+            if (tile == 0) {
+                memory.query_ring.wait_until_free(queries);
+                QueryTile{memory.queries[queries.slot]}.fetch<&Kernel::queries, QUERIES_LANES, 2>(
+                    kernel, work.batch, work.first_query, kernel.rows(), DEPTH);
+                announce(work);
+            } else {
+                memory.value_ring.wait_until_free(values);
+                ValueTile{memory.values[values.slot]}.fetch<&Kernel::values, VALUES_LANES, KEY_RUN>(
+                    kernel, work.batch, first_key - TILE_KEYS, end_key, WIDTH);
+                arrive_when_fetched<VALUES_LANES != DIRECT>(memory.value_ring.full[values.slot]);
+                values.advance();
+            }
+        }
+        if constexpr (IS_UNEVEN) {
+            if (threadIdx.x == CONSUMERS)
+                memory.tickets[turn] = next;
+            meet<GROUP_THREADS>(PRODUCERS_MEET);
+            next = memory.tickets[turn];
+        }
+        item = next;
+    }
+    memory.query_ring.wait_until_free(queries);
+    announce(Work{});
+    commit_copies();
+    wait_for_copies<0>();
+}
+
+// ---- The consumers ----
+
+typedef float Sums[PADDED_WIDTH / 8][4];
+
+// Two fragments of scores are laid out just as a left operand in registers.
+struct Weights {
+    unsigned steps[TILE_KEYS / 16][4];
+
+    INLINE void pack(const Scores &scores) {
+#pragma unroll
+        for (int i = 0; i < TILE_KEYS / 4; i++) {
+            const float *pair = &scores[i / 2][i % 2 * 2];
+            steps[i / 4][i % 4] = pack_operands(pair[0], pair[1]);
+            asm volatile("" : "+r"(steps[i / 4][i % 4])::"memory");
+        }
+    }
+};
+
+INLINE void start_scores(unsigned own_queries, Cursor<STAGES> at, Scores &scores) {
+    const KeyTile keys = {shared().keys[at.slot]};
+#pragma unroll
+    for (int step = 0; step < PADDED_DEPTH / 16; step++) {
+        const unsigned offset = step / 4 * (QueryTile::PANEL_BYTES / CHUNK_BYTES) + step % 4 * 2;
+        wgmma_scores(scores, describe_tile(own_queries + offset),
+                     describe_tile(keys.step_start(step)), step > 0);
+    }
+    commit_products();
+}
+
+INLINE void start_values(const Weights &weights, Cursor<STAGES> at, Sums &sums) {
+    const unsigned values = chunk_number(shared().values[at.slot]);
+#pragma unroll
+    for (int step = 0; step < TILE_KEYS / 16; step++)
+        wgmma_values(sums, weights.steps[step],
+                     describe_tile<1024, ValueTile::PANEL_BYTES>(values + step * 16 * 8), true);
+    commit_products();
+}
+
+INLINE void rescale(const Softmax &softmax, Sums &sums) {
+    if (!__any_sync(WHOLE_WARP, softmax.rescales[0] != 1.0f || softmax.rescales[1] != 1.0f))
+        return;
+#pragma unroll
+    for (int i = 0; i < PADDED_WIDTH / 2; i++)
+        sums[i / 4][i % 4] *= softmax.rescales[i % 4 / 2];
+}
+
+// The four lanes of a query swap pairs of channels, until each has RUN neighbours.
+template <int RUN> INLINE void gather_run(float (&run)[RUN]) {
+#pragma unroll
+    for (int bit = 1; bit < RUN / 2; bit *= 2) {
+        const bool is_upper = threadIdx.x & bit;
+#pragma unroll
+        for (int i = 0; i < RUN; i++) {
+            if (i & 2 * bit)
+                continue;
+            const float got =
+                __shfl_xor_sync(WHOLE_WARP, is_upper ? run[i] : run[i + 2 * bit], bit);
+            run[i] = is_upper ? got : run[i];
+            run[i + 2 * bit] = is_upper ? run[i + 2 * bit] : got;
+        }
+    }
+}
+
+INLINE void store_sums(const Kernel &kernel, index_t batch, index_t first_query,
+                       const Softmax &softmax, const Sums &sums) {
+    constexpr int RUN = RESULT_LANES < 2 ? 2 : RESULT_LANES;
+    const int member = threadIdx.x % 4;
+    const int own_column = member % (RUN / 2) * 8 + member / (RUN / 2) * RUN;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const index_t query = first_query + (int)(threadIdx.x % WARP / 4) + 8 * half;
+        const float inverse = softmax.inverse_total(half);
+#pragma unroll
+        for (int first = 0; first < WIDTH; first += 4 * RUN) {
+            float run[RUN];
+#pragma unroll
+            for (int i = 0; i < RUN; i++)
+                run[i] = sums[first / 8 + i / 2][2 * half + i % 2] * inverse;
+            gather_run(run);
+#pragma unroll
+            for (int i = 0; i < RUN; i += RESULT_LANES) {
+                const unsigned column = first + own_column + i;
+                if (query >= kernel.rows() || (first + 4 * RUN > WIDTH && column >= WIDTH))
+                    continue;
+                float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
+                kernel.fetch_side_inputs(batch, query, column / RESULT_LANES, sides);
+                kernel.store_results(batch, query, column / RESULT_LANES, run + i, sides);
+            }
+        }
+    }
+}
+
+INLINE void consume(const Kernel &kernel) {
+    Shared &memory = shared();
+    const int group = warp_number() / 4;
+    Cursor<QUERY_STAGES> queries;
+    Cursor<STAGES> keys;
+    Cursor<STAGES> values;
+#pragma unroll 1
+    for (;; queries.advance()) {
+        memory.query_ring.wait_until_full(queries);
+        const Work work = memory.work[queries.slot];
+        const int key_tiles = __shfl_sync(WHOLE_WARP, work.key_tiles, 0);
+        if (key_tiles == 0)
+            return;
+        const index_t first_query = work.first_query + 16 * warp_number();
+        const unsigned own_queries = chunk_number(memory.queries[queries.slot]) + group * 64 * 8;
+        Softmax softmax(kernel, work.batch, first_query);
+        Sums sums = {};
+        Weights weights;
+        const auto finish_scores = [&](Scores &scores, int tile) {
+            pin_sums(scores);
+            memory.key_ring.release(keys.slot);
+            keys.advance();
+            if (tile == key_tiles - 1)
+                memory.query_ring.release(queries.slot);
+            softmax.weigh(scores, work.first_key + tile * TILE_KEYS);
+        };
+        const auto finish_values = [&] {
+            wait_for_products<0>();
+            pin_sums(sums);
+            memory.value_ring.release(values.slot);
+            values.advance();
+        };
+        const auto add_values = [&] {
+            memory.value_ring.wait_until_full(values);
+            pin_sums(sums);
+            begin_products();
+            start_values(weights, values, sums);
+            finish_values();
+        };
+        const auto weigh_alone = [&](int tile) {
+            Scores scores;
+            memory.key_ring.wait_until_full(keys);
+            begin_products();
+            start_scores(own_queries, keys, scores);
+            wait_for_products<0>();
+            finish_scores(scores, tile);
+            weights.pack(scores);
+        };
+        if constexpr (OVERLAPS) {
+            weigh_alone(0);
+#pragma unroll 1
+            for (int tile = 1; tile < key_tiles; tile++) {
+                Scores scores;
+                memory.key_ring.wait_until_full(keys);
+                memory.value_ring.wait_until_full(values);
+                pin_sums(sums);
+                begin_products();
+                start_scores(own_queries, keys, scores);
+                start_values(weights, values, sums);
+                wait_for_products<1>();
+                finish_scores(scores, tile);
+                pin_sums(scores);
+                finish_values();
+                rescale(softmax, sums);
+                weights.pack(scores);
+            }
+            add_values();
+        } else {
+            int tile = 0;
+#pragma unroll 1
+            do {
+                weigh_alone(tile);
+                rescale(softmax, sums);
+                add_values();
+            } while (++tile < key_tiles);
+        }
+        store_sums(kernel, work.batch, first_query, softmax, sums);
+    }
+}
+
+KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
+    launch_dependents();
+    const Kernel kernel(arguments);
+    if (threadIdx.x == 0) {
+        shared().query_ring.make(GROUP_THREADS + 1, CONSUMERS / WARP);
+        shared().key_ring.make(GROUP_THREADS, CONSUMERS / WARP);
+        shared().value_ring.make(GROUP_THREADS, CONSUMERS / WARP);
+    }
+    __syncthreads();
+    wait_for_inputs();
+    if (warp_number() < CONSUMERS / WARP) {
+        claim_registers<CONSUMER_REGISTERS>();
+        consume(kernel);
+    } else {
+        keep_registers<PRODUCER_REGISTERS>();
+        produce(kernel, (unsigned *)arguments.buffers[SCRATCH_SLOT]);
+    }
+}

@@ -1,0 +1,143 @@
+/* Says which of the templates' quick ways to read an operand suit a kernel. */
+#include "backends/cuda/tuning/choices.h"
+
+#include "backends/codegen/printer.h"
+#include "base/codebooks.h"
+#include "base/dtype.h"
+#include "ir/analysis/operand.h"
+
+/* ---- 4-bit weights: see ../kernels/dequant_int4.cuh ---- */
+
+/* Only the tables of lowerings will do: their entries are from -1 to 1. */
+static bool has_known_codebook(const gx_kernel *kernel, const gx_expr *entry) {
+    const gx_buffer *buffer = kernel->slots[entry->slot].buffer;
+    return buffer->role == GX_BUFFER_CONSTANT && buffer->prim->node &&
+           gx_dim_is(buffer->count, GX_CODEBOOK_SIZE);
+}
+
+/* A zero that is no code would be rounded when it is added to the decoder's bias. */
+static bool has_known_formula(const gx_kernel *kernel) {
+    const gx_quantisation *form = &kernel->matmul.right.quantisation;
+    gx_dtype type = kernel->matmul.operand_type;
+    if (form->codebook)
+        return type == GX_F16 && form->packing == GX_PACKING_HIGH_FIRST && !form->zero &&
+               !form->offset && has_known_codebook(kernel, form->codebook);
+    if (form->packing != GX_PACKING_LOW_FIRST)
+        return false;
+    if (form->offset)
+        return type == GX_F16 && !form->zero;
+    return (type == GX_F16 || type == GX_BF16) && form->has_code_zero;
+}
+
+static bool can_decode(const gx_kernel *kernel) {
+    const gx_matmul *matmul = &kernel->matmul;
+    const gx_operand *weights = &matmul->right;
+    return weights->kind == GX_OPERAND_QUANTISED && weights->quantisation.bits == 4 &&
+           weights->quantisation.block >= GX_CUDA_INT4_RUN && weights->is_constant &&
+           !weights->mask && gx_operand_rounds_as(weights, matmul->operand_type) &&
+           has_known_formula(kernel) &&
+           gx_dim_divisor(matmul->depth.extent) % GX_CUDA_INT4_RUN == 0 &&
+           gx_dim_is(kernel->batch.extent, 1);
+}
+
+static bool has_int4_weights(gx_algebra *algebra, const gx_kernel *kernel) {
+    if (kernel->kind != GX_KERNEL_MATMUL || !can_decode(kernel))
+        return false;
+    gx_vector_axis run = gx_vector_axis_of(algebra, kernel->matmul.depth, GX_CUDA_INT4_RUN);
+    return gx_operand_lies_in_runs(algebra, &kernel->matmul.right, run.group.index,
+                                   GX_CUDA_INT4_RUN);
+}
+
+/* ---- Keys and values by whole lines: see ../kernels/paged_kv.cuh ---- */
+
+/* What the lines of all an operand's tiers have in common. */
+typedef struct line_survey {
+    gx_algebra *algebra;
+    gx_dtype type;
+    const gx_attention *attention;
+    int64_t code_bits;    /* 0 while no line has codes */
+    bool has_loose_codes; /* that do not start at a chunk */
+    bool is_paged;
+} line_survey;
+
+static int64_t chunk_elements(gx_dtype type) {
+    return (int64_t)((size_t)GX_CUDA_CHUNK_BYTES * 8 / gx_dtype_bits(type));
+}
+
+/* The templates decode signed codes in bytes, times one half for each line. */
+static bool has_line_codes(const gx_operand *line) {
+    const gx_quantisation *form = &line->quantisation;
+    return line->kind == GX_OPERAND_QUANTISED && form->packing == GX_PACKING_LOW_FIRST &&
+           gx_dtype_bits(line->read->stored) == 8 && form->bounds.low < 0 && !form->zero &&
+           !form->offset && form->block == GX_WHOLE_LINE && form->scale_type == GX_F16;
+}
+
+static bool is_whole_line(line_survey *seen, const gx_operand *line) {
+    bool has_codes = has_line_codes(line);
+    if ((!has_codes && !gx_operand_is_stored_as(line, seen->type)) || !line->line_start)
+        return false;
+    int64_t alignment = gx_dim_divisor(line->line_start);
+    seen->is_paged |= line->page_table &&
+                      (seen->attention->is_decode ||
+                       gx_expr_uses(seen->algebra, line->page_table, seen->attention->key.index));
+    if (has_codes) {
+        if (seen->code_bits && seen->code_bits != line->quantisation.bits)
+            return false;
+        seen->code_bits = line->quantisation.bits;
+        seen->has_loose_codes |= alignment % GX_CUDA_CHUNK_BYTES != 0;
+    }
+    return alignment % (chunk_elements(seen->type) / gx_operand_per_read(line)) == 0;
+}
+
+static bool has_whole_lines(line_survey *seen, const gx_operand *operand) {
+    const gx_dim *channel = operand->along.index;
+    if (gx_dim_divisor(operand->along.extent) % chunk_elements(seen->type) != 0 ||
+        !gx_operand_rounds_as(operand, seen->type) ||
+        (operand->mask && gx_expr_uses(seen->algebra, operand->mask, channel)))
+        return false;
+    if (operand->kind == GX_OPERAND_CHOICE)
+        return !gx_expr_uses(seen->algebra, operand->condition, channel) &&
+               has_whole_lines(seen, operand->then) && has_whole_lines(seen, operand->otherwise);
+    return operand->kind == GX_OPERAND_ZEROS || is_whole_line(seen, operand);
+}
+
+/* Whether a key has codes just where its value does. */
+static bool are_coded_alike(const gx_operand *keys, const gx_operand *values) {
+    if (keys->kind != values->kind || keys->mask != values->mask)
+        return false;
+    return keys->kind != GX_OPERAND_CHOICE ||
+           (keys->condition == values->condition && are_coded_alike(keys->then, values->then) &&
+            are_coded_alike(keys->otherwise, values->otherwise));
+}
+
+static gx_cuda_lines survey_lines(gx_algebra *algebra, const gx_attention *attention) {
+    line_survey keys = {algebra, attention->operand_type, attention};
+    line_survey values = keys;
+    if (!has_whole_lines(&keys, &attention->keys) || !has_whole_lines(&values, &attention->values))
+        return (gx_cuda_lines){0};
+    return (gx_cuda_lines){.are_whole = true,
+                           .are_paged = keys.is_paged && values.is_paged,
+                           .key_bits = keys.code_bits,
+                           .value_bits = values.code_bits,
+                           .has_twin_codes = keys.code_bits == values.code_bits &&
+                                             !keys.has_loose_codes && !values.has_loose_codes &&
+                                             are_coded_alike(&attention->keys, &attention->values)};
+}
+
+gx_cuda_problem gx_cuda_problem_of(gx_algebra *algebra, const gx_kernel *kernel,
+                                   const gx_cuda_gpu *gpu, gx_precision precision) {
+    gx_cuda_problem problem = {algebra,
+                               kernel,
+                               gpu,
+                               precision,
+                               .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
+                               .has_int4_weights = has_int4_weights(algebra, kernel)};
+    if (kernel->kind == GX_KERNEL_ATTENTION)
+        problem.lines = survey_lines(algebra, &kernel->attention);
+    return problem;
+}
+
+size_t gx_cuda_result_lanes(gx_algebra *algebra, const gx_kernel *kernel) {
+    gx_dtype stored = kernel->slots[kernel->stores.items[0].slot].buffer->type;
+    return gx_vector_axis_split(algebra, kernel->column, gx_dtype_bits(stored) >= 32 ? 4 : 8).count;
+}

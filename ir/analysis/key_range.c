@@ -259,5 +259,6 @@ gx_key_span gx_keys_above(gx_algebra *algebra, const gx_expr *score, gx_axis key
 
 gx_key_range gx_key_range_all(gx_algebra *algebra, gx_axis key) {
     return (gx_key_range){gx_expr_integer(algebra, GX_I64, 0),
-                          gx_expr_index(algebra, GX_I64, key.extent)};
+                          gx_expr_index(algebra, GX_I64, key.extent),
+                          .is_dense = gx_expr_integer(algebra, GX_BOOL, 0)};
 }

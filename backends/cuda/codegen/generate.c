@@ -31,6 +31,7 @@ static void append_arguments(gx_text *text, size_t slot_count, size_t symbol_cou
                    "    const i64 *parameters;\n"
                    "    FaultWord fault_word;\n"
                    "    u64 first_site;\n"
+                   "    u64 goes_backward;\n"
                    "    void *buffers[%zu];\n"
                    "    u32 symbols[%zu];\n"
                    "};\n",
@@ -43,7 +44,8 @@ static const char *pointer_type(gx_arena *arena, const gx_slot *slot) {
 }
 
 static void append_members(gx_text *text, const gx_kernel *kernel, size_t symbol_count) {
-    gx_text_append(text, "    FaultWord fault_word;\n    u32 first_site;\n");
+    gx_text_append(text,
+                   "    FaultWord fault_word;\n    u32 first_site;\n    bool goes_backward;\n");
     for (size_t i = 0; i < kernel->slot_count; i++)
         gx_text_printf(text, "    %sb%zu;\n", pointer_type(text->arena, &kernel->slots[i]), i);
     for (size_t i = 0; i < symbol_count; i++)
@@ -56,7 +58,8 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
         gx_text_append(text, "    index_t needed_rows;\n");
     gx_text_append(text, "\n    INLINE Kernel(const Arguments &arguments) {\n"
                          "        fault_word = arguments.fault_word;\n"
-                         "        first_site = (u32)arguments.first_site;\n");
+                         "        first_site = (u32)arguments.first_site;\n"
+                         "        goes_backward = arguments.goes_backward;\n");
     for (size_t i = 0; i < kernel->slot_count; i++)
         gx_text_printf(text, "        b%zu = (%s)arguments.buffers[%zu];\n", i,
                        pointer_type(text->arena, &kernel->slots[i]), i);
@@ -141,6 +144,8 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .slot_count = source->kernel->slot_count,
         .strides_over_grid = source->strides_over_grid,
         .tensor_maps = source->tensor_maps,
+        .can_go_backward =
+            source->config->form == GX_CUDA_GEMM || source->config->form == GX_CUDA_PERSISTENT_GEMM,
         .uses_scratch = source->uses_scratch,
         .wants_cache = source->wants_cache,
         .wants_arch_features = source->wants_arch_features};

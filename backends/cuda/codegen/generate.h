@@ -50,6 +50,7 @@ typedef struct gx_cuda_code {
 
     /* `Arguments::buffers` has the device's scratch memory after the slots. All kernels share it,
      * so it is for use between wait_for_inputs() and the end. */
+    bool can_go_backward; /* through its tiles */
     bool uses_scratch;
 
     /* Kernels leave all that they can of the first-level cache to shared memory, since two that

@@ -3,7 +3,8 @@
 
 #include "ir/analysis/key_range.h"
 
-static void print_for_query(gx_cuda_source *source, const char *type, const char *method, const gx_expr *value) {
+static void print_for_query(gx_cuda_source *source, const char *type, const char *method,
+                            const gx_expr *value) {
     gx_cuda_open_method(source, "%s %s(index_t batch, index_t row)", type, method);
     gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
     gx_printer_bind_index(source->printer, source->kernel->row.index, "row");

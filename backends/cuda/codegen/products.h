@@ -66,7 +66,8 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
 void gx_cuda_print_score(gx_cuda_source *source);
 
 /* Adds key_start() and key_limit(), outside which a query's scores are all masked. HAS_KEY_START
- * and LIMITS_KEYS say whether each helps, and is_dense() is as in gx_key_range; unless `is_wanted` they leave all keys. */
+ * and LIMITS_KEYS say whether each helps, and is_dense() is as in gx_key_range; unless `is_wanted`
+ * they leave all keys. */
 void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted);
 
 #endif

@@ -7,7 +7,9 @@ constexpr int CONSUMERS = THREADS - GROUP_THREADS;
 constexpr int GROUPS = CONSUMERS / GROUP_THREADS;
 constexpr int TILE_QUERIES = 64 * GROUPS;
 
-constexpr int PRODUCERS_MEET = 1; // a numbered barrier
+// Numbered barriers.
+constexpr int PRODUCERS_MEET = 1;
+constexpr int FIRST_TURN = 2;
 
 // Panels of 64 channels, each of LINES swizzled lines.
 template <int ELEMENTS, int LINES> struct Panels {
@@ -218,7 +220,8 @@ INLINE void start_values(const Weights &weights, Cursor<STAGES> at, Sums &sums) 
 }
 
 INLINE void rescale(const Softmax &softmax, Sums &sums) {
-    if (!__any_sync(WHOLE_WARP, softmax.rescales[0] != 1.0f || softmax.rescales[1] != 1.0f))
+    if (!softmax.has_moved ||
+        !__any_sync(WHOLE_WARP, softmax.rescales[0] != 1.0f || softmax.rescales[1] != 1.0f))
         return;
 #pragma unroll
     for (int i = 0; i < PADDED_WIDTH / 2; i++)
@@ -271,7 +274,22 @@ INLINE void store_sums(const Kernel &kernel, index_t batch, index_t first_query,
     }
 }
 
+// Three groups start their products in turn, or they would all want the same units at once.
+constexpr bool TAKES_TURNS = GROUPS > 2;
+
+INLINE void wait_for_turn() {
+    if constexpr (TAKES_TURNS)
+        meet<2 * GROUP_THREADS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
+}
+
+INLINE void end_turn() {
+    if constexpr (TAKES_TURNS)
+        pass_by<2 * GROUP_THREADS>(FIRST_TURN + (threadIdx.x / GROUP_THREADS + 1) % GROUPS);
+}
+
 INLINE void consume(const Kernel &kernel) {
+    if (warp_number() / 4 == GROUPS - 1)
+        end_turn();
     Shared &memory = shared();
     const int group = warp_number() / 4;
     Cursor<QUERY_STAGES> queries;
@@ -313,8 +331,10 @@ INLINE void consume(const Kernel &kernel) {
         const auto weigh_alone = [&](int tile) {
             Scores scores;
             memory.key_ring.wait_until_full(keys);
+            wait_for_turn();
             begin_products();
             start_scores(own_queries, keys, scores);
+            end_turn();
             wait_for_products<0>();
             finish_scores(scores, tile);
             weights.pack(scores);
@@ -327,9 +347,11 @@ INLINE void consume(const Kernel &kernel) {
                 memory.key_ring.wait_until_full(keys);
                 memory.value_ring.wait_until_full(values);
                 pin_sums(sums);
+                wait_for_turn();
                 begin_products();
                 start_scores(own_queries, keys, scores);
                 start_values(weights, values, sums);
+                end_turn();
                 wait_for_products<1>();
                 finish_scores(scores, tile);
                 pin_sums(scores);

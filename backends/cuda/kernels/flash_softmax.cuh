@@ -5,6 +5,10 @@ constexpr float LOG2_E = 1.4426950408889634f;
 constexpr int KEY_RUN = KEY_LANES < 2 ? 2 : KEY_LANES;
 constexpr int LANE_KEYS = TILE_KEYS / 4;
 
+// The reference moves only when weights would pass 2^8, which spares most rescaling.
+constexpr float MOST_RISE = 8;
+constexpr float MOST_SHIFT = 512;
+
 typedef float Scores[TILE_KEYS / 8][4];
 
 // Where a lane's key number `i` is, from the lane's first.
@@ -36,7 +40,8 @@ class Softmax {
         for (int i = 0; i < 2 * LANE_KEYS; i += KEY_LANES) {
             const int half = i / LANE_KEYS;
             const int first = i % LANE_KEYS;
-            const index_t group = plain_div<index_t>(own_key, KEY_LANES) + key_offset(first) / KEY_LANES;
+            const index_t group =
+                plain_div<index_t>(own_key, KEY_LANES) + key_offset(first) / KEY_LANES;
             float run[KEY_LANES];
 #pragma unroll
             for (int lane = 0; lane < KEY_LANES; lane++)
@@ -65,15 +70,54 @@ class Softmax {
         float parts[4];
 #pragma unroll
         for (int i = 0; i < LANE_KEYS; i++)
-            parts[i % 4] = i < 4 ? score_at(scores, half, i)
-                                 : fmaxf(parts[i % 4], score_at(scores, half, i));
+            parts[i % 4] =
+                i < 4 ? score_at(scores, half, i) : fmaxf(parts[i % 4], score_at(scores, half, i));
         float found = fmaxf(fmaxf(parts[0], parts[1]), fmaxf(parts[2], parts[3]));
         found = fmaxf(found, __shfl_xor_sync(WHOLE_WARP, found, 1));
         return fmaxf(found, __shfl_xor_sync(WHOLE_WARP, found, 2));
     }
 
+    // Whether no score would move the reference. Bits that are not negative order as integers,
+    // of which one instruction compares three.
+    INLINE bool keeps_reference(Scores &scores, int half) const {
+        int parts[2] = {};
+#pragma unroll
+        for (int i = 0; i < LANE_KEYS; i += 2)
+            parts[i / 2 % 2] =
+                max(parts[i / 2 % 2], max(__float_as_int(score_at(scores, half, i)),
+                                          __float_as_int(score_at(scores, half, i + 1))));
+        const float rise = (__int_as_float(max(parts[0], parts[1])) - greatest[half]) * scale;
+        return rise <= MOST_RISE && greatest[half] * scale <= MOST_SHIFT;
+    }
+
+    // Gives what is to be taken off the scaled scores.
+    INLINE void move_reference(Scores &scores, float (&shifts)[2]) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float found = greatest_of(scores, half);
+            const float rise = (found - greatest[half]) * scale;
+            rescales[half] = rise > MOST_RISE ? near_exp2(-rise) : 1.0f;
+            totals[half] *= rescales[half];
+            greatest[half] = rise > MOST_RISE ? found : greatest[half];
+            shifts[half] = greatest[half] == -infinity<float>() ? 0.0f : greatest[half] * scale;
+        }
+
+        // A large shift is too coarsely rounded to be taken off after the scaling, or overflows.
+        if (__any_sync(WHOLE_WARP, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > MOST_SHIFT)) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const float reference = shifts[half] == 0.0f ? 0.0f : greatest[half];
+                shifts[half] = 0.0f;
+#pragma unroll
+                for (int i = 0; i < LANE_KEYS; i++)
+                    score_at(scores, half, i) -= reference;
+            }
+        }
+    }
+
   public:
-    float rescales[2]; // for what was summed before the latest tile
+    bool has_moved;    // perhaps, in the latest tile
+    float rescales[2]; // if so, for what was summed before it
 
     INLINE Softmax(const Kernel &kernel, index_t batch, index_t first_query)
         : kernel(kernel), batch(batch) {
@@ -105,31 +149,14 @@ class Softmax {
         if (__any_sync(WHOLE_WARP, is_cut))
             mask(scores, own_key);
 
-        // The reference moves only when weights would pass 2^8, which spares most rescaling.
-        float shifts[2];
+        float shifts[2] = {greatest[0] * scale, greatest[1] * scale};
+        has_moved =
+            !__all_sync(WHOLE_WARP, keeps_reference(scores, 0) & keeps_reference(scores, 1));
+        if (has_moved)
+            move_reference(scores, shifts);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const float found = greatest_of(scores, half);
-            const float rise = (found - greatest[half]) * scale;
-            rescales[half] = rise > 8.0f ? near_exp2(-rise) : 1.0f;
-            greatest[half] = rise > 8.0f ? found : greatest[half];
-            shifts[half] = greatest[half] == -infinity<float>() ? 0.0f : greatest[half] * scale;
-        }
-
-        // A large shift is too coarsely rounded to be taken off after the scaling, or overflows.
-        if (__any_sync(WHOLE_WARP, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > 512.0f)) {
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const float reference = shifts[half] == 0.0f ? 0.0f : greatest[half];
-                shifts[half] = 0.0f;
-#pragma unroll
-                for (int i = 0; i < LANE_KEYS; i++)
-                    score_at(scores, half, i) -= reference;
-            }
-        }
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float parts[2] = {totals[half] * rescales[half]};
+            float parts[2] = {totals[half]};
 #pragma unroll
             for (int i = 0; i < LANE_KEYS; i++) {
                 float &score = score_at(scores, half, i);

@@ -6,12 +6,24 @@ constexpr int SPANS = TILE_COLUMNS / SPAN_COLUMNS;
 constexpr int RUN_GROUPS = COLUMN_RUN / RESULT_LANES;
 constexpr int OWN_ROWS = 2 * GROUP_BLOCKS;
 
-// The side inputs of a round of spans are fetched together. Those that are the same in every row,
-// such as a bias, take their registers only once.
+// Side inputs are fetched as early as there are registers for them. Those that are the same in
+// every row, such as a bias, take their registers only once.
 constexpr int SIDE_ROWS = ROW_SIDE_INPUTS > 0 ? OWN_ROWS : 1;
 constexpr int SPAN_SIDES = RUN_GROUPS * (SIDE_INPUTS + (SIDE_ROWS - 1) * ROW_SIDE_INPUTS);
-constexpr int FITTING_SPANS = SPAN_SIDES > 0 ? SIDE_REGISTERS / SPAN_SIDES : SPANS;
-constexpr int ROUND_SPANS = FITTING_SPANS < 1 ? 1 : FITTING_SPANS < SPANS ? FITTING_SPANS : SPANS;
+
+INLINE constexpr int spans_in(int registers, int least) {
+    const int spans = SPAN_SIDES > 0 ? registers / SPAN_SIDES : SPANS;
+    return spans < least ? least : spans < SPANS ? spans : SPANS;
+}
+
+constexpr int EARLY_SPANS = spans_in(SIDE_REGISTERS, CONVERTERS == 0);
+
+// Each span that is stored frees its registers, as does the end of a split float32 product.
+INLINE constexpr int spans_fetched_before(int span) {
+    const int freed =
+        (CONVERTERS > 0 ? TILE_COLUMNS / 2 + 16 : 0) + span * (OWN_ROWS * COLUMN_RUN + SPAN_SIDES);
+    return span < 0 ? EARLY_SPANS : spans_in(SIDE_REGISTERS + freed, span + 1);
+}
 
 // Blocks that share the depth leave their sums where the ring was, for each other to read.
 INLINE Sums2 *shared_pair(int row, int pair) {
@@ -33,7 +45,7 @@ class Epilogue {
     const Place &place;
     index_t rows[OWN_ROWS];
     bool row_exists[OWN_ROWS];
-    float sides[ROUND_SPANS][RUN_GROUPS][SIDE_ROWS][SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
+    float sides[SPANS][RUN_GROUPS][SIDE_ROWS][SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
 
     INLINE index_t group_at(int span, int group) const {
         return plain_div<index_t>(place.column, RESULT_LANES) +
@@ -49,16 +61,35 @@ class Epilogue {
         return has_group(group_at(span, group)) ? group_at(span, group) : 0;
     }
 
-    INLINE void fetch_round(int first_span) {
+    template <int FIRST, int END> INLINE void fetch_spans() {
 #pragma unroll
-        for (int i = 0; i < ROUND_SPANS * RUN_GROUPS * SIDE_ROWS; i++) {
+        for (int i = FIRST * RUN_GROUPS * SIDE_ROWS; i < END * RUN_GROUPS * SIDE_ROWS; i++) {
             const int row = i % SIDE_ROWS;
             const int group = i / SIDE_ROWS % RUN_GROUPS;
             const int span = i / SIDE_ROWS / RUN_GROUPS;
-            if (first_span + span < SPANS)
-                kernel.fetch_side_inputs(place.batch, rows[row], safe_group(first_span + span, group),
-                                         sides[span][group][row]);
+            kernel.fetch_side_inputs(place.batch, rows[row], safe_group(span, group),
+                                     sides[span][group][row]);
         }
+    }
+
+    template <int SPAN> INLINE void finish_from(const Fragments &sums) {
+        fetch_spans<spans_fetched_before(SPAN - 1), spans_fetched_before(SPAN)>();
+#pragma unroll
+        for (int row = 0; row < OWN_ROWS; row++) {
+            float run[COLUMN_RUN];
+#pragma unroll
+            for (int i = 0; i < COLUMN_RUN; i++)
+                run[i] = own_pair(sums, row, (SPAN * COLUMN_RUN + i) / 2).at[i % 2];
+#pragma unroll
+            for (int group = 0; group < RUN_GROUPS; group++) {
+                if (row_exists[row] && has_group(group_at(SPAN, group)))
+                    kernel.store_results(place.batch, rows[row], group_at(SPAN, group),
+                                         run + group * RESULT_LANES,
+                                         sides[SPAN][group][row % SIDE_ROWS]);
+            }
+        }
+        if constexpr (SPAN + 1 < SPANS)
+            finish_from<SPAN + 1>(sums);
     }
 
   public:
@@ -71,33 +102,15 @@ class Epilogue {
                 find_row(kernel, place, first_block() + i / 2, first_row + i % 2 * 8, rows[i]);
         if constexpr (SPLIT_K == 1) {
 #pragma unroll
-            for (int i = ROUND_SPANS * SIDE_ROWS; i < SPANS * SIDE_ROWS; i++)
+            for (int i = EARLY_SPANS * SIDE_ROWS; i < SPANS * SIDE_ROWS; i++)
                 kernel.prefetch_side_inputs(place.batch, rows[i % SIDE_ROWS],
                                             safe_group(i / SIDE_ROWS, 0));
-            fetch_round(0);
+            fetch_spans<0, EARLY_SPANS>();
         }
     }
 
     INLINE void finish(const Fragments &sums) {
-#pragma unroll
-        for (int span = 0; span < SPANS; span++) {
-            if (span > 0 && span % ROUND_SPANS == 0)
-                fetch_round(span);
-#pragma unroll
-            for (int row = 0; row < OWN_ROWS; row++) {
-                float run[COLUMN_RUN];
-#pragma unroll
-                for (int i = 0; i < COLUMN_RUN; i++)
-                    run[i] = own_pair(sums, row, (span * COLUMN_RUN + i) / 2).at[i % 2];
-#pragma unroll
-                for (int group = 0; group < RUN_GROUPS; group++) {
-                    if (row_exists[row] && has_group(group_at(span, group)))
-                        kernel.store_results(place.batch, rows[row], group_at(span, group),
-                                             run + group * RESULT_LANES,
-                                             sides[span % ROUND_SPANS][group][row % SIDE_ROWS]);
-                }
-            }
-        }
+        finish_from<0>(sums);
     }
 
     // Each block takes its turn of the runs, and adds their parts in a fixed order.

@@ -53,6 +53,8 @@ INLINE bool find_place(const Kernel &kernel, index_t tile, Place &place) {
     const index_t tiles_across = ceil_div(kernel.columns(), TILE_COLUMNS);
     if (tile >= kernel.batches() * tiles_down * tiles_across)
         return false;
+    if (kernel.goes_backward)
+        tile = kernel.batches() * tiles_down * tiles_across - 1 - tile;
     const index_t band = tile / tiles_across;
     place.batch = HAS_BATCHES ? band / tiles_down : 0;
     place.row = (band - place.batch * tiles_down) * TILE_ROWS;
@@ -113,9 +115,8 @@ INLINE void fetch_k_tile(const Kernel &kernel, char *k_tile_start, index_t batch
             line = line_for_runs<RUN>(line);
         }
         if (CHUNKS % PRODUCERS == 0 || first + producer() < CHUNKS)
-            fetch_chunk<METHOD, LANES>(kernel, to, batch, first_line + line,
-                                       first_chunk + chunk, kernel.depth(),
-                                       first_line + line < line_count);
+            fetch_chunk<METHOD, LANES>(kernel, to, batch, first_line + line, first_chunk + chunk,
+                                       kernel.depth(), first_line + line < line_count);
     }
 }
 

@@ -78,9 +78,9 @@ class RightProducer {
     }
 
     INLINE void fetch(int k_tile, int stage) const {
-        fetch_k_tile<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT, COLUMN_RUN>(
-            kernel, right_k_tile(stage), place.batch, place.column, kernel.columns(),
-            first_chunk_of(place.first_k_tile + k_tile));
+        fetch_k_tile<&Kernel::right, RIGHT_LANES, TILE_COLUMNS, RIGHT_LINES_ARE_ADJACENT,
+                     COLUMN_RUN>(kernel, right_k_tile(stage), place.batch, place.column,
+                                 kernel.columns(), first_chunk_of(place.first_k_tile + k_tile));
     }
 };
 

@@ -75,48 +75,60 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
 
 #else
 
-// float32 as high + low, where high is a tf32 number. Then
+// float32 as high + low, where high is the tf32 number that the tensor cores cut it to. Then
 //
 //     a * b = high(a) * high(b) + a * low(b) + low(a) * b
 //
-// to 2^-21, and the last two terms need only bfloat16, in which one product does both. All have
+// to 2^-20, and the last two terms need only bfloat16, in which one product does both. All have
 // float32's range, so nothing is scaled. An infinity or NaN takes part in the first term alone.
 
 constexpr unsigned TF32_BITS = 0xffffe000u;
 
-INLINE unsigned pack_correction(float whole, float low, bool has_low_first) {
-    unsigned packed;
-    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
-        : "=r"(packed)
-        : "f"(has_low_first ? whole : low), "f"(has_low_first ? low : whole));
-    return fabsf(whole) < infinity<float>() ? packed : 0;
-}
-
-// The tensor cores cut the right operand to its high part as they read it.
-INLINE unsigned correct_right(float value) {
-    return pack_correction(value, value - bit_cast<float>(bit_cast<u32>(value) & TF32_BITS), true);
-}
-
-INLINE void split_left(unsigned &bits, unsigned &correction) {
-    const float value = bit_cast<float>(bits);
-    if (fabsf(value) < 0x1p127f)
-        bits += 0x1000u; // rounds, once the low bits are cut off
-    correction = pack_correction(value, value - bit_cast<float>(bits & TF32_BITS), false);
+// Pairs each value with its low part, in one order for the left operand and the other for the
+// right.
+template <bool IS_LEFT, int COUNT>
+INLINE void find_corrections(const unsigned *values, unsigned (&corrections)[COUNT]) {
+    float lows[COUNT];
+    float probe = 0;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        const float whole = bit_cast<float>(values[i]);
+        lows[i] = whole - bit_cast<float>(values[i] & TF32_BITS);
+        if (i % 2 == 1)
+            probe = __fmaf_rn(lows[i - 1], lows[i], probe);
+        asm volatile("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
+                     : "=r"(corrections[i])
+                     : "f"(IS_LEFT ? lows[i] : whole), "f"(IS_LEFT ? whole : lows[i]));
+    }
+    if (__builtin_expect(__any_sync(WHOLE_WARP, probe != probe), 0)) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            if (!(fabsf(bit_cast<float>(values[i])) < infinity<float>()))
+                corrections[i] = 0;
+            asm volatile("" : "+r"(corrections[i]));
+        }
+    }
 }
 
 // The work of the CONVERTERS threads, who come just before the producers.
 INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
     constexpr int CHUNKS = RIGHT_BYTES / CHUNK_BYTES;
+    constexpr int AT_ONCE = TILE_COLUMNS % 64 == 0 ? 4 : TILE_COLUMNS % 48 == 0 ? 3 : 2;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < count; k_tile++) {
         barriers().k_tiles.wait_until_full(cursor);
-        const Sums4 *from = (const Sums4 *)right_k_tile(cursor.slot) + threadIdx.x % CONVERTERS;
-#pragma unroll 4
-        for (int first = 0; first < CHUNKS; first += CONVERTERS) {
-            const Sums4 four = from[first];
-            *(uint4 *)(from + CHUNKS + first) =
-                make_uint4(correct_right(four.at[0]), correct_right(four.at[1]),
-                           correct_right(four.at[2]), correct_right(four.at[3]));
+        uint4 *own = (uint4 *)right_k_tile(cursor.slot) + threadIdx.x % CONVERTERS;
+#pragma unroll
+        for (int first = 0; first < CHUNKS; first += AT_ONCE * CONVERTERS) {
+            alignas(16) unsigned values[4 * AT_ONCE];
+            alignas(16) unsigned corrections[4 * AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                ((uint4 *)values)[i] = own[first + i * CONVERTERS];
+            find_corrections<false>(values, corrections);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                own[CHUNKS + first + i * CONVERTERS] = ((uint4 *)corrections)[i];
         }
         publish_tiles();
         arrive(barriers().converted[cursor.slot]);
@@ -138,24 +150,20 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
 #pragma unroll
     for (int block = 0; block < GROUP_BLOCKS; block++) {
         unsigned high[STEPS][4];
-        unsigned corrections[STEPS][4];
+        unsigned corrections[4 * STEPS];
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const unsigned chunk = left(block, step) + own;
             load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
         }
-#pragma unroll
-        for (int i = 0; i < 4 * STEPS; i++) {
-            split_left(high[i / 4][i % 4], corrections[i / 4][i % 4]);
-            asm volatile("" : "+r"(high[i / 4][i % 4]), "+r"(corrections[i / 4][i % 4])::"memory");
-        }
+        find_corrections<true>(high[0], corrections);
         float part[TILE_COLUMNS / 8][4];
         if constexpr (TAKES_TURNS)
-            meet<MULTIPLIERS>(FIRST_TURN + warp_number() / 4);
+            meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
         begin_products();
 #pragma unroll
         for (int step = 0; step < STEPS; step++)
-            wgmma_corrections(part, corrections[step],
+            wgmma_corrections(part, *(unsigned(*)[4]) & corrections[4 * step],
                               describe_tile(right + RIGHT_BYTES / CHUNK_BYTES + 2 * step),
                               step > 0);
 #pragma unroll
@@ -163,7 +171,7 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
             wgmma_high(part, high[step], describe_tile(right + 2 * step), true);
         commit_products();
         if constexpr (TAKES_TURNS)
-            pass_by<MULTIPLIERS>(FIRST_TURN + 1 - warp_number() / 4);
+            pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
         wait_for_products<0>();
         pin_sums(part);
 #pragma unroll

@@ -24,6 +24,8 @@ INLINE bool find_tile(const Kernel &kernel, index_t number, Place &place) {
     const index_t across = ceil_div(kernel.columns(), TILE_COLUMNS);
     if (number >= kernel.batches() * down * across)
         return false;
+    if (kernel.goes_backward)
+        number = kernel.batches() * down * across - 1 - number;
     place.batch = 0;
     if constexpr (HAS_BATCHES && BATCHES_ARE_ADJACENT) {
         place.batch = plain_mod(number, kernel.batches());

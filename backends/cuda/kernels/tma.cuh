@@ -41,7 +41,8 @@ INLINE void copy_spans(char *to, const TensorMap &map, int depth, int span,
 }
 
 INLINE void prefetch_spans(const TensorMap &map, int depth, int span) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %3, %3, %3, %2}];" ::"l"(&map),
-                 "r"(depth), "r"(span), "r"(0)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %3, %3, %3, %2}];" ::"l"(&map),
+        "r"(depth), "r"(span), "r"(0)
+        : "memory");
 }

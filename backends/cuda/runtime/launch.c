@@ -21,6 +21,7 @@ typedef struct launch_arguments {
     cu_address fault_claim;
     cu_address fault_report;
     uint64_t first_site;
+    uint64_t goes_backward;
     cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 + GX_CUDA_MAX_SYMBOLS / 2];
 } launch_arguments;
 
@@ -107,10 +108,13 @@ static void spread_blocks(const gx_cuda_gpu *gpu, const gx_cuda_program *program
             (unsigned)gx_max(config->shared_bytes, gpu->shared_bytes / (share + 1));
 }
 
-/* `may_overlap` says whether this kernel may start before the one before it has ended, and is left
- * saying so for the next. Nothing overlaps a copy or a set-up kernel, whose results are read early.
- */
-static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, bool *may_overlap,
+/* What a launch needs to know of the one before it. */
+typedef struct predecessor {
+    bool may_be_overlapped; /* not a copy or a set-up kernel, whose results are read early */
+    bool went_forward;
+} predecessor;
+
+static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, predecessor *last,
                             gx_error *error) {
     const gx_cuda_program *program = (const gx_cuda_program *)launch->program;
     const gx_cuda_code *code = &program->code;
@@ -122,17 +126,20 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, boo
     GX_TRY(size_grid(code, launch, config.grid, error));
     if (config.grid[0] == 0 || config.grid[1] == 0 || config.grid[2] == 0)
         return GX_OK;
-    if (*may_overlap) {
+    if (last->may_be_overlapped) {
         attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
         spread_blocks(&device->gpu, program, &config);
     }
     if (code->cluster[0] * code->cluster[1] * code->cluster[2] > 1)
         attributes[config.attribute_count++] = (cu_launch_attribute){
             CU_LAUNCH_CLUSTER, {code->cluster[0], code->cluster[1], code->cluster[2]}};
-    *may_overlap = !program->is_setup;
 
     launch_arguments arguments;
     fill_arguments(device, launch, &arguments);
+
+    /* The L2 cache still holds what was written last, so a kernel best starts at that end. */
+    arguments.goes_backward = code->can_go_backward && last->went_forward;
+    *last = (predecessor){!program->is_setup, !arguments.goes_backward};
     cu_tensor_map maps[GX_CUDA_TENSOR_MAPS] = {0};
     GX_TRY(encode_maps(&device->driver, code, launch, maps, error));
     void *pointers[] = {&arguments, maps};
@@ -144,10 +151,10 @@ static gx_status launch_all(gx_cuda_device *device, const gx_launch *launches, s
                             bool is_recorded, gx_error *error) {
     bool overlaps =
         device->gpu.has_dependent_launch && (!is_recorded || device->records_dependent_launch);
-    bool may_overlap = false;
+    predecessor last = {0};
     for (size_t i = 0; i < count; i++) {
-        may_overlap &= overlaps;
-        GX_TRY(launch_one(device, &launches[i], &may_overlap, error));
+        last.may_be_overlapped &= overlaps;
+        GX_TRY(launch_one(device, &launches[i], &last, error));
     }
     return GX_OK;
 }

@@ -36,16 +36,18 @@ static int64_t fit_stages(const gx_cuda_gpu *gpu, gx_cuda_flash_config *flash) {
     return flash->query_stages * queries + flash->stages * stage + GX_CUDA_BARRIER_BYTES;
 }
 
-/* Fitted to measurements on Hopper, in nanoseconds. Narrow heads are bound by the softmax, and fewer
- * than three groups cannot always keep both it and the products going. */
+/* Fitted to measurements on Hopper, in nanoseconds. Narrow heads are bound by the softmax, and
+ * fewer than three groups cannot always keep both it and the products going. */
 static double estimate_time(const gx_cuda_problem *problem, const gx_cuda_flash_config *flash,
                             gx_cuda_attention_size size) {
     int64_t groups = flash->queries / GROUP_QUERIES * flash->blocks_per_sm;
     double channels = (double)(flash->padded_depth + flash->padded_width);
-    double stalls = groups > 2 ? 1 : (flash->overlaps ? 1.04 : 1.17);
+    double stalls = groups > 2 ? (flash->overlaps ? 0.96 : 1) : (flash->overlaps ? 1.03 : 1.17);
     stalls *= flash->blocks_per_sm > 1 ? 1.07 : 1;
     double tile = (double)flash->keys * fmax(0.0244 * channels, 2.7 + 0.0148 * channels) + 30;
-    double item = (double)groups * ((double)gx_ceil_div(size.keys, flash->keys) * tile * stalls + 2.4 * (double)flash->padded_width) + 530;
+    double item = (double)groups * ((double)gx_ceil_div(size.keys, flash->keys) * tile * stalls +
+                                    2.4 * (double)flash->padded_width) +
+                  530;
     double items = (double)size.batches * (double)gx_ceil_div(size.queries, flash->queries);
     return 2000 + item * ceil(items / (double)(problem->gpu->sm_count * flash->blocks_per_sm));
 }

@@ -133,7 +133,8 @@ static double decoding_time(const gx_cuda_gemm_size *size, const gx_cuda_config 
 static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit,
                             const gx_cuda_gemm_size *size, const gx_cuda_config *config) {
     int64_t resident = 2 * config->gemm.barrier_offset > gpu->shared_bytes ? 1 : 2;
-    double blocks_per_sm = ceil(count_blocks(size, config) / (double)gx_cuda_usable_sms(gpu, config->gemm.split_k, resident));
+    double blocks_per_sm = ceil(count_blocks(size, config) /
+                                (double)gx_cuda_usable_sms(gpu, config->gemm.split_k, resident));
     double waves = ceil(blocks_per_sm / (double)resident);
     double k_tiles = (double)gx_ceil_div(size->k_tiles, config->gemm.split_k);
     double lines = (config->gemm.rows + config->gemm.columns) / 128.0;
@@ -167,10 +168,11 @@ static void consider(const gx_cuda_problem *problem, const product_unit *unit,
     if (!fit_stages(problem->gpu, size, &config))
         return;
     count_threads(problem->gpu, &config);
-    /* Weights are seldom in the cache, and lines with a mask take longer to fetch. */
-    double weight_bytes = (double)size->batches * (double)size->columns * (double)size->k_tiles * GX_CUDA_LINE_BYTES;
-    bool is_slower = problem->kernel->matmul.left.mask || config.gemm.converters > 0;
-    config.microseconds = (is_slower ? 1.03 : 0.92) * estimate_time(problem->gpu, unit, size, &config) + weight_bytes / 3.4e6;
+    /* Short kernels hide their start behind the one before, and long ones contend for the cache. */
+    double time = estimate_time(problem->gpu, unit, size, &config);
+    config.microseconds = fmax(0.8 * time, 1.25 * time - 2.2) +
+                          0.15e-6 * (double)size->batches * (double)size->columns *
+                              (double)size->k_tiles * GX_CUDA_LINE_BYTES;
     gx_cuda_offer(problem, list, config);
 }
 

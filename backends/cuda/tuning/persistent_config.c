@@ -104,7 +104,7 @@ static void measure_epilogue(search *state) {
     gx_expr_visit(state->problem->algebra, store->value, count_operation, state);
     if (state->matmul->is_gated) {
         state->result_bytes /= 2;
- state->side_bytes /= 2;
+        state->side_bytes /= 2;
         state->epilogue_operations /= 2;
     }
 }
@@ -218,7 +218,7 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
         left_lines = planes * (double)(gemm->patch_height * gemm->patch_width) * tap_steps / 4;
     }
     double step =
-        gemm->converters > 0 ? 0.53 * columns + 30 : fmax(0.29 * columns, 0.142 * (72 + columns));
+        gemm->converters > 0 ? 0.5 * columns + 25 : fmax(0.29 * columns, 0.142 * (72 + columns));
     double products = steps * rows / BLOCK_ROWS * step + 103 * k_tiles;
     double right_lines = columns * k_tiles;
     double loads = 0.88 * (left_lines + right_lines / (double)gemm->multicast);
@@ -234,9 +234,9 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
 /* Side inputs that do not fit the registers come in rounds, each of which waits for memory. */
 static double side_input_time(const search *state, const gx_cuda_gemm_config *gemm) {
     double registers = (double)sums_per_thread(gemm) * state->side_bytes / 4;
-    double rounds = ceil((registers + (double)gemm->columns / 8) /
-                         (double)gx_max(gemm->side_registers, 16));
-    return registers > 0 ? 524 * fmin(rounds - 1, (double)gemm->columns / 32) : 0;
+    double rounds =
+        ceil((registers + (double)gemm->columns / 8) / (double)gx_max(gemm->side_registers, 16));
+    return registers > 0 ? 524 * fmin(rounds - 1, gemm->converters > 0 ? 1 : 3) : 0;
 }
 
 static double memory_time(const search *state, const gx_cuda_gemm_config *gemm) {
@@ -259,12 +259,13 @@ static double estimate_time(const search *state, const gx_cuda_gemm_config *gemm
     double waves = ceil(count_tiles(state, gemm) / (double)gx_max(at_once, 1));
     double time = waves * (depth + epilogue + side_input_time(state, gemm));
     if (gemm->split_k > 1) {
-        time = waves * (depth + epilogue / (double)gemm->split_k + 1240 + sums / 8);
+        time = waves * (depth + epilogue / (double)gemm->split_k + 1100 +
+                        100 * (double)gemm->split_k + sums / 8);
     } else if (gemm->pingpong) {
         double alone = 1.97 * epilogue + side_input_time(state, gemm);
         time = depth + alone + (waves - 1) * fmax(fmax(depth, epilogue), (depth + alone) / 2);
     }
-    return 1600 + (gemm->multicast > 1 ? 190 : 0) + overlapped(time, memory_time(state, gemm), 0);
+    return 1900 + (gemm->multicast > 1 ? 190 : 0) + overlapped(time, memory_time(state, gemm), 0);
 }
 
 /* ---- The candidates ---- */

@@ -31,7 +31,18 @@ typedef struct gx_device_options {
 
     /* Or NULL. A backend that can may cut a kernel short by it, and give GX_CANCELLED. */
     const gx_watch *watch;
+
+    /* Or NULL. Takes the place of the recorded choices: a gx_config_choice for each `kernel`, and
+     * the default for those that it lacks. It outlives the device. */
+    const gx_table *trial;
 } gx_device_options;
+
+/* Which of its candidate configurations a kernel has. */
+typedef struct gx_config_choice {
+    gx_hash kernel; /* stands for the kernel, its candidates and the device */
+    size_t count;   /* of candidates; below 2 there is nothing to choose */
+    size_t rank;    /* by the backend's estimate, so 0 is the default */
+} gx_config_choice;
 
 /* The device's own, and up to date for as long as it is open. */
 typedef struct gx_device_info {
@@ -115,6 +126,10 @@ typedef struct gx_backend {
 
     /* Optional. The configuration that a program was compiled with, in the algebra's arena. */
     const char *(*describe)(const gx_program *program);
+
+    /* Optional, both or neither. A recorded choice holds for later compiles, in any process. */
+    gx_config_choice (*choice)(const gx_program *program);
+    gx_status (*record_choice)(gx_device *device, gx_config_choice choice, gx_error *error);
 
     /* A block may be freed while work that uses it is still queued. */
     gx_status (*alloc)(gx_device *device, uint64_t size, gx_block **out, gx_error *error);

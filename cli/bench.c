@@ -59,6 +59,13 @@ static gx_status time_warm_runs(bench *work, gx_error *error) {
     return GX_OK;
 }
 
+gx_status cli_time_warm_runs(cli_session *session, double *median_ms, gx_error *error) {
+    bench work = {session};
+    GX_TRY(time_warm_runs(&work, error));
+    *median_ms = cli_quantile(&work.times, 0.5);
+    return GX_OK;
+}
+
 static void report_times(cli_context *context, double load_ms, double first_ms,
                          const cli_samples *times) {
     gx_statistics statistics = gx_executor_statistics(context->session.executor);

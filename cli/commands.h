@@ -24,6 +24,7 @@ gx_status cli_exec(cli_context *context, gx_error *error);
 gx_status cli_plan(cli_context *context, gx_error *error);
 gx_status cli_check(cli_context *context, gx_error *error);
 gx_status cli_bench(cli_context *context, gx_error *error);
+gx_status cli_tune(cli_context *context, gx_error *error);
 gx_status cli_test(cli_context *context, gx_error *error);
 gx_status cli_generate(cli_context *context, gx_error *error);
 gx_status cli_quantize(cli_context *context, gx_error *error);
@@ -36,6 +37,9 @@ typedef GX_ARRAY(double) cli_samples;
 
 /* Sorts the samples, of which there is at least one. */
 double cli_quantile(const cli_samples *samples, double fraction);
+
+/* The median of warm runs, as `gx bench` times them. */
+gx_status cli_time_warm_runs(cli_session *session, double *median_ms, gx_error *error);
 
 /* Text from a file, made safe for one line of a terminal. */
 const char *cli_plain(gx_arena *arena, const char *text);

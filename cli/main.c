@@ -25,6 +25,8 @@ static gx_status run_command(cli_context *context, gx_error *error) {
         return cli_check(context, error);
     case CLI_BENCH:
         return cli_bench(context, error);
+    case CLI_TUNE:
+        return cli_tune(context, error);
     case CLI_TEST:
         return cli_test(context, error);
     case CLI_GENERATE:

@@ -9,8 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *const command_names[] = {"exec",     "plan",     "check",   "bench", "test",
-                                            "generate", "quantize", "devices", "help",  "version"};
+static const char *const command_names[] = {"exec",    "plan", "check",    "bench",
+                                            "tune",    "test", "generate", "quantize",
+                                            "devices", "help", "version"};
 
 /* Sets of commands. */
 enum {
@@ -18,10 +19,11 @@ enum {
     PLAN = 1 << CLI_PLAN,
     CHECK = 1 << CLI_CHECK,
     BENCH = 1 << CLI_BENCH,
+    TUNE = 1 << CLI_TUNE,
     TEST = 1 << CLI_TEST,
     GENERATE = 1 << CLI_GENERATE,
     QUANTIZE = 1 << CLI_QUANTIZE,
-    ONE_MODEL = EXEC | PLAN | CHECK | BENCH,
+    ONE_MODEL = EXEC | PLAN | CHECK | BENCH | TUNE,
     RUNNING = ONE_MODEL | TEST | GENERATE,
     ALL = 0xffff
 };
@@ -92,8 +94,8 @@ static const flag flags[] = {
     {"profile", 0, "", SWITCH, AT(has_profile), BENCH | GENERATE,
      "bench, generate: also time each launch"},
     {"trace", 0, "FILE", TEXT, AT(trace_file), BENCH, "bench: write a trace that Perfetto opens"},
-    {"runs", 0, "N", POSITIVE, AT(runs), BENCH | GENERATE,
-     "bench: the timed runs; generate: repeat, and report medians"},
+    {"runs", 0, "N", POSITIVE, AT(runs), BENCH | TUNE | GENERATE,
+     "bench, tune: the timed runs; generate: repeat, and report medians"},
     {"jobs", 'j', "N", POSITIVE, AT(jobs), TEST, "test: the folders to run at once (1)"},
     {"timeout", 0, "SECONDS", POSITIVE, AT(timeout_s), TEST, "test: fail a slower folder"},
     {"rtol", 0, "X", REAL, AT(rtol), TEST, "test: the relative tolerance (1e-3)"},
@@ -156,6 +158,7 @@ void cli_print_help(void) {
          "  gx plan MODEL      say where each node runs and why, and what is fused and captured\n"
          "  gx check MODEL     compare with the oracle and name the first node that goes wrong\n"
          "  gx bench MODEL     time loading, the first run and warm runs\n"
+         "  gx tune MODEL      time other configurations of its CUDA kernels, and keep the best\n"
          "  gx test DIR...     run folders in ONNX's test layout, searched recursively\n"
          "  gx generate MODEL  continue --tokens 1,2,3 with a language model, by -n tokens\n"
          "  gx quantize MODEL  write it to -o FILE with its weights in --format F\n"

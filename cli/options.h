@@ -10,6 +10,7 @@ typedef enum cli_command {
     CLI_PLAN,
     CLI_CHECK,
     CLI_BENCH,
+    CLI_TUNE,
     CLI_TEST,
     CLI_GENERATE,
     CLI_QUANTIZE,

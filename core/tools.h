@@ -9,6 +9,7 @@ typedef struct gx_tool_options {
     const char *target;        /* such as "sm_90": plan and compile for a GPU that is not there */
     const gx_backend *backend; /* takes the place of the built-in one that has its name */
     const gx_executor *donor;  /* lends its device if its backend asks, and is closed last */
+    const gx_table *trial;     /* as in gx_device_options */
     bool keep_values;          /* reuse no memory, so that gx_executor_visit_values() works */
     bool counts_work;          /* give the steps of a plan their `work` */
     bool poison;               /* fill buffers with NaN bits, and check guard bands round them */
@@ -86,6 +87,7 @@ typedef struct gx_step {
     const size_t *nodes;        /* positions in the plan's nodes */
     const double *microseconds; /* NULL unless gx_executor_profile() has timed it */
     gx_work work;
+    gx_config_choice choice;
 } gx_step;
 
 const gx_step *gx_executor_steps(const gx_executor *executor, size_t *count);
@@ -106,6 +108,10 @@ const gx_flow *gx_executor_flows(const gx_executor *executor, size_t *count);
 
 /* A run that also times each step, for later plans to show. */
 gx_status gx_executor_profile(gx_executor *executor, gx_error *error);
+
+/* Has later executors compile a step's kernel with this choice. */
+gx_status gx_executor_record_choice(gx_executor *executor, gx_config_choice choice,
+                                    gx_error *error);
 
 /* For a backend's position, as in gx_executor_backend(). It may take a second to measure them. */
 gx_peaks gx_executor_peaks(gx_executor *executor, size_t backend);

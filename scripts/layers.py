@@ -53,7 +53,7 @@ MAY_INCLUDE = {
     "core/check/": [*CORE_API, ORACLE, *IR],
     "core/generate/": ["core/generate/kv/", *CORE_API, *IR],
     "core/generate/kv/": [*CORE_API, *IR],
-    "cli/": ["core/tools.h", "ir/onnx/", *BASE],
+    "cli/": ["core/tools.h", "core/check/tuning.h", "ir/onnx/", *BASE],
     "python/": ["base/dlpack.h"],
     "examples/": [],
     "bench/": [],

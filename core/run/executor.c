@@ -81,7 +81,8 @@ static gx_status open_devices(gx_executor *executor, const gx_tool_options *tool
                                   options->webgpu_adapter,
                                   options->cuda_device,
                                   options->cuda_stream,
-                                  .watch = &executor->watch};
+                                  .watch = &executor->watch,
+                                  .trial = tools->trial};
     gx_device_options first = *wanted;
     for (size_t index = 0; tools->donor && index < tools->donor->devices.count; index++)
         if (tools->donor->devices.items[index].backend->shares_by_donor)

@@ -155,6 +155,16 @@ gx_status gx_executor_profile(gx_executor *executor, gx_error *error) {
     return status;
 }
 
+gx_status gx_executor_record_choice(gx_executor *executor, gx_config_choice choice,
+                                    gx_error *error) {
+    for (size_t index = 0; index < executor->devices.count; index++) {
+        const gx_device_context *device = &executor->devices.items[index];
+        if (device->backend->record_choice)
+            GX_TRY(device->backend->record_choice(device->handle, choice, error));
+    }
+    return GX_OK;
+}
+
 /* Bytes read and written in a second, or 0 if the device has no room to find out. */
 static double measure_copying(gx_device_context *device) {
     gx_span to = {0};

@@ -110,6 +110,8 @@ static gx_status report_device_stage(const reporting *context, gx_stage *stage, 
         if (stage->device->backend->describe)
             step->config = gx_arena_printf(
                 &report->arena, "%s", stage->device->backend->describe(stage->programs[index]));
+        if (stage->device->backend->choice)
+            step->choice = stage->device->backend->choice(stage->programs[index]);
         step->microseconds = gx_step_microseconds(context->call->executor, kernel);
         if (context->call->executor->counts_work)
             step->work = gx_kernel_work(stage->segment->tree->algebra, kernel, &report->arena);

@@ -180,6 +180,8 @@ gx_status gx_cuda_generate(const gx_cuda_problem *problem, const char *wish, gx_
     generators[source.config->form](&source);
 
     *out = describe_launch(&source);
+    out->candidate_count = configs.count;
+    out->candidates = gx_cuda_hash_configs(configs);
     if (strchr(wish, '?'))
         out->config = list_choices(arena, out->config, configs);
     if (out->symbol_count > GX_CUDA_MAX_SYMBOLS)

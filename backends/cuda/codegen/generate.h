@@ -29,6 +29,8 @@ typedef struct gx_cuda_tensor_map {
 typedef struct gx_cuda_code {
     const char *entry;
     const char *config; /* as text */
+    size_t candidate_count;
+    gx_hash candidates;
 
     /* Sizes; NULL is 1. A launch takes their capacity, so surplus blocks must exit, and is left
      * out if one is 0. It fails beyond 2^31 - 1 in x, or 65535 in y or z. */

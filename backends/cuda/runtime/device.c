@@ -155,6 +155,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         return gx_fail(error, GX_NO_MEMORY, "out of memory for the CUDA device");
     device->allocator = options->allocator;
     device->threads = options->threads;
+    device->trial = options->trial;
     device->info = (gx_device_info){
         .memory = GX_MEMORY_CUDA,
         .alignment = SPAN_ALIGNMENT,
@@ -195,6 +196,8 @@ const gx_backend gx_cuda_backend = {
     .compile = gx_cuda_compile,
     .release = gx_cuda_release,
     .describe = gx_cuda_describe,
+    .choice = gx_cuda_choice,
+    .record_choice = gx_cuda_record_choice,
     .alloc = gx_cuda_alloc,
     .alloc_pinned = gx_cuda_alloc_pinned,
     .free = gx_cuda_free,

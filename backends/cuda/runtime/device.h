@@ -21,6 +21,7 @@ typedef struct gx_cuda_module {
 typedef struct gx_cuda_program {
     gx_cuda_module *module;
     gx_cuda_code code;
+    gx_config_choice choice;
     bool is_setup; /* it writes what later kernels take to be constant */
 } gx_cuda_program;
 
@@ -39,6 +40,7 @@ typedef struct gx_cuda_device {
     size_t threads;
     gx_cuda_compiler compiler;
     gx_cuda_cache cache;
+    const gx_table *trial; /* as in gx_device_options */
     gx_cuda_module *modules;
 
     /* None of these is set for a target. */
@@ -99,6 +101,16 @@ gx_status gx_cuda_record_event(gx_device *handle, size_t event, gx_span from, gx
 gx_status gx_cuda_read_at_event(gx_device *handle, size_t event, gx_span from, void *bytes,
                                 bool *has_fault, gx_error *error);
 void gx_cuda_events_close(gx_cuda_device *device); /* inside the context */
+
+/* ---- tuned.c ---- */
+
+/* Sets the program's code and choice, and prints its source into `text`, which is empty. The
+ * configuration is that of GX_CUDA_CONFIG, or else of the device's trial or the kernel's record. */
+gx_status gx_cuda_generate_tuned(const gx_cuda_device *device, const gx_cuda_problem *problem,
+                                 gx_cuda_program *program, gx_text *text, gx_error *error);
+
+gx_config_choice gx_cuda_choice(const gx_program *program);
+gx_status gx_cuda_record_choice(gx_device *handle, gx_config_choice choice, gx_error *error);
 
 /* ---- programs.c ---- */
 

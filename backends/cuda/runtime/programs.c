@@ -217,14 +217,13 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
         programs[i] = NULL;
     gx_cuda_program *made = GX_NEW_ARRAY(arena, gx_cuda_program, count);
     build_batch batch = {device, GX_NEW_ARRAY(arena, build_job, count), 0};
-    const char *wish = gx_env("GX_CUDA_CONFIG");
     gx_text text = {.arena = arena}; /* written over, unless a job has taken it */
     for (size_t i = 0; i < count; i++) {
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
         const gx_cuda_problem problem =
             gx_cuda_problem_of(algebra, &kernels[i], &device->gpu, device->precision);
-        GX_TRY(gx_cuda_generate(&problem, wish ? wish : "", &made[i].code, &text, error));
+        GX_TRY(gx_cuda_generate_tuned(device, &problem, &made[i], &text, error));
         if (made[i].code.uses_scratch)
             GX_TRY(gx_cuda_ensure_scratch(device, error));
         size_t job_count = batch.count;

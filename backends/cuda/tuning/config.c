@@ -72,6 +72,20 @@ const char *gx_cuda_config_text(gx_arena *arena, const gx_cuda_config *config) {
     return text.bytes;
 }
 
+gx_hash gx_cuda_hash_configs(gx_cuda_configs configs) {
+    gx_hash hash = {0};
+    for (size_t i = 0; i < configs.count; i++) {
+        const gx_cuda_config *config = &configs.items[i];
+        const struct form_text *form = &forms[config->form];
+        hash = gx_hash_integer(gx_hash_integer(hash, config->form), (uint64_t)config->threads);
+        hash = gx_hash_bytes(hash, &config->microseconds, sizeof config->microseconds);
+        for (size_t j = 0; j < MOST_SETTINGS && form->settings[j].name; j++)
+            hash = gx_hash_bytes(hash, (const char *)config + form->settings[j].offset,
+                                 sizeof(int64_t));
+    }
+    return hash;
+}
+
 /* The start of the word after the one at `text`, or the end. */
 static const char *next_word(const char *text) {
     text += strcspn(text, " ");

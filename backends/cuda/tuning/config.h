@@ -178,6 +178,9 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem);
 /* The form's name and then "setting=value" for each, such as "row threads=96 team=96 lanes=8". */
 const char *gx_cuda_config_text(gx_arena *arena, const gx_cuda_config *config);
 
+/* Covers the estimates too, which tell apart ranges of sizes that share a source. */
+gx_hash gx_cuda_hash_configs(gx_cuda_configs configs);
+
 /* The first whose text has every word of `wish`, or else the first of all. The word "#2" asks for
  * the third that does. `configs` must not be empty. */
 const gx_cuda_config *gx_cuda_pick_config(gx_arena *arena, gx_cuda_configs configs,

@@ -193,6 +193,9 @@ static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lan
         if (count_registers(part) == 0)
             continue;
         if (part->condition) {
+            /* A register that might keep an old value is never free for anything else. */
+            for (size_t side = 0; side < count_registers(part); side++)
+                gx_print_line(printer, "sides[%zu] = 0;", part->first_side + side);
             const gx_expr *condition =
                 gx_vector_axis_expr(source->algebra, lanes, part->condition, 0);
             gx_print_open(printer, "if (%s)", gx_print_expr(printer, condition));

@@ -75,37 +75,54 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
 
 #else
 
-// float32 as high + low, where high is the tf32 number that the tensor cores cut it to. Then
+// float32 as high + low, where high is a tf32 number. Then
 //
 //     a * b = high(a) * high(b) + a * low(b) + low(a) * b
 //
-// to 2^-20, and the last two terms need only bfloat16, in which one product does both. All have
+// to 2^-21, and the last two terms need only bfloat16, in which one product does both. All have
 // float32's range, so nothing is scaled. An infinity or NaN takes part in the first term alone.
 
 constexpr unsigned TF32_BITS = 0xffffe000u;
 
-// Pairs each value with its low part, in one order for the left operand and the other for the
-// right.
+// The tensor cores cut an operand to its high part. Half a unit more makes that a rounding.
+template <bool IS_LEFT> constexpr unsigned ROUNDING = IS_LEFT ? 0x1000u : 0;
+
+// A value and its low part, in one order for the left operand and in the other for the right.
+template <bool IS_LEFT> INLINE unsigned pack_correction(float whole, float low) {
+    unsigned packed;
+    asm volatile("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
+                 : "=r"(packed)
+                 : "f"(IS_LEFT ? low : whole), "f"(IS_LEFT ? whole : low));
+    return packed;
+}
+
 template <bool IS_LEFT, int COUNT>
-INLINE void find_corrections(const unsigned *values, unsigned (&corrections)[COUNT]) {
+INLINE void split(unsigned *values, unsigned (&corrections)[COUNT]) {
     float lows[COUNT];
     float probe = 0;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         const float whole = bit_cast<float>(values[i]);
+        values[i] += ROUNDING<IS_LEFT>;
         lows[i] = whole - bit_cast<float>(values[i] & TF32_BITS);
+        corrections[i] = pack_correction<IS_LEFT>(whole, lows[i]);
         if (i % 2 == 1)
             probe = __fmaf_rn(lows[i - 1], lows[i], probe);
-        asm volatile("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
-                     : "=r"(corrections[i])
-                     : "f"(IS_LEFT ? lows[i] : whole), "f"(IS_LEFT ? whole : lows[i]));
     }
-    if (__builtin_expect(__any_sync(WHOLE_WARP, probe != probe), 0)) {
+    if (__builtin_expect(__all_sync(WHOLE_WARP, fabsf(probe) < infinity<float>()), 1))
+        return;
+
+        // Some value may not be finite, or be too large to round.
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            if (!(fabsf(bit_cast<float>(values[i])) < infinity<float>()))
-                corrections[i] = 0;
-            asm volatile("" : "+r"(corrections[i]));
+    for (int i = 0; i < COUNT; i++) {
+        asm volatile("" : "+r"(values[i]));
+        const unsigned bits = values[i] - ROUNDING<IS_LEFT>;
+        const float whole = bit_cast<float>(bits);
+        const unsigned unrounded =
+            pack_correction<IS_LEFT>(whole, whole - bit_cast<float>(bits & TF32_BITS));
+        if (!(fabsf(whole) < 0x1p127f)) {
+            values[i] = bits;
+            corrections[i] = fabsf(whole) < infinity<float>() ? unrounded : 0;
         }
     }
 }
@@ -125,7 +142,7 @@ INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
                 ((uint4 *)values)[i] = own[first + i * CONVERTERS];
-            find_corrections<false>(values, corrections);
+            split<false>(values, corrections);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
                 own[CHUNKS + first + i * CONVERTERS] = ((uint4 *)corrections)[i];
@@ -156,7 +173,7 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
             const unsigned chunk = left(block, step) + own;
             load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
         }
-        find_corrections<true>(high[0], corrections);
+        split<true>(high[0], corrections);
         float part[TILE_COLUMNS / 8][4];
         if constexpr (TAKES_TURNS)
             meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);

@@ -191,6 +191,10 @@ GROUPS: dict[str, list[Case]] = {
         *(network(f"resnet50-b{b}", f"ResNet-50, batch {b}", "resnet50", b) for b in (1, 32)),
         *(network(f"minilm-b{b}", f"MiniLM, batch {b}", "minilm", b) for b in (1, 32)),
     ],
+    "padding": [
+        network("full", "no padding", "pooled_minilm", 64, 256, 0),
+        network("mostly-padding", "70% padding", "pooled_minilm", 64, 256, 0.7),
+    ],
     "small": [
         network("vit-base", "ViT-base", "from_catalog", "vit-base"),
         network("whisper-tiny", "Whisper-tiny's encoder", "from_catalog", "whisper-tiny-encoder"),

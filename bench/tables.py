@@ -92,6 +92,7 @@ DECODING = {
 }
 # Other groups have the columns of NETWORKS, and end with their mean.
 COLUMNS: dict[str, Columns] = {
+    "padding": NETWORKS,
     "operators": {f"{NAMES[x]}, TFLOP/s": rate(1e12, x) for x in (OURS, PYTORCH, ONNXRUNTIME)}
     | {"Ratio": ratio()},
     "serving": NETWORKS

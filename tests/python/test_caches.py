@@ -269,6 +269,7 @@ def test_one_head_of_odd_width_with_no_axis_for_heads(gx, backend, tmp_path):
 
 TINY = replace(decoders.ARCHITECTURES["qwen3-tiny"], layers=1, context=8192)
 WIDE = replace(TINY, head_size=128)
+WIDEST = replace(TINY, head_size=256)
 CROWDED = replace(TINY, family="llama", heads=14, cache_heads=1, head_size=32)
 RAGGED = replace(TINY, heads=3, cache_heads=1, head_size=80)
 
@@ -287,6 +288,10 @@ RAGGED = replace(TINY, heads=3, cache_heads=1, head_size=80)
         ("tiered-int8", CROWDED, "fp16", [4000], 64, None),
         ("tiered-int8", WIDE, "fp16", [2600], 64, "80"),
         ("tiered-int4", WIDE, "fp16", [2600], 64, None),
+        ("contiguous", WIDEST, "fp16", [2040], 64, None),
+        ("contiguous", WIDEST, "fp32", [2040], 64, None),
+        ("paged", WIDEST, "fp16", [2100, 70], 64, "80"),
+        ("tiered-int8", WIDEST, "fp16", [2600], 64, None),
     ],
 )
 def test_long_caches_on_cuda(gx, require, tmp_path, layout, sizes, form, lengths, page, arch):

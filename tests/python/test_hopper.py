@@ -245,3 +245,15 @@ def test_flash_attention(run, rng, wish, heads, queries, keys, depth, width, mas
     node = helper.make_node("Attention", list(inputs), ["y"], is_causal=int(mask == "causal"))
     actual = run(f"flash_attention {wish}", make_model([node], inputs, opset=23), inputs)
     assert_near(actual, attend(inputs["q"], inputs["k"], inputs["v"], bias), 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "size"),
+    [(np.float16, 7, 900, 256), (np.float16, 150, 150, 192), (np.float32, 300, 170, 256)],
+)
+def test_wide_heads_without_flash_attention(run, rng, dtype, queries, keys, size):
+    lengths = {"q": queries, "k": keys, "v": keys}
+    inputs = {name: normal(rng, dtype, 2, 8, length, size) for name, length in lengths.items()}
+    model = make_model([helper.make_node("Attention", list(inputs), ["y"])], inputs, opset=23)
+    limit = 5e-3 if dtype == np.float16 else 2e-5
+    assert_near(run("attention", model, inputs), attend(*inputs.values(), np.float32(0)), limit)

@@ -17,10 +17,11 @@ gx_peaks gx_cuda_peaks(gx_device *handle) {
     double half = (double)gx_cuda_gpu_of(device->real_arch).half_operations * device->gpu.sm_count *
                   attribute(device, ATTRIBUTE_CLOCK_KHZ) * 1e3;
     double tf32 = half / 2;
+    /* A float32 product takes as long as two or three in tf32. */
+    double single = tf32 / (device->gpu.has_wgmma ? 2 : 3);
     return (gx_peaks){/* Memory moves data on both edges of its clock. */
                       .bytes = 2 * attribute(device, ATTRIBUTE_MEMORY_KHZ) * 1e3 *
                                attribute(device, ATTRIBUTE_BUS_BITS) / 8,
-                      /* A float32 product takes three in tf32. */
-                      .single_operations = device->precision == GX_PRECISION_TF32 ? tf32 : tf32 / 3,
+                      .single_operations = device->precision == GX_PRECISION_TF32 ? tf32 : single,
                       .half_operations = half};
 }

@@ -22,7 +22,7 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
 
 #define MOST_SETTINGS 10
 #define SETTING(member, name)                                                                      \
-    { #name, offsetof(gx_cuda_config, member.name) }
+    { #name, offsetof(gx_cuda_config, member.name) } /* NOLINT(bugprone-macro-parentheses) */
 
 /* The settings that are choices; the others follow from them. */
 static const struct form_text {

@@ -10,6 +10,8 @@ from pathlib import Path
 from .trial import Case, Trial
 
 BATCH = 200
+# Small graphs would seldom take the kernels for large work, so some batches ask for those.
+CUDA_CONFIGS = ["", "persistent_gemm", "flash_attention", "persistent_gemm #3", "#1"]
 
 
 def parse(words):
@@ -49,12 +51,14 @@ def run_batch(trial, seeds, ways):
 
 def main(words):
     options = parse(words)
-    trial = Trial(options.gx.resolve(), options.jobs)
     seeds = range(options.seed, options.seed + options.count)
     failed = 0
     for start in range(0, len(seeds), BATCH):
+        config = CUDA_CONFIGS[seeds[start] // BATCH % len(CUDA_CONFIGS)]
+        trial = Trial(options.gx.resolve(), options.jobs, config)
+        setting = f"GX_CUDA_CONFIG='{config}' and " * ("cuda" in options.backends)
         for case, way, reason in run_batch(trial, seeds[start:][:BATCH], ways_to_run(options)):
-            print(f"{case.name} fails with {' '.join(way)}: {reason}", flush=True)
+            print(f"{case.name} fails with {setting}{' '.join(way)}: {reason}", flush=True)
             failed += 1
             if failed <= options.shrink:
                 smallest = trial.shrink(case, way, options.output / case.name)

@@ -1,6 +1,7 @@
 """Running cases against the oracle, and shrinking those that fail."""
 
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -46,6 +47,7 @@ class Case:
 class Trial:
     gx: Path
     jobs: int = 1
+    cuda_config: str = ""
 
     def write(self, case, folder, known=None):
         """Makes `folder` a test whose expected outputs are the oracle's."""
@@ -110,9 +112,10 @@ class Trial:
         failed = self.failures(candidates, root, options)
         return next((x for x in candidates if x.name in failed), None)
 
-    @staticmethod
-    def _run(command):
-        return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    def _run(self, command):
+        env = {"GX_CUDA_CONFIG": self.cuda_config} | os.environ
+        words = list(map(str, command))
+        return subprocess.run(words, capture_output=True, text=True, check=False, env=env)
 
 
 def _keep_outputs_as_tensors(data_set, names):

@@ -293,7 +293,7 @@ static bool gives_indices(const gx_padding *padding, const gx_unit *unit) {
 
 static bool can_be_packed(const gx_padding *padding, const gx_unit *unit) {
     if ((unit->prim.kind != GX_PRIM_MAP && !unit->product) || !gx_unit_is_optional(unit) ||
-        unit->is_constant || verdict_of(padding, unit)->is_weight ||
+        unit->prim.rank == 0 || unit->is_constant || verdict_of(padding, unit)->is_weight ||
         !gx_dtype_is_float(unit->prim.type) || unit->sharing.whole ||
         unit->sharing.parts.count > 0 ||
         unit->sources.count + ADDED_SLOTS > padding->fusion->policy->max_slots)

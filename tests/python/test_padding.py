@@ -123,6 +123,16 @@ def test_tokens_that_are_an_output_are_all_computed(gx, shown, packs):
     assert_sweep(gx, "cpu", model, [feed], options=(*FLOAT_LIMITS, "--poison"))
 
 
+def test_a_scalar_of_all_tokens_needs_them_all(gx):
+    """T5 clips its activations in fp16 by a limit that it finds so."""
+    feed = batch(90)
+    pool = """top = ReduceMax<keepdims = 0>(x1)  least = Neg(top)  kept = Clip(x2, least, top)
+        mixed = MatMul(kept, wo)  y = Clip(mixed, least, top)"""
+    model = encoder(feed, pool)
+    assert not is_packed(gx, model, feed, "cpu")
+    assert_sweep(gx, "cpu", model, [feed], options=(*FLOAT_LIMITS, "--poison"))
+
+
 @pytest.mark.usefixtures("nvrtc")
 @pytest.mark.long
 @pytest.mark.parametrize(("length", "packs"), [(100, False), (LONGEST, True)])

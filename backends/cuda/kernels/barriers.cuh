@@ -42,7 +42,7 @@ INLINE void arrive_expecting(unsigned long long &barrier, int bytes) {
 }
 
 // Arrives once all that this thread has fetched so far is in shared memory, by asynchronous copies
-// or, if it says so, by plain stores too. Only those need a fence before wgmma reads them.
+// or, if it says so, by plain stores too. Only those need a fence before their products.
 template <bool HAS_STORES> INLINE void arrive_when_fetched(unsigned long long &barrier) {
     if constexpr (HAS_STORES) {
         asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))

@@ -51,7 +51,7 @@ template <int STILL_PENDING> INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
 
-// Orders the writes to shared memory that this thread has seen before wgmma's reads.
+// Orders the writes to shared memory that this thread has seen before the tensor cores' reads.
 INLINE void publish_tiles() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -6,9 +6,13 @@
 #include <inttypes.h>
 #include <math.h>
 
-/* Past this, the host's fast transform beats a matmul. */
 enum {
-    LONGEST_LOWERED = 8192
+    /* Past this, the host's fast transform beats a matmul. */
+    LONGEST_LOWERED = 8192,
+
+    /* Vocoders divide one part of a short frame's bins by the other, and float32 sums round a faint
+     * bin to 0 / 0. At this length, double costs little. */
+    LONGEST_DOUBLE_FRAME = 32
 };
 
 typedef struct transform {
@@ -80,7 +84,7 @@ static gx_status lower_transform(gx_lowering *lowering, const transform *form, g
         return gx_lower_decline(lowering, "a transform of more than %d points runs on the host",
                                 LONGEST_LOWERED);
     const gx_fact *output = &lowering->outputs[0];
-    gx_dtype type = gx_computing_type(output->type);
+    gx_dtype type = gx_computing_type(signal->type);
     size_t last = output->rank - 1;
     bool reads_half = form->is_one_sided && form->is_inverse;
     gx_prim *table = cosine_table(lowering, type, form->length);
@@ -111,6 +115,7 @@ static gx_status lower_transform(gx_lowering *lowering, const transform *form, g
     result->body = gx_expr_load(algebra, product, result->index);
     if (form->is_inverse)
         result->body = gx_div(algebra, result->body, gx_expr_index(algebra, type, form->length));
+    result->body = gx_expr_cast(algebra, gx_computing_type(output->type), result->body);
     return GX_OK;
 }
 
@@ -204,15 +209,18 @@ static gx_status lower_stft(gx_lowering *lowering) {
     const gx_dim *step = NULL;
     gx_shape shape = {0};
     GX_TRY(read_stft(&inference, &form, &step, &shape));
-    gx_prim *frames =
-        gx_lower_map(lowering, gx_computing_type(signal->type), shape.rank, shape.dims);
+    gx_dtype type = gx_dim_at_most(algebra, form.length, LONGEST_DOUBLE_FRAME)
+                        ? GX_F64
+                        : gx_computing_type(signal->type);
+    gx_prim *frames = gx_lower_map(lowering, type, shape.rank, shape.dims);
     const gx_dim *time =
         gx_dim_add(algebra, gx_dim_mul(algebra, frames->index[1], step), frames->index[2]);
     const gx_dim *at[] = {frames->index[0], time, frames->index[3]};
-    frames->body = gx_expr_load(algebra, signal, at);
+    frames->body = gx_expr_cast(algebra, type, gx_expr_load(algebra, signal, at));
     if (window)
         frames->body =
-            gx_mul(algebra, frames->body, gx_expr_load(algebra, window, &frames->index[2]));
+            gx_mul(algebra, frames->body,
+                   gx_expr_cast(algebra, type, gx_expr_load(algebra, window, &frames->index[2])));
     return lower_transform(lowering, &form, frames);
 }
 

@@ -108,7 +108,19 @@ def test_transforms_cut_or_pad_the_signal(gx, backend, length):
 
 def test_short_time_transform_with_a_window(gx, backend):
     text = "window = HannWindow(n) y = STFT(x, hop, window, n)"
-    check(gx, backend, text, images((2, 40, 1), (1, 57, 1), (1, 16, 1)), n=16, hop=5)
+    check(gx, backend, text, images((2, 80, 1), (1, 97, 1), (1, 64, 1)), n=64, hop=5)
+    feeds = images((2, 40, 1), (1, 57, 1), (1, 16, 1))
+    check(gx, backend, text, feeds, fallback=backend == "webgpu", n=16, hop=5)
+
+
+def test_a_faint_bin_of_a_short_frame_is_not_zero(gx, backend):
+    """Kokoro divides by it. A constant reaches the last bin only by the window's rounding."""
+    window = np.float32(np.hanning(21)[:20])
+    feed = {"x": np.linspace(-0.2, -0.1, 200, dtype=np.float32).repeat(20).reshape(1, -1, 1)}
+    model = layer_model("y = STFT(x, hop, window)", feed, 21, hop=20, window=window)
+    (spectrum,) = gx.exec(model, feed, "-b", backend)
+    exact = np.fft.rfft(np.float64(feed["x"].reshape(200, 20)) * window)
+    np.testing.assert_allclose(spectrum[0, :, 10, 0], exact[:, 10].real, rtol=1e-5)
 
 
 @pytest.mark.parametrize("scales", [(2,), (2, 20)])

@@ -155,7 +155,7 @@ typedef struct gx_matmul {
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
     bool is_gemv;
     int64_t most_rows; /* of a GEMV; a guard keeps it so */
-    gx_panels panels;  /* with elements of 16 bits, `left` fits an int16 too */
+    gx_panels panels;
 
     gx_digits row_digits;
     gx_digits depth_digits;

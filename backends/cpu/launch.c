@@ -44,6 +44,7 @@ static gx_cpu_worker *worker_of(gx_cpu_device *device, size_t thread) {
         return worker;
     seating places = seating_for(program_of(device->launch));
     own->launch_number = device->launch_number;
+    worker->path = device->path;
     worker->loops = device->path->loops;
     worker->products = device->path->products;
     worker->launch = device->launch;

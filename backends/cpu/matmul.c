@@ -1,5 +1,6 @@
 /* Matmuls and convolutions. A task finds where a block of the left operand's rows lie, which for a
  * convolution is one place for each tap, and multiplies them by one panel after another. */
+#include "backends/cpu/codes.h"
 #include "backends/cpu/job.h"
 #include "backends/cpu/operands.h"
 #include "base/os/machine.h"
@@ -62,27 +63,6 @@ static int64_t block_end(const product *task, int64_t first) {
     return first + gx_min(rest, gx_cpu_round_up(gx_cpu_even_share(rest, most), multiple));
 }
 
-static void add_up_blocks(const product *task) {
-    int64_t size = task->packed->block;
-    for (int64_t row = 0; row < task->panel.rows; row++) {
-        for (int64_t first = 0; first < task->panel.depth; first += size) {
-            double total = 0;
-            gx_cpu_grid values = {(float *)task->room->starts[row] + first, 1};
-            task->worker->loops->folds[GX_EXPR_ADD](
-                &(gx_cpu_work){gx_min(size, task->panel.depth - first), 1, {&total}, {values}});
-            task->room->totals[first / size * GX_CPU_GEMV_ROWS + row] = (float)total;
-        }
-    }
-}
-
-static void copy_as_pairs(product *task, gx_cpu_block block, int64_t pitch) {
-    gx_cpu_copy_operand(task->worker, block,
-                        (gx_cpu_place){task->room->left, GX_I16, 0, {NULL, 1, 2 * pitch}});
-    for (int64_t row = 0; row < task->panel.rows; row++)
-        task->room->starts[row] = task->room->left + row * pitch;
-    task->panel.depth = gx_ceil_div(task->panel.depth, 2);
-}
-
 static void find_left(product *task) {
     const gx_cpu_program *program = task->worker->program;
     gx_cpu_panel *panel = &task->panel;
@@ -91,19 +71,14 @@ static void find_left(product *task) {
     panel->depth = program->segment > 0 ? gx_min(program->segment, steps) : steps;
     panel->segments = steps / panel->depth;
     gx_cpu_block block = {&program->left, task->part->rows, task->steps};
-    if (task->packed->bits == 16) {
-        copy_as_pairs(task, block, pitch);
-        return;
-    }
     for (int64_t segment = 0; segment < panel->segments; segment++) {
         block.steps.first = task->steps.first + segment * panel->depth;
         block.steps.end = block.steps.first + panel->depth;
         gx_cpu_find_lines(task->worker, block, task->room->starts + segment * panel->rows,
                           task->room->left + segment * panel->depth, pitch);
     }
-    bool needs_totals = task->packed->block > 0 && panel->rows <= GX_CPU_GEMV_ROWS;
-    if (needs_totals)
-        add_up_blocks(task);
+    if (task->packed->block > 0)
+        gx_cpu_total_blocks(task->worker, panel, task->room->totals);
 }
 
 /* ---- The right operand ---- */
@@ -112,34 +87,7 @@ static void find_left(product *task) {
 static const float *table_at(const product *task, const float *table, int64_t steps_per_entry,
                              int64_t column, int64_t step) {
     int64_t entries = gx_ceil_div(task->depth, steps_per_entry);
-    return table ? table + column * entries + step / steps_per_entry * task->packed->width : NULL;
-}
-
-static const float *start_of(gx_cpu_worker *worker, const gx_cpu_node *read) {
-    return read ? gx_cpu_evaluate(worker, read)->grid.data : NULL;
-}
-
-static void multiply_codes(const product *task, int64_t column, gx_cpu_panel *panel) {
-    gx_cpu_worker *worker = task->worker;
-    const gx_cpu_tables *tables = &worker->program->tables;
-    int64_t block = task->packed->block;
-    int64_t step = task->steps.first;
-    gx_cpu_codes codes = {
-        task->packed->bits,
-        block,
-        tables->zero,
-        .scales = table_at(task, start_of(worker, tables->scales), block, column, step),
-        .offsets = table_at(task, start_of(worker, tables->offsets), block, column, step),
-        .totals = task->room->totals};
-    if (tables->codebook)
-        codes.codebook = gx_cpu_span_bytes(worker->launch->spans[tables->codebook->slot]);
-    if (panel->rows <= GX_CPU_GEMV_ROWS) {
-        worker->products->codes(panel, &codes);
-        return;
-    }
-    worker->products->decode(panel, &codes, task->room->panel);
-    panel->right = task->room->panel;
-    worker->products->floats(panel);
+    return table + column * entries + step / steps_per_entry * task->packed->width;
 }
 
 static void multiply_plain(const gx_cpu_worker *worker, const gx_cpu_panel *panel) {
@@ -161,7 +109,7 @@ static void multiply_packed(const product *task, gx_cpu_range columns, gx_cpu_pa
         next_step = 0;
         next_column = columns.end < gx_cpu_index(worker, program->column.extent) ? columns.end : 0;
     }
-    const float *elements = start_of(worker, program->tables.elements);
+    const float *elements = gx_cpu_evaluate(worker, program->tables.elements)->grid.data;
     int64_t per_word = 32 / task->packed->bits;
     panel->ahead = (const char *)table_at(task, elements, per_word, next_column, next_step);
     panel->ahead_bytes =
@@ -169,9 +117,9 @@ static void multiply_packed(const product *task, gx_cpu_range columns, gx_cpu_pa
     panel->right = table_at(task, elements, per_word, columns.first, task->steps.first);
     panel->right_pitch = task->packed->width;
     if (task->packed->block > 0)
-        multiply_codes(task, columns.first, panel);
-    else if (task->packed->bits == 16)
-        worker->products->pairs(panel);
+        gx_cpu_multiply_codes(worker, panel,
+                              (gx_cpu_coded){columns.first, task->steps.first, task->room->totals,
+                                             task->room->panel});
     else
         multiply_plain(worker, panel);
 }

@@ -1,4 +1,4 @@
-#include "backends/cpu/simd/simd.h"
+#include "backends/cpu/simd/quantized.h"
 #include "base/os/environment.h"
 
 #include <stdlib.h>
@@ -9,16 +9,17 @@
 #endif
 
 extern const gx_cpu_loops gx_cpu_loops_portable, gx_cpu_loops_avx2, gx_cpu_loops_avx512;
-extern const gx_cpu_products gx_cpu_products_portable, gx_cpu_products_avx2, gx_cpu_products_avx512,
-    gx_cpu_products_avx512vnni;
+extern const gx_cpu_products gx_cpu_products_portable, gx_cpu_products_avx2, gx_cpu_products_avx512;
+extern const gx_cpu_code_loops gx_cpu_code_loops_portable, gx_cpu_code_loops_avx2,
+    gx_cpu_code_loops_avx512;
 
 /* Each needs all that the one before it does. */
 static const gx_cpu_path paths[] = {
-    {"portable", &gx_cpu_loops_portable, &gx_cpu_products_portable},
+    {"portable", &gx_cpu_loops_portable, &gx_cpu_products_portable, &gx_cpu_code_loops_portable},
 #ifdef __x86_64__
-    {"avx2", &gx_cpu_loops_avx2, &gx_cpu_products_avx2},
-    {"avx512", &gx_cpu_loops_avx512, &gx_cpu_products_avx512},
-    {"avx512vnni", &gx_cpu_loops_avx512, &gx_cpu_products_avx512vnni},
+    {"avx2", &gx_cpu_loops_avx2, &gx_cpu_products_avx2, &gx_cpu_code_loops_avx2},
+    {"avx512", &gx_cpu_loops_avx512, &gx_cpu_products_avx512, &gx_cpu_code_loops_avx512},
+    {"avx512vnni", &gx_cpu_loops_avx512, &gx_cpu_products_avx512, &gx_cpu_code_loops_avx512},
 #endif
 };
 

@@ -25,6 +25,7 @@ typedef struct gx_cpu_side {
 } gx_cpu_side;
 
 typedef struct gx_cpu_worker {
+    const gx_cpu_path *path;
     const gx_cpu_loops *loops;
     const gx_cpu_products *products;
     const gx_cpu_program *program;

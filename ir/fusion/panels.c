@@ -138,11 +138,6 @@ static const gx_expr *pack_codes(const packing *pack, gx_quantisation form) {
                           pack_every(pack, form.offset, block, GX_F32));
 }
 
-static bool fits_int16(const gx_expr *operand) {
-    gx_bounds bounds = gx_integer_bounds(operand);
-    return bounds.low > INT16_MIN && bounds.high <= INT16_MAX;
-}
-
 static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights weights) {
     gx_product *product = task->product;
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
@@ -157,9 +152,6 @@ static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights 
     }
     product->matmul.panels.width = gx_min(task->fusion->policy->panel_columns,
                                           gx_ceil_div(columns, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
-    if (type == GX_I32 && fits_int16(unit->parts[GX_PART_LEFT]) && fits_int16(right))
-        return gx_expr_cast(task->algebra, GX_I32,
-                            gx_expr_cast(task->algebra, GX_I16, pack_bits(task, right, 16)));
     product->matmul.panels.bits = type == GX_F32 || type == GX_I32 ? WORD_BITS : 0;
     return pack_every(task, right, 1, type);
 }

@@ -97,17 +97,6 @@ typedef struct gx_cpu_panel {
     const gx_cpu_finish *finish; /* if not NULL, the sums go there; the columns fill vectors */
 } gx_cpu_panel;
 
-/* How the words of a panel become weights: see gx_panels. */
-typedef struct gx_cpu_codes {
-    int64_t bits;
-    int64_t block;
-    float zero;
-    const float *codebook; /* may be NULL */
-    const float *scales;   /* a row for each block, with the panel's pitch */
-    const float *offsets;  /* likewise; may be NULL */
-    const float *totals;   /* of the left operand in each block, GX_CPU_GEMV_ROWS to a block */
-} gx_cpu_codes;
-
 /* Folds of a few taps, for each row and column. `out` is written in whole vectors. */
 typedef struct gx_cpu_window {
     gx_expr_op fold; /* ADD or MAX */
@@ -123,15 +112,10 @@ typedef struct gx_cpu_products {
     int64_t panel_columns;
     void (*floats)(const gx_cpu_panel *panel);
     void (*integers)(const gx_cpu_panel *panel);
-    void (*pairs)(const gx_cpu_panel *panel); /* elements are two int16, and sums int32 */
 
-    /* These take one segment and few rows. For the first, `right` lists where each column starts,
-     * and there may be any number. For the second, `depth` counts codes. */
+    /* It takes one segment and few rows. `right` lists where each column starts, and there may be
+     * any number. */
     void (*lines)(const gx_cpu_panel *panel);
-    void (*codes)(const gx_cpu_panel *panel, const gx_cpu_codes *codes);
-
-    /* Writes the panel's right operand as floats, with the same pitch. */
-    void (*decode)(const gx_cpu_panel *panel, const gx_cpu_codes *codes, float *out);
 
     void (*windows)(const gx_cpu_window *window);
 } gx_cpu_products;
@@ -140,6 +124,7 @@ typedef struct gx_cpu_path {
     const char *name;
     const gx_cpu_loops *loops;
     const gx_cpu_products *products;
+    const struct gx_cpu_code_loops *codes; /* see quantized.h */
 } gx_cpu_path;
 
 /* The widest path that the processor has, unless $GX_CPU_PATH names another. */

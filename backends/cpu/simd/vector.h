@@ -24,6 +24,13 @@ typedef long long native_integers __attribute__((vector_size(32)));
 #include <immintrin.h>
 #endif
 
+/* The width of a panel of weights: a tile's sums fill three quarters of the registers. */
+#if defined(GX_CPU_AVX512) || defined(__aarch64__)
+#define PANEL_VECTORS INT64_C(4)
+#else
+#define PANEL_VECTORS INT64_C(2)
+#endif
+
 #ifndef GX_CPU_PATH
 #define GX_CPU_PATH portable
 #endif
@@ -118,16 +125,6 @@ GX_INLINE vector from_halves(halves value) {
 GX_INLINE halves to_halves(vector value) {
     return (halves)NATIVE(cvtps_ph)(value, _MM_FROUND_TO_NEAREST_INT);
 }
-
-/* Adds the products of both int16 of each lane. */
-GX_INLINE words add_pairs(words sums, words left, words right) {
-#ifdef GX_CPU_VNNI
-    return (words)NATIVE(dpwssd_epi32)((native_integers)sums, (native_integers)left,
-                                       (native_integers)right);
-#else
-    return sums + (words)NATIVE(madd_epi16)((native_integers)left, (native_integers)right);
-#endif
-}
 #else
 GX_INLINE vector lesser(vector left, vector right) {
     return choose(left < right, left, right);
@@ -158,11 +155,6 @@ GX_INLINE halves to_halves(vector value) {
     vector half = choose(size < 0x1p-14F, (vector)tiny, (vector)normal);
     half = choose(size < 0x1p16F, half, (vector)beyond);
     return __builtin_convertvector((words)half | ((words)value >> 16 & 0x8000), halves);
-}
-
-GX_INLINE words add_pairs(words sums, words left, words right) {
-    words low = (words)((integers)(left << 16) >> 16) * (words)((integers)(right << 16) >> 16);
-    return sums + low + (words)((integers)left >> 16) * (words)((integers)right >> 16);
 }
 #endif
 

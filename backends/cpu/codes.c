@@ -1,0 +1,46 @@
+#include "backends/cpu/codes.h"
+
+#include "backends/cpu/simd/quantized.h"
+
+void gx_cpu_total_blocks(const gx_cpu_worker *worker, const gx_cpu_panel *panel, float *totals) {
+    int64_t size = worker->program->kernel->matmul.panels.block;
+    for (int64_t row = 0; row < panel->rows && panel->rows <= GX_CPU_GEMV_ROWS; row++) {
+        for (int64_t first = 0; first < panel->depth; first += size) {
+            double total = 0;
+            gx_cpu_grid values = {(float *)panel->left[row] + first, 1};
+            worker->loops->folds[GX_EXPR_ADD](
+                &(gx_cpu_work){gx_min(size, panel->depth - first), 1, {&total}, {values}});
+            totals[first / size * GX_CPU_GEMV_ROWS + row] = (float)total;
+        }
+    }
+}
+
+/* The panel's part of a table with an entry for each block; NULL for no table. */
+static const float *entries_of(gx_cpu_worker *worker, const gx_cpu_node *table, gx_cpu_coded at) {
+    const gx_matmul *matmul = &worker->program->kernel->matmul;
+    if (!table)
+        return NULL;
+    const float *first = gx_cpu_evaluate(worker, table)->grid.data;
+    return first + at.column * gx_ceil_div(matmul->depth.extent->constant, matmul->panels.block) +
+           at.step / matmul->panels.block * matmul->panels.width;
+}
+
+void gx_cpu_multiply_codes(gx_cpu_worker *worker, gx_cpu_panel *panel, gx_cpu_coded at) {
+    const gx_cpu_tables *tables = &worker->program->tables;
+    const gx_panels *packed = &worker->program->kernel->matmul.panels;
+    gx_cpu_codes codes = {packed->bits,
+                          packed->block,
+                          tables->zero,
+                          .scales = entries_of(worker, tables->scales, at),
+                          .offsets = entries_of(worker, tables->offsets, at),
+                          .totals = at.totals};
+    if (tables->codebook)
+        codes.codebook = gx_cpu_span_bytes(worker->launch->spans[tables->codebook->slot]);
+    if (panel->rows <= GX_CPU_GEMV_ROWS) {
+        worker->path->codes->multiply(panel, &codes);
+        return;
+    }
+    worker->path->codes->decode(panel, &codes, at.decoded);
+    panel->right = at.decoded;
+    worker->products->floats(panel);
+}

@@ -4,6 +4,7 @@
 #define GX_BACKENDS_BACKEND_H
 
 #include "backends/nf4_convert.h"
+#include "backends/routine.h"
 #include "base/limits/watch.h"
 #include "ir/fusion/fusion.h"
 
@@ -113,6 +114,10 @@ typedef struct gx_backend {
     gx_status (*open)(const gx_device_options *options, gx_device **out, gx_error *error);
     void (*close)(gx_device *device);
     const gx_device_info *(*info)(const gx_device *device);
+
+    /* Optional, for a device that `is_host` and has `address`. It is asked before the node is
+     * lowered, and may record guards. */
+    gx_routine_choice (*find_routine)(gx_device *device, const gx_inference *node);
 
     /* NULL accepts. Otherwise a reason that a user can act on, static or in the algebra's arena. */
     const char *(*claim)(gx_device *device, const gx_offer *offer);

@@ -1,5 +1,5 @@
 # The fast CPU backend. Its vector loops are compiled once for each instruction set.
-file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.c)
+file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.c backends/cpu/routines/*.c)
 target_sources(gx_objects PRIVATE ${cpu_sources})
 
 # Lanes of several types share their memory.

@@ -14,7 +14,7 @@ from posixpath import dirname
 
 BASE = ["base/"]
 IR = ["ir/", *BASE]
-INTERFACE = ["backends/backend.h", "backends/nf4_convert.h"]
+INTERFACE = ["backends/backend.h", "backends/nf4_convert.h", "backends/routine.h"]
 DEVICE = [*INTERFACE, *IR]
 ORACLE = "backends/cpu_ref/"
 BELOW_CORE = ["backends/registry.h", *DEVICE]
@@ -34,7 +34,7 @@ MAY_INCLUDE = {
     # cache operators' inputs, though.
     ORACLE: [
         *("ir/graph.h", "ir/list.h", "ir/op.h", "ir/plugins.h", "ir/ops/cache.h"),
-        *("ir/graph_shapes.h", "backends/nf4_convert.h"),
+        *("ir/draws.h", "ir/graph_shapes.h", "backends/nf4_convert.h"),
         *BASE,
     ],
     "backends/codegen/": IR,

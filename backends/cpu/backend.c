@@ -89,6 +89,11 @@ static gx_block *borrow_block(const void *bytes) {
     return (gx_block *)bytes;
 }
 
+static void *span_address(gx_device *device, gx_span span) {
+    (void)device;
+    return gx_cpu_span_bytes(span);
+}
+
 static gx_status move_bytes(void *to, const void *from, uint64_t size) {
     if (size > 0)
         memmove(to, from, size);
@@ -151,6 +156,7 @@ const gx_backend gx_cpu_backend = {
     .open = open_device,
     .close = close_device,
     .info = device_info,
+    .find_routine = gx_cpu_find_routine,
     .claim = claim,
     .compile = compile,
     .release = release,
@@ -158,6 +164,7 @@ const gx_backend gx_cpu_backend = {
     .alloc = alloc_block,
     .free = free_block,
     .borrow = borrow_block,
+    .address = span_address,
     .write = write_span,
     .read = read_span,
     .copy = copy_span,

@@ -37,6 +37,9 @@ typedef struct gx_cpu_device {
 void *gx_cpu_take_memory(const gx_cpu_device *device, uint64_t size);
 void gx_cpu_give_memory(const gx_cpu_device *device, void *start);
 
+/* routines/registry.c */
+gx_routine_choice gx_cpu_find_routine(gx_device *opened, const gx_inference *node);
+
 /* peaks.c */
 gx_peaks gx_cpu_measure_peaks(gx_device *opened);
 

@@ -6,13 +6,7 @@
 
 #include "base/limits/watch.h"
 #include "base/os/threads.h"
-#include "ir/graph.h"
-
-/* Where random operators get their numbers. A node with no seed is seeded by the system. */
-typedef struct gx_ref_draws {
-    _Atomic uint64_t *counts; /* of each node's runs so far, by id; with NULL, no seed is used */
-    bool seeds_every_node;    /* by its id, so that two runs can be compared */
-} gx_ref_draws;
+#include "ir/draws.h"
 
 typedef struct gx_ref_call {
     const gx_node *node;
@@ -25,7 +19,7 @@ typedef struct gx_ref_call {
 
     gx_arena *arena; /* guarded; also for scratch. It outlives the outputs */
     size_t threads;  /* for gx_parallel_for() */
-    gx_ref_draws draws;
+    gx_draws draws;
     gx_error *error;
     const gx_watch *watch; /* or NULL */
     int64_t *credit;       /* set by gx_ref_run_node(), for gx_ref_spend() */
@@ -67,7 +61,7 @@ typedef struct gx_ref_run {
      * again, which `observe` cannot reach. */
     double level_error;
 
-    bool seeds_every_node; /* see gx_ref_draws */
+    bool seeds_every_node; /* see gx_draws */
 
     uint64_t memory_limit; /* these four as in gx_options */
     uint64_t time_limit_ms;

@@ -16,7 +16,7 @@ typedef struct walker {
     gx_meter meter;
     gx_watch watch;
     slot *slots;
-    gx_ref_draws draws;
+    gx_draws draws;
     size_t loop_depth;
 } walker;
 
@@ -241,8 +241,8 @@ static gx_status run_main_graph(void *context, gx_error *error) {
     walker *walk = context;
     const gx_ref_run *run = walk->run;
     const gx_graph *graph = run->model->graph;
-    walk->draws = (gx_ref_draws){GX_NEW_ARRAY(run->arena, _Atomic uint64_t, run->model->node_count),
-                                 run->seeds_every_node};
+    walk->draws = (gx_draws){GX_NEW_ARRAY(run->arena, _Atomic uint64_t, run->model->node_count),
+                             run->seeds_every_node};
     gx_tensor *inputs = GX_NEW_ARRAY(run->arena, gx_tensor, graph->input_count + 1);
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(bind_input(run, input, &inputs[input], error));

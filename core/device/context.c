@@ -38,6 +38,14 @@ gx_status gx_device_set_open(gx_device_set *devices, const char *names,
     return status;
 }
 
+/* A cache that a fork caught half filled is never freed, so the weights in it stay good. */
+gx_status gx_device_join_weight_cache(gx_device_context *device, gx_error *error) {
+    if (!device->weight_cache || gx_mutex_was_abandoned(&device->weight_cache->lock))
+        device->weight_cache = gx_weight_cache_join(device->set->weight_caches, device->backend,
+                                                    device->info, device->set->precision);
+    return device->weight_cache ? GX_OK : gx_fail(error, GX_NO_MEMORY, "out of host memory");
+}
+
 gx_status gx_device_open_again(const gx_device_context *device, gx_device_options options,
                                gx_device **out, gx_error *error) {
     gx_weight_caches *weight_caches = device->set->weight_caches;

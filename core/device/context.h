@@ -50,6 +50,9 @@ gx_status gx_device_set_settle(gx_device_set *devices, gx_error *error);
 
 gx_status gx_device_wait(gx_device_context *device, gx_fault *fault, gx_error *error);
 
+/* Sees to it that the device has a weight cache that can be added to. */
+gx_status gx_device_join_weight_cache(gx_device_context *device, gx_error *error);
+
 /* Opens another device of the same backend, to take the place of one that was lost. */
 gx_status gx_device_open_again(const gx_device_context *device, gx_device_options options,
                                gx_device **out, gx_error *error);

@@ -19,6 +19,7 @@ typedef struct gx_weight_cache {
     gx_mutex lock; /* for the rest. Work that fills a weight has ended when it is released */
     gx_arena arena;
     gx_table weights; /* by identity */
+    gx_table tables;  /* of routines */
     GX_ARRAY(gx_block *) blocks;
 } gx_weight_cache;
 

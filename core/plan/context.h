@@ -15,7 +15,7 @@ typedef struct gx_plan_context {
     bool keeps_values; /* both as in gx_tool_options */
     bool poisons;
 
-    gx_ref_draws draws;
+    gx_draws draws;
     gx_arena scratch; /* for one task on the host, or one layout */
     gx_arena constants;
     gx_table folded; /* the outputs of constant tasks, by identity; in `constants` */

@@ -37,13 +37,29 @@ static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
     return status == GX_OK ? GX_OK : gx_node_blame(node, status, planner->error);
 }
 
+/* Whether the user has left the choice of backends to the planner. */
+static bool may_prefer_host(const gx_planner *planner) {
+    const gx_options *options = planner->context->options;
+    return !options->backends && !options->no_fallback && options->mode != GX_MODE_CAPTURE;
+}
+
+static void keep_on_host(const gx_planner *planner, gx_task *task, const char *reason) {
+    const gx_device_set *devices = planner->context->devices;
+    for (size_t device = 0; device < devices->count; device++)
+        if (!task->declines[device] && !devices->items[device].info->is_host)
+            task->declines[device] = reason;
+}
+
 static gx_status choose_device(gx_planner *planner, gx_task *task) {
     gx_device_set *devices = planner->context->devices;
     GX_TRY(offer_to_plugins(planner, task));
     task->device = gx_task_is_control(task) || task->offered.plugin ? devices->count : 0;
     for (; task->device < devices->count; task->device++) {
+        gx_device_context *device = &devices->items[task->device];
         if (!task->declines[task->device])
-            GX_TRY(gx_planner_offer(planner, task, &devices->items[task->device]));
+            GX_TRY(gx_planner_find_routine(planner, task, device));
+        if (!task->declines[task->device] && !task->routine)
+            GX_TRY(gx_planner_offer(planner, task, device));
         if (!task->declines[task->device])
             return GX_OK;
         if (planner->context->options->no_fallback)
@@ -53,6 +69,11 @@ static gx_status choose_device(gx_planner *planner, gx_task *task) {
 }
 
 /* ---- Grouping ---- */
+
+/* The device whose stages the task joins. A routine runs among the host's tasks. */
+static size_t stage_device(const gx_planner *planner, const gx_task *task) {
+    return task->routine ? planner->context->devices->count : task->device;
+}
 
 /* Phases go round the host and then the devices. A task joins the first phase of its own kind that
  * has all that it reads, so nothing splits a stage that it does not depend on. */
@@ -64,7 +85,7 @@ static size_t earliest_phase(const gx_planner *planner, const gx_task *task) {
             phase = runtime->producer->phase;
     }
     size_t round = planner->context->devices->count + 1;
-    while (phase % round != (task->device + 1) % round)
+    while (phase % round != (stage_device(planner, task) + 1) % round)
         phase++;
     return phase;
 }
@@ -84,8 +105,8 @@ static void group(gx_planner *planner) {
         if (!stages[task->phase]) {
             stages[task->phase] = GX_NEW(planner->arena, gx_stage);
             stages[task->phase]->segment = planner->segment;
-            stages[task->phase]->device =
-                task->device < devices->count ? &devices->items[task->device] : NULL;
+            size_t device = stage_device(planner, task);
+            stages[task->phase]->device = device < devices->count ? &devices->items[device] : NULL;
         }
         GX_PUSH(planner->arena, stages[task->phase]->tasks, task);
     }
@@ -115,32 +136,26 @@ static bool is_tiny(gx_algebra *algebra, const gx_stage *stage) {
     return true;
 }
 
-/* Returns whether it has moved any task. */
-static bool sink_islands(gx_planner *planner) {
-    const gx_options *options = planner->context->options;
-    if (options->backends || options->no_fallback || options->mode == GX_MODE_CAPTURE)
-        return false;
+static gx_status sink_islands(gx_planner *planner, bool *has_moved) {
     gx_stage *const *stages = planner->segment->stages.items;
-    bool has_moved = false;
     for (size_t index = 1; index + 1 < planner->segment->stages.count; index++) {
         const gx_stage *stage = stages[index];
         if (stages[index - 1]->device || stages[index + 1]->device || !stage->device ||
-            !is_tiny(planner->algebra, stage))
+            stage->device->info->is_host || !is_tiny(planner->algebra, stage))
             continue;
         for (size_t member = 0; member < stage->tasks.count; member++) {
-            gx_task *task = stage->tasks.items[member];
-            for (; task->device < planner->context->devices->count; task->device++)
-                task->declines[task->device] = island_reason;
+            keep_on_host(planner, stage->tasks.items[member], island_reason);
+            GX_TRY(choose_device(planner, stage->tasks.items[member]));
         }
-        has_moved = true;
+        *has_moved = true;
     }
-    return has_moved;
+    return GX_OK;
 }
 
 /* ---- What the host and the frame must hold ---- */
 
 static gx_status prepare_task(gx_planner *planner, const gx_task *task) {
-    bool is_on_host = task->device == planner->context->devices->count;
+    bool is_on_host = stage_device(planner, task) == planner->context->devices->count;
     for (size_t output = 0; output < task->node->output_count; output++) {
         gx_runtime_value *runtime = task->outputs[output] ? task->outputs[output]->runtime : NULL;
         if (runtime)
@@ -160,7 +175,10 @@ gx_status gx_planner_place(gx_planner *planner) {
     for (size_t index = 0; index < planner->tasks.count; index++)
         GX_TRY(choose_device(planner, planner->tasks.items[index]));
     group(planner);
-    if (sink_islands(planner))
+    bool has_moved = false;
+    if (may_prefer_host(planner))
+        GX_TRY(sink_islands(planner, &has_moved));
+    if (has_moved)
         group(planner);
     for (size_t index = 0; index < planner->tasks.count; index++)
         GX_TRY(prepare_task(planner, planner->tasks.items[index]));

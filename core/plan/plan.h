@@ -50,6 +50,8 @@ struct gx_task {
     size_t device;                        /* the number of devices stands for the host */
     const char *declines[GX_MAX_DEVICES]; /* the reason of each device that has declined it */
     gx_plugin_choice offered;             /* a plug-in that takes it runs it on the host */
+    const gx_routine *routine;            /* with which its device runs it whole, or NULL */
+    const void *tables;                   /* of the routine */
     size_t phase;                         /* the same for the tasks of a stage, rising with them */
     bool is_needed;
 

@@ -68,6 +68,8 @@ static gx_status check_capture(const gx_planner *planner) {
     else if (uncaptured->declines[0])
         gx_fail(planner->error, GX_UNSUPPORTED, "%s declines it: %s", backend,
                 uncaptured->declines[0]);
+    else if (uncaptured->routine)
+        gx_fail(planner->error, GX_UNSUPPORTED, "%s runs it whole, with no launch", backend);
     else
         gx_fail(planner->error, GX_UNSUPPORTED, "%s cannot record", backend);
     gx_node_blame(uncaptured->node, GX_UNSUPPORTED, planner->error);

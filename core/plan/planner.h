@@ -78,6 +78,11 @@ void gx_planner_prune(gx_planner *planner);
 /* Gives each task to the first device that accepts it, and groups the tasks into stages. */
 gx_status gx_planner_place(gx_planner *planner);
 
+/* ---- routines.c ---- */
+
+/* Sets the task's routine and tables, if the device runs it whole. */
+gx_status gx_planner_find_routine(gx_planner *planner, gx_task *task, gx_device_context *device);
+
 /* ---- lowering.c ---- */
 
 /* Offers a task to a device, and sets its reason in `declines` if the device declines. */

@@ -6,6 +6,8 @@ gx_status gx_task_run(const gx_invocation *call, gx_algebra *algebra, const gx_t
                       gx_error *error) {
     if (gx_task_is_control(task))
         return gx_control_run(call, algebra, task, error);
+    if (task->routine)
+        return gx_routine_run(call, algebra, task, error);
     return gx_task_evaluate_in_frame(&call->executor->planning, algebra, task, call->frame, error);
 }
 

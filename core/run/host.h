@@ -19,4 +19,8 @@ gx_status gx_stage_emulate(const gx_invocation *call, const gx_stage *stage, gx_
 gx_status gx_result_copy(const gx_invocation *call, gx_algebra *algebra, const gx_result *result,
                          gx_error *error);
 
+/* routine.c: runs a task that has a routine, from the frame to the frame. */
+gx_status gx_routine_run(const gx_invocation *call, gx_algebra *algebra, const gx_task *task,
+                         gx_error *error);
+
 #endif

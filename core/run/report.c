@@ -186,8 +186,8 @@ static gx_status dry_run(gx_executor *executor, gx_error *error) {
     gx_frame frame = {&executor->devices, executor->main.frame.input_count};
     gx_invocation call = {executor, &executor->main, &frame};
     const gx_result *results = NULL;
-    gx_ref_draws draws = executor->planning.draws;
-    executor->planning.draws = (gx_ref_draws){0}; /* so that no seeded node advances */
+    gx_draws draws = executor->planning.draws;
+    executor->planning.draws = (gx_draws){0}; /* so that no seeded node advances */
     executor->is_dry_run = true;
     gx_status status = gx_inputs_lend(executor, &frame, error);
     if (status == GX_OK)

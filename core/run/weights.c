@@ -242,12 +242,7 @@ static gx_status load_weights(void *context, gx_error *error) {
 gx_status gx_stage_load_weights(const gx_model *model, const gx_stage *stage,
                                 const gx_layout *layout, gx_error *error) {
     gx_device_context *device = stage->device;
-    /* A cache that a fork caught half filled is never freed, so the weights in it stay good. */
-    if (!device->weight_cache || gx_mutex_was_abandoned(&device->weight_cache->lock))
-        device->weight_cache = gx_weight_cache_join(device->set->weight_caches, device->backend,
-                                                    device->info, device->set->precision);
-    if (!device->weight_cache)
-        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    GX_TRY(gx_device_join_weight_cache(device, error));
     loading load = {stage, layout, model};
     gx_mutex_lock(&device->weight_cache->lock);
     gx_status status = gx_arena_guard(&device->weight_cache->arena, load_weights, &load, error);

@@ -1,4 +1,5 @@
 /* The table of operators, and the page that shows it. With --write, this rewrites the page. */
+#include "backends/cpu/routines/routines.h"
 #include "backends/cpu_ref/cpu_ref.h"
 #include "base/text.h"
 #include "ir/op.h"
@@ -53,9 +54,12 @@ static void list_rows(catalogue *all) {
     qsort(all->rows, all->count, sizeof(row), compare_rows);
 }
 
-static const char *on_a_device(const gx_op *op) {
+static const char *on_a_device(const row *own) {
+    const gx_op *op = own->op;
     if (op->lower)
         return "yes";
+    if (gx_cpu_routine_named(own->domain, op->name))
+        return "`cpu` only";
     if (op->traits & GX_OP_CONTROL)
         return "its graphs";
     return op->traits == GX_OP_SHAPE_ONLY ? "folded" : "no";
@@ -73,7 +77,7 @@ static void print_tables(catalogue *all) {
         while (end < all->count && compare_names(own, &all->rows[end]) == 0)
             end++;
         gx_text_printf(&all->fresh, "| %s | %" PRId64 " | yes | %s |\n", own->op->name,
-                       own->op->since, on_a_device(all->rows[end - 1].op));
+                       own->op->since, on_a_device(&all->rows[end - 1]));
     }
 }
 

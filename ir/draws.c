@@ -1,0 +1,75 @@
+#include "ir/draws.h"
+
+#include "base/checked.h"
+#include "base/os/entropy.h"
+#include "base/table.h"
+
+#include <math.h>
+#include <stdatomic.h>
+
+enum {
+    SHIFT = 397
+};
+
+static bool read_seed(const gx_node *node, uint32_t *out) {
+    double real = gx_node_float(node, "seed", NAN);
+    *out = (uint32_t)gx_node_int(node, "seed", gx_element_integer(GX_F64, &real, 0));
+    return !isnan(real) || gx_node_attribute(node, "seed", GX_ATTRIBUTE_INTS);
+}
+
+/* Tells this run's numbers from those of other runs with its seed; 0 for a seeded node's first. */
+static uint64_t choose_stream(const gx_node *node, gx_draws draws, bool is_seeded) {
+    if (!draws.counts || (!is_seeded && !draws.seeds_every_node))
+        return gx_system_entropy();
+    uint64_t count = atomic_fetch_add(&draws.counts[node->id], 1);
+    return is_seeded ? count : count ^ (uint64_t)(node->id + 1) << 32;
+}
+
+void gx_twister_start(gx_twister *twister, const gx_node *node, gx_draws draws) {
+    uint32_t *words = twister->words;
+    uint64_t stream = choose_stream(node, draws, read_seed(node, &words[0]));
+    for (uint32_t i = 1; i < GX_TWISTER_WORDS; i++)
+        words[i] = 1812433253U * (words[i - 1] ^ (words[i - 1] >> 30)) + i;
+    gx_hash key = gx_hash_integer((gx_hash){0}, stream);
+    for (uint32_t i = 0; stream != 0 && i < GX_TWISTER_WORDS; i++)
+        words[i] ^= (uint32_t)gx_hash_integer(key, i).low;
+    twister->next = GX_TWISTER_WORDS;
+}
+
+static uint32_t twisted(uint32_t own, uint32_t next, uint32_t far) {
+    uint32_t joined = (own & 0x80000000U) | (next & 0x7fffffffU);
+    return far ^ (joined >> 1) ^ (-(joined & 1) & 0x9908b0dfU);
+}
+
+static void twist(uint32_t *words) {
+    const size_t last = GX_TWISTER_WORDS - 1;
+    for (size_t i = 0; i + SHIFT <= last; i++)
+        words[i] = twisted(words[i], words[i + 1], words[i + SHIFT]);
+    for (size_t i = GX_TWISTER_WORDS - SHIFT; i < last; i++)
+        words[i] = twisted(words[i], words[i + 1], words[i + SHIFT - GX_TWISTER_WORDS]);
+    words[last] = twisted(words[last], words[0], words[SHIFT - 1]);
+}
+
+static uint32_t tempered(uint32_t word) {
+    word ^= word >> 11;
+    word ^= (word << 7) & 0x9d2c5680U;
+    word ^= (word << 15) & 0xefc60000U;
+    return word ^ (word >> 18);
+}
+
+void gx_twister_draw(gx_twister *twister, double *out, size_t count) {
+    while (count > 0) {
+        if (twister->next == GX_TWISTER_WORDS) {
+            twist(twister->words);
+            twister->next = 0;
+        }
+        const uint32_t *words = twister->words + twister->next;
+        size_t taken = gx_size_min(count, (GX_TWISTER_WORDS - twister->next) / 2);
+        for (size_t i = 0; i < taken; i++)
+            out[i] = (int32_t)(tempered(words[2 * i]) >> 5) * 0x1p-27 +
+                     (int32_t)(tempered(words[2 * i + 1]) >> 6) * 0x1p-53;
+        twister->next += 2 * taken;
+        out += taken;
+        count -= taken;
+    }
+}

@@ -91,6 +91,7 @@ file(GLOB cuda_kernels CONFIGURE_DEPENDS backends/cuda/kernels/*)
 gx_embed(gx_objects ${cuda_kernels})
 
 include(cmake/onnx.cmake)
+include(cmake/unicode.cmake)
 include(cmake/webgpu.cmake)
 include(cmake/cpu.cmake)
 

@@ -15,6 +15,9 @@ install(FILES LICENSE TYPE DOC COMPONENT Runtime)
 if(static_json_c)
     install(FILES ${GX_JSON_C_LICENCE} RENAME LICENSE.json-c TYPE DOC COMPONENT Runtime)
 endif()
+if(GX_UNICODE_LICENCE)
+    install(FILES ${GX_UNICODE_LICENCE} RENAME LICENSE.unicode TYPE DOC COMPONENT Runtime)
+endif()
 
 install(EXPORT graphexec_targets FILE graphexecConfig.cmake NAMESPACE graphexec::
         DESTINATION ${package_folder} COMPONENT Development)

@@ -52,6 +52,10 @@ if(SKBUILD)
         install(FILES ${GX_JSON_C_LICENCE} RENAME json-c.txt
                 DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
     endif()
+    if(GX_UNICODE_LICENCE)
+        install(FILES ${GX_UNICODE_LICENCE} RENAME unicode.txt
+                DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
+    endif()
     if(static_protobuf_c)
         # Its licence, which must go with it, is the first comment of its header.
         file(READ ${GX_PROTOBUF_C_HEADERS}/protobuf-c/protobuf-c.h header)

@@ -61,6 +61,7 @@ has_package() {
     libprotobuf-c-dev) has_header protobuf-c/protobuf-c.h ;;
     libjson-c-dev) has_header json-c/json.h ;;
     libxxhash-dev) has_header xxhash.h ;;
+    unicode-data) [[ -f /usr/share/unicode/Scripts.txt || -f /usr/share/unicode/ucd/Scripts.txt ]] ;;
     libjemalloc-dev) has_header jemalloc/jemalloc.h ;;
     libcmocka-dev) has_header cmocka.h ;;
     libvulkan1) has_library libvulkan.so.1 ;;
@@ -144,6 +145,7 @@ install_build_tools() {
     install_packages gcc libc6-dev cmake ninja-build pkg-config protobuf-c-compiler \
         libprotobuf-c-dev libxxhash-dev libjson-c-dev libjemalloc-dev libcmocka-dev ||
         die "the build tools are missing"
+    install_packages unicode-data || say "patterns will lack Unicode classes"
     install_packages ccache || say "each build will compile everything anew"
 }
 

@@ -104,9 +104,15 @@ static bool is_at(gx_regex_anchor anchor, int32_t before, int32_t after) {
 }
 
 static bool is_in_ranges(const gx_pattern *set, int32_t character) {
-    for (size_t i = 0; i < set->ranges.count; i++)
-        if (character >= set->ranges.items[i].first && character <= set->ranges.items[i].last)
+    for (size_t low = 0, high = set->ranges.count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (character < set->ranges.items[middle].first)
+            high = middle;
+        else if (character > set->ranges.items[middle].last)
+            low = middle + 1;
+        else
             return true;
+    }
     return false;
 }
 

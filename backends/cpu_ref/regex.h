@@ -30,7 +30,7 @@ typedef struct gx_character_range {
 
 typedef struct gx_pattern {
     gx_pattern_kind kind;
-    GX_ARRAY(gx_character_range) ranges;
+    GX_ARRAY(gx_character_range) ranges; /* rising, and none overlaps another */
     bool is_negated;
     bool ignores_case;
     gx_regex_anchor anchor;
@@ -39,7 +39,7 @@ typedef struct gx_pattern {
     int most;
 } gx_pattern;
 
-/* Unicode classes, and ignoring the case of letters outside ASCII, are GX_UNSUPPORTED. */
+/* Ignoring the case of letters outside ASCII is GX_UNSUPPORTED. */
 gx_status gx_pattern_parse(gx_arena *arena, gx_string text, const gx_pattern **out,
                            gx_error *error);
 

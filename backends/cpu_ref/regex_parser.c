@@ -1,10 +1,14 @@
 #include "backends/cpu_ref/regex.h"
 
+#include "base/unicode_classes.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 enum {
     DEEPEST_GROUP = 100,
     MOST_REPEATS = 1000,
+    MOST_UNICODE_CLASSES = 1000, /* three bytes of a pattern can name as many ranges */
     LAST_CHARACTER = INT32_MAX - 1,
     NO_CHARACTER = -1
 };
@@ -20,6 +24,7 @@ typedef struct parser {
     gx_string rest;
     flags flags;
     size_t depth;
+    size_t unicode_class_count;
     gx_error *error;
 } parser;
 
@@ -67,7 +72,8 @@ static gx_pattern *new_pattern(const parser *input, gx_pattern_kind kind) {
 
 static void add_range(const parser *input, gx_pattern *set, int32_t first, int32_t last) {
     gx_character_range range = {first, last};
-    GX_PUSH(input->arena, set->ranges, range);
+    if (first <= last)
+        GX_PUSH(input->arena, set->ranges, range);
 }
 
 static void add_class(const parser *input, gx_pattern *set, const char *ends, bool is_negated) {
@@ -78,6 +84,97 @@ static void add_class(const parser *input, gx_pattern *set, const char *ends, bo
     }
     if (is_negated)
         add_range(input, set, next, LAST_CHARACTER);
+}
+
+static int compare_starts(const void *left, const void *right) {
+    return ((const gx_character_range *)left)->first - ((const gx_character_range *)right)->first;
+}
+
+/* Sorts the ranges, and joins those that touch. */
+static void merge_ranges(gx_pattern *set) {
+    gx_character_range *ranges = set->ranges.items;
+    if (set->ranges.count < 2)
+        return;
+    qsort(ranges, set->ranges.count, sizeof *ranges, compare_starts);
+    size_t kept = 0;
+    for (size_t i = 1; i < set->ranges.count; i++) {
+        if (ranges[i].first > ranges[kept].last + 1)
+            ranges[++kept] = ranges[i];
+        else if (ranges[i].last > ranges[kept].last)
+            ranges[kept].last = ranges[i].last;
+    }
+    set->ranges.count = kept + 1;
+}
+
+static bool is_named(gx_string name, const char *text) {
+    return name.size == strlen(text) && memcmp(name.bytes, text, name.size) == 0;
+}
+
+static void add_ends(const parser *input, gx_pattern *set, const int32_t *ends) {
+    for (; *ends >= 0; ends += 2)
+        add_range(input, set, ends[0], ends[1]);
+}
+
+/* One letter names all categories that start with it. RE2 has none of unassigned characters. */
+static gx_pattern unicode_class(const parser *input, gx_string name) {
+    gx_pattern set = {0};
+    if (is_named(name, "Any"))
+        add_range(input, &set, 0, LAST_CHARACTER);
+    for (const gx_unicode_class *row = gx_unicode_categories; row->name; row++)
+        if (strcmp(row->name, "Cn") != 0 &&
+            (is_named(name, row->name) || (name.size == 1 && name.bytes[0] == row->name[0])))
+            add_ends(input, &set, row->ends);
+    for (const gx_unicode_class *row = gx_unicode_scripts; row->name; row++)
+        if (is_named(name, row->name))
+            add_ends(input, &set, row->ends);
+    merge_ranges(&set);
+    return set;
+}
+
+static bool is_at_unicode_class(const parser *input) {
+    parser ahead = *input;
+    return skip(&ahead, "\\p") || skip(&ahead, "\\P");
+}
+
+/* Reads \pL, \p{Greek} or \p{^Greek}, or one of those with \P. */
+static gx_status parse_unicode_name(parser *input, gx_string *name, bool *is_negated) {
+    *is_negated = !skip(input, "\\p") && skip(input, "\\P");
+    bool is_braced = skip(input, "{");
+    if (is_braced && skip(input, "^"))
+        *is_negated = !*is_negated;
+    name->bytes = input->rest.bytes;
+    while (input->rest.size > 0 && peek(input) != '}' &&
+           (is_braced || input->rest.bytes == name->bytes))
+        (void)gx_utf8_take(&input->rest);
+    name->size = (size_t)(input->rest.bytes - name->bytes);
+    return !is_braced || skip(input, "}") ? GX_OK : refuse(input, "lacks a }");
+}
+
+static gx_status parse_unicode_class(parser *input, gx_pattern *set) {
+    if (!gx_unicode_categories[0].name)
+        return decline(input, "name Unicode classes in this build; install the package "
+                              "unicode-data, and build again");
+    if (input->flags.ignores_case)
+        return decline(input, "ignore the case of letters outside ASCII");
+    if (++input->unicode_class_count > MOST_UNICODE_CLASSES)
+        return decline(input, "name so many Unicode classes");
+    gx_string name = {0};
+    bool is_negated = false;
+    GX_TRY(parse_unicode_name(input, &name, &is_negated));
+    gx_pattern named = unicode_class(input, name);
+    if (named.ranges.count == 0)
+        return gx_fail(input->error, GX_INVALID_MODEL,
+                       "the pattern names '%.*s', which is no Unicode category or script",
+                       (int)gx_min((int64_t)name.size, 80), name.bytes);
+    int32_t next = 0;
+    for (size_t i = 0; i < named.ranges.count; i++) {
+        gx_character_range own = named.ranges.items[i];
+        add_range(input, set, is_negated ? next : own.first, is_negated ? own.first - 1 : own.last);
+        next = own.last + 1;
+    }
+    if (is_negated)
+        add_range(input, set, next, LAST_CHARACTER);
+    return GX_OK;
 }
 
 /* Reads up to `most` digits; -1 for none. A great number stays great but does not overflow. */
@@ -101,8 +198,6 @@ static int32_t parse_number(parser *input, int base, size_t most) {
 static gx_status parse_escape(parser *input, int32_t *out) {
     static const char letters[] = "afnrtv";
     static const char meanings[] = "\a\f\n\r\t\v";
-    if (skip(input, "p") || skip(input, "P"))
-        return decline(input, "name Unicode classes");
     if (skip(input, "x{")) {
         *out = parse_number(input, 16, SIZE_MAX);
         return *out >= 0 && skip(input, "}") ? GX_OK : refuse(input, "has a bad \\x escape");
@@ -161,6 +256,8 @@ static gx_status parse_named_class(parser *input, gx_pattern *set) {
 static gx_status parse_set_item(parser *input, gx_pattern *set) {
     if (parse_escaped_class(input, set))
         return GX_OK;
+    if (is_at_unicode_class(input))
+        return parse_unicode_class(input, set);
     if (skip(input, "[:"))
         return parse_named_class(input, set);
     int32_t first = 0;
@@ -177,6 +274,7 @@ static gx_status parse_set(parser *input, gx_pattern *set) {
     do
         GX_TRY(parse_set_item(input, set));
     while (!skip(input, "]"));
+    merge_ranges(set);
     return GX_OK;
 }
 
@@ -247,6 +345,8 @@ static gx_status parse_atom(parser *input, gx_pattern *atom) {
     }
     if (parse_anchor(input, atom) || parse_escaped_class(input, atom))
         return GX_OK;
+    if (is_at_unicode_class(input))
+        return parse_unicode_class(input, atom);
     if (peek(input) == '*' || peek(input) == '+' || peek(input) == '?')
         return refuse(input, "repeats nothing");
     int32_t character = 0;

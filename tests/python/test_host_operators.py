@@ -1,5 +1,7 @@
 """Strings and random numbers, which stay on the host."""
 
+import unicodedata
+
 import numpy as np
 import pytest
 from harness import make_model
@@ -68,13 +70,33 @@ def test_regular_expressions_match_as_in_re2(gx):
     assert_sweep(gx, "cpu_ref", make_model(nodes, {"x": TEXTS}, names), [{"x": TEXTS}])
 
 
+def test_unicode_classes_match_as_in_re2(gx):
+    # Newer characters would tell the two sides' versions of Unicode apart.
+    old = [chr(code) for code in range(1, 0x30000, 11) if not 0xD800 <= code < 0xE000]
+    old = [each for each in old if unicodedata.ucd_3_2_0.category(each) != "Cn"]
+    texts = strings(*old, "\U000e0fff", "Ελλάδα", "abc 123", "")
+    patterns = [rf"\p{name}" for name in "CLMNPSZ"] + [
+        *(r"\p{Lu}", r"\P{Ll}", r"\p{Greek}+", r"\p{^Han}", r"\P{^Old_Italic}", r"\p{Any}*"),
+        *(r"[\p{L}\p{Nd} ]+", r"[^\s\pL\pN]", r"[\PLa-c]", r"(?i:ABC) \pN+"),
+    ]
+    names = [f"y{k}" for k in range(len(patterns))]
+    nodes = [
+        helper.make_node("RegexFullMatch", ["x"], [name], pattern=pattern)
+        for name, pattern in zip(names, patterns, strict=True)
+    ]
+    gx.matches(make_model(nodes, {"x": texts}, names), {"x": texts}, "cpu_ref")
+
+
 def test_nested_repeats_do_not_backtrack(gx):
     check_node(gx, "RegexFullMatch", strings("a" * 5000, "a" * 5000 + "b"), pattern="(a+)+b")
 
 
 @pytest.mark.parametrize(
     "pattern",
-    ["(a", "a)", "[a", "*a", "a{3,2}", r"\1", "(?=a)", r"\pL", "(a{1000}){1000}", "(" * 999],
+    [
+        *("(a", "a)", "[a", "*a", "a{3,2}", r"\1", "(?=a)", "(a{1000}){1000}", "(" * 999),
+        *(r"\p", r"\p{L", r"\p{Elvish}", r"\p{Cn}", r"(?i)\p{Lu}", r"\pZ" * 1001),
+    ],
 )
 def test_a_bad_or_unsupported_pattern_is_refused(gx, pattern):
     model = make_model(

@@ -150,7 +150,8 @@ static const char *recognise(gx_mapping file) {
     if (file.size > 262 && memcmp(file.bytes + 257, "ustar", 5) == 0)
         return "it is a tar archive; unpack it first";
     if (file.size > 8 && memcmp(file.bytes + 4, "ORTM", 4) == 0)
-        return "it is in ONNX Runtime's own .ort format";
+        return "it is in ONNX Runtime's own .ort format, which cannot be converted back; load the "
+               ".onnx file that convert_onnx_models_to_ort made it from";
     if (file.size > 8 && memcmp(file.bytes + 4, "TFL3", 4) == 0)
         return "it is a TensorFlow Lite model";
     return is_text(file) ? recognise_text(file) : NULL;

@@ -112,6 +112,17 @@ static gx_status check_opset(const gx_node *node, const char *domain, gx_error *
     return GX_OK;
 }
 
+/* What to do about an operator that ONNX Runtime saved for one machine, or "". */
+static const char *cure_for(const gx_node *node) {
+    if (strcmp(node->domain, "com.microsoft.nchwc") == 0 ||
+        strcmp(node->domain, "com.ms.internal.nhwc") == 0)
+        return ": ONNX Runtime saved this file in a layout for one kind of processor; load the "
+               "original model, or save it again with ORT_ENABLE_EXTENDED on the CPU provider";
+    if (strcmp(node->domain, "com.microsoft") == 0 && gx_node_is(node, "EPContext"))
+        return ": it holds code that was compiled for one device; load the original model";
+    return "";
+}
+
 gx_status gx_op_find(const gx_node *node, const gx_op **out, gx_error *error) {
     const char *domain = node->domain[0] ? node->domain : "ai.onnx";
     const gx_op *oldest = NULL;
@@ -120,8 +131,8 @@ gx_status gx_op_find(const gx_node *node, const gx_op **out, gx_error *error) {
     GX_TRY(check_opset(node, domain, error));
     if (!oldest)
         return gx_fail(error, GX_UNSUPPORTED,
-                       "the operator %s of domain %s, opset %" PRId64 ", is not supported",
-                       node->op_type, domain, node->opset);
+                       "the operator %s of domain %s, opset %" PRId64 ", is not supported%s",
+                       node->op_type, domain, node->opset, cure_for(node));
     if (!op)
         return gx_fail(error, GX_UNSUPPORTED,
                        "the operator %s of domain %s is supported from opset %" PRId64

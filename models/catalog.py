@@ -39,6 +39,13 @@ CATALOG = {
     "resnet50": Entry(network="resnets:resnet", has_random=True),
     "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
     "mobilenet-v3": Entry(network="convnets:mobilenet", has_random=True, has_weights=False),
+    "mobilenet-v3-timm": Entry(network="convnets:from_timm"),
+    "efficientnet-b0": Entry(network="convnets:from_timm"),
+    "yolo11n": Entry(network="convnets:yolo", has_random=True, has_weights=False),
+    "ocr-detector": Entry(published="packaged:text_detector"),
+    "ocr-recogniser": Entry(published="packaged:text_recogniser"),
+    "ocr-orientation": Entry(published="packaged:text_orientation"),
+    "silero-vad": Entry(published="packaged:voice_detector"),
     "convnext-tiny": Entry(network="convnets:convnext", has_random=True, has_weights=False),
     "unet": Entry(network="convnets:unet", has_random=True, has_weights=False),
     # A difference in the last bit moves an activation to the next of its 256 levels, and so on

@@ -1,5 +1,6 @@
-"""Convolutional networks other than ResNets, with random weights."""
+"""Convolutional networks other than ResNets."""
 
+import timm
 import torch
 import torchvision
 from torch import nn
@@ -10,11 +11,34 @@ from .request import Request
 from .resnets import calibrate, classify
 
 UNET_WIDTHS = (32, 64, 128, 256, 512)
+TIMM_NAMES = {
+    "efficientnet-b0": "efficientnet_b0.ra_in1k",
+    "mobilenet-v3-timm": "mobilenetv3_large_100.ra_in1k",
+}
 
 
 def _network(model: nn.Module, side: int, request: Request) -> Network:
     feeds = samples.photograph_feeds(side, request)
     return Network(model.eval(), classify, ["logits"], feeds, {"pixel_values": {0: "batch"}})
+
+
+def from_timm(request: Request) -> Network:
+    return _network(timm.create_model(TIMM_NAMES[request.name], pretrained=True), 224, request)
+
+
+def _boxes(model: nn.Module, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return (model(pixel_values)[0],)
+
+
+@torch.no_grad()
+def yolo(request: Request) -> Network:
+    from ultralytics.nn.tasks import DetectionModel
+
+    torch.manual_seed(0)
+    model = DetectionModel("yolo11n.yaml", verbose=False)
+    calibrate(model, [])
+    feeds = samples.photograph_feeds(640, request)[:1]
+    return Network(model.eval().fuse(verbose=False), _boxes, ["boxes"], feeds, {})
 
 
 @torch.no_grad()

@@ -1,6 +1,8 @@
 /* Chooses which way each part of a kernel runs, and makes its nodes. */
 #include "backends/cpu/access.h"
-#include "backends/cpu/nodes.h"
+#include "backends/cpu/chains.h"
+#include "backends/cpu/geometry.h"
+#include "backends/cpu/operands.h"
 #include "base/dtype.h"
 
 /* Lanes in a row where the tile has to be tall too. */
@@ -62,8 +64,8 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
     gx_cpu_store *items = GX_NEW_ARRAY(build->arena, gx_cpu_store, stores.count + 1);
     program->row = gx_cpu_axis_of(build, row);
     program->column = gx_cpu_axis_of(build, column);
-    program->stores = (gx_cpu_stores){items, stores.count, false, is_turned,
-                                      is_turned ? TURNED_LANES : GX_CPU_TILE};
+    program->stores =
+        (gx_cpu_stores){items, stores.count, is_turned, is_turned ? TURNED_LANES : GX_CPU_TILE};
     if (gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
         program->stores.widest = TRANSPOSED_LANES;
     for (size_t i = 0; i < stores.count; i++) {
@@ -102,6 +104,8 @@ static gx_stores compile_window(gx_cpu_builder *build, gx_stores stores, const g
         for (size_t i = 0; i < GX_CPU_SUMS_COLUMNS; i++)
             left->filler[i] = (float)left->padding->expr->real;
     }
+    if ((left->padding ? pixel->operands[1] : pixel)->stored == GX_F32)
+        program->image = gx_cpu_compile_image(build, pixel, row, fold->axis, column);
     argument held = sums_of(build, GX_F32, row, column);
     held.stands_for = fold;
     return rewrite_stores(build, stores, &(gx_rewrite){.replace = read_argument, .context = &held});
@@ -211,6 +215,22 @@ static bool find_finish(const gx_cpu_program *program, gx_cpu_store *store) {
     return store->stored == GX_F32 && is_read(program, rest, true);
 }
 
+static void compile_image(gx_cpu_builder *build) {
+    gx_algebra *algebra = build->algebra;
+    gx_cpu_program *program = build->program;
+    const gx_matmul *matmul = &program->kernel->matmul;
+    if (matmul->left.kind != GX_OPERAND_PLAIN || !gx_operand_is_stored_as(&matmul->left, GX_F32) ||
+        program->segment > GX_CPU_LONGEST_SEGMENT)
+        return;
+    gx_axis channel = gx_axis_new(algebra, gx_dim_constant(algebra, program->segment));
+    gx_axis tap = gx_axis_new(algebra, gx_dim_div(algebra, matmul->depth.extent, channel.extent));
+    const gx_dim *step =
+        gx_dim_add(algebra, gx_dim_mul(algebra, tap.index, channel.extent), channel.index);
+    program->image = gx_cpu_compile_image(
+        build, gx_expr_at(algebra, matmul->left.value, matmul->depth.index, step),
+        program->kernel->row, tap, channel);
+}
+
 static void compile_matmul(gx_cpu_builder *build) {
     gx_algebra *algebra = build->algebra;
     gx_cpu_program *program = build->program;
@@ -220,9 +240,8 @@ static void compile_matmul(gx_cpu_builder *build) {
     operand_axis depth = {matmul->depth, &program->depth};
     compile_stores(build, with_argument(build, sums_of(build, type, kernel->row, kernel->column)),
                    kernel->row, kernel->column, false);
-    program->stores.are_simple = true;
     for (size_t i = 0; i < program->stores.count; i++)
-        program->stores.are_simple &= find_finish(program, &program->stores.items[i]);
+        program->stores.items[i].is_simple = find_finish(program, &program->stores.items[i]);
     program->depth = gx_cpu_axis_of(build, matmul->depth);
     program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left.value),
                                     (operand_axis){kernel->row, &program->row}, depth, true);
@@ -236,6 +255,8 @@ static void compile_matmul(gx_cpu_builder *build) {
     if (period && gx_dim_is_constant(period, NULL) && period->constant >= LEAST_SEGMENT &&
         program->left.lanes_go_deep && matmul->panels.bits % 32 == 0)
         program->segment = period->constant;
+    if (program->segment > 0)
+        compile_image(build);
 }
 
 static void compile_attention(gx_cpu_builder *build) {
@@ -300,6 +321,7 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
         compile_ordered(&build);
     if (kernel->needed_rows && kernel->stores.count > 0)
         program->needed_rows = gx_cpu_value_node(&build, kernel->needed_rows, (gx_cpu_scope){0});
+    gx_cpu_join_chains(&build);
     if (build.variable_count + 2 > GX_CPU_MOST_VARIABLES)
         return gx_fail(error, GX_UNSUPPORTED, "it has too many loops");
     *out = program;

@@ -24,6 +24,7 @@ typedef struct gx_cpu_job {
 /* Each fills in the rest of a job that has its threads and its three sizes, none of them 0. */
 void gx_cpu_divide_loops(gx_cpu_worker *worker, gx_cpu_job *job);
 void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job);
+bool gx_cpu_divide_winograd(gx_cpu_worker *worker, gx_cpu_job *job); /* false declines */
 void gx_cpu_divide_attention(gx_cpu_worker *worker, gx_cpu_job *job);
 void gx_cpu_divide_windows(gx_cpu_worker *worker, gx_cpu_job *job);
 

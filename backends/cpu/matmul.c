@@ -1,7 +1,8 @@
 /* Matmuls and convolutions. A task finds where a block of the left operand's rows lie, which for a
  * convolution is one place for each tap, and multiplies them by one panel after another. */
 #include "backends/cpu/codes.h"
-#include "backends/cpu/job.h"
+#include "backends/cpu/epilogue.h"
+#include "backends/cpu/geometry.h"
 #include "backends/cpu/operands.h"
 #include "base/os/machine.h"
 
@@ -31,6 +32,7 @@ typedef struct scratch {
     float sums[BLOCK_ROWS * GX_CPU_SUMS_PITCH];
     float left[LEFT_ELEMENTS];
     const void *starts[MOST_STARTS];
+    gx_cpu_geometry geometry;
 } scratch;
 
 /* A task, and the block of the depth that it has got to. */
@@ -71,7 +73,15 @@ static void find_left(product *task) {
     panel->depth = program->segment > 0 ? gx_min(program->segment, steps) : steps;
     panel->segments = steps / panel->depth;
     gx_cpu_block block = {&program->left, task->part->rows, task->steps};
-    for (int64_t segment = 0; segment < panel->segments; segment++) {
+    if (program->image) {
+        int64_t tap = task->steps.first / program->segment;
+        gx_cpu_find_geometry(task->worker, program->image, task->steps.first % program->segment,
+                             gx_cpu_zeros, &task->room->geometry);
+        gx_cpu_point_at_taps(&task->room->geometry, block.lines,
+                             (gx_cpu_range){tap, tap + panel->segments}, task->room->starts,
+                             panel->rows);
+    }
+    for (int64_t segment = 0; !program->image && segment < panel->segments; segment++) {
         block.steps.first = task->steps.first + segment * panel->depth;
         block.steps.end = block.steps.first + panel->depth;
         gx_cpu_find_lines(task->worker, block, task->room->starts + segment * panel->rows,
@@ -153,20 +163,20 @@ static void multiply_unpacked(const product *task, gx_cpu_range columns, gx_cpu_
 static void multiply_block(product *task) {
     gx_cpu_range all = task->part->columns;
     int64_t width = task->worker->products->panel_columns;
-    bool can_finish = task->steps.end == task->depth && task->worker->program->stores.are_simple &&
-                      task->panel.rows > GX_CPU_GEMV_ROWS;
+    bool can_finish = task->steps.end == task->depth && task->panel.rows > GX_CPU_GEMV_ROWS;
     find_left(task);
     for (int64_t column = all.first; column < all.end; column += width) {
-        gx_cpu_finish finish;
+        gx_cpu_epilogue epilogue;
         gx_cpu_range columns = {column, gx_min(all.end, column + width)};
         gx_cpu_panel panel = task->panel;
         panel.columns = gx_cpu_count_of(columns);
         panel.sums = task->room->sums + (column - all.first);
         panel.is_start = task->steps.first == 0;
         can_finish =
-            can_finish && gx_cpu_find_finish(task->worker, task->part->rows, columns, &finish);
+            can_finish &&
+            gx_cpu_find_epilogue(task->worker, (gx_cpu_part){task->part->rows, columns}, &epilogue);
         if (can_finish) {
-            panel.finish = &finish;
+            panel.finish = &epilogue.finish;
             task->unfinished.first = columns.end;
         }
         (task->packed->bits > 0 ? multiply_packed : multiply_unpacked)(task, columns, &panel);
@@ -208,6 +218,8 @@ void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     if ((double)job->batches * (double)(job->rows + 1) * (double)job->columns * depth <
         SHARED_PRODUCTS)
         job->threads = 1;
+    if (gx_cpu_divide_winograd(worker, job))
+        return;
 
     /* Cuts the longer side further until the threads can share the tasks evenly. */
     for (;;) {

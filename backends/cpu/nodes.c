@@ -276,6 +276,7 @@ static gx_cpu_node *new_value(gx_cpu_builder *build, const gx_expr *expr, gx_cpu
     if (node->kind == GX_CPU_READ &&
         (expr->slot == kernel->slot_count || kernel->slots[expr->slot].is_written))
         node->variables = bit_of(GX_CPU_MEMORY);
+    GX_PUSH(build->arena, build->values, node);
     return finish(build, node, 0);
 }
 

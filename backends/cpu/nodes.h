@@ -10,6 +10,7 @@ typedef struct gx_cpu_builder {
     const gx_cpu_path *path;
     gx_cpu_program *program;
     gx_table known;
+    GX_ARRAY(gx_cpu_node *) values; /* each after its operands */
     size_t variable_count; /* more than GX_CPU_MOST_VARIABLES means that the program is useless */
 } gx_cpu_builder;
 

@@ -4,8 +4,7 @@
 
 #include <string.h>
 
-/* What every line in a convolution's padding points to. Nothing writes it. */
-static float zeros[GX_CPU_LONGEST_SEGMENT + GX_CPU_VECTOR];
+float gx_cpu_zeros[GX_CPU_LONGEST_SEGMENT + GX_CPU_VECTOR];
 
 static gx_cpu_run runs_of(gx_cpu_block block, gx_cpu_way way) {
     bool is_depth = block.operand->lanes_go_deep == (way == GX_CPU_LANES);
@@ -28,7 +27,7 @@ static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_operand *operand) 
     while (node->expr->op == GX_EXPR_BRANCH)
         node = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
     if (node->kind == GX_CPU_CONSTANT && node->constant == 0)
-        return (gx_cpu_grid){zeros, 1, 0};
+        return (gx_cpu_grid){gx_cpu_zeros, 1, 0};
     if (node == operand->padding)
         return (gx_cpu_grid){operand->filler, 1, 0};
     if (node->kind != GX_CPU_READ || !gx_cpu_holds_lanes(node->expr->stored))
@@ -70,43 +69,6 @@ void gx_cpu_pack_panel(gx_cpu_worker *worker, gx_cpu_block block, float *panel, 
     gx_cpu_copy_operand(
         worker, block,
         (gx_cpu_place){panel, block.operand->value->expr->type, 0, {NULL, pitch, 1}});
-}
-
-static bool aim_store(gx_cpu_worker *worker, const gx_cpu_store *store, gx_cpu_finish *out) {
-    gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
-    if (place.offsets.data || place.offsets.step != 1)
-        return false;
-    *out = (gx_cpu_finish){{(float *)place.data + place.first, 1, place.offsets.pitch},
-                           .is_rectified = store->is_rectified};
-    for (size_t i = 0; i < GX_CPU_ADDENDS; i++) {
-        if (store->addends[i])
-            out->addends[i] = locate(worker, &(gx_cpu_operand){store->addends[i]});
-        if (store->addends[i] && !out->addends[i].data)
-            return false;
-    }
-    return true;
-}
-
-bool gx_cpu_find_finish(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns,
-                        gx_cpu_finish *out) {
-    const gx_cpu_program *program = worker->program;
-    gx_cpu_run down = gx_cpu_runs(GX_CPU_ROWS, &program->row, rows, gx_cpu_count_of(rows));
-    gx_cpu_run across =
-        gx_cpu_runs(GX_CPU_LANES, &program->column, columns, gx_cpu_count_of(columns));
-    size_t found = 0;
-    if (across.limit % gx_min(GX_CPU_VECTOR, worker->products->panel_columns) != 0)
-        return false;
-    gx_cpu_next_run(worker, &down);
-    gx_cpu_next_run(worker, &across);
-    for (size_t i = 0; i < program->stores.count; i++) {
-        const gx_cpu_store *store = &program->stores.items[i];
-        if (store->condition && !gx_cpu_settle(worker, store->condition))
-            continue;
-        if (++found > 1 || !aim_store(worker, store, out))
-            return false;
-    }
-    gx_cpu_shape shape = gx_cpu_tile_shape(worker);
-    return found == 1 && shape.length == across.limit && shape.height == down.limit;
 }
 
 gx_cpu_grid gx_cpu_find_panel(gx_cpu_worker *worker, gx_cpu_block block) {

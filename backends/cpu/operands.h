@@ -7,6 +7,9 @@
 /* The longest piece of a line that can be asked for at once. */
 #define GX_CPU_LONGEST_SEGMENT 4096
 
+/* What every line in a convolution's padding points to. Nothing writes it. */
+extern float gx_cpu_zeros[GX_CPU_LONGEST_SEGMENT + GX_CPU_VECTOR];
+
 typedef struct gx_cpu_block {
     const gx_cpu_operand *operand;
     gx_cpu_range lines;
@@ -26,9 +29,5 @@ void gx_cpu_pack_panel(gx_cpu_worker *worker, gx_cpu_block block, float *panel, 
 
 /* Such a block where it lies. The grid's data is NULL if it has to be packed. */
 gx_cpu_grid gx_cpu_find_panel(gx_cpu_worker *worker, gx_cpu_block block);
-
-/* Whether the program's simple stores come to one plain finish over these rows and columns. */
-bool gx_cpu_find_finish(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns,
-                        gx_cpu_finish *out);
 
 #endif

@@ -55,6 +55,7 @@ typedef enum gx_cpu_node_kind {
     GX_CPU_FAULT,
     GX_CPU_CHOICE,
     GX_CPU_OPERATION,
+    GX_CPU_CHAIN, /* an operation that is computed as `chained` says */
 
     /* Folds, whose loop is `variable`. The operands are what is folded, the extent, and for a sum
      * of products the second factor. */
@@ -65,6 +66,13 @@ typedef enum gx_cpu_node_kind {
 } gx_cpu_node_kind;
 
 typedef struct gx_cpu_node gx_cpu_node;
+
+typedef struct gx_cpu_image gx_cpu_image; /* see geometry.h */
+
+typedef struct gx_cpu_chained {
+    gx_cpu_chain chain;
+    const gx_cpu_node *inputs[GX_CPU_CHAIN_INPUTS];
+} gx_cpu_chained;
 
 typedef struct gx_cpu_term {
     int64_t coefficient;
@@ -92,6 +100,7 @@ struct gx_cpu_node {
     size_t users;
     uint64_t variables; /* a bit for each */
     const gx_cpu_axis *outer;
+    const gx_cpu_chained *chained;
 };
 
 typedef struct gx_cpu_store {
@@ -101,7 +110,10 @@ typedef struct gx_cpu_store {
     const gx_cpu_node *offset;
     const gx_cpu_node *value;
 
-    /* Where its kernel's stores are simple, these say what `value` does to a matmul's sum. */
+    const gx_cpu_chained *finish; /* `value` as a chain, if it is a product's float32 */
+
+    /* If it is simple, the others say what `value` does to a matmul's sum. */
+    bool is_simple;
     const gx_cpu_node *addends[GX_CPU_ADDENDS];
     bool is_rectified;
 } gx_cpu_store;
@@ -109,9 +121,8 @@ typedef struct gx_cpu_store {
 typedef struct gx_cpu_stores {
     gx_cpu_store *items;
     size_t count;
-    bool are_simple; /* enough for a gx_cpu_finish */
-    bool is_turned;  /* the lanes go along `row`, and the tile's rows along `column` */
-    int64_t widest;  /* the most lanes in a tile's row */
+    bool is_turned; /* the lanes go along `row`, and the tile's rows along `column` */
+    int64_t widest; /* the most lanes in a tile's row */
 } gx_cpu_stores;
 
 /* An operand of a product: lines, such as its rows or its columns, that go along a depth. */
@@ -159,7 +170,8 @@ typedef struct gx_cpu_program {
     const gx_cpu_node *key_end;
     const gx_cpu_node *is_dense;
     const gx_cpu_node *dense_score;
-    int64_t segment; /* the left operand lies in pieces of this depth; 0 for one piece */
+    int64_t segment;           /* the left operand lies in pieces of this depth; 0 for one piece */
+    const gx_cpu_image *image; /* that the left operand is, with those pieces as taps; or NULL */
     gx_cpu_tables tables;
 
     /* A map with a `left` folds that along `depth`, each term times `right` if there is one. */

@@ -129,6 +129,22 @@ static void operate(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_resul
     out->grid = work.out;
 }
 
+static void run_chain(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    gx_cpu_finish finish;
+    bool along_lanes = false;
+    bool along_rows = false;
+    finish.chain = &node->chained->chain;
+    for (size_t i = 0; i < finish.chain->input_count; i++) {
+        finish.inputs[i] = gx_cpu_evaluate(worker, node->chained->inputs[i])->grid;
+        along_lanes |= finish.inputs[i].step != 0;
+        along_rows |= finish.inputs[i].pitch != 0;
+    }
+    gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, along_rows, &out->grid);
+    out->is_spare = !aim_at_target(worker, node, shape, &out->grid) && node->users == 1;
+    finish.out = out->grid;
+    worker->products->finish(&finish, (gx_cpu_sums){.rows = shape.height, .columns = shape.length});
+}
+
 static void choose(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     if (node->expr->op == GX_EXPR_SELECT) {
         gx_cpu_grid condition = gx_cpu_evaluate(worker, node->operands[0])->grid;
@@ -161,6 +177,7 @@ gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT] = {
     [GX_CPU_FAULT] = latch_fault,
     [GX_CPU_CHOICE] = choose,
     [GX_CPU_OPERATION] = operate,
+    [GX_CPU_CHAIN] = run_chain,
     [GX_CPU_FOLD_ALONE] = gx_cpu_fold_alone,
     [GX_CPU_FOLD_ACROSS] = gx_cpu_fold_across,
     [GX_CPU_FOLD_EACH] = gx_cpu_fold_each,

@@ -41,6 +41,11 @@ GX_INLINE vector vector_exp(vector value) {
     return exp_from(-104, lesser(splat(89), value));
 }
 
+GX_INLINE vector vector_sigmoid(vector value) {
+    vector small = exp_from(-104, -magnitude(value));
+    return where_less(value, splat(0), small, splat(1)) / (small + 1);
+}
+
 GX_INLINE vector vector_tanh(vector value) {
     vector size = lesser(splat(10), magnitude(value));
     vector square = size * size;

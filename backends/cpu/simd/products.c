@@ -1,6 +1,6 @@
 /* The inner loops of matmuls. Leading arguments are constants at each call, so that every shape of
  * tile gets a loop of its own, with its sums in registers. */
-#include "backends/cpu/simd/maths.h"
+#include "backends/cpu/simd/entries.h"
 #include "base/checked.h"
 
 typedef enum arithmetic {
@@ -21,13 +21,10 @@ typedef struct progress {
     int64_t row;
     uintptr_t ahead;
     uintptr_t ahead_step; /* for each step of the depth */
+    vector *unfinished;   /* if not NULL, where a tile waits for its chain */
 } progress;
 
 typedef vector tile_sums[GX_CPU_TILE_ROWS][PANEL_VECTORS];
-
-GX_INLINE vector *row_of(gx_cpu_grid grid, int64_t row) {
-    return (vector *)((float *)grid.data + row * grid.pitch);
-}
 
 GX_INLINE void add_rows(arithmetic kind, int64_t rows, int64_t vectors, tile_sums sums,
                         gx_cpu_grid addend, int64_t first) {
@@ -44,12 +41,22 @@ GX_INLINE void add_rows(arithmetic kind, int64_t rows, int64_t vectors, tile_sum
     }
 }
 
+static bool finishes_in_registers(const gx_cpu_panel *panel) {
+    return panel->finish && panel->finish->is_simple && panel->columns % WIDTH == 0;
+}
+
 GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_sums sums,
-                          const gx_cpu_panel *panel, int64_t first) {
+                          const gx_cpu_panel *panel, const progress *at) {
     const gx_cpu_finish *finish = kind == FLOATS ? panel->finish : NULL;
     gx_cpu_grid out = {panel->sums, 1, panel->sums_pitch};
+    int64_t first = at->row;
     if (!panel->is_start)
         add_rows(kind, rows, vectors, sums, out, first);
+    if (finish && at->unfinished) {
+        out = (gx_cpu_grid){at->unfinished, 1, PANEL_VECTORS * WIDTH};
+        first = 0;
+        finish = NULL;
+    }
     if (finish) {
         out = finish->out;
         UNROLLED
@@ -70,15 +77,15 @@ GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_s
 }
 
 /* What a tile's finish touches arrives while the tile is being summed. */
-GX_INLINE void fetch_finish(const gx_cpu_finish *finish, int64_t first, int64_t end,
-                            int64_t columns) {
-    for (int64_t row = first; row < end; row++) {
-        for (int64_t column = 0; column < columns; column += GX_CPU_VECTOR) {
+static void fetch_finish(const gx_cpu_finish *finish, int64_t first, int64_t end, int64_t columns) {
+    for (int64_t row = first; row < end; row++)
+        for (int64_t column = 0; column < columns; column += GX_CPU_VECTOR)
             __builtin_prefetch((float *)row_of(finish->out, row) + column, 1);
-            for (size_t i = 0; i < GX_CPU_ADDENDS; i++)
-                if (finish->addends[i].pitch != 0)
-                    __builtin_prefetch((float *)row_of(finish->addends[i], row) + column);
-        }
+    for (size_t i = 0; i < finish->chain->input_count; i++) {
+        gx_cpu_grid input = finish->inputs[i];
+        for (int64_t row = first; input.pitch != 0 && input.step != 0 && row < end; row++)
+            for (int64_t column = 0; column < columns; column += GX_CPU_VECTOR)
+                __builtin_prefetch((float *)row_of(input, row) + column);
     }
 }
 
@@ -106,7 +113,7 @@ GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
             }
         }
     }
-    store_tile(kind, rows, vectors, sums, panel, at->row);
+    store_tile(kind, rows, vectors, sums, panel, at);
     at->ahead = ahead;
     at->row += rows;
 }
@@ -120,8 +127,12 @@ GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_pane
     int64_t steps = gx_max(1, tiles * panel->segments * panel->depth);
     progress at = {0, (uintptr_t)(panel->ahead ? panel->ahead : panel->right),
                    (uintptr_t)gx_min(CACHE_LINE, gx_ceil_div(panel->ahead_bytes, steps))};
+    _Alignas(sizeof(vector)) tile_sums unfinished;
+    if (panel->finish && !finishes_in_registers(panel))
+        at.unfinished = unfinished[0];
     for (; tiles > 0; tiles--) {
-        int64_t left_over = panel->rows - at.row;
+        int64_t first = at.row;
+        int64_t left_over = panel->rows - first;
         if (kind == FLOATS && panel->finish)
             fetch_finish(panel->finish, at.row, at.row + gx_min(left_over, GX_CPU_TILE_ROWS),
                          vectors * WIDTH);
@@ -137,6 +148,11 @@ GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_pane
             multiply_tile(kind, 2, vectors, panel, &at);
         else
             multiply_tile(kind, 1, vectors, panel, &at);
+        if (at.unfinished)
+            OF_THIS_PATH(gx_cpu_finish_block)
+        (panel->finish,
+         (gx_cpu_sums){
+             {at.unfinished, 1, PANEL_VECTORS * WIDTH}, at.row - first, panel->columns, first});
     }
 }
 
@@ -197,67 +213,13 @@ static void multiply_lines(const gx_cpu_panel *panel) {
         multiply_lines_of(GX_CPU_GEMV_ROWS, panel);
 }
 
-/* ---- Windows ---- */
-
-#define WINDOW_ROWS INT64_C(4)
-
-/* A few rows by a few vectors. Rows past the last repeat it. */
-GX_INLINE void fold_taps(gx_expr_op fold, int64_t vectors, const gx_cpu_window *window,
-                         int64_t first_row, int64_t first_part) {
-    int64_t rows[WINDOW_ROWS];
-    vector folded[WINDOW_ROWS][2];
-    UNROLLED
-    for (int64_t row = 0; row < WINDOW_ROWS; row++) {
-        rows[row] = gx_min(first_row + row, window->rows - 1);
-        folded[row][0] = folded[row][1] = splat(fold == GX_EXPR_MAX ? -INFINITY : 0);
-    }
-    for (int64_t tap = 0; tap < window->taps; tap++) {
-        UNROLLED
-        for (int64_t part = 0; part < vectors; part++) {
-            vector weight = splat(1);
-            if (window->weights)
-                weight = ((const vector *)window->weights[tap])[first_part + part];
-            UNROLLED
-            for (int64_t row = 0; row < WINDOW_ROWS; row++) {
-                const vector *pixel = window->starts[tap * window->rows + rows[row]];
-                if (fold == GX_EXPR_MAX)
-                    folded[row][part] = greatest_of(folded[row][part], pixel[first_part + part]);
-                else
-                    folded[row][part] += pixel[first_part + part] * weight;
-            }
-        }
-    }
-    UNROLLED
-    for (int64_t row = 0; row < WINDOW_ROWS; row++) {
-        UNROLLED
-        for (int64_t part = 0; part < vectors; part++)
-            row_of(window->out, rows[row])[first_part + part] = folded[row][part];
-    }
-}
-
-GX_INLINE void fold_windows_by(gx_expr_op fold, const gx_cpu_window *window) {
-    const gx_cpu_window own = *window;
-    int64_t vectors = gx_ceil_div(own.columns, WIDTH);
-    for (int64_t row = 0; row < own.rows; row += WINDOW_ROWS) {
-        for (int64_t part = 0; part + 1 < vectors; part += 2)
-            fold_taps(fold, 2, &own, row, part);
-        if (vectors % 2 != 0)
-            fold_taps(fold, 1, &own, row, vectors - 1);
-    }
-}
-
-static void fold_windows(const gx_cpu_window *window) {
-    if (window->fold == GX_EXPR_MAX)
-        fold_windows_by(GX_EXPR_MAX, window);
-    else
-        fold_windows_by(GX_EXPR_ADD, window);
-}
-
 extern const gx_cpu_products OF_THIS_PATH(gx_cpu_products);
 const gx_cpu_products OF_THIS_PATH(gx_cpu_products) = {
     .panel_columns = WIDTH * PANEL_VECTORS,
     .floats = multiply_floats,
     .integers = multiply_integers,
     .lines = multiply_lines,
-    .windows = fold_windows,
+    .windows = OF_THIS_PATH(gx_cpu_fold_windows),
+    .winograd = &OF_THIS_PATH(gx_cpu_transforms),
+    .finish = OF_THIS_PATH(gx_cpu_finish_block),
 };

@@ -3,6 +3,7 @@
 #ifndef GX_BACKENDS_CPU_SIMD_SIMD_H
 #define GX_BACKENDS_CPU_SIMD_SIMD_H
 
+#include "backends/cpu/simd/chain.h"
 #include "ir/algebra/expr.h"
 
 /* The 32-bit lanes of the widest vector. A loop may read up to a vector past a row's end. */
@@ -69,12 +70,26 @@ typedef struct gx_cpu_loops {
     float (*soften)(gx_cpu_softmax *row, float *weights, const float *scores, int64_t count);
 } gx_cpu_loops;
 
-/* The commonest end of a matmul of floats, done while the sums are in registers. Steps are 1. */
+/* A chain, and where its inputs and its results lie. Steps are 0 or 1. */
 typedef struct gx_cpu_finish {
+    const gx_cpu_chain *chain;
     gx_cpu_grid out;
-    gx_cpu_grid addends[GX_CPU_ADDENDS]; /* in order; one with no data is passed over */
+
+    /* The commonest end of a matmul is done while the sums are still in registers. */
+    bool is_simple;
     bool is_rectified;
+    gx_cpu_grid addends[GX_CPU_ADDENDS]; /* in order; one with no data is passed over */
+
+    gx_cpu_grid inputs[GX_CPU_CHAIN_INPUTS]; /* one with no data stands for a product's sums */
 } gx_cpu_finish;
+
+/* Some rows of the block that a finish is for. */
+typedef struct gx_cpu_sums {
+    gx_cpu_grid grid; /* from `first_row` on */
+    int64_t rows;
+    int64_t columns;
+    int64_t first_row;
+} gx_cpu_sums;
 
 /* Rows times one panel. All elements have 32 bits; `sums` is written in whole vectors. */
 typedef struct gx_cpu_panel {
@@ -94,19 +109,41 @@ typedef struct gx_cpu_panel {
     const char *ahead;
     int64_t ahead_bytes;
 
-    const gx_cpu_finish *finish; /* if not NULL, the sums go there; the columns fill vectors */
+    const gx_cpu_finish *finish; /* if not NULL, the sums go there */
 } gx_cpu_panel;
 
-/* Folds of a few taps, for each row and column. `out` is written in whole vectors. */
+#define GX_CPU_WINDOW_TILE 7
+
+/* Folds of a few taps, for each place and column. Tap t of a line reads its pixel step * place + t.
+ * `starts` must serve whole tiles of places, and `out` is written in those and in whole vectors. */
 typedef struct gx_cpu_window {
     gx_expr_op fold; /* ADD or MAX */
-    int64_t rows;
+    int64_t places;
     int64_t columns;
-    int64_t taps;
-    const void *const *starts;  /* of each row, for one tap after another */
+    int64_t lines;
+    int64_t across; /* the taps of a line: 1; or with weights 3, 5, or with a step of 1, 7 */
+    int64_t step;   /* 1, or 2 */
+    const void *const *starts;  /* of each pixel, for one line after another */
+    int64_t span;               /* from one line's to the next */
     const void *const *weights; /* of each tap; NULL for none */
     gx_cpu_grid out;
 } gx_cpu_window;
+
+#define GX_CPU_WINOGRAD_PLACES 4
+#define GX_CPU_WINOGRAD_SIDE 6
+#define GX_CPU_WINOGRAD_SPAN 26
+
+/* For winograd.c. Transformed grids have a row for each position, and are in whole vectors. */
+typedef struct gx_cpu_transforms {
+    /* Of one tile. The lines of `starts` lie GX_CPU_WINOGRAD_SPAN apart. */
+    void (*pixels)(const void *const *starts, int64_t channels, gx_cpu_grid out);
+
+    /* One row of the positions, from `count` weights of each of the nine taps. */
+    void (*weights)(gx_cpu_grid taps, int64_t count, int64_t row, gx_cpu_grid out);
+
+    /* Writes a tile's lines `line_rows` apart, and returns whether all is finite. */
+    bool (*sums)(gx_cpu_grid in, int64_t columns, gx_cpu_grid out, int64_t line_rows);
+} gx_cpu_transforms;
 
 typedef struct gx_cpu_products {
     int64_t panel_columns;
@@ -118,6 +155,10 @@ typedef struct gx_cpu_products {
     void (*lines)(const gx_cpu_panel *panel);
 
     void (*windows)(const gx_cpu_window *window);
+    const gx_cpu_transforms *winograd;
+
+    /* It writes no more than asked. */
+    void (*finish)(const gx_cpu_finish *finish, gx_cpu_sums sums);
 } gx_cpu_products;
 
 typedef struct gx_cpu_path {

@@ -92,6 +92,24 @@ GX_INLINE integers first_lanes(int64_t count) {
     return *(const integers *)numbers < (int32_t)count;
 }
 
+/* Writes fewer lanes than all. */
+GX_INLINE void store_first(float *to, vector value, int64_t count) {
+#if defined(GX_CPU_AVX512)
+    _mm512_mask_storeu_ps(to, (__mmask16)((1U << count) - 1), value);
+#elif defined(GX_CPU_AVX2)
+    _mm256_maskstore_ps(to, (native_integers)first_lanes(count), value);
+#else
+    memcpy(to, &value, (size_t)count * sizeof(float));
+#endif
+}
+
+/* x86 compilers would otherwise read it from memory again at each use. */
+#ifdef NATIVE
+#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
+#else
+#define KEEP_IN_REGISTER(value) (void)(value)
+#endif
+
 #define DEFINE_BY_LANE(name, function)                                                             \
     GX_INLINE vector name(vector value) {                                                          \
         for (int64_t lane = 0; lane < WIDTH; lane++)                                               \

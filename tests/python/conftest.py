@@ -12,6 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from cpu_paths import PATHS, entry_of  # noqa: E402
 from harness import DIGITS, ROOT, TEST_MODELS, Gx  # noqa: E402
 
 from models import carry, onnx_tests  # noqa: E402
@@ -156,3 +157,16 @@ def onnx_suites(gx_path, exclusively):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def widest(gx):
+    return PATHS.index(entry_of(gx, GX_CPU_PATH="")["detail"].split(",")[0])
+
+
+@pytest.fixture(params=PATHS)
+def path(request, widest, lacking, monkeypatch):
+    if PATHS.index(request.param) > widest:
+        lacking(request.param, "this processor lacks its instructions")
+    monkeypatch.setenv("GX_CPU_PATH", request.param)
+    return request.param

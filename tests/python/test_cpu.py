@@ -2,47 +2,23 @@
 
 import math
 import os
+import re
 import time
 
 import numpy as np
 import onnx
 import pytest
+from cpu_paths import PATHS, THREADS, entry_of, sweep_with_threads
 from harness import make_model
 from layers import check, codes, filled, layer_model, normal
 from onnx import TensorProto, helper
 from random_graphs.__main__ import main as run_random_graphs
-from sweep import assert_sweep, text_model
+from sweep import text_model
 from test_conformance import run_folders
 
 from models import layout
 
-PATHS = ["portable", "avx2", "avx512", "avx512vnni"]
 INT4 = helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
-# More threads than most machines have CPUs, and a number that divides little.
-THREADS = ("--threads", "5")
-
-
-def entry_of(gx, **environment):
-    backends = gx.json("devices", env=environment)["backends"]
-    return next(entry for entry in backends if entry["name"] == "cpu")
-
-
-@pytest.fixture(scope="session")
-def widest(gx):
-    return PATHS.index(entry_of(gx, GX_CPU_PATH="")["detail"].split(",")[0])
-
-
-@pytest.fixture(params=PATHS)
-def path(request, widest, lacking, monkeypatch):
-    if PATHS.index(request.param) > widest:
-        lacking(request.param, "this processor lacks its instructions")
-    monkeypatch.setenv("GX_CPU_PATH", request.param)
-    return request.param
-
-
-def sweep_with_threads(gx, model, feeds, expected=None, atol=1e-5):
-    limits = ("--rtol", "1e-4", "--atol", str(atol))
-    assert_sweep(gx, "cpu", model, list(map(filled, feeds)), expected, options=limits + THREADS)
 
 
 def test_the_path_is_the_one_named(gx, path):
@@ -96,6 +72,40 @@ def test_functions_are_within_a_few_units_in_the_last_place(gx, path, rng):
         assert errors.max() <= units, f"{name} of {x[finite][errors.argmax()]}"
 
 
+CHAINS = {
+    "silu": "s = Sigmoid(a) y = Mul(a, s)",
+    "gelu": "d = Div(a, c) e = Erf(d) f = Add(e, c) g = Mul(a, f) y = Mul(g, c)",
+    "reversed": "d = Sub(c, a) e = Abs(d) f = Add(e, c) g = Div(b, f) h = Sqrt(f) y = Sub(h, g)",
+    "shared": "d = Mul(a, a) e = Tanh(d) f = Neg(d) g = Exp(f) h = Max(e, g, r) y = Min(h, d)",
+    "bounds": "d = HardSwish(a) e = PRelu(d, b) f = LeakyRelu(a) y = Add(e, f)",
+    "long": " ".join(f"a{i + 1} = Sum(a{i}, b{i}, r)" for i in range(30)) + " y = Tanh(a30)",
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains_alone_and_after_a_matmul(gx, path, name):
+    """With terms for each row and for each column, at every edge of a block."""
+    chain = CHAINS[name].replace("(a0,", "(a,")
+    for columns, start in [(5, "a = Add(x, r)"), (213, "a = Add(x, r)"), (72, "a = MatMul(x, w)")]:
+        feeds = [{"x": (rows, columns), "r": (rows, 1)} for rows in (13, 1, 2, 4, 5, 40)]
+        tables = {f"b{i}": normal(columns, seed=i, scale=0.1) for i in range(30)}
+        tables |= {"b": (columns,), "c": np.float32(1.25), "w": normal(columns, 72, scale=0.1)}
+        text = f"{start} {chain}"
+        used = {key: value for key, value in tables.items() if re.search(rf"\b{key}\b", text)}
+        sweep_with_threads(gx, layer_model(text, feeds[0], **used), feeds)
+
+
+def test_bounds_in_a_chain_keep_nan(gx, path):
+    x = np.resize(np.float32([np.nan, -np.inf, np.inf, -1, 2, 9]), (7, 50))
+    model = text_model(
+        "d = Neg(x) e = Clip(d, low, high) y = Max(e, x)",
+        {"x": x},
+        low=np.float32(0),
+        high=np.float32(6),
+    )
+    gx.matches(model, {"x": x}, "cpu", expected=[np.maximum(np.clip(-x, 0, 6), x)], rtol=0, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_halves_convert_exactly(gx, path, rng):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
@@ -120,42 +130,6 @@ def test_matmuls_at_every_edge_of_a_tile(gx, path, depth, columns):
     weights = normal(depth, columns, scale=depth**-0.5)
     feeds = [{"x": (rows, depth), "r": weights, "t": weights.T.copy()} for rows in ROWS]
     sweep_with_threads(gx, layer_model(text, feeds[0], w=weights, b=(columns,)), feeds)
-
-
-@pytest.mark.parametrize(
-    ("channels", "outputs", "attributes"),
-    [
-        (16, 48, "pads = [1, 1, 1, 1]"),
-        (80, 1, "pads = [2, 0, 1, 3], strides = [2, 3]"),
-        (528, 20, "pads = [2, 2, 2, 2], dilations = [2, 2]"),
-        (3, 64, "pads = [1, 1, 1, 1], strides = [2, 2]"),
-        (2, 7, "pads = [3, 0, 2, 1], dilations = [1, 2]"),
-    ],
-)
-def test_convolutions_read_their_windows_in_place(gx, path, channels, outputs, attributes):
-    text = f"a = Relu(x) c = Conv<{attributes}>(a, w, b) s = Add(c, c) y = Relu(s)"
-    feeds = [{"x": shape} for shape in [(2, channels, 19, 17), (1, channels, 3, 5)]]
-    weights = normal(outputs, channels, 3, 3, scale=(9 * channels) ** -0.5)
-    sweep_with_threads(gx, layer_model(text, feeds[0], w=weights, b=(outputs,)), feeds)
-
-
-@pytest.mark.parametrize(("channels", "side"), [(24, 3), (530, 7)])
-def test_depthwise_convolutions_and_pools(gx, path, channels, side):
-    """The convolutions round them make the pictures lie channels last."""
-    pads = f"pads = [{side // 2}, 1, 1, {side // 2}]"
-    text = f"""
-        a = Conv(x, w) deep = Conv<group = {channels}, {pads}>(a, each, b) r = Relu(deep)
-        most = MaxPool<kernel_shape = [3, 2], pads = [1, 1, 1, 0], strides = [2, 1]>(a)
-        mean = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(a)
-        y = Conv(r, v) z = Conv(most, v) u = Conv(mean, v)
-    """
-    feeds = [{"x": (2, 16, 13, 11)}, {"x": (1, 16, 5, 4)}]
-    weights = {
-        "w": normal(channels, 16, 1, 1, scale=0.25),
-        "each": normal(channels, 1, side, side, scale=1 / side),
-        "v": normal(8, channels, 1, 1, scale=channels**-0.5),
-    }
-    sweep_with_threads(gx, layer_model(text, feeds[0], b=(channels,), **weights), feeds)
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(64, 64), (24, 100)])

@@ -1,0 +1,102 @@
+"""Convolutions and pools on each path of the cpu backend."""
+
+import numpy as np
+import pytest
+from cpu_paths import sweep_with_threads
+from layers import FLOAT_LIMITS, filled, layer_model, normal
+from sweep import assert_sweep, text_model
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "attributes"),
+    [
+        (16, 48, "pads = [1, 1, 1, 1]"),
+        (80, 1, "pads = [2, 0, 1, 3], strides = [2, 3]"),
+        (528, 20, "pads = [2, 2, 2, 2], dilations = [2, 2]"),
+        (3, 64, "pads = [1, 1, 1, 1], strides = [2, 2]"),
+        (2, 7, "pads = [3, 0, 2, 1], dilations = [1, 2]"),
+    ],
+)
+def test_convolutions_read_their_windows_in_place(gx, path, channels, outputs, attributes):
+    text = f"a = Relu(x) c = Conv<{attributes}>(a, w, b) s = Add(c, c) y = Relu(s)"
+    feeds = [{"x": shape} for shape in [(2, channels, 19, 17), (1, channels, 3, 5)]]
+    weights = normal(outputs, channels, 3, 3, scale=(9 * channels) ** -0.5)
+    sweep_with_threads(gx, layer_model(text, feeds[0], w=weights, b=(outputs,)), feeds)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(24, 3), (530, 7)])
+def test_depthwise_convolutions_and_pools(gx, path, channels, side):
+    """The convolutions round them make the pictures lie channels last."""
+    pads = f"pads = [{side // 2}, 1, 1, {side // 2}]"
+    text = f"""
+        a = Conv(x, w) deep = Conv<group = {channels}, {pads}>(a, each, b) r = Relu(deep)
+        most = MaxPool<kernel_shape = [3, 2], pads = [1, 1, 1, 0], strides = [2, 1]>(a)
+        mean = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(a)
+        y = Conv(r, v) z = Conv(most, v) u = Conv(mean, v)
+    """
+    feeds = [{"x": (2, 16, 13, 11)}, {"x": (1, 16, 5, 4)}]
+    weights = {
+        "w": normal(channels, 16, 1, 1, scale=0.25),
+        "each": normal(channels, 1, side, side, scale=1 / side),
+        "v": normal(8, channels, 1, 1, scale=channels**-0.5),
+    }
+    sweep_with_threads(gx, layer_model(text, feeds[0], b=(channels,), **weights), feeds)
+
+
+WINOGRAD = [
+    (16, 8, "pads = [1, 1, 1, 1]", [(1, 45, 83), (2, 9, 10), (1, 1, 1)]),
+    (40, 72, "pads = [0, 2, 1, 0]", [(3, 30, 27), (1, 3, 40)]),
+    (272, 100, "pads = [1, 1, 1, 1]", [(1, 14, 14), (2, 23, 25)]),
+    (32, 64, "group = 2", [(2, 26, 34), (1, 6, 6)]),
+]
+
+
+@pytest.mark.parametrize(("channels", "outputs", "attributes", "sizes"), WINOGRAD)
+def test_3_x_3_convolutions_of_many_tiles(gx, path, channels, outputs, attributes, sizes):
+    """Once into a picture that lies channels last, and once into one that does not."""
+    conv = f"Conv<{attributes}>"
+    text = f"a = Relu(x) c = {conv}(a, w, b) s = Tanh(c) y = Conv(s, v) z = {conv}(a, u)"
+    feeds = [{"x": (batch, channels, *picture)} for batch, *picture in sizes]
+    shape = outputs, channels // (2 if "group" in attributes else 1), 3, 3
+    w, u = (normal(*shape, seed=seed, scale=(9 * channels) ** -0.5) for seed in (0, 1))
+    v = normal(3, outputs, 1, 1, scale=0.1)
+    model = layer_model(text, feeds[0], w=w, u=u, v=v, b=(outputs,))
+    sweep_with_threads(gx, model, feeds)
+    assert_sweep(gx, "cpu", model, [filled(feeds[0])], options=(*FLOAT_LIMITS, "--threads", "1"))
+
+
+def exact_convolution(x, w):
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    return np.einsum("ncyxij,ocij->noyx", windows, w)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("odd", [1, np.inf, np.nan, 3e38])
+def test_a_3_x_3_convolution_keeps_an_odd_pixel_to_its_own_windows(gx, path, odd):
+    x, w = normal(1, 32, 24, 24), normal(32, 32, 3, 3, scale=0.05)
+    x[0, 5, 9, 14] = odd
+    model = text_model("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": x}, w=w)
+    (actual,) = gx.exec(model, {"x": x}, "-b", "cpu")
+    np.testing.assert_allclose(actual, exact_convolution(x, w), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("window", "attributes"),
+    [
+        ((3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
+        ((5, 5), "pads = [2, 2, 2, 2]"),
+        ((5, 5), "pads = [1, 2, 2, 1], strides = [2, 2]"),
+        ((3, 3), "strides = [2, 1]"),
+        ((3, 3), "pads = [2, 2, 2, 2], dilations = [2, 2]"),
+        ((1, 7), "pads = [0, 3, 0, 3]"),
+        ((5, 1), "pads = [2, 0, 2, 0]"),
+        ((2, 3), "pads = [4, 5, 0, 0], strides = [1, 3]"),
+    ],
+)
+def test_depthwise_windows_slide(gx, path, window, attributes):
+    text = f"a = Conv(x, w) d = Conv<group = 40, {attributes}>(a, each) h = Elu(d) y = Conv(h, v)"
+    feeds = [{"x": shape} for shape in [(2, 8, 9, 131), (1, 8, 5, 5), (1, 8, 16, 12)]]
+    weights = {"w": (40, 8, 1, 1), "each": (40, 1, *window), "v": (8, 40, 1, 1)}
+    tables = {name: normal(*shape, scale=0.25) for name, shape in weights.items()}
+    sweep_with_threads(gx, layer_model(text, feeds[0], **tables), feeds)

@@ -1,5 +1,5 @@
-/* Attention and RotaryEmbedding of ai.onnx, the two ends of FlexAttention, and RotaryEmbedding of
- * com.microsoft. */
+/* Attention and RotaryEmbedding of ai.onnx, the two ends of FlexAttention, and the rotary
+ * embeddings of com.microsoft. */
 #include "backends/cpu_ref/heads.h"
 
 #include <math.h>
@@ -108,14 +108,18 @@ static int64_t angle_row(const gx_tensor *positions, const gx_tensor *table, boo
     return (int64_t)(counts_up ? position + (uint64_t)at[1] : position);
 }
 
-static gx_status rotate(const gx_ref_call *call, size_t cosines, const gx_tensor *positions,
-                        bool counts_up) {
+static gx_ref_heads heads_to_rotate(const gx_ref_call *call, const gx_tensor *table) {
     const gx_tensor *input = call->inputs[0];
-    const gx_tensor *table = call->inputs[cosines];
     int64_t count = gx_node_int(call->node, "num_heads", 0);
     if (count == 0 && input->rank == 3)
         count = input->shape[2] / (2 * table->shape[table->rank - 1]);
-    gx_ref_heads heads = gx_ref_heads_of(call, input, count);
+    return gx_ref_heads_of(call, input, count);
+}
+
+static gx_status rotate(const gx_ref_call *call, size_t cosines, const gx_tensor *positions,
+                        bool counts_up) {
+    const gx_tensor *table = call->inputs[cosines];
+    gx_ref_heads heads = heads_to_rotate(call, table);
     int64_t turned = gx_node_int(call->node, "rotary_embedding_dim", 0);
     gx_ref_rotation rotation = {table, call->inputs[cosines + 1],
                                 (turned ? turned : heads.width) / 2,
@@ -136,6 +140,41 @@ static gx_status run_microsoft_rotary(const gx_ref_call *call) {
     return rotate(call, 2, call->inputs[1], gx_tensor_count(call->inputs[1]) == 1);
 }
 
+/* Which of a token's three positions turns a pair. */
+static int64_t stream_of(const gx_node *node, const int64_t *sections, int64_t pair) {
+    if (gx_node_int(node, "mrope_layout", 0) == 1)
+        return pair < 3 * sections[pair % 3] ? pair % 3 : 0;
+    return (pair >= sections[0]) + (pair >= sections[0] + sections[1]);
+}
+
+static gx_status run_multimodal_rotary(const gx_ref_call *call) {
+    const gx_tensor *table = call->inputs[2];
+    const int64_t *sections = gx_ref_ints(call, SIZE_MAX, "mrope_section").items;
+    const int64_t own_shape[] = {1, sections[0] + sections[1] + sections[2]};
+    const gx_tensor like = {.rank = 2, .shape = own_shape};
+    gx_tensor own[] = {gx_ref_doubles(call, &like), gx_ref_doubles(call, &like)};
+    gx_ref_rotation rotation = {&own[0], &own[1], own_shape[1],
+                                gx_node_int(call->node, "interleaved", 0) != 0};
+    gx_ref_heads heads = heads_to_rotate(call, table);
+    double scale = gx_node_float(call->node, "scale", 1);
+    const int64_t shape[] = {heads.batch, heads.tokens};
+    for (gx_ref_walk token = gx_ref_walk_shape(2, shape); !token.done; gx_ref_walk_next(&token)) {
+        for (int64_t pair = 0; pair < rotation.pairs; pair = gx_ref_next(call, pair)) {
+            int64_t stream = stream_of(call->node, sections, pair);
+            int64_t row =
+                gx_ref_integer(call->inputs[1], stream * shape[0] * shape[1] + token.position);
+            GX_TRY(gx_ref_index(call, row, table->shape[0], false, &row));
+            for (size_t i = 0; i < GX_COUNT(own); i++)
+                gx_ref_set_real(&own[i], pair,
+                                scale *
+                                    gx_ref_real(call->inputs[2 + i], row * table->shape[1] + pair));
+        }
+        GX_TRY(gx_ref_rotate(call, &rotation, &heads, token.at, 0));
+    }
+    gx_ref_store(&call->outputs[0], heads.data);
+    return GX_OK;
+}
+
 static const gx_ref_op standard_ops[] = {
     {"Attention", run_attention},
     {"RotaryEmbedding", run_rotary},
@@ -148,6 +187,7 @@ static const gx_ref_op flex_ops[] = {
 
 static const gx_ref_op microsoft_ops[] = {
     {"RotaryEmbedding", run_microsoft_rotary},
+    {"MRotaryEmbedding", run_multimodal_rotary},
 };
 
 const gx_ref_family gx_ref_attentions = {"", standard_ops, GX_COUNT(standard_ops)};

@@ -36,6 +36,8 @@ extern const gx_ref_family gx_ref_convs;
 extern const gx_ref_family gx_ref_fused_convs;
 extern const gx_ref_family gx_ref_group_query_attention;
 extern const gx_ref_family gx_ref_linear_attention;
+extern const gx_ref_family gx_ref_microsoft_linear_attention;
+extern const gx_ref_family gx_ref_experts;
 extern const gx_ref_family gx_ref_matmuls;
 extern const gx_ref_family gx_ref_fused_matmuls;
 extern const gx_ref_family gx_ref_multi_head_attention;

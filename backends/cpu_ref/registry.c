@@ -38,6 +38,8 @@ static const gx_ref_family *const families[] = {
     &gx_ref_fused_convs,
     &gx_ref_group_query_attention,
     &gx_ref_linear_attention,
+    &gx_ref_microsoft_linear_attention,
+    &gx_ref_experts,
     &gx_ref_matmuls,
     &gx_ref_fused_matmuls,
     &gx_ref_multi_head_attention,

@@ -1,6 +1,6 @@
 /* GroupQueryAttention of com.microsoft. How much of the cache is in use is data, not a shape. */
 #include "ir/ops/families.h"
-#include "ir/ops/heads.h"
+#include "ir/ops/grouped_cache.h"
 #include "ir/ops/statistics.h"
 
 #include <inttypes.h>
@@ -31,6 +31,8 @@ typedef struct grouped_form {
     const gx_dim *total;        /* the most valid tokens that any sample has */
     const gx_dim *past_capacity;
     bool is_first_prompt; /* no sample has a past, and short ones are padded at the end */
+    bool is_borrowed;     /* there are no new keys or values: another layer has put them in */
+    int64_t window;       /* under `sliding_window_cache`; else 0 */
 } grouped_form;
 
 static gx_status read_heads(const gx_inference *inference, gx_shape *heads) {
@@ -52,9 +54,32 @@ static gx_status read_heads(const gx_inference *inference, gx_shape *heads) {
                                    is_packed ? all : counts[part], &heads[part]));
         heads[part].dims[GX_HEAD] = counts[part];
     }
-    GX_TRY(gx_rule_size_is(inference, "the number of keys", heads[KEYS].dims[GX_TOKEN],
-                           queries->shape[1]));
+    if (!gx_dim_is(heads[KEYS].dims[GX_TOKEN], 0))
+        GX_TRY(gx_rule_size_is(inference, "the number of keys", heads[KEYS].dims[GX_TOKEN],
+                               queries->shape[1]));
     return gx_rule_attention(inference, &heads[QUERIES], &heads[KEYS], &heads[VALUES]);
+}
+
+static gx_status read_cache_kind(const gx_inference *inference, grouped_form *form) {
+    gx_algebra *algebra = inference->algebra;
+    form->is_borrowed = gx_dim_is(form->heads[KEYS].dims[GX_TOKEN], 0) &&
+                        !gx_dim_equal_to(algebra, form->heads[QUERIES].dims[GX_TOKEN], 0);
+    if (form->is_borrowed && gx_dim_less(algebra, form->past_capacity, form->total))
+        return gx_rule_refuse(inference, "with no new keys, past_key must hold all the tokens");
+    if (gx_node_int(inference->node, "sliding_window_cache", 0) == 0)
+        return GX_OK;
+    form->window = gx_node_int(inference->node, "local_window_size", -1);
+    if (form->window < 1 || form->window > INT32_MAX ||
+        gx_dim_at_most(algebra, form->past_capacity, form->window - 1))
+        return gx_rule_refuse(inference,
+                              "sliding_window_cache needs a positive local_window_size and a cache "
+                              "that long, but they are %" PRId64 " and %" PRId64,
+                              form->window, gx_dim_value(algebra, form->past_capacity));
+    if (form->is_borrowed || gx_rule_input(inference, BIAS))
+        return gx_fail(inference->error, GX_UNSUPPORTED,
+                       "sliding_window_cache with %s is not supported",
+                       form->is_borrowed ? "a borrowed cache" : "attention_bias");
+    return GX_OK;
 }
 
 static gx_status read_grouped(const gx_inference *inference, grouped_form *out) {
@@ -73,20 +98,14 @@ static gx_status read_grouped(const gx_inference *inference, grouped_form *out) 
     GX_TRY(gx_rule_rank(inference, PAST_KEYS, GX_HEADS_RANK, GX_HEADS_RANK));
     if (inference->inputs[PAST_KEYS])
         out->past_capacity = inference->inputs[PAST_KEYS]->shape[GX_TOKEN];
-    return GX_OK;
+    return read_cache_kind(inference, out);
 }
 
 static gx_status check_supported(const gx_inference *inference) {
     const gx_node *node = inference->node;
     const char *feature = NULL;
-    if (gx_rule_input(inference, KEY_SCALE) || gx_rule_input(inference, VALUE_SCALE) ||
-        !gx_node_string_is(node, "k_quant_type", "NONE", "NONE") ||
-        !gx_node_string_is(node, "v_quant_type", "NONE", "NONE"))
-        feature = "a quantised cache (k_quant_type, v_quant_type)";
     if (gx_rule_input(inference, QUERY_COUNTS))
         feature = "query_seqlens";
-    if (gx_node_int(node, "sliding_window_cache", 0))
-        feature = "sliding_window_cache";
     if (gx_node_has_output(node, 3))
         feature = "the output of scores";
     return feature ? gx_fail(inference->error, GX_UNSUPPORTED, "%s is not supported", feature)
@@ -111,9 +130,10 @@ static gx_status check_rotary(const gx_inference *inference, const gx_shape *que
 
 static gx_status check_extras(const gx_inference *inference, const grouped_form *form) {
     gx_shape scores = form->heads[QUERIES];
-    for (size_t input = KEYS; input < INPUT_COUNT; input++)
-        if (input != LAST_POSITIONS && input != TOTAL_LENGTH && input != POSITIONS)
-            GX_TRY(gx_rule_type_is(inference, input, inference->inputs[QUERIES]->type));
+    static const size_t floats[] = {KEYS, VALUES, COSINES,    SINES,
+                                    BIAS, SINKS,  QUERY_NORM, KEY_NORM};
+    for (size_t i = 0; i < GX_COUNT(floats); i++)
+        GX_TRY(gx_rule_type_is(inference, floats[i], inference->inputs[QUERIES]->type));
     GX_TRY(gx_rule_type_is(inference, LAST_POSITIONS, GX_I32));
     GX_TRY(gx_rule_size_is(inference, "the size of seqlens_k",
                            gx_fact_count(inference->algebra, inference->inputs[LAST_POSITIONS]),
@@ -135,29 +155,28 @@ static gx_status infer_grouped(const gx_inference *inference) {
     GX_TRY(check_extras(inference, &form));
     if (!inference->inputs[PAST_KEYS] != !inference->inputs[PAST_VALUES])
         return gx_rule_refuse(inference, "past_key and past_value must be given together");
-    bool grows = gx_dim_less(inference->algebra, form.past_capacity, form.total);
+    bool grows =
+        form.window == 0 && gx_dim_less(inference->algebra, form.past_capacity, form.total);
     for (size_t part = KEYS; part <= VALUES; part++) {
         gx_shape cache = form.heads[part];
+        gx_dtype stored = type;
+        GX_TRY(gx_rule_cache_format(inference, PAST_KEYS + part - KEYS, KEY_SCALE + part - KEYS,
+                                    part == KEYS ? "k_quant_type" : "v_quant_type", &cache,
+                                    &stored));
         cache.dims[GX_TOKEN] = form.past_capacity;
         GX_TRY(gx_rule_shape_is(inference, PAST_KEYS + part - KEYS, cache.rank, cache.dims));
         cache.dims[GX_TOKEN] = grows ? form.total : form.past_capacity;
-        gx_rule_output(inference, part, type, cache.rank, cache.dims);
+        gx_rule_output(inference, part, stored, cache.rank, cache.dims);
     }
     return gx_rule_heads_output(inference, type, &form.heads[QUERIES],
                                 form.heads[VALUES].dims[GX_CHANNEL]);
 }
 
-/* Each sample's valid tokens and how many of them are past, as int32 [batch, 1]. */
-typedef struct token_counts {
-    gx_prim *valid;
-    gx_prim *past;
-} token_counts;
-
 /* Each layer has a symbol of its own for its cache, so this avoids it where it can. */
 static const gx_dim *most_tokens(gx_algebra *algebra, const grouped_form *form) {
     const gx_dim *tokens = form->heads[QUERIES].dims[GX_TOKEN];
     const gx_dim *room = gx_dim_add(algebra, form->past_capacity, tokens);
-    return gx_dim_less(algebra, room, form->total) ? room : form->total;
+    return form->window == 0 && gx_dim_less(algebra, room, form->total) ? room : form->total;
 }
 
 /* Whether a sample's last position leaves room for the new tokens, and is inside the cache. */
@@ -185,8 +204,8 @@ static const gx_dim *known_count(const gx_lowering *lowering, const grouped_form
     return count == form->total && count == most_tokens(algebra, form) ? count : NULL;
 }
 
-/* The new values carry the check of the positions. That leaves the counts free of this node's
- * fault, so that all the layers of a model share them. */
+/* The new values, or with none the queries, carry the check of the positions. That leaves the
+ * counts free of this node's fault, so that all the layers of a model share them. */
 static gx_prim *check_positions(gx_lowering *lowering, const grouped_form *form, gx_prim *values) {
     gx_algebra *algebra = lowering->algebra;
     if (known_count(lowering, form))
@@ -203,11 +222,11 @@ static gx_prim *check_positions(gx_lowering *lowering, const grouped_form *form,
     return checked;
 }
 
-static token_counts count_tokens(gx_lowering *lowering, const grouped_form *form) {
+static gx_token_counts count_tokens(gx_lowering *lowering, const grouped_form *form) {
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *tokens = form->heads[QUERIES].dims[GX_TOKEN];
     const gx_dim *shape[] = {form->heads[QUERIES].dims[GX_BATCH], gx_dim_constant(algebra, 1)};
-    token_counts counts = {gx_lower_map(lowering, GX_I32, 2, shape)};
+    gx_token_counts counts = {gx_lower_map(lowering, GX_I32, 2, shape)};
     const gx_expr *last =
         gx_lower_load_flat(lowering, lowering->sources[LAST_POSITIONS], counts.valid->index[0]);
     const gx_dim *known = known_count(lowering, form);
@@ -272,40 +291,12 @@ static const gx_expr *load_count(gx_lowering *lowering, gx_prim *counts, const g
     return gx_lower_load_flat(lowering, counts, map->index[GX_BATCH]);
 }
 
-/* The past tokens, then the new ones, then zeros. */
-static gx_prim *update_cache(gx_lowering *lowering, const grouped_form *form, size_t part,
-                             gx_prim *heads, gx_prim *past_counts) {
-    gx_algebra *algebra = lowering->algebra;
-    gx_prim *past = lowering->sources[PAST_KEYS + part - KEYS];
-    gx_prim *cache = gx_lower_result(lowering, part);
-    const gx_expr *slot = gx_expr_index(algebra, GX_I32, cache->index[GX_TOKEN]);
-    const gx_expr *token = gx_sub(algebra, slot, load_count(lowering, past_counts, cache));
-    const gx_dim *tokens = heads->shape[GX_TOKEN];
-    const gx_expr *own = gx_lower_load_along(
-        lowering, heads, cache->index, GX_TOKEN,
-        form->is_first_prompt ? cache->index[GX_TOKEN] : gx_dim_from_data(algebra, token, tokens));
-    const gx_expr *zero = gx_like(algebra, own, 0);
-    cache->body = gx_expr_branch(
-        algebra, gx_less(algebra, token, gx_expr_index(algebra, GX_I32, tokens)), own, zero);
-    if (!form->is_first_prompt) {
-        bool has_past = !gx_dim_equal_to(algebra, form->past_capacity, 0);
-        cache->body = gx_expr_branch(algebra, gx_less(algebra, token, gx_like(algebra, token, 0)),
-                                     has_past ? gx_expr_load(algebra, past, cache->index) : zero,
-                                     cache->body);
-    }
-    if (past)
-        gx_lower_mark_append(
-            lowering, cache,
-            (gx_prim_append){past, heads, GX_TOKEN, load_count(lowering, past_counts, heads)});
-    return gx_lower_slice(lowering, cache, GX_TOKEN, gx_dim_constant(algebra, 0), form->total);
-}
-
 static bool has_sink(const gx_lowering *lowering) {
     return gx_lower_source(lowering, SINKS) ||
            gx_node_int(lowering->node, "smooth_softmax", 0) == 1;
 }
 
-static const gx_expr *is_visible(gx_lowering *lowering, const token_counts *counts,
+static const gx_expr *is_visible(gx_lowering *lowering, const gx_token_counts *counts,
                                  const gx_prim *scores) {
     gx_algebra *algebra = lowering->algebra;
     int64_t window = gx_node_int(lowering->node, "local_window_size", -1);
@@ -322,14 +313,16 @@ static const gx_expr *is_visible(gx_lowering *lowering, const token_counts *coun
     return visible;
 }
 
-static gx_prim *mask_scores(gx_lowering *lowering, const grouped_form *form,
-                            const token_counts *counts, gx_prim *products) {
+static gx_prim *mask_scores(gx_lowering *lowering, const gx_token_counts *counts,
+                            gx_prim *products) {
     gx_algebra *algebra = lowering->algebra;
     gx_prim *scores = gx_lower_rescore(lowering, gx_lower_softcap(lowering, products));
     const gx_expr *zero = gx_like(algebra, scores->body, 0);
-    const gx_expr *is_token = has_sink(lowering)
-                                  ? gx_expr_index_less(algebra, scores->index[GX_KEY], form->total)
-                                  : gx_expr_integer(algebra, GX_BOOL, 1);
+    const gx_expr *is_token =
+        has_sink(lowering)
+            ? gx_expr_index_less(algebra, scores->index[GX_KEY],
+                                 gx_dim_affine(algebra, scores->shape[GX_KEY], 1, -1))
+            : gx_expr_integer(algebra, GX_BOOL, 1);
     if (gx_lower_source(lowering, BIAS))
         scores->body = gx_add(
             algebra, scores->body,
@@ -340,33 +333,49 @@ static gx_prim *mask_scores(gx_lowering *lowering, const grouped_form *form,
     return scores;
 }
 
+static gx_prim *prepare_heads(gx_lowering *lowering, const grouped_form *form, size_t part,
+                              const gx_rotation *rotation) {
+    gx_prim *heads = new_heads(lowering, form, part);
+    if (part == VALUES)
+        return heads;
+    heads = normalize_heads(lowering, heads, part);
+    return rotation->pairs ? gx_lower_rotate(lowering, heads, rotation) : heads;
+}
+
 static gx_status lower_grouped(gx_lowering *lowering) {
     gx_inference inference = gx_lower_inference(lowering);
     grouped_form form;
     GX_TRY(read_grouped(&inference, &form));
-    token_counts counts = count_tokens(lowering, &form);
+    gx_token_counts counts = count_tokens(lowering, &form);
     gx_rotation rotation = {0};
     if (gx_node_int(lowering->node, "do_rotary", 0))
         rotation = (gx_rotation){lowering->sources[COSINES]->shape[1],
                                  gx_node_int(lowering->node, "rotary_interleaved", 0) != 0,
                                  lowering->sources[COSINES], lowering->sources[SINES],
                                  token_positions(lowering, &form, counts.past)};
-    gx_prim *heads[VALUES + 1];
+    gx_grouped_cache cache = {.counts = counts,
+                              .total = form.total,
+                              .is_first_prompt = form.is_first_prompt,
+                              .window = form.window};
+    size_t last_new = form.is_borrowed ? QUERIES : VALUES;
+    gx_prim *heads[VALUES + 1] = {0};
     for (size_t part = QUERIES; part <= VALUES; part++) {
-        heads[part] = new_heads(lowering, &form, part);
-        if (part != VALUES)
-            heads[part] = normalize_heads(lowering, heads[part], part);
-        if (part != VALUES && rotation.pairs)
-            heads[part] = gx_lower_rotate(lowering, heads[part], &rotation);
-        if (part == VALUES)
+        if (part <= last_new)
+            heads[part] = prepare_heads(lowering, &form, part, &rotation);
+        if (part == last_new)
             heads[part] = check_positions(lowering, &form, heads[part]);
-        if (part != QUERIES)
-            heads[part] = update_cache(lowering, &form, part, heads[part], counts.past);
-        if (part != QUERIES && has_sink(lowering))
+        if (part == QUERIES)
+            continue;
+        cache.output = part;
+        cache.past = lowering->sources[PAST_KEYS + part - KEYS];
+        cache.scale = gx_lower_source(lowering, KEY_SCALE + part - KEYS);
+        heads[part] = gx_lower_grouped_cache(lowering, &cache, heads[part]);
+        if (has_sink(lowering))
             heads[part] = gx_lower_append_sink(lowering, heads[part]);
     }
-    gx_prim *scores = mask_scores(lowering, &form, &counts,
-                                  gx_lower_scores(lowering, heads[QUERIES], heads[KEYS]));
+    counts = gx_lower_resident_counts(lowering, &cache, heads[QUERIES]->shape[GX_TOKEN]);
+    gx_prim *scores =
+        mask_scores(lowering, &counts, gx_lower_scores(lowering, heads[QUERIES], heads[KEYS]));
     gx_prim *weights = gx_lower_softmax(lowering, heads[VALUES]->type, scores, true);
     return gx_lower_finish_heads(lowering, gx_lower_mix(lowering, weights, heads[VALUES]));
 }

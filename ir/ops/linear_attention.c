@@ -1,6 +1,6 @@
 /* LinearAttention and CausalConvWithState: layers that carry a state of fixed size. */
+#include "ir/ops/delta_rule.h"
 #include "ir/ops/families.h"
-#include "ir/ops/heads.h"
 #include "ir/ops/statistics.h"
 
 enum {
@@ -17,18 +17,51 @@ enum {
     ALL_STATES
 };
 
+static bool is_standard(const gx_node *node) {
+    return node->domain[0] == '\0';
+}
+
+/* Refuses the first of these attributes that is set to something else than `usual`. */
+static gx_status check_unset(const gx_inference *inference, const char *const *names,
+                             int64_t usual) {
+    for (; *names; names++)
+        if (gx_node_int(inference->node, *names, usual) != usual)
+            return gx_fail(inference->error, GX_UNSUPPORTED, "%s is not supported", *names);
+    return GX_OK;
+}
+
+/* In com.microsoft, `kv_num_heads` counts the states. The keys have as many heads as fit. */
+static gx_status read_microsoft_heads(const gx_inference *inference, gx_shape *heads) {
+    gx_algebra *algebra = inference->algebra;
+    const gx_fact *keys = inference->inputs[KEYS];
+    GX_TRY(check_unset(inference, (const char *[]){"state_window", NULL}, 0));
+    GX_TRY(gx_rule_heads(inference, QUERIES, "q_num_heads", &heads[QUERIES]));
+    GX_TRY(gx_rule_heads(inference, VALUES, "kv_num_heads", &heads[VALUES]));
+    int64_t channels = gx_max(heads[QUERIES].dims[GX_CHANNEL]->constant, 1);
+    int64_t counts[] = {heads[QUERIES].dims[GX_HEAD]->constant,
+                        gx_dim_pin(algebra, keys->shape[2]) / channels,
+                        heads[VALUES].dims[GX_HEAD]->constant};
+    GX_TRY(gx_rule_split_heads(inference, keys, keys->shape[2],
+                               gx_dim_constant(algebra, counts[KEYS]), &heads[KEYS]));
+    if (counts[VALUES] % counts[KEYS] != 0 ||
+        gx_max(counts[QUERIES], counts[VALUES]) % gx_min(counts[QUERIES], counts[VALUES]) != 0)
+        return gx_rule_refuse(inference,
+                              "kv_num_heads must be a multiple of the keys' heads, and a "
+                              "multiple or a divisor of q_num_heads");
+    gx_shape alike[] = {heads[QUERIES], heads[KEYS], heads[VALUES]};
+    for (size_t input = QUERIES; input <= VALUES; input++)
+        alike[input].dims[GX_HEAD] = heads[VALUES].dims[GX_HEAD];
+    return gx_rule_attention(inference, &alike[QUERIES], &alike[KEYS], &alike[VALUES]);
+}
+
 /* Several heads of queries may share a state, or with `v_num_heads` several states one head of
  * queries and keys. Each head of values has a state. */
-static gx_status read_heads(const gx_inference *inference, gx_shape *heads) {
+static gx_status read_standard_heads(const gx_inference *inference, gx_shape *heads) {
     bool has_own_count = gx_node_int(inference->node, "v_num_heads", 0) != 0;
     const char *const names[] = {"q_num_heads", "kv_num_heads",
                                  has_own_count ? "v_num_heads" : "kv_num_heads"};
-    for (size_t input = QUERIES; input <= VALUES; input++) {
-        GX_TRY(gx_rule_rank(inference, input, 3, 3));
+    for (size_t input = QUERIES; input <= VALUES; input++)
         GX_TRY(gx_rule_heads(inference, input, names[input], &heads[input]));
-    }
-    GX_TRY(gx_rule_size_is(inference, "the number of keys", heads[KEYS].dims[GX_TOKEN],
-                           heads[QUERIES].dims[GX_TOKEN]));
     gx_shape values = heads[VALUES];
     values.dims[GX_HEAD] = heads[KEYS].dims[GX_HEAD];
     if (has_own_count && (heads[QUERIES].dims[GX_HEAD] != values.dims[GX_HEAD] ||
@@ -37,6 +70,15 @@ static gx_status read_heads(const gx_inference *inference, gx_shape *heads) {
         return gx_rule_refuse(
             inference, "v_num_heads must be a multiple of q_num_heads, and that be kv_num_heads");
     return gx_rule_attention(inference, &heads[QUERIES], &heads[KEYS], &values);
+}
+
+static gx_status read_heads(const gx_inference *inference, gx_shape *heads) {
+    for (size_t input = QUERIES; input <= VALUES; input++)
+        GX_TRY(gx_rule_rank(inference, input, 3, 3));
+    GX_TRY(gx_rule_size_is(inference, "the number of keys", inference->inputs[KEYS]->shape[1],
+                           inference->inputs[QUERIES]->shape[1]));
+    return is_standard(inference->node) ? read_standard_heads(inference, heads)
+                                        : read_microsoft_heads(inference, heads);
 }
 
 /* The keys as the states see them: with a head for each. */
@@ -100,115 +142,15 @@ static gx_status infer_linear(const gx_inference *inference) {
     return gx_rule_heads_output(inference, type, &output, state.dims[GX_CHANNEL]);
 }
 
-/* Each column of a head's state evolves alone, so it is a row of the recurrence. Step 0 is the
- * past state, and step t + 1 follows token t. */
-typedef struct evolution {
-    gx_lowering *lowering;
-    gx_prim *inputs[RATE + 1]; /* by heads */
-    gx_prim *states;
-    const gx_dim *row_shape[3];      /* batch, heads and channels of values */
-    const gx_dim *at[GX_HEADS_RANK]; /* of the step's value */
-} evolution;
-
-/* Which of `shared` heads serves `head` of `count`. */
-static const gx_dim *shared_head(gx_algebra *algebra, const gx_dim *head, const gx_dim *count,
-                                 const gx_dim *shared) {
-    return gx_dim_div(algebra, head, gx_dim_div(algebra, count, shared));
-}
-
-static const gx_expr *load_input(const evolution *run, size_t input, const gx_dim *channel) {
-    const gx_dim *head = shared_head(run->lowering->algebra, run->at[GX_HEAD],
-                                     run->row_shape[GX_HEAD], run->inputs[input]->shape[GX_HEAD]);
-    const gx_dim *at[] = {run->at[GX_BATCH], head, run->at[GX_TOKEN], channel};
-    return gx_lower_load_broadcast(run->lowering, run->inputs[input], GX_HEADS_RANK, at);
-}
-
-static const gx_expr *decayed_state(const evolution *run, const gx_dim *channel) {
-    gx_algebra *algebra = run->lowering->algebra;
-    const gx_dim *at[] = {run->states->index[0], run->at[GX_TOKEN], channel};
-    const gx_expr *state = gx_expr_load(algebra, run->states, at);
-    if (!run->inputs[DECAY])
-        return state;
-    return gx_mul(algebra, state, gx_exp(algebra, load_input(run, DECAY, channel)));
-}
-
-static const gx_expr *next_state(const evolution *run) {
-    gx_algebra *algebra = run->lowering->algebra;
-    const gx_dim *channel = run->states->index[2];
-    const gx_expr *written = load_input(run, VALUES, run->at[GX_CHANNEL]);
-    if (run->inputs[RATE]) {
-        gx_axis other = gx_axis_new(algebra, run->states->shape[2]);
-        const gx_expr *recalled = gx_expr_reduce(
-            algebra, GX_EXPR_ADD, other,
-            gx_mul(algebra, decayed_state(run, other.index), load_input(run, KEYS, other.index)));
-        written = gx_mul(algebra, load_input(run, RATE, NULL), gx_sub(algebra, written, recalled));
-    }
-    return gx_add(algebra, decayed_state(run, channel),
-                  gx_mul(algebra, load_input(run, KEYS, channel), written));
-}
-
-static void evolve(evolution *run, const gx_shape *heads) {
-    gx_lowering *lowering = run->lowering;
-    gx_algebra *algebra = lowering->algebra;
-    const gx_dim *shape[] = {gx_dim_product(algebra, run->row_shape, 3),
-                             gx_dim_affine(algebra, heads[KEYS].dims[GX_TOKEN], 1, 1),
-                             heads[KEYS].dims[GX_CHANNEL]};
-    gx_dtype type = gx_computing_type(lowering->outputs[0].type);
-    gx_prim *states = run->states = gx_lower_prim(lowering, GX_PRIM_RECURRENCE, type, 3, shape);
-    gx_dim_unflatten(algebra, states->index[0], run->row_shape, 3, run->at);
-    run->at[GX_CHANNEL] = run->at[GX_TOKEN];
-    run->at[GX_TOKEN] = gx_dim_affine(algebra, states->index[1], 1, -1);
-
-    gx_prim *past = gx_lower_source(lowering, PAST_STATE);
-    states->body = gx_expr_real(algebra, type, 0);
-    if (past)
-        states->body =
-            gx_expr_cast(algebra, type,
-                         gx_lower_load_along(lowering, past, run->at, GX_TOKEN, states->index[2]));
-    if (!gx_dim_is(shape[1], 1))
-        states->body = gx_expr_branch(
-            algebra, gx_expr_index_less(algebra, states->index[1], gx_dim_constant(algebra, 1)),
-            states->body, next_state(run));
-}
-
-/* The state at a step, for the batch and the channel of values of `map`. */
-static const gx_expr *load_state(const evolution *run, const gx_prim *map, const gx_dim *head,
-                                 const gx_dim *step, const gx_dim *channel) {
-    gx_algebra *algebra = run->lowering->algebra;
-    const gx_dim *row[] = {map->index[GX_BATCH], head, map->index[map->rank - 1]};
-    const gx_dim *at[] = {gx_dim_flatten(algebra, row, run->row_shape, 3), step, channel};
-    return gx_expr_load(algebra, run->states, at);
-}
-
-static gx_prim *read_out(const evolution *run, const gx_shape *heads) {
-    gx_lowering *lowering = run->lowering;
-    gx_algebra *algebra = lowering->algebra;
-    gx_shape shape = output_heads(algebra, heads);
-    gx_prim *map = gx_lower_map(lowering, lowering->outputs[0].type, shape.rank, shape.dims);
-    gx_axis channel = gx_axis_new(algebra, heads[KEYS].dims[GX_CHANNEL]);
-    const gx_dim *head = map->index[GX_HEAD];
-    const gx_dim *count = shape.dims[GX_HEAD];
-    const gx_expr *state =
-        load_state(run, map, shared_head(algebra, head, count, heads[VALUES].dims[GX_HEAD]),
-                   gx_dim_affine(algebra, map->index[GX_TOKEN], 1, 1), channel.index);
-    const gx_dim *at[] = {map->index[GX_BATCH],
-                          shared_head(algebra, head, count, heads[QUERIES].dims[GX_HEAD]),
-                          map->index[GX_TOKEN], channel.index};
-    const gx_expr *query = gx_expr_load(algebra, run->inputs[QUERIES], at);
-    map->body = gx_affine(
-        algebra, gx_expr_reduce(algebra, GX_EXPR_ADD, channel, gx_mul(algebra, query, state)),
-        gx_attention_scale(lowering, channel.extent), 0);
-    return map;
-}
-
 static gx_prim *gate_by_heads(gx_lowering *lowering, size_t input, gx_shape heads) {
     gx_algebra *algebra = lowering->algebra;
     gx_prim *gate = gx_lower_source(lowering, input);
     if (!gate)
         return NULL;
     if (gx_dim_equal_to(algebra, gate->shape[2], 1))
-        heads.dims[GX_HEAD] = gate->shape[2];
-    heads.dims[GX_CHANNEL] = gx_dim_div(algebra, gate->shape[2], heads.dims[GX_HEAD]);
+        heads.dims[GX_HEAD] = gx_dim_constant(algebra, 1);
+    heads.dims[GX_CHANNEL] = gx_dim_constant(algebra, gx_dim_pin(algebra, gate->shape[2]) /
+                                                          heads.dims[GX_HEAD]->constant);
     return gx_lower_split_heads(lowering, gate, &heads);
 }
 
@@ -216,26 +158,19 @@ static gx_status lower_linear(gx_lowering *lowering) {
     gx_inference inference = gx_lower_inference(lowering);
     gx_shape heads[VALUES + 1];
     GX_TRY(read_heads(&inference, heads));
-    const gx_dim *const *values = heads[VALUES].dims;
-    evolution run = {lowering,
-                     .row_shape = {values[GX_BATCH], values[GX_HEAD], values[GX_CHANNEL]}};
-    for (size_t input = QUERIES; input <= VALUES; input++)
-        run.inputs[input] = gx_lower_heads(lowering, input, &heads[input]);
-    for (size_t input = DECAY; input <= RATE; input++)
-        run.inputs[input] = gate_by_heads(lowering, input, keys_by_state(heads));
-    evolve(&run, heads);
-
-    gx_prim *present = gx_lower_result(lowering, PRESENT_STATE);
-    present->body = gx_expr_cast(lowering->algebra, present->type,
-                                 load_state(&run, present, present->index[GX_HEAD],
-                                            values[GX_TOKEN], present->index[GX_TOKEN]));
-    if (gx_node_has_output(lowering->node, ALL_STATES)) {
-        gx_prim *all = gx_lower_result(lowering, ALL_STATES);
-        const gx_dim *step = gx_dim_affine(lowering->algebra, all->index[1], 1, 1);
-        all->body = gx_expr_cast(lowering->algebra, all->type,
-                                 load_state(&run, all, all->index[2], step, all->index[3]));
-    }
-    return gx_lower_finish_heads(lowering, read_out(&run, heads));
+    gx_delta_layer layer = {.past = gx_lower_source(lowering, PAST_STATE)};
+    layer.queries = gx_lower_heads(lowering, QUERIES, &heads[QUERIES]);
+    layer.keys = gx_lower_heads(lowering, KEYS, &heads[KEYS]);
+    layer.values = gx_lower_heads(lowering, VALUES, &heads[VALUES]);
+    layer.decay = gate_by_heads(lowering, DECAY, keys_by_state(heads));
+    layer.rate = gate_by_heads(lowering, RATE, keys_by_state(heads));
+    gx_delta_results results =
+        gx_lower_delta_rule(lowering, &layer, gx_node_has_output(lowering->node, ALL_STATES));
+    gx_lower_optional(lowering, PRESENT_STATE, results.state);
+    gx_lower_optional(lowering, ALL_STATES, results.history);
+    gx_lower_optional(lowering, 0,
+                      gx_lower_move_axis(lowering, results.outputs, GX_HEAD, GX_TOKEN));
+    return GX_OK;
 }
 
 /* ---- CausalConvWithState ---- */
@@ -246,6 +181,30 @@ enum {
     CONV_STATE
 };
 
+static bool is_channels_last(const gx_node *node) {
+    return gx_node_int(node, "channels_last", 0) != 0;
+}
+
+/* [batch, channels, time], of an input or a state. Channels that come last may be several axes. */
+static gx_shape channels_first(gx_algebra *algebra, const gx_node *node, size_t rank,
+                               const gx_dim *const *shape) {
+    if (!is_channels_last(node))
+        return (gx_shape){3, {shape[0], shape[1], shape[2]}};
+    return (gx_shape){3, {shape[0], gx_dim_product(algebra, shape + 2, rank - 2), shape[1]}};
+}
+
+static gx_status check_conv_attributes(const gx_inference *inference) {
+    static const char *const zeros[] = {"state_window",   "state_update_capacity",
+                                        "state_length",   "input_channel_offset",
+                                        "input_channels", NULL};
+    GX_TRY(check_unset(inference, zeros, 0));
+    GX_TRY(check_unset(inference, (const char *[]){"state_channels_last", NULL}, -1));
+    if (gx_node_int(inference->node, "ndim", 1) != 1 || gx_node_has_output(inference->node, 2))
+        return gx_fail(inference->error, GX_UNSUPPORTED,
+                       "only an ndim of 1 and two outputs are supported");
+    return GX_OK;
+}
+
 static gx_status infer_causal_conv(const gx_inference *inference) {
     static const char *const activations[] = {"none", "silu", "swish", NULL};
     gx_algebra *algebra = inference->algebra;
@@ -253,7 +212,8 @@ static gx_status infer_causal_conv(const gx_inference *inference) {
     size_t activation = 0;
     GX_TRY(gx_rule_choice(inference, "activation", activations, &activation));
     GX_TRY(gx_rule_one_type(inference, 0, SIZE_MAX, GX_TYPES_FLOAT));
-    GX_TRY(gx_rule_rank(inference, 0, 3, 3));
+    GX_TRY(check_conv_attributes(inference));
+    GX_TRY(gx_rule_rank(inference, 0, 3, is_channels_last(inference->node) ? GX_MAX_RANK : 3));
     GX_TRY(gx_rule_rank(inference, CONV_WEIGHTS, 3, 3));
     const gx_dim *taps = inference->inputs[CONV_WEIGHTS]->shape[2];
     if (gx_dim_equal_to(algebra, taps, 0))
@@ -261,14 +221,31 @@ static gx_status infer_causal_conv(const gx_inference *inference) {
     int64_t dilation = gx_node_int(inference->node, "dilation", 1);
     if (dilation < 1 || dilation > INT32_MAX)
         return gx_rule_refuse(inference, "dilation must be from 1 to %d", INT32_MAX);
-    const gx_dim *weights[] = {input->shape[1], gx_dim_constant(algebra, 1), taps};
-    const gx_dim *state[] = {input->shape[0], input->shape[1],
-                             gx_dim_affine(algebra, taps, dilation, -dilation)};
+    const gx_dim *weights[] = {
+        channels_first(algebra, inference->node, input->rank, input->shape).dims[1],
+        gx_dim_constant(algebra, 1), taps};
+    gx_shape state = gx_shape_of(input);
+    state.dims[is_channels_last(inference->node) ? 1 : 2] =
+        gx_dim_affine(algebra, taps, dilation, -dilation);
     GX_TRY(gx_rule_shape_is(inference, CONV_WEIGHTS, 3, weights));
     GX_TRY(gx_rule_shape_is(inference, CONV_BIAS, 1, weights));
-    GX_TRY(gx_rule_shape_is(inference, CONV_STATE, 3, state));
-    gx_rule_output(inference, 1, input->type, 3, state);
+    GX_TRY(gx_rule_shape_is(inference, CONV_STATE, state.rank, state.dims));
+    gx_rule_output(inference, 1, input->type, state.rank, state.dims);
     return gx_rule_output_like(inference, 0, input);
+}
+
+static gx_prim *view_channels_first(gx_lowering *lowering, gx_prim *source) {
+    if (!is_channels_last(lowering->node))
+        return source;
+    gx_shape shape = channels_first(lowering->algebra, lowering->node, source->rank, source->shape);
+    const gx_dim *merged[] = {shape.dims[0], shape.dims[2], shape.dims[1]};
+    return gx_lower_move_axis(lowering, gx_lower_reshape(lowering, source, 3, merged), 2, 1);
+}
+
+static void finish_conv(gx_lowering *lowering, size_t output, gx_prim *source) {
+    gx_lower_optional(lowering, output,
+                      is_channels_last(lowering->node) ? gx_lower_move_axis(lowering, source, 1, 2)
+                                                       : source);
 }
 
 static gx_status lower_causal_conv(gx_lowering *lowering) {
@@ -281,23 +258,26 @@ static gx_status lower_causal_conv(gx_lowering *lowering) {
         parts[0] = gx_lower_map(lowering, state->type, state->rank, state->shape);
         parts[0]->body = gx_expr_real(algebra, state->type, 0);
     }
+    for (size_t part = 0; part < GX_COUNT(parts); part++)
+        parts[part] = view_channels_first(lowering, parts[part]);
     gx_prim *joined = gx_lower_concat(lowering, parts, GX_COUNT(parts), 2);
-    gx_lower_optional(lowering, 1,
-                      gx_lower_slice(lowering, joined, 2, parts[1]->shape[2], state->shape[2]));
+    finish_conv(lowering, 1,
+                gx_lower_slice(lowering, joined, 2, parts[1]->shape[2], parts[0]->shape[2]));
 
-    gx_prim *result = gx_lower_result(lowering, 0);
+    gx_prim *result = gx_lower_map(lowering, state->type, 3, parts[1]->shape);
     gx_axis tap = gx_axis_new(algebra, weights->shape[2]);
     const gx_dim *at[] = {result->index[1], gx_dim_constant(algebra, 0), tap.index};
     const gx_dim *offset =
         gx_dim_affine(algebra, tap.index, gx_node_int(lowering->node, "dilation", 1), 0);
     const gx_expr *element = gx_lower_load_along(lowering, joined, result->index, 2,
                                                  gx_dim_add(algebra, result->index[2], offset));
-    const gx_expr *sum = gx_expr_reduce(
-        algebra, GX_EXPR_ADD, tap, gx_mul(algebra, element, gx_expr_load(algebra, weights, at)));
+    const gx_expr *sum =
+        gx_short_sum(algebra, tap, gx_mul(algebra, element, gx_expr_load(algebra, weights, at)));
     if (bias)
         sum = gx_add(algebra, sum, gx_expr_load(algebra, bias, at));
     bool is_linear = gx_node_string_is(lowering->node, "activation", "none", "none");
     result->body = is_linear ? sum : gx_mul(algebra, sum, gx_sigmoid(algebra, sum));
+    finish_conv(lowering, 0, result);
     return GX_OK;
 }
 
@@ -306,4 +286,11 @@ static const gx_op ops[] = {
     {"CausalConvWithState", 27, {2, 4}, 0, infer_causal_conv, lower_causal_conv},
 };
 
+static const gx_op microsoft_ops[] = {
+    {"LinearAttention", 1, {3, 6}, 0, infer_linear, lower_linear},
+    {"CausalConvWithState", 1, {2, 4}, 0, infer_causal_conv, lower_causal_conv},
+};
+
+const gx_op_family gx_ops_microsoft_linear_attention = {"com.microsoft", microsoft_ops,
+                                                        GX_COUNT(microsoft_ops)};
 const gx_op_family gx_ops_linear_attention = {"", ops, GX_COUNT(ops)};

@@ -1,4 +1,4 @@
-/* RotaryEmbedding, in ai.onnx and in com.microsoft. */
+/* RotaryEmbedding, in ai.onnx and in com.microsoft, and MRotaryEmbedding. */
 #include "ir/ops/families.h"
 #include "ir/ops/heads.h"
 
@@ -106,15 +106,20 @@ static gx_status read_rotary(const gx_inference *inference, rotary_form *out) {
     return GX_OK;
 }
 
+static gx_status check_tables(const gx_inference *inference, const rotary_form *form) {
+    const gx_fact *table = inference->inputs[form->cosines];
+    GX_TRY(gx_rule_type_is(inference, form->cosines, inference->inputs[0]->type));
+    GX_TRY(gx_rule_type_is(inference, form->cosines + 1, table->type));
+    return gx_rule_shape_is(inference, form->cosines + 1, table->rank, table->shape);
+}
+
 static gx_status infer_rotary(const gx_inference *inference) {
     rotary_form form;
     GX_TRY(read_rotary(inference, &form));
     const gx_fact *table = inference->inputs[form.cosines];
     const gx_dim *tokens[] = {form.heads.dims[GX_BATCH], form.heads.dims[GX_TOKEN],
                               table->shape[table->rank - 1]};
-    GX_TRY(gx_rule_type_is(inference, form.cosines, inference->inputs[0]->type));
-    GX_TRY(gx_rule_type_is(inference, form.cosines + 1, table->type));
-    GX_TRY(gx_rule_shape_is(inference, form.cosines + 1, table->rank, table->shape));
+    GX_TRY(check_tables(inference, &form));
     GX_TRY(gx_rule_type(inference, form.positions, GX_TYPES_SIGNED));
     GX_TRY(gx_rule_broadcasts_to(inference, form.positions, 2, tokens));
     if (!gx_rule_input(inference, form.positions))
@@ -135,12 +140,94 @@ static gx_status lower_rotary(gx_lowering *lowering) {
     return gx_lower_finish_heads(lowering, gx_lower_rotate(lowering, heads, &rotation));
 }
 
+/* ---- MRotaryEmbedding: each pair turns by a token's position in time, height or width ---- */
+
+enum {
+    STREAMS = 3
+};
+
+static gx_status infer_multimodal(const gx_inference *inference) {
+    gx_algebra *algebra = inference->algebra;
+    rotary_form form;
+    gx_ints sections;
+    GX_TRY(read_rotary(inference, &form));
+    GX_TRY(gx_rule_ints(inference, GX_NO_INPUT, "mrope_section", &sections));
+    int64_t rest = form.pairs->constant;
+    for (size_t i = 0; i < sections.count && rest >= 0; i++)
+        rest = sections.items[i] < 0 ? -1 : rest - sections.items[i];
+    if (sections.count != STREAMS || rest != 0)
+        return gx_rule_refuse(inference,
+                              "mrope_section must be three counts that add up to %" PRId64,
+                              form.pairs->constant);
+    int64_t layout = gx_node_int(inference->node, "mrope_layout", 0);
+    if (layout != 0 && layout != 1)
+        return gx_rule_refuse(inference, "mrope_layout must be 0 or 1");
+    const gx_dim *positions[] = {gx_dim_constant(algebra, STREAMS), form.heads.dims[GX_BATCH],
+                                 form.heads.dims[GX_TOKEN]};
+    GX_TRY(gx_rule_type(inference, form.positions, GX_TYPES_SIGNED));
+    GX_TRY(gx_rule_shape_is(inference, form.positions, GX_COUNT(positions), positions));
+    GX_TRY(check_tables(inference, &form));
+    return gx_infer_same_float(inference);
+}
+
+/* Whether a pair turns by the position in height (stream 1) or width (2). */
+static const gx_expr *is_of_stream(gx_lowering *lowering, const gx_dim *pair, size_t stream) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_node *node = lowering->node;
+    int64_t count = gx_node_int_at(node, "mrope_section", stream, 0);
+    if (gx_node_int(node, "mrope_layout", 0) == 0) {
+        int64_t start = 0;
+        for (size_t earlier = 0; earlier < stream; earlier++)
+            start += gx_node_int_at(node, "mrope_section", earlier, 0);
+        return gx_expr_index_within(algebra, gx_dim_affine(algebra, pair, 1, -start),
+                                    gx_dim_constant(algebra, count));
+    }
+    const gx_dim *turn = gx_dim_mod(algebra, pair, gx_dim_constant(algebra, STREAMS));
+    return gx_and(algebra,
+                  gx_equal(algebra, gx_expr_index(algebra, GX_I32, turn),
+                           gx_expr_integer(algebra, GX_I32, (int64_t)stream)),
+                  gx_expr_index_less(algebra, pair, gx_dim_constant(algebra, STREAMS * count)));
+}
+
+/* Each token's own row of a table, as [batch, tokens, pairs]. */
+static gx_prim *gather_angles(gx_lowering *lowering, const rotary_form *form, gx_prim *table) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_dim *shape[] = {form->heads.dims[GX_BATCH], form->heads.dims[GX_TOKEN], form->pairs};
+    gx_prim *map = gx_lower_map(lowering, table->type, GX_COUNT(shape), shape);
+    for (size_t stream = 0; stream < STREAMS; stream++) {
+        const gx_dim *token[] = {gx_dim_constant(algebra, (int64_t)stream), map->index[0],
+                                 map->index[1]};
+        gx_data_index row = gx_lower_data_index(
+            lowering, gx_expr_load(algebra, lowering->sources[form->positions], token),
+            table->shape[0], false);
+        const gx_dim *at[] = {row.index, map->index[2]};
+        const gx_expr *own = gx_lower_checked(lowering, &row, gx_expr_load(algebra, table, at));
+        map->body = stream == 0 ? own
+                                : gx_expr_select(algebra, is_of_stream(lowering, at[1], stream),
+                                                 own, map->body);
+    }
+    map->body = gx_affine(algebra, map->body, gx_node_float(lowering->node, "scale", 1), 0);
+    return map;
+}
+
+static gx_status lower_multimodal(gx_lowering *lowering) {
+    gx_inference inference = gx_lower_inference(lowering);
+    rotary_form form;
+    GX_TRY(read_rotary(&inference, &form));
+    gx_rotation rotation = {form.pairs, gx_node_int(lowering->node, "interleaved", 0) != 0};
+    rotation.cosines = gather_angles(lowering, &form, lowering->sources[form.cosines]);
+    rotation.sines = gather_angles(lowering, &form, lowering->sources[form.cosines + 1]);
+    gx_prim *heads = gx_lower_heads(lowering, 0, &form.heads);
+    return gx_lower_finish_heads(lowering, gx_lower_rotate(lowering, heads, &rotation));
+}
+
 static const gx_op standard_ops[] = {
     {"RotaryEmbedding", 23, {3, 4}, 0, infer_rotary, lower_rotary},
 };
 
 static const gx_op microsoft_ops[] = {
     {"RotaryEmbedding", 1, {4, 4}, 0, infer_rotary, lower_rotary},
+    {"MRotaryEmbedding", 1, {4, 4}, 0, infer_multimodal, lower_multimodal},
 };
 
 const gx_op_family gx_ops_rotary = {"", standard_ops, GX_COUNT(standard_ops)};

@@ -198,7 +198,6 @@ NOTHING = ', ""'
 @pytest.mark.parametrize(
     ("node", "opset", "message"),
     [
-        (f'{GROUPED}, k_quant_type = "PER_TENSOR"> (x)', 21, "k_quant_type"),
         (f"{GROUPED}> (x{', x' * 11}{NOTHING * 4}, x)", 21, "query_seqlens"),
         ('StringNormalizer <locale = "tr_TR"> (x)', 21, "locale 'tr_TR'"),
         ("Dropout <ratio = 0.5> (x)", 6, "is_test"),

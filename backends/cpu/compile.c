@@ -231,6 +231,21 @@ static void compile_image(gx_cpu_builder *build) {
         program->kernel->row, tap, channel);
 }
 
+/* A mask of `row < count`, with a count from data, as a group of tokens for one expert has. */
+static const gx_cpu_node *find_live_rows(gx_cpu_builder *build) {
+    gx_algebra *algebra = build->algebra;
+    const gx_kernel *kernel = build->program->kernel;
+    const gx_expr *mask = kernel->matmul.left.mask;
+    if (!mask || mask->op != GX_EXPR_NOT_NEGATIVE || gx_expr_is_index_condition(mask))
+        return NULL;
+    const gx_dim *count =
+        gx_dim_add(algebra, mask->dim, gx_dim_affine(algebra, kernel->row.index, 1, 1));
+    if (gx_dim_uses(algebra, count, kernel->row.index) ||
+        gx_dim_uses(algebra, count, kernel->matmul.depth.index))
+        return NULL;
+    return gx_cpu_index_node(build, count, (gx_cpu_scope){0});
+}
+
 static void compile_matmul(gx_cpu_builder *build) {
     gx_algebra *algebra = build->algebra;
     gx_cpu_program *program = build->program;
@@ -243,6 +258,7 @@ static void compile_matmul(gx_cpu_builder *build) {
     for (size_t i = 0; i < program->stores.count; i++)
         program->stores.items[i].is_simple = find_finish(program, &program->stores.items[i]);
     program->depth = gx_cpu_axis_of(build, matmul->depth);
+    program->live_rows = find_live_rows(build);
     program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left.value),
                                     (operand_axis){kernel->row, &program->row}, depth, true);
     if (matmul->panels.bits > 0)

@@ -207,6 +207,22 @@ static void run_matmul(gx_cpu_worker *worker, const gx_cpu_part *part) {
         gx_cpu_store_block(worker, part->rows, task.unfinished);
 }
 
+/* Rows of zeros have sums of zeros, for which no weight is read. */
+static void run_live_rows(gx_cpu_worker *worker, const gx_cpu_part *part) {
+    float *sums = ((scratch *)worker->scratch)->sums;
+    int64_t end = gx_cpu_index(worker, worker->program->live_rows);
+    end = gx_min(gx_max(end, part->rows.first), part->rows.end);
+    if (end > part->rows.first)
+        run_matmul(worker, &(gx_cpu_part){{part->rows.first, end}, part->columns});
+    if (end == part->rows.end)
+        return;
+    for (int64_t row = 0; row < part->rows.end - end; row++)
+        memset(sums + row * GX_CPU_SUMS_PITCH, 0,
+               (size_t)gx_cpu_count_of(part->columns) * sizeof(float));
+    gx_cpu_set_argument(worker, sums, end * GX_CPU_SUMS_PITCH + part->columns.first);
+    gx_cpu_store_block(worker, (gx_cpu_range){end, part->rows.end}, part->columns);
+}
+
 void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     const double even_enough = 0.9;
     int64_t width = worker->products->panel_columns;
@@ -240,5 +256,5 @@ void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     job->rows_per_task = rows;
     job->columns_per_task = share * width;
     job->scratch_bytes = sizeof(scratch);
-    job->run = run_matmul;
+    job->run = worker->program->live_rows ? run_live_rows : run_matmul;
 }

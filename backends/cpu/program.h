@@ -161,6 +161,7 @@ typedef struct gx_cpu_program {
     GX_ARRAY(const gx_cpu_node *) fold_extents; /* those that are sizes, to estimate the work */
 
     const gx_cpu_node *needed_rows; /* NULL for all */
+    const gx_cpu_node *live_rows;   /* of a matmul's batch; its left operand is zeros after them */
     gx_cpu_stores stores;
     const gx_cpu_node *value; /* of a scan or a sort; the score of attention */
     gx_cpu_operand left;      /* or the queries */

@@ -1,7 +1,9 @@
-/* MultiHeadAttention of com.microsoft, and Attention and QAttention, which project first. */
+/* MultiHeadAttention of com.microsoft with its twin for decoding, and Attention and QAttention,
+ * which project first. */
 #include "backends/cpu_ref/heads.h"
 
 #include <math.h>
+#include <string.h>
 
 typedef struct masking {
     const gx_tensor *mask;
@@ -75,9 +77,31 @@ static void add_bias(const gx_ref_heads *heads, const gx_tensor *bias, int64_t s
             gx_ref_real(bias, start + walk.at[1] * heads->width + walk.at[3]);
 }
 
-static gx_status run_multi_head(const gx_ref_call *call) {
-    const gx_tensor *bias = gx_ref_input(call, 3);
-    masking rules = {gx_ref_input(call, 4), gx_ref_input(call, 5)};
+/* Writes `heads` into `cache` after its first `used` tokens, and makes them each beam's history. */
+static gx_status share_cache(const gx_ref_call *call, const gx_ref_heads *cache, int64_t used,
+                             gx_ref_heads *heads) {
+    const gx_tensor *beams = gx_ref_input(call, 9);
+    int64_t width = beams ? beams->shape[1] : 1;
+    for (int64_t sample = 0; sample < heads->batch; sample = gx_ref_next(call, sample))
+        gx_ref_copy_tokens(cache, used, heads, sample, heads->tokens);
+    *heads = gx_ref_heads_like(call, heads, used + heads->tokens);
+    const int64_t shape[] = {heads->batch, heads->count, heads->tokens};
+    for (gx_ref_walk row = gx_ref_walk_shape(3, shape); !row.done; gx_ref_walk_on(call, &row)) {
+        int64_t beam = row.at[0] % width;
+        if (width > 1 && row.at[2] < used)
+            GX_TRY(gx_ref_index(call, gx_ref_integer(beams, row.at[0] * cache->tokens + row.at[2]),
+                                width, false, &beam));
+        memcpy(gx_ref_head(heads, row.at[0], row.at[1], row.at[2]),
+               gx_ref_head(cache, row.at[0] / width * width + beam, row.at[1], row.at[2]),
+               (size_t)heads->width * sizeof(double));
+    }
+    return GX_OK;
+}
+
+/* The mask is input `first`; the bias of the scores, the two pasts and their length follow it. */
+static gx_status attend_separate(const gx_ref_call *call, const gx_tensor *bias, size_t first,
+                                 bool shares_cache) {
+    masking rules = {gx_ref_input(call, first), gx_ref_input(call, first + 1)};
     gx_ref_heads heads[3];
     int64_t start = 0;
     for (size_t part = 0; part < 3; part++) {
@@ -87,13 +111,27 @@ static gx_status run_multi_head(const gx_ref_call *call) {
         start += heads[part].count * heads[part].width;
     }
     for (size_t part = 1; part < 3; part++) {
-        const gx_tensor *past = gx_ref_input(call, 5 + part);
+        const gx_tensor *past = gx_ref_input(call, first + 1 + part);
         gx_ref_heads cache = past ? gx_ref_heads_of(call, past, 1) : (gx_ref_heads){0};
-        heads[part] = gx_ref_append_cache(call, past ? &cache : NULL, &heads[part]);
-        gx_ref_store(gx_ref_output(call, part), heads[part].data);
-        rules.past = cache.tokens;
+        if (past && shares_cache && gx_ref_input(call, first + 2)) {
+            rules.past = gx_ref_integer(call->inputs[first + 4], 0);
+            GX_TRY(share_cache(call, &cache, rules.past, &heads[part]));
+        } else {
+            rules.past = cache.tokens;
+            cache = heads[part] = gx_ref_append_cache(call, past ? &cache : NULL, &heads[part]);
+        }
+        gx_ref_store(gx_ref_output(call, part), cache.data);
     }
     return attend(call, heads, rules);
+}
+
+static gx_status run_multi_head(const gx_ref_call *call) {
+    return attend_separate(call, gx_ref_input(call, 3), 4, gx_ref_input(call, 8) != NULL);
+}
+
+static gx_status run_decoder_masked(const gx_ref_call *call) {
+    return attend_separate(call, gx_ref_input(call, 10), 3,
+                           gx_node_int(call->node, "past_present_share_buffer", 0) != 0);
 }
 
 /* [batch, tokens, features] times [features, columns]. */
@@ -177,6 +215,7 @@ static gx_status run_quantized(const gx_ref_call *call) {
 
 static const gx_ref_op ops[] = {
     {"MultiHeadAttention", run_multi_head},
+    {"DecoderMaskedMultiHeadAttention", run_decoder_masked},
     {"Attention", run_projected},
     {"QAttention", run_quantized},
 };

@@ -192,7 +192,7 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
     if (!gx_unit_is_attention(unit) && product->matmul.gemv_rows == 0 &&
         gx_dtype_is_float(product->operand_type)) {
         stage_operand(fusion, copies, unit, GX_PART_LEFT);
-        if (weights == GX_WEIGHTS_NONE)
+        if (weights == GX_WEIGHTS_NONE && !gx_pack_chosen_weights(fusion, unit))
             stage_operand(fusion, copies, unit, GX_PART_RIGHT);
     }
     flatten_depth(fusion, unit);

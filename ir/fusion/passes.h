@@ -94,6 +94,9 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
+/* The same for weights that data chooses for each batch, if the backend asks for panels. */
+bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit);
+
 /* Whether a device would multiply by these weights with a GEMV, given few enough rows. */
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);
 

@@ -1,8 +1,10 @@
-/* MultiHeadAttention of com.microsoft, and Attention and QAttention, which project first. */
+/* MultiHeadAttention of com.microsoft with its twin for decoding, and Attention and QAttention,
+ * which project first. */
 #include "ir/ops/families.h"
 #include "ir/ops/heads.h"
 #include "ir/ops/product.h"
 #include "ir/ops/quantize.h"
+#include "ir/ops/shared_cache.h"
 #include "ir/ops/statistics.h"
 
 enum {
@@ -18,12 +20,14 @@ typedef struct input_layout {
     size_t mask;
     size_t attention_bias;
     size_t past;
-    size_t first_unsupported;
+    size_t past_length; /* of a cache that is shared with the output */
+    size_t beams;
 } input_layout;
 
-static const input_layout separate_inputs = {3, 4, 5, 6, 8};
-static const input_layout projected_inputs = {2, 3, 5, 4, 6};
-static const input_layout quantized_inputs = {2, 5, GX_NO_INPUT, 8, 9};
+static const input_layout separate_inputs = {3, 4, 5, 6, 8, 9};
+static const input_layout decoder_inputs = {10, 3, 4, 5, 7, 9};
+static const input_layout projected_inputs = {2, 3, 5, 4, 6, GX_NO_INPUT};
+static const input_layout quantized_inputs = {2, 5, GX_NO_INPUT, 8, GX_NO_INPUT, GX_NO_INPUT};
 
 enum {
     WEIGHTS = 1,
@@ -31,16 +35,19 @@ enum {
     QUANTIZED_ZERO_POINTS = 6 /* likewise */
 };
 
+static const input_layout *layout_of(const gx_node *node) {
+    if (gx_node_is(node, "Attention") || gx_node_is(node, "QAttention"))
+        return gx_node_is(node, "QAttention") ? &quantized_inputs : &projected_inputs;
+    return gx_node_is(node, "MultiHeadAttention") ? &separate_inputs : &decoder_inputs;
+}
+
 static gx_status check_supported(const gx_inference *inference, const input_layout *layout) {
     static const char *const names[] = {"do_rotary", "past_present_share_buffer"};
     for (size_t name = 0; name < GX_COUNT(names); name++)
         if (gx_node_int(inference->node, names[name], 0) != 0)
             return gx_fail(inference->error, GX_UNSUPPORTED, "%s is not supported", names[name]);
-    for (size_t input = layout->first_unsupported; input < inference->node->input_count; input++)
-        if (inference->inputs[input])
-            return gx_fail(
-                inference->error, GX_UNSUPPORTED,
-                "input %zu, for a cache that is shared with the output, is not supported", input);
+    if (gx_rule_input(inference, layout->past_length))
+        return gx_fail(inference->error, GX_UNSUPPORTED, "past_sequence_length is not supported");
     return GX_OK;
 }
 
@@ -67,7 +74,6 @@ static gx_status check_mask(const gx_inference *inference, size_t input, const g
 /* `heads` include the cache. Sets output 0, and gives the shape of the scores. */
 static gx_status infer_attended(const gx_inference *inference, const input_layout *layout,
                                 gx_dtype type, const gx_shape *heads, gx_shape *scores) {
-    GX_TRY(check_supported(inference, layout));
     GX_TRY(gx_rule_attention(inference, &heads[QUERIES], &heads[KEYS], &heads[VALUES]));
     *scores = heads[QUERIES];
     scores->dims[GX_KEY] = heads[KEYS].dims[GX_TOKEN];
@@ -162,8 +168,27 @@ static gx_status read_part(const gx_inference *inference, size_t part, gx_shape 
                            gx_dim_constant(inference->algebra, (int64_t)(PARTS - input)));
 }
 
+/* How many tokens a cache holds that is shared with the output; NULL for any other. */
+static gx_status read_past_length(const gx_inference *inference, const gx_dim **out) {
+    const input_layout *layout = layout_of(inference->node);
+    bool has_length = gx_rule_input(inference, layout->past_length) != NULL;
+    *out = NULL;
+    if (!gx_rule_input(inference, layout->past))
+        return GX_OK;
+    if (gx_node_int(inference->node, "past_present_share_buffer",
+                    layout == &separate_inputs && has_length) == 0)
+        return gx_rule_input(inference, layout->beams)
+                   ? gx_rule_refuse(inference, "cache_indirection needs a shared cache")
+                   : GX_OK;
+    if (!has_length)
+        return gx_rule_refuse(inference, "past_present_share_buffer needs past_sequence_length");
+    return gx_rule_size(inference, layout->past_length, out);
+}
+
 static gx_status infer_multi_head(const gx_inference *inference) {
-    const input_layout *layout = &separate_inputs;
+    const input_layout *layout = layout_of(inference->node);
+    const gx_dim *used = NULL;
+    GX_TRY(read_past_length(inference, &used));
     gx_dtype type = inference->inputs[QUERIES]->type;
     gx_shape heads[PARTS] = {0};
     GX_TRY(gx_rule_one_type(inference, QUERIES, VALUES, GX_TYPES_FLOAT));
@@ -173,8 +198,11 @@ static gx_status infer_multi_head(const gx_inference *inference) {
     GX_TRY(gx_rule_shape_is(inference, layout->bias, 1, &width));
     GX_TRY(gx_rule_type_is(inference, layout->past + 1, type));
     for (size_t part = KEYS; part < PARTS; part++) {
-        GX_TRY(gx_rule_append_cache(inference, layout->past + part - KEYS, &heads[part]));
-        gx_rule_output(inference, part, type, GX_HEADS_RANK, heads[part].dims);
+        size_t cache = layout->past + part - KEYS;
+        GX_TRY(used ? gx_rule_shared_cache(inference, cache, layout->beams, used, &heads[part])
+                    : gx_rule_append_cache(inference, cache, &heads[part]));
+        gx_rule_output(inference, part, type, GX_HEADS_RANK,
+                       used ? inference->inputs[cache]->shape : heads[part].dims);
     }
     gx_shape scores;
     GX_TRY(infer_attended(inference, layout, type, heads, &scores));
@@ -186,7 +214,7 @@ static gx_prim *lower_part(gx_lowering *lowering, const gx_shape *shapes, size_t
     gx_algebra *algebra = lowering->algebra;
     size_t input = input_of_part(lowering->inputs, part);
     gx_prim *source = lowering->sources[input];
-    gx_prim *bias = gx_lower_source(lowering, separate_inputs.bias);
+    gx_prim *bias = gx_lower_source(lowering, layout_of(lowering->node)->bias);
     if (source->rank == GX_HEADS_RANK)
         return source;
     if (source->rank == PACKED_RANK)
@@ -208,27 +236,31 @@ static gx_prim *lower_part(gx_lowering *lowering, const gx_shape *shapes, size_t
 static gx_status lower_multi_head(gx_lowering *lowering) {
     gx_inference inference = gx_lower_inference(lowering);
     gx_shape shapes[PARTS] = {0};
+    const input_layout *layout = layout_of(lowering->node);
+    const gx_dim *used = NULL;
+    GX_TRY(read_past_length(&inference, &used));
     gx_prim *heads[PARTS];
     for (size_t part = QUERIES; part < PARTS; part++) {
         GX_TRY(read_part(&inference, part, &shapes[part]));
         heads[part] = lower_part(lowering, shapes, part);
     }
     for (size_t part = KEYS; part < PARTS; part++) {
-        gx_prim *past = gx_lower_source(lowering, separate_inputs.past + part - KEYS);
-        heads[part] = gx_lower_append_cache(lowering, past, heads[part]);
+        gx_prim *past = gx_lower_source(lowering, layout->past + part - KEYS);
+        heads[part] = used ? gx_lower_write_cache(lowering, past, used, heads[part])
+                           : gx_lower_append_cache(lowering, past, heads[part]);
         gx_lower_optional(lowering, part, heads[part]);
+        if (used)
+            heads[part] =
+                gx_lower_read_cache(lowering, heads[part], gx_lower_source(lowering, layout->beams),
+                                    used, shapes[part].dims[GX_TOKEN]);
     }
     const gx_dim *past_count =
         gx_dim_sub(lowering->algebra, heads[KEYS]->shape[GX_TOKEN], shapes[KEYS].dims[GX_TOKEN]);
-    gx_lower_optional(lowering, PARTS, attend(lowering, &separate_inputs, heads, past_count));
+    gx_lower_optional(lowering, PARTS, attend(lowering, layout, heads, past_count));
     return GX_OK;
 }
 
 /* ---- Attention and QAttention; their cache is [2, batch, heads, tokens, channels] ---- */
-
-static const input_layout *layout_of(const gx_node *node) {
-    return gx_node_is(node, "QAttention") ? &quantized_inputs : &projected_inputs;
-}
 
 static gx_status read_projection(const gx_inference *inference, gx_shape *heads) {
     gx_algebra *algebra = inference->algebra;
@@ -275,6 +307,7 @@ static gx_status infer_projected_as(const gx_inference *inference, gx_dtype type
     const input_layout *layout = layout_of(inference->node);
     gx_shape heads[PARTS] = {0};
     gx_shape scores;
+    GX_TRY(check_supported(inference, layout));
     GX_TRY(read_projection(inference, heads));
     GX_TRY(infer_stacked_cache(inference, layout->past, type, heads));
     return infer_attended(inference, layout, type, heads, &scores);
@@ -369,7 +402,13 @@ static gx_status lower_projected(gx_lowering *lowering) {
 }
 
 static const gx_op ops[] = {
-    {"MultiHeadAttention", 1, {1, 10}, 0, infer_multi_head, lower_multi_head},
+    {"MultiHeadAttention", 1, {1, 10}, GX_INPUT(8), infer_multi_head, lower_multi_head},
+    {"DecoderMaskedMultiHeadAttention",
+     1,
+     {1, 11},
+     GX_INPUT(7),
+     infer_multi_head,
+     lower_multi_head},
     {"Attention", 1, {2, 7}, 0, infer_projected, lower_projected},
     {"QAttention", 1, {5, 9}, 0, infer_quantized, lower_projected},
 };

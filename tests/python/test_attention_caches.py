@@ -83,3 +83,31 @@ def test_positions_in_time_height_and_width(gx, backend, attributes):
     text = f"y = com.microsoft.MRotaryEmbedding<{attributes}>(x, positions, cos, sin)"
     positions = np.random.default_rng(0).integers(0, 12, (3, 2, 5))
     check(gx, backend, text, [{"x": (2, 5, 48), "positions": positions}], **ROTARY)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        'MultiHeadAttention<num_heads = 2>(q, k, v, bias, "", "", pk, pv, used, beams)',
+        """DecoderMaskedMultiHeadAttention<num_heads = 2, past_present_share_buffer = 1>
+            (q, k, v, "", "", pk, pv, used, width, beams, bias)""",
+    ],
+)
+def test_a_cache_shared_with_the_output_follows_its_beams(gx, backend, call):
+    feed = dict.fromkeys("qkv", (6, 1, 64)) | dict.fromkeys(("pk", "pv"), (6, 2, 7, 32))
+    feed["beams"] = np.random.default_rng(0).integers(0, 3, (2, 3, 7), np.int32)
+    feeds = [feed | {"used": np.int32([used])} for used in (1, 4, 6)]
+    text = f"y, keys, values = com.microsoft.{call}"
+    check(gx, backend, text, feeds, bias=(192,), width=np.int32([3]))
+
+
+def test_decoder_masked_cross_attention(gx, backend):
+    text = "y = com.microsoft.DecoderMaskedMultiHeadAttention<num_heads = 2>(q, k, v, mask)"
+    feed = {"q": (2, 1, 64), "k": (2, 2, 3, 32), "v": (2, 2, 3, 32)}
+    check(gx, backend, text, [feed | {"mask": np.int32([[1, 1, 1], [1, 0, 1]])}])
+
+
+def test_a_shared_cache_that_is_full_is_refused(gx):
+    text = 'y = com.microsoft.MultiHeadAttention<num_heads = 1>(x, x, x, "", "", "", pk, pk, used)'
+    feed = {"x": (1, 1, 8), "pk": (1, 1, 3, 8), "used": np.int32([3])}
+    assert "must fit a cache of length 3" in message(gx, "cpu_ref", text, feed, 2)

@@ -16,6 +16,8 @@ extern const gx_ref_family gx_ref_reduce;
 extern const gx_ref_family gx_ref_packing;
 extern const gx_ref_family gx_ref_pad;
 extern const gx_ref_family gx_ref_random;
+extern const gx_ref_family gx_ref_host_algorithms;
+extern const gx_ref_family gx_ref_auxiliary;
 extern const gx_ref_family gx_ref_selection;
 extern const gx_ref_family gx_ref_sequence;
 extern const gx_ref_family gx_ref_text;

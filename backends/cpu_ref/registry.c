@@ -18,6 +18,8 @@ static const gx_ref_family *const families[] = {
     &gx_ref_packing,
     &gx_ref_pad,
     &gx_ref_random,
+    &gx_ref_host_algorithms,
+    &gx_ref_auxiliary,
     &gx_ref_selection,
     &gx_ref_sequence,
     &gx_ref_text,

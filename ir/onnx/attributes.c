@@ -65,8 +65,8 @@ static gx_status decode_tensor(gx_loader *loader, const GxOnnx__Attribute *messa
     return GX_OK;
 }
 
-static gx_status decode(gx_loader *loader, const gx_scope *scope, size_t depth,
-                        const GxOnnx__Attribute *message, gx_attribute *out) {
+static gx_status decode(gx_loader *loader, const gx_scope *scope, const GxOnnx__Attribute *message,
+                        gx_attribute *out) {
     int32_t kind = kind_of(message);
     bool is_list = kind == GX_ONNX_REALS || kind == GX_ONNX_INTEGERS || kind == GX_ONNX_TEXTS;
     out->is_list = is_list;
@@ -101,7 +101,7 @@ static gx_status decode(gx_loader *loader, const gx_scope *scope, size_t depth,
         out->kind = GX_ATTRIBUTE_GRAPH;
         if (!message->graph)
             return gx_fail(loader->error, GX_INVALID_MODEL, "it holds no graph");
-        return gx_load_graph(loader, message->graph, scope, depth + 1, &out->graph);
+        return gx_load_graph(loader, message->graph, scope, &out->graph);
     case GX_ONNX_TYPE:
         out->kind = GX_ATTRIBUTE_TYPE;
         out->type = gx_type_decode(message->type);
@@ -111,8 +111,8 @@ static gx_status decode(gx_loader *loader, const gx_scope *scope, size_t depth,
     }
 }
 
-gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, size_t depth,
-                             const GxOnnx__Node *message, gx_node *node) {
+gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, const GxOnnx__Node *message,
+                             gx_node *node) {
     gx_attribute *attributes = GX_NEW_ARRAY(loader->arena, gx_attribute, message->n_attributes);
     node->attributes = attributes;
     for (size_t index = 0; index < message->n_attributes; index++) {
@@ -123,7 +123,7 @@ gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, size_t de
             continue;
         gx_attribute *attribute = &attributes[node->attribute_count++];
         attribute->name = gx_arena_printf(loader->arena, "%s", name);
-        gx_status status = decode(loader, written_in, depth, source, attribute);
+        gx_status status = decode(loader, written_in, source, attribute);
         if (status != GX_OK && loader->is_blamed)
             return status;
         if (status != GX_OK)

@@ -17,7 +17,7 @@ enum {
 };
 
 /* Gives `node` its plain attributes, and finds those that hold the graphs. */
-static gx_status split_attributes(gx_loader *loader, const gx_scope *scope, size_t depth,
+static gx_status split_attributes(gx_loader *loader, const gx_scope *scope,
                                   const GxOnnx__Node *message, gx_node *node,
                                   const GxOnnx__Attribute **modifiers) {
     GxOnnx__Node plain = *message;
@@ -33,7 +33,7 @@ static gx_status split_attributes(gx_loader *loader, const gx_scope *scope, size
         else
             plain.attributes[plain.n_attributes++] = attribute;
     }
-    GX_TRY(gx_load_attributes(loader, scope, depth, &plain, node));
+    GX_TRY(gx_load_attributes(loader, scope, &plain, node));
     return gx_schema_check(node, loader->error);
 }
 
@@ -49,7 +49,7 @@ static gx_status add_step(gx_loader *loader, gx_draft *draft, const gx_node *ste
         gx_scope unnamed = {0};
         const char *name = gx_arena_printf(loader->scratch, "%s/%s", node->name, node->op_type);
         node->outputs = GX_NEW(loader->arena, const gx_value *);
-        node->outputs[0] = gx_scope_declare(loader, &unnamed, name, draft->depth);
+        node->outputs[0] = gx_scope_declare(loader, &unnamed, name);
     }
     *value = node->outputs[0];
     gx_draft_add(loader, draft, node);
@@ -71,7 +71,7 @@ gx_status gx_load_flex_attention(gx_loader *loader, gx_draft *draft, const gx_sc
         node->output_count != 1 || !node->outputs[0])
         return gx_fail(loader->error, GX_INVALID_MODEL, "it must have 3 inputs and 1 output");
     const GxOnnx__Attribute *modifiers[MODIFIER_COUNT] = {0};
-    GX_TRY(split_attributes(loader, scope, draft->depth, message, node, modifiers));
+    GX_TRY(split_attributes(loader, scope, message, node, modifiers));
     const gx_value *value = node->inputs[0];
 
     gx_node scores = *node;

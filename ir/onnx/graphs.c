@@ -101,7 +101,7 @@ static gx_value *find_own(const gx_scope *scope, const char *name) {
 
 /* Of two initializers with one name the later counts, as it does in ONNX Runtime. */
 static gx_status load_initializer(gx_loader *loader, const GxOnnx__Graph *graph, size_t index,
-                                  gx_scope *scope, size_t depth) {
+                                  gx_scope *scope) {
     gx_tensor *tensor = GX_NEW(loader->arena, gx_tensor);
     const GxOnnx__Tensor *named = NULL;
     gx_status status = GX_OK;
@@ -118,13 +118,13 @@ static gx_status load_initializer(gx_loader *loader, const GxOnnx__Graph *graph,
         return gx_error_prefix(loader->error, status, "initializer '%.300s'", name);
     gx_value *value = find_own(scope, name);
     if (!value)
-        value = gx_scope_declare(loader, scope, name, depth);
+        value = gx_scope_declare(loader, scope, name);
     value->constant = tensor;
     return GX_OK;
 }
 
 static gx_status load_inputs(gx_loader *loader, const GxOnnx__Graph *message, gx_scope *scope,
-                             size_t depth, gx_graph *graph) {
+                             gx_graph *graph) {
     gx_port *ports = GX_NEW_ARRAY(loader->arena, gx_port, message->n_inputs);
     graph->inputs = GX_NEW_ARRAY(loader->arena, const gx_value *, message->n_inputs);
     graph->input_ports = ports;
@@ -134,12 +134,12 @@ static gx_status load_inputs(gx_loader *loader, const GxOnnx__Graph *message, gx
         if (value && value->is_input)
             return gx_fail(loader->error, GX_INVALID_MODEL, "input '%.300s' is declared twice",
                            port.name);
-        if (value && depth > 0 && loader->message->ir_version < IR_WITH_FREE_INITIALIZERS)
+        if (value && scope->outer && loader->message->ir_version < IR_WITH_FREE_INITIALIZERS)
             continue; /* the node that runs the subgraph passes nothing for it */
         if (value)
             port.is_required = false;
         else
-            value = gx_scope_declare(loader, scope, port.name, depth);
+            value = gx_scope_declare(loader, scope, port.name);
         value->is_input = true;
         ports[graph->input_count] = port;
         graph->inputs[graph->input_count++] = value;
@@ -164,11 +164,11 @@ static gx_status load_outputs(gx_loader *loader, const GxOnnx__Graph *message,
     return GX_OK;
 }
 
-static gx_status load_initializers(gx_loader *loader, const GxOnnx__Graph *message, gx_scope *scope,
-                                   size_t depth) {
+static gx_status load_initializers(gx_loader *loader, const GxOnnx__Graph *message,
+                                   gx_scope *scope) {
     size_t initializer_count = message->n_initializers + message->n_sparse_initializers;
     for (size_t index = 0; index < initializer_count; index++)
-        GX_TRY(load_initializer(loader, message, index, scope, depth));
+        GX_TRY(load_initializer(loader, message, index, scope));
     return GX_OK;
 }
 
@@ -179,7 +179,7 @@ gx_status gx_inline_graph(gx_loader *loader, gx_draft *draft, const gx_scope *ou
                        "it must be a graph with one input and one output");
     gx_scope scope = {.outer = outer, .call = outer->call};
     const char *name = gx_wire_text(message->inputs[0]->name);
-    GX_TRY(load_initializers(loader, message, &scope, draft->depth));
+    GX_TRY(load_initializers(loader, message, &scope));
     gx_table_put(&scope.names, loader->scratch, name, strlen(name), (void *)*value);
     GX_TRY(gx_load_nodes(loader, draft, &scope, message->nodes, message->n_nodes, NULL));
     gx_graph ends = {0};
@@ -189,12 +189,12 @@ gx_status gx_inline_graph(gx_loader *loader, gx_draft *draft, const gx_scope *ou
 }
 
 gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const gx_scope *outer,
-                        size_t depth, const gx_graph **out) {
+                        const gx_graph **out) {
     gx_graph *graph = GX_NEW(loader->arena, gx_graph);
     gx_scope scope = {.outer = outer, .call = outer ? outer->call : NULL};
-    GX_TRY(load_initializers(loader, message, &scope, depth));
-    GX_TRY(load_inputs(loader, message, &scope, depth, graph));
-    gx_draft draft = {.depth = depth};
+    GX_TRY(load_initializers(loader, message, &scope));
+    GX_TRY(load_inputs(loader, message, &scope, graph));
+    gx_draft draft = {0};
     GX_TRY(gx_load_nodes(loader, &draft, &scope, message->nodes, message->n_nodes, NULL));
     graph->node_count = draft.nodes.count;
     graph->nodes = gx_arena_copy(loader->arena, (const void *)draft.nodes.items, draft.nodes.count,
@@ -218,6 +218,6 @@ gx_status gx_onnx_load(gx_model *model, const gx_file *file, gx_mapping bytes,
                         .tensors = {&model->arena, scratch, &model->external, folders, {0}, error}};
     model->metadata = decode_metadata(&model->arena, message);
     gx_functions_index(&loader);
-    GX_TRY(gx_load_graph(&loader, message->graph, NULL, 0, &model->graph));
+    GX_TRY(gx_load_graph(&loader, message->graph, NULL, &model->graph));
     return gx_graph_order(&loader, model->graph);
 }

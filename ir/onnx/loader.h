@@ -20,17 +20,11 @@ typedef struct gx_loader {
     bool is_blamed;    /* the error already names a node */
 } gx_loader;
 
-/* Every value of a model is the start of one of these. */
-typedef struct gx_loaded_value {
-    gx_value value;
-    size_t depth; /* of its graph; 0 for the main one */
-} gx_loaded_value;
-
 /* The names of a graph, or of one call of a function. */
 typedef struct gx_scope {
     const struct gx_scope *outer; /* whose names a subgraph also sees */
     const struct gx_call *call;   /* the function whose text this is part of, or NULL */
-    gx_table names;               /* -> gx_loaded_value */
+    gx_table names;               /* -> gx_value */
 } gx_scope;
 
 typedef struct gx_call {
@@ -43,12 +37,11 @@ typedef struct gx_call {
 /* The graph that nodes are added to. */
 typedef struct gx_draft {
     GX_ARRAY(const gx_node *) nodes;
-    size_t depth;
 } gx_draft;
 
 /* Reads a graph whose nodes also see the names of `outer`, which is NULL for the main graph. */
 gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const gx_scope *outer,
-                        size_t depth, const gx_graph **out);
+                        const gx_graph **out);
 
 /* Declares the outputs of `nodes` in `scope`, then adds the nodes to `draft`. `results` maps names
  * to the values that a function's caller has already made for them. */
@@ -67,14 +60,14 @@ gx_status gx_load_flex_attention(gx_loader *loader, gx_draft *draft, const gx_sc
 /* Numbers a finished node, and makes it the producer of its outputs. */
 void gx_draft_add(gx_loader *loader, gx_draft *draft, gx_node *node);
 
-gx_value *gx_scope_declare(gx_loader *loader, gx_scope *scope, const char *name, size_t depth);
+gx_value *gx_scope_declare(gx_loader *loader, gx_scope *scope, const char *name);
 
 /* Fails for a name that nothing defines. An empty name, or an argument left out, gives NULL. */
 gx_status gx_scope_find(gx_loader *loader, const gx_scope *scope, const char *name, gx_value **out);
 
 /* Gives `node` its attributes, with those that refer to a function's own resolved. */
-gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, size_t depth,
-                             const GxOnnx__Node *message, gx_node *node);
+gx_status gx_load_attributes(gx_loader *loader, const gx_scope *scope, const GxOnnx__Node *message,
+                             gx_node *node);
 
 /* The value of a Constant node. */
 gx_status gx_load_constant(gx_loader *loader, const gx_node *node, const gx_tensor **out);

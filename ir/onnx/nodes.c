@@ -1,4 +1,5 @@
 /* Nodes, the names that they read and write, and calls of the model's own functions. */
+#include "ir/composites/composite.h"
 #include "ir/onnx/loader.h"
 #include "ir/plugins.h"
 #include "ir/schemas/schema.h"
@@ -12,7 +13,7 @@ enum {
 };
 
 /* What the name of an argument stands for when the call leaves it out. */
-static const gx_loaded_value left_out;
+static const gx_value left_out;
 
 static const char *plain_domain(const char *domain) {
     return !domain || strcmp(domain, "ai.onnx") == 0 ? "" : domain;
@@ -24,13 +25,12 @@ static const char *qualify(gx_loader *loader, const gx_scope *scope, const char 
     return gx_arena_copy(loader->arena, name, strlen(name) + 1, 1);
 }
 
-gx_value *gx_scope_declare(gx_loader *loader, gx_scope *scope, const char *name, size_t depth) {
-    gx_loaded_value *loaded = GX_NEW(loader->arena, gx_loaded_value);
-    loaded->value.name = qualify(loader, scope, name);
-    loaded->value.id = loader->model->value_count++;
-    loaded->depth = depth;
-    gx_table_put(&scope->names, loader->scratch, name, strlen(name), loaded);
-    return &loaded->value;
+gx_value *gx_scope_declare(gx_loader *loader, gx_scope *scope, const char *name) {
+    gx_value *value = GX_NEW(loader->arena, gx_value);
+    value->name = qualify(loader, scope, name);
+    value->id = loader->model->value_count++;
+    gx_table_put(&scope->names, loader->scratch, name, strlen(name), value);
+    return value;
 }
 
 gx_status gx_scope_find(gx_loader *loader, const gx_scope *scope, const char *name,
@@ -41,7 +41,7 @@ gx_status gx_scope_find(gx_loader *loader, const gx_scope *scope, const char *na
     for (; scope; scope = scope->outer) {
         gx_value *value = gx_table_get(&scope->names, name, strlen(name));
         if (value) {
-            *out = value == &left_out.value ? NULL : value;
+            *out = value == &left_out ? NULL : value;
             return GX_OK;
         }
     }
@@ -150,8 +150,7 @@ static gx_status inline_call(gx_loader *loader, gx_draft *draft, const gx_call *
     gx_table results = {0};
     for (size_t index = 0; index < function->n_inputs; index++) {
         const char *name = function->inputs[index];
-        const gx_value *value =
-            gx_node_has_input(node, index) ? node->inputs[index] : &left_out.value;
+        const gx_value *value = gx_node_has_input(node, index) ? node->inputs[index] : &left_out;
         gx_table_put(&scope.names, loader->scratch, name, strlen(name), (void *)value);
     }
     for (size_t index = 0; index < node->output_count; index++)
@@ -186,6 +185,25 @@ static gx_status find_op(gx_loader *loader, gx_node *node) {
     return GX_OK;
 }
 
+static gx_status count_inlined(gx_loader *loader, size_t count) {
+    loader->inlined_nodes += count;
+    if (loader->inlined_nodes > MOST_INLINED_NODES)
+        return gx_fail(loader->error, GX_UNSUPPORTED, "functions expand to more than %d nodes",
+                       MOST_INLINED_NODES);
+    return GX_OK;
+}
+
+static gx_status inline_composite(gx_loader *loader, gx_draft *draft, const gx_composite *composite,
+                                  const gx_node *node) {
+    size_t before = loader->model->node_count;
+    gx_writer parts;
+    GX_TRY(gx_composite_expand(composite, node, loader->model, loader->scratch, &parts,
+                               loader->error));
+    for (size_t index = 0; index < parts.nodes.count; index++)
+        GX_PUSH(loader->scratch, draft->nodes, parts.nodes.items[index]);
+    return count_inlined(loader, loader->model->node_count - before);
+}
+
 static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *scope,
                            const GxOnnx__Node *message, gx_node *node) {
     GX_TRY(find_all(loader, scope, message->inputs, message->n_inputs, &node->inputs));
@@ -198,12 +216,15 @@ static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *s
     if (!*node->domain && gx_node_is(node, "Constant")) {
         if (node->output_count != 1 || !node->outputs[0])
             return gx_fail(loader->error, GX_INVALID_MODEL, "it must have one output");
-        GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
+        GX_TRY(gx_load_attributes(loader, scope, message, node));
         return gx_load_constant(loader, node, &((gx_value *)node->outputs[0])->constant);
     }
     if (strcmp(node->domain, "ai.onnx.preview") == 0 && gx_node_is(node, "FlexAttention"))
         return gx_load_flex_attention(loader, draft, scope, message, node);
-    GX_TRY(gx_load_attributes(loader, scope, draft->depth, message, node));
+    GX_TRY(gx_load_attributes(loader, scope, message, node));
+    const gx_composite *composite = gx_composite_find(node);
+    if (composite)
+        return inline_composite(loader, draft, composite, node);
     GX_TRY(find_op(loader, node));
     gx_draft_add(loader, draft, node);
     return GX_OK;
@@ -225,8 +246,8 @@ static gx_node *start_node(gx_loader *loader, const gx_scope *scope, const GxOnn
     return node;
 }
 
-static gx_status declare_outputs(gx_loader *loader, gx_scope *scope, size_t depth,
-                                 const GxOnnx__Node *message, const gx_table *results) {
+static gx_status declare_outputs(gx_loader *loader, gx_scope *scope, const GxOnnx__Node *message,
+                                 const gx_table *results) {
     for (size_t index = 0; index < message->n_outputs; index++) {
         const char *name = message->outputs[index];
         size_t length = strlen(name);
@@ -239,7 +260,7 @@ static gx_status declare_outputs(gx_loader *loader, gx_scope *scope, size_t dept
         if (result)
             gx_table_put(&scope->names, loader->scratch, name, length, result);
         else
-            gx_scope_declare(loader, scope, name, depth);
+            gx_scope_declare(loader, scope, name);
     }
     return GX_OK;
 }
@@ -248,18 +269,14 @@ static gx_status check_limits(gx_loader *loader, const gx_scope *scope, size_t c
     if (loader->nesting > DEEPEST_NESTING)
         return gx_fail(loader->error, GX_UNSUPPORTED,
                        "functions and subgraphs nest more than %d deep", DEEPEST_NESTING);
-    loader->inlined_nodes += scope->call ? count + 1 : 0;
-    if (loader->inlined_nodes > MOST_INLINED_NODES)
-        return gx_fail(loader->error, GX_UNSUPPORTED, "functions expand to more than %d nodes",
-                       MOST_INLINED_NODES);
-    return GX_OK;
+    return count_inlined(loader, scope->call ? count + 1 : 0);
 }
 
 gx_status gx_load_nodes(gx_loader *loader, gx_draft *draft, gx_scope *scope,
                         GxOnnx__Node *const *nodes, size_t count, const gx_table *results) {
     GX_TRY(check_limits(loader, scope, count));
     for (size_t index = 0; index < count; index++)
-        GX_TRY(declare_outputs(loader, scope, draft->depth, nodes[index], results));
+        GX_TRY(declare_outputs(loader, scope, nodes[index], results));
     gx_file_node *file_nodes = NULL;
     if (loader->nesting == 0) {
         file_nodes = GX_NEW_ARRAY(loader->arena, gx_file_node, count);

@@ -11,6 +11,7 @@ typedef struct ordering {
     gx_loader *loader;
     progress *progress;          /* by node id */
     const gx_node **captured_by; /* by value id: the last node that captured it */
+    size_t *depths;              /* by value id: of its graph; 0 for the main one */
 } ordering;
 
 typedef struct visit {
@@ -20,13 +21,15 @@ typedef struct visit {
 
 typedef GX_ARRAY(const gx_value *) value_list;
 
-static size_t depth_of(const gx_value *value) {
-    return ((const gx_loaded_value *)value)->depth;
+static void set_depth(ordering *order, const gx_value *const *values, size_t count, size_t depth) {
+    for (size_t index = 0; index < count; index++)
+        if (values[index])
+            order->depths[values[index]->id] = depth;
 }
 
 static void capture(ordering *order, const gx_node *node, size_t depth, const gx_value *value,
                     value_list *captures) {
-    if (!value || depth_of(value) > depth || (value->constant && !value->is_input) ||
+    if (!value || order->depths[value->id] > depth || (value->constant && !value->is_input) ||
         order->captured_by[value->id] == node)
         return;
     order->captured_by[value->id] = node;
@@ -74,7 +77,7 @@ static gx_status place(ordering *order, const gx_node *root, size_t depth, visit
             continue;
         }
         const gx_value *value = gx_node_read(top->node, top->next_read++);
-        if (!value || !value->producer || depth_of(value) != depth)
+        if (!value || !value->producer || order->depths[value->id] != depth)
             continue;
         progress *state = &order->progress[value->producer->id];
         if (*state == WAITING) {
@@ -94,6 +97,9 @@ static gx_status order_graph(ordering *order, const gx_graph *graph, size_t dept
     gx_arena *scratch = order->loader->scratch;
     const gx_node **unsorted = gx_arena_copy(scratch, (const void *)graph->nodes, graph->node_count,
                                              sizeof(const gx_node *));
+    set_depth(order, graph->inputs, graph->input_count, depth);
+    for (size_t index = 0; index < graph->node_count; index++)
+        set_depth(order, unsorted[index]->outputs, unsorted[index]->output_count, depth);
     for (size_t index = 0; index < graph->node_count; index++)
         GX_TRY(order_subgraphs(order, (gx_node *)unsorted[index], depth));
     visit *stack = GX_NEW_ARRAY(scratch, visit, graph->node_count);
@@ -106,6 +112,7 @@ static gx_status order_graph(ordering *order, const gx_graph *graph, size_t dept
 
 gx_status gx_graph_order(gx_loader *loader, const gx_graph *graph) {
     ordering order = {loader, GX_NEW_ARRAY(loader->scratch, progress, loader->model->node_count),
-                      GX_NEW_ARRAY(loader->scratch, const gx_node *, loader->model->value_count)};
+                      GX_NEW_ARRAY(loader->scratch, const gx_node *, loader->model->value_count),
+                      GX_NEW_ARRAY(loader->scratch, size_t, loader->model->value_count)};
     return order_graph(&order, graph, 0);
 }

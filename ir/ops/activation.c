@@ -211,7 +211,7 @@ static gx_status lower_clip(gx_lowering *lowering) {
 static const gx_op ops[] = {
     {"Relu", 1, {1, 1}, 0, gx_infer_same_number, lower_activation},
     {"LeakyRelu", 1, {1, 1}, 0, gx_infer_same_float, lower_activation},
-    {"ThresholdedRelu", 10, {1, 1}, 0, gx_infer_same_float, lower_activation},
+    {"ThresholdedRelu", 1, {1, 1}, 0, gx_infer_same_float, lower_activation},
     {"Elu", 1, {1, 1}, 0, gx_infer_same_float, lower_activation},
     {"Selu", 1, {1, 1}, 0, gx_infer_same_float, lower_activation},
     {"Celu", 12, {1, 1}, 0, infer_celu, lower_activation},

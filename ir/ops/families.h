@@ -18,6 +18,7 @@ extern const gx_op_family gx_ops_reduce;
 extern const gx_op_family gx_ops_packing;
 extern const gx_op_family gx_ops_pad;
 extern const gx_op_family gx_ops_random;
+extern const gx_op_family gx_ops_host_algorithms;
 extern const gx_op_family gx_ops_sequence;
 extern const gx_op_family gx_ops_text;
 extern const gx_op_family gx_ops_tokenizer;

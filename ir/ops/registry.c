@@ -19,6 +19,7 @@ static const gx_op_family *const families[] = {
     &gx_ops_packing,
     &gx_ops_pad,
     &gx_ops_random,
+    &gx_ops_host_algorithms,
     &gx_ops_sequence,
     &gx_ops_text,
     &gx_ops_tokenizer,

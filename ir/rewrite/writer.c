@@ -15,17 +15,21 @@ gx_writer gx_writer_begin(gx_model *model, const char *scope) {
     return graph;
 }
 
+const gx_graph *gx_writer_graph(const gx_writer *graph) {
+    gx_graph *whole = GX_NEW(graph->arena, gx_graph);
+    *whole = (gx_graph){graph->nodes.count,   graph->nodes.items,       graph->inputs.count,
+                        graph->inputs.items,  graph->input_ports.items, graph->outputs.count,
+                        graph->outputs.items, graph->output_ports.items};
+    return whole;
+}
+
 gx_status gx_writer_install(gx_writer *graph, gx_error *error) {
     for (size_t index = 0; index < graph->nodes.count; index++) {
         gx_node *node = (gx_node *)graph->nodes.items[index];
         if (!node->op)
             GX_TRY(gx_op_find(node, &node->op, error));
     }
-    gx_graph *whole = GX_NEW(graph->arena, gx_graph);
-    *whole = (gx_graph){graph->nodes.count,   graph->nodes.items,       graph->inputs.count,
-                        graph->inputs.items,  graph->input_ports.items, graph->outputs.count,
-                        graph->outputs.items, graph->output_ports.items};
-    graph->model->graph = whole;
+    graph->model->graph = gx_writer_graph(graph);
     graph->model->file_nodes = graph->file_nodes.items;
     graph->model->file_node_count = graph->file_nodes.count;
     return GX_OK;
@@ -51,18 +55,19 @@ static gx_value *new_value(gx_writer *graph, const char *name) {
     return value;
 }
 
-static void write_tensor(gx_writer *graph, const char *name, gx_tensor tensor) {
+void gx_write_tensor(gx_writer *graph, const char *name, gx_tensor tensor) {
     tensor = gx_tensor_clone(graph->arena, &tensor);
     new_value(graph, name)->constant = gx_arena_copy(graph->arena, &tensor, 1, sizeof tensor);
 }
 
 void gx_write_constant(gx_writer *graph, const char *name, size_t rank, int64_t count,
                        const int64_t *numbers) {
-    write_tensor(graph, name, (gx_tensor){GX_I64, GX_MEMORY_HOST, rank, &count, (void *)numbers});
+    gx_write_tensor(graph, name,
+                    (gx_tensor){GX_I64, GX_MEMORY_HOST, rank, &count, (void *)numbers});
 }
 
 void gx_write_scalar(gx_writer *graph, const char *name, gx_dtype type, const void *element) {
-    write_tensor(graph, name, (gx_tensor){.type = type, .data = (void *)element});
+    gx_write_tensor(graph, name, (gx_tensor){.type = type, .data = (void *)element});
 }
 
 void gx_write_input(gx_writer *graph, const char *name, gx_dtype type) {

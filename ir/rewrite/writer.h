@@ -23,6 +23,9 @@ typedef struct gx_writer {
 /* Nobody else may have seen the model, and its arena is guarded. */
 gx_writer gx_writer_begin(gx_model *model, const char *scope);
 
+/* What was written, as a graph. Its nodes may still lack their operators. */
+const gx_graph *gx_writer_graph(const gx_writer *graph);
+
 /* Makes what was written the model's graph. */
 gx_status gx_writer_install(gx_writer *graph, gx_error *error);
 
@@ -31,7 +34,8 @@ void gx_writer_name(gx_writer *graph, const char *name, const gx_value *value);
 void gx_writer_alias(gx_writer *graph, const char *name, const char *other_name);
 gx_value *gx_writer_value(const gx_writer *graph, const char *name);
 
-/* An int64 scalar or list, and a scalar of any type. */
+/* A copy of any tensor, an int64 scalar or list, and a scalar of any type. */
+void gx_write_tensor(gx_writer *graph, const char *name, gx_tensor tensor);
 void gx_write_constant(gx_writer *graph, const char *name, size_t rank, int64_t count,
                        const int64_t *numbers);
 void gx_write_scalar(gx_writer *graph, const char *name, gx_dtype type, const void *element);

@@ -3,6 +3,7 @@
 
 static const gx_schema schemas[] = {
     {"Add", "axis:int@-6 broadcast:int@-6"},
+    {"Affine", "* alpha:float beta:float"},
     {"AffineGrid", "align_corners:int"},
     {"And", "axis:int@-6 broadcast:int@-6"},
     {"ArgMax", "axis:int keepdims:int select_last_index:int@12-"},
@@ -37,6 +38,7 @@ static const gx_schema schemas[] = {
      "auto_pad:string dilations:ints group:int kernel_shape:ints pads:ints strides:ints"},
     {"ConvTranspose", "auto_pad:string dilations:ints group:int kernel_shape:ints "
                       "output_padding:ints output_shape:ints pads:ints strides:ints"},
+    {"Crop", "* border:ints@-9 border:ints!@10- scale:ints"},
     {"CumProd", "exclusive:int reverse:int"},
     {"CumSum", "exclusive:int reverse:int"},
     {"DFT", "axis:int@-19 inverse:int onesided:int"},
@@ -47,6 +49,7 @@ static const gx_schema schemas[] = {
     {"DequantizePacked", "format:string! output_dtype:int shape:ints!"},
     {"Div", "axis:int@-6 broadcast:int@-6"},
     {"Dropout", "is_test:int@-6 ratio:float@-11 seed:int@12-"},
+    {"DynamicSlice", "*"},
     {"Einsum", "equation:string!"},
     {"Elu", "alpha:float"},
     {"Equal", "axis:int@-6 broadcast:int@-6"},
@@ -71,6 +74,7 @@ static const gx_schema schemas[] = {
     {"HardSigmoid", "alpha:float beta:float"},
     {"Hardmax", "axis:int"},
     {"If", "else_branch:graph! then_branch:graph!"},
+    {"ImageScaler", "* bias:floats scale:float"},
     {"InstanceNormalization", "epsilon:float"},
     {"IsInf", "detect_negative:int detect_positive:int"},
     {"LRN", "alpha:float beta:float bias:float size:int!"},
@@ -92,7 +96,8 @@ static const gx_schema schemas[] = {
                 "storage_order:int@8- strides:ints"},
     {"MaxRoiPool", "pooled_shape:ints! spatial_scale:float"},
     {"MaxUnpool", "kernel_shape:ints! pads:ints strides:ints"},
-    {"MeanVarianceNormalization", "axes:ints epsilon:float@29-"},
+    {"MeanVarianceNormalization",
+     "across_channels:int@-8 axes:ints@9- epsilon:float@29- normalize_variance:int@-8"},
     {"MelWeightMatrix", "output_datatype:int"},
     {"Mod", "fmod:int"},
     {"Mul", "axis:int@-6 broadcast:int@-6"},
@@ -104,6 +109,7 @@ static const gx_schema schemas[] = {
     {"Or", "axis:int@-6 broadcast:int@-6"},
     {"Pack", "axis:int bits:int group_size:int output_type:int radix:int"},
     {"Pad", "mode:string pads:ints!@-10 value:float@-10"},
+    {"ParametricSoftplus", "* alpha:float beta:float"},
     {"Pow", "axis:int@-6 broadcast:int@-6"},
     {"QLinearConv",
      "auto_pad:string dilations:ints group:int kernel_shape:ints pads:ints strides:ints"},
@@ -137,6 +143,8 @@ static const gx_schema schemas[] = {
                  "output_width:int sampling_ratio:int spatial_scale:float"},
     {"RotaryEmbedding", "interleaved:int num_heads:int rotary_embedding_dim:int"},
     {"STFT", "onesided:int"},
+    {"Scale", "* scale:float"},
+    {"ScaledTanh", "* alpha:float beta:float"},
     {"Scan",
      "body:graph! directions:ints@-8 num_scan_inputs:int! scan_input_axes:ints@9- "
      "scan_input_directions:ints@9- scan_output_axes:ints@9- scan_output_directions:ints@9-"},

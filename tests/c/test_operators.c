@@ -2,6 +2,7 @@
 #include "backends/cpu/routines/routines.h"
 #include "backends/cpu_ref/cpu_ref.h"
 #include "base/text.h"
+#include "ir/composites/composite.h"
 #include "ir/op.h"
 
 #include <inttypes.h>
@@ -22,7 +23,9 @@ enum {
 
 typedef struct row {
     const char *domain;
-    const gx_op *op;
+    const char *name;
+    int64_t since;
+    const gx_op *op; /* NULL for a composite */
 } row;
 
 typedef struct catalogue {
@@ -34,14 +37,14 @@ typedef struct catalogue {
 
 static int compare_names(const row *left, const row *right) {
     int order = strcmp(left->domain, right->domain);
-    return order != 0 ? order : strcmp(left->op->name, right->op->name);
+    return order != 0 ? order : strcmp(left->name, right->name);
 }
 
 static int compare_rows(const void *first, const void *second) {
     const row *left = first;
     const row *right = second;
     int order = compare_names(left, right);
-    return order != 0 ? order : (int)(left->op->since - right->op->since);
+    return order != 0 ? order : (int)(left->since - right->since);
 }
 
 static void list_rows(catalogue *all) {
@@ -49,13 +52,22 @@ static void list_rows(catalogue *all) {
         const gx_op_family *family = gx_op_family_at(index);
         assert_true(all->count + family->count <= MOST_ROWS);
         for (size_t i = 0; i < family->count; i++)
-            all->rows[all->count++] = (row){family->domain, &family->ops[i]};
+            all->rows[all->count++] =
+                (row){family->domain, family->ops[i].name, family->ops[i].since, &family->ops[i]};
+    }
+    for (size_t index = 0; gx_composite_family_at(index); index++) {
+        const gx_composite_family *family = gx_composite_family_at(index);
+        assert_true(all->count + family->count <= MOST_ROWS);
+        for (size_t i = 0; i < family->count; i++)
+            all->rows[all->count++] = (row){family->domain, family->composites[i].name, 1};
     }
     qsort(all->rows, all->count, sizeof(row), compare_rows);
 }
 
 static const char *on_a_device(const row *own) {
     const gx_op *op = own->op;
+    if (!op)
+        return "its parts";
     if (op->lower)
         return "yes";
     if (gx_cpu_routine_named(own->domain, op->name))
@@ -76,8 +88,8 @@ static void print_tables(catalogue *all) {
                 own->domain[0] ? own->domain : "ai.onnx");
         while (end < all->count && compare_names(own, &all->rows[end]) == 0)
             end++;
-        gx_text_printf(&all->fresh, "| %s | %" PRId64 " | yes | %s |\n", own->op->name,
-                       own->op->since, on_a_device(&all->rows[end - 1]));
+        gx_text_printf(&all->fresh, "| %s | %" PRId64 " | yes | %s |\n", own->name, own->since,
+                       on_a_device(&all->rows[end - 1]));
     }
 }
 
@@ -129,6 +141,8 @@ static void every_operator_has_a_reference_loop(void **state) {
     list_rows(&all);
     for (size_t i = 0; i < all.count; i++) {
         const gx_op *op = all.rows[i].op;
+        if (!op)
+            continue;
         gx_node node = {.op_type = op->name, .domain = all.rows[i].domain, .opset = op->since};
         if (!(op->traits & GX_OP_CONTROL) && !gx_ref_find(&node))
             fail_msg("%s has no loop", op->name);
@@ -141,7 +155,7 @@ static void no_version_of_an_operator_has_two_rows(void **state) {
     list_rows(&all);
     for (size_t i = 1; i < all.count; i++)
         if (compare_rows(&all.rows[i - 1], &all.rows[i]) == 0)
-            fail_msg("%s has two rows for one opset", all.rows[i].op->name);
+            fail_msg("%s has two rows for one opset", all.rows[i].name);
 }
 
 int main(int count, char **words) {

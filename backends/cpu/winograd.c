@@ -17,7 +17,7 @@ enum {
 
     /* Input times output channels, up to which a task keeps all its transformed weights. */
     KEPT_WEIGHTS = 128 * 128,
-    BLOCK_DEPTH = 128, /* of the weights that it transforms at once otherwise */
+    BLOCK_DEPTH = 64, /* of the weights that it transforms at once otherwise */
 
     /* Tiles times channels in a block: with kept weights the second cache should hold them, and
      * without, many tiles should share each transform of the weights. */

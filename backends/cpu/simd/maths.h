@@ -21,14 +21,13 @@ GX_INLINE vector greatest_of(vector left, vector right) {
     return choose(is_nan(left), left, greater(left, right));
 }
 
-/* 2^n * e^r, with r within ln(2) / 2 of 0, for a value from -104 to 89. */
+/* 2^n * e^r, with r within ln(2) / 2 of 0, for a value from -104 to 89. A minimax fit. */
 GX_INLINE vector bounded_exp(vector value) {
     const float rounder = 0x1.8p23F;
     vector whole = (value * 1.44269504F + rounder) - rounder;
     vector rest = value - whole * LN2_HIGH - whole * LN2_LOW;
-    vector series = 1.0F / 720 + rest * (1.0F / 5040);
-    series = 1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120 + rest * series));
-    return times_power_of_two(1 + rest * (1 + rest * (0.5F + rest * series)), whole);
+    vector series = 0.166671157F + rest * (4.18903343e-2F + rest * 8.31250194e-3F);
+    return times_power_of_two(1 + rest * (1 + rest * (0.499992311F + rest * series)), whole);
 }
 
 /* 0 below `least`, with no subnormal on the way, which would be slow. */
@@ -41,9 +40,9 @@ GX_INLINE vector vector_exp(vector value) {
     return exp_from(-104, lesser(splat(89), value));
 }
 
+/* Results too small to be normal numbers may come out as 0. */
 GX_INLINE vector vector_sigmoid(vector value) {
-    vector small = exp_from(-104, -magnitude(value));
-    return where_less(value, splat(0), small, splat(1)) / (small + 1);
+    return 1 / (1 + bounded_exp(-greater(splat(-89), lesser(splat(20), value))));
 }
 
 GX_INLINE vector vector_tanh(vector value) {

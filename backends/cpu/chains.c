@@ -134,8 +134,10 @@ static uint8_t term_of(joiner *join, const gx_cpu_node *node) {
 static operation arrange(const joiner *join, operation own) {
     const gx_cpu_node *left = own.operands[0];
     const gx_cpu_node *right = own.operands[1];
-    if (is_at_hand(join, right) ? right == join->running && is_at_hand(join, left)
-                                : is_at_hand(join, left) || left->users > right->users) {
+    bool prefers_right = is_at_hand(join, right)
+                             ? right == join->running && is_at_hand(join, left)
+                             : is_at_hand(join, left) || left->users > right->users;
+    if (left->kind == GX_CPU_CONSTANT || (prefers_right && right->kind != GX_CPU_CONSTANT)) {
         own.operands[0] = right;
         own.operands[1] = left;
         if (own.kind == GX_CPU_STEP_SUBTRACT)
@@ -143,11 +145,21 @@ static operation arrange(const joiner *join, operation own) {
         else if (own.kind == GX_CPU_STEP_DIVIDE)
             own.kind = GX_CPU_STEP_DIVIDE_INTO;
     }
-    const gx_expr *bound = own.operands[1]->expr;
-    if (bound->op == GX_EXPR_CONSTANT && !isnan(bound->real) &&
-        (own.kind == GX_CPU_STEP_MIN || own.kind == GX_CPU_STEP_MAX))
-        own.kind = own.kind == GX_CPU_STEP_MIN ? GX_CPU_STEP_AT_MOST : GX_CPU_STEP_AT_LEAST;
     return own;
+}
+
+static bool take_number(operation own, gx_cpu_step *step) {
+    static const gx_cpu_step_kind kinds[GX_CPU_STEP_PLUS] = {
+        [GX_CPU_STEP_ADD] = GX_CPU_STEP_PLUS,       [GX_CPU_STEP_SUBTRACT] = GX_CPU_STEP_PLUS,
+        [GX_CPU_STEP_MULTIPLY] = GX_CPU_STEP_TIMES, [GX_CPU_STEP_DIVIDE] = GX_CPU_STEP_OVER,
+        [GX_CPU_STEP_MIN] = GX_CPU_STEP_AT_MOST,    [GX_CPU_STEP_MAX] = GX_CPU_STEP_AT_LEAST};
+    if (kinds[own.kind] == GX_CPU_STEP_NONE || own.operands[1]->kind != GX_CPU_CONSTANT)
+        return false;
+    float number = (float)own.operands[1]->expr->real;
+    if (!isnan(number))
+        *step = (gx_cpu_step){(uint8_t)kinds[own.kind],
+                              .number = own.kind == GX_CPU_STEP_SUBTRACT ? -number : number};
+    return !isnan(number);
 }
 
 static void compute(joiner *join, const gx_cpu_node *node) {
@@ -160,6 +172,7 @@ static void compute(joiner *join, const gx_cpu_node *node) {
         operation own = operation_of(node);
         own = own.count == 2 ? arrange(join, own) : own;
         step.kind = (uint8_t)own.kind;
+        own.count = take_number(own, &step) ? 1 : own.count;
         for (size_t i = 1; i < own.count; i++)
             step.terms[i - 1] = term_of(join, own.operands[i]);
         compute(join, own.operands[0]);
@@ -170,6 +183,17 @@ static void compute(joiner *join, const gx_cpu_node *node) {
         save(join, note_of(join, node));
 }
 
+/* GELU adds 1 to erf, or 1/2 to half of it, which rounds away the last bits of a small one. */
+static void coarsen_erf(gx_cpu_step *steps, size_t count) {
+    for (size_t i = 0; i + 1 < count; i++) {
+        bool is_scaled = steps[i + 1].kind == GX_CPU_STEP_TIMES && i + 2 < count;
+        gx_cpu_step sum = steps[i + 1 + is_scaled];
+        if (steps[i].kind == GX_CPU_STEP_ERF && sum.kind == GX_CPU_STEP_PLUS &&
+            fabsf(sum.number) >= (is_scaled ? fabsf(steps[i + 1].number) : 1))
+            steps[i].kind = GX_CPU_STEP_COARSE_ERF;
+    }
+}
+
 /* A node that is no operation gives a chain that copies it. */
 static const gx_cpu_chained *make_chain(joiner *join, const gx_cpu_node *root) {
     *join = (joiner){join->arena, join->notes, join->chain + 1, .loose_ends = 1,
@@ -177,6 +201,7 @@ static const gx_cpu_chained *make_chain(joiner *join, const gx_cpu_node *root) {
     if (operation_of(root).kind != GX_CPU_STEP_NONE)
         take_in(join, root);
     compute(join, root);
+    coarsen_erf(join->steps.items, join->steps.count);
     join->made->chain.steps = join->steps.items;
     join->made->chain.step_count = join->steps.count;
     return join->made;

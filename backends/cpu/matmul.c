@@ -160,9 +160,14 @@ static void multiply_unpacked(const product *task, gx_cpu_range columns, gx_cpu_
 
 /* ---- Tasks ---- */
 
+static int64_t panel_width(const gx_cpu_worker *worker) {
+    const gx_panels *packed = &worker->program->kernel->matmul.panels;
+    return packed->bits > 0 ? packed->width : worker->products->panel_columns;
+}
+
 static void multiply_block(product *task) {
     gx_cpu_range all = task->part->columns;
-    int64_t width = task->worker->products->panel_columns;
+    int64_t width = panel_width(task->worker);
     bool can_finish = task->steps.end == task->depth && task->panel.rows > GX_CPU_GEMV_ROWS;
     find_left(task);
     for (int64_t column = all.first; column < all.end; column += width) {
@@ -172,6 +177,7 @@ static void multiply_block(product *task) {
         panel.columns = gx_cpu_count_of(columns);
         panel.sums = task->room->sums + (column - all.first);
         panel.is_start = task->steps.first == 0;
+        panel.fetches_left = column == all.first && panel.segments > 1;
         can_finish =
             can_finish &&
             gx_cpu_find_epilogue(task->worker, (gx_cpu_part){task->part->rows, columns}, &epilogue);
@@ -225,7 +231,7 @@ static void run_live_rows(gx_cpu_worker *worker, const gx_cpu_part *part) {
 
 void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     const double even_enough = 0.9;
-    int64_t width = worker->products->panel_columns;
+    int64_t width = panel_width(worker);
     int64_t panels = gx_ceil_div(job->columns, width);
     int64_t rows = gx_cpu_even_share(job->rows, BLOCK_ROWS);
     int64_t most_panels = gx_min(GX_CPU_SUMS_COLUMNS, BLOCK_SUMS / rows) / width;

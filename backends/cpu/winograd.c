@@ -11,6 +11,7 @@ enum {
     SIDE = GX_CPU_WINOGRAD_SIDE,
     PLACES = GX_CPU_WINOGRAD_PLACES,
     POSITIONS = SIDE * SIDE,
+    AT_ONCE = 2 * SIDE, /* the positions whose weights are transformed together */
     TAPS = 9,
     LEAST_CHANNELS = 16,
     MOST_CHANNELS = 2048,
@@ -81,7 +82,7 @@ static blocking blocking_for(const gx_cpu_program *program, int64_t tiles, int64
     by.pixels_pitch = skewed(by.tiles * by.tile_pitch);
     by.weights_pitch = skewed(by.depth * by.width);
     by.sums_pitch = skewed(by.tiles * by.width);
-    by.weights_size = by.weights_pitch * (by.keeps_weights ? panels * POSITIONS : SIDE);
+    by.weights_size = by.weights_pitch * (by.keeps_weights ? panels * POSITIONS : AT_ONCE);
     return by;
 }
 
@@ -180,14 +181,15 @@ static void multiply(const convolution *task, block at) {
     gx_cpu_grid taps = {(float *)task->taps + at.columns.first * TAPS * by->channels +
                             at.channels.first * by->width,
                         1, by->channels * by->width};
-    for (int64_t row = 0; row < SIDE; row++) {
-        int64_t first = by->keeps_weights ? panel * POSITIONS + row * SIDE : 0;
+    for (int64_t pair = 0; pair < POSITIONS / AT_ONCE; pair++) {
+        int64_t first = by->keeps_weights ? panel * POSITIONS + pair * AT_ONCE : 0;
         gx_cpu_grid weights = {task->weights + first * by->weights_pitch, 1, by->weights_pitch};
         if (!by->keeps_weights || at.tiles.first == task->part->rows.first)
             task->worker->products->winograd->weights(
-                taps, gx_cpu_count_of(at.channels) * by->width, row, weights);
-        for (int64_t i = 0; i < SIDE; i++)
-            multiply_position(task, at, row * SIDE + i, (float *)weights.data + i * weights.pitch);
+                taps, gx_cpu_count_of(at.channels) * by->width, pair, weights);
+        for (int64_t i = 0; i < AT_ONCE; i++)
+            multiply_position(task, at, pair * AT_ONCE + i,
+                              (float *)weights.data + i * weights.pitch);
     }
 }
 

@@ -1,10 +1,11 @@
-/* Puts convolutions with narrow groups on tensor cores. Neighbouring groups are multiplied as one
+/* Makes matmuls of convolutions with narrow groups. Neighbouring groups are multiplied as one
  * *bundle*, whose weights are block-diagonal. */
 #include "ir/fusion/passes.h"
 
 enum {
     GROUP_AXIS = 1,
-    BUNDLE_CHANNELS = 32, /* the narrowest tile */
+    TILE_CHANNELS = 32, /* the narrowest tile of tensor cores, and panel of a CPU */
+    PANEL_CHANNELS = 16,
     MOST_BUNDLE_CHANNELS = 128,
     CHANNEL_ALIGNMENT = 8
 };
@@ -26,7 +27,10 @@ static int64_t count_outputs(const gx_prim *prim) {
 int64_t gx_bundle_size(const gx_fusion *fusion, const gx_prim *prim) {
     const gx_prim_matmul *matmul = prim->matmul;
     int64_t inputs = 0;
-    if (fusion->policy->depth_step == 0 || !matmul || !matmul->is_grouped || prim->type != GX_F32 ||
+    int64_t narrowest = fusion->policy->depth_step > 0      ? TILE_CHANNELS
+                        : fusion->policy->panel_columns > 0 ? PANEL_CHANNELS
+                                                            : 0;
+    if (narrowest == 0 || !matmul || !matmul->is_grouped || prim->type != GX_F32 ||
         !gx_operand_load(matmul->left) ||
         !gx_dim_is_constant(matmul->depth[matmul->depth_count - 1].extent, &inputs) || inputs < 2)
         return 0;
@@ -36,8 +40,7 @@ int64_t gx_bundle_size(const gx_fusion *fusion, const gx_prim *prim) {
     for (int64_t size = 1; outputs > 1 && (size == 1 || size * widest <= MOST_BUNDLE_CHANNELS);
          size++)
         if (prim->shape[GROUP_AXIS]->constant % size == 0 &&
-            size * inputs % CHANNEL_ALIGNMENT == 0 &&
-            (best == 0 || size * widest <= BUNDLE_CHANNELS))
+            size * inputs % CHANNEL_ALIGNMENT == 0 && (best == 0 || size * widest <= narrowest))
             best = size;
     return best;
 }

@@ -150,8 +150,11 @@ static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights 
                    ? pack_codes(task, form)
                    : right;
     }
-    product->matmul.panels.width = gx_min(task->fusion->policy->panel_columns,
-                                          gx_ceil_div(columns, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
+    /* Even panels, as 144 columns are 3 of 48: a narrow last one would be slow. */
+    int64_t widest = task->fusion->policy->panel_columns;
+    int64_t share = gx_ceil_div(columns, gx_max(1, gx_ceil_div(columns, widest)));
+    product->matmul.panels.width =
+        gx_min(widest, gx_ceil_div(share, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
     product->matmul.panels.bits = type == GX_F32 || type == GX_I32 ? WORD_BITS : 0;
     return pack_every(task, right, 1, type);
 }

@@ -21,8 +21,6 @@ typedef enum gx_cpu_step_kind {
     GX_CPU_STEP_DIVIDE_INTO,
     GX_CPU_STEP_MIN,
     GX_CPU_STEP_MAX,
-    GX_CPU_STEP_AT_MOST, /* these two take a term that is not NaN */
-    GX_CPU_STEP_AT_LEAST,
     GX_CPU_STEP_KEEP_IF_LESS, /* term 1 < term 2 ? value : term 0 */
     GX_CPU_STEP_NEGATE,
     GX_CPU_STEP_ABS,
@@ -32,12 +30,21 @@ typedef enum gx_cpu_step_kind {
     GX_CPU_STEP_EXP,
     GX_CPU_STEP_TANH,
     GX_CPU_STEP_ERF,
-    GX_CPU_STEP_SIGMOID
+    GX_CPU_STEP_COARSE_ERF,
+    GX_CPU_STEP_SIGMOID,
+
+    /* These take the step's `number`, which is not NaN. */
+    GX_CPU_STEP_PLUS,
+    GX_CPU_STEP_TIMES,
+    GX_CPU_STEP_OVER,
+    GX_CPU_STEP_AT_MOST,
+    GX_CPU_STEP_AT_LEAST
 } gx_cpu_step_kind;
 
 typedef struct gx_cpu_step {
     uint8_t kind;
     uint8_t terms[3];
+    float number;
 } gx_cpu_step;
 
 typedef struct gx_cpu_chain {

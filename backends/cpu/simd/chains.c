@@ -2,8 +2,8 @@
 #include "backends/cpu/simd/entries.h"
 
 enum {
-    BLOCK = GX_CPU_TILE_ROWS,
-    HALF_BLOCK = BLOCK / 2,
+    BLOCK = REGISTERS == 32 ? 12 : 8,
+    SHORT_BLOCK = 4,
     OUT = GX_CPU_CHAIN_INPUTS + GX_CPU_CHAIN_OPERATIONS
 };
 
@@ -55,8 +55,11 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
             STEP(DIVIDE_INTO, value[i] = TERM(0) / value[i])
             STEP(MIN, value[i] = least_of(value[i], TERM(0)))
             STEP(MAX, value[i] = greatest_of(value[i], TERM(0)))
-            STEP(AT_MOST, value[i] = lesser(TERM(0), value[i]))
-            STEP(AT_LEAST, value[i] = greater(TERM(0), value[i]))
+            STEP(PLUS, value[i] += step->number)
+            STEP(TIMES, value[i] *= step->number)
+            STEP(OVER, value[i] /= step->number)
+            STEP(AT_MOST, value[i] = lesser(splat(step->number), value[i]))
+            STEP(AT_LEAST, value[i] = greater(splat(step->number), value[i]))
             STEP(KEEP_IF_LESS, value[i] = where_less(TERM(1), TERM(2), value[i], TERM(0)))
             STEP(NEGATE, value[i] = -value[i])
             STEP(ABS, value[i] = magnitude(value[i]))
@@ -66,6 +69,7 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
             STEP(EXP, value[i] = vector_exp(value[i]))
             STEP(TANH, value[i] = vector_tanh(value[i]))
             STEP(ERF, value[i] = vector_erf(value[i]))
+            STEP(COARSE_ERF, value[i] = vector_coarse_erf(value[i]))
             STEP(SIGMOID, value[i] = vector_sigmoid(value[i]))
         default:
             __builtin_unreachable();
@@ -89,20 +93,20 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
     }
 
 DEFINE_BLOCKS(run_whole, BLOCK)
-DEFINE_BLOCKS(run_halves, HALF_BLOCK)
+DEFINE_BLOCKS(run_short, SHORT_BLOCK)
 DEFINE_BLOCKS(run_singles, 1)
 
 static void run_blocks(int64_t count, const machine *state, int64_t first, int64_t step,
                        int64_t end) {
-    (count == BLOCK ? run_whole : count == 1 ? run_singles : run_halves)(state, first, step, end);
+    (count == BLOCK ? run_whole : count == 1 ? run_singles : run_short)(state, first, step, end);
 }
 
 /* The last block goes back over the one before it, which is harmless: no input is written. */
 static int64_t next_block(int64_t total, int64_t *done) {
     int64_t rest = total - *done;
-    int64_t count = rest > HALF_BLOCK && total >= BLOCK ? BLOCK
-                    : rest > 1 && total >= HALF_BLOCK   ? HALF_BLOCK
-                                                        : 1;
+    int64_t count = rest > BLOCK - SHORT_BLOCK && total >= BLOCK ? BLOCK
+                    : rest > 1 && total >= SHORT_BLOCK           ? SHORT_BLOCK
+                                                                 : 1;
     *done = count < rest ? *done : total - count;
     return count;
 }
@@ -148,7 +152,7 @@ void OF_THIS_PATH(gx_cpu_finish_block)(const gx_cpu_finish *finish, gx_cpu_sums 
     for (size_t i = GX_CPU_CHAIN_INPUTS; i < GX_CPU_CHAIN_INPUTS + state.chain->saved_count; i++)
         state.terms[i] = (term){(float *)state.rooms[i], 0, WIDTH};
     int64_t vectors = sums.columns / WIDTH;
-    bool goes_along = vectors > sums.rows || vectors >= 2 * (int64_t)BLOCK;
+    bool goes_along = vectors > sums.rows || (vectors > 0 && vectors % BLOCK == 0);
     int64_t first = goes_along ? vectors * WIDTH : 0;
     for (int64_t row = 0; goes_along && row < sums.rows; row++)
         run_along(&state, row, vectors);

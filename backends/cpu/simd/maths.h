@@ -68,6 +68,16 @@ GX_INLINE vector vector_erf(vector value) {
     return with_sign_of(where_less(size, splat(1), size * near, 1 - bounded_exp(tail)), value);
 }
 
+/* For where something as large is added to it: its error is as small as vector_erf's near 1, but
+ * does not shrink near 0. A minimax fit of log(erfc(x)) / x. */
+GX_INLINE vector vector_coarse_erf(vector value) {
+    vector size = lesser(splat(4), magnitude(value));
+    vector rate = -1.595780835e-03F + size * (-3.199408820e-04F + size * 6.946827489e-05F);
+    rate = -1.032537371e-01F + size * (2.041491494e-02F + size * rate);
+    rate = -1.128383756e+00F + size * (-6.365368962e-01F + size * rate);
+    return with_sign_of(1 - bounded_exp(size * rate), value);
+}
+
 DEFINE_BY_LANE(log_by_lane, logf)
 DEFINE_BY_LANE(sin_by_lane, sinf)
 DEFINE_BY_LANE(cos_by_lane, cosf)

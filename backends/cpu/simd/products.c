@@ -3,6 +3,9 @@
 #include "backends/cpu/simd/entries.h"
 #include "base/checked.h"
 
+/* Sums wait for their chain until there are about this many rows of them. */
+#define WAITING_ROWS 24
+
 typedef enum arithmetic {
     FLOATS,
     INTEGERS
@@ -22,6 +25,7 @@ typedef struct progress {
     uintptr_t ahead;
     uintptr_t ahead_step; /* for each step of the depth */
     vector *unfinished;   /* if not NULL, where a tile waits for its chain */
+    int64_t finished;
 } progress;
 
 typedef vector tile_sums[GX_CPU_TILE_ROWS][PANEL_VECTORS];
@@ -54,7 +58,7 @@ GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_s
         add_rows(kind, rows, vectors, sums, out, first);
     if (finish && at->unfinished) {
         out = (gx_cpu_grid){at->unfinished, 1, PANEL_VECTORS * WIDTH};
-        first = 0;
+        first -= at->finished;
         finish = NULL;
     }
     if (finish) {
@@ -89,6 +93,12 @@ static void fetch_finish(const gx_cpu_finish *finish, int64_t first, int64_t end
     }
 }
 
+GX_INLINE void fetch_left(const gx_cpu_panel *panel, int64_t segment, int64_t first) {
+    for (int64_t row = first; row < gx_min(panel->rows, first + GX_CPU_TILE_ROWS); row++)
+        for (int64_t step = 0; step < panel->depth; step += GX_CPU_VECTOR)
+            __builtin_prefetch((const float *)panel->left[segment * panel->rows + row] + step);
+}
+
 GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
                              const gx_cpu_panel *panel, progress *at) {
     tile_sums sums = {0};
@@ -102,6 +112,8 @@ GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
         UNROLLED
         for (int64_t row = 0; row < rows; row++)
             left[row] = panel->left[segment * panel->rows + at->row + row];
+        if (panel->fetches_left)
+            fetch_left(panel, segment, at->row + 2 * (int64_t)GX_CPU_TILE_ROWS);
         for (int64_t step = 0; step < depth; step++, right += right_pitch, ahead += ahead_step) {
             __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
             UNROLLED
@@ -127,12 +139,11 @@ GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_pane
     int64_t steps = gx_max(1, tiles * panel->segments * panel->depth);
     progress at = {0, (uintptr_t)(panel->ahead ? panel->ahead : panel->right),
                    (uintptr_t)gx_min(CACHE_LINE, gx_ceil_div(panel->ahead_bytes, steps))};
-    _Alignas(sizeof(vector)) tile_sums unfinished;
+    _Alignas(sizeof(vector)) vector unfinished[WAITING_ROWS + GX_CPU_TILE_ROWS][PANEL_VECTORS];
     if (panel->finish && !finishes_in_registers(panel))
         at.unfinished = unfinished[0];
     for (; tiles > 0; tiles--) {
-        int64_t first = at.row;
-        int64_t left_over = panel->rows - first;
+        int64_t left_over = panel->rows - at.row;
         if (kind == FLOATS && panel->finish)
             fetch_finish(panel->finish, at.row, at.row + gx_min(left_over, GX_CPU_TILE_ROWS),
                          vectors * WIDTH);
@@ -148,11 +159,14 @@ GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_pane
             multiply_tile(kind, 2, vectors, panel, &at);
         else
             multiply_tile(kind, 1, vectors, panel, &at);
-        if (at.unfinished)
+        int64_t waiting = at.row - at.finished;
+        if (at.unfinished && (waiting >= WAITING_ROWS || tiles == 1)) {
             OF_THIS_PATH(gx_cpu_finish_block)
-        (panel->finish,
-         (gx_cpu_sums){
-             {at.unfinished, 1, PANEL_VECTORS * WIDTH}, at.row - first, panel->columns, first});
+            (panel->finish,
+             (gx_cpu_sums){
+                 {at.unfinished, 1, PANEL_VECTORS * WIDTH}, waiting, panel->columns, at.finished});
+            at.finished = at.row;
+        }
     }
 }
 

@@ -108,6 +108,7 @@ typedef struct gx_cpu_panel {
     /* Fetched into the cache meanwhile. */
     const char *ahead;
     int64_t ahead_bytes;
+    bool fetches_left; /* as the processor would not, since the rows jump about */
 
     const gx_cpu_finish *finish; /* if not NULL, the sums go there */
 } gx_cpu_panel;
@@ -138,8 +139,8 @@ typedef struct gx_cpu_transforms {
     /* Of one tile. The lines of `starts` lie GX_CPU_WINOGRAD_SPAN apart. */
     void (*pixels)(const void *const *starts, int64_t channels, gx_cpu_grid out);
 
-    /* One row of the positions, from `count` weights of each of the nine taps. */
-    void (*weights)(gx_cpu_grid taps, int64_t count, int64_t row, gx_cpu_grid out);
+    /* A pair of rows of the positions, from `count` weights of each of the nine taps. */
+    void (*weights)(gx_cpu_grid taps, int64_t count, int64_t pair, gx_cpu_grid out);
 
     /* Writes a tile's lines `line_rows` apart, and returns whether all is finite. */
     bool (*sums)(gx_cpu_grid in, int64_t columns, gx_cpu_grid out, int64_t line_rows);

@@ -1,4 +1,4 @@
-/* The transforms of Winograd's F(4 x 4, 3 x 3), at the points 0, +-NEAR, +-FAR and infinity. These
+/* The transforms of Winograd's F(4 x 4, 3 x 3), at the points 0, infinity, +-NEAR and +-FAR. These
  * round several times less than the usual 1 and 2, and their powers are exact. */
 #include "backends/cpu/simd/entries.h"
 
@@ -15,7 +15,8 @@
 enum {
     SIDE = GX_CPU_WINOGRAD_SIDE,
     PLACES = GX_CPU_WINOGRAD_PLACES,
-    TAPS = SIDE - PLACES + 1
+    TAPS = SIDE - PLACES + 1,
+    PAIRS = SIDE / 2
 };
 
 GX_INLINE void transform_pixels(const vector *in, vector *out, int64_t stride) {
@@ -24,11 +25,11 @@ GX_INLINE void transform_pixels(const vector *in, vector *out, int64_t stride) {
     vector far_even = in[4] - NEAR2 * in[2];
     vector far_odd = in[3] - NEAR2 * in[1];
     out[0] = near_even - NEAR2 * (in[2] - FAR2 * in[0]);
-    out[stride] = near_even + NEAR * near_odd;
-    out[2 * stride] = near_even - NEAR * near_odd;
-    out[3 * stride] = far_even + FAR * far_odd;
-    out[4 * stride] = far_even - FAR * far_odd;
-    out[5 * stride] = in[5] - FAR2 * in[3] - NEAR2 * near_odd;
+    out[stride] = in[5] - FAR2 * in[3] - NEAR2 * near_odd;
+    out[2 * stride] = near_even + NEAR * near_odd;
+    out[3 * stride] = near_even - NEAR * near_odd;
+    out[4 * stride] = far_even + FAR * far_odd;
+    out[5 * stride] = far_even - FAR * far_odd;
 }
 
 static void pixels(const void *const *starts, int64_t channels, gx_cpu_grid out) {
@@ -49,41 +50,54 @@ static void pixels(const void *const *starts, int64_t channels, gx_cpu_grid out)
     }
 }
 
-static void weights(gx_cpu_grid taps, int64_t count, int64_t row, gx_cpu_grid out) {
-    static const float factors[SIDE][TAPS] = {{AT_ZERO, 0, 0},
-                                              {AT_NEAR, AT_NEAR * NEAR, AT_NEAR * NEAR2},
-                                              {AT_NEAR, -AT_NEAR * NEAR, AT_NEAR * NEAR2},
-                                              {AT_FAR, AT_FAR * FAR, AT_FAR * FAR2},
-                                              {AT_FAR, -AT_FAR * FAR, AT_FAR * FAR2},
-                                              {0, 0, 1}};
-    const vector down[TAPS] = {splat(factors[row][0]), splat(factors[row][1]),
-                               splat(factors[row][2])};
+/* The values of in[0] + in[1] x + in[2] x^2 at one pair of the points. */
+GX_INLINE void transform_taps(int64_t pair, const vector *in, int64_t stride, vector *out,
+                              int64_t out_stride) {
+    float point = pair == 1 ? NEAR : FAR;
+    float scale = pair == 1 ? AT_NEAR : AT_FAR;
+    if (pair == 0) {
+        out[0] = AT_ZERO * in[0];
+        out[out_stride] = in[2 * stride];
+        return;
+    }
+    vector even = scale * in[0] + scale * point * point * in[2 * stride];
+    vector odd = in[stride];
+    out[0] = even + scale * point * odd;
+    out[out_stride] = even - scale * point * odd;
+}
+
+GX_INLINE void transform_rows(int64_t pair, gx_cpu_grid taps, int64_t count, gx_cpu_grid out) {
     for (int64_t part = 0; part < count / WIDTH; part++) {
-        vector across[TAPS];
+        vector halfway[2 * TAPS];
         UNROLLED
         for (int64_t x = 0; x < TAPS; x++)
-            across[x] = down[0] * row_of(taps, x)[part] + down[1] * row_of(taps, TAPS + x)[part] +
-                        down[2] * row_of(taps, TAPS + TAPS + x)[part];
-        vector near = AT_NEAR * across[0] + AT_NEAR * NEAR2 * across[2];
-        vector far = AT_FAR * across[0] + AT_FAR * FAR2 * across[2];
-        row_of(out, 0)[part] = AT_ZERO * across[0];
-        row_of(out, 1)[part] = near + AT_NEAR * NEAR * across[1];
-        row_of(out, 2)[part] = near - AT_NEAR * NEAR * across[1];
-        row_of(out, 3)[part] = far + AT_FAR * FAR * across[1];
-        row_of(out, 4)[part] = far - AT_FAR * FAR * across[1];
-        row_of(out, 5)[part] = across[2];
+            transform_taps(pair, row_of(taps, x) + part, TAPS * (taps.pitch / WIDTH), halfway + x,
+                           TAPS);
+        UNROLLED
+        for (int64_t i = 0; i < SIDE; i++)
+            transform_taps(i % PAIRS, halfway + i / PAIRS * TAPS, 1, row_of(out, 2 * i) + part,
+                           out.pitch / WIDTH);
     }
 }
 
+static void weights(gx_cpu_grid taps, int64_t count, int64_t pair, gx_cpu_grid out) {
+    if (pair == 0)
+        transform_rows(0, taps, count, out);
+    else if (pair == 1)
+        transform_rows(1, taps, count, out);
+    else
+        transform_rows(2, taps, count, out);
+}
+
 GX_INLINE void transform_sums(const vector *in, int64_t stride, vector *out) {
-    vector near_even = in[stride] + in[2 * stride];
-    vector near_odd = NEAR * (in[stride] - in[2 * stride]);
-    vector far_even = in[3 * stride] + in[4 * stride];
-    vector far_odd = in[3 * stride] - in[4 * stride];
+    vector near_even = in[2 * stride] + in[3 * stride];
+    vector near_odd = NEAR * (in[2 * stride] - in[3 * stride]);
+    vector far_even = in[4 * stride] + in[5 * stride];
+    vector far_odd = in[4 * stride] - in[5 * stride];
     out[0] = in[0] + near_even + far_even;
     out[1] = near_odd + FAR * far_odd;
     out[2] = NEAR2 * near_even + FAR2 * far_even;
-    out[3] = in[5 * stride] + NEAR2 * near_odd + FAR * FAR2 * far_odd;
+    out[3] = in[stride] + NEAR2 * near_odd + FAR * FAR2 * far_odd;
 }
 
 static bool sums(gx_cpu_grid in, int64_t columns, gx_cpu_grid out, int64_t line_rows) {

@@ -20,16 +20,18 @@ typedef long long native_integers __attribute__((vector_size(32)));
 #define WIDTH INT64_C(4)
 #endif
 
+#if defined(GX_CPU_AVX512) || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+
 #ifdef NATIVE
 #include <immintrin.h>
 #endif
 
 /* The width of a panel of weights: a tile's sums fill three quarters of the registers. */
-#if defined(GX_CPU_AVX512) || defined(__aarch64__)
-#define PANEL_VECTORS INT64_C(4)
-#else
-#define PANEL_VECTORS INT64_C(2)
-#endif
+#define PANEL_VECTORS (REGISTERS / INT64_C(8))
 
 #ifndef GX_CPU_PATH
 #define GX_CPU_PATH portable

@@ -136,6 +136,10 @@ static bool fits_rows(const family *group, size_t member, size_t model) {
         return gx_unit_extent(fusion, unit, form->columns) == width &&
                form->rows_are_adjacent == group->forms[model].rows_are_adjacent &&
                gx_dim_never_negative(fusion->algebra, gx_dim_affine(fusion->algebra, rows, 1, -1));
+    /* On the CPU a launch costs nothing, and one loop over unlike maps has no regular indices. */
+    if (fusion->policy->panel_columns > 0 && !group->forms[model].has_folds &&
+        rows != gx_unit_extent(fusion, group->members[model], group->forms[model].rows))
+        return false;
     int64_t elements = ELEMENT_ALIGNMENT;
     if (group->forms[model].has_folds &&
         (group->forms[model].rows_are_adjacent || !gx_dim_is_constant(width, &elements) ||

@@ -26,6 +26,10 @@ static gx_dtype working_type(const gx_delta_layer *layer) {
     return gx_computing_type(layer->queries->type);
 }
 
+static bool decays_by_channel(const gx_delta_layer *layer) {
+    return layer->decay && !gx_dim_is(layer->decay->shape[GX_CHANNEL], 1);
+}
+
 static const gx_expr *load_row(const moment *now, gx_prim *source, const gx_dim *row,
                                const gx_dim *channel) {
     gx_algebra *algebra = now->lowering->algebra;
@@ -59,9 +63,13 @@ static const gx_expr *written(const moment *now, const gx_expr *state, gx_axis r
     const gx_expr *value = load_input(now, layer->values, column);
     if (!layer->rate)
         return value;
-    const gx_expr *key = decayed(now, load_input(now, layer->keys, rows.index), rows.index);
+    const gx_expr *key = load_input(now, layer->keys, rows.index);
+    if (decays_by_channel(layer))
+        key = decayed(now, key, rows.index);
     const gx_expr *recalled =
         gx_expr_reduce(algebra, GX_EXPR_ADD, rows, gx_mul(algebra, state, key));
+    if (!decays_by_channel(layer))
+        recalled = decayed(now, recalled, NULL);
     return gx_mul(algebra, load_input(now, layer->rate, NULL), gx_sub(algebra, value, recalled));
 }
 
@@ -177,8 +185,7 @@ gx_delta_results gx_lower_delta_rule(gx_lowering *lowering, const gx_delta_layer
     const gx_dim *tokens = layer->values->shape[GX_TOKEN];
     if (!wants_history && gx_dim_is(tokens, 1))
         return take_step(lowering, layer);
-    bool decays_by_channel = layer->decay && !gx_dim_is(layer->decay->shape[GX_CHANNEL], 1);
-    if (wants_history || decays_by_channel || gx_dim_at_most(algebra, tokens, FEW_TOKENS))
+    if (wants_history || decays_by_channel(layer) || gx_dim_at_most(algebra, tokens, FEW_TOKENS))
         return take_each_step(lowering, layer);
     return gx_lower_delta_chunks(lowering, layer);
 }

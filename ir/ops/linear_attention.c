@@ -248,10 +248,21 @@ static void finish_conv(gx_lowering *lowering, size_t output, gx_prim *source) {
                                                        : source);
 }
 
+/* [taps, channels], since a token's channels lie side by side in the matmul that makes them. */
+static gx_prim *weights_by_tap(gx_lowering *lowering) {
+    gx_prim *given = lowering->sources[CONV_WEIGHTS];
+    const gx_dim *shape[] = {given->shape[2], given->shape[0]};
+    gx_prim *map = gx_lower_map(lowering, given->type, GX_COUNT(shape), shape);
+    const gx_dim *at[] = {map->index[1], gx_dim_constant(lowering->algebra, 0), map->index[0]};
+    map->body = gx_expr_load(lowering->algebra, given, at);
+    map->is_repacked = given->kind == GX_PRIM_CONSTANT;
+    return map;
+}
+
 static gx_status lower_causal_conv(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
     const gx_fact *state = &lowering->outputs[1];
-    gx_prim *weights = lowering->sources[CONV_WEIGHTS];
+    gx_prim *weights = weights_by_tap(lowering);
     gx_prim *bias = gx_lower_source(lowering, CONV_BIAS);
     gx_prim *parts[] = {gx_lower_source(lowering, CONV_STATE), lowering->sources[0]};
     if (!parts[0]) {
@@ -265,8 +276,8 @@ static gx_status lower_causal_conv(gx_lowering *lowering) {
                 gx_lower_slice(lowering, joined, 2, parts[1]->shape[2], parts[0]->shape[2]));
 
     gx_prim *result = gx_lower_map(lowering, state->type, 3, parts[1]->shape);
-    gx_axis tap = gx_axis_new(algebra, weights->shape[2]);
-    const gx_dim *at[] = {result->index[1], gx_dim_constant(algebra, 0), tap.index};
+    gx_axis tap = gx_axis_new(algebra, weights->shape[0]);
+    const gx_dim *at[] = {tap.index, result->index[1]};
     const gx_dim *offset =
         gx_dim_affine(algebra, tap.index, gx_node_int(lowering->node, "dilation", 1), 0);
     const gx_expr *element = gx_lower_load_along(lowering, joined, result->index, 2,
@@ -274,7 +285,7 @@ static gx_status lower_causal_conv(gx_lowering *lowering) {
     const gx_expr *sum =
         gx_short_sum(algebra, tap, gx_mul(algebra, element, gx_expr_load(algebra, weights, at)));
     if (bias)
-        sum = gx_add(algebra, sum, gx_expr_load(algebra, bias, at));
+        sum = gx_add(algebra, sum, gx_expr_load(algebra, bias, &at[1]));
     bool is_linear = gx_node_string_is(lowering->node, "activation", "none", "none");
     result->body = is_linear ? sum : gx_mul(algebra, sum, gx_sigmoid(algebra, sum));
     finish_conv(lowering, 0, result);

@@ -55,6 +55,14 @@ def test_a_steep_decay_costs_the_tokens_after_it_no_digits(gx, backend):
     check(gx, backend, linear((1, 1, 1), "gated_delta"), [feed])
 
 
+def test_a_state_wider_than_the_cpu_takes_at_once(gx, backend):
+    feed = linear_step(1, 3, (1, 1, 1), "gated_delta") | {
+        "v": (1, 3, 70),
+        "state": (1, 1, WIDTH, 70),
+    }
+    check(gx, backend, linear((1, 1, 1), "gated_delta"), [feed])
+
+
 DELTA_NET = """y, next = com.microsoft.GatedDeltaNet
     <qk_l2_norm = 1, gate_activation = "{}", beta_activation = "sigmoid">
     ({}, "", decay, beta, state, a_log, dt_bias)"""

@@ -4,6 +4,8 @@
 #include <string.h>
 
 static const gx_cpu_routine_family *const families[] = {
+    &gx_cpu_linear_attention,
+    &gx_cpu_microsoft_linear_attention,
     &gx_cpu_selections,
     &gx_cpu_suppressions,
 };

@@ -20,6 +20,8 @@ typedef struct gx_cpu_routine_family {
     size_t count;
 } gx_cpu_routine_family;
 
+extern const gx_cpu_routine_family gx_cpu_linear_attention;
+extern const gx_cpu_routine_family gx_cpu_microsoft_linear_attention;
 extern const gx_cpu_routine_family gx_cpu_selections;
 extern const gx_cpu_routine_family gx_cpu_suppressions;
 

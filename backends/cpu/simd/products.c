@@ -235,5 +235,6 @@ const gx_cpu_products OF_THIS_PATH(gx_cpu_products) = {
     .lines = multiply_lines,
     .windows = OF_THIS_PATH(gx_cpu_fold_windows),
     .winograd = &OF_THIS_PATH(gx_cpu_transforms),
+    .evolve_head = OF_THIS_PATH(gx_cpu_evolve_head),
     .finish = OF_THIS_PATH(gx_cpu_finish_block),
 };

@@ -146,6 +146,27 @@ typedef struct gx_cpu_transforms {
     bool (*sums)(gx_cpu_grid in, int64_t columns, gx_cpu_grid out, int64_t line_rows);
 } gx_cpu_transforms;
 
+/* The floats of room that linear attention needs for each row of a state. */
+#define GX_CPU_DELTA_ROOM (4 * GX_CPU_VECTOR + 1)
+
+/* A head of linear attention, with a state of `rows` by `columns`. Grids have a row for each token,
+ * of which there is at least one. */
+typedef struct gx_cpu_delta {
+    int64_t tokens;
+    int64_t rows;
+    int64_t columns;
+    float scale;
+    const float *past; /* NULL for zeros */
+    float *present;    /* may be NULL */
+    gx_cpu_grid queries;
+    gx_cpu_grid keys;
+    gx_cpu_grid values;
+    gx_cpu_grid kept;  /* exp(decay), for each row of the state or, with no step, for all */
+    gx_cpu_grid rates; /* no data where values are written as they are */
+    gx_cpu_grid outputs;
+    void *room;
+} gx_cpu_delta;
+
 typedef struct gx_cpu_products {
     int64_t panel_columns;
     void (*floats)(const gx_cpu_panel *panel);
@@ -157,6 +178,7 @@ typedef struct gx_cpu_products {
 
     void (*windows)(const gx_cpu_window *window);
     const gx_cpu_transforms *winograd;
+    void (*evolve_head)(const gx_cpu_delta *head);
 
     /* It writes no more than asked. */
     void (*finish)(const gx_cpu_finish *finish, gx_cpu_sums sums);

@@ -4,6 +4,7 @@
 
 enum {
     SHORT_LOOP = 12,
+    FEWEST_CHANNELS = 5,
     FEW_PIECES = 4,
     WIDEST_JOINED = 512
 };
@@ -145,7 +146,9 @@ static bool is_window(gx_algebra *algebra, const gx_expr *fold, gx_axis row, gx_
     if (pixel->op == GX_EXPR_BRANCH && pixel->operands[2]->op == GX_EXPR_CONSTANT)
         pixel = pixel->operands[1];
     return pixel->op == GX_EXPR_READ && gx_dim_uses(algebra, pixel->dim, row.index) &&
-           gx_cpu_runs_well(algebra, pixel, column, fold->axis.index);
+           gx_dim_uses(algebra, pixel->dim, fold->axis.index) &&
+           counts_with(pixel->dim, column.index) &&
+           (!gx_dim_is_constant(column.extent, NULL) || column.extent->constant >= FEWEST_CHANNELS);
 }
 
 /* `steps_left` bounds the search, which meets shared parts again and again. */

@@ -170,20 +170,23 @@ static void weigh(const head *task, gx_cpu_range keys) {
     scratch *room = task->room;
     int64_t count = gx_cpu_count_of(keys);
     int64_t height = GX_CPU_TILE / gx_cpu_whole_vectors(count);
+    const gx_cpu_node *score = task->is_dense ? program->dense_score : program->value;
+    bool is_product =
+        score->kind == GX_CPU_READ && score->expr->slot == program->kernel->slot_count;
     gx_cpu_set_argument(worker, room->products, task->rows.first * GX_CPU_SUMS_PITCH + keys.first);
     for (int64_t first = task->rows.first; first < task->rows.end; first += height) {
         gx_cpu_range rows = {first, gx_min(task->rows.end, first + height)};
         gx_cpu_place scores = {room->scores, GX_F32, 0, {NULL, 1, gx_cpu_whole_vectors(count)}};
-        gx_cpu_copy_block(worker, task->is_dense ? program->dense_score : program->value,
-                          gx_cpu_runs(GX_CPU_LANES, &program->key, keys, 0),
-                          gx_cpu_runs(GX_CPU_ROWS, &program->row, rows, 0), scores);
+        if (!is_product)
+            gx_cpu_copy_block(worker, score, gx_cpu_runs(GX_CPU_LANES, &program->key, keys, 0),
+                              gx_cpu_runs(GX_CPU_ROWS, &program->row, rows, 0), scores);
         for (int64_t i = 0; i < gx_cpu_count_of(rows); i++) {
             int64_t row = first + i - task->rows.first;
-            float *own = room->scores + i * scores.offsets.pitch;
+            float *weights = room->products + row * GX_CPU_SUMS_PITCH;
+            float *own = is_product ? weights : room->scores + i * scores.offsets.pitch;
             if (task->is_dense)
                 hide_outside(own, keys, room->ranges[row]);
-            float shrink = worker->loops->soften(
-                &room->softmaxes[row], room->products + row * GX_CPU_SUMS_PITCH, own, count);
+            float shrink = worker->loops->soften(&room->softmaxes[row], weights, own, count);
             if (keys.first > task->seen.first && shrink != 1)
                 scale_row(task, row, GX_EXPR_MUL, shrink);
         }

@@ -1,10 +1,12 @@
 #include "backends/cpu/epilogue.h"
 
-/* A buffer's floats or a constant, where they lie; else a grid with no data. */
+/* Floats that can be read for all of a block, where they lie; else a grid with no data. */
 static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_node *node) {
     while (node->expr->op == GX_EXPR_BRANCH)
         node = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
-    if (node->kind == GX_CPU_CONSTANT)
+    /* What is computed for each column stays in its room, if nothing else has a use for it. */
+    bool is_kept = !node->moves[GX_CPU_ROWS] && node->users == 1 && node->kind != GX_CPU_CHOICE;
+    if (node->kind == GX_CPU_CONSTANT || is_kept)
         return gx_cpu_evaluate(worker, node)->grid;
     if (node->kind != GX_CPU_READ || node->expr->stored != GX_F32)
         return (gx_cpu_grid){0};

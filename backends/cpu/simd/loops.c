@@ -188,10 +188,14 @@ static void fold_greatest(const gx_cpu_work *work) {
     fold_rows(GX_EXPR_MAX, false, work);
 }
 
-/* Weights below e^-80 are dropped, or their products would be subnormal. A score of NaN is passed
- * over by the maximum, and reaches the total through its weight. */
+/* Weights below e^-80 are dropped, or their products would be subnormal. */
+GX_INLINE vector weight_of(vector score) {
+    const vector negligible = splat(-80);
+    return where_less(score, negligible, splat(0), exp_by(true, greater(negligible, score)));
+}
+
+/* A score of NaN is passed over by the maximum, and reaches the total through its weight. */
 static float soften(gx_cpu_softmax *row, float *weights, const float *scores, int64_t count) {
-    const float negligible = -80;
     const vector *in = (const vector *)scores;
     vector *out = (vector *)weights;
     int64_t last = (count - 1) / WIDTH;
@@ -205,12 +209,12 @@ static float soften(gx_cpu_softmax *row, float *weights, const float *scores, in
         tops[0] = greater(in[last - 1], tops[0]);
     float top = greatest_lane(greater(tops[0], tops[1]));
     float shift = top == -INFINITY ? 0 : top;
-    vector total = out[last] = exp_from(negligible, tail - shift);
+    vector total = out[last] = weight_of(tail - shift);
     for (int64_t i = 0; i < last; i++) {
-        out[i] = exp_from(negligible, in[i] - shift);
+        out[i] = weight_of(in[i] - shift);
         total += out[i];
     }
-    float shrink = row->total == 0 ? 1 : exp_from(negligible, splat(row->greatest - shift))[0];
+    float shrink = row->total == 0 ? 1 : weight_of(splat(row->greatest - shift))[0];
     *row = (gx_cpu_softmax){top, row->total * shrink + add_lanes(total)};
     return shrink;
 }

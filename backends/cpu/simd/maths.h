@@ -21,13 +21,22 @@ GX_INLINE vector greatest_of(vector left, vector right) {
     return choose(is_nan(left), left, greater(left, right));
 }
 
-/* 2^n * e^r, with r within ln(2) / 2 of 0, for a value from -104 to 89. A minimax fit. */
-GX_INLINE vector bounded_exp(vector value) {
+/* 2^n * e^r, with r within ln(2) / 2 of 0, for a value from -104 to 89. The quick series is a
+ * minimax fit, good to two units in the last place. */
+GX_INLINE vector exp_by(bool is_quick, vector value) {
     const float rounder = 0x1.8p23F;
     vector whole = (value * 1.44269504F + rounder) - rounder;
     vector rest = value - whole * LN2_HIGH - whole * LN2_LOW;
-    vector series = 0.166671157F + rest * (4.18903343e-2F + rest * 8.31250194e-3F);
-    return times_power_of_two(1 + rest * (1 + rest * (0.499992311F + rest * series)), whole);
+    vector series = 1.0F / 720 + rest * (1.0F / 5040);
+    series = 0.5F + rest * (1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120 + rest * series)));
+    if (is_quick)
+        series =
+            0.499992311F + rest * (0.166671157F + rest * (4.18903343e-2F + rest * 8.31250194e-3F));
+    return times_power_of_two(1 + rest * (1 + rest * series), whole);
+}
+
+GX_INLINE vector bounded_exp(vector value) {
+    return exp_by(false, value);
 }
 
 /* 0 below `least`, with no subnormal on the way, which would be slow. */
@@ -42,7 +51,7 @@ GX_INLINE vector vector_exp(vector value) {
 
 /* Results too small to be normal numbers may come out as 0. */
 GX_INLINE vector vector_sigmoid(vector value) {
-    return 1 / (1 + bounded_exp(-greater(splat(-89), lesser(splat(20), value))));
+    return 1 / (1 + exp_by(true, -greater(splat(-89), lesser(splat(20), value))));
 }
 
 GX_INLINE vector vector_tanh(vector value) {
@@ -75,7 +84,7 @@ GX_INLINE vector vector_coarse_erf(vector value) {
     vector rate = -1.595780835e-03F + size * (-3.199408820e-04F + size * 6.946827489e-05F);
     rate = -1.032537371e-01F + size * (2.041491494e-02F + size * rate);
     rate = -1.128383756e+00F + size * (-6.365368962e-01F + size * rate);
-    return with_sign_of(1 - bounded_exp(size * rate), value);
+    return with_sign_of(1 - exp_by(true, size * rate), value);
 }
 
 DEFINE_BY_LANE(log_by_lane, logf)

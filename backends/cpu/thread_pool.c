@@ -1,3 +1,5 @@
+/* Each thread has the same part of every round's tasks, so that it mostly reads what it wrote in
+ * the round before. When it has done those, it takes the others' from their ends. */
 #include "backends/cpu/thread_pool.h"
 
 #include "base/os/clock.h"
@@ -17,11 +19,16 @@ typedef struct member {
     gx_cpu_pool *pool;
     size_t number;
     gx_thread thread;
+
+    /* Taking one from `left` gives the right to a task: the owner's `next`, or else the last. */
+    atomic_int_fast64_t left;
+    atomic_int_fast64_t end;
+    int64_t next;
+    char apart[CACHE_LINE];
 } member;
 
 /* What threads wait for: first by spinning, then asleep. */
 typedef struct event {
-    atomic_int_fast64_t level; /* it has come while this is above 0 */
     atomic_int sleepers;
     gx_condvar has_come;
     char apart[CACHE_LINE];
@@ -37,10 +44,11 @@ struct gx_cpu_pool {
     /* Whoever has taken a task may read these, since the round cannot end without it. */
     gx_cpu_task work; /* NULL tells a thread to end */
     void *context;
-    int64_t count;
+    size_t owners;
 
-    event tasks; /* counts those not yet taken */
-    event end;   /* counts up to 1 as they are done */
+    event tasks;
+    event end;
+    atomic_int_fast64_t done; /* counts up to 1 as the tasks end */
 };
 
 static void relax(void) {
@@ -51,9 +59,10 @@ static void relax(void) {
 #endif
 }
 
-static void wait_for(gx_cpu_pool *pool, event *awaited) {
+/* Until the level is above 0. */
+static void wait_for(gx_cpu_pool *pool, event *awaited, const atomic_int_fast64_t *level) {
     double deadline = 0;
-    for (unsigned spins = 1; awaited->level <= 0; spins++) {
+    for (unsigned spins = 1; *level <= 0; spins++) {
         relax();
         if (spins % SPINS_BETWEEN_YIELDS != 0)
             continue;
@@ -64,7 +73,7 @@ static void wait_for(gx_cpu_pool *pool, event *awaited) {
             continue;
         gx_mutex_lock(&pool->lock);
         awaited->sleepers++;
-        while (awaited->level <= 0)
+        while (*level <= 0)
             gx_condvar_wait(&awaited->has_come, &pool->lock);
         awaited->sleepers--;
         gx_mutex_unlock(&pool->lock);
@@ -80,24 +89,40 @@ static void wake(gx_cpu_pool *pool, event *awaited) {
     gx_mutex_unlock(&pool->lock);
 }
 
-/* Returns false if the thread is to end. */
-static bool take_tasks(gx_cpu_pool *pool, size_t thread) {
-    for (int64_t left = 0; pool->tasks.level > 0 && (left = pool->tasks.level--) > 0;) {
-        if (!pool->work)
-            return false;
-        pool->work(pool->context, thread, pool->count - left);
-        if (++pool->end.level > 0)
-            wake(pool, &pool->end);
-    }
-    return true;
+static bool claim(member *owner) {
+    return owner->left > 0 && owner->left-- > 0;
+}
+
+static int64_t help_others(gx_cpu_pool *pool, size_t thread) {
+    int64_t count = 0;
+    for (size_t i = 1; i < pool->owners; i++)
+        for (member *owner = &pool->members[(thread + i) % pool->owners]; claim(owner); count++)
+            pool->work(pool->context, thread, --owner->end);
+    return count;
+}
+
+/* Starts with a task that has been claimed. The round lasts until that one is counted. */
+static void take_tasks(gx_cpu_pool *pool, member *self) {
+    int64_t count = 0;
+    do {
+        pool->work(pool->context, self->number, self->next++);
+        count++;
+    } while (claim(self));
+    count += help_others(pool, self->number);
+    if ((pool->done += count) > 0)
+        wake(pool, &pool->end);
 }
 
 static void *serve(void *argument) {
-    const member *self = argument;
-    do
-        wait_for(self->pool, &self->pool->tasks);
-    while (take_tasks(self->pool, self->number));
-    return NULL;
+    member *self = argument;
+    for (;;) {
+        wait_for(self->pool, &self->pool->tasks, &self->left);
+        if (!claim(self))
+            continue;
+        if (!self->pool->work)
+            return NULL;
+        take_tasks(self->pool, self);
+    }
 }
 
 gx_cpu_pool *gx_cpu_pool_new(const gx_allocator *allocator, size_t size) {
@@ -116,9 +141,18 @@ gx_cpu_pool *gx_cpu_pool_new(const gx_allocator *allocator, size_t size) {
 static void announce(gx_cpu_pool *pool, int64_t count, gx_cpu_task work, void *context) {
     pool->work = work;
     pool->context = context;
-    pool->count = count;
-    pool->end.level = 1 - count;
-    pool->tasks.level = count;
+    pool->owners = count < (int64_t)pool->started ? (size_t)count : pool->started;
+    pool->done = 1 - count;
+    int64_t owners = (int64_t)pool->owners;
+    for (int64_t number = 0; number < owners; number++) {
+        member *own = &pool->members[number];
+        int64_t end = count * (number + 1) / owners;
+        own->next = count * number / owners;
+        atomic_store_explicit(&own->end, end, memory_order_relaxed);
+        /* The caller's first task is claimed already. */
+        atomic_store_explicit(&own->left, end - own->next - (number == 0), memory_order_release);
+    }
+    pool->done += 0; /* orders those stores before the look at who sleeps */
     wake(pool, &pool->tasks);
 }
 
@@ -146,8 +180,10 @@ static void start_threads(gx_cpu_pool *pool, int64_t wanted) {
 }
 
 void gx_cpu_pool_run(gx_cpu_pool *pool, int64_t count, gx_cpu_task work, void *context) {
+    if (count <= 0)
+        return;
     start_threads(pool, count);
     announce(pool, count, work, context);
-    take_tasks(pool, 0);
-    wait_for(pool, &pool->end);
+    take_tasks(pool, pool->members);
+    wait_for(pool, &pool->end, &pool->done);
 }

@@ -3,20 +3,15 @@
 #include "cli/commands.h"
 #include "cli/npy.h"
 #include "cli/progress.h"
+#include "cli/prompts.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-enum {
-    USUAL_COUNT = 32
-};
-
-typedef GX_ARRAY(int64_t) token_list;
-
 typedef struct sequence {
-    token_list prompt;
-    token_list chosen;
+    cli_tokens chosen;
+    GX_ARRAY(gx_token) ranked; /* the same with their log-probabilities, if those are wanted */
 } sequence;
 
 /* A step is warm if nothing was planned, compiled or recorded in it. */
@@ -37,9 +32,8 @@ typedef struct decoding {
     cli_context *context;
     gx_decoder *decoder;
     gx_generation generation; /* with what the folder says */
-    size_t batch;
+    cli_prompts prompts;
     sequence *sequences;
-    token_list forced;
     gx_tensor logits; /* [tokens, batch, vocabulary], made at the first token */
     gx_token token;   /* the one being delivered */
     gx_error failure; /* in delivering it */
@@ -48,37 +42,6 @@ typedef struct decoding {
     cli_samples prefill_times; /* of each run */
     cli_samples rates;
 } decoding;
-
-static gx_status parse_tokens(gx_arena *arena, const char *text, token_list *out, gx_error *error) {
-    for (const char *next = text;; next++) {
-        next += strspn(next, " ");
-        size_t length = strcspn(next, ",");
-        size_t id = 0;
-        if (!cli_read_count(gx_arena_printf(arena, "%.*s", (int)length, next), &id))
-            return gx_fail(error, GX_INVALID_ARGUMENT,
-                           "'%.*s' is no token id; give whole numbers such as 1,2,3", (int)length,
-                           next);
-        GX_PUSH(arena, *out, (int64_t)id);
-        next += length;
-        if (!*next)
-            return GX_OK;
-    }
-}
-
-static gx_status read_prompts(decoding *work, gx_error *error) {
-    const cli_decoding *asked = &work->context->options.decoding;
-    gx_arena *arena = work->context->arena;
-    if (asked->prompts.count == 0)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "gx generate needs a prompt: --tokens 1,2,3");
-    work->batch = asked->batch > 0 ? asked->batch : asked->prompts.count;
-    if (work->batch < asked->prompts.count)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "there are more prompts than --batch");
-    work->sequences = GX_NEW_ARRAY(arena, sequence, work->batch);
-    for (size_t row = 0; row < work->batch; row++)
-        GX_TRY(parse_tokens(arena, asked->prompts.items[row % asked->prompts.count],
-                            &work->sequences[row].prompt, error));
-    return asked->forced ? parse_tokens(arena, asked->forced, &work->forced, error) : GX_OK;
-}
 
 static void note_step(stopwatch *watch, gx_statistics now) {
     double now_ms = gx_now_ms();
@@ -110,20 +73,26 @@ static gx_status keep_token(void *argument, gx_error *error) {
     decoding *work = argument;
     gx_arena *arena = work->context->arena;
     const gx_token *token = &work->token;
-    token_list *chosen = &work->sequences[token->sequence].chosen;
-    int64_t shape[] = {(int64_t)work->generation.max_tokens, (int64_t)work->batch,
+    cli_tokens *chosen = &work->sequences[token->sequence].chosen;
+    int64_t shape[] = {(int64_t)work->generation.max_tokens, (int64_t)work->prompts.batch,
                        (int64_t)token->logit_count};
     if (token->logits && !work->logits.data)
         GX_TRY(gx_tensor_make(arena, GX_F32, 3, shape, &work->logits, error));
     if (token->logits)
         memcpy((float *)work->logits.data +
-                   (chosen->count * work->batch + token->sequence) * token->logit_count,
+                   (chosen->count * work->prompts.batch + token->sequence) * token->logit_count,
                token->logits, token->logit_count * sizeof(float));
     if (work->is_streaming) {
         printf("%s%" PRId64, chosen->count > 0 ? "," : "", token->id);
         (void)fflush(stdout);
     }
     GX_PUSH(arena, *chosen, token->id);
+    if (token->top_count > 0) {
+        gx_token kept = *token;
+        kept.top_ids = gx_arena_copy(arena, kept.top_ids, kept.top_count, sizeof(int64_t));
+        kept.top_logprobs = gx_arena_copy(arena, kept.top_logprobs, kept.top_count, sizeof(float));
+        GX_PUSH(arena, work->sequences[token->sequence].ranked, kept);
+    }
     return GX_OK;
 }
 
@@ -133,24 +102,6 @@ static bool take_token(void *argument, const gx_token *token) {
     cli_progress_end();
     work->token = *token;
     return gx_arena_guard(work->context->arena, keep_token, work, &work->failure) == GX_OK;
-}
-
-static gx_status settle_generation(decoding *work, gx_error *error) {
-    const cli_options *options = &work->context->options;
-    const char *listed = options->decoding.suppressed;
-    token_list suppressed = {0};
-    if (listed && *listed)
-        GX_TRY(parse_tokens(work->context->arena, listed, &suppressed, error));
-    gx_generation *generation = &work->generation;
-    *generation = options->decoding.generation;
-    generation->size = sizeof *generation;
-    generation->seed = options->seed;
-    generation->suppressed = (gx_token_ids){suppressed.items, suppressed.count};
-    generation->wants_logits = options->output_folder != NULL;
-    GX_TRY(gx_decoder_fill_generation(work->decoder, generation, error));
-    if (generation->max_tokens == 0)
-        generation->max_tokens = USUAL_COUNT;
-    return GX_OK;
 }
 
 static gx_status generate(decoding *work, size_t count, gx_error *error) {
@@ -165,7 +116,7 @@ static gx_status generate(decoding *work, size_t count, gx_error *error) {
 }
 
 static gx_status replace_last_tokens(decoding *work, int64_t id, gx_error *error) {
-    for (size_t row = 0; row < work->batch; row++) {
+    for (size_t row = 0; row < work->prompts.batch; row++) {
         size_t count = 0;
         gx_decoder_tokens(work->decoder, row, &count);
         GX_TRY(gx_decoder_rewind(work->decoder, row, count - 1, error));
@@ -175,28 +126,23 @@ static gx_status replace_last_tokens(decoding *work, int64_t id, gx_error *error
 }
 
 static gx_status set_prompts(decoding *work, gx_error *error) {
-    for (size_t row = 0; row < work->batch; row++) {
-        sequence *own = &work->sequences[row];
-        own->chosen.count = 0;
-        GX_TRY(gx_decoder_rewind(work->decoder, row, 0, error));
-        if (gx_decoder_append(work->decoder, row, own->prompt.items, own->prompt.count, error))
-            return GX_INVALID_INPUT;
-    }
-    return GX_OK;
+    for (size_t row = 0; row < work->prompts.batch; row++)
+        work->sequences[row].chosen.count = work->sequences[row].ranked.count = 0;
+    return cli_prompts_set(&work->prompts, work->decoder, error);
 }
 
 static gx_status run_once(decoding *work, gx_error *error) {
     GX_TRY(set_prompts(work, error));
     work->watch = (stopwatch){.started_ms = gx_now_ms()};
     size_t left = work->generation.max_tokens;
-    for (size_t index = 0; index < work->forced.count && left > 1; index++, left--) {
+    for (size_t index = 0; index < work->prompts.forced.count && left > 1; index++, left--) {
         GX_TRY(generate(work, 1, error));
-        GX_TRY(replace_last_tokens(work, work->forced.items[index], error));
+        GX_TRY(replace_last_tokens(work, work->prompts.forced.items[index], error));
     }
     return generate(work, left, error);
 }
 
-static void add_tokens(gx_text *json, const char *key, const token_list *tokens) {
+static void add_tokens(gx_text *json, const char *key, const cli_tokens *tokens) {
     cli_json_open(json, key, '[');
     for (size_t index = 0; index < tokens->count; index++)
         cli_json_count(json, NULL, (uint64_t)tokens->items[index]);
@@ -207,8 +153,8 @@ static void report_tokens(const decoding *work) {
     cli_context *context = work->context;
     add_tokens(&context->json, "tokens", &work->sequences[0].chosen);
     cli_json_open(&context->json, "sequences", '[');
-    for (size_t row = 0; row < work->batch; row++) {
-        const token_list *chosen = &work->sequences[row].chosen;
+    for (size_t row = 0; row < work->prompts.batch; row++) {
+        const cli_tokens *chosen = &work->sequences[row].chosen;
         add_tokens(&context->json, NULL, chosen);
         if (context->options.is_json || work->is_streaming)
             continue;
@@ -217,6 +163,43 @@ static void report_tokens(const decoding *work) {
         putchar('\n');
     }
     cli_json_close(&context->json, ']');
+}
+
+static void report_ranked(cli_context *context, const gx_token *token) {
+    gx_text *json = &context->json;
+    cli_json_open(json, NULL, '{');
+    cli_json_count(json, "id", (uint64_t)token->id);
+    cli_json_real(json, "logprob", token->logprob);
+    cli_json_open(json, "top", '[');
+    for (size_t rank = 0; rank < token->top_count; rank++) {
+        cli_json_open(json, NULL, '{');
+        cli_json_count(json, "id", (uint64_t)token->top_ids[rank]);
+        cli_json_real(json, "logprob", token->top_logprobs[rank]);
+        cli_json_close(json, '}');
+    }
+    cli_json_close(json, ']');
+    cli_json_close(json, '}');
+    if (context->options.is_json)
+        return;
+    printf("sequence %zu chose %" PRId64 " (%.3f) of", token->sequence, token->id,
+           (double)token->logprob);
+    for (size_t rank = 0; rank < token->top_count; rank++)
+        printf(" %" PRId64 " (%.3f)", token->top_ids[rank], (double)token->top_logprobs[rank]);
+    putchar('\n');
+}
+
+static void report_logprobs(const decoding *work) {
+    gx_text *json = &work->context->json;
+    if (work->generation.top_logprobs == 0)
+        return;
+    cli_json_open(json, "logprobs", '[');
+    for (size_t row = 0; row < work->prompts.batch; row++) {
+        cli_json_open(json, NULL, '[');
+        for (size_t index = 0; index < work->sequences[row].ranked.count; index++)
+            report_ranked(work->context, &work->sequences[row].ranked.items[index]);
+        cli_json_close(json, ']');
+    }
+    cli_json_close(json, ']');
 }
 
 static void report_speed(const decoding *work, const gx_plan *plan, double load_ms) {
@@ -283,7 +266,7 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     cli_context *context = work->context;
     const cli_options *options = &context->options;
     gx_status status = GX_OK;
-    work->is_streaming = !options->is_json && work->batch == 1 && options->runs <= 1;
+    work->is_streaming = !options->is_json && work->prompts.batch == 1 && options->runs <= 1;
     cli_progress_begin("compiling and reading the prompt");
     for (size_t run = 0; run == 0 || (run < options->runs && status == GX_OK); run++) {
         status = run_once(work, error);
@@ -311,6 +294,7 @@ static gx_status run_and_report(decoding *work, double load_ms, gx_error *error)
     const gx_plan *plan = NULL;
     GX_TRY(gx_decoder_plan_step(work->decoder, options->has_profile, &plan, error));
     report_tokens(work);
+    report_logprobs(work);
     cli_report_placement(context, plan);
     if (options->has_profile)
         cli_report_steps(context, plan);
@@ -330,13 +314,14 @@ static gx_status plan_for_target(decoding *work, gx_error *error) {
 static gx_status open_and_run(void *argument, gx_error *error) {
     decoding *work = argument;
     const cli_options *options = &work->context->options;
-    GX_TRY(read_prompts(work, error));
+    GX_TRY(cli_prompts_read(work->context, &work->prompts, error));
+    work->sequences = GX_NEW_ARRAY(work->context->arena, sequence, work->prompts.batch);
     gx_load_options load = cli_load_options(options);
     gx_decoder_options wanted = options->decoding.decoder;
     wanted.size = sizeof wanted;
     wanted.load = &load;
     wanted.run = &options->run;
-    wanted.batch = work->batch;
+    wanted.batch = work->prompts.batch;
     double started = gx_now_ms();
     cli_progress_begin("loading");
     gx_status status = gx_decoder_open_for_tools(options->paths.items[0], &wanted, &options->tools,
@@ -345,7 +330,7 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
     work->context->session.executor = gx_decoder_executor(work->decoder);
-    GX_TRY(settle_generation(work, error));
+    GX_TRY(cli_generation_read(work->context, work->decoder, &work->generation, error));
     if (options->tools.target)
         return plan_for_target(work, error);
     return run_and_report(work, gx_now_ms() - started, error);

@@ -23,6 +23,9 @@ typedef GX_ARRAY(const char *) cli_words;
 
 typedef struct cli_decoding {
     cli_words prompts;
+    cli_words sources;
+    cli_words stops;
+    cli_words biases; /* ID=X */
     const char *forced;
     const char *suppressed;
     size_t batch;

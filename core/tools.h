@@ -137,7 +137,7 @@ gx_status gx_decoder_find_model(gx_arena *arena, const char *folder, const char 
 /* For its statistics and steps. */
 gx_executor *gx_decoder_executor(const gx_decoder *decoder);
 
-/* The memory that its keys and values have, spare room included. */
+/* The memory that its keys, values and states have, spare room included. */
 uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder);
 
 bool gx_decoder_is_paged(const gx_decoder *decoder);

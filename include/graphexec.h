@@ -422,6 +422,24 @@ GX_API gx_status gx_decoder_append(gx_decoder *decoder, size_t sequence, const i
 GX_API gx_status gx_decoder_rewind(gx_decoder *decoder, size_t sequence, size_t length,
                                    gx_error *error);
 
+/* Adds tokens that the model is to read as these rows, such as an image's features. It must take
+ * `inputs_embeds`. `embeddings` is [count, width] of any float type. `tokens` are the ids that
+ * stand for them in the sequence; NULL: zeros. Where positions have several axes, `positions` may
+ * give them as integers [axes, count], from 0 for the first of these tokens; later ones go on from
+ * the greatest. Tensors are on the host, and are copied. */
+GX_API gx_status gx_decoder_append_embeddings(gx_decoder *decoder, size_t sequence,
+                                              const int64_t *tokens, const gx_tensor *embeddings,
+                                              const gx_tensor *positions, gx_error *error);
+
+/* What an encoder-decoder model's encoder reads for one sequence; NULL for any other model. */
+GX_API const gx_port *gx_decoder_source(const gx_decoder *decoder);
+
+/* Empties a sequence, and gives it a copy of a host tensor for the encoder: token ids, or features
+ * of any float type. A sequence that is still empty when it generates gets the folder's
+ * `decoder_start_token_id`. */
+GX_API gx_status gx_decoder_set_source(gx_decoder *decoder, size_t sequence,
+                                       const gx_tensor *source, gx_error *error);
+
 /* Makes sequence `to` a copy of `from`. Unless the cache is contiguous, the two share the pages of
  * their common start, and an empty sequence sits out until tokens are appended to it. */
 GX_API gx_status gx_decoder_fork(gx_decoder *decoder, size_t from, size_t to, gx_error *error);
@@ -435,12 +453,24 @@ typedef struct gx_token {
     bool is_end;         /* an end-of-sequence token */
     const float *logits; /* the model's, if asked for; they last for the call */
     size_t logit_count;
+    bool is_stop; /* it completes a stop sequence */
+
+    /* If `top_logprobs` were asked for. They are the model's, before any bias or penalty. */
+    float logprob; /* NaN for a token that was forced */
+    size_t top_count;
+    const int64_t *top_ids; /* the likeliest first; both lists last for the call */
+    const float *top_logprobs;
 } gx_token;
 
 typedef struct gx_token_ids {
     const int64_t *ids;
     size_t count;
 } gx_token_ids;
+
+typedef struct gx_token_bias {
+    int64_t id;
+    float bias; /* is added to its logit; -INFINITY bans it */
+} gx_token_bias;
 
 /* Bits that stand for members of gx_generation. */
 typedef enum gx_setting {
@@ -478,6 +508,20 @@ typedef struct gx_generation {
     size_t min_tokens;             /* or so many new ones */
     gx_token_ids suppressed;       /* are never chosen */
     gx_token_ids suppressed_first; /* are not the first that this call chooses */
+
+    gx_token_ids forced; /* a sequence's token at each of its first positions; -1: it is chosen */
+    size_t top_logprobs; /* how many of the likeliest tokens `on_token` is told of */
+
+    /* A sequence stops once this call's tokens end with one of these, and keeps it. */
+    const gx_token_ids *stops;
+    size_t stop_count;
+
+    const gx_token_bias *biases;
+    size_t bias_count;
+
+    /* Optional. Is called before each token is chosen, with `biases` spread over the `count` tokens
+     * of the vocabulary, and may change them for that choice. False stops. */
+    bool (*on_bias)(void *context, size_t sequence, float *bias, size_t count);
 } gx_generation;
 
 /* Gives each setting that is zero, and not `given`, the value that the model's folder has for it.
@@ -487,7 +531,7 @@ typedef struct gx_generation {
 GX_API gx_status gx_decoder_fill_generation(const gx_decoder *decoder, gx_generation *generation,
                                             gx_error *error);
 
-/* Continues every sequence until it ends or has `max_tokens` more. `on_token` must not change the
+/* Continues every sequence until it ends or has `max_tokens` more. Callbacks must not change the
  * decoder. After any failure the sequences hold the tokens delivered so far, and the decoder can
  * be rewound and used again. */
 GX_API gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generation,

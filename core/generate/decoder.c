@@ -26,8 +26,8 @@ typedef struct opening {
 static gx_status wrap(void *context, gx_error *error) {
     const opening *asked = context;
     gx_decoder *decoder = asked->decoder;
-    return gx_decoder_wrap(decoder->model, &decoder->config, asked->options.batch,
-                           asked->options.context, &decoder->wrapped, error);
+    return gx_decoder_wrap(decoder->model, &decoder->companions, &decoder->config,
+                           asked->options.batch, asked->options.context, &decoder->wrapped, error);
 }
 
 static size_t choose_context(size_t own, size_t asked) {
@@ -45,6 +45,22 @@ static void choose_settings(gx_decoder_config *config, const gx_decoder_options 
         config->settings.generation.max_length = 0;
 }
 
+static gx_status load_models(const opening *asked, gx_error *error) {
+    gx_decoder *decoder = asked->decoder;
+    const gx_decoder_config *config = &decoder->config;
+    gx_companions *companions = &decoder->companions;
+    GX_TRY(gx_model_load(config->model_path, &asked->load, &decoder->model, error));
+    const gx_graph *own = decoder->model->graph;
+    if (config->encoder_path && gx_encoder_is_read(own, config))
+        GX_TRY(
+            gx_model_load(config->encoder_path, &asked->load, &companions->encoder.model, error));
+    if (!config->embedder_path || gx_find_port(own->input_ports, own->input_count,
+                                               config->embeddings_name) == own->input_count)
+        return GX_OK;
+    return gx_model_load(config->embedder_path, &asked->load, &companions->embeddings.embedder,
+                         error);
+}
+
 static gx_status open_parts(void *context, gx_error *error) {
     opening *asked = context;
     gx_decoder *decoder = asked->decoder;
@@ -53,11 +69,10 @@ static gx_status open_parts(void *context, gx_error *error) {
     options->batch = options->batch > 0 ? options->batch : 1;
     options->context = choose_context((size_t)decoder->config.context, options->context);
     choose_settings(&decoder->config, options);
-    const char *path = decoder->config.model_path;
-    GX_TRY(gx_model_load(path, &asked->load, &decoder->model, error));
+    GX_TRY(load_models(asked, error));
     gx_status status = gx_arena_guard(&decoder->model->arena, wrap, asked, error);
     if (status != GX_OK)
-        return gx_error_prefix(error, status, "%s", path);
+        return gx_error_prefix(error, status, "%s", decoder->config.model_path);
 
     options->chunk = options->chunk > 0 ? options->chunk : USUAL_CHUNK;
     if (options->chunk > options->context || decoder->wrapped.continues_by_one)
@@ -68,8 +83,8 @@ static gx_status open_parts(void *context, gx_error *error) {
                             &decoder->kv, error));
     GX_TRY(gx_executor_open_for_tools(decoder->model, options->run, asked->tools,
                                       &decoder->executor, error));
-    decoder->kv->executor = decoder->executor;
-    GX_TRY(decoder->kv->operations->connect(decoder->kv, error));
+    GX_TRY(gx_kv_cache_connect(decoder->kv, decoder->executor, error));
+    GX_TRY(gx_encoder_connect(&decoder->companions.encoder, decoder->kv, error));
     return gx_sampler_open(&decoder->sampler, decoder->kv, error);
 }
 
@@ -91,6 +106,8 @@ gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *
         return gx_fail(error, GX_NO_MEMORY, "out of host memory");
     decoder->allocator = *asked.load.allocator;
     gx_arena_init(&decoder->arena, &decoder->allocator);
+    gx_arena_init(&decoder->companions.encoder.arena, &decoder->allocator);
+    gx_arena_init(&decoder->companions.embeddings.arena, &decoder->allocator);
     asked.decoder = decoder;
     gx_status status = gx_arena_guard(&decoder->arena, open_parts, &asked, error);
     if (status == GX_OK)
@@ -110,9 +127,10 @@ void gx_decoder_close(gx_decoder *decoder) {
         return;
     gx_executor_close(decoder->executor);
     gx_sampler_close(&decoder->sampler);
-    if (decoder->kv)
-        decoder->kv->operations->close(decoder->kv);
+    gx_kv_cache_close(decoder->kv);
     gx_model_free(decoder->model);
+    gx_encoder_close(&decoder->companions.encoder, decoder->kv);
+    gx_embeddings_close(&decoder->companions.embeddings);
     gx_arena_free(&decoder->arena);
     gx_allocator allocator = decoder->allocator;
     gx_release(&allocator, decoder);
@@ -132,9 +150,10 @@ gx_executor *gx_decoder_executor(const gx_decoder *decoder) {
 
 uint64_t gx_decoder_cache_bytes(const gx_decoder *decoder) {
     uint64_t bytes = 0;
-    size_t first = decoder->kv->first_store;
-    for (size_t output = first; output < decoder->model->graph->output_count; output++)
-        bytes += gx_executor_state_bytes(decoder->executor, output);
+    for (size_t output = GX_SAMPLING_OUTPUTS; output < decoder->model->graph->output_count;
+         output++)
+        if (output < decoder->wrapped.first_cache || output >= decoder->kv->first_store)
+            bytes += gx_executor_state_bytes(decoder->executor, output);
     return bytes;
 }
 
@@ -151,23 +170,61 @@ static gx_status check_sequence(const gx_decoder *decoder, size_t sequence, gx_e
     return GX_OK;
 }
 
-/* The model finds an id beyond its table. It would take a negative one from the table's end. */
-gx_status gx_decoder_append(gx_decoder *decoder, size_t sequence, const int64_t *tokens,
-                            size_t count, gx_error *error) {
-    GX_TRY(check_sequence(decoder, sequence, error));
+/* NULL `tokens` are zeros. The model finds an id beyond its table. It would take a negative one
+ * from the table's end. */
+static gx_status append(gx_decoder *decoder, size_t sequence, const int64_t *tokens, size_t count,
+                        gx_error *error) {
     gx_sequence *own = &decoder->kv->sequences[sequence];
-    if (count > 0 && !tokens)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the tokens cannot be NULL");
     if (count > decoder->kv->context - own->count)
         return gx_fail(error, GX_CONTEXT_FULL,
                        "%zu tokens do not fit: the context holds %zu, and sequence %zu has %zu",
                        count, decoder->kv->context, sequence, own->count);
-    for (size_t index = 0; index < count; index++)
+    for (size_t index = 0; tokens && index < count; index++)
         if (tokens[index] < 0 || tokens[index] > INT32_MAX)
             return gx_fail(error, GX_INVALID_INPUT, "%" PRId64 " is no token id", tokens[index]);
-    if (count > 0)
+    if (tokens)
         memmove(own->tokens + own->count, tokens, count * sizeof *tokens);
+    else
+        memset(own->tokens + own->count, 0, count * sizeof *tokens);
     own->count += count;
+    return GX_OK;
+}
+
+gx_status gx_decoder_append(gx_decoder *decoder, size_t sequence, const int64_t *tokens,
+                            size_t count, gx_error *error) {
+    GX_TRY(check_sequence(decoder, sequence, error));
+    if (count > 0 && !tokens)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the tokens cannot be NULL");
+    return append(decoder, sequence, tokens, count, error);
+}
+
+gx_status gx_decoder_append_embeddings(gx_decoder *decoder, size_t sequence, const int64_t *tokens,
+                                       const gx_tensor *embeddings, const gx_tensor *positions,
+                                       gx_error *error) {
+    GX_TRY(check_sequence(decoder, sequence, error));
+    gx_sequence *own = &decoder->kv->sequences[sequence];
+    gx_piece *piece = NULL;
+    GX_TRY(gx_embeddings_make_piece(&decoder->companions.embeddings, decoder->kv, sequence,
+                                    embeddings, positions, &piece, error));
+    piece->earlier = own->pieces;
+    own->pieces = piece;
+    gx_status status = append(decoder, sequence, tokens, piece->count, error);
+    gx_pieces_cut(&decoder->wrapped, &own->pieces, own->count); /* unless they were appended */
+    return status;
+}
+
+const gx_port *gx_decoder_source(const gx_decoder *decoder) {
+    return decoder && decoder->wrapped.has_encoder ? &decoder->companions.encoder.source : NULL;
+}
+
+gx_status gx_decoder_set_source(gx_decoder *decoder, size_t sequence, const gx_tensor *source,
+                                gx_error *error) {
+    GX_TRY(check_sequence(decoder, sequence, error));
+    if (!decoder->wrapped.has_encoder)
+        return gx_fail(error, GX_UNSUPPORTED, "the model has no encoder to read a source");
+    GX_TRY(
+        gx_encoder_set_source(&decoder->companions.encoder, decoder->kv, sequence, source, error));
+    gx_kv_cache_rewind(decoder->kv, sequence, 0);
     return GX_OK;
 }
 
@@ -184,9 +241,15 @@ gx_status gx_decoder_rewind(gx_decoder *decoder, size_t sequence, size_t length,
 gx_status gx_decoder_fork(gx_decoder *decoder, size_t from, size_t to, gx_error *error) {
     GX_TRY(check_sequence(decoder, from, error));
     GX_TRY(check_sequence(decoder, to, error));
-    if (from != to)
-        gx_kv_cache_fork(decoder->kv, from, to);
-    return GX_OK;
+    if (from == to)
+        return GX_OK;
+    if (decoder->wrapped.has_encoder) {
+        const gx_tensor *source = &decoder->companions.encoder.sources[from];
+        if (source->type == GX_NONE)
+            return gx_fail(error, GX_INVALID_INPUT, "sequence %zu has no source to copy", from);
+        GX_TRY(gx_decoder_set_source(decoder, to, source, error));
+    }
+    return gx_kv_cache_fork(decoder->kv, from, to, error);
 }
 
 const int64_t *gx_decoder_tokens(const gx_decoder *decoder, size_t sequence, size_t *count) {

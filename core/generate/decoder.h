@@ -13,6 +13,7 @@ struct gx_decoder {
     gx_arena arena;
     gx_decoder_config config;
     gx_model *model;
+    gx_companions companions;
     gx_kv_model wrapped;
     gx_executor *executor;
     gx_kv_cache *kv;

@@ -1,15 +1,19 @@
 /* The decoder's loop: prefill, and then steps. */
 #include "base/checked.h"
 #include "core/generate/decoder.h"
+#include "core/generate/kv/states.h"
+#include "core/generate/steering.h"
 
 typedef struct generating {
     gx_decoder *decoder;
     gx_kv_cache *kv;
     gx_sampler *sampler;
     gx_generation asked;
+    gx_steering steering;
     gx_chunk step; /* the next one; the first may take the end of the prompts along */
     bool is_stopped;
-    bool needs_tokens; /* the next step's input is not what the last one chose */
+    bool needs_tokens;  /* the next step's input is not what the last one chose */
+    bool needs_prefill; /* the fixed-size states have gone too far */
     bool may_run_ahead;
 } generating;
 
@@ -23,6 +27,7 @@ static gx_status bind_tokens(gx_decoder *decoder, gx_chunk chunk, gx_error *erro
         for (size_t index = start; index < start + chunk.count; index++)
             *fed++ = index < sequence->count ? sequence->tokens[index] : 0;
     }
+    GX_TRY(gx_embeddings_bind(&decoder->companions.embeddings, kv, chunk, error));
     return gx_bind_matrix(decoder->executor, GX_DECODER_TOKENS, GX_I64, chunk.end - chunk.first,
                           chunk.count, decoder->fed, error);
 }
@@ -36,26 +41,39 @@ static gx_status check_cancelled(const gx_decoder *decoder, gx_error *error) {
 static gx_status advance(gx_decoder *decoder, gx_chunk chunk, gx_error *error) {
     gx_kv_cache *kv = decoder->kv;
     GX_TRY(check_cancelled(decoder, error));
+    GX_TRY(gx_encoder_want(&decoder->companions.encoder, kv, error));
     gx_status status = gx_executor_run(decoder->executor, error);
     if (status == GX_OK) {
         kv->length += chunk.count;
         gx_kv_cache_commit(kv, chunk, kv->length);
-    } else if (status != GX_FAULT) {
-        gx_kv_cache_forget(kv, 0);
+        return gx_states_note_run(kv, chunk, error);
     }
+    if (status != GX_FAULT)
+        gx_kv_cache_forget(kv, 0);
     return status;
+}
+
+/* The encoder's run needs all inputs bound, so it waits for the first chunk. */
+static gx_status encode(gx_decoder *decoder, gx_chunk chunk, gx_error *error) {
+    gx_encoder *encoder = &decoder->companions.encoder;
+    if (!encoder->model || encoder->is_current)
+        return GX_OK;
+    GX_TRY(bind_tokens(decoder, chunk, error));
+    return gx_encoder_run(encoder, decoder->kv, error);
 }
 
 /* Caches all that the first step does not read. */
 static gx_status prefill(generating *work, gx_error *error) {
     gx_kv_cache *kv = work->kv;
+    work->needs_prefill = false;
     gx_kv_cache_review(kv, work->asked.max_tokens);
     GX_TRY(kv->operations->begin_prefill(kv, error));
-    GX_TRY(gx_sampler_want(work->sampler, false, false, error));
+    GX_TRY(gx_sampler_want(work->sampler, false, error));
     for (;;) {
         gx_chunk chunk = {0};
         GX_TRY(kv->operations->prepare_chunk(kv, &chunk, error));
         GX_TRY(gx_kv_cache_bind_rows(kv, chunk, error));
+        GX_TRY(encode(work->decoder, chunk, error));
         if (chunk.is_step) {
             work->step = chunk;
             return gx_sampler_line_up(work->sampler, error);
@@ -71,30 +89,32 @@ static gx_token_ids end_tokens_of(const gx_decoder *decoder) {
     return (gx_token_ids){decoder->config.end_tokens.items, decoder->config.end_tokens.count};
 }
 
-static void deliver(generating *work, gx_token token) {
+static gx_status deliver(generating *work, gx_token token, gx_error *error) {
+    int64_t chosen = token.id;
+    GX_TRY(gx_steering_settle(&work->steering, &token, error));
+    work->needs_tokens |= token.id != chosen;
     gx_sequence *sequence = &work->kv->sequences[token.sequence];
     gx_token_ids ends = end_tokens_of(work->decoder);
     for (size_t index = 0; index < ends.count; index++)
         token.is_end |= ends.ids[index] == token.id;
     sequence->tokens[sequence->count++] = token.id;
-    if (token.is_end && !work->asked.ignores_end)
+    if (token.is_stop || (token.is_end && !work->asked.ignores_end))
         sequence->goal = sequence->count;
     if (work->asked.on_token && !work->asked.on_token(work->asked.context, &token))
         work->is_stopped = true;
+    return GX_OK;
 }
 
-/* `logits` has no data unless they are wanted. */
-static void deliver_step(generating *work, const int64_t *chosen, const gx_tensor *logits) {
-    size_t vocabulary = logits->data ? (size_t)logits->shape[1] : 0;
-    work->needs_tokens = false;
+static gx_status deliver_step(generating *work, const gx_sampled *sampled, gx_error *error) {
+    work->needs_tokens = work->decoder->companions.embeddings.must_rebind;
     for (size_t row = 0; row < work->kv->batch && !work->is_stopped; row++) {
         const gx_sequence *sequence = &work->kv->sequences[row];
-        const float *own = logits->data ? (const float *)logits->data + row * vocabulary : NULL;
         if (sequence->cached < sequence->count && !sequence->is_idle)
             work->needs_tokens = true;
         else if (sequence->count < sequence->goal)
-            deliver(work, (gx_token){row, chosen[row], false, own, vocabulary});
+            GX_TRY(deliver(work, gx_sampled_token(sampled, row), error));
     }
+    return GX_OK;
 }
 
 /* The length of the cache after the next step. */
@@ -103,20 +123,18 @@ static size_t next_length(const generating *work) {
 }
 
 static gx_status step(generating *work, gx_error *error) {
-    gx_executor *executor = work->decoder->executor;
-    gx_tensor chosen = {0};
-    gx_tensor logits = {0};
+    gx_sampled sampled;
     GX_TRY(gx_sampler_prepare_step(work->sampler, next_length(work) - 1, error));
     GX_TRY(work->kv->operations->prepare_step(work->kv, error));
     if (work->needs_tokens)
         GX_TRY(bind_tokens(work->decoder, work->step, error));
+    GX_TRY(gx_steering_ask(&work->steering, next_length(work), &work->is_stopped, error));
+    if (work->is_stopped)
+        return GX_OK;
     GX_TRY(advance(work->decoder, work->step, error));
     work->step.count = 1;
-    GX_TRY(gx_executor_output(executor, work->sampler->output, GX_MEMORY_HOST, &chosen, error));
-    if (work->asked.wants_logits)
-        GX_TRY(gx_executor_output(executor, GX_OUTPUT_LOGITS, GX_MEMORY_HOST, &logits, error));
-    deliver_step(work, chosen.data, &logits);
-    return GX_OK;
+    GX_TRY(gx_sampler_read(work->sampler, &sampled, error));
+    return deliver_step(work, &sampled, error);
 }
 
 /* Whether a sequence will want another token when `under_way` more steps have been delivered. */
@@ -151,19 +169,21 @@ static bool can_start_early(const generating *work, size_t under_way) {
 static gx_status overlap_steps(generating *work, size_t *delivered, gx_error *error) {
     gx_decoder *decoder = work->decoder;
     gx_kv_cache *kv = work->kv;
+    GX_TRY(gx_encoder_want(&decoder->companions.encoder, kv, error));
     while (wants_more(work, 0) && !decoder->is_cancelled) {
         size_t under_way = kv->length - *delivered;
         if (can_start_early(work, under_way)) {
             GX_TRY(gx_sampler_prepare_step(work->sampler, kv->length, error));
             GX_TRY(gx_executor_run_ahead(decoder->executor, work->sampler->output, error));
             kv->length++;
+            GX_TRY(gx_states_note_run(kv, work->step, error));
             continue;
         }
         if (under_way == 0)
             break;
         GX_TRY(gx_executor_collect(decoder->executor, decoder->fed, error));
         gx_kv_cache_commit(kv, work->step, ++*delivered);
-        deliver_step(work, decoder->fed, &(gx_tensor){0});
+        GX_TRY(deliver_step(work, &(gx_sampled){.chosen.data = decoder->fed}, error));
     }
     return GX_OK;
 }
@@ -183,6 +203,7 @@ static gx_status run_ahead(generating *work, gx_error *error) {
     if (status == GX_OK)
         return GX_OK;
     work->may_run_ahead = false;
+    work->needs_prefill = kv->model->states.count > 0;
     GX_TRY(kv->operations->truncate(kv, delivered, error));
     return gx_sampler_line_up(work->sampler, error);
 }
@@ -201,11 +222,10 @@ static gx_status run_steps(generating *work, gx_error *error) {
     gx_decoder *decoder = work->decoder;
     size_t output = work->sampler->output;
     const char *source = gx_model_output(decoder->model, output)->name;
-    GX_TRY(gx_sampler_want(work->sampler, true, work->asked.wants_logits, error));
+    GX_TRY(gx_sampler_want(work->sampler, true, error));
     GX_TRY(gx_executor_feed_back(decoder->executor, source, GX_DECODER_TOKENS, error));
     work->needs_tokens = true;
-    work->may_run_ahead = !work->asked.wants_logits;
-    while (wants_more(work, 0) && !is_stale(work, 0)) {
+    while (wants_more(work, 0) && !is_stale(work, 0) && !work->needs_prefill) {
         GX_TRY(check_cancelled(decoder, error));
         if (is_full(work) && can_close_gaps(work))
             break;
@@ -213,6 +233,7 @@ static gx_status run_steps(generating *work, gx_error *error) {
             return gx_fail(error, GX_CONTEXT_FULL, "the context of %zu tokens is full",
                            work->kv->context);
         bool overlaps = work->may_run_ahead && !work->needs_tokens &&
+                        !gx_steering_is_pending(&work->steering) &&
                         gx_executor_can_run_ahead(decoder->executor, output);
         GX_TRY(overlaps ? run_ahead(work, error) : step(work, error));
     }
@@ -220,6 +241,7 @@ static gx_status run_steps(generating *work, gx_error *error) {
 }
 
 static gx_status prefill_and_step(generating *work, gx_error *error) {
+    work->may_run_ahead = !work->sampler->wants_logits && !work->sampler->wants_logprobs;
     do {
         GX_TRY(prefill(work, error));
         GX_TRY(run_steps(work, error));
@@ -244,6 +266,15 @@ static gx_status set_goals(const generating *work, gx_error *error) {
     return GX_OK;
 }
 
+static gx_status begin_call(gx_decoder *decoder, const gx_generation *asked, bool is_for_plan,
+                            gx_steering *steering, gx_error *error) {
+    gx_sampler *sampler = &decoder->sampler;
+    GX_TRY(gx_encoder_begin(&decoder->companions.encoder, decoder->kv, &decoder->config,
+                            is_for_plan, error));
+    GX_TRY(gx_sampler_begin(sampler, asked, end_tokens_of(decoder), error));
+    return gx_steering_begin(steering, &sampler->arena, decoder->kv, asked, error);
+}
+
 gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generation,
                               gx_error *error) {
     if (!decoder)
@@ -251,15 +282,20 @@ gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generati
     generating work = {decoder, decoder->kv, &decoder->sampler};
     decoder->is_cancelled = false;
     GX_TRY(gx_options_copy(&work.asked, sizeof work.asked, generation, error));
-    GX_TRY(gx_sampler_begin(work.sampler, &work.asked, end_tokens_of(decoder), error));
+    GX_TRY(begin_call(decoder, &work.asked, false, &work.steering, error));
     GX_TRY(set_goals(&work, error));
-    return work.kv->operations->finish(work.kv, prefill_and_step(&work, error), error);
+    GX_TRY(gx_embeddings_check(&decoder->companions.embeddings, work.kv, error));
+    gx_status status = prefill_and_step(&work, error);
+    if (status != GX_OK && work.kv->length == 0) /* what lost the cache may have lost these too */
+        decoder->companions.encoder.is_current = false;
+    return work.kv->operations->finish(work.kv, status, error);
 }
 
 /* ---- Plans ---- */
 
 gx_status gx_decoder_plan_step(gx_decoder *decoder, bool is_profiled, const gx_plan **out,
                                gx_error *error) {
+    GX_TRY(gx_encoder_want(&decoder->companions.encoder, decoder->kv, error));
     if (is_profiled) {
         gx_kv_cache_forget(decoder->kv, 0);
         GX_TRY(gx_executor_profile(decoder->executor, error));
@@ -271,18 +307,21 @@ static gx_status bind_afresh(gx_decoder *decoder, const gx_generation *generatio
                              gx_error *error) {
     gx_kv_cache *kv = decoder->kv;
     gx_chunk chunk = {0};
+    gx_steering steering;
+    GX_TRY(begin_call(decoder, generation, true, &steering, error));
     for (size_t row = 0; row < kv->batch; row++)
         kv->sequences[row].goal = kv->sequences[row].count + 1;
     gx_kv_cache_forget(kv, 0);
     gx_kv_cache_review(kv, generation->max_tokens);
-    GX_TRY(gx_sampler_begin(&decoder->sampler, generation, end_tokens_of(decoder), error));
     GX_TRY(kv->operations->prepare_plan(kv, is_prefill, &chunk, error));
     GX_TRY(gx_kv_cache_bind_rows(kv, chunk, error));
     GX_TRY(bind_tokens(decoder, chunk, error));
     if (chunk.is_step)
         GX_TRY(gx_sampler_line_up(&decoder->sampler, error));
+    GX_TRY(gx_encoder_want(&decoder->companions.encoder, kv, error));
     gx_kv_cache_forget(kv, 0);
-    return gx_sampler_want(&decoder->sampler, chunk.is_step, false, error);
+    decoder->sampler.wants_logits = false;
+    return gx_sampler_want(&decoder->sampler, chunk.is_step, error);
 }
 
 gx_status gx_decoder_plan_afresh(gx_decoder *decoder, const gx_generation *generation,

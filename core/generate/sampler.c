@@ -121,7 +121,9 @@ static gx_status bind_settings(gx_sampler *sampler, gx_error *error) {
         {GX_SAMPLING_NGRAM_MARK, {GX_I32, .data = &sampler->ngram_mark}},
         {GX_SAMPLING_BANNED, {GX_I32, .rank = 2, bans, sampler->banned}},
         {GX_SAMPLING_BANNED_BELOW, {GX_I32, .rank = 2, bans, sampler->banned_below}},
-        {GX_SAMPLING_HISTORY, {GX_I32, .rank = 2, empty}}};
+        {GX_SAMPLING_HISTORY, {GX_I32, .rank = 2, empty}},
+        {GX_SAMPLING_BIAS, {GX_F32, .data = &sampler->no_bias}},
+        {GX_SAMPLING_TOP_COUNT, {GX_I64, .rank = 1, &one, &sampler->top_count}}};
     for (size_t index = 0; index < GX_COUNT(inputs); index++)
         GX_TRY(
             gx_executor_set_input(kv->executor, inputs[index].name, &inputs[index].tensor, error));
@@ -140,17 +142,24 @@ gx_status gx_sampler_begin(gx_sampler *sampler, const gx_generation *asked, gx_t
     sampler->ngram_mark = bans_ngrams ? GX_MARK_BANNED : GX_MARK_SEEN;
     sampler->penalty = asked->repetition_penalty > 0 ? (float)asked->repetition_penalty : 1;
     bool penalizes = sampler->penalty != 1 || bans_ngrams || sampler->ban_count > 0;
-    sampler->output = (penalizes ? GX_OUTPUT_PENALIZED : GX_OUTPUT_PLAIN) + choose(sampler, asked);
+    size_t unbiased = penalizes ? GX_OUTPUT_PENALIZED : GX_OUTPUT_PLAIN;
+    bool is_biased = asked->bias_count > 0 || asked->on_bias;
+    sampler->output = (is_biased ? GX_OUTPUT_BIASED : unbiased) + choose(sampler, asked);
+    sampler->wants_logits = asked->wants_logits;
+    sampler->wants_logprobs = asked->top_logprobs > 0;
+    sampler->top_count = (int64_t)gx_size_min(asked->top_logprobs, INT32_MAX);
     bool is_seeded = asked->seed != 0 || (asked->given & GX_SETTING_SEED);
     sampler->seed = is_seeded ? asked->seed : gx_system_entropy();
     return bind_settings(sampler, error);
 }
 
-gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, bool wants_logits,
-                          gx_error *error) {
+gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, gx_error *error) {
     for (size_t output = 0; output < GX_SAMPLING_OUTPUTS; output++) {
+        bool is_logprob = output == GX_OUTPUT_TOP_IDS || output == GX_OUTPUT_TOP_LOGPROBS ||
+                          output == GX_OUTPUT_LOGPROB + sampler->output;
         bool is_wanted = output == sampler->output ||
-                         (output == GX_OUTPUT_LOGITS && wants_logits) ||
+                         (output == GX_OUTPUT_LOGITS && sampler->wants_logits) ||
+                         (is_logprob && sampler->wants_logprobs) ||
                          (output == GX_OUTPUT_HISTORY && is_penalized(sampler));
         GX_TRY(gx_executor_want_output(sampler->kv->executor, output, is_step && is_wanted, error));
     }
@@ -194,6 +203,39 @@ static void make_draws(gx_sampler *sampler, size_t column) {
         draws[row] = (float)(bits.low >> 41) * 0x1p-23F;
         draws[kv->batch + row] = (float)(bits.low & 0x7fffff) * 0x1p-23F;
     }
+}
+
+gx_status gx_sampler_read(const gx_sampler *sampler, gx_sampled *out, gx_error *error) {
+    const struct {
+        bool is_wanted;
+        size_t output;
+        gx_tensor *tensor;
+    } results[] = {{true, sampler->output, &out->chosen},
+                   {sampler->wants_logits, GX_OUTPUT_LOGITS, &out->logits},
+                   {sampler->wants_logprobs, GX_OUTPUT_LOGPROB + sampler->output, &out->logprobs},
+                   {sampler->wants_logprobs, GX_OUTPUT_TOP_IDS, &out->top_ids},
+                   {sampler->wants_logprobs, GX_OUTPUT_TOP_LOGPROBS, &out->top_logprobs}};
+    *out = (gx_sampled){0};
+    for (size_t index = 0; index < GX_COUNT(results); index++)
+        if (results[index].is_wanted)
+            GX_TRY(gx_executor_output(sampler->kv->executor, results[index].output, GX_MEMORY_HOST,
+                                      results[index].tensor, error));
+    return GX_OK;
+}
+
+gx_token gx_sampled_token(const gx_sampled *sampled, size_t row) {
+    gx_token token = {row, ((const int64_t *)sampled->chosen.data)[row]};
+    if (sampled->logits.data) {
+        token.logit_count = (size_t)sampled->logits.shape[1];
+        token.logits = (const float *)sampled->logits.data + row * token.logit_count;
+    }
+    if (sampled->logprobs.data) {
+        token.logprob = ((const float *)sampled->logprobs.data)[row];
+        token.top_count = (size_t)sampled->top_ids.shape[1];
+        token.top_ids = (const int64_t *)sampled->top_ids.data + row * token.top_count;
+        token.top_logprobs = (const float *)sampled->top_logprobs.data + row * token.top_count;
+    }
+    return token;
 }
 
 gx_status gx_sampler_prepare_step(gx_sampler *sampler, size_t column, gx_error *error) {

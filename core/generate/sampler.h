@@ -9,6 +9,8 @@ typedef struct gx_sampler {
     const gx_kv_cache *kv;
     gx_arena arena; /* of one call */
     size_t output;  /* that holds the chosen tokens */
+    bool wants_logits;
+    bool wants_logprobs;
     uint64_t seed;
     size_t draws_end; /* the column up to which the device has draws */
 
@@ -24,6 +26,8 @@ typedef struct gx_sampler {
     size_t ban_count;
     int32_t *banned;
     int32_t *banned_below;
+    int64_t top_count;
+    float no_bias;
 } gx_sampler;
 
 /* The cache has its executor, and a guarded arena. */
@@ -35,8 +39,7 @@ gx_status gx_sampler_begin(gx_sampler *sampler, const gx_generation *asked, gx_t
                            gx_error *error);
 
 /* Leaves only the outputs that a chunk of a prompt needs, or those of a step. */
-gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, bool wants_logits,
-                          gx_error *error);
+gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, gx_error *error);
 
 /* Gives the device the tokens that the cache holds. Call it whenever the length or the gaps have
  * changed other than by a step. */
@@ -44,5 +47,17 @@ gx_status gx_sampler_line_up(gx_sampler *sampler, gx_error *error);
 
 /* Before a step whose last token is in this column. Most steps upload nothing. */
 gx_status gx_sampler_prepare_step(gx_sampler *sampler, size_t column, gx_error *error);
+
+/* A step's results on the host. Those that are not wanted have no data. */
+typedef struct gx_sampled {
+    gx_tensor chosen;
+    gx_tensor logits;
+    gx_tensor logprobs;
+    gx_tensor top_ids;
+    gx_tensor top_logprobs;
+} gx_sampled;
+
+gx_status gx_sampler_read(const gx_sampler *sampler, gx_sampled *out, gx_error *error);
+gx_token gx_sampled_token(const gx_sampled *sampled, size_t row);
 
 #endif

@@ -55,6 +55,8 @@ static void write_inputs(gx_writer *graph, int64_t batch) {
     gx_write_shaped_input(graph, GX_SAMPLING_BANNED_BELOW, GX_I32, 2, list, bans);
     gx_write_shaped_input(graph, GX_SAMPLING_HISTORY, GX_I32, 2, list,
                           (const char *[]){"", "gx.past"});
+    gx_write_input(graph, GX_SAMPLING_BIAS, GX_F32);
+    gx_write_input(graph, GX_SAMPLING_TOP_COUNT, GX_I64);
 }
 
 /* Top-p sums each of its levels over *spans* of several parts, if that still leaves enough. */
@@ -139,16 +141,16 @@ static void write_marks(gx_writer *graph) {
                      (gx_attribute){"reduction", GX_ATTRIBUTE_STRINGS, 1, .strings = &greatest});
 }
 
-static void write_penalized(gx_writer *graph) {
-    write_marks(graph);
-    gx_write_node(graph, "is_negative", "Less", "logits 0.0");
-    gx_write_node(graph, "stretched", "Mul", "logits " GX_SAMPLING_PENALTY);
-    gx_write_node(graph, "shrunk", "Div", "logits " GX_SAMPLING_PENALTY);
+static void write_penalized(gx_writer *graph, const char *output, const char *scores) {
+    gx_writer_alias(graph, "own_scores", scores);
+    gx_write_node(graph, "is_negative", "Less", "own_scores 0.0");
+    gx_write_node(graph, "stretched", "Mul", "own_scores " GX_SAMPLING_PENALTY);
+    gx_write_node(graph, "shrunk", "Div", "own_scores " GX_SAMPLING_PENALTY);
     gx_write_node(graph, "lowered", "Where", "is_negative stretched shrunk");
     gx_write_node(graph, "is_seen", "Equal", "marks seen");
     gx_write_node(graph, "is_banned", "Equal", "marks banned");
-    gx_write_node(graph, "penalized", "Where", "is_seen lowered logits");
-    gx_write_node(graph, "penalized", "Where", "is_banned -inf penalized");
+    gx_write_node(graph, "penalized", "Where", "is_seen lowered own_scores");
+    gx_write_node(graph, output, "Where", "is_banned -inf penalized");
 }
 
 /* ---- Choosing. Each reads "scores", and names its result "chosen". ---- */
@@ -223,8 +225,8 @@ static void write_top_k(gx_writer *graph) {
     write_on_rows(graph, "chosen", "GatherElements", "top_tokens rank");
 }
 
-/* The odds of the whole vocabulary, as [batch, parts, PART]. */
-static void write_odds_in_parts(gx_writer *graph) {
+/* The "scores" as "parts", [batch, parts, PART], and the "best" of them. */
+static void write_parts(gx_writer *graph) {
     gx_write_constant(graph, "[0,0,0]", 1, 3, (int64_t[]){0, 0, 0});
     gx_write_node(graph, "[padded]", "Add", "[vocabulary] span_less_one");
     gx_write_node(graph, "[padded]", "Div", "[padded] span_length");
@@ -236,7 +238,6 @@ static void write_odds_in_parts(gx_writer *graph) {
     gx_write_node(graph, "parts", "Reshape", "parts [batch,parts,part]");
     gx_write_node(graph, "bests", "ReduceMax", "parts [2]");
     gx_write_node(graph, "best", "ReduceMax", "bests [1]");
-    write_odds(graph, "parts");
 }
 
 /* Draws a part, and then a place in it, among the tokens that are "is_allowed". */
@@ -316,7 +317,8 @@ static void write_choices(gx_writer *graph, const char *scores, const char *raw,
     write_greedy(graph, batch, vocabulary);
     write_choice(graph, scores, "greedy");
     gx_writer_alias(graph, "scores", scores);
-    write_odds_in_parts(graph);
+    write_parts(graph);
+    write_odds(graph, "parts");
     gx_writer_alias(graph, "is_allowed", "is_likely");
     write_draw_in_parts(graph);
     write_choice(graph, scores, "any");
@@ -326,14 +328,48 @@ static void write_choices(gx_writer *graph, const char *scores, const char *raw,
     write_choice(graph, scores, "top_k");
 }
 
+/* logprobs = logits - log(sum(exp(logits))), of the likeliest tokens and of each choice. The
+ * outputs from `first` on are the choices. */
+static void write_logprobs(gx_writer *graph, size_t first) {
+    gx_writer_alias(graph, "scores", "logits");
+    write_parts(graph);
+    gx_write_node(graph, "log_odds", "Sub", "parts best");
+    gx_write_node(graph, "odds", "Exp", "log_odds");
+    write_reduction(graph, "shares", "ReduceSum", "odds [2]");
+    gx_write_node(graph, "whole", "ReduceSum", "shares [1]");
+    gx_write_node(graph, "log_whole", "Log", "whole");
+    gx_write_node(graph, "best", "Squeeze", "best [2]");
+    gx_write_node(graph, "log_whole", "Add", "log_whole best");
+
+    gx_write_node(graph, "k", "Min", "[vocabulary] " GX_SAMPLING_TOP_COUNT);
+    gx_write_node(graph, "top_scores top_ids", "TopK", "logits k");
+    gx_write_node(graph, "top_logprobs", "Sub", "top_scores log_whole");
+    gx_write_output(graph, "top_ids", GX_I64);
+    gx_write_output(graph, "top_logprobs", GX_F32);
+    for (size_t choice = 0; choice < GX_OUTPUT_LOGITS; choice++) {
+        const char *name = gx_arena_printf(graph->arena, "logprob%zu", choice);
+        gx_writer_name(graph, "chosen", graph->outputs.items[first + choice]);
+        write_on_rows(graph, "logit", "GatherElements", "logits chosen");
+        gx_write_node(graph, name, "Sub", "logit log_whole");
+        gx_write_output(graph, name, GX_F32);
+    }
+}
+
 void gx_write_sampling(gx_writer *graph, int64_t batch, int64_t vocabulary) {
+    size_t first = graph->outputs.count;
     gx_write_cast(graph, "logits", "rows", GX_F32);
     write_inputs(graph, batch);
     write_shared_values(graph, batch);
     write_spans(graph, batch, vocabulary);
     write_choices(graph, "logits", "rows", batch, vocabulary);
-    write_penalized(graph);
+    write_marks(graph);
+    write_penalized(graph, "penalized", "logits");
     write_choices(graph, "penalized", "penalized", batch, vocabulary);
+    gx_write_node(graph, "bias", "Reshape", GX_SAMPLING_BIAS " logits_shape");
+    gx_write_node(graph, "biased", "Add", "logits bias");
+    write_penalized(graph, "biased", "biased");
+    write_choices(graph, "biased", "biased", batch, vocabulary);
     gx_write_output(graph, "logits", GX_F32);
     gx_write_output(graph, "next_history", GX_I32);
+    write_logprobs(graph, first);
 }

@@ -16,7 +16,9 @@
 #define GX_SAMPLING_NGRAM_MARK "gx.ngram_mark"     /* int32: the gx_mark of a repeat's last token */
 #define GX_SAMPLING_BANNED "gx.banned"             /* int32 [batch, bans]: token ids */
 #define GX_SAMPLING_BANNED_BELOW "gx.banned_below" /* the same: the length at which a ban ends */
-#define GX_SAMPLING_HISTORY "gx.history" /* int32 [batch, past]: a state; -1 in the gaps */
+#define GX_SAMPLING_HISTORY "gx.history"     /* int32 [batch, past]: a state; -1 in the gaps */
+#define GX_SAMPLING_BIAS "gx.bias"           /* [batch * vocabulary], where it is read */
+#define GX_SAMPLING_TOP_COUNT "gx.top_count" /* int64 [1]: of the log-probabilities */
 
 enum {
     GX_DRAW_ROWS = 256, /* a step reads the row of its last token's column, modulo this */
@@ -42,9 +44,13 @@ typedef enum gx_choice {
 enum {
     GX_OUTPUT_PLAIN = 0,               /* plus a gx_choice */
     GX_OUTPUT_PENALIZED = GX_CHOICES,  /* the same, after penalties and bans */
-    GX_OUTPUT_LOGITS = 2 * GX_CHOICES, /* float32 [batch, vocabulary] */
+    GX_OUTPUT_BIASED = 2 * GX_CHOICES, /* and with a bias before those */
+    GX_OUTPUT_LOGITS = 3 * GX_CHOICES, /* float32 [batch, vocabulary] */
     GX_OUTPUT_HISTORY,
-    GX_SAMPLING_OUTPUTS
+    GX_OUTPUT_TOP_IDS,      /* int64 [batch, top count] */
+    GX_OUTPUT_TOP_LOGPROBS, /* float32, of the same shape */
+    GX_OUTPUT_LOGPROB,      /* plus the output that chooses: float32 [batch, 1] */
+    GX_SAMPLING_OUTPUTS = GX_OUTPUT_LOGPROB + GX_OUTPUT_LOGITS
 };
 
 /* Reads the values "rows", the logits as [batch, vocabulary]; "rows_shape", which is [batch, -1];

@@ -59,6 +59,36 @@ static gx_token_ids read_tokens(reader *work, const char *name) {
     return (gx_token_ids){ids.items, ids.count};
 }
 
+/* False for a position or a token that is not valid. No token leaves the choice to the model. */
+static bool force(gx_arena *arena, gx_token_list *forced, int64_t position, json_object *token) {
+    enum {
+        FURTHEST = 4096
+    };
+    int64_t id = gx_json_count(token);
+    if (position < 0 || position > FURTHEST || id < 0 || id > INT32_MAX)
+        return position >= 0 && !token;
+    while (forced->count <= (size_t)position)
+        GX_PUSH(arena, *forced, -1);
+    forced->items[position] = id;
+    return true;
+}
+
+static gx_token_ids read_forced(reader *work) {
+    gx_token_list forced = {0};
+    if (!force(work->arena, &forced, 1, find(work, "forced_bos_token_id")))
+        refuse(work, GX_INVALID_MODEL, "forced_bos_token_id", "must be a token id");
+    json_object *pairs = find(work, "forced_decoder_ids");
+    for (size_t index = 0; index < gx_json_length(pairs); index++) {
+        json_object *pair = gx_json_item(pairs, index);
+        if (gx_json_length(pair) != 2 ||
+            !force(work->arena, &forced, gx_json_count(gx_json_item(pair, 0)),
+                   gx_json_item(pair, 1)))
+            refuse(work, GX_INVALID_MODEL, "forced_decoder_ids",
+                   "must be pairs of a position and a token id");
+    }
+    return (gx_token_ids){forced.items, forced.count};
+}
+
 static bool read_sampling(reader *work) {
     json_object *value = find(work, "do_sample");
     if (value && isnan(gx_json_number(value)))
@@ -87,9 +117,7 @@ static void refuse_unsupported(reader *work) {
                        {"sequence_bias", NAN},
                        {"force_words_ids", NAN},
                        {"constraints", NAN},
-                       {"forced_bos_token_id", NAN},
                        {"forced_eos_token_id", NAN},
-                       {"forced_decoder_ids", NAN},
                        {"stop_strings", NAN},
                        {"max_time", NAN},
                        {"token_healing", 0},
@@ -133,6 +161,7 @@ void gx_settings_read(gx_arena *arena, const gx_settings_source *sources, size_t
         read_count(&work, "no_repeat_ngram_size", GX_SETTING_NO_REPEAT_NGRAM_SIZE);
     own->suppressed = read_tokens(&work, "suppress_tokens");
     own->suppressed_first = read_tokens(&work, "begin_suppress_tokens");
+    own->forced = read_forced(&work);
     read_lengths(&work, own);
     if (gx_json_number(find(&work, "random_seed")) != -1)
         own->seed = read_count(&work, "random_seed", GX_SETTING_SEED);
@@ -186,5 +215,7 @@ gx_status gx_settings_fill(const gx_settings *settings, gx_generation *asked, gx
         asked->suppressed = own->suppressed;
         asked->suppressed_first = own->suppressed_first;
     }
+    if (asked->forced.count == 0)
+        asked->forced = own->forced;
     return GX_OK;
 }

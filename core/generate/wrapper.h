@@ -3,12 +3,19 @@
 #ifndef GX_CORE_GENERATE_WRAPPER_H
 #define GX_CORE_GENERATE_WRAPPER_H
 
-#include "core/generate/config.h"
-#include "core/generate/kv/model.h"
+#include "core/generate/embeddings.h"
+#include "core/generate/encoder.h"
+
+/* What joins the model's graph. Their models, if any, are loaded. */
+typedef struct gx_companions {
+    gx_encoder encoder;
+    gx_embeddings embeddings;
+} gx_companions;
 
 /* Changes a model that nobody else has seen. Its arena is guarded. Its outputs become those of
- * sampling_graph.h, and then the caches. */
-gx_status gx_decoder_wrap(gx_model *model, const gx_decoder_config *config, size_t batch,
-                          size_t context, gx_kv_model *out, gx_error *error);
+ * sampling_graph.h, then the fixed-size states and the encoder's results, and then the caches. */
+gx_status gx_decoder_wrap(gx_model *model, gx_companions *companions,
+                          const gx_decoder_config *config, size_t batch, size_t context,
+                          gx_kv_model *out, gx_error *error);
 
 #endif

@@ -3,13 +3,13 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _native, _providers
+from . import _native, _providers, _tensor
 from ._errors import InvalidArgument
 from ._locks import Lock
 from ._options import Path, SessionOptions, not_negative
@@ -23,6 +23,12 @@ class Token:
     is_end: bool
     logits: NDArray[np.float32] | None
     """The model's, before any penalty, if they were asked for."""
+    is_stop: bool = False
+    """Whether it completes a stop sequence."""
+    logprob: float | None = None
+    """The model's, if `top_logprobs` were asked for; NaN for a token that the folder forces."""
+    top_logprobs: dict[int, float] | None = None
+    """By token id, the likeliest first."""
 
 
 def _ids(name: str, tokens: ArrayLike) -> NDArray[np.int64]:
@@ -33,7 +39,25 @@ def _ids(name: str, tokens: ArrayLike) -> NDArray[np.int64]:
 
 
 def _count(name: str, value: int | None) -> int | None:
-    return None if value is None else not_negative(name, value)
+    return None if value is None else not_negative(name, operator.index(value))
+
+
+def _dense_bias(given: ArrayLike | None, count: int) -> bytes | None:
+    """A tokenizer may know fewer tokens than the model has logits. A mask bans the others."""
+    if given is None:
+        return None
+    array = np.asarray(given)
+    is_mask = array.dtype == bool
+    if array.ndim != 1 or array.size > count or not (is_mask or array.dtype.kind == "f"):
+        raise InvalidArgument(
+            f"a bias must be at most {count} floats or booleans, not {array.dtype} of {array.shape}"
+        )
+    bias = np.full(count, -np.inf if is_mask else 0, np.float32)
+    if is_mask:
+        bias[: array.size][array] = 0
+    else:
+        bias[: array.size] = array
+    return bias.tobytes()
 
 
 class Decoder:
@@ -100,17 +124,58 @@ class Decoder:
     def _checked(self, sequence: int) -> int:
         if not 0 <= sequence < self._batch:
             raise InvalidArgument(f"there is no sequence {sequence}: the batch has {self._batch}")
-        return sequence
+        return operator.index(sequence)
 
     def append(self, tokens: ArrayLike, sequence: int = 0) -> None:
         ids = _ids("tokens", tokens)
         with self._changing():
             _native.append_tokens(self._handle, self._checked(sequence), ids)
 
+    def append_embeddings(
+        self,
+        embeddings: ArrayLike,
+        sequence: int = 0,
+        *,
+        tokens: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+    ) -> None:
+        """Adds tokens that the model reads as these rows, such as an image's features.
+
+        `tokens` are the ids that stand for them, or else zeros. For M-RoPE, `positions` is
+        [axes, count], from 0 for the first of these; later tokens go on from the greatest.
+        """
+        rows = np.asarray(embeddings)
+        ids = None if tokens is None else _ids("tokens", tokens)
+        if ids is not None and ids.shape != rows.shape[-2:-1]:
+            raise InvalidArgument(f"{ids.size} tokens do not fit embeddings of shape {rows.shape}")
+        with self._changing():
+            _native.append_embeddings(
+                self._handle,
+                self._checked(sequence),
+                None if ids is None else _tensor.from_array(ids),
+                _tensor.from_array(rows),
+                None if positions is None else _tensor.from_array(np.asarray(positions)),
+            )
+
+    @property
+    def source_shape(self) -> tuple[int, ...] | None:
+        """What the encoder reads for a sequence, with -1 for an open size; None without one."""
+        return _native.source_shape(self._handle)
+
+    def set_source(self, source: ArrayLike, sequence: int = 0) -> None:
+        """Empties a sequence, and gives it what the encoder is to read: token ids, or features."""
+        tensor = _tensor.from_array(np.asarray(source))
+        with self._changing():
+            _native.set_source(self._handle, self._checked(sequence), tensor)
+
     def rewind(self, length: int = 0, sequence: int = 0) -> None:
         """Keeps only the first `length` tokens, and what is cached of them."""
         with self._changing():
-            _native.rewind(self._handle, self._checked(sequence), not_negative("length", length))
+            _native.rewind(
+                self._handle,
+                self._checked(sequence),
+                not_negative("length", operator.index(length)),
+            )
 
     def fork(self, source: int, target: int) -> None:
         """Makes one sequence a copy of another. In a paged cache they share their common start."""
@@ -135,14 +200,21 @@ class Decoder:
         no_repeat_ngram_size: int | None = None,
         min_length: int | None = None,
         suppress_tokens: ArrayLike | None = None,
+        bias: Mapping[int, float] | Callable[[int], ArrayLike | None] | None = None,
+        stop: Iterable[ArrayLike] = (),
         ignore_end: bool = False,
         logits: bool = False,
+        top_logprobs: int = 0,
         on_token: Callable[[Token], bool | None] | None = None,
     ) -> list[list[int]]:
         """Continues every sequence until it ends or has `max_tokens` more, and gives the new ids.
 
         A setting that is None comes from the model's folder. A `temperature` of 0 is greedy; any
         other samples, as do `top_k`, `top_p` and `min_p`. Only a `seed` makes a draw repeat.
+
+        `bias` is added to the logits, by token id. A function is asked before each token of a
+        sequence, whose number it gets, for floats to add, a boolean mask of what is allowed, or
+        None. A sequence stops once its new tokens end with one of the lists in `stop`.
 
         `on_token` sees each as it is made, and returns False to stop. After an exception the
         sequences hold the tokens delivered so far.
@@ -151,9 +223,24 @@ class Decoder:
         if max_tokens == 0:
             return made
 
-        def deliver(sequence: int, id: int, is_end: bool, row: NDArray[np.float32] | None) -> bool:
+        def deliver(
+            sequence: int,
+            id: int,
+            is_end: bool,
+            row: NDArray[np.float32] | None,
+            is_stop: bool,
+            logprob: float,
+            top_ids: NDArray[np.int64] | None,
+            top: NDArray[np.float32],
+        ) -> bool:
             made[sequence].append(id)
-            answer = on_token(Token(sequence, id, is_end, row)) if on_token else None
+            if not on_token:
+                return True
+            if top_ids is None:
+                answer = on_token(Token(sequence, id, is_end, row, is_stop))
+            else:
+                ranked = dict(zip(top_ids.tolist(), top.tolist(), strict=True))
+                answer = on_token(Token(sequence, id, is_end, row, is_stop, logprob, ranked))
             return answer is None or bool(answer)
 
         settings: dict[str, float | bytes | None] = {
@@ -166,11 +253,25 @@ class Decoder:
             "repetition_penalty": repetition_penalty,
             "no_repeat_ngram_size": _count("no_repeat_ngram_size", no_repeat_ngram_size),
             "min_length": _count("min_length", min_length),
+            "top_logprobs": not_negative("top_logprobs", top_logprobs),
         }
         if suppress_tokens is not None:
             settings["suppress_tokens"] = _ids("suppress_tokens", suppress_tokens).tobytes()
+        stops = [_ids("each stop sequence", ids).tobytes() for ids in stop]
+        on_bias, biases = None, []
+        if isinstance(bias, Mapping):
+            biases = list(bias.items())
+        elif callable(bias):
+
+            def on_bias(sequence: int, count: int) -> bytes | None:
+                return _dense_bias(bias(sequence), count)
+
+        elif bias is not None:
+            raise InvalidArgument("bias must be a dict by token id, or a function")
         with self._changing():
-            _native.generate(self._handle, deliver, settings, ignore_end, logits)
+            _native.generate(
+                self._handle, deliver, on_bias, settings, stops, biases, ignore_end, logits
+            )
         return made
 
     def cancel(self) -> None:

@@ -77,13 +77,26 @@ def open_decoder(
     /,
 ) -> Decoder: ...
 def append_tokens(decoder: Decoder, sequence: int, ids: NDArray[np.int64], /) -> None: ...
+def append_embeddings(
+    decoder: Decoder,
+    sequence: int,
+    ids: Tensor | None,
+    embeddings: Tensor,
+    positions: Tensor | None,
+    /,
+) -> None: ...
+def set_source(decoder: Decoder, sequence: int, source: Tensor, /) -> None: ...
+def source_shape(decoder: Decoder, /) -> tuple[int, ...] | None: ...
 def rewind(decoder: Decoder, sequence: int, length: int, /) -> None: ...
 def fork(decoder: Decoder, source: int, target: int, /) -> None: ...
 def tokens(decoder: Decoder, sequence: int, /) -> list[int]: ...
 def generate(
     decoder: Decoder,
-    on_token: Callable[[int, int, bool, NDArray[np.float32] | None], bool],
+    on_token: Callable[..., bool],
+    on_bias: Callable[[int, int], bytes | None] | None,
     settings: dict[str, float | bytes | None],
+    stops: list[bytes],
+    biases: list[tuple[int, float]],
     ignores_end: bool,
     wants_logits: bool,
     /,

@@ -1,6 +1,8 @@
 /* Decoders. The package lends each to one thread at a time. */
 #include "python/native/native.h"
 
+#include <string.h>
+
 static void close_decoder(void *decoder) {
     gx_decoder_close(decoder);
 }
@@ -57,6 +59,59 @@ static PyObject *append_tokens(PyObject *module, PyObject *arguments) {
     return none_or_raise(status, &error);
 }
 
+static PyObject *append_embeddings(PyObject *module, PyObject *arguments) {
+    (void)module;
+    gx_decoder *decoder = NULL;
+    size_t sequence = 0;
+    PyObject *given[3];
+    if (!PyArg_ParseTuple(arguments, "O&O&OOO", read_decoder, &decoder, read_count, &sequence,
+                          &given[0], &given[1], &given[2]))
+        return NULL;
+    PyObject *kept = PyList_New(0);
+    PyObject *result = NULL;
+    gx_tensor ids;
+    gx_tensor embeddings;
+    gx_tensor positions;
+    gx_error error;
+    if (kept && native_read_tensor(given[0], kept, &ids) &&
+        native_read_tensor(given[1], kept, &embeddings) &&
+        native_read_tensor(given[2], kept, &positions))
+        result = none_or_raise(
+            gx_decoder_append_embeddings(decoder, sequence, ids.data, &embeddings,
+                                         given[2] == Py_None ? NULL : &positions, &error),
+            &error);
+    Py_XDECREF(kept);
+    return result;
+}
+
+static PyObject *set_source(PyObject *module, PyObject *arguments) {
+    (void)module;
+    gx_decoder *decoder = NULL;
+    size_t sequence = 0;
+    PyObject *given = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O", read_decoder, &decoder, read_count, &sequence,
+                          &given))
+        return NULL;
+    PyObject *kept = PyList_New(0);
+    PyObject *result = NULL;
+    gx_tensor source;
+    gx_error error;
+    if (kept && native_read_tensor(given, kept, &source))
+        result = none_or_raise(gx_decoder_set_source(decoder, sequence, &source, &error), &error);
+    Py_XDECREF(kept);
+    return result;
+}
+
+static PyObject *source_shape(PyObject *module, PyObject *handle) {
+    (void)module;
+    gx_decoder *decoder = NULL;
+    if (!read_decoder(handle, (void *)&decoder))
+        return NULL;
+    const gx_port *port = gx_decoder_source(decoder);
+    return port ? native_shape(&(gx_tensor){.rank = port->rank, .shape = port->shape})
+                : Py_NewRef(Py_None);
+}
+
 static PyObject *edit_sequence(PyObject *arguments,
                                gx_status (*edit)(gx_decoder *, size_t, size_t, gx_error *)) {
     gx_decoder *decoder = NULL;
@@ -95,18 +150,26 @@ static PyObject *tokens(PyObject *module, PyObject *arguments) {
 }
 
 typedef struct listener {
-    PyObject *on_token; /* (sequence, id, is_end, logits) -> whether to go on */
+    PyObject *on_token; /* (the members of a Token) -> whether to go on */
+    PyObject *on_bias;  /* (sequence, count) -> None, or so many float32 as bytes; or itself None */
     PyThreadState *thread;
     bool has_raised;
 } listener;
 
+/* None for no data. */
+static PyObject *array_of(gx_dtype type, const void *data, size_t count) {
+    int64_t size = (int64_t)count;
+    return native_value(
+        &(gx_tensor){data ? type : GX_NONE, GX_MEMORY_HOST, 1, &size, (void *)data});
+}
+
 static bool call_listener(listener *own, const gx_token *token) {
-    int64_t count = (int64_t)token->logit_count;
-    gx_tensor logits = {token->logits ? GX_F32 : GX_NONE, GX_MEMORY_HOST, 1, &count,
-                        (void *)token->logits};
-    PyObject *answer = PyObject_CallFunction(own->on_token, "nLNN", (Py_ssize_t)token->sequence,
-                                             (long long)token->id, PyBool_FromLong(token->is_end),
-                                             native_value(&logits));
+    PyObject *answer = PyObject_CallFunction(
+        own->on_token, "nLNNNdNN", (Py_ssize_t)token->sequence, (long long)token->id,
+        PyBool_FromLong(token->is_end), array_of(GX_F32, token->logits, token->logit_count),
+        PyBool_FromLong(token->is_stop), (double)token->logprob,
+        array_of(GX_I64, token->top_ids, token->top_count),
+        array_of(GX_F32, token->top_logprobs, token->top_count));
     own->has_raised = !answer;
     bool goes_on = answer == Py_True;
     Py_XDECREF(answer);
@@ -121,6 +184,23 @@ static bool deliver(void *context, const gx_token *token) {
     bool goes_on = call_listener(own, token);
     own->thread = PyEval_SaveThread();
     return goes_on;
+}
+
+static bool call_for_bias(const listener *own, size_t sequence, float *bias, size_t count) {
+    PyObject *answer =
+        PyObject_CallFunction(own->on_bias, "nn", (Py_ssize_t)sequence, (Py_ssize_t)count);
+    if (answer && PyBytes_Check(answer) && (size_t)PyBytes_Size(answer) == count * sizeof *bias)
+        memcpy(bias, PyBytes_AsString(answer), count * sizeof *bias);
+    Py_XDECREF(answer);
+    return answer != NULL;
+}
+
+static bool ask_for_bias(void *context, size_t sequence, float *bias, size_t count) {
+    listener *own = context;
+    PyEval_RestoreThread(own->thread);
+    own->has_raised = !call_for_bias(own, sequence, bias, count);
+    own->thread = PyEval_SaveThread();
+    return !own->has_raised;
 }
 
 static int read_real(PyObject *given, void *out) {
@@ -162,6 +242,7 @@ static int read_settings(PyObject *given, void *out) {
         {"no_repeat_ngram_size", GX_SETTING_NO_REPEAT_NGRAM_SIZE, read_count,
          &own->no_repeat_ngram_size},
         {"min_length", GX_SETTING_MIN_LENGTH, read_count, &own->min_length},
+        {"top_logprobs", 0, read_count, &own->top_logprobs},
         {"suppress_tokens", GX_SETTING_SUPPRESSED, read_token_ids, &own->suppressed}};
     for (size_t index = 0; index < sizeof settings / sizeof *settings; index++) {
         PyObject *value = PyDict_GetItemString(given, settings[index].name);
@@ -174,6 +255,37 @@ static int read_settings(PyObject *given, void *out) {
     return 1;
 }
 
+/* From a list of bytes, and a list of (id, bias). What it makes lasts as long as `kept`. */
+static bool read_lists(PyObject *stops, PyObject *biases, PyObject *kept, gx_generation *out) {
+    out->stop_count = (size_t)PyList_Size(stops);
+    out->bias_count = (size_t)PyList_Size(biases);
+    gx_token_ids *own_stops = native_scratch(kept, out->stop_count, sizeof *own_stops);
+    gx_token_bias *own_biases =
+        own_stops ? native_scratch(kept, out->bias_count, sizeof *own_biases) : NULL;
+    bool is_read = own_biases != NULL;
+    for (size_t index = 0; is_read && index < out->stop_count; index++)
+        is_read = read_token_ids(PyList_GetItem(stops, (Py_ssize_t)index), &own_stops[index]);
+    for (size_t index = 0; is_read && index < out->bias_count; index++) {
+        long long id = 0;
+        is_read = PyArg_ParseTuple(PyList_GetItem(biases, (Py_ssize_t)index), "Lf", &id,
+                                   &own_biases[index].bias);
+        own_biases[index].id = id;
+    }
+    out->stops = own_stops;
+    out->biases = own_biases;
+    return is_read;
+}
+
+static PyObject *run(gx_decoder *decoder, gx_generation *generation, listener *own) {
+    gx_error error;
+    if (gx_decoder_fill_generation(decoder, generation, &error) != GX_OK)
+        return native_raise(&error);
+    own->thread = PyEval_SaveThread();
+    gx_status status = gx_decoder_generate(decoder, generation, &error);
+    PyEval_RestoreThread(own->thread);
+    return own->has_raised ? NULL : none_or_raise(status, &error);
+}
+
 static PyObject *generate(PyObject *module, PyObject *arguments) {
     (void)module;
     gx_decoder *decoder = NULL;
@@ -181,18 +293,21 @@ static PyObject *generate(PyObject *module, PyObject *arguments) {
     gx_generation generation = {.size = sizeof generation, .on_token = deliver, .context = &own};
     int ignores_end = 0;
     int wants_logits = 0;
-    if (!PyArg_ParseTuple(arguments, "O&OO&pp", read_decoder, &decoder, &own.on_token,
-                          read_settings, &generation, &ignores_end, &wants_logits))
+    PyObject *stops = NULL;
+    PyObject *biases = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&OOO&O!O!pp", read_decoder, &decoder, &own.on_token,
+                          &own.on_bias, read_settings, &generation, &PyList_Type, &stops,
+                          &PyList_Type, &biases, &ignores_end, &wants_logits))
         return NULL;
     generation.ignores_end = ignores_end;
     generation.wants_logits = wants_logits;
-    gx_error error;
-    if (gx_decoder_fill_generation(decoder, &generation, &error) != GX_OK)
-        return native_raise(&error);
-    own.thread = PyEval_SaveThread();
-    gx_status status = gx_decoder_generate(decoder, &generation, &error);
-    PyEval_RestoreThread(own.thread);
-    return own.has_raised ? NULL : none_or_raise(status, &error);
+    generation.on_bias = own.on_bias == Py_None ? NULL : ask_for_bias;
+    PyObject *kept = PyList_New(0);
+    PyObject *result = kept && read_lists(stops, biases, kept, &generation)
+                           ? run(decoder, &generation, &own)
+                           : NULL;
+    Py_XDECREF(kept);
+    return result;
 }
 
 static PyObject *cancel_decoder(PyObject *module, PyObject *handle) {
@@ -206,6 +321,9 @@ static PyObject *cancel_decoder(PyObject *module, PyObject *handle) {
 
 PyMethodDef decoder_methods[] = {{"open_decoder", open_decoder, METH_VARARGS},
                                  {"append_tokens", append_tokens, METH_VARARGS},
+                                 {"append_embeddings", append_embeddings, METH_VARARGS},
+                                 {"set_source", set_source, METH_VARARGS},
+                                 {"source_shape", source_shape, METH_O},
                                  {"rewind", rewind_sequence, METH_VARARGS},
                                  {"fork", fork_sequence, METH_VARARGS},
                                  {"tokens", tokens, METH_VARARGS},

@@ -4,6 +4,7 @@
 #include "core/generate/kv/kv_cache.h"
 
 #include "base/checked.h"
+#include "core/generate/kv/states.h"
 
 static gx_status connect_caches(gx_kv_cache *kv, gx_error *error) {
     for (size_t index = 0; index < kv->model->caches.count; index++) {
@@ -64,6 +65,16 @@ static size_t most_in_first_step(const gx_kv_cache *kv) {
     return kv->model->chooses_after_many ? most_at_once(kv) : 1;
 }
 
+/* The most tokens, up to `length`, after which the fixed-size states of all sequences can go on. */
+static size_t common_start(const gx_kv_cache *kv, size_t length) {
+    for (size_t before = SIZE_MAX; length != before;) {
+        before = length;
+        for (size_t row = 0; row < kv->batch; row++)
+            length = gx_states_usable(kv, row, length);
+    }
+    return length;
+}
+
 static gx_status begin_prefill(gx_kv_cache *kv, gx_error *error) {
     size_t start = prefill_end(kv);
     for (size_t row = 0; row < kv->batch; row++) {
@@ -73,14 +84,15 @@ static gx_status begin_prefill(gx_kv_cache *kv, gx_error *error) {
             start = gx_size_min(start, sequence->cached);
     }
     GX_TRY(reserve_caches(kv, error));
-    return truncate_caches(kv, start, error);
+    return truncate_caches(kv, common_start(kv, start), error);
 }
 
 static gx_chunk next_chunk(const gx_kv_cache *kv) {
     size_t left = prefill_end(kv) - kv->length;
+    gx_chunk chunk = {0, kv->batch, gx_size_min(most_at_once(kv), left)};
     if (left < most_in_first_step(kv))
-        return (gx_chunk){0, kv->batch, left + 1, true};
-    return (gx_chunk){0, kv->batch, gx_size_min(most_at_once(kv), left)};
+        chunk = (gx_chunk){0, kv->batch, left + 1, true};
+    return gx_states_cut_chunk(kv, chunk, kv->length, prefill_end(kv));
 }
 
 static gx_status prepare_chunk(gx_kv_cache *kv, gx_chunk *out, gx_error *error) {

@@ -148,6 +148,36 @@ static void rotate(gx_writer *graph, const gx_node *node, size_t part) {
     gx_write_attribute(graph, "interleaved", gx_node_int(node, "rotary_interleaved", 0));
 }
 
+/* Of "queries", "keys" and "values", up to the column that `total` names. */
+static void attend(gx_writer *graph, const gx_node *node, const char *total) {
+    name_input(graph, "sinks", node, GX_GROUPED_SINKS);
+    gx_write_cache_node(graph, "mixed", &gx_op_cache_attention,
+                        gx_arena_printf(graph->arena, "queries keys values gaps %s sinks", total));
+    graph->last->attributes = node->attributes;
+    graph->last->attribute_count = node->attribute_count;
+    gx_writer_take_over(graph, node->outputs[0]);
+}
+
+/* Under which a layer's cached keys or values stay at hand for those that borrow them. */
+static const char *lent_name(gx_writer *graph, const gx_node *lender, size_t part) {
+    return gx_arena_printf(graph->arena, "%s_of_%zu", part_names[part], lender->id);
+}
+
+/* The Reshape launches nothing, but refuses a layer that has new keys after all. */
+static void replace_borrower(gx_writer *graph, const gx_node *node) {
+    split_input(graph, node, QUERIES, gx_node_int(node, "num_heads", 0));
+    normalize(graph, node, QUERIES);
+    rotate(graph, node, QUERIES);
+    name_input(graph, "no_keys", node, KEYS);
+    gx_write_node(graph, "no_keys", "Reshape", "no_keys [0]");
+    gx_write_attribute(graph, "allowzero", 1);
+    gx_write_node(graph, "no_keys", "Size", "no_keys");
+    gx_write_node(graph, "checked_total", "Add", "total no_keys");
+    for (size_t part = KEYS; part <= VALUES; part++)
+        gx_writer_alias(graph, part_names[part], lent_name(graph, gx_lender_of(node), part));
+    attend(graph, node, "checked_total");
+}
+
 static void replace_attention(gx_rewriter *work, const gx_node *node) {
     gx_writer *graph = &work->graph;
     bool rotates_when_read = work->paged->layout->has_basis;
@@ -166,12 +196,9 @@ static void replace_attention(gx_rewriter *work, const gx_node *node) {
     }
     if (rotates_when_read)
         rotate(graph, node, KEYS);
-    name_input(graph, "sinks", node, GX_GROUPED_SINKS);
-    gx_write_cache_node(graph, "mixed", &gx_op_cache_attention,
-                        "queries keys values gaps total sinks");
-    graph->last->attributes = node->attributes;
-    graph->last->attribute_count = node->attribute_count;
-    gx_writer_take_over(graph, node->outputs[0]);
+    for (size_t part = KEYS; part <= VALUES; part++)
+        gx_writer_alias(graph, lent_name(graph, node, part), part_names[part]);
+    attend(graph, node, "total");
 }
 
 /* ---- The whole graph ---- */
@@ -183,19 +210,21 @@ static const gx_cache_use *find_use(const gx_cache_survey *survey, const gx_node
     return NULL;
 }
 
-/* Plans and errors go on naming the file's node. */
-static void replace_node(gx_rewriter *work, const gx_cache_use *use) {
+/* `use` is NULL for a layer that borrows. Plans and errors go on naming the file's node. */
+static void replace_node(gx_rewriter *work, const gx_node *own, const gx_cache_use *use) {
     gx_writer *graph = &work->graph;
     size_t first = graph->nodes.count;
     size_t file_node_count = graph->file_nodes.count;
-    if (gx_is_grouped_attention(use->node))
-        replace_attention(work, use->node);
+    if (!use)
+        replace_borrower(graph, own);
+    else if (gx_is_grouped_attention(own))
+        replace_attention(work, own);
     else
         replace_concat(work, use);
     for (size_t index = first; index < graph->nodes.count; index++) {
         gx_node *node = (gx_node *)graph->nodes.items[index];
-        node->name = use->node->name;
-        node->file_index = use->node->file_index;
+        node->name = own->name;
+        node->file_index = own->file_index;
     }
     graph->file_nodes.count = file_node_count;
 }
@@ -215,11 +244,12 @@ gx_status gx_paged_rewrite(gx_paged_cache *paged, const gx_cache_survey *survey,
     for (size_t index = 0; index < survey->count; index++)
         write_past_shape(graph, &survey->uses[index]);
     for (size_t index = 0; index < wrapped->node_count; index++) {
-        const gx_cache_use *use = find_use(survey, wrapped->nodes[index]);
-        if (use)
-            replace_node(&work, use);
+        const gx_node *node = wrapped->nodes[index];
+        const gx_cache_use *use = find_use(survey, node);
+        if (use || gx_lender_of(node))
+            replace_node(&work, node, use);
         else
-            GX_PUSH(graph->arena, graph->nodes, wrapped->nodes[index]);
+            GX_PUSH(graph->arena, graph->nodes, node);
     }
     return gx_writer_install(graph, error);
 }

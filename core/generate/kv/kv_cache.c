@@ -2,6 +2,7 @@
 #include "core/generate/kv/paged.h"
 
 #include "base/checked.h"
+#include "core/generate/kv/states.h"
 
 #include <string.h>
 
@@ -35,11 +36,13 @@ static gx_status find_layout(const gx_decoder_options *options, const gx_cache_l
 
 /* The default layout is paged too where a model gains by it: windows get rings, and a sequence that
  * crosses the switch of Long RoPE is read again alone. GroupQueryAttention leaves no choice there,
- * since it gives all of a first prompt's sequences the same positions. */
+ * since it gives all of a first prompt's sequences the same positions. Fixed-size states cannot
+ * skip padding, so their prompts are read alone too. */
 static gx_status choose_paging(void *context, gx_error *error) {
     const opening *work = context;
     const gx_long_rope *rope = &work->kv->model->rope;
     bool mixes_ropes = rope->threshold > 0 && work->kv->batch > 1;
+    bool mixes_states = work->kv->model->states.count > 0 && work->kv->batch > 1;
     gx_cache_survey survey = {0};
     gx_status status = gx_caches_survey(work->kv, work->layout, &survey, error);
     if (status != GX_OK && work->layout != layouts)
@@ -49,7 +52,8 @@ static gx_status choose_paging(void *context, gx_error *error) {
         return gx_error_prefix(error, status,
                                "a batch under Long RoPE needs pages, or a context of at most %zu",
                                rope->threshold);
-    if (status != GX_OK || (work->layout == layouts && !survey.has_windows && !mixes_ropes))
+    bool gains = survey.has_windows || mixes_ropes || mixes_states;
+    if (status != GX_OK || (work->layout == layouts && !gains))
         return GX_OK;
     gx_paged_cache *paged = gx_paged_new(work->kv, work->layout, work->options);
     *work->out = &paged->base;
@@ -80,9 +84,24 @@ gx_status gx_kv_cache_open(gx_arena *arena, const gx_kv_model *model,
         kv->sequences[row].tokens = GX_NEW_ARRAY(arena, int64_t, kv->context);
     kv->gaps = GX_NEW_ARRAY(arena, int32_t, kv->batch);
     kv->rope_offsets = GX_NEW_ARRAY(arena, int32_t, kv->batch);
+    gx_states_open(kv, options->kv_page > 0 ? options->kv_page : GX_USUAL_PAGE);
     *out = kv;
     opening work = {kv, options, layout, shuffles, out};
     return gx_arena_guard_both(arena, &model->model->arena, choose_paging, &work, error);
+}
+
+gx_status gx_kv_cache_connect(gx_kv_cache *kv, gx_executor *executor, gx_error *error) {
+    kv->executor = executor;
+    GX_TRY(gx_states_connect(kv, error));
+    return kv->operations->connect(kv, error);
+}
+
+void gx_kv_cache_close(gx_kv_cache *kv) {
+    if (!kv)
+        return;
+    for (size_t row = 0; row < kv->batch; row++)
+        gx_pieces_cut(kv->model, &kv->sequences[row].pieces, 0);
+    kv->operations->close(kv);
 }
 
 static int32_t rope_offset_for(const gx_kv_cache *kv, size_t count) {
@@ -100,6 +119,7 @@ static void review_sequence(gx_kv_cache *kv, size_t row) {
     bool keeps = sequence->count > 0 && !gx_kv_cache_is_stale(kv, row, 0);
     sequence->cached = keeps ? gx_size_min(sequence->cached, sequence->count - 1) : 0;
     sequence->rope_offset = rope_offset_for(kv, sequence->count);
+    gx_states_settle(kv, row);
 }
 
 /* A state that outgrows its room is copied, and its steps are recorded again. */
@@ -129,6 +149,7 @@ gx_status gx_kv_cache_bind_rows(gx_kv_cache *kv, gx_chunk chunk, gx_error *error
     size_t rows = chunk.end - chunk.first;
     GX_TRY(gx_bind_matrix(kv->executor, GX_DECODER_GAPS, GX_I32, rows, 1, kv->gaps + chunk.first,
                           error));
+    GX_TRY(gx_states_bind(kv, chunk, error));
     if (kv->model->rope.threshold == 0)
         return GX_OK;
     for (size_t row = 0; row < rows; row++)
@@ -155,15 +176,21 @@ void gx_kv_cache_rewind(gx_kv_cache *kv, size_t row, size_t count) {
     gx_sequence *sequence = &kv->sequences[row];
     sequence->count = count;
     sequence->cached = gx_size_min(sequence->cached, count);
+    gx_pieces_cut(kv->model, &sequence->pieces, count);
+    gx_states_settle(kv, row);
     kv->operations->rewind(kv, row);
 }
 
-void gx_kv_cache_fork(gx_kv_cache *kv, size_t from, size_t to) {
+gx_status gx_kv_cache_fork(gx_kv_cache *kv, size_t from, size_t to, gx_error *error) {
     const gx_sequence *source = &kv->sequences[from];
     gx_sequence *copy = &kv->sequences[to];
+    gx_piece *pieces = NULL;
+    GX_TRY(gx_pieces_copy(kv->model, source->pieces, &pieces, error));
     gx_kv_cache_rewind(kv, to, 0);
+    copy->pieces = pieces;
     memcpy(copy->tokens, source->tokens, source->count * sizeof *copy->tokens);
     copy->count = source->count;
     review_sequence(kv, to);
     kv->operations->fork(kv, to);
+    return GX_OK;
 }

@@ -3,8 +3,20 @@
 #ifndef GX_CORE_GENERATE_KV_KV_CACHE_H
 #define GX_CORE_GENERATE_KV_KV_CACHE_H
 
-#include "core/generate/kv/model.h"
+#include "core/generate/kv/pieces.h"
 #include "core/tools.h"
+
+enum {
+    GX_USUAL_PAGE = 64
+};
+
+/* The tokens that each copy of a sequence's fixed-size states has read; 0: there is no such copy.
+ */
+typedef struct gx_state_lengths {
+    size_t live;       /* on the device */
+    size_t parked;     /* on the host, while other sequences run */
+    size_t checkpoint; /* on the host, from near the end of a prompt */
+} gx_state_lengths;
 
 /* Its last token is never cached before generating starts: that is the first step's input. */
 typedef struct gx_sequence {
@@ -14,6 +26,8 @@ typedef struct gx_sequence {
     size_t goal;         /* the count at which it stops generating */
     int32_t rope_offset; /* with which those keys were rotated */
     bool is_idle;        /* it sits out the remaining steps */
+    gx_state_lengths states;
+    gx_piece *pieces;
 } gx_sequence;
 
 /* What one run reads: `count` tokens of each of the sequences `first` to `end` - 1. */
@@ -22,7 +36,14 @@ typedef struct gx_chunk {
     size_t end;
     size_t count;
     bool is_step; /* it has all sequences, and chooses their next tokens */
+    bool ends_at_checkpoint;
 } gx_chunk;
+
+/* The host's copies of one fixed-size state, each with a row for every sequence. */
+typedef struct gx_state_copies {
+    char *parked;
+    char *checkpoints;
+} gx_state_copies;
 
 typedef struct gx_kv_cache gx_kv_cache;
 
@@ -77,6 +98,10 @@ struct gx_kv_cache {
     int32_t *gaps;
     int32_t *rope_offsets;
     size_t room; /* the length that this call is expected to reach */
+
+    gx_state_copies *state_copies;
+    gx_chunk live_rows;         /* the sequences whose states the executor has */
+    size_t checkpoint_interval; /* in tokens */
 };
 
 /* Makes the cache that the options or the model call for, in the guarded `arena`, and rewrites the
@@ -85,10 +110,13 @@ gx_status gx_kv_cache_open(gx_arena *arena, const gx_kv_model *model,
                            const gx_decoder_options *options, bool shuffles, gx_kv_cache **out,
                            gx_error *error);
 
+gx_status gx_kv_cache_connect(gx_kv_cache *kv, gx_executor *executor, gx_error *error);
+void gx_kv_cache_close(gx_kv_cache *kv);
+
 /* Settles what each sequence keeps, and `room` for `max_tokens` more; 0: an unknown number. */
 void gx_kv_cache_review(gx_kv_cache *kv, size_t max_tokens);
 
-/* Binds the gaps of a chunk's sequences, and their RoPE offsets. */
+/* Binds the gaps of a chunk's sequences, their RoPE offsets and their fixed-size states. */
 gx_status gx_kv_cache_bind_rows(gx_kv_cache *kv, gx_chunk chunk, gx_error *error);
 
 /* Notes that a chunk's sequences are cached up to column `length`. */
@@ -101,7 +129,7 @@ bool gx_kv_cache_is_stale(const gx_kv_cache *kv, size_t row, size_t more);
 void gx_kv_cache_forget(gx_kv_cache *kv, size_t length);
 
 /* Makes a sequence a copy of another. */
-void gx_kv_cache_fork(gx_kv_cache *kv, size_t from, size_t to);
+gx_status gx_kv_cache_fork(gx_kv_cache *kv, size_t from, size_t to, gx_error *error);
 void gx_kv_cache_rewind(gx_kv_cache *kv, size_t row, size_t count);
 
 gx_status gx_bind_matrix(gx_executor *executor, const char *name, gx_dtype type, size_t rows,

@@ -3,9 +3,9 @@
 #include "core/generate/kv/paged.h"
 
 #include "base/checked.h"
+#include "core/generate/kv/states.h"
 
 enum {
-    USUAL_PAGE = 64,
     USUAL_HOT = 256,
     TOKENS_AHEAD = 256 /* that room is made for, since growing records the steps again */
 };
@@ -96,19 +96,21 @@ static bool admit(gx_paged_cache *paged, size_t row) {
     return gx_paged_claim_prompt(paged, row);
 }
 
-/* Gets the pages for a sequence's next chunk, and gives its tokens: 0 when there is none. */
-static size_t claim_chunk(gx_paged_cache *paged, size_t row) {
+/* Gets the pages for a sequence's next chunk, which has no tokens when there is none. */
+static gx_chunk claim_chunk(gx_paged_cache *paged, size_t row) {
     const gx_kv_cache *kv = &paged->base;
     const gx_sequence *sequence = &kv->sequences[row];
     if (sequence->is_idle)
-        return 0;
+        return (gx_chunk){0};
     bool is_admitted = row < paged->admitted || admit(paged, row);
     size_t count = gx_size_min(kv->model->continues_by_one ? 1 : kv->chunk,
                                sequence->count - 1 - sequence->cached);
-    if (is_admitted && gx_paged_extend(paged, row, count))
-        return count;
+    gx_chunk chunk = gx_states_cut_chunk(kv, (gx_chunk){row, row + 1, count}, sequence->cached,
+                                         sequence->count - 1);
+    if (is_admitted && gx_paged_extend(paged, row, chunk.count))
+        return chunk;
     stop_for_shortage(paged, row);
-    return 0;
+    return (gx_chunk){0};
 }
 
 static gx_status bind_prompt(gx_paged_cache *paged, gx_chunk chunk, gx_error *error) {
@@ -146,8 +148,7 @@ static gx_status line_up(gx_paged_cache *paged, gx_error *error) {
 static gx_status prepare_chunk(gx_kv_cache *kv, gx_chunk *out, gx_error *error) {
     gx_paged_cache *paged = paged_of(kv);
     for (; paged->prefilled < kv->batch; paged->prefilled++) {
-        size_t row = paged->prefilled;
-        *out = (gx_chunk){row, row + 1, claim_chunk(paged, row)};
+        *out = claim_chunk(paged, paged->prefilled);
         if (out->count > 0)
             return bind_prompt(paged, *out, error);
     }
@@ -271,7 +272,8 @@ gx_paged_cache *gx_paged_new(const gx_kv_cache *base, const gx_cache_layout *lay
     *paged = (gx_paged_cache){*base, layout};
     paged->base.operations = &operations;
     paged->base.first_store++; /* the length comes first */
-    paged->page = gx_size_min(options->kv_page > 0 ? options->kv_page : USUAL_PAGE, base->context);
+    paged->page =
+        gx_size_min(options->kv_page > 0 ? options->kv_page : GX_USUAL_PAGE, base->context);
     paged->hot = gx_size_min(options->kv_hot > 0 ? options->kv_hot : USUAL_HOT, base->context);
     gx_arena_init(&paged->basis.arena, base->arena->allocator);
     return paged;

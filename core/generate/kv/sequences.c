@@ -3,6 +3,7 @@
 #include "core/generate/kv/paged.h"
 
 #include "base/checked.h"
+#include "core/generate/kv/states.h"
 
 #include <string.h>
 
@@ -33,7 +34,10 @@ static size_t usable_length(const gx_paged_cache *paged, size_t row, size_t leng
 
 void gx_paged_settle(gx_paged_cache *paged, size_t row) {
     gx_sequence *sequence = &paged->base.sequences[row];
-    sequence->cached = usable_length(paged, row, sequence->cached);
+    for (size_t with_pages = SIZE_MAX; sequence->cached != with_pages;) {
+        with_pages = usable_length(paged, row, sequence->cached);
+        sequence->cached = gx_states_usable(&paged->base, row, with_pages);
+    }
     for (size_t index = 0; index < paged->tiers.count; index++) {
         gx_tier *tier = paged->tiers.items[index];
         gx_tier_release(tier, row, gx_paged_pages_for(paged, sequence->cached), tier->width);
@@ -54,6 +58,7 @@ void gx_paged_rewind(gx_paged_cache *paged, size_t row) {
 static size_t common_tokens(const gx_paged_cache *paged, const gx_sequence *own,
                             const gx_sequence *donor) {
     size_t end = gx_size_min(own->count, donor->count);
+    end = gx_size_min(end, gx_pieces_common(paged->base.model, own->pieces, donor->pieces));
     size_t common = 0;
     while (common + paged->page <= end && common < donor->cached &&
            memcmp(own->tokens + common, donor->tokens + common, paged->page * sizeof(int64_t)) == 0)
@@ -72,11 +77,12 @@ void gx_paged_adopt(gx_paged_cache *paged, size_t row) {
             continue;
         size_t length =
             gx_size_min(gx_size_min(common_tokens(paged, own, donor), donor->cached), most);
-        length = usable_length(paged, other, length);
+        length = usable_length(paged, other, gx_states_shareable(&paged->base, other, length));
         if (length <= own->cached)
             continue;
         for (size_t index = 0; index < paged->tiers.count; index++)
             gx_tier_share(paged->tiers.items[index], row, other, gx_paged_pages_for(paged, length));
+        gx_states_adopt(&paged->base, row, other);
         own->cached = length;
     }
 }

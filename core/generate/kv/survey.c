@@ -30,9 +30,12 @@ static void count_reads(surveyor *work) {
             work->origins[node->outputs[0]->id] = origin_of(work, node->inputs[0]);
             continue;
         }
-        for (size_t read = 0; read < gx_node_read_count(node); read++)
-            if (gx_node_read(node, read) && !(node->op->traits & GX_OP_SHAPE_ONLY))
+        for (size_t read = 0; read < gx_node_read_count(node); read++) {
+            bool is_borrowed = (read == GX_GROUPED_PAST_KEYS || read == GX_GROUPED_PAST_VALUES) &&
+                               gx_lender_of(node);
+            if (gx_node_read(node, read) && !(node->op->traits & GX_OP_SHAPE_ONLY) && !is_borrowed)
                 work->read_counts[origin_of(work, gx_node_read(node, read))->id]++;
+        }
     }
 }
 
@@ -72,15 +75,15 @@ static size_t count_uses(const gx_cache_survey *survey, const gx_node *node) {
 
 /* NULL where pages can do all that the node does. */
 static const char *attention_obstacle(const surveyor *work, const gx_node *node) {
-    if (count_uses(work->out, node) != 2 || !gx_node_has_output(node, 0) ||
+    const gx_node *lender = gx_lender_of(node);
+    if (count_uses(work->out, lender ? lender : node) != 2 || !gx_node_has_output(node, 0) ||
         gx_node_has_output(node, 3))
         return "has other outputs than its result and two caches";
     if (gx_node_has_input(node, GX_GROUPED_BIAS))
         return "has an attention bias";
     if (gx_node_has_input(node, GX_GROUPED_KEY_SCALE) ||
-        gx_node_has_input(node, GX_GROUPED_VALUE_SCALE) ||
-        gx_node_int(node, "sliding_window_cache", 0))
-        return "lays out its own cache";
+        gx_node_has_input(node, GX_GROUPED_VALUE_SCALE))
+        return "quantises its own cache";
     if (gx_node_has_input(node, GX_GROUPED_POSITIONS) &&
         node->inputs[GX_GROUPED_POSITIONS] != work->model->positions &&
         node->inputs[GX_GROUPED_POSITIONS] != work->model->rope.grouped_positions)
@@ -135,10 +138,34 @@ static gx_status check_use(const surveyor *work, const gx_cache_use *use) {
     return gx_fail(work->error, GX_UNSUPPORTED, "node '%.300s' %s", use->node->name, obstacle);
 }
 
-static gx_status check_open_batch(const gx_graph *own, gx_error *error) {
+static const char *borrower_obstacle(const surveyor *work, const gx_node *node) {
+    for (size_t output = 1; output < node->output_count; output++)
+        if (node->outputs[output] && work->read_counts[node->outputs[output]->id] > 0)
+            return "passes on a cache that it borrows";
+    if (!gx_node_has_input(node, GX_GROUPED_KEYS) ||
+        gx_node_int(node, "local_window_size", -1) !=
+            gx_node_int(gx_lender_of(node), "local_window_size", -1))
+        return "has packed keys or another window than the cache that it borrows";
+    return attention_obstacle(work, node);
+}
+
+static gx_status check_borrowers(const surveyor *work) {
+    const gx_graph *own = work->model->own;
+    for (size_t index = 0; index < own->node_count; index++) {
+        const gx_node *node = own->nodes[index];
+        const char *obstacle = gx_lender_of(node) ? borrower_obstacle(work, node) : NULL;
+        if (obstacle)
+            return gx_fail(work->error, GX_UNSUPPORTED, "node '%.300s' %s", node->name, obstacle);
+    }
+    return GX_OK;
+}
+
+static gx_status check_open_batch(const gx_kv_model *model, gx_error *error) {
+    const gx_graph *own = model->own;
     for (size_t index = 0; index < own->input_count; index++) {
         const gx_port *port = &own->input_ports[index];
-        if (port->rank >= 2 && port->shape[0] > 1 && !own->inputs[index]->constant)
+        size_t axis = own->inputs[index] == model->axis_positions;
+        if (port->rank >= 2 && port->shape[axis] > 1 && !own->inputs[index]->constant)
             return gx_fail(error, GX_UNSUPPORTED, "input '%.300s' has a fixed batch size",
                            port->name);
     }
@@ -158,10 +185,13 @@ gx_status gx_caches_survey(const gx_kv_cache *kv, const gx_cache_layout *layout,
                      GX_NEW_ARRAY(arena, const gx_value *, model->model->value_count),
                      GX_NEW_ARRAY(arena, size_t, model->model->value_count),
                      error};
+    if (model->has_encoder)
+        return gx_fail(error, GX_UNSUPPORTED, "it has an encoder");
     count_reads(&work);
     for (size_t index = 0; index < count; index++)
         GX_TRY(find_use(&work, &model->caches.items[index], &out->uses[index]));
     for (size_t index = 0; index < count; index++)
         GX_TRY(check_use(&work, &out->uses[index]));
-    return check_open_batch(model->own, error);
+    GX_TRY(check_borrowers(&work));
+    return check_open_batch(model, error);
 }

@@ -69,7 +69,8 @@ static kernel_inputs inputs_of(const gx_kernel *kernel) {
     case GX_KERNEL_SORT:
         return (kernel_inputs){{kernel->sort.value}};
     case GX_KERNEL_MATMUL:
-        return (kernel_inputs){{kernel->matmul.left.value, kernel->matmul.right.value}};
+        return (kernel_inputs){
+            {kernel->matmul.left.value, kernel->matmul.right.value, kernel->matmul.totals}};
     case GX_KERNEL_ATTENTION:
         return inputs_of_attention(&kernel->attention);
     default:

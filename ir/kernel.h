@@ -117,6 +117,10 @@ typedef struct gx_panels {
     int64_t width;
     int64_t bits; /* of each element in the first table's 32-bit words, lowest first; else 0 */
     int64_t block;
+
+    /* If not 0, both operands are 8-bit codes less their zero points, and the table holds int8.
+     * Each `run` steps of the depth start on a new word. `left` has one zero point for a batch. */
+    int64_t run;
 } gx_panels;
 
 /* The axes that a loop was flattened from, outermost first, without those of one point. */
@@ -156,6 +160,7 @@ typedef struct gx_matmul {
     bool is_gemv;
     int64_t most_rows; /* of a GEMV; a guard keeps it so */
     gx_panels panels;
+    const gx_expr *totals; /* of `right` over the depth, where the panels have a `run` */
 
     gx_digits row_digits;
     gx_digits depth_digits;

@@ -1,5 +1,6 @@
 /* The fast CPU backend: its device, memory and programs. */
 #include "backends/cpu/device.h"
+#include "backends/cpu/simd/quantized.h"
 #include "base/os/pages.h"
 
 #include <inttypes.h>
@@ -34,7 +35,9 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
                                                .max_slots = 32,
                                                .f32_operand_type = GX_F32,
                                                .packed_tokens = 1,
-                                               .panel_columns = path->products->panel_columns}};
+                                               .panel_columns = path->products->panel_columns,
+                                               .has_byte_products = true,
+                                               .byte_panel_columns = path->bytes->panel_columns}};
     (void)snprintf(device->info.description, sizeof(device->info.description), "%s, %zu thread%s",
                    path->name, threads, threads == 1 ? "" : "s");
     *out = (gx_device *)device;

@@ -220,7 +220,7 @@ void gx_cpu_join_chains(gx_cpu_builder *build) {
         if (join.members > 1 || kind == GX_CPU_STEP_SIGMOID || kind == GX_CPU_STEP_KEEP_IF_LESS)
             node->kind = GX_CPU_CHAIN;
     }
-    for (size_t i = 0; program->left.value && i < program->stores.count; i++) {
+    for (size_t i = 0; (program->left.value || program->bytes) && i < program->stores.count; i++) {
         gx_cpu_store *store = &program->stores.items[i];
         if (store->stored == GX_F32)
             store->finish =

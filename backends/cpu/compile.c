@@ -1,5 +1,6 @@
 /* Chooses which way each part of a kernel runs, and makes its nodes. */
 #include "backends/cpu/access.h"
+#include "backends/cpu/bytes.h"
 #include "backends/cpu/chains.h"
 #include "backends/cpu/geometry.h"
 #include "backends/cpu/operands.h"
@@ -111,6 +112,14 @@ static gx_stores compile_window(gx_cpu_builder *build, gx_stores stores, const g
     return rewrite_stores(build, stores, &(gx_rewrite){.replace = read_argument, .context = &held});
 }
 
+/* What the loops of bytes leave to do. */
+static void compile_after_bytes(gx_cpu_builder *build, gx_stores stores, gx_axis row,
+                                gx_axis column) {
+    argument held = sums_of(build, GX_NONE, row, column);
+    const gx_rewrite rewrite = {.replace = read_argument, .context = &held};
+    compile_stores(build, rewrite_stores(build, stores, &rewrite), row, column, false);
+}
+
 static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
     gx_algebra *algebra = build->algebra;
     const gx_dim *period =
@@ -126,6 +135,11 @@ static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
         gx_dim_add(algebra, gx_dim_mul(algebra, row.index, period), column.index);
     const gx_rewrite split = {.count = 1, .from = &flat.index, .to = &position};
     stores = rewrite_stores(build, stores, &split);
+    stores = gx_cpu_compile_byte_windows(build, stores, row, column);
+    if (build->program->bytes) {
+        compile_after_bytes(build, stores, row, column);
+        return;
+    }
     const gx_expr *window = gx_cpu_find_window(algebra, stores, row, column);
     if (window)
         stores = compile_window(build, stores, window, row, column);
@@ -329,6 +343,9 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
         compile_map(&build, kernel->stores, kernel->column);
     else if (kernel->kind == GX_KERNEL_ROW)
         compile_rows(&build);
+    else if (kernel->kind == GX_KERNEL_MATMUL && kernel->matmul.panels.run > 0)
+        compile_after_bytes(&build, gx_cpu_compile_byte_matmul(&build), kernel->row,
+                            kernel->column);
     else if (kernel->kind == GX_KERNEL_MATMUL)
         compile_matmul(&build);
     else if (kernel->kind == GX_KERNEL_ATTENTION)

@@ -100,7 +100,9 @@ static gx_status launch_one(gx_cpu_device *device, gx_error *error) {
         job->rows = *(const int32_t *)gx_cpu_evaluate(first, program->needed_rows)->grid.data;
     if (job->batches <= 0 || job->rows <= 0 || job->columns <= 0)
         return GX_OK;
-    if (program->kernel->kind == GX_KERNEL_MATMUL)
+    if (program->bytes)
+        gx_cpu_divide_bytes(first, job);
+    else if (program->kernel->kind == GX_KERNEL_MATMUL)
         gx_cpu_divide_matmul(first, job);
     else if (program->kernel->kind == GX_KERNEL_ATTENTION)
         gx_cpu_divide_attention(first, job);

@@ -1,5 +1,6 @@
 #include "backends/cpu/simd/quantized.h"
 #include "base/os/environment.h"
+#include "base/os/machine.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,50 +9,79 @@
 #include <cpuid.h>
 #endif
 
-extern const gx_cpu_loops gx_cpu_loops_portable, gx_cpu_loops_avx2, gx_cpu_loops_avx512;
-extern const gx_cpu_products gx_cpu_products_portable, gx_cpu_products_avx2, gx_cpu_products_avx512;
-extern const gx_cpu_code_loops gx_cpu_code_loops_portable, gx_cpu_code_loops_avx2,
-    gx_cpu_code_loops_avx512;
+/* Each file of simd/ is compiled for some of the paths, and the others share those copies. */
+#define DECLARE_FLOATS(path)                                                                       \
+    extern const gx_cpu_loops gx_cpu_loops_##path;                                                 \
+    extern const gx_cpu_products gx_cpu_products_##path;                                           \
+    extern const gx_cpu_code_loops gx_cpu_code_loops_##path
+#define PATH(name, floats)                                                                         \
+    {                                                                                              \
+#name, &gx_cpu_loops_##floats, &gx_cpu_products_##floats, &gx_cpu_code_loops_##floats,     \
+            &gx_cpu_byte_loops_##name                                                              \
+    }
 
-/* Each needs all that the one before it does. */
-static const gx_cpu_path paths[] = {
-    {"portable", &gx_cpu_loops_portable, &gx_cpu_products_portable, &gx_cpu_code_loops_portable},
-#ifdef __x86_64__
-    {"avx2", &gx_cpu_loops_avx2, &gx_cpu_products_avx2, &gx_cpu_code_loops_avx2},
-    {"avx512", &gx_cpu_loops_avx512, &gx_cpu_products_avx512, &gx_cpu_code_loops_avx512},
-    {"avx512vnni", &gx_cpu_loops_avx512, &gx_cpu_products_avx512, &gx_cpu_code_loops_avx512},
-#endif
-};
+DECLARE_FLOATS(portable);
+DECLARE_FLOATS(avx2);
+DECLARE_FLOATS(avx512);
+extern const gx_cpu_byte_loops gx_cpu_byte_loops_portable, gx_cpu_byte_loops_avx2,
+    gx_cpu_byte_loops_avxvnni, gx_cpu_byte_loops_avx512, gx_cpu_byte_loops_avx512vnni,
+    gx_cpu_byte_loops_dotprod;
 
-static size_t widest_path(void) {
-#ifdef __x86_64__
-    unsigned words[4] = {0};
-    bool has_f16c =
-        __get_cpuid(1, &words[0], &words[1], &words[2], &words[3]) && (words[2] & bit_F16C) != 0;
-    if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
-        return 0;
-    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw"))
-        return 1;
-    return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
-#else
-    return 0;
-#endif
+static bool always(void) {
+    return true;
 }
+
+#ifdef __x86_64__
+static bool has_avx2(void) {
+    unsigned words[4] = {0};
+    return __get_cpuid(1, &words[0], &words[1], &words[2], &words[3]) &&
+           (words[2] & bit_F16C) != 0 && __builtin_cpu_supports("avx2") &&
+           __builtin_cpu_supports("fma");
+}
+
+static bool has_avxvnni(void) {
+    unsigned words[4] = {0};
+    return has_avx2() && __get_cpuid_count(7, 1, &words[0], &words[1], &words[2], &words[3]) &&
+           (words[0] & bit_AVXVNNI) != 0;
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+}
+
+static bool has_avx512vnni(void) {
+    return has_avx512() && __builtin_cpu_supports("avx512vnni");
+}
+#endif
+
+/* The fastest come first. */
+static const struct {
+    gx_cpu_path path;
+    bool (*is_supported)(void);
+} paths[] = {
+#if defined(__x86_64__)
+    {PATH(avx512vnni, avx512), has_avx512vnni}, {PATH(avx512, avx512), has_avx512},
+    {PATH(avxvnni, avx2), has_avxvnni},         {PATH(avx2, avx2), has_avx2},
+#elif defined(__aarch64__)
+    {PATH(dotprod, portable), gx_cpu_has_dot_products},
+#endif
+    {PATH(portable, portable), always},
+};
 
 gx_status gx_cpu_choose_path(const gx_cpu_path **out, gx_error *error) {
     const char *wanted = gx_env("GX_CPU_PATH");
-    size_t widest = widest_path();
-    *out = &paths[widest];
-    if (!wanted)
-        return GX_OK;
-    for (size_t i = 0; i <= widest; i++) {
-        *out = &paths[i];
-        if (strcmp(wanted, paths[i].name) == 0)
+    const char *widest = NULL;
+    for (size_t i = 0; i < GX_COUNT(paths); i++) {
+        *out = &paths[i].path;
+        if (!paths[i].is_supported())
+            continue;
+        if (!wanted || strcmp(wanted, (*out)->name) == 0)
             return GX_OK;
+        widest = widest ? widest : (*out)->name;
     }
     return gx_fail(error, GX_UNAVAILABLE,
                    "GX_CPU_PATH is '%.40s', which is no path that this processor has; unset it, or "
                    "name one from portable up to %s",
-                   wanted, paths[widest].name);
+                   wanted, widest);
 }

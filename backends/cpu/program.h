@@ -68,6 +68,7 @@ typedef enum gx_cpu_node_kind {
 typedef struct gx_cpu_node gx_cpu_node;
 
 typedef struct gx_cpu_image gx_cpu_image; /* see geometry.h */
+typedef struct gx_cpu_bytes gx_cpu_bytes; /* see bytes.h */
 
 typedef struct gx_cpu_chained {
     gx_cpu_chain chain;
@@ -174,6 +175,7 @@ typedef struct gx_cpu_program {
     int64_t segment;           /* the left operand lies in pieces of this depth; 0 for one piece */
     const gx_cpu_image *image; /* that the left operand is, with those pieces as taps; or NULL */
     gx_cpu_tables tables;
+    const gx_cpu_bytes *bytes; /* if not NULL, it stands for the operands */
 
     /* A map with a `left` folds that along `depth`, each term times `right` if there is one. */
     gx_expr_op window_fold;

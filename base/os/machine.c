@@ -7,6 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -157,3 +160,9 @@ size_t gx_cpu_count(void) {
     double quota = gx_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
     return (size_t)fmax(1, fmin((double)count, ceil(quota)));
 }
+
+#ifdef __aarch64__
+bool gx_cpu_has_dot_products(void) {
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+}
+#endif

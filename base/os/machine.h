@@ -2,11 +2,17 @@
 #ifndef GX_BASE_OS_MACHINE_H
 #define GX_BASE_OS_MACHINE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 /* The CPUs that this process may use, by its affinity and its control groups. */
 size_t gx_cpu_count(void);
+
+#ifdef __aarch64__
+/* Whether the processor has SDOT and UDOT. */
+bool gx_cpu_has_dot_products(void);
+#endif
 
 /* The CPUs' worth of time that the groups listed in the file `membership` allow, or infinity. */
 double gx_cpu_quota(const char *membership, const char *mount);

@@ -136,15 +136,23 @@ gx_status gx_planner_force(gx_planner *planner, gx_value_info *info) {
     return info && info->deferred && !data ? fold_task(planner, info->deferred) : GX_OK;
 }
 
+/* Weights that are multiplied as 8-bit codes have to reach the device as those, however few. */
+static bool decodes_weights(const gx_planner *planner, const gx_task *task) {
+    const gx_device_set *devices = planner->context->devices;
+    return devices->count > 0 && devices->items[0].info->fusion.has_byte_products &&
+           gx_node_is(task->node, "DequantizeLinear") && task->inputs[0]->fact.rank > 1 &&
+           gx_dtype_bits(task->inputs[0]->fact.type) == 8;
+}
+
 /* Also sets the task's depth. */
-static bool is_worth_deferring(gx_task *task) {
+static bool is_worth_deferring(const gx_planner *planner, gx_task *task) {
     task->depth = 1;
     for (size_t input = 0; gx_task_reads_contents(task) && input < task->input_count; input++) {
         const gx_value_info *info = task->inputs[input];
         if (info && info->deferred && info->deferred->depth >= task->depth)
             task->depth = info->deferred->depth + 1;
     }
-    bool is_large = false;
+    bool is_large = decodes_weights(planner, task);
     for (size_t output = 0; output < task->node->output_count; output++) {
         const gx_fact *fact = &task->facts[output];
         if (!task->outputs[output])
@@ -158,7 +166,7 @@ static bool is_worth_deferring(gx_task *task) {
 
 gx_status gx_planner_add_constant(gx_planner *planner, gx_task *task) {
     identify(task);
-    if (!is_worth_deferring(task))
+    if (!is_worth_deferring(planner, task))
         return fold_task(planner, task);
     for (size_t output = 0; output < task->node->output_count; output++)
         if (task->outputs[output])

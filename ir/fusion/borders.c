@@ -1,5 +1,6 @@
 /* For the CPU: copies the picture of a convolution with few channels, with its padding written out.
  * A row of the window then lies in one piece, and needs no mask. */
+#include "ir/analysis/levels.h"
 #include "ir/fusion/passes.h"
 
 #define FEW_CHANNELS 16
@@ -50,16 +51,16 @@ static const gx_dim *at_corner(gx_algebra *algebra, const gx_product *product, c
     return dim;
 }
 
-void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit) {
+/* The load of a copy that has `filler` for its padding; or NULL. */
+static const gx_expr *load_with_borders(gx_fusion *fusion, const gx_product *product,
+                                        const gx_expr *left, const gx_expr *filler) {
     gx_algebra *algebra = fusion->algebra;
-    const gx_product *product = unit->product;
-    const gx_expr *left = unit->parts[GX_PART_LEFT];
     const gx_expr *load = gx_operand_load(left);
     if (!load || product->depth_count < 2 ||
         product->depth[product->depth_count - 1].extent->constant >= FEW_CHANNELS ||
         !gx_operand_is_loaded_where(left,
                                     gx_expr_is_inside(algebra, load->prim, load->coordinates)))
-        return;
+        return NULL;
     const gx_dim *lows[GX_MAX_PRIM_RANK];
     const gx_dim *shape[GX_MAX_PRIM_RANK];
     const gx_dim *at[GX_MAX_PRIM_RANK];
@@ -70,15 +71,36 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit) {
         if (!lows[i]->is_size || !shape[i]->is_size ||
             gx_expr_index_within(algebra, at[i], shape[i]) !=
                 gx_expr_integer(algebra, GX_BOOL, true))
-            return;
+            return NULL;
     }
     if (gx_typical_size(fusion, gx_dim_product(algebra, shape, load->prim->rank)) >
         MAX_GROWTH * gx_typical_elements(fusion, gx_loaded_unit(load)))
-        return;
+        return NULL;
     gx_unit *copy = gx_unit_new(fusion, load->type, load->prim->rank, shape);
-    unit->parts[GX_PART_LEFT] = gx_unit_load(fusion, copy, at);
+    const gx_expr *copied = gx_unit_load(fusion, copy, at);
     for (size_t i = 0; i < load->prim->rank; i++)
         at[i] = gx_dim_add(algebra, copy->prim.index[i], lows[i]);
-    copy->parts[GX_PART_BODY] = gx_expr_load_padded(algebra, load->prim, at);
+    copy->parts[GX_PART_BODY] = gx_expr_branch(algebra, gx_expr_is_inside(algebra, load->prim, at),
+                                               gx_expr_load(algebra, load->prim, at), filler);
     gx_unit_credit(copy, product->origin);
+    return copied;
+}
+
+void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit) {
+    gx_algebra *algebra = fusion->algebra;
+    const gx_expr **left = &unit->parts[GX_PART_LEFT];
+    gx_levels levels;
+    if (unit->product->operand_type != GX_I32) {
+        const gx_expr *copied = load_with_borders(fusion, unit->product, *left,
+                                                  gx_expr_integer(algebra, (*left)->type, 0));
+        *left = copied ? copied : *left;
+    } else if (gx_levels_find(algebra, *left, &levels) && gx_expr_is_single(fusion, levels.zero)) {
+        gx_dtype type = levels.code->type;
+        const gx_expr *masked =
+            gx_expr_branch(algebra, levels.mask, levels.code, gx_expr_integer(algebra, type, 0));
+        levels.code = load_with_borders(fusion, unit->product, masked,
+                                        gx_expr_cast(algebra, type, levels.zero));
+        levels.mask = gx_expr_integer(algebra, GX_BOOL, true);
+        *left = levels.code ? gx_levels_unscaled(algebra, &levels) : *left;
+    }
 }

@@ -39,6 +39,10 @@ typedef struct gx_fusion_policy {
 
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;
+
+    /* Sums of dequantised 8-bit codes become exact sums of integers: see bytes.c. */
+    bool has_byte_products;
+    int64_t byte_panel_columns; /* if not 0, their weights are packed as bytes, in such panels */
 } gx_fusion_policy;
 
 typedef struct gx_schedule {

@@ -66,8 +66,11 @@ gx_weights gx_product_weights(gx_fusion *fusion, const gx_unit *unit) {
         if (!largest || gx_typical_elements(fusion, source) > gx_typical_elements(fusion, largest))
             largest = source;
     }
+
+    /* A convolution uses each weight so often that a CPU is better off decoding them once. */
+    bool stays_coded = !product->matmul.is_convolution || fusion->policy->panel_columns == 0;
     if (!gx_dtype_is_float(product->operand_type) ||
-        (largest && gx_dtype_bits(largest->prim.type) <= 8))
+        (largest && gx_dtype_bits(largest->prim.type) <= 8 && stays_coded))
         return GX_WEIGHTS_QUANTISED;
     return packed <= total * PACKED_GROWTH + PACKED_SLACK ? GX_WEIGHTS_PLAIN : GX_WEIGHTS_NONE;
 }

@@ -1,11 +1,13 @@
 /* Packs a matmul's weights in panels, for backends that ask for them: see gx_panels. */
 #include "base/checked.h"
+#include "ir/analysis/levels.h"
 #include "ir/analysis/quantisation.h"
 #include "ir/fusion/passes.h"
 
 #include <math.h>
 
 #define WORD_BITS 32
+#define WORD_BYTES 4
 #define COLUMN_MULTIPLE 16
 #define GREATEST_BLOCK 256
 
@@ -138,11 +140,115 @@ static const gx_expr *pack_codes(const packing *pack, gx_quantisation form) {
                           pack_every(pack, form.offset, block, GX_F32));
 }
 
-static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights weights) {
+/* Even panels, as 144 columns are 3 of 48: a narrow last one would be slow. */
+static int64_t width_for(const gx_product *product, int64_t most) {
+    int64_t columns = product->axes[GX_ROLE_COLUMN].extent->constant;
+    int64_t share = gx_ceil_div(columns, gx_max(1, gx_ceil_div(columns, most)));
+    return gx_min(most, gx_ceil_div(share, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
+}
+
+/* ---- Bytes times bytes ---- */
+
+static bool lies_in_runs(const packing *pack, const gx_levels *left, int64_t run) {
+    gx_algebra *algebra = pack->algebra;
+    gx_axis within = gx_axis_new(algebra, gx_dim_constant(algebra, run));
+    const gx_dim *step = gx_dim_add(
+        algebra, gx_dim_affine(algebra, coarser_depth(pack, run).index, run, 0), within.index);
+    const gx_dim *offset =
+        gx_unit_offset(pack->fusion, gx_loaded_unit(left->code), left->code->coordinates);
+    const gx_dim *start =
+        gx_dim_sub(algebra, gx_dim_at(algebra, offset, pack->depth.index, step), within.index);
+    return !gx_dim_uses(algebra, start, within.index) &&
+           !gx_expr_uses(algebra, gx_expr_at(algebra, left->mask, pack->depth.index, step),
+                         within.index);
+}
+
+/* The longest pieces of a row that lie side by side, or all of it if it has to be copied. */
+static int64_t run_of(const packing *pack, const gx_levels *left) {
+    gx_digits digits = pack->product->depth_digits;
+    int64_t run = pack->depth.extent->constant;
+    for (size_t i = 0; i < digits.count && run >= WORD_BYTES - 1 && left->code->op == GX_EXPR_LOAD;
+         i++) {
+        if (lies_in_runs(pack, left, run))
+            return run;
+        run /= digits.extents[i]->constant;
+    }
+    return pack->depth.extent->constant;
+}
+
+/* From a step among pieces of one length to the same among pieces of another. */
+static const gx_dim *step_among(gx_algebra *algebra, const gx_dim *step, int64_t from, int64_t to) {
+    const gx_dim *length = gx_dim_constant(algebra, from);
+    return gx_dim_add(algebra, gx_dim_affine(algebra, gx_dim_div(algebra, step, length), to, 0),
+                      gx_dim_mod(algebra, step, length));
+}
+
+/* A table of each column's sum of levels, added up from the packed codes a word at a time. */
+static const gx_expr *total_columns(const packing *padded, const gx_expr *code,
+                                    const gx_expr *zeros) {
+    gx_algebra *algebra = padded->algebra;
+    gx_axis word = coarser_depth(padded, WORD_BYTES);
+    const gx_expr *total = gx_expr_integer(algebra, GX_I32, 0);
+    for (int64_t place = 0; place < WORD_BYTES; place++)
+        total = gx_expr_binary(algebra, GX_EXPR_ADD, total,
+                               gx_expr_at(algebra, code, padded->depth.index,
+                                          gx_dim_affine(algebra, word.index, WORD_BYTES, place)));
+    total = gx_expr_binary(algebra, GX_EXPR_SUB, gx_expr_reduce(algebra, GX_EXPR_ADD, word, total),
+                           zeros);
+    gx_axis axes[] = {padded->product->axes[GX_ROLE_BATCH], padded->product->axes[GX_ROLE_COLUMN]};
+    size_t first = !gx_expr_uses(algebra, total, axes[0].index);
+    const gx_expr *load;
+    gx_unit_credit(
+        gx_unit_outline(padded->fusion, total, axes + first, GX_COUNT(axes) - first, &load),
+        padded->product->origin);
+    return load;
+}
+
+static const gx_expr *pack_bytes(const packing *pack, gx_unit *unit, int64_t run,
+                                 const gx_levels *right) {
+    gx_algebra *algebra = pack->algebra;
+    int64_t depth = pack->depth.extent->constant;
+    int64_t whole = gx_ceil_div(run, WORD_BYTES) * WORD_BYTES;
+    int64_t shift = right->code->type == GX_U8 ? INT8_MIN : 0;
+    pack->product->matmul.panels =
+        (gx_panels){width_for(pack->product, pack->fusion->policy->byte_panel_columns), .run = run};
+    packing padded = *pack;
+    padded.depth = gx_axis_new(algebra, gx_dim_constant(algebra, depth / run * whole));
+    const gx_expr *zero = with_integer(algebra, GX_EXPR_ADD, right->zero, shift);
+    const gx_expr *code =
+        with_integer(algebra, GX_EXPR_ADD,
+                     gx_expr_cast(algebra, GX_I32, gx_levels_padded(algebra, right)), shift);
+    const gx_dim *place = gx_dim_mod(algebra, padded.depth.index, gx_dim_constant(algebra, whole));
+    code =
+        gx_expr_branch(algebra, gx_expr_index_less(algebra, place, gx_dim_constant(algebra, run)),
+                       gx_expr_at(algebra, code, pack->depth.index,
+                                  step_among(algebra, padded.depth.index, whole, run)),
+                       gx_expr_integer(algebra, GX_I32, 0));
+    code = gx_expr_cast(algebra, GX_I32, gx_expr_cast(algebra, GX_I8, pack_bits(&padded, code, 8)));
+    unit->parts[GX_PART_TOTALS] =
+        total_columns(&padded, code, with_integer(algebra, GX_EXPR_MUL, zero, depth));
+    code = gx_expr_at(algebra, code, padded.depth.index,
+                      step_among(algebra, pack->depth.index, run, whole));
+    return gx_expr_binary(algebra, GX_EXPR_SUB, code, zero);
+}
+
+static bool are_bytes(const packing *pack, const gx_unit *unit, gx_levels *left, gx_levels *right) {
+    gx_algebra *algebra = pack->algebra;
+    return pack->fusion->policy->byte_panel_columns > 0 && pack->product->operand_type == GX_I32 &&
+           gx_levels_find(algebra, unit->parts[GX_PART_LEFT], left) &&
+           gx_levels_find(algebra, unit->parts[GX_PART_RIGHT], right) &&
+           !gx_expr_uses(algebra, left->zero, pack->product->axes[GX_ROLE_ROW].index) &&
+           !gx_expr_uses(algebra, left->zero, pack->depth.index) &&
+           !gx_expr_uses(algebra, right->zero, pack->depth.index);
+}
+
+static const gx_expr *pack(const packing *task, gx_unit *unit, gx_weights weights) {
     gx_product *product = task->product;
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
     gx_dtype type = gx_product_operand_type(task->fusion, product);
-    int64_t columns = product->axes[GX_ROLE_COLUMN].extent->constant;
+    gx_levels levels[2];
+    if (are_bytes(task, unit, &levels[0], &levels[1]))
+        return pack_bytes(task, unit, run_of(task, &levels[0]), &levels[1]);
     if (weights == GX_WEIGHTS_QUANTISED && type != GX_I32) {
         gx_quantisation form;
         bool fills_words = task->depth.extent->constant % (WORD_BITS / 4) == 0;
@@ -150,11 +256,7 @@ static const gx_expr *pack(const packing *task, const gx_unit *unit, gx_weights 
                    ? pack_codes(task, form)
                    : right;
     }
-    /* Even panels, as 144 columns are 3 of 48: a narrow last one would be slow. */
-    int64_t widest = task->fusion->policy->panel_columns;
-    int64_t share = gx_ceil_div(columns, gx_max(1, gx_ceil_div(columns, widest)));
-    product->matmul.panels.width =
-        gx_min(widest, gx_ceil_div(share, COLUMN_MULTIPLE) * COLUMN_MULTIPLE);
+    product->matmul.panels.width = width_for(product, task->fusion->policy->panel_columns);
     product->matmul.panels.bits = type == GX_F32 || type == GX_I32 ? WORD_BITS : 0;
     return pack_every(task, right, 1, type);
 }

@@ -13,6 +13,7 @@
 void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count);
 void gx_fusion_dissolve_views(gx_fusion *fusion);
 void gx_fusion_find_attention(gx_fusion *fusion);
+void gx_fusion_keep_bytes(gx_fusion *fusion);
 void gx_fusion_cut_to_demand(gx_fusion *fusion);
 void gx_fusion_phase_upsamplings(gx_fusion *fusion);
 void gx_fusion_bundle_groups(gx_fusion *fusion);
@@ -88,7 +89,7 @@ const gx_expr *gx_expr_load_padded(gx_algebra *algebra, gx_prim *prim, const gx_
 /* Turns the strides of a convolution with few channels into channels, if that pays. */
 bool gx_try_space_to_depth(gx_fusion *fusion, gx_unit *unit);
 
-/* Gives a convolution by plain weights a padded copy to read, if it has few channels. */
+/* Gives a convolution by plain weights or bytes a padded copy to read, if it has few channels. */
 void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 
 /* Replaces the right operand of a flattened matmul, where it can. */

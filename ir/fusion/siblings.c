@@ -49,6 +49,7 @@ typedef struct family {
 static bool may_merge(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
     return product && !product->matmul.columns_owned && !product->matmul.real_terms &&
+           !(product->operand_type == GX_I32 && fusion->policy->byte_panel_columns > 0) &&
            !unit->is_constant && gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE &&
            gx_dim_is(product->axes[GX_ROLE_BATCH].extent, 1) &&
            product->axes[GX_ROLE_COLUMN].extent->constant % COLUMN_ALIGNMENT == 0;

@@ -192,3 +192,11 @@ bool gx_survey_is_constant(const gx_survey *survey) {
             return false;
     return !survey->has_symbols && !survey->has_faults;
 }
+
+bool gx_expr_is_single(gx_fusion *fusion, const gx_expr *expr) {
+    gx_survey survey = gx_survey_expr(fusion, expr);
+    for (size_t i = 0; i < survey.uses.count; i++)
+        if (gx_unit_all_axes(gx_loaded_unit(survey.uses.items[i].load)) != 0)
+            return false;
+    return !survey.has_faults;
+}

@@ -21,6 +21,7 @@ typedef enum gx_part {
     GX_PART_KEY_START,
     GX_PART_KEY_END,
     GX_PART_IS_DENSE,
+    GX_PART_TOTALS,    /* of a matmul whose weights are in panels of bytes: see gx_matmul */
     GX_PART_IS_NEEDED, /* of a packed unit, whether the element at hand is: see padding.h */
     GX_PART_BODY,      /* of a product, its epilogue: the sum is argument 0 */
     GX_PART_CONDITION,
@@ -271,5 +272,8 @@ size_t gx_survey_source_count(gx_fusion *fusion, const gx_survey *survey);
 
 /* Whether it loads only constant units, and has no symbols or faults. */
 bool gx_survey_is_constant(const gx_survey *survey);
+
+/* Whether it loads only units of one element, and has no faults. */
+bool gx_expr_is_single(gx_fusion *fusion, const gx_expr *expr);
 
 #endif

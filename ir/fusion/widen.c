@@ -188,7 +188,10 @@ void gx_fusion_widen_depths(gx_fusion *fusion) {
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++) {
         gx_unit *unit = fusion->units.items[i];
-        if (gx_product_weights(fusion, unit) != GX_WEIGHTS_PLAIN)
+        gx_weights weights = gx_product_weights(fusion, unit);
+        if (weights == GX_WEIGHTS_QUANTISED && fusion->policy->byte_panel_columns > 0)
+            gx_write_out_borders(fusion, unit);
+        if (weights != GX_WEIGHTS_PLAIN)
             continue;
         (fusion->policy->panel_columns > 0 ? gx_write_out_borders : widen)(fusion, unit);
         pad_to_steps(fusion, unit);

@@ -12,7 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from cpu_paths import PATHS, entry_of  # noqa: E402
+from cpu_paths import BYTE_PATHS, PATHS, entry_of  # noqa: E402
 from harness import DIGITS, ROOT, TEST_MODELS, Gx  # noqa: E402
 
 from models import carry, onnx_tests  # noqa: E402
@@ -160,13 +160,13 @@ def rng():
 
 
 @pytest.fixture(scope="session")
-def widest(gx):
-    return PATHS.index(entry_of(gx, GX_CPU_PATH="")["detail"].split(",")[0])
+def usable_paths(gx):
+    return [name for name in PATHS + BYTE_PATHS if entry_of(gx, GX_CPU_PATH=name)["available"]]
 
 
 @pytest.fixture(params=PATHS)
-def path(request, widest, lacking, monkeypatch):
-    if PATHS.index(request.param) > widest:
+def path(request, usable_paths, lacking, monkeypatch):
+    if request.param not in usable_paths:
         lacking(request.param, "this processor lacks its instructions")
     monkeypatch.setenv("GX_CPU_PATH", request.param)
     return request.param

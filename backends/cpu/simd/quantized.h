@@ -4,6 +4,8 @@
 
 #include "backends/cpu/simd/simd.h"
 
+/* ---- Floats times codes ---- */
+
 /* How the words of a panel become weights: see gx_panels. */
 typedef struct gx_cpu_codes {
     int64_t bits;
@@ -22,5 +24,68 @@ typedef struct gx_cpu_code_loops {
     /* Writes the panel's right operand as floats, with the same pitch. */
     void (*decode)(const gx_cpu_panel *panel, const gx_cpu_codes *codes, float *out);
 } gx_cpu_code_loops;
+
+/* ---- Bytes times bytes ---- */
+
+#define GX_CPU_STAGES 4
+
+/* value = clamp(value * factors[column] + addends[column], low, high) */
+typedef struct gx_cpu_stage {
+    const float *factors;
+    const float *addends;
+    float low;
+    float high;
+} gx_cpu_stage;
+
+/* What becomes of integer sums while they are in registers. They go through each stage as floats,
+ * and are rounded to whole numbers between two stages, and at the end if they are to be codes. */
+typedef struct gx_cpu_rescaling {
+    const int32_t *offsets; /* of each column, added first */
+    size_t stage_count;
+    gx_cpu_stage stages[GX_CPU_STAGES];
+
+    /* This stage, if there is one, adds (residual - zero) * residual_factors[column] too. */
+    size_t residual_stage;
+    gx_dtype residual_type; /* float32, which has no zero, or bytes */
+    int32_t residual_zero;
+    const float *residual_factors;
+    gx_cpu_grid residuals;
+
+    gx_dtype type;   /* int32 if there are no stages; else float32 or bytes */
+    int32_t shift;   /* added to a code */
+    gx_cpu_grid out; /* no more is written than is asked for */
+} gx_cpu_rescaling;
+
+/* A block of a matmul, whose rows have `run` codes at each tap; or of windows, whose rows have a
+ * code for each column there. */
+typedef struct gx_cpu_byte_product {
+    int64_t rows;
+    int64_t columns;
+    int64_t taps;
+    int64_t run;
+    gx_dtype type;
+    int32_t zero;        /* windows take it off their codes */
+    const void **starts; /* of each row, for one tap after another; a matmul may change them */
+
+    /* A matmul's panels. For windows, an int16 for each tap and column, or NULL for a maximum. */
+    const int32_t *weights;
+    int64_t weight_pitch;
+    const int32_t *weight_zeros; /* of a matmul's columns; NULL if all are 0 */
+    char *room;                  /* gx_cpu_byte_room() for each row of a matmul, aligned */
+    const gx_cpu_rescaling *rescaling;
+} gx_cpu_byte_product;
+
+/* For a row's total and for its codes as int16, which are written in whole vectors. */
+static inline int64_t gx_cpu_byte_room(int64_t taps, int64_t run) {
+    const int64_t line = GX_CPU_VECTOR * sizeof(int32_t);
+    return (2 * (taps * (run + 3) / line + 2) + 1) * line;
+}
+
+typedef struct gx_cpu_byte_loops {
+    int64_t panel_columns;
+    gx_dtype left_type; /* a matmul moves codes of the other type into this one's range */
+    void (*multiply)(const gx_cpu_byte_product *product);
+    void (*fold)(const gx_cpu_byte_product *product);
+} gx_cpu_byte_loops;
 
 #endif

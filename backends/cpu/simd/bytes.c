@@ -1,0 +1,260 @@
+/* The inner loops of 8-bit matmuls and windows. All sums are exact: a path with no instruction for
+ * four bytes multiplies pairs of int16. */
+#include "backends/cpu/simd/rescale.h"
+#include "base/checked.h"
+
+#define LINE INT64_C(64)
+#define VECTOR_BYTES (4 * WIDTH)
+#define WINDOW_ROWS 4
+
+/* ---- A matmul's left operand ---- */
+
+/* A block as its tiles read it. */
+typedef struct block {
+    const gx_cpu_byte_product *product;
+    int64_t taps;
+    int64_t words;   /* at each tap */
+    int64_t odd;     /* without quads, the words from a row's even codes to its odd ones */
+    int32_t *totals; /* of each row's codes, if the weights have zero points */
+} block;
+
+static uint32_t flip_to(gx_dtype type, const gx_cpu_byte_product *product) {
+    return product->type == type ? 0 : SIGN_BITS;
+}
+
+static void total_rows(const gx_cpu_byte_product *product, int32_t *totals) {
+    const gx_cpu_byte_product own = *product;
+    int64_t last = (own.run - 1) / VECTOR_BYTES;
+    uint32_t flip = flip_to(QUAD_TYPE, &own);
+    words ones = {0};
+    words last_ones = {0};
+    memset(&ones, 1, sizeof(ones));
+    memset(&last_ones, 1, (size_t)(own.run - last * VECTOR_BYTES));
+    for (int64_t row = 0; row < own.rows; row++) {
+        words sums = {0};
+        for (int64_t tap = 0; tap < own.taps; tap++) {
+            const words *codes = own.starts[tap * own.rows + row];
+            words part = add_quads((words){0}, codes[last] ^ flip, last_ones);
+            for (int64_t i = 0; i < last; i++)
+                part = add_quads(part, codes[i] ^ flip, ones);
+            sums += part;
+        }
+        totals[row] = (int32_t)add_word_lanes(sums);
+    }
+}
+
+/* Gives each row one tap, in the form that the tiles take. */
+static void copy_rows(block *left, char *room) {
+    const gx_cpu_byte_product own = *left->product;
+    const int64_t length = left->words;
+    const int64_t odd = left->odd = gx_ceil_div(own.taps * length + WIDTH, WIDTH) * WIDTH;
+    uint32_t flip = flip_to(QUAD_TYPE, &own);
+    for (int64_t row = 0; row < own.rows; row++) {
+        uint32_t *first = (uint32_t *)room + row * (HAS_QUADS ? odd : 2 * odd);
+        for (int64_t tap = 0; tap < own.taps; tap++) {
+            const uint32_t *from = own.starts[tap * own.rows + row];
+            uint32_t *to = first + tap * length;
+            for (int64_t i = 0; i < length; i += WIDTH) {
+                words codes = *(const words *)(from + i) ^ flip;
+                *(words *)(to + i) = HAS_QUADS ? codes : unsigned_pair(codes, false);
+                if (!HAS_QUADS)
+                    *(words *)(to + odd + i) = unsigned_pair(codes, true);
+            }
+        }
+        own.starts[row] = first;
+    }
+    left->words *= own.taps;
+    left->taps = 1;
+}
+
+/* ---- Its tiles ---- */
+
+/* The next panel is fetched into the cache meanwhile. */
+typedef struct panel {
+    const int32_t *weights;
+    uintptr_t ahead;
+    uintptr_t ahead_step;
+} panel;
+
+GX_INLINE void multiply_word(tile at, tile_words sums, const uint32_t *const *rows, int64_t word,
+                             int64_t odd, const words *weights) {
+    UNROLLED
+    for (int64_t half = 0; half < (HAS_QUADS ? 1 : 2); half++) {
+        words right[PANEL_VECTORS];
+        FOR_PARTS (at)
+            right[part] = HAS_QUADS ? weights[part] : signed_pair(weights[part], half);
+        FOR_ROWS (at) {
+            words codes = splat_word(rows[row] + word + half * odd);
+            FOR_PARTS (at)
+                sums[row][part] =
+                    (HAS_QUADS ? add_quads : add_pairs)(sums[row][part], codes, right[part]);
+        }
+    }
+}
+
+GX_INLINE void multiply_tile(tile at, const block *left, panel *right) {
+    const gx_cpu_byte_product *product = left->product;
+    tile_words sums;
+    FOR_TILE (at)
+        sums[row][part] = of_columns(product->rescaling->offsets, at, part);
+    if (left->totals) {
+        FOR_TILE (at)
+            sums[row][part] -= of_columns(product->weight_zeros, at, part) *
+                               splat_word(left->totals + at.row + row);
+    }
+    const int32_t *weights = right->weights;
+    const int64_t pitch = product->weight_pitch;
+    const int64_t length = left->words;
+    const uintptr_t ahead_step = right->ahead_step;
+    uintptr_t ahead = right->ahead;
+    int64_t tap = 0;
+    do {
+        const uint32_t *rows[GX_CPU_TILE_ROWS];
+        FOR_ROWS (at)
+            rows[row] = product->starts[tap * product->rows + at.row + row];
+        int64_t word = 0;
+        do {
+            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            multiply_word(at, sums, rows, word, left->odd, (const words *)weights);
+            weights += pitch;
+            ahead += ahead_step;
+        } while (++word < length);
+    } while (++tap < left->taps);
+    right->ahead = ahead;
+    rescale(at, sums, product->rescaling);
+}
+
+/* The rows that are left over make tiles of five, as far as they can. */
+GX_INLINE void multiply_rows(int64_t vectors, const block *left, int64_t column) {
+    const gx_cpu_byte_product *product = left->product;
+    int64_t steps = left->taps * left->words;
+    int64_t tiles = gx_ceil_div(product->rows, GX_CPU_TILE_ROWS);
+    int64_t bytes = product->weight_pitch * (int64_t)sizeof(int32_t);
+    panel right = {product->weights + column * steps};
+    right.ahead = (uintptr_t)right.weights + (uintptr_t)(bytes * steps);
+    right.ahead_step = (uintptr_t)gx_min(LINE, gx_ceil_div(bytes, tiles));
+    int64_t columns = product->columns - column;
+    for (int64_t row = 0, count = 0; row < product->rows; row += count, tiles--) {
+        int64_t rest = product->rows - row;
+        if (rest > 5 * tiles && rest >= GX_CPU_TILE_ROWS)
+            multiply_tile((tile){count = GX_CPU_TILE_ROWS, vectors, row, column, columns}, left,
+                          &right);
+        else if (rest >= 5)
+            multiply_tile((tile){count = 5, vectors, row, column, columns}, left, &right);
+        else if (rest >= 2)
+            multiply_tile((tile){count = 2, vectors, row, column, columns}, left, &right);
+        else
+            multiply_tile((tile){count = 1, vectors, row, column, columns}, left, &right);
+    }
+}
+
+/* ---- Windows ---- */
+
+GX_INLINE words greater_integers(words left, words right) {
+#ifdef NATIVE
+    return (words)NATIVE(max_epi32)((native_integers)left, (native_integers)right);
+#else
+    return (words)choose((integers)left > (integers)right, (vector)left, (vector)right);
+#endif
+}
+
+/* A signed code fills both halves of its lane, so a weight has to fill only one. */
+GX_INLINE void fold_taps(bool is_sum, bool is_signed, tile at, tile_words sums,
+                         const gx_cpu_byte_product *product) {
+    const void *const *starts = product->starts + at.row;
+    int64_t tap = 0;
+    do {
+        words weights[PANEL_VECTORS];
+        FOR_PARTS (at) {
+            weights[part] =
+                is_sum ? of_columns(product->weights + tap * product->weight_pitch, at, part)
+                       : (words){0};
+            weights[part] &= is_signed ? UINT16_MAX : UINT32_MAX;
+        }
+        FOR_TILE (at) {
+            words codes =
+                load_bytes((const uint8_t *)starts[row] + at.column + part * WIDTH, is_signed);
+            sums[row][part] = is_sum ? add_pairs(sums[row][part], codes, weights[part])
+                                     : greater_integers(sums[row][part], codes);
+        }
+        starts += product->rows;
+    } while (++tap < product->taps);
+}
+
+GX_INLINE void fold_tile(tile at, const words *first, const gx_cpu_byte_product *product) {
+    tile_words sums;
+    FOR_TILE (at)
+        sums[row][part] = first[part];
+    if (product->weights && product->type == GX_U8)
+        fold_taps(true, false, at, sums, product);
+    else if (product->weights)
+        fold_taps(true, true, at, sums, product);
+    else if (product->type == GX_U8)
+        fold_taps(false, false, at, sums, product);
+    else
+        fold_taps(false, true, at, sums, product);
+    rescale(at, sums, product->rescaling);
+}
+
+GX_INLINE void fold_rows(int64_t vectors, const block *left, int64_t column) {
+    const gx_cpu_byte_product *product = left->product;
+    const tile across = {1, vectors, 0, column, product->columns - column};
+    words first[PANEL_VECTORS];
+    FOR_PARTS (across) {
+        words total = {0};
+        for (int64_t tap = 0; product->weights && tap < product->taps; tap++)
+            total += of_columns(product->weights + tap * product->weight_pitch, across, part);
+        first[part] = product->weights ? of_columns(product->rescaling->offsets, across, part) -
+                                             total * (uint32_t)product->zero
+                                       : total + (uint32_t)product->zero;
+    }
+    int64_t row = 0;
+    for (; row + WINDOW_ROWS <= product->rows; row += WINDOW_ROWS)
+        fold_tile((tile){WINDOW_ROWS, vectors, row, column, across.columns}, first, product);
+    for (; row < product->rows; row++)
+        fold_tile((tile){1, vectors, row, column, across.columns}, first, product);
+}
+
+/* ---- Blocks ---- */
+
+/* Defines `name`, which runs `rows` on one panel after another. Each width of a panel gets a
+ * function of its own, which keeps the compiler's work small. */
+#define DEFINE_WIDTH(name, rows, vectors)                                                          \
+    __attribute__((noinline)) static void name(const block *left, int64_t column) {                \
+        if ((vectors) <= PANEL_VECTORS)                                                            \
+            rows(gx_min(vectors, PANEL_VECTORS), left, column);                                    \
+    }
+#define DEFINE_PANELS(name, rows)                                                                  \
+    DEFINE_WIDTH(name##_1, rows, 1)                                                                \
+    DEFINE_WIDTH(name##_2, rows, 2)                                                                \
+    DEFINE_WIDTH(name##_3, rows, 3)                                                                \
+    DEFINE_WIDTH(name##_4, rows, 4)                                                                \
+    static void name(const block *left, int64_t width) {                                           \
+        static void (*const widths[])(const block *, int64_t) = {name##_1, name##_2, name##_3,     \
+                                                                 name##_4};                        \
+        int64_t columns = left->product->columns;                                                  \
+        for (int64_t column = 0; column < columns; column += width)                                \
+            widths[gx_ceil_div(gx_min(width, columns - column), WIDTH) - 1](left, column);         \
+    }
+
+DEFINE_PANELS(multiply_panels, multiply_rows)
+DEFINE_PANELS(fold_panels, fold_rows)
+
+static void multiply(const gx_cpu_byte_product *product) {
+    block left = {product, product->taps, gx_ceil_div(product->run, 4)};
+    if (product->weight_zeros) {
+        left.totals = (int32_t *)product->room;
+        total_rows(product, left.totals);
+    }
+    if (!HAS_QUADS || product->type != QUAD_TYPE)
+        copy_rows(&left, product->room + product->rows * LINE);
+    multiply_panels(&left, product->weight_pitch);
+}
+
+static void fold(const gx_cpu_byte_product *product) {
+    fold_panels(&(block){product}, PANEL_VECTORS * WIDTH);
+}
+
+extern const gx_cpu_byte_loops OF_THIS_PATH(gx_cpu_byte_loops);
+const gx_cpu_byte_loops OF_THIS_PATH(gx_cpu_byte_loops) = {PANEL_VECTORS * WIDTH, QUAD_TYPE,
+                                                           multiply, fold};

@@ -63,15 +63,30 @@ static bool has_channels_last(const gx_spelling *spelling) {
     return gx_node_int(spelling->node, "channels_last", 1) != 0;
 }
 
+/* As PyTorch exports it, with each group as one row, which lets SiLU join the norm's kernel. */
 static void spell_group_norm(gx_spelling *spelling) {
     int64_t activation = gx_node_int(spelling->node, "activation", 0);
-    spell_between_transposes(
-        spelling, has_channels_last(spelling),
-        "y = GroupNormalization<num_groups = @groups, @epsilon>(x, gamma, beta);");
-    if (activation == 1)
+    if ((activation != 0 && activation != 1) || gx_node_int(spelling->node, "groups", 0) < 1)
+        gx_spell_refusal(spelling, GX_INVALID_MODEL,
+                         "'groups' must be positive, and 'activation' 0, or 1 for SiLU");
+    gx_spell_requirement(spelling, "x", "Equal(Size(Shape(x)), 4)", "the input must have 4 axes");
+    if (has_channels_last(spelling))
+        move_channels(spelling, "x", false);
+    gx_spell(spelling, "groups = Reshape(@groups, [1]); channels = Shape<start = 1, end = 2>(x);");
+    gx_spell_requirement(spelling, "x", "Equal(Mod(channels, groups), 0)",
+                         "'groups' does not divide the channels");
+    gx_spell(spelling,
+             "row = Mul(Div(channels, groups), ReduceProd(Shape<start = 2>(x)));"
+             "y = Reshape<allowzero = 1>(x, Concat<axis = 0>(Shape<end = 1>(x), groups, row));"
+             "y = InstanceNormalization<@epsilon>(y, Expand(1.0, groups), Expand(0.0, groups));"
+             "y = Reshape<allowzero = 1>(y, Shape(x));"
+             "by_channel = Concat<axis = 0>(channels, [1, 1]);"
+             "y = Add(Mul(y, Reshape(CastLike(gamma, x), by_channel)),"
+             "        Reshape(CastLike(beta, x), by_channel));");
+    if (activation)
         gx_spell(spelling, "y = Mul(y, Sigmoid(y));");
-    else if (activation != 0)
-        gx_spell_refusal(spelling, GX_INVALID_MODEL, "'activation' must be 0, or 1 for SiLU");
+    if (has_channels_last(spelling))
+        move_channels(spelling, "y", true);
 }
 
 /* `skip` is like x, or has only the axes of the batch and the channels. */

@@ -8,7 +8,8 @@
 static const gx_composite_family *const families[] = {
     &gx_composites_experimental,  &gx_composites_twins,     &gx_composites_channels_last,
     &gx_composites_fused,         &gx_composites_geometry,  &gx_composites_quantized,
-    &gx_composites_packed_tokens, &gx_composites_positions, &gx_composites_search,
+    &gx_composites_packed_tokens, &gx_composites_positions, &gx_composites_shared_cache,
+    &gx_composites_search,
 };
 
 const gx_composite_family *gx_composite_family_at(size_t index) {
@@ -22,7 +23,7 @@ const gx_composite *gx_composite_find(const gx_node *node) {
         for (size_t row = 0; row < families[family]->count; row++) {
             const gx_composite *own = &families[family]->composites[row];
             if (gx_node_is(node, own->name))
-                return own->last_opset == 0 || node->opset <= own->last_opset ? own : NULL;
+                return !own->applies || own->applies(node) ? own : NULL;
         }
     }
     return NULL;

@@ -18,7 +18,8 @@ typedef struct gx_composite {
     const char *text;
     void (*spell)(gx_spelling *spelling);
 
-    int64_t last_opset; /* where an operator of ir/ops follows it; otherwise 0 */
+    /* NULL for every node. Otherwise a row of ir/ops takes those to which it does not apply. */
+    bool (*applies)(const gx_node *node);
 } gx_composite;
 
 /* The composites of one file of this folder. */
@@ -47,6 +48,7 @@ extern const gx_composite_family gx_composites_geometry;
 extern const gx_composite_family gx_composites_quantized;
 extern const gx_composite_family gx_composites_packed_tokens;
 extern const gx_composite_family gx_composites_positions;
+extern const gx_composite_family gx_composites_shared_cache;
 extern const gx_composite_family gx_composites_search;
 
 #endif

@@ -53,6 +53,10 @@ static void spell_crop(gx_spelling *spelling) {
                          "'border' and 'scale' do not fit the image");
 }
 
+static bool is_before_opset_9(const gx_node *node) {
+    return node->opset < 9;
+}
+
 /* The moments are of the whole batch, as in later opsets. */
 static void spell_variance_norm(gx_spelling *spelling) {
     gx_spell(spelling, "axes = %s; y = Sub(x, ReduceMean(x, axes));",
@@ -67,7 +71,7 @@ static const gx_composite composites[] = {
     {"Crop", "x", "y", "y = Slice(x, start, end, [2, 3]);", spell_crop},
     {"DynamicSlice", "x starts ends axes?", "y", "y = Slice(x, starts, ends, axes);"},
     {"ImageScaler", "x", "y", "y = CastLike(y, x);", spell_image_scaler},
-    {"MeanVarianceNormalization", "x", "y", NULL, spell_variance_norm, .last_opset = 8},
+    {"MeanVarianceNormalization", "x", "y", NULL, spell_variance_norm, is_before_opset_9},
     {"MemcpyFromHost", "x", "x"},
     {"MemcpyToHost", "x", "x"},
     {"ParametricSoftplus", "x", "y", "y = CastLike(Mul(alpha, Softplus(Mul(wide, beta))), x);",

@@ -2,7 +2,7 @@
 #include "ir/composites/composite.h"
 
 static void spell_bias_dropout(gx_spelling *spelling) {
-    gx_spell(spelling, "y, mask = Dropout<*>(Add(x, bias), ratio, training_mode);");
+    gx_spell(spelling, "y, mask = Dropout<@seed>(Add(x, bias), ratio, training_mode);");
     if (gx_spelling_has(spelling, "residual"))
         gx_spell(spelling, "y = Add(y, residual);");
 }

@@ -1,5 +1,7 @@
 #include "ir/composites/spelling.h"
 
+#include "base/text.h"
+
 #include <string.h>
 
 void gx_spell_refusal(gx_spelling *spelling, gx_status status, const char *format, ...) {
@@ -66,16 +68,16 @@ void gx_spell_loop_end(gx_spelling *spelling, gx_spelt_loop *loop) {
     gx_writer *writer = &spelling->writer;
     const char *names =
         gx_arena_printf(spelling->scratch, "%s %s", loop->state, loop->pile ? loop->pile : "");
-    const char *results = NULL;
+    gx_text results = {.arena = spelling->scratch};
     gx_write_output(writer, loop->goes_on ? loop->goes_on : "#goes_on", GX_NONE);
     for (const char *name; (name = gx_spelling_next_name(spelling, &names));) {
         gx_write_output(writer, name, GX_NONE);
-        results = results ? gx_arena_printf(spelling->scratch, "%s, %s", results, name) : name;
+        gx_text_printf(&results, "%s%s", results.size > 0 ? ", " : "", name);
     }
     const gx_graph *body = gx_writer_graph(writer);
     loop->outer.values = writer->values;
     *writer = loop->outer;
-    gx_spell(spelling, "%s = Loop(_, _);", results);
+    gx_spell(spelling, "%s = Loop(_, _);", results.bytes);
     writer->last->input_count = body->input_count;
     writer->last->inputs = loop->arguments;
     gx_writer_attach(writer, (gx_attribute){"body", GX_ATTRIBUTE_GRAPH, 1, .graph = body});

@@ -19,6 +19,12 @@ static const gx_schema schemas[] = {
      "auto_pad:string dilations:ints group:int kernel_shape:ints output_padding:ints "
      "strides:ints"},
     {"CropAndResize", "extrapolation_value:float mode:string"},
+    {"DecoderMaskedMultiHeadAttention",
+     "mask_filter_value:float num_heads:int! output_qk:int past_present_share_buffer:int "
+     "scale:float"},
+    {"DecoderMaskedSelfAttention",
+     "do_rotary:int mask_filter_value:float num_heads:int! past_present_share_buffer:int "
+     "scale:float"},
     {"DequantizeLinear", "axis:int"},
     {"DynamicQuantizeLSTM", "activation_alpha:floats activation_beta:floats activations:strings "
                             "clip:float direction:string hidden_size:int input_forget:int"},

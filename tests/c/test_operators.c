@@ -44,7 +44,8 @@ static int compare_rows(const void *first, const void *second) {
     const row *left = first;
     const row *right = second;
     int order = compare_names(left, right);
-    return order != 0 ? order : (int)(left->since - right->since);
+    order = order != 0 ? order : (int)(left->since - right->since);
+    return order != 0 ? order : (left->op != NULL) - (right->op != NULL);
 }
 
 static void list_rows(catalogue *all) {

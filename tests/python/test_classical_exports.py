@@ -140,3 +140,26 @@ def test_boosted_trees_with_missing_values(check, table, rng, package, prefix, c
     booster.fit(x, classes_of(target, range(classes)) if classes else target)
     convert = getattr(onnxmltools, f"convert_{package}")
     check(convert(booster, initial_types=[("x", FloatTensorType([None, 6]))]), x)
+
+
+@pytest.mark.parametrize(
+    "name", ["neighbors.KNeighborsRegressor", "gaussian_process.GaussianProcessRegressor"]
+)
+def test_distances_as_one_operator(check, table, name):
+    from skl2onnx import to_onnx
+
+    x, y = table
+    x = x.astype(np.float64 if "Gaussian" in name else np.float32)
+    model = to_onnx(sklearn(name).fit(x[50:], y[50:]), x[:1], options={"optim": "cdist"})
+    assert "CDist" in {node.op_type for node in model.graph.node}
+    check(model, x)
+
+
+def test_hashed_features(check, rng):
+    from skl2onnx import to_onnx
+
+    words = rng.choice(["a", "naïve", "words of a sentence", "дом"], (40, 1))
+    hasher = sklearn("feature_extraction.FeatureHasher", n_features=8, input_type="string")
+    model = to_onnx(hasher.set_params(dtype=np.float32).fit(words), words[:1])
+    assert "MurmurHash3" in {node.op_type for node in model.graph.node}
+    check(model, words.astype(object))

@@ -468,6 +468,7 @@ def test_hashes_unique_values_and_time_warping(gx, rng, normal, codes):
         ("y = ms.Inverse (x)", "must be square"),
         ('y = ms.CDist <metric = "cosine"> (x, x)', "metric 'cosine'"),
         ("y = ms.GroupNorm <groups = 1, activation = 2> (x, x, x)", "'activation'"),
+        ("y = ms.GroupNorm <groups = 3, activation = 0> (x, x, x)", "'groups' does not divide"),
         ('y = ms.FusedMatMulActivation <activation = "Elu"> (x, x)', "activation 'Elu'"),
         ("y = ms.QOrderedGelu <order_X = 2> (x, x, x)", "'order_X'"),
         ("y = ms.Rfft <normalized = 1> (x)", "'normalized'"),

@@ -81,6 +81,17 @@ def test_a_file_that_a_session_saved(check, network, tmp_path, name, operator):
     check(network(name), operator)
 
 
+def test_a_quantised_file_that_a_session_saved_with_channels_last(check, network, tmp_path):
+    source, file = network(RESNET), tmp_path / "quantised.onnx"
+    types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    quantization.quantize_static(source / layout.MODEL_FILE, file, Feeds(source), **types)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(tmp_path / layout.MODEL_FILE)
+    onnxruntime.InferenceSession(file, options)
+    check(source, "NhwcMaxPool", QUANTISED_TOLERANCE)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("operator", ["Attention", "MultiHeadAttention", "QAttention"])
 def test_the_transformer_optimiser(check, network, tmp_path, operator):

@@ -129,6 +129,19 @@ def test_onnx_has_no_operator_or_opset_that_we_lack(graphexec):
         graphexec.InferenceSession(parse_model(relu, opset=newest + 1))
 
 
+@needs_current_schemas
+def test_the_manual_lists_each_operator_of_onnx_runtime_that_we_lack():
+    page = (ROOT / "docs" / "operators.md").read_text()
+    left = page.split("These are left:")[1].split("\n\n")[1]
+    listed = {
+        name for row in left.splitlines()[2:] for name in re.findall(r"\w+", row.split("|")[1])
+    }
+    theirs = {(schema.domain, schema.name) for schema in get_all_operator_schema()}
+    lacking = {name for domain, name in theirs - set(first_opsets()) if domain in TABLES}
+    assert {name for name in lacking - listed if not name.endswith("_TRT")} <= NOT_SUPPORTED
+    assert not listed & {name for _, name in first_opsets()}
+
+
 def complaint_about_inputs(graphexec, schema, opset, count):
     try:
         graphexec.InferenceSession(lone_node(schema, opset, count).SerializeToString())

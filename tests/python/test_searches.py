@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import make_model, ort_outputs
-from onnx import helper
+from onnx import helper, numpy_helper
 from sweep import assert_sweep
 
 WORDS, WIDTH, PAD, END, START = 24, 4, 0, 1, 2
@@ -259,6 +259,48 @@ def test_a_cache_with_room_for_all_tokens_gives_the_same_beams(gx, backend):
         search("BeamSearch", feed, early_stopping=1, decoder=gpt(way)) for way in (False, True)
     )
     compare(gx, backend, shared, [feed], lambda **feed: ort_outputs(growing, feed))
+
+
+def fused_gpt(attention):
+    """Its inputs after the first four are those that the attention names."""
+    plain = gpt()
+    extras = [
+        "int32[1] past_sequence_length",
+        "int32[1] beam_width",
+        "int32[a, c, d] cache_indirection",
+    ]
+    mixed = graph(
+        [port for port in extras if port.split()[-1] in attention],
+        [],
+        f"""words = Gather (table, input_ids)
+            at = Gather (places, position_ids)
+            x = Add (words, at)
+            w = Slice (head, zero, twelve, one)
+            bias = Gather (w, first)
+            mixed, present_0 = com.microsoft.{attention}
+            state = Sin (mixed)
+            logits = MatMul (state, head)""",
+    )
+    constants = {"twelve": [3 * WIDTH], "first": 0}
+    tensors = [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()]
+    return helper.make_graph(
+        mixed.node, "part", [*plain.input, *mixed.input], plain.output, tensors
+    )
+
+
+def test_gpt_as_it_is_converted_for_cuda_gives_the_same_beams(gx, backend):
+    inputs, shared = "x, w, bias, attention_mask, past_0", "past_present_share_buffer = 1"
+    causal = "Attention <num_heads = 1, unidirectional = 1"
+    growing = fused_gpt(f"{causal}> ({inputs})")
+    first = fused_gpt(f'{causal}, {shared}> ({inputs}, "", past_sequence_length)')
+    later = fused_gpt(
+        f"DecoderMaskedSelfAttention <num_heads = 1, {shared}>"
+        f'({inputs}, "", past_sequence_length, beam_width, cache_indirection)'
+    )
+    feed = beam_feeds(PROMPTS)[0]
+    plain = search("BeamSearch", feed, early_stopping=1, decoder=growing)
+    model = search("BeamSearch", feed, early_stopping=1, decoder=later, init_decoder=first)
+    compare(gx, backend, model, [feed], lambda **feed: ort_outputs(plain, feed))
 
 
 @pytest.mark.parametrize("gives_logits", [False, True])

@@ -125,7 +125,7 @@ bool gx_dtype_bytes(gx_dtype type, int64_t count, size_t *out) {
     else if (!gx_checked_mul(count, bits / 8, &bytes))
         return false;
     *out = (size_t)bytes;
-    return true;
+    return (int64_t)*out == bytes; /* WebAssembly's sizes have 32 bits */
 }
 
 /* Hosts are little-endian, as ONNX data is. */

@@ -3,7 +3,8 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.c backends/cpu/routines/*
 target_sources(gx_objects PRIVATE ${cpu_sources})
 
 # Lanes of several types share their memory.
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
+                            "-fno-strict-aliasing;${GX_SPEED_OPTIONS}")
 
 # Compiles backends/cpu/simd/FILE.c for a path, with the options that follow.
 function(gx_add_cpu_path path file)

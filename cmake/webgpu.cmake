@@ -19,15 +19,16 @@ if(NOT GX_WGPU_HEADER_FOLDER OR NOT GX_WEBGPU_HEADER_FOLDER)
     return()
 endif()
 
-file(GLOB webgpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu/native/*.c
-     ${PROJECT_SOURCE_DIR}/backends/webgpu/wgsl/*.c)
+file(GLOB_RECURSE webgpu_sources CONFIGURE_DEPENDS
+     ${PROJECT_SOURCE_DIR}/backends/webgpu/runtime/*.c ${PROJECT_SOURCE_DIR}/backends/webgpu/wgsl/*.c)
+gx_choose_sources(webgpu_sources)
 file(GLOB webgpu_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/webgpu/kernels/*.wgsl)
 target_sources(gx_objects PRIVATE ${webgpu_sources})
 gx_embed(gx_objects ${webgpu_kernels})
 set(wgpu_options -isystem${GX_WGPU_HEADER_FOLDER} -isystem${GX_WEBGPU_HEADER_FOLDER})
 set_property(SOURCE ${webgpu_sources} APPEND PROPERTY COMPILE_OPTIONS ${wgpu_options})
 if(GX_WGPU_LIBRARY AND NOT SKBUILD)
-    set_property(SOURCE ${PROJECT_SOURCE_DIR}/backends/webgpu/native/api.c APPEND PROPERTY
+    set_property(SOURCE ${PROJECT_SOURCE_DIR}/backends/webgpu/runtime/api.c APPEND PROPERTY
                  COMPILE_DEFINITIONS GX_WGPU_LIBRARY="${GX_WGPU_LIBRARY}")
 endif()
 

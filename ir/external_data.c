@@ -1,4 +1,4 @@
-#include "ir/external_data.h"
+#include "ir/external_weights.h"
 
 #include <string.h>
 
@@ -29,6 +29,18 @@ void gx_external_close(gx_external_data *data) {
         gx_file_unmap(&data->items[index]->view);
         gx_file_close(&data->items[index]->file);
     }
+}
+
+bool gx_weight_leave_in_file(gx_arena *arena, const gx_data_file *file, uint64_t offset,
+                             gx_tensor *weight) {
+    (void)arena;
+    weight->data = (void *)(file->view.bytes + offset);
+    return true;
+}
+
+const void *gx_weight_contents(gx_arena *arena, const gx_tensor *weight) {
+    (void)arena;
+    return weight->data;
 }
 
 static size_t offset_in(const gx_data_file *file, const void *start) {

@@ -55,6 +55,7 @@ MAY_INCLUDE = {
     "core/generate/kv/": [*CORE_API, *IR],
     "cli/": ["core/tools.h", "core/check/tuning.h", "ir/onnx/", *BASE],
     "python/": ["base/dlpack.h"],
+    "web/": ["core/tools.h", "backends/backend.h", "ir/graph.h", *BASE],
     "examples/": [],
     "bench/": [],
 }

@@ -53,7 +53,7 @@ static const gx_device_info *device_info(const gx_device *device) {
 /* The allocator's own address is kept just before it. */
 void *gx_cpu_take_memory(const gx_cpu_device *device, uint64_t size) {
     size_t total = 0;
-    if (!gx_checked_size_add(size, GX_CPU_CACHE_LINE + GX_READ_SLACK, &total))
+    if (__builtin_add_overflow(size, GX_CPU_CACHE_LINE + GX_READ_SLACK, &total))
         return NULL;
     char *whole = device->allocator->allocate(device->allocator->context, total);
     if (!whole)

@@ -23,13 +23,6 @@ gx_status gx_fail_on_path(const char *action, const char *path, int cause, gx_er
                    action, path, strerror_r(cause, buffer, sizeof buffer));
 }
 
-gx_mapping gx_skip_byte_order_mark(gx_mapping text) {
-    static const uint8_t mark[] = {0xef, 0xbb, 0xbf};
-    if (text.size < sizeof mark || memcmp(text.bytes, mark, sizeof mark) != 0)
-        return text;
-    return (gx_mapping){text.bytes + sizeof mark, text.size - sizeof mark};
-}
-
 /* Returns 0 or the cause of failure. */
 static int write_pieces(int file, const gx_mapping *pieces, size_t count) {
     struct rlimit longest = {RLIM_INFINITY, RLIM_INFINITY};
@@ -100,23 +93,6 @@ gx_status gx_folder_make(const char *path, gx_error *error) {
             return gx_fail_on_path("make the folder", partial, cause, error);
     }
     return GX_OK;
-}
-
-bool gx_path_climbs_out(const char *path) {
-    if (path[0] == '/')
-        return true;
-    for (const char *part = path; part; part = strchr(part, '/')) {
-        part += *part == '/';
-        if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || part[2] == '\0'))
-            return true;
-    }
-    return false;
-}
-
-const char *gx_path_folder(gx_arena *arena, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? gx_arena_printf(arena, "%.*s", (int)(slash - path) + (slash == path), path)
-                 : ".";
 }
 
 const char *gx_folder_parent_if_named(gx_arena *arena, const char *folder, const char *name) {

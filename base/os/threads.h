@@ -31,8 +31,13 @@ typedef struct gx_mutex {
 } gx_mutex;
 
 /* For a static one, in the place of gx_mutex_init(). */
+#ifdef __EMSCRIPTEN__ /* which has one thread, and locks that do nothing */
+#define GX_MUTEX_INITIALIZER                                                                       \
+    { PTHREAD_MUTEX_INITIALIZER }
+#else
 #define GX_MUTEX_INITIALIZER                                                                       \
     { PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP }
+#endif
 
 void gx_mutex_init(gx_mutex *mutex);
 void gx_mutex_destroy(gx_mutex *mutex);

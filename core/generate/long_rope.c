@@ -1,5 +1,7 @@
 #include "core/generate/long_rope.h"
 
+#include "ir/external_weights.h"
+
 #include <string.h>
 
 /* Among a node's inputs. The sines follow the cosines. */
@@ -66,8 +68,9 @@ static gx_status join_tables(gx_rope_rewriter *work, size_t output, int64_t rows
     const int64_t shape[] = {rows + far->shape[0], far->shape[1]};
     GX_TRY(gx_tensor_make(work->graph->arena, far->type, GX_COUNT(shape), shape, joined, error));
     size_t near_bytes = gx_tensor_bytes(joined) - gx_tensor_bytes(far);
-    memcpy(joined->data, near->data, near_bytes);
-    memcpy((char *)joined->data + near_bytes, far->data, gx_tensor_bytes(far));
+    memcpy(joined->data, gx_weight_contents(work->graph->arena, near), near_bytes);
+    memcpy((char *)joined->data + near_bytes, gx_weight_contents(work->graph->arena, far),
+           gx_tensor_bytes(far));
     gx_value *value = (gx_value *)work->chooser->outputs[output];
     value->constant = joined;
     value->producer = NULL;

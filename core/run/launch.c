@@ -55,19 +55,30 @@ gx_status gx_stage_launch_eagerly(const gx_stage *stage, const gx_layout *layout
     return GX_OK;
 }
 
+/* Member by member, since the structs have padding where pointers have 32 bits. */
+static bool has_addresses_of(const gx_stage *stage, const gx_replay *replay) {
+    for (size_t index = 0; index < stage->ios.count; index++) {
+        const gx_device_copy *now = &stage->binding->copies[index];
+        const gx_device_copy *then = &replay->copies[index];
+        if (now->span.block != then->span.block || now->span.offset != then->span.offset ||
+            now->span.size != then->span.size || now->address != then->address)
+            return false;
+    }
+    return true;
+}
+
 /* The replay for the addresses now bound. A new one takes the place of the oldest. */
 static gx_replay *find_replay(const gx_stage *stage, gx_bucket *bucket, bool *is_new) {
-    size_t bytes = stage->ios.count * sizeof *stage->binding->copies;
     gx_replay *oldest = &bucket->replays[0];
     for (size_t index = 0; index < GX_REPLAYS_PER_BUCKET; index++) {
         gx_replay *replay = &bucket->replays[index];
-        if (replay->last_use > 0 && memcmp(replay->copies, stage->binding->copies, bytes) == 0)
+        if (replay->last_use > 0 && has_addresses_of(stage, replay))
             return replay;
         if (replay->last_use < oldest->last_use)
             oldest = replay;
     }
     gx_device_discard(stage->device, oldest);
-    memcpy(oldest->copies, stage->binding->copies, bytes);
+    memcpy(oldest->copies, stage->binding->copies, stage->ios.count * sizeof *oldest->copies);
     *is_new = true;
     return oldest;
 }

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "ir/analysis/key_range.h"
 #include "ir/analysis/reads.h"
+#include "ir/external_weights.h"
 #include "ir/fusion/scores.h"
 
 #include <math.h>
@@ -193,9 +194,10 @@ static bool constant_hides(gx_scores *scores, const gx_prim *prim) {
     if (known)
         return *known;
     known = GX_NEW(scores->fusion->arena, bool);
+    const void *data = gx_weight_contents(scores->fusion->arena, prim->constant);
     int64_t count = gx_tensor_count(prim->constant);
     for (int64_t i = 0; i < count && !*known; i++)
-        *known = gx_element_real(prim->type, prim->constant->data, i) <= HIDING;
+        *known = gx_element_real(prim->type, data, i) <= HIDING;
     gx_table_put_by_address(&scores->masks, scores->fusion->arena, prim, known);
     return *known;
 }

@@ -2,6 +2,7 @@
 #include "ir/fusion/scores.h"
 #include "base/dtype.h"
 #include "ir/analysis/reads.h"
+#include "ir/external_weights.h"
 
 #include <math.h>
 
@@ -37,12 +38,13 @@ static const gx_expr *merge_factors(gx_algebra *algebra, const gx_expr *expr) {
     return gx_score_is_factor(merged) ? gx_expr_binary(algebra, GX_EXPR_MUL, scaled, merged) : expr;
 }
 
-static bool is_all_zeros(const gx_prim *prim) {
+static bool is_all_zeros(gx_algebra *algebra, const gx_prim *prim) {
     if (prim->kind != GX_PRIM_CONSTANT)
         return false;
+    const void *data = gx_weight_contents(gx_algebra_arena(algebra), prim->constant);
     int64_t count = gx_tensor_count(prim->constant);
     for (int64_t i = 0; i < count; i++)
-        if (gx_element_real(prim->type, prim->constant->data, i) != 0)
+        if (gx_element_real(prim->type, data, i) != 0)
             return false;
     return true;
 }
@@ -52,7 +54,7 @@ static const gx_expr *with_plain_factors(gx_algebra *algebra, const gx_expr *sco
     gx_expr_op op = score->op;
     if (levels == 0)
         return score;
-    if (op == GX_EXPR_LOAD && is_all_zeros(score->prim))
+    if (op == GX_EXPR_LOAD && is_all_zeros(algebra, score->prim))
         return gx_expr_real(algebra, score->type, 0);
     if (op == GX_EXPR_SELECT || op == GX_EXPR_BRANCH)
         return (op == GX_EXPR_BRANCH ? gx_expr_branch : gx_expr_select)(

@@ -2,6 +2,7 @@
  * as 2 * cell + phase: each phase is then a convolution of the small image by sums of those taps,
  * and 3 x 3 taps become 2 x 2. The phases are the matmul's batch. */
 #include "base/dtype.h"
+#include "ir/external_weights.h"
 #include "ir/fusion/passes.h"
 
 #include <math.h>
@@ -86,9 +87,10 @@ static bool can_sum_weights(const gx_fusion *fusion, const gx_unit *unit, double
     if (right->op != GX_EXPR_LOAD || right->prim->kind != GX_PRIM_CONSTANT)
         return false;
     const gx_tensor *weights = right->prim->constant;
+    const void *data = gx_weight_contents(fusion->arena, weights);
     double limit = gx_dtype_highest(gx_product_operand_type(fusion, unit->product)) / count;
     for (int64_t i = gx_tensor_count(weights); i-- > 0;)
-        if (!(fabs(gx_element_real(weights->type, weights->data, i)) <= limit))
+        if (!(fabs(gx_element_real(weights->type, data, i)) <= limit))
             return false;
     return true;
 }

@@ -3,6 +3,7 @@
 #include "ir/onnx/tensors.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +15,7 @@ static const char *find_entry(const GxOnnx__Tensor *message, const char *key) {
 }
 
 /* Leaves `*out` as it is where the entry is absent. */
-static gx_status read_number(const GxOnnx__Tensor *message, const char *key, size_t *out,
+static gx_status read_number(const GxOnnx__Tensor *message, const char *key, uint64_t *out,
                              gx_error *error) {
     const char *text = find_entry(message, key);
     if (!text)
@@ -62,24 +63,23 @@ static gx_status open_location(gx_tensor_reader *reader, const char *location,
 }
 
 gx_status gx_external_data_find(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
-                                size_t size, const gx_data_file **file, const uint8_t **out) {
+                                size_t size, const gx_data_file **file, uint64_t *offset) {
     const char *location = gx_wire_text(find_entry(message, "location"));
     if (!*location)
         return gx_fail(reader->error, GX_INVALID_MODEL, "its external data has no location");
-    size_t offset = 0;
-    size_t length = 0;
-    GX_TRY(read_number(message, "offset", &offset, reader->error));
+    uint64_t length = 0;
+    *offset = 0;
+    GX_TRY(read_number(message, "offset", offset, reader->error));
     GX_TRY(read_number(message, "length", &length, reader->error));
     if (length != 0 && length != size)
         return gx_fail(reader->error, GX_INVALID_MODEL,
-                       "it takes %zu bytes, but its external data has %zu", size, length);
+                       "it takes %zu bytes, but its external data has %" PRIu64, size, length);
     GX_TRY(open_location(reader, location, file));
-    gx_mapping view = (*file)->view;
-    if (size > 0 && (offset > view.size || size > view.size - offset))
+    uint64_t file_size = (*file)->file.info.size;
+    if (size > 0 && (*offset > file_size || size > file_size - *offset))
         return gx_fail(reader->error, GX_INVALID_MODEL,
-                       "'%.300s' is truncated or a Git LFS pointer: it has %zu bytes, and %zu are "
-                       "needed at offset %zu",
-                       location, view.size, size, offset);
-    *out = size > 0 ? view.bytes + offset : NULL;
+                       "'%.300s' is truncated or a Git LFS pointer: it has %" PRIu64
+                       " bytes, and %zu are needed at offset %" PRIu64,
+                       location, file_size, size, *offset);
     return GX_OK;
 }

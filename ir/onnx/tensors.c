@@ -1,5 +1,7 @@
 #include "ir/onnx/tensors.h"
 
+#include "ir/external_weights.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -70,19 +72,17 @@ ProtobufCBinaryData gx_raw_data_encode(gx_arena *arena, const gx_tensor *tensor)
 static gx_status decode_external(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
                                  size_t size, bool may_stay, gx_tensor *out) {
     const gx_data_file *file = NULL;
-    const uint8_t *bytes = NULL;
+    uint64_t offset = 0;
     size_t stored = raw_size(out->type, size);
-    GX_TRY(gx_external_data_find(reader, message, stored, &file, &bytes));
+    GX_TRY(gx_external_data_find(reader, message, stored, &file, &offset));
     size_t alignment = (gx_dtype_bits(out->type) + 7) / 8;
     bool is_rewritten = out->type == GX_BOOL || is_float6(out->type);
-    if (may_stay && size >= GX_EXTERNAL_BLOCK && (uintptr_t)bytes % alignment == 0 &&
-        !is_rewritten) {
-        out->data = (void *)bytes;
+    if (may_stay && size >= GX_EXTERNAL_BLOCK && offset % alignment == 0 && !is_rewritten &&
+        gx_weight_leave_in_file(reader->arena, file, offset, out))
         return GX_OK;
-    }
     out->data = gx_wire_alloc_array(reader->arena, stored);
     if (stored > 0)
-        GX_TRY(gx_external_read(file, bytes, stored, out->data, reader->error));
+        GX_TRY(gx_file_read(&file->file, offset, stored, out->data, reader->error));
     if (is_float6(out->type))
         out->data = unpack_float6(reader->arena, out->data, size);
     return GX_OK;

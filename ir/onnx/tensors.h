@@ -27,7 +27,7 @@ gx_string *gx_strings_decode(gx_arena *arena, const ProtobufCBinaryData *texts, 
 
 /* Finds the `size` bytes of a tensor whose data is in another file. */
 gx_status gx_external_data_find(gx_tensor_reader *reader, const GxOnnx__Tensor *message,
-                                size_t size, const gx_data_file **file, const uint8_t **out);
+                                size_t size, const gx_data_file **file, uint64_t *offset);
 
 /* The messages borrow the contents. */
 GxOnnx__Tensor *gx_tensor_encode(gx_arena *arena, const char *name, const gx_tensor *tensor);

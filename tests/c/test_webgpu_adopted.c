@@ -2,7 +2,7 @@
 #include "tests/c/support/test.h"
 
 #ifdef GX_HAS_WEBGPU
-#include "backends/webgpu/native/device.h"
+#include "backends/webgpu/runtime/device.h"
 
 /* A device of the backend's stands in for the application's. */
 static gx_webgpu_device *open_application(gx_test *test) {

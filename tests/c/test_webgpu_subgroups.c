@@ -3,7 +3,7 @@
 #include "tests/c/support/test.h"
 
 #ifdef GX_HAS_WEBGPU
-#include "backends/webgpu/native/device.h"
+#include "backends/webgpu/runtime/device.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -278,3 +278,19 @@ def test_opening_a_device_prints_nothing(gx, webgpu, monkeypatch):
     monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
     monkeypatch.delenv("NODEVICE_SELECT", raising=False)
     assert gx.run("devices").stderr == ""
+
+
+@pytest.mark.parametrize("mode", ["eager", "capture"])
+@pytest.mark.parametrize("most", [1, 300_000])
+def test_work_that_is_split_into_submissions_is_done_once(gx, webgpu, monkeypatch, rng, mode, most):
+    """A workgroup that ran twice would add its updates twice."""
+    monkeypatch.setenv("GX_WEBGPU_SUBMISSION", str(most))
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["product"]),
+        make_node("ReduceMax", ["product", "last"], ["peaks"]),
+        make_node("Sub", ["product", "peaks"], ["updates"]),
+        make_node("ScatterElements", ["product", "rows", "updates"], ["y"], reduction="add"),
+    ]
+    inputs = {"x": whole(rng, (301, 24), np.float32), "rows": rng.integers(0, 301, (301, 50))}
+    model = make_model(nodes, inputs, ["y"], {"w": whole(rng, (24, 50), np.float32), "last": [1]})
+    gx.matches(model, inputs, webgpu, "--mode", mode)

@@ -74,7 +74,7 @@ fn run(group: i32, thread: i32) {
     store_fused_appends(batch, thread);
 
     var running = Running(lowest_peak(), vec4<f32>(), mat4x4<f32>());
-    let seen = keys_of_rows(batch, first_row, first_row + 3);
+    let seen = uniform_range(keys_of_rows(batch, first_row, first_row + 3), thread);
     for (var first_key = seen.x; first_key < seen.y; first_key += THREADS) {
         if (first_key + thread < key_count()) {
             shared_quads[thread] = scores_at(batch, first_row, first_key + thread);

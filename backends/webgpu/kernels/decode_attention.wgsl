@@ -105,7 +105,7 @@ fn run(group: i32, thread: i32) {
     let block = quotient(group, SPLITS);
     let batch = quotient(block, BLOCKS_DOWN);
     let first_row = 4 * modulo(block, BLOCKS_DOWN);
-    let seen = keys_of_rows(batch, first_row, first_row + BLOCK_ROWS - 1);
+    let seen = uniform_range(keys_of_rows(batch, first_row, first_row + BLOCK_ROWS - 1), thread);
     store_fused_appends(batch, quotient(thread, TEAM), modulo(thread, TEAM), thread);
 
     let queries = query_channels(batch, first_row, modulo(thread, TEAM));

@@ -19,6 +19,11 @@ fn symbol_at(position: u32) -> i32 {
     return select(pair.x, pair.z, number % 2u == 1u);
 }
 
+// The number of its first workgroup: 0 unless a long dispatch was split.
+fn dispatch_start() -> u32 {
+    return u32(symbol_pairs[SYMBOL_PAIRS - 1].x);
+}
+
 // The same value, but not to the compiler, which would simplify x * 0, x - x, sqrt(x) * sqrt(x) and
 // the like as for real numbers. There are two, so that the terms of (x + c) - c differ.
 fn hidden_constant(value: f32) -> f32 {
@@ -51,6 +56,16 @@ fn report_cut_loops() {
     if (iterations != launch.probe_iterations) {
         atomicOr(&fault_word.flags, 0x10000u);
     }
+}
+
+var<workgroup> shared_range: vec2<i32>;
+
+// The first thread's range, which a compiler then knows to be uniform.
+fn broadcast_range(range: vec2<i32>, thread: i32) -> vec2<i32> {
+    if (thread == 0) {
+        shared_range = range;
+    }
+    return workgroupUniformLoad(&shared_range);
 }
 
 var<workgroup> shared_f32: array<f32, THREADS>;

@@ -5,7 +5,7 @@
 fn main(@builtin(workgroup_id) place: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
         @builtin(local_invocation_index) thread: u32$0) {$1
     load_symbols();
-    let group = place.y * grid.x + place.x;
+    let group = dispatch_start() + place.y * grid.x + place.x;
     if (group < u32(group_count())) {
         run(i32(group), i32(thread));
         finish();

@@ -68,7 +68,7 @@ fn run(group: i32, thread: i32) {
     let batches = quotient(group_count(), tiles_down());
     let batch = modulo(group, batches);
     let first_row = (tiles_down() - 1 - quotient(group, batches)) * TILE_ROWS;
-    let seen = keys_of_tile(batch, first_row, thread);
+    let seen = uniform_range(keys_of_tile(batch, first_row, thread), thread);
     let team = quotient(thread, ACROSS);
     let member = modulo(thread, ACROSS);
     let own_row = first_row + 4 * team;

@@ -155,6 +155,20 @@ static void write_key_range(gx_wgsl_writer *writer) {
     gx_print_close(printer);
 }
 
+/* A loop over keys has barriers, so its range must be known to be the same in all threads. */
+static void write_uniform_range(gx_wgsl_writer *writer) {
+    const gx_key_range *range = &writer->kernel->attention.key_range;
+    bool is_broadcast = writer->target->checks_uniformity && (range->has_start || range->has_end);
+    const char *body = "range";
+    if (is_broadcast)
+        body = "broadcast_range(range, thread)";
+    else if (writer->target->checks_uniformity)
+        body = "vec2(0, key_count())";
+    gx_print_line(writer->printer,
+                  "fn uniform_range(range: vec2<i32>, thread: i32) -> vec2<i32> { return %s; }",
+                  body);
+}
+
 int64_t gx_wgsl_runs_to_cover(gx_wgsl_writer *writer, const gx_dim *size, int64_t length) {
     int64_t runs = 1;
     while (!gx_dim_at_most(writer->algebra, size, runs * length))
@@ -197,6 +211,7 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
     gx_wgsl_define_size(writer, "query_count", kernel->row.extent);
     gx_wgsl_define_size(writer, "key_count", attention->key.extent);
     write_key_range(writer);
+    write_uniform_range(writer);
     write_scores_of(writer);
     gx_wgsl_write_store_sums(writer, GX_F32);
     gx_text_append(&writer->text, gx_source_softmax_wgsl);

@@ -127,6 +127,8 @@ static const char *spell_i32(gx_printer *printer, int64_t value) {
 }
 
 static const char *spell_symbol(gx_printer *printer, size_t position) {
+    if (gx_wgsl_writer_of(printer)->target->checks_uniformity)
+        return gx_arena_printf(printer->arena, "symbol_at(%zuu)", position);
     return gx_arena_printf(printer->arena, "symbol%zu", position);
 }
 

@@ -1,10 +1,16 @@
-/* What a shader cannot do: 64-bit floats, indices beyond 32 bits, and on some drivers long loops.
- */
+/* What a shader cannot do: 64-bit floats, indices beyond 32 bits, on some drivers long loops, and
+ * too much work at once. */
 #include "backends/webgpu/wgsl/writer.h"
 
 enum {
     /* Iterations of the checking loop, and of the library's loops outside any other. */
-    LOOP_MARGIN = 256
+    LOOP_MARGIN = 256,
+
+    /* In multiply-adds of a matmul: an element that goes through memory, a step of a plain fold,
+     * and an element in all the passes of a sort. */
+    ELEMENT_WORK = 16,
+    STEP_WORK = 4,
+    SORTING_WORK = 1024
 };
 
 /* ---- Indices ---- */
@@ -164,4 +170,43 @@ bool gx_wgsl_loops_fit(gx_wgsl_writer *writer) {
     for (size_t i = 0; i < writer->loops.count; i++)
         total = gx_dim_add(writer->algebra, total, writer->loops.items[i].trips);
     return gx_dim_at_most(writer->algebra, total, writer->target->loop_limit);
+}
+
+/* ---- Work ---- */
+
+static const gx_dim *total_length(gx_wgsl_writer *writer, const gx_expr *const *folds,
+                                  size_t count) {
+    const gx_dim *total = gx_dim_constant(writer->algebra, 0);
+    for (size_t i = 0; i < count; i++)
+        total = gx_dim_add(writer->algebra, total, gx_wgsl_bound(writer, folds[i]->axis.extent));
+    return total;
+}
+
+void gx_wgsl_estimate_work(gx_wgsl_writer *writer) {
+    gx_algebra *algebra = writer->algebra;
+    const gx_kernel *kernel = writer->kernel;
+    const gx_dim *columns = kernel->column.extent;
+    const gx_dim *repeats = gx_dim_constant(algebra, 1);
+    const gx_dim *each = NULL;
+    if (kernel->kind == GX_KERNEL_MATMUL) {
+        repeats = kernel->batch.extent;
+        each = gx_dim_affine(algebra, kernel->matmul.depth.extent, 1, ELEMENT_WORK);
+    } else if (kernel->kind == GX_KERNEL_ATTENTION) {
+        repeats = kernel->batch.extent;
+        each = kernel->attention.key.extent;
+        columns = gx_dim_add(algebra, columns, kernel->attention.depth.extent);
+    } else {
+        fold_list plain = {writer};
+        gx_kernel_visit(algebra, kernel, list_fold, &plain);
+        each =
+            gx_dim_affine(algebra, total_length(writer, plain.folds.items, plain.folds.count),
+                          STEP_WORK, kernel->kind == GX_KERNEL_SORT ? SORTING_WORK : ELEMENT_WORK);
+        columns =
+            gx_dim_add(algebra, columns, total_length(writer, kernel->folds, kernel->fold_count));
+        if (kernel->kind == GX_KERNEL_RECURRENCE)
+            repeats = kernel->recurrence.step.extent;
+    }
+    const gx_dim *factors[GX_WGSL_WORK_FACTORS] = {repeats, kernel->row.extent, columns, each};
+    for (size_t i = 0; i < GX_WGSL_WORK_FACTORS; i++)
+        writer->shader->work[i] = factors[i];
 }

@@ -93,14 +93,15 @@ static void write_symbols(gx_wgsl_writer *writer) {
         gx_wgsl_refuse(writer, "its kernel has more than %d open sizes",
                        GX_WGSL_MAX_SHADER_SYMBOLS);
     gx_wgsl_define(writer, "SYMBOL_QUADS", (int64_t)(shader->symbol_count / 4 + 1));
-    gx_wgsl_define(writer, "SYMBOL_PAIRS", GX_WGSL_MAX_SYMBOLS / 2);
-    for (size_t i = 0; i < shader->symbol_count; i++) {
+    gx_wgsl_define(writer, "SYMBOL_PAIRS", GX_WGSL_SYMBOL_BYTES / 16);
+    for (size_t i = 0; i < shader->symbol_count; i++)
         if (shader->symbols[i] >= GX_WGSL_MAX_SYMBOLS)
             gx_wgsl_refuse(writer, "the plan has more than %d open sizes", GX_WGSL_MAX_SYMBOLS);
+    size_t private_count = writer->target->checks_uniformity ? 0 : shader->symbol_count;
+    for (size_t i = 0; i < private_count; i++)
         gx_print_line(printer, "var<private> symbol%zu: i32;", i);
-    }
     gx_print_open(printer, "fn load_symbols()");
-    for (size_t i = 0; i < shader->symbol_count; i++)
+    for (size_t i = 0; i < private_count; i++)
         gx_print_line(printer, "symbol%zu = symbol_at(%zuu);", i, i);
     gx_print_close(printer);
 }
@@ -157,6 +158,7 @@ const char *gx_wgsl_generate(gx_algebra *algebra, const gx_wgsl_target *target,
         write_within_loop_limit(&writer);
     if (writer.refusal)
         return writer.refusal;
+    gx_wgsl_estimate_work(&writer);
     write_symbols(&writer);
     write_finish(&writer);
     gx_wgsl_declare_slots(&writer);

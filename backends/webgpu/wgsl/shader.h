@@ -12,7 +12,13 @@ enum {
     GX_WGSL_FIRST_RANGE_BINDING = 2,
 
     GX_WGSL_MAX_STORAGE_BINDINGS = 16,
-    GX_WGSL_MAX_SYMBOLS = 8192, /* in a plan: what a uniform buffer holds */
+
+    /* The symbols' buffer has those of a plan, and then the number of a dispatch's first group. */
+    GX_WGSL_SYMBOL_BYTES = 1 << 16,
+    GX_WGSL_FIRST_GROUP_OFFSET = GX_WGSL_SYMBOL_BYTES - 16,
+    GX_WGSL_MAX_SYMBOLS = GX_WGSL_FIRST_GROUP_OFFSET / 8,
+
+    GX_WGSL_WORK_FACTORS = 4,
     GX_WGSL_MAX_SHADER_SYMBOLS = 252,
     GX_WGSL_STEP_QUERIES = 4, /* those of one workgroup */
     GX_WGSL_GEMV_ROWS = 8,
@@ -46,6 +52,10 @@ typedef struct gx_wgsl_target {
     bool divides_exactly; /* floats, as IEEE 754 does */
     bool has_subgroups;   /* the feature was granted */
     bool favours_cpu;     /* few wide threads are faster than many that cooperate */
+
+    /* Its compiler refuses a barrier unless it can prove that all threads reach it, as WGSL asks.
+     * It takes private variables and writable storage to differ between threads. */
+    bool checks_uniformity;
 } gx_wgsl_target;
 
 /* The part of a slot that one binding holds. Most slots are one binding range. */
@@ -59,6 +69,9 @@ typedef struct gx_wgsl_shader {
     const char *source;
     const char *variant;  /* such as "matmul 64x64" */
     const gx_dim *groups; /* how many workgroups it needs; more do no harm */
+
+    /* Their product is roughly how many multiply-adds of a matmul would take as long. */
+    const gx_dim *work[GX_WGSL_WORK_FACTORS];
 
     /* If not NULL, the workgroups leave results in the device's scratch buffer, and then this many
      * run the entry point `join`. */

@@ -120,6 +120,9 @@ const gx_dim *gx_wgsl_bound(gx_wgsl_writer *writer, const gx_dim *dim);
 void gx_wgsl_check_index(gx_wgsl_writer *writer, const gx_dim *dim);
 void gx_wgsl_check_kernel(gx_wgsl_writer *writer);
 
+/* Sets the shader's `work`. */
+void gx_wgsl_estimate_work(gx_wgsl_writer *writer);
+
 /* Notes a loop of the template. Folds with no such note are taken to be plain loops. */
 void gx_wgsl_note_loop(gx_wgsl_writer *writer, const gx_dim *index, const gx_dim *trips);
 

@@ -1,5 +1,5 @@
 /* An application's buffers as blocks, and blocks as buffers for an application. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 
 #include <inttypes.h>
 

@@ -1,9 +1,8 @@
 /* Checking a launch's bindings, and keeping its bind groups. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 #include "base/dtype.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 static const char *role_name(gx_buffer_role role) {
     static const char *const names[] = {
@@ -142,6 +141,16 @@ static gx_status add_group(gx_webgpu_device *device, gx_webgpu_program *program,
     return GX_OK;
 }
 
+static bool binds_the_same(const gx_webgpu_group *left, const gx_webgpu_group *right,
+                           size_t range_count) {
+    for (size_t i = 0; i < range_count; i++)
+        if (left->bound[i].block != right->bound[i].block ||
+            left->bound[i].offset != right->bound[i].offset ||
+            left->bound[i].size != right->bound[i].size)
+            return false;
+    return left->first_site == right->first_site;
+}
+
 gx_status gx_webgpu_bind(gx_webgpu_device *device, const gx_launch *launch, WGPUBindGroup *out,
                          gx_error *error) {
     gx_webgpu_program *program = (gx_webgpu_program *)launch->program;
@@ -149,9 +158,7 @@ gx_status gx_webgpu_bind(gx_webgpu_device *device, const gx_launch *launch, WGPU
     GX_TRY(describe_group(device, program, launch, &wanted, error));
     for (size_t i = 0; i < GX_WEBGPU_GROUPS_KEPT; i++) {
         const gx_webgpu_group *group = &program->groups[i];
-        if (group->handle && group->first_site == wanted.first_site &&
-            memcmp(group->bound, wanted.bound, program->shader.range_count * sizeof(gx_span)) ==
-                0) {
+        if (group->handle && binds_the_same(group, &wanted, program->shader.range_count)) {
             *out = group->handle;
             return GX_OK;
         }

@@ -3,7 +3,7 @@
  * A command buffer can be submitted only once, so a recording holds the checked pipelines, bind
  * groups and grids, and they are encoded again for each replay: if possible,
  * while the device runs the one before. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 #include "base/checked.h"
 
 #include <math.h>
@@ -22,6 +22,7 @@ typedef struct dispatch {
     WGPUBindGroup group; /* one reference to it */
     uint32_t width;
     uint32_t height;
+    double work;                /* as gx_wgsl_shader counts it */
     WGPUComputePipeline joiner; /* runs next, unless NULL */
     uint32_t joining_groups;
     gx_span parameters; /* empty where the shader reads no symbol */
@@ -31,7 +32,7 @@ typedef struct dispatch {
 typedef struct dispatch_list {
     size_t count;
     dispatch *items;
-    WGPUCommandBuffer next; /* for the next replay, or NULL */
+    WGPUCommandBuffer next; /* the first submission of the next replay, or NULL */
 
     /* The executor knows a recording by these handles, so none may be reused for another buffer. */
     size_t import_count;
@@ -85,6 +86,9 @@ static gx_status prepare(gx_webgpu_device *device, const gx_launch *launch, disp
     out->pipeline = program->pipeline->handle;
     out->may_fault = program->shader.has_fault_word;
     fold_grid(groups, out);
+    out->work = 1;
+    for (size_t i = 0; i < GX_WGSL_WORK_FACTORS; i++)
+        out->work *= (double)gx_dim_capacity(program->shader.work[i], launch->low, launch->high);
     out->joiner = program->pipeline->joiner;
     if (out->joiner)
         out->joining_groups = (uint32_t)gx_min(
@@ -181,16 +185,65 @@ static gx_status encode_all(gx_webgpu_device *device, const dispatch *dispatches
 }
 
 /* Encodes the dispatches unless `*commands` holds them already. */
-static gx_status submit_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
-                            WGPUCommandBuffer *commands, gx_error *error) {
-    if (count == 0)
-        return gx_webgpu_check_alive(device, error);
+static gx_status submit_together(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                                 WGPUCommandBuffer *commands, gx_error *error) {
     GX_TRY(*commands ? gx_webgpu_probe(device, error)
                      : encode_all(device, dispatches, count, commands, error));
     gx_webgpu_send(device, commands);
     for (size_t i = 0; i < count; i++)
         device->may_have_faulted |= dispatches[i].may_fault;
     return GX_OK;
+}
+
+static gx_status set_first_group(gx_webgpu_device *device, uint32_t group, gx_error *error) {
+    gx_webgpu_enter(device);
+    device->wgpu.QueueWriteBuffer(device->queue, device->symbols, GX_WGSL_FIRST_GROUP_OFFSET,
+                                  &group, sizeof group);
+    return gx_webgpu_leave(device, "split a dispatch", error);
+}
+
+/* Each piece is a run of the workgroups, in a submission of its own. */
+static gx_status submit_in_pieces(gx_webgpu_device *device, dispatch piece, gx_error *error) {
+    uint32_t groups = piece.width * piece.height;
+    double share = floor(groups * device->most_work / piece.work);
+    uint32_t length = (uint32_t)fmin(fmax(share, 1), GROUPS_PER_DIMENSION);
+    WGPUComputePipeline joiner = piece.joiner;
+    gx_status status = GX_OK;
+    for (uint32_t first = 0; first < groups && status == GX_OK; first += length) {
+        bool is_last = groups - first <= length;
+        piece.width = is_last ? groups - first : length;
+        piece.height = 1;
+        piece.joiner = is_last ? joiner : NULL;
+        status = set_first_group(device, first, error);
+        if (status == GX_OK)
+            status = submit_together(device, &piece, 1, &(WGPUCommandBuffer){0}, error);
+    }
+    gx_status reset = set_first_group(device, 0, status == GX_OK ? error : NULL);
+    return status == GX_OK ? reset : status;
+}
+
+/* How many dispatches from the first on make one submission; 0 if the first is too much. */
+static size_t measure_submission(const gx_webgpu_device *device, const dispatch *dispatches,
+                                 size_t count) {
+    double work = 0;
+    for (size_t i = 0; i < count; i++) {
+        work += dispatches[i].work;
+        if (work > device->most_work)
+            return i;
+    }
+    return count;
+}
+
+/* In as many submissions as keep each one short. `*commands` may hold the first. */
+static gx_status submit_all(gx_webgpu_device *device, const dispatch *dispatches, size_t count,
+                            WGPUCommandBuffer *commands, gx_error *error) {
+    for (size_t done = 0; done < count;) {
+        size_t length = measure_submission(device, dispatches + done, count - done);
+        GX_TRY(length > 0 ? submit_together(device, dispatches + done, length, commands, error)
+                          : submit_in_pieces(device, dispatches[done], error));
+        done += length > 0 ? length : 1;
+    }
+    return gx_webgpu_check_alive(device, error);
 }
 
 gx_status gx_webgpu_launch(gx_device *opaque, const gx_launch *launches, size_t count,
@@ -333,7 +386,8 @@ gx_status gx_webgpu_replay(gx_device *opaque, gx_recording *recording, gx_error 
     /* An application may destroy its buffers meanwhile, and submitting one aborts. */
     if (is_brief(list) || list->import_count > 0)
         return GX_OK;
-    return encode_all(device, list->items, list->count, &list->next, error);
+    size_t length = measure_submission(device, list->items, list->count);
+    return length > 0 ? encode_all(device, list->items, length, &list->next, error) : GX_OK;
 }
 
 void gx_webgpu_discard(gx_device *opaque, gx_recording *recording) {

@@ -1,6 +1,7 @@
-/* The functions of wgpu-native that we call, found at run time. */
-#ifndef GX_BACKENDS_WEBGPU_NATIVE_API_H
-#define GX_BACKENDS_WEBGPU_NATIVE_API_H
+/* The functions of WebGPU that we call, as wgpu-native declares them. api.c finds them in that
+ * library at run time, and browser/api.c gives them on top of a page's GPUDevice. */
+#ifndef GX_BACKENDS_WEBGPU_RUNTIME_API_H
+#define GX_BACKENDS_WEBGPU_RUNTIME_API_H
 
 #include "base/error.h"
 
@@ -68,10 +69,14 @@
     X(QueueWriteBuffer)                                                                            \
     X(ShaderModuleRelease)
 
+#define GX_WGPU_SUBGROUPS ((WGPUFeatureName)WGPUNativeFeature_Subgroup)
+#define GX_WGPU_STAMPS_IN_PASSES ((WGPUFeatureName)WGPUNativeFeature_TimestampQueryInsidePasses)
+
 #define GX_WGPU_MEMBER(name) __typeof__(wgpu##name) *(name);
 
 typedef struct gx_wgpu {
     void *library;
+    bool checks_uniformity; /* as in gx_wgsl_target */
     GX_WGPU_FUNCTIONS(GX_WGPU_MEMBER)
 } gx_wgpu;
 

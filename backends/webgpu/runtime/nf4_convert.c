@@ -1,5 +1,5 @@
 /* Runs kernels/nf4_convert.wgsl on an application's buffers, in pieces that fit a binding. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 #include "backends/webgpu/wgsl/writer.h"
 
 #include "base/checked.h"

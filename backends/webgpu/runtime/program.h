@@ -1,8 +1,8 @@
 /* Programs, the pipelines that they share, and their bind groups. */
-#ifndef GX_BACKENDS_WEBGPU_NATIVE_PROGRAM_H
-#define GX_BACKENDS_WEBGPU_NATIVE_PROGRAM_H
+#ifndef GX_BACKENDS_WEBGPU_RUNTIME_PROGRAM_H
+#define GX_BACKENDS_WEBGPU_RUNTIME_PROGRAM_H
 
-#include "backends/webgpu/native/device.h"
+#include "backends/webgpu/runtime/device.h"
 
 /* State alternates between two blocks, and a plan serves several buckets. */
 #define GX_WEBGPU_GROUPS_KEPT 4

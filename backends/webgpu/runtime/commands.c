@@ -1,5 +1,5 @@
 /* Error scopes, and the one way in which commands reach the queue. */
-#include "backends/webgpu/native/device.h"
+#include "backends/webgpu/runtime/device.h"
 #include "base/os/threads.h"
 
 #include <string.h>
@@ -96,5 +96,5 @@ gx_status gx_webgpu_submit(gx_webgpu_device *device, WGPUCommandEncoder encoder,
 /* Making an encoder is what reports a loss. */
 gx_status gx_webgpu_probe(gx_webgpu_device *device, gx_error *error) {
     device->wgpu.CommandEncoderRelease(gx_webgpu_begin(device));
-    return gx_webgpu_leave(device, "reach the device", error);
+    return gx_webgpu_leave(device, "do the work queued so far", error);
 }

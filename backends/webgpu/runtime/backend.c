@@ -1,5 +1,5 @@
 /* The WebGPU backend's table, and which nodes it takes. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 
 static const gx_device_info *device_info(const gx_device *device) {
     return &((const gx_webgpu_device *)device)->info;

@@ -3,7 +3,7 @@
  * A write to the queue lands before all commands that are not yet submitted, so every call here and
  * in launch.c submits its commands before it returns. WebGPU moves whole words: a span owns the
  * bytes up to the end of its last word, where no aligned span can start. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* Compiling kernels into programs. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 
 #include "base/os/environment.h"
 #include "base/os/files.h"

@@ -1,10 +1,7 @@
-#include "backends/webgpu/native/api.h"
+#include "backends/webgpu/runtime/api.h"
 
 #include "base/os/environment.h"
 #include "base/os/library.h"
-
-#include <ctype.h>
-#include <string.h>
 
 enum {
     MAJOR_VERSION = 27
@@ -70,21 +67,4 @@ gx_status gx_wgpu_load(gx_wgpu *wgpu, gx_error *error) {
 void gx_wgpu_unload(gx_wgpu *wgpu) {
     gx_library_close(wgpu->library);
     wgpu->library = NULL;
-}
-
-WGPUStringView gx_wgpu_text(const char *text) {
-    return (WGPUStringView){text, strlen(text)};
-}
-
-void gx_wgpu_copy_text(char *to, size_t capacity, WGPUStringView text) {
-    size_t size = 0;
-    for (size_t i = 0; text.data && i < text.length && text.data[i] && size + 1 < capacity; i++) {
-        if (!isspace((unsigned char)text.data[i]))
-            to[size++] = text.data[i];
-        else if (size > 0 && to[size - 1] != ' ')
-            to[size++] = ' ';
-    }
-    if (size > 0 && to[size - 1] == ' ')
-        size--;
-    to[size] = '\0';
 }

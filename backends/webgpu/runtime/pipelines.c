@@ -1,5 +1,5 @@
 /* The device's pipelines: one for each distinct source. */
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 #include "base/os/threads.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Waiting for the queue, and reading buffers back.
  *
  * There is one queue, so a read that must not wait for later work is queued with its event. */
-#include "backends/webgpu/native/device.h"
+#include "backends/webgpu/runtime/device.h"
 
 #include "base/os/clock.h"
 #include "base/os/threads.h"
@@ -122,7 +122,10 @@ static gx_status await_bytes(gx_webgpu_device *device, gx_webgpu_readback *read,
         return gx_fail(error, GX_DEVICE_ERROR, "WebGPU could not map a buffer");
     }
     *bytes = device->wgpu.BufferGetConstMappedRange(read->spare.buffer, 0, read->size);
-    return GX_OK;
+    if (*bytes)
+        return GX_OK;
+    end_read(device, read, NULL);
+    return gx_fail(error, GX_NO_MEMORY, "out of host memory");
 }
 
 gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
@@ -130,7 +133,7 @@ gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uin
     const uint8_t *mapped = NULL;
     GX_TRY(start_read(device, &device->readback, &(region){buffer, offset, size}, 1, error));
     GX_TRY(await_bytes(device, &device->readback, &mapped, error));
-    memcpy(bytes, mapped, size);
+    memcpy(bytes, mapped, (size_t)size);
     return end_read(device, &device->readback, error);
 }
 

@@ -1,10 +1,10 @@
 /* Opening and closing a device. */
-#include "backends/webgpu/native/device.h"
+#include "backends/webgpu/runtime/device.h"
 
-#include "backends/webgpu/native/program.h"
+#include "backends/webgpu/runtime/program.h"
 #include "base/checked.h"
 #include "base/os/environment.h"
-#include "base/os/library.h"
+#include "base/os/locale.h"
 #include "base/os/threads.h"
 
 #include <stdio.h>
@@ -19,114 +19,10 @@ enum {
         24 /* a row kernel may fold one value of each type; wgpu does not check */
 };
 
-/* What a request for an adapter or a device gave. Its callback runs before the request returns. */
-typedef struct answer {
-    WGPUAdapter adapter;
-    WGPUDevice device;
-    char message[400];
-} answer;
-
-static void take_adapter(WGPURequestAdapterStatus status, WGPUAdapter adapter,
-                         WGPUStringView message, void *context, void *unused) {
-    (void)unused;
-    answer *given = context;
-    given->adapter = status == WGPURequestAdapterStatus_Success ? adapter : NULL;
-    gx_wgpu_copy_text(given->message, sizeof(given->message), message);
-}
-
-static void take_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStringView message,
-                        void *context, void *unused) {
-    (void)unused;
-    answer *given = context;
-    given->device = status == WGPURequestDeviceStatus_Success ? device : NULL;
-    gx_wgpu_copy_text(given->message, sizeof(given->message), message);
-}
-
-static void note_loss(const WGPUDevice *handle, WGPUDeviceLostReason reason, WGPUStringView message,
-                      void *context, void *unused) {
-    (void)handle, (void)reason, (void)message, (void)unused;
-    gx_webgpu_shared *shared = context;
-    shared->is_lost = true;
-}
-
-/* Scopes catch all errors but the driver's internal ones, after which no result can be trusted. */
-static void note_stray_error(const WGPUDevice *handle, WGPUErrorType type, WGPUStringView message,
-                             void *context, void *unused) {
-    (void)type;
-    note_loss(handle, WGPUDeviceLostReason_Unknown, message, context, unused);
-}
-
-static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
-    /* OpenGL is left out: probing it is slow and prints. */
-    WGPUInstanceExtras extras = {.chain.sType = (WGPUSType)WGPUSType_InstanceExtras,
-                                 .backends = WGPUInstanceBackend_Primary,
-                                 .flags = WGPUInstanceFlag_DiscardHalLabels};
-    device->instance =
-        device->wgpu.CreateInstance(&(WGPUInstanceDescriptor){.nextInChain = &extras.chain});
-    if (!device->instance)
-        return gx_fail(error, GX_UNAVAILABLE, "wgpu-native could not start");
-
-    answer given = {0};
-    WGPURequestAdapterOptions options = {.featureLevel = WGPUFeatureLevel_Core,
-                                         .powerPreference = WGPUPowerPreference_HighPerformance};
-    WGPURequestAdapterCallbackInfo callback = {
-        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_adapter, .userdata1 = &given};
-    device->wgpu.InstanceRequestAdapter(device->instance, &options, callback);
-    device->adapter = given.adapter;
-    /* Keeps the Vulkan loader and Mesa's drivers that are now mapped for the life of the process.
-     * They are slow to load again, and leak what they allocate once each time that they are
-     * unloaded. */
-    gx_libraries_keep("libvulkan");
-    if (!device->adapter)
-        return gx_fail(error, GX_UNAVAILABLE,
-                       "no WebGPU adapter was found; install libvulkan1 and your GPU's Vulkan "
-                       "driver (NVIDIA's also needs libegl1), or mesa-vulkan-drivers");
-    return GX_OK;
-}
-
-static const WGPUFeatureName subgroups = (WGPUFeatureName)WGPUNativeFeature_Subgroup;
-static const WGPUFeatureName stamps_in_passes =
-    (WGPUFeatureName)WGPUNativeFeature_TimestampQueryInsidePasses;
-
-/* NULL `limits` asks for the defaults, which every adapter has, and for no feature. */
-static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limits,
-                                gx_error *error) {
-    WGPUFeatureName features[] = {subgroups, WGPUFeatureName_TimestampQuery, stamps_in_passes};
-    size_t offered = 0;
-    for (size_t i = 0; limits && i < GX_COUNT(features); i++)
-        if (device->wgpu.AdapterHasFeature(device->adapter, features[i]))
-            features[offered++] = features[i];
-    WGPUDeviceDescriptor descriptor = {
-        .label = gx_wgpu_text("graphexec"),
-        .requiredFeatureCount = offered,
-        .requiredFeatures = features,
-        .requiredLimits = limits,
-        .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
-                                   .callback = note_loss,
-                                   .userdata1 = device->shared},
-        .uncapturedErrorCallbackInfo = {.callback = note_stray_error, .userdata1 = device->shared}};
-    answer given = {0};
-    WGPURequestDeviceCallbackInfo callback = {
-        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = take_device, .userdata1 = &given};
-    device->wgpu.AdapterRequestDevice(device->adapter, &descriptor, callback);
-    device->handle = given.device;
-    if (!device->handle)
-        return gx_fail(error, GX_UNAVAILABLE, "the WebGPU adapter gave no device: %s",
-                       given.message);
-    device->queue = device->wgpu.DeviceGetQueue(device->handle);
-    return GX_OK;
-}
-
-/* The adapter's own limits are asked for first. */
-static gx_status open_device(gx_webgpu_device *device, bool is_plain, gx_error *error) {
-    GX_TRY(find_adapter(device, error));
-    WGPULimits limits = {0};
-    if (!is_plain &&
-        device->wgpu.AdapterGetLimits(device->adapter, &limits) == WGPUStatus_Success &&
-        request_device(device, &limits, NULL) == GX_OK)
-        return GX_OK;
-    return request_device(device, NULL, error);
-}
+/* A desktop resets a GPU that is busy with one submission for two seconds. At 20 and 200 billion
+ * multiply-adds in a second, which the weakest of each kind should reach, these take under one. */
+#define MOST_WORK 0x1p33
+#define MOST_WORK_IF_DISCRETE 0x1p37
 
 static void share_device(gx_webgpu_device *device, WGPUAdapter adapter, WGPUDevice handle) {
     device->adapter = adapter;
@@ -155,7 +51,19 @@ static gx_status describe_adapter(gx_webgpu_device *device, bool is_plain, gx_er
     (void)snprintf(device->info.description, sizeof(device->info.description), "%s%s", name,
                    is_plain ? ", default limits" : "");
     device->info.is_software = adapter.adapterType == WGPUAdapterType_CPU;
+    device->most_work =
+        adapter.adapterType == WGPUAdapterType_DiscreteGPU ? MOST_WORK_IF_DISCRETE : MOST_WORK;
     device->wgpu.AdapterInfoFreeMembers(adapter);
+    return GX_OK;
+}
+
+static gx_status read_most_work(gx_webgpu_device *device, gx_error *error) {
+    const char *text = gx_env("GX_WEBGPU_SUBMISSION");
+    if (text && !(gx_parse_real(text, &device->most_work) && device->most_work >= 1))
+        return gx_fail(error, GX_UNAVAILABLE,
+                       "GX_WEBGPU_SUBMISSION is '%.40s'; set it to a number of multiply-adds, or "
+                       "leave it out",
+                       text);
     return GX_OK;
 }
 
@@ -181,17 +89,19 @@ static gx_status read_limits(gx_webgpu_device *device, bool acts_as_gpu, gx_erro
 
     const uint64_t whole_accesses = ~(uint64_t)(GX_WGSL_WIDEST_ACCESS - 1);
     bool is_software = device->info.is_software;
-    device->target =
-        (gx_wgsl_target){.max_threads = threads,
-                         .storage_bindings = (uint32_t)gx_min(
-                             limits.maxStorageBuffersPerShaderStage, GX_WGSL_MAX_STORAGE_BINDINGS),
-                         .shared_bytes = limits.maxComputeWorkgroupStorageSize,
-                         .binding_limit = limits.maxStorageBufferBindingSize & whole_accesses,
-                         .buffer_limit = limits.maxBufferSize & whole_accesses & INT64_MAX,
-                         .loop_limit = is_software ? SOFTWARE_LOOP_LIMIT : 0,
-                         .divides_exactly = is_software && !acts_as_gpu,
-                         .has_subgroups = device->wgpu.DeviceHasFeature(device->handle, subgroups),
-                         .favours_cpu = is_software && !acts_as_gpu};
+    bool may_be_mesa = is_software && !strstr(device->info.description, "SwiftShader");
+    device->target = (gx_wgsl_target){
+        .max_threads = threads,
+        .storage_bindings =
+            (uint32_t)gx_min(limits.maxStorageBuffersPerShaderStage, GX_WGSL_MAX_STORAGE_BINDINGS),
+        .shared_bytes = limits.maxComputeWorkgroupStorageSize,
+        .binding_limit = limits.maxStorageBufferBindingSize & whole_accesses,
+        .buffer_limit = limits.maxBufferSize & whole_accesses & INT64_MAX,
+        .loop_limit = may_be_mesa ? SOFTWARE_LOOP_LIMIT : 0,
+        .divides_exactly = is_software && !acts_as_gpu,
+        .has_subgroups = device->wgpu.DeviceHasFeature(device->handle, GX_WGPU_SUBGROUPS),
+        .favours_cpu = is_software && !acts_as_gpu,
+        .checks_uniformity = device->wgpu.checks_uniformity};
 
     device->info.memory = device->info.is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;
     device->info.has_handles = true;
@@ -200,7 +110,7 @@ static gx_status read_limits(gx_webgpu_device *device, bool acts_as_gpu, gx_erro
         device->info.alignment = GX_WGSL_WIDEST_ACCESS;
     device->info.has_clock =
         device->wgpu.DeviceHasFeature(device->handle, WGPUFeatureName_TimestampQuery) &&
-        device->wgpu.DeviceHasFeature(device->handle, stamps_in_passes);
+        device->wgpu.DeviceHasFeature(device->handle, GX_WGPU_STAMPS_IN_PASSES);
     device->info.block_limit = device->target.buffer_limit;
     device->info.fusion = gx_wgsl_fusion_policy(&device->target);
     return GX_OK;
@@ -211,10 +121,11 @@ static gx_status make_own_buffers(gx_webgpu_device *device, gx_error *error) {
                                 WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc |
                                     WGPUBufferUsage_CopyDst,
                                 &device->fault_word, error));
-    GX_TRY(gx_webgpu_buffer_new(device, GX_WGSL_MAX_SYMBOLS * sizeof(int64_t),
+    GX_TRY(gx_webgpu_buffer_new(device, GX_WGSL_SYMBOL_BYTES,
                                 WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst, &device->symbols,
                                 error));
-    return gx_webgpu_buffer_new(device, GX_WGSL_WIDEST_ACCESS, WGPUBufferUsage_Storage,
+    return gx_webgpu_buffer_new(device, GX_WGSL_WIDEST_ACCESS,
+                                WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc,
                                 &device->placeholder, error);
 }
 
@@ -269,8 +180,9 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
     else if (is_lent)
         share_device(device, donor->adapter, donor->handle);
     else
-        GX_TRY(open_device(device, is_plain, error));
+        GX_TRY(gx_webgpu_request_device(device, is_plain, error));
     GX_TRY(describe_adapter(device, is_plain, error));
+    GX_TRY(read_most_work(device, error));
     GX_TRY(read_limits(device, is_set, error));
     return make_own_buffers(device, error);
 }

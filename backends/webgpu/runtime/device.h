@@ -3,11 +3,11 @@
  * wgpu-native aborts on a command buffer that failed validation, on a null or empty binding and on
  * the range of a buffer that is not mapped. So every call runs in an error scope, and nothing is
  * submitted or read until its scope has come back clean. */
-#ifndef GX_BACKENDS_WEBGPU_NATIVE_DEVICE_H
-#define GX_BACKENDS_WEBGPU_NATIVE_DEVICE_H
+#ifndef GX_BACKENDS_WEBGPU_RUNTIME_DEVICE_H
+#define GX_BACKENDS_WEBGPU_RUNTIME_DEVICE_H
 
 #include "backends/backend.h"
-#include "backends/webgpu/native/api.h"
+#include "backends/webgpu/runtime/api.h"
 #include "backends/webgpu/wgsl/shader.h"
 #include "base/os/threads.h"
 
@@ -41,6 +41,7 @@ typedef struct gx_webgpu_device {
     gx_wgsl_target target;
     const gx_allocator *allocator;
     size_t threads;
+    double most_work; /* in one submission, counted as gx_wgsl_shader does */
 
     gx_wgpu wgpu;
     WGPUInstance instance;
@@ -92,6 +93,11 @@ static inline uint64_t gx_webgpu_round_up(uint64_t size, uint64_t multiple) {
 gx_status gx_webgpu_open(const gx_device_options *options, gx_device **out, gx_error *error);
 void gx_webgpu_close(gx_device *opaque);
 void gx_webgpu_lose(gx_device *opaque);
+
+/* ---- adapter.c ---- */
+
+/* Sets the device's handles. Unless it `is_plain`, the adapter's own limits are asked for first. */
+gx_status gx_webgpu_request_device(gx_webgpu_device *device, bool is_plain, gx_error *error);
 
 /* ---- commands.c ---- */
 

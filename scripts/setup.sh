@@ -101,12 +101,17 @@ unpack_wheel() {
         --target "$2.partial" "$1" >"$deps/fetch.log" 2>&1 </dev/null && mv "$2.partial" "$2"
 }
 
+# Prints the name of a program that installs from conda-forge, or fails.
+conda_tool() {
+    local tool
+    for tool in micromamba mamba conda; do
+        has_program "$tool" && echo "$tool" && return
+    done
+}
+
 fetch_wgpu_with_conda() {
     local tool prefix=$deps/wgpu.conda
-    for tool in micromamba mamba conda ""; do
-        has_program "$tool" && break
-    done
-    [[ -n $tool ]] || return
+    tool=$(conda_tool) || return
     say "fetching ${wgpu_conda_packages[0]} with $tool"
     mkdir -p "$deps"
     rm -rf "$prefix"

@@ -1,4 +1,5 @@
-"""Headless Chromium, driven over a pair of pipes. It opens local files, and resolves no host."""
+"""Headless Chromium, driven over a pair of pipes. It opens local files and pages on the loopback
+address, and resolves no host."""
 
 import json
 import os
@@ -10,7 +11,6 @@ FLAGS = [
     "--headless",
     "--remote-debugging-pipe",
     "--no-sandbox",  # it cannot have one as root or in a container
-    "--disable-gpu",
     "--disable-dev-shm-usage",
     "--no-first-run",
     "--no-proxy-server",
@@ -18,7 +18,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--disable-breakpad",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "about:blank",
 ]
 
@@ -30,9 +30,9 @@ PATIENCE_S = 120
 
 
 class Browser:
-    def __init__(self, program, profile):
+    def __init__(self, program, profile, flags=("--disable-gpu",)):
         self.process = subprocess.Popen(
-            [sys.executable, "-c", LAUNCHER, program, *FLAGS, f"--user-data-dir={profile}"],
+            [sys.executable, "-c", LAUNCHER, program, *flags, *FLAGS, f"--user-data-dir={profile}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -74,11 +74,14 @@ class Browser:
     def happened(self, *methods):
         return [event["params"] for event in self.events if event["method"] in methods]
 
-    def open(self, path):
+    def open(self, place):
+        """Takes a path or a URL."""
         metrics = {"width": 1280, "height": 800, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **metrics)
         self.events = []
-        self.call("Page.navigate", url=path.resolve().as_uri())
+        self.call(
+            "Page.navigate", url=place if isinstance(place, str) else place.resolve().as_uri()
+        )
         while not self.happened("Page.loadEventFired"):
             self.events.append(self._receive())
 

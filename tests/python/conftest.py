@@ -5,6 +5,7 @@ import fcntl
 import importlib
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,25 @@ pytest.register_assert_rewrite("harness")
 from cpu_paths import BYTE_PATHS, PATHS, entry_of  # noqa: E402
 from harness import DIGITS, ROOT, TEST_MODELS, Gx  # noqa: E402
 
+import web  # noqa: E402
 from models import carry, onnx_tests  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption("--web", action="store_true", help="run only the tests marked web")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[item for item in items if "long" in item.keywords])
-        items[:] = [item for item in items if "long" not in item.keywords]
+    is_long, is_web = config.getoption("--long"), config.getoption("--web")
+
+    def is_chosen(item):
+        if item.get_closest_marker("web"):
+            return is_long or (is_web and "long" not in item.keywords)
+        return not is_web and (is_long or "long" not in item.keywords)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
 
 
 @pytest.fixture(scope="session")
@@ -152,6 +161,27 @@ def onnx_suites(gx_path, exclusively):
         return Path(os.environ["GX_ONNX_TESTS"])
     with exclusively("onnx_suites"):
         return onnx_tests.cached(gx_path.parent)
+
+
+@pytest.fixture(scope="session")
+def chromium(lacking):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    return program or lacking("chromium", "install it")
+
+
+@pytest.fixture(scope="session")
+def site(lacking, tmp_path_factory):
+    if not (web.BUILD / "package" / "graphexec.wasm").exists():
+        lacking("web", "run scripts/build-web")
+    with contextlib.closing(web.Site(tmp_path_factory.mktemp("site"))) as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def page(chromium, site, tmp_path_factory):
+    """A page in Chromium that has imported the package for browsers."""
+    with contextlib.closing(web.Page(chromium, tmp_path_factory.mktemp("profile"), site)) as opened:
+        yield opened
 
 
 @pytest.fixture

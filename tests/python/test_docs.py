@@ -23,7 +23,7 @@ BLOCK = re.compile(
 )
 NOTE = re.compile(r"<!-- test: *(\w+),?\s*(.*?)\s*-->", re.DOTALL)
 LANGUAGES = ("sh", "python", "c")
-INERT = ("", "text", "json", "cmake")
+INERT = ("", "text", "json", "cmake", "js")  # test_web_example.py runs the last
 
 C_HEADERS = ["stdio.h", "stdlib.h", "string.h", *sorted(os.listdir(ROOT / "include"))]
 C_MAIN = """

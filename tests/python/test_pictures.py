@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import pty
-import shutil
 import subprocess
 
 import numpy as np
@@ -175,11 +174,8 @@ def test_progress_shows_on_a_terminal_alone_until_the_time_limit(gx):
 
 
 @pytest.fixture(scope="module")
-def browser(lacking, tmp_path_factory):
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        lacking("chromium", "install it")
-    with contextlib.closing(Browser(program, tmp_path_factory.mktemp("profile"))) as opened:
+def browser(chromium, tmp_path_factory):
+    with contextlib.closing(Browser(chromium, tmp_path_factory.mktemp("profile"))) as opened:
         yield opened
 
 

@@ -1,0 +1,28 @@
+// The package's entry. graphexec.d.mts describes it, and the types here hold the two together.
+/** @import * as api from "./graphexec.mjs" */
+import { DecoderImpl } from "./decoder.mjs";
+import { countLentFiles } from "./files.mjs";
+import { runtimeIfStarted } from "./runtime.mjs";
+import { Session } from "./session.mjs";
+import { TensorImpl } from "./tensor.mjs";
+import { countGpuObjects } from "./webgpu.mjs";
+
+export { env } from "./environment.mjs";
+export { GraphexecError } from "./errors.mjs";
+
+/** @type {api.InferenceSessionFactory} */
+export const InferenceSession = Session;
+
+/** @type {api.DecoderFactory} */
+export const Decoder = DecoderImpl;
+
+export const Tensor = /** @type {api.TensorConstructor} */ (TensorImpl);
+
+/** @type {typeof api.memoryUsage} */
+export function memoryUsage() {
+    return {
+        wasmBytes: runtimeIfStarted()?.heap.buffer.byteLength ?? 0,
+        ...countGpuObjects(),
+        files: countLentFiles(),
+    };
+}

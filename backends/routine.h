@@ -9,7 +9,7 @@
 typedef struct gx_device gx_device;
 
 typedef struct gx_routine_setup {
-    const gx_device *device;
+    gx_device *device;
     const gx_node *node;
     const gx_fact *const *inputs; /* only their types may be read */
     uint64_t variant;

@@ -8,7 +8,7 @@ from typing import Any
 from models.catalog import CATALOG
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
-from . import cpu, decoding, engines, scale
+from . import cpu, decoding, engines, scale, tabular
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
@@ -246,6 +246,8 @@ GROUPS: dict[str, list[Case]] = {
     **{f"cpu-{threads}": real_models(threads) for threads in THREADS},
     "cpu-decoding": [cpu_decoder(threads) for threads in THREADS],
     "cpu-start": [cpu_start(threads) for threads in THREADS],
+    **{f"cpu-tabular-{threads}": tabular.cases(threads) for threads in THREADS},
+    "cpu-tabular-start": tabular.first_results(),
     "python": [
         tiny_graph("one-node", "1 input, 1 output", ONE_NODE),
         tiny_graph("two-nodes", "3 inputs, 2 outputs", TWO_NODES),

@@ -91,6 +91,15 @@ DECODING = {
     "Peak memory over weights and cache": figure("memory"),
 }
 # Other groups have the columns of NETWORKS, and end with their mean.
+START = NETWORKS | {
+    "Peak memory, MB": figure("peak_mb"),
+    "ONNX Runtime's": figure("peak_mb", ONNXRUNTIME),
+}
+TABULAR = {
+    "graphexec, µs": figure("ms", scale=1000),
+    "ONNX Runtime, µs": figure("ms", ONNXRUNTIME, 1000),
+    "Ratio": ratio(),
+}
 COLUMNS: dict[str, Columns] = {
     "padding": NETWORKS,
     "operators": {f"{NAMES[x]}, TFLOP/s": rate(1e12, x) for x in (OURS, PYTORCH, ONNXRUNTIME)}
@@ -136,8 +145,10 @@ COLUMNS: dict[str, Columns] = {
         "ONNX Runtime's, ms": figure("prompt_ms", ONNXRUNTIME),
         "Its ratio": ratio("prompt_ms"),
     },
-    "cpu-start": NETWORKS
-    | {"Peak memory, MB": figure("peak_mb"), "ONNX Runtime's": figure("peak_mb", ONNXRUNTIME)},
+    "cpu-start": START,
+    "cpu-tabular-1": TABULAR,
+    "cpu-tabular-2": TABULAR,
+    "cpu-tabular-start": START,
     "python": {
         "C, µs": figure("c_ms", scale=1000),
         "Python, µs": figure("ms", scale=1000),

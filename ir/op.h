@@ -40,7 +40,9 @@ typedef enum gx_op_trait {
     GX_OP_SHAPE_ONLY = 2, /* reads only the type and shape of its inputs */
     GX_OP_CONTROL = 4,    /* it holds a graph, so whoever walks the outer graph runs it */
     GX_OP_ANY_OUTPUT = 8, /* a node may leave out even its first output */
-    GX_OP_CUSTOM = 16     /* only a plug-in knows it; see plugins.h */
+    GX_OP_CUSTOM = 16,    /* only a plug-in knows it; see plugins.h */
+    GX_OP_TABULAR =
+        32 /* it is in models that are over sooner than a launch, unless rows are many */
 } gx_op_trait;
 
 struct gx_op {

@@ -74,6 +74,8 @@ void gx_cpu_give_memory(const gx_cpu_device *device, void *start) {
 static void close_device(gx_device *opened) {
     gx_cpu_device *device = (gx_cpu_device *)opened;
     gx_cpu_pool_free(device->allocator, device->pool);
+    if (device->cases)
+        gx_case_map_close(device->cases);
     for (size_t thread = 0; thread < device->threads; thread++)
         gx_cpu_give_memory(device, device->seats[thread].memory);
     gx_release(device->allocator, device);

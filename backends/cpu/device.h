@@ -4,6 +4,7 @@
 
 #include "backends/cpu/job.h"
 #include "backends/cpu/thread_pool.h"
+#include "base/os/locale.h"
 
 #define GX_CPU_CACHE_LINE 64
 
@@ -23,6 +24,7 @@ typedef struct gx_cpu_device {
     const gx_cpu_path *path;
     gx_cpu_pool *pool;
     size_t threads;
+    gx_case_map *cases; /* opened by the first routine that needs them */
     gx_fault fault;
     const gx_watch *watch;
     atomic_bool is_cut_short; /* the current launch, by the watch */

@@ -1,3 +1,4 @@
+#include "backends/cpu/simd/estimators.h"
 #include "backends/cpu/simd/quantized.h"
 #include "base/os/environment.h"
 #include "base/os/machine.h"
@@ -13,11 +14,12 @@
 #define DECLARE_FLOATS(path)                                                                       \
     extern const gx_cpu_loops gx_cpu_loops_##path;                                                 \
     extern const gx_cpu_products gx_cpu_products_##path;                                           \
+    extern const gx_cpu_estimators gx_cpu_estimators_##path;                                       \
     extern const gx_cpu_code_loops gx_cpu_code_loops_##path
 #define PATH(name, floats)                                                                         \
     {                                                                                              \
 #name, &gx_cpu_loops_##floats, &gx_cpu_products_##floats, &gx_cpu_code_loops_##floats,     \
-            &gx_cpu_byte_loops_##name                                                              \
+            &gx_cpu_byte_loops_##name, &gx_cpu_estimators_##floats                                 \
     }
 
 DECLARE_FLOATS(portable);

@@ -80,15 +80,7 @@ gx_status gx_regex_compile(const gx_ref_call *call, const gx_pattern *pattern, g
     return GX_OK;
 }
 
-static bool is_letter(int32_t character) {
-    return (character | 0x20) >= 'a' && (character | 0x20) <= 'z';
-}
-
-static bool is_in_word(int32_t character) {
-    return is_letter(character) || (character >= '0' && character <= '9') || character == '_';
-}
-
-static bool is_at(gx_regex_anchor anchor, int32_t before, int32_t after) {
+static bool is_at(gx_pattern_anchor anchor, int32_t before, int32_t after) {
     switch (anchor) {
     case GX_TEXT_START:
         return before == EDGE_OF_TEXT;
@@ -99,27 +91,9 @@ static bool is_at(gx_regex_anchor anchor, int32_t before, int32_t after) {
     case GX_LINE_END:
         return after == EDGE_OF_TEXT || after == '\n';
     default:
-        return (is_in_word(before) != is_in_word(after)) == (anchor == GX_WORD_EDGE);
+        return (gx_pattern_is_word(before) != gx_pattern_is_word(after)) ==
+               (anchor == GX_WORD_EDGE);
     }
-}
-
-static bool is_in_ranges(const gx_pattern *set, int32_t character) {
-    for (size_t low = 0, high = set->ranges.count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (character < set->ranges.items[middle].first)
-            high = middle;
-        else if (character > set->ranges.items[middle].last)
-            low = middle + 1;
-        else
-            return true;
-    }
-    return false;
-}
-
-static bool is_in_set(const gx_pattern *set, int32_t character) {
-    bool is_listed = is_in_ranges(set, character) || (set->ignores_case && is_letter(character) &&
-                                                      is_in_ranges(set, character ^ 0x20));
-    return is_listed != set->is_negated;
 }
 
 /* Goes as far from the pending states as it can without a character. */
@@ -157,7 +131,7 @@ static size_t longest_end(gx_regex *regex, gx_string text, size_t start) {
         pending_count = 0;
         for (size_t i = 0; i < regex->waiting_count && character != EDGE_OF_TEXT; i++) {
             const state *own = &regex->states.items[regex->waiting[i]];
-            if (is_in_set(own->test, character))
+            if (gx_pattern_has(own->test, character))
                 regex->pending[pending_count++] = own->next;
         }
         before = character;

@@ -5,11 +5,14 @@
  * time than the two copies and the launch take a device. */
 enum {
     MOST_ISLAND_TASKS = 8,
-    MOST_ISLAND_ELEMENTS = 256
+    MOST_ISLAND_ELEMENTS = 256,
+    MOST_HOST_FEATURES = 1 << 15 /* that a tabular node is left to the host with */
 };
 
 static const char island_reason[] =
     "it is tiny and lies between nodes on the host, so copying would cost more than it saves";
+
+static const char few_samples_reason[] = "the host scores so few samples sooner";
 
 static bool is_made_here(const gx_planner *planner, const gx_runtime_value *runtime) {
     return runtime && runtime->producer && runtime->producer->segment == planner->segment;
@@ -50,9 +53,19 @@ static void keep_on_host(const gx_planner *planner, gx_task *task, const char *r
             task->declines[device] = reason;
 }
 
+static bool has_few_samples(const gx_planner *planner, const gx_task *task) {
+    const gx_device_set *devices = planner->context->devices;
+    return (task->node->op->traits & GX_OP_TABULAR) && may_prefer_host(planner) &&
+           devices->count > 1 &&
+           gx_dim_at_most(planner->algebra, gx_fact_count(planner->algebra, &task->inputs[0]->fact),
+                          MOST_HOST_FEATURES);
+}
+
 static gx_status choose_device(gx_planner *planner, gx_task *task) {
     gx_device_set *devices = planner->context->devices;
     GX_TRY(offer_to_plugins(planner, task));
+    if (has_few_samples(planner, task))
+        keep_on_host(planner, task, few_samples_reason);
     task->device = gx_task_is_control(task) || task->offered.plugin ? devices->count : 0;
     for (; task->device < devices->count; task->device++) {
         gx_device_context *device = &devices->items[task->device];

@@ -1,7 +1,7 @@
-/* The classifiers and regressors of ai.onnx.ml. They run on the host. */
-#include "ir/list.h"
+/* The classifiers and regressors of ai.onnx.ml. */
 #include "ir/ops/families.h"
-#include "ir/ops/rules.h"
+#include "ir/ops/product.h"
+#include "ir/ops/scores.h"
 
 #include <inttypes.h>
 
@@ -75,6 +75,38 @@ static gx_status infer_linear_classifier(const gx_inference *inference) {
     return give_classes(inference, classes);
 }
 
+static gx_status lower_linear(gx_lowering *lowering) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_scoring scoring = gx_scoring_of(lowering->node);
+    gx_lines lines = gx_lines_of(lowering->node);
+    gx_prim *samples = NULL;
+    GX_TRY(gx_lower_samples(lowering, &scoring, &samples));
+    if (lines.width == 0)
+        return gx_lower_decline(lowering, "its samples have no features");
+    gx_prim *slopes = gx_lower_table(lowering, GX_F32, lines.count, lines.width, lines.slopes);
+    gx_prim *intercepts = lines.intercepts.count ? gx_lower_list(lowering, lines.intercepts) : NULL;
+    const gx_dim *shape[] = {samples->shape[0], slopes->shape[0]};
+    gx_prim *sums = gx_product_begin(lowering, GX_F32, 2, shape);
+    const gx_dim *feature = gx_product_depth(lowering, sums, slopes->shape[1]);
+    gx_product_end(
+        lowering, sums,
+        gx_expr_cast(algebra, GX_F32, gx_load_at(algebra, samples, sums->index[0], feature)),
+        gx_load_at(algebra, slopes, sums->index[1], feature), GX_F32);
+    gx_prim *scores = sums;
+    if (intercepts) {
+        scores = gx_lower_map(lowering, GX_F32, 2, shape);
+        scores->body = gx_add(algebra, gx_expr_load(algebra, sums, scores->index),
+                              gx_load_entry(algebra, intercepts, scores->index[1]));
+    }
+    if (scoring.labels.count > 0)
+        gx_lower_labels(lowering, &scoring,
+                        lines.is_shared ? gx_lower_two_classes(lowering, scores, 0) : scores);
+    gx_lower_post_transform(lowering, &scoring,
+                            lines.is_shared ? gx_lower_two_classes(lowering, scores, lines.total)
+                                            : scores);
+    return GX_OK;
+}
+
 /* With no support vectors, the machine is linear and has `lines` vectors of coefficients. */
 static gx_status check_machine(const gx_inference *inference, int64_t vectors, int64_t lines) {
     static const char *const kernels[] = {"LINEAR", "POLY", "RBF", "SIGMOID", NULL};
@@ -118,7 +150,7 @@ static gx_status infer_svm_classifier(const gx_inference *inference) {
     return give_classes(inference, classes);
 }
 
-/* The loop checks the trees themselves as it links them. */
+/* The trees themselves are checked as they are linked. */
 static gx_status infer_tree_regressor(const gx_inference *inference) {
     static const char *const aggregates[] = {"SUM", "AVERAGE", "MIN", "MAX", NULL};
     size_t aggregate = 0;
@@ -145,13 +177,13 @@ static gx_status infer_tree_ensemble(const gx_inference *inference) {
 }
 
 static const gx_op ops[] = {
-    {"LinearRegressor", 1, {1, 1}, 0, infer_linear_regressor, NULL},
-    {"LinearClassifier", 1, {1, 1}, 0, infer_linear_classifier, NULL},
+    {"LinearRegressor", 1, {1, 1}, 0, infer_linear_regressor, lower_linear, GX_OP_TABULAR},
+    {"LinearClassifier", 1, {1, 1}, 0, infer_linear_classifier, lower_linear, GX_OP_TABULAR},
     {"SVMRegressor", 1, {1, 1}, 0, infer_svm_regressor, NULL},
     {"SVMClassifier", 1, {1, 1}, 0, infer_svm_classifier, NULL},
-    {"TreeEnsembleRegressor", 1, {1, 1}, 0, infer_tree_regressor, NULL},
-    {"TreeEnsembleClassifier", 1, {1, 1}, 0, infer_tree_classifier, NULL},
-    {"TreeEnsemble", 5, {1, 1}, 0, infer_tree_ensemble, NULL},
+    {"TreeEnsembleRegressor", 1, {1, 1}, 0, infer_tree_regressor, gx_lower_trees, GX_OP_TABULAR},
+    {"TreeEnsembleClassifier", 1, {1, 1}, 0, infer_tree_classifier, gx_lower_trees, GX_OP_TABULAR},
+    {"TreeEnsemble", 5, {1, 1}, 0, infer_tree_ensemble, gx_lower_trees, GX_OP_TABULAR},
 };
 
 const gx_op_family gx_ops_estimators = {"ai.onnx.ml", ops, GX_COUNT(ops)};

@@ -1,4 +1,6 @@
 /* Operators that draw random numbers, which they do on the host, and Dropout. */
+#include "ir/ops/random.h"
+
 #include "ir/ops/families.h"
 #include "ir/ops/lower.h"
 
@@ -41,9 +43,7 @@ static gx_status infer_multinomial(const gx_inference *inference) {
     return give_draws(inference, GX_I32, &shape);
 }
 
-/* The share of elements that the node drops: 0 unless it is training. */
-static double dropped_share(gx_algebra *algebra, const gx_node *node,
-                            const gx_fact *const *inputs) {
+double gx_dropped_share(gx_algebra *algebra, const gx_node *node, const gx_fact *const *inputs) {
     if (!gx_node_has_input(node, 2) || gx_fact_real(algebra, inputs[2], 0) == 0)
         return 0;
     return inputs[1] ? gx_fact_real(algebra, inputs[1], 0) : 0.5;
@@ -57,7 +57,7 @@ static gx_status infer_dropout(const gx_inference *inference) {
     GX_TRY(gx_rule_single(inference, 2));
     if (inference->node->opset < 7 && !gx_node_int(inference->node, "is_test", 0))
         return gx_fail(inference->error, GX_UNSUPPORTED, "is_test must be 1 before opset 7");
-    double share = dropped_share(inference->algebra, inference->node, inference->inputs);
+    double share = gx_dropped_share(inference->algebra, inference->node, inference->inputs);
     if (!(share >= 0 && share < 1))
         return gx_rule_refuse(inference, "the ratio must be at least 0 and below 1");
     GX_TRY(gx_infer_same_float(inference));
@@ -66,7 +66,7 @@ static gx_status infer_dropout(const gx_inference *inference) {
 }
 
 static gx_status lower_dropout(gx_lowering *lowering) {
-    if (dropped_share(lowering->algebra, lowering->node, lowering->inputs) != 0)
+    if (gx_dropped_share(lowering->algebra, lowering->node, lowering->inputs) != 0)
         return gx_lower_decline(lowering, "random numbers are drawn on the host");
     if (gx_node_has_output(lowering->node, 1)) {
         gx_prim *mask = gx_lower_result(lowering, 1);

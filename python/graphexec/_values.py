@@ -84,13 +84,6 @@ def describe(value: Any, declared: str, stream: int) -> Tensor | None:
     raise InvalidArgument(f"a {type(value).__name__} is no array, list or DLPack tensor")
 
 
-def build(element_type: int, shape: tuple[int, ...], contents: Any) -> Any:
-    """An output that is no plain array. Numbers come as an address that lasts for the call."""
-    if element_type == _types.SEQUENCE:
-        return contents
-    if element_type == _types.MAP:
-        keys, values = contents
-        return dict(zip(keys.tolist(), values.tolist(), strict=True))
-    if element_type == _types.STRING:
-        return np.array(contents, dtype=object).reshape(shape)
-    return _tensor.to_array(Tensor(element_type, shape, contents)).copy()
+def build(element_type: int, shape: tuple[int, ...], address: int) -> Any:
+    """An output of numbers that NumPy has no type for. The address lasts for the call."""
+    return _tensor.to_array(Tensor(element_type, shape, address)).copy()

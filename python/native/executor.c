@@ -84,19 +84,20 @@ typedef struct call {
 } call;
 
 /* The usual input, a dense array of the declared type, is read in place with no Python code. */
-static bool view_array(PyObject *value, const gx_port *port, Py_buffer *buffer, int64_t *shape,
-                       gx_tensor *out) {
+static bool view_array(PyObject *value, const gx_port *port, PyObject *kept, Py_buffer *buffer,
+                       int64_t *shape, gx_tensor *out) {
     if (port->type == GX_NONE || !PyObject_CheckBuffer(value))
         return false;
     if (PyObject_GetBuffer(value, buffer, PyBUF_RECORDS_RO) != 0) {
         PyErr_Clear();
         return false;
     }
-    if (native_buffer_type(buffer) != port->type)
+    void *data = port->type == GX_STRING ? native_buffer_strings(buffer, kept) : buffer->buf;
+    if (port->type == GX_STRING ? !data : native_buffer_type(buffer) != port->type)
         return false;
     for (int axis = 0; axis < buffer->ndim; axis++)
         shape[axis] = buffer->shape[axis];
-    *out = (gx_tensor){port->type, GX_MEMORY_HOST, (size_t)buffer->ndim, shape, buffer->buf};
+    *out = (gx_tensor){port->type, GX_MEMORY_HOST, (size_t)buffer->ndim, shape, data};
     return true;
 }
 
@@ -106,7 +107,8 @@ static bool bind_input(const call *now, size_t index, PyObject *value) {
     int64_t shape[NATIVE_MAX_RANK];
     gx_tensor tensor;
     bool is_given = value && value != Py_None;
-    if (is_given && !view_array(value, port, &now->own->buffers[index], shape, &tensor)) {
+    if (is_given &&
+        !view_array(value, port, now->kept, &now->own->buffers[index], shape, &tensor)) {
         PyObject *described = native_keep(
             now->kept, PyObject_CallFunction(now->describe, "On", value, (Py_ssize_t)index));
         if (!described || !native_read_tensor(described, now->kept, &tensor))

@@ -17,7 +17,7 @@ typedef struct native_hooks {
     PyObject *make_error;  /* (status, message) -> exception */
     PyObject *empty;       /* numpy.empty */
     PyObject *numpy_types; /* tuple: NumPy's own dtype for each gx_dtype, or None */
-    PyObject *build;       /* (type, shape, contents) -> a value that is no plain array */
+    PyObject *build;       /* (type, shape, address) -> an array of a type that NumPy lacks */
 } native_hooks;
 
 extern native_hooks hooks;
@@ -62,6 +62,10 @@ bool native_read_tensor(PyObject *given, PyObject *kept, gx_tensor *out);
 
 /* The type of a buffer that the library can read in place, or GX_NONE. */
 gx_dtype native_buffer_type(const Py_buffer *buffer);
+
+/* The texts of a dense array of str, which last as long as `kept`. NULL, with no exception, for any
+ * other buffer, and for text that has no UTF-8 form. */
+gx_string *native_buffer_strings(const Py_buffer *buffer, PyObject *kept);
 
 PyObject *native_shape(const gx_tensor *tensor);
 

@@ -93,6 +93,25 @@ gx_dtype native_buffer_type(const Py_buffer *buffer) {
     }
 }
 
+gx_string *native_buffer_strings(const Py_buffer *buffer, PyObject *kept) {
+    if (!buffer->format || strcmp(buffer->format, "O") != 0 || buffer->ndim > NATIVE_MAX_RANK ||
+        (uintptr_t)buffer->buf % sizeof(PyObject *) != 0 || !PyBuffer_IsContiguous(buffer, 'C'))
+        return NULL;
+    size_t count = (size_t)buffer->len / sizeof(PyObject *);
+    gx_string *strings = native_scratch(kept, count, sizeof *strings);
+    for (size_t index = 0; strings && index < count; index++) {
+        PyObject *text = ((PyObject **)buffer->buf)[index];
+        Py_ssize_t size = 0;
+        const char *bytes =
+            text && PyUnicode_CheckExact(text) ? PyUnicode_AsUTF8AndSize(text, &size) : NULL;
+        strings[index] = (gx_string){bytes, (size_t)size};
+        if (!bytes || PyList_Append(kept, text) != 0) /* another thread may replace it meanwhile */
+            strings = NULL;
+    }
+    PyErr_Clear();
+    return strings;
+}
+
 PyObject *native_shape(const gx_tensor *tensor) {
     PyObject *shape = PyTuple_New((Py_ssize_t)tensor->rank);
     for (size_t axis = 0; shape && axis < tensor->rank; axis++) {
@@ -110,16 +129,19 @@ PyObject *native_numpy_type(gx_dtype type) {
     return found == Py_None ? NULL : found;
 }
 
-PyObject *native_empty_array(const gx_tensor *tensor, Py_buffer *buffer) {
+static PyObject *empty_array(const gx_tensor *tensor, PyObject *type, Py_buffer *buffer) {
     PyObject *shape = native_shape(tensor);
     if (!shape)
         return NULL;
-    PyObject *array =
-        PyObject_CallFunctionObjArgs(hooks.empty, shape, native_numpy_type(tensor->type), NULL);
+    PyObject *array = PyObject_CallFunctionObjArgs(hooks.empty, shape, type, NULL);
     Py_DECREF(shape);
     if (array && PyObject_GetBuffer(array, buffer, PyBUF_WRITABLE) != 0)
         Py_CLEAR(array);
     return array;
+}
+
+PyObject *native_empty_array(const gx_tensor *tensor, Py_buffer *buffer) {
+    return empty_array(tensor, native_numpy_type(tensor->type), buffer);
 }
 
 static PyObject *copy_array(const gx_tensor *tensor) {
@@ -133,25 +155,114 @@ static PyObject *copy_array(const gx_tensor *tensor) {
     return array;
 }
 
+static size_t count_of(const gx_tensor *tensor) {
+    size_t count = 1;
+    for (size_t axis = 0; axis < tensor->rank; axis++)
+        count *= (size_t)tensor->shape[axis];
+    return count;
+}
+
 static PyObject *string_at(const void *strings, size_t index) {
     gx_string string = ((const gx_string *)strings)[index];
     return PyUnicode_DecodeUTF8(string.bytes, (Py_ssize_t)string.size, "surrogateescape");
 }
 
-static PyObject *member_at(const void *members, size_t index) {
-    return native_value((const gx_tensor *)members + index);
+static PyObject *string_array(const gx_tensor *tensor) {
+    Py_buffer buffer;
+    PyObject *array = empty_array(tensor, (PyObject *)&PyBaseObject_Type, &buffer);
+    if (!array)
+        return NULL;
+    PyObject **items = (PyObject **)buffer.buf;
+    size_t count = count_of(tensor);
+    PyObject *text = Py_None;
+    for (size_t index = 0; index < count && (text = string_at(tensor->data, index)); index++) {
+        Py_XDECREF(items[index]);
+        items[index] = text;
+    }
+    PyBuffer_Release(&buffer);
+    if (!text)
+        Py_CLEAR(array);
+    return array;
 }
 
-/* A list of strings or members, or the address of numbers of a type that NumPy lacks. */
-static PyObject *contents(const gx_tensor *tensor) {
-    size_t count = 1;
-    for (size_t axis = 0; axis < tensor->rank; axis++)
-        count *= (size_t)tensor->shape[axis];
+/* ---- Containers ---- */
+
+static PyObject *float_at(const void *floats, size_t index) {
+    return PyFloat_FromDouble(((const float *)floats)[index]);
+}
+
+static PyObject *integer_at(const void *integers, size_t index) {
+    return PyLong_FromLongLong(((const int64_t *)integers)[index]);
+}
+
+/* The keys or the values of a map, as a list of Python's own numbers or strings. */
+static PyObject *plain_list(const gx_tensor *tensor) {
+    if (tensor->type == GX_F32)
+        return native_list(count_of(tensor), float_at, tensor->data);
     if (tensor->type == GX_STRING)
-        return native_list(count, string_at, tensor->data);
-    if (tensor->type == GX_SEQUENCE || tensor->type == GX_MAP)
-        return native_list(count, member_at, tensor->data);
-    return PyLong_FromVoidPtr(tensor->data);
+        return native_list(count_of(tensor), string_at, tensor->data);
+    if (tensor->type == GX_I64)
+        return native_list(count_of(tensor), integer_at, tensor->data);
+    PyObject *array = native_value(tensor);
+    PyObject *list = array ? PyObject_CallMethod(array, "tolist", NULL) : NULL;
+    Py_XDECREF(array);
+    return list;
+}
+
+/* The keys of the last map. Those of a classifier's maps are the same in memory for every row. */
+typedef struct known_keys {
+    const gx_tensor *tensor;
+    PyObject *list;
+} known_keys;
+
+static bool learn_keys(known_keys *known, const gx_tensor *keys) {
+    if (known->list && keys->data == known->tensor->data && keys->type == known->tensor->type &&
+        count_of(keys) == count_of(known->tensor))
+        return true;
+    Py_XDECREF(known->list);
+    *known = (known_keys){keys, plain_list(keys)};
+    return known->list != NULL;
+}
+
+static PyObject *dict_of(const gx_tensor *map, known_keys *known) {
+    const gx_tensor *keys = map->data;
+    const gx_tensor *values = keys + 1;
+    size_t count = count_of(keys);
+    if (count != count_of(values))
+        return PyErr_Format(PyExc_ValueError, "a map needs one value for each key");
+    PyObject *others = NULL;
+    if (!learn_keys(known, keys) || (values->type != GX_F32 && !(others = plain_list(values))))
+        return NULL;
+    PyObject *dict = PyDict_New();
+    for (size_t index = 0; dict && index < count; index++) {
+        PyObject *key = PyList_GetItem(known->list, (Py_ssize_t)index);
+        PyObject *value =
+            others ? PySequence_GetItem(others, (Py_ssize_t)index) : float_at(values->data, index);
+        if (!key || !value || PyDict_SetItem(dict, key, value) != 0)
+            Py_CLEAR(dict);
+        Py_XDECREF(value);
+    }
+    Py_XDECREF(others);
+    return dict;
+}
+
+static PyObject *list_of(const gx_tensor *sequence, known_keys *known) {
+    size_t count = count_of(sequence);
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t index = 0; list && index < count; index++) {
+        const gx_tensor *member = (const gx_tensor *)sequence->data + index;
+        PyObject *item = member->type == GX_MAP ? dict_of(member, known) : native_value(member);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)index, item) != 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *container(const gx_tensor *tensor) {
+    known_keys known = {0};
+    PyObject *made = tensor->type == GX_MAP ? dict_of(tensor, &known) : list_of(tensor, &known);
+    Py_XDECREF(known.list);
+    return made;
 }
 
 PyObject *native_value(const gx_tensor *tensor) {
@@ -159,8 +270,10 @@ PyObject *native_value(const gx_tensor *tensor) {
         return Py_NewRef(Py_None);
     if (native_numpy_type(tensor->type))
         return copy_array(tensor);
-    PyObject *held = contents(tensor);
-    if (!held)
-        return NULL;
-    return PyObject_CallFunction(hooks.build, "iNN", (int)tensor->type, native_shape(tensor), held);
+    if (tensor->type == GX_STRING)
+        return string_array(tensor);
+    if (tensor->type == GX_SEQUENCE || tensor->type == GX_MAP)
+        return container(tensor);
+    return PyObject_CallFunction(hooks.build, "iNN", (int)tensor->type, native_shape(tensor),
+                                 PyLong_FromVoidPtr(tensor->data));
 }

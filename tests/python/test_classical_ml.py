@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from harness import make_model
 from onnx import helper
+from sweep import assert_sweep
 
 FEATURES = 4
 TESTS = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
@@ -18,9 +19,14 @@ def one_node(operator, inputs, outputs=("y",), **attributes):
     return make_model([node], inputs, outputs)
 
 
+def on_the_host(gx, model, inputs, **settings):
+    for backend in ("cpu_ref", "cpu"):
+        gx.matches(model, inputs, backend, **settings)
+
+
 def check(gx, operator, x, outputs=("y",), **attributes):
     inputs = x if isinstance(x, dict) else {"x": x}
-    gx.matches(one_node(operator, inputs, outputs, **attributes), inputs, "cpu_ref")
+    on_the_host(gx, one_node(operator, inputs, outputs, **attributes), inputs)
 
 
 def classify(gx, operator, x, **attributes):
@@ -106,7 +112,8 @@ def test_a_broken_tree_is_refused(gx, rng, gappy_samples, name, value, complaint
     trees[name][0] = value
     inputs = {"x": gappy_samples}
     model = one_node("TreeEnsembleRegressor", inputs, **trees, n_targets=1)
-    assert complaint in gx.run("exec", *gx.stage(model, inputs), status=2).stderr
+    for backend in ("cpu_ref", "cpu"):
+        assert complaint in gx.run("exec", *gx.stage(model, inputs), "-b", backend, status=2).stderr
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
@@ -181,7 +188,7 @@ def test_nan_can_be_a_key(gx):
     """The specification says so, though ONNX Runtime misses it before opset 4."""
     inputs = {"x": np.array([0.5, np.nan, 3], np.float32)}
     model = one_node("LabelEncoder", inputs, keys_floats=[np.nan, 0.5], values_int64s=[8, 9])
-    gx.matches(model, inputs, "cpu_ref", expected=[[9, 8, -1]])
+    on_the_host(gx, model, inputs, expected=[[9, 8, -1]])
 
 
 def test_maps_are_made_and_read(gx, samples):
@@ -198,7 +205,9 @@ def test_maps_are_made_and_read(gx, samples):
     model = make_model(nodes, {"x": samples}, ["picked", "dense", "sparse"], {"second": 1})
     five, zero, two, three = samples[1]
     rows = [[two, 0, five], [zero, two, three, five], [zero, 0, two, three, 0]]
-    gx.matches(model, {"x": samples}, "cpu_ref", expected=[np.float32([row]) for row in rows])
+    on_the_host(
+        gx, model, {"x": samples}, expected=[np.float32([row]) for row in rows], fallback=True
+    )
 
 
 def test_probit_is_the_inverse_of_the_normal_distribution(gx):
@@ -206,7 +215,7 @@ def test_probit_is_the_inverse_of_the_normal_distribution(gx):
     inputs = {"x": np.float32([[0.001], [0.3], [0.5], [0.975]])}
     model = one_node("LinearRegressor", inputs, coefficients=[1.0], post_transform="PROBIT")
     expected = np.vectorize(statistics.NormalDist().inv_cdf, otypes=[np.float32])(inputs["x"])
-    gx.matches(model, inputs, "cpu_ref", expected=[expected])
+    on_the_host(gx, model, inputs, expected=[expected])
 
 
 def test_support_vector_machines_with_no_vectors_are_lines(gx, rng, samples):
@@ -223,4 +232,98 @@ def test_the_first_label_encoder_goes_either_way(gx, x):
     model = one_node("LabelEncoder", inputs, classes_strings=["a", "b"])
     model.opset_import[0].version = 1
     model.graph.output[0].ClearField("type")
-    gx.matches(model, inputs, "cpu_ref")
+    on_the_host(gx, model, inputs)
+
+
+# ---- Many samples, and the GPUs ----
+
+
+def side_by_side(*nodes):
+    """Each of (operator, outputs, attributes) reads x."""
+    made = [
+        helper.make_node(
+            operator,
+            ["x"],
+            [f"y{k}_{at}" for at in range(outputs)],
+            domain="ai.onnx.ml",
+            **settings,
+        )
+        for k, (operator, outputs, settings) in enumerate(nodes)
+    ]
+    return made, [name for node in made for name in node.output]
+
+
+def linear_nodes(rng, width, counts):
+    for count, transform in zip(counts, itertools.cycle(TRANSFORMS)):
+        slopes = [slope / width**0.5 for slope in floats(rng, count * width)]
+        lines = {"coefficients": slopes, "intercepts": floats(rng, count)}
+        labels = list(range(max(count, 2), 0, -1))
+        yield "LinearRegressor", 1, lines | {"targets": count}
+        yield (
+            "LinearClassifier",
+            2,
+            lines | {"classlabels_ints": labels, "post_transform": transform},
+        )
+
+
+@pytest.mark.parametrize("width", [1, 13, 700])
+def test_linear_models_of_any_size_on_each_path(gx, path, rng, width):
+    nodes, outputs = side_by_side(*linear_nodes(rng, width, [1, 2, 3, 9, 17, 33]))
+    feeds = [{"x": rng.normal(size=(rows, width)).astype(np.float32)} for rows in (1, 7, 61, 900)]
+    feeds[2]["x"][5:40] *= rng.random((35, width)) < 0.02  # sparse samples among dense ones
+    model = make_model(nodes, feeds[0], outputs, shapes={"x": ["rows", width]})
+    assert_sweep(gx, "cpu", model, feeds, options=("--threads", 2, "--atol", 1e-5))
+
+
+def test_support_vector_machines_of_many_samples_on_each_path(gx, path, rng):
+    sizes = [9, 30, 1, 14, 21]
+    classes = {"vectors_per_class": sizes, "classlabels_strings": list("abcde")}
+    odds = {"prob_a": floats(rng, 10, -4), "prob_b": floats(rng, 10)}
+    nodes, outputs = side_by_side(
+        ("SVMRegressor", 1, machine(rng, "SIGMOID", 37, 1, 1) | {"n_supports": 37}),
+        ("SVMClassifier", 2, machine(rng, "POLY", sum(sizes), 4, 10) | classes),
+        ("SVMClassifier", 2, machine(rng, "RBF", sum(sizes), 4, 10) | classes | odds),
+    )
+    feeds = [{"x": rng.normal(size=(rows, FEATURES)).astype(np.float32)} for rows in (1, 13, 500)]
+    model = make_model(nodes, feeds[0], outputs, shapes={"x": ["rows", FEATURES]})
+    assert_sweep(gx, "cpu", model, feeds, options=("--threads", 2, "--atol", 1e-4))
+
+
+def test_a_device_runs_linear_models_and_prepares_numbers(gx, device, rng, samples):
+    per_feature = {"offset": floats(rng, FEATURES), "scale": floats(rng, FEATURES)}
+    nodes, outputs = side_by_side(
+        *linear_nodes(rng, FEATURES, [1, 3, 2, 5]),
+        ("Scaler", 1, per_feature),
+        ("Binarizer", 1, {"threshold": 0.3}),
+        ("Imputer", 1, {"imputed_value_floats": [5.0], "replaced_value_float": samples[2, 1]}),
+        *(("Normalizer", 1, {"norm": norm}) for norm in ("MAX", "L1", "L2")),
+        ("FeatureVectorizer", 1, {"inputdimensions": [6]}),
+    )
+    gx.matches(make_model(nodes, {"x": samples}, outputs), {"x": samples}, device)
+
+
+def test_a_device_finishes_the_scores_of_two_classes(gx, device, rng, gappy_samples):
+    labels = {"classlabels_int64s": [7, 3]}
+    margins = {"post_transform": "LOGISTIC", "base_values": [0.1]}
+    nodes, outputs = side_by_side(
+        ("TreeEnsembleClassifier", 2, forest(rng, "class", [0], 0) | labels),
+        ("TreeEnsembleClassifier", 2, forest(rng, "class", [0]) | labels | margins),
+    )
+    gx.matches(make_model(nodes, {"x": gappy_samples}, outputs), {"x": gappy_samples}, device)
+
+
+def test_strings_are_picked_by_column(gx):
+    words = np.array([["a", "bc", ""], ["d", "é", "f"]], object)
+    check(gx, "ArrayFeatureExtractor", {"x": words, "columns": np.array([2, 0, 1, 1])})
+
+
+def test_a_vocabulary_may_repeat_a_word(gx):
+    ml = {"domain": "ai.onnx.ml"}
+    nodes = [
+        helper.make_node("ZipMap", ["x"], ["maps"], classlabels_strings=["p", "q"], **ml),
+        helper.make_node("SequenceAt", ["maps", "first"], ["map"]),
+        helper.make_node("DictVectorizer", ["map"], ["y"], string_vocabulary=list("qrqp"), **ml),
+    ]
+    inputs = {"x": np.float32([[3, 4]])}
+    model = make_model(nodes, inputs, ["y"], {"first": 0})
+    on_the_host(gx, model, inputs, expected=[np.float32([[4, 0, 4, 3]])], fallback=True)

@@ -8,6 +8,8 @@ from harness import make_model
 from onnx import helper
 from sweep import assert_sweep, text_model
 
+HOSTS = ("cpu_ref", "cpu")
+
 
 def strings(*words):
     return np.array(words, object)
@@ -17,7 +19,8 @@ def check_node(gx, operator, x, outputs=("y",), **attributes):
     model = make_model(
         [helper.make_node(operator, ["x"], outputs, **attributes)], {"x": x}, outputs
     )
-    assert_sweep(gx, "cpu_ref", model, [{"x": x}])
+    for backend in HOSTS:
+        assert_sweep(gx, backend, model, [{"x": x}])
 
 
 TEXTS = strings(
@@ -67,7 +70,8 @@ def test_regular_expressions_match_as_in_re2(gx):
         helper.make_node("RegexFullMatch", ["x"], [name], pattern=pattern)
         for name, pattern in zip(names, PATTERNS, strict=True)
     ]
-    assert_sweep(gx, "cpu_ref", make_model(nodes, {"x": TEXTS}, names), [{"x": TEXTS}])
+    for backend in HOSTS:
+        assert_sweep(gx, backend, make_model(nodes, {"x": TEXTS}, names), [{"x": TEXTS}])
 
 
 def test_unicode_classes_match_as_in_re2(gx):
@@ -84,7 +88,26 @@ def test_unicode_classes_match_as_in_re2(gx):
         helper.make_node("RegexFullMatch", ["x"], [name], pattern=pattern)
         for name, pattern in zip(names, patterns, strict=True)
     ]
-    gx.matches(make_model(nodes, {"x": texts}, names), {"x": texts}, "cpu_ref")
+    for backend in HOSTS:
+        gx.matches(make_model(nodes, {"x": texts}, names), {"x": texts}, backend)
+
+
+def test_a_pattern_too_large_for_a_table_still_matches(gx, rng):
+    texts = strings(*("".join(rng.choice(list("ab "), rng.integers(20, 40))) for _ in range(200)))
+    check_node(gx, "RegexFullMatch", texts, pattern=r".*\ba.{19}")
+
+
+def test_strings_are_moved_and_joined(gx):
+    text = """
+        flat = Flatten<axis = 0>(x)
+        twice = Concat<axis = -1>(x, x)
+        picked = Gather<axis = 1>(twice, places)
+        column = Unsqueeze(x, last)
+        joined = StringConcat(column, x)
+    """
+    feed = {"x": TEXTS[:9].reshape(3, 3)}
+    model = text_model(text, feed, places=[[4, -1], [0, 0]], last=[2])
+    assert_sweep(gx, "cpu", model, [feed])
 
 
 def test_nested_repeats_do_not_backtrack(gx):
@@ -102,7 +125,9 @@ def test_a_bad_or_unsupported_pattern_is_refused(gx, pattern):
     model = make_model(
         [helper.make_node("RegexFullMatch", ["x"], ["y"], pattern=pattern)], {"x": TEXTS}
     )
-    assert "pattern" in gx.run("exec", *gx.stage(model, {"x": TEXTS}), status=2).stderr
+    for backend in HOSTS:
+        staged = gx.stage(model, {"x": TEXTS})
+        assert "pattern" in gx.run("exec", *staged, "-b", backend, status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -138,8 +163,9 @@ def test_tf_idf_of_skipping_word_grams(gx, rng, mode):
     )
 
 
-def draw(gx, text, x, **constants):
-    return gx.exec(text_model(text, {"x": x}, **constants), {"x": x}, "-b", "cpu_ref")
+def draw(gx, text, x, backend="cpu", **constants):
+    model = text_model(text, {"x": x}, **constants)
+    return gx.exec(model, {"x": x}, "-b", backend, "--no-fallback", "--threads", 2)
 
 
 def test_draws_have_the_stated_distributions(gx):
@@ -157,6 +183,20 @@ def test_draws_have_the_stated_distributions(gx):
     )
     np.testing.assert_allclose(coins.mean(), 0.2, atol=0.01)
     np.testing.assert_allclose(np.bincount(classes[0]) / classes.size, [0.75, 0, 0.25], atol=0.01)
+
+
+def test_a_seed_gives_the_same_draws_on_both_backends(gx, rng):
+    text = """
+        normal = RandomNormalLike<seed = 1.0, mean = 3.0, scale = 2.0>(x)
+        uniform = RandomUniform<seed = 2.0, low = -1.0, dtype = 11, shape = [70001]>()
+        coins = Bernoulli<seed = 3.0, dtype = 9>(x)
+        classes = Multinomial<seed = 4.0, sample_size = 900>(x)
+        kept, mask = Dropout<seed = 5>(x, ratio, training)
+    """
+    x = rng.random((37, 1001), np.float32)
+    settings = {"ratio": np.float32(0.3), "training": True}
+    for ours, plain in zip(*(draw(gx, text, x, on, **settings) for on in HOSTS), strict=True):
+        np.testing.assert_array_equal(ours, plain)
 
 
 def test_only_nodes_with_one_seed_draw_alike(gx):

@@ -4,10 +4,23 @@
 #include <string.h>
 
 static const gx_cpu_routine_family *const families[] = {
+    /* Tensors in general. */
     &gx_cpu_linear_attention,
     &gx_cpu_microsoft_linear_attention,
+    &gx_cpu_random,
     &gx_cpu_selections,
     &gx_cpu_suppressions,
+
+    /* Classical machine learning, and text. */
+    &gx_cpu_trees,
+    &gx_cpu_linear_models,
+    &gx_cpu_machines,
+    &gx_cpu_encoders,
+    &gx_cpu_tf_idf,
+    &gx_cpu_tokens,
+    &gx_cpu_tokenizer,
+    &gx_cpu_strings,
+    &gx_cpu_string_features,
 };
 
 const gx_cpu_routine *gx_cpu_routine_named(const char *domain, const char *name) {

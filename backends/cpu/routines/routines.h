@@ -24,6 +24,16 @@ extern const gx_cpu_routine_family gx_cpu_linear_attention;
 extern const gx_cpu_routine_family gx_cpu_microsoft_linear_attention;
 extern const gx_cpu_routine_family gx_cpu_selections;
 extern const gx_cpu_routine_family gx_cpu_suppressions;
+extern const gx_cpu_routine_family gx_cpu_trees;
+extern const gx_cpu_routine_family gx_cpu_linear_models;
+extern const gx_cpu_routine_family gx_cpu_machines;
+extern const gx_cpu_routine_family gx_cpu_encoders;
+extern const gx_cpu_routine_family gx_cpu_tf_idf;
+extern const gx_cpu_routine_family gx_cpu_tokens;
+extern const gx_cpu_routine_family gx_cpu_tokenizer;
+extern const gx_cpu_routine_family gx_cpu_strings;
+extern const gx_cpu_routine_family gx_cpu_string_features;
+extern const gx_cpu_routine_family gx_cpu_random;
 
 /* registry.c: NULL if the operator has none. */
 const gx_cpu_routine *gx_cpu_routine_named(const char *domain, const char *name);

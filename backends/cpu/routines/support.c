@@ -157,7 +157,7 @@ void gx_cpu_own_strings(const gx_routine_call *call) {
     int64_t count = gx_tensor_count(call->outputs);
     size_t total = 0;
     for (int64_t i = 0; i < count; i++)
-        if (!gx_checked_size_add(total, strings[i].size + 1, &total))
+        if (!gx_checked_size_add(total, strings[i].size, &total))
             gx_arena_give_up(call->home);
     char *next = gx_arena_alloc_bulk(call->home, total);
     for (int64_t i = 0; i < count; i++) {
@@ -165,6 +165,5 @@ void gx_cpu_own_strings(const gx_routine_call *call) {
             memcpy(next, strings[i].bytes, strings[i].size);
         strings[i].bytes = next;
         next += strings[i].size;
-        *next++ = '\0';
     }
 }

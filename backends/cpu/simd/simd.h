@@ -190,6 +190,7 @@ typedef struct gx_cpu_path {
     const gx_cpu_products *products;
     const struct gx_cpu_code_loops *codes; /* see quantized.h */
     const struct gx_cpu_byte_loops *bytes;
+    const struct gx_cpu_estimators *estimators; /* see estimators.h */
 } gx_cpu_path;
 
 /* The widest path that the processor has, unless $GX_CPU_PATH names another. */

@@ -1,6 +1,8 @@
-#include "backends/cpu_ref/regex.h"
+#include "base/pattern.h"
 
+#include "base/checked.h"
 #include "base/unicode_classes.h"
+#include "base/utf8.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -326,7 +328,7 @@ static bool parse_anchor(parser *input, gx_pattern *atom) {
         if (!skip(input, spellings[kind]))
             continue;
         atom->kind = GX_PATTERN_ANCHOR;
-        atom->anchor = (gx_regex_anchor)kind;
+        atom->anchor = (gx_pattern_anchor)kind;
         if (!input->flags.has_lines && (kind == GX_LINE_START || kind == GX_LINE_END))
             atom->anchor = kind == GX_LINE_START ? GX_TEXT_START : GX_TEXT_END;
         return true;

@@ -1,0 +1,128 @@
+/* Linear classifiers and regressors, summed in doubles. */
+#include "backends/cpu/routines/scores.h"
+
+#include <math.h>
+
+enum {
+    ROWS_AT_ONCE = 8,       /* that the loops are quickest with */
+    WIDENED_AT_ONCE = 2048, /* so that they stay in the cache */
+    LEAST_SPARSE_WIDTH = 256,
+    SPARSITY = 8, /* a sample is sparse if at most one feature in so many is not zero */
+
+    /* So much is better lowered to a matmul of floats. Wider samples tend to be sparse. */
+    MATMUL_ROWS = 64,
+    MATMUL_LINES = 24,
+    MATMUL_WIDTH = 4096
+};
+
+typedef struct linear_model {
+    gx_scoring scoring;
+    gx_lines lines;
+    const float *weights; /* [feature, line] */
+    const double *intercepts;
+    bool skips_zeros; /* which an infinite weight forbids */
+    bool gives_signs; /* a machine that tells novelties from one class */
+} linear_model;
+
+gx_status gx_cpu_prepare_lines(const gx_routine_setup *setup, const void **tables) {
+    linear_model *model = GX_NEW(setup->arena, linear_model);
+    gx_lines lines = gx_lines_of(setup->node);
+    double *intercepts = GX_NEW_ARRAY(setup->arena, double, (size_t)lines.count);
+    for (int64_t i = 0; i < lines.count && lines.intercepts.count > 0; i++)
+        intercepts[i] = ((const float *)lines.intercepts.data)[i % lines.intercepts.count];
+    *model = (linear_model){gx_scoring_of(setup->node),
+                            lines,
+                            gx_cpu_transposed(setup->arena, lines.slopes, lines.count, lines.width),
+                            intercepts,
+                            setup->inputs[0]->type == GX_F32 && lines.width >= LEAST_SPARSE_WIDTH,
+                            gx_node_int(setup->node, "one_class", 0) != 0};
+    for (int64_t i = 0; i < lines.count * lines.width; i++)
+        model->skips_zeros &= isfinite(lines.slopes[i]) != 0;
+    if (gx_node_is(setup->node, "SVMRegressor"))
+        model->scoring.transform = GX_TRANSFORM_NONE;
+    *tables = model;
+    return GX_OK;
+}
+
+typedef struct linear_run {
+    gx_cpu_estimate estimate;
+    const linear_model *model;
+    int64_t group; /* of rows that are widened at once */
+    size_t score_count;
+} linear_run;
+
+/* `room` has a group of samples, and then the positions of one's features. */
+static void multiply(const linear_run *run, gx_cpu_range rows, double *scores, double *room) {
+    const gx_cpu_estimate *estimate = &run->estimate;
+    int64_t width = estimate->width;
+    int64_t *positions = (int64_t *)(room + run->group * width);
+    gx_cpu_likeness work = {room, .pitch = width, .weights = run->model->weights,
+                            .vectors = run->model->lines.count};
+    for (int64_t row = rows.first; row < rows.end; row += work.rows) {
+        work.out = scores + (row - rows.first) * work.vectors;
+        work.rows = 1;
+        work.features = positions;
+        if (run->model->skips_zeros)
+            work.width = estimate->loops->list_non_zero(
+                (const float *)estimate->samples->data + row * width, width, room, positions);
+        if (!run->model->skips_zeros || (work.width > width / SPARSITY && row + 1 < rows.end)) {
+            work.rows = gx_min(run->group, rows.end - row);
+            work.features = NULL;
+            work.width = width;
+            gx_cpu_read_samples(estimate, (gx_cpu_range){row, row + work.rows}, room);
+        }
+        estimate->loops->compare(&work);
+    }
+}
+
+static void score_rows(void *context, gx_cpu_range rows, void *room) {
+    const linear_run *run = context;
+    const linear_model *model = run->model;
+    int64_t count = rows.end - rows.first;
+    double *scores = room;
+    multiply(run, rows, scores, scores + run->score_count);
+    for (int64_t row = 0; row < count; row++)
+        for (int64_t line = 0; line < model->lines.count; line++)
+            scores[row * model->lines.count + line] += model->intercepts[line];
+    for (int64_t row = 0; row < count && model->gives_signs; row++)
+        scores[row] = scores[row] > 0 ? 1 : -1;
+    if (model->lines.is_shared) {
+        for (int64_t row = 0; row < count; row++)
+            gx_cpu_put_label(&run->estimate, rows.first + row, scores[row] > 0);
+        gx_cpu_spread_scores(scores, count, model->lines.total);
+    } else {
+        gx_cpu_put_labels(&run->estimate, rows, scores);
+    }
+    gx_cpu_put_scores(&run->estimate, rows, scores);
+}
+
+gx_status gx_cpu_run_lines(const gx_routine_call *call) {
+    const linear_model *model = call->tables;
+    linear_run run = {gx_cpu_estimate_of(call, &model->scoring), model};
+    int64_t width = run.estimate.width;
+    int64_t lines = model->lines.count + model->lines.is_shared;
+    int64_t per_task = gx_cpu_items_per_task(lines * (width / 4 + 16) + width);
+    per_task = gx_min(gx_cpu_round_up(per_task, ROWS_AT_ONCE), run.estimate.rows);
+    run.group = gx_min(gx_cpu_round_up(WIDENED_AT_ONCE / (width + 1) + 1, ROWS_AT_ONCE), per_task);
+    run.score_count = gx_cpu_doubles_for(per_task, lines);
+    size_t room = (run.score_count + gx_cpu_doubles_for(run.group + 1, width)) * sizeof(double);
+    return gx_cpu_share(call, (gx_cpu_items){run.estimate.rows, per_task, room, score_rows, &run});
+}
+
+static bool is_light(const gx_inference *node, uint64_t *variant) {
+    const gx_fact *samples = node->inputs[0];
+    gx_scoring scoring = gx_scoring_of(node->node);
+    gx_lines lines = gx_lines_of(node->node);
+    *variant = 0;
+    return samples->type != GX_F32 || samples->rank < 2 || scoring.labels.type == GX_STRING ||
+           scoring.transform == GX_TRANSFORM_PROBIT || lines.count < MATMUL_LINES ||
+           lines.width > MATMUL_WIDTH ||
+           gx_dim_at_most(node->algebra, samples->shape[0], MATMUL_ROWS);
+}
+
+static const gx_cpu_routine routines[] = {
+    {"LinearClassifier", {gx_cpu_prepare_lines, gx_cpu_run_lines}, is_light},
+    {"LinearRegressor", {gx_cpu_prepare_lines, gx_cpu_run_lines}, is_light},
+};
+
+const gx_cpu_routine_family gx_cpu_linear_models = {"ai.onnx.ml", routines, GX_COUNT(routines)};

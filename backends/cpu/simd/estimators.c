@@ -1,0 +1,179 @@
+#include "backends/cpu/simd/estimators.h"
+
+#include "backends/cpu/simd/vector.h"
+
+#define DOUBLES (WIDTH / 2)
+
+typedef double doubles __attribute__((vector_size(8 * DOUBLES), aligned(1), may_alias));
+typedef uint64_t longs __attribute__((vector_size(8 * DOUBLES)));
+
+/* ---- Trees ---- */
+
+/* The samples that are followed at once, in registers. */
+#define HELD (WIDTH == 4 ? 8 : GX_CPU_TILE_SAMPLES / WIDTH)
+
+GX_INLINE integers after_test(const gx_cpu_test *test, integers at, integers keys) {
+#ifdef GX_CPU_AVX512
+    __mmask16 is_here = _mm512_cmpeq_epi32_mask((__m512i)at, _mm512_set1_epi32(test->from));
+    __mmask16 moves =
+        _mm512_mask_cmplt_epi32_mask(is_here, _mm512_set1_epi32(test->threshold), (__m512i)keys);
+    return (integers)_mm512_mask_mov_epi32((__m512i)at, moves, _mm512_set1_epi32(test->to));
+#else
+    return at + ((at == test->from) & (keys > test->threshold) & (test->to - test->from));
+#endif
+}
+
+static void find_leaves(const gx_cpu_test *tests, int64_t count, const int32_t *tile,
+                        int32_t *leaves) {
+    for (int64_t first = 0; first < GX_CPU_TILE_SAMPLES; first += HELD * WIDTH) {
+        integers at[HELD] = {0};
+        for (const gx_cpu_test *test = tests; test < tests + count; test++) {
+            const integers *keys = (const integers *)(tile + test->offset + first);
+            UNROLLED
+            for (int64_t i = 0; i < HELD; i++)
+                at[i] = after_test(test, at[i], keys[i]);
+        }
+        UNROLLED
+        for (int64_t i = 0; i < HELD; i++)
+            ((integers *)(leaves + first))[i] = at[i];
+    }
+}
+
+static void make_keys(int32_t *column, int32_t nan_key) {
+    for (int64_t i = 0; i < GX_CPU_TILE_SAMPLES; i += WIDTH) {
+        integers *keys = (integers *)(column + i);
+        integers size = *keys & INT32_MAX;
+        integers sign = *keys < 0;
+        *keys = (integers)choose(size > 0x7f800000, (vector)(nan_key + (integers){0}),
+                                 (vector)((size ^ sign) - sign));
+    }
+}
+
+/* ---- Sums of products ---- */
+
+static int64_t list_non_zero(const float *from, int64_t count, double *values, int64_t *positions) {
+    const int64_t stride = 4 * WIDTH;
+    int64_t found = 0;
+    for (int64_t first = 0; first < count; first += stride) {
+        const words *next = (const words *)(from + first);
+        int64_t end = count - first < stride ? count : first + stride;
+        if (end - first == stride && !any((next[0] | next[1] | next[2] | next[3]) << 1 != 0))
+            continue;
+        for (int64_t i = first; i < end; i++) {
+            positions[found] = i;
+            found += from[i] != 0;
+        }
+    }
+    for (int64_t i = 0; i < found; i++)
+        values[i] = from[positions[i]];
+    return found;
+}
+
+static void widen(const float *from, int64_t count, double *to) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] = from[i];
+}
+
+GX_INLINE doubles load_weights(const float *weights) {
+#if defined(GX_CPU_AVX512)
+    return _mm512_cvtps_pd(_mm256_loadu_ps(weights));
+#elif defined(GX_CPU_AVX2)
+    return _mm256_cvtps_pd(_mm_loadu_ps(weights));
+#else
+    return (doubles){weights[0], weights[1]};
+#endif
+}
+
+GX_INLINE doubles term(bool is_distance, double sample, doubles weights) {
+    return is_distance ? (sample - weights) * (sample - weights) : sample * weights;
+}
+
+/* `rows` by `across` vectors of sums; at most 8 in all. */
+GX_INLINE void compare_tile(const gx_cpu_likeness *work, bool is_distance, int64_t row,
+                            int64_t first, int64_t rows, int64_t across) {
+    doubles sums[8] = {0};
+    const double *samples = work->samples + row * work->pitch;
+    const float *weights = work->weights + first;
+    for (int64_t feature = 0; feature < work->width; feature++, weights += work->vectors) {
+        UNROLLED
+        for (int64_t i = 0; i < rows * across; i++)
+            sums[i] += term(is_distance, samples[i / across * work->pitch + feature],
+                            load_weights(weights + i % across * DOUBLES));
+    }
+    double *out = work->out + row * work->vectors + first;
+    UNROLLED
+    for (int64_t i = 0; i < rows * across; i++)
+        *(doubles *)(out + i / across * work->vectors + i % across * DOUBLES) = sums[i];
+}
+
+/* Four sums take turns, so that none waits for the one before. */
+GX_INLINE void compare_row(const gx_cpu_likeness *work, bool is_distance, int64_t row) {
+    const double *sample = work->samples + row * work->pitch;
+    const int64_t *features = work->features;
+    for (int64_t first = 0; first < work->vectors; first += DOUBLES) {
+        doubles sums[4] = {0};
+        for (int64_t done = 0; done < work->width; done += 4) {
+            UNROLLED
+            for (int64_t i = 0; i < 4; i++) {
+                if (done + i >= work->width)
+                    break;
+                int64_t feature = features ? features[done + i] : done + i;
+                sums[i] += term(is_distance, sample[done + i],
+                                load_weights(work->weights + feature * work->vectors + first));
+            }
+        }
+        *(doubles *)(work->out + row * work->vectors + first) =
+            (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    }
+}
+
+/* A row's last sums spill into the rows after it, so they are stored before those rows' first. */
+GX_INLINE void compare_all(const gx_cpu_likeness *work, bool is_distance) {
+    int64_t row = 0;
+    for (; work->vectors <= DOUBLES && row + 8 <= work->rows; row += 8)
+        compare_tile(work, is_distance, row, 0, 8, 1);
+    for (; row + 4 <= work->rows; row += 4)
+        for (int64_t tile = (work->vectors - 1) / (2 * DOUBLES); tile >= 0; tile--)
+            compare_tile(work, is_distance, row, tile * 2 * DOUBLES, 4, 2);
+    for (; row < work->rows; row++)
+        compare_row(work, is_distance, row);
+}
+
+static void compare(const gx_cpu_likeness *work) {
+    gx_cpu_likeness own = *work; /* which no store can then alias */
+    if (own.is_distance)
+        compare_all(&own, true);
+    else
+        compare_all(&own, false);
+}
+
+/* ---- exp ---- */
+
+GX_INLINE doubles replace_where(longs mask, double replacement, doubles value) {
+    return (doubles)((mask & (longs)(replacement - (doubles){0})) | (~mask & (longs)value));
+}
+
+/* 2^n * e^r, with r within ln(2) / 2 of 0. What is below 1e-307 is 0. */
+GX_INLINE doubles exp_of_doubles(doubles value) {
+    const double rounder = 0x1.8p52;
+    longs is_tiny = (longs)(value < -707);
+    value = replace_where((longs)(value > 710), 710, replace_where(is_tiny, 0, value));
+    doubles shifted = value * M_LOG2E + rounder;
+    doubles whole = shifted - rounder;
+    doubles rest = value - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33;
+    doubles series = {0};
+    double factor = 1.0 / 479001600; /* 1 / 12! */
+    UNROLLED
+    for (int power = 12; power >= 0; factor *= power--)
+        series = series * rest + factor;
+    doubles half_power = (doubles)(((longs)shifted + 1022) << 52);
+    return replace_where(is_tiny, 0, series * half_power * 2);
+}
+
+static void exponentiate(double *values, int64_t count, double scale) {
+    for (int64_t i = 0; i < count; i += DOUBLES)
+        *(doubles *)(values + i) = exp_of_doubles(*(doubles *)(values + i) * scale);
+}
+
+const gx_cpu_estimators OF_THIS_PATH(gx_cpu_estimators) = {
+    WIDTH == 16 ? 16 : WIDTH, find_leaves, make_keys, list_non_zero, widen, compare, exponentiate};

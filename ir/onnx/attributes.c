@@ -76,15 +76,15 @@ static gx_status decode(gx_loader *loader, const gx_scope *scope, const GxOnnx__
     case GX_ONNX_REALS:
         out->kind = GX_ATTRIBUTE_FLOATS;
         out->count = is_list ? message->n_reals : 1;
-        out->floats = gx_arena_copy(loader->arena, is_list ? message->reals : &message->real,
-                                    out->count, sizeof(float));
+        out->floats = gx_wire_keep(loader->arena, is_list ? message->reals : &message->real,
+                                   out->count * sizeof(float));
         return GX_OK;
     case GX_ONNX_INTEGER:
     case GX_ONNX_INTEGERS:
         out->kind = GX_ATTRIBUTE_INTS;
         out->count = is_list ? message->n_integers : 1;
-        out->ints = gx_arena_copy(loader->arena, is_list ? message->integers : &message->integer,
-                                  out->count, sizeof(int64_t));
+        out->ints = gx_wire_keep(loader->arena, is_list ? message->integers : &message->integer,
+                                 out->count * sizeof(int64_t));
         return GX_OK;
     case GX_ONNX_TEXT:
     case GX_ONNX_TEXTS:

@@ -1,5 +1,6 @@
 /* Reading a model's file with no second copy of its weights. Each large `raw_data` is read straight
  * to where it stays, and the parser sees an outline of the file, with a ticket in its place. */
+#include "base/checked.h"
 #include "base/os/pages.h"
 #include "base/table.h"
 #include "ir/onnx/wire.h"
@@ -50,12 +51,6 @@ static gx_status lift(model_reader *reader, size_t size, gx_error *error) {
     return GX_OK;
 }
 
-/* Puts a smaller length in the bytes of the old one, which end at `end`. */
-static void rewrite_length(uint8_t *start, const uint8_t *end, size_t length) {
-    for (; start < end; start++, length >>= 7)
-        *start = (uint8_t)((length & 0x7f) | (start + 1 < end ? 0x80 : 0));
-}
-
 /* Outlines the message that ends at `end` in the file. */
 static gx_status read_message(model_reader *reader, const ProtobufCMessageDescriptor *type,
                               size_t end, int depth, gx_error *error) {
@@ -67,6 +62,12 @@ static gx_status read_message(model_reader *reader, const ProtobufCMessageDescri
         if (verdict != GX_WIRE_SOUND)
             return gx_wire_refuse_verdict((gx_mapping){reader->outline, reader->filled},
                                           GX_WIRE_MODEL, verdict, error);
+        size_t at_hand = gx_size_min(reader->filled, end - reader->removed) - reader->at;
+        gx_wire_run run = gx_wire_measure_run(&field, reader->outline + reader->at, at_hand);
+        if (run.count > 0) {
+            reader->at += run.size;
+            continue;
+        }
         size_t length_at = reader->at + field.key_size;
         size_t start = reader->at += field.header_size;
         const ProtobufCFieldDescriptor *large =
@@ -82,8 +83,8 @@ static gx_status read_message(model_reader *reader, const ProtobufCMessageDescri
             GX_TRY(fill(reader, reader->at, error));
         }
         if (reader->at - start < field.size)
-            rewrite_length(reader->outline + length_at, reader->outline + start,
-                           reader->at - start);
+            gx_wire_put_length(reader->outline + length_at, reader->outline + start,
+                               reader->at - start);
     }
     return GX_OK;
 }

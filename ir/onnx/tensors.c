@@ -11,8 +11,11 @@ enum {
 
 gx_string *gx_strings_decode(gx_arena *arena, const ProtobufCBinaryData *texts, size_t count) {
     gx_string *strings = GX_NEW_ARRAY(arena, gx_string, count);
-    for (size_t index = 0; index < count; index++) {
-        char *bytes = gx_arena_alloc(arena, texts[index].len + 1, 1);
+    size_t total = 0;
+    for (size_t index = 0; index < count; index++)
+        total += texts[index].len + 1;
+    char *bytes = gx_arena_alloc(arena, total, 1);
+    for (size_t index = 0; index < count; bytes += texts[index++].len + 1) {
         if (texts[index].len > 0)
             memcpy(bytes, texts[index].data, texts[index].len);
         strings[index] = (gx_string){bytes, texts[index].len};
@@ -34,11 +37,6 @@ static gx_status expect_amount(gx_tensor_reader *reader, const gx_tensor *tensor
     return gx_fail(reader->error, GX_INVALID_MODEL, "%s %s takes %zu %s, but %zu are stored",
                    gx_dtype_name(tensor->type), gx_shape_format(tensor->rank, tensor->shape).text,
                    needed, unit, stored);
-}
-
-/* Takes an array of the parsed message, which outlives it only if it is large. */
-static void *keep(gx_tensor_reader *reader, void *array, size_t size) {
-    return size >= GX_WIRE_LASTING_BYTES ? array : gx_arena_copy(reader->arena, array, size, 1);
 }
 
 /* Raw and external data pack these four to three bytes. In memory each has a byte. */
@@ -92,7 +90,7 @@ static gx_status decode_external(gx_tensor_reader *reader, const GxOnnx__Tensor 
 static gx_status decode_same(gx_tensor_reader *reader, void *entries, size_t count,
                              size_t entry_size, size_t size, gx_tensor *out) {
     GX_TRY(expect_amount(reader, out, count, size / entry_size, "values"));
-    out->data = keep(reader, entries, size);
+    out->data = gx_wire_keep(reader->arena, entries, size);
     return GX_OK;
 }
 
@@ -143,7 +141,7 @@ static gx_status decode_data(gx_tensor_reader *reader, const GxOnnx__Tensor *mes
         return decode_typed(reader, message, size, out);
     GX_TRY(expect_amount(reader, out, message->raw_data.len, raw_size(out->type, size), "bytes"));
     out->data = is_float6(out->type) ? unpack_float6(reader->arena, message->raw_data.data, size)
-                                     : keep(reader, message->raw_data.data, size);
+                                     : gx_wire_keep(reader->arena, message->raw_data.data, size);
     return GX_OK;
 }
 

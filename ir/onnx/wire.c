@@ -15,7 +15,17 @@ enum {
     MOST_MESSAGES = 1 << 25
 };
 
+/* ONNX writes each number of an attribute as a field of its own. protobuf-c takes far more time and
+ * memory for that than for a packed list, so a model that is mostly such lists is packed first. */
+enum {
+    SHORTEST_PACKED_RUN = 16,
+    PARSER_BYTES_PER_FIELD = 32,
+    LENGTH_BYTES = 5,
+    LONGEST_VARINT = 10
+};
+
 typedef struct census {
+    size_t unpacked; /* numbers in runs that are worth packing */
     size_t nodes;
     size_t messages;
 } census;
@@ -70,6 +80,72 @@ gx_wire_verdict gx_wire_read_header(const ProtobufCMessageDescriptor *type, cons
     return result;
 }
 
+gx_wire_run gx_wire_measure_run(const gx_wire_field *field, const uint8_t *start, size_t left) {
+    const ProtobufCFieldDescriptor *type = field->descriptor;
+    gx_wire_run run = {0};
+    if (!type || type->label != PROTOBUF_C_LABEL_REPEATED || field->key_size != 1)
+        return run;
+    uint8_t key = start[0];
+    bool is_real = type->type == PROTOBUF_C_TYPE_FLOAT && (key & 7) == PROTOBUF_C_WIRE_TYPE_32BIT;
+    if (!is_real &&
+        (type->type != PROTOBUF_C_TYPE_INT64 || (key & 7) != PROTOBUF_C_WIRE_TYPE_VARINT))
+        return run;
+    while (left - run.size > LONGEST_VARINT && start[run.size] == key) {
+        size_t size = is_real ? sizeof(float) : 1;
+        while (!is_real && start[run.size + size] >= 0x80)
+            if (++size > LONGEST_VARINT)
+                return run;
+        run.size += 1 + size;
+        run.count++;
+    }
+    return run;
+}
+
+void gx_wire_put_length(uint8_t *start, const uint8_t *end, size_t length) {
+    for (; start < end; start++, length >>= 7)
+        *start = (uint8_t)((length & 0x7f) | (start + 1 < end ? 0x80 : 0));
+}
+
+/* Returns the end of what it wrote. */
+static uint8_t *pack_run(const uint8_t *from, gx_wire_run run, uint8_t *to) {
+    bool is_real = (from[0] & 7) == PROTOBUF_C_WIRE_TYPE_32BIT;
+    *to++ = (from[0] & ~7) | PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED;
+    gx_wire_put_length(to, to + LENGTH_BYTES, run.size - run.count);
+    to += LENGTH_BYTES;
+    for (size_t i = 0; i < run.count && is_real; i++, to += sizeof(float))
+        memcpy(to, from + i * (1 + sizeof(float)) + 1, sizeof(float));
+    for (size_t i = 0; i < run.count && !is_real; i++, from++)
+        while ((*to++ = *++from) >= 0x80)
+            continue;
+    return to;
+}
+
+/* Copies a sound message, which can only get shorter. Returns the end of the copy. */
+static uint8_t *pack_runs(const ProtobufCMessageDescriptor *type, cursor at, uint8_t *to) {
+    while (at.next < at.end) {
+        size_t left = (size_t)(at.end - at.next);
+        gx_wire_field field = {0};
+        (void)gx_wire_read_header(type, at.next, left, 0, &field);
+        gx_wire_run run = gx_wire_measure_run(&field, at.next, left);
+        size_t size = run.count > 0 ? run.size : field.header_size + field.size;
+        if (run.count >= SHORTEST_PACKED_RUN) {
+            to = pack_run(at.next, run, to);
+        } else if (field.descriptor && field.descriptor->type == PROTOBUF_C_TYPE_MESSAGE &&
+                   field.size > SHORTEST_PACKED_RUN) {
+            uint8_t *payload = (uint8_t *)memcpy(to, at.next, field.key_size) + field.header_size;
+            uint8_t *end =
+                pack_runs(field.descriptor->descriptor,
+                          (cursor){at.next + field.header_size, at.next + size}, payload);
+            gx_wire_put_length(to + field.key_size, payload, (size_t)(end - payload));
+            to = end;
+        } else {
+            to = (uint8_t *)memcpy(to, at.next, size) + size;
+        }
+        at.next += size;
+    }
+    return to;
+}
+
 static gx_wire_verdict inspect(const ProtobufCMessageDescriptor *type, cursor at, int depth,
                                census *count) {
     count->messages++;
@@ -85,7 +161,9 @@ static gx_wire_verdict inspect(const ProtobufCMessageDescriptor *type, cursor at
             result = inspect(field.descriptor->descriptor, payload, depth + 1, count);
         if (result != GX_WIRE_SOUND)
             return result;
-        at.next = payload.end;
+        gx_wire_run run = gx_wire_measure_run(&field, at.next, (size_t)(at.end - at.next));
+        count->unpacked += run.count >= SHORTEST_PACKED_RUN ? run.count : 0;
+        at.next = run.count > 0 ? at.next + run.size : payload.end;
     }
     return GX_WIRE_SOUND;
 }
@@ -190,6 +268,10 @@ void *gx_wire_alloc_array(gx_arena *arena, size_t size) {
     return bulk;
 }
 
+void *gx_wire_keep(gx_arena *lasting, const void *array, size_t size) {
+    return size >= GX_WIRE_LASTING_BYTES ? (void *)array : gx_arena_copy(lasting, array, size, 1);
+}
+
 /* The parser holds nothing but these arenas' memory, so running out may jump past it. */
 static void *allocate_for_parser(void *context, size_t size) {
     const parser_memory *memory = context;
@@ -217,9 +299,15 @@ gx_status gx_wire_parse(const ProtobufCMessageDescriptor *type, gx_mapping file,
     if (count.messages > MOST_MESSAGES)
         return gx_fail(error, GX_UNSUPPORTED, "its %zu protobuf messages are above the limit of %d",
                        count.messages, MOST_MESSAGES);
+    size_t size = file.size;
+    if (count.unpacked > size / PARSER_BYTES_PER_FIELD && size <= INT32_MAX) {
+        uint8_t *packed = gx_arena_alloc_bulk(scratch, size);
+        size = (size_t)(pack_runs(type, (cursor){bytes, bytes + size}, packed) - packed);
+        bytes = packed;
+    }
     parser_memory memory = {lasting, scratch};
     ProtobufCAllocator allocator = {allocate_for_parser, release_for_parser, &memory};
-    *out = protobuf_c_message_unpack(type, &allocator, file.size, bytes);
+    *out = protobuf_c_message_unpack(type, &allocator, size, bytes);
     return *out ? GX_OK : gx_wire_refuse_verdict(file, what, GX_WIRE_MALFORMED, error);
 }
 

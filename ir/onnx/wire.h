@@ -28,6 +28,9 @@ enum {
 /* For an array that is about to be written in full. */
 void *gx_wire_alloc_array(gx_arena *arena, size_t size);
 
+/* Takes an array of a parsed message, which outlives it only if it is large. */
+void *gx_wire_keep(gx_arena *lasting, const void *array, size_t size);
+
 /* Parses a message into `scratch`, and its large arrays into `lasting`. `what` is such as "an ONNX
  * model"; a failure says what the bytes seem to be instead. */
 gx_status gx_wire_parse(const ProtobufCMessageDescriptor *type, gx_mapping file, const char *what,
@@ -63,6 +66,20 @@ typedef struct gx_wire_field {
  * `depth` others. */
 gx_wire_verdict gx_wire_read_header(const ProtobufCMessageDescriptor *type, const uint8_t *start,
                                     size_t left, int depth, gx_wire_field *out);
+
+/* Numbers of one list that follow one another, each as a field of its own. */
+typedef struct gx_wire_run {
+    size_t count;
+    size_t size;
+} gx_wire_run;
+
+/* The run that begins with the field at `start`, as far as it is sound and surely within `left`
+ * bytes. It may be empty. */
+gx_wire_run gx_wire_measure_run(const gx_wire_field *field, const uint8_t *start, size_t left);
+
+/* Writes a length as a varint that fills the bytes up to `end`. */
+void gx_wire_put_length(uint8_t *start, const uint8_t *end, size_t length);
+
 gx_status gx_wire_refuse_verdict(gx_mapping file, const char *what, gx_wire_verdict verdict,
                                  gx_error *error);
 

@@ -285,3 +285,16 @@ def test_loading_takes_little_more_memory_than_the_weights(gx, form, counts):
     staged = [*gx.stage(model), *HOST, "--memory-limit"]
     gx.run(*staged, size * 5 // 4)
     assert "memory limit" in gx.run(*staged, size, status=1).stderr
+
+
+@pytest.mark.parametrize("count", [15, 16, 17, 20_000])
+def test_long_lists_in_attributes_keep_every_number(gx, rng, count):
+    """Runs of unpacked numbers are packed before they are parsed."""
+    integers = rng.integers(-(2**63), 2**63, count) >> rng.integers(0, 64, count)
+    reals = rng.standard_normal(count, np.float32)
+    nodes = [
+        helper.make_node("Constant", [], ["integers"], value_ints=integers.tolist()),
+        helper.make_node("Constant", [], ["reals"], value_floats=reals.tolist()),
+    ]
+    model = make_model(nodes, {}, ["integers", "reals"])
+    assert results(gx, model, {}) == [integers.tolist(), reals.tolist()]

@@ -88,6 +88,16 @@ GX_INLINE doubles term(bool is_distance, double sample, doubles weights) {
     return is_distance ? (sample - weights) * (sample - weights) : sample * weights;
 }
 
+GX_INLINE double add_doubles(doubles value) {
+#if defined(GX_CPU_AVX512)
+    return _mm512_reduce_add_pd(value);
+#elif defined(GX_CPU_AVX2)
+    return (value[0] + value[2]) + (value[1] + value[3]);
+#else
+    return value[0] + value[1];
+#endif
+}
+
 /* `rows` by `across` vectors of sums; at most 8 in all. */
 GX_INLINE void compare_tile(const gx_cpu_likeness *work, bool is_distance, int64_t row,
                             int64_t first, int64_t rows, int64_t across) {
@@ -127,9 +137,38 @@ GX_INLINE void compare_row(const gx_cpu_likeness *work, bool is_distance, int64_
     }
 }
 
+/* With one vector its weights lie together, so the lanes can be features. */
+GX_INLINE void multiply_by_one(const gx_cpu_likeness *work, int64_t row, int64_t rows) {
+    static const double lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    const double *samples = work->samples + row * work->pitch;
+    int64_t whole = work->width / DOUBLES * DOUBLES;
+    doubles sums[4] = {0};
+    for (int64_t feature = 0; feature < whole; feature += DOUBLES) {
+        UNROLLED
+        for (int64_t i = 0; i < rows; i++)
+            sums[i] += *(const doubles *)(samples + i * work->pitch + feature) *
+                       load_weights(work->weights + feature);
+    }
+    /* The last vector overlaps the one before, and has the lanes that it repeats cleared. */
+    int64_t last = work->width - DOUBLES;
+    longs is_new = (longs)(*(const doubles *)lane_numbers >= (double)(whole - last));
+    UNROLLED
+    for (int64_t i = 0; i < rows; i++) {
+        doubles rest = *(const doubles *)(samples + i * work->pitch + last) *
+                       load_weights(work->weights + last);
+        work->out[row + i] = add_doubles(sums[i] + (doubles)((longs)rest & is_new));
+    }
+}
+
 /* A row's last sums spill into the rows after it, so they are stored before those rows' first. */
 GX_INLINE void compare_all(const gx_cpu_likeness *work, bool is_distance) {
     int64_t row = 0;
+    if (!is_distance && work->vectors == 1 && !work->features && work->width >= DOUBLES) {
+        for (; row + 4 <= work->rows; row += 4)
+            multiply_by_one(work, row, 4);
+        for (; row < work->rows; row++)
+            multiply_by_one(work, row, 1);
+    }
     for (; work->vectors <= DOUBLES && row + 8 <= work->rows; row += 8)
         compare_tile(work, is_distance, row, 0, 8, 1);
     for (; row + 4 <= work->rows; row += 4)

@@ -3,11 +3,14 @@
 import argparse
 import os
 import re
+import shutil
 import signal
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from models import catalog, program, workers
@@ -18,6 +21,7 @@ from .case import Case, Place
 from .cases import CASES, GROUPS, PEERS
 from .machine import Machine
 from .runner import Runner
+from .sweep import rows as sweep
 
 USUAL_GROUPS = ["broad", "tuned", "float32", "held-out"]
 # TorchInductor's processes for each row, which keep the largest network from ending long after
@@ -25,10 +29,10 @@ USUAL_GROUPS = ["broad", "tuned", "float32", "held-out"]
 COMPILERS = 4
 
 
-def _select(pattern: str) -> dict[str, Case]:
+def _select(pattern: str, cases: Mapping[str, Case] = CASES) -> dict[str, Case]:
     chosen = {
         key: case
-        for key, case in CASES.items()
+        for key, case in cases.items()
         if fnmatch(key, pattern if "/" in pattern else f"{pattern}/*")
     }
     if not chosen:
@@ -42,18 +46,26 @@ def _device(gx: Program, backend: str) -> str:
     return processor[1] if processor and backend.startswith("cpu") else detail
 
 
-def _run(options: argparse.Namespace) -> int:
-    cases = {key: case for chosen in options.rows for key, case in chosen.items()}
+def _chosen(options: argparse.Namespace) -> dict[str, Case]:
+    return {key: case for chosen in options.rows for key, case in chosen.items()}
+
+
+def _results_file(options: argparse.Namespace) -> Path:
+    return Path(options.json or options.output / "results.json")
+
+
+def _measure(options: argparse.Namespace, preload: Sequence[str] = ()) -> results.Results:
+    cases = _chosen(options)
     gx = Program(options.gx, options.timeout)
     backends = {key: options.backend or case.backend for key, case in cases.items()}
     devices = {backend: _device(gx, backend) for backend in set(backends.values())}
     recorded = results.read(results.RECORDED)
-    path = options.json or options.output / "results.json"
+    path = _results_file(options)
     path.parent.mkdir(parents=True, exist_ok=True)
     workers.share_threads(min(options.jobs, len(cases)))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(COMPILERS, workers.cores())))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    machine = Machine(["torch"] if "cuda" in devices else [])
+    machine = Machine([*preload, *["torch"] * ("cuda" in devices)])
     runner = Runner(machine, options.timeout, options.keep)
     rows: results.Results = {}
     writing = threading.Lock()
@@ -65,6 +77,8 @@ def _run(options: argparse.Namespace) -> int:
         row = runner.run(cases[key], place, devices[place.backend], options.peers * has_peers)
         if machine.is_closed:
             return
+        if options.discards and not row.problems:
+            shutil.rmtree(place.folder)
         results.hold_against(row, recorded.get(key))
         with writing:
             rows[key] = row
@@ -80,12 +94,29 @@ def _run(options: argparse.Namespace) -> int:
         pool.shutdown(wait=False, cancel_futures=True)
         machine.close()
         pool.shutdown()
-    for group in GROUPS:
-        if tables.lines_of(group, rows):
-            print(f"## {group}\n\n{tables.render(group, rows)}\n")
+    return rows
+
+
+def _conclude(options: argparse.Namespace, rows: results.Results) -> int:
+    cases, path = _chosen(options), _results_file(options)
     problems = [f"{key}: {problem}" for key, row in rows.items() for problem in row.problems]
     print(*problems, f"{len(rows)} of {len(cases)} rows are in {path}", sep="\n")
     return int(bool(problems) or len(rows) < len(cases))
+
+
+def _run(options: argparse.Namespace) -> int:
+    rows = _measure(options)
+    for group in GROUPS:
+        if tables.lines_of(group, rows):
+            print(f"## {group}\n\n{tables.render(group, rows)}\n")
+    return _conclude(options, rows)
+
+
+def _sweep(options: argparse.Namespace) -> int:
+    peaks = sweep.peaks(Program(options.gx, options.timeout), options.backend)
+    rows = _measure(options, preload=["bench.__main__"])
+    print(sweep.table(rows, peaks))
+    return _conclude(options, rows)
 
 
 def _record(options: argparse.Namespace) -> int:
@@ -107,13 +138,23 @@ def _list(_: argparse.Namespace) -> int:
     return 0
 
 
+def _add_shared_arguments(parser: argparse.ArgumentParser, folder: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=Path, default=catalog.CACHE / folder, metavar="DIR")
+    add("--json", type=Path, metavar="FILE", help="gets each row when it ends (DIR/results.json)")
+    # A row keeps more than one core busy.
+    jobs = max(1, 3 * workers.cores() // 4)
+    add("-j", "--jobs", type=program.positive, default=jobs, help="rows prepared at once")
+    program.add_arguments(parser)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("list", help="name every row").set_defaults(command=_list)
 
     run = commands.add_parser("run", help="check and time rows")
-    run.set_defaults(command=_run)
+    run.set_defaults(command=_run, discards=False)
     add = run.add_argument
     usual = list(map(_select, USUAL_GROUPS))
     rows = f"groups, or GROUP/ROW with * for any text, in the order to start in: {USUAL_GROUPS}"
@@ -121,14 +162,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="others are taken as recorded")
     add("--peers-for", nargs="+", type=_select, metavar="ROWS", help="run peers on these alone")
     add("-b", "--backend", help="in place of each row's own")
-    add("-o", "--output", type=Path, default=catalog.CACHE / "bench", metavar="DIR")
     add("--keep", action="store_true", help="reuse the models and expected outputs in DIR")
-    add("--json", type=Path, metavar="FILE", help="gets each row when it ends (DIR/results.json)")
     add("--profile", action="store_true", help="put the time of each of our launches in that file")
-    # A row keeps more than one core busy.
-    jobs = max(1, 3 * workers.cores() // 4)
-    add("-j", "--jobs", type=program.positive, default=jobs, help="rows prepared at once")
-    program.add_arguments(run)
+    _add_shared_arguments(run, "bench")
+
+    probes = commands.add_parser("sweep", help="check and time each operator alone, worst first")
+    probes.set_defaults(command=_sweep, peers=PEERS, peers_for=None, discards=True)
+    probes.set_defaults(keep=False, profile=False)
+    add = probes.add_argument
+    rows = "operators, or OPERATOR/ROW with * for any text; by default all"
+    select = partial(_select, cases=sweep.CASES)
+    add("rows", nargs="*", type=select, default=[sweep.CASES], metavar="ROWS", help=rows)
+    add("-b", "--backend", default="cpu")
+    _add_shared_arguments(probes, "sweep")
 
     record = commands.add_parser("record", help="merge runs into results.json, rewrite the manual")
     record.set_defaults(command=_record)

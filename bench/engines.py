@@ -81,10 +81,13 @@ def onnxruntime_bound(place: Place, graph: bool = False) -> Ready:
     def on_device(array: Array) -> Any:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy(), device, 0)
 
-    types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+    def type_of(port: Any) -> Any:
+        name = port.type.removeprefix("tensor(").removesuffix(")")
+        return np.float32 if name == "float" else np.dtype(name)
+
     inputs = {name: on_device(array) for name, array in layout.read_feed(place.data_set).items()}
     outputs = {
-        port.name: on_device(np.zeros(expected.shape, types[port.type]))
+        port.name: on_device(np.zeros(expected.shape, type_of(port)))
         for port, expected in zip(session.get_outputs(), expected_outputs(place), strict=True)
     }
     binding = session.io_binding()

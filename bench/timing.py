@@ -15,6 +15,8 @@ WARM_UP_SECONDS = 0.3
 RUNS = 50
 # Slow work stops early, once it has had this many runs and this long.
 FEWEST_RUNS, SECONDS = 7, 0.4
+# For the thousand rows of the sweep.
+BRIEF_FEWEST_RUNS, BRIEF_SECONDS = 5, 0.005
 
 # A child starts with its parent's peak memory, so its parent must be small.
 SMALL_PARENT = """
@@ -65,3 +67,13 @@ def median_ms(
     while len(times) < FEWEST_RUNS or (len(times) < RUNS and sum(times) < SECONDS):
         times.append(seconds())
     return 1000 * statistics.median(times) / calls
+
+
+def brief_cpu_ms(run: Callable[[], object]) -> float:
+    """The least CPU time of a few runs on this thread, the first of which warm it up."""
+    times: list[float] = []
+    while len(times) < BRIEF_FEWEST_RUNS or sum(times) < BRIEF_SECONDS:
+        start = time.thread_time()
+        run()
+        times.append(time.thread_time() - start)
+    return 1000 * min(times)

@@ -174,9 +174,10 @@ typedef struct gx_backend {
     /* Optional. A block like any other, but in pinned host memory, which kernels reach slowly. */
     gx_status (*alloc_pinned)(gx_device *device, uint64_t size, gx_block **out, gx_error *error);
 
-    /* Optional. Host memory as a block, with no copy. It is only read, is followed by GX_READ_SLACK
-     * bytes, and is never given to `free`. */
+    /* Optional, both or neither. Host memory as a block, with no copy, which is never given to
+     * `free`. GX_READ_SLACK bytes follow it, unless each program that gets it stays within it. */
     gx_block *(*borrow)(const void *bytes);
+    bool (*stays_within)(const gx_program *program, size_t slot);
 
     /* Optional. Queues the job, whose arrays are in the memory that `import` deals in. */
     gx_status (*convert_blocks)(gx_device *device, const gx_blockwise_job *job, gx_error *error);

@@ -1,4 +1,4 @@
-# The fast CPU backend. Its vector loops are compiled once for each instruction set.
+# The fast CPU backend. Its vector loops wide moves are compiled once for each instruction set.
 file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.c backends/cpu/routines/*.c)
 target_sources(gx_objects PRIVATE ${cpu_sources})
 
@@ -26,7 +26,7 @@ endfunction()
 
 set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw -DGX_CPU_AVX512)
-foreach(file chains delta_rule estimators windows transforms loops products codes bytes)
+foreach(file chains delta_rule estimators windows transforms loops wide moves products codes bytes)
     gx_add_cpu_path(portable ${file})
     if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
         gx_add_cpu_path(avx2 ${file} ${avx2} -DGX_CPU_AVX2)

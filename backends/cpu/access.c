@@ -13,15 +13,14 @@ bool gx_cpu_is_short(const gx_dim *extent) {
     return gx_dim_is_constant(extent, NULL) && extent->constant < SHORT_LOOP;
 }
 
-/* Whether `dim` goes up by one with the variable `index`, for long at a time. */
-static bool counts_with(const gx_dim *dim, const gx_dim *index) {
+bool gx_cpu_counts_with(const gx_dim *dim, const gx_dim *index) {
     for (size_t i = 0; i < dim->term_count && index->term_count > 0; i++) {
         const gx_atom *atom = dim->terms[i].factors[0];
         if (dim->terms[i].coefficient != 1 || dim->terms[i].factor_count != 1)
             continue;
         if (atom == index->terms[0].factors[0] ||
             (atom->kind == GX_ATOM_MOD && !gx_cpu_is_short(atom->right) &&
-             counts_with(atom->left, index)))
+             gx_cpu_counts_with(atom->left, index)))
             return true;
     }
     return false;
@@ -33,23 +32,24 @@ typedef struct search {
     const gx_dim *other;
     bool is_found;
     const gx_dim *period;
-    int64_t piece; /* if not 0, a period is wanted that is a few times this */
+    int64_t piece;       /* if not 0, a period is wanted that is a few times this */
+    const gx_dim *below; /* if not NULL, one is wanted that is a greater multiple of this */
 } search;
 
-/* Shows each offset as if it were a read. */
-static void visit_stores(gx_stores stores, void (*visit)(void *, const gx_expr *), search *look) {
+void gx_cpu_visit_stores(gx_algebra *algebra, gx_stores stores,
+                         void (*visit)(void *context, const gx_expr *expr), void *context) {
     for (size_t i = 0; i < stores.count; i++) {
         const gx_store *store = &stores.items[i];
-        visit(look, &(gx_expr){.op = GX_EXPR_READ, .dim = store->offset});
-        gx_expr_visit(look->algebra, store->value, visit, look);
+        visit(context, &(gx_expr){.op = GX_EXPR_READ, .dim = store->offset});
+        gx_expr_visit(algebra, store->value, visit, context);
         if (store->condition)
-            gx_expr_visit(look->algebra, store->condition, visit, look);
+            gx_expr_visit(algebra, store->condition, visit, context);
     }
 }
 
 static void look_for_run(void *context, const gx_expr *expr) {
     search *look = context;
-    if (expr->op == GX_EXPR_READ && counts_with(expr->dim, look->axis.index) &&
+    if (expr->op == GX_EXPR_READ && gx_cpu_counts_with(expr->dim, look->axis.index) &&
         (!look->other || gx_dim_uses(look->algebra, expr->dim, look->other)))
         look->is_found = true;
 }
@@ -63,13 +63,13 @@ bool gx_cpu_runs_well(gx_algebra *algebra, const gx_expr *expr, gx_axis axis, co
 
 static void look_for_transpose(void *context, const gx_expr *expr) {
     search *look = context;
-    if (expr->op == GX_EXPR_READ && !counts_with(expr->dim, look->other))
+    if (expr->op == GX_EXPR_READ && !gx_cpu_counts_with(expr->dim, look->other))
         look_for_run(context, expr);
 }
 
 bool gx_cpu_transposes(gx_algebra *algebra, gx_stores stores, gx_axis lanes, gx_axis rows) {
     search look = {algebra, rows, lanes.index};
-    visit_stores(stores, look_for_transpose, &look);
+    gx_cpu_visit_stores(algebra, stores, look_for_transpose, &look);
     return look.is_found;
 }
 
@@ -94,6 +94,8 @@ static bool is_better(const search *look, const gx_dim *period) {
     if (look->piece > 0)
         return gx_dim_is_constant(period, NULL) && period->constant > look->period->constant &&
                period->constant <= gx_min(FEW_PIECES * look->piece, WIDEST_JOINED);
+    if (look->below && (period == look->below || !divides(look->algebra, look->below, period)))
+        return false;
     if (!look->period)
         return true;
     return divides(look->algebra, period, look->period);
@@ -127,12 +129,88 @@ const gx_dim *gx_cpu_period(gx_algebra *algebra, const gx_expr *expr, gx_axis ax
 
 const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_axis axis) {
     search look = {algebra, axis};
-    visit_stores(stores, look_for_period, &look);
+    gx_cpu_visit_stores(algebra, stores, look_for_period, &look);
     if (look.period && !gx_cpu_is_short(look.period) &&
         gx_dim_is_constant(look.period, &look.piece))
-        visit_stores(stores, look_for_period, &look);
+        gx_cpu_visit_stores(algebra, stores, look_for_period, &look);
     return look.period;
 }
+
+size_t gx_cpu_periods(gx_algebra *algebra, gx_stores stores, gx_axis axis,
+                      const gx_dim *out[GX_CPU_MOST_PERIODS]) {
+    for (size_t count = 0; count < GX_CPU_MOST_PERIODS; count++) {
+        search look = {algebra, axis, .below = count > 0 ? out[count - 1] : NULL};
+        gx_cpu_visit_stores(algebra, stores, look_for_period, &look);
+        if (!look.period || look.period == axis.extent)
+            return count;
+        out[count] = look.period;
+    }
+    return GX_CPU_MOST_PERIODS;
+}
+
+static void look_for_branch(void *context, const gx_expr *expr) {
+    search *look = context;
+    look->is_found |=
+        expr->op == GX_EXPR_NOT_NEGATIVE && gx_cpu_counts_with(expr->dim, look->axis.index);
+    if (expr->op == GX_EXPR_NOT_NEGATIVE && !look->is_found)
+        look->is_found =
+            gx_cpu_counts_with(gx_dim_affine(look->algebra, expr->dim, -1, 0), look->axis.index);
+}
+
+bool gx_cpu_branches_along(gx_algebra *algebra, gx_stores stores, gx_axis axis) {
+    search look = {algebra, axis};
+    gx_cpu_visit_stores(algebra, stores, look_for_branch, &look);
+    return look.is_found;
+}
+
+/* ---- Folds ---- */
+
+static int64_t extent_now(gx_algebra *algebra, gx_axis axis) {
+    return axis.index && axis.extent->is_size ? gx_dim_value(algebra, axis.extent) : 1;
+}
+
+/* A right factor that lies the wrong way has to be transposed, which only several rows repay. */
+static bool is_matmul(gx_algebra *algebra, const gx_expr *fold, gx_axis lanes, gx_axis rows) {
+    const gx_expr *term = fold->operands[0];
+    if (fold->fold != GX_EXPR_ADD || !gx_cpu_is_real(fold->type) || term->op != GX_EXPR_MUL ||
+        gx_cpu_is_short(fold->axis.extent) || gx_cpu_is_short(lanes.extent))
+        return false;
+    size_t side = gx_expr_uses(algebra, term->operands[0], lanes.index);
+    const gx_expr *right = term->operands[1 - side];
+    if (gx_expr_uses(algebra, term->operands[side], lanes.index) ||
+        (rows.index && gx_expr_uses(algebra, right, rows.index)))
+        return false;
+    return gx_cpu_runs_well(algebra, right, lanes, fold->axis.index) ||
+           extent_now(algebra, rows) >= SHORT_LOOP;
+}
+
+gx_cpu_node_kind gx_cpu_fold_kind(gx_algebra *algebra, const gx_expr *fold, gx_axis lanes,
+                                  gx_axis rows) {
+    enum {
+        LEAST_DOWN = 32,
+        LONG_FOLD = 256,
+        FULL_ENOUGH = GX_CPU_TILE / 4
+    };
+    const gx_expr *operand = fold->operands[0];
+    if (!lanes.index)
+        return GX_CPU_FOLD_ALONE;
+    if (gx_dim_uses(algebra, fold->axis.extent, lanes.index) ||
+        (rows.index && gx_dim_uses(algebra, fold->axis.extent, rows.index)))
+        return GX_CPU_FOLD_EACH;
+    if (is_matmul(algebra, fold, lanes, rows))
+        return GX_CPU_FOLD_PRODUCT;
+    if (!gx_cpu_is_short(fold->axis.extent) &&
+        !gx_cpu_runs_well(algebra, operand, lanes, fold->axis.index) &&
+        gx_cpu_runs_well(algebra, operand, fold->axis, NULL))
+        return GX_CPU_FOLD_EACH;
+    int64_t steps = extent_now(algebra, fold->axis);
+    bool has_full_steps = extent_now(algebra, lanes) * extent_now(algebra, rows) >= FULL_ENOUGH;
+    bool is_long = !gx_dim_is_constant(fold->axis.extent, NULL) ||
+                   steps >= (rows.index && has_full_steps ? LONG_FOLD : LEAST_DOWN);
+    return is_long && fold->axis.extent->is_size ? GX_CPU_FOLD_DOWN : GX_CPU_FOLD_ACROSS;
+}
+
+/* ---- Windows ---- */
 
 static bool is_window(gx_algebra *algebra, const gx_expr *fold, gx_axis row, gx_axis column) {
     const gx_expr *pixel = fold->operands[0];

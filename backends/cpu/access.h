@@ -23,6 +23,27 @@ const gx_dim *gx_cpu_period(gx_algebra *algebra, const gx_expr *expr, gx_axis ax
  * its rows. */
 const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_axis axis);
 
+/* The way that a fold runs in a tile with these sides, either of which may be zeroed. */
+gx_cpu_node_kind gx_cpu_fold_kind(gx_algebra *algebra, const gx_expr *fold, gx_axis lanes,
+                                  gx_axis rows);
+
+/* Whether some choice in the stores changes along `axis`, by its index alone. */
+bool gx_cpu_branches_along(gx_algebra *algebra, gx_stores stores, gx_axis axis);
+
+/* Calls `visit` on every part of the stores, and on each offset as if it were a read. */
+void gx_cpu_visit_stores(gx_algebra *algebra, gx_stores stores,
+                         void (*visit)(void *context, const gx_expr *expr), void *context);
+
+/* Whether `dim` goes up by one with the variable `index`, for long at a time. */
+bool gx_cpu_counts_with(const gx_dim *dim, const gx_dim *index);
+
+#define GX_CPU_MOST_PERIODS 8
+
+/* Writes sizes like gx_cpu_period()'s to `out`, from the least up, each dividing the next. Returns
+ * their number. */
+size_t gx_cpu_periods(gx_algebra *algebra, gx_stores stores, gx_axis axis,
+                      const gx_dim *out[GX_CPU_MOST_PERIODS]);
+
 /* A short fold of the stores over pixels along `row` with channels along `column`, which they
  * always compute: a sum, a maximum, or a sum of products whose second factor is the same in every
  * row. NULL if there is none. */

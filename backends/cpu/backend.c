@@ -99,6 +99,11 @@ static void *span_address(gx_device *device, gx_span span) {
     return gx_cpu_span_bytes(span);
 }
 
+static bool stays_within(const gx_program *program, size_t slot) {
+    uint64_t overrun = ((const gx_cpu_program *)program)->overrun_slots;
+    return slot < GX_CPU_COUNTED_SLOTS && (overrun >> slot & 1) == 0;
+}
+
 static gx_status move_bytes(void *to, const void *from, uint64_t size) {
     if (size > 0)
         memmove(to, from, size);
@@ -169,6 +174,7 @@ const gx_backend gx_cpu_backend = {
     .alloc = alloc_block,
     .free = free_block,
     .borrow = borrow_block,
+    .stays_within = stays_within,
     .address = span_address,
     .write = write_span,
     .read = read_span,

@@ -1,5 +1,6 @@
 /* Chooses which way each part of a kernel runs, and makes its nodes. */
 #include "backends/cpu/access.h"
+#include "backends/cpu/arrangement.h"
 #include "backends/cpu/bytes.h"
 #include "backends/cpu/chains.h"
 #include "backends/cpu/geometry.h"
@@ -10,7 +11,7 @@
 enum {
     TRANSPOSED_LANES = 64,
     TURNED_LANES = 512,
-    LEAST_LANES = 5,
+    BRANCHING_LANES = 128,
     LEAST_SEGMENT = 3
 };
 
@@ -40,22 +41,15 @@ static argument sums_of(const gx_cpu_builder *build, gx_dtype stored, gx_axis ro
     return (argument){build, stored, gx_dim_add(algebra, start, column.index)};
 }
 
-static gx_stores rewrite_stores(gx_cpu_builder *build, gx_stores stores,
-                                const gx_rewrite *rewrite) {
-    gx_store *items = GX_NEW_ARRAY(build->arena, gx_store, stores.count + 1);
-    for (size_t i = 0; i < stores.count; i++) {
-        const gx_store *old = &stores.items[i];
-        items[i] = (gx_store){old->slot, gx_dim_rewrite(build->algebra, old->offset, rewrite),
-                              gx_expr_rewrite(build->algebra, old->value, rewrite)};
-        if (old->condition)
-            items[i].condition = gx_expr_rewrite(build->algebra, old->condition, rewrite);
-    }
-    return (gx_stores){items, stores.count};
-}
-
 static gx_stores with_argument(gx_cpu_builder *build, argument held) {
     const gx_rewrite rewrite = {.replace = read_argument, .context = &held};
-    return rewrite_stores(build, build->program->kernel->stores, &rewrite);
+    return gx_cpu_rewrite_stores(build->algebra, build->program->kernel->stores, &rewrite);
+}
+
+/* Whether its rows are made of parts, as those of a Concat are. */
+static bool has_parts(const gx_cpu_builder *build, gx_stores stores, gx_axis lanes) {
+    return build->program->kernel->kind == GX_KERNEL_MAP &&
+           gx_cpu_branches_along(build->algebra, stores, lanes);
 }
 
 static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row, gx_axis column,
@@ -69,18 +63,22 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
         (gx_cpu_stores){items, stores.count, is_turned, is_turned ? TURNED_LANES : GX_CPU_TILE};
     if (gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
         program->stores.widest = TRANSPOSED_LANES;
+    else if (program->fills_tiles && has_parts(build, stores, scope.sides[GX_CPU_LANES]))
+        program->stores.widest = BRANCHING_LANES;
     for (size_t i = 0; i < stores.count; i++) {
         const gx_store *store = &stores.items[i];
         gx_dtype stored = program->kernel->slots[store->slot].buffer->type;
         items[i] = (gx_cpu_store){store->slot, stored};
         if (store->condition)
             items[i].condition = gx_cpu_value_node(build, store->condition, scope);
-        items[i].offset = gx_cpu_index_node(build, store->offset, scope);
+        items[i].offset = gx_cpu_offset_node(build, store->offset, scope);
         items[i].value =
             gx_cpu_value_node(build, gx_expr_cast(build->algebra, stored, store->value), scope);
         if (gx_dtype_bits(stored) < 8)
             program->is_serial = true; /* neighbours share a byte */
     }
+    if (build->has_products)
+        program->stores.widest = GX_CPU_WIDEST_PANEL;
 }
 
 /* The fold becomes the argument of the stores that it returns. */
@@ -109,7 +107,8 @@ static gx_stores compile_window(gx_cpu_builder *build, gx_stores stores, const g
         program->image = gx_cpu_compile_image(build, pixel, row, fold->axis, column);
     argument held = sums_of(build, GX_F32, row, column);
     held.stands_for = fold;
-    return rewrite_stores(build, stores, &(gx_rewrite){.replace = read_argument, .context = &held});
+    return gx_cpu_rewrite_stores(build->algebra, stores,
+                                 &(gx_rewrite){.replace = read_argument, .context = &held});
 }
 
 /* What the loops of bytes leave to do. */
@@ -117,34 +116,31 @@ static void compile_after_bytes(gx_cpu_builder *build, gx_stores stores, gx_axis
                                 gx_axis column) {
     argument held = sums_of(build, GX_NONE, row, column);
     const gx_rewrite rewrite = {.replace = read_argument, .context = &held};
-    compile_stores(build, rewrite_stores(build, stores, &rewrite), row, column, false);
+    compile_stores(build, gx_cpu_rewrite_stores(build->algebra, stores, &rewrite), row, column,
+                   false);
 }
 
 static void compile_map(gx_cpu_builder *build, gx_stores stores, gx_axis flat) {
     gx_algebra *algebra = build->algebra;
-    const gx_dim *period =
-        build->program->is_serial ? NULL : gx_cpu_period_of_stores(algebra, stores, flat);
-    if (!period) {
-        compile_stores(build, stores, gx_axis_new(algebra, gx_dim_constant(algebra, 1)), flat,
-                       false);
-        return;
-    }
-    gx_axis row = gx_axis_new(algebra, gx_dim_div(algebra, flat.extent, period));
-    gx_axis column = gx_axis_new(algebra, period);
-    const gx_dim *position =
-        gx_dim_add(algebra, gx_dim_mul(algebra, row.index, period), column.index);
-    const gx_rewrite split = {.count = 1, .from = &flat.index, .to = &position};
-    stores = rewrite_stores(build, stores, &split);
-    stores = gx_cpu_compile_byte_windows(build, stores, row, column);
+    bool is_scatter = build->program->kernel->kind == GX_KERNEL_SCATTER;
+    const gx_dim *period = gx_cpu_period_of_stores(algebra, stores, flat);
+    gx_cpu_arrangement tiles = gx_cpu_split(algebra, stores, flat, period);
+    bool may_have_window = period && !is_scatter;
+    build->program->fills_tiles = false;
+    if (may_have_window)
+        tiles.stores = gx_cpu_compile_byte_windows(build, tiles.stores, tiles.row, tiles.column);
     if (build->program->bytes) {
-        compile_after_bytes(build, stores, row, column);
+        compile_after_bytes(build, tiles.stores, tiles.row, tiles.column);
         return;
     }
-    const gx_expr *window = gx_cpu_find_window(algebra, stores, row, column);
+    const gx_expr *window =
+        may_have_window ? gx_cpu_find_window(algebra, tiles.stores, tiles.row, tiles.column) : NULL;
+    build->program->fills_tiles = !window;
     if (window)
-        stores = compile_window(build, stores, window, row, column);
-    compile_stores(build, stores, row, column,
-                   gx_dim_is_constant(period, NULL) && period->constant < LEAST_LANES);
+        tiles.stores = compile_window(build, tiles.stores, window, tiles.row, tiles.column);
+    else
+        tiles = gx_cpu_arrange(algebra, stores, flat, tiles, is_scatter);
+    compile_stores(build, tiles.stores, tiles.row, tiles.column, tiles.is_turned);
 }
 
 /* Nodes are computed when first needed, so the list of folds is of no use here. */
@@ -316,16 +312,49 @@ static void compile_attention(gx_cpu_builder *build) {
         build, gx_expr_rewrite(build->algebra, attention->key_range.dense_score, &rewrite), tile);
 }
 
-/* Scans, sorts and recurrences, whose tiles have one row. */
+/* Scans and sorts, whose tiles have one row. */
 static void compile_ordered(gx_cpu_builder *build) {
     const gx_kernel *kernel = build->program->kernel;
     compile_stores(build, with_argument(build, (argument){build, GX_NONE, kernel->column.index}),
                    kernel->row, kernel->column, false);
-    build->program->stores.widest = GX_CPU_TILE;
-    if (kernel->kind == GX_KERNEL_RECURRENCE)
-        return;
     const gx_expr *value = kernel->kind == GX_KERNEL_SCAN ? kernel->scan.value : kernel->sort.value;
     build->program->value = gx_cpu_value_node(build, value, (gx_cpu_scope){{kernel->column}});
+}
+
+typedef struct weights_search {
+    const gx_cpu_builder *build;
+    bool differ_by_row;
+} weights_search;
+
+static void look_at_weights(void *context, const gx_expr *expr) {
+    weights_search *look = context;
+    const gx_kernel *kernel = look->build->program->kernel;
+    look->differ_by_row |= expr->op == GX_EXPR_READ && gx_slot_is_constant(kernel, expr->slot) &&
+                           gx_dim_uses(look->build->algebra, expr->dim, kernel->row.index);
+}
+
+/* Rows that take turns between weights, as the directions of a layer do, go to separate batches, so
+ * that all rows of a tile share theirs. */
+static void compile_recurrence(gx_cpu_builder *build) {
+    gx_algebra *algebra = build->algebra;
+    const gx_kernel *kernel = build->program->kernel;
+    gx_cpu_arrangement rows = {kernel->stores, kernel->row};
+    weights_search look = {build};
+    gx_cpu_visit_stores(algebra, kernel->stores, look_at_weights, &look);
+    if (look.differ_by_row) {
+        const gx_dim *period = gx_cpu_period_of_stores(algebra, kernel->stores, kernel->row);
+        if (period || gx_dim_is(kernel->row.extent, 2)) {
+            rows = gx_cpu_split(algebra, kernel->stores, kernel->row, period);
+            build->program->batch = gx_cpu_axis_of(build, rows.column);
+        }
+    }
+    compile_stores(build, rows.stores, rows.row, kernel->column, false);
+}
+
+static void note_read(void *context, const gx_expr *expr) {
+    gx_cpu_program *program = context;
+    if (expr->op == GX_EXPR_READ && expr->slot < GX_CPU_COUNTED_SLOTS)
+        program->overrun_slots |= UINT64_C(1) << expr->slot;
 }
 
 gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_kernel *kernel,
@@ -334,6 +363,8 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
     gx_cpu_program *program = GX_NEW(build.arena, gx_cpu_program);
     build.program = program;
     program->kernel = kernel;
+    program->room_bytes = 2 * GX_CPU_SPARE_BYTES;
+    program->fills_tiles = kernel->kind != GX_KERNEL_MATMUL && kernel->kind != GX_KERNEL_ATTENTION;
     program->is_serial = kernel->kind == GX_KERNEL_SCATTER;
     program->batch = gx_cpu_axis_of(&build, kernel->batch);
     program->step = gx_cpu_axis_of(&build, kernel->kind == GX_KERNEL_RECURRENCE
@@ -350,8 +381,12 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
         compile_matmul(&build);
     else if (kernel->kind == GX_KERNEL_ATTENTION)
         compile_attention(&build);
+    else if (kernel->kind == GX_KERNEL_RECURRENCE)
+        compile_recurrence(&build);
     else
         compile_ordered(&build);
+    if (!program->fills_tiles)
+        gx_kernel_visit(algebra, kernel, note_read, program);
     if (kernel->needed_rows && kernel->stores.count > 0)
         program->needed_rows = gx_cpu_value_node(&build, kernel->needed_rows, (gx_cpu_scope){0});
     gx_cpu_join_chains(&build);

@@ -43,29 +43,39 @@ static void halve_rows(const gx_cpu_node *node, gx_cpu_work *work, void *room,
                        gx_cpu_number *so_far) {
     size_t lane_bytes = gx_cpu_lane_bytes(node->expr->type);
     work->out = (gx_cpu_grid){room, 1, gx_cpu_whole_vectors(work->length)};
-    while (work->in[0].step == 1 && work->length >= GX_CPU_VECTOR) {
+    while (work->in[0].step == 1 && work->length > 1) {
         if (work->length % 2 != 0)
             fold_lane(node->expr, *work, work->length - 1, so_far);
         work->length /= 2;
         work->in[1] = work->in[0];
         work->in[1].data = (char *)work->in[0].data + (size_t)work->length * lane_bytes;
+        work->in[2] = work->in[0];
         gx_cpu_operate(&node->operation, work);
         work->in[0] = work->out;
     }
+}
+
+static gx_cpu_loop folding_loop(const gx_cpu_loops *loops, const gx_expr *fold) {
+    if (fold->type == GX_F32 || fold->type == GX_F64)
+        return (fold->type == GX_F32 ? loops->folds : loops->wide->fold_doubles)[fold->fold];
+    if (fold->type == GX_I64)
+        return loops->wide->fold_longs[fold->fold];
+    bool fits = fold->type == GX_I32 || (fold->fold != GX_EXPR_ADD && !gx_cpu_is_wide(fold->type));
+    return fits ? loops->wide->fold_integers[fold->fold] : NULL;
 }
 
 static void fold_terms(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_work work,
                        gx_cpu_number *so_far) {
     const gx_expr *fold = node->expr;
     gx_cpu_loop loop =
-        work.in[1].step != 0 ? worker->loops->fold_products : worker->loops->folds[fold->fold];
+        work.in[1].step != 0 ? worker->loops->fold_products : folding_loop(worker->loops, fold);
     worker->work++;
-    if (loop && fold->type == GX_F32) {
+    if (loop && work.in[0].step == 1) {
         work.out.data = so_far;
         loop(&work);
         return;
     }
-    if (node->operation.loop && fold->type != GX_F32)
+    if (node->operation.loop)
         halve_rows(node, &work, spare_room(worker, node), so_far);
     for (int64_t lane = 0; lane < work.length; lane++)
         fold_lane(fold, work, lane, so_far);
@@ -132,29 +142,101 @@ static void flush(gx_cpu_work work, double *totals, bool is_first, bool is_last)
     }
 }
 
+/* Folds the tile's terms into `so_far`, giving `work->out`. */
+static void take_step(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_grid so_far,
+                      gx_cpu_work *work) {
+    work->in[0] = gx_cpu_evaluate(worker, node->operands[0])->grid;
+    work->in[1] = node->operands[2] ? gx_cpu_evaluate(worker, node->operands[2])->grid : so_far;
+    work->in[2] = so_far;
+    work->length = worker->sides[GX_CPU_LANES].size;
+    work->height = work->out.pitch ? worker->sides[GX_CPU_ROWS].size : 1;
+    const gx_cpu_operation multiply_add = {.loop = worker->loops->multiply_add};
+    gx_cpu_operate(node->operands[2] ? &multiply_add : &node->operation, work);
+    worker->work++;
+}
+
+static bool is_float_sum(const gx_expr *fold) {
+    return fold->type == GX_F32 && fold->fold == GX_EXPR_ADD;
+}
+
 void gx_cpu_fold_across(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     const gx_expr *fold = node->expr;
     int64_t extent = gx_cpu_index(worker, node->operands[1]);
-    bool is_long = fold->type == GX_F32 && fold->fold == GX_EXPR_ADD && extent > SHORT_SUM;
+    bool is_long = is_float_sum(fold) && extent > SHORT_SUM;
     gx_cpu_work work;
     gx_cpu_take_room(worker, node, true, node->moves[GX_CPU_ROWS], &work.out);
     gx_cpu_grid so_far = {spare_room(worker, node)};
     gx_cpu_set_lane(fold->type, so_far.data, 0, gx_cpu_identity(fold->fold, fold->type));
     for (int64_t step = 0; step < extent; step++) {
         gx_cpu_set(worker, node->variable, step);
-        work.in[0] = gx_cpu_evaluate(worker, node->operands[0])->grid;
-        work.in[1] = node->operands[2] ? gx_cpu_evaluate(worker, node->operands[2])->grid : so_far;
-        work.in[2] = so_far;
-        work.length = worker->sides[GX_CPU_LANES].size;
-        work.height = work.out.pitch ? worker->sides[GX_CPU_ROWS].size : 1;
-        if (node->operands[2])
-            worker->loops->multiply_add(&work);
-        else
-            gx_cpu_operate(&node->operation, &work);
-        worker->work++;
+        take_step(worker, node, so_far, &work);
         so_far = work.out;
         if (is_long && (step % SHORT_SUM == SHORT_SUM - 1 || step == extent - 1))
             flush(work, spare_room(worker, node), step < SHORT_SUM, step == extent - 1);
     }
     out->grid = so_far;
+}
+
+/* ---- Down the rows ---- */
+
+/* Leaves the fold of all rows in the first. */
+static void fold_partials(const gx_cpu_node *node, gx_cpu_work partials) {
+    size_t row_bytes = (size_t)partials.out.pitch * gx_cpu_lane_bytes(node->expr->type);
+    for (int64_t left = partials.height; left > 1; left -= partials.height) {
+        partials.height = left / 2;
+        partials.in[0] = partials.in[1] = partials.in[2] = partials.out;
+        partials.in[1].data = (char *)partials.out.data + (size_t)(left - left / 2) * row_bytes;
+        gx_cpu_operate(&node->operation, &partials);
+    }
+}
+
+static void clear_partials(const gx_cpu_worker *worker, const gx_expr *fold, gx_cpu_work partials) {
+    gx_cpu_number identity = {0};
+    gx_cpu_set_lane(fold->type, &identity, 0, gx_cpu_identity(fold->fold, fold->type));
+    worker->loops->moves->copy[gx_cpu_lane_bytes(fold->type)](
+        &(gx_cpu_place){partials.out.data, .offsets = {NULL, 1}}, &(gx_cpu_place){&identity},
+        (gx_cpu_shape){partials.out.pitch * partials.height, 1});
+}
+
+/* Each row of the tile keeps a partial fold, of every so many steps. They lie after the totals. */
+static void fold_one_row(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_place to) {
+    enum {
+        LEAST_TURNS = 4
+    };
+    int64_t extent = gx_cpu_index(worker, node->operands[1]);
+    double *totals = spare_room(worker, node);
+    gx_cpu_work partials = {worker->sides[GX_CPU_LANES].size};
+    partials.out = (gx_cpu_grid){totals + GX_CPU_TILE, 1, gx_cpu_whole_vectors(partials.length)};
+    partials.height = gx_max(1, gx_min(GX_CPU_TILE / partials.out.pitch, extent / LEAST_TURNS));
+    gx_cpu_work first_row = {partials.length, 1, partials.out};
+    clear_partials(worker, node->expr, partials);
+    int64_t turns = 0;
+    for (gx_cpu_run run = {GX_CPU_ROWS, node->variable, {0, extent}, partials.height};
+         gx_cpu_next_run(worker, &run);) {
+        take_step(worker, node, partials.out, &(gx_cpu_work){.out = partials.out});
+        if (is_float_sum(node->expr) && ++turns % SHORT_SUM == 0) {
+            fold_partials(node, partials);
+            flush(first_row, totals, turns == SHORT_SUM, false);
+            clear_partials(worker, node->expr, partials);
+        }
+    }
+    fold_partials(node, partials);
+    if (turns >= SHORT_SUM)
+        flush(first_row, totals, false, true);
+    worker->loops->moves->copy[gx_cpu_lane_bytes(node->expr->type)](
+        &to, &(gx_cpu_place){partials.out.data, .offsets = {NULL, 1}},
+        (gx_cpu_shape){partials.length, 1});
+}
+
+void gx_cpu_fold_down(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    gx_cpu_shape shape = gx_cpu_take_room(worker, node, true, node->moves[GX_CPU_ROWS], &out->grid);
+    const gx_cpu_axis *rows = &node->outer[GX_CPU_ROWS];
+    int64_t first_row = worker->variables[rows->variables[GX_CPU_ROWS]];
+    gx_cpu_side outer = worker->sides[GX_CPU_ROWS];
+    for (int64_t row = 0; row < shape.height; row++) {
+        gx_cpu_fix(worker, rows, first_row + row);
+        fold_one_row(worker, node,
+                     (gx_cpu_place){out->grid.data, GX_NONE, row * out->grid.pitch, {NULL, 1}});
+    }
+    worker->sides[GX_CPU_ROWS] = outer;
 }

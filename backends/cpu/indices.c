@@ -1,9 +1,12 @@
 /* Indices over a tile. */
 #include "backends/cpu/worker.h"
 
-/* Rather than be cut into pieces smaller than this, a tile has its indices written out. */
+/* Rather than be cut into smaller pieces than these, a tile has its indices written out: all of
+ * them, those of its lanes, or those of its rows, which costs least. */
 enum {
-    LEAST_PIECE = 32
+    LEAST_PIECE = 32,
+    LEAST_RUN = 12,
+    LEAST_PIECE_OF_ROWS = 512
 };
 
 /* Indices in a branch that is taken are in range; elsewhere they only must not trap. */
@@ -25,93 +28,113 @@ static bool moves(const gx_cpu_result *index) {
 
 /* ---- Irregular indices ---- */
 
-static inline int64_t index_at(const gx_cpu_result *index, int64_t row, int64_t lane) {
-    if (index->grid.data)
-        return ((const int64_t *)index->grid.data)[gx_cpu_position(index->grid, row, lane)];
-    return times_plus(row, index->grid.pitch, times_plus(lane, index->grid.step, index->base));
-}
-
-static int64_t combine(gx_cpu_node_kind kind, int64_t left, int64_t right) {
-    if (kind == GX_CPU_PRODUCT)
-        return times_plus(left, right, 0);
-    if (kind == GX_CPU_LEAST || kind == GX_CPU_GREATEST)
-        return kind == GX_CPU_LEAST ? gx_min(left, right) : gx_max(left, right);
-    int64_t divisor = gx_max(right, 1);
-    int64_t whole = (divisor & (divisor - 1)) == 0 ? left >> __builtin_ctzll((uint64_t)divisor)
-                                                   : floor_quotient(left, divisor);
-    return kind == GX_CPU_QUOTIENT ? whole : times_plus(whole, -divisor, left);
-}
-
-static void combine_each(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result left,
-                         gx_cpu_result right, gx_cpu_result *out) {
-    gx_cpu_shape shape = gx_cpu_take_room(worker, node, left.grid.step || right.grid.step,
-                                          left.grid.pitch || right.grid.pitch, &out->grid);
-    int64_t *lanes = out->grid.data;
-    for (int64_t row = 0; row < shape.height; row++)
-        for (int64_t lane = 0; lane < shape.length; lane++)
-            lanes[row * out->grid.pitch + lane] =
-                combine(node->kind, index_at(&left, row, lane), index_at(&right, row, lane));
-    out->base = lanes[0];
-}
-
-/* `out` has the sum of the regular terms. */
-static void add_irregular_terms(gx_cpu_worker *worker, const gx_cpu_node *node,
-                                gx_cpu_result *out) {
-    gx_cpu_result so_far = *out;
-    gx_cpu_shape shape = gx_cpu_take_room(worker, node, node->moves[GX_CPU_LANES],
-                                          node->moves[GX_CPU_ROWS], &out->grid);
-    const gx_cpu_grid sums = out->grid;
-    for (size_t i = 0; i < node->terms.count; i++) {
-        const gx_cpu_result term = worker->results[node->terms.items[i].node->id];
-        int64_t coefficient = node->terms.items[i].coefficient;
-        if (!term.grid.data)
-            continue;
-        for (int64_t row = 0; row < shape.height; row++)
-            for (int64_t lane = 0; lane < shape.length; lane++)
-                ((int64_t *)sums.data)[row * sums.pitch + lane] = times_plus(
-                    coefficient, index_at(&term, row, lane), index_at(&so_far, row, lane));
-        so_far.grid = sums;
+/* An index as int64 lanes. One that is regular and moves is written to a spare room. */
+static gx_cpu_grid lanes_of(gx_cpu_worker *worker, const gx_cpu_node *node,
+                            const gx_cpu_result *index, size_t spare) {
+    gx_cpu_grid strides = index->grid;
+    if (strides.data || !moves(index))
+        return strides.data ? strides : (gx_cpu_grid){(void *)&index->base};
+    gx_cpu_grid lanes;
+    gx_cpu_shape shape = gx_cpu_take_room(worker, node, strides.step, strides.pitch, &lanes);
+    lanes.data = gx_cpu_spare_room(worker, spare);
+    if (strides.step == 0) {
+        shape = (gx_cpu_shape){shape.height, 1};
+        strides = (gx_cpu_grid){NULL, strides.pitch};
+        lanes.pitch = 1;
     }
-    out->base = *(int64_t *)sums.data;
+    worker->loops->wide->count(&(gx_cpu_work){shape.length, shape.height, lanes}, index->base,
+                               strides);
+    return lanes;
+}
+
+static void apply(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_loop loop,
+                  gx_cpu_work *work) {
+    gx_cpu_prepare_work(worker, node, work);
+    gx_cpu_operate(&(gx_cpu_operation){.loop = loop}, work);
+}
+
+static void give_table(gx_cpu_grid table, gx_cpu_result *out) {
+    out->base = *(const int64_t *)table.data;
+    out->grid = table.step != 0 || table.pitch != 0 ? table : (gx_cpu_grid){0};
+}
+
+static void combine_each(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_loop loop,
+                         const gx_cpu_result *left, const gx_cpu_result *right,
+                         gx_cpu_result *out) {
+    gx_cpu_work work = {0};
+    work.in[0] = lanes_of(worker, node, left, 0);
+    work.in[1] = lanes_of(worker, node, right, 1);
+    apply(worker, node, loop, &work);
+    give_table(work.out, out);
+}
+
+/* `out` has the sum of the regular terms. The sums so far take turns between the spare rooms, since
+ * each may have more lanes than the last. */
+static void add_irregular_terms(gx_cpu_worker *worker, const gx_cpu_node *node, size_t count,
+                                gx_cpu_result *out) {
+    const gx_cpu_wide_loops *wide = worker->loops->wide;
+    gx_cpu_grid so_far = lanes_of(worker, node, out, count % 2);
+    for (const gx_cpu_term *term = node->terms.items; count > 0; term++) {
+        gx_cpu_grid table = worker->results[term->node->id].grid;
+        if (!table.data)
+            continue;
+        gx_cpu_work work = {.in = {table, so_far}};
+        if (term->coefficient != 1)
+            work = (gx_cpu_work){.in = {table, {(void *)&term->coefficient}, so_far}};
+        gx_cpu_prepare_work(worker, node, &work);
+        if (--count > 0)
+            work.out.data = gx_cpu_spare_room(worker, count % 2);
+        gx_cpu_loop loop = term->coefficient == 1 ? wide->longs[GX_EXPR_ADD] : wide->multiply_add;
+        gx_cpu_operate(&(gx_cpu_operation){.loop = loop}, &work);
+        so_far = work.out;
+    }
+    give_table(so_far, out);
 }
 
 /* ---- Regular ones ---- */
 
-/* Cuts a side before something that moves by `stride` has gone beyond `room`. Returns the room that
- * is left at the side's end. */
-static uint64_t keep_within(gx_cpu_worker *worker, gx_cpu_way way, uint64_t room, uint64_t stride) {
+/* Shortens a side before something that moves by `stride` has gone beyond `room`. Returns the room
+ * that is left at the side's end. */
+static uint64_t keep_within(int64_t *side, uint64_t room, uint64_t stride) {
     uint64_t last = stride == 1 ? room : room / stride;
-    if (last < (uint64_t)worker->sides[way].size)
-        gx_cpu_cut(worker, way, (int64_t)last + 1);
-    return room - stride * (uint64_t)(worker->sides[way].size - 1);
+    if (last < (uint64_t)*side)
+        *side = (int64_t)last + 1;
+    return room - stride * (uint64_t)(*side - 1);
+}
+
+bool gx_cpu_find_sign(int64_t base, gx_cpu_grid strides, gx_cpu_shape *piece) {
+    uint64_t room = base >= 0 ? (uint64_t)base : ~(uint64_t)base;
+    if (base >= 0 ? strides.step < 0 : strides.step > 0)
+        room = keep_within(&piece->length, room, size_of(strides.step));
+    if (base >= 0 ? strides.pitch < 0 : strides.pitch > 0)
+        keep_within(&piece->height, room, size_of(strides.pitch));
+    return base >= 0;
 }
 
 /* Whether a regular index is at least 0, which then holds or fails for the whole tile. */
 static bool settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides) {
-    uint64_t room = base >= 0 ? (uint64_t)base : ~(uint64_t)base;
-    if (base >= 0 ? strides.step < 0 : strides.step > 0)
-        room = keep_within(worker, GX_CPU_LANES, room, size_of(strides.step));
-    if (base >= 0 ? strides.pitch < 0 : strides.pitch > 0)
-        keep_within(worker, GX_CPU_ROWS, room, size_of(strides.pitch));
-    return base >= 0;
+    gx_cpu_shape piece = gx_cpu_tile_shape(worker);
+    bool holds = gx_cpu_find_sign(base, strides, &piece);
+    gx_cpu_cut_to(worker, piece);
+    return holds;
 }
 
 void gx_cpu_compute_sum(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     int64_t base = node->constant;
     gx_cpu_grid strides = {0};
-    bool is_regular = true;
+    size_t irregular = 0;
     for (size_t i = 0; i < node->terms.count; i++) {
         const gx_cpu_result *term = gx_cpu_evaluate(worker, node->terms.items[i].node);
         int64_t coefficient = term->grid.data ? 0 : node->terms.items[i].coefficient;
-        is_regular &= !term->grid.data;
+        irregular += term->grid.data != NULL;
         base = times_plus(coefficient, term->base, base);
         strides.step = times_plus(coefficient, term->grid.step, strides.step);
         strides.pitch = times_plus(coefficient, term->grid.pitch, strides.pitch);
     }
     out->base = base;
     out->grid = strides;
-    if (!is_regular)
-        add_irregular_terms(worker, node, out);
+    if (irregular > 0)
+        add_irregular_terms(worker, node, irregular, out);
 }
 
 void gx_cpu_compute_symbol(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -128,7 +151,7 @@ void gx_cpu_compute_product(gx_cpu_worker *worker, const gx_cpu_node *node, gx_c
     const gx_cpu_result *left = gx_cpu_evaluate(worker, node->operands[0]);
     const gx_cpu_result *right = gx_cpu_evaluate(worker, node->operands[1]);
     if (left->grid.data || right->grid.data || (moves(left) && moves(right))) {
-        combine_each(worker, node, *left, *right, out);
+        combine_each(worker, node, worker->loops->wide->longs[GX_EXPR_MUL], left, right, out);
         return;
     }
     const gx_cpu_result *moving = moves(left) ? left : right;
@@ -149,9 +172,17 @@ static int64_t reach(int64_t size, int64_t stride, int64_t divisor) {
     return gx_min(size, divisor / (int64_t)size_of(stride));
 }
 
-static bool would_crumble(gx_cpu_shape tile, gx_cpu_grid strides, int64_t divisor) {
+static bool would_crumble(const gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_grid strides,
+                          int64_t divisor) {
+    gx_cpu_shape tile = gx_cpu_tile_shape(worker);
     int64_t length = reach(tile.length, strides.step, divisor);
     int64_t height = reach(tile.height, strides.pitch, divisor);
+    if (tile.length <= length && tile.height <= height)
+        return false;
+    if (worker->program->fills_tiles && !node->moves[GX_CPU_LANES])
+        return length * height < LEAST_PIECE_OF_ROWS;
+    if (worker->program->fills_tiles && !node->moves[GX_CPU_ROWS] && length < LEAST_RUN)
+        return true;
     return length < LEAST_PIECE && height < LEAST_PIECE && length * height < LEAST_PIECE &&
            (tile.length > 2 * length || tile.height > 2 * height);
 }
@@ -164,9 +195,11 @@ void gx_cpu_compute_division(gx_cpu_worker *worker, const gx_cpu_node *node, gx_
                           whole_stride(left->grid.pitch, divisor)};
     gx_cpu_grid rests = {NULL, left->grid.step - wholes.step * divisor,
                          left->grid.pitch - wholes.pitch * divisor};
-    if (left->grid.data || moves(right) ||
-        would_crumble(gx_cpu_tile_shape(worker), rests, divisor)) {
-        combine_each(worker, node, *left, *right, out);
+    if (left->grid.data || moves(right) || would_crumble(worker, node, rests, divisor)) {
+        const gx_cpu_wide_loops *wide = worker->loops->wide;
+        combine_each(worker, node,
+                     node->kind == GX_CPU_REMAINDER ? wide->floor_remainder : wide->floor_quotient,
+                     left, right, out);
         return;
     }
     int64_t whole = floor_quotient(left->base, divisor);
@@ -181,7 +214,8 @@ void gx_cpu_compute_extreme(gx_cpu_worker *worker, const gx_cpu_node *node, gx_c
     const gx_cpu_result *left = gx_cpu_evaluate(worker, node->operands[0]);
     const gx_cpu_result *right = gx_cpu_evaluate(worker, node->operands[1]);
     if (left->grid.data || right->grid.data) {
-        combine_each(worker, node, *left, *right, out);
+        gx_expr_op op = node->kind == GX_CPU_LEAST ? GX_EXPR_MIN : GX_EXPR_MAX;
+        combine_each(worker, node, worker->loops->wide->longs[op], left, right, out);
         return;
     }
     gx_cpu_grid gaps = {NULL, times_plus(right->grid.step, -1, left->grid.step),
@@ -194,66 +228,51 @@ void gx_cpu_compute_extreme(gx_cpu_worker *worker, const gx_cpu_node *node, gx_c
 
 /* ---- Between indices and values ---- */
 
-/* Long rows that each have one index, as in an embedding, go one at a time. */
+/* A product takes long rows that each have one index, as in an embedding, one at a time. */
 void gx_cpu_compute_from_data(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
-    gx_cpu_grid data = gx_cpu_evaluate(worker, node->operands[0])->grid;
+    gx_cpu_work work = {.in = {gx_cpu_evaluate(worker, node->operands[0])->grid}};
+    gx_cpu_grid data = work.in[0];
     gx_dtype type = node->operands[0]->expr->type;
-    out->base = gx_cpu_lane(type, data.data, 0).integer;
-    out->grid = (gx_cpu_grid){0};
-    if (data.step == 0 && (data.pitch == 0 || gx_cpu_tile_shape(worker).length >= LEAST_PIECE)) {
-        if (data.pitch != 0)
-            gx_cpu_cut(worker, GX_CPU_ROWS, 1);
-        return;
+    if (data.step == 0 && data.pitch != 0 && !worker->program->fills_tiles &&
+        gx_cpu_tile_shape(worker).length >= LEAST_PIECE) {
+        gx_cpu_cut(worker, GX_CPU_ROWS, 1);
+        data.pitch = 0;
     }
-    gx_cpu_shape shape = gx_cpu_take_room(worker, node, data.step, data.pitch, &out->grid);
-    for (int64_t row = 0; row < shape.height; row++)
-        for (int64_t lane = 0; lane < shape.length; lane++)
-            ((int64_t *)out->grid.data)[row * out->grid.pitch + lane] =
-                gx_cpu_lane(type, data.data, gx_cpu_position(data, row, lane)).integer;
-}
-
-static void count_up(gx_dtype type, void *lanes, int64_t first, int64_t step, int64_t count) {
-    if (type == GX_F32)
-        for (int64_t lane = 0; lane < count; lane++)
-            ((float *)lanes)[lane] = (float)times_plus(lane, step, first);
-    else if (type == GX_I32)
-        for (int64_t lane = 0; lane < count; lane++)
-            ((uint32_t *)lanes)[lane] = (uint32_t)times_plus(lane, step, first);
-    else
-        for (int64_t lane = 0; lane < count; lane++)
-            ((int64_t *)lanes)[lane] = times_plus(lane, step, first);
+    if (data.step == 0 && data.pitch == 0) {
+        out->base = gx_cpu_lane(type, data.data, 0).integer;
+        out->grid = (gx_cpu_grid){0};
+    } else if (gx_cpu_is_wide(type)) {
+        give_table(data, out);
+    } else {
+        apply(worker, node, worker->loops->wide->casts[GX_I64][GX_I32], &work);
+        give_table(work.out, out);
+    }
 }
 
 void gx_cpu_compute_index(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
-    const gx_cpu_result index = *gx_cpu_evaluate(worker, node->operands[0]);
-    gx_dtype type = node->expr->type;
-    gx_cpu_shape shape =
-        gx_cpu_take_room(worker, node, index.grid.step, index.grid.pitch, &out->grid);
-    const gx_cpu_grid to = out->grid;
-    for (int64_t row = 0; row < shape.height; row++) {
-        void *lanes = (char *)out->grid.data + (size_t)(row * to.pitch) * gx_cpu_lane_bytes(type);
-        if (!index.grid.data && (type == GX_F32 || type == GX_I32 || type == GX_I64)) {
-            count_up(type, lanes, index_at(&index, row, 0), index.grid.step, shape.length);
-            continue;
-        }
-        for (int64_t lane = 0; lane < shape.length; lane++) {
-            gx_cpu_number value = {.integer = index_at(&index, row, lane)};
-            gx_cpu_set_lane(type, lanes, lane, gx_cpu_cast(type, GX_I64, value));
-        }
-    }
+    const gx_cpu_result *index = gx_cpu_evaluate(worker, node->operands[0]);
+    gx_cpu_work work = {.in = {lanes_of(worker, node, index, 0)}};
+    work.in[1] = work.in[0];
+    gx_cpu_prepare_work(worker, node, &work);
+    gx_cpu_operate(&node->operation, &work);
+    out->grid = work.out;
 }
 
 void gx_cpu_compute_sign(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    static const int64_t zero = 0;
     const gx_cpu_result *index = gx_cpu_evaluate(worker, node->operands[0]);
     if (!index->grid.data) {
+        gx_cpu_shape tile = gx_cpu_tile_shape(worker);
+        gx_cpu_shape piece = tile;
         out->grid = (gx_cpu_grid){worker->rooms + node->room};
-        *(int32_t *)out->grid.data = settle_sign(worker, index->base, index->grid);
-        return;
+        *(int32_t *)out->grid.data = gx_cpu_find_sign(index->base, index->grid, &piece);
+        if (!worker->program->fills_tiles)
+            gx_cpu_cut_to(worker, piece);
+        if (!worker->program->fills_tiles ||
+            (piece.length == tile.length && piece.height == tile.height))
+            return;
     }
-    gx_cpu_shape shape =
-        gx_cpu_take_room(worker, node, index->grid.step, index->grid.pitch, &out->grid);
-    for (int64_t row = 0; row < shape.height; row++)
-        for (int64_t lane = 0; lane < shape.length; lane++)
-            ((int32_t *)out->grid.data)[row * out->grid.pitch + lane] =
-                index_at(index, row, lane) >= 0;
+    gx_cpu_work work = {.in = {{(void *)&zero}, lanes_of(worker, node, index, 0)}};
+    apply(worker, node, worker->loops->wide->longs[GX_EXPR_LESS_EQUAL], &work);
+    out->grid = work.out;
 }

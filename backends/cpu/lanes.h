@@ -4,7 +4,11 @@
 #define GX_BACKENDS_CPU_LANES_H
 
 #include "backends/cpu/numbers.h"
-#include "backends/cpu/simd/simd.h"
+#include "backends/cpu/simd/moves.h"
+#include "backends/cpu/simd/wide.h"
+
+/* The most lanes that a node holds, with each row rounded up to a vector. */
+#define GX_CPU_TILE 2048
 
 static inline bool gx_cpu_is_wide(gx_dtype type) {
     return type == GX_I64 || type == GX_F64 || type == GX_U64 || type == GX_U32;
@@ -14,8 +18,8 @@ static inline size_t gx_cpu_lane_bytes(gx_dtype type) {
     return gx_cpu_is_wide(type) ? sizeof(int64_t) : sizeof(int32_t);
 }
 
-static inline int64_t gx_cpu_position(gx_cpu_grid grid, int64_t row, int64_t lane) {
-    return row * grid.pitch + lane * grid.step;
+static inline int64_t gx_cpu_whole_vectors(int64_t lanes) {
+    return (lanes + GX_CPU_VECTOR - 1) & -(int64_t)GX_CPU_VECTOR;
 }
 
 static inline gx_cpu_number gx_cpu_lane(gx_dtype type, const void *lanes, int64_t position) {
@@ -45,30 +49,18 @@ typedef struct gx_cpu_operation {
     gx_dtype to;
     gx_dtype stored;  /* for NARROW */
     gx_cpu_loop loop; /* if NULL, it goes lane by lane */
-    gx_cpu_loop wrap; /* if not NULL, follows it */
+    gx_cpu_loop wrap; /* if not NULL, follows it, to keep the bits of a narrower type */
 } gx_cpu_operation;
 
 /* Fills in the loops. */
 gx_cpu_operation gx_cpu_prepare(const gx_cpu_loops *loops, gx_cpu_operation operation);
 
-/* The output has a step of 1 and room for whole vectors. It may be one of the inputs. */
+/* The output has room for whole vectors, and may be one of the inputs. It has a step of 1, or is a
+ * *column*: one lane for each row, all of them neighbours. Then each input is one too, or a scalar.
+ */
 void gx_cpu_operate(const gx_cpu_operation *operation, const gx_cpu_work *work);
 
 /* ---- transfer.c ---- */
-
-/* Elements of a buffer: at `first` and strides from it, or if `offsets.data` is not NULL, at the
- * int64 there. */
-typedef struct gx_cpu_place {
-    void *data;
-    gx_dtype stored;
-    int64_t first;
-    gx_cpu_grid offsets;
-} gx_cpu_place;
-
-typedef struct gx_cpu_shape {
-    int64_t length;
-    int64_t height;
-} gx_cpu_shape;
 
 /* Whether a buffer's elements are lanes already. */
 static inline bool gx_cpu_holds_lanes(gx_dtype stored) {
@@ -76,10 +68,18 @@ static inline bool gx_cpu_holds_lanes(gx_dtype stored) {
            stored == GX_U64;
 }
 
-int64_t gx_cpu_offset_at(const gx_cpu_place *place, int64_t row, int64_t lane);
+/* They touch no element but those named. */
 void gx_cpu_load(const gx_cpu_loops *loops, const gx_cpu_place *from, gx_cpu_grid to,
                  gx_cpu_shape shape);
 void gx_cpu_put(const gx_cpu_loops *loops, const gx_cpu_place *to, gx_cpu_grid from,
                 gx_cpu_shape shape);
+
+/* For at most a tile, in a buffer of `count` elements. A lane that lies outside gets any value. */
+void gx_cpu_load_within(const gx_cpu_loops *loops, const gx_cpu_place *from, int64_t count,
+                        gx_cpu_grid to, gx_cpu_shape shape);
+
+/* Folds each lane into its element, in order. */
+void gx_cpu_fold_into(const gx_cpu_loops *loops, gx_expr_op fold, const gx_cpu_place *to,
+                      gx_cpu_grid from, gx_cpu_shape shape);
 
 #endif

@@ -1,6 +1,7 @@
 #include "backends/cpu/nodes.h"
 
 #include "backends/cpu/access.h"
+#include "base/checked.h"
 #include "base/dtype.h"
 
 /* The variable of every loop that has one turn at most; nothing depends on it. */
@@ -11,6 +12,10 @@ enum {
 /* Rooms are this much larger than they need be, so as not to share sets of the cache. */
 enum {
     ROOM_SKEW = 320
+};
+
+enum {
+    MOST_COUNTED = 1024
 };
 
 static const gx_cpu_scope singly = {0};
@@ -68,6 +73,17 @@ static gx_cpu_node *finish(gx_cpu_builder *build, gx_cpu_node *node, uint64_t bo
         node->variables |= node->operands[i] ? node->operands[i]->variables & ~bound : 0;
     for (size_t i = 0; i < node->terms.count; i++)
         node->variables |= node->terms.items[i].node->variables;
+    node->can_stray = node->kind != GX_CPU_FAULT && node->kind < GX_CPU_FOLD_ALONE &&
+                      (node->variables & bit_of(GX_CPU_MEMORY)) == 0;
+    node->reads = node->kind == GX_CPU_READ;
+    for (size_t i = 0; i < GX_COUNT(node->operands) + node->terms.count; i++) {
+        const gx_cpu_node *part = i < GX_COUNT(node->operands)
+                                      ? node->operands[i]
+                                      : node->terms.items[i - GX_COUNT(node->operands)].node;
+        node->can_stray &= !part || part->can_stray;
+        node->reads = gx_size_min(node->reads + (part ? part->reads : 0), MOST_COUNTED);
+    }
+    node->can_stray &= node->kind != GX_CPU_FROM_DATA;
     while (node->group < program->groups.count &&
            program->groups.items[node->group] != node->variables)
         node->group++;
@@ -176,22 +192,43 @@ const gx_cpu_node *gx_cpu_index_node(gx_cpu_builder *build, const gx_dim *dim, g
     return remember(build, key_of(dim, scope), finish_index(build, sum));
 }
 
-/* ---- Values ---- */
-
-static gx_cpu_node_kind fold_kind(gx_algebra *algebra, const gx_expr *fold, gx_cpu_scope scope) {
-    gx_axis lanes = scope.sides[GX_CPU_LANES];
-    const gx_dim *rows = scope.sides[GX_CPU_ROWS].index;
-    const gx_expr *operand = fold->operands[0];
-    if (!lanes.index)
-        return GX_CPU_FOLD_ALONE;
-    if (gx_dim_uses(algebra, fold->axis.extent, lanes.index) ||
-        (rows && gx_dim_uses(algebra, fold->axis.extent, rows)))
-        return GX_CPU_FOLD_EACH;
-    bool steps_together = gx_cpu_is_short(fold->axis.extent) ||
-                          gx_cpu_runs_well(algebra, operand, lanes, fold->axis.index) ||
-                          !gx_cpu_runs_well(algebra, operand, fold->axis, NULL);
-    return steps_together ? GX_CPU_FOLD_ACROSS : GX_CPU_FOLD_EACH;
+static bool is_plain(const gx_term *term) {
+    for (size_t i = 0; i < term->factor_count; i++)
+        if (term->factors[i]->kind != GX_ATOM_AXIS && term->factors[i]->kind != GX_ATOM_SYMBOL)
+            return false;
+    return true;
 }
+
+static const gx_dim *dim_of_term(gx_algebra *algebra, const gx_term *term) {
+    const gx_dim *dim = gx_dim_constant(algebra, term->coefficient);
+    for (size_t i = 0; i < term->factor_count; i++)
+        dim = gx_dim_mul(algebra, dim, gx_atom_dim(term->factors[i]));
+    return dim;
+}
+
+/* An offset that may need tables is split, so that its lanes and its rows get one each. */
+const gx_cpu_node *gx_cpu_offset_node(gx_cpu_builder *build, const gx_dim *dim,
+                                      gx_cpu_scope scope) {
+    gx_algebra *algebra = build->algebra;
+    const gx_dim *lanes = scope.sides[GX_CPU_LANES].index;
+    bool is_regular = true;
+    for (size_t i = 0; i < dim->term_count; i++)
+        is_regular &= is_plain(&dim->terms[i]);
+    if (is_regular || !lanes || !build->program->fills_tiles)
+        return gx_cpu_index_node(build, dim, scope);
+    const gx_dim *parts[] = {gx_dim_constant(algebra, 0), gx_dim_constant(algebra, dim->constant)};
+    for (size_t i = 0; i < dim->term_count; i++) {
+        const gx_dim *term = dim_of_term(algebra, &dim->terms[i]);
+        size_t part = !gx_dim_uses(algebra, term, lanes);
+        parts[part] = gx_dim_add(algebra, parts[part], term);
+    }
+    gx_cpu_node *node = new_node(build, GX_CPU_OFFSET, scope_of_dim(build, dim, scope));
+    for (size_t part = 0; part < GX_COUNT(parts); part++)
+        node->operands[part] = gx_cpu_index_node(build, parts[part], scope);
+    return finish(build, node, 0);
+}
+
+/* ---- Values ---- */
 
 /* Notes the axes that a fold of each lane loops over, and returns the variables that it sets. */
 static uint64_t take_outer_axes(gx_cpu_builder *build, gx_cpu_node *node, gx_cpu_scope scope) {
@@ -206,31 +243,69 @@ static uint64_t take_outer_axes(gx_cpu_builder *build, gx_cpu_node *node, gx_cpu
            bit_of(outer[GX_CPU_ROWS].variables[GX_CPU_SINGLY]);
 }
 
+/* `operand` is the product of both factors at `own`, which the node's loop is. */
+static uint64_t take_factors(gx_cpu_builder *build, gx_cpu_node *node, const gx_expr *operand,
+                             gx_axis own, gx_cpu_scope scope) {
+    gx_algebra *algebra = build->algebra;
+    gx_axis lanes = scope.sides[GX_CPU_LANES];
+    size_t left = gx_expr_uses(algebra, operand->operands[0], lanes.index);
+    gx_cpu_scope inner = {{gx_axis_new(algebra, lanes.extent), gx_axis_new(algebra, own.extent)}};
+    const gx_dim *from[] = {lanes.index, own.index};
+    const gx_dim *to[] = {inner.sides[0].index, inner.sides[1].index};
+    const gx_expr *right = gx_expr_rewrite(algebra, operand->operands[1 - left],
+                                           &(gx_rewrite){GX_COUNT(from), from, to});
+    gx_cpu_axis *axes = GX_NEW_ARRAY(build->arena, gx_cpu_axis, 2);
+    uint64_t bound = 0;
+    for (gx_cpu_way way = GX_CPU_LANES; way <= GX_CPU_ROWS; way++) {
+        axes[way].variables[way] = variable_of(build, inner.sides[way], way);
+        bound |= bit_of(axes[way].variables[way]);
+    }
+    node->outer = axes;
+    node->constant = (int64_t)variable_of(build, lanes, GX_CPU_LANES);
+    node->variables |= bit_of((size_t)node->constant);
+    node->operands[0] = gx_cpu_value_node(build, operand->operands[left],
+                                          (gx_cpu_scope){{own, scope.sides[GX_CPU_ROWS]}});
+    node->operands[2] = gx_cpu_value_node(build, right, inner);
+    build->has_products = true;
+    return bound;
+}
+
 /* Copies of one fold may share a loop variable, so each gets a fresh one here. Its room is followed
  * by a spare one of doubles. */
 static gx_cpu_node *new_fold(gx_cpu_builder *build, const gx_expr *fold, gx_cpu_scope scope) {
-    gx_cpu_node *node = new_node(build, fold_kind(build->algebra, fold, scope), scope);
+    gx_cpu_node_kind kind =
+        gx_cpu_fold_kind(build->algebra, fold, scope.sides[GX_CPU_LANES], scope.sides[GX_CPU_ROWS]);
+    if (kind > GX_CPU_FOLD_EACH && !build->program->fills_tiles)
+        kind = kind == GX_CPU_FOLD_DOWN ? GX_CPU_FOLD_ACROSS : GX_CPU_FOLD_EACH;
+    gx_cpu_node *node = new_node(build, kind, scope);
     gx_axis own = gx_axis_new(build->algebra, fold->axis.extent);
     const gx_expr *operand =
         gx_expr_at(build->algebra, fold->operands[0], fold->axis.index, own.index);
-    bool is_across = node->kind == GX_CPU_FOLD_ACROSS;
+    gx_cpu_way way = kind == GX_CPU_FOLD_ACROSS ? GX_CPU_SINGLY
+                     : kind == GX_CPU_FOLD_DOWN ? GX_CPU_ROWS
+                                                : GX_CPU_LANES;
+    size_t lane_bytes = gx_cpu_lane_bytes(fold->type);
     node->expr = fold;
-    node->variable = variable_of(build, own, is_across ? GX_CPU_SINGLY : GX_CPU_LANES);
+    node->variable = variable_of(build, own, way);
     node->operation =
         gx_cpu_prepare(build->path->loops, (gx_cpu_operation){fold->fold, fold->type, fold->type});
-    give_room(build, node, gx_cpu_lane_bytes(fold->type) + sizeof(double));
+    give_room(build, node, (kind == GX_CPU_FOLD_DOWN ? 2 : 1) * lane_bytes + sizeof(double));
     uint64_t bound = bit_of(node->variable);
-    if (node->kind == GX_CPU_FOLD_EACH) {
+    if (kind == GX_CPU_FOLD_EACH || kind == GX_CPU_FOLD_DOWN)
         bound |= take_outer_axes(build, node, scope);
-        scope.sides[GX_CPU_ROWS] = scope.sides[GX_CPU_LANES];
+    if (kind == GX_CPU_FOLD_PRODUCT) {
+        bound |= take_factors(build, node, operand, own, scope);
+    } else {
+        if (kind == GX_CPU_FOLD_EACH)
+            scope.sides[GX_CPU_ROWS] = scope.sides[GX_CPU_LANES];
+        if (way != GX_CPU_SINGLY)
+            scope.sides[way] = own;
+        if (fold->fold == GX_EXPR_ADD && fold->type == GX_F32 && operand->op == GX_EXPR_MUL) {
+            node->operands[2] = gx_cpu_value_node(build, operand->operands[1], scope);
+            operand = operand->operands[0];
+        }
+        node->operands[0] = gx_cpu_value_node(build, operand, scope);
     }
-    if (!is_across)
-        scope.sides[GX_CPU_LANES] = own;
-    if (fold->fold == GX_EXPR_ADD && fold->type == GX_F32 && operand->op == GX_EXPR_MUL) {
-        node->operands[2] = gx_cpu_value_node(build, operand->operands[1], scope);
-        operand = operand->operands[0];
-    }
-    node->operands[0] = gx_cpu_value_node(build, operand, scope);
     node->operands[1] = gx_cpu_index_node(build, own.extent, scope);
     if (own.extent->is_size)
         GX_PUSH(build->arena, build->program->fold_extents, node->operands[1]);
@@ -257,25 +332,37 @@ static gx_cpu_node_kind value_kind(gx_expr_op op) {
     }
 }
 
-static gx_cpu_node *new_value(gx_cpu_builder *build, const gx_expr *expr, gx_cpu_scope scope) {
+static void describe_read(gx_cpu_builder *build, gx_cpu_node *node, gx_cpu_scope scope) {
     const gx_kernel *kernel = build->program->kernel;
+    size_t number = node->expr->slot;
+    const gx_slot *slot = number < kernel->slot_count ? &kernel->slots[number] : NULL;
+    node->operands[0] = gx_cpu_offset_node(build, node->expr->dim, scope);
+    node->is_exposed =
+        slot && (slot->buffer->role == GX_BUFFER_INPUT || slot->buffer->role == GX_BUFFER_OUTPUT);
+    if (!slot || slot->is_written)
+        node->variables = bit_of(GX_CPU_MEMORY);
+}
+
+static gx_cpu_node *new_value(gx_cpu_builder *build, const gx_expr *expr, gx_cpu_scope scope) {
     gx_cpu_node *node = new_node(build, value_kind(expr->op), scope);
     node->expr = expr;
     give_room(build, node, gx_cpu_lane_bytes(expr->type));
     for (size_t i = 0; i < expr->operand_count; i++)
         node->operands[i] = gx_cpu_value_node(build, expr->operands[i], scope);
-    if (node->kind == GX_CPU_INDEX || node->kind == GX_CPU_SIGN || node->kind == GX_CPU_READ)
+    if (node->kind == GX_CPU_INDEX || node->kind == GX_CPU_SIGN)
         node->operands[0] = gx_cpu_index_node(build, expr->dim, scope);
+    if (node->kind == GX_CPU_READ)
+        describe_read(build, node, scope);
     if (node->kind == GX_CPU_CONSTANT) /* the integer has a real's bits too */
         gx_cpu_set_lane(expr->type, &node->constant, 0, (gx_cpu_number){.integer = expr->integer});
-    if (node->kind == GX_CPU_OPERATION || expr->op == GX_EXPR_SELECT)
-        node->operation = gx_cpu_prepare(
-            build->path->loops,
-            (gx_cpu_operation){expr->op, expr->operands[expr->operand_count - 1]->type, expr->type,
-                               expr->stored});
-    if (node->kind == GX_CPU_READ &&
-        (expr->slot == kernel->slot_count || kernel->slots[expr->slot].is_written))
-        node->variables = bit_of(GX_CPU_MEMORY);
+    node->is_by_index =
+        node->kind == GX_CPU_CHOICE && gx_expr_is_index_condition(expr->operands[0]);
+    gx_cpu_operation operation = {GX_EXPR_CAST, GX_I64, expr->type, expr->stored};
+    if (node->kind == GX_CPU_OPERATION || node->kind == GX_CPU_CHOICE) {
+        operation.op = node->kind == GX_CPU_CHOICE ? GX_EXPR_SELECT : expr->op;
+        operation.from = expr->operands[expr->operand_count - 1]->type;
+    }
+    node->operation = gx_cpu_prepare(build->path->loops, operation);
     GX_PUSH(build->arena, build->values, node);
     return finish(build, node, 0);
 }

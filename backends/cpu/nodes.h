@@ -11,6 +11,7 @@ typedef struct gx_cpu_builder {
     gx_cpu_program *program;
     gx_table known;
     GX_ARRAY(gx_cpu_node *) values; /* each after its operands */
+    bool has_products;              /* among its folds */
     size_t variable_count; /* more than GX_CPU_MOST_VARIABLES means that the program is useless */
 } gx_cpu_builder;
 
@@ -23,6 +24,9 @@ typedef struct gx_cpu_scope {
 const gx_cpu_node *gx_cpu_index_node(gx_cpu_builder *build, const gx_dim *dim, gx_cpu_scope scope);
 const gx_cpu_node *gx_cpu_value_node(gx_cpu_builder *build, const gx_expr *expr,
                                      gx_cpu_scope scope);
+
+/* An index that only gx_cpu_place_of() evaluates. */
+const gx_cpu_node *gx_cpu_offset_node(gx_cpu_builder *build, const gx_dim *dim, gx_cpu_scope scope);
 
 gx_cpu_axis gx_cpu_axis_of(gx_cpu_builder *build, gx_axis axis);
 

@@ -3,17 +3,21 @@
  * One loop variable goes along a tile's lanes and another down its rows. Each index is then a base
  * and two strides. Where that would not hold, at a quotient's step or a condition's change, the
  * tile is cut short. So a branch goes one way for a whole tile, and a read of neighbouring floats
- * is just a pointer. A node is evaluated again only after a variable that it depends on has
- * changed, which keeps a row's folds out of the loop over its columns. */
+ * is just a pointer. Where the pieces would be small, the index is written out as a table instead,
+ * and both arms of the branch are computed and blended. A node is evaluated again only after a
+ * variable that it depends on has changed, which keeps a row's folds out of the loop over its
+ * columns. */
 #ifndef GX_BACKENDS_CPU_PROGRAM_H
 #define GX_BACKENDS_CPU_PROGRAM_H
 
 #include "backends/cpu/lanes.h"
 #include "ir/kernel.h"
 
-/* The most lanes that a node holds, with each row rounded up to a vector. */
-#define GX_CPU_TILE 2048
 #define GX_CPU_MOST_VARIABLES 64
+#define GX_CPU_COUNTED_SLOTS 64
+
+/* The rooms start with two for int64, which hold nothing from one node to the next. */
+#define GX_CPU_SPARE_BYTES (GX_CPU_TILE * sizeof(int64_t) + 320)
 
 /* Variable 0 stands for the kernel's argument, and for the buffers that it writes. */
 #define GX_CPU_MEMORY 0
@@ -46,6 +50,8 @@ typedef enum gx_cpu_node_kind {
     GX_CPU_LEAST,
     GX_CPU_GREATEST,
     GX_CPU_FROM_DATA,
+    GX_CPU_OFFSET, /* the sum of two, of which the second is the same along a row; never evaluated
+                    */
 
     /* Values, of `expr`. */
     GX_CPU_CONSTANT,
@@ -62,6 +68,12 @@ typedef enum gx_cpu_node_kind {
     GX_CPU_FOLD_ALONE,  /* the same in all lanes, so its own loop takes them over */
     GX_CPU_FOLD_ACROSS, /* all lanes take each step together */
     GX_CPU_FOLD_EACH,   /* as if alone, with the `outer` lanes as rows, for each outer row */
+    GX_CPU_FOLD_DOWN,   /* its loop takes the rows over, for each `outer` row */
+
+    /* A sum of products. The first factor is the same in all lanes, and has the loop along its own.
+     * The second is the same in all rows: it has `outer[0]` as lanes, and `outer[1]` down its rows.
+     */
+    GX_CPU_FOLD_PRODUCT,
     GX_CPU_KIND_COUNT
 } gx_cpu_node_kind;
 
@@ -88,7 +100,11 @@ typedef struct gx_cpu_axis {
 
 struct gx_cpu_node {
     gx_cpu_node_kind kind;
-    bool moves[2]; /* along each side */
+    bool moves[2];    /* along each side */
+    bool can_stray;   /* it may be computed where its branch is not taken */
+    bool is_by_index; /* a choice whose condition comes from no data */
+    bool is_exposed;  /* a read of a buffer that may be the caller's, with nothing after it */
+    size_t reads;     /* that it is made of, counting each as often as it is met */
     size_t id;
     size_t group; /* of the nodes that depend on the same `variables` */
     const gx_cpu_node *operands[3];
@@ -151,6 +167,11 @@ typedef struct gx_cpu_program {
     size_t room_bytes;
     GX_ARRAY(uint64_t) groups; /* the variables of each */
     bool is_serial;            /* threads would get in each other's way */
+
+    /* It uses tables and blends to keep its tiles full, and reads nothing past a buffer's end. A
+     * product does not: it looks for operands that it can use where they lie. */
+    bool fills_tiles;
+    uint64_t overrun_slots; /* a bit for each that it may read past the end of */
 
     /* A map's loop is split in two where that makes its indices simpler. */
     gx_cpu_axis batch;

@@ -1,5 +1,6 @@
 /* Moving from tile to tile, and storing each. */
 #include "backends/cpu/worker.h"
+#include "base/dtype.h"
 #include "base/os/machine.h"
 
 #include <string.h>
@@ -12,6 +13,7 @@ void gx_cpu_worker_reset(gx_cpu_worker *worker) {
     memset(worker->results, 0, worker->program->node_count * sizeof(gx_cpu_result));
     worker->clock = 1;
     worker->target = NULL;
+    worker->strays = 0;
     worker->sides[GX_CPU_LANES] = worker->sides[GX_CPU_ROWS] = (gx_cpu_side){1};
     for (size_t group = 0; group < worker->program->groups.count; group++)
         worker->versions[group] = worker->clock;
@@ -52,11 +54,29 @@ bool gx_cpu_next_run(gx_cpu_worker *worker, gx_cpu_run *run) {
     return true;
 }
 
+/* A plain read goes from buffer to buffer, unless it is a gather that all rows share. */
+static bool try_moving(gx_cpu_worker *worker, const gx_cpu_node *read, const gx_cpu_place *to) {
+    if (read->kind != GX_CPU_READ || read->expr->stored != to->stored || read->users > 1 ||
+        (read->variables >> GX_CPU_MEMORY & 1) != 0)
+        return false;
+    size_t bits = gx_dtype_bits(to->stored);
+    gx_cpu_place from = gx_cpu_place_of(worker, read->expr->slot, to->stored, read->operands[0]);
+    if (bits % 8 != 0 ||
+        (from.offsets.data && !read->moves[GX_CPU_ROWS] && worker->sides[GX_CPU_ROWS].size > 1))
+        return false;
+    worker->loops->moves->copy[bits / 8](to, &from, gx_cpu_tile_shape(worker));
+    worker->work++;
+    return true;
+}
+
 /* Computes a value for the tile, and writes it. */
 static void put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_cpu_place *place) {
     gx_cpu_grid *destination = &worker->destination;
+    value = gx_cpu_follow(worker, value);
+    if (try_moving(worker, value, place))
+        return;
     *destination = (gx_cpu_grid){0};
-    if (gx_cpu_holds_lanes(place->stored) && !place->offsets.data && place->offsets.step == 1 &&
+    if (gx_cpu_holds_lanes(place->stored) && gx_cpu_is_strided(place) && place->offsets.step == 1 &&
         (place->offsets.pitch != 0 || !value->moves[GX_CPU_ROWS])) {
         worker->target = value;
         *destination = place->offsets;
@@ -72,9 +92,11 @@ static void put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_
         gx_cpu_put(worker->loops, place, lanes, shape);
 }
 
-/* Rows of even length, so that the last is not a stub. */
+/* Rows of even length, so that the last is not a stub. A few may be wider than `widest`. */
 static void fit_tiles(gx_cpu_run *lanes, gx_cpu_run *rows, int64_t widest) {
     int64_t length = gx_max(gx_cpu_count_of(lanes->rest), 1);
+    int64_t filling = GX_CPU_TILE / gx_max(gx_cpu_count_of(rows->rest), 1);
+    widest = gx_max(widest, filling - filling % GX_CPU_WIDEST_PANEL);
     if (length > widest)
         length = gx_ceil_div(length, gx_ceil_div(length, widest));
     lanes->limit = gx_cpu_whole_vectors(length);
@@ -98,22 +120,6 @@ void gx_cpu_copy_block(gx_cpu_worker *worker, const gx_cpu_node *value, gx_cpu_r
     }
 }
 
-/* A scatter's tiles have one row. */
-static void fold_into(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_cpu_place *place) {
-    gx_dtype type = value->expr->type;
-    gx_cpu_grid updates = gx_cpu_evaluate(worker, value)->grid;
-    for (int64_t lane = 0; lane < worker->sides[GX_CPU_LANES].size; lane++) {
-        gx_cpu_place one = {place->data, place->stored, gx_cpu_offset_at(place, 0, lane)};
-        gx_cpu_number room = {0};
-        gx_cpu_load(worker->loops, &one, (gx_cpu_grid){&room}, (gx_cpu_shape){1, 1});
-        gx_cpu_number folded =
-            gx_cpu_combine(worker->program->kernel->scatter.fold, type, gx_cpu_lane(type, &room, 0),
-                           gx_cpu_lane(type, updates.data, lane * updates.step));
-        gx_cpu_set_lane(type, &room, 0, folded);
-        gx_cpu_put(worker->loops, &one, (gx_cpu_grid){&room}, (gx_cpu_shape){1, 1});
-    }
-}
-
 /* A later store may cut the tile. The next tile then repeats part of an earlier one, harmlessly. */
 static void store_tile(gx_cpu_worker *worker, const gx_cpu_stores *stores) {
     for (size_t i = 0; i < stores->count; i++) {
@@ -121,13 +127,31 @@ static void store_tile(gx_cpu_worker *worker, const gx_cpu_stores *stores) {
         if (store->condition && !gx_cpu_settle(worker, store->condition))
             continue;
         gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
-        if (gx_kernel_folds_stores(worker->program->kernel))
-            fold_into(worker, store->value, &place);
-        else
-            put_value(worker, store->value, &place);
+        put_value(worker, store->value, &place);
     }
 }
 
+/* A scatter may repeat nothing. So where a tile falls short of the inner loop's end, it keeps one
+ * turn of the outer, which no later tile can cut. */
+static void scatter_tile(gx_cpu_worker *worker, const gx_cpu_store *store,
+                         const gx_cpu_run *inner) {
+    bool is_stored = !store->condition || gx_cpu_settle(worker, store->condition);
+    gx_cpu_place place = {0};
+    gx_cpu_grid updates = {0};
+    if (is_stored) {
+        place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
+        updates = gx_cpu_evaluate(worker, store->value)->grid;
+    }
+    if (worker->sides[inner->way].size < gx_cpu_count_of(inner->rest))
+        gx_cpu_cut(worker, inner->way == GX_CPU_LANES ? GX_CPU_ROWS : GX_CPU_LANES, 1);
+    const gx_scatter *scatter = &worker->program->kernel->scatter;
+    if (is_stored && scatter->folds)
+        gx_cpu_fold_into(worker->loops, scatter->fold, &place, updates, gx_cpu_tile_shape(worker));
+    else if (is_stored)
+        gx_cpu_put(worker->loops, &place, updates, gx_cpu_tile_shape(worker));
+}
+
+/* An inner loop that one tile covers is not set again, so what depends on it alone is kept. */
 void gx_cpu_store_block(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns) {
     const gx_cpu_program *program = worker->program;
     const gx_cpu_stores *stores = &program->stores;
@@ -136,7 +160,17 @@ void gx_cpu_store_block(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range c
     gx_cpu_run inner =
         gx_cpu_runs(is_turned ? GX_CPU_ROWS : GX_CPU_LANES, &program->column, columns, 0);
     fit_tiles(is_turned ? &outer : &inner, is_turned ? &inner : &outer, stores->widest);
-    while (gx_cpu_next_run(worker, &outer))
-        for (gx_cpu_run run = inner; gx_cpu_next_run(worker, &run);)
-            store_tile(worker, stores);
+    bool is_kept = false;
+    while (gx_cpu_next_run(worker, &outer)) {
+        gx_cpu_run run = inner;
+        run.tried = is_kept ? run.limit : 0;
+        for (bool has_tile = is_kept || gx_cpu_next_run(worker, &run); has_tile;
+             has_tile = gx_cpu_next_run(worker, &run)) {
+            if (program->kernel->kind == GX_KERNEL_SCATTER)
+                scatter_tile(worker, stores->items, &run);
+            else
+                store_tile(worker, stores);
+            is_kept = worker->sides[inner.way].size == gx_cpu_count_of(columns);
+        }
+    }
 }

@@ -1,5 +1,6 @@
 /* Values over a tile. */
 #include "backends/cpu/worker.h"
+#include "base/dtype.h"
 
 gx_cpu_shape gx_cpu_take_room(gx_cpu_worker *worker, const gx_cpu_node *node, bool along_lanes,
                               bool along_rows, gx_cpu_grid *out) {
@@ -20,41 +21,43 @@ gx_cpu_shape gx_cpu_take_room(gx_cpu_worker *worker, const gx_cpu_node *node, bo
     return shape;
 }
 
-static void settle_lanes(gx_cpu_worker *worker, gx_cpu_grid truths) {
-    const int32_t *lanes = truths.data;
-    gx_cpu_shape tile = gx_cpu_tile_shape(worker);
-    for (int64_t row = 0; row < (truths.pitch ? tile.height : 1); row++) {
-        int64_t length = truths.step ? worker->sides[GX_CPU_LANES].size : 1;
-        int64_t lane = 0;
-        while (lane < length && lanes[row * truths.pitch + lane] == lanes[0])
-            lane++;
-        if (lane < length && row > 0) {
-            gx_cpu_cut(worker, GX_CPU_ROWS, row);
-            return;
-        }
-        if (lane < length)
-            gx_cpu_cut(worker, GX_CPU_LANES, lane);
+void gx_cpu_prepare_work(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_work *work) {
+    bool along_lanes = false;
+    uint64_t pitches = 0;
+    for (size_t i = 0; i < GX_COUNT(work->in); i++) {
+        along_lanes |= work->in[i].step != 0;
+        pitches |= (uint64_t)work->in[i].pitch;
     }
+    gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, pitches != 0, &work->out);
+    work->length = shape.length;
+    work->height = shape.height;
+    if (!along_lanes && pitches == 1)
+        work->out.pitch = 1;
 }
 
-bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition) {
-    if (condition->expr->op == GX_EXPR_AND)
-        return gx_cpu_settle(worker, condition->operands[0]) &&
-               gx_cpu_settle(worker, condition->operands[1]);
-    gx_cpu_grid truths = gx_cpu_evaluate(worker, condition)->grid;
-    if (truths.step != 0 || truths.pitch != 0)
-        settle_lanes(worker, truths);
-    return *(const int32_t *)truths.data != 0;
+/* Where both parts of an offset are regular, they become one. */
+static void add_start_of_rows(const gx_cpu_result *start, gx_cpu_place *place) {
+    place->first += start->grid.data ? 0 : start->base;
+    if (start->grid.data || place->offsets.data)
+        place->down = start->grid;
+    else
+        place->offsets.pitch += start->grid.pitch;
 }
 
 gx_cpu_place gx_cpu_place_of(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
                              const gx_cpu_node *offset) {
-    const gx_cpu_result *index = gx_cpu_evaluate(worker, offset);
-    if (slot == worker->program->kernel->slot_count)
-        return (gx_cpu_place){worker->argument, stored, index->base - worker->argument_origin,
-                              index->grid};
-    return (gx_cpu_place){gx_cpu_span_bytes(worker->launch->spans[slot]), stored, index->base,
+    bool is_in_parts = offset->kind == GX_CPU_OFFSET;
+    const gx_cpu_result *index =
+        gx_cpu_evaluate(worker, is_in_parts ? offset->operands[0] : offset);
+    gx_cpu_place place = {worker->argument, stored, index->grid.data ? 0 : index->base,
                           index->grid};
+    if (is_in_parts)
+        add_start_of_rows(gx_cpu_evaluate(worker, offset->operands[1]), &place);
+    if (slot == worker->program->kernel->slot_count)
+        place.first -= worker->argument_origin;
+    else
+        place.data = gx_cpu_span_bytes(worker->launch->spans[slot]);
+    return place;
 }
 
 static void give_constant(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -71,19 +74,57 @@ static bool aim_at_target(const gx_cpu_worker *worker, const gx_cpu_node *node, 
     return true;
 }
 
+static int64_t elements_in(const gx_cpu_worker *worker, const gx_cpu_node *read) {
+    uint64_t bytes = worker->launch->spans[read->expr->slot].size;
+    gx_dtype stored = read->expr->stored;
+    if (gx_cpu_holds_lanes(stored))
+        return (int64_t)(gx_cpu_is_wide(stored) ? bytes / 8 : bytes / 4);
+    return (int64_t)(bytes * 8 / gx_dtype_bits(stored));
+}
+
+/* Whether all that loops would read of a strided place, in whole vectors, is inside its buffer. */
+static bool has_margin(const gx_cpu_worker *worker, const gx_cpu_node *read,
+                       const gx_cpu_place *place) {
+    gx_cpu_shape tile = gx_cpu_tile_shape(worker);
+    gx_cpu_grid strides = place->offsets;
+    int64_t down = (tile.height - 1) * strides.pitch;
+    int64_t last = place->first + gx_max(down, 0) + (tile.length - 1) * strides.step;
+    int64_t beyond = read->is_exposed && (strides.step || strides.pitch) ? GX_CPU_VECTOR - 1 : 0;
+    return place->first + gx_min(down, 0) >= 0 && last + beyond < elements_in(worker, read);
+}
+
+static bool can_point_at(const gx_cpu_worker *worker, const gx_cpu_node *read,
+                         const gx_cpu_place *place) {
+    gx_cpu_grid strides = place->offsets;
+    if (!gx_cpu_holds_lanes(place->stored) || !gx_cpu_is_strided(place) ||
+        (strides.step != 0 && strides.step != 1))
+        return false;
+    if (!worker->program->fills_tiles)
+        return true;
+    bool is_spread_column = strides.step == 0 && strides.pitch != 0 && strides.pitch != 1;
+    bool is_safe = !read->is_exposed && !(worker->strays > 0 && read->can_stray);
+    return !is_spread_column && (is_safe || has_margin(worker, read, place));
+}
+
 static void read_elements(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     gx_dtype stored = node->expr->stored;
     gx_cpu_place place = gx_cpu_place_of(worker, node->expr->slot, stored, node->operands[0]);
-    gx_cpu_grid offsets = place.offsets;
-    if (gx_cpu_holds_lanes(stored) && !offsets.data && (offsets.step == 0 || offsets.step == 1)) {
-        offsets.data = (char *)place.data + (size_t)place.first * gx_cpu_lane_bytes(stored);
-        out->grid = offsets;
+    if (can_point_at(worker, node, &place)) {
+        out->grid = place.offsets;
+        out->grid.data = (char *)place.data + (size_t)place.first * gx_cpu_lane_bytes(stored);
         out->is_spare = false;
         return;
     }
-    gx_cpu_shape shape = gx_cpu_take_room(worker, node, offsets.step, offsets.pitch, &out->grid);
+    bool along_rows = place.offsets.pitch != 0 || place.down.pitch != 0;
+    gx_cpu_shape shape =
+        gx_cpu_take_room(worker, node, place.offsets.step != 0, along_rows, &out->grid);
     out->is_spare = !aim_at_target(worker, node, shape, &out->grid) && node->users == 1;
-    gx_cpu_load(worker->loops, &place, out->grid, shape);
+    if (out->grid.step == 0 && along_rows)
+        out->grid.pitch = 1;
+    if (worker->strays > 0 && node->can_stray)
+        gx_cpu_load_within(worker->loops, &place, elements_in(worker, node), out->grid, shape);
+    else
+        gx_cpu_load(worker->loops, &place, out->grid, shape);
 }
 
 static void latch_fault(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -101,24 +142,20 @@ static bool can_write_over(const gx_cpu_node *node, const gx_cpu_node *operand,
                            const gx_cpu_result *value, gx_cpu_grid own) {
     return value->is_spare && operand->group == node->group && value->grid.step == own.step &&
            (value->grid.pitch != 0) == (own.pitch != 0) &&
+           (value->grid.pitch == 1) == (own.pitch == 1) &&
            gx_cpu_is_wide(operand->expr->type) == gx_cpu_is_wide(node->expr->type);
 }
 
-static void operate(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     gx_cpu_work work;
     const gx_cpu_result *values[3];
     size_t count = node->expr->operand_count;
-    bool along_lanes = false;
-    bool along_rows = false;
     for (size_t i = 0; i < GX_COUNT(work.in); i++) {
-        values[i] = gx_cpu_evaluate(worker, node->operands[i < count ? i : 0]);
+        values[i] = i < count ? gx_cpu_evaluate(worker, node->operands[i]) : values[0];
         work.in[i] = values[i]->grid;
-        along_lanes |= work.in[i].step != 0;
-        along_rows |= work.in[i].pitch != 0;
     }
-    gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, along_rows, &work.out);
-    work.length = shape.length;
-    work.height = shape.height;
+    gx_cpu_prepare_work(worker, node, &work);
+    gx_cpu_shape shape = {work.length, work.height};
     bool is_aimed =
         shape.length % GX_CPU_VECTOR == 0 && aim_at_target(worker, node, shape, &work.out);
     out->is_spare = !is_aimed && node->users == 1;
@@ -145,21 +182,6 @@ static void run_chain(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_res
     worker->products->finish(&finish, (gx_cpu_sums){.rows = shape.height, .columns = shape.length});
 }
 
-static void choose(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
-    if (node->expr->op == GX_EXPR_SELECT) {
-        gx_cpu_grid condition = gx_cpu_evaluate(worker, node->operands[0])->grid;
-        if (condition.step != 0 || condition.pitch != 0) {
-            operate(worker, node, out);
-            return;
-        }
-    }
-    const gx_cpu_node *chosen = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
-    if (node == worker->target)
-        worker->target = chosen;
-    out->grid = gx_cpu_evaluate(worker, chosen)->grid;
-    out->is_spare = false;
-}
-
 gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT] = {
     [GX_CPU_SUM] = gx_cpu_compute_sum,
     [GX_CPU_SYMBOL] = gx_cpu_compute_symbol,
@@ -175,10 +197,12 @@ gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT] = {
     [GX_CPU_SIGN] = gx_cpu_compute_sign,
     [GX_CPU_READ] = read_elements,
     [GX_CPU_FAULT] = latch_fault,
-    [GX_CPU_CHOICE] = choose,
-    [GX_CPU_OPERATION] = operate,
+    [GX_CPU_CHOICE] = gx_cpu_choose,
+    [GX_CPU_OPERATION] = gx_cpu_compute_operation,
     [GX_CPU_CHAIN] = run_chain,
     [GX_CPU_FOLD_ALONE] = gx_cpu_fold_alone,
     [GX_CPU_FOLD_ACROSS] = gx_cpu_fold_across,
     [GX_CPU_FOLD_EACH] = gx_cpu_fold_each,
+    [GX_CPU_FOLD_DOWN] = gx_cpu_fold_down,
+    [GX_CPU_FOLD_PRODUCT] = gx_cpu_fold_product,
 };

@@ -43,6 +43,7 @@ typedef struct gx_cpu_worker {
     uint64_t clock;
     uint64_t work; /* counts the loops over a tile */
     gx_cpu_side sides[2];
+    int strays; /* the blends under way, in whose arms an offset may be out of range */
     int64_t variables[GX_CPU_MOST_VARIABLES];
 
     /* This node may write its result straight to where it is going. */
@@ -58,10 +59,6 @@ static inline void *gx_cpu_span_bytes(gx_span span) {
     return span.block ? (char *)span.block + span.offset : NULL;
 }
 
-static inline int64_t gx_cpu_whole_vectors(int64_t lanes) {
-    return (lanes + GX_CPU_VECTOR - 1) & -(int64_t)GX_CPU_VECTOR;
-}
-
 /* ---- Evaluating ---- */
 
 typedef void gx_cpu_computation(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out);
@@ -72,7 +69,16 @@ gx_cpu_computation gx_cpu_compute_sum, gx_cpu_compute_symbol, gx_cpu_compute_var
     gx_cpu_compute_from_data, gx_cpu_compute_index, gx_cpu_compute_sign;
 
 /* folds.c */
-gx_cpu_computation gx_cpu_fold_alone, gx_cpu_fold_across, gx_cpu_fold_each;
+gx_cpu_computation gx_cpu_fold_alone, gx_cpu_fold_across, gx_cpu_fold_each, gx_cpu_fold_down;
+
+/* fold_products.c */
+gx_cpu_computation gx_cpu_fold_product;
+
+/* choices.c */
+gx_cpu_computation gx_cpu_choose;
+
+/* values.c */
+gx_cpu_computation gx_cpu_compute_operation;
 
 extern gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT];
 
@@ -108,8 +114,27 @@ static inline void gx_cpu_cut(gx_cpu_worker *worker, gx_cpu_way way, int64_t siz
 gx_cpu_shape gx_cpu_take_room(gx_cpu_worker *worker, const gx_cpu_node *node, bool along_lanes,
                               bool along_rows, gx_cpu_grid *out);
 
-/* The same for any condition. */
+/* The same for an operation on these inputs, which gets a column where they allow it. */
+void gx_cpu_prepare_work(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_work *work);
+
+static inline void *gx_cpu_spare_room(const gx_cpu_worker *worker, size_t number) {
+    return worker->rooms + number * GX_CPU_SPARE_BYTES;
+}
+
+/* Whether a regular index is at least 0 at the first lane. It shrinks `piece` to where that holds
+ * or fails throughout. */
+bool gx_cpu_find_sign(int64_t base, gx_cpu_grid strides, gx_cpu_shape *piece);
+
+static inline void gx_cpu_cut_to(gx_cpu_worker *worker, gx_cpu_shape piece) {
+    gx_cpu_cut(worker, GX_CPU_LANES, piece.length);
+    gx_cpu_cut(worker, GX_CPU_ROWS, piece.height);
+}
+
+/* Whether a condition holds, having cut the tile to where it holds or fails throughout. */
 bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition);
+
+/* Follows choices for as long as each goes one way, which may cut the tile. */
+const gx_cpu_node *gx_cpu_follow(gx_cpu_worker *worker, const gx_cpu_node *node);
 
 gx_cpu_place gx_cpu_place_of(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
                              const gx_cpu_node *offset);

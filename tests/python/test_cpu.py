@@ -51,6 +51,12 @@ FUNCTIONS = {
     "Erf": (np.vectorize(math.erf), 4),
     "Sin": (np.sin, 3),
     "Cos": (np.cos, 3),
+    "Expm1": (np.expm1, 3),
+    "Log1p": (np.log1p, 3),
+    "Atan": (np.arctan, 3),
+    "Asin": (np.arcsin, 4),
+    "Acos": (np.arccos, 4),
+    "Acosh": (np.arccosh, 4),
     "Round": (np.round, 0),
     "Ceil": (np.ceil, 0),
 }
@@ -62,7 +68,7 @@ def test_functions_are_within_a_few_units_in_the_last_place(gx, path, rng):
     spans = [rng.uniform(-end, end, 4000) for end in (1e-3, 1, 5, 110, 1e6)]
     x = np.concatenate([*spans, *map(np.abs, spans), any_bits, special], dtype=np.float32)
     text = " ".join(f"{name}_y = {name}(x)" for name in FUNCTIONS)
-    results = gx.exec(text_model(text, {"x": x}), {"x": x}, "-b", "cpu", "--no-fallback")
+    results = gx.exec(text_model(text, {"x": x}, 29), {"x": x}, "-b", "cpu", "--no-fallback")
     for (name, (function, units)), actual in zip(FUNCTIONS.items(), results, strict=True):
         with np.errstate(all="ignore"):
             exact = function(x.astype(np.float64)).astype(np.float32)

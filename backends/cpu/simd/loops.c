@@ -1,5 +1,6 @@
 /* Operations on the lanes of a tile. */
 #include "backends/cpu/simd/transfers.h"
+#include "backends/cpu/simd/wide.h"
 #include "base/dtype.h"
 
 /* ---- Lane by lane ---- */
@@ -62,6 +63,12 @@ DEFINE_LOOP(hyperbolic_tangent, 1, vector, vector_tanh(left))
 DEFINE_LOOP(error_function, 1, vector, vector_erf(left))
 DEFINE_LOOP(sine, 1, vector, vector_sin(left))
 DEFINE_LOOP(cosine, 1, vector, vector_cos(left))
+DEFINE_LOOP(exponential_less_one, 1, vector, vector_expm1(left))
+DEFINE_LOOP(logarithm_of_one_more, 1, vector, vector_log1p(left))
+DEFINE_LOOP(arc_tangent, 1, vector, vector_atan(left))
+DEFINE_LOOP(arc_sine, 1, vector, vector_asin(left))
+DEFINE_LOOP(arc_cosine, 1, vector, vector_acos(left))
+DEFINE_LOOP(area_cosine, 1, vector, vector_acosh(left))
 DEFINE_LOOP(equal, 2, vector, (left == right) & 1)
 DEFINE_LOOP(less, 2, vector, (left < right) & 1)
 DEFINE_LOOP(less_or_equal, 2, vector, (left <= right) & 1)
@@ -82,6 +89,9 @@ DEFINE_LOOP(subtract_integers, 2, words, left - right)
 DEFINE_LOOP(multiply_integers, 2, words, (left * right))
 DEFINE_LOOP(least_integer, 2, integers, choose(left < right, (vector)left, (vector)right))
 DEFINE_LOOP(greatest_integer, 2, integers, choose(left > right, (vector)left, (vector)right))
+DEFINE_LOOP(negate_integer, 1, words, -left)
+DEFINE_LOOP(absolute_integer, 1, words, choose((integers)left < 0, (vector)-left, (vector)left))
+DEFINE_LOOP(negate_bool, 1, words, left ^ 1)
 DEFINE_LOOP(both, 2, words, (left & right))
 DEFINE_LOOP(either, 2, words, left | right)
 DEFINE_LOOP(differ, 2, words, left ^ right)
@@ -219,6 +229,7 @@ static float soften(gx_cpu_softmax *row, float *weights, const float *scores, in
     return shrink;
 }
 
+extern const gx_cpu_wide_loops OF_THIS_PATH(gx_cpu_wide_loops);
 extern const gx_cpu_loops OF_THIS_PATH(gx_cpu_loops);
 const gx_cpu_loops OF_THIS_PATH(gx_cpu_loops) = {
     .floats = {[GX_EXPR_ADD] = add,
@@ -239,6 +250,12 @@ const gx_cpu_loops OF_THIS_PATH(gx_cpu_loops) = {
                [GX_EXPR_ERF] = error_function,
                [GX_EXPR_SIN] = sine,
                [GX_EXPR_COS] = cosine,
+               [GX_EXPR_EXPM1] = exponential_less_one,
+               [GX_EXPR_LOG1P] = logarithm_of_one_more,
+               [GX_EXPR_ATAN] = arc_tangent,
+               [GX_EXPR_ASIN] = arc_sine,
+               [GX_EXPR_ACOS] = arc_cosine,
+               [GX_EXPR_ACOSH] = area_cosine,
                [GX_EXPR_EQUAL] = equal,
                [GX_EXPR_LESS] = less,
                [GX_EXPR_LESS_EQUAL] = less_or_equal,
@@ -248,6 +265,8 @@ const gx_cpu_loops OF_THIS_PATH(gx_cpu_loops) = {
                  [GX_EXPR_MUL] = multiply_integers,
                  [GX_EXPR_MIN] = least_integer,
                  [GX_EXPR_MAX] = greatest_integer,
+                 [GX_EXPR_NEG] = negate_integer,
+                 [GX_EXPR_ABS] = absolute_integer,
                  [GX_EXPR_AND] = both,
                  [GX_EXPR_OR] = either,
                  [GX_EXPR_XOR] = differ,
@@ -262,6 +281,7 @@ const gx_cpu_loops OF_THIS_PATH(gx_cpu_loops) = {
     .select = select_lanes,
     .multiply_add = multiply_add,
     .wrap = wrap,
+    .negate_bool = negate_bool,
     .integer_to_float = integer_to_float,
     .integer_to_bool = integer_to_bool,
     .float_to_integer = float_to_integer,
@@ -289,4 +309,6 @@ const gx_cpu_loops OF_THIS_PATH(gx_cpu_loops) = {
     .folds = {[GX_EXPR_ADD] = fold_sum, [GX_EXPR_MIN] = fold_least, [GX_EXPR_MAX] = fold_greatest},
     .fold_products = fold_products,
     .soften = soften,
+    .wide = &OF_THIS_PATH(gx_cpu_wide_loops),
+    .moves = &OF_THIS_PATH(gx_cpu_moves),
 };

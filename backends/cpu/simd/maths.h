@@ -104,6 +104,69 @@ GX_INLINE vector vector_log(vector value) {
     return to_floats(power) * LN2_HIGH + (to_floats(power) * LN2_LOW + near);
 }
 
+DEFINE_BY_LANE(expm1_by_lane, expm1f)
+DEFINE_BY_LANE(log1p_by_lane, log1pf)
+DEFINE_BY_LANE(acosh_by_lane, acoshf)
+
+/* 2^n * (e^r - 1) + (2^n - 1), which cancels nothing where n is 0. */
+GX_INLINE vector vector_expm1(vector value) {
+    if (any(~(value < 88)))
+        return expm1_by_lane(value);
+    vector held = greater(value, splat(-20));
+    vector whole = round_to_even(held * 1.44269504F);
+    vector rest = held - whole * LN2_HIGH - whole * LN2_LOW;
+    vector series = 1.0F / 720 + rest * (1.0F / 5040 + rest * (1.0F / 40320));
+    series = 0.5F + rest * (1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120 + rest * series)));
+    vector scale = times_power_of_two(splat(1), whole);
+    return choose(value == 0, value, scale * (rest + rest * rest * series) + (scale - 1));
+}
+
+/* The last term makes up for what the sum has rounded away. */
+GX_INLINE vector vector_log1p(vector value) {
+    if (any(~((value > -1) & (value < INFINITY))))
+        return log1p_by_lane(value);
+    vector sum = 1 + value;
+    return choose(sum == 1, value, vector_log(sum) + (value - (sum - 1)) / sum);
+}
+
+GX_INLINE vector vector_acosh(vector value) {
+    if (any(~((value >= 1) & (value < 0x1p60F))))
+        return acosh_by_lane(value);
+    vector excess = value - 1;
+    return vector_log1p(excess + square_root(excess * (excess + 2)));
+}
+
+/* The angle of a point, neither of whose coordinates is negative. It is measured from the nearest
+ * multiple of an eighth of a turn. */
+GX_INLINE vector angle_of(vector up, vector across) {
+    const float sixteenth = 0.41421356F;
+    integers is_steep = across < sixteenth * up;
+    integers is_flat = up < sixteenth * across;
+    vector ratio = choose(is_flat, up, choose(is_steep, -across, up - across)) /
+                   choose(is_flat, across, choose(is_steep, up, up + across));
+    vector eighths = choose(is_flat, splat(0), choose(is_steep, splat(2), splat(1)));
+    vector square = ratio * ratio;
+    vector series =
+        -1.0F / 11 + square * (1.0F / 13 + square * (-1.0F / 15 + square * (1.0F / 17)));
+    series = 1.0F / 5 + square * (-1.0F / 7 + square * (1.0F / 9 + square * series));
+    vector rest = ratio * square * (-1.0F / 3 + square * series) + eighths * -2.1855694e-8F;
+    return eighths * 0.78539819F + (ratio + rest);
+}
+
+GX_INLINE vector vector_atan(vector value) {
+    return with_sign_of(magnitude(angle_of(magnitude(value), splat(1))), value);
+}
+
+GX_INLINE vector vector_asin(vector value) {
+    vector angle = angle_of(magnitude(value), square_root((1 - value) * (1 + value)));
+    return with_sign_of(magnitude(angle), value);
+}
+
+GX_INLINE vector vector_acos(vector value) {
+    vector angle = angle_of(square_root((1 - value) * (1 + value)), magnitude(value));
+    return where_less(value, splat(0), 3.14159274F - (angle + 8.742278e-8F), angle);
+}
+
 /* The sine `quarters` of a turn further on. The angle is reduced in doubles, with pi / 2 in two
  * parts, which is exact enough up to a million. */
 GX_INLINE vector turned_sine(vector value, uint32_t quarters) {

@@ -50,6 +50,7 @@ typedef struct gx_cpu_loops {
     gx_cpu_loop select;
     gx_cpu_loop multiply_add;
     gx_cpu_loop wrap; /* to the bits of input 1, of which input 2 is the sign */
+    gx_cpu_loop negate_bool;
     gx_cpu_loop integer_to_float;
     gx_cpu_loop integer_to_bool;
     gx_cpu_loop float_to_integer;
@@ -68,6 +69,9 @@ typedef struct gx_cpu_loops {
     /* Turns more scores of a row into weights, in whole vectors. Returns the factor by which the
      * earlier weights have to shrink. */
     float (*soften)(gx_cpu_softmax *row, float *weights, const float *scores, int64_t count);
+
+    const struct gx_cpu_wide_loops *wide; /* see wide.h */
+    const struct gx_cpu_moves *moves;     /* see moves.h */
 } gx_cpu_loops;
 
 /* A chain, and where its inputs and its results lie. Steps are 0 or 1. */

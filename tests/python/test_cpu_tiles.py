@@ -1,0 +1,140 @@
+"""The cpu backend's tiles: every operator in awkward shapes, and loops on wide lanes."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+from sweep import text_model
+
+from bench.sweep import elementwise, layers, movement, quantized
+from models import compare
+
+
+def fenced(array, is_at_end):
+    """A copy that touches a page which cannot be read, so that a read past it is a crash."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for page in (0, pages + 1):
+        address = ctypes.c_void_p(start + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    offset = (pages + 1) * mmap.PAGESIZE - array.nbytes if is_at_end else mmap.PAGESIZE
+    copy = np.frombuffer(memory, array.dtype, array.size, offset).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def on_threads(graphexec, model, backend, threads=1):
+    options = graphexec.SessionOptions()
+    options.intra_op_num_threads = threads
+    return graphexec.InferenceSession(model.SerializeToString(), options, [backend])
+
+
+def assert_like_oracle(graphexec, model, feed, limit=1e-4, is_rounded=False, name=""):
+    """The second run computes its outputs in the arrays that it returns."""
+
+    def comparable(outputs):
+        return [x.astype(np.float32) if is_rounded else x for x in outputs]
+
+    expected = comparable(on_threads(graphexec, model, "cpu_ref").run(None, feed))
+    session = on_threads(graphexec, model, "cpu", threads=3)
+    for is_at_end in (True, False):
+        actual = session.run(None, {key: fenced(x, is_at_end) for key, x in feed.items()})
+        assert compare.judge(comparable(actual), expected, limit).complaint == "", name
+
+
+def check_probes(graphexec, probes):
+    for probe in probes:
+        name = f"{probe.operator}/{probe.variant}"
+        assert_like_oracle(graphexec, *probe.build(), probe.limit, probe.is_rounded, name)
+
+
+def test_probes_of_movement_stay_within_their_inputs(graphexec, path):
+    slow = ("RoiAlign", "MaxRoiPool", "DeformConv", "GridSample")
+    check_probes(graphexec, (x for x in movement.probes(1) if x.operator not in slow))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", [elementwise, movement, layers, quantized])
+def test_all_probes_stay_within_their_inputs(graphexec, path, family):
+    check_probes(graphexec, family.probes(1))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+def test_transposes_at_every_edge_of_a_block(graphexec, path, dtype, rng):
+    sides = (2, 3, 4, 5, 8, 17, 67)
+    session = None
+    for shape in itertools.product(sides, sides):
+        x = rng.integers(0, 250, (3, *shape)).astype(dtype)
+        session = session or on_threads(
+            graphexec, text_model("y = Transpose<perm = [0, 2, 1]>(x)", {"x": x}), "cpu"
+        )
+        np.testing.assert_array_equal(session.run(None, {"x": fenced(x, True)})[0], x.mT)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])
+def test_integers_at_their_limits(graphexec, path, dtype, rng):
+    limits = np.iinfo(dtype)
+    edges = [limits.min, limits.min + 1, limits.max - 1, limits.max, 0, 1, 2, 7]
+    edges += [-1, -2, -7] * (limits.min < 0) + [2**52 - 1, 2**52, 2**53 + 1] * (limits.bits == 64)
+    values = np.concatenate([np.array(edges, dtype), rng.integers(1, 100, 40, dtype)])
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+    feed = {"x": x, "y": y, "d": np.where(y == 0, dtype(3), y)}
+    text = """a = Add(x, y) b = Mul(x, y) c = Div(x, d) e = Mod(x, d) f = Mod<fmod = 1>(x, d)
+        g = Less(x, y) h = Max(x, y) i = BitwiseNot(x) j = Abs(x) k = Cast<to = 11>(x)
+        l = Cast<to = 12>(x) m = Cast<to = 5>(x) n = ReduceMax(x) o = ReduceSum(y)"""
+    assert_like_oracle(graphexec, text_model(text, feed), feed, limit=0)
+
+
+def test_functions_of_doubles_are_within_a_few_units_in_the_last_place(graphexec, path, rng):
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 709.7, 709.8, -745, -746, 5e-324, 1, 1e308]
+    x = np.concatenate([*(rng.uniform(-end, end, 2000) for end in (1e-5, 1, 30, 750)), special])
+    x = np.concatenate([x, np.abs(x)])
+    functions = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh, "Sqrt": np.sqrt, "Ceil": np.ceil}
+    model = text_model(" ".join(f"{name}_y = {name}(x)" for name in functions), {"x": x})
+    results = on_threads(graphexec, model, "cpu").run(None, {"x": x})
+    for (name, function), actual in zip(functions.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            exact = function(x)
+        finite = np.isfinite(exact)
+        np.testing.assert_array_equal(actual[~finite], exact[~finite], name)
+        errors = np.abs(actual[finite] - exact[finite]) / np.spacing(np.abs(exact[finite]))
+        assert errors.max() <= 4, f"{name} of {x[finite][errors.argmax()]}"
+
+
+def test_powers_and_remainders_of_floats_are_rounded_once(graphexec, path, rng):
+    special = np.float32([0, -0.0, 1, -1, -2, 3, 0.5, np.inf, -np.inf, np.nan, 1e-40, 3e38])
+    x, y = (
+        np.concatenate([rng.uniform(0, 50, 3000), grid.ravel()], dtype=np.float32)
+        for grid in np.meshgrid(special, special)
+    )
+    model = text_model("p = Pow(x, y) r = Mod<fmod = 1>(x, y)", {"x": x, "y": y})
+    power, rest = on_threads(graphexec, model, "cpu").run(None, {"x": x, "y": y})
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(power, np.float32(np.float64(x) ** np.float64(y)), rtol=2e-7)
+        np.testing.assert_array_equal(rest, np.fmod(x, y))
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 40, 2100])
+def test_repeated_rows_of_a_scatter_are_each_added_once(graphexec, width, rng):
+    feed = {
+        "x": rng.integers(0, 9, (5, width)).astype(np.float32),
+        "rows": rng.integers(-5, 5, (300, 1)),
+        "updates": rng.integers(0, 9, (300, width)).astype(np.float32),
+    }
+    text = 'y = ScatterND<reduction = "add">(x, rows, updates) z = ScatterND(x, rows, updates)'
+    assert_like_oracle(graphexec, text_model(text, feed), feed, limit=0)
+
+
+def test_an_output_that_was_returned_is_never_written_again(graphexec):
+    x = np.ones((100, 100), np.float32)
+    session = on_threads(graphexec, text_model("y = Add(x, x)", {"x": x}), "cpu")
+    seen = [x]
+    for _ in range(4):
+        seen += session.run(None, {"x": seen[-1]})
+    first, second = session.run(["y", "y"], {"x": x})
+    assert [array.max() for array in seen] == [1, 2, 4, 8, 16]
+    assert not np.shares_memory(first, second)
+    assert session.run(None, {"x": x[:70]})[0].shape == (70, 100)

@@ -225,7 +225,7 @@ static bool is_window(gx_algebra *algebra, const gx_expr *fold, gx_axis row, gx_
         pixel = pixel->operands[1];
     return pixel->op == GX_EXPR_READ && gx_dim_uses(algebra, pixel->dim, row.index) &&
            gx_dim_uses(algebra, pixel->dim, fold->axis.index) &&
-           counts_with(pixel->dim, column.index) &&
+           gx_cpu_counts_with(pixel->dim, column.index) &&
            (!gx_dim_is_constant(column.extent, NULL) || column.extent->constant >= FEWEST_CHANNELS);
 }
 

@@ -6,6 +6,17 @@ enum {
     MOST_BUCKETS = 128
 };
 
+static bool *find_overruns(const gx_stage *stage, gx_arena *arena) {
+    const gx_schedule *schedule = &stage->schedule;
+    const gx_backend *backend = stage->device->backend;
+    bool *is_overrun = GX_NEW_ARRAY(arena, bool, schedule->buffer_count);
+    for (size_t index = 0; backend->stays_within && index < schedule->kernel_count; index++)
+        for (size_t slot = 0; slot < schedule->kernels[index].slot_count; slot++)
+            if (!backend->stays_within(stage->programs[index], slot))
+                is_overrun[schedule->kernels[index].slots[slot].buffer->id] = true;
+    return is_overrun;
+}
+
 static gx_stage_binding *new_binding(const gx_stage *stage, gx_arena *arena) {
     const gx_schedule *schedule = &stage->schedule;
     size_t span_count = 0;
@@ -13,6 +24,7 @@ static gx_stage_binding *new_binding(const gx_stage *stage, gx_arena *arena) {
         span_count += schedule->kernels[index].slot_count;
     gx_stage_binding *binding = GX_NEW(arena, gx_stage_binding);
     binding->copies = GX_NEW_ARRAY(arena, gx_device_copy, stage->ios.count);
+    binding->is_overrun = find_overruns(stage, arena);
     binding->spans = GX_NEW_ARRAY(arena, gx_span, schedule->buffer_count);
     binding->launches = GX_NEW_ARRAY(arena, gx_launch, schedule->kernel_count);
     binding->launch_spans = GX_NEW_ARRAY(arena, gx_span, span_count);
@@ -88,6 +100,47 @@ gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bu
     return GX_OK;
 }
 
+/* The caller's memory for a value that is about to be computed, if it is an output that fits. */
+static const gx_tensor *find_offer(const gx_invocation *call, const gx_stage *stage,
+                                   const gx_stage_io *io, const gx_tensor *value) {
+    const gx_executor *executor = call->executor;
+    const gx_result *results = stage->segment->results;
+    for (size_t output = 0; results && !call->caller && output < call->plans->graph->output_count;
+         output++) {
+        const gx_tensor *offer = &executor->offers[output].tensor;
+        size_t bytes = 0;
+        if (offer->data && results[output].info == io->info && !results[output].is_copy &&
+            !executor->wiring.states[output].storage &&
+            gx_tensor_check_target(offer, value, &bytes, NULL) == GX_OK)
+            return offer;
+    }
+    return NULL;
+}
+
+/* Lets a device that is the host work on a tensor where it lies. Checks want blocks of their own.
+ */
+static bool try_in_place(const gx_invocation *call, const gx_stage *stage, size_t index,
+                         gx_tensor_storage *storage) {
+    const gx_plan_context *planning = &call->executor->planning;
+    const gx_stage_io *io = &stage->ios.items[index];
+    const gx_device_context *device = stage->device;
+    if (!device->backend->stays_within || stage->binding->is_overrun[io->buffer->id] ||
+        planning->poisons || planning->keeps_values || call->executor->is_dry_run ||
+        call->executor->is_profiling || storage->copies[device->index].span.block ||
+        storage->bytes == 0)
+        return false;
+    const gx_tensor *tensor = storage->is_on_host ? &storage->tensor : NULL;
+    if (index >= stage->input_count)
+        tensor = find_offer(call, stage, io, &storage->tensor);
+    if (!tensor || (uintptr_t)tensor->data * 8 % gx_dtype_bits(tensor->type) != 0)
+        return false;
+    storage->tensor.data = tensor->data;
+    storage->is_on_host = true;
+    stage->binding->copies[index] =
+        (gx_device_copy){{device->backend->borrow(tensor->data), 0, storage->bytes}};
+    return true;
+}
+
 /* Sets `copies[index]`. */
 static gx_status bind_io(const gx_invocation *call, const gx_stage *stage, const gx_layout *layout,
                          size_t index, gx_error *error) {
@@ -107,13 +160,14 @@ static gx_status bind_io(const gx_invocation *call, const gx_stage *stage, const
         return GX_OK;
     }
     uint64_t capacity = layout->extents[io->buffer->id].size;
-    if (index < stage->input_count) {
-        GX_TRY(gx_storage_to_device(storage, device, capacity, error));
-    } else {
-        uint64_t band = call->executor->planning.poisons ? GX_GUARD_BAND : 0;
+    uint64_t band = call->executor->planning.poisons ? GX_GUARD_BAND : 0;
+    bool is_input = index < stage->input_count;
+    if (!is_input)
         GX_TRY(gx_storage_reshape_to_fact(storage, algebra, &io->info->fact, error));
-        GX_TRY(gx_storage_place_on_device(storage, device, capacity + band, error));
-    }
+    if (try_in_place(call, stage, index, storage))
+        return GX_OK;
+    GX_TRY(is_input ? gx_storage_to_device(storage, device, capacity, error)
+                    : gx_storage_place_on_device(storage, device, capacity + band, error));
     stage->binding->copies[index] = storage->copies[device->index];
     return GX_OK;
 }

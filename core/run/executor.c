@@ -101,6 +101,7 @@ static gx_status open_executor(void *context, gx_error *error) {
     GX_TRY(open_devices(executor, asked->tools, error));
     executor->inputs = GX_NEW_ARRAY(arena, gx_input, graph->input_count);
     executor->results = GX_NEW_ARRAY(arena, gx_tensor_storage *, graph->output_count);
+    executor->offers = GX_NEW_ARRAY(arena, gx_offer_of_memory, graph->output_count);
     gx_wiring_init(&executor->wiring, model, arena);
     executor->bodies = GX_NEW_ARRAY(arena, gx_plan_cache *, model->node_count);
     gx_plan_cache_init(&executor->main, &executor->devices, graph, 0);
@@ -238,6 +239,11 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
         return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
     gx_executor_forget_results(executor);
     gx_watch_start(&executor->watch, &executor->options);
+    for (size_t output = 0; output < executor->model->graph->output_count; output++) {
+        gx_offer_of_memory *offer = &executor->offers[output];
+        offer->tensor.data = offer->is_for_next_run ? offer->tensor.data : NULL;
+        offer->is_for_next_run = false;
+    }
     gx_status status = run_once(executor, error);
     if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
         gx_executor_trim(executor);

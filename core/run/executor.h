@@ -17,6 +17,13 @@ typedef struct gx_input {
     bool reads_state; /* its source in the wiring has run since the input was last set */
 } gx_input;
 
+/* The caller's memory, which one run may compute an output in. */
+typedef struct gx_offer_of_memory {
+    bool is_for_next_run; /* else it was for the last */
+    gx_tensor tensor;     /* has no data where there is none */
+    int64_t shape[GX_MAX_RANK];
+} gx_offer_of_memory;
+
 /* Runs that have been started ahead, and where each that is not yet collected has its result. */
 typedef struct gx_ahead {
     const gx_device_context *device; /* set while a run is started that is not waited for there */
@@ -48,6 +55,7 @@ struct gx_executor {
 
     gx_input *inputs;
     gx_tensor_storage **results; /* for each output: that of the last run, if it succeeded */
+    gx_offer_of_memory *offers;  /* for each output */
     gx_ahead ahead;
 
     gx_arena kept_arena;

@@ -54,14 +54,17 @@ static bool lies_in(const gx_tensor *tensor, const gx_device_context *device,
     return start && (uintptr_t)tensor->data - (uintptr_t)start < result->bytes;
 }
 
-/* The next run overwrites the last one's outputs, so an input that is one of them gets a copy. */
+/* The next run overwrites the last one's outputs, so an input that is one of them gets a copy,
+ * unless the memory is the caller's own. */
 static gx_status copy_if_output(gx_executor *executor, gx_input *input, gx_error *error) {
     gx_memory memory = input->tensor.memory;
     gx_device_context *device =
         memory == GX_MEMORY_HOST ? NULL : gx_device_for_memory(executor, memory);
     for (size_t index = 0; index < executor->model->graph->output_count; index++) {
         const gx_tensor_storage *result = executor->results[index];
-        if (!result || !lies_in(&input->tensor, device, result))
+        const gx_offer_of_memory *offer = &executor->offers[index];
+        if (!result || !lies_in(&input->tensor, device, result) ||
+            (!device && !offer->is_for_next_run && result->tensor.data == offer->tensor.data))
             continue;
         if (device) {
             input->is_kept = true;

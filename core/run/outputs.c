@@ -20,6 +20,25 @@ gx_status gx_executor_want_output(gx_executor *executor, size_t index, bool is_w
     return GX_OK;
 }
 
+gx_status gx_executor_offer_output(gx_executor *executor, size_t index, const gx_tensor *memory,
+                                   gx_error *error) {
+    GX_TRY(check_index(executor, index, error));
+    gx_offer_of_memory *offer = &executor->offers[index];
+    offer->tensor.data = NULL;
+    if (!memory)
+        return GX_OK;
+    if (memory->memory != GX_MEMORY_HOST || !gx_dtype_is_numeric(memory->type) ||
+        memory->rank > GX_MAX_RANK || (memory->rank > 0 && !memory->shape))
+        return gx_fail(error, GX_INVALID_ARGUMENT,
+                       "memory that is offered must be a tensor of numbers on the host");
+    for (size_t axis = 0; axis < memory->rank; axis++)
+        offer->shape[axis] = memory->shape[axis];
+    offer->is_for_next_run = true;
+    offer->tensor = *memory;
+    offer->tensor.shape = offer->shape;
+    return GX_OK;
+}
+
 static gx_status find_result(const gx_executor *executor, size_t index, const gx_tensor *given,
                              gx_tensor_storage **out, gx_error *error) {
     if (!executor || !given)
@@ -98,7 +117,8 @@ static gx_status copy_to_host(gx_executor *executor, gx_tensor_storage *storage,
             return gx_device_download(&executor->devices.items[index], storage->copies[index].span,
                                       bytes, storage->bytes, error);
     GX_TRY(gx_storage_to_host(storage, error));
-    memmove(bytes, storage->tensor.data, storage->bytes);
+    if (bytes != storage->tensor.data)
+        memmove(bytes, storage->tensor.data, storage->bytes);
     return GX_OK;
 }
 

@@ -20,6 +20,7 @@ typedef struct gx_stage_binding {
     bool has_weights;       /* they are on the device, and have their `spans` */
     bool cannot_record;     /* its device has refused to, so it runs eagerly */
     gx_device_copy *copies; /* for each input or output, in this run */
+    bool *is_overrun;       /* for each buffer: some kernel may read past its end */
     gx_span *spans;         /* for each buffer */
     gx_launch *launches;    /* for each kernel */
     gx_span *launch_spans;  /* what the launches point into */

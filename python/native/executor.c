@@ -1,14 +1,22 @@
 /* Executors. The package lends each to one thread at a time, and the GIL is released in a run. */
 #include "python/native/native.h"
 
+#include <string.h>
+
 enum {
     /* A larger output goes straight into its array, which is worth giving up the GIL again. */
-    MOST_STAGED_ELEMENTS = 1 << 16
+    MOST_STAGED_ELEMENTS = 1 << 12
 };
 
 typedef struct output_slot {
     bool is_wanted;
     gx_tensor tensor;
+    PyObject *offered; /* an array like the last run's output, for this one to write; or NULL */
+    Py_buffer buffer;  /* of that */
+    gx_dtype offered_type;
+    size_t offered_rank;
+    int64_t offered_shape[NATIVE_MAX_RANK];
+    bool is_unclaimed; /* the array has the output's type and shape, and is not yet a result */
 } output_slot;
 
 typedef struct runner {
@@ -184,6 +192,43 @@ static bool is_large_array(const gx_tensor *tensor) {
     return count > MOST_STAGED_ELEMENTS;
 }
 
+/* Outputs mostly keep their shapes, and the CPU can then compute them in the arrays returned. */
+static void offer_arrays(runner *own) {
+    for (size_t index = 0; index < gx_model_output_count(own->model); index++) {
+        output_slot *slot = &own->outputs[index];
+        gx_tensor last;
+        if (!slot->is_wanted || gx_executor_output_shape(own->executor, index, &last, NULL) ||
+            !is_large_array(&last) || !native_numpy_type(last.type))
+            continue;
+        slot->offered = native_empty_array(&last, &slot->buffer);
+        if (!slot->offered) {
+            PyErr_Clear(); /* this run may need less */
+            continue;
+        }
+        slot->offered_type = last.type;
+        slot->offered_rank = last.rank;
+        memcpy(slot->offered_shape, last.shape, last.rank * sizeof *last.shape);
+        last.memory = GX_MEMORY_HOST;
+        last.data = slot->buffer.buf;
+        (void)gx_executor_offer_output(own->executor, index, &last, NULL);
+    }
+}
+
+static void release_offers(runner *own) {
+    for (size_t index = 0; index < gx_model_output_count(own->model); index++) {
+        if (own->outputs[index].offered)
+            PyBuffer_Release(&own->outputs[index].buffer);
+        Py_CLEAR(own->outputs[index].offered);
+    }
+}
+
+static bool fits(const output_slot *slot, const gx_tensor *tensor) {
+    bool is_same = slot->offered_type == tensor->type && slot->offered_rank == tensor->rank;
+    for (size_t axis = 0; is_same && axis < tensor->rank; axis++)
+        is_same = slot->offered_shape[axis] == tensor->shape[axis];
+    return is_same;
+}
+
 /* Runs without the GIL. */
 static gx_status run_and_stage(runner *own, bool stages, gx_error *error) {
     gx_status status = gx_executor_run(own->executor, error);
@@ -192,6 +237,8 @@ static gx_status run_and_stage(runner *own, bool stages, gx_error *error) {
         if (!own->outputs[index].is_wanted)
             continue;
         status = gx_executor_output_shape(own->executor, index, tensor, error);
+        output_slot *slot = &own->outputs[index];
+        slot->is_unclaimed = status == GX_OK && slot->offered && fits(slot, tensor);
         if (status == GX_OK && stages && !is_large_array(tensor))
             status = gx_executor_output(own->executor, index, GX_MEMORY_HOST, tensor, error);
     }
@@ -207,7 +254,14 @@ static bool copy_output(runner *own, size_t index, const gx_tensor *into) {
 }
 
 static PyObject *fetch_value(runner *own, size_t index) {
-    gx_tensor tensor = own->outputs[index].tensor;
+    output_slot *slot = &own->outputs[index];
+    gx_tensor tensor = slot->tensor;
+    if (slot->is_unclaimed) {
+        slot->is_unclaimed = false;
+        tensor.memory = GX_MEMORY_HOST;
+        tensor.data = slot->buffer.buf;
+        return copy_output(own, index, &tensor) ? Py_NewRef(slot->offered) : NULL;
+    }
     if (is_large_array(&tensor) && native_numpy_type(tensor.type)) {
         Py_buffer buffer;
         PyObject *array = native_empty_array(&tensor, &buffer);
@@ -243,7 +297,7 @@ static PyObject *place_output(const call *now, PyObject *place, size_t index) {
     return target;
 }
 
-static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
+static PyObject *run_and_fetch(const call *now, PyObject *wanted, PyObject *place) {
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();
     gx_status status = run_and_stage(now->own, !place, &error);
@@ -258,6 +312,14 @@ static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
         if (!result || PyList_SetItem(results, position, result) != 0)
             Py_CLEAR(results);
     }
+    return results;
+}
+
+static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
+    if (!place)
+        offer_arrays(now->own);
+    PyObject *results = run_and_fetch(now, wanted, place);
+    release_offers(now->own);
     return results;
 }
 

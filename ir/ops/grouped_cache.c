@@ -219,7 +219,7 @@ gx_prim *gx_lower_grouped_cache(gx_lowering *lowering, const gx_grouped_cache *c
     if (heads && cache->scale)
         heads = quantize(lowering, cache, heads);
     gx_prim *rows = NULL;
-    if (cache->window > 0)
+    if (heads && cache->window > 0)
         rows = slide(lowering, cache, heads);
     else
         rows = gx_lower_slice(lowering,

@@ -92,6 +92,12 @@ def backend(request, require):
     return require(request.param)
 
 
+@pytest.fixture(params=["cpu_ref", "cpu", pytest.param("webgpu", marks=pytest.mark.long), "cuda"])
+def quick_backend(request, require):
+    """Like `backend`, for variants of what another test already compiles for WebGPU."""
+    return require(request.param)
+
+
 @pytest.fixture(params=["webgpu", "cuda"])
 def device(request, require):
     """Like `backend`, for the backends with memory of their own."""

@@ -25,13 +25,13 @@ def without_stale_rows(model):
 
 
 @pytest.mark.parametrize("capacity", [WINDOW, WINDOW + 2])
-def test_a_cache_of_only_the_window(gx, backend, capacity):
+def test_a_cache_of_only_the_window(gx, quick_backend, capacity):
     text = grouped(WINDOWED + ", do_rotary = 1, softcap = 2.0", ', cos, sin, "", "", sinks')
     sizes = [(3, [3]), (9, [9]), (1, [3, 5, 7, 12]), (2, [5]), (7, [12])]
     feeds = [grouped_step(new, valid, capacity) for new, valid in sizes]
     constants = {"sinks": (4,), **ROTARY}
     expected = without_stale_rows(layer_model(text, feeds[0], **constants))
-    check(gx, backend, text, feeds, expected=expected, **constants)
+    check(gx, quick_backend, text, feeds, expected=expected, **constants)
 
 
 def test_a_cache_shorter_than_its_window_is_refused(gx):
@@ -55,21 +55,21 @@ def test_a_quantised_cache(gx, backend, bits, kind):
     check(gx, backend, text, feeds, k_scale=scales[0], v_scale=scales[1])
 
 
-def test_a_cache_borrowed_from_another_layer(gx, backend):
+def test_a_cache_borrowed_from_another_layer(gx, quick_backend):
     feeds = [grouped_step(3, [3], 3), grouped_step(1, [4, 6], 7), grouped_step(2, [6], 6)]
     feeds = [feed | dict.fromkeys("kv", (feed["q"][0], 0, 32)) for feed in feeds]
     text = grouped(", do_rotary = 1, local_window_size = 4", ", cos, sin")
-    check(gx, backend, text, feeds, **ROTARY)
+    check(gx, quick_backend, text, feeds, **ROTARY)
 
 
 @pytest.mark.parametrize("width", [256, 512])
-def test_wide_heads(gx, backend, width):
+def test_wide_heads(gx, quick_backend, width):
     def step(new, total):
         feed = {"q": (1, new, 4 * width), "k": (1, new, 2 * width), "v": (1, new, 2 * width)}
         feed |= dict.fromkeys(("pk", "pv"), (1, 2, total - new, width))
         return grouped_step(new, [total], 0) | feed
 
-    check(gx, backend, grouped(), [step(5, 5), step(1, 6)])
+    check(gx, quick_backend, grouped(), [step(5, 5), step(1, 6)])
 
 
 @pytest.mark.parametrize(
@@ -93,12 +93,12 @@ def test_positions_in_time_height_and_width(gx, backend, attributes):
             (q, k, v, "", "", pk, pv, used, width, beams, bias)""",
     ],
 )
-def test_a_cache_shared_with_the_output_follows_its_beams(gx, backend, call):
+def test_a_cache_shared_with_the_output_follows_its_beams(gx, quick_backend, call):
     feed = dict.fromkeys("qkv", (6, 1, 64)) | dict.fromkeys(("pk", "pv"), (6, 2, 7, 32))
     feed["beams"] = np.random.default_rng(0).integers(0, 3, (2, 3, 7), np.int32)
     feeds = [feed | {"used": np.int32([used])} for used in (1, 4, 6)]
     text = f"y, keys, values = com.microsoft.{call}"
-    check(gx, backend, text, feeds, bias=(192,), width=np.int32([3]))
+    check(gx, quick_backend, text, feeds, bias=(192,), width=np.int32([3]))
 
 
 def test_decoder_masked_cross_attention(gx, backend):

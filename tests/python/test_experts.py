@@ -6,6 +6,7 @@ ONNX Runtime's CPU kernels take only some of the forms. The rest are held agains
 import ml_dtypes
 import numpy as np
 import pytest
+from built_models import in_cutlass_order, pack
 from layers import check, codes, filled, layer_model, message, normal
 from sweep import assert_sweep
 
@@ -50,21 +51,28 @@ def dense_experts(first, second, activate=lambda s: silu(s[..., ::2]) * s[..., 1
     return expected
 
 
-def test_from_one_token_to_groups_of_every_size(gx, backend):
+def test_from_one_token_to_groups_of_every_size(gx, quick_backend):
     text = f"""y = com.microsoft.MoE<{SWIGLU}, activation_alpha = 1.702, activation_beta = 1.0,
         swiglu_limit = 0.8>(x, router, w1, b1, w2, b2)"""
     feeds = tokens(1, 2, 3, 32, 33, 513)
     lopsided = normal(100, EXPERTS) + np.float32([0, 9, -9, 0])
     feeds.append({"x": (2, 50, HIDDEN), "router": lopsided})
     constants = {f"w{name}": weights(*shape) for name, shape in SHAPES.items()}
-    check(gx, backend, text, feeds, b1=(EXPERTS, 2 * INNER), b2=(EXPERTS, HIDDEN), **constants)
+    check(
+        gx, quick_backend, text, feeds, b1=(EXPERTS, 2 * INNER), b2=(EXPERTS, HIDDEN), **constants
+    )
 
 
 @pytest.mark.parametrize("name", ["relu", "gelu", "silu", "identity"])
-def test_activations_without_a_gate(gx, backend, name):
+def test_activations_without_a_gate(gx, quick_backend, name):
     text = f'y = com.microsoft.MoE<activation_type = "{name}">(x, router, w1, "", w2)'
     check(
-        gx, backend, text, tokens(3), w1=weights(EXPERTS, INNER, HIDDEN), w2=weights(*SHAPES["2"])
+        gx,
+        quick_backend,
+        text,
+        tokens(3),
+        w1=weights(EXPERTS, INNER, HIDDEN),
+        w2=weights(*SHAPES["2"]),
     )
 
 
@@ -80,35 +88,29 @@ def late_limit(sums):
         ('"swiglu", swiglu_limit = 0.3, swiglu_limit_after_activation = 1', False, late_limit),
     ],
 )
-def test_gated_activations(gx, backend, attributes, is_split, activate):
+def test_gated_activations(gx, quick_backend, attributes, is_split, activate):
     first, second = (weights(*shape) for shape in SHAPES.values())
     constants = {"w1": first[:, :INNER], "w3": first[:, INNER:]} if is_split else {"w1": first}
     third = ', "", w3' if is_split else ""
     text = f"""y = com.microsoft.MoE<k = 2, normalize_routing_weights = 1,
         activation_type = {attributes}>(x, router, w1, "", w2{third})"""
     expected = dense_experts(first, second, activate)
-    check(gx, backend, text, tokens(5), expected=expected, w2=second, **constants)
+    check(gx, quick_backend, text, tokens(5), expected=expected, w2=second, **constants)
 
 
-def test_the_sparse_mixer_weighs_an_expert_only_against_close_rivals(gx, backend):
+def test_the_sparse_mixer_weighs_an_expert_only_against_close_rivals(gx, quick_backend):
     router = np.float32([[2, 1.99, 0, 1.98], [0, 3, 1, -1]])
     mix = [[1 / np.exp([0, -0.01, -0.02]).sum(), 1 / np.exp([0, -0.01]).sum(), 0, 0], [0, 1, 1, 0]]
     first, second = (weights(*shape) for shape in SHAPES.values())
     text = f'y = com.microsoft.MoE<{SWIGLU}, use_sparse_mixer = 1>(x, router, w1, "", w2)'
     expected = dense_experts(first, second, mix=lambda _: np.array(mix))
     feed = {"x": (1, 2, HIDDEN), "router": router}
-    check(gx, backend, text, [feed], expected=expected, w1=first, w2=second)
+    check(gx, quick_backend, text, [feed], expected=expected, w1=first, w2=second)
 
 
 def quantised(attributes, extras=""):
     return f"""y = com.microsoft.QMoE<{SWIGLU}, {attributes}>
         (x, router, w1, s1, "", w2, s2, "", "", "", ""{extras})"""
-
-
-def pack(levels, bits):
-    """Rows of codes as streams of bits, lowest first."""
-    stream = np.unpackbits(np.uint8(levels)[..., None], axis=-1, count=bits, bitorder="little")
-    return np.packbits(stream.reshape(*levels.shape[:-1], -1), axis=-1, bitorder="little")
 
 
 def integer_experts(bits, block, has_zeros=False, dtype=np.float32):
@@ -133,36 +135,29 @@ def integer_experts(bits, block, has_zeros=False, dtype=np.float32):
 @pytest.mark.parametrize(
     ("bits", "block", "has_zeros"), [(4, 32, False), (4, 16, True), (8, 0, True)]
 )
-def test_integer_weights(gx, backend, bits, block, has_zeros):
+def test_integer_weights(gx, quick_backend, bits, block, has_zeros):
     attributes = f"expert_weight_bits = {bits}" + (f", block_size = {block}" if block else "")
     text = quantised(attributes, ", z1, z2" if has_zeros else "")
-    check(gx, backend, text, tokens(1, 21), **integer_experts(bits, block, has_zeros)[0])
+    check(gx, quick_backend, text, tokens(1, 21), **integer_experts(bits, block, has_zeros)[0])
 
 
 @pytest.mark.parametrize("bits", [2, 3])
-def test_weights_of_fewer_bits(gx, backend, bits):
+def test_weights_of_fewer_bits(gx, quick_backend, bits):
     constants, _, stacks = integer_experts(bits, 32)
     text = quantised(f"expert_weight_bits = {bits}, block_size = 32, weights_prepacked = 0")
-    check(gx, backend, text, tokens(2), expected=dense_experts(*stacks), **constants)
+    check(gx, quick_backend, text, tokens(2), expected=dense_experts(*stacks), **constants)
 
 
-def test_weights_for_mixing_may_differ_from_those_for_choosing(gx, backend):
+def test_weights_for_mixing_may_differ_from_those_for_choosing(gx, quick_backend):
     feed = tokens(3)[0] | {"given": np.abs(normal(3, EXPERTS, seed=5))}
     text = quantised("block_size = 32", ', "", "", "", given')
-    check(gx, backend, text, [feed], **integer_experts(4, 32)[0])
-
-
-def prepack(levels, bits):
-    """Codes [experts, columns, depth] in the order of CUTLASS's mixed-input GEMM on sm_80."""
-    experts, columns, depth = levels.shape
-    tiles = levels.reshape(experts, -1, 16 // bits, depth // 64, bits // 2, 16 // bits, 4, 2)
-    return pack(tiles.transpose(0, 1, 3, 2, 4, 6, 7, 5).reshape(experts, depth, columns), bits)
+    check(gx, quick_backend, text, [feed], **integer_experts(4, 32)[0])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_weights_prepacked_for_cuda(gx, backend, bits):
     constants, levels, stacks = integer_experts(bits, 32, dtype=np.float16)
-    constants |= {f"w{name}": prepack(levels[name], bits) for name in SHAPES}
+    constants |= {f"w{name}": pack(in_cutlass_order(levels[name], bits), bits) for name in SHAPES}
     feeds = [{k: np.float16(v) for k, v in filled(feed).items()} for feed in tokens(1, 9)]
     text = quantised(f"expert_weight_bits = {bits}, block_size = 32")
     model = layer_model(text, feeds[0], **constants)
@@ -171,7 +166,7 @@ def test_weights_prepacked_for_cuda(gx, backend, bits):
 
 
 @pytest.mark.parametrize("kind", ["fp4", "nvfp4", "nvfp4 along the depth"])
-def test_fp4_weights(gx, backend, kind):
+def test_fp4_weights(gx, quick_backend, kind):
     block, scale_type = (32, ml_dtypes.float8_e8m0fnu) if kind == "fp4" else (16, FP8)
     constants, stacks = {}, []
     for name, shape in SHAPES.items():
@@ -185,11 +180,11 @@ def test_fp4_weights(gx, backend, kind):
         stacks.append(np.float64(levels.view(FP4)) * factors)
     attributes = f'quant_type = "{kind.split()[0]}", weights_prepacked = {int("depth" in kind)}'
     text = quantised(attributes, ', "", "", "", "", g1, g2')
-    check(gx, backend, text, tokens(1, 9), expected=dense_experts(*stacks), **constants)
+    check(gx, quick_backend, text, tokens(1, 9), expected=dense_experts(*stacks), **constants)
 
 
 @pytest.mark.parametrize("block", [0, 48])
-def test_fp8_weights(gx, backend, block):
+def test_fp8_weights(gx, quick_backend, block):
     constants, stacks = {}, []
     for name, shape in SHAPES.items():
         tiles = [-(-size // block) for size in shape[1:]] if block else []
@@ -199,7 +194,7 @@ def test_fp8_weights(gx, backend, block):
         stacks.append(np.float64(values) * factors[:, : shape[1], : shape[2]])
     extras = "" if block else ', "", "", "", "", s1, s2'
     text = quantised(f'quant_type = "fp8", block_size = {block}', extras)
-    check(gx, backend, text, tokens(3), expected=dense_experts(*stacks), **constants)
+    check(gx, quick_backend, text, tokens(3), expected=dense_experts(*stacks), **constants)
 
 
 def test_a_matmul_by_blocks_of_fp4(gx, backend):
@@ -213,7 +208,7 @@ def test_a_matmul_by_blocks_of_fp4(gx, backend):
     )
 
 
-def test_a_matmul_by_blocks_of_fp8_rounds_its_activations(gx, backend):
+def test_a_matmul_by_blocks_of_fp8_rounds_its_activations(gx, quick_backend):
     values, scales, unit = normal(24, 40).astype(FP8), weights(24, 3), np.float32(2**-8)
     matrix = np.float64(values) * scales.repeat(16, 1)[:, :40]
 
@@ -221,7 +216,16 @@ def test_a_matmul_by_blocks_of_fp8_rounds_its_activations(gx, backend):
         return [np.float32(np.float64(np.clip(x / unit, -448, 448).astype(FP8)) * unit @ matrix.T)]
 
     text = "y = com.microsoft.MatMulBlockQuantizedFp8Weight<block_size = 16>(x, w, s, unit)"
-    check(gx, backend, text, [{"x": (2, 3, 40)}], expected=expected, w=values, s=scales, unit=unit)
+    check(
+        gx,
+        quick_backend,
+        text,
+        [{"x": (2, 3, 40)}],
+        expected=expected,
+        w=values,
+        s=scales,
+        unit=unit,
+    )
 
 
 @pytest.mark.parametrize(

@@ -39,14 +39,16 @@ def linear(heads, rule):
     ("heads", "rule"),
     [((2, 2, 4), "gated_delta"), ((4, 1, 2), "delta"), ((2, 2, 2), "gated"), ((1, 1, 1), "linear")],
 )
-def test_linear_attention_in_steps_and_in_chunks(gx, backend, heads, rule):
+def test_linear_attention_in_steps_and_in_chunks(gx, quick_backend, heads, rule):
     sizes = [(2, 1), (2, 5), (2, 64), (2, 150)] if rule == "gated_delta" else [(1, 1), (1, 70)]
-    check(gx, backend, linear(heads, rule), [linear_step(*size, heads, rule) for size in sizes])
+    check(
+        gx, quick_backend, linear(heads, rule), [linear_step(*size, heads, rule) for size in sizes]
+    )
 
 
-def test_each_channel_may_decay_at_its_own_rate(gx, backend):
+def test_each_channel_may_decay_at_its_own_rate(gx, quick_backend):
     feeds = [linear_step(1, tokens, (2, 2, 2), "gated_delta", WIDTH) for tokens in (1, 20)]
-    check(gx, backend, linear((2, 2, 2), "gated_delta"), feeds)
+    check(gx, quick_backend, linear((2, 2, 2), "gated_delta"), feeds)
 
 
 def test_a_steep_decay_costs_the_tokens_after_it_no_digits(gx, backend):
@@ -55,12 +57,12 @@ def test_a_steep_decay_costs_the_tokens_after_it_no_digits(gx, backend):
     check(gx, backend, linear((1, 1, 1), "gated_delta"), [feed])
 
 
-def test_a_state_wider_than_the_cpu_takes_at_once(gx, backend):
+def test_a_state_wider_than_the_cpu_takes_at_once(gx, quick_backend):
     feed = linear_step(1, 3, (1, 1, 1), "gated_delta") | {
         "v": (1, 3, 70),
         "state": (1, 1, WIDTH, 70),
     }
-    check(gx, backend, linear((1, 1, 1), "gated_delta"), [feed])
+    check(gx, quick_backend, linear((1, 1, 1), "gated_delta"), [feed])
 
 
 DELTA_NET = """y, next = com.microsoft.GatedDeltaNet
@@ -68,19 +70,19 @@ DELTA_NET = """y, next = com.microsoft.GatedDeltaNet
     ({}, "", decay, beta, state, a_log, dt_bias)"""
 
 
-def test_gated_delta_net(gx, backend):
+def test_gated_delta_net(gx, quick_backend):
     def step(*tokens):
         feed = {"q": (*tokens, 2, 8), "k": (*tokens, 2, 8), "v": (*tokens, 4, 6)}
         return feed | {"decay": (*tokens, 4), "beta": (*tokens, 4), "state": (2, 4, 6, 8)}
 
     text = DELTA_NET.format("softplus", "q, k, v")
-    check(gx, backend, text, [step(2, 1), step(2, 70)], a_log=(4,), dt_bias=(4,))
+    check(gx, quick_backend, text, [step(2, 1), step(2, 70)], a_log=(4,), dt_bias=(4,))
 
 
-def test_gated_delta_net_packed_with_a_decay_for_each_channel(gx, backend):
+def test_gated_delta_net_packed_with_a_decay_for_each_channel(gx, quick_backend):
     feed = {"q": (10, 56), "decay": (10, 4, 8), "beta": (10, 4), "state": (2, 4, 6, 8)}
     text = DELTA_NET.format("kda", 'q, "", ""')
-    check(gx, backend, text, [feed], a_log=(4,), dt_bias=(4, 8))
+    check(gx, quick_backend, text, [feed], a_log=(4,), dt_bias=(4, 8))
 
 
 @pytest.mark.parametrize(

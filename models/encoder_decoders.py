@@ -21,8 +21,8 @@ main_export(sys.argv[1], sys.argv[2], task=sys.argv[3], do_validation=False)
 """
 
 
-def _install_optimum(root: Path) -> Path:
-    folder = root / "optimum"
+def _install_optimum() -> Path:
+    folder = Path(__file__).resolve().parents[1] / ".deps" / "optimum"
     if not folder.exists():
         requirements = Path(__file__).with_name("requirements-optimum.txt")
         with layout.replacing(folder) as draft:
@@ -31,10 +31,10 @@ def _install_optimum(root: Path) -> Path:
     return folder
 
 
-def _export_with_optimum(source: str, task: str, folder: Path, root: Path) -> None:
-    environment = os.environ | {"PYTHONPATH": str(_install_optimum(root))}
+def _export_with_optimum(source: str, task: str, folder: Path) -> None:
+    environment = os.environ | {"PYTHONPATH": str(_install_optimum())}
     command = [sys.executable, "-c", OPTIMUM, source, str(folder), f"{task}-with-past"]
-    subprocess.run(command, check=True, env=environment, stdout=sys.stderr)
+    subprocess.run(command, check=True, env=environment, stdout=subprocess.DEVNULL)
     for half in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
         (folder / half).unlink()
 
@@ -45,7 +45,7 @@ def _export_with_builder(folder: Path) -> None:
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
     options = ["-p", "fp32", "-e", "cpu", "-c", HF_HUB_CACHE, "--extra_options", "hf_token=false"]
     command = [*builder, "-m", WHISPER, "-o", str(folder), *options]
-    subprocess.run(command, check=True, stdout=sys.stderr)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def _save_random_t5(folder: str) -> None:
@@ -71,13 +71,13 @@ def make(name: str, root: Path = decoders.CACHE) -> Path:
         if name == "whisper-tiny-builder":
             _export_with_builder(draft)
         elif name == "whisper-tiny-optimum":
-            _export_with_optimum(WHISPER, "automatic-speech-recognition", draft, root)
+            _export_with_optimum(WHISPER, "automatic-speech-recognition", draft)
         elif name == "flan-t5-small-optimum":
-            _export_with_optimum("google/flan-t5-small", "text2text-generation", draft, root)
+            _export_with_optimum("google/flan-t5-small", "text2text-generation", draft)
         else:
             with tempfile.TemporaryDirectory() as source:
                 _save_random_t5(source)
-                _export_with_optimum(source, "text2text-generation", draft, root)
+                _export_with_optimum(source, "text2text-generation", draft)
     return folder
 
 

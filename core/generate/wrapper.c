@@ -258,9 +258,13 @@ static gx_status supply_inputs(const wrapper *work) {
             continue;
         const char *source = source_for(work, port);
         has_tokens |= strcmp(port->name, work->config->tokens_name) == 0;
+        bool lacks_encoder = strstr(port->name, "encoder") && !work->out->has_encoder;
         if (!source && !value->constant)
-            return gx_fail(work->error, GX_UNSUPPORTED, "a decoder cannot supply its input '%s'",
-                           port->name);
+            return gx_fail(work->error, GX_UNSUPPORTED, "a decoder cannot supply its input '%s'%s",
+                           port->name,
+                           lacks_encoder ? "; that takes a merged decoder, with encoder_model.onnx "
+                                           "beside it"
+                                         : "");
         value->is_input = false;
         if (!source)
             continue;

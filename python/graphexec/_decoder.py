@@ -43,15 +43,16 @@ def _count(name: str, value: int | None) -> int | None:
 
 
 def _dense_bias(given: ArrayLike | None, count: int) -> bytes | None:
-    """A tokenizer may know fewer tokens than the model has logits. A mask bans the others."""
+    """A tokenizer's size may differ from the model's `count`. A mask bans what it leaves out."""
     if given is None:
         return None
     array = np.asarray(given)
     is_mask = array.dtype == bool
-    if array.ndim != 1 or array.size > count or not (is_mask or array.dtype.kind == "f"):
+    if array.ndim != 1 or not (is_mask or array.dtype.kind == "f"):
         raise InvalidArgument(
-            f"a bias must be at most {count} floats or booleans, not {array.dtype} of {array.shape}"
+            f"a bias must be a list of floats or booleans, not {array.dtype} of {array.shape}"
         )
+    array = array[:count]
     bias = np.full(count, -np.inf if is_mask else 0, np.float32)
     if is_mask:
         bias[: array.size][array] = 0

@@ -2,6 +2,7 @@
 #include "backends/backend.h"
 #include "tests/c/support/test.h"
 
+#include <math.h>
 #include <string.h>
 
 static const char folder[] = GX_SOURCE_DIR "/tests/decoders/qwen3-int4-cpu";
@@ -37,6 +38,13 @@ static gx_status open_and_note(const gx_device_options *options, gx_device **out
     return GX_OK;
 }
 
+static void watch_webgpu(void **state) {
+    static gx_backend watched;
+    watched = gx_webgpu_backend;
+    watched.open = open_and_note;
+    ((gx_test *)*state)->tools.backend = &watched;
+}
+
 static gx_statistics statistics_of(const listener *ear) {
     return gx_executor_statistics(gx_decoder_executor(ear->decoder));
 }
@@ -56,6 +64,7 @@ static bool hear(void *context, const gx_token *token) {
 }
 
 static bool uses_pages;
+static const char *other_folder;
 
 static gx_status try_open(listener *ear, gx_decoder_options options) {
     gx_load_options load = {.size = sizeof load, .allocator = &ear->test->allocator};
@@ -64,8 +73,8 @@ static gx_status try_open(listener *ear, gx_decoder_options options) {
     options.kv_cache = uses_pages ? "paged" : NULL;
     options.kv_page = uses_pages ? 7 : 0;
     options.run = &ear->test->options;
-    return gx_decoder_open_for_tools(folder, &options, &ear->test->tools, &ear->decoder,
-                                     &ear->test->error);
+    return gx_decoder_open_for_tools(other_folder ? other_folder : folder, &options,
+                                     &ear->test->tools, &ear->decoder, &ear->test->error);
 }
 
 static void append(const listener *ear, size_t sequence, const int64_t *tokens, size_t count) {
@@ -167,9 +176,7 @@ static void a_warm_step_is_one_replay_and_one_token_read(void **state) {
 }
 
 static void a_device_lost_while_decoding_is_reported_and_replaced(void **state) {
-    gx_backend watched = gx_webgpu_backend;
-    watched.open = open_and_note;
-    ((gx_test *)*state)->tools.backend = &watched;
+    watch_webgpu(state);
     listener ear = open_decoder(state, (gx_decoder_options){0});
     ear.lose_at = 5;
     assert_fails(ear.test, generate(&ear, ANSWER), GX_DEVICE_LOST, "lost");
@@ -357,6 +364,108 @@ static void wrong_calls_are_refused(void **state) {
     gx_decoder_close(ear.decoder);
 }
 
+static bool allow_only_its_turn(void *context, size_t sequence, float *bias, size_t count) {
+    listener *ear = context;
+    assert_int_equal(sequence, 0);
+    assert_int_equal(count, VOCABULARY);
+    assert_true(bias[0] == 0 && bias[3] == -2);
+    for (size_t id = 0; id < count; id++)
+        bias[id] = id == 100 + ear->heard ? 0 : -INFINITY;
+    return ear->heard < 3;
+}
+
+static void a_callback_sees_the_biases_and_may_stop(void **state) {
+    listener ear = open_decoder(state, (gx_decoder_options){0});
+    gx_generation generation = {sizeof generation, ANSWER, .on_token = hear, .context = &ear};
+    generation.biases = &(gx_token_bias){3, -2};
+    generation.bias_count = 1;
+    generation.on_bias = allow_only_its_turn;
+    assert_ok(ear.test, gx_decoder_generate(ear.decoder, &generation, &ear.test->error));
+    size_t count = 0;
+    const int64_t *tokens = gx_decoder_tokens(ear.decoder, 0, &count);
+    assert_int_equal(count, PROMPT + 3);
+    assert_memory_equal(tokens + PROMPT, ((int64_t[]){100, 101, 102}), 3 * sizeof *tokens);
+    assert_ok(ear.test, gx_decoder_rewind(ear.decoder, 0, PROMPT, NULL));
+    assert_ok(ear.test, generate(&ear, ANSWER));
+    expect_answer(&ear, 0, ANSWER);
+    gx_decoder_close(ear.decoder);
+}
+
+/* ---- Models that carry more than a cache ---- */
+
+enum {
+    CARRIED_PROMPT = 4,
+    CARRIED_LENGTH = CARRIED_PROMPT + 14
+};
+
+static listener open_carrier(void **state, const char *path) {
+    static const int64_t ids[CARRIED_PROMPT] = {0, 5, 77, 9};
+    const gx_tensor source = {GX_I64, .rank = 1, &(int64_t){CARRIED_PROMPT}, (void *)ids};
+    listener ear = {*state};
+    other_folder = path;
+    gx_status status = try_open(&ear, (gx_decoder_options){0});
+    other_folder = NULL;
+    if (status == GX_UNAVAILABLE)
+        gx_test_lacks(ear.test->options.backends, ear.test->error.message);
+    assert_ok(ear.test, status);
+    if (gx_decoder_source(ear.decoder))
+        assert_ok(ear.test, gx_decoder_set_source(ear.decoder, 0, &source, &ear.test->error));
+    append(&ear, 0, ids, CARRIED_PROMPT);
+    return ear;
+}
+
+static gx_status complete(listener *ear) {
+    size_t count = 0;
+    gx_decoder_tokens(ear->decoder, 0, &count);
+    gx_generation generation = {sizeof generation, CARRIED_LENGTH - count, .ignores_end = true,
+                                .on_token = hear, .context = ear};
+    return gx_decoder_generate(ear->decoder, &generation, &ear->test->error);
+}
+
+/* `upset` runs on a second decoder, which must then complete the same tokens. */
+static void upset_carriers(void **state, void (*prepare)(void **), void (*upset)(listener *)) {
+    static const char *const paths[] = {GX_SOURCE_DIR "/tests/decoders/qwen35-int4-cuda",
+                                        GX_SOURCE_DIR "/tests/decoders/t5-tiny-random"};
+    for (size_t index = 0; index < GX_COUNT(paths); index++) {
+        ((gx_test *)*state)->tools.backend = NULL;
+        listener calm = open_carrier(state, paths[index]);
+        assert_ok(calm.test, complete(&calm));
+        prepare(state);
+        listener ear = open_carrier(state, paths[index]);
+        upset(&ear);
+        assert_in_range(ear.heard, 1, CARRIED_LENGTH - CARRIED_PROMPT - 1);
+        assert_ok(ear.test, complete(&ear));
+        assert_memory_equal(gx_decoder_tokens(ear.decoder, 0, NULL),
+                            gx_decoder_tokens(calm.decoder, 0, NULL),
+                            CARRIED_LENGTH * sizeof(int64_t));
+        gx_decoder_close(ear.decoder);
+        gx_decoder_close(calm.decoder);
+    }
+}
+
+static void fault_once(void **state) {
+    let_run_ahead(state, 3, 3);
+}
+
+static void stop_with_a_step_in_flight(listener *ear) {
+    ear->stop_at = 11;
+    assert_ok(ear->test, complete(ear));
+    assert_true(ahead.events > 0 && ahead.replays >= ahead.last_faulty);
+}
+
+static void states_and_encoders_survive_running_ahead_and_its_faults(void **state) {
+    upset_carriers(state, fault_once, stop_with_a_step_in_flight);
+}
+
+static void lose_the_device(listener *ear) {
+    ear->lose_at = 5;
+    assert_fails(ear->test, complete(ear), GX_DEVICE_LOST, "lost");
+}
+
+static void states_and_encoders_survive_a_lost_device(void **state) {
+    upset_carriers(state, watch_webgpu, lose_the_device);
+}
+
 int main(void) {
     const struct CMUnitTest everywhere[] = {
         cmocka_unit_test(a_bad_token_gives_an_error_and_no_token_and_can_be_rewound),
@@ -368,10 +477,13 @@ int main(void) {
     };
     const struct CMUnitTest on_webgpu[] = {
         cmocka_unit_test(a_device_lost_while_decoding_is_reported_and_replaced),
+        cmocka_unit_test(states_and_encoders_survive_a_lost_device),
     };
     const struct CMUnitTest on_the_cpu[] = {
         cmocka_unit_test(running_ahead_changes_no_token),
         cmocka_unit_test(pages_run_ahead_too),
+        cmocka_unit_test(states_and_encoders_survive_running_ahead_and_its_faults),
+        cmocka_unit_test(a_callback_sees_the_biases_and_may_stop),
         cmocka_unit_test(running_ahead_stops_at_the_switch_of_long_rope),
         cmocka_unit_test(penalties_survive_running_ahead_and_its_faults),
         cmocka_unit_test(a_fault_while_running_ahead_delivers_no_token_after_it),

@@ -261,6 +261,9 @@ static gx_status decode(session *run) {
     static const int64_t prompt[PROMPT] = {1, 5, 17, 30, 9, 2};
     gx_error *error = &run->test->error;
     CALL(run, open_decoder(run));
+    const gx_tensor source = {GX_I64, .rank = 1, &(int64_t){PROMPT}, (void *)prompt};
+    if (gx_decoder_source(run->decoder))
+        CALL(run, gx_decoder_set_source(run->decoder, 0, &source, error));
     CALL(run, gx_decoder_append(run->decoder, 0, prompt, PROMPT, error));
     CALL(run, gx_decoder_fork(run->decoder, 0, 1, error));
     CALL(run, generate_up_to(run, PROMPT + 4, false));
@@ -300,6 +303,10 @@ static void a_tiered_cache_may_run_out_anywhere(void **state) {
     exhaust_decoder(*state, windowed, "tiered");
 }
 
+static void an_encoder_decoder_may_run_out_anywhere(void **state) {
+    exhaust_decoder(*state, GX_SOURCE_DIR "/tests/decoders/t5-tiny-random", NULL);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_encoder_may_run_out_anywhere),
@@ -308,7 +315,9 @@ int main(void) {
         cmocka_unit_test(a_tiered_cache_may_run_out_anywhere),
     };
     const struct CMUnitTest pages[] = {cmocka_unit_test(a_paged_cache_may_run_out_anywhere)};
-    int failed = gx_test_each_backend(tests, GX_COUNT(tests));
+    const struct CMUnitTest sources[] = {cmocka_unit_test(an_encoder_decoder_may_run_out_anywhere)};
+    int failed = gx_test_each_backend(tests, GX_COUNT(tests)) +
+                 gx_test_on("cpu", sources, GX_COUNT(sources));
     if (gx_test_is_long()) /* tiers have pages too */
         return failed + gx_test_each_backend(pages, GX_COUNT(pages));
     return failed + gx_test_on("cpu", pages, GX_COUNT(pages));

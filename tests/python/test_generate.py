@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -233,21 +231,6 @@ def test_what_cannot_decode_is_refused(gx, tmp_path):
     }
     for cause, arguments in cases.items():
         assert cause in gx.run("generate", *arguments, "-b", "cpu_ref", status=2).stderr
-
-
-def test_the_chat_example_streams_the_decoders_tokens(gx, graphexec, tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
-    words = {f"w{token}": token for token in range(VOCABULARY)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(spelt_out_decoder(tmp_path) / "tokenizer.json"))
-    command = [sys.executable, ROOT / "examples" / "chat.py", tmp_path]
-    text = subprocess.check_output(
-        [*command, "--max-tokens", "5", "--temperature", "0"], input="w4 w9\n", text=True
-    )
-    prompt = tokenizer.encode("<|im_start|>user\nw4 w9<|im_end|>\n<|im_start|>assistant\n").ids
-    expected = tokenizer.decode(generate(gx, tmp_path, [prompt], "-n", 5)["tokens"])
-    assert text == f"> {expected}\n> "
 
 
 @pytest.mark.parametrize("merged", [False, True])

@@ -92,7 +92,7 @@ def test_bad_steering_is_refused_and_adds_no_token(graphexec, gx, folder):
         "no token id to bias": {"bias": {VOCABULARY: 1}},
         "must be finite": {"bias": {3: np.inf}},
         "the bias nan": {"bias": lambda _: [np.nan]},
-        "no token to choose": {"bias": lambda _: np.zeros(VOCABULARY, bool)},
+        "no token to choose": {"bias": lambda _: np.arange(VOCABULARY + 1) == VOCABULARY},
         "leave sequence 0": {"bias": lambda _: [False, True], "suppress_tokens": [1], "top_p": 0.5},
         "floats or booleans": {"bias": lambda _: [1, 2]},
         "dict by token id": {"bias": [1.0]},

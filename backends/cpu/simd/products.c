@@ -6,6 +6,9 @@
 /* Sums wait for their chain until there are about this many rows of them. */
 #define WAITING_ROWS 24
 
+/* Narrow panels take taller tiles, or starting and ending them would take much of the time. */
+#define TALLEST_TILE 12
+
 typedef enum arithmetic {
     FLOATS,
     INTEGERS
@@ -28,7 +31,7 @@ typedef struct progress {
     int64_t finished;
 } progress;
 
-typedef vector tile_sums[GX_CPU_TILE_ROWS][PANEL_VECTORS];
+typedef vector tile_sums[TALLEST_TILE][PANEL_VECTORS];
 
 GX_INLINE void add_rows(arithmetic kind, int64_t rows, int64_t vectors, tile_sums sums,
                         gx_cpu_grid addend, int64_t first) {
@@ -43,10 +46,6 @@ GX_INLINE void add_rows(arithmetic kind, int64_t rows, int64_t vectors, tile_sum
                 sums[row][part] = (vector)((words)sums[row][part] + (words)next[part]);
         }
     }
-}
-
-static bool finishes_in_registers(const gx_cpu_panel *panel) {
-    return panel->finish && panel->finish->is_simple && panel->columns % WIDTH == 0;
 }
 
 GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_sums sums,
@@ -68,6 +67,7 @@ GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_s
             if (finish->addends[i].data)
                 add_rows(kind, rows, vectors, sums, finish->addends[i], first);
     }
+    int64_t kept = finish ? panel->columns % WIDTH : 0;
     vector least = splat(finish && finish->is_rectified ? 0 : -INFINITY);
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
@@ -75,7 +75,10 @@ GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_s
         for (int64_t part = 0; part < vectors; part++) {
             if (kind == FLOATS)
                 sums[row][part] = greater(least, sums[row][part]);
-            row_of(out, first + row)[part] = sums[row][part];
+            if (part + 1 < vectors || kept == 0)
+                row_of(out, first + row)[part] = sums[row][part];
+            else
+                store_first((float *)(row_of(out, first + row) + part), sums[row][part], kept);
         }
     }
 }
@@ -93,8 +96,8 @@ static void fetch_finish(const gx_cpu_finish *finish, int64_t first, int64_t end
     }
 }
 
-GX_INLINE void fetch_left(const gx_cpu_panel *panel, int64_t segment, int64_t first) {
-    for (int64_t row = first; row < gx_min(panel->rows, first + GX_CPU_TILE_ROWS); row++)
+GX_INLINE void fetch_left(const gx_cpu_panel *panel, int64_t segment, int64_t first, int64_t end) {
+    for (int64_t row = first; row < gx_min(panel->rows, end); row++)
         for (int64_t step = 0; step < panel->depth; step += GX_CPU_VECTOR)
             __builtin_prefetch((const float *)panel->left[segment * panel->rows + row] + step);
 }
@@ -108,12 +111,12 @@ GX_INLINE void multiply_tile(arithmetic kind, int64_t rows, int64_t vectors,
     const uintptr_t ahead_step = at->ahead_step;
     uintptr_t ahead = at->ahead;
     for (int64_t segment = 0; segment < panel->segments; segment++) {
-        const float *left[GX_CPU_TILE_ROWS];
+        const float *left[TALLEST_TILE];
         UNROLLED
         for (int64_t row = 0; row < rows; row++)
             left[row] = panel->left[segment * panel->rows + at->row + row];
         if (panel->fetches_left)
-            fetch_left(panel, segment, at->row + 2 * (int64_t)GX_CPU_TILE_ROWS);
+            fetch_left(panel, segment, at->row + TALLEST_TILE, at->row + TALLEST_TILE + rows);
         for (int64_t step = 0; step < depth; step++, right += right_pitch, ahead += ahead_step) {
             __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
             UNROLLED
@@ -135,19 +138,23 @@ GX_INLINE void multiply_rows(arithmetic kind, int64_t vectors, const gx_cpu_pane
     enum {
         CACHE_LINE = 64
     };
-    int64_t tiles = gx_ceil_div(panel->rows, GX_CPU_TILE_ROWS);
+    const int64_t tall = gx_min(TALLEST_TILE, GX_CPU_TILE_ROWS * PANEL_VECTORS / vectors);
+    int64_t tall_tiles = tall > GX_CPU_TILE_ROWS ? panel->rows / tall : 0;
+    tall_tiles -= tall_tiles > 0 && panel->rows % tall > 0 && panel->rows % tall < 3;
+    int64_t tiles = tall_tiles + gx_ceil_div(panel->rows - tall_tiles * tall, GX_CPU_TILE_ROWS);
     int64_t steps = gx_max(1, tiles * panel->segments * panel->depth);
     progress at = {0, (uintptr_t)(panel->ahead ? panel->ahead : panel->right),
                    (uintptr_t)gx_min(CACHE_LINE, gx_ceil_div(panel->ahead_bytes, steps))};
-    _Alignas(sizeof(vector)) vector unfinished[WAITING_ROWS + GX_CPU_TILE_ROWS][PANEL_VECTORS];
-    if (panel->finish && !finishes_in_registers(panel))
+    _Alignas(sizeof(vector)) vector unfinished[WAITING_ROWS + TALLEST_TILE][PANEL_VECTORS];
+    if (panel->finish && !panel->finish->is_simple)
         at.unfinished = unfinished[0];
     for (; tiles > 0; tiles--) {
         int64_t left_over = panel->rows - at.row;
         if (kind == FLOATS && panel->finish)
-            fetch_finish(panel->finish, at.row, at.row + gx_min(left_over, GX_CPU_TILE_ROWS),
-                         vectors * WIDTH);
-        if (left_over > (GX_CPU_TILE_ROWS - 2) * tiles + 1 && left_over >= GX_CPU_TILE_ROWS)
+            fetch_finish(panel->finish, at.row, at.row + gx_min(left_over, tall), vectors * WIDTH);
+        if (tall > GX_CPU_TILE_ROWS && tall_tiles-- > 0)
+            multiply_tile(kind, tall, vectors, panel, &at);
+        else if (left_over > (GX_CPU_TILE_ROWS - 2) * tiles + 1 && left_over >= GX_CPU_TILE_ROWS)
             multiply_tile(kind, GX_CPU_TILE_ROWS, vectors, panel, &at);
         else if (left_over > 4 * tiles)
             multiply_tile(kind, 5, vectors, panel, &at);

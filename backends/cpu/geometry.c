@@ -80,7 +80,7 @@ static bool add_bounds(const analysis *look, const gx_expr *mask) {
     if (mask->op != GX_EXPR_NOT_NEGATIVE || gx_dim_uses(algebra, mask->dim, look->channel.index))
         return false;
     const gx_dim *rest = mask->dim;
-    bound found = {0};
+    bound found = {.side = GX_CPU_SIDES - 1}; /* one on taps alone leaves out whole lines */
     for (size_t side = 0; side < GX_CPU_SIDES; side++) {
         int64_t factor = 0;
         if (!take_constant(algebra, &rest, look->places[side], &factor) ||

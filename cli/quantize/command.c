@@ -116,7 +116,8 @@ static void report_matrix(cli_context *context, const cli_matrix *matrix) {
     if (!context->options.is_json)
         printf("%7.2f%% %9.2e %12zu %12zu  %s %s\n", 100 * matrix->error, matrix->largest_error,
                gx_tensor_bytes(values), cli_matrix_packed_bytes(matrix),
-               cli_plain(context->arena, matrix->name), gx_shape_format(2, values->shape).text);
+               cli_plain(context->arena, matrix->name),
+               gx_shape_format(values->rank, values->shape).text);
 }
 
 static void report_kept(cli_context *context, const cli_use *use) {
@@ -130,6 +131,14 @@ static void report_kept(cli_context *context, const cli_use *use) {
     if (!context->options.is_json)
         printf("kept for a %s: %s, because %s\n", use->node->op_type,
                cli_plain(context->arena, name), reason_of(use));
+}
+
+static bool has_filters(const cli_quantizing *work) {
+    for (size_t i = 0; i < work->weights.count; i++)
+        if (work->weights.items[i]->matrix.is_filter &&
+            !work->weights.items[i]->matrix.kept_because)
+            return true;
+    return false;
 }
 
 static void report(const command *run, size_t encoded) {
@@ -157,6 +166,9 @@ static void report(const command *run, size_t encoded) {
         if (reason_of(work->uses.items[i]))
             report_kept(context, work->uses.items[i]);
     cli_json_close(json, ']');
+    if (!context->options.is_json && has_filters(work))
+        puts("convolutions' weights are int8, which makes the file smaller but no faster; for "
+             "speed, calibrate the original with onnxruntime.quantization.quantize_static");
     if (!context->options.is_json)
         printf("wrote %s with %s in %s: %.2f MB, from %.2f MB (%.0f%%)\n",
                cli_plain(context->arena, files->output),
@@ -168,8 +180,8 @@ static void report(const command *run, size_t encoded) {
 static gx_status refuse_empty(const cli_quantizing *work, gx_error *error) {
     if (work->uses.count == 0)
         return gx_fail(error, GX_UNSUPPORTED,
-                       "there is nothing to quantise: no MatMul, Gemm or Gather reads a constant "
-                       "matrix of floats");
+                       "there is nothing to quantise: no MatMul, Gemm, Gather or convolution reads "
+                       "constant floats");
     const cli_use *use = work->uses.items[work->uses.count - 1];
     return gx_fail(error, GX_UNSUPPORTED,
                    "there is nothing to quantise: '%.300s', for one, is kept because %s",

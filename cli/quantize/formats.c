@@ -11,7 +11,8 @@
 enum {
     BAND_ROWS = 32,
     SMALLEST_BLOCK = 32,
-    LARGEST_BLOCK = 256, /* that ONNX Runtime takes */
+    LARGEST_BLOCK = 256,        /* that ONNX Runtime takes */
+    FEWEST_FILTER_VALUES = 256, /* with fewer, the nodes that decode them take what is saved */
     HALF_PATTERNS = 1 << 16
 };
 
@@ -206,8 +207,8 @@ static const float *list_halves(gx_dtype type) {
     return list;
 }
 
-gx_status cli_matrix_encode(gx_arena *arena, const cli_format *format, size_t threads,
-                            cli_matrix *matrix, gx_error *error) {
+static gx_status encode_rows(gx_arena *arena, const cli_format *format, size_t threads,
+                             cli_matrix *matrix, gx_error *error) {
     GX_TRY(make_tables(arena, format, matrix, error));
     if (cli_matrix_packed_bytes(matrix) >= gx_tensor_bytes(&matrix->values)) {
         matrix->kept_because = "its rows are so short that whole blocks would be no smaller";
@@ -234,4 +235,32 @@ gx_status cli_matrix_encode(gx_arena *arena, const cli_format *format, size_t th
         matrix->kept_because = "it holds a NaN, an infinity or a number too large for the format";
     matrix->error = total.squares > 0 ? sqrt(total.squared_errors / total.squares) : 0;
     return GX_OK;
+}
+
+/* Blocks would run across taps and channels, and 4 bits cost a convolution too much. */
+static gx_status encode_filter(gx_arena *arena, size_t threads, cli_matrix *matrix,
+                               gx_error *error) {
+    const gx_tensor *values = &matrix->values;
+    if (gx_tensor_count(values) < FEWEST_FILTER_VALUES) {
+        matrix->kept_because = "it is too small to gain";
+        return GX_OK;
+    }
+    GX_TRY(encode_rows(arena, &(cli_format){"int8", CLI_FORMAT_INTEGER, matrix->depth, 8}, threads,
+                       matrix, error));
+    for (int64_t i = 0, count = gx_tensor_count(values); i < count; i++)
+        ((uint8_t *)matrix->codes.data)[i] ^= 1U << 7;
+    int64_t *column = GX_NEW_ARRAY(arena, int64_t, values->rank);
+    for (size_t axis = 0; axis < values->rank; axis++)
+        column[axis] = axis == 0 ? matrix->rows : 1;
+    matrix->codes.type = GX_I8;
+    matrix->codes.rank = matrix->scales.rank = values->rank;
+    matrix->codes.shape = values->shape;
+    matrix->scales.shape = column;
+    return GX_OK;
+}
+
+gx_status cli_matrix_encode(gx_arena *arena, const cli_format *format, size_t threads,
+                            cli_matrix *matrix, gx_error *error) {
+    return matrix->is_filter ? encode_filter(arena, threads, matrix, error)
+                             : encode_rows(arena, format, threads, matrix, error);
 }

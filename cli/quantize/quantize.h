@@ -27,6 +27,7 @@ typedef struct cli_matrix {
     const char *name;
     gx_tensor values;
     bool is_transposed; /* `values` is [depth, rows] */
+    bool is_filter; /* of a convolution: int8 codes in its own shape, and a scale for each row */
     int64_t rows;
     int64_t depth;
     const char *kept_because; /* NULL for one that is quantised */
@@ -64,6 +65,7 @@ typedef struct cli_value {
     const GxOnnx__Tensor *constant;
     struct cli_value *viewed;
     bool transposes;
+    bool is_copy;                  /* of `viewed`, whatever its rank */
     struct cli_weight *weights[2]; /* of a constant: as it lies, and transposed */
 } cli_value;
 
@@ -76,7 +78,7 @@ typedef struct cli_weight {
     const char *rows_name; /* of codes for look-ups alone */
 } cli_weight;
 
-/* A MatMul, Gemm or Gather that reads a weight through `operand`. */
+/* A MatMul, Gemm, Gather or convolution that reads a weight through `operand`. */
 typedef struct cli_use {
     GxOnnx__Node *node;
     cli_value *operand;

@@ -69,7 +69,8 @@ static void add_tables(rewriting *edit, cli_weight *weight, bool is_lookup) {
         weight->rows_name = add_constant(edit, weight, format->name, &rows);
     }
     if (weight->is_multiplied && !weight->codes_name)
-        weight->codes_name = add_constant(edit, weight, format->name, &matrix->codes);
+        weight->codes_name =
+            add_constant(edit, weight, matrix->is_filter ? "int8" : format->name, &matrix->codes);
     if (matrix->scales.type != GX_NONE && !weight->scales_name)
         weight->scales_name = add_constant(edit, weight, "scales", &matrix->scales);
 }
@@ -79,11 +80,11 @@ static void add_tables(rewriting *edit, cli_weight *weight, bool is_lookup) {
 /* `names` ends at its first NULL, or after three. */
 static void set_inputs(gx_arena *arena, GxOnnx__Node *node, const char *const names[3]) {
     node->inputs = gx_arena_copy(arena, (const void *)names, 3, sizeof *names);
-    node->n_inputs = names[2] ? 3 : 2;
+    node->n_inputs = names[2] ? 3 : names[1] ? 2 : 1;
 }
 
-static void add_standard_node(rewriting *edit, const char *op_type, const char *first,
-                              const char *second, char *output) {
+static GxOnnx__Node *add_standard_node(rewriting *edit, const char *op_type, const char *first,
+                                       const char *second, char *output) {
     GxOnnx__Node *node = GX_NEW(edit->arena, GxOnnx__Node);
     gx_onnx__node__init(node);
     node->op_type = (char *)op_type;
@@ -92,6 +93,7 @@ static void add_standard_node(rewriting *edit, const char *op_type, const char *
     node->outputs = gx_arena_copy(edit->arena, (const void *)&output, 1, sizeof output);
     node->n_outputs = 1;
     GX_PUSH(edit->arena, edit->nodes, node);
+    return node;
 }
 
 static void import_domain(rewriting *edit, const char *domain) {
@@ -117,11 +119,8 @@ typedef struct setting {
     int64_t value;
 } setting;
 
-static void become(rewriting *edit, GxOnnx__Node *node, const char *domain, const char *op_type,
-                   const setting *settings, size_t count) {
-    import_domain(edit, domain);
-    node->domain = (char *)domain;
-    node->op_type = (char *)op_type;
+static void set_attributes(rewriting *edit, GxOnnx__Node *node, const setting *settings,
+                           size_t count) {
     node->attributes = GX_NEW_ARRAY(edit->arena, GxOnnx__Attribute *, count);
     node->n_attributes = count;
     for (size_t i = 0; i < count; i++) {
@@ -132,6 +131,14 @@ static void become(rewriting *edit, GxOnnx__Node *node, const char *domain, cons
         attribute->kind = GX_ONNX_INTEGER;
         attribute->integer = settings[i].value;
     }
+}
+
+static void become(rewriting *edit, GxOnnx__Node *node, const char *domain, const char *op_type,
+                   const setting *settings, size_t count) {
+    import_domain(edit, domain);
+    node->domain = (char *)domain;
+    node->op_type = (char *)op_type;
+    set_attributes(edit, node, settings, count);
     GX_PUSH(edit->arena, edit->nodes, node);
 }
 
@@ -179,6 +186,16 @@ static void rewrite_product(rewriting *edit, GxOnnx__Node *node, const cli_weigh
     }
 }
 
+/* Unlike DequantizeLinear, Cast and Mul suit every opset and type, and runtimes fold them. */
+static void rewrite_convolution(rewriting *edit, GxOnnx__Node *node, const cli_weight *weight) {
+    char *levels = new_name(edit, weight->matrix.name, "levels");
+    GxOnnx__Node *cast = add_standard_node(edit, "Cast", weight->codes_name, NULL, levels);
+    set_attributes(edit, cast, &(setting){"to", weight->matrix.values.type}, 1);
+    node->inputs[1] = new_name(edit, weight->matrix.name, "decoded");
+    add_standard_node(edit, "Mul", levels, weight->scales_name, node->inputs[1]);
+    GX_PUSH(edit->arena, edit->nodes, node);
+}
+
 /* ---- Graphs ---- */
 
 static void release(cli_value *value) {
@@ -197,7 +214,9 @@ static void rewrite_nodes(rewriting *edit, const cli_scope *scope) {
     for (size_t i = 0; i < graph->n_nodes; i++) {
         GxOnnx__Node *node = graph->nodes[i];
         const cli_use *use = gx_table_get_by_address(&edit->uses, node);
-        if (use)
+        if (use && use->weight->matrix.is_filter)
+            rewrite_convolution(edit, node, use->weight);
+        else if (use)
             (use->is_lookup ? rewrite_lookup : rewrite_product)(edit, node, use->weight);
         else if (node->n_outputs != 1 || !is_dropped(scope, node->outputs[0]))
             GX_PUSH(edit->arena, edit->nodes, node);

@@ -1,4 +1,4 @@
-/* Finds the constant matrices that nodes multiply by or look rows up in, in all graphs. */
+/* Finds the constants that nodes multiply by, convolve with or look rows up in, in all graphs. */
 #include "cli/quantize/quantize.h"
 
 #include <string.h>
@@ -84,6 +84,7 @@ static void declare_outputs(cli_quantizing *work, cli_scope *scope, const GxOnnx
             value->constant = contents->tensor;
         if (is_op(node, "Identity") || is_op(node, "Transpose"))
             value->viewed = source;
+        value->is_copy = is_op(node, "Identity");
         value->transposes = is_op(node, "Transpose") &&
                             !(order && order->n_integers > 0 && order->integers[0] == 0);
     }
@@ -104,9 +105,13 @@ static void declare_inputs(cli_quantizing *work, cli_scope *scope) {
 
 /* ---- Uses ---- */
 
-static bool is_float_matrix(const GxOnnx__Tensor *tensor) {
+static bool holds_floats(const GxOnnx__Tensor *tensor) {
     gx_dtype type = tensor ? (gx_dtype)tensor->element_type : GX_NONE;
-    if ((type != GX_F32 && type != GX_F16 && type != GX_BF16) || tensor->n_dims != 2)
+    return type == GX_F32 || type == GX_F16 || type == GX_BF16;
+}
+
+static bool is_float_matrix(const GxOnnx__Tensor *tensor) {
+    if (!holds_floats(tensor) || tensor->n_dims != 2)
         return false;
     return tensor->dims[0] > 0 && tensor->dims[0] <= INT32_MAX && tensor->dims[1] > 0 &&
            tensor->dims[1] <= INT32_MAX;
@@ -130,6 +135,30 @@ static cli_weight *weight_behind(gx_arena *arena, cli_value *operand, bool is_tr
     return *weight;
 }
 
+/* NULL if `operand` is no constant of a convolution's rank. */
+static cli_weight *filter_behind(gx_arena *arena, cli_value *operand) {
+    while (operand && operand->is_copy)
+        operand = operand->viewed;
+    const GxOnnx__Tensor *tensor = operand ? operand->constant : NULL;
+    if (!holds_floats(tensor) || tensor->n_dims < 3)
+        return NULL;
+    int64_t count = 1;
+    for (size_t axis = 0; axis < tensor->n_dims; axis++) {
+        if (tensor->dims[axis] <= 0 || tensor->dims[axis] > INT32_MAX / count)
+            return NULL;
+        count *= tensor->dims[axis];
+    }
+    if (!operand->weights[0]) {
+        operand->weights[0] = GX_NEW(arena, cli_weight);
+        operand->weights[0]->constant = operand;
+        operand->weights[0]->matrix = (cli_matrix){.name = operand->name,
+                                                   .is_filter = true,
+                                                   .rows = tensor->dims[0],
+                                                   .depth = count / tensor->dims[0]};
+    }
+    return operand->weights[0];
+}
+
 static int64_t standard_opset(const GxOnnx__Model *model) {
     for (size_t i = 0; i < model->n_opsets; i++)
         if (is_standard(model->opsets[i]->domain))
@@ -143,6 +172,8 @@ static const char *reason_to_keep(const cli_quantizing *work, const cli_use *use
         if (strstr(use->weight->matrix.name, work->kept->items[i]) ||
             strstr(gx_wire_text(node->name), work->kept->items[i]))
             return "--keep names it";
+    if (use->weight->matrix.is_filter && standard_opset(work->model) < FIRST_OPSET_TO_BROADCAST)
+        return "its convolution is older than opset 7";
     if (!is_op(node, "Gemm"))
         return NULL;
     if (integer_of(node, "transA") != 0 || !is_one(node, "alpha") || !is_one(node, "beta"))
@@ -153,12 +184,14 @@ static const char *reason_to_keep(const cli_quantizing *work, const cli_use *use
 
 static void note_use(cli_quantizing *work, const cli_scope *scope, GxOnnx__Node *node) {
     bool is_lookup = is_op(node, "Gather") && integer_of(node, "axis") == 0;
-    if ((!is_lookup && !is_op(node, "MatMul") && !is_op(node, "Gemm")) || node->n_inputs < 2 ||
-        node->n_outputs != 1)
+    bool convolves = is_op(node, "Conv") || is_op(node, "ConvTranspose");
+    if ((!is_lookup && !convolves && !is_op(node, "MatMul") && !is_op(node, "Gemm")) ||
+        node->n_inputs < 2 || node->n_outputs != 1)
         return;
     cli_use use = {node, input_of(scope, node, !is_lookup), .is_lookup = is_lookup};
-    use.weight =
-        weight_behind(work->arena, use.operand, !is_lookup && integer_of(node, "transB") == 0);
+    use.weight = convolves ? filter_behind(work->arena, use.operand)
+                           : weight_behind(work->arena, use.operand,
+                                           !is_lookup && integer_of(node, "transB") == 0);
     if (!use.weight)
         return;
     const cli_value *indices = input_of(scope, node, 1);

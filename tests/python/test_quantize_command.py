@@ -66,6 +66,35 @@ def test_the_reported_error_is_the_true_one(gx, tmp_path, form, depth, dtype):
     assert report["output_bytes"] == (tmp_path / f"{form}.onnx").stat().st_size
 
 
+@pytest.mark.parametrize(("form", "dtype"), [("int8", np.float32), ("nf4", np.float16)])
+def test_convolutions_get_int8_weights(gx, backend, tmp_path, form, dtype):
+    text = """
+        wide = Conv<pads = [1, 1, 1, 1]>(x, first)
+        same = Identity(depthwise)
+        each = Conv<group = 40>(wide, same)
+        up = ConvTranspose<strides = [2, 2]>(each, last)
+        y = Conv(up, tiny)
+    """
+    shapes = {"first": (40, 20, 3, 3), "depthwise": (40, 1, 3, 3), "last": (40, 8, 2, 2)}
+    weights = {name: normal(*shape, scale=0.1).astype(dtype) for name, shape in shapes.items()}
+    inputs = {"x": normal(1, 20, 9, 9).astype(dtype)}
+    original = text_model(text, inputs, tiny=normal(2, 8, 1, 1).astype(dtype), **weights)
+    model, report = quantize(gx, original, tmp_path, form)
+    onnx.checker.check_model(model)
+    assert operators(model.graph) == {"Conv": 3, "ConvTranspose": 1, "Cast": 3, "Mul": 3}
+    assert [kept["name"] for kept in report["kept"]] == ["tiny"]
+    assert report["output_bytes"] < 1.25 * report["input_bytes"] / np.dtype(dtype).itemsize
+    tables = {table.name: numpy_helper.to_array(table) for table in model.graph.initializer}
+    for tensor in report["tensors"]:
+        name = tensor["name"]
+        decoded = tables[f"{name}_int8"] * tables[f"{name}_scales"].astype(np.float32)
+        assert tensor["error"] == pytest.approx(relative_error(decoded, weights[name]), rel=0.02)
+        assert tensor["error"] < 0.01
+    (actual,) = gx.exec(model, inputs, "-b", backend)
+    assert relative_error(actual, ort_outputs(model, inputs)[0]) < 3e-3
+    assert relative_error(actual, ort_outputs(original, inputs)[0]) < 0.02
+
+
 def language_model():
     text = """
         words = Gather(table, ids)

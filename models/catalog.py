@@ -40,6 +40,7 @@ CATALOG = {
     "resnet-tiny": Entry(network="resnets:resnet", has_random=True, has_weights=False),
     "mobilenet-v3": Entry(network="convnets:mobilenet", has_random=True, has_weights=False),
     "mobilenet-v3-timm": Entry(network="convnets:from_timm"),
+    "mobilenet-v2": Entry(network="convnets:from_timm"),
     "efficientnet-b0": Entry(network="convnets:from_timm"),
     "yolo11n": Entry(network="convnets:yolo", has_random=True, has_weights=False),
     "ocr-detector": Entry(published="packaged:text_detector"),

@@ -13,6 +13,7 @@ from .resnets import calibrate, classify
 UNET_WIDTHS = (32, 64, 128, 256, 512)
 TIMM_NAMES = {
     "efficientnet-b0": "efficientnet_b0.ra_in1k",
+    "mobilenet-v2": "mobilenetv2_100.ra_in1k",
     "mobilenet-v3-timm": "mobilenetv3_large_100.ra_in1k",
 }
 

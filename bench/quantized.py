@@ -1,0 +1,103 @@
+"""8-bit models as ONNX Runtime's quantiser writes them, on cpu beside its CPU provider."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import onnx
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+from models import layout, reference, samples
+from models.layout import Array, Feed
+
+from . import cpu, engines
+from .case import OURS, Case, Place, Side
+
+CALIBRATION_PICTURES = 4
+
+# A value on the edge of a step moves to the next code, and later layers amplify that. ONNX Runtime
+# with and without its rewrites differs from itself by up to half of each limit.
+RESNET_LIMIT, MOBILENET_LIMIT, TEXT_LIMIT = 0.02, 0.08, 0.2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Weights are signed. With no `form`, activations are quantised as the model runs."""
+
+    form: QuantFormat | None = None
+    activations: QuantType = QuantType.QUInt8
+    per_channel: bool = False
+    operators: Sequence[str] | None = None
+
+
+DYNAMIC = Recipe()
+QDQ_SIGNED = Recipe(QuantFormat.QDQ, QuantType.QInt8, per_channel=True)
+QDQ_UNSIGNED = Recipe(QuantFormat.QDQ, per_channel=True)
+QOPERATOR = Recipe(QuantFormat.QOperator)
+# Quantising all its operators, norms and masks included, leaves an encoder with noise.
+QDQ_MATMULS = Recipe(QuantFormat.QDQ, operators=["MatMul"])
+
+ROWS = {
+    "resnet18-qdq": ("ResNet-18, QDQ, int8", "resnet18", QDQ_SIGNED, RESNET_LIMIT),
+    "resnet18-qoperator": ("ResNet-18, QOperator", "resnet18", QOPERATOR, RESNET_LIMIT),
+    "resnet50-qdq": ("ResNet-50, QDQ, uint8", "resnet50", QDQ_UNSIGNED, RESNET_LIMIT),
+    "mobilenet-v2-qdq": ("MobileNetV2, QDQ, int8", "mobilenet-v2", QDQ_SIGNED, MOBILENET_LIMIT),
+    "mobilenet-v2-qoperator": (
+        "MobileNetV2, QOperator",
+        "mobilenet-v2",
+        QOPERATOR,
+        MOBILENET_LIMIT,
+    ),
+    "minilm-dynamic": ("MiniLM, dynamic", "minilm", DYNAMIC, TEXT_LIMIT),
+    "minilm-qdq": ("MiniLM, QDQ", "minilm", QDQ_MATMULS, TEXT_LIMIT),
+    "bert-base-dynamic": ("BERT-base, dynamic", "bert-base", DYNAMIC, TEXT_LIMIT),
+}
+
+
+class _Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, feed: Feed) -> None:
+        feeds = [feed]
+        if "pixel_values" in feed:
+            pictures = samples.photographs(CALIBRATION_PICTURES, *feed["pixel_values"].shape[2:])
+            feeds = [{"pixel_values": picture[None]} for picture in pictures]
+        self.feeds: Iterator[Feed] = iter(feeds)
+
+    def get_next(self) -> Feed | None:
+        return next(self.feeds, None)
+
+
+def _quantize(recipe: Recipe, source: Path, target: Path, feed: Feed) -> None:
+    if recipe.form is None:
+        quantization.quantize_dynamic(source, target, per_channel=recipe.per_channel)
+        return
+    quantization.quantize_static(
+        source,
+        target,
+        _Samples(feed),
+        quant_format=recipe.form,
+        op_types_to_quantize=recipe.operators,
+        per_channel=recipe.per_channel,
+        activation_type=recipe.activations,
+    )
+
+
+def write(model: str, recipe: Recipe, place: Place) -> list[Array]:
+    """The expected outputs are those of the quantised graph's own nodes, with nothing fused."""
+    cpu.write_real_model(model, place)
+    feed, target = layout.read_feed(place.data_set), place.folder / "quantized.onnx"
+    _quantize(recipe, place.model, target, feed)
+    reference.write_folder(place.folder, onnx.load(target), [feed])
+    return layout.read_outputs(place.data_set)
+
+
+def rows(threads: int) -> list[Case]:
+    sides = [
+        Side(OURS, partial(engines.graphexec_session, threads=threads)),
+        Side("onnxruntime", partial(engines.onnxruntime_session, threads=threads)),
+    ]
+    return [
+        Case(name, title, partial(write, model, recipe), sides, "cpu", limit)
+        for name, (title, model, recipe, limit) in ROWS.items()
+    ]

@@ -26,7 +26,9 @@ endfunction()
 
 set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw -DGX_CPU_AVX512)
-foreach(file chains delta_rule estimators windows transforms loops wide moves products codes bytes)
+set(byte_files bytes rounded slides)
+foreach(file chains delta_rule estimators windows transforms loops wide moves products codes
+             ${byte_files})
     gx_add_cpu_path(portable ${file})
     if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
         gx_add_cpu_path(avx2 ${file} ${avx2} -DGX_CPU_AVX2)
@@ -35,9 +37,11 @@ foreach(file chains delta_rule estimators windows transforms loops wide moves pr
 endforeach()
 
 # The instructions that multiply four pairs of bytes at once.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    gx_add_cpu_path(avxvnni bytes ${avx2} -mavxvnni -DGX_CPU_AVX2 -DGX_CPU_VNNI)
-    gx_add_cpu_path(avx512vnni bytes ${avx512} -mavx512vnni -DGX_CPU_VNNI)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    gx_add_cpu_path(dotprod bytes -march=armv8.2-a+dotprod -DGX_CPU_DOTPROD)
-endif()
+foreach(file ${byte_files})
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+        gx_add_cpu_path(avxvnni ${file} ${avx2} -mavxvnni -DGX_CPU_AVX2 -DGX_CPU_VNNI)
+        gx_add_cpu_path(avx512vnni ${file} ${avx512} -mavx512vnni -DGX_CPU_VNNI)
+    elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+        gx_add_cpu_path(dotprod ${file} -march=armv8.2-a+dotprod -DGX_CPU_DOTPROD)
+    endif()
+endforeach()

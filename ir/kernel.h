@@ -158,7 +158,8 @@ typedef struct gx_matmul {
     /* It is within the policy's GEMV limits, has no batches, a constant depth and constant 16-bit
      * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
     bool is_gemv;
-    int64_t most_rows; /* of a GEMV; a guard keeps it so */
+    int64_t most_rows;   /* of a GEMV; a guard keeps it so */
+    bool may_round_left; /* see gx_prim_matmul */
     gx_panels panels;
     const gx_expr *totals; /* of `right` over the depth, where the panels have a `run` */
 

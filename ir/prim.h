@@ -50,6 +50,8 @@ typedef struct gx_prim_matmul {
     /* Axis 1 counts a convolution's groups. Where those are narrow the primitive is a map, which
      * fusion may yet make a matmul. */
     bool is_grouped;
+
+    bool may_round_left; /* to 8 bits in blocks along the depth, as the model allows */
 } gx_prim_matmul;
 
 typedef struct gx_prim_scatter {

@@ -207,7 +207,8 @@ static blocking blocking_of(const gx_cpu_bytes *bytes) {
     blocking made = {
         gx_min(gx_max(rows / GX_CPU_TILE_ROWS, 1) * GX_CPU_TILE_ROWS, GX_CPU_RESCALED_ROWS),
         gx_cpu_round_up(length, GX_CPU_WIDEST_PANEL)};
-    made.padding = bytes->run > 0 ? made.rows * gx_cpu_byte_room(bytes->taps, length) : 0;
+    made.padding = bytes->run > 0 ? made.rows * gx_cpu_byte_room(bytes->taps, length)
+                                  : (bytes->taps + 1) * made.pitch * (int64_t)sizeof(int32_t);
     made.copies = made.padding + made.pitch;
     made.starts = made.copies + (bytes->image ? 0 : made.rows * bytes->taps * made.pitch);
     made.end = made.starts + made.rows * bytes->taps * (int64_t)sizeof(void *);
@@ -261,9 +262,60 @@ static void find_window_weights(gx_cpu_worker *worker, gx_cpu_range columns,
                       (gx_cpu_place){weights, GX_I32, 0, {NULL, 1, product->weight_pitch}});
 }
 
+static void run_block(gx_cpu_worker *worker, gx_cpu_part block, blocking room,
+                      gx_cpu_byte_product *product) {
+    const gx_cpu_bytes *bytes = worker->program->bytes;
+    product->rows = gx_cpu_count_of(block.rows);
+    if (bytes->image)
+        gx_cpu_point_at_taps(&((scratch *)worker->scratch)->geometry, block.rows,
+                             (gx_cpu_range){0, bytes->taps}, product->starts, product->rows);
+    else
+        copy_pixels(worker, block, room, product->starts);
+    (bytes->run > 0 ? worker->path->bytes->multiply : worker->path->bytes->fold)(product);
+}
+
+/* Its side is 0 unless the product has a form that slides. */
+static gx_cpu_slide find_slide(gx_cpu_worker *worker, const gx_cpu_byte_product *product) {
+    const gx_cpu_image_side *side = ((scratch *)worker->scratch)->geometry.sides;
+    if (product->run > 0 || !product->weights || !worker->program->bytes->image ||
+        (side->taps != 3 && side->taps != 5) || product->taps != side->taps * side->taps ||
+        (side->step != 1 && side->step != 2) || side->places < GX_CPU_WINDOW_TILE)
+        return (gx_cpu_slide){0};
+    gx_cpu_slide slide = {side->taps, side->step};
+    worker->path->bytes->begin_slides(product, &slide);
+    return slide;
+}
+
+static void slide_over(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_byte_product *product,
+                       gx_cpu_slide slide) {
+    const gx_cpu_geometry *geometry = &((scratch *)worker->scratch)->geometry;
+    for (int64_t row = rows.first; row < rows.end; row += product->rows) {
+        gx_cpu_line line = gx_cpu_line_at(geometry, (gx_cpu_range){row, rows.end});
+        product->first_row = row - rows.first;
+        product->rows = line.count;
+        if (line.count < GX_CPU_WINDOW_TILE) {
+            gx_cpu_point_at_taps(geometry, (gx_cpu_range){row, row + line.count},
+                                 (gx_cpu_range){0, product->taps}, product->starts, line.count);
+            worker->path->bytes->fold(product);
+            continue;
+        }
+        int64_t offset = gx_cpu_line_offset(geometry, line, 1);
+        int64_t first = slide.step * line.places[0];
+        slide.span = slide.step * (line.count - 1) + slide.side;
+        for (int64_t i = 0; i < slide.side; i++) {
+            const gx_cpu_tap *tap = &geometry->taps[i * slide.side];
+            gx_cpu_point_along(geometry, offset + tap->offset, geometry->sides[0].tap_stride,
+                               (gx_cpu_range){first, first + slide.span},
+                               gx_cpu_tap_meets(tap, line) ? geometry->sides[0].pixels
+                                                           : (gx_cpu_range){0},
+                               product->starts + i * slide.span);
+        }
+        worker->path->bytes->slide(product, &slide);
+    }
+}
+
 static void run_bytes(gx_cpu_worker *worker, const gx_cpu_part *part) {
     const gx_cpu_bytes *bytes = worker->program->bytes;
-    const gx_cpu_byte_loops *loops = worker->path->bytes;
     scratch *own = (scratch *)worker->scratch;
     bool is_matmul = bytes->run > 0;
     blocking room = blocking_of(bytes);
@@ -282,18 +334,19 @@ static void run_bytes(gx_cpu_worker *worker, const gx_cpu_part *part) {
     if (bytes->image)
         gx_cpu_find_geometry(worker, bytes->image, is_matmul ? 0 : part->columns.first,
                              own->rest + room.padding, &own->geometry);
-    int64_t share = gx_cpu_round_up(gx_cpu_even_share(gx_cpu_count_of(part->rows), room.rows),
-                                    GX_CPU_TILE_ROWS);
+    gx_cpu_slide slide = find_slide(worker, &product);
+    int64_t line = slide.side > 0 ? own->geometry.sides[0].places : INT64_MAX;
+    int64_t share = line <= room.rows
+                        ? room.rows / line * line
+                        : gx_cpu_round_up(gx_cpu_even_share(gx_cpu_count_of(part->rows), room.rows),
+                                          GX_CPU_TILE_ROWS);
     for (int64_t row = part->rows.first; row < part->rows.end; row += share) {
         gx_cpu_part block = {{row, gx_min(part->rows.end, row + share)}, part->columns};
-        product.rows = gx_cpu_count_of(block.rows);
-        if (bytes->image)
-            gx_cpu_point_at_taps(&own->geometry, block.rows, (gx_cpu_range){0, bytes->taps},
-                                 product.starts, product.rows);
-        else
-            copy_pixels(worker, block, room, product.starts);
         gx_cpu_aim_rescaling(worker, bytes->rescaler, block, &own->rescaler);
-        (is_matmul ? loops->multiply : loops->fold)(&product);
+        if (slide.side > 0)
+            slide_over(worker, block.rows, &product, slide);
+        else
+            run_block(worker, block, room, &product);
         gx_cpu_end_rescaling(worker, block, &own->rescaler);
     }
 }

@@ -4,16 +4,20 @@
 
 #include "backends/cpu/worker.h"
 
+/* The bytes of room for a left operand of so many floats, with a vector more in each row. */
+#define GX_CPU_CODED_ROOM(elements) (3 * (elements))
+
 /* Where a panel starts among the weights, and room for the work on it. */
 typedef struct gx_cpu_coded {
     int64_t column;
     int64_t step;
-    const float *totals; /* from gx_cpu_total_blocks() */
-    float *decoded;      /* for the whole panel, unless it has few rows */
+    void *left;     /* from gx_cpu_prepare_for_codes() */
+    float *decoded; /* for the whole panel, unless it has few rows */
 } gx_cpu_coded;
 
-/* For a panel of few rows, adds up the left operand in each block of codes. */
-void gx_cpu_total_blocks(const gx_cpu_worker *worker, const gx_cpu_panel *panel, float *totals);
+/* Does what serves all panels of these rows: rounds them to 8 bits if the model allows that, and
+ * else adds up a few rows in each block of codes. */
+void gx_cpu_prepare_for_codes(const gx_cpu_worker *worker, const gx_cpu_panel *panel, void *room);
 
 void gx_cpu_multiply_codes(gx_cpu_worker *worker, gx_cpu_panel *panel, gx_cpu_coded at);
 

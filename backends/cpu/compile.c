@@ -3,6 +3,7 @@
 #include "backends/cpu/arrangement.h"
 #include "backends/cpu/bytes.h"
 #include "backends/cpu/chains.h"
+#include "backends/cpu/encoding.h"
 #include "backends/cpu/geometry.h"
 #include "backends/cpu/operands.h"
 #include "base/dtype.h"
@@ -61,7 +62,8 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
     program->column = gx_cpu_axis_of(build, column);
     program->stores =
         (gx_cpu_stores){items, stores.count, is_turned, is_turned ? TURNED_LANES : GX_CPU_TILE};
-    if (gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
+    if (!(is_turned && gx_cpu_is_short(column.extent)) &&
+        gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
         program->stores.widest = TRANSPOSED_LANES;
     else if (program->fills_tiles && has_parts(build, stores, scope.sides[GX_CPU_LANES]))
         program->stores.widest = BRANCHING_LANES;
@@ -72,8 +74,7 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
         if (store->condition)
             items[i].condition = gx_cpu_value_node(build, store->condition, scope);
         items[i].offset = gx_cpu_offset_node(build, store->offset, scope);
-        items[i].value =
-            gx_cpu_value_node(build, gx_expr_cast(build->algebra, stored, store->value), scope);
+        gx_cpu_compile_stored_value(build, store->value, scope, &items[i]);
         if (gx_dtype_bits(stored) < 8)
             program->is_serial = true; /* neighbours share a byte */
     }

@@ -26,7 +26,7 @@ enum {
 
 /* Elements are floats or int32. */
 typedef struct scratch {
-    float totals[GX_CPU_LONGEST_SEGMENT / 8 * GX_CPU_GEMV_ROWS];
+    char coded[GX_CPU_CODED_ROOM(LEFT_ELEMENTS)];
     const void *columns[GX_CPU_WIDEST_PANEL];
     float panel[(BLOCK_DEPTH + GX_CPU_VECTOR) * GX_CPU_WIDEST_PANEL];
     float sums[BLOCK_ROWS * GX_CPU_SUMS_PITCH];
@@ -88,7 +88,7 @@ static void find_left(product *task) {
                           task->room->left + segment * panel->depth, pitch);
     }
     if (task->packed->block > 0)
-        gx_cpu_total_blocks(task->worker, panel, task->room->totals);
+        gx_cpu_prepare_for_codes(task->worker, panel, task->room->coded);
 }
 
 /* ---- The right operand ---- */
@@ -127,9 +127,9 @@ static void multiply_packed(const product *task, gx_cpu_range columns, gx_cpu_pa
     panel->right = table_at(task, elements, per_word, columns.first, task->steps.first);
     panel->right_pitch = task->packed->width;
     if (task->packed->block > 0)
-        gx_cpu_multiply_codes(worker, panel,
-                              (gx_cpu_coded){columns.first, task->steps.first, task->room->totals,
-                                             task->room->panel});
+        gx_cpu_multiply_codes(
+            worker, panel,
+            (gx_cpu_coded){columns.first, task->steps.first, task->room->coded, task->room->panel});
     else
         multiply_plain(worker, panel);
 }

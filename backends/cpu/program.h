@@ -127,6 +127,10 @@ typedef struct gx_cpu_store {
     const gx_cpu_node *offset;
     const gx_cpu_node *value;
 
+    /* If not NULL, `value` is a float that is still to be quantised by these: see encoding.h. */
+    const gx_cpu_node *scale;
+    const gx_cpu_node *zero;
+
     const gx_cpu_chained *finish; /* `value` as a chain, if it is a product's float32 */
 
     /* If it is simple, the others say what `value` does to a matmul's sum. */

@@ -259,7 +259,8 @@ const gx_cpu_rescaler *gx_cpu_compile_rescaler(gx_cpu_builder *build, gx_cpu_int
         const stage *own = &form.stages[i];
         made->factors[i] = gx_cpu_value_node(build, own->factor, tile);
         made->addends[i] = gx_cpu_value_node(
-            build, own->addend ? own->addend : gx_expr_real(algebra, GX_F32, -0.0), tile);
+            build, own->addend ? own->addend : gx_expr_real(algebra, GX_F32, i == 0 ? -0.0 : 0.0),
+            tile);
         constants->stages[i] = (gx_cpu_stage){.low = own->low, .high = own->high};
     }
     if (form.residual.code) {

@@ -1,5 +1,5 @@
 /* Moving from tile to tile, and storing each. */
-#include "backends/cpu/worker.h"
+#include "backends/cpu/encoding.h"
 #include "base/dtype.h"
 #include "base/os/machine.h"
 
@@ -127,7 +127,10 @@ static void store_tile(gx_cpu_worker *worker, const gx_cpu_stores *stores) {
         if (store->condition && !gx_cpu_settle(worker, store->condition))
             continue;
         gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
-        put_value(worker, store->value, &place);
+        if (store->scale)
+            gx_cpu_put_codes(worker, store, &place);
+        else
+            put_value(worker, store->value, &place);
     }
 }
 

@@ -1,6 +1,8 @@
 /* Weights stored as small codes with a scale for each block: GatherBlockQuantized, MatMulNBits. */
 #include "backends/cpu_ref/support.h"
 
+#include <math.h>
+
 typedef struct quantized_table {
     int64_t bits;
     int64_t block_size;
@@ -77,6 +79,23 @@ static gx_status read_blocks(const gx_ref_call *call, const quantized_table *tab
     return GX_OK;
 }
 
+/* What accuracy_level 4 lets a backend do to its activations. Only a run that measures the effects
+ * of rounding does so too. */
+static const double *rounded_to_bytes(const gx_ref_call *call, const double *values, int64_t rows,
+                                      int64_t depth) {
+    const int64_t block = 32;
+    double *rounded = GX_NEW_ARRAY(call->arena, double, (size_t)(rows * depth));
+    for (int64_t first = 0, end = 0; first < rows * depth; first = end) {
+        end = first + gx_min(block, depth - first % depth);
+        double step = 0;
+        for (int64_t i = first; i < end; i++)
+            step = fmax(step, fabs(values[i]) / INT8_MAX);
+        for (int64_t i = first; i < end; i++)
+            rounded[i] = step > 0 ? nearbyint(values[i] / step) * step : values[i];
+    }
+    return rounded;
+}
+
 static gx_status run_matmul(const gx_ref_call *call) {
     const gx_tensor *bias = gx_ref_input(call, 5);
     int64_t depth = gx_node_int(call->node, "K", 0);
@@ -89,6 +108,8 @@ static gx_status run_matmul(const gx_ref_call *call) {
     GX_TRY(read_blocks(call, &table, depth, blocks));
 
     const double *left = gx_ref_widen(call, call->inputs[0]);
+    if (call->level_error != 0 && gx_node_int(call->node, "accuracy_level", 0) == 4)
+        left = rounded_to_bytes(call, left, rows, depth);
     double *weights = GX_NEW_ARRAY(call->arena, double, (size_t)depth);
     for (int64_t column = 0; column < columns; column++) {
         for (int64_t step = 0; step < depth; step++)

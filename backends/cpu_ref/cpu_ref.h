@@ -58,7 +58,8 @@ typedef struct gx_ref_run {
     void *context;
 
     /* Optional. A relative error for the floats that an operator on codes computes and quantises
-     * again, which `observe` cannot reach. */
+     * again, which `observe` cannot reach. With one, operators also round all that their
+     * `accuracy_level` allows. */
     double level_error;
 
     bool seeds_every_node; /* see gx_draws */

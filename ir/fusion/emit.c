@@ -136,6 +136,7 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
                           .operand_type = gx_product_operand_type(build.fusion, product),
                           .is_gemv = product->matmul.gemv_rows > 0,
                           .most_rows = product->matmul.gemv_rows,
+                          .may_round_left = product->matmul.may_round_left,
                           .panels = product->matmul.panels,
                           .row_digits = product->row_digits,
                           .depth_digits = product->depth_digits,

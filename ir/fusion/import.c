@@ -100,6 +100,7 @@ static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
         if (!gx_dim_is(prim->matmul->depth[i].extent, 1))
             product->depth[product->depth_count++] = prim->matmul->depth[i];
     product->operand_type = kernel_operand_type(prim);
+    product->matmul.may_round_left = prim->matmul->may_round_left;
     product->origin = unit;
     unit->prim.kind = GX_PRIM_MATMUL;
     unit->product = product;

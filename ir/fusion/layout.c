@@ -95,6 +95,22 @@ static bool is_fusions_to_place(const gx_unit *unit) {
     return gx_unit_is_optional(unit) && (unit->prim.kind == GX_PRIM_MAP || unit->product);
 }
 
+/* Attention that is quantised for the next matmul lies as if that read it directly. */
+static void wish_through_codes(gx_fusion *fusion, const gx_unit *codes) {
+    gx_survey survey = gx_survey_expr(fusion, codes->parts[GX_PART_BODY]);
+    const gx_use *use = gx_main_use(fusion, &survey);
+    gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
+    if (!source || !gx_unit_is_attention(source) || !is_fusions_to_place(source) ||
+        source->layout.is_chosen)
+        return;
+    const gx_dim *loops[GX_MAX_PRIM_RANK];
+    for (size_t i = 0; i < codes->prim.rank; i++)
+        loops[i] = codes->prim.index[codes->layout.order[i]];
+    gx_order_for_loops(fusion, use->load->coordinates, source->prim.rank, loops, codes->prim.rank,
+                       source->layout.order);
+    source->layout.is_chosen = true;
+}
+
 static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part) {
     gx_survey survey = gx_survey_expr(fusion, unit->parts[part]);
     const gx_use *use = gx_main_use(fusion, &survey);
@@ -104,6 +120,9 @@ static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part par
     if (!source->layout.is_chosen)
         gx_order_for_operand(fusion, unit, part, use->load, source->layout.order);
     source->layout.is_chosen = true;
+    if (fusion->policy->has_byte_products && unit->product->operand_type == GX_I32 &&
+        !source->product)
+        wish_through_codes(fusion, source);
     if (source->layout.stored == GX_F32 && unit->product->operand_type == GX_F32 &&
         use->load == gx_operand_load(unit->parts[part]))
         gx_unit_store_as_operand(fusion, source, unit->product);

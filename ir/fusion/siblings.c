@@ -160,6 +160,7 @@ static void merge(const family *group) {
         end = start;
         unit->product->axes[GX_ROLE_ROW] = leader->product->axes[GX_ROLE_ROW];
         unit->product->axes[GX_ROLE_COLUMN] = column;
+        leader->product->matmul.may_round_left &= unit->product->matmul.may_round_left;
         if (unit != leader) {
             unit->parts[GX_PART_LEFT] = unit->parts[GX_PART_RIGHT] = NULL;
             unit->siblings.leader = leader;

@@ -36,6 +36,7 @@ typedef struct gx_matmul_form {
     const gx_expr *columns_owned; /* among merged matmuls */
     bool has_pairs;               /* of columns, each with the other's sum as argument 1 */
     bool is_gated;                /* in pairs of columns, whose second sum is argument 1 */
+    bool may_round_left;
     gx_panels panels;
 
     /* The terms that the model has, where the others have a weight of 0; NULL for all. */

@@ -167,6 +167,10 @@ static gx_status lower_gather(gx_lowering *lowering) {
 
 /* ---- MatMulNBits ---- */
 
+enum {
+    INT8_ACCURACY = 4
+};
+
 typedef struct matmul_form {
     block_format format;
     const gx_dim *depth;
@@ -267,6 +271,8 @@ static gx_status lower_matmul(gx_lowering *lowering) {
     gx_product_end(lowering, product,
                    gx_lower_load_along(lowering, lowering->sources[0], product->index, last, at[1]),
                    load_weight(lowering, &form, &table, at), output->type);
+    product->matmul->may_round_left =
+        gx_node_int(lowering->node, "accuracy_level", 0) == INT8_ACCURACY;
 
     gx_prim *result = gx_lower_result(lowering, 0);
     result->body = gx_expr_load(algebra, product, result->index);

@@ -150,18 +150,10 @@ GX_INLINE void multiply_rows(int64_t vectors, const block *left, int64_t column)
 
 /* ---- Windows ---- */
 
-GX_INLINE words greater_integers(words left, words right) {
-#ifdef NATIVE
-    return (words)NATIVE(max_epi32)((native_integers)left, (native_integers)right);
-#else
-    return (words)choose((integers)left > (integers)right, (vector)left, (vector)right);
-#endif
-}
-
 /* A signed code fills both halves of its lane, so a weight has to fill only one. */
 GX_INLINE void fold_taps(bool is_sum, bool is_signed, tile at, tile_words sums,
                          const gx_cpu_byte_product *product) {
-    const void *const *starts = product->starts + at.row;
+    const void *const *starts = product->starts + (at.row - product->first_row);
     int64_t tap = 0;
     do {
         words weights[PANEL_VECTORS];
@@ -208,10 +200,11 @@ GX_INLINE void fold_rows(int64_t vectors, const block *left, int64_t column) {
                                              total * (uint32_t)product->zero
                                        : total + (uint32_t)product->zero;
     }
-    int64_t row = 0;
-    for (; row + WINDOW_ROWS <= product->rows; row += WINDOW_ROWS)
+    int64_t row = product->first_row;
+    int64_t end = row + product->rows;
+    for (; row + WINDOW_ROWS <= end; row += WINDOW_ROWS)
         fold_tile((tile){WINDOW_ROWS, vectors, row, column, across.columns}, first, product);
-    for (; row < product->rows; row++)
+    for (; row < end; row++)
         fold_tile((tile){1, vectors, row, column, across.columns}, first, product);
 }
 
@@ -256,5 +249,15 @@ static void fold(const gx_cpu_byte_product *product) {
 }
 
 extern const gx_cpu_byte_loops OF_THIS_PATH(gx_cpu_byte_loops);
-const gx_cpu_byte_loops OF_THIS_PATH(gx_cpu_byte_loops) = {PANEL_VECTORS * WIDTH, QUAD_TYPE,
-                                                           multiply, fold};
+const gx_cpu_byte_loops OF_THIS_PATH(gx_cpu_byte_loops) = {
+    .panel_columns = PANEL_VECTORS * WIDTH,
+    .left_type = QUAD_TYPE,
+    .multiply = multiply,
+    .fold = fold,
+    .begin_slides = OF_THIS_PATH(gx_cpu_begin_slides),
+    .slide = OF_THIS_PATH(gx_cpu_slide_windows),
+    .encode = OF_THIS_PATH(gx_cpu_encode),
+    .rounded_bits = ROUNDED_BITS,
+    .round_rows = OF_THIS_PATH(gx_cpu_round_rows),
+    .multiply_rounded = OF_THIS_PATH(gx_cpu_multiply_rounded),
+};

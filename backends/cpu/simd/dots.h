@@ -81,6 +81,14 @@ GX_INLINE words add_quads(words sums, words left, words right) {
 #endif
 }
 
+GX_INLINE words greater_integers(words left, words right) {
+#ifdef NATIVE
+    return (words)NATIVE(max_epi32)((native_integers)left, (native_integers)right);
+#else
+    return (words)choose((integers)left > (integers)right, (vector)left, (vector)right);
+#endif
+}
+
 GX_INLINE uint32_t add_word_lanes(words value) {
 #ifdef GX_CPU_AVX512
     return (uint32_t)_mm512_reduce_add_epi32((native_integers)value);

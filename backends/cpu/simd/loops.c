@@ -150,7 +150,7 @@ GX_INLINE vector fold_vectors(gx_expr_op op, float identity, const float *values
     for (; done + CHAINS <= count / WIDTH; done += CHAINS) {
         UNROLLED
         for (int64_t i = 0; i < CHAINS; i++)
-            chains[i] = combine(op, chains[i], term_at(values, factors, done + i));
+            chains[i] = combine(op, term_at(values, factors, done + i), chains[i]);
     }
     for (; done < count / WIDTH; done++)
         chains[0] = combine(op, chains[0], term_at(values, factors, done));

@@ -6,15 +6,31 @@
 
 /* ---- Floats times codes ---- */
 
+#define GX_CPU_ROUNDED_BLOCK 32
+
+/* Up to that many floats of a row, rounded to int8. */
+typedef struct gx_cpu_rounded_block {
+    float scale;
+    float total;   /* of what the codes stand for */
+    int32_t start; /* of a sum: what the weights' zero takes from it */
+} gx_cpu_rounded_block;
+
+typedef struct gx_cpu_rounded {
+    int8_t *codes;
+    int64_t pitch;                /* which leaves room for a vector after a row */
+    gx_cpu_rounded_block *blocks; /* of each row, for one block after another */
+} gx_cpu_rounded;
+
 /* How the words of a panel become weights: see gx_panels. */
 typedef struct gx_cpu_codes {
     int64_t bits;
     int64_t block;
     float zero;
-    const float *codebook; /* may be NULL */
-    const float *scales;   /* a row for each block, with the panel's pitch */
-    const float *offsets;  /* likewise; may be NULL */
-    const float *totals;   /* of the left operand in each block, GX_CPU_GEMV_ROWS to a block */
+    const float *codebook;  /* may be NULL */
+    const float *scales;    /* a row for each block, with the panel's pitch */
+    const float *offsets;   /* likewise; may be NULL */
+    const float *totals;    /* of the left operand in each block, GX_CPU_GEMV_ROWS to a block */
+    gx_cpu_rounded rounded; /* the left operand, for the loops that take it so */
 } gx_cpu_codes;
 
 /* Both take one segment, whose `depth` counts codes. */
@@ -59,6 +75,7 @@ typedef struct gx_cpu_rescaling {
 /* A block of a matmul, whose rows have `run` codes at each tap; or of windows, whose rows have a
  * code for each column there. */
 typedef struct gx_cpu_byte_product {
+    int64_t first_row; /* of windows, among those of the rescaling */
     int64_t rows;
     int64_t columns;
     int64_t taps;
@@ -71,7 +88,10 @@ typedef struct gx_cpu_byte_product {
     const int32_t *weights;
     int64_t weight_pitch;
     const int32_t *weight_zeros; /* of a matmul's columns; NULL if all are 0 */
-    char *room;                  /* gx_cpu_byte_room() for each row of a matmul, aligned */
+
+    /* Aligned: gx_cpu_byte_room() for each row of a matmul, or a row of weights more than windows
+     * have. */
+    char *room;
     const gx_cpu_rescaling *rescaling;
 } gx_cpu_byte_product;
 
@@ -81,11 +101,41 @@ static inline int64_t gx_cpu_byte_room(int64_t taps, int64_t run) {
     return (2 * (taps * (run + 3) / line + 2) + 1) * line;
 }
 
+/* Square windows along one line, of at least GX_CPU_WINDOW_TILE places. The product's `starts` are
+ * those of the pixels, for one line of the window after another. */
+typedef struct gx_cpu_slide {
+    int64_t side; /* 3 or 5 */
+    int64_t step; /* 1 or 2 */
+    int64_t span; /* from one line's starts to the next's */
+
+    /* Set by `begin_slides`, once for a product's weights. */
+    int64_t lines_in_lane;
+    uint32_t flip;
+} gx_cpu_slide;
+
+/* code = clamp(round(value / scale) + zero, lowest, lowest + 255) */
+typedef struct gx_cpu_code_range {
+    float scale;
+    float zero;
+    float lowest;
+} gx_cpu_code_range;
+
 typedef struct gx_cpu_byte_loops {
     int64_t panel_columns;
     gx_dtype left_type; /* a matmul moves codes of the other type into this one's range */
     void (*multiply)(const gx_cpu_byte_product *product);
     void (*fold)(const gx_cpu_byte_product *product);
+    void (*begin_slides)(const gx_cpu_byte_product *product, gx_cpu_slide *slide);
+    void (*slide)(const gx_cpu_byte_product *product, const gx_cpu_slide *slide);
+
+    /* From floats to bytes, with steps of 1. It writes no more than asked. */
+    void (*encode)(const gx_cpu_work *work, gx_cpu_code_range range);
+
+    /* For weights in blocks with a whole zero and no codebook. With more bits than this, floats are
+     * as fast. */
+    int64_t rounded_bits;
+    void (*round_rows)(const gx_cpu_panel *panel, const gx_cpu_codes *codes);
+    void (*multiply_rounded)(const gx_cpu_panel *panel, const gx_cpu_codes *codes);
 } gx_cpu_byte_loops;
 
 #endif

@@ -1,9 +1,24 @@
-/* A gx_cpu_rescaling, for one tile of sums. Only bytes.c includes this. */
+/* What the files of gx_cpu_byte_loops share: tiles of integer sums, and their gx_cpu_rescaling. */
 #ifndef GX_BACKENDS_CPU_SIMD_RESCALE_H
 #define GX_BACKENDS_CPU_SIMD_RESCALE_H
 
 #include "backends/cpu/simd/dots.h"
 #include "backends/cpu/simd/quantized.h"
+
+#if HAS_QUADS
+#define ROUNDED_BITS 8
+#elif defined(NATIVE)
+#define ROUNDED_BITS 4
+#else
+#define ROUNDED_BITS 0
+#endif
+
+void OF_THIS_PATH(gx_cpu_begin_slides)(const gx_cpu_byte_product *product, gx_cpu_slide *slide);
+void OF_THIS_PATH(gx_cpu_slide_windows)(const gx_cpu_byte_product *product,
+                                        const gx_cpu_slide *slide);
+void OF_THIS_PATH(gx_cpu_encode)(const gx_cpu_work *work, gx_cpu_code_range range);
+void OF_THIS_PATH(gx_cpu_round_rows)(const gx_cpu_panel *panel, const gx_cpu_codes *codes);
+void OF_THIS_PATH(gx_cpu_multiply_rounded)(const gx_cpu_panel *panel, const gx_cpu_codes *codes);
 
 /* Adding this rounds a small float to a whole number, which the low bits of the sum then hold. */
 #define ROUNDER 0x1.8p23F
@@ -17,7 +32,7 @@ typedef struct tile {
     int64_t columns; /* from there to the block's end */
 } tile;
 
-typedef words tile_words[GX_CPU_TILE_ROWS][PANEL_VECTORS];
+typedef words tile_words[GX_CPU_WINDOW_TILE][PANEL_VECTORS];
 
 #define FOR_PARTS(at)                                                                              \
     UNROLLED                                                                                       \

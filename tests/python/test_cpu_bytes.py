@@ -1,11 +1,16 @@
 """8-bit models on the cpu backend. With scales that are powers of two nothing rounds but the
 quantisation itself, ties included, so ONNX Runtime's unfused floats give every code exactly."""
 
+import copy
+
 import numpy as np
 import pytest
-from cpu_paths import BYTE_PATHS, PATHS, THREADS
+from cpu_paths import BYTE_PATHS, PATHS, THREADS, sweep_with_threads
+from harness import ort_outputs
 from layers import codes, filled, layer_model, normal
 from sweep import assert_sweep
+
+from models import reference
 
 U8, S8 = np.uint8, np.int8
 on_each_path = pytest.mark.parametrize("path", PATHS + BYTE_PATHS, indirect=True)
@@ -169,3 +174,58 @@ def test_a_sum_too_long_for_an_int32_stays_in_floats(gx):
     network.node("MatMul", left, network.node("DequantizeLinear", *weights))
     (actual,) = gx.exec(network.model({"x": x}), {"x": x}, "-b", "cpu")
     np.testing.assert_allclose(actual, 70000 * 255**2, rtol=1e-3)
+
+
+@on_each_path
+@pytest.mark.parametrize(("dtype", "weights"), TYPES)
+def test_depthwise_windows_slide_along_lines(gx, path, dtype, weights):
+    network = Network(dtype, weights)
+    value = network.pair("x", network.grid(-5, 77))
+    value = network.pair(network.conv(value, 40, 3, 1, 1), network.grid(-5, 141))
+    for side, step in [(3, 1), (3, 2), (5, 1), (5, 2)]:
+        form = f"pads = [{side // 2}, 1, 1, {side // 2}], strides = [2, {step}], group = 40"
+        network.pair(network.conv(value, 40, 1, side, side, form=form), network.grid(-4, 129))
+    network.assert_exact(gx, (2, 3, 9, 17), (1, 3, 3, 300))
+
+
+def rounded_matmul(bits, block, depth, has_zeros):
+    blocks = -(-depth // block)
+    form = f"K = {depth}, N = 70, bits = {bits}, block_size = {block}, accuracy_level = 4"
+    tables = {"b": codes(70, blocks, block * bits // 8), "s": normal(70, blocks, scale=2.0**-bits)}
+    tables |= {"z": codes(70, -(-blocks * bits // 8))} if has_zeros else {}
+    text = f"sums = com.microsoft.MatMulNBits<{form}>(x, {', '.join(tables)}) y = Relu(sums)"
+    return layer_model(text, {"x": (1, depth)}, **tables)
+
+
+def in_floats(model):
+    exact = copy.deepcopy(model)
+    next(each for each in exact.graph.node[0].attribute if each.name == "accuracy_level").i = 0
+    return exact
+
+
+@on_each_path
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "has_zeros"),
+    [(4, 32, 1096, False), (4, 16, 80, True), (8, 128, 640, True)],
+)
+def test_level_4_loses_nothing_of_rows_that_8_bits_hold(gx, path, bits, block, depth, has_zeros):
+    def rows(count):
+        levels = np.maximum(codes(count, depth, dtype=S8), -127).astype(np.float32)
+        levels[:, ::16] = 127
+        return {"x": np.float32(levels * 2.0 ** (np.arange(depth) // 32 % 3 - 9))}
+
+    model = rounded_matmul(bits, block, depth, has_zeros)
+    feeds = [rows(count) for count in (1, 3, 4, 23)]
+    sweep_with_threads(gx, model, feeds, lambda **feed: ort_outputs(in_floats(model), feed), 5e-5)
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_level_4_rounds_as_onnx_runtime_does_and_passes_the_check(gx, usable_paths, count):
+    model, feed = rounded_matmul(4, 32, 256, False), {"x": normal(count, 256)}
+    feed["x"][0] *= 100
+    (actual,) = gx.exec(model, feed, "-b", "cpu")
+    (expected,) = ort_outputs(model if len(usable_paths) > 1 else in_floats(model), feed)
+    assert reference.relative_error(actual, expected) < 1e-3
+    assert gx.run("check", *gx.stage(model, feed), "-b", "cpu").stdout.endswith("ok\n")
+    feed["x"][0, 77] = np.nan
+    assert np.isnan(gx.exec(model, feed, "-b", "cpu")[0][0]).all()

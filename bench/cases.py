@@ -129,7 +129,8 @@ def cpu_decoder(threads: int, model: str = "smollm2-135m-int4fp32") -> Case:
     steps = [
         partial(step, case) for step in (cpu.write_decoder, cpu.our_decoder, cpu.their_decoder)
     ]
-    return on_cpu(f"threads-{threads}", THREADS[threads], *steps, threads=threads)
+    row = on_cpu(f"threads-{threads}", THREADS[threads], *steps, threads=threads)
+    return replace(row, limit=cpu.ROUNDED_LIMIT)
 
 
 def cpu_start(threads: int) -> Case:

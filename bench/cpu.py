@@ -23,6 +23,8 @@ from .decoding import Decoding
 
 TEXT_TOKENS = 128
 STEPS = 32
+# Of logits, where activations are rounded to 8 bits.
+ROUNDED_LIMIT = 0.1
 
 # The time to make a session and run it, and the memory beyond what Python and NumPy hold.
 ONNXRUNTIME_START = """
@@ -152,7 +154,7 @@ def our_decoder(case: Decoding, place: Place, threads: int) -> Ready:
 
 
 def their_decoder(case: Decoding, place: Place, threads: int) -> Ready:
-    """It rounds activations to 8 bits, so its logits are not held to the limit."""
+    """Its logits are not held to the limit."""
     step, prompt = _stepper(case, place.model, threads), case.tokens(case.prompt)
 
     def decode() -> None:

@@ -40,7 +40,7 @@ void gx_cpu_compile_stored_value(gx_cpu_builder *build, const gx_expr *value, gx
     gx_encoding encoding;
     value = gx_expr_rewrite(algebra, gx_expr_cast(algebra, store->stored, value),
                             &(gx_rewrite){.replace = stay_in_floats, .context = algebra});
-    if (gx_is_byte(store->stored) && !gx_kernel_folds_stores(build->program->kernel) &&
+    if (gx_is_byte(store->stored) && build->program->kernel->kind != GX_KERNEL_SCATTER &&
         gx_encoding_find(algebra, value, &encoding) && !moves(algebra, encoding.scale, scope) &&
         !moves(algebra, encoding.zero, scope)) {
         store->scale = gx_cpu_value_node(build, encoding.scale, scope);
@@ -56,26 +56,24 @@ void gx_cpu_put_codes(gx_cpu_worker *worker, const gx_cpu_store *store, const gx
                                store->stored == GX_U8 ? 0 : INT8_MIN};
     gx_cpu_grid values = gx_cpu_evaluate(worker, store->value)->grid;
     gx_cpu_shape shape = gx_cpu_tile_shape(worker);
-    const gx_cpu_place to = *place;
+    gx_cpu_work work = {shape.length,
+                        shape.height,
+                        {(uint8_t *)place->data + place->first, 1, place->offsets.pitch},
+                        {values}};
     worker->work++;
-    if (!to.offsets.data && to.offsets.step == 1 && values.step == 1) {
-        worker->path->bytes->encode(
-            &(gx_cpu_work){shape.length,
-                           shape.height,
-                           {(uint8_t *)to.data + to.first, 1, to.offsets.pitch},
-                           {values}},
-            range);
+    if (gx_cpu_is_strided(place) && place->offsets.step == 1 && values.step == 1) {
+        worker->path->bytes->encode(&work, range);
         return;
     }
+
     uint8_t codes[GX_CPU_TILE];
-    for (int64_t row = 0; row < shape.height; row++) {
-        gx_cpu_grid own = {(float *)values.data + row * values.pitch};
-        worker->path->bytes->encode(
-            &(gx_cpu_work){values.step ? shape.length : 1, 1, {codes}, {own}}, range);
-        for (int64_t lane = 0; lane < shape.length; lane++) {
-            int64_t position = gx_cpu_position(to.offsets, row, lane);
-            ((uint8_t *)to.data)[to.offsets.data ? ((const int64_t *)to.offsets.data)[position]
-                                                 : to.first + position] = codes[lane * values.step];
-        }
-    }
+    gx_cpu_cut(worker, GX_CPU_LANES, GX_CPU_TILE);
+    work.length = values.step ? worker->sides[GX_CPU_LANES].size : 1;
+    gx_cpu_cut(worker, GX_CPU_ROWS, GX_CPU_TILE / work.length);
+    work.height = worker->sides[GX_CPU_ROWS].size;
+    work.out = (gx_cpu_grid){codes, 1, work.length};
+    worker->path->bytes->encode(&work, range);
+    worker->loops->moves->copy[1](
+        place, &(gx_cpu_place){codes, store->stored, 0, {NULL, values.step, work.length}},
+        gx_cpu_tile_shape(worker));
 }

@@ -322,7 +322,7 @@ static gx_cpu_grid locate(gx_cpu_worker *worker, gx_cpu_part block, size_t slot,
     gx_cpu_next_run(worker, &across);
     gx_cpu_place place = gx_cpu_place_of(worker, slot, stored, offset);
     gx_cpu_shape shape = gx_cpu_tile_shape(worker);
-    if (place.offsets.data || place.offsets.step != 1 || shape.length != across.limit ||
+    if (!gx_cpu_is_strided(&place) || place.offsets.step != 1 || shape.length != across.limit ||
         shape.height != down.limit)
         return (gx_cpu_grid){0};
     int64_t bytes = (int64_t)gx_dtype_bits(stored) / 8;

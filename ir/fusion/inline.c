@@ -172,7 +172,9 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
         map->load_count == 1)
         return true;
     if (has_one_host && map->hosts.items[0]->reduction.has_folds && recomputed <= ROW_PASSES)
-        return cost <= ROW_COST;
+        return cost <= ROW_COST &&
+               !(map->own.has_data &&
+                 map->fusion->policy->panel_columns > 0); /* the CPU finds each gathered row anew */
     if (!has_one_host && map->own.has_faults)
         return false;
     if (has_one_host && map->own.cost == 0)

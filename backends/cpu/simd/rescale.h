@@ -122,9 +122,10 @@ GX_INLINE void rescale(tile at, tile_words values, const gx_cpu_rescaling *how) 
     if (how->stage_count > 0) {
         FOR_TILE (at)
             values[row][part] = (words)to_floats((integers)values[row][part]);
-        for (size_t number = 0;;) {
+#pragma GCC unroll 1
+        for (size_t number = 0; number < GX_CPU_STAGES; number++) {
             run_stage(at, values, how, number);
-            if (++number == how->stage_count)
+            if (number + 1 == how->stage_count)
                 break;
             FOR_TILE (at)
                 values[row][part] = (words)round_to_even((vector)values[row][part]);

@@ -233,6 +233,12 @@ static void compile_image(gx_cpu_builder *build) {
     if (matmul->left.kind != GX_OPERAND_PLAIN || !gx_operand_is_stored_as(&matmul->left, GX_F32) ||
         program->segment > GX_CPU_LONGEST_SEGMENT)
         return;
+    /* With no padding a line of taps lies in one piece, but Winograd's tiles need them apart. */
+    gx_digits digits = matmul->depth_digits;
+    if (digits.count == 3 && gx_dim_is(digits.extents[0], 3) && gx_dim_is(digits.extents[1], 3) &&
+        digits.extents[2]->constant >= GX_CPU_VECTOR &&
+        program->segment == 3 * digits.extents[2]->constant)
+        program->segment /= 3;
     gx_axis channel = gx_axis_new(algebra, gx_dim_constant(algebra, program->segment));
     gx_axis tap = gx_axis_new(algebra, gx_dim_div(algebra, matmul->depth.extent, channel.extent));
     const gx_dim *step =

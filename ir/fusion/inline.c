@@ -44,7 +44,7 @@ static void find_hosts(candidate *map) {
 static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use) {
     gx_fusion *fusion = map->fusion;
     const gx_unit *unit = map->unit;
-    if (host->prim.kind != GX_PRIM_MAP || use->part != GX_PART_BODY ||
+    if (host->prim.kind != GX_PRIM_MAP || host->is_stored || use->part != GX_PART_BODY ||
         !gx_row_always_exists(fusion, use) || (unit->reduction.has_folds && use->along))
         return false;
     for (size_t i = 0; i < unit->prim.rank && use->along; i++)
@@ -236,7 +236,7 @@ void gx_fusion_inline_maps(gx_fusion *fusion) {
     for (size_t i = fusion->units.count; i-- > 0;) {
         gx_unit *unit = fusion->units.items[i];
         if (unit->prim.kind == GX_PRIM_MAP && gx_unit_is_optional(unit) &&
-            !unit->sharing.is_expected)
+            !unit->sharing.is_expected && !unit->is_stored)
             judge(fusion, verdicts, unit);
     }
 }

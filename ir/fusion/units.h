@@ -143,6 +143,7 @@ struct gx_unit {
     gx_product *product;          /* of a matmul or of attention */
     const gx_expr *softmax_input; /* of a softmax, at the same element */
     bool is_output;
+    bool is_stored; /* a view that is not to be inlined */
 
     /* The graph, as gx_fusion_sort() sets it. */
     size_t position;

@@ -52,6 +52,37 @@ static bool turns_a_table(gx_fusion *fusion, const gx_unit *unit) {
     return false;
 }
 
+static bool is_linear(const gx_dim *dim) {
+    for (size_t i = 0; i < dim->term_count; i++)
+        for (size_t j = 0; j < dim->terms[i].factor_count; j++) {
+            const gx_atom *atom = dim->terms[i].factors[j];
+            if (atom->kind != GX_ATOM_AXIS && !gx_atom_dim(atom)->is_size)
+                return false;
+        }
+    return true;
+}
+
+/* The CPU finds a window's taps by strides. A picture that has none, being mirrored at its borders,
+ * upsampled or shuffled, is written out once rather than looked up for each tap. */
+static bool tangles_windows(gx_fusion *fusion, const gx_unit *unit) {
+    const gx_expr *load = gx_operand_load(unit->parts[GX_PART_BODY]);
+    bool has_windows = false;
+    bool has_strides = true;
+    if (fusion->policy->panel_columns == 0 || !load || unit->is_constant)
+        return false;
+    for (size_t i = 0; i < unit->consumers.count; i++) {
+        const gx_unit *reader = unit->consumers.items[i];
+        const gx_product *product = reader->product;
+        if (product)
+            has_windows |= product->matmul.is_convolution && product->depth_count > 1;
+        else if (reader->original && reader->original->matmul)
+            has_windows |= reader->original->matmul->is_grouped;
+    }
+    for (size_t i = 0; i < load->prim->rank; i++)
+        has_strides &= is_linear(load->coordinates[i]);
+    return has_windows && !has_strides;
+}
+
 static bool is_view(gx_fusion *fusion, const gx_unit *unit) {
     if (unit->prim.kind != GX_PRIM_MAP || unit->in_place.state || unit->prim.is_repacked)
         return false;
@@ -122,6 +153,9 @@ void gx_fusion_dissolve_views(gx_fusion *fusion) {
         if (unit->prim.kind == GX_PRIM_MAP && turns_a_table(fusion, unit)) {
             unit->layout.is_chosen = true;
         } else if (is_view(fusion, unit)) {
+            unit->is_stored = tangles_windows(fusion, unit);
+            if (unit->is_stored)
+                continue;
             unit->mark = pass.view_mark;
             note_valued_view(fusion, unit);
         }

@@ -65,6 +65,25 @@ def test_3_x_3_convolutions_of_many_tiles(gx, path, channels, outputs, attribute
     assert_sweep(gx, "cpu", model, [filled(feeds[0])], options=(*FLOAT_LIMITS, "--threads", "1"))
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        'v = Pad<mode = "reflect">(a, pads)',
+        'v = Pad<mode = "edge">(a, pads)',
+        'u = Resize<mode = "nearest">(a, "", scales) v = Pad<mode = "reflect">(u, pads)',
+        "u = Concat<axis = 1>(a, a, a, a) v = DepthToSpace<blocksize = 2>(u)",
+    ],
+)
+@pytest.mark.parametrize("groups", [1, 8, 32])
+def test_a_picture_without_strides_is_written_out_for_its_windows(gx, view, groups):
+    text = f"c = Conv(x, w) a = Relu(c) {view} d = Conv<group = {groups}>(v, k) y = Conv(d, w)"
+    tables = {"pads": np.int64([0, 0, 1, 1] * 2), "scales": np.float32([1, 1, 2, 2])}
+    tables = {name: table for name, table in tables.items() if name in view}
+    tables |= {"w": normal(32, 32, 1, 1, scale=0.2), "k": normal(32, 32 // groups, 3, 3, scale=0.1)}
+    feeds = [{"x": (2, 32, 21, 18)}, {"x": (1, 32, 3, 4)}]
+    sweep_with_threads(gx, layer_model(text, feeds[0], **tables), feeds)
+
+
 def exact_convolution(x, w):
     padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (1, 1), (1, 1)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))

@@ -36,7 +36,9 @@ static gx_status parse(void *context, gx_error *error) {
         folders.folder = gx_path_folder(&load->scratch, load->file->path);
     if (load->file && gx_path_resolve(load->file->path, real_path))
         folders.link_folder = gx_path_folder(&load->scratch, real_path);
-    GX_TRY(gx_onnx_load(load->model, load->file, load->bytes, folders, &load->scratch, error));
+    GX_TRY(gx_onnx_load(load->model, load->file, load->bytes, folders, &load->options,
+                        &load->scratch, error));
+    load->model->seed = load->options.seed;
     load->model->draw_counts =
         GX_NEW_ARRAY(&load->model->arena, _Atomic uint64_t, load->model->node_count);
     return GX_OK;

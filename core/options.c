@@ -31,5 +31,7 @@ gx_status gx_load_options_read(const gx_load_options *given, gx_load_options *ou
         out->allocator = gx_allocator_default();
     if (!out->allocator->allocate || !out->allocator->release)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the allocator lacks a function");
+    if (out->initializer_count > 0 && !out->initializers)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "`initializers` is NULL");
     return GX_OK;
 }

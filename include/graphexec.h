@@ -150,6 +150,11 @@ typedef struct gx_allocator {
     void (*release)(void *context, void *memory);
 } gx_allocator;
 
+typedef struct gx_initializer {
+    const char *name;
+    gx_tensor tensor; /* of numbers, on the host */
+} gx_initializer;
+
 /* Zero it, set `size` to its sizeof, then set what you need. */
 typedef struct gx_load_options {
     size_t size;
@@ -157,6 +162,13 @@ typedef struct gx_load_options {
     const char *data_folder;       /* holds the external data. NULL: the model file's folder */
     const char *const *plugins;    /* paths, then a NULL; see graphexec_plugin.h. May be NULL */
     uint64_t memory_limit;         /* the most bytes that loading may hold; 0: what is free */
+
+    /* Copied in the place of the main graph's dense initializers of the same names, types and
+     * shapes, whose own data is not read and need not exist. */
+    const gx_initializer *initializers;
+    size_t initializer_count;
+
+    uint64_t seed; /* for random nodes that have none; 0: a new one from the system for each run */
 } gx_load_options;
 
 /* A loaded model never changes, so threads may share it. */
@@ -344,6 +356,14 @@ typedef struct gx_placement {
     bool is_fallback;           /* a built-in backend is among those */
 } gx_placement;
 
+/* One launch, or one node on the host. In a loop's body, it is that of one turn. */
+typedef struct gx_timing {
+    const char *backend;
+    size_t node_count;
+    const size_t *nodes; /* positions in the plan's nodes */
+    double microseconds;
+} gx_timing;
+
 typedef struct gx_plan {
     size_t node_count;
     const gx_placement *const *nodes; /* one for each node of the file, in the file's order */
@@ -353,12 +373,17 @@ typedef struct gx_plan {
     size_t fallback_count;            /* nodes that compute on another backend than the first */
     uint64_t weight_bytes;            /* on devices */
     uint64_t working_bytes;           /* for all other tensors */
+    size_t timing_count;              /* 0, except from gx_executor_time() */
+    const gx_timing *const *timings;  /* in running order */
 } gx_plan;
 
 /* Plans and compiles for the inputs now bound. Where a size or a branch depends on computed
  * data, it runs the model up to there, but advances no state. The plan is the executor's, and
  * lasts until this is called again. */
 GX_API gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error *error);
+
+/* As gx_executor_plan(), and also times each launch, which takes as long as several runs. */
+GX_API gx_status gx_executor_time(gx_executor *executor, const gx_plan **out, gx_error *error);
 
 /* ---- Where numbers go wrong ---- */
 

@@ -19,10 +19,13 @@ static bool read_seed(const gx_node *node, uint32_t *out) {
 
 /* Tells this run's numbers from those of other runs with its seed; 0 for a seeded node's first. */
 static uint64_t choose_stream(const gx_node *node, gx_draws draws, bool is_seeded) {
-    if (!draws.counts || (!is_seeded && !draws.seeds_every_node))
+    if (!draws.counts || (!is_seeded && !draws.seeds_every_node && !draws.seed))
         return gx_system_entropy();
     uint64_t count = atomic_fetch_add(&draws.counts[node->id], 1);
-    return is_seeded ? count : count ^ (uint64_t)(node->id + 1) << 32;
+    if (is_seeded)
+        return count;
+    uint64_t stream = count ^ (uint64_t)(node->id + 1) << 32;
+    return draws.seed ? gx_hash_integer((gx_hash){draws.seed}, stream).low : stream;
 }
 
 void gx_twister_start(gx_twister *twister, const gx_node *node, gx_draws draws) {

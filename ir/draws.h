@@ -11,6 +11,7 @@
 typedef struct gx_draws {
     _Atomic uint64_t *counts; /* of each node's runs so far, by id; with NULL, no seed is used */
     bool seeds_every_node;    /* by its id, so that two runs can be compared */
+    uint64_t seed;            /* unless 0, does the same, and tells which numbers they get */
 } gx_draws;
 
 /* The Mersenne Twister MT19937, which ONNX's reference implementation also draws from. */

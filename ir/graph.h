@@ -88,6 +88,7 @@ struct gx_model {
     struct gx_weight_caches
         *weight_caches;            /* of its executors' weights; they have locks of their own */
     _Atomic uint64_t *draw_counts; /* how often each random node has run, in any executor */
+    uint64_t seed;                 /* as in gx_load_options */
     const gx_graph *graph;
     size_t value_count;
     size_t node_count;

@@ -120,7 +120,7 @@ static void init_planning(gx_executor *executor, const gx_tool_options *tools) {
         .watch = &executor->watch,
         .keeps_values = tools->keep_values,
         .draws = {tools->draw_counts ? tools->draw_counts : executor->model->draw_counts,
-                  tools->draw_counts != NULL},
+                  tools->draw_counts != NULL, executor->model->seed},
         .poisons = tools->poison};
     gx_arena_init(&executor->planning.scratch, executor->devices.allocator);
     gx_arena_init(&executor->planning.constants, executor->devices.allocator);

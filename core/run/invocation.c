@@ -36,7 +36,8 @@ static gx_status run_segment(const gx_invocation *call, const gx_segment *segmen
     bool is_dry_run = call->executor->is_dry_run;
     if (is_dry_run)
         GX_TRY(gx_report_segment(call, segment, error));
-    bool ends_dry_run = is_dry_run && segment->results && !call->caller;
+    bool ends_dry_run =
+        is_dry_run && segment->results && !call->caller && !call->executor->is_profiling;
     size_t count = ends_dry_run ? count_dry_run_stages(segment) : segment->stages.count;
     for (size_t index = 0; index < count; index++)
         GX_TRY(run_stage(call, segment->stages.items[index], error));

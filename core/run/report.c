@@ -1,6 +1,8 @@
 /* gx_executor_plan(): a dry run, which reports each segment that it reaches. */
 #include "core/run/report.h"
 
+#include <math.h>
+
 typedef struct reporting {
     const gx_invocation *call;
     const gx_segment *segment;
@@ -225,6 +227,40 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
             report->plan.fallback_count++;
     *out = &report->plan;
     return GX_OK;
+}
+
+static gx_status list_timings(void *context, gx_error *error) {
+    (void)error;
+    gx_report *report = context;
+    const gx_timing **timings =
+        GX_NEW_ARRAY(&report->arena, const gx_timing *, report->steps.count);
+    for (size_t index = 0; index < report->steps.count; index++) {
+        const gx_step *step = &report->steps.items[index];
+        if (!step->microseconds)
+            continue;
+        gx_timing *timing = GX_NEW(&report->arena, gx_timing);
+        *timing =
+            (gx_timing){step->backend, step->node_count, step->nodes, fmax(*step->microseconds, 0)};
+        timings[report->plan.timing_count++] = timing;
+    }
+    report->plan.timings = timings;
+    return GX_OK;
+}
+
+/* A segment is reported before it runs, so one dry run takes the times and a second shows them. */
+gx_status gx_executor_time(gx_executor *executor, const gx_plan **out, gx_error *error) {
+    if (!executor || !out)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
+    executor->launch_times = (gx_table){0};
+    executor->is_profiling = true;
+    gx_status status = gx_executor_plan(executor, out, error);
+    executor->is_profiling = false;
+    GX_TRY(status);
+    GX_TRY(gx_executor_plan(executor, out, error));
+    status = gx_arena_guard(&executor->report->arena, list_timings, executor->report, error);
+    if (status != GX_OK)
+        *out = NULL;
+    return gx_meter_explain(&executor->meter, status, error);
 }
 
 const gx_step *gx_executor_steps(const gx_executor *executor, size_t *count) {

@@ -107,7 +107,12 @@ static gx_status load_initializer(gx_loader *loader, const GxOnnx__Graph *graph,
     gx_status status = GX_OK;
     if (index < graph->n_initializers) {
         named = graph->initializers[index];
-        status = gx_weight_decode(&loader->tensors, named, tensor);
+        const char *key = gx_wire_text(named->name);
+        const gx_tensor *given = gx_table_get(&loader->given, key, strlen(key));
+        if (given && graph == loader->message->graph)
+            *tensor = *given;
+        else
+            status = gx_weight_decode(&loader->tensors, named, tensor);
     } else {
         const GxOnnx__Sparse *sparse = graph->sparse_initializers[index - graph->n_initializers];
         named = sparse->values;
@@ -204,7 +209,8 @@ gx_status gx_load_graph(gx_loader *loader, const GxOnnx__Graph *message, const g
 }
 
 gx_status gx_onnx_load(gx_model *model, const gx_file *file, gx_mapping bytes,
-                       gx_data_folders folders, gx_arena *scratch, gx_error *error) {
+                       gx_data_folders folders, const gx_load_options *options, gx_arena *scratch,
+                       gx_error *error) {
     GxOnnx__Model *message = NULL;
     GX_TRY(file ? gx_wire_read_model(file, &model->arena, scratch, &message, error)
                 : gx_wire_parse_model(bytes, &model->arena, scratch, &message, error));
@@ -218,6 +224,7 @@ gx_status gx_onnx_load(gx_model *model, const gx_file *file, gx_mapping bytes,
                         .tensors = {&model->arena, scratch, &model->external, folders, {0}, error}};
     model->metadata = decode_metadata(&model->arena, message);
     gx_functions_index(&loader);
+    GX_TRY(gx_take_initializers(&loader, options));
     GX_TRY(gx_load_graph(&loader, message->graph, NULL, &model->graph));
     return gx_graph_order(&loader, model->graph);
 }

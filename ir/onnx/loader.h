@@ -14,6 +14,7 @@ typedef struct gx_loader {
     gx_tensor_reader tensors;
     gx_table functions;       /* domain, name and overload -> GxOnnx__Function */
     gx_table decoded_tensors; /* attribute -> gx_tensor, shared by all calls of a function */
+    gx_table given;           /* name -> gx_tensor, for initializers that the caller gives */
     size_t nesting;           /* of subgraphs and function calls */
     size_t inlined_nodes;
     size_t file_index; /* of the main graph's node that is being read */
@@ -74,6 +75,9 @@ gx_status gx_load_constant(gx_loader *loader, const gx_node *node, const gx_tens
 
 /* Sequences and maps give GX_SEQUENCE and GX_MAP, an optional what it would hold. */
 gx_dtype gx_type_decode(const GxOnnx__Type *type);
+
+/* Copies the initializers in the options, each of which must match one of the main graph's. */
+gx_status gx_take_initializers(gx_loader *loader, const gx_load_options *options);
 
 void gx_functions_index(gx_loader *loader);
 

@@ -13,7 +13,8 @@ typedef struct gx_data_folders {
 /* Fills a model whose allocator and arena are set. It is read from `file`, or if that is NULL
  * from `bytes`. `scratch` holds the parsed message. */
 gx_status gx_onnx_load(gx_model *model, const gx_file *file, gx_mapping bytes,
-                       gx_data_folders folders, gx_arena *scratch, gx_error *error);
+                       gx_data_folders folders, const gx_load_options *options, gx_arena *scratch,
+                       gx_error *error);
 
 /* A file does not say which message it holds: the model's declaration does. */
 typedef enum gx_message_kind {

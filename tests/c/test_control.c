@@ -309,6 +309,36 @@ static void plans_beyond_the_bounds_of_the_caches_are_made_again(void **state) {
     assert_true(most_live[1] < most_live[0] * 3 / 2);
 }
 
+static void timing_reaches_every_segment_and_advances_no_state(void **state) {
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "past", GX_F32, "n");
+    gx_sketch_input(sketch, "x", GX_F32, "2");
+    gx_sketch_node(sketch, "NonZero", "x", "places");
+    gx_sketch_node(sketch, "Gather", "x,places", "picked");
+    gx_sketch_node(sketch, "Neg", "picked", "y");
+    gx_sketch_node(sketch, "Concat", "past,x", "present");
+    gx_sketch_int(sketch, "axis", 0);
+    gx_sketch_output(sketch, "y", GX_F32);
+    gx_sketch_output(sketch, "present", GX_F32);
+    gx_test_open(test);
+    assert_ok(test, gx_executor_feed_back(test->executor, "present", "past", &test->error));
+    gx_test_set(test, "past", GX_F32, "2", "1,2");
+    gx_test_set(test, "x", GX_F32, "2", "3,4");
+    run(test);
+    const gx_plan *plan = NULL;
+    assert_ok(test, gx_executor_time(test->executor, &plan, &test->error));
+    unsigned timed_nodes = 0;
+    for (size_t index = 0; index < plan->timing_count; index++)
+        for (size_t node = 0; node < plan->timings[index]->node_count; node++)
+            timed_nodes |= 1U << plan->timings[index]->nodes[node];
+    assert_int_equal(timed_nodes, 0xf);
+    gx_test_expect(test, 1, "4", "1,2,3,4");
+    run(test);
+    gx_test_expect(test, 1, "6", "1,2,3,4,3,4");
+    assert_int_equal(gx_test_plan(test)->timing_count, 0);
+}
+
 int main(void) {
     const struct CMUnitTest anywhere[] = {
         cmocka_unit_test(sizes_may_come_from_the_data),
@@ -321,6 +351,7 @@ int main(void) {
         cmocka_unit_test(a_warm_loop_allocates_nothing),
         cmocka_unit_test(carried_values_stay_on_their_device),
         cmocka_unit_test(scan_sums_rows),
+        cmocka_unit_test(timing_reaches_every_segment_and_advances_no_state),
     };
     const struct CMUnitTest caches[] = {
         cmocka_unit_test(plans_beyond_the_bounds_of_the_caches_are_made_again)};

@@ -12,7 +12,7 @@ from . import cpu, decoding, engines, scale, tabular
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
-PYTORCH, ONNXRUNTIME = "pytorch", "onnxruntime"
+PYTORCH, ONNXRUNTIME, DIRECT = "pytorch", "onnxruntime", "gx"
 THREADS = {1: "1 thread", 2: "2 threads"}
 
 
@@ -31,6 +31,11 @@ def network(name: str, title: str, maker: str, *sizes: Any, precision: str = "fp
 
 float32 = partial(network, precision="float32")
 tf32 = partial(network, precision="tf32")
+
+
+def through_provider(case: Case) -> Case:
+    """Beside `gx bench`, so that a ratio of 1 says that ONNX Runtime adds nothing."""
+    return replace(case, sides=[Side(OURS, engines.provider_bound), Side(DIRECT, engines.gx)])
 
 
 def attention(head_size: int, is_causal: bool) -> Case:
@@ -191,6 +196,11 @@ GROUPS: dict[str, list[Case]] = {
         *(network(f"bert-b{b}", f"BERT-base, batch {b}", "bert", b) for b in (1, 32)),
         *(network(f"resnet50-b{b}", f"ResNet-50, batch {b}", "resnet50", b) for b in (1, 32)),
         *(network(f"minilm-b{b}", f"MiniLM, batch {b}", "minilm", b) for b in (1, 32)),
+    ],
+    "provider": [
+        through_provider(network(f"{maker}-b{b}", f"{title}, batch {b}", maker, b))
+        for maker, title in (("bert", "BERT-base"), ("resnet50", "ResNet-50"))
+        for b in (1, 32)
     ],
     "padding": [
         network("full", "no padding", "pooled_minilm", 64, 256, 0),

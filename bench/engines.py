@@ -76,6 +76,20 @@ def onnxruntime_bound(place: Place, graph: bool = False) -> Ready:
     session = onnxruntime.InferenceSession(place.model, options, providers=[(provider, settings)])
     if session.get_providers()[0] != provider:
         raise Failure(f"{provider} did not load")
+    return _bound(session, device, place)
+
+
+def provider_bound(place: Place) -> Ready:
+    """The same with our provider, which must take every node."""
+    graphexec(place)
+    provider = importlib.import_module("graphexec.provider")
+    options = provider.session_options(backends=place.backend)
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    session = onnxruntime.InferenceSession(place.model, options, enable_fallback=False)
+    return _bound(session, "cuda" if place.backend == "cuda" else "cpu", place)
+
+
+def _bound(session: Any, device: str, place: Place) -> Ready:
     session.disable_fallback()
 
     def on_device(array: Array) -> Any:

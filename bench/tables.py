@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .case import OURS, Case
-from .cases import GROUPS, ONNXRUNTIME, PYTORCH
+from .cases import DIRECT, GROUPS, ONNXRUNTIME, PYTORCH
 from .results import Results, Row
 
 NAMES = {
@@ -16,6 +16,7 @@ NAMES = {
     ONNXRUNTIME: "ONNX Runtime",
     "bitsandbytes": "bitsandbytes",
     "cuda": "CUDA",
+    DIRECT: "`gx bench`",
 }
 EARLIER = "†"
 
@@ -102,6 +103,7 @@ TABULAR = {
 }
 COLUMNS: dict[str, Columns] = {
     "padding": NETWORKS,
+    "provider": {"Through the provider, ms": figure("ms"), **_times(DIRECT), "Ratio": ratio()},
     "operators": {f"{NAMES[x]}, TFLOP/s": rate(1e12, x) for x in (OURS, PYTORCH, ONNXRUNTIME)}
     | {"Ratio": ratio()},
     "serving": NETWORKS

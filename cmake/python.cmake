@@ -6,9 +6,9 @@ endif()
 find_program(Python_EXECUTABLE python3)
 execute_process(
     COMMAND ${Python_EXECUTABLE} -c
-            "import sys, sysconfig; print(sys.version_info.minor, sysconfig.get_path('include'), sep=';', end='')"
+            "import sys, sysconfig; print(sys.version_info.minor, sysconfig.get_path('include'), int(bool(sysconfig.get_config_var('Py_GIL_DISABLED'))), sep=';', end='')"
     OUTPUT_VARIABLE python_facts ERROR_QUIET)
-list(POP_FRONT python_facts python_minor python_headers)
+list(POP_FRONT python_facts python_minor python_headers is_free_threaded)
 if(NOT EXISTS "${python_headers}/Python.h" OR python_minor LESS 10)
     if(SKBUILD)
         message(FATAL_ERROR " graphexec needs Python's headers to build: apt-get install python3-dev")
@@ -35,8 +35,8 @@ target_link_libraries(gx_native PRIVATE gx_packaged)
 set_target_properties(gx_native PROPERTIES
     OUTPUT_NAME _native PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${package}
     INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)
-# The buffer protocol joined the stable ABI in 3.11.
-if(python_minor GREATER 10)
+# The buffer protocol joined the stable ABI in 3.11. A free-threaded Python has no such ABI.
+if(python_minor GREATER 10 AND NOT is_free_threaded)
     target_compile_definitions(gx_native PRIVATE Py_LIMITED_API=0x030B0000)
     set_target_properties(gx_native PROPERTIES SUFFIX .abi3.so)
 endif()

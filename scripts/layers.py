@@ -56,6 +56,7 @@ MAY_INCLUDE = {
     "cli/": ["core/tools.h", "core/check/tuning.h", "ir/onnx/", *BASE],
     "python/": ["base/dlpack.h"],
     "web/": ["core/tools.h", "backends/backend.h", "ir/graph.h", *BASE],
+    "provider/": [],
     "examples/": [],
     "bench/": [],
 }

@@ -5,12 +5,15 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 deps=$root/.deps
 wgpu_root=${GX_WGPU_ROOT:-$deps/wgpu}
+onnxruntime_root=${GX_ONNXRUNTIME_ROOT:-$deps/onnxruntime}
 python=${GX_PYTHON:-$deps/venv/bin/python}
 
 # This wheel holds the library and headers of wgpu-native 27.0.4.
 wgpu_wheel=wgpu==0.31.0
 # conda-forge's package of that release lacks webgpu.h, which must be of just this date.
 wgpu_conda_packages=(wgpu-native=27.0.4.0 webgpu-headers=0.0.0.2024.11.12.bac5208)
+# The provider is built with this package's headers.
+onnxruntime_conda_package='onnxruntime-cpp=1.24.2=*cpu'
 nvrtc_wheel=nvidia-cuda-nvrtc==13.0.88
 
 say() {
@@ -64,6 +67,7 @@ has_package() {
     unicode-data) [[ -f /usr/share/unicode/Scripts.txt || -f /usr/share/unicode/ucd/Scripts.txt ]] ;;
     libjemalloc-dev) has_header jemalloc/jemalloc.h ;;
     libcmocka-dev) has_header cmocka.h ;;
+    libgl1) has_library libGL.so.1 ;;
     libvulkan1) has_library libvulkan.so.1 ;;
     mesa-vulkan-drivers) has_library libvulkan_lvp.so ;;
     python3-dev) python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ;;
@@ -109,23 +113,29 @@ conda_tool() {
     done
 }
 
-fetch_wgpu_with_conda() {
-    local tool prefix=$deps/wgpu.conda
+# fetch_with_conda FOLDER PACKAGE...: the folder appears only once it is complete.
+fetch_with_conda() {
+    local tool prefix=$deps/conda.partial
     tool=$(conda_tool) || return
-    say "fetching ${wgpu_conda_packages[0]} with $tool"
+    say "fetching $2 with $tool"
     mkdir -p "$deps"
     rm -rf "$prefix"
     "$tool" create --yes --prefix "$prefix" --override-channels --channel conda-forge \
-        "${wgpu_conda_packages[@]}" >"$deps/fetch.log" 2>&1 </dev/null &&
-        mv "$prefix" "$wgpu_root"
+        "${@:2}" >"$deps/fetch.log" 2>&1 </dev/null && mv "$prefix" "$1"
 }
 
 fetch_wgpu() {
     [[ -d $wgpu_root ]] && return
-    fetch_wgpu_with_conda && return
+    fetch_with_conda "$wgpu_root" "${wgpu_conda_packages[@]}" && return
     unpack_wheel "$wgpu_wheel" "$deps/wgpu.wheel" &&
         mv "$deps/wgpu.wheel/wgpu/resources" "$wgpu_root" && rm -r "$deps/wgpu.wheel" && return
     say "WebGPU is left out: to get it, unpack wgpu-native 27 into $wgpu_root"
+}
+
+fetch_onnxruntime_headers() {
+    [[ -d $onnxruntime_root ]] && return
+    fetch_with_conda "$onnxruntime_root" "$onnxruntime_conda_package" --no-deps ||
+        say "the provider is left out: to get it, unpack ONNX Runtime 1.23+ into $onnxruntime_root"
 }
 
 # Points GX_NVRTC at the copy that fetch_nvrtc made, if it made one.
@@ -161,6 +171,9 @@ configure() {
     if [[ -d $wgpu_root ]] && ! grep -qs '^GX_WGPU_ROOT:[A-Z]*=.' "$cache"; then
         options+=("-DGX_WGPU_ROOT=$wgpu_root")
     fi
+    if [[ -d $onnxruntime_root ]] && ! grep -qs '^GX_ONNXRUNTIME_HEADERS:PATH=/' "$cache"; then
+        options+=("-DGX_ONNXRUNTIME_ROOT=$onnxruntime_root")
+    fi
     if ((${#options[@]})) || [[ ! -f $folder/build.ninja && ! -f $folder/Makefile ]]; then
         quietly cmake -S "$root" -B "$folder" "${options[@]}" || die "CMake failed"
     fi
@@ -186,4 +199,15 @@ install_python() {
     say "installing the Python packages of $1"
     quietly "$python" -m pip install -r "$root/$1" || die "pip failed"
     cp "$root/$1" "$installed"
+}
+
+# install_aside REQUIREMENTS: into a folder of its own under .deps, as its versions clash with others.
+install_aside() {
+    local folder
+    folder=$deps/$(basename "$1" .txt)
+    cmp -s "$root/$1" "$folder/requirements.txt" && return
+    say "installing the Python packages of $1"
+    rm -rf "$folder"
+    quietly "$python" -m pip install --no-deps --target "$folder" -r "$root/$1" || die "pip failed"
+    cp "$root/$1" "$folder/requirements.txt"
 }

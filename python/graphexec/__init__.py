@@ -5,10 +5,11 @@ import threading
 
 import numpy
 
-from . import _errors, _native, _types, _values
-from ._binding import IOBinding
+from . import _errors, _native, _types, _values, capi
+from ._binding import IOBinding, SessionIOBinding
 from ._blockwise import Blockwise, dequantize, quantize
 from ._decoder import Decoder, Token
+from ._devices import OrtAllocatorType, OrtDevice, OrtMemoryInfo, OrtMemType
 from ._errors import (
     Cancelled,
     ContextFull,
@@ -31,17 +32,24 @@ from ._options import (
     RunOptions,
     SessionOptions,
 )
-from ._ortvalue import OrtValue
+from ._ortvalue import OrtValue, copy_tensors
+from ._process import (
+    create_and_register_allocator,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_build_info,
+    get_version_string,
+    has_collective_ops,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
+)
 from ._providers import Device, devices, get_all_providers, get_available_providers, get_device
 from ._reports import Check, Finding, ModelMetadata, NodeArg, Placement, Plan
 from ._session import InferenceSession
-from ._stand_in import (
-    disable_telemetry_events,
-    preload_dlls,
-    replace_onnxruntime,
-    set_default_logger_severity,
-    set_default_logger_verbosity,
-)
+from ._stand_in import replace_onnxruntime
 
 __all__ = [
     "Blockwise",
@@ -64,6 +72,10 @@ __all__ = [
     "InvalidModel",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "OutOfMemory",
     "Placement",
@@ -71,22 +83,32 @@ __all__ = [
     "PoolEmpty",
     "ProviderWarning",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
     "Token",
     "Unavailable",
     "Unsupported",
     "__version__",
+    "capi",
+    "copy_tensors",
+    "create_and_register_allocator",
     "dequantize",
     "devices",
     "disable_telemetry_events",
+    "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
+    "has_collective_ops",
     "preload_dlls",
     "quantize",
     "replace_onnxruntime",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
 ]
 
 __version__: str = _native.version()

@@ -104,3 +104,6 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [np.array(value) if value.is_tensor() else value._held for value in self._results]
+
+
+SessionIOBinding = IOBinding

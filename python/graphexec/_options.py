@@ -6,12 +6,14 @@ import enum
 import os
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
-from . import _native
-from ._errors import InvalidArgument, Unsupported, warn
+from . import _native, _process, _tensor
+from ._errors import InvalidArgument, warn
 from ._locks import Lock
+from ._ortvalue import OrtValue
 
 Path = str | os.PathLike[str]
 
@@ -49,6 +51,9 @@ class LoadSettings(NamedTuple):
     data_folder: bytes | None
     plugins: tuple[bytes, ...]
     memory_limit: int
+    seed: int
+    initializers: tuple[tuple[str, _tensor.Tensor], ...]
+    scratch: list[object]  # holds what the extension makes of them
 
 
 class RunSettings(NamedTuple):
@@ -101,6 +106,9 @@ class SessionOptions:
     """Bytes for loading, and for each running thread on the host and each device. 0: any."""
     time_limit_ms: int = 0
     intra_op_num_threads: int = 0
+    enable_profiling: bool = False
+    """Write a trace at `end_profiling`, or when the session ends."""
+    profile_file_prefix: str = "onnxruntime_profile_"
 
     # These tune ONNX Runtime's own workings, and have no effect here.
     inter_op_num_threads: int = 0
@@ -115,14 +123,13 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    profile_file_prefix: str = "onnxruntime_profile_"
 
-    # These would write files, so setting them gives a warning.
-    enable_profiling: bool = False
+    # This would write a file, so setting it gives a warning.
     optimized_model_filepath: str = ""
 
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
     _plugins: tuple[bytes, ...] = field(default=(), repr=False)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries = {**self._entries, key: value}
@@ -140,15 +147,23 @@ class SessionOptions:
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         """Has no effect: plans are made for the sizes that each run brings."""
 
-    def add_initializer(self, name: str, value: object) -> NoReturn:
-        raise Unsupported("weights cannot be replaced from outside; make them inputs of the model")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """A session copies the value in the place of the model's initializer of that name."""
+        if not isinstance(value, OrtValue):
+            raise InvalidArgument(f"the initializer {name!r} must be an OrtValue")
+        self._initializers = {**self._initializers, name: value}
 
-    def add_external_initializers(self, names: object, values: object) -> NoReturn:
-        raise Unsupported("external weights must be in files; see SessionOptions.data_folder")
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        if len(names) != len(values):
+            raise InvalidArgument(f"there are {len(names)} names for {len(values)} initializers")
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+
+    def has_providers(self) -> bool:
+        """Providers are given to the session, and never to its options."""
+        return False
 
     def _warn_of_unwritten_files(self) -> None:
-        if self.enable_profiling:
-            warn("enable_profiling writes nothing; use `gx bench --profile` or `--trace`")
         if self.optimized_model_filepath:
             warn("optimized_model_filepath is not written: the graph is never rewritten")
 
@@ -158,6 +173,9 @@ class SessionOptions:
             data_folder=os.fsencode(os.path.abspath(folder)) if folder else None,
             plugins=self._plugins,
             memory_limit=not_negative("memory_limit", self.memory_limit),
+            seed=_process.current_seed(),
+            initializers=tuple((name, held._numbers) for name, held in self._initializers.items()),
+            scratch=[],
         )
 
     def _run_settings(self) -> RunSettings:

@@ -163,3 +163,10 @@ class OrtValue:
         if not self.is_tensor():
             return f"OrtValue({self._held!r})"
         return f"OrtValue({self.data_type()}, {self.shape()}, {self.device_name()})"
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue]) -> None:
+    if len(src) != len(dst):
+        raise InvalidArgument(f"there are {len(src)} sources for {len(dst)} targets")
+    for source, target in zip(src, dst, strict=True):
+        target.update_inplace(source)

@@ -1,12 +1,14 @@
 """A loaded model, with the interface of ONNX Runtime's InferenceSession."""
 
+import contextlib
 import copy
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from . import _native, _providers, _reports, _tensor, _types
+from . import _native, _profile, _providers, _reports, _tensor, _types
 from ._binding import IOBinding
 from ._errors import InvalidArgument
 from ._options import Path, RunOptions, SessionOptions
@@ -55,11 +57,17 @@ class InferenceSession:
         self, source: Source, options: SessionOptions, requested: _providers.Requested
     ) -> None:
         settings = _providers.apply(options._run_settings(), requested)
-        self._model = source.load(options._load_settings())
-        self._pool = Pool(self._model, settings)
+        own_prefix = options.profile_file_prefix if options.enable_profiling else None
+        prefix = os.environ.get(_profile.VARIABLE) or own_prefix
+        profile = None if prefix is None else _profile.Profile(prefix)
+        span: Callable[[str], Any] = profile.span if profile else contextlib.nullcontext
+        with span("model_loading_uri" if source.contents is None else "model_loading_array"):
+            self._model = source.load(options._load_settings())
+        with span("session_initialization"):
+            self._pool = Pool(self._model, settings)
+        self._start_profiling(profile)
         self._source = source
         self._data_files = list(map(DataFile, _native.data_files(self._model)))
-        self._options = options
         self._requested = requested
         self._inputs, self._outputs = _native.ports(self._model)
         self._all_outputs = tuple(range(len(self._outputs)))
@@ -68,6 +76,17 @@ class InferenceSession:
         # Libraries that wrap ONNX Runtime read these.
         self._model_path = None if source.contents is not None else str(source.path)
         self._model_bytes = source.contents
+        self._sess_options = options
+
+    def _start_profiling(self, profile: _profile.Profile | None) -> None:
+        self._run: Callable[..., list[Any]] = _native.run
+        self._write_profile: Callable[[], str | None] = str
+        self._profiling_start_ns = 0
+        if profile:
+            profile.create_file()
+            self._run = profile.run
+            self._write_profile = weakref.finalize(self, profile.write)
+            self._profiling_start_ns = profile.start_ns
 
     # ---- Describing ----
 
@@ -93,7 +112,7 @@ class InferenceSession:
         return ModelMetadata(*said[:-1], dict(said[-1]))
 
     def get_session_options(self) -> SessionOptions:
-        return copy.copy(self._options)
+        return copy.copy(self._sess_options)
 
     def get_providers(self) -> list[str]:
         """Those in use, by preference. `plan` tells which of them runs each node."""
@@ -112,7 +131,9 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         requested = _providers.normalize(providers, provider_options)
-        self._pool = Pool(self._model, _providers.apply(self._options._run_settings(), requested))
+        self._pool = Pool(
+            self._model, _providers.apply(self._sess_options._run_settings(), requested)
+        )
         self._requested = requested
 
     def disable_fallback(self) -> None:
@@ -122,8 +143,12 @@ class InferenceSession:
         """Has no effect: a run that fails is never tried again on another provider."""
 
     def end_profiling(self) -> str:
-        """There is no profile, so its name is empty."""
-        return ""
+        """Writes the trace and gives its file's name, or "" if there is none to write."""
+        self._run = _native.run
+        return self._write_profile() or ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_start_ns
 
     # ---- Running ----
 
@@ -155,7 +180,7 @@ class InferenceSession:
         """
         feed = input_feed if isinstance(input_feed, dict) else dict(input_feed)
         outputs = self._output_indices(output_names)
-        return self._pool.call(_native.run, feed, outputs, None, run_options)
+        return self._pool.call(self._run, feed, outputs, None, run_options)
 
     def run_async(
         self,
@@ -230,7 +255,7 @@ class InferenceSession:
                 return None
             return _tensor.allocate(element_type, shape, target, device)
 
-        return list(map(OrtValue, self._pool.call(_native.run, feed, outputs, place, run_options)))
+        return list(map(OrtValue, self._pool.call(self._run, feed, outputs, place, run_options)))
 
     # ---- Beyond ONNX Runtime ----
 
@@ -268,7 +293,7 @@ class InferenceSession:
         }
         return {
             "source": self._source.packed(),
-            "options": self._options,
+            "options": self._sess_options,
             "providers": requested,
             "data": [file.fingerprint() for file in self._data_files],
         }

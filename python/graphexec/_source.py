@@ -41,11 +41,9 @@ class Source:
         return cls(path, _stamp(path))
 
     def load(self, settings: LoadSettings) -> _native.Model:
-        if self.contents is None:
-            return _native.load_file(os.fsencode(self.path or ""), settings)
-        if self.path and settings.data_folder is None:
+        if self.contents is not None and self.path and settings.data_folder is None:
             settings = settings._replace(data_folder=os.fsencode(self.path.parent))
-        return _native.load_bytes(self.contents, settings)
+        return _native.load(os.fsencode(self.path or ""), self.contents, settings)
 
     def packed(self) -> tuple[str | None, bytes]:
         """The path, if any, and the model's bytes. External data stays where it is."""

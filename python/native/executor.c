@@ -323,15 +323,27 @@ static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
     return results;
 }
 
-static PyObject *plan_bound(const call *now, PyObject *wanted, PyObject *place) {
-    (void)wanted;
-    (void)place;
+static PyObject *report(const call *now,
+                        gx_status (*make)(gx_executor *, const gx_plan **, gx_error *),
+                        PyObject *(*describe)(const gx_plan *)) {
     const gx_plan *made = NULL;
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_executor_plan(now->own->executor, &made, &error);
+    gx_status status = make(now->own->executor, &made, &error);
     PyEval_RestoreThread(thread);
-    return status == GX_OK ? native_plan(made) : native_raise(&error);
+    return status == GX_OK ? describe(made) : native_raise(&error);
+}
+
+static PyObject *plan_bound(const call *now, PyObject *wanted, PyObject *place) {
+    (void)wanted;
+    (void)place;
+    return report(now, gx_executor_plan, native_plan);
+}
+
+static PyObject *time_bound(const call *now, PyObject *wanted, PyObject *place) {
+    (void)wanted;
+    (void)place;
+    return report(now, gx_executor_time, native_timings);
 }
 
 static PyObject *with_inputs(PyObject *arguments,
@@ -357,6 +369,11 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 static PyObject *plan(PyObject *module, PyObject *arguments) {
     (void)module;
     return with_inputs(arguments, plan_bound);
+}
+
+static PyObject *time_launches(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return with_inputs(arguments, time_bound);
 }
 
 /* ---- The rest ---- */
@@ -399,6 +416,7 @@ static PyObject *trim(PyObject *module, PyObject *handle) {
 PyMethodDef executor_methods[] = {{"open_executor", open_executor, METH_VARARGS},
                                   {"run", run, METH_VARARGS},
                                   {"plan", plan, METH_VARARGS},
+                                  {"time_launches", time_launches, METH_VARARGS},
                                   {"backends", backends, METH_O},
                                   {"cancel", cancel, METH_O},
                                   {"trim", trim, METH_O},

@@ -36,14 +36,36 @@ int native_read_options(PyObject *given, void *options) {
     return !PyErr_Occurred();
 }
 
+/* `given` is a tuple of names and Tensors, in pairs. */
+static bool read_initializers(PyObject *given, PyObject *kept, gx_load_options *options) {
+    size_t count = (size_t)PyTuple_Size(given);
+    gx_initializer *initializers = native_scratch(kept, count, sizeof *initializers);
+    for (size_t index = 0; initializers && index < count; index++) {
+        PyObject *tensor = NULL;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(given, (Py_ssize_t)index), "sO",
+                              &initializers[index].name, &tensor) ||
+            !native_read_tensor(tensor, kept, &initializers[index].tensor))
+            return false;
+    }
+    options->initializers = initializers;
+    options->initializer_count = count;
+    return initializers != NULL;
+}
+
 int native_read_load_options(PyObject *given, void *load_options) {
     native_load_options *out = load_options;
     *out = (native_load_options){{.size = sizeof out->options, .plugins = out->plugins}};
     PyObject *plugins = NULL;
+    PyObject *initializers = NULL;
+    PyObject *kept = NULL;
+    unsigned long long seed = 0;
     unsigned long long memory_limit = 0;
-    if (!PyArg_ParseTuple(given, "O&O!K", read_path, &out->options.data_folder, &PyTuple_Type,
-                          &plugins, &memory_limit))
+    if (!PyArg_ParseTuple(given, "O&O!KKO!O!", read_path, &out->options.data_folder, &PyTuple_Type,
+                          &plugins, &memory_limit, &seed, &PyTuple_Type, &initializers,
+                          &PyList_Type, &kept) ||
+        !read_initializers(initializers, kept, &out->options))
         return 0;
+    out->options.seed = seed;
     out->options.memory_limit = memory_limit;
     Py_ssize_t count = PyTuple_Size(plugins);
     if ((size_t)count >= sizeof out->plugins / sizeof *out->plugins) {
@@ -56,31 +78,22 @@ int native_read_load_options(PyObject *given, void *load_options) {
     return 1;
 }
 
-static PyObject *load_file(PyObject *module, PyObject *arguments) {
+/* With no `contents`, the model is read from `path`. */
+static PyObject *load(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *path = NULL;
-    native_load_options load;
-    if (!PyArg_ParseTuple(arguments, "yO&", &path, native_read_load_options, &load))
-        return NULL;
-    gx_model *model = NULL;
-    gx_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_model_load(path, &load.options, &model, &error);
-    PyEval_RestoreThread(thread);
-    return status == GX_OK ? native_wrap(&model_kind, model, NULL) : native_raise(&error);
-}
-
-static PyObject *load_bytes(PyObject *module, PyObject *arguments) {
-    (void)module;
-    const char *bytes = NULL;
+    const char *contents = NULL;
     Py_ssize_t size = 0;
-    native_load_options load;
-    if (!PyArg_ParseTuple(arguments, "y#O&", &bytes, &size, native_read_load_options, &load))
+    native_load_options given;
+    if (!PyArg_ParseTuple(arguments, "yz#O&", &path, &contents, &size, native_read_load_options,
+                          &given))
         return NULL;
     gx_model *model = NULL;
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_model_load_memory(bytes, (size_t)size, &load.options, &model, &error);
+    gx_status status =
+        contents ? gx_model_load_memory(contents, (size_t)size, &given.options, &model, &error)
+                 : gx_model_load(path, &given.options, &model, &error);
     PyEval_RestoreThread(thread);
     return status == GX_OK ? native_wrap(&model_kind, model, NULL) : native_raise(&error);
 }
@@ -183,10 +196,6 @@ static PyObject *check(PyObject *module, PyObject *arguments) {
     return result;
 }
 
-PyMethodDef model_methods[] = {{"load_file", load_file, METH_VARARGS},
-                               {"load_bytes", load_bytes, METH_VARARGS},
-                               {"ports", ports, METH_O},
-                               {"metadata", metadata, METH_O},
-                               {"data_files", data_files, METH_O},
-                               {"check", check, METH_VARARGS},
-                               {NULL}};
+PyMethodDef model_methods[] = {{"load", load, METH_VARARGS},   {"ports", ports, METH_O},
+                               {"metadata", metadata, METH_O}, {"data_files", data_files, METH_O},
+                               {"check", check, METH_VARARGS}, {NULL}};

@@ -95,6 +95,7 @@ int native_read_load_options(PyObject *given, void *load_options);
 /* ---- reports.c ---- */
 
 PyObject *native_plan(const gx_plan *plan);
+PyObject *native_timings(const gx_plan *plan);
 PyObject *native_check(const gx_check *check);
 
 extern PyMethodDef model_methods[];

@@ -22,6 +22,31 @@ PyObject *native_plan(const gx_plan *plan) {
                          (unsigned long long)plan->working_bytes);
 }
 
+typedef struct timed_nodes {
+    const gx_plan *plan;
+    const size_t *positions;
+} timed_nodes;
+
+static PyObject *timed_node_at(const void *nodes, size_t index) {
+    const timed_nodes *timed = nodes;
+    size_t position = timed->positions[index];
+    const gx_placement *node = timed->plan->nodes[position];
+    return Py_BuildValue("nNN", (Py_ssize_t)position, native_text(node->name),
+                         native_text(node->op));
+}
+
+static PyObject *timing_at(const void *plan, size_t index) {
+    const gx_timing *timing = ((const gx_plan *)plan)->timings[index];
+    timed_nodes nodes = {plan, timing->nodes};
+    return Py_BuildValue("NNd", native_text(timing->backend),
+                         native_list(timing->node_count, timed_node_at, &nodes),
+                         timing->microseconds);
+}
+
+PyObject *native_timings(const gx_plan *plan) {
+    return native_list(plan->timing_count, timing_at, plan);
+}
+
 static PyObject *fused_at(const void *finding, size_t index) {
     return native_text(((const gx_finding *)finding)->fused[index]);
 }

@@ -128,6 +128,24 @@ def nvrtc(gx, lacking):
 
 
 @pytest.fixture(scope="session")
+def onnxruntime_headers(gx):
+    """The folder that the provider was built with, or None if it was left out."""
+    cache = gx.path.with_name("CMakeCache.txt")
+    text = cache.read_text() if cache.exists() else ""
+    found = re.search("^GX_ONNXRUNTIME_HEADERS:PATH=(/.*)", text, re.MULTILINE)
+    return found and found[1]
+
+
+@pytest.fixture(scope="session")
+def provider(gx, lacking):
+    """The execution provider's library."""
+    path = gx.path.with_name("libgraphexec_provider.so")
+    if not path.exists():
+        lacking("provider", "the build found no headers of ONNX Runtime: see docs/provider.md")
+    return path
+
+
+@pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory):
     """A temporary folder that is the same for all of pytest-xdist's processes."""
     own = tmp_path_factory.getbasetemp()

@@ -18,6 +18,14 @@ DIGITS = ROOT / "models" / "digits" / "digits.onnx"
 TEST_MODELS = ROOT / "tests" / "models"
 
 
+def side_packages(name, lacking):
+    """Where scripts/test puts tests/side/NAME.txt, whose versions clash with the others."""
+    folder = ROOT / ".deps" / name
+    if not folder.is_dir():
+        lacking(name, "scripts/test --long installs it")
+    return folder
+
+
 def make_model(nodes, inputs, outputs=("y",), initializers=None, opset=21, shapes=None):
     """A model of `nodes`. `inputs` and `initializers` map names to arrays.
 

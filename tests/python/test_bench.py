@@ -84,6 +84,13 @@ def test_a_network_file_is_checked_and_timed_on_each_side(run):
     assert row.ratio() == row.sides["onnxruntime"]["ms"] / row.ours["ms"]
 
 
+def test_the_provider_is_timed_beside_gx(run, graphexec, provider):
+    sides = cases.CASES["provider/bert-b1"].sides
+    row = run(Case("tiny", "", partial(engines.write_graph, cases.TEN_NODES), sides, limit=1e-4))
+    assert row.problems == []
+    assert row.ratio() == row.sides["gx"]["ms"] / row.ours["ms"]
+
+
 @pytest.mark.long
 def test_pytorch_exports_a_network_and_is_its_peer(run):
     row = run(cases.network("tiny", "", "from_catalog", "resnet-tiny"))

@@ -128,8 +128,8 @@ def checkout(gx, tiny_bert, tmp_path):
 @pytest.fixture
 def meet(request, require, lacking):
     def check(need):
-        if need == "nvrtc":
-            request.getfixturevalue("nvrtc")
+        if need in ("nvrtc", "provider"):
+            request.getfixturevalue(need)
         elif need in ("cuda", "webgpu"):
             require(need)
         elif need != "long" and not importlib.util.find_spec(need):
@@ -151,7 +151,7 @@ def test_the_code_runs(graphexec, gx, checkout, meet, page, needs):
         meet(need)
     program = ["import subprocess", "page = {'__name__': '__main__'}"]
     for block in runnable(page):
-        if block.needs in ("", needs):
+        if set(block.needs.split()) <= set(needs.split()):
             program += statements(block, checkout)
     path = [str(gx.path.parent), os.path.dirname(sys.executable), os.environ["PATH"]]
     variables = os.environ | {"PATH": os.pathsep.join(path)}

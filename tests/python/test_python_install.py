@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -19,11 +20,22 @@ assert graphexec.__version__ == importlib.metadata.version("graphexec")
 libraries = [line.split()[-1] for line in open("/proc/self/maps")]
 print(json.dumps({"digit": digit.tolist(), "libraries": libraries}))
 """
+FOR_ONNXRUNTIME = """
+import sys, numpy, onnxruntime
+options = None
+if sys.argv[3:]:
+    import graphexec.provider
+    options = graphexec.provider.session_options()
+session = onnxruntime.InferenceSession(sys.argv[1], options)
+(digit,) = session.run(["digit"], {"image": numpy.load(sys.argv[2])})
+print(type(session).__module__.split(".")[0], "Graphexec" in session.get_providers()[0], *digit)
+"""
 SAMPLE = DIGITS.with_name("sample.npy")
+URL = ROOT.as_uri()
 
 
 @pytest.fixture
-def clean(gx, tmp_path):
+def clean(gx, onnxruntime_headers, tmp_path):
     """How to call a program with none of the checkout's settings."""
     if gx.sanitized:
         pytest.skip("pip makes a build of its own, which has no sanitizers")
@@ -31,6 +43,7 @@ def clean(gx, tmp_path):
     variables = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
     variables |= {
         "GX_CACHE_DIR": str(tmp_path / "kernels"),
+        "GX_ONNXRUNTIME_ROOT": onnxruntime_headers or "",
         "PKG_CONFIG": "/bin/false",
         "PIP_NO_COMPILE": "0",  # which, to pip, turns compiling off
         # With the main build's compiler, flags and depth, ccache has most objects already.
@@ -41,9 +54,9 @@ def clean(gx, tmp_path):
     return {"env": variables, "cwd": tmp_path}
 
 
-def install(requirement, clean):
+def install(requirement, clean, python=sys.executable):
     folder = clean["cwd"] / "environment"
-    call(sys.executable, "-m", "venv", "--without-pip", folder, **clean)
+    call(python, "-m", "venv", "--without-pip", folder, **clean)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
     call(*pip, "install", requirement, **clean)
     return folder.resolve()
@@ -60,6 +73,13 @@ def classify(folder, backend, clean):
     return report["libraries"]
 
 
+def serve_a_program_for_onnxruntime(folder, clean):
+    python, program = folder / "bin" / "python", ["-c", FOR_ONNXRUNTIME, DIGITS, SAMPLE]
+    assert call(python, "-m", "graphexec", *program, **clean) == "graphexec False 2\n"
+    if clean["env"]["GX_ONNXRUNTIME_ROOT"]:
+        assert call(python, *program, "as a provider", **clean) == "onnxruntime True 2\n"
+
+
 def test_the_wheel_of_the_sdist_runs_with_its_extras(clean, require, tmp_path):
     # Given no format, `build` makes the sdist, and the wheel from that alone.
     call(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, **clean)
@@ -68,10 +88,11 @@ def test_the_wheel_of_the_sdist_runs_with_its_extras(clean, require, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert {"graphexec/py.typed", "graphexec/_native.pyi"} <= set(archive.namelist())
 
-    folder = install(f"{wheel}[cuda,webgpu]", clean)
+    folder = install(f"{wheel}[cuda,webgpu,onnxruntime]", clean)
     for file in (folder / "bin" / "gx", next(folder.rglob("libgraphexec-python.so"))):
         assert needed_libraries(file) <= {"libc", "libm", "libdl", "libpthread"}
     classify(folder, "cpu", clean)
+    serve_a_program_for_onnxruntime(folder, clean)
 
     traced = clean | {"env": clean["env"] | {"LD_DEBUG": "files"}}
     command = [folder / "bin" / "gx", "plan", DIGITS, "-b", "cuda", "--target", "sm_90"]
@@ -86,7 +107,20 @@ def test_the_wheel_of_the_sdist_runs_with_its_extras(clean, require, tmp_path):
 def test_the_git_url_runs(clean, lacking):
     if not (ROOT / ".git").exists():
         lacking("git", "this tree is no clone")
-    classify(install(f"git+{ROOT.as_uri()}", clean), "cpu", clean)
+    folder = install(f"graphexec[onnxruntime] @ git+{URL}", clean)
+    classify(folder, "cpu", clean)
+    serve_a_program_for_onnxruntime(folder, clean)
+
+
+@pytest.mark.long
+def test_a_free_threaded_python_builds_and_runs_it(clean, lacking, tmp_path):
+    if not shutil.which("micromamba") or not (ROOT / ".git").exists():
+        lacking("micromamba", "it fetches that Python, which then builds a clone of this tree")
+    source = ["--override-channels", "--channel", "conda-forge", "python=3.14=*t"]
+    call("micromamba", "create", "--yes", "--prefix", tmp_path / "threaded", *source)
+    folder = install(f"git+{URL}", clean, tmp_path / "threaded" / "bin" / "python")
+    assert "cp314t" in next(folder.rglob("graphexec-*.dist-info/WHEEL")).read_text()
+    classify(folder, "cpu", clean)
 
 
 def test_a_build_without_protobuf_c_says_what_to_install(clean, tmp_path):

@@ -172,7 +172,7 @@ def test_options_that_cannot_be_honoured_say_so(graphexec):
     with pytest.warns(RuntimeWarning, match="optimized_model_filepath is not written"):
         options = graphexec.SessionOptions(optimized_model_filepath="x.onnx")
         graphexec.InferenceSession(model, options, CPU)
-    with pytest.raises(graphexec.Unsupported):
+    with pytest.raises(graphexec.InvalidArgument, match="must be an OrtValue"):
         options.add_initializer("bias", None)
     with pytest.raises(AttributeError):
         options.precission = "fp16"

@@ -1,16 +1,13 @@
 """The plan, the check, the decoder, the 4-bit functions and onnx.backend, from Python."""
 
 import importlib
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx.backend.test
-import onnxruntime
 import pytest
-from harness import ROOT, assert_close, parse_model
+from harness import assert_close, parse_model
 from test_blockwise import RECORDED, nibbles
 from test_generate import PROMPTS, QWEN, reference_logits
 
@@ -154,20 +151,3 @@ def test_the_adapter_runs_a_lone_node(adapter):
     assert adapter.supports_device("CPU") and not adapter.supports_device("TPU")
     unknown = onnx.load_from_string(parse_model("g (float x) => (float y) { y = Imaginary(x) }"))
     assert not adapter.is_compatible(unknown)
-
-
-def test_it_stands_in_for_onnx_runtime_only_before_that_is_imported(graphexec):
-    program = """
-import graphexec, importlib.util
-graphexec.replace_onnxruntime()
-graphexec.replace_onnxruntime()
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-assert onnxruntime.InferenceSession is graphexec.InferenceSession
-assert InvalidArgument is graphexec.InvalidArgument
-assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.tools")
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
-    assert sys.modules["onnxruntime"] is onnxruntime
-    with pytest.raises(graphexec.Error, match="already imported"):
-        graphexec.replace_onnxruntime()

@@ -1,5 +1,10 @@
 """Where ONNX Runtime defines these classes."""
 
-from graphexec import InferenceSession, IOBinding, OrtValue
+from .._binding import IOBinding
+from .._devices import OrtDevice
+from .._ortvalue import OrtValue
+from .._session import InferenceSession
 
-__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
+Session = InferenceSession
+
+__all__ = ["IOBinding", "InferenceSession", "OrtDevice", "OrtValue", "Session"]

@@ -6,6 +6,7 @@
 
 #include <math.h>
 #include <stdatomic.h>
+#include <string.h>
 
 enum {
     SHIFT = 397
@@ -36,21 +37,12 @@ void gx_twister_start(gx_twister *twister, const gx_node *node, gx_draws draws) 
     gx_hash key = gx_hash_integer((gx_hash){0}, stream);
     for (uint32_t i = 0; stream != 0 && i < GX_TWISTER_WORDS; i++)
         words[i] ^= (uint32_t)gx_hash_integer(key, i).low;
-    twister->next = GX_TWISTER_WORDS;
+    twister->next = GX_COUNT(twister->drawn);
 }
 
 static uint32_t twisted(uint32_t own, uint32_t next, uint32_t far) {
     uint32_t joined = (own & 0x80000000U) | (next & 0x7fffffffU);
     return far ^ (joined >> 1) ^ (-(joined & 1) & 0x9908b0dfU);
-}
-
-static void twist(uint32_t *words) {
-    const size_t last = GX_TWISTER_WORDS - 1;
-    for (size_t i = 0; i + SHIFT <= last; i++)
-        words[i] = twisted(words[i], words[i + 1], words[i + SHIFT]);
-    for (size_t i = GX_TWISTER_WORDS - SHIFT; i < last; i++)
-        words[i] = twisted(words[i], words[i + 1], words[i + SHIFT - GX_TWISTER_WORDS]);
-    words[last] = twisted(words[last], words[0], words[SHIFT - 1]);
 }
 
 static uint32_t tempered(uint32_t word) {
@@ -60,18 +52,28 @@ static uint32_t tempered(uint32_t word) {
     return word ^ (word >> 18);
 }
 
+/* The new words follow the old ones in one series, so the loops are plain enough to vectorise. */
+static void twist(gx_twister *twister) {
+    uint32_t series[2 * GX_TWISTER_WORDS];
+    memcpy(series, twister->words, sizeof twister->words);
+    for (size_t i = 0; i < GX_TWISTER_WORDS; i++)
+        series[GX_TWISTER_WORDS + i] = twisted(series[i], series[i + 1], series[i + SHIFT]);
+    memcpy(twister->words, series + GX_TWISTER_WORDS, sizeof twister->words);
+    for (size_t i = 0; i < GX_TWISTER_WORDS; i++)
+        series[i] = tempered(twister->words[i]);
+    for (size_t i = 0; i < GX_COUNT(twister->drawn); i++)
+        twister->drawn[i] =
+            (int32_t)(series[2 * i] >> 5) * 0x1p-27 + (int32_t)(series[2 * i + 1] >> 6) * 0x1p-53;
+    twister->next = 0;
+}
+
 void gx_twister_draw(gx_twister *twister, double *out, size_t count) {
     while (count > 0) {
-        if (twister->next == GX_TWISTER_WORDS) {
-            twist(twister->words);
-            twister->next = 0;
-        }
-        const uint32_t *words = twister->words + twister->next;
-        size_t taken = gx_size_min(count, (GX_TWISTER_WORDS - twister->next) / 2);
-        for (size_t i = 0; i < taken; i++)
-            out[i] = (int32_t)(tempered(words[2 * i]) >> 5) * 0x1p-27 +
-                     (int32_t)(tempered(words[2 * i + 1]) >> 6) * 0x1p-53;
-        twister->next += 2 * taken;
+        if (twister->next == GX_COUNT(twister->drawn))
+            twist(twister);
+        size_t taken = gx_size_min(count, GX_COUNT(twister->drawn) - twister->next);
+        memcpy(out, twister->drawn + twister->next, taken * sizeof *out);
+        twister->next += taken;
         out += taken;
         count -= taken;
     }

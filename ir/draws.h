@@ -17,6 +17,7 @@ typedef struct gx_draws {
 /* The Mersenne Twister MT19937, which ONNX's reference implementation also draws from. */
 typedef struct gx_twister {
     uint32_t words[GX_TWISTER_WORDS];
+    double drawn[GX_TWISTER_WORDS / 2]; /* from the words */
     size_t next;
 } gx_twister;
 

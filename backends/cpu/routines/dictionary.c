@@ -1,6 +1,7 @@
 #include "backends/cpu/routines/dictionary.h"
 
 #include "backends/cpu/routines/sort.h"
+#include "base/checked.h"
 #include "base/table.h"
 
 #include <string.h>
@@ -18,10 +19,32 @@ gx_cpu_dictionary gx_cpu_dictionary_new(gx_arena *arena, gx_dtype type, int64_t 
     return (gx_cpu_dictionary){type, GX_NEW_ARRAY(arena, struct gx_cpu_entry, size), size - 1};
 }
 
+static void list_if_close(gx_arena *arena, gx_cpu_dictionary *dictionary, const int64_t *keys,
+                          int64_t count) {
+    int64_t least = INT64_MAX;
+    int64_t greatest = INT64_MIN;
+    for (int64_t i = 0; i < count; i++) {
+        least = gx_min(least, keys[i]);
+        greatest = gx_max(greatest, keys[i]);
+    }
+    uint64_t distance = (uint64_t)greatest - (uint64_t)least;
+    if (count == 0 || distance > 4 * (uint64_t)count + 256)
+        return;
+    int64_t *listed = GX_NEW_ARRAY(arena, int64_t, distance + 2);
+    memset(listed, -1, (distance + 2) * sizeof *listed);
+    for (int64_t i = 0; i < count; i++)
+        listed[keys[i] - least] = i;
+    dictionary->listed = listed;
+    dictionary->least = (uint64_t)least;
+    dictionary->span = distance + 1;
+}
+
 gx_cpu_dictionary gx_cpu_dictionary_of(gx_arena *arena, gx_list keys) {
     gx_cpu_dictionary made = gx_cpu_dictionary_new(arena, keys.type, keys.count);
     for (int64_t i = 0; i < keys.count; i++)
         gx_cpu_dictionary_put(&made, gx_cpu_key_at(&made, keys.type, keys.data, i), i);
+    if (keys.type == GX_I64)
+        list_if_close(arena, &made, keys.data, keys.count);
     return made;
 }
 
@@ -61,4 +84,19 @@ void gx_cpu_dictionary_put(const gx_cpu_dictionary *dictionary, gx_cpu_key key, 
 
 int64_t gx_cpu_dictionary_find(const gx_cpu_dictionary *dictionary, gx_cpu_key key) {
     return entry_for(dictionary, key)->after - 1;
+}
+
+void gx_cpu_dictionary_find_all(const gx_cpu_dictionary *dictionary, const gx_tensor *tensor,
+                                int64_t first, int64_t count, int64_t *positions) {
+    const gx_cpu_dictionary own = *dictionary;
+    for (int64_t i = 0; i < count && !own.listed; i++)
+        positions[i] = gx_cpu_dictionary_find(
+            &own, gx_cpu_key_at(&own, tensor->type, tensor->data, first + i));
+    for (int64_t i = 0; i < count && own.listed; i++) {
+        int64_t key = tensor->type == GX_I64
+                          ? ((const int64_t *)tensor->data)[first + i]
+                          : gx_element_integer(tensor->type, tensor->data, first + i);
+        uint64_t place = (uint64_t)key - own.least;
+        positions[i] = own.listed[place < own.span ? place : own.span];
+    }
 }

@@ -69,20 +69,18 @@ static gx_status prepare_category_mapper(const gx_routine_setup *setup, const vo
     return GX_OK;
 }
 
-static int64_t look_up(const gx_cpu_dictionary *keys, const gx_tensor *data, int64_t index) {
-    return gx_cpu_dictionary_find(keys, gx_cpu_key_at(keys, data->type, data->data, index));
-}
-
 static void translate(void *context, gx_cpu_range items, void *room) {
     const gx_routine_call *call = context;
     const translation *table = call->tables;
     int64_t *found = room;
     for (int64_t first = items.first; first < items.end; first += FOUND_AT_ONCE) {
         int64_t count = gx_min(FOUND_AT_ONCE, items.end - first);
+        gx_cpu_dictionary_find_all(&table->keys, call->inputs[0], first, count, found);
         for (int64_t i = 0; i < count; i++)
-            found[i] = look_up(&table->keys, call->inputs[0], first + i) + 1;
-        gx_cpu_pick((char *)call->outputs->data + (size_t)first * table->size, table->values,
-                    table->size, found, count);
+            found[i]++;
+        char *to = (char *)call->outputs->data + (size_t)first * table->size;
+        gx_cpu_pick(&(gx_cpu_picking){to, table->values, table->size, 0, found, count},
+                    (gx_cpu_range){0, 1});
     }
 }
 
@@ -107,38 +105,54 @@ static gx_status prepare_one_hot(const gx_routine_setup *setup, const void **tab
     return GX_OK;
 }
 
-static int64_t category_of(const gx_routine_call *call, int64_t index) {
-    const gx_tensor *data = call->inputs[0];
-    if (gx_dtype_is_float(data->type) && isnan(gx_element_real(data->type, data->data, index)))
-        return -1;
-    return look_up(call->tables, data, index);
+typedef struct encoding {
+    const gx_routine_call *call;
+    int64_t width;
+    _Atomic int64_t first_unknown;
+} encoding;
+
+static void note_unknown(encoding *work, int64_t index) {
+    int64_t first = work->first_unknown;
+    while (index < first && !atomic_compare_exchange_weak(&work->first_unknown, &first, index))
+        continue;
 }
 
 static void encode(void *context, gx_cpu_range items, void *room) {
-    (void)room;
-    const gx_routine_call *call = context;
-    int64_t width = call->outputs->shape[call->outputs->rank - 1];
-    float *out = call->outputs->data;
-    memset(out + items.first * width, 0, (size_t)((items.end - items.first) * width) * sizeof *out);
-    for (int64_t i = items.first; i < items.end; i++) {
-        int64_t found = category_of(call, i);
-        if (found >= 0)
-            out[i * width + found] = 1;
+    encoding *work = context;
+    const gx_tensor *data = work->call->inputs[0];
+    bool is_float = gx_dtype_is_float(data->type);
+    int64_t count = items.end - items.first;
+    int64_t width = work->width;
+    int64_t *found = room;
+    float *out = (float *)work->call->outputs->data + items.first * width;
+    gx_cpu_dictionary_find_all(work->call->tables, data, items.first, count, found);
+    memset(out, 0, (size_t)(count * width) * sizeof *out);
+    for (int64_t i = 0; i < count; i++) {
+        if (found[i] < 0 ||
+            (is_float && isnan(gx_element_real(data->type, data->data, items.first + i))))
+            note_unknown(work, items.first + i);
+        else
+            out[i * width + found[i]] = 1;
     }
 }
 
 static gx_status run_one_hot(const gx_routine_call *call) {
     int64_t count = gx_tensor_count(call->inputs[0]);
-    bool must_know = gx_node_int(call->node, "zeros", 1) == 0;
-    for (int64_t i = 0; i < count && must_know; i++)
-        if (category_of(call, i) < 0)
-            return gx_fail(call->error, GX_FAULT, "element %" PRId64 " is of no known category", i);
-    int64_t cost = LOOKUP_COST + call->outputs->shape[call->outputs->rank - 1] / 4;
-    return gx_cpu_share(
-        call, (gx_cpu_items){count, gx_cpu_items_per_task(cost), 0, encode, (void *)call});
+    encoding work = {call, call->outputs->shape[call->outputs->rank - 1], count};
+    int64_t per_task = gx_min(gx_cpu_items_per_task(LOOKUP_COST + work.width / 4), count);
+    GX_TRY(gx_cpu_share(
+        call, (gx_cpu_items){count, per_task, (size_t)per_task * sizeof(int64_t), encode, &work}));
+    if (work.first_unknown < count && gx_node_int(call->node, "zeros", 1) == 0)
+        return gx_fail(call->error, GX_FAULT, "element %" PRId64 " is of no known category",
+                       (int64_t)work.first_unknown);
+    return GX_OK;
 }
 
 /* ---- DictVectorizer ---- */
+
+static int64_t look_up(const gx_cpu_dictionary *keys, const gx_tensor *data, int64_t index) {
+    return gx_cpu_dictionary_find(keys, gx_cpu_key_at(keys, data->type, data->data, index));
+}
 
 typedef struct vocabulary {
     gx_list words;

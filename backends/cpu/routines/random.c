@@ -9,7 +9,7 @@
 
 enum {
     BATCH = 1 << 15,
-    PIECE = 1 << 10 /* of a batch, for one task. It is even, since normal values come in pairs */
+    PIECE = 1 << 10 /* of a batch, for one task. It fills whole vectors of pairs */
 };
 
 typedef struct drawing drawing;
@@ -44,7 +44,8 @@ static gx_status draw(drawing work) {
     int64_t count = gx_tensor_count(call->outputs);
     gx_twister twister;
     gx_twister_start(&twister, call->node, call->draws);
-    work.draws = gx_cpu_scratch(call, gx_min(count, BATCH) + 1, sizeof(double));
+    work.draws =
+        GX_NEW_ARRAY(call->scratch, double, (size_t)gx_min(count, BATCH) + GX_CPU_DOUBLE_SLACK);
     gx_cpu_items items = {0, PIECE, 0, convert_piece, &work};
     for (; work.first < count; work.first += BATCH) {
         items.count = gx_min(count - work.first, BATCH);
@@ -54,8 +55,8 @@ static gx_status draw(drawing work) {
     return GX_OK;
 }
 
-static void spread_evenly(const drawing *work, int64_t first, int64_t count, double *draws,
-                          double *room) {
+static void stretch(const drawing *work, int64_t first, int64_t count, double *draws,
+                    double *room) {
     (void)first;
     (void)room;
     for (int64_t i = 0; i < count; i++)
@@ -64,20 +65,13 @@ static void spread_evenly(const drawing *work, int64_t first, int64_t count, dou
 
 static gx_status run_uniform(const gx_routine_call *call) {
     double low = gx_node_float(call->node, "low", 0);
-    return draw((drawing){call, spread_evenly, low, gx_node_float(call->node, "high", 1) - low});
+    return draw((drawing){call, stretch, low, gx_node_float(call->node, "high", 1) - low});
 }
 
-/* Box and Muller's transform. */
 static void spread_normally(const drawing *work, int64_t first, int64_t count, double *draws,
                             double *room) {
-    (void)first;
-    (void)room;
-    for (int64_t i = 0; i < count; i += 2) {
-        double radius = work->scale * sqrt(-2 * log(1 - draws[i]));
-        double angle = 2 * M_PI * draws[i + 1];
-        draws[i] = work->start + radius * cos(angle);
-        draws[i + 1] = work->start + radius * sin(angle);
-    }
+    gx_cpu_path_of(work->call)->estimators->make_normal(draws, count);
+    stretch(work, first, count, draws, room);
 }
 
 static gx_status run_normal(const gx_routine_call *call) {
@@ -152,11 +146,14 @@ static gx_status run_multinomial(const gx_routine_call *call) {
 static void drop(const drawing *work, int64_t first, int64_t count, double *draws, double *room) {
     const gx_tensor *mask = gx_cpu_output(work->call, 1);
     gx_cpu_widen(work->call->inputs[0], first, count, room);
+    bool *flags = mask ? (bool *)mask->data + first : NULL;
+    double ratio = work->start;
     for (int64_t i = 0; i < count; i++) {
-        bool is_kept = draws[i] >= work->start;
-        draws[i] = is_kept ? room[i] / (1 - work->start) : 0;
-        if (mask)
-            ((bool *)mask->data)[first + i] = is_kept;
+        const double choices[] = {0, room[i] / (1 - ratio)}; /* a branch would be mispredicted */
+        bool is_kept = draws[i] >= ratio;
+        draws[i] = choices[is_kept];
+        if (flags)
+            flags[i] = is_kept;
     }
 }
 

@@ -15,12 +15,14 @@ static const gx_cpu_routine_family *const families[] = {
     &gx_cpu_trees,
     &gx_cpu_linear_models,
     &gx_cpu_machines,
+    &gx_cpu_features,
+    &gx_cpu_extractor,
     &gx_cpu_encoders,
     &gx_cpu_tf_idf,
     &gx_cpu_tokens,
     &gx_cpu_tokenizer,
     &gx_cpu_strings,
-    &gx_cpu_string_features,
+    &gx_cpu_string_movement,
 };
 
 const gx_cpu_routine *gx_cpu_routine_named(const char *domain, const char *name) {

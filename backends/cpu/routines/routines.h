@@ -32,7 +32,9 @@ extern const gx_cpu_routine_family gx_cpu_tf_idf;
 extern const gx_cpu_routine_family gx_cpu_tokens;
 extern const gx_cpu_routine_family gx_cpu_tokenizer;
 extern const gx_cpu_routine_family gx_cpu_strings;
-extern const gx_cpu_routine_family gx_cpu_string_features;
+extern const gx_cpu_routine_family gx_cpu_string_movement;
+extern const gx_cpu_routine_family gx_cpu_extractor;
+extern const gx_cpu_routine_family gx_cpu_features;
 extern const gx_cpu_routine_family gx_cpu_random;
 
 /* registry.c: NULL if the operator has none. */
@@ -81,8 +83,20 @@ const float *gx_cpu_floats(const gx_routine_call *call, const gx_tensor *tensor)
 void gx_cpu_widen(const gx_tensor *from, int64_t first, int64_t count, double *to);
 void gx_cpu_narrow(const double *from, const gx_tensor *to, int64_t first, int64_t count);
 
-/* to[i] = from[chosen[i]], for items of `size` bytes. */
-void gx_cpu_pick(void *to, const void *from, size_t size, const int64_t *chosen, int64_t count);
+/* to[block, i] = from[block, chosen[i]] */
+typedef struct gx_cpu_picking {
+    void *to;
+    const void *from;
+    size_t size;    /* of an item, in bytes */
+    int64_t length; /* of a block of `from` */
+    const int64_t *chosen;
+    int64_t count;
+} gx_cpu_picking;
+
+void gx_cpu_pick(const gx_cpu_picking *work, gx_cpu_range blocks);
+
+/* For `takes`: whether the first input's elements are no narrower than a byte. */
+bool gx_cpu_has_whole_bytes(const gx_inference *node, uint64_t *variant);
 
 /* Returns GX_FAULT. */
 gx_status gx_cpu_refuse_index(const gx_routine_call *call, int64_t index, int64_t size);

@@ -118,10 +118,10 @@ static gx_status give_slices(const gx_routine_call *call, const slices *all, con
         shape[axis] = axis == all->axis ? count : all->data->shape[axis];
     GX_TRY(gx_cpu_make_output(call, 0, all->data->type, all->rank, shape));
     size_t size = (size_t)all->inner * gx_dtype_bits(all->data->type) / 8;
-    for (int64_t block = 0; count > 0 && size > 0 && block < all->outer; block++)
-        gx_cpu_pick((char *)call->outputs->data + (size_t)(block * count) * size,
-                    (const char *)all->data->data + (size_t)(block * all->count) * size, size,
-                    chosen, count);
+    if (count > 0 && size > 0)
+        gx_cpu_pick(&(gx_cpu_picking){call->outputs->data, all->data->data, size, all->count,
+                                      chosen, count},
+                    (gx_cpu_range){0, all->outer});
     gx_cpu_own_strings(call);
     return GX_OK;
 }
@@ -256,16 +256,10 @@ static gx_status run_unique(const gx_routine_call *call) {
     return give_slices(call, &all, firsts, distinct);
 }
 
-/* Types narrower than a byte, which ONNX does not allow here, are left to the oracle. */
-static bool has_whole_bytes(const gx_inference *node, uint64_t *variant) {
-    *variant = 0;
-    return gx_dtype_bits(node->inputs[0]->type) >= 8;
-}
-
 static const gx_cpu_routine routines[] = {
     {"NonZero", {NULL, run_non_zero}},
-    {"Compress", {NULL, run_compress}, has_whole_bytes},
-    {"Unique", {NULL, run_unique}, has_whole_bytes},
+    {"Compress", {NULL, run_compress}, gx_cpu_has_whole_bytes},
+    {"Unique", {NULL, run_unique}, gx_cpu_has_whole_bytes},
 };
 
 const gx_cpu_routine_family gx_cpu_selections = {"", routines, GX_COUNT(routines)};

@@ -127,22 +127,30 @@ void gx_cpu_narrow(const double *from, const gx_tensor *to, int64_t first, int64
             gx_element_set_real(to->type, to->data, first + i, from[i]);
 }
 
-static inline void pick(char *to, const char *from, size_t size, const int64_t *chosen,
-                        int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        memcpy(to + (size_t)i * size, from + (size_t)chosen[i] * size, size);
+static inline void pick(gx_cpu_picking work, gx_cpu_range blocks, size_t size) {
+    char *to = (char *)work.to + (size_t)(blocks.first * work.count) * size;
+    for (int64_t block = blocks.first; block < blocks.end; block++) {
+        const char *from = (const char *)work.from + (size_t)(block * work.length) * size;
+        for (int64_t i = 0; i < work.count; i++, to += size)
+            memcpy(to, from + (size_t)work.chosen[i] * size, size);
+    }
 }
 
 /* With a constant size, a copy is one instruction. */
-void gx_cpu_pick(void *to, const void *from, size_t size, const int64_t *chosen, int64_t count) {
-    if (size == 4)
-        pick(to, from, 4, chosen, count);
-    else if (size == 8)
-        pick(to, from, 8, chosen, count);
-    else if (size == 16)
-        pick(to, from, 16, chosen, count);
+void gx_cpu_pick(const gx_cpu_picking *work, gx_cpu_range blocks) {
+    if (work->size == 4)
+        pick(*work, blocks, 4);
+    else if (work->size == 8)
+        pick(*work, blocks, 8);
+    else if (work->size == 16)
+        pick(*work, blocks, 16);
     else
-        pick(to, from, size, chosen, count);
+        pick(*work, blocks, work->size);
+}
+
+bool gx_cpu_has_whole_bytes(const gx_inference *node, uint64_t *variant) {
+    *variant = 0;
+    return gx_dtype_bits(node->inputs[0]->type) >= 8;
 }
 
 gx_status gx_cpu_refuse_index(const gx_routine_call *call, int64_t index, int64_t size) {

@@ -51,7 +51,8 @@ static void make_keys(int32_t *column, int32_t nan_key) {
 
 /* ---- Sums of products ---- */
 
-static int64_t list_non_zero(const float *from, int64_t count, double *values, int64_t *positions) {
+static int64_t list_non_zero(const float *from, int64_t count, int64_t most, double *values,
+                             int64_t *positions) {
     const int64_t stride = 4 * WIDTH;
     int64_t found = 0;
     for (int64_t first = 0; first < count; first += stride) {
@@ -63,6 +64,8 @@ static int64_t list_non_zero(const float *from, int64_t count, double *values, i
             positions[found] = i;
             found += from[i] != 0;
         }
+        if (found > most)
+            return -1;
     }
     for (int64_t i = 0; i < found; i++)
         values[i] = from[positions[i]];
@@ -74,13 +77,13 @@ static void widen(const float *from, int64_t count, double *to) {
         to[i] = from[i];
 }
 
-GX_INLINE doubles load_weights(const float *weights) {
+GX_INLINE doubles load_floats(const float *from) {
 #if defined(GX_CPU_AVX512)
-    return _mm512_cvtps_pd(_mm256_loadu_ps(weights));
+    return _mm512_cvtps_pd(_mm256_loadu_ps(from));
 #elif defined(GX_CPU_AVX2)
-    return _mm256_cvtps_pd(_mm_loadu_ps(weights));
+    return _mm256_cvtps_pd(_mm_loadu_ps(from));
 #else
-    return (doubles){weights[0], weights[1]};
+    return (doubles){from[0], from[1]};
 #endif
 }
 
@@ -108,7 +111,7 @@ GX_INLINE void compare_tile(const gx_cpu_likeness *work, bool is_distance, int64
         UNROLLED
         for (int64_t i = 0; i < rows * across; i++)
             sums[i] += term(is_distance, samples[i / across * work->pitch + feature],
-                            load_weights(weights + i % across * DOUBLES));
+                            load_floats(weights + i % across * DOUBLES));
     }
     double *out = work->out + row * work->vectors + first;
     UNROLLED
@@ -129,7 +132,7 @@ GX_INLINE void compare_row(const gx_cpu_likeness *work, bool is_distance, int64_
                     break;
                 int64_t feature = features ? features[done + i] : done + i;
                 sums[i] += term(is_distance, sample[done + i],
-                                load_weights(work->weights + feature * work->vectors + first));
+                                load_floats(work->weights + feature * work->vectors + first));
             }
         }
         *(doubles *)(work->out + row * work->vectors + first) =
@@ -147,7 +150,7 @@ GX_INLINE void multiply_by_one(const gx_cpu_likeness *work, int64_t row, int64_t
         UNROLLED
         for (int64_t i = 0; i < rows; i++)
             sums[i] += *(const doubles *)(samples + i * work->pitch + feature) *
-                       load_weights(work->weights + feature);
+                       load_floats(work->weights + feature);
     }
     /* The last vector overlaps the one before, and has the lanes that it repeats cleared. */
     int64_t last = work->width - DOUBLES;
@@ -155,7 +158,7 @@ GX_INLINE void multiply_by_one(const gx_cpu_likeness *work, int64_t row, int64_t
     UNROLLED
     for (int64_t i = 0; i < rows; i++) {
         doubles rest = *(const doubles *)(samples + i * work->pitch + last) *
-                       load_weights(work->weights + last);
+                       load_floats(work->weights + last);
         work->out[row + i] = add_doubles(sums[i] + (doubles)((longs)rest & is_new));
     }
 }
@@ -214,5 +217,127 @@ static void exponentiate(double *values, int64_t count, double scale) {
         *(doubles *)(values + i) = exp_of_doubles(*(doubles *)(values + i) * scale);
 }
 
+/* ---- Normal draws ---- */
+
+/* For a normal, positive value: 2^n * m with m between the roots of 1/2 and 2, and log(m) is
+ * 2 * atanh(ratio). */
+GX_INLINE doubles log_of_doubles(doubles value) {
+    const uint64_t root_of_half = 0x3fe6a09e667f3bcd;
+    longs biased = ((longs)value - root_of_half + (UINT64_C(1023) << 52)) >> 52;
+    doubles power = (doubles)(biased | 0x4330000000000000) - (0x1p52 + 1023);
+    doubles rest = (doubles)((longs)value - ((biased - 1023) << 52));
+    doubles ratio = (rest - 1) / (rest + 1);
+    doubles series = {0};
+    UNROLLED
+    for (int odd = 21; odd > 0; odd -= 2)
+        series = series * (ratio * ratio) + 2.0 / odd;
+    return power * M_LN2 + ratio * series;
+}
+
+/* sin(2 * pi * turns), as that of what is left after the nearest whole number of half turns. */
+GX_INLINE doubles sine_of_turns(doubles turns) {
+    const double rounder = 0x1.8p52;
+    doubles shifted = 2 * turns + rounder;
+    doubles angle = (2 * turns - (shifted - rounder)) * M_PI;
+    doubles series = 1 - (doubles){0};
+    UNROLLED
+    for (int odd = 21; odd > 1; odd -= 2)
+        series = 1 - series * (angle * angle * (1.0 / (odd * (odd - 1))));
+    return (doubles)((longs)(angle * series) ^ (longs)shifted << 63);
+}
+
+static void make_normal(double *draws, int64_t count) {
+    for (double *pairs = draws; pairs < draws + count; pairs += 2 * DOUBLES) {
+        doubles radius = {0};
+        doubles turns = {0};
+        for (int64_t lane = 0; lane < DOUBLES; lane++) {
+            radius[lane] = pairs[2 * lane];
+            turns[lane] = pairs[2 * lane + 1];
+        }
+        radius = -2 * log_of_doubles(1 - radius);
+        for (int64_t lane = 0; lane < DOUBLES; lane++)
+            radius[lane] = sqrt(radius[lane]);
+        doubles first = radius * sine_of_turns(0.25 - turns);
+        doubles second = radius * sine_of_turns(turns);
+        for (int64_t lane = 0; lane < DOUBLES; lane++) {
+            pairs[2 * lane] = first[lane];
+            pairs[2 * lane + 1] = second[lane];
+        }
+    }
+}
+
+/* ---- Features ---- */
+
+static void scale(const float *from, const float *offsets, const float *factors, int64_t count,
+                  float *restrict to) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] = (from[i] - offsets[i]) * factors[i];
+}
+
+static void impute(const float *from, const float *gaps, const float *fillers, int64_t count,
+                   float *restrict to) {
+    float gap = gaps[0];
+    bool gap_is_nan = isnan(gap);
+    for (int64_t i = 0; i < count; i++) {
+        float value = from[i];
+        float filler = fillers[i];
+        to[i] = (gap_is_nan ? isnan(value) : value == gap) ? filler : value;
+    }
+}
+
+/* Sums are doubles, which no squares of floats can overflow. */
+GX_INLINE double norm_of(gx_cpu_norm norm, const float *row, int64_t width) {
+    doubles sums[2] = {0};
+    int64_t i = 0;
+    for (; norm != GX_CPU_NORM_MAX && i + 2 * DOUBLES <= width; i += 2 * DOUBLES) {
+        for (int64_t half = 0; half < 2; half++) {
+            doubles values = load_floats(row + i + half * DOUBLES);
+            if (norm == GX_CPU_NORM_L2)
+                sums[half] += values * values;
+            else
+                sums[half] += (doubles)((longs)values << 1 >> 1);
+        }
+    }
+    double total = norm == GX_CPU_NORM_MAX ? -INFINITY : i > 0 ? add_doubles(sums[0] + sums[1]) : 0;
+    for (; i < width; i++) {
+        double value = row[i];
+        if (norm == GX_CPU_NORM_MAX)
+            total = value > total ? value : total;
+        else
+            total += norm == GX_CPU_NORM_L2 ? value * value : fabs(value);
+    }
+    return norm == GX_CPU_NORM_L2 ? sqrt(total) : total;
+}
+
+GX_INLINE void normalize_by(gx_cpu_norm norm, const float *from, int64_t rows, int64_t width,
+                            float *restrict to) {
+    for (int64_t row = 0; row < rows; row++, from += width, to += width) {
+        double size = norm_of(norm, from, width);
+        double factor = size == 0 ? 1 : 1 / size;
+        for (int64_t i = 0; i < width; i++)
+            to[i] = (float)(from[i] * factor);
+    }
+}
+
+static void normalize(gx_cpu_norm norm, const float *from, int64_t rows, int64_t width, float *to) {
+    if (norm == GX_CPU_NORM_MAX)
+        normalize_by(GX_CPU_NORM_MAX, from, rows, width, to);
+    else if (norm == GX_CPU_NORM_L1)
+        normalize_by(GX_CPU_NORM_L1, from, rows, width, to);
+    else
+        normalize_by(GX_CPU_NORM_L2, from, rows, width, to);
+}
+
 const gx_cpu_estimators OF_THIS_PATH(gx_cpu_estimators) = {
-    WIDTH == 16 ? 16 : WIDTH, find_leaves, make_keys, list_non_zero, widen, compare, exponentiate};
+    .tests_per_step = WIDTH,
+    .find_leaves = find_leaves,
+    .make_keys = make_keys,
+    .list_non_zero = list_non_zero,
+    .widen = widen,
+    .compare = compare,
+    .exponentiate = exponentiate,
+    .make_normal = make_normal,
+    .scale = scale,
+    .impute = impute,
+    .normalize = normalize,
+};

@@ -1,4 +1,4 @@
-/* The vector loops of tree ensembles, linear models and support vector machines. */
+/* The vector loops of classical models, and of random numbers. */
 #ifndef GX_BACKENDS_CPU_SIMD_ESTIMATORS_H
 #define GX_BACKENDS_CPU_SIMD_ESTIMATORS_H
 
@@ -34,6 +34,16 @@ typedef struct gx_cpu_likeness {
     double *out;
 } gx_cpu_likeness;
 
+/* Computes each element from its own in two lists. */
+typedef void (*gx_cpu_feature_loop)(const float *from, const float *first, const float *second,
+                                    int64_t count, float *to);
+
+typedef enum gx_cpu_norm {
+    GX_CPU_NORM_MAX, /* the greatest number, whatever its sign */
+    GX_CPU_NORM_L1,
+    GX_CPU_NORM_L2
+} gx_cpu_norm;
+
 typedef struct gx_cpu_estimators {
     int64_t tests_per_step; /* that `find_leaves` does in the time of one step down a tree */
 
@@ -43,14 +53,26 @@ typedef struct gx_cpu_estimators {
     /* Turns one column of a tile from floats into keys, as gx_forest_key() does. */
     void (*make_keys)(int32_t *column, int32_t nan_key);
 
-    /* Lists the values that are not zero and their positions, and returns how many there are. */
-    int64_t (*list_non_zero)(const float *from, int64_t count, double *values, int64_t *positions);
+    /* Lists the values that are not zero and their positions, and returns how many there are. It
+     * gives up with -1 once they are more than `most`. */
+    int64_t (*list_non_zero)(const float *from, int64_t count, int64_t most, double *values,
+                             int64_t *positions);
 
     void (*widen)(const float *from, int64_t count, double *to);
     void (*compare)(const gx_cpu_likeness *work);
 
     /* values = exp(values * scale), to about 1e-15 */
     void (*exponentiate)(double *values, int64_t count, double scale);
+
+    /* Box and Muller's transform: turns pairs of uniform draws into pairs of standard normal ones.
+     */
+    void (*make_normal)(double *draws, int64_t count);
+
+    gx_cpu_feature_loop scale;  /* by offsets and factors */
+    gx_cpu_feature_loop impute; /* by gaps and fillers */
+
+    /* A row whose norm is 0 stays as it is. */
+    void (*normalize)(gx_cpu_norm norm, const float *from, int64_t rows, int64_t width, float *to);
 } gx_cpu_estimators;
 
 #endif

@@ -122,19 +122,19 @@ static void score_rows(void *context, gx_cpu_range rows, void *room) {
     for (int64_t done = 0; done < count;)
         done += multiply_next(run, (gx_cpu_range){rows.first + done, rows.end},
                               scores + done * model->lines.count, scores + run->score_count);
-    for (int64_t row = 0; row < count; row++)
-        for (int64_t line = 0; line < model->lines.count; line++)
-            scores[row * model->lines.count + line] += model->intercepts[line];
-    for (int64_t row = 0; row < count && model->gives_signs; row++)
-        scores[row] = scores[row] > 0 ? 1 : -1;
     if (model->lines.is_shared) {
-        for (int64_t row = 0; row < count; row++)
+        for (int64_t row = 0; row < count; row++) {
+            scores[row] += model->intercepts[0];
             gx_cpu_put_label(&run->estimate, rows.first + row, scores[row] > 0);
+        }
         gx_cpu_spread_scores(scores, count, model->lines.total);
-    } else {
-        gx_cpu_put_labels(&run->estimate, rows, scores);
+        gx_cpu_put_scores(&run->estimate, rows, 2, scores, NULL, false);
+        return;
     }
-    gx_cpu_put_scores(&run->estimate, rows, scores);
+    for (int64_t row = 0; row < count && model->gives_signs; row++)
+        scores[row] = scores[row] + model->intercepts[0] > 0 ? 1 : -1;
+    gx_cpu_put_scores(&run->estimate, rows, model->lines.count, scores,
+                      model->gives_signs ? NULL : model->intercepts, true);
 }
 
 gx_status gx_cpu_run_lines(const gx_routine_call *call) {
@@ -145,7 +145,7 @@ gx_status gx_cpu_run_lines(const gx_routine_call *call) {
     int64_t per_task = gx_cpu_items_per_task(lines * (width / 4 + 16) + width);
     per_task = gx_min(gx_cpu_round_up(per_task, ROWS_AT_ONCE), run.estimate.rows);
     run.group = gx_min(gx_cpu_round_up(WIDENED_AT_ONCE / (width + 1) + 1, WIDENED_ROWS), per_task);
-    run.score_count = gx_cpu_doubles_for(per_task, lines);
+    run.score_count = gx_cpu_scores_for(per_task, lines);
     size_t room = (run.score_count + gx_cpu_doubles_for(run.group + 1, width)) * sizeof(double);
     return gx_cpu_share(call, (gx_cpu_items){run.estimate.rows, per_task, room, score_rows, &run});
 }

@@ -2,6 +2,10 @@
 
 #include <math.h>
 
+enum {
+    JUDGED_AT_ONCE = 256
+};
+
 gx_cpu_estimate gx_cpu_estimate_of(const gx_routine_call *call, const gx_scoring *scoring) {
     const gx_tensor *samples = call->inputs[0];
     return (gx_cpu_estimate){
@@ -34,8 +38,6 @@ void gx_cpu_spread_scores(double *scores, int64_t rows, double total) {
     }
 }
 
-/* ---- Labels ---- */
-
 void gx_cpu_put_label(const gx_cpu_estimate *run, int64_t row, int64_t chosen) {
     const gx_list *labels = &run->scoring->labels;
     void *out = run->call->outputs[0].data;
@@ -43,42 +45,6 @@ void gx_cpu_put_label(const gx_cpu_estimate *run, int64_t row, int64_t chosen) {
         ((gx_string *)out)[row] = ((const gx_string *)labels->data)[chosen];
     else
         ((int64_t *)out)[row] = ((const int64_t *)labels->data)[chosen];
-}
-
-void gx_cpu_put_labels(const gx_cpu_estimate *run, gx_cpu_range rows, const double *scores) {
-    int64_t classes = run->scoring->labels.count;
-    for (int64_t row = rows.first; row < rows.end && classes > 0; row++, scores += classes) {
-        int64_t best = 0;
-        double peak = scores[0];
-        for (int64_t i = 1; i < classes; i++) {
-            best += (i - best) & -(int64_t)(scores[i] > peak); /* a branch would be mispredicted */
-            peak = scores[i] > peak ? scores[i] : peak;
-        }
-        gx_cpu_put_label(run, row, best);
-    }
-}
-
-/* ---- Transforms ---- */
-
-static void softmax(const gx_cpu_estimate *run, double *scores, int64_t rows, int64_t width) {
-    bool skips_zeros = run->scoring->transform == GX_TRANSFORM_SOFTMAX_ZERO;
-    double *end = scores + rows * width;
-    for (double *row = scores; row < end; row += width) {
-        double peak = row[0];
-        for (int64_t i = 1; i < width; i++)
-            peak = row[i] > peak ? row[i] : peak;
-        for (int64_t i = 0; i < width; i++)
-            row[i] = skips_zeros && fabs(row[i]) <= GX_ZERO_SCORE ? -INFINITY : row[i] - peak;
-    }
-    run->loops->exponentiate(scores, rows * width, 1);
-    for (double *row = scores; row < end; row += width) {
-        double sum = 0;
-        for (int64_t i = 0; i < width; i++)
-            sum += row[i];
-        double factor = 1 / sum;
-        for (int64_t i = 0; i < width; i++)
-            row[i] *= factor;
-    }
 }
 
 /* The inverse of the normal distribution: formula 26.2.23 of Abramowitz and Stegun, which is within
@@ -100,24 +66,25 @@ static double probit(double probability) {
     return copysign(guess, probability - 0.5);
 }
 
-void gx_cpu_put_scores(const gx_cpu_estimate *run, gx_cpu_range rows, double *scores) {
+void gx_cpu_put_scores(const gx_cpu_estimate *run, gx_cpu_range rows, int64_t width, double *scores,
+                       const double *addends, bool chooses) {
+    const gx_list *labels = &run->scoring->labels;
     const gx_tensor *out = gx_cpu_output(run->call, run->scoring->output);
-    if (!out)
-        return;
-    int64_t width = out->shape[1];
+    gx_transform transform = out ? run->scoring->transform : GX_TRANSFORM_NONE;
+    bool is_direct = out && out->type == GX_F32 && transform != GX_TRANSFORM_PROBIT;
     int64_t count = (rows.end - rows.first) * width;
-    for (int64_t i = 0; i < GX_CPU_DOUBLE_SLACK; i++)
-        scores[count + i] = 0; /* what lay there might be slow to compute with */
-    gx_transform transform = run->scoring->transform;
-    if (transform == GX_TRANSFORM_SOFTMAX || transform == GX_TRANSFORM_SOFTMAX_ZERO) {
-        softmax(run, scores, rows.end - rows.first, width);
-    } else if (transform == GX_TRANSFORM_LOGISTIC) {
-        run->loops->exponentiate(scores, count, -1);
-        for (int64_t i = 0; i < count; i++)
-            scores[i] = 1 / (1 + scores[i]);
-    } else if (transform == GX_TRANSFORM_PROBIT) {
-        for (int64_t i = 0; i < count; i++)
-            scores[i] = probit(scores[i]);
+    int64_t best[JUDGED_AT_ONCE + GX_CPU_SCORED_ROWS];
+    gx_cpu_verdict work = {scores, 0, width, addends, transform, scores + count, best};
+    for (int64_t row = rows.first; row < rows.end; row += work.rows) {
+        work.scores = scores + (row - rows.first) * width;
+        work.rows = gx_min(JUDGED_AT_ONCE, rows.end - row);
+        work.out = is_direct ? (float *)out->data + row * width : NULL;
+        run->loops->judge(&work);
+        for (int64_t i = 0; i < work.rows && chooses && labels->count > 0; i++)
+            gx_cpu_put_label(run, row + i, best[i]);
     }
-    gx_cpu_narrow(scores, out, rows.first * width, count);
+    for (int64_t i = 0; i < count && transform == GX_TRANSFORM_PROBIT; i++)
+        scores[i] = probit(scores[i]);
+    if (out && !is_direct)
+        gx_cpu_narrow(scores, out, rows.first * width, count);
 }

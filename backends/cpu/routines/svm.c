@@ -189,8 +189,10 @@ static void couple_pairs(const machine *model, const workspace *room, double *ch
     }
 }
 
-/* Every class meets every later one. `shares` are one sample's, and a class's are `pitch` apart. */
-static void play(const machine *model, const workspace *room, const double *shares, int64_t pitch) {
+/* Every class meets every later one, and the first with the most wins is returned. `shares` are one
+ * sample's, and a class's are `pitch` apart. */
+static int64_t play(const machine *model, const workspace *room, const double *shares,
+                    int64_t pitch) {
     memset(room->votes, 0, (size_t)model->classes * sizeof(double));
     for (int64_t first = 0, pair = 0; first < model->classes; first++) {
         for (int64_t second = first + 1; second < model->classes; second++, pair++) {
@@ -200,6 +202,10 @@ static void play(const machine *model, const workspace *room, const double *shar
             room->votes[margin > 0 ? first : second]++;
         }
     }
+    int64_t best = 0;
+    for (int64_t own = 1; own < model->classes; own++)
+        best = room->votes[own] > room->votes[best] ? own : best;
+    return best;
 }
 
 /* ---- Running ---- */
@@ -216,9 +222,9 @@ static void classify(const machine_run *run, const workspace *room, gx_cpu_range
     int64_t count = rows.end - rows.first;
     for (int64_t row = 0; row < count; row++) {
         double *scores = room->scores + row * run->score_width;
-        play(model, room, room->shares + row * model->rivals, count * model->rivals);
-        gx_cpu_put_labels(&run->estimate, (gx_cpu_range){rows.first + row, rows.first + row + 1},
-                          room->votes);
+        gx_cpu_put_label(
+            &run->estimate, rows.first + row,
+            play(model, room, room->shares + row * model->rivals, count * model->rivals));
         if (model->slopes) {
             couple_pairs(model, room, scores);
         } else if (model->classes == 2) {
@@ -253,7 +259,7 @@ static void score_group(const machine_run *run, const workspace *room, gx_cpu_ra
         double score = model->rho[0] + room->shares[row];
         room->scores[row] = !model->gives_signs ? score : score > 0 ? 1 : -1;
     }
-    gx_cpu_put_scores(&run->estimate, rows, room->scores);
+    gx_cpu_put_scores(&run->estimate, rows, run->score_width, room->scores, NULL, false);
 }
 
 /* Returns the doubles that it takes. With no `start`, it only counts them. */
@@ -266,7 +272,7 @@ static size_t divide_room(const machine_run *run, double *start, workspace *out)
     } parts[] = {{&out->samples, run->group, run->estimate.width},
                  {&out->likeness, run->group, model->starts[model->classes]},
                  {&out->shares, run->group, model->classes * model->rivals},
-                 {&out->scores, run->group, run->score_width},
+                 {&out->scores, run->group + GX_CPU_SCORED_ROWS, run->score_width},
                  {&out->votes, 1, model->classes},
                  {&out->margins, model->classes, model->rivals},
                  {&out->matrix, model->classes, model->classes},

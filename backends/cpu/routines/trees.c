@@ -233,8 +233,8 @@ static void finish_scores(const forest_run *run, gx_cpu_range rows, double *scor
     }
     if (forest->is_shared)
         gx_cpu_spread_scores(scores, count, forest->total);
-    gx_cpu_put_labels(&run->estimate, rows, scores);
-    gx_cpu_put_scores(&run->estimate, rows, scores);
+    gx_cpu_put_scores(&run->estimate, rows, forest->targets + forest->is_shared, scores, NULL,
+                      true);
 }
 
 /* Returns its bytes. With no `memory`, it only counts them. */
@@ -243,7 +243,7 @@ static size_t divide_room(const forest_run *run, void *memory, workspace *out) {
     int64_t rows = run->is_tiled ? gx_cpu_round_up(run->task_rows, TILE) : run->task_rows;
     size_t keys = gx_round_up((size_t)rows * forest->columns.count, TILE);
     size_t paths = gx_round_up((size_t)gx_max(rows, FEWEST_PATHS), TILE) + GX_CPU_VECTOR;
-    size_t scores = gx_cpu_doubles_for(rows, forest->targets + forest->is_shared);
+    size_t scores = gx_cpu_scores_for(rows, forest->targets + forest->is_shared);
     if (memory) {
         uint32_t *lists = (uint32_t *)memory + keys;
         *out = (workspace){

@@ -217,6 +217,74 @@ static void exponentiate(double *values, int64_t count, double scale) {
         *(doubles *)(values + i) = exp_of_doubles(*(doubles *)(values + i) * scale);
 }
 
+/* ---- Scores ---- */
+
+GX_INLINE longs choose_longs(longs mask, longs then, longs otherwise) {
+    return (mask & then) | (~mask & otherwise);
+}
+
+/* Lanes past the last row repeat it. */
+GX_INLINE doubles load_column(const double *first, int64_t width, int64_t rows) {
+    doubles column = {0};
+    UNROLLED
+    for (int64_t lane = 0; lane < DOUBLES; lane++)
+        column[lane] = first[(lane < rows ? lane : rows - 1) * width];
+    return column;
+}
+
+/* Returns the factor that the columns still need. */
+GX_INLINE doubles transform_columns(gx_transform transform, doubles *columns, int64_t width,
+                                    doubles peak) {
+    for (int64_t i = 0; i < width && transform == GX_TRANSFORM_LOGISTIC; i++)
+        columns[i] = 1 / (1 + exp_of_doubles(-columns[i]));
+    if (transform != GX_TRANSFORM_SOFTMAX && transform != GX_TRANSFORM_SOFTMAX_ZERO)
+        return 1 - (doubles){0};
+    doubles sum = {0};
+    for (int64_t i = 0; i < width; i++) {
+        longs is_zero = (longs)((columns[i] <= GX_ZERO_SCORE) & (columns[i] >= -GX_ZERO_SCORE));
+        columns[i] = exp_of_doubles(columns[i] - peak);
+        if (transform == GX_TRANSFORM_SOFTMAX_ZERO)
+            columns[i] = replace_where(is_zero, 0, columns[i]);
+        sum += columns[i];
+    }
+    return 1 / sum;
+}
+
+GX_INLINE void judge_rows(const gx_cpu_verdict *work, int64_t row, int64_t rows) {
+    int64_t width = work->width;
+    double *scores = work->scores + row * width;
+    doubles *columns = (doubles *)work->room;
+    doubles peak = {0};
+    longs best = {0};
+    for (int64_t i = 0; i < width; i++) {
+        doubles column = load_column(scores + i, width, rows);
+        if (work->addends)
+            column += work->addends[i];
+        longs wins = (longs)(column > peak) | -(uint64_t)(i == 0);
+        best = choose_longs(wins, (uint64_t)i + (longs){0}, best);
+        peak = (doubles)choose_longs(wins, (longs)column, (longs)peak);
+        columns[i] = column;
+    }
+    memcpy(work->best + row, &best, sizeof best);
+    doubles factor = transform_columns(work->transform, columns, width, peak);
+    for (int64_t i = 0; i < width; i++) {
+        doubles column = columns[i] * factor;
+        for (int64_t lane = 0; lane < rows && !work->out; lane++)
+            scores[lane * width + i] = column[lane];
+        for (int64_t lane = 0; lane < rows && work->out; lane++)
+            work->out[(row + lane) * width + i] = (float)column[lane];
+    }
+}
+
+static void judge(const gx_cpu_verdict *work) {
+    const gx_cpu_verdict own = *work;
+    int64_t row = 0;
+    for (; row + DOUBLES <= own.rows; row += DOUBLES)
+        judge_rows(&own, row, DOUBLES);
+    if (row < own.rows)
+        judge_rows(&own, row, own.rows - row);
+}
+
 /* ---- Normal draws ---- */
 
 /* For a normal, positive value: 2^n * m with m between the roots of 1/2 and 2, and log(m) is
@@ -336,6 +404,7 @@ const gx_cpu_estimators OF_THIS_PATH(gx_cpu_estimators) = {
     .widen = widen,
     .compare = compare,
     .exponentiate = exponentiate,
+    .judge = judge,
     .make_normal = make_normal,
     .scale = scale,
     .impute = impute,

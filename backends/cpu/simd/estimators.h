@@ -2,14 +2,16 @@
 #ifndef GX_BACKENDS_CPU_SIMD_ESTIMATORS_H
 #define GX_BACKENDS_CPU_SIMD_ESTIMATORS_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "ir/estimator.h"
 
 /* A tile has the keys of so many samples for one column, and then for the next. */
 #define GX_CPU_TILE_SAMPLES 64
 
 /* Loops on doubles may read and write so many past an end. */
 #define GX_CPU_DOUBLE_SLACK 16
+
+/* The doubles of the widest vector. */
+#define GX_CPU_SCORED_ROWS 8
 
 /* A test of a small tree whose leaves are numbered from left to right. A sample is known by the
  * first leaf that it can still reach. If that is `from` and its key is above the threshold, it
@@ -33,6 +35,18 @@ typedef struct gx_cpu_likeness {
     bool is_distance;
     double *out;
 } gx_cpu_likeness;
+
+/* The end of a classifier or a regressor. The lanes are rows, since classes are often few. */
+typedef struct gx_cpu_verdict {
+    double *scores; /* [row, class] */
+    int64_t rows;
+    int64_t width;
+    const double *addends;  /* for each class; may be NULL */
+    gx_transform transform; /* PROBIT is left to the caller */
+    double *room;           /* for GX_CPU_SCORED_ROWS rows */
+    int64_t *best;          /* each row's first greatest before the transform; it has slack */
+    float *out;             /* NULL to overwrite the scores */
+} gx_cpu_verdict;
 
 /* Computes each element from its own in two lists. */
 typedef void (*gx_cpu_feature_loop)(const float *from, const float *first, const float *second,
@@ -63,6 +77,8 @@ typedef struct gx_cpu_estimators {
 
     /* values = exp(values * scale), to about 1e-15 */
     void (*exponentiate)(double *values, int64_t count, double scale);
+
+    void (*judge)(const gx_cpu_verdict *work);
 
     /* Box and Muller's transform: turns pairs of uniform draws into pairs of standard normal ones.
      */

@@ -30,6 +30,7 @@ static gx_weight_cache *find_or_make(gx_weight_caches *caches, const gx_backend 
     *made = (gx_weight_cache){caches->first, backend, domain, precision};
     gx_mutex_init(&made->lock);
     gx_arena_init(&made->arena, caches->allocator);
+    gx_meter_init(&made->table_meter, caches->allocator, 0);
     caches->first = made;
     return made;
 }
@@ -63,6 +64,8 @@ void gx_weight_cache_leave(gx_weight_caches *caches, gx_weight_cache *cache, gx_
     for (size_t index = 0; index < cache->blocks.count; index++)
         if (cache->blocks.items[index])
             cache->backend->free(device, cache->blocks.items[index]);
+    for (gx_routine_tables *tables = cache->tables; tables; tables = tables->next)
+        gx_arena_free(&tables->arena);
     gx_arena_free(&cache->arena);
     gx_mutex_destroy(&cache->lock);
     gx_release(caches->allocator, cache);

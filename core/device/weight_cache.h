@@ -4,9 +4,17 @@
 #define GX_CORE_DEVICE_WEIGHT_CACHE_H
 
 #include "backends/backend.h"
+#include "base/limits/meter.h"
 #include "base/os/threads.h"
 
 #include <stdatomic.h>
+
+/* What a routine has prepared for one node. */
+typedef struct gx_routine_tables {
+    struct gx_routine_tables *next;
+    gx_arena arena;
+    const void *root;
+} gx_routine_tables;
 
 typedef struct gx_weight_cache {
     struct gx_weight_cache *next;
@@ -14,13 +22,16 @@ typedef struct gx_weight_cache {
     uintptr_t memory_domain; /* as in gx_device_info */
     gx_precision precision;
     size_t users;           /* changed under the lock of its list */
-    _Atomic uint64_t bytes; /* of its blocks */
+    _Atomic uint64_t bytes; /* of its blocks and tables */
 
     gx_mutex lock; /* for the rest. Work that fills a weight has ended when it is released */
     gx_arena arena;
     gx_table weights; /* by identity */
-    gx_table tables;  /* of routines */
     GX_ARRAY(gx_block *) blocks;
+
+    gx_table prepared; /* gx_routine_tables, by what they were made for */
+    gx_routine_tables *tables;
+    gx_meter table_meter; /* with the limit of whoever prepares */
 } gx_weight_cache;
 
 /* The weight caches of one model. */

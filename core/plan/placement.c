@@ -149,12 +149,16 @@ static bool is_tiny(gx_algebra *algebra, const gx_stage *stage) {
     return true;
 }
 
+static bool is_on_host(const gx_stage *stage) {
+    return !stage->device || stage->device->info->is_host;
+}
+
 static gx_status sink_islands(gx_planner *planner, bool *has_moved) {
     gx_stage *const *stages = planner->segment->stages.items;
     for (size_t index = 1; index + 1 < planner->segment->stages.count; index++) {
         const gx_stage *stage = stages[index];
-        if (stages[index - 1]->device || stages[index + 1]->device || !stage->device ||
-            stage->device->info->is_host || !is_tiny(planner->algebra, stage))
+        if (!is_on_host(stages[index - 1]) || !is_on_host(stages[index + 1]) || is_on_host(stage) ||
+            !is_tiny(planner->algebra, stage))
             continue;
         for (size_t member = 0; member < stage->tasks.count; member++) {
             keep_on_host(planner, stage->tasks.items[member], island_reason);
@@ -168,17 +172,17 @@ static gx_status sink_islands(gx_planner *planner, bool *has_moved) {
 /* ---- What the host and the frame must hold ---- */
 
 static gx_status prepare_task(gx_planner *planner, const gx_task *task) {
-    bool is_on_host = stage_device(planner, task) == planner->context->devices->count;
+    bool needs_host = stage_device(planner, task) == planner->context->devices->count;
     for (size_t output = 0; output < task->node->output_count; output++) {
         gx_runtime_value *runtime = task->outputs[output] ? task->outputs[output]->runtime : NULL;
         if (runtime)
-            runtime->has_slot = is_on_host || runtime->outlives_segment;
+            runtime->has_slot = needs_host || runtime->outlives_segment;
     }
     for (size_t input = 0; gx_task_reads_contents(task) && input < task->input_count; input++) {
         gx_runtime_value *runtime = gx_task_runtime_input(task, input);
         if (is_made_here(planner, runtime) && runtime->producer->phase != task->phase)
             runtime->has_slot = true;
-        if (is_on_host)
+        if (needs_host)
             GX_TRY(gx_planner_force(planner, task->inputs[input]));
     }
     return GX_OK;

@@ -5,7 +5,8 @@ typedef struct preparation {
     const gx_routine *routine;
     gx_routine_setup setup;
     gx_weight_cache *cache;
-    const void *tables;
+    gx_routine_tables made; /* which the cache takes over only once they are whole */
+    const void *root;
 } preparation;
 
 static gx_hash key_of(const preparation *work) {
@@ -17,15 +18,27 @@ static gx_hash key_of(const preparation *work) {
     return key;
 }
 
-static gx_status find_or_prepare(void *context, gx_error *error) {
+static gx_status prepare(void *context, gx_error *error) {
     (void)error;
     preparation *work = context;
+    return work->routine->prepare(&work->setup, &work->made.root);
+}
+
+static gx_status find_or_prepare(void *context, gx_error *error) {
+    preparation *work = context;
+    gx_weight_cache *cache = work->cache;
     gx_hash key = key_of(work);
-    work->tables = gx_table_get(&work->cache->tables, &key, sizeof key);
-    if (work->tables)
-        return GX_OK;
-    GX_TRY(work->routine->prepare(&work->setup, &work->tables));
-    gx_table_put(&work->cache->tables, &work->cache->arena, &key, sizeof key, (void *)work->tables);
+    gx_routine_tables *tables = gx_table_get(&cache->prepared, &key, sizeof key);
+    if (!tables) {
+        GX_TRY(gx_arena_guard_both(work->setup.arena, work->setup.scratch, prepare, work, error));
+        tables = gx_arena_copy(&cache->arena, &work->made, 1, sizeof *tables);
+        gx_table_put(&cache->prepared, &cache->arena, &key, sizeof key, tables);
+        tables->next = cache->tables;
+        cache->tables = tables;
+        cache->bytes += tables->arena.bytes;
+        work->made = (gx_routine_tables){0};
+    }
+    work->root = tables->root;
     return GX_OK;
 }
 
@@ -34,17 +47,20 @@ static gx_status find_tables(gx_device_context *device, const gx_inference *node
     GX_TRY(gx_device_join_weight_cache(device, node->error));
     gx_weight_cache *cache = device->weight_cache;
     gx_arena scratch;
-    gx_arena_init(&scratch, device->set->allocator);
     preparation work = {choice.routine,
-                        {device->handle, node->node, node->inputs, choice.variant, &cache->arena,
+                        {device->handle, node->node, node->inputs, choice.variant, &work.made.arena,
                          &scratch, node->error},
                         cache};
+    gx_arena_init(&scratch, device->set->allocator);
+    gx_arena_init(&work.made.arena, &cache->table_meter.allocator);
     gx_mutex_lock(&cache->lock);
-    gx_status status =
-        gx_arena_guard_both(&cache->arena, &scratch, find_or_prepare, &work, node->error);
+    cache->table_meter.limit = device->set->memory_limit;
+    gx_status status = gx_arena_guard(&cache->arena, find_or_prepare, &work, node->error);
+    status = gx_meter_explain(&cache->table_meter, status, node->error);
+    gx_arena_free(&work.made.arena);
     gx_mutex_unlock(&cache->lock);
     gx_arena_free(&scratch);
-    *out = work.tables;
+    *out = work.root;
     return status == GX_OK ? GX_OK : gx_node_blame(node->node, status, node->error);
 }
 

@@ -170,12 +170,34 @@ static void a_tiny_island_goes_to_the_host_unless_backends_are_named(void **stat
     gx_test_open(test);
     gx_test_set(test, "x", GX_F32, "2", "-1,2");
     const gx_plan *plan = gx_test_plan(test);
-    if (strcmp(gx_test_placement(plan, "before")->backend, "cpu_ref") != 0)
+    if (strcmp(gx_test_placement(plan, "before")->backend, "cpu") != 0)
         skip(); /* another device has taken the nodes that this one declines */
     assert_int_equal(plan->stages, 1);
     assert_non_null(strstr(gx_test_placement(plan, "island")->declines[0].reason, "tiny"));
     gx_test_bind(test, "x", gx_test_noise(test, "5000"));
     assert_int_equal(gx_test_plan(test)->stages, 3);
+}
+
+static void few_samples_stay_on_the_cpu_unless_backends_are_named(void **state) {
+    gx_test *test = *state;
+    const char *device = test->options.backends;
+    install_spy(test)->info = as_hardware;
+    gx_sketch_input(test->sketch, "x", GX_F32, "n,2");
+    gx_sketch_node(test->sketch, "ai.onnx.ml:LinearRegressor", "x", "y");
+    gx_sketch_floats(test->sketch, "coefficients", "3,5");
+    gx_sketch_output(test->sketch, "y", GX_F32);
+    gx_test_open(test);
+    gx_test_set(test, "x", GX_F32, "2,2", "1,2,3,4");
+    assert_string_equal(gx_test_placement(gx_test_plan(test), "y")->backend, device);
+
+    test->options.backends = NULL;
+    gx_test_open(test);
+    gx_test_set(test, "x", GX_F32, "2,2", "1,2,3,4");
+    assert_string_equal(gx_test_placement(gx_test_plan(test), "y")->backend, "cpu");
+    assert_ok(test, gx_test_run(test));
+    gx_test_expect(test, 0, "2,1", "13,29");
+    gx_test_bind(test, "x", gx_test_noise(test, "20000,2"));
+    assert_string_not_equal(gx_test_placement(gx_test_plan(test), "y")->backend, "cpu");
 }
 
 static gx_status decline_scans(gx_device *device, gx_algebra *algebra, const gx_kernel *kernels,
@@ -478,6 +500,7 @@ int main(void) {
         cmocka_unit_test(a_stage_that_cannot_be_recorded_runs_eagerly),
         cmocka_unit_test(a_run_that_is_cancelled_in_its_last_step_does_not_succeed),
         cmocka_unit_test(a_tiny_island_goes_to_the_host_unless_backends_are_named),
+        cmocka_unit_test(few_samples_stay_on_the_cpu_unless_backends_are_named),
         cmocka_unit_test(a_kernel_declined_when_compiling_is_placed_again),
         cmocka_unit_test(plans_share_their_weights),
         cmocka_unit_test(a_tied_table_passes_through_the_device_once_and_before_the_other_weights),

@@ -1,5 +1,6 @@
 /* Each allocation of a session fails in turn, on the host and on the device. */
 #include "tests/c/support/blocks.h"
+#include "tests/c/support/classifier.h"
 #include "tests/c/support/encoder.h"
 
 #include <string.h>
@@ -226,6 +227,20 @@ static void control_flow_and_state_may_run_out_anywhere(void **state) {
     exhaust(*state, follow_the_data, NULL, NULL);
 }
 
+static gx_status classify_texts(session *run) {
+    gx_test *test = run->test;
+    gx_tensor texts = gx_test_texts(3);
+    CALL(run, gx_test_try_open(test));
+    CALL(run, gx_executor_set_input(test->executor, "texts", &texts, &test->error));
+    return plan_and_run_twice(run);
+}
+
+static void routines_and_their_tables_may_run_out_anywhere(void **state) {
+    gx_test *test = *state;
+    gx_sketch_text_classifier(test->sketch);
+    exhaust(test, classify_texts, NULL, NULL);
+}
+
 /* ---- Decoders ---- */
 
 static gx_status open_decoder(session *run) {
@@ -315,9 +330,11 @@ int main(void) {
         cmocka_unit_test(a_tiered_cache_may_run_out_anywhere),
     };
     const struct CMUnitTest pages[] = {cmocka_unit_test(a_paged_cache_may_run_out_anywhere)};
-    const struct CMUnitTest sources[] = {cmocka_unit_test(an_encoder_decoder_may_run_out_anywhere)};
-    int failed = gx_test_each_backend(tests, GX_COUNT(tests)) +
-                 gx_test_on("cpu", sources, GX_COUNT(sources));
+    const struct CMUnitTest on_cpu[] = {
+        cmocka_unit_test(an_encoder_decoder_may_run_out_anywhere),
+        cmocka_unit_test(routines_and_their_tables_may_run_out_anywhere)};
+    int failed =
+        gx_test_each_backend(tests, GX_COUNT(tests)) + gx_test_on("cpu", on_cpu, GX_COUNT(on_cpu));
     if (gx_test_is_long()) /* tiers have pages too */
         return failed + gx_test_each_backend(pages, GX_COUNT(pages));
     return failed + gx_test_on("cpu", pages, GX_COUNT(pages));

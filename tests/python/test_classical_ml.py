@@ -289,6 +289,38 @@ def test_support_vector_machines_of_many_samples_on_each_path(gx, path, rng):
     assert_sweep(gx, "cpu", model, feeds, options=("--threads", 2, "--atol", 1e-4))
 
 
+@pytest.mark.parametrize("width", [1, 3, 37])
+def test_many_samples_are_prepared_on_each_path(gx, path, rng, width):
+    per_feature = {"offset": floats(rng, width), "scale": floats(rng, width)}
+    nodes, outputs = side_by_side(
+        ("Scaler", 1, per_feature),
+        ("Imputer", 1, {"imputed_value_floats": floats(rng, width), "replaced_value_float": 2.0}),
+        *(("Normalizer", 1, {"norm": norm}) for norm in ("MAX", "L1", "L2")),
+        ("FeatureVectorizer", 1, {"inputdimensions": [5]}),
+        ("OneHotEncoder", 1, {"cats_int64s": [3, -1, 0]}),
+        ("OneHotEncoder", 1, {"cats_int64s": [2, 10**12]}),
+    )
+    feeds = [{"x": np.float32(rng.integers(-2, 5, (rows, width)))} for rows in (1, 4001)]
+    model = make_model(nodes, feeds[0], outputs, shapes={"x": ["rows", width]})
+    assert_sweep(gx, "cpu", model, feeds, options=("--threads", 2))
+
+
+def test_the_first_unknown_category_is_named(gx):
+    inputs = {"x": np.repeat([1, 7, 1, 8], 9000)}
+    model = one_node("OneHotEncoder", inputs, cats_int64s=[1], zeros=0)
+    said = gx.run("exec", *gx.stage(model, inputs), "-b", "cpu", "--threads", 2, status=1).stderr
+    assert "element 9000 is of no known category" in said
+
+
+def test_tables_are_held_to_the_memory_limit(gx, rng, samples):
+    inputs = {"x": samples}
+    model = one_node("TreeEnsembleRegressor", inputs, **forest(rng, "target", [0]), n_targets=2**30)
+    staged = gx.stage(model, inputs)
+    said = gx.run("exec", *staged, "-b", "cpu", "--memory-limit", "8M", status=None).stderr
+    assert "(TreeEnsembleRegressor)" in said
+    assert f"the memory limit of {8 << 20} bytes is too low" in said
+
+
 def test_a_device_runs_linear_models_and_prepares_numbers(gx, device, rng, samples):
     per_feature = {"offset": floats(rng, FEATURES), "scale": floats(rng, FEATURES)}
     nodes, outputs = side_by_side(
@@ -299,7 +331,9 @@ def test_a_device_runs_linear_models_and_prepares_numbers(gx, device, rng, sampl
         *(("Normalizer", 1, {"norm": norm}) for norm in ("MAX", "L1", "L2")),
         ("FeatureVectorizer", 1, {"inputdimensions": [6]}),
     )
-    gx.matches(make_model(nodes, {"x": samples}, outputs), {"x": samples}, device)
+    nodes.append(helper.make_node("ArrayFeatureExtractor", ["x", "i"], ["y"], domain="ai.onnx.ml"))
+    model = make_model(nodes, {"x": samples}, [*outputs, "y"], {"i": [3, 0, 3]})
+    gx.matches(model, {"x": samples}, device)
 
 
 def test_a_device_finishes_the_scores_of_two_classes(gx, device, rng, gappy_samples):

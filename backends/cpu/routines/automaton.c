@@ -313,7 +313,7 @@ gx_status gx_cpu_automaton_of(const gx_routine_setup *setup, gx_string pattern,
 
 gx_cpu_matcher *gx_cpu_matcher_new(const gx_routine_call *call, const gx_cpu_automaton *automaton) {
     gx_cpu_matcher *matcher = new_matcher(call->scratch, automaton);
-    matcher->watch = ((const gx_cpu_device *)call->device)->watch;
+    matcher->watch = gx_cpu_watch_of(call);
     return matcher;
 }
 

@@ -61,6 +61,7 @@ gx_status gx_cpu_share(const gx_routine_call *call, gx_cpu_items items);
 int64_t gx_cpu_items_per_task(int64_t cost);
 
 const gx_cpu_path *gx_cpu_path_of(const gx_routine_call *call);
+const gx_watch *gx_cpu_watch_of(const gx_routine_call *call); /* for long work in a task */
 
 /* GX_CANCELLED if the run is to end. */
 gx_status gx_cpu_check_watch(const gx_routine_call *call);

@@ -12,6 +12,10 @@ const gx_cpu_path *gx_cpu_path_of(const gx_routine_call *call) {
     return device_of(call)->path;
 }
 
+const gx_watch *gx_cpu_watch_of(const gx_routine_call *call) {
+    return device_of(call)->watch;
+}
+
 gx_status gx_cpu_check_watch(const gx_routine_call *call) {
     return gx_watch_check(device_of(call)->watch, call->error);
 }

@@ -172,7 +172,7 @@ static gx_status run_suppression(const gx_routine_call *call) {
     const gx_tensor *scores = call->inputs[1];
     const gx_tensor *most = gx_cpu_input(call, 2);
     suppression work = {
-        .watch = ((const gx_cpu_device *)call->device)->watch,
+        .watch = gx_cpu_watch_of(call),
         .scores = scores,
         .classes = scores->shape[1],
         .count = scores->shape[2],

@@ -147,7 +147,7 @@ static void count_rows(void *context, gx_cpu_range rows, void *room) {
 static gx_status run_tf_idf(const gx_routine_call *call) {
     const gx_tensor *text = call->inputs[0];
     counting work = {call->tables,
-                     ((const gx_cpu_device *)call->device)->watch,
+                     gx_cpu_watch_of(call),
                      text,
                      text->shape[text->rank - 1],
                      call->outputs->data,

@@ -192,8 +192,12 @@ static void walk_together(const forest_run *run, const workspace *room,
 static void walk_trees(const forest_run *run, const workspace *room,
                        const gx_cpu_walked_tree *trees, int64_t tree_count, int64_t rows) {
     int64_t together = gx_max(FEWEST_PATHS / rows, 1);
-    for (int64_t first = 0; first < tree_count; first += together)
+    const gx_watch *watch = gx_cpu_watch_of(run->estimate.call);
+    for (int64_t first = 0; first < tree_count; first += together) {
+        if (run->tables->cost > MOST_TASK_STEPS && gx_watch_check(watch, NULL) != GX_OK)
+            return;
         walk_together(run, room, trees + first, gx_min(together, tree_count - first), rows);
+    }
 }
 
 /* ---- Sweeping ---- */

@@ -1,11 +1,6 @@
 #include "backends/cpu/simd/estimators.h"
 
-#include "backends/cpu/simd/vector.h"
-
-#define DOUBLES (WIDTH / 2)
-
-typedef double doubles __attribute__((vector_size(8 * DOUBLES), aligned(1), may_alias));
-typedef uint64_t longs __attribute__((vector_size(8 * DOUBLES)));
+#include "backends/cpu/simd/wide_maths.h"
 
 /* ---- Trees ---- */
 
@@ -87,10 +82,6 @@ GX_INLINE doubles load_floats(const float *from) {
 #endif
 }
 
-GX_INLINE doubles term(bool is_distance, double sample, doubles weights) {
-    return is_distance ? (sample - weights) * (sample - weights) : sample * weights;
-}
-
 GX_INLINE double add_doubles(doubles value) {
 #if defined(GX_CPU_AVX512)
     return _mm512_reduce_add_pd(value);
@@ -99,6 +90,10 @@ GX_INLINE double add_doubles(doubles value) {
 #else
     return value[0] + value[1];
 #endif
+}
+
+GX_INLINE doubles term(bool is_distance, double sample, doubles weights) {
+    return is_distance ? (sample - weights) * (sample - weights) : sample * weights;
 }
 
 /* `rows` by `across` vectors of sums; at most 8 in all. */
@@ -111,19 +106,19 @@ GX_INLINE void compare_tile(const gx_cpu_likeness *work, bool is_distance, int64
         UNROLLED
         for (int64_t i = 0; i < rows * across; i++)
             sums[i] += term(is_distance, samples[i / across * work->pitch + feature],
-                            load_floats(weights + i % across * DOUBLES));
+                            load_floats(weights + i % across * WIDE_LANES));
     }
     double *out = work->out + row * work->vectors + first;
     UNROLLED
     for (int64_t i = 0; i < rows * across; i++)
-        *(doubles *)(out + i / across * work->vectors + i % across * DOUBLES) = sums[i];
+        *(doubles *)(out + i / across * work->vectors + i % across * WIDE_LANES) = sums[i];
 }
 
 /* Four sums take turns, so that none waits for the one before. */
 GX_INLINE void compare_row(const gx_cpu_likeness *work, bool is_distance, int64_t row) {
     const double *sample = work->samples + row * work->pitch;
     const int64_t *features = work->features;
-    for (int64_t first = 0; first < work->vectors; first += DOUBLES) {
+    for (int64_t first = 0; first < work->vectors; first += WIDE_LANES) {
         doubles sums[4] = {0};
         for (int64_t done = 0; done < work->width; done += 4) {
             UNROLLED
@@ -144,16 +139,16 @@ GX_INLINE void compare_row(const gx_cpu_likeness *work, bool is_distance, int64_
 GX_INLINE void multiply_by_one(const gx_cpu_likeness *work, int64_t row, int64_t rows) {
     static const double lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
     const double *samples = work->samples + row * work->pitch;
-    int64_t whole = work->width / DOUBLES * DOUBLES;
+    int64_t whole = work->width / WIDE_LANES * WIDE_LANES;
     doubles sums[4] = {0};
-    for (int64_t feature = 0; feature < whole; feature += DOUBLES) {
+    for (int64_t feature = 0; feature < whole; feature += WIDE_LANES) {
         UNROLLED
         for (int64_t i = 0; i < rows; i++)
             sums[i] += *(const doubles *)(samples + i * work->pitch + feature) *
                        load_floats(work->weights + feature);
     }
     /* The last vector overlaps the one before, and has the lanes that it repeats cleared. */
-    int64_t last = work->width - DOUBLES;
+    int64_t last = work->width - WIDE_LANES;
     longs is_new = (longs)(*(const doubles *)lane_numbers >= (double)(whole - last));
     UNROLLED
     for (int64_t i = 0; i < rows; i++) {
@@ -166,17 +161,17 @@ GX_INLINE void multiply_by_one(const gx_cpu_likeness *work, int64_t row, int64_t
 /* A row's last sums spill into the rows after it, so they are stored before those rows' first. */
 GX_INLINE void compare_all(const gx_cpu_likeness *work, bool is_distance) {
     int64_t row = 0;
-    if (!is_distance && work->vectors == 1 && !work->features && work->width >= DOUBLES) {
+    if (!is_distance && work->vectors == 1 && !work->features && work->width >= WIDE_LANES) {
         for (; row + 4 <= work->rows; row += 4)
             multiply_by_one(work, row, 4);
         for (; row < work->rows; row++)
             multiply_by_one(work, row, 1);
     }
-    for (; work->vectors <= DOUBLES && row + 8 <= work->rows; row += 8)
+    for (; work->vectors <= WIDE_LANES && row + 8 <= work->rows; row += 8)
         compare_tile(work, is_distance, row, 0, 8, 1);
     for (; row + 4 <= work->rows; row += 4)
-        for (int64_t tile = (work->vectors - 1) / (2 * DOUBLES); tile >= 0; tile--)
-            compare_tile(work, is_distance, row, tile * 2 * DOUBLES, 4, 2);
+        for (int64_t tile = (work->vectors - 1) / (2 * WIDE_LANES); tile >= 0; tile--)
+            compare_tile(work, is_distance, row, tile * 2 * WIDE_LANES, 4, 2);
     for (; row < work->rows; row++)
         compare_row(work, is_distance, row);
 }
@@ -189,45 +184,24 @@ static void compare(const gx_cpu_likeness *work) {
         compare_all(&own, false);
 }
 
-/* ---- exp ---- */
-
-GX_INLINE doubles replace_where(longs mask, double replacement, doubles value) {
-    return (doubles)((mask & (longs)(replacement - (doubles){0})) | (~mask & (longs)value));
-}
-
-/* 2^n * e^r, with r within ln(2) / 2 of 0. What is below 1e-307 is 0. */
-GX_INLINE doubles exp_of_doubles(doubles value) {
-    const double rounder = 0x1.8p52;
-    longs is_tiny = (longs)(value < -707);
-    value = replace_where((longs)(value > 710), 710, replace_where(is_tiny, 0, value));
-    doubles shifted = value * M_LOG2E + rounder;
-    doubles whole = shifted - rounder;
-    doubles rest = value - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33;
-    doubles series = {0};
-    double factor = 1.0 / 479001600; /* 1 / 12! */
-    UNROLLED
-    for (int power = 12; power >= 0; factor *= power--)
-        series = series * rest + factor;
-    doubles half_power = (doubles)(((longs)shifted + 1022) << 52);
-    return replace_where(is_tiny, 0, series * half_power * 2);
+/* What would be near a subnormal is 0, since those are slow to compute with. */
+GX_INLINE doubles flushed_exp(doubles value) {
+    longs is_tiny = (longs)(value < -700);
+    return (doubles)(~is_tiny & (longs)wide_exp((doubles)(~is_tiny & (longs)value)));
 }
 
 static void exponentiate(double *values, int64_t count, double scale) {
-    for (int64_t i = 0; i < count; i += DOUBLES)
-        *(doubles *)(values + i) = exp_of_doubles(*(doubles *)(values + i) * scale);
+    for (int64_t i = 0; i < count; i += WIDE_LANES)
+        *(doubles *)(values + i) = flushed_exp(*(doubles *)(values + i) * scale);
 }
 
 /* ---- Scores ---- */
-
-GX_INLINE longs choose_longs(longs mask, longs then, longs otherwise) {
-    return (mask & then) | (~mask & otherwise);
-}
 
 /* Lanes past the last row repeat it. */
 GX_INLINE doubles load_column(const double *first, int64_t width, int64_t rows) {
     doubles column = {0};
     UNROLLED
-    for (int64_t lane = 0; lane < DOUBLES; lane++)
+    for (int64_t lane = 0; lane < WIDE_LANES; lane++)
         column[lane] = first[(lane < rows ? lane : rows - 1) * width];
     return column;
 }
@@ -236,15 +210,15 @@ GX_INLINE doubles load_column(const double *first, int64_t width, int64_t rows) 
 GX_INLINE doubles transform_columns(gx_transform transform, doubles *columns, int64_t width,
                                     doubles peak) {
     for (int64_t i = 0; i < width && transform == GX_TRANSFORM_LOGISTIC; i++)
-        columns[i] = 1 / (1 + exp_of_doubles(-columns[i]));
+        columns[i] = 1 / (1 + flushed_exp(-columns[i]));
     if (transform != GX_TRANSFORM_SOFTMAX && transform != GX_TRANSFORM_SOFTMAX_ZERO)
-        return 1 - (doubles){0};
+        return wide_splat(1);
     doubles sum = {0};
     for (int64_t i = 0; i < width; i++) {
         longs is_zero = (longs)((columns[i] <= GX_ZERO_SCORE) & (columns[i] >= -GX_ZERO_SCORE));
-        columns[i] = exp_of_doubles(columns[i] - peak);
+        columns[i] = flushed_exp(columns[i] - peak);
         if (transform == GX_TRANSFORM_SOFTMAX_ZERO)
-            columns[i] = replace_where(is_zero, 0, columns[i]);
+            columns[i] = (doubles)(~is_zero & (longs)columns[i]);
         sum += columns[i];
     }
     return 1 / sum;
@@ -260,9 +234,9 @@ GX_INLINE void judge_rows(const gx_cpu_verdict *work, int64_t row, int64_t rows)
         doubles column = load_column(scores + i, width, rows);
         if (work->addends)
             column += work->addends[i];
-        longs wins = (longs)(column > peak) | -(uint64_t)(i == 0);
-        best = choose_longs(wins, (uint64_t)i + (longs){0}, best);
-        peak = (doubles)choose_longs(wins, (longs)column, (longs)peak);
+        longs wins = (longs)(column > peak) | -(int64_t)(i == 0);
+        best = PICKED(longs, wins, i + (longs){0}, best);
+        peak = PICKED(doubles, wins, column, peak);
         columns[i] = column;
     }
     memcpy(work->best + row, &best, sizeof best);
@@ -279,55 +253,38 @@ GX_INLINE void judge_rows(const gx_cpu_verdict *work, int64_t row, int64_t rows)
 static void judge(const gx_cpu_verdict *work) {
     const gx_cpu_verdict own = *work;
     int64_t row = 0;
-    for (; row + DOUBLES <= own.rows; row += DOUBLES)
-        judge_rows(&own, row, DOUBLES);
+    for (; row + WIDE_LANES <= own.rows; row += WIDE_LANES)
+        judge_rows(&own, row, WIDE_LANES);
     if (row < own.rows)
         judge_rows(&own, row, own.rows - row);
 }
 
 /* ---- Normal draws ---- */
 
-/* For a normal, positive value: 2^n * m with m between the roots of 1/2 and 2, and log(m) is
- * 2 * atanh(ratio). */
-GX_INLINE doubles log_of_doubles(doubles value) {
-    const uint64_t root_of_half = 0x3fe6a09e667f3bcd;
-    longs biased = ((longs)value - root_of_half + (UINT64_C(1023) << 52)) >> 52;
-    doubles power = (doubles)(biased | 0x4330000000000000) - (0x1p52 + 1023);
-    doubles rest = (doubles)((longs)value - ((biased - 1023) << 52));
-    doubles ratio = (rest - 1) / (rest + 1);
-    doubles series = {0};
-    UNROLLED
-    for (int odd = 21; odd > 0; odd -= 2)
-        series = series * (ratio * ratio) + 2.0 / odd;
-    return power * M_LN2 + ratio * series;
-}
-
 /* sin(2 * pi * turns), as that of what is left after the nearest whole number of half turns. */
 GX_INLINE doubles sine_of_turns(doubles turns) {
     const double rounder = 0x1.8p52;
     doubles shifted = 2 * turns + rounder;
     doubles angle = (2 * turns - (shifted - rounder)) * M_PI;
-    doubles series = 1 - (doubles){0};
+    doubles series = wide_splat(1);
     UNROLLED
     for (int odd = 21; odd > 1; odd -= 2)
         series = 1 - series * (angle * angle * (1.0 / (odd * (odd - 1))));
-    return (doubles)((longs)(angle * series) ^ (longs)shifted << 63);
+    return (doubles)((long_words)(angle * series) ^ (long_words)shifted << 63);
 }
 
 static void make_normal(double *draws, int64_t count) {
-    for (double *pairs = draws; pairs < draws + count; pairs += 2 * DOUBLES) {
+    for (double *pairs = draws; pairs < draws + count; pairs += 2 * WIDE_LANES) {
         doubles radius = {0};
         doubles turns = {0};
-        for (int64_t lane = 0; lane < DOUBLES; lane++) {
+        for (int64_t lane = 0; lane < WIDE_LANES; lane++) {
             radius[lane] = pairs[2 * lane];
             turns[lane] = pairs[2 * lane + 1];
         }
-        radius = -2 * log_of_doubles(1 - radius);
-        for (int64_t lane = 0; lane < DOUBLES; lane++)
-            radius[lane] = sqrt(radius[lane]);
+        radius = wide_root(-2 * normal_log(1 - radius));
         doubles first = radius * sine_of_turns(0.25 - turns);
         doubles second = radius * sine_of_turns(turns);
-        for (int64_t lane = 0; lane < DOUBLES; lane++) {
+        for (int64_t lane = 0; lane < WIDE_LANES; lane++) {
             pairs[2 * lane] = first[lane];
             pairs[2 * lane + 1] = second[lane];
         }
@@ -357,13 +314,13 @@ static void impute(const float *from, const float *gaps, const float *fillers, i
 GX_INLINE double norm_of(gx_cpu_norm norm, const float *row, int64_t width) {
     doubles sums[2] = {0};
     int64_t i = 0;
-    for (; norm != GX_CPU_NORM_MAX && i + 2 * DOUBLES <= width; i += 2 * DOUBLES) {
+    for (; norm != GX_CPU_NORM_MAX && i + 2 * WIDE_LANES <= width; i += 2 * WIDE_LANES) {
         for (int64_t half = 0; half < 2; half++) {
-            doubles values = load_floats(row + i + half * DOUBLES);
+            doubles values = load_floats(row + i + half * WIDE_LANES);
             if (norm == GX_CPU_NORM_L2)
                 sums[half] += values * values;
             else
-                sums[half] += (doubles)((longs)values << 1 >> 1);
+                sums[half] += wide_magnitude(values);
         }
     }
     double total = norm == GX_CPU_NORM_MAX ? -INFINITY : i > 0 ? add_doubles(sums[0] + sums[1]) : 0;

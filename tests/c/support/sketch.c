@@ -10,8 +10,11 @@ enum {
     OPSET = 17,
     IR_VERSION = 8,
     ATTRIBUTE_INT = 2,
+    ATTRIBUTE_STRING = 3,
     ATTRIBUTE_GRAPH = 5,
-    ATTRIBUTE_INTS = 7
+    ATTRIBUTE_FLOATS = 6,
+    ATTRIBUTE_INTS = 7,
+    ATTRIBUTE_STRINGS = 8
 };
 
 /* A protobuf message. The numbers of the fields below are those of onnx.proto. */
@@ -151,6 +154,26 @@ void gx_sketch_ints(gx_sketch *sketch, const char *name, const char *values) {
     put_message(&sketch->node, 5, &attribute);
 }
 
+void gx_sketch_floats(gx_sketch *sketch, const char *name, const char *values) {
+    message attribute = new_attribute(sketch, name, ATTRIBUTE_FLOATS);
+    for (gx_string value; next_item(&values, &value);)
+        put_bytes(&attribute, 7, &(float){strtof(value.bytes, NULL)}, sizeof(float));
+    put_message(&sketch->node, 5, &attribute);
+}
+
+void gx_sketch_string(gx_sketch *sketch, const char *name, const char *value) {
+    message attribute = new_attribute(sketch, name, ATTRIBUTE_STRING);
+    put_text(&attribute, 4, value);
+    put_message(&sketch->node, 5, &attribute);
+}
+
+void gx_sketch_strings(gx_sketch *sketch, const char *name, const char *values) {
+    message attribute = new_attribute(sketch, name, ATTRIBUTE_STRINGS);
+    for (gx_string value; next_item(&values, &value);)
+        put_bytes(&attribute, 9, value.bytes, value.size);
+    put_message(&sketch->node, 5, &attribute);
+}
+
 void gx_sketch_graph(gx_sketch *sketch, const char *name, gx_sketch *graph) {
     close_node(graph);
     message attribute = new_attribute(sketch, name, ATTRIBUTE_GRAPH);
@@ -166,9 +189,12 @@ gx_mapping gx_sketch_model(gx_sketch *sketch) {
     put_integer(&model, 1, IR_VERSION);
     put_message(&model, 7, &sketch->graph);
     put_message(&model, 8, &opset);
-    opset.bytes.count = 0;
-    put_text(&opset, 1, "com.microsoft");
-    put_integer(&opset, 2, 1);
-    put_message(&model, 8, &opset);
+    static const char *const domains[] = {"com.microsoft", "ai.onnx.ml"};
+    for (size_t index = 0; index < GX_COUNT(domains); index++) {
+        opset.bytes.count = 0;
+        put_text(&opset, 1, domains[index]);
+        put_integer(&opset, 2, 1);
+        put_message(&model, 8, &opset);
+    }
     return (gx_mapping){model.bytes.items, model.bytes.count};
 }

@@ -15,11 +15,14 @@ void gx_sketch_input(gx_sketch *sketch, const char *name, gx_dtype type, const c
 void gx_sketch_output(gx_sketch *sketch, const char *name, gx_dtype type);
 void gx_sketch_constant(gx_sketch *sketch, const char *name, gx_tensor tensor);
 
-/* The node takes the name of its first output, and `op` may begin with "com.microsoft:".
+/* The node takes the name of its first output, and `op` may begin with a domain and a colon.
  * Attributes go to the latest node. */
 void gx_sketch_node(gx_sketch *sketch, const char *op, const char *inputs, const char *outputs);
 void gx_sketch_int(gx_sketch *sketch, const char *name, int64_t value);
 void gx_sketch_ints(gx_sketch *sketch, const char *name, const char *values);
+void gx_sketch_floats(gx_sketch *sketch, const char *name, const char *values);
+void gx_sketch_string(gx_sketch *sketch, const char *name, const char *value);
+void gx_sketch_strings(gx_sketch *sketch, const char *name, const char *values);
 void gx_sketch_graph(gx_sketch *sketch, const char *name, gx_sketch *graph);
 
 /* A model file of opset 17. */

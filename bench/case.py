@@ -17,6 +17,8 @@ LOOSEST_LIMIT = 0.5
 
 # Measurements by name. Sides are compared by "ms".
 Figures = dict[str, Any]
+# Among ours, those of the peers that took turns with us in our own process, by name.
+IN_TURNS = "in_turns"
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,36 @@ from typing import Any
 from models.catalog import CATALOG
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
-from . import cpu, decoding, engines, scale, tabular
+from . import cpu, decoding, engines, quantized, scale, tabular
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
 PYTORCH, ONNXRUNTIME, DIRECT = "pytorch", "onnxruntime", "gx"
 THREADS = {1: "1 thread", 2: "2 threads"}
+CPU_MODELS = {
+    "minilm": "MiniLM",
+    "bert-base": "BERT-base",
+    "vit-base": "ViT-base",
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "mobilenet-v3-timm": "MobileNetV3-large",
+    "efficientnet-b0": "EfficientNet-B0",
+    "yolo11n": "YOLO11n, random weights",
+    "ocr-detector": "PaddleOCR's detector, 640 x 640",
+    "ocr-recogniser": "PaddleOCR's recogniser",
+    "ocr-orientation": "PaddleOCR's line classifier",
+    "whisper-tiny-encoder": "Whisper-tiny's encoder",
+    "silero-vad": "Silero's voice detector",
+    "piper": "Piper",
+}
+# Chosen after the tuning. Once one is tuned on, it moves to the others and is replaced.
+CPU_HELD_OUT = {
+    "detr": "DETR",
+    "t5-small": "T5-small",
+    "wav2vec2": "wav2vec 2.0",
+    "kokoro-vocoder": "Kokoro's vocoder",
+    "magika": "Magika",
+}
 
 
 def network(name: str, title: str, maker: str, *sizes: Any, precision: str = "fp16") -> Case:
@@ -113,20 +137,17 @@ def on_cpu(
     return Case(name, title, prepare, sides, "cpu", FLOAT32_TOLERANCE)
 
 
-def real_models(threads: int) -> list[Case]:
-    titles = {
-        "minilm": "MiniLM",
-        "bert-base": "BERT-base",
-        "resnet50": "ResNet-50",
-        "vit-base": "ViT-base",
-        "whisper-tiny-encoder": "Whisper-tiny's encoder",
-        "piper": "Piper",
-    }
+def real_models(titles: dict[str, str], threads: int) -> list[Case]:
     cases = [
         on_cpu(name, title, partial(cpu.write_real_model, name), threads=threads)
         for name, title in titles.items()
     ]
     return [replace(x, limit=CATALOG[x.name].tolerance or x.limit) for x in cases]
+
+
+def models_on_cpu(threads: int) -> list[Case]:
+    classical = [x for x in tabular.cases(threads) if x.name in ("xgboost-1", "forest-100000")]
+    return [*real_models(CPU_MODELS, threads), *quantized.rows(threads), *classical]
 
 
 def cpu_decoder(threads: int, model: str = "smollm2-135m-int4fp32") -> Case:
@@ -254,7 +275,8 @@ GROUPS: dict[str, list[Case]] = {
         on_webgpu(float32("resnet50", "ResNet-50, float32", "resnet50", 1)),
     ],
     "webgpu-decoding": [replace(QWEN_INT4, backend="webgpu")],
-    **{f"cpu-{threads}": real_models(threads) for threads in THREADS},
+    **{f"cpu-{threads}": models_on_cpu(threads) for threads in (*THREADS, 16)},
+    "cpu-held-out": real_models(CPU_HELD_OUT, 1),
     "cpu-decoding": [cpu_decoder(threads) for threads in THREADS],
     "cpu-start": [cpu_start(threads) for threads in THREADS],
     **{f"cpu-tabular-{threads}": tabular.cases(threads) for threads in THREADS},

@@ -2,7 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from models.layout import Array
 from models.program import Failure
 
 from . import timing
-from .case import Figures, Place, Ready
+from .case import IN_TURNS, Figures, Place, Ready
 from .runner import expected_outputs
 
 CUDA_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -133,24 +134,29 @@ def session_options(package: Any, threads: int) -> Any:
     return options
 
 
-def _from_python(package: Any, provider: str, place: Place, threads: int, calls: int) -> Ready:
+def _from_python(package: Any, provider: str, place: Place, threads: int) -> Callable[[], Any]:
     options = session_options(package, threads)
     session = package.InferenceSession(place.model, options, providers=[provider])
-    feed = layout.read_feed(place.data_set)
-
-    def measure() -> Figures:
-        return {"ms": timing.median_ms(lambda: session.run(None, feed), calls=calls)}
-
-    return Ready(session.run(None, feed), measure, package.__version__)
+    return partial(session.run, None, layout.read_feed(place.data_set))
 
 
 def graphexec_session(place: Place, threads: int, calls: int = 1) -> Ready:
-    """InferenceSession.run, from arrays on the host to new arrays on the host."""
-    return _from_python(graphexec(place), place.backend, place, threads, calls)
+    """InferenceSession.run, from arrays on the host to new ones, in turns with ONNX Runtime's."""
+    package = graphexec(place)
+    run = _from_python(package, place.backend, place, threads)
+
+    def measure() -> Figures:
+        peer = _from_python(onnxruntime, CPU_PROVIDER, place, threads)
+        ours, theirs = timing.in_turns_ms([run, peer], calls)
+        return {"ms": ours, IN_TURNS: {"onnxruntime": {"ms": theirs}}}
+
+    return Ready(run(), measure, package.__version__)
 
 
 def onnxruntime_session(place: Place, threads: int, calls: int = 1) -> Ready:
-    return _from_python(onnxruntime, CPU_PROVIDER, place, threads, calls)
+    """Only checked here: graphexec_session() times it."""
+    run = _from_python(onnxruntime, CPU_PROVIDER, place, threads)
+    return Ready(run(), dict, onnxruntime.__version__)
 
 
 def graphexec_session_and_c(place: Place, threads: int, calls: int) -> Ready:

@@ -1,5 +1,6 @@
-"""8-bit models as ONNX Runtime's quantiser writes them, on cpu beside its CPU provider."""
+"""8-bit and 4-bit models as ONNX Runtime's quantisers write them, beside its CPU provider."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,7 @@ class Recipe:
     activations: QuantType = QuantType.QUInt8
     per_channel: bool = False
     operators: Sequence[str] | None = None
+    has_4_bits: bool = False  # weights alone, in blocks
 
 
 DYNAMIC = Recipe()
@@ -52,6 +54,12 @@ ROWS = {
     ),
     "minilm-dynamic": ("MiniLM, dynamic", "minilm", DYNAMIC, TEXT_LIMIT),
     "minilm-qdq": ("MiniLM, QDQ", "minilm", QDQ_MATMULS, TEXT_LIMIT),
+    "minilm-int4": (
+        "MiniLM, 4-bit weights",
+        "minilm",
+        Recipe(has_4_bits=True),
+        reference.FLOAT32_TOLERANCE,
+    ),
     "bert-base-dynamic": ("BERT-base, dynamic", "bert-base", DYNAMIC, TEXT_LIMIT),
 }
 
@@ -69,6 +77,14 @@ class _Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def _quantize(recipe: Recipe, source: Path, target: Path, feed: Feed) -> None:
+    if recipe.has_4_bits:
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
+        logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)
+        quantizer.process()
+        onnx.save(quantizer.model.model, target)
+        return
     if recipe.form is None:
         quantization.quantize_dynamic(source, target, per_channel=recipe.per_channel)
         return

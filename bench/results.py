@@ -58,6 +58,8 @@ def write(path: Path, results: Mapping[str, Row]) -> None:
 
 def hold_against(row: Row, recorded: Row | None) -> None:
     """On the same kind of device, a recorded peer stands in for one that is missing or too slow."""
+    if row.method:
+        return  # the sides took turns, so what disturbed one disturbed the other
     if not recorded or (recorded.backend, recorded.device) != (row.backend, row.device):
         return
     for name, usual in recorded.sides.items():

@@ -17,7 +17,7 @@ from models.layout import Array
 from models.program import Failure
 
 from . import timing
-from .case import OURS, Case, Place, Side
+from .case import IN_TURNS, OURS, Case, Place, Side
 from .machine import Machine, Steps, Worker
 from .results import Row
 
@@ -160,6 +160,9 @@ class Runner:
             for other in others:
                 if other.problem and not best.problem:
                     self._say(place, f"one configuration of {name} is left out: {other.problem}")
+        for name, figures in row.ours.pop(IN_TURNS, {}).items():
+            row.sides[name] = row.sides.get(name, {}) | figures
+            row.method = "Both sides took turns in one process."
         times = [f"{name} {own['ms']:.4g} ms" for name, own in row.sides.items() if "ms" in own]
         self._say(place, ", ".join(times + row.problems) or "timed")
         return row

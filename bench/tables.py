@@ -19,6 +19,7 @@ NAMES = {
     DIRECT: "`gx bench`",
 }
 EARLIER = "†"
+MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,8 @@ def render(group: str, results: Results) -> str:
     """The rows that have results, less the columns that none of them has."""
     lines = lines_of(group, results)
     if not lines:
+        if len(GROUPS[group]) > MOST_NAMED:
+            return f"These {len(GROUPS[group])} rows have not been measured."
         titles = "; ".join(case.title for case in GROUPS[group])
         return textwrap.fill(f"These have not been measured: {titles}.", 100)
     columns = COLUMNS.get(group, NETWORKS) | {"Error": _error}

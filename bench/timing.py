@@ -15,6 +15,7 @@ WARM_UP_SECONDS = 0.3
 RUNS = 50
 # Slow work stops early, once it has had this many runs and this long.
 FEWEST_RUNS, SECONDS = 7, 0.4
+TURNS = 5
 # For the thousand rows of the sweep.
 BRIEF_FEWEST_RUNS, BRIEF_SECONDS = 5, 0.005
 
@@ -49,9 +50,13 @@ def process_cost(command: Sequence[str | Path], stack_bytes: int = 0) -> Cost:
 
 
 def median_ms(
-    run: Callable[[], object], wait: Callable[[], object] = lambda: None, calls: int = 1
+    run: Callable[[], object],
+    wait: Callable[[], object] = lambda: None,
+    calls: int = 1,
+    turns: int = 1,
 ) -> float:
-    """The wall-clock time of one `run`, where `calls` of them are made before each `wait`."""
+    """The wall-clock time of one `run`, where `calls` of them are made before each `wait`.
+    It takes its share of the usual time if it is one of several `turns`."""
 
     def seconds() -> float:
         start = time.perf_counter()
@@ -61,12 +66,18 @@ def median_ms(
         return time.perf_counter() - start
 
     warm_up = 0.0
-    while warm_up < WARM_UP_SECONDS:
+    while warm_up < WARM_UP_SECONDS / turns:
         warm_up += seconds()
     times: list[float] = []
-    while len(times) < FEWEST_RUNS or (len(times) < RUNS and sum(times) < SECONDS):
+    while len(times) < FEWEST_RUNS / turns or (len(times) < RUNS and sum(times) < SECONDS / turns):
         times.append(seconds())
     return 1000 * statistics.median(times) / calls
+
+
+def in_turns_ms(runs: Sequence[Callable[[], object]], calls: int) -> list[float]:
+    """Shared machines slow down for seconds at a time, which must fall on all of these alike."""
+    rounds = [[median_ms(run, calls=calls, turns=TURNS) for run in runs] for _ in range(TURNS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def brief_cpu_ms(run: Callable[[], object]) -> float:

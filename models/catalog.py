@@ -47,6 +47,7 @@ CATALOG = {
     "ocr-recogniser": Entry(published="packaged:text_recogniser"),
     "ocr-orientation": Entry(published="packaged:text_orientation"),
     "silero-vad": Entry(published="packaged:voice_detector"),
+    "magika": Entry(published="packaged:file_types"),
     "convnext-tiny": Entry(network="convnets:convnext", has_random=True, has_weights=False),
     "unet": Entry(network="convnets:unet", has_random=True, has_weights=False),
     # A difference in the last bit moves an activation to the next of its 256 levels, and so on

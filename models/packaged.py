@@ -14,6 +14,7 @@ LINE_HEIGHT = 48
 VOICE_RATE = 16000
 # A window of 512 samples, after 64 of context.
 VOICE_SAMPLES = 576
+FILE_BYTES = 2048
 
 
 def _load(package: str, file: str) -> onnx.ModelProto:
@@ -42,9 +43,17 @@ def text_recogniser(_: Request) -> Published:
 
 
 def text_orientation(_: Request) -> Published:
-    line = _print(1, LINE_HEIGHT, 192)
+    """Its text is faint: with a clear one it is so sure that a small error would not show."""
+    line = _print(1, LINE_HEIGHT, 192) / 40
     feeds = [{"x": line}, {"x": np.concatenate([line, line[:, :, ::-1, ::-1]])}]
     return _load("rapidocr", "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx"), feeds
+
+
+def file_types(_: Request) -> Published:
+    texts = " ".join(samples.SENTENCES).encode(), b'{"ferry": [7, 19], "open": true}\n'
+    rows = np.stack([np.resize(np.frombuffer(text, np.uint8), FILE_BYTES) for text in texts])
+    feeds = [{"bytes": rows[:1]}, {"bytes": rows}]
+    return _load("magika", "magika/models/standard_v3_3/model.onnx"), feeds
 
 
 def voice_detector(_: Request) -> Published:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import tarfile
 
@@ -14,7 +13,7 @@ from onnx import helper
 from test_generate import QWEN, reference_logits
 
 from models import reference
-from web import BUILD, decode, encode
+from web import BUILD, TOOLS, decode, encode
 
 pytestmark = pytest.mark.web
 X = np.arange(4, dtype=np.float32)
@@ -45,9 +44,16 @@ def dense(tmp_path, rng):
     return tmp_path / "model.onnx", matrix
 
 
-def test_npm_packs_a_small_package(site, tmp_path, lacking):
-    npm = shutil.which("npm") or lacking("npm", "install it")
-    command = [npm, "pack", "--offline", "--no-update-notifier", "--cache", tmp_path / "cache"]
+def test_npm_packs_a_small_package(site, tmp_path):
+    command = [
+        TOOLS / "node",
+        TOOLS / "npm",
+        "pack",
+        "--offline",
+        "--no-update-notifier",
+        "--cache",
+        tmp_path / "cache",
+    ]
     subprocess.run([*command, BUILD / "package"], cwd=tmp_path, check=True, capture_output=True)
     with tarfile.open(next(tmp_path.glob("graphexec-*.tgz"))) as archive:
         sizes = {member.name.removeprefix("package/"): member.size for member in archive}
@@ -173,6 +179,7 @@ def test_errors_name_their_cause(page, dense, sums):
         const [adder, picker] = [await create(sums), await create(gather)];
         const failures = await Promise.all([
             create("/nowhere.onnx?token=secret"),
+            create("/tests/"),
             create(new TextEncoder().encode("version https://git-lfs")),
             create(await (await fetch(url)).bytes()),
             adder.run({ x }),
@@ -191,6 +198,7 @@ def test_errors_name_their_cause(page, dense, sums):
     )
     patterns = [
         r"IO_ERROR: cannot fetch \S*/nowhere.onnx: the server said 404",
+        r"IO_ERROR: cannot fetch \S*/tests/: the server sent a web page",
         r"INVALID_MODEL: model.onnx: .*Git LFS pointer",
         r"IO_ERROR: model.onnx: initializer 'w': cannot open 'my data#1': .*externalData",
         r"INVALID_INPUT: input 'y' is not set",
@@ -396,6 +404,26 @@ def test_a_decoder_streams_while_sessions_run_and_stops_with_its_loop(page, sums
     assert reference.relative_error(decode(again), logits[0]) <= reference.FLOAT32_TOLERANCE
 
 
+def test_decoders_generate_at_the_same_time(page):
+    prompts = [[5, 9], [7], [1, 2, 3]]
+    sequences = page.do(
+        """
+        const decoders = await Promise.all(prompts.map(() => ort.Decoder.create(url)));
+        return Promise.all(decoders.map(async (decoder, index) => {
+            await decoder.append(prompts[index]);
+            for await (const _ of decoder.generate({ maxTokens: 12, ignoreEnd: true })) {
+                for (let turn = 0; turn < index; turn++) await null;
+            }
+            return decoder.tokens().finally(() => decoder.release());
+        }));""",
+        url=page.site.publish(QWEN / "model.onnx"),
+        prompts=prompts,
+    )
+    for prompt, tokens in zip(prompts, sequences, strict=True):
+        chosen = reference_logits(QWEN, tokens[:-1]).argmax(-1).tolist()
+        assert tokens == prompt + chosen[-12:]
+
+
 @pytest.mark.parametrize("provider", ["wasm", "webgpu"])
 def test_200_sessions_leave_nothing_behind(page, dense, provider):
     def cycle(count):
@@ -426,6 +454,19 @@ def test_200_sessions_leave_nothing_behind(page, dense, provider):
     assert (
         heap_after - heap_before < 1 << 20
     )  # code is still being optimised; the weights are 26 MB
+
+
+def test_it_runs_in_node(site, dense):
+    path, matrix = dense
+    script = f"""
+        import ort from "{(BUILD / "package" / "graphexec.mjs").as_uri()}";
+        const session = await ort.InferenceSession.create("model.onnx");
+        const {{ y }} = await session.run({{ x: new ort.Tensor("float32", {X.tolist()}) }});
+        console.log(JSON.stringify([...y.data]));"""
+    command = [TOOLS / "node", "--input-type=module"]
+    done = subprocess.run(command, input=script, cwd=path.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(json.loads(done.stdout), X @ matrix, rtol=1e-5, atol=1e-5)
 
 
 def test_it_runs_in_a_worker(page):

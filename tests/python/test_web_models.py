@@ -4,6 +4,8 @@ The provider "gpu" is WebGPU on a device that passes for a real one, and has the
 SwiftShader is slow to compile its kernels, so "validator" is the same but only validates them.
 """
 
+import math
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -71,7 +73,7 @@ def run_folders(page, folders, provider):
                     assert_same(outputs[name], expected)
             on_provider += fallbacks == 0
         except AssertionError as error:
-            failures[folder.name] = str(error)[:300]
+            failures[folder.name] = str(error).partition("\n")[0]
     passed = len(folders) - len(failures)
     print(f"{provider}: {passed} of {len(folders)} pass, {on_provider} without fallback")
     unexpected = [f"{name}: {why}" for name, why in failures.items() if name not in EXCEPTIONS]
@@ -96,6 +98,62 @@ def test_a_sample_of_the_node_tests(page, node_tests, provider, step):
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_all_node_tests(page, node_tests, provider):
     assert run_folders(page, node_tests, provider) >= LEAST_SHARE * NODE_TESTS
+
+
+@pytest.mark.long
+def test_the_browser_accepts_the_node_tests_kernels_for_a_gpu(page, node_tests):
+    """As nothing is computed, a size that comes from data may fail a run. WebGPU must not."""
+    refusals = []
+    for folder in node_tests:
+        ports = onnx.load(folder / layout.MODEL_FILE).graph.input
+        feed = read_values(layout.data_sets(folder)[0], "input", ports)
+        try:
+            page.run(folder / layout.MODEL_FILE, "validator", feed)
+        except AssertionError as error:
+            refusals += [f"{folder.name}: {error}"] if "WebGPU" in str(error) else []
+    assert not refusals, "\n".join(refusals)
+
+
+def test_a_shader_that_the_browser_refuses_names_its_node(page):
+    feed = {"x": np.zeros(3, np.float32)}
+    model = make_model([helper.make_node("Neg", ["x"], ["y"], "flip")], feed)
+    page.do("""
+        const [{ device }] = await providers("validator");
+        const make = device.createShaderModule.bind(device);
+        device.createShaderModule = ({ code }) => make({ code: `${code} const a = nothing;` });""")
+    try:
+        with pytest.raises(AssertionError, match=r"'flip' \(Neg\): map kernel .*compile.*nothing"):
+            page.run(model, "validator", feed)
+    finally:
+        page.reload()
+
+
+@pytest.mark.parametrize("provider", [*PROVIDERS, "gpu"])
+def test_functions_keep_their_special_values(page, provider):
+    functions = {"Exp": np.exp, "Log": np.log, "Sqrt": np.sqrt, "Floor": np.floor, "Round": np.rint}
+    functions |= {"Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Ceil": np.ceil, "Sign": np.sign}
+    functions |= {"Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan, "Tanh": np.tanh}
+    functions |= {"Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh, "Acosh": np.arccosh}
+    functions |= {"Atanh": np.arctanh, "Reciprocal": np.reciprocal}
+    functions["Erf"] = np.vectorize(math.erf)
+    functions["Relu"] = lambda x: np.maximum(x, 0)
+    functions["Sigmoid"] = lambda x: 1 / (1 + np.exp(-x))
+    functions["Softplus"] = lambda x: np.logaddexp(x, 0)
+    x = np.array([np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 200, -200, 3e38], np.float32)
+    nodes = [helper.make_node(name, ["x"], [name]) for name in functions]
+    (outputs,), _ = page.run(make_model(nodes, {"x": x}, list(functions)), provider, {"x": x})
+    for name, function in functions.items():
+        with np.errstate(all="ignore"):
+            expected = function(x.astype(np.float64)).astype(np.float32)
+        np.testing.assert_allclose(outputs[name], expected, 1e-5, 1e-30, err_msg=name)
+
+
+def test_a_long_chain_of_nodes_fits_the_stack(page):
+    nodes = [helper.make_node("Add", [f"x{at}", "one"], [f"x{at + 1}"]) for at in range(5000)]
+    feed = {"x0": np.arange(3, dtype=np.float32)}
+    model = make_model(nodes, feed, ["x5000"], {"one": np.float32(1)})
+    (outputs,), _ = page.run(model, "wasm", feed)
+    assert outputs["x5000"].tolist() == [5000, 5001, 5002]
 
 
 def assert_network_matches(page, folder, provider, tolerance):
@@ -218,7 +276,7 @@ def test_cases_that_other_runtimes_got_wrong(page, provider):
 
 @pytest.mark.long
 def test_external_data_larger_than_all_addresses_goes_to_the_gpu(page, tmp_path, rng):
-    """The file is sparse: only the rows that are gathered were written."""
+    """The file is sparse: only the rows that are gathered were written. Chromium needs 10 GB."""
     tables, rows, width = 36, 1 << 15, 1 << 10
     size = rows * width * 4
     assert tables * size > 1 << 32

@@ -3,8 +3,10 @@
 import base64
 import functools
 import json
+import os
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ from harness import ROOT
 from onnx import TensorProto, helper, numpy_helper
 
 BUILD = ROOT / "build-web"
+TOOLS = Path(os.environ.get("GX_WEB_TOOLS", ROOT / ".deps" / "web-tools")) / "bin"
 WEBGPU_FLAGS = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 
 TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}

@@ -4,7 +4,8 @@
 
 /* Waits until the page wants another token, and gives 0 if it wants none. */
 GX_FROM_PAGE(calls, deliver)
-int32_t page_deliver(size_t sequence, double id, bool is_end, const float *logits, size_t count);
+int32_t page_deliver(void *lane, size_t sequence, double id, bool is_end, const float *logits,
+                     size_t count);
 
 GX_FOR_PAGE(openDecoder)
 gx_status web_open_decoder(const char *path, gx_decoder **out, gx_error *error) {
@@ -23,9 +24,8 @@ GX_FOR_PAGE(describeDecoder) void web_describe_decoder(const gx_decoder *decoder
     web_describe_backends(gx_decoder_executor(decoder));
 }
 
-static bool deliver(void *context, const gx_token *token) {
-    (void)context;
-    return gx_page_await(page_deliver(token->sequence, (double)token->id, token->is_end,
+static bool deliver(void *lane, const gx_token *token) {
+    return gx_page_await(page_deliver(lane, token->sequence, (double)token->id, token->is_end,
                                       token->logits, token->logit_count));
 }
 
@@ -67,6 +67,7 @@ GX_FOR_PAGE(generate) gx_status web_generate(gx_decoder *decoder, gx_error *erro
         .ignores_end = web_integer("ignoreEnd"),
         .wants_logits = web_integer("logits"),
         .on_token = deliver,
+        .context = web_address("lane"),
         .given = given_settings()};
     GX_TRY(gx_decoder_fill_generation(decoder, &generation, error));
     return gx_decoder_generate(decoder, &generation, error);

@@ -3,16 +3,17 @@
 #include "ir/graph.h"
 #include "web/native/exchange.h"
 
+#include <string.h>
+
 #ifdef __wasm32__
 _Static_assert(sizeof(gx_tensor) == 20 && sizeof(gx_string) == 8, "as web/src/values.mjs has them");
 #endif
 
 /* Lets the page run now and then, and says whether it has cancelled the call. */
-GX_FROM_PAGE(calls, pause) int32_t page_pause(void);
+GX_FROM_PAGE(calls, pause) int32_t page_pause(void *lane);
 
-static bool should_stop(void *context) {
-    (void)context;
-    return gx_page_await(page_pause());
+static bool should_stop(void *lane) {
+    return gx_page_await(page_pause(lane));
 }
 
 gx_options web_run_options(void) {
@@ -21,7 +22,8 @@ gx_options web_run_options(void) {
                         .no_fallback = web_integer("noFallback"),
                         .webgpu_device = web_address("device"),
                         .webgpu_adapter = web_address("device"),
-                        .should_stop = should_stop};
+                        .should_stop = should_stop,
+                        .stop_context = web_address("lane")};
 }
 
 GX_FOR_PAGE(openExecutor)
@@ -42,7 +44,7 @@ static void describe_port(const gx_port *port) {
     web_open(NULL, false);
     web_put_text("name", port->name);
     web_put_number("type", port->type);
-    web_put_flag("isRequired", port->is_required);
+    web_put_flag("hasDefault", !port->is_required && strncmp(port->type_text, "optional", 8) != 0);
     web_open("shape", true);
     for (size_t axis = 0; port->has_shape && axis < port->rank; axis++) {
         if (port->shape[axis] < 0)

@@ -2,6 +2,9 @@
 /** @import { LoadOptions } from "./graphexec.mjs" */
 import { GraphexecError, messageOf } from "./errors.mjs";
 
+/** Object stores forbid a name that they lack. */
+const ABSENT_STATUSES = [403, 404, 410];
+
 /** Bytes in pieces, since a file may be larger than any one array. */
 export class Pieces {
     /** @type {Uint8Array[]} */
@@ -69,24 +72,31 @@ async function open(url, /** @type {AbortSignal | undefined} */ signal) {
     return new Response(await files.openAsBlob(url));
 }
 
+/**
+ * Servers of one-page sites send that for any name that they lack.
+ * @param {Response} response @param {Uint8Array} start
+ */
+function isPage(response, start) {
+    const isHtml = response.headers.get("content-type")?.startsWith("text/html");
+    return isHtml && /^\s*</.test(new TextDecoder().decode(start.subarray(0, 100)));
+}
+
 /** @param {URL} url @param {LoadOptions} options */
 async function receive(url, { onProgress, signal }) {
     const response = await open(url, signal);
-    // Object stores refuse a name that they lack, and servers of one-page sites send their page.
-    const isPage = response.headers.get("content-type")?.startsWith("text/html");
-    if (!response.ok || isPage) {
+    if (!response.ok) {
         await response.body?.cancel();
-        const why = response.ok
-            ? "the server sent a web page"
-            : `the server said ${response.status}`;
-        if (response.ok || [403, 404, 410].includes(response.status))
-            throw new AbsentFile(url, why);
-        throw new Error(why);
+        const why = `the server said ${response.status}`;
+        throw ABSENT_STATUSES.includes(response.status) ? new AbsentFile(url, why) : new Error(why);
     }
     const length = Number(response.headers.get("content-length"));
     const file = new Pieces();
     const reader = response.body?.getReader();
     for (let next = await reader?.read(); next?.value; next = await reader?.read()) {
+        if (file.size === 0 && isPage(response, next.value)) {
+            await reader?.cancel();
+            throw new AbsentFile(url, "the server sent a web page");
+        }
         file.add(next.value);
         // The length of a compressed response is not that of the file.
         const total =

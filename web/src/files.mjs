@@ -41,7 +41,7 @@ export class Folder {
     #wanted;
     #base;
     #options;
-    root = `/${++foldersMade}`;
+    root = `/graphexec-files-${++foldersMade}`;
 
     /** @param {URL | undefined} base where other files may be @param {LoadOptions} options */
     constructor(base, options) {

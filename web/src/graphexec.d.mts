@@ -325,6 +325,7 @@ export declare const Decoder: DecoderFactory;
 
 /** What a call into the library rejects with. */
 export declare class GraphexecError extends Error {
+    constructor(code: string, message: string, options?: { cause?: unknown });
     /** The name of a gx_status without its prefix, such as "INVALID_MODEL" or "DEVICE_LOST". */
     readonly code: string;
 }
@@ -360,3 +361,13 @@ export declare function memoryUsage(): {
     gpuObjects: number;
     files: number;
 };
+
+declare const all: {
+    InferenceSession: InferenceSessionFactory;
+    Decoder: DecoderFactory;
+    Tensor: TensorConstructor;
+    GraphexecError: typeof GraphexecError;
+    env: Env;
+    memoryUsage: typeof memoryUsage;
+};
+export default all;

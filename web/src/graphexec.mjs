@@ -1,14 +1,15 @@
 // The package's entry. graphexec.d.mts describes it, and the types here hold the two together.
 /** @import * as api from "./graphexec.mjs" */
 import { DecoderImpl } from "./decoder.mjs";
+import { env } from "./environment.mjs";
+import { GraphexecError } from "./errors.mjs";
 import { countLentFiles } from "./files.mjs";
 import { runtimeIfStarted } from "./runtime.mjs";
 import { Session } from "./session.mjs";
 import { TensorImpl } from "./tensor.mjs";
 import { countGpuObjects } from "./webgpu.mjs";
 
-export { env } from "./environment.mjs";
-export { GraphexecError } from "./errors.mjs";
+export { env, GraphexecError };
 
 /** @type {api.InferenceSessionFactory} */
 export const InferenceSession = Session;
@@ -26,3 +27,6 @@ export function memoryUsage() {
         files: countLentFiles(),
     };
 }
+
+/** @type {typeof api.default} */
+export default { InferenceSession, Decoder, Tensor, GraphexecError, env, memoryUsage };

@@ -26,8 +26,7 @@ export class Providers {
     connection;
     /** @type {string[]} */
     #backends = [];
-    /** @type {GPUDevice | undefined} */
-    #givenDevice;
+    #isDeviceGiven = false;
     #options;
 
     /** @param {LoadOptions} options @param {string[]} known the other options that the caller takes */
@@ -86,7 +85,7 @@ export class Providers {
             if (!isNamed && !hasThePagesDevice() && isSoftware(device)) {
                 return "its adapter is only software; name the provider webgpu to use that";
             }
-            this.#givenDevice = given;
+            this.#isDeviceGiven = Boolean(given);
             this.connection = new Connection(device);
             return undefined;
         } catch (error) {
@@ -96,7 +95,8 @@ export class Providers {
 
     /** After an error of the device. The shared one is replaced if it was lost. */
     async reconnect() {
-        const device = this.#givenDevice ?? (await env.webgpu.device);
+        const { device: former, loss } = /** @type {Connection} */ (this.connection);
+        const device = loss && !this.#isDeviceGiven ? await env.webgpu.device : former;
         this.close();
         this.connection = new Connection(device);
     }

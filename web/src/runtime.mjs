@@ -12,7 +12,7 @@ import { Heap, Scratch } from "./heap.mjs";
 import { CAN_SUSPEND, systemImports } from "./system.mjs";
 import { webgpuImports } from "./webgpu.mjs";
 
-const STACK_BYTES = 4 << 20;
+const STACK_BYTES = 8 << 20;
 const ERROR_BYTES = 1024; // of a gx_error, whose message follows its status
 const PENDING = -1; // as in base/os/browser/page.c
 const LONGEST_TURN_MS = 30; // of work on the CPU, before the page gets one
@@ -40,8 +40,8 @@ export class Runtime {
     exchange = new Exchange();
     /** @type {GraphexecError | undefined} After a trap, nothing in the memory can be trusted. */
     failure;
-    /** @type {Hooks} Of the call that is running. */
-    #hooks = {};
+    /** @type {Map<number, Hooks>} Of each lane's call, by the lane's stack. */
+    #hooks = new Map();
     /** @type {Promise<number | boolean> | undefined} */
     #awaited;
     #ownStack = 0; // for direct calls
@@ -78,16 +78,15 @@ export class Runtime {
     }
 
     async #suspend() {
-        const hooks = this.#hooks;
         this.exports._emscripten_stack_restore(this.#ownStack);
         const result = await this.#awaited;
-        this.#hooks = hooks;
         this.#turnStart = performance.now();
         return result;
     }
 
-    #pause() {
-        const isCancelled = this.#hooks.isCancelled ?? (() => false);
+    /** @param {number} lane */
+    #pause(lane) {
+        const isCancelled = this.#hooks.get(lane >>> 0)?.isCancelled ?? (() => false);
         const isDue = CAN_SUSPEND && performance.now() - this.#turnStart > LONGEST_TURN_MS;
         return this.later(isDue ? nextTask().then(isCancelled) : isCancelled());
     }
@@ -97,9 +96,9 @@ export class Runtime {
         return {
             calls: {
                 suspend: CAN_SUSPEND ? new WebAssembly.Suspending(suspend) : suspend,
-                pause: () => this.#pause(),
-                deliver: (/** @type {number[]} */ ...token) =>
-                    this.later(this.#hooks.deliver?.(...token) ?? false),
+                pause: (/** @type {number} */ lane) => this.#pause(lane),
+                deliver: (/** @type {number[]} */ ...[lane, ...token]) =>
+                    this.later(this.#hooks.get(lane >>> 0)?.deliver?.(...token) ?? false),
             },
             exchange: this.exchange.imports(() => this.heap),
             files: fileImports(this),
@@ -124,8 +123,8 @@ export class Runtime {
      */
     async call(stack, name, parameters, hooks) {
         if (this.failure) throw this.failure;
-        this.#hooks = hooks;
-        this.exchange.options = hooks.options ?? {};
+        this.#hooks.set(stack, hooks);
+        this.exchange.options = { ...hooks.options, lane: stack };
         this.#turnStart = performance.now();
         this.exports._emscripten_stack_restore(stack);
         try {
@@ -135,6 +134,7 @@ export class Runtime {
             this.failure = new GraphexecError("INTERNAL", message, { cause });
             throw this.failure;
         } finally {
+            this.#hooks.delete(stack);
             this.exports._emscripten_stack_restore(this.#ownStack);
         }
     }

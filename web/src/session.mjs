@@ -19,7 +19,7 @@ const OPTIONS = `externalData preferredOutputLocation graphOptimizationLevel fre
     interOpNumThreads logId logVerbosityLevel`.split(/\s+/);
 const RUN_OPTIONS = "signal terminate logSeverityLevel logVerbosityLevel tag extra".split(" ");
 
-/** @typedef {{ name: string, type: number, isRequired: boolean, shape: (number | string)[] }} Port */
+/** @typedef {{ name: string, type: number, hasDefault: boolean, shape: (number | string)[] }} Port */
 /** @typedef {{ name: string, label: number, tensor: number, buffer?: GPUBuffer }} Feed */
 /** @typedef {Map<string, api.Tensor | null>} Fetches */
 
@@ -134,7 +134,7 @@ export class Session {
         this.#folder.remove(name); // all of it has been read
         /** @type {{ inputs: Port[], outputs: Port[] }} */
         const { inputs, outputs } = this.#report("describeModel", this.#model);
-        const required = inputs.filter((port) => port.isRequired);
+        const required = inputs.filter((port) => !port.hasDefault);
         this.#inputs = inputs;
         this.inputNames = required.map((port) => port.name);
         this.inputMetadata = required.map(metadataOf);

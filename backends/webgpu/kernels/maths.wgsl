@@ -28,11 +28,16 @@ fn log1p_f32(value: f32) -> f32 {
     return select(log_f32(1.0 + value), log_of_ratio(value / (2.0 + value)), is_small);
 }
 
+// SwiftShader's exp gives infinity for NaN.
+fn exp_f32(value: f32) -> f32 {
+    return nan_if(exp(value), is_nan(value));
+}
+
 fn expm1_f32(value: f32) -> f32 {
     let high = 1.0 / 120.0 + value * (1.0 / 720.0 + value * (1.0 / 5040.0 + value * (1.0 / 40320.0)));
     let tail = 0.5 + value * (1.0 / 6.0 + value * (1.0 / 24.0 + value * high));
     let is_small = magnitude_bits(value) < 0x3f000000u; // 0.5
-    return select(exp(value) - 1.0, value + value * value * tail, is_small);
+    return select(exp_f32(value) - 1.0, value + value * value * tail, is_small);
 }
 
 // The far branch is a fit of erfc(x) * exp(x^2) / t in t = 2 / (2 + x), from 0.5 to 4.2.
@@ -45,7 +50,7 @@ fn erf_f32(value: f32) -> f32 {
     let u = t - 0.5;
     let upper = 0.14572247436 + u * (-0.17244085388 + u * (-0.10086003735 + u * 0.10317451452));
     let fit = 0.51079134448 + u * (0.68716091736 + u * (0.55894898037 + u * upper));
-    let far = 1.0 - exp(-square) * t * fit;
+    let far = 1.0 - exp_f32(-square) * t * fit;
     return nan_if(times_sign(select(far, near, size < 0.5), value), is_nan(value));
 }
 
@@ -58,7 +63,7 @@ fn tanh_f32(value: f32) -> f32 {
 
 // exp(size) / 2, which is finite a little further than exp(size).
 fn half_exp(size: f32) -> f32 {
-    return exp(size - LN_2);
+    return exp_f32(size - LN_2);
 }
 
 fn sinh_f32(value: f32) -> f32 {
@@ -69,7 +74,7 @@ fn sinh_f32(value: f32) -> f32 {
 
 fn cosh_f32(value: f32) -> f32 {
     let size = abs(value);
-    return select(half_exp(size), 0.5 * (exp(size) + exp(-size)), size < 10.0);
+    return select(half_exp(size), 0.5 * (exp_f32(size) + exp_f32(-size)), size < 10.0);
 }
 
 fn asinh_f32(value: f32) -> f32 {
@@ -194,7 +199,7 @@ fn pow_f32(base: f32, exponent: f32) -> f32 {
     let is_whole = floor(count) == count;
     let is_odd = is_whole & (floor(0.5 * count) != 0.5 * count);
     let repeated = small_power(select(size, 1.0 / size, exponent < 0.0), u32(min(count, 63.0)));
-    let general = select(exp(exponent * log_f32(size)), 1.0, size == 1.0);
+    let general = select(exp_f32(exponent * log_f32(size)), 1.0, size == 1.0);
     let magnitude = select(general, repeated, is_whole & (count < 64.0));
     let is_complex = (base < 0.0) & is_finite(base) & !is_whole;
     return nan_if(select(magnitude, times_sign(magnitude, base), is_odd), is_complex);

@@ -1,16 +1,17 @@
-/* A page gives one thread, and memory that grows until the browser refuses. */
+/* A page has one thread, and is not told how much memory there is. WebAssembly's memory and a
+ * software adapter's each grow until the browser refuses. */
 #include "base/os/machine.h"
 
-#include "base/os/browser/page.h"
+#define UNLIMITED_BYTES (UINT64_C(1) << 62)
 
 size_t gx_cpu_count(void) {
     return 1;
 }
 
 uint64_t gx_memory_size(void) {
-    return GX_PAGE_MEMORY_END;
+    return UNLIMITED_BYTES;
 }
 
 uint64_t gx_memory_available(void) {
-    return GX_PAGE_MEMORY_END;
+    return UNLIMITED_BYTES;
 }

@@ -74,6 +74,13 @@ static int64_t bound_of(gx_cpu_worker *worker, const gx_cpu_node *bound) {
     return *(const int64_t *)gx_cpu_evaluate(worker, bound)->grid.data;
 }
 
+/* As with a mask of padding. */
+static bool are_ranges_alike(const gx_cpu_program *program) {
+    uint64_t used =
+        program->key_start->variables | program->key_end->variables | program->is_dense->variables;
+    return (used >> program->row.variables[GX_CPU_SINGLY] & 1) == 0;
+}
+
 /* It starts at a panel. It has a key even if all are masked, so that the sums get set. */
 static gx_cpu_range keys_seen(const head *task, gx_cpu_range rows) {
     const gx_cpu_program *program = task->program;
@@ -81,6 +88,7 @@ static gx_cpu_range keys_seen(const head *task, gx_cpu_range rows) {
     if ((!range->has_start && !range->has_end) || task->keys == 0)
         return (gx_cpu_range){0, task->keys};
     gx_cpu_range seen = {task->keys - 1, 0};
+    rows.end = are_ranges_alike(program) ? rows.first + 1 : rows.end;
     for (int64_t row = rows.first; row < rows.end; row++) {
         gx_cpu_fix(task->worker, &program->row, row);
         seen.first = gx_min(seen.first, bound_of(task->worker, program->key_start));
@@ -95,8 +103,10 @@ static bool note_dense_ranges(const head *task) {
     const gx_attention *attention = &program->kernel->attention;
     if (attention->key_range.dense_score == attention->score || task->keys == 0)
         return false;
+    bool are_alike = are_ranges_alike(program);
     for (int64_t row = task->rows.first; row < task->rows.end; row++) {
-        gx_cpu_fix(task->worker, &program->row, row);
+        if (!are_alike)
+            gx_cpu_fix(task->worker, &program->row, row);
         if (!*(const int32_t *)gx_cpu_evaluate(task->worker, program->is_dense)->grid.data)
             return false;
         gx_cpu_range *range = &task->room->ranges[row - task->rows.first];

@@ -6,6 +6,7 @@
 #define LINE INT64_C(64)
 #define VECTOR_BYTES (4 * WIDTH)
 #define WINDOW_ROWS 4
+#define FORGET(pointer) __asm__("" : "+r"(pointer))
 
 /* ---- A matmul's left operand ---- */
 
@@ -81,6 +82,8 @@ GX_INLINE void multiply_word(tile at, tile_words sums, const uint32_t *const *ro
     UNROLLED
     for (int64_t half = 0; half < (HAS_QUADS ? 1 : 2); half++) {
         words right[PANEL_VECTORS];
+        if (half > 0) /* has them loaded again: no register is left to keep them in */
+            FORGET(weights);
         FOR_PARTS (at)
             right[part] = HAS_QUADS ? weights[part] : signed_pair(weights[part], half);
         FOR_ROWS (at) {

@@ -96,12 +96,16 @@ GX_INLINE void fill_rows(int64_t size, walk to, walk from, gx_cpu_shape shape) {
 /* ---- Transposes: the output's lanes are neighbours, and so are the input's rows ---- */
 
 /* Compilers turn these two into shuffles, where `count` is a small constant. */
-GX_INLINE void interleave(int64_t count, uint32_t *restrict to, const uint32_t *from, int64_t step,
-                          int64_t height) {
+GX_INLINE void interleave(int64_t size, int64_t count, void *restrict to, const void *from,
+                          int64_t step, int64_t height) {
     for (int64_t row = 0; row < height; row++) {
         UNROLLED
-        for (int64_t lane = 0; lane < count; lane++)
-            to[row * count + lane] = from[lane * step + row];
+        for (int64_t lane = 0; lane < count; lane++) {
+            if (size == 1)
+                ((uint8_t *)to)[row * count + lane] = ((const uint8_t *)from)[lane * step + row];
+            else
+                ((uint32_t *)to)[row * count + lane] = ((const uint32_t *)from)[lane * step + row];
+        }
     }
 }
 
@@ -123,7 +127,7 @@ static bool try_interleaving(walk to, walk from, gx_cpu_shape shape) {
     UNROLLED
     for (int64_t count = 2; count <= 4; count++) {
         if (joined == count)
-            interleave(count, out, in, from.step, shape.height);
+            interleave(4, count, out, in, from.step, shape.height);
         else if (parted == count)
             deinterleave(count, out, to.pitch, in, shape.length);
         if (joined == count || parted == count)
@@ -150,6 +154,10 @@ GX_INLINE void transpose_blocks(int64_t size, int64_t pieces, walk to, walk from
 GX_INLINE bool try_transposing(int64_t size, walk to, walk from, gx_cpu_shape shape) {
     if (size == 4 && try_interleaving(to, from, shape))
         return true;
+    if (size == 1 && shape.length == 3 && to.pitch == 3) { /* the colours of a picture */
+        interleave(1, 3, to.data + to.first, from.data + from.first, from.step, shape.height);
+        return true;
+    }
     if (!can_transpose(size) || from.step == 0 || to.pitch == 0 ||
         gx_min(shape.length, shape.height) * size < PIECE_BYTES)
         return false;

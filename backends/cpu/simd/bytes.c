@@ -6,7 +6,9 @@
 #define LINE INT64_C(64)
 #define VECTOR_BYTES (4 * WIDTH)
 #define WINDOW_ROWS 4
-#define FORGET(pointer) __asm__("" : "+r"(pointer))
+
+/* Pairs need registers for their products too, and one sum in memory would halve the speed. */
+#define TILE_ROWS (HAS_QUADS || REGISTERS == 32 ? GX_CPU_TILE_ROWS : GX_CPU_TILE_ROWS - 1)
 
 /* ---- A matmul's left operand ---- */
 
@@ -82,8 +84,6 @@ GX_INLINE void multiply_word(tile at, tile_words sums, const uint32_t *const *ro
     UNROLLED
     for (int64_t half = 0; half < (HAS_QUADS ? 1 : 2); half++) {
         words right[PANEL_VECTORS];
-        if (half > 0) /* has them loaded again: no register is left to keep them in */
-            FORGET(weights);
         FOR_PARTS (at)
             right[part] = HAS_QUADS ? weights[part] : signed_pair(weights[part], half);
         FOR_ROWS (at) {
@@ -127,11 +127,11 @@ GX_INLINE void multiply_tile(tile at, const block *left, panel *right) {
     rescale(at, sums, product->rescaling);
 }
 
-/* The rows that are left over make tiles of five, as far as they can. */
+/* The rows that are left over are shared out, as far as tiles of one row less allow. */
 GX_INLINE void multiply_rows(int64_t vectors, const block *left, int64_t column) {
     const gx_cpu_byte_product *product = left->product;
     int64_t steps = left->taps * left->words;
-    int64_t tiles = gx_ceil_div(product->rows, GX_CPU_TILE_ROWS);
+    int64_t tiles = gx_ceil_div(product->rows, TILE_ROWS);
     int64_t bytes = product->weight_pitch * (int64_t)sizeof(int32_t);
     panel right = {product->weights + column * steps};
     right.ahead = (uintptr_t)right.weights + (uintptr_t)(bytes * steps);
@@ -139,11 +139,11 @@ GX_INLINE void multiply_rows(int64_t vectors, const block *left, int64_t column)
     int64_t columns = product->columns - column;
     for (int64_t row = 0, count = 0; row < product->rows; row += count, tiles--) {
         int64_t rest = product->rows - row;
-        if (rest > 5 * tiles && rest >= GX_CPU_TILE_ROWS)
-            multiply_tile((tile){count = GX_CPU_TILE_ROWS, vectors, row, column, columns}, left,
+        if (rest > (TILE_ROWS - 1) * tiles && rest >= TILE_ROWS)
+            multiply_tile((tile){count = TILE_ROWS, vectors, row, column, columns}, left, &right);
+        else if (rest >= TILE_ROWS - 1)
+            multiply_tile((tile){count = TILE_ROWS - 1, vectors, row, column, columns}, left,
                           &right);
-        else if (rest >= 5)
-            multiply_tile((tile){count = 5, vectors, row, column, columns}, left, &right);
         else if (rest >= 2)
             multiply_tile((tile){count = 2, vectors, row, column, columns}, left, &right);
         else

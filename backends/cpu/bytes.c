@@ -207,7 +207,8 @@ static blocking blocking_of(const gx_cpu_bytes *bytes) {
     blocking made = {
         gx_min(gx_max(rows / GX_CPU_TILE_ROWS, 1) * GX_CPU_TILE_ROWS, GX_CPU_RESCALED_ROWS),
         gx_cpu_round_up(length, GX_CPU_WIDEST_PANEL)};
-    made.padding = bytes->run > 0 ? made.rows * gx_cpu_byte_room(bytes->taps, length)
+    made.padding = bytes->run > 0 ? gx_cpu_panel_room(bytes->taps, length) +
+                                        made.rows * gx_cpu_byte_room(bytes->taps, length)
                                   : (bytes->taps + 1) * made.pitch * (int64_t)sizeof(int32_t);
     made.copies = made.padding + made.pitch;
     made.starts = made.copies + (bytes->image ? 0 : made.rows * bytes->taps * made.pitch);

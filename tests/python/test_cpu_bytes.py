@@ -155,6 +155,17 @@ def test_extreme_codes_never_saturate(gx, path, dtype, weights):
 
 
 @on_each_path
+def test_neighbouring_weights_on_either_side_of_saturation(gx, path):
+    x, w = np.full((7, 64), 255, U8), np.ones((64, 70), S8)
+    for place, pair in enumerate([(64, 64), (64, 65), (-64, -64), (-1, -128), (127, -128)]):
+        w[10 * place : 10 * place + 2, 17 * place] = pair
+    (actual,) = gx.exec(
+        layer_model("y = MatMulInteger(x, w)", {"x": x}, w=w), {"x": x}, "-b", "cpu"
+    )
+    np.testing.assert_array_equal(actual, x.astype(int) @ w)
+
+
+@on_each_path
 @pytest.mark.parametrize("groups", [1, 20])
 def test_a_dynamic_zero_point_pads_pictures(gx, path, groups):
     text = f"""

@@ -1,5 +1,5 @@
 /* The inner loops of 8-bit matmuls and windows. All sums are exact: a path with no instruction for
- * four bytes multiplies pairs of int16. */
+ * four bytes either splits the weights that could saturate, or multiplies pairs of int16. */
 #include "backends/cpu/simd/rescale.h"
 #include "base/checked.h"
 
@@ -7,7 +7,14 @@
 #define VECTOR_BYTES (4 * WIDTH)
 #define WINDOW_ROWS 4
 
-/* Pairs need registers for their products too, and one sum in memory would halve the speed. */
+#if defined(NATIVE) && !HAS_QUADS
+#define SPLITS true
+#else
+#define SPLITS false
+#endif
+#define TAKES_BYTES (HAS_QUADS || SPLITS)
+
+/* Without quads, products need registers too, and one sum in memory would halve the speed. */
 #define TILE_ROWS (HAS_QUADS || REGISTERS == 32 ? GX_CPU_TILE_ROWS : GX_CPU_TILE_ROWS - 1)
 
 /* ---- A matmul's left operand ---- */
@@ -17,7 +24,7 @@ typedef struct block {
     const gx_cpu_byte_product *product;
     int64_t taps;
     int64_t words;   /* at each tap */
-    int64_t odd;     /* without quads, the words from a row's even codes to its odd ones */
+    int64_t odd;     /* for pairs, the words from a row's even codes to its odd ones */
     int32_t *totals; /* of each row's codes, if the weights have zero points */
 } block;
 
@@ -53,14 +60,14 @@ static void copy_rows(block *left, char *room) {
     const int64_t odd = left->odd = gx_ceil_div(own.taps * length + WIDTH, WIDTH) * WIDTH;
     uint32_t flip = flip_to(QUAD_TYPE, &own);
     for (int64_t row = 0; row < own.rows; row++) {
-        uint32_t *first = (uint32_t *)room + row * (HAS_QUADS ? odd : 2 * odd);
+        uint32_t *first = (uint32_t *)room + row * (TAKES_BYTES ? odd : 2 * odd);
         for (int64_t tap = 0; tap < own.taps; tap++) {
             const uint32_t *from = own.starts[tap * own.rows + row];
             uint32_t *to = first + tap * length;
             for (int64_t i = 0; i < length; i += WIDTH) {
                 words codes = *(const words *)(from + i) ^ flip;
-                *(words *)(to + i) = HAS_QUADS ? codes : unsigned_pair(codes, false);
-                if (!HAS_QUADS)
+                *(words *)(to + i) = TAKES_BYTES ? codes : unsigned_pair(codes, false);
+                if (!TAKES_BYTES)
                     *(words *)(to + odd + i) = unsigned_pair(codes, true);
             }
         }
@@ -72,25 +79,83 @@ static void copy_rows(block *left, char *room) {
 
 /* ---- Its tiles ---- */
 
-/* The next panel is fetched into the cache meanwhile. */
+/* A word of the depth that is taken a second time, with these weights. */
+typedef struct repeat {
+    words weights[PANEL_VECTORS];
+    int64_t start; /* of its tap, among the product's starts */
+    int64_t word;
+} repeat;
+
 typedef struct panel {
     const int32_t *weights;
+    const repeat *repeats;
+    const repeat *repeats_end;
+
+    /* The next panel is fetched into the cache meanwhile. */
     uintptr_t ahead;
     uintptr_t ahead_step;
 } panel;
 
+#if SPLITS
+/* x86 adds two products of bytes in an int16, which saturates only if their weights add up to more
+ * than 128 either way. Few do, and a word that has any is taken twice: its even bytes, then its
+ * odd. */
+GX_INLINE void split_weights(int64_t vectors, const block *left, panel *right) {
+    const int64_t pitch = left->product->weight_pitch / WIDTH;
+    const int64_t length = left->words;
+    const words *from = (const words *)right->weights;
+    words *to = (words *)left->product->room;
+    repeat *next = (repeat *)(to + left->taps * length * pitch);
+    right->weights = (const int32_t *)to;
+    right->repeats = next;
+    for (int64_t tap = 0, start = 0; tap < left->taps; tap++, start += left->product->rows) {
+        for (int64_t word = 0; word < length; word++, from += pitch, to += pitch) {
+            shorts beyond = {0};
+            UNROLLED
+            for (int64_t part = 0; part < vectors; part++) {
+                words weights = to[part] = from[part];
+                native_integers sums =
+                    NATIVE(maddubs_epi16)(NATIVE(set1_epi8)(1), (native_integers)weights);
+                beyond |= (shorts)NATIVE(abs_epi16)(sums) + INT8_MAX;
+            }
+            if (!has_bits((words)beyond, ~EVEN_BYTES))
+                continue;
+            for (int64_t part = 0; part < vectors; part++) {
+                next->weights[part] = from[part] & ~EVEN_BYTES;
+                to[part] = from[part] & EVEN_BYTES;
+            }
+            next->start = start;
+            next++->word = word;
+        }
+    }
+    right->repeats_end = next;
+}
+
+GX_INLINE words add_products(words sums, words codes, words weights) {
+    words pairs = (words)NATIVE(maddubs_epi16)((native_integers)codes, (native_integers)weights);
+    return add_pairs(sums, pairs, 0x10001 + (words){0});
+}
+#else
+GX_INLINE void split_weights(int64_t vectors, const block *left, panel *right) {
+    (void)vectors, (void)left, (void)right;
+}
+
+GX_INLINE words add_products(words sums, words codes, words weights) {
+    return (HAS_QUADS ? add_quads : add_pairs)(sums, codes, weights);
+}
+#endif
+
 GX_INLINE void multiply_word(tile at, tile_words sums, const uint32_t *const *rows, int64_t word,
                              int64_t odd, const words *weights) {
     UNROLLED
-    for (int64_t half = 0; half < (HAS_QUADS ? 1 : 2); half++) {
+    for (int64_t half = 0; half < (TAKES_BYTES ? 1 : 2); half++) {
         words right[PANEL_VECTORS];
         FOR_PARTS (at)
-            right[part] = HAS_QUADS ? weights[part] : signed_pair(weights[part], half);
+            right[part] = TAKES_BYTES ? weights[part] : signed_pair(weights[part], half);
         FOR_ROWS (at) {
             words codes = splat_word(rows[row] + word + half * odd);
             FOR_PARTS (at)
-                sums[row][part] =
-                    (HAS_QUADS ? add_quads : add_pairs)(sums[row][part], codes, right[part]);
+                sums[row][part] = add_products(sums[row][part], codes, right[part]);
         }
     }
 }
@@ -123,6 +188,9 @@ GX_INLINE void multiply_tile(tile at, const block *left, panel *right) {
             ahead += ahead_step;
         } while (++word < length);
     } while (++tap < left->taps);
+    for (const repeat *own = right->repeats; SPLITS && own < right->repeats_end; own++)
+        multiply_word(at, sums, (const uint32_t *const *)product->starts + own->start + at.row,
+                      own->word, 0, own->weights);
     right->ahead = ahead;
     rescale(at, sums, product->rescaling);
 }
@@ -136,6 +204,7 @@ GX_INLINE void multiply_rows(int64_t vectors, const block *left, int64_t column)
     panel right = {product->weights + column * steps};
     right.ahead = (uintptr_t)right.weights + (uintptr_t)(bytes * steps);
     right.ahead_step = (uintptr_t)gx_min(LINE, gx_ceil_div(bytes, tiles));
+    split_weights(vectors, left, &right);
     int64_t columns = product->columns - column;
     for (int64_t row = 0, count = 0; row < product->rows; row += count, tiles--) {
         int64_t rest = product->rows - row;
@@ -238,12 +307,13 @@ DEFINE_PANELS(fold_panels, fold_rows)
 
 static void multiply(const gx_cpu_byte_product *product) {
     block left = {product, product->taps, gx_ceil_div(product->run, 4)};
+    char *room = product->room + gx_cpu_panel_room(product->taps, product->run);
     if (product->weight_zeros) {
-        left.totals = (int32_t *)product->room;
+        left.totals = (int32_t *)room;
         total_rows(product, left.totals);
     }
-    if (!HAS_QUADS || product->type != QUAD_TYPE)
-        copy_rows(&left, product->room + product->rows * LINE);
+    if (!TAKES_BYTES || product->type != QUAD_TYPE)
+        copy_rows(&left, room + product->rows * LINE);
     multiply_panels(&left, product->weight_pitch);
 }
 

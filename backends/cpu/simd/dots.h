@@ -89,6 +89,18 @@ GX_INLINE words greater_integers(words left, words right) {
 #endif
 }
 
+#ifdef NATIVE
+/* Whether any lane has one of these. */
+GX_INLINE bool has_bits(words value, uint32_t bits) {
+#ifdef GX_CPU_AVX512
+    return _mm512_test_epi32_mask((native_integers)value, (native_integers)(bits + (words){0})) !=
+           0;
+#else
+    return !_mm256_testz_si256((native_integers)value, (native_integers)(bits + (words){0}));
+#endif
+}
+#endif
+
 GX_INLINE uint32_t add_word_lanes(words value) {
 #ifdef GX_CPU_AVX512
     return (uint32_t)_mm512_reduce_add_epi32((native_integers)value);

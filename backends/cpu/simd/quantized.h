@@ -89,11 +89,17 @@ typedef struct gx_cpu_byte_product {
     int64_t weight_pitch;
     const int32_t *weight_zeros; /* of a matmul's columns; NULL if all are 0 */
 
-    /* Aligned: gx_cpu_byte_room() for each row of a matmul, or a row of weights more than windows
-     * have. */
+    /* Aligned. A matmul needs gx_cpu_panel_room(), and gx_cpu_byte_room() for each row; windows
+     * need room for a row of weights more than they have. */
     char *room;
     const gx_cpu_rescaling *rescaling;
 } gx_cpu_byte_product;
+
+/* For two copies of a panel, and a line of the cache for each of its words. */
+static inline int64_t gx_cpu_panel_room(int64_t taps, int64_t run) {
+    return taps * ((run + 3) / 4) * (2 * GX_CPU_WIDEST_PANEL + GX_CPU_VECTOR) *
+           (int64_t)sizeof(int32_t);
+}
 
 /* For a row's total and for its codes as int16, which are written in whole vectors. */
 static inline int64_t gx_cpu_byte_room(int64_t taps, int64_t run) {

@@ -1,14 +1,14 @@
-/* DFT and STFT, their windows, and MelWeightMatrix. A transform is a matmul by a matrix of
- * cosines, which are read from a table of one period. */
+/* DFT and STFT, their windows, and MelWeightMatrix. A short transform is one matmul by a matrix of
+ * cosines, which are read from a table of one period. A longer one is an FFT. */
 #include "ir/ops/families.h"
+#include "ir/ops/fourier.h"
 #include "ir/ops/product.h"
 
 #include <inttypes.h>
 #include <math.h>
 
 enum {
-    /* Past this, the host's fast transform beats a matmul. */
-    LONGEST_LOWERED = 8192,
+    LONGEST_DIRECT = 64,
 
     /* Vocoders divide one part of a short frame's bins by the other, and float32 sums round a faint
      * bin to 0 / 0. At this length, double costs little. */
@@ -55,18 +55,10 @@ static gx_status set_spectrum(const gx_inference *inference, const transform *fo
     return gx_rule_output(inference, 0, inference->inputs[0]->type, shape.rank, shape.dims);
 }
 
-/* One period in 4 * `length` steps. It comes from the sine of at most a quarter turn, so that
- * its symmetries are exact. */
 static gx_prim *cosine_table(gx_lowering *lowering, gx_dtype type, const gx_dim *length) {
-    gx_algebra *algebra = lowering->algebra;
-    const gx_dim *period = gx_dim_affine(algebra, length, 4, 0);
+    const gx_dim *period = gx_dim_affine(lowering->algebra, length, 4, 0);
     gx_prim *table = gx_lower_map(lowering, type, 1, &period);
-    const gx_dim *folded =
-        gx_dim_min(algebra, table->index[0], gx_dim_sub(algebra, period, table->index[0]));
-    const gx_expr *quarters =
-        gx_div(algebra, gx_expr_index(algebra, type, gx_dim_sub(algebra, length, folded)),
-               gx_expr_index(algebra, type, length));
-    table->body = gx_expr_unary(algebra, GX_EXPR_SIN, gx_affine(algebra, quarters, M_PI_2, 0));
+    table->body = gx_cosine_of_steps(lowering->algebra, type, table->index[0], length);
     return table;
 }
 
@@ -78,11 +70,8 @@ static const gx_expr *count_mirrored(gx_algebra *algebra, const gx_expr *value,
     return gx_expr_select(algebra, is_mirrored, gx_affine(algebra, value, 2, 0), value);
 }
 
-static gx_status lower_transform(gx_lowering *lowering, const transform *form, gx_prim *signal) {
+static gx_prim *transform_directly(gx_lowering *lowering, const transform *form, gx_prim *signal) {
     gx_algebra *algebra = lowering->algebra;
-    if (!gx_dim_at_most(algebra, form->length, LONGEST_LOWERED))
-        return gx_lower_decline(lowering, "a transform of more than %d points runs on the host",
-                                LONGEST_LOWERED);
     const gx_fact *output = &lowering->outputs[0];
     gx_dtype type = gx_computing_type(signal->type);
     size_t last = output->rank - 1;
@@ -97,22 +86,65 @@ static gx_status lower_transform(gx_lowering *lowering, const transform *form, g
         gx_product_depth(lowering, product, gx_dim_min(algebra, used, signal->shape[form->axis]));
     at[last] = gx_product_depth(lowering, product, signal->shape[last]);
 
-    /* An imaginary part is a quarter of a turn ahead. */
-    const gx_dim *turn = gx_dim_mod(
-        algebra, gx_dim_mul(algebra, at[form->axis], product->index[form->axis]), form->length);
-    const gx_dim *quarters =
-        gx_dim_affine(algebra, gx_dim_sub(algebra, at[last], product->index[last]), 1, 8);
-    const gx_dim *angle =
-        gx_dim_add(algebra, gx_dim_affine(algebra, turn, form->is_inverse ? 4 : -4, 0),
-                   gx_dim_mul(algebra, quarters, form->length));
-    angle = gx_dim_mod(algebra, angle, table->shape[0]);
+    const gx_dim *turn = gx_dim_mul(algebra, at[form->axis], product->index[form->axis]);
+    const gx_dim *angle = gx_angle_between_parts(algebra, turn, form->length, form->is_inverse,
+                                                 at[last], product->index[last]);
     const gx_expr *cosine = gx_expr_load(algebra, table, &angle);
     gx_product_end(
         lowering, product, gx_expr_load(algebra, signal, at),
         reads_half ? count_mirrored(algebra, cosine, at[form->axis], form->length) : cosine, type);
+    return product;
+}
 
+/* The signal as [signals, length, parts], cut or padded to the length. */
+static gx_prim *line_up(gx_lowering *lowering, const transform *form, gx_prim *signal) {
+    gx_algebra *algebra = lowering->algebra;
+    size_t time = signal->rank - 2;
+    bool reads_half = form->is_one_sided && form->is_inverse;
+    signal = gx_lower_move_axis(lowering, signal, form->axis, time);
+    const gx_dim *shape[] = {
+        gx_dim_product(algebra, signal->shape, time), signal->shape[time],
+        gx_dim_constant(algebra, gx_dim_pin(algebra, signal->shape[time + 1]))};
+    signal = gx_lower_reshape(lowering, signal, GX_COUNT(shape), shape);
+    const gx_dim *used = gx_dim_min(
+        algebra, shape[1], reads_half ? half_spectrum(algebra, form->length) : form->length);
+    shape[1] = gx_dim_constant(algebra, gx_dim_pin(algebra, form->length));
+    gx_prim *map = gx_lower_map(lowering, signal->type, GX_COUNT(shape), shape);
+    map->body = gx_expr_load(algebra, signal, map->index);
+    if (reads_half)
+        map->body = count_mirrored(algebra, map->body, map->index[1], form->length);
+    if (gx_dim_less(algebra, used, shape[1]))
+        map->body = gx_expr_branch(algebra, gx_expr_index_less(algebra, map->index[1], used),
+                                   map->body, gx_like(algebra, map->body, 0));
+    return map;
+}
+
+static gx_prim *transform_fast(gx_lowering *lowering, const transform *form, gx_prim *signal) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_fact *output = &lowering->outputs[0];
+    size_t time = output->rank - 2;
+    gx_fourier wanted = {gx_dim_pin(algebra, form->length),
+                         gx_dim_pin(algebra, output->shape[form->axis]),
+                         gx_dim_pin(algebra, output->shape[time + 1]), form->is_inverse};
+    gx_prim *spectra = gx_lower_fourier(lowering, line_up(lowering, form, signal), wanted);
+    const gx_dim *shape[GX_MAX_RANK] = {0};
+    for (size_t axis = 0; axis < output->rank; axis++)
+        shape[axis] = axis < time ? output->shape[axis + (axis >= form->axis)]
+                                  : spectra->shape[1 + axis - time];
+    return gx_lower_move_axis(lowering, gx_lower_reshape(lowering, spectra, output->rank, shape),
+                              time, form->axis);
+}
+
+static gx_status lower_transform(gx_lowering *lowering, const transform *form, gx_prim *signal) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_fact *output = &lowering->outputs[0];
+    gx_dtype type = gx_computing_type(signal->type);
+    bool is_direct = gx_dim_at_most(algebra, form->length, LONGEST_DIRECT);
+    if (!is_direct && !gx_dim_at_most(algebra, form->length, GX_LONGEST_TRANSFORM))
+        return gx_lower_decline(lowering, "a transform of over 2^30 points runs on the host");
+    gx_prim *sums = (is_direct ? transform_directly : transform_fast)(lowering, form, signal);
     gx_prim *result = gx_lower_result(lowering, 0);
-    result->body = gx_expr_load(algebra, product, result->index);
+    result->body = gx_expr_load(algebra, sums, result->index);
     if (form->is_inverse)
         result->body = gx_div(algebra, result->body, gx_expr_index(algebra, type, form->length));
     result->body = gx_expr_cast(algebra, gx_computing_type(output->type), result->body);

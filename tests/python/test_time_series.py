@@ -143,3 +143,27 @@ def test_an_lstm_with_quantised_weights(gx, backend, scales):
     actual = gx.matches(model, feed, backend, expected=expected)
     for ours, theirs in zip(actual, ort_outputs(model, feed), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=0.05)
+
+
+@pytest.mark.parametrize("length", [65, 67, 400, 514, 1009, 4096, 33000])
+def test_fast_transforms_of_any_length(gx, backend, length):
+    """514 and 1,009 have large prime factors. The limit is a few roundings of the whole."""
+    text = """
+        forward = DFT(x, n, axis)
+        inverse = DFT<inverse = 1>(x, n, axis)
+        real = DFT<inverse = 1, onesided = 1>(x, n, axis)
+        half = DFT<onesided = 1>(r, n, axis)
+    """
+    feed = {"x": normal(2, length - 3, 2, 2), "r": normal(1, length + 2, 1, 1)}
+    signal, real = as_complex(np.float64(feed["x"])), np.float64(feed["r"][..., 0])
+    expected = [
+        as_pairs(np.fft.fft(signal, length, 1)),
+        as_pairs(np.fft.ifft(signal, length, 1)),
+        np.fft.irfft(signal, length, 1)[..., None],
+        as_pairs(np.fft.rfft(real, length, 1)),
+    ]
+    model = layer_model(text, feed, 21, n=length, axis=1)
+    results = gx.exec(model, feed, "-b", backend, "--no-fallback")
+    for actual, wanted in zip(results, expected, strict=True):
+        assert actual.shape == wanted.shape
+        assert np.linalg.norm(actual - wanted) < 3e-6 * np.linalg.norm(wanted)

@@ -6,6 +6,13 @@ target_sources(gx_objects PRIVATE ${cpu_sources})
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
                             "-fno-strict-aliasing;${GX_SPEED_OPTIONS}")
 
+# A vector that is loaded from fields just stored one by one waits for the stores to retire, and the
+# evaluator passes little else from node to node.
+foreach(file choices folds indices operations tiles transfer values)
+    set_property(SOURCE ${PROJECT_SOURCE_DIR}/backends/cpu/${file}.c
+                 APPEND PROPERTY COMPILE_OPTIONS -fno-tree-slp-vectorize)
+endforeach()
+
 # Compiles backends/cpu/simd/FILE.c for a path, with the options that follow.
 function(gx_add_cpu_path path file)
     set(source ${PROJECT_SOURCE_DIR}/backends/cpu/simd/${file}.c)

@@ -187,8 +187,9 @@ static bool is_matmul(gx_algebra *algebra, const gx_expr *fold, gx_axis lanes, g
 gx_cpu_node_kind gx_cpu_fold_kind(gx_algebra *algebra, const gx_expr *fold, gx_axis lanes,
                                   gx_axis rows) {
     enum {
+        FEW_LANES = 4,
         LEAST_DOWN = 32,
-        LONG_FOLD = 256,
+        LONG_FOLD = 128,
         FULL_ENOUGH = GX_CPU_TILE / 4
     };
     const gx_expr *operand = fold->operands[0];
@@ -204,10 +205,59 @@ gx_cpu_node_kind gx_cpu_fold_kind(gx_algebra *algebra, const gx_expr *fold, gx_a
         gx_cpu_runs_well(algebra, operand, fold->axis, NULL))
         return GX_CPU_FOLD_EACH;
     int64_t steps = extent_now(algebra, fold->axis);
+    if (gx_dim_is_constant(lanes.extent, NULL) && lanes.extent->constant <= FEW_LANES &&
+        steps >= LONG_FOLD)
+        return GX_CPU_FOLD_EACH;
     bool has_full_steps = extent_now(algebra, lanes) * extent_now(algebra, rows) >= FULL_ENOUGH;
     bool is_long = !gx_dim_is_constant(fold->axis.extent, NULL) ||
                    steps >= (rows.index && has_full_steps ? LONG_FOLD : LEAST_DOWN);
     return is_long && fold->axis.extent->is_size ? GX_CPU_FOLD_DOWN : GX_CPU_FOLD_ACROSS;
+}
+
+int64_t gx_cpu_longest_run(gx_algebra *algebra, const gx_expr *expr, gx_axis axis) {
+    const gx_dim *period = axis.extent->is_size ? gx_cpu_period(algebra, expr, axis) : NULL;
+    int64_t run = period ? gx_dim_value(algebra, period) : 0;
+    return run >= SHORT_LOOP ? gx_min(run, GX_CPU_TILE) : GX_CPU_TILE;
+}
+
+typedef struct row_search {
+    gx_algebra *algebra;
+    const gx_kernel *kernel;
+    bool may_cut;
+} row_search;
+
+static bool moves_along_rows(const row_search *look, const gx_dim *dim) {
+    bool moves = gx_dim_uses(look->algebra, dim, look->kernel->column.index);
+    for (size_t i = 0; i < look->kernel->fold_count; i++)
+        moves |= gx_dim_uses(look->algebra, dim, look->kernel->folds[i]->axis.index);
+    return moves;
+}
+
+static void look_for_cut(void *context, const gx_expr *expr) {
+    row_search *look = context;
+    bool is_listed = false;
+    for (size_t i = 0; i < look->kernel->fold_count; i++)
+        is_listed |= expr == look->kernel->folds[i];
+    if (expr->op == GX_EXPR_REDUCE)
+        look->may_cut |= !is_listed || expr->axis.extent != look->kernel->column.extent;
+    if (expr->op == GX_EXPR_BRANCH)
+        look->may_cut |= !gx_expr_is_index_condition(expr->operands[0]);
+    if (expr->op == GX_EXPR_NOT_NEGATIVE)
+        look->may_cut |= moves_along_rows(look, expr->dim);
+    for (size_t i = 0; expr->dim && i < expr->dim->term_count; i++) {
+        for (size_t j = 0; j < expr->dim->terms[i].factor_count; j++) {
+            const gx_atom *atom = expr->dim->terms[i].factors[j];
+            look->may_cut |= atom->right && moves_along_rows(look, gx_atom_dim(atom));
+        }
+    }
+}
+
+bool gx_cpu_keeps_rows_whole(gx_algebra *algebra, const gx_kernel *kernel, gx_stores stores) {
+    row_search look = {algebra, kernel, gx_cpu_is_short(kernel->column.extent)};
+    for (size_t i = 0; i < stores.count; i++)
+        look.may_cut |= stores.items[i].condition != NULL;
+    gx_cpu_visit_stores(algebra, stores, look_for_cut, &look);
+    return !look.may_cut && gx_dim_at_most(algebra, kernel->column.extent, GX_CPU_TILE);
 }
 
 /* ---- Windows ---- */
@@ -221,7 +271,8 @@ static bool is_window(gx_algebra *algebra, const gx_expr *fold, gx_axis row, gx_
     if (pixel->op == GX_EXPR_MUL && fold->fold == GX_EXPR_ADD &&
         !gx_expr_uses(algebra, pixel->operands[1], row.index))
         pixel = pixel->operands[0];
-    if (pixel->op == GX_EXPR_BRANCH && pixel->operands[2]->op == GX_EXPR_CONSTANT)
+    if (pixel->op == GX_EXPR_BRANCH && pixel->operands[2]->op == GX_EXPR_CONSTANT &&
+        !gx_expr_uses(algebra, pixel->operands[0], column.index))
         pixel = pixel->operands[1];
     return pixel->op == GX_EXPR_READ && gx_dim_uses(algebra, pixel->dim, row.index) &&
            gx_dim_uses(algebra, pixel->dim, fold->axis.index) &&

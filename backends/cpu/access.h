@@ -27,6 +27,13 @@ const gx_dim *gx_cpu_period_of_stores(gx_algebra *algebra, gx_stores stores, gx_
 gx_cpu_node_kind gx_cpu_fold_kind(gx_algebra *algebra, const gx_expr *fold, gx_axis lanes,
                                   gx_axis rows);
 
+/* The most lanes along `axis` that are worth trying for at once. */
+int64_t gx_cpu_longest_run(gx_algebra *algebra, const gx_expr *expr, gx_axis axis);
+
+/* Whether a tile of a row kernel can hold whole rows, and nothing would cut them. It may record a
+ * guard. */
+bool gx_cpu_keeps_rows_whole(gx_algebra *algebra, const gx_kernel *kernel, gx_stores stores);
+
 /* Whether some choice in the stores changes along `axis`, by its index alone. */
 bool gx_cpu_branches_along(gx_algebra *algebra, gx_stores stores, gx_axis axis);
 

@@ -8,7 +8,8 @@ enum {
     MOST_DIGITS = GX_CPU_MOST_PERIODS + 1,
     LEAST_LANES = 5, /* fewer are better as rows */
     SHORT_ROW = 12,
-    LONG_ROW = 32
+    LONG_ROW = 32,
+    LONG_RUN = 128 /* of lanes, in a tile with few rows */
 };
 
 typedef uint32_t digit_set;
@@ -187,24 +188,32 @@ static void look_for_gaps(void *context, const gx_expr *expr) {
                       gx_dim_uses(look->algebra, expr->dim, look->column);
 }
 
-/* Rows that are short, and whose next digit is no better as lanes, take in more digits. */
-static const gx_dim *longer_period(const digits *loop) {
+static bool has_gaps(gx_algebra *algebra, gx_cpu_arrangement tiles) {
+    survey look = {algebra, tiles.column.index};
+    gx_cpu_visit_stores(algebra, tiles.stores, look_for_gaps, &look);
+    return look.has_gaps;
+}
+
+/* Short rows take in more digits, unless that leaves gaps and the next digit is better as lanes. */
+static gx_cpu_arrangement lengthen_rows(const digits *loop, gx_stores stores, gx_axis flat,
+                                        gx_cpu_arrangement usual) {
     int64_t least = place_of(loop, 1);
-    if (least >= SHORT_ROW || (least < LEAST_LANES && place_of(loop, 2) / least >= LONG_ROW))
-        return NULL;
     size_t digit = 1;
-    while (digit + 1 < loop->count && place_of(loop, digit) < LONG_ROW &&
-           place_of(loop, digit + 1) <= GX_CPU_TILE)
+    while (least < SHORT_ROW && digit + 1 < loop->count && place_of(loop, digit) < LONG_ROW &&
+           (digit == 1 || place_of(loop, digit + 1) <= GX_CPU_TILE))
         digit++;
-    return digit > 1 ? loop->places[digit] : NULL;
+    if (digit == 1)
+        return usual;
+    gx_cpu_arrangement longer = gx_cpu_split(loop->algebra, stores, flat, loop->places[digit]);
+    bool suits_tables = place_of(loop, digit) <= GX_CPU_TILE &&
+                        !(usual.is_turned && place_of(loop, 2) / least >= LONG_RUN);
+    return suits_tables || !has_gaps(loop->algebra, longer) ? longer : usual;
 }
 
 gx_cpu_arrangement gx_cpu_arrange(gx_algebra *algebra, gx_stores stores, gx_axis flat,
                                   gx_cpu_arrangement usual, bool keeps_order) {
-    survey look = {algebra, usual.column.index};
-    gx_cpu_visit_stores(algebra, usual.stores, look_for_gaps, &look);
-    if (usual.column.index == flat.index ||
-        (!look.has_gaps && !gx_cpu_is_short(usual.column.extent)))
+    bool is_gapped = usual.column.index != flat.index && has_gaps(algebra, usual);
+    if (usual.column.index == flat.index || (!is_gapped && !gx_cpu_is_short(usual.column.extent)))
         return usual;
     digits loop = {algebra, .places = {gx_dim_constant(algebra, 1)}};
     loop.count = gx_cpu_periods(algebra, stores, flat, loop.places + 1) + 1;
@@ -212,13 +221,12 @@ gx_cpu_arrangement gx_cpu_arrange(gx_algebra *algebra, gx_stores stores, gx_axis
     if (loop.count < 2 || place_of(&loop, 1) < 1)
         return usual;
     gx_cpu_arrangement better = usual;
-    bool may_reorder = look.has_gaps && !keeps_order;
+    bool may_reorder = is_gapped && !keeps_order;
     if (may_reorder)
         separate(&loop, stores, flat);
     if (may_reorder && try_sharing_indices(&loop, &better))
         return better;
     if (may_reorder && place_of(&loop, 1) >= LEAST_LANES && try_transposing(&loop, &better))
         return better;
-    const gx_dim *period = longer_period(&loop);
-    return period ? gx_cpu_split(algebra, stores, flat, period) : usual;
+    return lengthen_rows(&loop, stores, flat, usual);
 }

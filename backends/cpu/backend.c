@@ -7,6 +7,9 @@
 #include <stdio.h>
 #include <string.h>
 
+/* Threads share the pixels of a long fold across memory, in chunks of so many. */
+#define PARTIAL_LENGTH 256
+
 /* ---- The device ---- */
 
 static gx_status open_device(const gx_device_options *options, gx_device **out, gx_error *error) {
@@ -35,6 +38,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
                                                .max_slots = 32,
                                                .f32_operand_type = GX_F32,
                                                .packed_tokens = 1,
+                                               .partial_length = PARTIAL_LENGTH,
                                                .panel_columns = path->products->panel_columns,
                                                .has_byte_products = true,
                                                .byte_panel_columns = path->bytes->panel_columns}};

@@ -12,8 +12,7 @@
 enum {
     TRANSPOSED_LANES = 64,
     TURNED_LANES = 512,
-    BRANCHING_LANES = 128,
-    LEAST_SEGMENT = 3
+    BRANCHING_LANES = 128
 };
 
 /* ---- Stores ---- */
@@ -53,6 +52,13 @@ static bool has_parts(const gx_cpu_builder *build, gx_stores stores, gx_axis lan
            gx_cpu_branches_along(build->algebra, stores, lanes);
 }
 
+static bool only_moves(const gx_expr *value, gx_dtype stored) {
+    if (value->op == GX_EXPR_BRANCH)
+        return only_moves(value->operands[1], stored) && only_moves(value->operands[2], stored);
+    return value->op == GX_EXPR_READ ? value->stored == stored
+                                     : value->op == GX_EXPR_CONSTANT || value->op == GX_EXPR_FAULT;
+}
+
 static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row, gx_axis column,
                            bool is_turned) {
     gx_cpu_program *program = build->program;
@@ -62,8 +68,9 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
     program->column = gx_cpu_axis_of(build, column);
     program->stores =
         (gx_cpu_stores){items, stores.count, is_turned, is_turned ? TURNED_LANES : GX_CPU_TILE};
-    if (!(is_turned && gx_cpu_is_short(column.extent)) &&
-        gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]))
+    bool transposes = gx_cpu_transposes(build->algebra, stores, scope.sides[0], scope.sides[1]);
+    program->stores.only_move = program->fills_tiles && !transposes;
+    if (transposes && !(is_turned && gx_cpu_is_short(column.extent)))
         program->stores.widest = TRANSPOSED_LANES;
     else if (program->fills_tiles && has_parts(build, stores, scope.sides[GX_CPU_LANES]))
         program->stores.widest = BRANCHING_LANES;
@@ -75,6 +82,7 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
             items[i].condition = gx_cpu_value_node(build, store->condition, scope);
         items[i].offset = gx_cpu_offset_node(build, store->offset, scope);
         gx_cpu_compile_stored_value(build, store->value, scope, &items[i]);
+        program->stores.only_move &= only_moves(store->value, stored);
         if (gx_dtype_bits(stored) < 8)
             program->is_serial = true; /* neighbours share a byte */
     }
@@ -158,8 +166,12 @@ static void compile_rows(gx_cpu_builder *build) {
         GX_PUSH(build->arena, stores, kernel->stores.items[i]);
     bool is_turned = !gx_cpu_is_short(kernel->row.extent) &&
                      (kernel->rowwise.are_adjacent || gx_cpu_is_short(kernel->column.extent));
-    compile_stores(build, (gx_stores){stores.items, stores.count}, kernel->row, kernel->column,
-                   is_turned);
+    gx_stores all = {stores.items, stores.count};
+    if (!is_turned && gx_cpu_keeps_rows_whole(build->algebra, kernel, all))
+        build->whole_row = kernel->column;
+    compile_stores(build, all, kernel->row, kernel->column, is_turned);
+    if (build->whole_row.index)
+        build->program->stores.widest = GX_CPU_TILE;
 }
 
 /* ---- Products ---- */
@@ -285,7 +297,7 @@ static void compile_matmul(gx_cpu_builder *build) {
             compile_operand(build, gx_expr_cast(algebra, type, matmul->right.value),
                             (operand_axis){kernel->column, &program->column}, depth, false);
     const gx_dim *period = gx_cpu_period(algebra, matmul->left.value, matmul->depth);
-    if (period && gx_dim_is_constant(period, NULL) && period->constant >= LEAST_SEGMENT &&
+    if (period && gx_dim_is_constant(period, NULL) && period->constant >= GX_CPU_LEAST_SEGMENT &&
         program->left.lanes_go_deep && matmul->panels.bits % 32 == 0)
         program->segment = period->constant;
     if (program->segment > 0)

@@ -27,8 +27,9 @@ static bool needs_sums(const gx_cpu_node *node) {
 static bool aim_store(gx_cpu_worker *worker, const gx_cpu_store *store, gx_cpu_finish *out) {
     if (!store->finish || needs_sums(store->offset))
         return false;
-    gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
-    if (place.offsets.data || place.offsets.step != 1)
+    gx_cpu_place place;
+    gx_cpu_find_place(worker, store->slot, store->stored, store->offset, &place);
+    if (!gx_cpu_is_strided(&place) || place.offsets.step != 1)
         return false;
     out->out = (gx_cpu_grid){(float *)place.data + place.first, 1, place.offsets.pitch};
     for (size_t i = 0; i < store->finish->chain.input_count; i++) {

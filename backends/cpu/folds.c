@@ -21,10 +21,20 @@ static gx_cpu_work terms_of(gx_cpu_worker *worker, const gx_cpu_node *node, bool
         work.in[1] = gx_cpu_evaluate(worker, node->operands[2])->grid;
     work.length = worker->sides[GX_CPU_LANES].size;
     work.height = has_rows ? worker->sides[GX_CPU_ROWS].size : 1;
-    if (node->expr->type != GX_F32 || (work.in[0].step && (!node->operands[2] || work.in[1].step)))
+    if (work.in[0].step && (!node->operands[2] || work.in[1].step))
         return work;
+    if (node->expr->fold != GX_EXPR_ADD && node->expr->fold != GX_EXPR_MUL) {
+        work.length = 1; /* repeating a term changes nothing */
+        return work;
+    }
     work.out = (gx_cpu_grid){spare_room(worker, node), 1, gx_cpu_whole_vectors(work.length)};
-    (node->operands[2] ? worker->loops->floats[GX_EXPR_MUL] : worker->loops->load[GX_F32])(&work);
+    if (node->operands[2])
+        worker->loops->floats[GX_EXPR_MUL](&work);
+    else
+        worker->loops->moves->copy[gx_cpu_lane_bytes(node->expr->type)](
+            &(gx_cpu_place){work.out.data, .offsets = {NULL, 1, work.out.pitch}},
+            &(gx_cpu_place){work.in[0].data, .offsets = {NULL, 0, work.in[0].pitch}},
+            (gx_cpu_shape){work.length, work.height});
     work.in[0] = work.out;
     work.in[1] = (gx_cpu_grid){0};
     return work;
@@ -85,7 +95,7 @@ static void fold_terms(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_wo
 static void fold_rows(gx_cpu_worker *worker, const gx_cpu_node *node, bool has_rows, void *lanes) {
     const gx_expr *fold = node->expr;
     const gx_cpu_result *extent = gx_cpu_evaluate(worker, node->operands[1]);
-    int64_t length = gx_min(gx_max(extent->base, 1), GX_CPU_TILE);
+    int64_t length = gx_min(gx_max(extent->base, 1), node->constant);
     if (has_rows)
         gx_cpu_cut(worker, GX_CPU_ROWS,
                    extent->grid.pitch ? 1 : GX_CPU_TILE / gx_cpu_whole_vectors(length));
@@ -95,8 +105,10 @@ static void fold_rows(gx_cpu_worker *worker, const gx_cpu_node *node, bool has_r
         so_far[row] = identity;
 
     gx_cpu_side outer = worker->sides[GX_CPU_LANES];
+    if (node->kind == GX_CPU_FOLD_SHARED)
+        fold_terms(worker, node, terms_of(worker, node, has_rows), so_far);
     for (gx_cpu_run run = {GX_CPU_LANES, node->variable, {0, extent->base}, length};
-         gx_cpu_next_run(worker, &run);)
+         node->kind != GX_CPU_FOLD_SHARED && gx_cpu_next_run(worker, &run);)
         fold_terms(worker, node, terms_of(worker, node, has_rows), so_far);
     worker->sides[GX_CPU_LANES] = outer;
     for (int64_t row = 0; row < (has_rows ? worker->sides[GX_CPU_ROWS].size : 1); row++)
@@ -145,9 +157,11 @@ static void flush(gx_cpu_work work, double *totals, bool is_first, bool is_last)
 /* Folds the tile's terms into `so_far`, giving `work->out`. */
 static void take_step(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_grid so_far,
                       gx_cpu_work *work) {
-    work->in[0] = gx_cpu_evaluate(worker, node->operands[0])->grid;
-    work->in[1] = node->operands[2] ? gx_cpu_evaluate(worker, node->operands[2])->grid : so_far;
-    work->in[2] = so_far;
+    gx_cpu_copy_grid(&work->in[0], &gx_cpu_evaluate(worker, node->operands[0])->grid);
+    gx_cpu_copy_grid(&work->in[1], node->operands[2]
+                                       ? &gx_cpu_evaluate(worker, node->operands[2])->grid
+                                       : &so_far);
+    gx_cpu_copy_grid(&work->in[2], &so_far);
     work->length = worker->sides[GX_CPU_LANES].size;
     work->height = work->out.pitch ? worker->sides[GX_CPU_ROWS].size : 1;
     const gx_cpu_operation multiply_add = {.loop = worker->loops->multiply_add};

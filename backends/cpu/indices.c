@@ -102,19 +102,21 @@ static uint64_t keep_within(int64_t *side, uint64_t room, uint64_t stride) {
     return room - stride * (uint64_t)(*side - 1);
 }
 
-bool gx_cpu_find_sign(int64_t base, gx_cpu_grid strides, gx_cpu_shape *piece) {
+bool gx_cpu_find_sign(int64_t base, int64_t step, int64_t pitch, gx_cpu_shape *piece) {
     uint64_t room = base >= 0 ? (uint64_t)base : ~(uint64_t)base;
-    if (base >= 0 ? strides.step < 0 : strides.step > 0)
-        room = keep_within(&piece->length, room, size_of(strides.step));
-    if (base >= 0 ? strides.pitch < 0 : strides.pitch > 0)
-        keep_within(&piece->height, room, size_of(strides.pitch));
+    if (base >= 0 ? step < 0 : step > 0)
+        room = keep_within(&piece->length, room, size_of(step));
+    if (base >= 0 ? pitch < 0 : pitch > 0)
+        keep_within(&piece->height, room, size_of(pitch));
     return base >= 0;
 }
 
 /* Whether a regular index is at least 0, which then holds or fails for the whole tile. */
-static bool settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides) {
+static inline bool settle_sign(gx_cpu_worker *worker, int64_t base, gx_cpu_grid strides) {
+    if (strides.step == 0 && strides.pitch == 0)
+        return base >= 0;
     gx_cpu_shape piece = gx_cpu_tile_shape(worker);
-    bool holds = gx_cpu_find_sign(base, strides, &piece);
+    bool holds = gx_cpu_find_sign(base, strides.step, strides.pitch, &piece);
     gx_cpu_cut_to(worker, piece);
     return holds;
 }
@@ -135,6 +137,15 @@ void gx_cpu_compute_sum(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_r
     out->grid = strides;
     if (irregular > 0)
         add_irregular_terms(worker, node, irregular, out);
+}
+
+void gx_cpu_compute_offset(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
+    const gx_cpu_result *across = gx_cpu_evaluate(worker, node->operands[0]);
+    const gx_cpu_result *down = gx_cpu_evaluate(worker, node->operands[1]);
+    out->base = times_plus(across->base, 1, down->base);
+    out->grid =
+        (gx_cpu_grid){across->grid.data ? across->grid.data : down->grid.data, across->grid.step,
+                      times_plus(across->grid.pitch, 1, down->grid.pitch)};
 }
 
 void gx_cpu_compute_symbol(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -181,7 +192,10 @@ static bool would_crumble(const gx_cpu_worker *worker, const gx_cpu_node *node, 
         return false;
     if (worker->program->fills_tiles && !node->moves[GX_CPU_LANES])
         return length * height < LEAST_PIECE_OF_ROWS;
-    if (worker->program->fills_tiles && !node->moves[GX_CPU_ROWS] && length < LEAST_RUN)
+    if (worker->program->fills_tiles && !node->moves[GX_CPU_ROWS] &&
+        (length < LEAST_RUN || (tile.height == 1 && length < 2 * LEAST_PIECE)))
+        return true;
+    if (!node->moves[GX_CPU_ROWS] && length < GX_CPU_LEAST_SEGMENT)
         return true;
     return length < LEAST_PIECE && height < LEAST_PIECE && length * height < LEAST_PIECE &&
            (tile.length > 2 * length || tile.height > 2 * height);
@@ -223,7 +237,7 @@ void gx_cpu_compute_extreme(gx_cpu_worker *worker, const gx_cpu_node *node, gx_c
     bool left_leads = settle_sign(worker, times_plus(right->base, -1, left->base), gaps);
     const gx_cpu_result *chosen = left_leads == (node->kind == GX_CPU_GREATEST) ? left : right;
     out->base = chosen->base;
-    out->grid = chosen->grid;
+    gx_cpu_copy_grid(&out->grid, &chosen->grid);
 }
 
 /* ---- Between indices and values ---- */
@@ -265,7 +279,8 @@ void gx_cpu_compute_sign(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_
         gx_cpu_shape tile = gx_cpu_tile_shape(worker);
         gx_cpu_shape piece = tile;
         out->grid = (gx_cpu_grid){worker->rooms + node->room};
-        *(int32_t *)out->grid.data = gx_cpu_find_sign(index->base, index->grid, &piece);
+        *(int32_t *)out->grid.data =
+            gx_cpu_find_sign(index->base, index->grid.step, index->grid.pitch, &piece);
         if (!worker->program->fills_tiles)
             gx_cpu_cut_to(worker, piece);
         if (!worker->program->fills_tiles ||

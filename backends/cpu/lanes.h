@@ -22,6 +22,13 @@ static inline int64_t gx_cpu_whole_vectors(int64_t lanes) {
     return (lanes + GX_CPU_VECTOR - 1) & -(int64_t)GX_CPU_VECTOR;
 }
 
+/* Field by field, since a wider load of what was just stored would wait for those stores. */
+static inline void gx_cpu_copy_grid(gx_cpu_grid *to, const gx_cpu_grid *from) {
+    to->data = from->data;
+    to->step = from->step;
+    to->pitch = from->pitch;
+}
+
 static inline gx_cpu_number gx_cpu_lane(gx_dtype type, const void *lanes, int64_t position) {
     if (gx_cpu_is_wide(type))
         return ((const gx_cpu_number *)lanes)[position];

@@ -1,9 +1,9 @@
 /* Every kind of kernel but the products. */
 #include "backends/cpu/job.h"
+#include "backends/cpu/sort.h"
 #include "base/dtype.h"
 
 #include <math.h>
-#include <string.h>
 
 /* The least elements in a task, and the tasks for each thread that even out their speeds. */
 enum {
@@ -49,50 +49,25 @@ static void scan_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
     }
 }
 
-/* ---- Sorting ---- */
-
-/* A number that orders as the value does, with NaN as the greatest. */
-static uint64_t sort_key(gx_dtype type, gx_cpu_number value) {
-    const uint64_t top = UINT64_C(1) << 63;
-    if (!gx_dtype_is_float(type))
-        return type == GX_U64 ? (uint64_t)value.integer : (uint64_t)value.integer ^ top;
-    if (isnan(value.real))
-        return UINT64_MAX;
-    return value.real < 0 ? ~(uint64_t)value.integer : (uint64_t)value.integer | top;
-}
-
-static void merge(const uint64_t *keys, const int64_t *from, int64_t *to, int64_t middle,
-                  int64_t end) {
-    int64_t left = 0;
-    int64_t right = middle;
-    while (left < middle && right < end)
-        *to++ = keys[from[right]] < keys[from[left]] ? from[right++] : from[left++];
-    memcpy(to, from + (left < middle ? left : right),
-           (size_t)(middle - left + end - right) * sizeof(*to));
-}
-
 static void sort_row(gx_cpu_worker *worker, int64_t row, int64_t columns) {
     const gx_cpu_program *program = worker->program;
     gx_dtype type = program->value->expr->type;
     uint64_t flip = program->kernel->sort.descending ? UINT64_MAX : 0;
-    uint64_t *keys = (uint64_t *)worker->scratch;
-    int64_t *orders[] = {(int64_t *)keys + columns, (int64_t *)keys + 2 * columns};
+    gx_cpu_keyed *items = (gx_cpu_keyed *)worker->scratch;
     gx_cpu_range all = {0, columns};
     for (gx_cpu_run run = gx_cpu_runs(GX_CPU_LANES, &program->column, all, GX_CPU_TILE);
          gx_cpu_next_run(worker, &run);) {
         gx_cpu_grid lanes = gx_cpu_evaluate(worker, program->value)->grid;
         for (int64_t i = 0; i < worker->sides[GX_CPU_LANES].size; i++) {
-            int64_t column = run.rest.first + i;
-            keys[column] = sort_key(type, gx_cpu_lane(type, lanes.data, i * lanes.step)) ^ flip;
-            orders[0][column] = column;
+            uint64_t key = gx_cpu_key_of(type, gx_cpu_lane(type, lanes.data, i * lanes.step));
+            items[run.rest.first + i] = (gx_cpu_keyed){key ^ flip, run.rest.first + i};
         }
     }
-    size_t current = 0;
-    for (int64_t width = 1; width < columns; width *= 2, current = 1 - current)
-        for (int64_t first = 0; first < columns; first += 2 * width)
-            merge(keys, orders[current] + first, orders[1 - current] + first,
-                  gx_min(width, columns - first), gx_min(2 * width, columns - first));
-    gx_cpu_set_argument(worker, orders[current], 0);
+    const gx_cpu_keyed *sorted = gx_cpu_sort(items, items + columns, columns);
+    int64_t *order = (int64_t *)(sorted == items ? items + columns : items);
+    for (int64_t i = 0; i < columns; i++)
+        order[i] = sorted[i].position;
+    gx_cpu_set_argument(worker, order, 0);
     gx_cpu_store_block(worker, (gx_cpu_range){row, row + 1}, all);
 }
 
@@ -122,7 +97,7 @@ void gx_cpu_divide_loops(gx_cpu_worker *worker, gx_cpu_job *job) {
     if (kernel->kind == GX_KERNEL_SCAN || kernel->kind == GX_KERNEL_SORT) {
         job->run = run_in_order;
         int64_t lanes = kernel->kind == GX_KERNEL_SORT ? job->columns : GX_CPU_TILE;
-        job->scratch_bytes = 3 * sizeof(int64_t) * (size_t)lanes;
+        job->scratch_bytes = 2 * sizeof(gx_cpu_keyed) * (size_t)lanes;
     }
     if (job->threads == 1)
         return;

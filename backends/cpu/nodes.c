@@ -214,8 +214,15 @@ const gx_cpu_node *gx_cpu_offset_node(gx_cpu_builder *build, const gx_dim *dim,
     bool is_regular = true;
     for (size_t i = 0; i < dim->term_count; i++)
         is_regular &= is_plain(&dim->terms[i]);
-    if (is_regular || !lanes || !build->program->fills_tiles)
+    if (is_regular || !lanes)
         return gx_cpu_index_node(build, dim, scope);
+    if (!build->program->fills_tiles) { /* only lanes that take turns, as after a channel shuffle */
+        const gx_dim *period =
+            gx_cpu_period(algebra, gx_expr_index(algebra, GX_I64, dim), scope.sides[GX_CPU_LANES]);
+        if (!period || !gx_dim_is_constant(period, NULL) ||
+            period->constant >= GX_CPU_LEAST_SEGMENT)
+            return gx_cpu_index_node(build, dim, scope);
+    }
     const gx_dim *parts[] = {gx_dim_constant(algebra, 0), gx_dim_constant(algebra, dim->constant)};
     for (size_t i = 0; i < dim->term_count; i++) {
         const gx_dim *term = dim_of_term(algebra, &dim->terms[i]);
@@ -277,8 +284,10 @@ static gx_cpu_node *new_fold(gx_cpu_builder *build, const gx_expr *fold, gx_cpu_
         gx_cpu_fold_kind(build->algebra, fold, scope.sides[GX_CPU_LANES], scope.sides[GX_CPU_ROWS]);
     if (kind > GX_CPU_FOLD_EACH && !build->program->fills_tiles)
         kind = kind == GX_CPU_FOLD_DOWN ? GX_CPU_FOLD_ACROSS : GX_CPU_FOLD_EACH;
+    kind = build->whole_row.index ? GX_CPU_FOLD_SHARED : kind;
     gx_cpu_node *node = new_node(build, kind, scope);
-    gx_axis own = gx_axis_new(build->algebra, fold->axis.extent);
+    gx_axis own =
+        build->whole_row.index ? build->whole_row : gx_axis_new(build->algebra, fold->axis.extent);
     const gx_expr *operand =
         gx_expr_at(build->algebra, fold->operands[0], fold->axis.index, own.index);
     gx_cpu_way way = kind == GX_CPU_FOLD_ACROSS ? GX_CPU_SINGLY
@@ -287,6 +296,7 @@ static gx_cpu_node *new_fold(gx_cpu_builder *build, const gx_expr *fold, gx_cpu_
     size_t lane_bytes = gx_cpu_lane_bytes(fold->type);
     node->expr = fold;
     node->variable = variable_of(build, own, way);
+    node->constant = way == GX_CPU_LANES ? gx_cpu_longest_run(build->algebra, operand, own) : 0;
     node->operation =
         gx_cpu_prepare(build->path->loops, (gx_cpu_operation){fold->fold, fold->type, fold->type});
     give_room(build, node, (kind == GX_CPU_FOLD_DOWN ? 2 : 1) * lane_bytes + sizeof(double));
@@ -300,11 +310,13 @@ static gx_cpu_node *new_fold(gx_cpu_builder *build, const gx_expr *fold, gx_cpu_
             scope.sides[GX_CPU_ROWS] = scope.sides[GX_CPU_LANES];
         if (way != GX_CPU_SINGLY)
             scope.sides[way] = own;
+        build->open_folds += way == GX_CPU_SINGLY;
         if (fold->fold == GX_EXPR_ADD && fold->type == GX_F32 && operand->op == GX_EXPR_MUL) {
             node->operands[2] = gx_cpu_value_node(build, operand->operands[1], scope);
             operand = operand->operands[0];
         }
         node->operands[0] = gx_cpu_value_node(build, operand, scope);
+        build->open_folds -= way == GX_CPU_SINGLY;
     }
     node->operands[1] = gx_cpu_index_node(build, own.extent, scope);
     if (own.extent->is_size)
@@ -355,8 +367,10 @@ static gx_cpu_node *new_value(gx_cpu_builder *build, const gx_expr *expr, gx_cpu
         describe_read(build, node, scope);
     if (node->kind == GX_CPU_CONSTANT) /* the integer has a real's bits too */
         gx_cpu_set_lane(expr->type, &node->constant, 0, (gx_cpu_number){.integer = expr->integer});
-    node->is_by_index =
-        node->kind == GX_CPU_CHOICE && gx_expr_is_index_condition(expr->operands[0]);
+    node->is_by_index = expr->op == GX_EXPR_AND
+                            ? node->operands[0]->is_by_index && node->operands[1]->is_by_index
+                            : gx_expr_is_index_condition(expr);
+    node->is_in_fold = build->open_folds > 0;
     gx_cpu_operation operation = {GX_EXPR_CAST, GX_I64, expr->type, expr->stored};
     if (node->kind == GX_CPU_OPERATION || node->kind == GX_CPU_CHOICE) {
         operation.op = node->kind == GX_CPU_CHOICE ? GX_EXPR_SELECT : expr->op;

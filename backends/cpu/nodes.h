@@ -11,7 +11,9 @@ typedef struct gx_cpu_builder {
     gx_cpu_program *program;
     gx_table known;
     GX_ARRAY(gx_cpu_node *) values; /* each after its operands */
-    bool has_products;              /* among its folds */
+    gx_axis whole_row;     /* the lanes of all folds, if each tile has all of them; else zeroed */
+    size_t open_folds;     /* that take their steps one at a time, round the node being made */
+    bool has_products;     /* among its folds */
     size_t variable_count; /* more than GX_CPU_MOST_VARIABLES means that the program is useless */
 } gx_cpu_builder;
 
@@ -25,7 +27,7 @@ const gx_cpu_node *gx_cpu_index_node(gx_cpu_builder *build, const gx_dim *dim, g
 const gx_cpu_node *gx_cpu_value_node(gx_cpu_builder *build, const gx_expr *expr,
                                      gx_cpu_scope scope);
 
-/* An index that only gx_cpu_place_of() evaluates. */
+/* An index for gx_cpu_find_place(). If it is irregular, only that can tell its lanes. */
 const gx_cpu_node *gx_cpu_offset_node(gx_cpu_builder *build, const gx_dim *dim, gx_cpu_scope scope);
 
 gx_cpu_axis gx_cpu_axis_of(gx_cpu_builder *build, gx_axis axis);

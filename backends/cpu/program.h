@@ -29,6 +29,9 @@
 /* The most channels of a head of attention. */
 #define GX_CPU_WIDEST_HEAD 256
 
+/* The shortest pieces of its depth that a product reads where they lie. */
+#define GX_CPU_LEAST_SEGMENT 3
+
 /* The most steps of a fold that runs as a window. */
 #define GX_CPU_MOST_TAPS 128
 
@@ -50,8 +53,7 @@ typedef enum gx_cpu_node_kind {
     GX_CPU_LEAST,
     GX_CPU_GREATEST,
     GX_CPU_FROM_DATA,
-    GX_CPU_OFFSET, /* the sum of two, of which the second is the same along a row; never evaluated
-                    */
+    GX_CPU_OFFSET, /* the sum of two, of which the second is the same along a row */
 
     /* Values, of `expr`. */
     GX_CPU_CONSTANT,
@@ -66,6 +68,7 @@ typedef enum gx_cpu_node_kind {
     /* Folds, whose loop is `variable`. The operands are what is folded, the extent, and for a sum
      * of products the second factor. */
     GX_CPU_FOLD_ALONE,  /* the same in all lanes, so its own loop takes them over */
+    GX_CPU_FOLD_SHARED, /* its loop is the tile's own lanes, so it shares nodes with the stores */
     GX_CPU_FOLD_ACROSS, /* all lanes take each step together */
     GX_CPU_FOLD_EACH,   /* as if alone, with the `outer` lanes as rows, for each outer row */
     GX_CPU_FOLD_DOWN,   /* its loop takes the rows over, for each `outer` row */
@@ -102,13 +105,14 @@ struct gx_cpu_node {
     gx_cpu_node_kind kind;
     bool moves[2];    /* along each side */
     bool can_stray;   /* it may be computed where its branch is not taken */
-    bool is_by_index; /* a choice whose condition comes from no data */
+    bool is_by_index; /* a condition that comes from no data */
+    bool is_in_fold;  /* that takes its steps one at a time */
     bool is_exposed;  /* a read of a buffer that may be the caller's, with nothing after it */
     size_t reads;     /* that it is made of, counting each as often as it is met */
     size_t id;
     size_t group; /* of the nodes that depend on the same `variables` */
     const gx_cpu_node *operands[3];
-    int64_t constant; /* of a value, as its lane */
+    int64_t constant; /* of a value, as its lane; of a fold along lanes, the most of those */
     GX_ARRAY(gx_cpu_term) terms;
     size_t variable;
     const gx_expr *expr;
@@ -144,6 +148,7 @@ typedef struct gx_cpu_stores {
     size_t count;
     bool is_turned; /* the lanes go along `row`, and the tile's rows along `column` */
     int64_t widest; /* the most lanes in a tile's row */
+    bool only_move; /* elements from buffer to buffer, so a tile need not fit a room */
 } gx_cpu_stores;
 
 /* An operand of a product: lines, such as its rows or its columns, that go along a depth. */

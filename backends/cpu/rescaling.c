@@ -320,7 +320,8 @@ static gx_cpu_grid locate(gx_cpu_worker *worker, gx_cpu_part block, size_t slot,
         gx_cpu_runs(GX_CPU_LANES, &program->column, block.columns, gx_cpu_count_of(block.columns));
     gx_cpu_next_run(worker, &down);
     gx_cpu_next_run(worker, &across);
-    gx_cpu_place place = gx_cpu_place_of(worker, slot, stored, offset);
+    gx_cpu_place place;
+    gx_cpu_find_place(worker, slot, stored, offset, &place);
     gx_cpu_shape shape = gx_cpu_tile_shape(worker);
     if (!gx_cpu_is_strided(&place) || place.offsets.step != 1 || shape.length != across.limit ||
         shape.height != down.limit)

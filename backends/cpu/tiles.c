@@ -6,7 +6,8 @@
 #include <string.h>
 
 enum {
-    TICKS_BETWEEN_CHECKS = 1024
+    TICKS_BETWEEN_CHECKS = 1024,
+    MOVED_TILES = 8
 };
 
 void gx_cpu_worker_reset(gx_cpu_worker *worker) {
@@ -60,7 +61,8 @@ static bool try_moving(gx_cpu_worker *worker, const gx_cpu_node *read, const gx_
         (read->variables >> GX_CPU_MEMORY & 1) != 0)
         return false;
     size_t bits = gx_dtype_bits(to->stored);
-    gx_cpu_place from = gx_cpu_place_of(worker, read->expr->slot, to->stored, read->operands[0]);
+    gx_cpu_place from;
+    gx_cpu_find_place(worker, read->expr->slot, to->stored, read->operands[0], &from);
     if (bits % 8 != 0 ||
         (from.offsets.data && !read->moves[GX_CPU_ROWS] && worker->sides[GX_CPU_ROWS].size > 1))
         return false;
@@ -79,11 +81,12 @@ static void put_value(gx_cpu_worker *worker, const gx_cpu_node *value, const gx_
     if (gx_cpu_holds_lanes(place->stored) && gx_cpu_is_strided(place) && place->offsets.step == 1 &&
         (place->offsets.pitch != 0 || !value->moves[GX_CPU_ROWS])) {
         worker->target = value;
-        *destination = place->offsets;
+        gx_cpu_copy_grid(destination, &place->offsets);
         destination->data =
             (char *)place->data + (size_t)place->first * gx_cpu_lane_bytes(place->stored);
     }
-    gx_cpu_grid lanes = gx_cpu_evaluate(worker, value)->grid;
+    gx_cpu_grid lanes;
+    gx_cpu_copy_grid(&lanes, &gx_cpu_evaluate(worker, value)->grid);
     gx_cpu_shape shape = gx_cpu_tile_shape(worker);
     worker->target = NULL;
     worker->work++;
@@ -126,7 +129,8 @@ static void store_tile(gx_cpu_worker *worker, const gx_cpu_stores *stores) {
         const gx_cpu_store *store = &stores->items[i];
         if (store->condition && !gx_cpu_settle(worker, store->condition))
             continue;
-        gx_cpu_place place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
+        gx_cpu_place place;
+        gx_cpu_find_place(worker, store->slot, store->stored, store->offset, &place);
         if (store->scale)
             gx_cpu_put_codes(worker, store, &place);
         else
@@ -142,7 +146,7 @@ static void scatter_tile(gx_cpu_worker *worker, const gx_cpu_store *store,
     gx_cpu_place place = {0};
     gx_cpu_grid updates = {0};
     if (is_stored) {
-        place = gx_cpu_place_of(worker, store->slot, store->stored, store->offset);
+        gx_cpu_find_place(worker, store->slot, store->stored, store->offset, &place);
         updates = gx_cpu_evaluate(worker, store->value)->grid;
     }
     if (worker->sides[inner->way].size < gx_cpu_count_of(inner->rest))
@@ -163,6 +167,8 @@ void gx_cpu_store_block(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range c
     gx_cpu_run inner =
         gx_cpu_runs(is_turned ? GX_CPU_ROWS : GX_CPU_LANES, &program->column, columns, 0);
     fit_tiles(is_turned ? &outer : &inner, is_turned ? &inner : &outer, stores->widest);
+    if (stores->only_move && !is_turned)
+        outer.limit = gx_min(outer.limit * MOVED_TILES, GX_CPU_TILE / GX_CPU_VECTOR);
     bool is_kept = false;
     while (gx_cpu_next_run(worker, &outer)) {
         gx_cpu_run run = inner;

@@ -36,28 +36,23 @@ void gx_cpu_prepare_work(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_
 }
 
 /* Where both parts of an offset are regular, they become one. */
-static void add_start_of_rows(const gx_cpu_result *start, gx_cpu_place *place) {
-    place->first += start->grid.data ? 0 : start->base;
-    if (start->grid.data || place->offsets.data)
-        place->down = start->grid;
-    else
-        place->offsets.pitch += start->grid.pitch;
-}
-
-gx_cpu_place gx_cpu_place_of(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
-                             const gx_cpu_node *offset) {
+void gx_cpu_find_place(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
+                       const gx_cpu_node *offset, gx_cpu_place *out) {
+    static const gx_cpu_result nothing = {0};
     bool is_in_parts = offset->kind == GX_CPU_OFFSET;
-    const gx_cpu_result *index =
+    bool is_argument = slot == worker->program->kernel->slot_count;
+    const gx_cpu_result *across =
         gx_cpu_evaluate(worker, is_in_parts ? offset->operands[0] : offset);
-    gx_cpu_place place = {worker->argument, stored, index->grid.data ? 0 : index->base,
-                          index->grid};
-    if (is_in_parts)
-        add_start_of_rows(gx_cpu_evaluate(worker, offset->operands[1]), &place);
-    if (slot == worker->program->kernel->slot_count)
-        place.first -= worker->argument_origin;
-    else
-        place.data = gx_cpu_span_bytes(worker->launch->spans[slot]);
-    return place;
+    const gx_cpu_result *down =
+        is_in_parts ? gx_cpu_evaluate(worker, offset->operands[1]) : &nothing;
+    bool is_regular = !across->grid.data && !down->grid.data;
+    out->data = is_argument ? worker->argument : gx_cpu_span_bytes(worker->launch->spans[slot]);
+    out->stored = stored;
+    out->first = (across->grid.data ? 0 : across->base) + (down->grid.data ? 0 : down->base) -
+                 (is_argument ? worker->argument_origin : 0);
+    gx_cpu_copy_grid(&out->offsets, &across->grid);
+    gx_cpu_copy_grid(&out->down, is_regular ? &nothing.grid : &down->grid);
+    out->offsets.pitch += is_regular ? down->grid.pitch : 0;
 }
 
 static void give_constant(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -108,9 +103,10 @@ static bool can_point_at(const gx_cpu_worker *worker, const gx_cpu_node *read,
 
 static void read_elements(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     gx_dtype stored = node->expr->stored;
-    gx_cpu_place place = gx_cpu_place_of(worker, node->expr->slot, stored, node->operands[0]);
+    gx_cpu_place place;
+    gx_cpu_find_place(worker, node->expr->slot, stored, node->operands[0], &place);
     if (can_point_at(worker, node, &place)) {
-        out->grid = place.offsets;
+        gx_cpu_copy_grid(&out->grid, &place.offsets);
         out->grid.data = (char *)place.data + (size_t)place.first * gx_cpu_lane_bytes(stored);
         out->is_spare = false;
         return;
@@ -139,10 +135,10 @@ static void latch_fault(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_r
 /* An operand that is computed whenever its one user is, and has its shape, lends it its room. That
  * keeps a chain of operations in the first level of the cache. */
 static bool can_write_over(const gx_cpu_node *node, const gx_cpu_node *operand,
-                           const gx_cpu_result *value, gx_cpu_grid own) {
-    return value->is_spare && operand->group == node->group && value->grid.step == own.step &&
-           (value->grid.pitch != 0) == (own.pitch != 0) &&
-           (value->grid.pitch == 1) == (own.pitch == 1) &&
+                           const gx_cpu_result *value, const gx_cpu_grid *own) {
+    return value->is_spare && operand->group == node->group && value->grid.step == own->step &&
+           (value->grid.pitch != 0) == (own->pitch != 0) &&
+           (value->grid.pitch == 1) == (own->pitch == 1) &&
            gx_cpu_is_wide(operand->expr->type) == gx_cpu_is_wide(node->expr->type);
 }
 
@@ -152,7 +148,7 @@ void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx
     size_t count = node->expr->operand_count;
     for (size_t i = 0; i < GX_COUNT(work.in); i++) {
         values[i] = i < count ? gx_cpu_evaluate(worker, node->operands[i]) : values[0];
-        work.in[i] = values[i]->grid;
+        gx_cpu_copy_grid(&work.in[i], &values[i]->grid);
     }
     gx_cpu_prepare_work(worker, node, &work);
     gx_cpu_shape shape = {work.length, work.height};
@@ -160,10 +156,10 @@ void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx
         shape.length % GX_CPU_VECTOR == 0 && aim_at_target(worker, node, shape, &work.out);
     out->is_spare = !is_aimed && node->users == 1;
     for (size_t i = 0; i < count && !is_aimed; i++)
-        if (can_write_over(node, node->operands[i], values[i], work.out))
-            work.out = work.in[i];
+        if (can_write_over(node, node->operands[i], values[i], &work.out))
+            gx_cpu_copy_grid(&work.out, &work.in[i]);
     gx_cpu_operate(&node->operation, &work);
-    out->grid = work.out;
+    gx_cpu_copy_grid(&out->grid, &work.out);
 }
 
 static void run_chain(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
@@ -172,13 +168,14 @@ static void run_chain(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_res
     bool along_rows = false;
     finish.chain = &node->chained->chain;
     for (size_t i = 0; i < finish.chain->input_count; i++) {
-        finish.inputs[i] = gx_cpu_evaluate(worker, node->chained->inputs[i])->grid;
+        gx_cpu_copy_grid(&finish.inputs[i],
+                         &gx_cpu_evaluate(worker, node->chained->inputs[i])->grid);
         along_lanes |= finish.inputs[i].step != 0;
         along_rows |= finish.inputs[i].pitch != 0;
     }
     gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, along_rows, &out->grid);
     out->is_spare = !aim_at_target(worker, node, shape, &out->grid) && node->users == 1;
-    finish.out = out->grid;
+    gx_cpu_copy_grid(&finish.out, &out->grid);
     worker->products->finish(&finish, (gx_cpu_sums){.rows = shape.height, .columns = shape.length});
 }
 
@@ -192,6 +189,7 @@ gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT] = {
     [GX_CPU_LEAST] = gx_cpu_compute_extreme,
     [GX_CPU_GREATEST] = gx_cpu_compute_extreme,
     [GX_CPU_FROM_DATA] = gx_cpu_compute_from_data,
+    [GX_CPU_OFFSET] = gx_cpu_compute_offset,
     [GX_CPU_CONSTANT] = give_constant,
     [GX_CPU_INDEX] = gx_cpu_compute_index,
     [GX_CPU_SIGN] = gx_cpu_compute_sign,
@@ -201,6 +199,7 @@ gx_cpu_computation *const gx_cpu_computations[GX_CPU_KIND_COUNT] = {
     [GX_CPU_OPERATION] = gx_cpu_compute_operation,
     [GX_CPU_CHAIN] = run_chain,
     [GX_CPU_FOLD_ALONE] = gx_cpu_fold_alone,
+    [GX_CPU_FOLD_SHARED] = gx_cpu_fold_alone,
     [GX_CPU_FOLD_ACROSS] = gx_cpu_fold_across,
     [GX_CPU_FOLD_EACH] = gx_cpu_fold_each,
     [GX_CPU_FOLD_DOWN] = gx_cpu_fold_down,

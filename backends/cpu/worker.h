@@ -65,7 +65,7 @@ typedef void gx_cpu_computation(gx_cpu_worker *worker, const gx_cpu_node *node, 
 
 /* indices.c */
 gx_cpu_computation gx_cpu_compute_sum, gx_cpu_compute_symbol, gx_cpu_compute_variable,
-    gx_cpu_compute_product, gx_cpu_compute_division, gx_cpu_compute_extreme,
+    gx_cpu_compute_product, gx_cpu_compute_division, gx_cpu_compute_extreme, gx_cpu_compute_offset,
     gx_cpu_compute_from_data, gx_cpu_compute_index, gx_cpu_compute_sign;
 
 /* folds.c */
@@ -123,7 +123,7 @@ static inline void *gx_cpu_spare_room(const gx_cpu_worker *worker, size_t number
 
 /* Whether a regular index is at least 0 at the first lane. It shrinks `piece` to where that holds
  * or fails throughout. */
-bool gx_cpu_find_sign(int64_t base, gx_cpu_grid strides, gx_cpu_shape *piece);
+bool gx_cpu_find_sign(int64_t base, int64_t step, int64_t pitch, gx_cpu_shape *piece);
 
 static inline void gx_cpu_cut_to(gx_cpu_worker *worker, gx_cpu_shape piece) {
     gx_cpu_cut(worker, GX_CPU_LANES, piece.length);
@@ -136,8 +136,8 @@ bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition);
 /* Follows choices for as long as each goes one way, which may cut the tile. */
 const gx_cpu_node *gx_cpu_follow(gx_cpu_worker *worker, const gx_cpu_node *node);
 
-gx_cpu_place gx_cpu_place_of(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
-                             const gx_cpu_node *offset);
+void gx_cpu_find_place(gx_cpu_worker *worker, size_t slot, gx_dtype stored,
+                       const gx_cpu_node *offset, gx_cpu_place *out);
 
 /* ---- tiles.c: moving from tile to tile ---- */
 

@@ -100,45 +100,51 @@ gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bu
     return GX_OK;
 }
 
-/* The caller's memory for a value that is about to be computed, if it is an output that fits. */
-static const gx_tensor *find_offer(const gx_invocation *call, const gx_stage *stage,
-                                   const gx_stage_io *io, const gx_tensor *value) {
-    const gx_executor *executor = call->executor;
-    const gx_result *results = stage->segment->results;
-    for (size_t output = 0; results && !call->caller && output < call->plans->graph->output_count;
-         output++) {
-        const gx_tensor *offer = &executor->offers[output].tensor;
-        size_t bytes = 0;
-        if (offer->data && results[output].info == io->info && !results[output].is_copy &&
-            !executor->wiring.states[output].storage &&
-            gx_tensor_check_target(offer, value, &bytes, NULL) == GX_OK)
-            return offer;
-    }
-    return NULL;
+static bool is_aligned(const gx_tensor *tensor) {
+    return (uintptr_t)tensor->data * 8 % gx_dtype_bits(tensor->type) == 0;
 }
 
-/* Lets a device that is the host work on a tensor where it lies. Checks want blocks of their own.
- */
+/* Checks and profiles want blocks of their own. */
+static bool may_work_in_place(const gx_executor *executor) {
+    return !executor->planning.poisons && !executor->planning.keeps_values &&
+           !executor->is_dry_run && !executor->is_profiling;
+}
+
+bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
+                   gx_tensor_storage *storage) {
+    const gx_executor *executor = call->executor;
+    if (!segment->results || call->caller || !may_work_in_place(executor))
+        return false;
+    for (size_t output = 0; output < call->plans->graph->output_count; output++) {
+        const gx_tensor *offer = &executor->offers[output].tensor;
+        const gx_result *result = &segment->results[output];
+        size_t bytes = 0;
+        if (offer->data && result->info == info && !result->is_copy && is_aligned(offer) &&
+            !executor->wiring.states[output].storage &&
+            gx_tensor_check_target(offer, &storage->tensor, &bytes, NULL) == GX_OK) {
+            storage->tensor.data = offer->data;
+            storage->is_on_host = true;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Lets a device that is the host work on a tensor where it lies. */
 static bool try_in_place(const gx_invocation *call, const gx_stage *stage, size_t index,
                          gx_tensor_storage *storage) {
-    const gx_plan_context *planning = &call->executor->planning;
     const gx_stage_io *io = &stage->ios.items[index];
     const gx_device_context *device = stage->device;
     if (!device->backend->stays_within || stage->binding->is_overrun[io->buffer->id] ||
-        planning->poisons || planning->keeps_values || call->executor->is_dry_run ||
-        call->executor->is_profiling || storage->copies[device->index].span.block ||
-        storage->bytes == 0)
+        storage->copies[device->index].span.block || storage->bytes == 0)
         return false;
-    const gx_tensor *tensor = storage->is_on_host ? &storage->tensor : NULL;
-    if (index >= stage->input_count)
-        tensor = find_offer(call, stage, io, &storage->tensor);
-    if (!tensor || (uintptr_t)tensor->data * 8 % gx_dtype_bits(tensor->type) != 0)
-        return false;
-    storage->tensor.data = tensor->data;
-    storage->is_on_host = true;
-    stage->binding->copies[index] =
-        (gx_device_copy){{device->backend->borrow(tensor->data), 0, storage->bytes}};
-    return true;
+    bool can = index < stage->input_count ? storage->is_on_host && is_aligned(&storage->tensor) &&
+                                                may_work_in_place(call->executor)
+                                          : gx_take_offer(call, stage->segment, io->info, storage);
+    if (can)
+        stage->binding->copies[index] =
+            (gx_device_copy){{device->backend->borrow(storage->tensor.data), 0, storage->bytes}};
+    return can;
 }
 
 /* Sets `copies[index]`. */

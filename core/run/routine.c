@@ -4,13 +4,13 @@
 
 #include "core/device/buckets.h"
 #include "core/plan/evaluate.h"
-#include "core/plan/layout.h"
+#include "core/run/stage.h"
 
 #include <string.h>
 
 typedef struct routine_run {
     const gx_task *task;
-    const gx_frame *frame;
+    const gx_invocation *invocation;
     gx_algebra *algebra;
     gx_device_context *device;
     bool poisons;
@@ -30,19 +30,20 @@ static gx_status gather_inputs(routine_run *run, gx_error *error) {
     const gx_tensor **inputs = GX_NEW_ARRAY(scratch, const gx_tensor *, task->input_count);
     for (size_t input = 0; input < task->input_count; input++) {
         const gx_runtime_value *runtime = gx_task_runtime_input(task, input);
-        const gx_tensor_storage *storage = runtime ? run->frame->storages[runtime->slot] : NULL;
+        const gx_tensor_storage *storage =
+            runtime ? run->invocation->frame->storages[runtime->slot] : NULL;
         if (!storage || storage->is_on_host || !storage->copies[run->device->index].span.block)
             continue;
         gx_tensor tensor = in_block(run, storage);
         inputs[input] = gx_arena_copy(scratch, &tensor, 1, sizeof tensor);
     }
     run->call.inputs = inputs;
-    GX_TRY(gx_task_gather(run->frame, task, inputs, error));
+    GX_TRY(gx_task_gather(run->invocation->frame, task, inputs, error));
     return gx_task_complete(run->algebra, task, inputs, scratch, error);
 }
 
 static gx_tensor_storage *storage_of(const routine_run *run, size_t output) {
-    return run->frame->storages[run->task->outputs[output]->runtime->slot];
+    return run->invocation->frame->storages[run->task->outputs[output]->runtime->slot];
 }
 
 /* For an output whose shape the rule gave. */
@@ -55,8 +56,12 @@ static gx_status make_output(const routine_run *run, size_t output, gx_error *er
         return gx_tensor_make(output == 0 ? run->call.home : run->call.scratch, wanted.type,
                               wanted.rank, wanted.shape, out, error);
     uint64_t capacity = (uint64_t)gx_bucket_high((int64_t)storage->bytes);
-    GX_TRY(gx_storage_place_on_device(storage, run->device, capacity, error));
-    *out = in_block(run, storage);
+    if (gx_take_offer(run->invocation, run->task->segment, run->task->outputs[output], storage)) {
+        *out = storage->tensor;
+    } else {
+        GX_TRY(gx_storage_place_on_device(storage, run->device, capacity, error));
+        *out = in_block(run, storage);
+    }
     if (run->poisons)
         memset(out->data, GX_POISON_BYTE, storage->bytes);
     /* Packed elements may not fill their last byte. */
@@ -102,7 +107,7 @@ gx_status gx_routine_run(const gx_invocation *call, gx_algebra *algebra, const g
     gx_device_context *device = &context->devices->items[task->device];
     gx_arena *scratch = &context->scratch;
     routine_run run = {task,
-                       call->frame,
+                       call,
                        algebra,
                        device,
                        context->poisons,

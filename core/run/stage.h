@@ -36,6 +36,11 @@ gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bu
 gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
                             const gx_layout *layout, gx_error *error);
 
+/* Puts a value that has its shape, and is about to be computed on the host's processor, in the
+ * memory that the caller has offered for it, if any. */
+bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
+                   gx_tensor_storage *storage);
+
 /* Makes room for the temporaries, and sets their `spans` and those of the inputs and outputs. */
 gx_status gx_stage_bind_spans(const gx_stage *stage, const gx_layout *layout, gx_error *error);
 

@@ -32,6 +32,7 @@ void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_prepare_windows(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
+void gx_fusion_pack_recurrences(gx_fusion *fusion);
 void gx_fusion_fuse_appends(gx_fusion *fusion);
 void gx_fusion_assemble_concats(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);

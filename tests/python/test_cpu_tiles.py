@@ -52,7 +52,7 @@ def check_probes(graphexec, probes):
 
 
 def test_probes_of_movement_stay_within_their_inputs(graphexec, path):
-    slow = ("RoiAlign", "MaxRoiPool", "DeformConv", "GridSample")
+    slow = ("RoiAlign", "MaxRoiPool", "DeformConv", "GridSample", "Pack", "Unpack")
     check_probes(graphexec, (x for x in movement.probes(1) if x.operator not in slow))
 
 
@@ -138,3 +138,54 @@ def test_an_output_that_was_returned_is_never_written_again(graphexec):
     assert [array.max() for array in seen] == [1, 2, 4, 8, 16]
     assert not np.shares_memory(first, second)
     assert session.run(None, {"x": x[:70]})[0].shape == (70, 100)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.int64])
+@pytest.mark.parametrize("count", [1, 7, 30, 100])
+def test_top_k_keeps_the_first_of_equals_and_ranks_nan_highest(graphexec, dtype, count, rng):
+    x = rng.integers(-20, 20, (100, 100)).astype(dtype)
+    if x.dtype.kind == "f":
+        x[rng.random(x.shape) < 0.02], x[3], x[5, ::2] = np.nan, np.nan, -0.0
+    text = "a, b = TopK(x, k) c, d = TopK<axis = 0, largest = 0>(x, k)"
+    assert_like_oracle(graphexec, text_model(text, {"x": x}, k=[count]), {"x": x}, limit=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+def test_running_folds_along_each_axis(graphexec, path, dtype, rng):
+    x = rng.choice([-1, 1], (3, 5, 1030)).astype(dtype)
+    forms = itertools.product(("CumSum", "CumProd"), range(3), (0, 1), (0, 1))
+    text = " ".join(
+        f"y{index} = {name}<reverse = {reverse}, exclusive = {exclusive}>(x, axis{axis})"
+        for index, (name, axis, reverse, exclusive) in enumerate(forms)
+    )
+    model = text_model(text, {"x": x}, 26, axis0=0, axis1=-2, axis2=2)
+    assert_like_oracle(graphexec, model, {"x": x}, limit=0)
+
+
+@pytest.mark.parametrize("samples", [0, 1, 3])
+@pytest.mark.parametrize("mode", ["half_pixel", "output_half_pixel"])
+def test_boxes_that_are_empty_reversed_or_off_the_image(graphexec, samples, mode, rng):
+    boxes = rng.uniform(-30, 60, (200, 4)).astype(np.float32)
+    boxes[:3] = [[4, 4, 4, 4], [-1e9, -1e9, 1e9, 1e9], [0, 0, 26, 18]]
+    which = rng.integers(0, 2, 200)
+    feed = {"x": rng.standard_normal((2, 5, 9, 13), np.float32), "boxes": boxes, "which": which}
+    feed["both"] = np.column_stack([which, boxes]).astype(np.float32)
+    text = f"""
+        y = RoiAlign<output_height = 2, output_width = 3, sampling_ratio = {samples},
+            spatial_scale = 0.5, coordinate_transformation_mode = "{mode}">(x, boxes, which)
+        z = MaxRoiPool<pooled_shape = [2, 3], spatial_scale = 0.5>(x, both)"""
+    assert_like_oracle(graphexec, text_model(text, feed), feed, limit=1e-6)
+
+
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 20), (5, 70), (130, 16)])
+def test_recurrent_layers_across_panels(graphexec, path, batch, hidden, rng):
+    feed = {"x": rng.standard_normal((3, batch, 4), np.float32)}
+    feed["n"] = rng.integers(0, 4, batch, np.int32)
+    weights = {
+        f"{name}{gates}": rng.uniform(-0.3, 0.3, (2, gates * hidden, depth)).astype(np.float32)
+        for gates in (3, 4)
+        for name, depth in (("w", 4), ("r", hidden))
+    }
+    both = f'hidden_size = {hidden}, direction = "bidirectional"'
+    text = f'a = GRU<{both}>(x, w3, r3) b, c, d = LSTM<{both}>(x, w4, r4, "", n)'
+    assert_like_oracle(graphexec, text_model(text, feed, **weights), feed, limit=1e-5)

@@ -1,6 +1,6 @@
 #include "backends/cpu/routines/dictionary.h"
 
-#include "backends/cpu/routines/sort.h"
+#include "backends/cpu/sort.h"
 #include "base/checked.h"
 #include "base/table.h"
 

@@ -8,6 +8,9 @@ static const gx_cpu_routine_family *const families[] = {
     &gx_cpu_linear_attention,
     &gx_cpu_microsoft_linear_attention,
     &gx_cpu_random,
+    &gx_cpu_rankings,
+    &gx_cpu_regions,
+    &gx_cpu_running_folds,
     &gx_cpu_selections,
     &gx_cpu_suppressions,
 

@@ -22,6 +22,9 @@ typedef struct gx_cpu_routine_family {
 
 extern const gx_cpu_routine_family gx_cpu_linear_attention;
 extern const gx_cpu_routine_family gx_cpu_microsoft_linear_attention;
+extern const gx_cpu_routine_family gx_cpu_rankings;
+extern const gx_cpu_routine_family gx_cpu_regions;
+extern const gx_cpu_routine_family gx_cpu_running_folds;
 extern const gx_cpu_routine_family gx_cpu_selections;
 extern const gx_cpu_routine_family gx_cpu_suppressions;
 extern const gx_cpu_routine_family gx_cpu_trees;

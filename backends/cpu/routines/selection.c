@@ -1,6 +1,6 @@
 /* Operators whose output's size depends on the data: NonZero, Compress and Unique. */
 #include "backends/cpu/routines/routines.h"
-#include "backends/cpu/routines/sort.h"
+#include "backends/cpu/sort.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* NonMaxSuppression. Only the boxes above the score's threshold are sorted, and each is compared
  * with four that were kept at a time. Overlaps are float32, since one may equal its threshold. */
 #include "backends/cpu/routines/routines.h"
-#include "backends/cpu/routines/sort.h"
+#include "backends/cpu/sort.h"
 
 #include <math.h>
 #include <string.h>

@@ -49,6 +49,18 @@ GX_INLINE void move_each(int64_t size, walk to, walk from, gx_cpu_shape shape) {
     }
 }
 
+/* The table and the output's lanes both have a step of 1. */
+GX_INLINE void gather(int64_t size, walk to, walk from, gx_cpu_shape shape) {
+    for (int64_t row = 0; row < shape.height; row++) {
+        char *out = row_of(size, &to, row);
+        const int64_t *table = from.table + row * from.table_pitch;
+        int64_t start = start_of(&from, row);
+        UNROLLED_A_LITTLE
+        for (int64_t lane = 0; lane < shape.length; lane++)
+            memcpy(out + lane * size, from.data + (start + table[lane]) * size, (size_t)size);
+    }
+}
+
 /* ---- Rows ---- */
 
 /* A row is at least one piece long. Its last piece overlaps the one before. */
@@ -171,33 +183,61 @@ GX_INLINE bool try_transposing(int64_t size, walk to, walk from, gx_cpu_shape sh
 /* ---- Gathers of 32-bit elements that lie near each other, alike in every row ---- */
 
 #ifdef NATIVE
-GX_INLINE void pick_down(const picking *plan, int64_t windows, walk to, walk from, int64_t height) {
+GX_INLINE void pick_down(const picking *plan, int64_t windows, const walk *to, const walk *from,
+                         int64_t height) {
     const picking own = *plan;
-    for (int64_t row = 0; row < height; row++)
-        pick(&own, windows, (uint32_t *)to.data + start_of(&to, row),
-             (const uint32_t *)from.data + start_of(&from, row));
+    uint32_t *out = (uint32_t *)to->data + to->first;
+    const walk in = *from;
+    if (to->starts || in.starts) {
+        for (int64_t row = 0; row < height; row++)
+            pick(&own, windows, (uint32_t *)to->data + start_of(to, row),
+                 (const uint32_t *)in.data + start_of(&in, row));
+        return;
+    }
+    for (int64_t row = 0, pitch = to->pitch; row < height; row++)
+        pick(&own, windows, out + row * pitch,
+             (const uint32_t *)in.data + in.first + row * in.pitch);
 }
 
-/* Evenly spaced lanes need one plan for all whole vectors. */
-static void pick_near(walk to, walk from, gx_cpu_shape shape) {
+static void follow_plan(const picking *plan, const walk *to, const walk *from, int64_t height) {
+    UNROLLED
+    for (int64_t windows = 1; windows <= MOST_WINDOWS; windows++)
+        if (plan->windows == windows)
+            pick_down(plan, windows, to, from, height);
+}
+
+/* All whole vectors have one plan, and those of a long row go as if they were rows themselves. */
+static void pick_evenly(walk to, walk from, gx_cpu_shape shape) {
     picking plan = {0};
-    for (int64_t lane = 0; lane < shape.length; lane += WIDTH) {
-        int64_t count = gx_min(WIDTH, shape.length - lane);
-        walk out = to;
-        walk in = from;
-        out.first += lane;
-        in.first += place_in_row(&from, 0, lane);
-        if (from.table || lane == 0 || count < WIDTH)
-            plan_picking(&plan, from.table ? from.table + lane : NULL, from.step, count);
-        UNROLLED
-        for (int64_t windows = 1; windows <= MOST_WINDOWS; windows++)
-            if (plan.windows == windows)
-                pick_down(&plan, windows, out, in, shape.height);
+    int64_t whole = shape.length / WIDTH;
+    plan_picking(&plan, NULL, from.step, WIDTH);
+    for (int64_t row = 0; whole > shape.height && row < shape.height; row++)
+        follow_plan(&plan, &(walk){to.data, 1, WIDTH, .first = start_of(&to, row)},
+                    &(walk){from.data, 1, WIDTH * from.step, .first = start_of(&from, row)}, whole);
+    for (int64_t done = 0; done < whole; done++) {
+        if (whole <= shape.height)
+            follow_plan(&plan, &to, &from, shape.height);
+        to.first += WIDTH;
+        from.first += WIDTH * from.step;
+    }
+    if (shape.length % WIDTH != 0) {
+        plan_picking(&plan, NULL, from.step, shape.length % WIDTH);
+        follow_plan(&plan, &to, &from, shape.height);
+    }
+}
+
+/* It gives up at the first vector whose elements lie far apart. */
+static void pick_by_table(walk to, walk from, gx_cpu_shape shape) {
+    picking plan = {0};
+    for (; shape.length > 0; shape.length -= WIDTH, to.first += WIDTH, from.table += WIDTH) {
+        plan_picking(&plan, from.table, 1, gx_min(WIDTH, shape.length));
         if (plan.windows > MOST_WINDOWS) {
-            in.first = from.first;
-            in.table += lane;
-            move_each(4, out, in, (gx_cpu_shape){count, shape.height});
+            gather(4, to, from, shape);
+            return;
         }
+        walk first = from;
+        first.first += from.table[0];
+        follow_plan(&plan, &to, &first, shape.height);
     }
 }
 
@@ -206,7 +246,7 @@ static bool try_picking(walk to, walk from, gx_cpu_shape shape) {
                                       : from.step >= -MOST_WINDOWS && from.step <= MOST_WINDOWS &&
                                             shape.length * shape.height >= 4 * WIDTH;
     if (is_worth_a_plan)
-        pick_near(to, from, shape);
+        (from.table ? pick_by_table : pick_evenly)(to, from, shape);
     return is_worth_a_plan;
 }
 #else
@@ -246,6 +286,10 @@ GX_INLINE void move(int64_t size, walk to, walk from, gx_cpu_shape shape) {
         }
         if (size == 4 && shape.length > 3 && try_picking(to, from, shape))
             return;
+        if (from.table && from.step == 1) {
+            gather(size, to, from, shape);
+            return;
+        }
     }
     if (can_turn && shape.length < gx_min(shape.height, 4) && to.pitch != 0) {
         to = turned(to);
@@ -304,6 +348,43 @@ DEFINE_FOLD(add_longs, uint64_t, held + update)
 DEFINE_FOLD(least_long, int64_t, LESSER)
 DEFINE_FOLD(greatest_long, int64_t, GREATER)
 
+/* ---- Running folds ---- */
+
+/* An exclusive fold is an inclusive one that is written one step later. */
+#define DEFINE_SCAN(name, type, total_type, identity, operator)                                    \
+    static void name(const gx_cpu_scan *scan) {                                                    \
+        typedef type element;                                                                      \
+        typedef total_type total;                                                                  \
+        const gx_cpu_scan own = *scan;                                                             \
+        total totals[GX_CPU_WIDEST_SCAN];                                                          \
+        int64_t steps = own.steps - own.is_exclusive;                                              \
+        for (int64_t block = 0; block < own.count; block++) {                                      \
+            const element *from = (const element *)own.from + block * own.gap;                     \
+            element *restrict to = (element *)own.to + block * own.gap;                            \
+            int64_t later = own.is_exclusive ? own.pitch : 0;                                      \
+            total one = identity;                                                                  \
+            to[0] = identity;                                                                      \
+            for (int64_t step = 0; own.width == 1 && step < steps; step++)                         \
+                to[step * own.pitch + later] =                                                     \
+                    (element)(one = one operator from[step * own.pitch]);                          \
+            for (int64_t lane = 0; own.width > 1 && lane < own.width; lane++)                      \
+                totals[lane] = to[lane] = identity;                                                \
+            for (int64_t step = 0; own.width > 1 && step < steps; step++)                          \
+                for (int64_t lane = 0, at = step * own.pitch; lane < own.width; lane++)            \
+                    to[at + later + lane] =                                                        \
+                        (element)(totals[lane] = totals[lane] operator from[at + lane]);           \
+        }                                                                                          \
+    }
+
+DEFINE_SCAN(running_sum_of_floats, float, double, 0, +)
+DEFINE_SCAN(running_product_of_floats, float, double, 1, *)
+DEFINE_SCAN(running_sum_of_doubles, double, double, 0, +)
+DEFINE_SCAN(running_product_of_doubles, double, double, 1, *)
+DEFINE_SCAN(running_sum_of_integers, uint32_t, uint32_t, 0, +)
+DEFINE_SCAN(running_product_of_integers, uint32_t, uint32_t, 1, *)
+DEFINE_SCAN(running_sum_of_longs, uint64_t, uint64_t, 0, +)
+DEFINE_SCAN(running_product_of_longs, uint64_t, uint64_t, 1, *)
+
 extern const gx_cpu_moves OF_THIS_PATH(gx_cpu_moves);
 const gx_cpu_moves OF_THIS_PATH(gx_cpu_moves) = {
     .copy = {[1] = copy_1, [2] = copy_2, [4] = copy_4, [8] = copy_8},
@@ -316,4 +397,8 @@ const gx_cpu_moves OF_THIS_PATH(gx_cpu_moves) = {
                   [GX_I64] = {[GX_EXPR_ADD] = add_longs,
                               [GX_EXPR_MIN] = least_long,
                               [GX_EXPR_MAX] = greatest_long}},
+    .scans = {[GX_F32] = {running_sum_of_floats, running_product_of_floats},
+              [GX_F64] = {running_sum_of_doubles, running_product_of_doubles},
+              [GX_I32] = {running_sum_of_integers, running_product_of_integers},
+              [GX_I64] = {running_sum_of_longs, running_product_of_longs}},
 };

@@ -40,11 +40,30 @@ static inline bool gx_cpu_is_strided(const gx_cpu_place *place) {
 /* They touch no element but those named. Where several go to one place, the last stays. */
 typedef void (*gx_cpu_move)(const gx_cpu_place *to, const gx_cpu_place *from, gx_cpu_shape shape);
 
+#define GX_CPU_WIDEST_SCAN 1024
+
+/* Running folds down `count` blocks that lie `gap` apart. Each has `steps` rows of `width`. */
+typedef struct gx_cpu_scan {
+    void *to;
+    const void *from;
+    int64_t width;
+    int64_t steps;
+    int64_t pitch;
+    int64_t count;
+    int64_t gap;
+    bool is_exclusive;
+} gx_cpu_scan;
+
+typedef void (*gx_cpu_scan_loop)(const gx_cpu_scan *scan);
+
 typedef struct gx_cpu_moves {
     gx_cpu_move copy[sizeof(int64_t) + 1]; /* by the bytes of an element */
 
     /* By the type and the fold, or NULL. Each folds `from`, which is strided, into `to`. */
     gx_cpu_move fold_into[GX_F64 + 1][GX_EXPR_MAX + 1];
+
+    /* Sums and products of floats, doubles, int32 and int64. Floats are folded in doubles. */
+    gx_cpu_scan_loop scans[GX_F64 + 1][2];
 } gx_cpu_moves;
 
 #endif

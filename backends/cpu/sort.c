@@ -1,4 +1,4 @@
-#include "backends/cpu/routines/sort.h"
+#include "backends/cpu/sort.h"
 
 #include <math.h>
 #include <string.h>

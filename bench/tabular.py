@@ -136,7 +136,7 @@ def _checked(outputs: list[Any]) -> list[Array]:
     """The scores, and the score of each label, since rounding decides between classes that tie."""
     scores = outputs[-1]
     if isinstance(scores, list):
-        scores = np.float32([list(row.values()) for row in scores])
+        scores = np.array([list(row.values()) for row in scores], np.float32)
     return [scores, *(np.take_along_axis(scores, labels[:, None], 1) for labels in outputs[:-1])]
 
 

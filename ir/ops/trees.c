@@ -62,7 +62,7 @@ static gx_status tabulate_weights(ensemble *trees) {
         leaves += votes[i].is_last;
         greatest = fmax(greatest, fabs(votes[i].weight));
     }
-    if (forest->targets > MOST_WEIGHTS / leaves || greatest > 0x1p100)
+    if ((double)forest->targets * leaves > MOST_WEIGHTS || greatest > 0x1p100)
         return gx_lower_decline(trees->lowering, "its leaves' weights are too many or too large");
     size_t count = (size_t)(leaves * forest->targets);
     float *weights = GX_NEW_ARRAY(trees->arena, float, count);

@@ -241,20 +241,28 @@ static void finish_scores(const forest_run *run, gx_cpu_range rows, double *scor
                       true);
 }
 
-/* Returns its bytes. With no `memory`, it only counts them. */
-static size_t divide_room(const forest_run *run, void *memory, workspace *out) {
-    const gx_forest *forest = run->forest;
+static size_t key_count(const forest_run *run) {
     int64_t rows = run->is_tiled ? gx_cpu_round_up(run->task_rows, TILE) : run->task_rows;
-    size_t keys = gx_round_up((size_t)rows * forest->columns.count, TILE);
-    size_t paths = gx_round_up((size_t)gx_max(rows, FEWEST_PATHS), TILE) + GX_CPU_VECTOR;
-    size_t scores = gx_cpu_scores_for(rows, forest->targets + forest->is_shared);
-    if (memory) {
-        uint32_t *lists = (uint32_t *)memory + keys;
-        *out = (workspace){
-            (double *)(lists + 4 * paths), memory, lists, lists + paths, lists + 2 * paths,
-            (int32_t *)lists + 3 * paths};
-    }
-    return (keys + 4 * paths) * sizeof(int32_t) + scores * sizeof(double);
+    return gx_round_up((size_t)rows * run->forest->columns.count, TILE);
+}
+
+/* A little more than are needed, so that the lists do not contend for the same sets of the cache.
+ */
+static size_t path_count(const forest_run *run) {
+    return gx_round_up((size_t)gx_max(run->task_rows, FEWEST_PATHS), TILE) + GX_CPU_VECTOR;
+}
+
+static size_t room_bytes(const forest_run *run) {
+    size_t scores =
+        gx_cpu_scores_for(run->task_rows, run->forest->targets + run->forest->is_shared);
+    return (key_count(run) + 4 * path_count(run)) * sizeof(int32_t) + scores * sizeof(double);
+}
+
+static workspace divide_room(const forest_run *run, int32_t *keys) {
+    uint32_t *lists = (uint32_t *)keys + key_count(run);
+    size_t paths = path_count(run);
+    return (workspace){(double *)(lists + 4 * paths), keys, lists, lists + paths, lists + 2 * paths,
+                       (int32_t *)lists + 3 * paths};
 }
 
 static void score_rows(void *context, gx_cpu_range rows, void *memory) {
@@ -262,8 +270,7 @@ static void score_rows(void *context, gx_cpu_range rows, void *memory) {
     const gx_cpu_forest *tables = run->tables;
     int64_t count = rows.end - rows.first;
     int64_t targets = run->forest->targets;
-    workspace room = {0};
-    divide_room(run, memory, &room);
+    workspace room = divide_room(run, memory);
     double start = gx_forest_picks(run->forest) ? NAN : 0;
     for (int64_t i = 0; i < count * targets; i++)
         room.scores[i] = start;
@@ -305,8 +312,8 @@ static gx_status run_forest(const gx_routine_call *call) {
     run.is_tiled = run.estimate.rows >= FEWEST_TILED_ROWS &&
                    forest->columns.count <= GX_CPU_MOST_TILED_COLUMNS;
     run.task_rows = rows_per_task(&run, (int64_t)((const gx_cpu_device *)call->device)->threads);
-    return gx_cpu_share(call, (gx_cpu_items){run.estimate.rows, run.task_rows,
-                                             divide_room(&run, NULL, NULL), score_rows, &run});
+    return gx_cpu_share(
+        call, (gx_cpu_items){run.estimate.rows, run.task_rows, room_bytes(&run), score_rows, &run});
 }
 
 static const gx_cpu_routine routines[] = {

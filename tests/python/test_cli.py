@@ -182,8 +182,10 @@ def test_a_tiny_node_between_two_on_the_host_joins_them(gx, size, stays):
         helper.make_node("Bernoulli", ["odds"], ["y"]),
     ]
     model = make_model(nodes, inputs)
-    middle = gx.plan(model, inputs)["nodes"][1]
-    assert (middle["backend"] != "cpu_ref") == stays
+    first, middle, _ = gx.plan(model, inputs)["nodes"]
+    assert first["backend"] == "cpu"
+    gpus = [declined["backend"] for declined in first["declined"]]
+    assert middle["backend"] == (gpus[0] if gpus and stays else "cpu")
     assert all("tiny" in declined["reason"] for declined in middle["declined"])
     assert gx.plan(model, inputs, "-b", "cpu")["nodes"][1]["backend"] == "cpu"
 

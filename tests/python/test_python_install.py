@@ -31,7 +31,7 @@ session = onnxruntime.InferenceSession(sys.argv[1], options)
 print(type(session).__module__.split(".")[0], "Graphexec" in session.get_providers()[0], *digit)
 """
 SAMPLE = DIGITS.with_name("sample.npy")
-URL = ROOT.as_uri()
+URL = ROOT.as_uri().replace("://", "://localhost", 1)  # beside a name, pip wants a host
 
 
 @pytest.fixture
@@ -54,9 +54,9 @@ def clean(gx, onnxruntime_headers, tmp_path):
     return {"env": variables, "cwd": tmp_path}
 
 
-def install(requirement, clean, python=sys.executable):
+def install(requirement, clean):
     folder = clean["cwd"] / "environment"
-    call(python, "-m", "venv", "--without-pip", folder, **clean)
+    call(sys.executable, "-m", "venv", "--without-pip", folder, **clean)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
     call(*pip, "install", requirement, **clean)
     return folder.resolve()
@@ -116,9 +116,9 @@ def test_the_git_url_runs(clean, lacking):
 def test_a_free_threaded_python_builds_and_runs_it(clean, lacking, tmp_path):
     if not shutil.which("micromamba") or not (ROOT / ".git").exists():
         lacking("micromamba", "it fetches that Python, which then builds a clone of this tree")
-    source = ["--override-channels", "--channel", "conda-forge", "python=3.14=*t"]
-    call("micromamba", "create", "--yes", "--prefix", tmp_path / "threaded", *source)
-    folder = install(f"git+{URL}", clean, tmp_path / "threaded" / "bin" / "python")
+    folder, source = tmp_path / "threaded", ["--override-channels", "--channel", "conda-forge"]
+    call("micromamba", "create", "--yes", "--prefix", folder, *source, "python=3.14=*t", "pip")
+    call(folder / "bin" / "python", "-m", "pip", "install", f"git+{URL}", **clean)
     assert "cp314t" in next(folder.rglob("graphexec-*.dist-info/WHEEL")).read_text()
     classify(folder, "cpu", clean)
 

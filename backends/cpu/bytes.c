@@ -363,7 +363,8 @@ void gx_cpu_divide_bytes(gx_cpu_worker *worker, gx_cpu_job *job) {
         bytes->run > 0 ? worker->program->kernel->matmul.panels.width : GX_CPU_WIDEST_PANEL;
     gx_cpu_share_panels(job, width, GX_CPU_SUMS_COLUMNS,
                         gx_max(GX_CPU_RESCALED_ROWS,
-                               TASK_PRODUCTS / depth / gx_min(job->columns, GX_CPU_SUMS_COLUMNS)));
+                               TASK_PRODUCTS / depth / gx_min(job->columns, GX_CPU_SUMS_COLUMNS)),
+                        depth);
     job->scratch_bytes = sizeof(scratch) + (size_t)blocking_of(bytes).end;
     job->run = run_bytes;
 }

@@ -207,6 +207,36 @@ static const gx_cpu_chained *make_chain(joiner *join, const gx_cpu_node *root) {
     return join->made;
 }
 
+/* ---- Finishes that need no chain ---- */
+
+static bool is_read(const gx_cpu_program *program, const gx_cpu_node *node, bool of_sums) {
+    return node->kind == GX_CPU_READ && node->expr->stored == GX_F32 &&
+           (node->expr->slot == program->kernel->slot_count) == of_sums;
+}
+
+/* Takes a bound off a value, if it has one of this kind. */
+static float take_bound(const gx_cpu_node **value, gx_expr_op op, float none) {
+    const gx_cpu_node *bound = (*value)->operands[1];
+    if ((*value)->expr->op != op || bound->kind != GX_CPU_CONSTANT || isnan(bound->expr->real))
+        return none;
+    *value = (*value)->operands[0];
+    return (float)bound->expr->real;
+}
+
+static bool find_simple_finish(const gx_cpu_program *program, gx_cpu_store *store) {
+    const gx_cpu_node *rest = store->value;
+    store->most = take_bound(&rest, GX_EXPR_MIN, INFINITY);
+    store->least = take_bound(&rest, GX_EXPR_MAX, -INFINITY);
+    for (size_t i = GX_CPU_ADDENDS; i-- > 0 && rest->expr->op == GX_EXPR_ADD;) {
+        size_t side = is_read(program, rest->operands[1], false);
+        store->addends[i] = rest->operands[side];
+        if (!is_read(program, store->addends[i], false))
+            return false;
+        rest = rest->operands[1 - side];
+    }
+    return is_read(program, rest, true);
+}
+
 void gx_cpu_join_chains(gx_cpu_builder *build) {
     gx_cpu_program *program = build->program;
     joiner join = {build->arena, GX_NEW_ARRAY(build->arena, note, program->node_count + 1)};
@@ -222,8 +252,10 @@ void gx_cpu_join_chains(gx_cpu_builder *build) {
     }
     for (size_t i = 0; (program->left.value || program->bytes) && i < program->stores.count; i++) {
         gx_cpu_store *store = &program->stores.items[i];
-        if (store->stored == GX_F32)
-            store->finish =
-                store->value->chained ? store->value->chained : make_chain(&join, store->value);
+        if (store->stored != GX_F32)
+            continue;
+        store->finish =
+            store->value->chained ? store->value->chained : make_chain(&join, store->value);
+        store->is_simple = find_simple_finish(program, store);
     }
 }

@@ -216,28 +216,6 @@ static void compile_tables(gx_cpu_builder *build) {
                               form->zero ? (float)form->zero->real : 0};
 }
 
-static bool is_read(const gx_cpu_program *program, const gx_cpu_node *node, bool of_sums) {
-    return node->kind == GX_CPU_READ && node->expr->stored == GX_F32 &&
-           (node->expr->slot == program->kernel->slot_count) == of_sums;
-}
-
-static bool find_finish(const gx_cpu_program *program, gx_cpu_store *store) {
-    const gx_cpu_node *rest = store->value;
-    store->is_rectified = rest->expr->op == GX_EXPR_MAX &&
-                          rest->operands[1]->kind == GX_CPU_CONSTANT &&
-                          rest->operands[1]->constant == 0;
-    if (store->is_rectified)
-        rest = rest->operands[0];
-    for (size_t i = GX_CPU_ADDENDS; i-- > 0 && rest->expr->op == GX_EXPR_ADD;) {
-        size_t side = is_read(program, rest->operands[1], false);
-        store->addends[i] = rest->operands[side];
-        if (!is_read(program, store->addends[i], false))
-            return false;
-        rest = rest->operands[1 - side];
-    }
-    return store->stored == GX_F32 && is_read(program, rest, true);
-}
-
 static void compile_image(gx_cpu_builder *build) {
     gx_algebra *algebra = build->algebra;
     gx_cpu_program *program = build->program;
@@ -284,8 +262,6 @@ static void compile_matmul(gx_cpu_builder *build) {
     operand_axis depth = {matmul->depth, &program->depth};
     compile_stores(build, with_argument(build, sums_of(build, type, kernel->row, kernel->column)),
                    kernel->row, kernel->column, false);
-    for (size_t i = 0; i < program->stores.count; i++)
-        program->stores.items[i].is_simple = find_finish(program, &program->stores.items[i]);
     program->depth = gx_cpu_axis_of(build, matmul->depth);
     program->live_rows = find_live_rows(build);
     program->left = compile_operand(build, gx_expr_cast(algebra, type, matmul->left.value),

@@ -39,7 +39,8 @@ static bool aim_store(gx_cpu_worker *worker, const gx_cpu_store *store, gx_cpu_f
             return false;
     }
     out->is_simple = store->is_simple;
-    out->is_rectified = store->is_rectified;
+    out->least = store->least;
+    out->most = store->most;
     for (size_t i = 0; i < GX_CPU_ADDENDS; i++) {
         bool has_addend = store->is_simple && store->addends[i];
         out->addends[i] = has_addend ? locate(worker, store->addends[i]) : (gx_cpu_grid){0};

@@ -30,7 +30,8 @@ void gx_cpu_divide_windows(gx_cpu_worker *worker, gx_cpu_job *job);
 void gx_cpu_divide_bytes(gx_cpu_worker *worker, gx_cpu_job *job);
 
 /* Sets the size of the tasks: whole panels of `width`, and as large as suits the threads. */
-void gx_cpu_share_panels(gx_cpu_job *job, int64_t width, int64_t most_columns, int64_t most_rows);
+void gx_cpu_share_panels(gx_cpu_job *job, int64_t width, int64_t most_columns, int64_t most_rows,
+                         int64_t depth);
 
 static inline int64_t gx_cpu_round_up(int64_t value, int64_t multiple) {
     return gx_ceil_div(value, multiple) * multiple;

@@ -230,12 +230,7 @@ static void run_live_rows(gx_cpu_worker *worker, const gx_cpu_part *part) {
 }
 
 void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
-    const double even_enough = 0.9;
-    int64_t width = panel_width(worker);
-    int64_t panels = gx_ceil_div(job->columns, width);
     int64_t rows = gx_cpu_even_share(job->rows, BLOCK_ROWS);
-    int64_t most_panels = gx_min(GX_CPU_SUMS_COLUMNS, BLOCK_SUMS / rows) / width;
-    int64_t share = gx_cpu_even_share(panels, most_panels);
     double depth = (double)gx_cpu_index(worker, worker->program->depth.extent);
     if ((double)job->batches * (double)(job->rows + 1) * (double)job->columns * depth <
         SHARED_PRODUCTS)
@@ -243,24 +238,8 @@ void gx_cpu_divide_matmul(gx_cpu_worker *worker, gx_cpu_job *job) {
     if (gx_cpu_divide_winograd(worker, job))
         return;
 
-    /* Cuts the longer side further until the threads can share the tasks evenly. */
-    for (;;) {
-        int64_t down = gx_ceil_div(job->rows, rows);
-        int64_t tasks = job->batches * down * gx_ceil_div(panels, share);
-        double fullness = (double)panels / (double)gx_cpu_round_up(panels, share);
-        bool can_cut_rows =
-            rows > 2 * STREAMING_ROWS || (share == 1 && rows > 2 * GX_CPU_TILE_ROWS);
-        if (job->threads == 1 || gx_cpu_balance(tasks, job->threads) * fullness >= even_enough)
-            break;
-        if (share > 1 && (!can_cut_rows || 2 * share * width >= rows))
-            share = gx_cpu_even_share(panels, share - 1);
-        else if (can_cut_rows)
-            rows = gx_min(rows - 1, gx_ceil_div(job->rows, down + 1));
-        else
-            break;
-    }
-    job->rows_per_task = rows;
-    job->columns_per_task = share * width;
+    gx_cpu_share_panels(job, panel_width(worker), gx_min(GX_CPU_SUMS_COLUMNS, BLOCK_SUMS / rows),
+                        BLOCK_ROWS, (int64_t)depth);
     job->scratch_bytes = sizeof(scratch);
     job->run = worker->program->live_rows ? run_live_rows : run_matmul;
 }

@@ -140,7 +140,8 @@ typedef struct gx_cpu_store {
     /* If it is simple, the others say what `value` does to a matmul's sum. */
     bool is_simple;
     const gx_cpu_node *addends[GX_CPU_ADDENDS];
-    bool is_rectified;
+    float least;
+    float most;
 } gx_cpu_store;
 
 typedef struct gx_cpu_stores {

@@ -123,16 +123,21 @@ static void run_windows(gx_cpu_worker *worker, const gx_cpu_part *part) {
                      .out = {room->sums, 1, GX_CPU_SUMS_PITCH}}};
     prepare_operands(&task);
     gx_cpu_epilogue epilogue;
-    gx_cpu_find_epilogue(worker, *part, &epilogue);
+    if (gx_cpu_find_epilogue(worker, *part, &epilogue) && epilogue.finish.is_simple)
+        task.window.finish = &epilogue.finish;
     int64_t pitch = gx_cpu_whole_vectors(task.window.columns);
-    int64_t most = program->image ? BLOCK_SUMS / pitch : COPIED_ELEMENTS / (taps * pitch);
+    int64_t most = !program->image      ? COPIED_ELEMENTS / (taps * pitch)
+                   : task.window.finish ? BLOCK_ROWS
+                                        : BLOCK_SUMS / pitch;
     most = gx_min(most, BLOCK_ROWS) / GX_CPU_WINDOW_TILE * GX_CPU_WINDOW_TILE;
     for (int64_t row = part->rows.first; row < part->rows.end; row += task.window.places) {
         gx_cpu_range rows = {row, gx_min(part->rows.end, row + most)};
         (task.window.across > 1 ? point_at_lines : point_at_taps)(&task, rows);
+        task.window.first_row = row - part->rows.first;
         worker->products->windows(&task.window);
-        gx_cpu_run_epilogue(worker, &epilogue, (gx_cpu_range){row, row + task.window.places},
-                            room->sums);
+        if (!task.window.finish)
+            gx_cpu_run_epilogue(worker, &epilogue, (gx_cpu_range){row, row + task.window.places},
+                                room->sums);
     }
 }
 

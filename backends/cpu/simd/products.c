@@ -68,13 +68,14 @@ GX_INLINE void store_tile(arithmetic kind, int64_t rows, int64_t vectors, tile_s
                 add_rows(kind, rows, vectors, sums, finish->addends[i], first);
     }
     int64_t kept = finish ? panel->columns % WIDTH : 0;
-    vector least = splat(finish && finish->is_rectified ? 0 : -INFINITY);
+    vector least = splat(finish ? finish->least : -INFINITY);
+    vector most = splat(finish ? finish->most : INFINITY);
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
         UNROLLED
         for (int64_t part = 0; part < vectors; part++) {
             if (kind == FLOATS)
-                sums[row][part] = greater(least, sums[row][part]);
+                sums[row][part] = lesser(most, greater(least, sums[row][part]));
             if (part + 1 < vectors || kept == 0)
                 row_of(out, first + row)[part] = sums[row][part];
             else

@@ -79,10 +79,11 @@ typedef struct gx_cpu_finish {
     const gx_cpu_chain *chain;
     gx_cpu_grid out;
 
-    /* The commonest end of a matmul is done while the sums are still in registers. */
+    /* The commonest end of a product is done while the sums are still in registers. */
     bool is_simple;
-    bool is_rectified;
     gx_cpu_grid addends[GX_CPU_ADDENDS]; /* in order; one with no data is passed over */
+    float least;
+    float most;
 
     gx_cpu_grid inputs[GX_CPU_CHAIN_INPUTS]; /* one with no data stands for a product's sums */
 } gx_cpu_finish;
@@ -132,6 +133,10 @@ typedef struct gx_cpu_window {
     int64_t span;               /* from one line's to the next */
     const void *const *weights; /* of each tap; NULL for none */
     gx_cpu_grid out;
+
+    /* If not NULL, a simple one that takes the folds instead, as its rows from `first_row` on. */
+    const gx_cpu_finish *finish;
+    int64_t first_row;
 } gx_cpu_window;
 
 #define GX_CPU_WINOGRAD_PLACES 4

@@ -45,6 +45,32 @@ GX_INLINE void fold_line(form how, int64_t places, vector *folded, const void *c
     }
 }
 
+GX_INLINE void finish_tile(int64_t places, const vector *folded, const gx_cpu_window *window,
+                           int64_t first, int64_t part) {
+    const gx_cpu_finish *finish = window->finish;
+    const gx_cpu_grid addends[] = {finish->addends[0], finish->addends[1]};
+    const gx_cpu_grid out = finish->out;
+    const vector least = splat(finish->least);
+    const vector most = splat(finish->most);
+    int64_t kept = window->columns - part * WIDTH;
+    UNROLLED
+    for (int64_t place = 0; place < places; place++) {
+        int64_t row = window->first_row + first + place;
+        vector value = folded[place];
+        if (first + place >= window->places)
+            break;
+        UNROLLED
+        for (size_t i = 0; i < GX_COUNT(addends); i++)
+            if (addends[i].data)
+                value += row_of(addends[i], row)[part];
+        value = lesser(most, greater(least, value));
+        if (kept >= WIDTH)
+            row_of(out, row)[part] = value;
+        else
+            store_first((float *)(row_of(out, row) + part), value, kept);
+    }
+}
+
 GX_INLINE void fold_tile(form how, int64_t places, const gx_cpu_window *window, int64_t first) {
     for (int64_t part = 0; part * WIDTH < window->columns; part++) {
         vector folded[GX_CPU_WINDOW_TILE];
@@ -54,6 +80,10 @@ GX_INLINE void fold_tile(form how, int64_t places, const gx_cpu_window *window, 
         for (int64_t line = 0; line < window->lines; line++)
             fold_line(how, places, folded, window->starts + line * window->span + first * how.step,
                       how.kind == WEIGHTED ? window->weights + line * how.across : NULL, part);
+        if (window->finish) {
+            finish_tile(places, folded, window, first, part);
+            continue;
+        }
         UNROLLED
         for (int64_t place = 0; place < places; place++)
             row_of(window->out, first + place)[part] = folded[place];

@@ -7,12 +7,14 @@ typedef struct operation {
     gx_cpu_step_kind kind; /* NONE if it cannot be one */
     size_t count;
     const gx_cpu_node *operands[4]; /* the first is the running value */
+    size_t more_uses;               /* of that one, by the nodes that the step stands for */
 } operation;
 
 /* What the chain being made knows of a node. */
 typedef struct note {
     size_t chain; /* the number of that chain; the rest is stale if it is another's */
     size_t uses;  /* by its members */
+    size_t steps; /* that take it */
     bool is_member;
     bool has_term;
     uint8_t term;
@@ -66,7 +68,11 @@ static operation operation_of(const gx_cpu_node *node) {
     if (!expr || expr->type != GX_F32 || expr->op >= GX_CPU_OP_COUNT)
         return (operation){0};
     if (expr->op == GX_EXPR_DIV && is_sigmoid(expr))
-        return (operation){GX_CPU_STEP_SIGMOID, 1, {own[0]->operands[0]->operands[0]}};
+        return (operation){GX_CPU_STEP_SIGMOID, 1, {own[0]->operands[0]->operands[0]}, 1};
+    for (size_t i = 0; expr->op == GX_EXPR_MUL && i < 2; i++)
+        if (own[i]->expr->op == GX_EXPR_DIV && own[i]->users == 1 && is_sigmoid(own[i]->expr) &&
+            own[i]->operands[0]->operands[0]->operands[0] == own[1 - i])
+            return (operation){GX_CPU_STEP_SILU, 1, {own[1 - i]}, 2};
     if (expr->op == GX_EXPR_SELECT && own[0]->expr->op == GX_EXPR_LESS &&
         own[0]->operands[0]->expr->type == GX_F32 && own[0]->group == node->group)
         return (operation){GX_CPU_STEP_KEEP_IF_LESS,
@@ -92,7 +98,8 @@ static void take_in(joiner *join, const gx_cpu_node *node) {
         const gx_cpu_node *operand = own.operands[i];
         note *known = note_of(join, operand);
         operation next = operation_of(operand);
-        known->uses += own.kind == GX_CPU_STEP_SIGMOID ? 2 : 1;
+        known->uses += 1 + own.more_uses;
+        known->steps++;
         if (next.kind != GX_CPU_STEP_NONE && !known->is_member && known->uses >= operand->users &&
             operand->group == node->group && join->members < GX_CPU_CHAIN_OPERATIONS &&
             join->loose_ends + next.count - 1 <= GX_CPU_CHAIN_INPUTS) {
@@ -179,7 +186,7 @@ static void compute(joiner *join, const gx_cpu_node *node) {
     }
     GX_PUSH(join->arena, join->steps, step);
     join->running = node;
-    if (!is_at_hand(join, node) && note_of(join, node)->uses > 1)
+    if (!is_at_hand(join, node) && note_of(join, node)->steps > 1)
         save(join, note_of(join, node));
 }
 
@@ -247,7 +254,8 @@ void gx_cpu_join_chains(gx_cpu_builder *build) {
             join.notes[node->id].is_absorbed)
             continue;
         node->chained = make_chain(&join, node);
-        if (join.members > 1 || kind == GX_CPU_STEP_SIGMOID || kind == GX_CPU_STEP_KEEP_IF_LESS)
+        if (join.members > 1 || kind == GX_CPU_STEP_SIGMOID || kind == GX_CPU_STEP_SILU ||
+            kind == GX_CPU_STEP_KEEP_IF_LESS)
             node->kind = GX_CPU_CHAIN;
     }
     for (size_t i = 0; (program->left.value || program->bytes) && i < program->stores.count; i++) {

@@ -177,7 +177,8 @@ static void multiply_block(product *task) {
         panel.columns = gx_cpu_count_of(columns);
         panel.sums = task->room->sums + (column - all.first);
         panel.is_start = task->steps.first == 0;
-        panel.fetches_left = column == all.first && panel.segments > 1;
+        panel.fetches_left =
+            column == all.first && panel.segments > 1 && panel.depth >= GX_CPU_VECTOR;
         can_finish =
             can_finish &&
             gx_cpu_find_epilogue(task->worker, (gx_cpu_part){task->part->rows, columns}, &epilogue);

@@ -14,8 +14,7 @@ enum {
     /* Pixels that cannot be read in place are copied to this many floats. */
     COPIED_ELEMENTS = 1 << 19,
     SHARED_TERMS = 1 << 16,
-    TASK_ROWS = 1 << 12,
-    TASKS_PER_THREAD = 2
+    TASK_ROWS = 1 << 12
 };
 
 typedef struct scratch {
@@ -147,10 +146,8 @@ void gx_cpu_divide_windows(gx_cpu_worker *worker, gx_cpu_job *job) {
         job->threads = 1;
     job->columns_per_task =
         gx_cpu_whole_vectors(gx_cpu_even_share(job->columns, GX_CPU_SUMS_COLUMNS));
-    int64_t rows = TASK_ROWS;
-    if (job->threads > 1)
-        rows = gx_min(rows, gx_ceil_div(job->rows, job->threads * TASKS_PER_THREAD));
-    job->rows_per_task = gx_cpu_round_up(gx_cpu_even_share(job->rows, rows), GX_CPU_WINDOW_TILE);
+    int64_t down = gx_cpu_round_up(gx_ceil_div(job->rows, TASK_ROWS), job->threads);
+    job->rows_per_task = gx_cpu_round_up(gx_ceil_div(job->rows, down), GX_CPU_WINDOW_TILE);
     job->scratch_bytes =
         sizeof(scratch) + (worker->program->image ? 0 : COPIED_ELEMENTS * sizeof(float));
     job->run = run_windows;

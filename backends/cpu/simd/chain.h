@@ -32,6 +32,7 @@ typedef enum gx_cpu_step_kind {
     GX_CPU_STEP_ERF,
     GX_CPU_STEP_COARSE_ERF,
     GX_CPU_STEP_SIGMOID,
+    GX_CPU_STEP_SILU,
 
     /* These take the step's `number`, which is not NaN. */
     GX_CPU_STEP_PLUS,

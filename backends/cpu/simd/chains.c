@@ -70,7 +70,8 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
             STEP(TANH, value[i] = vector_tanh(value[i]))
             STEP(ERF, value[i] = vector_erf(value[i]))
             STEP(COARSE_ERF, value[i] = vector_coarse_erf(value[i]))
-            STEP(SIGMOID, value[i] = vector_sigmoid(value[i]))
+            STEP(SIGMOID, value[i] = times_sigmoid(splat(1), value[i]))
+            STEP(SILU, value[i] = times_sigmoid(value[i], value[i]))
         default:
             __builtin_unreachable();
         }

@@ -22,11 +22,15 @@ GX_INLINE vector greatest_of(vector left, vector right) {
 }
 
 /* 2^n * e^r, with r within ln(2) / 2 of 0, for a value from -104 to 89. The quick series is a
- * minimax fit, good to two units in the last place. */
+ * minimax fit, good to two units in the last place, or four for the largest n. */
 GX_INLINE vector exp_by(bool is_quick, vector value) {
     const float rounder = 0x1.8p23F;
     vector whole = (value * 1.44269504F + rounder) - rounder;
     vector rest = value - whole * LN2_HIGH - whole * LN2_LOW;
+#ifdef __FP_FAST_FMAF
+    if (is_quick)
+        rest = value - whole * (LN2_HIGH + LN2_LOW);
+#endif
     vector series = 1.0F / 720 + rest * (1.0F / 5040);
     series = 0.5F + rest * (1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120 + rest * series)));
     if (is_quick)
@@ -49,9 +53,9 @@ GX_INLINE vector vector_exp(vector value) {
     return exp_from(-104, lesser(splat(89), value));
 }
 
-/* Results too small to be normal numbers may come out as 0. */
-GX_INLINE vector vector_sigmoid(vector value) {
-    return 1 / (1 + exp_by(true, -greater(splat(-89), lesser(splat(20), value))));
+/* `factor` times the sigmoid. Where that is no normal number, it may be taken as 0. */
+GX_INLINE vector times_sigmoid(vector factor, vector value) {
+    return factor / (1 + exp_by(true, -greater(splat(-89), lesser(splat(20), value))));
 }
 
 GX_INLINE vector vector_tanh(vector value) {

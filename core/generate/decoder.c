@@ -21,13 +21,15 @@ typedef struct opening {
     gx_decoder_options options;
     gx_load_options load;
     const gx_tool_options *tools;
+    bool is_scheduled;
 } opening;
 
 static gx_status wrap(void *context, gx_error *error) {
     const opening *asked = context;
     gx_decoder *decoder = asked->decoder;
     return gx_decoder_wrap(decoder->model, &decoder->companions, &decoder->config,
-                           asked->options.batch, asked->options.context, &decoder->wrapped, error);
+                           asked->options.batch, asked->options.context, asked->is_scheduled,
+                           &decoder->wrapped, error);
 }
 
 static size_t choose_context(size_t own, size_t asked) {
@@ -88,14 +90,12 @@ static gx_status open_parts(void *context, gx_error *error) {
     return gx_sampler_open(&decoder->sampler, decoder->kv, error);
 }
 
-gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *options,
-                                    const gx_tool_options *tools, gx_decoder **out,
-                                    gx_error *error) {
+static gx_status open_decoder(opening asked, const gx_decoder_options *options, gx_decoder **out,
+                              gx_error *error) {
     if (out)
         *out = NULL;
-    if (!path || !out)
+    if (!asked.path || !out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "gx_decoder_open: `path` or `out` is NULL");
-    opening asked = {.path = path, .tools = tools};
     GX_TRY(gx_options_copy(&asked.options, sizeof asked.options, options, error));
     GX_TRY(gx_load_options_read(asked.options.load, &asked.load, error));
     if (asked.options.batch > LARGEST_BATCH)
@@ -115,6 +115,19 @@ gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *
     else
         gx_decoder_close(decoder);
     return status;
+}
+
+gx_status gx_decoder_open_for_tools(const char *path, const gx_decoder_options *options,
+                                    const gx_tool_options *tools, gx_decoder **out,
+                                    gx_error *error) {
+    return open_decoder((opening){.path = path, .tools = tools}, options, out, error);
+}
+
+gx_status gx_decoder_open_for_scheduler(const char *path, const gx_decoder_options *options,
+                                        const gx_tool_options *tools, gx_decoder **out,
+                                        gx_error *error) {
+    opening asked = {.path = path, .tools = tools, .is_scheduled = true};
+    return open_decoder(asked, options, out, error);
 }
 
 gx_status gx_decoder_open(const char *path, const gx_decoder_options *options, gx_decoder **out,
@@ -170,8 +183,15 @@ static gx_status check_sequence(const gx_decoder *decoder, size_t sequence, gx_e
     return GX_OK;
 }
 
-/* NULL `tokens` are zeros. The model finds an id beyond its table. It would take a negative one
- * from the table's end. */
+/* The model finds an id beyond its table. It would take a negative one from the table's end. */
+gx_status gx_tokens_check(const int64_t *tokens, size_t count, gx_error *error) {
+    for (size_t index = 0; index < count; index++)
+        if (tokens[index] < 0 || tokens[index] > INT32_MAX)
+            return gx_fail(error, GX_INVALID_INPUT, "%" PRId64 " is no token id", tokens[index]);
+    return GX_OK;
+}
+
+/* NULL `tokens` are zeros. */
 static gx_status append(gx_decoder *decoder, size_t sequence, const int64_t *tokens, size_t count,
                         gx_error *error) {
     gx_sequence *own = &decoder->kv->sequences[sequence];
@@ -179,9 +199,7 @@ static gx_status append(gx_decoder *decoder, size_t sequence, const int64_t *tok
         return gx_fail(error, GX_CONTEXT_FULL,
                        "%zu tokens do not fit: the context holds %zu, and sequence %zu has %zu",
                        count, decoder->kv->context, sequence, own->count);
-    for (size_t index = 0; tokens && index < count; index++)
-        if (tokens[index] < 0 || tokens[index] > INT32_MAX)
-            return gx_fail(error, GX_INVALID_INPUT, "%" PRId64 " is no token id", tokens[index]);
+    GX_TRY(gx_tokens_check(tokens, tokens ? count : 0, error));
     if (tokens)
         memmove(own->tokens + own->count, tokens, count * sizeof *tokens);
     else

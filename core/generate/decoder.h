@@ -22,4 +22,11 @@ struct gx_decoder {
     atomic_bool is_cancelled;
 };
 
+/* The same as gx_decoder_open_for_tools(), but a step may have any number of the sequences. */
+gx_status gx_decoder_open_for_scheduler(const char *path, const gx_decoder_options *options,
+                                        const gx_tool_options *tools, gx_decoder **out,
+                                        gx_error *error);
+
+gx_status gx_tokens_check(const int64_t *tokens, size_t count, gx_error *error);
+
 #endif

@@ -1,21 +1,8 @@
 /* The decoder's loop: prefill, and then steps. */
-#include "base/checked.h"
-#include "core/generate/decoder.h"
-#include "core/generate/kv/states.h"
-#include "core/generate/steering.h"
+#include "core/generate/generate.h"
 
-typedef struct generating {
-    gx_decoder *decoder;
-    gx_kv_cache *kv;
-    gx_sampler *sampler;
-    gx_generation asked;
-    gx_steering steering;
-    gx_chunk step; /* the next one; the first may take the end of the prompts along */
-    bool is_stopped;
-    bool needs_tokens;  /* the next step's input is not what the last one chose */
-    bool needs_prefill; /* the fixed-size states have gone too far */
-    bool may_run_ahead;
-} generating;
+#include "base/checked.h"
+#include "core/generate/kv/states.h"
 
 /* Feeds each sequence's tokens from where its cache ends, and zeros past its own end. */
 static gx_status bind_tokens(gx_decoder *decoder, gx_chunk chunk, gx_error *error) {
@@ -62,25 +49,29 @@ static gx_status encode(gx_decoder *decoder, gx_chunk chunk, gx_error *error) {
     return gx_encoder_run(encoder, decoder->kv, error);
 }
 
+gx_status gx_loop_take(gx_loop *work, gx_chunk chunk, gx_error *error) {
+    GX_TRY(gx_sampler_want(work->sampler, false, error));
+    GX_TRY(gx_kv_cache_bind_rows(work->kv, chunk, error));
+    GX_TRY(encode(work->decoder, chunk, error));
+    if (chunk.is_step) {
+        work->step = chunk;
+        return gx_sampler_line_up(work->sampler, error);
+    }
+    GX_TRY(bind_tokens(work->decoder, chunk, error));
+    return advance(work->decoder, chunk, error);
+}
+
 /* Caches all that the first step does not read. */
-static gx_status prefill(generating *work, gx_error *error) {
+static gx_status prefill(gx_loop *work, size_t max_tokens, gx_error *error) {
     gx_kv_cache *kv = work->kv;
     work->needs_prefill = false;
-    gx_kv_cache_review(kv, work->asked.max_tokens);
+    gx_kv_cache_review(kv, max_tokens);
     GX_TRY(kv->operations->begin_prefill(kv, error));
-    GX_TRY(gx_sampler_want(work->sampler, false, error));
-    for (;;) {
-        gx_chunk chunk = {0};
+    for (gx_chunk chunk = {0}; !chunk.is_step;) {
         GX_TRY(kv->operations->prepare_chunk(kv, &chunk, error));
-        GX_TRY(gx_kv_cache_bind_rows(kv, chunk, error));
-        GX_TRY(encode(work->decoder, chunk, error));
-        if (chunk.is_step) {
-            work->step = chunk;
-            return gx_sampler_line_up(work->sampler, error);
-        }
-        GX_TRY(bind_tokens(work->decoder, chunk, error));
-        GX_TRY(advance(work->decoder, chunk, error));
+        GX_TRY(gx_loop_take(work, chunk, error));
     }
+    return GX_OK;
 }
 
 /* ---- Steps ---- */
@@ -89,40 +80,46 @@ static gx_token_ids end_tokens_of(const gx_decoder *decoder) {
     return (gx_token_ids){decoder->config.end_tokens.items, decoder->config.end_tokens.count};
 }
 
-static gx_status deliver(generating *work, gx_token token, gx_error *error) {
+static gx_status deliver(gx_loop *work, const gx_sampled *sampled, size_t row, gx_error *error) {
+    gx_sequence *sequence = &work->kv->sequences[row];
+    const gx_generation *asked = sequence->task.asked;
+    gx_token token = gx_sampled_token(sampled, row, &sequence->task);
     int64_t chosen = token.id;
-    GX_TRY(gx_steering_settle(&work->steering, &token, error));
+    GX_TRY(gx_steering_settle(&work->steering, row, &token, error));
+    if (sequence->count == sequence->goal) /* it has failed alone */
+        return GX_OK;
     work->needs_tokens |= token.id != chosen;
-    gx_sequence *sequence = &work->kv->sequences[token.sequence];
     gx_token_ids ends = end_tokens_of(work->decoder);
     for (size_t index = 0; index < ends.count; index++)
         token.is_end |= ends.ids[index] == token.id;
     sequence->tokens[sequence->count++] = token.id;
-    if (token.is_stop || (token.is_end && !work->asked.ignores_end))
+    if (token.is_stop || (token.is_end && !asked->ignores_end))
         sequence->goal = sequence->count;
-    if (work->asked.on_token && !work->asked.on_token(work->asked.context, &token))
+    if (asked->on_token && !asked->on_token(asked->context, &token))
         work->is_stopped = true;
     return GX_OK;
 }
 
-static gx_status deliver_step(generating *work, const gx_sampled *sampled, gx_error *error) {
+static gx_status deliver_step(gx_loop *work, const gx_sampled *sampled, gx_error *error) {
     work->needs_tokens = work->decoder->companions.embeddings.must_rebind;
-    for (size_t row = 0; row < work->kv->batch && !work->is_stopped; row++) {
+    for (size_t row = 0; row < work->kv->rows && !work->is_stopped; row++) {
         const gx_sequence *sequence = &work->kv->sequences[row];
         if (sequence->cached < sequence->count && !sequence->is_idle)
             work->needs_tokens = true;
         else if (sequence->count < sequence->goal)
-            GX_TRY(deliver(work, gx_sampled_token(sampled, row), error));
+            GX_TRY(deliver(work, sampled, row, error));
     }
+    if (work->on_step)
+        work->on_step(work->context);
     return GX_OK;
 }
 
 /* The length of the cache after the next step. */
-static size_t next_length(const generating *work) {
+static size_t next_length(const gx_loop *work) {
     return work->kv->length + work->step.count;
 }
 
-static gx_status step(generating *work, gx_error *error) {
+static gx_status step(gx_loop *work, gx_error *error) {
     gx_sampled sampled;
     GX_TRY(gx_sampler_prepare_step(work->sampler, next_length(work) - 1, error));
     GX_TRY(work->kv->operations->prepare_step(work->kv, error));
@@ -138,35 +135,42 @@ static gx_status step(generating *work, gx_error *error) {
 }
 
 /* Whether a sequence will want another token when `under_way` more steps have been delivered. */
-static bool wants_more(const generating *work, size_t under_way) {
-    for (size_t row = 0; row < work->kv->batch && !work->is_stopped; row++)
+static bool wants_more(const gx_loop *work, size_t under_way) {
+    for (size_t row = 0; row < work->kv->rows && !work->is_stopped; row++)
         if (work->kv->sequences[row].count + under_way < work->kv->sequences[row].goal)
             return true;
     return false;
 }
 
 /* Whether one that does will then have crossed the switch of Long RoPE. */
-static bool is_stale(const generating *work, size_t under_way) {
+static bool is_stale(const gx_loop *work, size_t under_way) {
     const gx_kv_cache *kv = work->kv;
-    for (size_t row = 0; row < kv->batch; row++)
+    for (size_t row = 0; row < kv->rows; row++)
         if (kv->sequences[row].count + under_way < kv->sequences[row].goal &&
             gx_kv_cache_is_stale(kv, row, under_way))
             return true;
     return false;
 }
 
-static bool is_full(const generating *work) {
+static bool is_full(const gx_loop *work) {
     return next_length(work) >= work->kv->context;
 }
 
-static bool can_start_early(const generating *work, size_t under_way) {
-    return under_way < 2 && wants_more(work, under_way) && !is_full(work) &&
+static bool must_pause(const gx_loop *work) {
+    for (size_t row = 0; work->has_news && row < work->kv->rows; row++)
+        if (work->kv->sequences[row].count >= work->kv->sequences[row].goal)
+            return true;
+    return work->has_news && *work->has_news;
+}
+
+static bool can_start_early(const gx_loop *work, size_t under_way) {
+    return under_way < 2 && wants_more(work, under_way) && !is_full(work) && !must_pause(work) &&
            !is_stale(work, under_way) && work->kv->operations->is_ready(work->kv);
 }
 
 /* Starts each step before the tokens of the one before it are read. `delivered` follows the length
  * of the cache that those delivered account for. */
-static gx_status overlap_steps(generating *work, size_t *delivered, gx_error *error) {
+static gx_status overlap_steps(gx_loop *work, size_t *delivered, gx_error *error) {
     gx_decoder *decoder = work->decoder;
     gx_kv_cache *kv = work->kv;
     GX_TRY(gx_encoder_want(&decoder->companions.encoder, kv, error));
@@ -189,7 +193,7 @@ static gx_status overlap_steps(generating *work, size_t *delivered, gx_error *er
 }
 
 /* After a fault the steps are taken again one at a time, which tells whose it was and why. */
-static gx_status run_ahead(generating *work, gx_error *error) {
+static gx_status run_ahead(gx_loop *work, gx_error *error) {
     gx_kv_cache *kv = work->kv;
     size_t delivered = kv->length;
     gx_status status = overlap_steps(work, &delivered, error);
@@ -209,16 +213,15 @@ static gx_status run_ahead(generating *work, gx_error *error) {
 }
 
 /* Whether lining the sequences up anew makes room, because the longest have stopped. */
-static bool can_close_gaps(const generating *work) {
+static bool can_close_gaps(const gx_loop *work) {
     const gx_kv_cache *kv = work->kv;
-    for (size_t row = 0; row < kv->batch; row++)
+    for (size_t row = 0; row < kv->rows; row++)
         if (kv->sequences[row].count < kv->sequences[row].goal && kv->gaps[row] == 0)
             return false;
     return kv->operations->is_paged;
 }
 
-/* Until no sequence wants more, or one needs another prefill. */
-static gx_status run_steps(generating *work, gx_error *error) {
+gx_status gx_loop_run_steps(gx_loop *work, gx_error *error) {
     gx_decoder *decoder = work->decoder;
     size_t output = work->sampler->output;
     const char *source = gx_model_output(decoder->model, output)->name;
@@ -236,56 +239,82 @@ static gx_status run_steps(generating *work, gx_error *error) {
                         !gx_steering_is_pending(&work->steering) &&
                         gx_executor_can_run_ahead(decoder->executor, output);
         GX_TRY(overlaps ? run_ahead(work, error) : step(work, error));
+        if (must_pause(work))
+            break;
     }
     return GX_OK;
 }
 
-static gx_status prefill_and_step(generating *work, gx_error *error) {
-    work->may_run_ahead = !work->sampler->wants_logits && !work->sampler->wants_logprobs;
+gx_status gx_loop_begin(gx_loop *work, gx_error *error) {
+    gx_sampler *sampler = work->sampler;
+    GX_TRY(gx_sampler_begin(sampler, end_tokens_of(work->decoder), error));
+    work->may_run_ahead = !sampler->wants_logits && !sampler->wants_logprobs;
+    return gx_steering_begin(&work->steering, &sampler->arena, work->kv, error);
+}
+
+gx_status gx_generation_check(const gx_decoder *decoder, const gx_generation *asked,
+                              gx_error *error) {
+    GX_TRY(gx_sampler_check(asked, error));
+    return gx_steering_check(&decoder->wrapped, asked, error);
+}
+
+size_t gx_generation_goal(const gx_decoder *decoder, const gx_generation *asked, size_t prompt) {
+    size_t most = asked->max_tokens > 0 ? asked->max_tokens : SIZE_MAX;
+    return gx_size_min(prompt + gx_size_min(most, decoder->kv->context),
+                       asked->max_length > 0 ? asked->max_length : SIZE_MAX);
+}
+
+/* ---- A decoder's call ---- */
+
+static gx_status prefill_and_step(gx_loop *work, size_t max_tokens, gx_error *error) {
     do {
-        GX_TRY(prefill(work, error));
-        GX_TRY(run_steps(work, error));
+        GX_TRY(prefill(work, max_tokens, error));
+        GX_TRY(gx_loop_run_steps(work, error));
     } while (wants_more(work, 0));
     return GX_OK;
 }
 
-static gx_status set_goals(const generating *work, gx_error *error) {
-    const gx_generation *asked = &work->asked;
-    gx_kv_cache *kv = work->kv;
-    size_t most = gx_size_min(asked->max_tokens > 0 ? asked->max_tokens : SIZE_MAX, kv->context);
-    size_t longest = asked->max_length > 0 ? asked->max_length : SIZE_MAX;
+static gx_status set_goals(gx_decoder *decoder, const gx_generation *asked, gx_error *error) {
+    gx_kv_cache *kv = decoder->kv;
     for (size_t row = 0; row < kv->batch; row++) {
         gx_sequence *sequence = &kv->sequences[row];
+        size_t goal = gx_generation_goal(decoder, asked, sequence->count);
         if (sequence->count == 0 && !kv->operations->is_paged)
             return gx_fail(error, GX_INVALID_INPUT, "sequence %zu has no token to continue", row);
-        if (sequence->count >= longest)
+        if (sequence->count >= goal)
             return gx_fail(error, GX_CONTEXT_FULL,
-                           "sequence %zu has reached the max_length of %zu tokens", row, longest);
-        sequence->goal = sequence->count > 0 ? gx_size_min(sequence->count + most, longest) : 0;
+                           "sequence %zu has reached the max_length of %zu tokens", row, goal);
+        sequence->goal = sequence->count > 0 ? goal : 0;
     }
     return GX_OK;
 }
 
-static gx_status begin_call(gx_decoder *decoder, const gx_generation *asked, bool is_for_plan,
-                            gx_steering *steering, gx_error *error) {
-    gx_sampler *sampler = &decoder->sampler;
-    GX_TRY(gx_encoder_begin(&decoder->companions.encoder, decoder->kv, &decoder->config,
-                            is_for_plan, error));
-    GX_TRY(gx_sampler_begin(sampler, asked, end_tokens_of(decoder), error));
-    return gx_steering_begin(steering, &sampler->arena, decoder->kv, asked, error);
+static gx_status begin_call(gx_loop *work, const gx_generation *asked, bool is_for_plan,
+                            gx_error *error) {
+    gx_decoder *decoder = work->decoder;
+    gx_kv_cache *kv = work->kv;
+    GX_TRY(
+        gx_encoder_begin(&decoder->companions.encoder, kv, &decoder->config, is_for_plan, error));
+    GX_TRY(gx_generation_check(decoder, asked, error));
+    uint64_t seed = gx_sampler_seed(asked);
+    for (size_t row = 0; row < kv->batch; row++)
+        kv->sequences[row].task =
+            (gx_task){asked, row, kv->sequences[row].count, gx_sampler_stream(seed, row)};
+    return gx_loop_begin(work, error);
 }
 
 gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generation,
                               gx_error *error) {
     if (!decoder)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the decoder cannot be NULL");
-    generating work = {decoder, decoder->kv, &decoder->sampler};
+    gx_loop work = {decoder, decoder->kv, &decoder->sampler};
+    gx_generation asked;
     decoder->is_cancelled = false;
-    GX_TRY(gx_options_copy(&work.asked, sizeof work.asked, generation, error));
-    GX_TRY(begin_call(decoder, &work.asked, false, &work.steering, error));
-    GX_TRY(set_goals(&work, error));
+    GX_TRY(gx_options_copy(&asked, sizeof asked, generation, error));
+    GX_TRY(begin_call(&work, &asked, false, error));
+    GX_TRY(set_goals(decoder, &asked, error));
     GX_TRY(gx_embeddings_check(&decoder->companions.embeddings, work.kv, error));
-    gx_status status = prefill_and_step(&work, error);
+    gx_status status = prefill_and_step(&work, asked.max_tokens, error);
     if (status != GX_OK && work.kv->length == 0) /* what lost the cache may have lost these too */
         decoder->companions.encoder.is_current = false;
     return work.kv->operations->finish(work.kv, status, error);
@@ -307,8 +336,7 @@ static gx_status bind_afresh(gx_decoder *decoder, const gx_generation *generatio
                              gx_error *error) {
     gx_kv_cache *kv = decoder->kv;
     gx_chunk chunk = {0};
-    gx_steering steering;
-    GX_TRY(begin_call(decoder, generation, true, &steering, error));
+    GX_TRY(begin_call(&(gx_loop){decoder, kv, &decoder->sampler}, generation, true, error));
     for (size_t row = 0; row < kv->batch; row++)
         kv->sequences[row].goal = kv->sequences[row].count + 1;
     gx_kv_cache_forget(kv, 0);

@@ -13,6 +13,7 @@ gx_status gx_sampler_open(gx_sampler *sampler, const gx_kv_cache *kv, gx_error *
     gx_arena_init(&sampler->arena, kv->arena->allocator);
     size_t draws = kv->batch * GX_DRAW_ROWS * GX_DRAWS_A_TOKEN;
     sampler->draws = GX_NEW_ARRAY(kv->arena, float, draws);
+    sampler->settings = GX_NEW_ARRAY(kv->arena, float, kv->batch *GX_ROW_SETTINGS);
     const char *next = gx_model_output(kv->model->model, GX_OUTPUT_HISTORY)->name;
     return gx_executor_feed_back(kv->executor, next, GX_SAMPLING_HISTORY, error);
 }
@@ -35,7 +36,7 @@ static gx_status check_tokens(gx_token_ids list, gx_error *error) {
     return GX_OK;
 }
 
-static gx_status check_settings(const gx_generation *asked, gx_error *error) {
+gx_status gx_sampler_check(const gx_generation *asked, gx_error *error) {
     if (!(asked->temperature >= 0 && asked->temperature <= FLT_MAX) ||
         !(asked->repetition_penalty >= 0 && asked->repetition_penalty <= FLT_MAX))
         return gx_fail(error, GX_INVALID_ARGUMENT,
@@ -46,24 +47,67 @@ static gx_status check_settings(const gx_generation *asked, gx_error *error) {
     return check_tokens(asked->suppressed_first, error);
 }
 
-static gx_choice choose(gx_sampler *sampler, const gx_generation *asked) {
-    /* Below this only the likeliest token has any chance. */
-    const double coldest = 1e-12;
-    bool has_top_p = asked->top_p > 0 && asked->top_p < 1;
-    sampler->inverse_temperature = fmaxf((float)(1 / fmax(asked->temperature, coldest)), FLT_MIN);
-    sampler->top_k = asked->top_k > 0 ? (int64_t)gx_size_min(asked->top_k, INT32_MAX) : INT32_MAX;
-    sampler->top_p = has_top_p ? fmaxf((float)asked->top_p, FLT_MIN) : 2;
-    sampler->min_p = fmaxf((float)asked->min_p, FLT_MIN); /* so that a banned token is cut */
+uint64_t gx_sampler_seed(const gx_generation *asked) {
+    bool is_seeded = asked->seed != 0 || (asked->given & GX_SETTING_SEED);
+    return is_seeded ? asked->seed : gx_system_entropy();
+}
+
+gx_hash gx_sampler_stream(uint64_t seed, size_t index) {
+    return gx_hash_integer(gx_hash_integer((gx_hash){0}, seed), index);
+}
+
+/* ---- Settings ---- */
+
+/* Below this only the likeliest token has any chance. */
+static const double coldest = 1e-12;
+
+static bool has_top_p(const gx_generation *asked) {
+    return asked->top_p > 0 && asked->top_p < 1;
+}
+
+static gx_choice choice_for(const gx_generation *asked) {
     if (asked->temperature < coldest || asked->top_k == 1)
         return GX_CHOICE_GREEDY;
     if (asked->top_k > 0)
         return GX_CHOICE_TOP_K;
-    return has_top_p ? GX_CHOICE_TOP_P : GX_CHOICE_ANY;
+    return has_top_p(asked) ? GX_CHOICE_TOP_P : GX_CHOICE_ANY;
+}
+
+/* The cheapest that serves the sequences of both. */
+static gx_choice join_choices(gx_choice one, gx_choice other) {
+    gx_choice lesser = one < other ? one : other;
+    gx_choice greater = one < other ? other : one;
+    bool mixes = greater == GX_CHOICE_TOP_K && lesser != greater && lesser != GX_CHOICE_GREEDY;
+    return mixes ? GX_CHOICE_MIXED : greater;
+}
+
+/* Says whether the sequence has a penalty. */
+static bool set_row(gx_sampler *sampler, size_t row) {
+    const gx_kv_cache *kv = sampler->kv;
+    const gx_generation *asked = kv->sequences[row].task.asked;
+    bool is_greedy = choice_for(asked) == GX_CHOICE_GREEDY;
+    size_t top_k = is_greedy ? 1 : gx_size_min(asked->top_k, INT32_MAX);
+    size_t ngram = asked->no_repeat_ngram_size <= kv->context ? asked->no_repeat_ngram_size : 0;
+    const float settings[GX_ROW_SETTINGS] = {
+        [GX_ROW_INVERSE_TEMPERATURE] =
+            fmaxf((float)(1 / (is_greedy ? coldest : asked->temperature)), FLT_MIN),
+        [GX_ROW_TOP_K] = (float)top_k,
+        [GX_ROW_TOP_P] = has_top_p(asked) ? fmaxf((float)asked->top_p, FLT_MIN) : 2,
+        [GX_ROW_MIN_P] = fmaxf((float)asked->min_p, FLT_MIN), /* so that a banned token is cut */
+        [GX_ROW_PENALTY] = asked->repetition_penalty > 0 ? (float)asked->repetition_penalty : 1,
+        [GX_ROW_NGRAM] = (float)ngram};
+    for (size_t setting = 0; setting < GX_ROW_SETTINGS; setting++)
+        sampler->settings[setting * kv->rows + row] = settings[setting];
+    sampler->top_k = gx_max(sampler->top_k, (int64_t)top_k);
+    sampler->ngram_size = gx_max(sampler->ngram_size, (int64_t)ngram);
+    sampler->top_count =
+        gx_max(sampler->top_count, (int64_t)gx_size_min(asked->top_logprobs, INT32_MAX));
+    sampler->wants_logits |= asked->wants_logits;
+    return settings[GX_ROW_PENALTY] != 1 || ngram > 0;
 }
 
 typedef struct banning {
     gx_sampler *sampler;
-    const gx_generation *asked;
     gx_token_ids end_tokens;
     size_t filled;
 } banning;
@@ -75,30 +119,40 @@ static void ban(banning *work, gx_token_ids list, size_t below) {
     }
 }
 
+static gx_token_ids early_ends(const banning *work, const gx_generation *asked) {
+    return asked->min_length > 0 || asked->min_tokens > 0 ? work->end_tokens : (gx_token_ids){0};
+}
+
+/* A shorter list ends with bans that hold below a length of 0. */
 static gx_status list_bans(void *context, gx_error *error) {
     (void)error;
     banning *work = context;
     gx_sampler *sampler = work->sampler;
-    const gx_generation *asked = work->asked;
     const gx_kv_cache *kv = sampler->kv;
-    if (asked->min_length == 0 && asked->min_tokens == 0)
-        work->end_tokens.count = 0;
-    size_t count = work->end_tokens.count + asked->suppressed.count + asked->suppressed_first.count;
+    size_t count = 0;
+    for (size_t row = 0; row < kv->rows; row++) {
+        const gx_generation *asked = kv->sequences[row].task.asked;
+        size_t own =
+            early_ends(work, asked).count + asked->suppressed.count + asked->suppressed_first.count;
+        count = own > count ? own : count;
+    }
     sampler->ban_count = count;
-    sampler->banned = gx_arena_alloc(&sampler->arena, count, kv->batch * sizeof(int32_t));
-    sampler->banned_below = gx_arena_alloc(&sampler->arena, count, kv->batch * sizeof(int32_t));
-    for (size_t row = 0; row < kv->batch; row++) {
-        size_t prompt = kv->sequences[row].count;
-        size_t least = prompt + gx_size_min(asked->min_tokens, INT32_MAX);
-        ban(work, work->end_tokens, least > asked->min_length ? least : asked->min_length);
+    sampler->banned = gx_arena_alloc(&sampler->arena, count, kv->rows * sizeof(int32_t));
+    sampler->banned_below = gx_arena_alloc(&sampler->arena, count, kv->rows * sizeof(int32_t));
+    for (size_t row = 0; row < kv->rows; row++) {
+        const gx_task *task = &kv->sequences[row].task;
+        const gx_generation *asked = task->asked;
+        size_t least = task->prompt_length + gx_size_min(asked->min_tokens, INT32_MAX);
+        work->filled = row * count;
+        ban(work, early_ends(work, asked), least > asked->min_length ? least : asked->min_length);
         ban(work, asked->suppressed, SIZE_MAX);
-        ban(work, asked->suppressed_first, prompt + 1);
+        ban(work, asked->suppressed_first, task->prompt_length + 1);
     }
     return GX_OK;
 }
 
 static gx_status bind_draws(gx_sampler *sampler, gx_error *error) {
-    const int64_t shape[] = {GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, (int64_t)sampler->kv->batch, 1};
+    const int64_t shape[] = {GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, (int64_t)sampler->kv->rows, 1};
     gx_tensor draws = {GX_F32, GX_MEMORY_HOST, GX_COUNT(shape), shape, sampler->draws};
     return gx_executor_set_input(sampler->kv->executor, GX_SAMPLING_DRAWS, &draws, error);
 }
@@ -106,52 +160,62 @@ static gx_status bind_draws(gx_sampler *sampler, gx_error *error) {
 static gx_status bind_settings(gx_sampler *sampler, gx_error *error) {
     const gx_kv_cache *kv = sampler->kv;
     const int64_t one = 1;
-    const int64_t bans[] = {(int64_t)kv->batch, (int64_t)sampler->ban_count};
-    const int64_t empty[] = {(int64_t)kv->batch, 0};
+    const int64_t settings[] = {GX_ROW_SETTINGS, (int64_t)kv->rows, 1};
+    const int64_t bans[] = {(int64_t)kv->rows, (int64_t)sampler->ban_count};
+    const int64_t empty[] = {(int64_t)kv->rows, 0};
     const struct {
         const char *name;
         gx_tensor tensor;
-    } inputs[] = {
-        {GX_SAMPLING_INVERSE_TEMPERATURE, {GX_F32, .data = &sampler->inverse_temperature}},
-        {GX_SAMPLING_TOP_K, {GX_I64, .rank = 1, &one, &sampler->top_k}},
-        {GX_SAMPLING_TOP_P, {GX_F32, .data = &sampler->top_p}},
-        {GX_SAMPLING_MIN_P, {GX_F32, .data = &sampler->min_p}},
-        {GX_SAMPLING_PENALTY, {GX_F32, .data = &sampler->penalty}},
-        {GX_SAMPLING_NGRAM, {GX_I64, .data = &sampler->ngram_size}},
-        {GX_SAMPLING_NGRAM_MARK, {GX_I32, .data = &sampler->ngram_mark}},
-        {GX_SAMPLING_BANNED, {GX_I32, .rank = 2, bans, sampler->banned}},
-        {GX_SAMPLING_BANNED_BELOW, {GX_I32, .rank = 2, bans, sampler->banned_below}},
-        {GX_SAMPLING_HISTORY, {GX_I32, .rank = 2, empty}},
-        {GX_SAMPLING_BIAS, {GX_F32, .data = &sampler->no_bias}},
-        {GX_SAMPLING_TOP_COUNT, {GX_I64, .rank = 1, &one, &sampler->top_count}}};
+    } inputs[] = {{GX_SAMPLING_SETTINGS, {GX_F32, .rank = 3, settings, sampler->settings}},
+                  {GX_SAMPLING_TOP_K, {GX_I64, .rank = 1, &one, &sampler->top_k}},
+                  {GX_SAMPLING_NGRAM, {GX_I64, .data = &sampler->ngram_size}},
+                  {GX_SAMPLING_BANNED, {GX_I32, .rank = 2, bans, sampler->banned}},
+                  {GX_SAMPLING_BANNED_BELOW, {GX_I32, .rank = 2, bans, sampler->banned_below}},
+                  {GX_SAMPLING_HISTORY, {GX_I32, .rank = 2, empty}},
+                  {GX_SAMPLING_BIAS, {GX_F32, .data = &sampler->no_bias}},
+                  {GX_SAMPLING_TOP_COUNT, {GX_I64, .rank = 1, &one, &sampler->top_count}}};
     for (size_t index = 0; index < GX_COUNT(inputs); index++)
         GX_TRY(
             gx_executor_set_input(kv->executor, inputs[index].name, &inputs[index].tensor, error));
     return bind_draws(sampler, error);
 }
 
-gx_status gx_sampler_begin(gx_sampler *sampler, const gx_generation *asked, gx_token_ids end_tokens,
-                           gx_error *error) {
-    GX_TRY(check_settings(asked, error));
+/* Requests ask for all sorts of counts, and each count of the likeliest tokens takes a plan. */
+static int64_t shared_count(const gx_kv_cache *kv, int64_t count, int64_t least) {
+    while (least < count)
+        least *= 2;
+    return kv->model->is_scheduled ? least : count;
+}
+
+gx_status gx_sampler_begin(gx_sampler *sampler, gx_token_ids end_tokens, gx_error *error) {
+    enum {
+        USUAL_TOP_K = 64,
+        USUAL_TOP_COUNT = 8
+    };
+    const gx_kv_cache *kv = sampler->kv;
     gx_arena_reset(&sampler->arena);
-    banning work = {sampler, asked, end_tokens};
-    GX_TRY(gx_arena_guard(&sampler->arena, list_bans, &work, error));
-    size_t ngram = asked->no_repeat_ngram_size;
-    bool bans_ngrams = ngram > 0 && ngram <= sampler->kv->context;
-    sampler->ngram_size = bans_ngrams ? (int64_t)ngram : 1;
-    sampler->ngram_mark = bans_ngrams ? GX_MARK_BANNED : GX_MARK_SEEN;
-    sampler->penalty = asked->repetition_penalty > 0 ? (float)asked->repetition_penalty : 1;
-    bool penalizes = sampler->penalty != 1 || bans_ngrams || sampler->ban_count > 0;
+    GX_TRY(gx_arena_guard(&sampler->arena, list_bans, &(banning){sampler, end_tokens}, error));
+    sampler->top_k = sampler->ngram_size = 1;
+    sampler->top_count = 0;
+    sampler->wants_logits = false;
+    gx_choice choice = GX_CHOICE_GREEDY;
+    bool penalizes = sampler->ban_count > 0;
+    bool is_biased = false;
+    for (size_t row = 0; row < kv->rows; row++) {
+        const gx_generation *asked = kv->sequences[row].task.asked;
+        penalizes |= set_row(sampler, row);
+        is_biased |= asked->bias_count > 0 || asked->on_bias;
+        choice = join_choices(choice, choice_for(asked));
+    }
     size_t unbiased = penalizes ? GX_OUTPUT_PENALIZED : GX_OUTPUT_PLAIN;
-    bool is_biased = asked->bias_count > 0 || asked->on_bias;
-    sampler->output = (is_biased ? GX_OUTPUT_BIASED : unbiased) + choose(sampler, asked);
-    sampler->wants_logits = asked->wants_logits;
-    sampler->wants_logprobs = asked->top_logprobs > 0;
-    sampler->top_count = (int64_t)gx_size_min(asked->top_logprobs, INT32_MAX);
-    bool is_seeded = asked->seed != 0 || (asked->given & GX_SETTING_SEED);
-    sampler->seed = is_seeded ? asked->seed : gx_system_entropy();
+    sampler->output = (is_biased ? GX_OUTPUT_BIASED : unbiased) + choice;
+    sampler->wants_logprobs = sampler->top_count > 0;
+    sampler->top_k = shared_count(kv, sampler->top_k, USUAL_TOP_K);
+    sampler->top_count = shared_count(kv, sampler->top_count, USUAL_TOP_COUNT);
     return bind_settings(sampler, error);
 }
+
+/* ---- Steps ---- */
 
 gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, gx_error *error) {
     for (size_t output = 0; output < GX_SAMPLING_OUTPUTS; output++) {
@@ -170,8 +234,8 @@ gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, gx_error *err
 static gx_status bind_history(void *context, gx_error *error) {
     gx_sampler *sampler = context;
     const gx_kv_cache *kv = sampler->kv;
-    int32_t *history = gx_arena_alloc(&sampler->arena, kv->length, kv->batch * sizeof(int32_t));
-    for (size_t row = 0; row < kv->batch; row++) {
+    int32_t *history = gx_arena_alloc(&sampler->arena, kv->length, kv->rows * sizeof(int32_t));
+    for (size_t row = 0; row < kv->rows; row++) {
         const gx_sequence *sequence = &kv->sequences[row];
         size_t gap = (size_t)kv->gaps[row];
         for (size_t column = 0; column < kv->length; column++) {
@@ -181,7 +245,7 @@ static gx_status bind_history(void *context, gx_error *error) {
         }
     }
     GX_TRY(gx_executor_reserve_state(kv->executor, GX_SAMPLING_HISTORY, (int64_t)kv->room, error));
-    return gx_bind_matrix(kv->executor, GX_SAMPLING_HISTORY, GX_I32, kv->batch, kv->length, history,
+    return gx_bind_matrix(kv->executor, GX_SAMPLING_HISTORY, GX_I32, kv->rows, kv->length, history,
                           error);
 }
 
@@ -191,17 +255,17 @@ gx_status gx_sampler_line_up(gx_sampler *sampler, gx_error *error) {
                                  : GX_OK;
 }
 
-/* A draw depends on the seed, the sequence and the place in it, so neither the backend nor
- * rewinding changes it. */
+/* A draw depends on the stream and the place in the sequence, so neither the backend, the batch nor
+ * rewinding changes it. With a draw of 0 a greedy sequence takes the first of equals. */
 static void make_draws(gx_sampler *sampler, size_t column) {
     const gx_kv_cache *kv = sampler->kv;
-    gx_hash seed = gx_hash_integer((gx_hash){0}, sampler->seed);
-    float *draws = sampler->draws + column % GX_DRAW_ROWS * GX_DRAWS_A_TOKEN * kv->batch;
-    for (size_t row = 0; row < kv->batch; row++) {
-        size_t place = column - (size_t)kv->gaps[row];
-        gx_hash bits = gx_hash_integer(gx_hash_integer(seed, row), place);
-        draws[row] = (float)(bits.low >> 41) * 0x1p-23F;
-        draws[kv->batch + row] = (float)(bits.low & 0x7fffff) * 0x1p-23F;
+    float *draws = sampler->draws + column % GX_DRAW_ROWS * GX_DRAWS_A_TOKEN * kv->rows;
+    for (size_t row = 0; row < kv->rows; row++) {
+        const gx_task *task = &kv->sequences[row].task;
+        uint64_t bits = gx_hash_integer(task->stream, column - (size_t)kv->gaps[row]).low;
+        bits = choice_for(task->asked) == GX_CHOICE_GREEDY ? 0 : bits;
+        draws[row] = (float)(bits >> 41) * 0x1p-23F;
+        draws[kv->rows + row] = (float)(bits & 0x7fffff) * 0x1p-23F;
     }
 }
 
@@ -223,26 +287,31 @@ gx_status gx_sampler_read(const gx_sampler *sampler, gx_sampled *out, gx_error *
     return GX_OK;
 }
 
-gx_token gx_sampled_token(const gx_sampled *sampled, size_t row) {
-    gx_token token = {row, ((const int64_t *)sampled->chosen.data)[row]};
-    if (sampled->logits.data) {
+gx_token gx_sampled_token(const gx_sampled *sampled, size_t row, const gx_task *task) {
+    gx_token token = {task->number, ((const int64_t *)sampled->chosen.data)[row]};
+    if (sampled->logits.data && task->asked->wants_logits) {
         token.logit_count = (size_t)sampled->logits.shape[1];
         token.logits = (const float *)sampled->logits.data + row * token.logit_count;
     }
-    if (sampled->logprobs.data) {
+    if (sampled->logprobs.data && task->asked->top_logprobs > 0) {
+        size_t width = (size_t)sampled->top_ids.shape[1];
         token.logprob = ((const float *)sampled->logprobs.data)[row];
-        token.top_count = (size_t)sampled->top_ids.shape[1];
-        token.top_ids = (const int64_t *)sampled->top_ids.data + row * token.top_count;
-        token.top_logprobs = (const float *)sampled->top_logprobs.data + row * token.top_count;
+        token.top_count = gx_size_min(task->asked->top_logprobs, width);
+        token.top_ids = (const int64_t *)sampled->top_ids.data + row * width;
+        token.top_logprobs = (const float *)sampled->top_logprobs.data + row * width;
     }
     return token;
 }
 
 gx_status gx_sampler_prepare_step(gx_sampler *sampler, size_t column, gx_error *error) {
+    enum {
+        SCHEDULED_DRAWS = 32 /* since the batch soon changes */
+    };
     if (column < sampler->draws_end)
         return GX_OK;
     bool draws = sampler->output % GX_CHOICES != GX_CHOICE_GREEDY;
-    sampler->draws_end = draws ? column + GX_DRAW_ROWS : SIZE_MAX;
+    size_t ahead = sampler->kv->model->is_scheduled ? SCHEDULED_DRAWS : GX_DRAW_ROWS;
+    sampler->draws_end = draws ? column + ahead : SIZE_MAX;
     for (size_t next = column; draws && next < sampler->draws_end; next++)
         make_draws(sampler, next);
     GX_TRY(bind_draws(sampler, error));

@@ -1,4 +1,5 @@
-/* Turns a call's settings into the inputs of the sampling graph, and picks the output to run. */
+/* Turns the sequences' settings into the inputs of the sampling graph, and picks the output to
+ * run. */
 #ifndef GX_CORE_GENERATE_SAMPLER_H
 #define GX_CORE_GENERATE_SAMPLER_H
 
@@ -7,22 +8,17 @@
 
 typedef struct gx_sampler {
     const gx_kv_cache *kv;
-    gx_arena arena; /* of one call */
+    gx_arena arena; /* of one call, or one round of a scheduler */
     size_t output;  /* that holds the chosen tokens */
     bool wants_logits;
     bool wants_logprobs;
-    uint64_t seed;
     size_t draws_end; /* the column up to which the device has draws */
 
     /* What the inputs are bound to. */
     float *draws;
-    float inverse_temperature;
+    float *settings;
     int64_t top_k;
-    float top_p;
-    float min_p;
-    float penalty;
     int64_t ngram_size;
-    int32_t ngram_mark;
     size_t ban_count;
     int32_t *banned;
     int32_t *banned_below;
@@ -34,9 +30,16 @@ typedef struct gx_sampler {
 gx_status gx_sampler_open(gx_sampler *sampler, const gx_kv_cache *kv, gx_error *error);
 void gx_sampler_close(gx_sampler *sampler);
 
-/* Checks and binds the settings of a call that continues the sequences as they now are. */
-gx_status gx_sampler_begin(gx_sampler *sampler, const gx_generation *asked, gx_token_ids end_tokens,
-                           gx_error *error);
+gx_status gx_sampler_check(const gx_generation *asked, gx_error *error);
+
+/* The one that is asked for, or else a new one from the system. */
+uint64_t gx_sampler_seed(const gx_generation *asked);
+
+/* For the task of a sequence. Sequences that share a seed differ by their `index`. */
+gx_hash gx_sampler_stream(uint64_t seed, size_t index);
+
+/* Binds the checked settings of the sequences that the next steps have. */
+gx_status gx_sampler_begin(gx_sampler *sampler, gx_token_ids end_tokens, gx_error *error);
 
 /* Leaves only the outputs that a chunk of a prompt needs, or those of a step. */
 gx_status gx_sampler_want(const gx_sampler *sampler, bool is_step, gx_error *error);
@@ -58,6 +61,8 @@ typedef struct gx_sampled {
 } gx_sampled;
 
 gx_status gx_sampler_read(const gx_sampler *sampler, gx_sampled *out, gx_error *error);
-gx_token gx_sampled_token(const gx_sampled *sampled, size_t row);
+
+/* With just what its task asks to be told. */
+gx_token gx_sampled_token(const gx_sampled *sampled, size_t row, const gx_task *task);
 
 #endif

@@ -38,29 +38,46 @@ static void write_int32(gx_writer *graph, const char *name, int32_t number) {
     gx_write_scalar(graph, name, GX_I32, &number);
 }
 
+/* A shape of "[batch]" and then these sizes. */
+static void write_batch_shape(gx_writer *graph, const char *name, int64_t count,
+                              const int64_t *sizes) {
+    gx_write_constant(graph, "sizes", 1, count, sizes);
+    gx_write_node(graph, name, "Concat", "[batch] sizes");
+    gx_write_attribute(graph, "axis", 0);
+}
+
 static void write_inputs(gx_writer *graph, int64_t batch) {
-    const char *const unnamed[] = {"", "", "", ""};
+    const char *rows = batch < 0 ? "gx.batch" : "";
     const int64_t draws[] = {GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, batch, 1};
+    const int64_t settings[] = {GX_ROW_SETTINGS, batch, 1};
     const int64_t list[] = {batch, -1};
-    const char *const bans[] = {"", "gx.bans"};
-    gx_write_shaped_input(graph, GX_SAMPLING_DRAWS, GX_F32, GX_COUNT(draws), draws, unnamed);
-    gx_write_input(graph, GX_SAMPLING_INVERSE_TEMPERATURE, GX_F32);
+    const char *const bans[] = {rows, "gx.bans"};
+    gx_write_shaped_input(graph, GX_SAMPLING_DRAWS, GX_F32, GX_COUNT(draws), draws,
+                          (const char *[]){"", "", rows, ""});
+    gx_write_shaped_input(graph, GX_SAMPLING_SETTINGS, GX_F32, GX_COUNT(settings), settings,
+                          (const char *[]){"", rows, ""});
     gx_write_input(graph, GX_SAMPLING_TOP_K, GX_I64);
-    gx_write_input(graph, GX_SAMPLING_TOP_P, GX_F32);
-    gx_write_input(graph, GX_SAMPLING_MIN_P, GX_F32);
-    gx_write_input(graph, GX_SAMPLING_PENALTY, GX_F32);
     gx_write_input(graph, GX_SAMPLING_NGRAM, GX_I64);
-    gx_write_input(graph, GX_SAMPLING_NGRAM_MARK, GX_I32);
     gx_write_shaped_input(graph, GX_SAMPLING_BANNED, GX_I32, 2, list, bans);
     gx_write_shaped_input(graph, GX_SAMPLING_BANNED_BELOW, GX_I32, 2, list, bans);
     gx_write_shaped_input(graph, GX_SAMPLING_HISTORY, GX_I32, 2, list,
-                          (const char *[]){"", "gx.past"});
+                          (const char *[]){rows, "gx.past"});
     gx_write_input(graph, GX_SAMPLING_BIAS, GX_F32);
     gx_write_input(graph, GX_SAMPLING_TOP_COUNT, GX_I64);
 }
 
+/* Each is [batch, 1]. */
+static void write_settings(gx_writer *graph) {
+    static const char *const names[GX_ROW_SETTINGS] = {
+        "inverse_temperature", "top_k", "top_p", "min_p", "penalty", "ngram_size"};
+    for (int64_t setting = 0; setting < GX_ROW_SETTINGS; setting++) {
+        gx_write_constant(graph, "setting", 0, 1, &setting);
+        gx_write_node(graph, names[setting], "Gather", GX_SAMPLING_SETTINGS " setting");
+    }
+}
+
 /* Top-p sums each of its levels over *spans* of several parts, if that still leaves enough. */
-static void write_spans(gx_writer *graph, int64_t batch, int64_t vocabulary) {
+static void write_spans(gx_writer *graph, int64_t vocabulary) {
     enum {
         FEWEST_SPANS = 32,
         MOST_PARTS = 8
@@ -68,15 +85,15 @@ static void write_spans(gx_writer *graph, int64_t batch, int64_t vocabulary) {
     int64_t span = PART * gx_max(1, gx_min(vocabulary / PART / FEWEST_SPANS, MOST_PARTS));
     gx_write_constant(graph, "span_length", 0, 1, &span);
     gx_write_constant(graph, "span_less_one", 0, 1, (int64_t[]){span - 1});
-    gx_write_constant(graph, "[batch,1,spans,span]", 1, 4, (int64_t[]){batch, 1, -1, span});
+    write_batch_shape(graph, "[batch,1,spans,span]", 3, (int64_t[]){1, -1, span});
 }
 
-static void write_shared_values(gx_writer *graph, int64_t batch) {
+static void write_shared_values(gx_writer *graph) {
     write_float(graph, "0.0", 0);
     write_float(graph, "-inf", -INFINITY);
     gx_write_constant(graph, "[2]", 1, 1, (int64_t[]){2});
     gx_write_constant(graph, "part_length", 0, 1, (int64_t[]){PART});
-    gx_write_constant(graph, "[batch,parts,part]", 1, 3, (int64_t[]){batch, -1, PART});
+    write_batch_shape(graph, "[batch,parts,part]", 2, (int64_t[]){-1, PART});
     gx_write_node(graph, "logits_shape", "Shape", "logits");
     gx_write_node(graph, "[vocabulary]", "Gather", "logits_shape [1]");
 
@@ -107,10 +124,16 @@ static void write_repeats(gx_writer *graph) {
     gx_write_node(graph, "latest", "Unsqueeze", "latest [1]");
     gx_write_node(graph, "matches", "Equal", "earlier latest");
     gx_write_node(graph, "matches", "And", "matches exists");
+    gx_write_cast(graph, "lags", "lags", GX_F32);
+    gx_write_node(graph, "own_size", "Unsqueeze", "ngram_size [2]");
+    gx_write_node(graph, "is_beyond", "GreaterOrEqual", "lags own_size");
+    gx_write_node(graph, "matches", "Or", "matches is_beyond");
     gx_write_node(graph, "misses", "Not", "matches");
     gx_write_cast(graph, "misses", "misses", GX_I32);
     write_reduction(graph, "misses", "ReduceSum", "misses [2]");
     gx_write_node(graph, "repeats", "Equal", "misses none");
+    gx_write_node(graph, "bans_repeats", "Greater", "ngram_size 0.0");
+    gx_write_node(graph, "repeats", "And", "repeats bans_repeats");
 }
 
 /* marks[b, token] is a gx_mark. An id beyond the vocabulary marks nothing. */
@@ -121,7 +144,7 @@ static void write_marks(gx_writer *graph) {
     gx_write_cast(graph, "tokens32", GX_DECODER_TOKENS, GX_I32);
     write_on_rows(graph, "next_history", "Concat", GX_SAMPLING_HISTORY " tokens32");
     write_repeats(graph);
-    gx_write_node(graph, "history_marks", "Where", "repeats " GX_SAMPLING_NGRAM_MARK " seen");
+    gx_write_node(graph, "history_marks", "Where", "repeats banned seen");
     gx_write_node(graph, "lengths", "Sub", "total32 " GX_DECODER_GAPS);
     gx_write_node(graph, "is_banned", "Less", "lengths " GX_SAMPLING_BANNED_BELOW);
     gx_write_node(graph, "ban_marks", "Where", "is_banned banned none");
@@ -144,8 +167,8 @@ static void write_marks(gx_writer *graph) {
 static void write_penalized(gx_writer *graph, const char *output, const char *scores) {
     gx_writer_alias(graph, "own_scores", scores);
     gx_write_node(graph, "is_negative", "Less", "own_scores 0.0");
-    gx_write_node(graph, "stretched", "Mul", "own_scores " GX_SAMPLING_PENALTY);
-    gx_write_node(graph, "shrunk", "Div", "own_scores " GX_SAMPLING_PENALTY);
+    gx_write_node(graph, "stretched", "Mul", "own_scores penalty");
+    gx_write_node(graph, "shrunk", "Div", "own_scores penalty");
     gx_write_node(graph, "lowered", "Where", "is_negative stretched shrunk");
     gx_write_node(graph, "is_seen", "Equal", "marks seen");
     gx_write_node(graph, "is_banned", "Equal", "marks banned");
@@ -155,7 +178,7 @@ static void write_penalized(gx_writer *graph, const char *output, const char *sc
 
 /* ---- Choosing. Each reads "scores", and names its result "chosen". ---- */
 
-static void write_greedy(gx_writer *graph, int64_t batch, int64_t vocabulary) {
+static void write_greedy(gx_writer *graph, int64_t vocabulary) {
     enum {
         MOST_PARTS = 256,
         LEAST_PART = 256
@@ -167,9 +190,9 @@ static void write_greedy(gx_writer *graph, int64_t batch, int64_t vocabulary) {
         write_on_rows(graph, "chosen", "ArgMax", "scores");
         return;
     }
-    gx_write_constant(graph, "parts_shape", 1, 2, (int64_t[]){batch * parts, -1});
+    gx_write_constant(graph, "parts_shape", 1, 2, (int64_t[]){-1, vocabulary / parts});
     gx_write_constant(graph, "part_size", 0, 1, (int64_t[]){vocabulary / parts});
-    gx_write_constant(graph, "checked_shape", 1, 2, (int64_t[]){batch, vocabulary});
+    write_batch_shape(graph, "checked_shape", 1, &vocabulary);
     gx_write_node(graph, "parts", "Reshape", "scores checked_shape");
     gx_write_node(graph, "parts", "Reshape", "parts parts_shape");
     gx_write_node(graph, "bests", "ReduceMax", "parts [1]");
@@ -182,13 +205,13 @@ static void write_greedy(gx_writer *graph, int64_t batch, int64_t vocabulary) {
     gx_write_node(graph, "chosen", "Add", "start offset");
 }
 
-/* The "odds" of `scores` against the "best" of them, and whether min-p keeps each: "is_likely". */
-static void write_odds(gx_writer *graph, const char *scores) {
+/* The "odds" of `scores` against the "best" of them, at the inverse temperature `coldness`. */
+static void write_odds(gx_writer *graph, const char *scores, const char *coldness) {
     gx_writer_alias(graph, "candidates", scores);
+    gx_writer_alias(graph, "coldness", coldness);
     gx_write_node(graph, "log_odds", "Sub", "candidates best");
-    gx_write_node(graph, "log_odds", "Mul", "log_odds " GX_SAMPLING_INVERSE_TEMPERATURE);
+    gx_write_node(graph, "log_odds", "Mul", "log_odds coldness");
     gx_write_node(graph, "odds", "Exp", "log_odds");
-    gx_write_node(graph, "is_likely", "GreaterOrEqual", "odds " GX_SAMPLING_MIN_P);
 }
 
 /* The first place where the running "sums" pass a random share of their total. Only one that
@@ -214,10 +237,16 @@ static void write_top_k(gx_writer *graph) {
     gx_write_node(graph, "top_scores top_tokens", "TopK", "scores k");
     gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
     gx_write_node(graph, "best", "Slice", "top_scores [0] [1] [1]");
-    write_odds(graph, "top_scores");
+    write_odds(graph, "top_scores", "inverse_temperature");
+    gx_write_node(graph, "k", "Gather", "k 0");
+    gx_write_node(graph, "ranks", "Range", "0 k 1");
+    gx_write_cast(graph, "ranks", "ranks", GX_F32);
+    gx_write_node(graph, "is_top", "Less", "ranks top_k");
+    gx_write_node(graph, "odds", "Where", "is_top odds 0.0");
+    gx_write_node(graph, "is_likely", "GreaterOrEqual", "odds min_p");
     gx_write_node(graph, "sums", "CumSum", "odds 1");
     gx_write_node(graph, "nucleus", "ReduceMax", "sums [1]");
-    gx_write_node(graph, "nucleus", "Mul", "nucleus " GX_SAMPLING_TOP_P);
+    gx_write_node(graph, "nucleus", "Mul", "nucleus top_p");
     gx_write_node(graph, "before", "Sub", "sums odds");
     gx_write_node(graph, "is_kept", "Less", "before nucleus");
     gx_write_node(graph, "is_kept", "And", "is_kept is_likely");
@@ -266,7 +295,7 @@ static void write_search_round(gx_writer *graph, float step, bool is_first) {
     write_reduction(graph, "masses", "ReduceSum", "masses [2]");
     if (is_first) {
         gx_write_node(graph, "nucleus", "ReduceMax", "masses [1]");
-        gx_write_node(graph, "nucleus", "Mul", "nucleus " GX_SAMPLING_TOP_P);
+        gx_write_node(graph, "nucleus", "Mul", "nucleus top_p");
     }
     gx_write_node(graph, "holds", "GreaterOrEqual", "masses nucleus");
 
@@ -282,11 +311,9 @@ static void write_search_round(gx_writer *graph, float step, bool is_first) {
 }
 
 /* Top-p keeps the tokens whose odds reach a threshold, so it needs no sort. */
-static void write_top_p(gx_writer *graph, int64_t batch) {
-    gx_write_constant(graph, "[-1]", 1, 1, (int64_t[]){-1});
+static void write_top_p(gx_writer *graph) {
     gx_write_constant(graph, "[3]", 1, 1, (int64_t[]){3});
     gx_write_constant(graph, "[2,3]", 1, 2, (int64_t[]){2, 3});
-    gx_write_constant(graph, "[batch,1]", 1, 2, (int64_t[]){batch, 1});
     gx_write_constant(graph, "way_count", 0, 1, (int64_t[]){WAYS});
     gx_write_node(graph, "ways", "Range", "0 way_count 1");
     gx_write_cast(graph, "ways", "ways", GX_F32);
@@ -311,21 +338,28 @@ static void write_choice(gx_writer *graph, const char *scores, const char *way) 
 }
 
 /* In the order of gx_choice. `raw` are the same scores in the type that they were stored in. */
-static void write_choices(gx_writer *graph, const char *scores, const char *raw, int64_t batch,
+static void write_choices(gx_writer *graph, const char *scores, const char *raw,
                           int64_t vocabulary) {
     gx_writer_alias(graph, "scores", raw);
-    write_greedy(graph, batch, vocabulary);
+    write_greedy(graph, vocabulary);
     write_choice(graph, scores, "greedy");
     gx_writer_alias(graph, "scores", scores);
     write_parts(graph);
-    write_odds(graph, "parts");
+    gx_write_node(graph, "part_coldness", "Unsqueeze", "inverse_temperature [2]");
+    gx_write_node(graph, "part_min_p", "Unsqueeze", "min_p [2]");
+    write_odds(graph, "parts", "part_coldness");
+    gx_write_node(graph, "is_likely", "GreaterOrEqual", "odds part_min_p");
     gx_writer_alias(graph, "is_allowed", "is_likely");
     write_draw_in_parts(graph);
     write_choice(graph, scores, "any");
-    write_top_p(graph, batch);
+    write_top_p(graph);
     write_choice(graph, scores, "top_p");
+    gx_writer_alias(graph, "chosen_by_top_p", "chosen");
     write_top_k(graph);
     write_choice(graph, scores, "top_k");
+    gx_write_node(graph, "has_top_k", "Greater", "top_k 0.0");
+    gx_write_node(graph, "chosen", "Where", "has_top_k chosen chosen_by_top_p");
+    write_choice(graph, scores, "mixed");
 }
 
 /* logprobs = logits - log(sum(exp(logits))), of the likeliest tokens and of each choice. The
@@ -359,16 +393,17 @@ void gx_write_sampling(gx_writer *graph, int64_t batch, int64_t vocabulary) {
     size_t first = graph->outputs.count;
     gx_write_cast(graph, "logits", "rows", GX_F32);
     write_inputs(graph, batch);
-    write_shared_values(graph, batch);
-    write_spans(graph, batch, vocabulary);
-    write_choices(graph, "logits", "rows", batch, vocabulary);
+    write_settings(graph);
+    write_shared_values(graph);
+    write_spans(graph, vocabulary);
+    write_choices(graph, "logits", "rows", vocabulary);
     write_marks(graph);
     write_penalized(graph, "penalized", "logits");
-    write_choices(graph, "penalized", "penalized", batch, vocabulary);
+    write_choices(graph, "penalized", "penalized", vocabulary);
     gx_write_node(graph, "bias", "Reshape", GX_SAMPLING_BIAS " logits_shape");
     gx_write_node(graph, "biased", "Add", "logits bias");
     write_penalized(graph, "biased", "biased");
-    write_choices(graph, "biased", "biased", batch, vocabulary);
+    write_choices(graph, "biased", "biased", vocabulary);
     gx_write_output(graph, "logits", GX_F32);
     gx_write_output(graph, "next_history", GX_I32);
     write_logprobs(graph, first);

@@ -5,15 +5,11 @@
 
 #include "ir/rewrite/writer.h"
 
-/* Its inputs. They are float32 scalars, unless they say otherwise. */
+/* Its inputs. They are float32, unless they say otherwise. */
 #define GX_SAMPLING_DRAWS "gx.draws" /* [GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, batch, 1], in [0, 1) */
-#define GX_SAMPLING_INVERSE_TEMPERATURE "gx.inverse_temperature"
-#define GX_SAMPLING_TOP_K "gx.top_k" /* int64 [1] */
-#define GX_SAMPLING_TOP_P "gx.top_p"
-#define GX_SAMPLING_MIN_P "gx.min_p"
-#define GX_SAMPLING_PENALTY "gx.repetition_penalty"
-#define GX_SAMPLING_NGRAM "gx.ngram_size"          /* int64, at least 1 */
-#define GX_SAMPLING_NGRAM_MARK "gx.ngram_mark"     /* int32: the gx_mark of a repeat's last token */
+#define GX_SAMPLING_SETTINGS "gx.settings"         /* [GX_ROW_SETTINGS, batch, 1] */
+#define GX_SAMPLING_TOP_K "gx.top_k"               /* int64 [1]: no less than any sequence's */
+#define GX_SAMPLING_NGRAM "gx.ngram_size"          /* int64: the same, and at least 1 */
 #define GX_SAMPLING_BANNED "gx.banned"             /* int32 [batch, bans]: token ids */
 #define GX_SAMPLING_BANNED_BELOW "gx.banned_below" /* the same: the length at which a ban ends */
 #define GX_SAMPLING_HISTORY "gx.history"     /* int32 [batch, past]: a state; -1 in the gaps */
@@ -25,6 +21,17 @@ enum {
     GX_DRAWS_A_TOKEN = 2
 };
 
+/* The settings that each sequence has of its own. */
+enum {
+    GX_ROW_INVERSE_TEMPERATURE,
+    GX_ROW_TOP_K, /* 0: none */
+    GX_ROW_TOP_P,
+    GX_ROW_MIN_P,
+    GX_ROW_PENALTY,
+    GX_ROW_NGRAM, /* 0: none */
+    GX_ROW_SETTINGS
+};
+
 /* What a sequence's history and bans say of a token. The greatest counts. */
 typedef enum gx_mark {
     GX_MARK_NONE,
@@ -32,11 +39,13 @@ typedef enum gx_mark {
     GX_MARK_BANNED
 } gx_mark;
 
+/* Each also serves a greedy sequence, and top-p one that has no cut. */
 typedef enum gx_choice {
     GX_CHOICE_GREEDY,
     GX_CHOICE_ANY,
     GX_CHOICE_TOP_P,
     GX_CHOICE_TOP_K, /* and then top-p among those */
+    GX_CHOICE_MIXED, /* top-k for the sequences that have one, and top-p for the others */
     GX_CHOICES
 } gx_choice;
 
@@ -53,9 +62,10 @@ enum {
     GX_SAMPLING_OUTPUTS = GX_OUTPUT_LOGPROB + GX_OUTPUT_LOGITS
 };
 
-/* Reads the values "rows", the logits as [batch, vocabulary]; "rows_shape", which is [batch, -1];
- * "total" and "total32", the cache's new length; and the constants "0", "1" and "[1]".
- * `vocabulary` is at most 0 where it is not known. */
+/* Reads the values "rows", the logits as [batch, vocabulary]; "[batch]", "[batch,1]" and
+ * "rows_shape", which is [batch, -1]; "total" and "total32", the cache's new length; and the
+ * constants "0", "1", "[1]" and "[-1]". `batch` is -1 where it differs from step to step, and
+ * `vocabulary` at most 0 where it is not known. */
 void gx_write_sampling(gx_writer *graph, int64_t batch, int64_t vocabulary);
 
 #endif

@@ -1,4 +1,5 @@
-/* What the host does to a call's tokens: biases, forced tokens and stop sequences. */
+/* What the host does to a sequence's tokens: biases, forced tokens and stop sequences. An error
+ * goes to the task's `failure`, if it has one, and then only that sequence ends. */
 #ifndef GX_CORE_GENERATE_STEERING_H
 #define GX_CORE_GENERATE_STEERING_H
 
@@ -6,15 +7,16 @@
 
 typedef struct gx_steering {
     const gx_kv_cache *kv;
-    const gx_generation *asked;
-    size_t *prompt_lengths; /* of each sequence, when the call began */
     size_t vocabulary;
-    float *bias; /* [batch, vocabulary], or NULL */
+    float *bias;        /* [rows, vocabulary], or NULL */
+    bool has_callbacks; /* some sequence has an `on_bias` */
 } gx_steering;
 
-/* Checks what is asked, and binds its biases. `arena` lasts until the next call begins. */
+gx_status gx_steering_check(const gx_kv_model *model, const gx_generation *asked, gx_error *error);
+
+/* Binds the biases of the sequences that the next steps have. `arena` lasts as long as those. */
 gx_status gx_steering_begin(gx_steering *steering, gx_arena *arena, const gx_kv_cache *kv,
-                            const gx_generation *asked, gx_error *error);
+                            gx_error *error);
 
 /* Has `on_bias`, if there is one, set the bias of each sequence for which a step that ends at
  * column `length` chooses. Sets `*stops` if it says to. */
@@ -24,7 +26,8 @@ gx_status gx_steering_ask(const gx_steering *steering, size_t length, bool *stop
 bool gx_steering_is_pending(const gx_steering *steering);
 
 /* Makes a token the forced one, if its place has one, and says whether it completes a stop
- * sequence. Fails if the choice had no token left. */
-gx_status gx_steering_settle(const gx_steering *steering, gx_token *token, gx_error *error);
+ * sequence. It is an error if the choice had no token left. */
+gx_status gx_steering_settle(const gx_steering *steering, size_t row, gx_token *token,
+                             gx_error *error);
 
 #endif

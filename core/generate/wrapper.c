@@ -147,16 +147,30 @@ static bool allows_gaps(const wrapper *work) {
 
 /* ---- Before the model. All that comes from shapes alone launches nothing. ---- */
 
+static void add_batch_shapes(const wrapper *work) {
+    gx_writer *graph = work->graph;
+    if (work->out->is_scheduled) {
+        gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
+        gx_write_node(graph, "[batch]", "Gather", "tokens_shape [0]");
+    } else {
+        gx_write_constant(graph, "[batch]", 1, 1, &work->batch);
+    }
+    gx_write_node(graph, "[batch,1]", "Concat", "[batch] [1]");
+    gx_write_attribute(graph, "axis", 0);
+    gx_write_node(graph, "rows_shape", "Concat", "[batch] [-1]");
+    gx_write_attribute(graph, "axis", 0);
+}
+
 static void add_lengths(const wrapper *work) {
     gx_writer *graph = work->graph;
     gx_write_constant(graph, "0", 0, 1, (int64_t[]){0});
     gx_write_constant(graph, "1", 0, 1, (int64_t[]){1});
     gx_write_constant(graph, "[1]", 1, 1, (int64_t[]){1});
-    gx_write_constant(graph, "[batch]", 1, 1, &work->batch);
-    gx_write_constant(graph, "[batch,1]", 1, 2, (int64_t[]){work->batch, 1});
+    gx_write_constant(graph, "[-1]", 1, 1, (int64_t[]){-1});
     gx_write_constant(graph, "axis", 0, 1, (int64_t[]){(int64_t)work->out->caches.items[0].axis});
     gx_write_node(graph, "cache_shape", "Shape", "cache");
     gx_write_node(graph, "tokens_shape", "Shape", GX_DECODER_TOKENS);
+    add_batch_shapes(work);
     gx_write_node(graph, "past", "Gather", "cache_shape axis");
     gx_write_node(graph, "new", "Gather", "tokens_shape 1");
     gx_write_node(graph, "total", "Add", "past new");
@@ -337,11 +351,10 @@ static gx_status add_outputs(const wrapper *work) {
         gx_write_node(graph, "own_logits", "Gather", "own_logits -1");
         gx_write_attribute(graph, "axis", 1);
     }
-    gx_write_constant(graph, "rows_shape", 1, 2, (int64_t[]){work->batch, -1});
     gx_write_node(graph, "rows", "Reshape", "own_logits rows_shape");
     const gx_port *port = &own->output_ports[logits];
     int64_t vocabulary = port->rank > 0 ? port->shape[port->rank - 1] : 0;
-    gx_write_sampling(graph, work->batch, vocabulary);
+    gx_write_sampling(graph, work->out->is_scheduled ? -1 : work->batch, vocabulary);
     work->out->vocabulary = (size_t)(vocabulary > 0 ? vocabulary : work->config->vocabulary);
     for (size_t index = 0; index < work->out->states.count; index++) {
         size_t *present = &work->out->states.items[index].output;
@@ -361,7 +374,7 @@ static gx_status add_outputs(const wrapper *work) {
 
 gx_status gx_decoder_wrap(gx_model *model, gx_companions *companions,
                           const gx_decoder_config *config, size_t batch, size_t context,
-                          gx_kv_model *out, gx_error *error) {
+                          bool is_scheduled, gx_kv_model *out, gx_error *error) {
     const gx_graph *own = model->graph;
     if (companions->encoder.model)
         gx_model_absorb(model, companions->encoder.model);
@@ -371,6 +384,7 @@ gx_status gx_decoder_wrap(gx_model *model, gx_companions *companions,
     bool *is_provided = GX_NEW_ARRAY(graph.arena, bool, own->input_count);
     const wrapper work = {&graph, own, config, (int64_t)batch, companions, is_provided, out, error};
     *out = (gx_kv_model){model, own, .has_encoder = companions->encoder.model != NULL,
+                         .is_scheduled = is_scheduled,
                          .position_axes = count_position_axes(own, config->positions_name)};
     GX_TRY(gx_encoder_write(&companions->encoder, &graph, own, config, is_provided, error));
     GX_TRY(find_states(&work));

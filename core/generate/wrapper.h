@@ -13,9 +13,10 @@ typedef struct gx_companions {
 } gx_companions;
 
 /* Changes a model that nobody else has seen. Its arena is guarded. Its outputs become those of
- * sampling_graph.h, then the fixed-size states and the encoder's results, and then the caches. */
+ * sampling_graph.h, then the fixed-size states and the encoder's results, and then the caches.
+ * With `is_scheduled`, a step may have any number of sequences up to `batch`. */
 gx_status gx_decoder_wrap(gx_model *model, gx_companions *companions,
                           const gx_decoder_config *config, size_t batch, size_t context,
-                          gx_kv_model *out, gx_error *error);
+                          bool is_scheduled, gx_kv_model *out, gx_error *error);
 
 #endif

@@ -1,6 +1,5 @@
 /* A decoder's state over many calls. tests/python/test_generate.py checks its numbers. */
-#include "backends/backend.h"
-#include "tests/c/support/test.h"
+#include "tests/c/support/ahead.h"
 
 #include <math.h>
 #include <string.h>
@@ -189,67 +188,15 @@ static void a_device_lost_while_decoding_is_reported_and_replaced(void **state) 
     gx_decoder_close(ear.decoder);
 }
 
-/* The CPU backend, as if the host could go on while it works. Some of its replays fault. */
-static struct {
-    gx_backend backend;
-    size_t events;
-    size_t replays;
-    size_t first_faulty;
-    size_t last_faulty;
-    bool has_fault;
-} ahead;
-
-static gx_status replay_ahead(gx_device *device, gx_recording *recording, gx_error *error) {
-    ahead.replays++;
-    ahead.has_fault |= ahead.first_faulty <= ahead.replays && ahead.replays <= ahead.last_faulty;
-    return gx_cpu_backend.replay(device, recording, error);
-}
-
-static gx_status wait_ahead(gx_device *device, gx_fault *fault, gx_error *error) {
-    GX_TRY(gx_cpu_backend.wait(device, fault, error));
-    if (ahead.has_fault)
-        *fault = (gx_fault){1, 777};
-    ahead.has_fault = false;
-    return GX_OK;
-}
-
-static gx_status record_event_ahead(gx_device *device, size_t event, gx_span from,
-                                    gx_error *error) {
-    (void)device;
-    (void)from;
-    (void)error;
-    assert_int_equal(event, ahead.events++ % GX_EVENTS);
-    return GX_OK;
-}
-
-static gx_status read_ahead(gx_device *device, size_t event, gx_span from, void *bytes,
-                            bool *has_fault, gx_error *error) {
-    (void)event;
-    *has_fault = ahead.has_fault;
-    return gx_cpu_backend.read(device, from, bytes, error);
-}
-
-static void let_run_ahead(void **state, size_t first_faulty, size_t last_faulty) {
-    ahead.events = ahead.replays = 0;
-    ahead.first_faulty = first_faulty;
-    ahead.last_faulty = last_faulty;
-    ahead.backend = gx_cpu_backend;
-    ahead.backend.replay = replay_ahead;
-    ahead.backend.wait = wait_ahead;
-    ahead.backend.record_event = record_event_ahead;
-    ahead.backend.read_at_event = read_ahead;
-    ((gx_test *)*state)->tools.backend = &ahead.backend;
-}
-
 static void running_ahead_changes_no_token(void **state) {
     const CMUnitTestFunction tests[] = {a_bad_token_gives_an_error_and_no_token_and_can_be_rewound,
                                         stopping_cancelling_and_a_full_context_lose_nothing,
                                         sequences_are_rewound_and_extended_apart,
                                         a_warm_step_is_one_replay_and_one_token_read};
     for (size_t index = 0; index < GX_COUNT(tests); index++) {
-        let_run_ahead(state, 0, 0);
+        gx_test_let_run_ahead(state, 0, 0);
         tests[index](state);
-        assert_true(ahead.events > 0);
+        assert_true(gx_test_ahead.events > 0);
     }
 }
 
@@ -257,7 +204,7 @@ static void a_fault_while_running_ahead_delivers_no_token_after_it(void **state)
     enum {
         FAULTY = 4
     };
-    let_run_ahead(state, FAULTY, SIZE_MAX);
+    gx_test_let_run_ahead(state, FAULTY, SIZE_MAX);
     listener ear = open_decoder(state, (gx_decoder_options){0});
     assert_fails(ear.test, generate(&ear, ANSWER), GX_FAULT, "777");
     size_t delivered = ear.heard;
@@ -265,20 +212,20 @@ static void a_fault_while_running_ahead_delivers_no_token_after_it(void **state)
     expect_answer(&ear, 0, delivered);
 
     /* A step that was only taken for faulty is taken again. */
-    let_run_ahead(state, 2, 2);
+    gx_test_let_run_ahead(state, 2, 2);
     assert_ok(ear.test, generate(&ear, ANSWER - delivered));
-    assert_true(ahead.events > 0 && ahead.replays > ANSWER - delivered);
+    assert_true(gx_test_ahead.events > 0 && gx_test_ahead.replays > ANSWER - delivered);
     expect_answer(&ear, 0, ANSWER);
     gx_decoder_close(ear.decoder);
 }
 
 static void pages_run_ahead_too(void **state) {
     uses_pages = true;
-    let_run_ahead(state, 0, 0);
+    gx_test_let_run_ahead(state, 0, 0);
     stopping_cancelling_and_a_full_context_lose_nothing(state);
-    let_run_ahead(state, 0, 0);
+    gx_test_let_run_ahead(state, 0, 0);
     sequences_are_rewound_and_extended_apart(state);
-    assert_true(ahead.events > 0);
+    assert_true(gx_test_ahead.events > 0);
     a_fault_while_running_ahead_delivers_no_token_after_it(state);
     uses_pages = false;
 }
@@ -295,10 +242,10 @@ static void penalties_survive_running_ahead_and_its_faults(void **state) {
     const int64_t *expected = gx_decoder_tokens(waiting.decoder, 0, NULL);
     assert_memory_not_equal(expected + PROMPT, answer, sizeof answer);
     for (size_t faulty = 0; faulty <= 6; faulty += 6) {
-        let_run_ahead(state, faulty, faulty);
+        gx_test_let_run_ahead(state, faulty, faulty);
         listener ear = open_decoder(state, (gx_decoder_options){0});
         assert_ok(ear.test, gx_decoder_generate(ear.decoder, &penalized, &ear.test->error));
-        assert_true(ahead.events > (faulty > 0 ? 0 : COUNT / 2));
+        assert_true(gx_test_ahead.events > (faulty > 0 ? 0 : COUNT / 2));
         assert_memory_equal(gx_decoder_tokens(ear.decoder, 0, NULL), expected,
                             (PROMPT + COUNT) * sizeof *expected);
         gx_decoder_close(ear.decoder);
@@ -312,7 +259,7 @@ static void running_ahead_stops_at_the_switch_of_long_rope(void **state) {
         START = 2,
         END = 20
     };
-    let_run_ahead(state, 0, 0);
+    gx_test_let_run_ahead(state, 0, 0);
     gx_test *test = *state;
     const gx_decoder_options options = {.size = sizeof options, .run = &test->options};
     listener ear = {test};
@@ -320,7 +267,7 @@ static void running_ahead_stops_at_the_switch_of_long_rope(void **state) {
                                               &test->tools, &ear.decoder, &test->error));
     append(&ear, 0, (int64_t[]){0, 1}, START); /* one step too many changes its 14th token */
     assert_ok(test, generate(&ear, END - START));
-    assert_true(ahead.events > END / 2);
+    assert_true(gx_test_ahead.events > END / 2);
     int64_t made[END];
     memcpy(made, gx_decoder_tokens(ear.decoder, 0, NULL), sizeof made);
     for (size_t length = START; length < END; length++) {
@@ -444,13 +391,13 @@ static void upset_carriers(void **state, void (*prepare)(void **), void (*upset)
 }
 
 static void fault_once(void **state) {
-    let_run_ahead(state, 3, 3);
+    gx_test_let_run_ahead(state, 3, 3);
 }
 
 static void stop_with_a_step_in_flight(listener *ear) {
     ear->stop_at = 11;
     assert_ok(ear->test, complete(ear));
-    assert_true(ahead.events > 0 && ahead.replays >= ahead.last_faulty);
+    assert_true(gx_test_ahead.events > 0 && gx_test_ahead.replays >= gx_test_ahead.last_faulty);
 }
 
 static void states_and_encoders_survive_running_ahead_and_its_faults(void **state) {

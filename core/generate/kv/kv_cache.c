@@ -77,6 +77,7 @@ gx_status gx_kv_cache_open(gx_arena *arena, const gx_kv_model *model,
                         .arena = arena,
                         .first_store = model->first_cache,
                         .batch = options->batch,
+                        .rows = options->batch,
                         .context = options->context,
                         .chunk = options->chunk};
     kv->sequences = GX_NEW_ARRAY(arena, gx_sequence, kv->batch);
@@ -114,7 +115,7 @@ bool gx_kv_cache_is_stale(const gx_kv_cache *kv, size_t row, size_t more) {
     return rope_offset_for(kv, sequence->count + more) != sequence->rope_offset;
 }
 
-static void review_sequence(gx_kv_cache *kv, size_t row) {
+void gx_kv_cache_review_sequence(gx_kv_cache *kv, size_t row) {
     gx_sequence *sequence = &kv->sequences[row];
     bool keeps = sequence->count > 0 && !gx_kv_cache_is_stale(kv, row, 0);
     sequence->cached = keeps ? gx_size_min(sequence->cached, sequence->count - 1) : 0;
@@ -129,8 +130,8 @@ void gx_kv_cache_review(gx_kv_cache *kv, size_t max_tokens) {
         FURTHEST_AHEAD = 4096
     };
     size_t longest = 0;
-    for (size_t row = 0; row < kv->batch; row++) {
-        review_sequence(kv, row);
+    for (size_t row = 0; row < kv->rows; row++) {
+        gx_kv_cache_review_sequence(kv, row);
         if (kv->sequences[row].count > longest)
             longest = kv->sequences[row].count;
     }
@@ -190,7 +191,7 @@ gx_status gx_kv_cache_fork(gx_kv_cache *kv, size_t from, size_t to, gx_error *er
     copy->pieces = pieces;
     memcpy(copy->tokens, source->tokens, source->count * sizeof *copy->tokens);
     copy->count = source->count;
-    review_sequence(kv, to);
+    gx_kv_cache_review_sequence(kv, to);
     kv->operations->fork(kv, to);
     return GX_OK;
 }

@@ -3,6 +3,7 @@
 #ifndef GX_CORE_GENERATE_KV_KV_CACHE_H
 #define GX_CORE_GENERATE_KV_KV_CACHE_H
 
+#include "base/table.h"
 #include "core/generate/kv/pieces.h"
 #include "core/tools.h"
 
@@ -18,6 +19,15 @@ typedef struct gx_state_lengths {
     size_t checkpoint; /* on the host, from near the end of a prompt */
 } gx_state_lengths;
 
+/* What a sequence is asked to generate. */
+typedef struct gx_task {
+    const gx_generation *asked;
+    size_t number; /* by which callbacks and messages know the sequence */
+    size_t prompt_length;
+    gx_hash stream;    /* from which its draws come */
+    gx_error *failure; /* if set, takes an error that is its alone, and the others go on */
+} gx_task;
+
 /* Its last token is never cached before generating starts: that is the first step's input. */
 typedef struct gx_sequence {
     int64_t *tokens; /* with room for the context */
@@ -28,6 +38,7 @@ typedef struct gx_sequence {
     bool is_idle;        /* it sits out the remaining steps */
     gx_state_lengths states;
     gx_piece *pieces;
+    gx_task task;
 } gx_sequence;
 
 /* What one run reads: `count` tokens of each of the sequences `first` to `end` - 1. */
@@ -35,7 +46,7 @@ typedef struct gx_chunk {
     size_t first;
     size_t end;
     size_t count;
-    bool is_step; /* it has all sequences, and chooses their next tokens */
+    bool is_step; /* it has all the `rows`, and chooses their next tokens */
     bool ends_at_checkpoint;
 } gx_chunk;
 
@@ -89,6 +100,7 @@ struct gx_kv_cache {
     gx_executor *executor;
     size_t first_store; /* the outputs from here on hold keys and values */
     size_t batch;
+    size_t rows; /* the first sequences, which a step has; only a scheduler leaves any out */
     size_t context;
     size_t chunk; /* the most prompt tokens of a sequence in one run */
     gx_sequence *sequences;
@@ -113,7 +125,10 @@ gx_status gx_kv_cache_open(gx_arena *arena, const gx_kv_model *model,
 gx_status gx_kv_cache_connect(gx_kv_cache *kv, gx_executor *executor, gx_error *error);
 void gx_kv_cache_close(gx_kv_cache *kv);
 
-/* Settles what each sequence keeps, and `room` for `max_tokens` more; 0: an unknown number. */
+/* Settles what a sequence keeps. */
+void gx_kv_cache_review_sequence(gx_kv_cache *kv, size_t row);
+
+/* Does that for all the `rows`, and sets `room` for `max_tokens` more; 0: an unknown number. */
 void gx_kv_cache_review(gx_kv_cache *kv, size_t max_tokens);
 
 /* Binds the gaps of a chunk's sequences, their RoPE offsets and their fixed-size states. */

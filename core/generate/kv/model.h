@@ -83,6 +83,7 @@ typedef struct gx_kv_model {
         *axis_positions; /* that input, if it has axes; `positions` then lies before it */
     gx_long_rope rope;
     bool has_encoder;
+    bool is_scheduled;       /* the number of sequences differs from step to step */
     bool allows_gaps;        /* each sequence may have a length of its own in the caches */
     bool starts_with_one;    /* it takes one new token a run on an empty cache */
     bool continues_by_one;   /* and on one that is not */

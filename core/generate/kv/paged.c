@@ -1,5 +1,5 @@
 /* Prefill and steps with pages. Each sequence is prefilled alone, so one that joins costs the
- * others nothing. Steps take the whole batch. */
+ * others nothing. Steps take all the `rows`. */
 #include "core/generate/kv/paged.h"
 
 #include "base/checked.h"
@@ -23,7 +23,7 @@ static void make_idle(gx_paged_cache *paged, size_t row) {
 }
 
 static void retire_finished(gx_paged_cache *paged) {
-    for (size_t row = 0; row < paged->base.batch; row++) {
+    for (size_t row = 0; row < paged->base.rows; row++) {
         const gx_sequence *sequence = &paged->base.sequences[row];
         if (!sequence->is_idle && sequence->count >= sequence->goal)
             make_idle(paged, row);
@@ -70,6 +70,24 @@ static gx_status bind_chunk(gx_paged_cache *paged, gx_chunk chunk, size_t reach,
 
 /* ---- Prefill ---- */
 
+static gx_status empty_stores(gx_paged_cache *paged, gx_error *error) {
+    gx_executor *executor = paged->base.executor;
+    for (size_t index = 0; index < paged->tiers.count; index++)
+        GX_TRY(gx_stores_empty(executor, paged->tiers.items[index]->stores, error));
+    gx_basis_clear(&paged->basis);
+    return gx_stores_empty(executor, paged->basis.stores, error);
+}
+
+gx_status gx_paged_clear(gx_paged_cache *paged, gx_error *error) {
+    for (size_t row = 0; row < paged->base.batch; row++)
+        gx_kv_cache_rewind(&paged->base, row, 0);
+    for (size_t index = 0; index < paged->tiers.count; index++) {
+        paged->tiers.items[index]->capacity = 1;
+        paged->tiers.items[index]->free_count = 0;
+    }
+    return empty_stores(paged, error);
+}
+
 /* With nothing cached the stores start afresh, as they must after their device was lost. */
 static gx_status begin_prefill(gx_kv_cache *kv, gx_error *error) {
     gx_paged_cache *paged = paged_of(kv);
@@ -81,16 +99,10 @@ static gx_status begin_prefill(gx_kv_cache *kv, gx_error *error) {
         is_empty &= kv->sequences[row].cached == 0;
     }
     retire_finished(paged);
-    if (!is_empty)
-        return GX_OK;
-    for (size_t index = 0; index < paged->tiers.count; index++)
-        GX_TRY(gx_stores_empty(kv->executor, paged->tiers.items[index]->stores, error));
-    gx_basis_clear(&paged->basis);
-    return gx_stores_empty(kv->executor, paged->basis.stores, error);
+    return is_empty ? empty_stores(paged, error) : GX_OK;
 }
 
-static bool admit(gx_paged_cache *paged, size_t row) {
-    paged->admitted = row + 1;
+bool gx_paged_admit(gx_paged_cache *paged, size_t row) {
     gx_paged_adopt(paged, row);
     make_room(paged, row, row + 1);
     return gx_paged_claim_prompt(paged, row);
@@ -102,7 +114,8 @@ static gx_chunk claim_chunk(gx_paged_cache *paged, size_t row) {
     const gx_sequence *sequence = &kv->sequences[row];
     if (sequence->is_idle)
         return (gx_chunk){0};
-    bool is_admitted = row < paged->admitted || admit(paged, row);
+    bool is_admitted = row < paged->admitted || gx_paged_admit(paged, row);
+    paged->admitted = row + 1;
     size_t count = gx_size_min(kv->model->continues_by_one ? 1 : kv->chunk,
                                sequence->count - 1 - sequence->cached);
     gx_chunk chunk = gx_states_cut_chunk(kv, (gx_chunk){row, row + 1, count}, sequence->cached,
@@ -113,7 +126,7 @@ static gx_chunk claim_chunk(gx_paged_cache *paged, size_t row) {
     return (gx_chunk){0};
 }
 
-static gx_status bind_prompt(gx_paged_cache *paged, gx_chunk chunk, gx_error *error) {
+gx_status gx_paged_bind_prompt(gx_paged_cache *paged, gx_chunk chunk, gx_error *error) {
     gx_kv_cache *kv = &paged->base;
     kv->length = kv->sequences[chunk.first].cached;
     kv->gaps[chunk.first] = 0;
@@ -127,21 +140,20 @@ static size_t reach_of_step(const gx_kv_cache *kv) {
 }
 
 static gx_chunk whole_step(const gx_kv_cache *kv) {
-    return (gx_chunk){0, kv->batch, 1, true};
+    return (gx_chunk){0, kv->rows, 1, true};
 }
 
-/* Makes the sequences end in the same column. */
-static gx_status line_up(gx_paged_cache *paged, gx_error *error) {
+gx_status gx_paged_line_up(gx_paged_cache *paged, gx_error *error) {
     gx_kv_cache *kv = &paged->base;
     kv->length = 0;
-    for (size_t row = 0; row < kv->batch; row++)
+    for (size_t row = 0; row < kv->rows; row++)
         if (!kv->sequences[row].is_idle && kv->sequences[row].cached > kv->length)
             kv->length = kv->sequences[row].cached;
-    for (size_t row = 0; row < kv->batch; row++) {
+    for (size_t row = 0; row < kv->rows; row++) {
         size_t position = kv->sequences[row].is_idle ? 0 : kv->sequences[row].cached;
         kv->gaps[row] = (int32_t)(kv->length - position);
     }
-    make_room(paged, 0, kv->batch);
+    make_room(paged, 0, kv->rows);
     return bind_chunk(paged, whole_step(kv), reach_of_step(kv), error);
 }
 
@@ -150,10 +162,10 @@ static gx_status prepare_chunk(gx_kv_cache *kv, gx_chunk *out, gx_error *error) 
     for (; paged->prefilled < kv->batch; paged->prefilled++) {
         *out = claim_chunk(paged, paged->prefilled);
         if (out->count > 0)
-            return bind_prompt(paged, *out, error);
+            return gx_paged_bind_prompt(paged, *out, error);
     }
     *out = whole_step(kv);
-    return line_up(paged, error);
+    return gx_paged_line_up(paged, error);
 }
 
 /* ---- Steps ---- */
@@ -161,7 +173,7 @@ static gx_status prepare_chunk(gx_kv_cache *kv, gx_chunk *out, gx_error *error) 
 static gx_status prepare_step(gx_kv_cache *kv, gx_error *error) {
     gx_paged_cache *paged = paged_of(kv);
     retire_finished(paged);
-    for (size_t row = 0; row < kv->batch; row++)
+    for (size_t row = 0; row < kv->rows; row++)
         if (!kv->sequences[row].is_idle && !gx_paged_extend(paged, row, 1))
             stop_for_shortage(paged, row);
     bool has_bound = false;
@@ -183,7 +195,7 @@ static bool is_ready(const gx_kv_cache *kv) {
         const gx_tier *tier = paged->tiers.items[index];
         if (reach_of_step(kv) > tier->packed_width * paged->page)
             return false;
-        for (size_t row = 0; row < kv->batch; row++) {
+        for (size_t row = 0; row < kv->rows; row++) {
             size_t page = (kv->length - (size_t)kv->gaps[row]) / paged->page;
             if (!kv->sequences[row].is_idle && gx_tier_table(tier, row)[page] == 0)
                 return false;
@@ -220,12 +232,12 @@ static gx_status prepare_plan(gx_kv_cache *kv, bool is_prefill, gx_chunk *out, g
     if (is_prefill && prompt > 1 && !kv->model->starts_with_one) {
         *out = (gx_chunk){0, 1, gx_size_min(kv->chunk, prompt)};
         make_room(paged, 0, 1);
-        return bind_prompt(paged, *out, error);
+        return gx_paged_bind_prompt(paged, *out, error);
     }
     for (size_t row = 0; row < kv->batch; row++)
         kv->sequences[row].cached = kv->sequences[row].count - 1;
     *out = whole_step(kv);
-    GX_TRY(line_up(paged, error));
+    GX_TRY(gx_paged_line_up(paged, error));
     return prepare_step(kv, error);
 }
 

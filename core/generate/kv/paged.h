@@ -71,13 +71,26 @@ typedef struct gx_paged_cache {
     gx_error shortage; /* the first in this call */
 } gx_paged_cache;
 
-/* ---- paged.c. Both allocate in the base's arena. ---- */
+/* ---- paged.c ---- */
 
+/* These two allocate in the base's arena. */
 gx_paged_cache *gx_paged_new(const gx_kv_cache *base, const gx_cache_layout *layout,
                              const gx_decoder_options *options);
 
 /* For the tiers that rewriting has found. `most_tokens` limits the pool, unless it is 0. */
 void gx_paged_make_tables(gx_paged_cache *paged, size_t most_tokens, bool shuffles);
+
+/* Empties every sequence, and shrinks the pool to nothing. */
+gx_status gx_paged_clear(gx_paged_cache *paged, gx_error *error);
+
+/* Shares what it can of a prompt with other sequences, and gets the pages for the rest. */
+bool gx_paged_admit(gx_paged_cache *paged, size_t row);
+
+/* For a chunk of one sequence, which has its pages. */
+gx_status gx_paged_bind_prompt(gx_paged_cache *paged, gx_chunk chunk, gx_error *error);
+
+/* Makes the sequences of a step end in the same column. */
+gx_status gx_paged_line_up(gx_paged_cache *paged, gx_error *error);
 
 /* ---- survey.c ---- */
 
@@ -137,11 +150,17 @@ void gx_paged_rewind(gx_paged_cache *paged, size_t row);
 /* Shares the pages of the sequence that has the longest start in common with this one. */
 void gx_paged_adopt(gx_paged_cache *paged, size_t row);
 
+/* The most tokens for which one sequence alone could do the following. */
+size_t gx_paged_longest_prompt(const gx_paged_cache *paged);
+
 /* Gets the pages that a whole prompt keeps, so that one which is too long takes none. */
 bool gx_paged_claim_prompt(gx_paged_cache *paged, size_t row);
 
 /* Gets the pages for a sequence's next `count` tokens, and returns those behind its windows. */
 bool gx_paged_extend(gx_paged_cache *paged, size_t row, size_t count);
+
+/* Makes two sequences change places. Nothing moves on the device. */
+void gx_paged_swap(gx_paged_cache *paged, size_t row, size_t other);
 
 /* ---- basis.c ---- */
 

@@ -97,6 +97,16 @@ static void leave_behind(const gx_paged_cache *paged, gx_tier *tier, size_t row,
     gx_tier_release(tier, row, first, end);
 }
 
+size_t gx_paged_longest_prompt(const gx_paged_cache *paged) {
+    size_t longest = SIZE_MAX;
+    for (size_t index = 0; index < paged->tiers.count; index++) {
+        const gx_tier *tier = paged->tiers.items[index];
+        if (tier->window == 0)
+            longest = gx_size_min(longest, (tier->limit - 1) * paged->page);
+    }
+    return longest;
+}
+
 bool gx_paged_claim_prompt(gx_paged_cache *paged, size_t row) {
     const gx_sequence *sequence = &paged->base.sequences[row];
     for (size_t index = 0; index < paged->tiers.count; index++) {
@@ -118,4 +128,21 @@ bool gx_paged_extend(gx_paged_cache *paged, size_t row, size_t count) {
             return false;
     }
     return true;
+}
+
+void gx_paged_swap(gx_paged_cache *paged, size_t row, size_t other) {
+    gx_sequence *sequences = paged->base.sequences;
+    gx_sequence sequence = sequences[row];
+    sequences[row] = sequences[other];
+    sequences[other] = sequence;
+    for (size_t index = 0; index < paged->tiers.count; index++) {
+        gx_tier *tier = paged->tiers.items[index];
+        int32_t *first = gx_tier_table(tier, row);
+        int32_t *second = gx_tier_table(tier, other);
+        for (size_t page = 0; page < tier->width; page++) {
+            int32_t entry = first[page];
+            first[page] = second[page];
+            second[page] = entry;
+        }
+    }
 }

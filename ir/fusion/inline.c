@@ -62,9 +62,10 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
     const gx_dim *columns = gx_unit_extent(fusion, host, gx_unit_all_axes(host) & ~map->rows);
     if (unit->reduction.needs_partials)
         return !host->reduction.has_folds && gx_dim_is(columns, 1);
-    /* Where an output's rows are adjacent, the CPU would repeat the fold for each tile of them. */
+    /* Where an output's rows are adjacent, the CPU would repeat the fold for each tile of them.
+     * A narrow one stays all the same, as storing it would round it. */
     if (fusion->policy->panel_columns > 0 && host->is_output && !gx_dim_is(columns, 1) &&
-        gx_axis_set_has(map->rows, host->prim.rank - 1))
+        gx_axis_set_has(map->rows, host->prim.rank - 1) && gx_dtype_bits(unit->prim.type) >= 32)
         return false;
     return !host->reduction.needs_partials && !gx_rows_starve_device(fusion, rows, columns);
 }

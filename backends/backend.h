@@ -36,6 +36,11 @@ typedef struct gx_device_options {
     /* Or NULL. Takes the place of the recorded choices: a gx_config_choice for each `kernel`, and
      * the default for those that it lacks. It outlives the device. */
     const gx_table *trial;
+
+    const char *kernel_file; /* as in gx_options; it outlives the device */
+
+    /* Or NULL. Takes the place of that file, and gets each kernel that it lacks. */
+    struct gx_kernel_file *collected;
 } gx_device_options;
 
 /* Which of its candidate configurations a kernel has. */

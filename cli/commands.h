@@ -28,6 +28,7 @@ gx_status cli_tune(cli_context *context, gx_error *error);
 gx_status cli_test(cli_context *context, gx_error *error);
 gx_status cli_generate(cli_context *context, gx_error *error);
 gx_status cli_quantize(cli_context *context, gx_error *error);
+gx_status cli_compile(cli_context *context, gx_error *error);
 gx_status cli_devices(cli_context *context, gx_error *error);
 
 /* Writes through `path` and never replaces it, as it may be a pipe or /dev/stdout. */

@@ -330,7 +330,8 @@ static gx_status open_and_run(void *argument, gx_error *error) {
     if (status != GX_OK)
         return status == GX_IO_ERROR ? GX_INVALID_MODEL : status;
     work->context->session.executor = gx_decoder_executor(work->decoder);
-    GX_TRY(cli_generation_read(work->context, work->decoder, &work->generation, error));
+    GX_TRY(cli_generation_read(work->context, &work->generation, error));
+    GX_TRY(cli_generation_fill(work->decoder, &work->generation, error));
     if (options->tools.target)
         return plan_for_target(work, error);
     return run_and_report(work, gx_now_ms() - started, error);

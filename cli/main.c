@@ -33,6 +33,8 @@ static gx_status run_command(cli_context *context, gx_error *error) {
         return cli_generate(context, error);
     case CLI_QUANTIZE:
         return cli_quantize(context, error);
+    case CLI_COMPILE:
+        return cli_compile(context, error);
     case CLI_DEVICES:
         return cli_devices(context, error);
     case CLI_HELP:

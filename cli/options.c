@@ -7,11 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-static const char *const command_names[] = {"exec",    "plan", "check",    "bench",
-                                            "tune",    "test", "generate", "quantize",
-                                            "devices", "help", "version"};
+static const char *const command_names[] = {"exec",    "plan",    "check",    "bench",
+                                            "tune",    "test",    "generate", "quantize",
+                                            "compile", "devices", "help",     "version"};
 
 /* Sets of commands. */
 enum {
@@ -23,6 +24,10 @@ enum {
     TEST = 1 << CLI_TEST,
     GENERATE = 1 << CLI_GENERATE,
     QUANTIZE = 1 << CLI_QUANTIZE,
+    COMPILE_MODEL = 1 << CLI_COMPILE,
+    COMPILE_DECODER = 1 << (CLI_VERSION + 1), /* the same command */
+    COMPILE = COMPILE_MODEL | COMPILE_DECODER,
+    DECODING = GENERATE | COMPILE_DECODER,
     ONE_MODEL = EXEC | PLAN | CHECK | BENCH | TUNE,
     RUNNING = ONE_MODEL | TEST | GENERATE,
     ALL = 0xffff
@@ -56,25 +61,29 @@ typedef struct flag {
 #define AT(member) offsetof(cli_options, member)
 
 static const flag flags[] = {
-    {"input", 'i', "NAME=FILE", PAIR, AT(inputs), ONE_MODEL,
+    {"input", 'i', "NAME=FILE", PAIR, AT(inputs), ONE_MODEL | COMPILE_MODEL,
      "an input, as .npy or .pb; those not given are generated"},
-    {"dim", 0, "NAME=N", PAIR, AT(dims), ONE_MODEL,
-     "an open size of generated inputs, by name or as INPUT:AXIS (1)"},
+    {"dim", 0, "NAME=N", PAIR, AT(dims), ONE_MODEL | COMPILE,
+     "an open size, by name or as INPUT:AXIS (1); compile: LOW:HIGH[:STEP]"},
     {"seed", 0, "N", COUNT, AT(seed), ONE_MODEL | GENERATE,
      "the seed of generated inputs (0) and of sampling (random)"},
-    {"output", 'o', "DIR", TEXT, AT(output_folder), EXEC | TEST | CHECK | GENERATE | QUANTIZE,
-     "write outputs, check's reproducer, generate's logits or quantize's model"},
+    {"output", 'o', "DIR", TEXT, AT(output_folder),
+     EXEC | TEST | CHECK | GENERATE | QUANTIZE | COMPILE,
+     "write outputs, a reproducer, logits, a quantised model or kernels"},
     {"backends", 'b', "LIST", TEXT, AT(run.backends), RUNNING,
      "by preference, such as cuda,webgpu; cpu_ref is the implied last"},
-    {"no-fallback", 0, "", SWITCH, AT(run.no_fallback), RUNNING,
+    {"no-fallback", 0, "", SWITCH, AT(run.no_fallback), RUNNING | COMPILE,
      "refuse a node that would leave the first backend"},
     {"mode", 0, "MODE", MODE, AT(run.mode), RUNNING, "auto, eager or capture"},
-    {"precision", 0, "P", PRECISION, AT(run.precision), RUNNING, "model, tf32, fp16 or bf16"},
-    {"threads", 0, "N", POSITIVE, AT(run.threads), RUNNING | QUANTIZE,
+    {"precision", 0, "P", PRECISION, AT(run.precision), RUNNING | COMPILE,
+     "model, tf32, fp16 or bf16"},
+    {"threads", 0, "N", POSITIVE, AT(run.threads), RUNNING | QUANTIZE | COMPILE,
      "the most host threads to use"},
-    {"cache", 0, "DIR", TEXT, AT(run.cache_folder), RUNNING,
+    {"cache", 0, "DIR", TEXT, AT(run.cache_folder), RUNNING | COMPILE,
      "the folder for compiled kernels; '' for none"},
-    {"plugin", 0, "FILE", WORDS, AT(plugins), RUNNING,
+    {"kernels", 0, "FILE", TEXT, AT(run.kernel_file), (RUNNING & ~TUNE) | COMPILE,
+     "take CUDA kernels from what gx compile wrote; compile: keep them too"},
+    {"plugin", 0, "FILE", WORDS, AT(plugins), RUNNING | COMPILE,
      "load a plug-in, which is offered each node first"},
     {"device", 0, "N", DEVICE, AT(run.cuda_device), RUNNING, "the number of the CUDA GPU (0)"},
     {"memory-limit", 0, "BYTES", BYTES, AT(run.memory_limit), RUNNING,
@@ -83,8 +92,14 @@ static const flag flags[] = {
      "stop a run that takes longer"},
     {"poison", 0, "", SWITCH, AT(tools.poison), RUNNING,
      "fill device buffers with NaN and guard their ends"},
-    {"target", 0, "ARCH", TEXT, AT(tools.target), PLAN | GENERATE,
-     "plan, generate: only compile, for a CUDA GPU such as sm_90"},
+    {"target", 0, "ARCH", TEXT, AT(tools.target), PLAN | GENERATE | COMPILE,
+     "plan, generate: only compile, for a GPU such as sm_90; compile: a list"},
+    {"want", 0, "OUTPUT", WORDS, AT(wanted), COMPILE_MODEL,
+     "compile: for runs that ask for just these outputs"},
+    {"decoder", 0, "", SWITCH, AT(is_decoder), COMPILE_DECODER,
+     "compile: for gx generate, with its options; implied by a folder"},
+    {"logits", 0, "", SWITCH, AT(decoding.generation.wants_logits), COMPILE_DECODER,
+     "compile: for a decoder that is asked for its logits"},
     {"html", 0, "FILE", TEXT, AT(page_file), PLAN,
      "plan: run and time the model too, and draw the plan on a page"},
     {"oracle", 0, "", SWITCH, AT(uses_oracle), EXEC | TEST,
@@ -106,47 +121,47 @@ static const flag flags[] = {
      "generate: what the encoder reads, as .npy or token ids"},
     {"count", 'n', "N", POSITIVE, AT(decoding.generation.max_tokens), GENERATE,
      "generate: the most new tokens (the folder's, or 32)"},
-    {"batch", 0, "N", POSITIVE, AT(decoding.batch), GENERATE,
+    {"batch", 0, "N", POSITIVE, AT(decoding.batch), DECODING,
      "generate: repeat the prompts to fill N sequences"},
-    {"temperature", 0, "X", REAL, AT(decoding.generation.temperature), GENERATE,
+    {"temperature", 0, "X", REAL, AT(decoding.generation.temperature), DECODING,
      "generate: sample; 0 is greedy (the folder's)"},
-    {"top-k", 0, "N", COUNT, AT(decoding.generation.top_k), GENERATE,
+    {"top-k", 0, "N", COUNT, AT(decoding.generation.top_k), DECODING,
      "generate: sample from the N likeliest tokens"},
-    {"top-p", 0, "X", REAL, AT(decoding.generation.top_p), GENERATE,
+    {"top-p", 0, "X", REAL, AT(decoding.generation.top_p), DECODING,
      "generate: sample from the fewest tokens whose odds reach X"},
-    {"min-p", 0, "X", REAL, AT(decoding.generation.min_p), GENERATE,
+    {"min-p", 0, "X", REAL, AT(decoding.generation.min_p), DECODING,
      "generate: sample from the tokens with X of the best one's odds"},
-    {"repetition-penalty", 0, "X", REAL, AT(decoding.generation.repetition_penalty), GENERATE,
+    {"repetition-penalty", 0, "X", REAL, AT(decoding.generation.repetition_penalty), DECODING,
      "generate: make the tokens so far less likely; 1 does not"},
-    {"no-repeat-ngram-size", 0, "N", COUNT, AT(decoding.generation.no_repeat_ngram_size), GENERATE,
+    {"no-repeat-ngram-size", 0, "N", COUNT, AT(decoding.generation.no_repeat_ngram_size), DECODING,
      "generate: let no N tokens in a row come twice"},
-    {"min-length", 0, "N", COUNT, AT(decoding.generation.min_length), GENERATE,
+    {"min-length", 0, "N", COUNT, AT(decoding.generation.min_length), DECODING,
      "generate: end no sequence before it has N tokens"},
-    {"suppress-tokens", 0, "1,2,3", TEXT, AT(decoding.suppressed), GENERATE,
+    {"suppress-tokens", 0, "1,2,3", TEXT, AT(decoding.suppressed), DECODING,
      "generate: never choose these; '' for none"},
-    {"bias", 0, "ID=X", PAIR, AT(decoding.biases), GENERATE,
+    {"bias", 0, "ID=X", PAIR, AT(decoding.biases), DECODING,
      "generate: add X to this token's logit; -inf bans it"},
     {"stop", 0, "1,2,3", WORDS, AT(decoding.stops), GENERATE,
      "generate: end a sequence after these tokens in a row"},
-    {"logprobs", 0, "N", POSITIVE, AT(decoding.generation.top_logprobs), GENERATE,
+    {"logprobs", 0, "N", POSITIVE, AT(decoding.generation.top_logprobs), DECODING,
      "generate: give the log-probabilities of the N likeliest tokens"},
-    {"ignore-settings", 0, "", SWITCH, AT(decoding.decoder.ignores_settings), GENERATE,
+    {"ignore-settings", 0, "", SWITCH, AT(decoding.decoder.ignores_settings), DECODING,
      "generate: take no generation setting from the model's folder"},
     {"ignore-eos", 0, "", SWITCH, AT(decoding.generation.ignores_end), GENERATE,
      "generate: go on past an end-of-sequence token"},
     {"force", 0, "1,2,3", TEXT, AT(decoding.forced), GENERATE,
      "generate: feed these in place of the first tokens chosen"},
-    {"context", 0, "N", POSITIVE, AT(decoding.decoder.context), GENERATE,
+    {"context", 0, "N", POSITIVE, AT(decoding.decoder.context), DECODING,
      "generate: the most tokens in a sequence"},
-    {"chunk", 0, "N", POSITIVE, AT(decoding.decoder.chunk), GENERATE,
+    {"chunk", 0, "N", POSITIVE, AT(decoding.decoder.chunk), DECODING,
      "generate: the most prompt tokens in one run (512)"},
-    {"kv-cache", 0, "KIND", TEXT, AT(decoding.decoder.kv_cache), GENERATE,
+    {"kv-cache", 0, "KIND", TEXT, AT(decoding.decoder.kv_cache), DECODING,
      "generate: contiguous, paged, tiered[-int8|-int4] or basis"},
-    {"kv-page", 0, "N", POSITIVE, AT(decoding.decoder.kv_page), GENERATE,
+    {"kv-page", 0, "N", POSITIVE, AT(decoding.decoder.kv_page), DECODING,
      "generate: the tokens in a page of the cache (64)"},
-    {"kv-hot", 0, "N", POSITIVE, AT(decoding.decoder.kv_hot), GENERATE,
+    {"kv-hot", 0, "N", POSITIVE, AT(decoding.decoder.kv_hot), DECODING,
      "generate: the latest tokens that a tiered cache keeps exact (256)"},
-    {"kv-pool", 0, "N", POSITIVE, AT(decoding.decoder.kv_pool), GENERATE,
+    {"kv-pool", 0, "N", POSITIVE, AT(decoding.decoder.kv_pool), DECODING,
      "generate: the most tokens in the pages of all sequences"},
     {"format", 0, "F", TEXT, AT(quantizing.format), QUANTIZE,
      "quantize: int4, int8, nf4, fp4 or q4_k"},
@@ -170,6 +185,7 @@ void cli_print_help(void) {
          "  gx test DIR...     run folders in ONNX's test layout, searched recursively\n"
          "  gx generate MODEL  continue --tokens 1,2,3 with a language model, by -n tokens\n"
          "  gx quantize MODEL  write it to -o FILE with its weights in --format F\n"
+         "  gx compile MODEL   write its CUDA kernels for --target sm_80,sm_90 to -o FILE\n"
          "  gx devices         list the backends, and how to get those that are missing\n"
          "  gx --help          show this; gx --version shows the version\n\n"
          "Options:");
@@ -332,15 +348,19 @@ static gx_status take_command(cli_options *out, bool is_exec_link, gx_error *err
 static gx_status check_usage(const parser *at) {
     const cli_options *options = at->out;
     const char *name = command_names[options->command];
-    int command = 1 << options->command;
+    bool compiles_decoder = options->command == CLI_COMPILE && options->is_decoder;
+    int command = compiles_decoder ? COMPILE_DECODER : 1 << options->command;
     for (size_t index = 0; index < GX_COUNT(flags); index++)
         if (at->is_used[index] && !(flags[index].commands & command))
-            return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not take --%s", name,
-                           flags[index].name);
-    if ((command & (RUNNING | QUANTIZE)) && options->paths.count == 0)
+            return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not take --%s%s", name,
+                           flags[index].name,
+                           (command & COMPILE) && (flags[index].commands & COMPILE)
+                               ? (compiles_decoder ? " for a decoder" : " without --decoder")
+                               : "");
+    if ((command & (RUNNING | QUANTIZE | COMPILE)) && options->paths.count == 0)
         return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s needs %s", name,
                        command == TEST ? "a folder" : "a model");
-    size_t most = command & (ONE_MODEL | GENERATE | QUANTIZE) ? 1 : 0;
+    size_t most = command & (ONE_MODEL | GENERATE | QUANTIZE | COMPILE) ? 1 : 0;
     if (command != TEST && options->command != CLI_HELP && options->paths.count > most)
         return gx_fail(at->error, GX_INVALID_ARGUMENT, "gx %s does not expect '%s'", name,
                        options->paths.items[most]);
@@ -399,5 +419,8 @@ gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_option
     GX_PUSH(arena, out->plugins, NULL);
     out->tools.counts_work = out->has_profile || out->trace_file || out->page_file;
     GX_TRY(take_command(out, count > 0 && strcmp(basename(words[0]), "exec") == 0, error));
+    struct stat found;
+    out->is_decoder |=
+        out->paths.count > 0 && stat(out->paths.items[0], &found) == 0 && S_ISDIR(found.st_mode);
     return check_usage(&at);
 }

@@ -14,6 +14,7 @@ typedef enum cli_command {
     CLI_TEST,
     CLI_GENERATE,
     CLI_QUANTIZE,
+    CLI_COMPILE,
     CLI_DEVICES,
     CLI_HELP,
     CLI_VERSION
@@ -45,6 +46,7 @@ typedef struct cli_options {
     cli_words paths;
     cli_words inputs;       /* NAME=FILE */
     cli_words dims;         /* NAME=N */
+    cli_words wanted;       /* outputs */
     cli_words plugins;      /* ending in NULL */
     cli_sources test_files; /* of all the folders that gx test found */
     const char *output_folder;
@@ -61,6 +63,7 @@ typedef struct cli_options {
     double rtol;
     double atol;
     bool is_json;
+    bool is_decoder;
     bool uses_oracle;
     bool has_host_io;
     bool has_profile;

@@ -108,8 +108,7 @@ static gx_status read_biases(gx_arena *arena, const cli_words *texts, gx_generat
     return GX_OK;
 }
 
-gx_status cli_generation_read(cli_context *context, const gx_decoder *decoder, gx_generation *out,
-                              gx_error *error) {
+gx_status cli_generation_read(cli_context *context, gx_generation *out, gx_error *error) {
     const cli_options *options = &context->options;
     const char *listed = options->decoding.suppressed;
     cli_tokens suppressed = {0};
@@ -119,9 +118,12 @@ gx_status cli_generation_read(cli_context *context, const gx_decoder *decoder, g
     out->size = sizeof *out;
     out->seed = options->seed;
     out->suppressed = (gx_token_ids){suppressed.items, suppressed.count};
-    out->wants_logits = options->output_folder != NULL;
+    out->wants_logits |= options->command == CLI_GENERATE && options->output_folder;
     GX_TRY(read_stops(context->arena, &options->decoding.stops, out, error));
-    GX_TRY(read_biases(context->arena, &options->decoding.biases, out, error));
+    return read_biases(context->arena, &options->decoding.biases, out, error);
+}
+
+gx_status cli_generation_fill(const gx_decoder *decoder, gx_generation *out, gx_error *error) {
     GX_TRY(gx_decoder_fill_generation(decoder, out, error));
     if (out->max_tokens == 0)
         out->max_tokens = USUAL_COUNT;

@@ -22,8 +22,8 @@ gx_status cli_prompts_read(cli_context *context, cli_prompts *out, gx_error *err
 /* Starts each of the decoder's sequences afresh. */
 gx_status cli_prompts_set(const cli_prompts *prompts, gx_decoder *decoder, gx_error *error);
 
-/* The options' settings, and the folder's for the rest. */
-gx_status cli_generation_read(cli_context *context, const gx_decoder *decoder, gx_generation *out,
-                              gx_error *error);
+/* The options' settings. The second gives the folder's for the rest. */
+gx_status cli_generation_read(cli_context *context, gx_generation *out, gx_error *error);
+gx_status cli_generation_fill(const gx_decoder *decoder, gx_generation *out, gx_error *error);
 
 #endif

@@ -40,6 +40,8 @@ gx_load_options cli_load_options(const cli_options *options) {
 void cli_session_note_model(cli_session *session, const char *path, const gx_model *model) {
     const cli_words *plugins = &session->options->plugins;
     session->sources.outer = &session->options->test_files;
+    if (session->options->run.kernel_file)
+        cli_sources_add(&session->sources, session->arena, session->options->run.kernel_file);
     cli_sources_add(&session->sources, session->arena, path);
     cli_sources_add_model(&session->sources, session->arena, model);
     for (size_t index = 0; index < plugins->count; index++)
@@ -173,12 +175,18 @@ static gx_status read_input(cli_session *session, const char *pair, gx_error *er
     return gx_port_check(port, tensor, error);
 }
 
-gx_status cli_session_prepare(cli_session *session, gx_error *error) {
+gx_status cli_session_read_inputs(cli_session *session, gx_error *error) {
     const cli_options *options = session->options;
     if (!session->model)
         GX_TRY(cli_session_load(session, options->paths.items[0], error));
     for (size_t index = 0; index < options->inputs.count; index++)
         GX_TRY(read_input(session, options->inputs.items[index], error));
+    return GX_OK;
+}
+
+gx_status cli_session_prepare(cli_session *session, gx_error *error) {
+    const cli_options *options = session->options;
+    GX_TRY(cli_session_read_inputs(session, error));
     GX_TRY(cli_sources_protect(&session->sources, options->page_file, error));
     GX_TRY(cli_sources_protect(&session->sources, options->trace_file, error));
     return cli_generate_inputs(session, error);

@@ -48,8 +48,11 @@ gx_status cli_session_read(cli_session *session, const char *path, gx_message_ki
 /* Whether an input is an ONNX optional, as opposed to one with a default. */
 bool cli_input_is_optional(const gx_model *model, size_t index);
 
-/* Loads the model of the command line, reads its inputs and generates those that are missing. It
- * refuses a page or a trace that would replace any of these. */
+/* Loads the model of the command line, and reads the inputs that are given. */
+gx_status cli_session_read_inputs(cli_session *session, gx_error *error);
+
+/* The same, and generates those that are missing. It refuses a page or a trace that would replace
+ * any of these. */
 gx_status cli_session_prepare(cli_session *session, gx_error *error);
 
 /* Makes the required inputs that are not given. */

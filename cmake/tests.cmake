@@ -30,6 +30,11 @@ gx_add_plugin(plugin_from_the_future tests/c/plugins/quirks.c)
 target_compile_definitions(plugin_quirks PRIVATE VERSION_SHIFT=0)
 target_compile_definitions(plugin_from_the_future PRIVATE VERSION_SHIFT=1)
 gx_add_plugin(old_nvrtc tests/c/plugins/old_nvrtc.c)
+gx_add_plugin(instant_nvrtc tests/c/plugins/instant_nvrtc.c)
+gx_add_plugin(recording_driver tests/c/plugins/recording_driver.c)
+target_include_directories(recording_driver PRIVATE ${PROJECT_SOURCE_DIR})
+set_target_properties(recording_driver PROPERTIES OUTPUT_NAME libcuda SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/recording_driver)
 # The loader runs this one before any sanitizer's library is there.
 gx_add_plugin(hide_nvrtc tests/c/plugins/hide_nvrtc.c)
 target_compile_options(hide_nvrtc PRIVATE -fno-sanitize=all)

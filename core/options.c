@@ -1,7 +1,5 @@
 #include "core/options.h"
 
-#include "base/memory.h"
-
 #include <string.h>
 
 enum {
@@ -22,6 +20,13 @@ gx_status gx_options_copy(void *out, size_t size, const void *given, gx_error *e
         memcpy(out, given, given_size < size ? given_size : size);
     *(size_t *)out = size;
     return GX_OK;
+}
+
+void gx_options_keep_texts(gx_options *options, gx_arena *arena) {
+    const char **texts[] = {&options->backends, &options->cache_folder, &options->kernel_file};
+    for (size_t index = 0; index < GX_COUNT(texts); index++)
+        if (*texts[index])
+            *texts[index] = gx_arena_printf(arena, "%s", *texts[index]);
 }
 
 gx_status gx_load_options_read(const gx_load_options *given, gx_load_options *out,

@@ -2,7 +2,7 @@
 #ifndef GX_CORE_OPTIONS_H
 #define GX_CORE_OPTIONS_H
 
-#include "base/error.h"
+#include "base/memory.h"
 
 /* Fills all `size` bytes of `out`. What an older caller's struct lacks, or all for NULL, is zero.
  * What a newer one has besides must be zero, since it cannot be honoured. */
@@ -10,5 +10,8 @@ gx_status gx_options_copy(void *out, size_t size, const void *given, gx_error *e
 
 /* The same, and sees to it that there is an allocator. */
 gx_status gx_load_options_read(const gx_load_options *given, gx_load_options *out, gx_error *error);
+
+/* Points the options at copies of their texts, in a guarded arena. */
+void gx_options_keep_texts(gx_options *options, gx_arena *arena);
 
 #endif

@@ -16,6 +16,8 @@ typedef struct gx_tool_options {
 
     /* If set, takes the place of the model's, and every random node has a seed. */
     _Atomic uint64_t *draw_counts;
+
+    struct gx_kernel_file *collected; /* as in gx_device_options */
 } gx_tool_options;
 
 gx_status gx_executor_open_for_tools(const gx_model *model, const gx_options *options,
@@ -60,6 +62,37 @@ bool gx_executor_can_run_ahead(const gx_executor *executor, size_t output);
 gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *error);
 gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error);
 gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
+
+#define GX_MAX_RANGES 32
+
+/* Sizes for which an executor is to plan and compile. */
+typedef struct gx_sweep {
+    const gx_size_range *ranges; /* no step is 0; errors show those that have a name */
+    size_t range_count;
+    void *context;
+
+    /* Binds the inputs for a size from each range. No size of an input may fall as those rise. */
+    gx_status (*bind)(void *context, const int64_t *sizes, gx_error *error);
+
+    /* Or NULL. Where it is false, it must be so for all greater sizes too. */
+    bool (*is_possible)(void *context, const int64_t *sizes);
+} gx_sweep;
+
+/* What sweeps have found. Each adds to it. */
+typedef struct gx_coverage {
+    size_t plans;
+    bool has_host_stages;
+    bool reads_inputs;    /* the contents of some input give sizes */
+    bool depends_on_data; /* only a part of some plan follows from the sizes */
+} gx_coverage;
+
+/* Makes each plan that a new executor would make for any of these sizes. */
+gx_status gx_executor_sweep(gx_executor *executor, const gx_sweep *sweep, gx_coverage *coverage,
+                            gx_error *error);
+
+/* Binds zeros, which take no memory however many they are. */
+gx_status gx_executor_set_zeros(gx_executor *executor, const char *name, gx_dtype type, size_t rank,
+                                const int64_t *shape, gx_error *error);
 
 /* Those that it was opened with, with the defaults filled in. */
 const gx_model *gx_executor_model(const gx_executor *executor);

@@ -279,10 +279,14 @@ typedef struct gx_options {
      * True makes the run give GX_CANCELLED. */
     bool (*should_stop)(void *context);
     void *stop_context;
+
+    /* From gx_model_compile() or gx_decoder_compile(); may be NULL. With it, CUDA needs NVRTC only
+     * for the kernels that it lacks. */
+    const char *kernel_file;
 } gx_options;
 
-/* An executor serves one thread at a time. Open one for each thread: those of one model share its
- * weights. */
+/* An executor serves one thread at a time. Those of one model share its weights, and a gx_session
+ * keeps one for each thread. */
 typedef struct gx_executor gx_executor;
 
 /* Prepares to run `model`, which must outlive the executor; `options` may be NULL. Planning and
@@ -339,6 +343,34 @@ GX_API void gx_executor_cancel(gx_executor *executor);
 
 /* Frees the working memory and the last run's outputs. Plans, weights, inputs and states stay. */
 GX_API void gx_executor_trim(gx_executor *executor);
+
+/* ---- A session, which threads may share ---- */
+
+/* It opens an executor for each thread that is in it at once, and keeps them for later calls. */
+typedef struct gx_session gx_session;
+
+/* Opens the first executor. `model` must outlive the session; `options` are copied, and may be
+ * NULL. Close it only when no call is in it and no executor is lent. */
+GX_API gx_status gx_session_open(const gx_model *model, const gx_options *options, gx_session **out,
+                                 gx_error *error);
+GX_API void gx_session_close(gx_session *session);
+
+/* Runs on `inputs`, which has a tensor or NULL for each of the model's. `outputs` likewise has the
+ * caller's tensor for each that is wanted, of the right type and shape and apart from all others.
+ */
+GX_API gx_status gx_session_run(gx_session *session, const gx_tensor *const *inputs,
+                                const gx_tensor *const *outputs, gx_error *error);
+
+/* Lends an executor that no other thread has, with no input bound and every output wanted. Its
+ * outputs last until it is released. */
+GX_API gx_status gx_session_acquire(gx_session *session, gx_executor **out, gx_error *error);
+GX_API void gx_session_release(gx_session *session, gx_executor *executor);
+
+/* Lends one only if none has to be opened for it, and so never takes long; else NULL. */
+GX_API gx_executor *gx_session_try_acquire(gx_session *session);
+
+/* Closes the executors that are not lent, but for one, which frees its working memory. */
+GX_API void gx_session_trim(gx_session *session);
 
 /* ---- Where each node runs, and why ---- */
 
@@ -570,6 +602,51 @@ GX_API gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *g
 
 /* Makes a running gx_decoder_generate() return GX_CANCELLED. Any thread or signal may call it. */
 GX_API void gx_decoder_cancel(gx_decoder *decoder);
+
+/* ---- Compiling CUDA kernels ahead of time ---- */
+
+typedef struct gx_size_range {
+    const char *name; /* of an open size, or INPUT:AXIS */
+    int64_t low;
+    int64_t high;
+    int64_t step; /* 0: 1 */
+} gx_size_range;
+
+/* Zero it, set `size` to its sizeof, then set what you need. */
+typedef struct gx_compile_options {
+    size_t size;
+    const char *targets;         /* such as "sm_80,sm_90"; "sm_90:114" has so many SMs */
+    const gx_size_range *ranges; /* one for each open size */
+    size_t range_count;
+
+    /* Optional. A host tensor, or NULL, for each of the model's inputs. One that is given keeps its
+     * shape; the other required ones are zeros. */
+    const gx_tensor *const *inputs;
+
+    const char *const *outputs; /* the names of those that runs want, then a NULL. NULL: all */
+} gx_compile_options;
+
+typedef struct gx_compilation {
+    size_t plans;
+    size_t kernels;
+    uint64_t bytes;       /* of the file */
+    bool depends_on_data; /* inputs with other contents may need other kernels */
+} gx_compilation;
+
+/* Writes to `path` the kernels that executors with these `options` need for all sizes in the
+ * ranges, along with those of the options' own `kernel_file`. It needs NVRTC but no GPU, and
+ * replaces nothing but a kernel file. `options` and `out` may be NULL. */
+GX_API gx_status gx_model_compile(const gx_model *model, const gx_options *options,
+                                  const gx_compile_options *compile, const char *path,
+                                  gx_compilation *out, gx_error *error);
+
+/* The same for a decoder with these `options`, at every length of its context, and for the way of
+ * choosing tokens that `generation` has once gx_decoder_fill_generation() has filled it. Both may
+ * be NULL. Only an encoder's source takes a range, named "source" or "source:AXIS". */
+GX_API gx_status gx_decoder_compile(const char *model_path, const gx_decoder_options *options,
+                                    const gx_generation *generation,
+                                    const gx_compile_options *compile, const char *path,
+                                    gx_compilation *out, gx_error *error);
 
 #ifdef __cplusplus
 }

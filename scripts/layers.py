@@ -14,13 +14,18 @@ from posixpath import dirname
 
 BASE = ["base/"]
 IR = ["ir/", *BASE]
-INTERFACE = ["backends/backend.h", "backends/nf4_convert.h", "backends/routine.h"]
+INTERFACE = [
+    "backends/backend.h",
+    "backends/kernel_file.h",
+    "backends/nf4_convert.h",
+    "backends/routine.h",
+]
 DEVICE = [*INTERFACE, *IR]
 ORACLE = "backends/cpu_ref/"
 BELOW_CORE = ["backends/registry.h", *DEVICE]
 CORE_DEVICE = ["core/device/", *BELOW_CORE]
 CORE_PLAN = ["core/plan/", ORACLE, *CORE_DEVICE]
-CORE_API = ["core/options.h", "core/tools.h"]
+CORE_API = ["core/compile.h", "core/options.h", "core/tools.h"]
 
 # What a folder may include besides itself and the public headers, which need no folder in their
 # names. The longest name that fits a file counts.

@@ -167,10 +167,11 @@ gx_status gx_encoder_begin(gx_encoder *encoder, gx_kv_cache *kv, const gx_decode
     return GX_OK;
 }
 
-static gx_status want(const gx_encoder *encoder, const gx_kv_cache *kv, bool is_encoding,
-                      gx_error *error) {
+gx_status gx_encoder_want_results(const gx_encoder *encoder, const gx_kv_cache *kv,
+                                  bool is_encoding, gx_error *error) {
     size_t count = gx_model_output_count(kv->model->model);
-    for (size_t output = GX_SAMPLING_OUTPUTS; output < count; output++) {
+    for (size_t output = GX_SAMPLING_OUTPUTS; output < count && encoder->results.count > 0;
+         output++) {
         size_t result = output - encoder->results.items[0].output;
         bool is_wanted = !is_encoding;
         if (result < encoder->results.count)
@@ -184,12 +185,12 @@ static gx_status want(const gx_encoder *encoder, const gx_kv_cache *kv, bool is_
 gx_status gx_encoder_run(gx_encoder *encoder, const gx_kv_cache *kv, gx_error *error) {
     if (encoder->results.count == 0 || encoder->is_current)
         return GX_OK;
-    GX_TRY(want(encoder, kv, true, error));
+    GX_TRY(gx_encoder_want_results(encoder, kv, true, error));
     GX_TRY(gx_executor_run(kv->executor, error));
     encoder->is_current = true;
     return GX_OK;
 }
 
 gx_status gx_encoder_want(const gx_encoder *encoder, const gx_kv_cache *kv, gx_error *error) {
-    return encoder->results.count > 0 ? want(encoder, kv, false, error) : GX_OK;
+    return gx_encoder_want_results(encoder, kv, false, error);
 }

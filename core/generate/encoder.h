@@ -59,4 +59,8 @@ gx_status gx_encoder_run(gx_encoder *encoder, const gx_kv_cache *kv, gx_error *e
 /* Leaves those of its outputs that a run of the decoder gives at the cache's length. */
 gx_status gx_encoder_want(const gx_encoder *encoder, const gx_kv_cache *kv, gx_error *error);
 
+/* The same, or else those of the encoder's own run. */
+gx_status gx_encoder_want_results(const gx_encoder *encoder, const gx_kv_cache *kv,
+                                  bool is_encoding, gx_error *error);
+
 #endif

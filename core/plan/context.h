@@ -14,6 +14,7 @@ typedef struct gx_plan_context {
     const gx_watch *watch;
     bool keeps_values; /* both as in gx_tool_options */
     bool poisons;
+    bool guards_hunches; /* a plan then holds only where a new one would be the same */
 
     gx_draws draws;
     gx_arena scratch; /* for one task on the host, or one layout */

@@ -87,6 +87,26 @@ static gx_status make_stages(gx_planner *planner) {
     return GX_OK;
 }
 
+/* Backends look at whether a stride is 1 or 2 with no guard, as either answer gives right code. */
+static void guard_small_sizes(gx_algebra *algebra, gx_value_info *const *values, size_t count) {
+    for (size_t index = 0; index < count; index++) {
+        const gx_fact *fact = values[index] ? &values[index]->fact : NULL;
+        for (size_t axis = 0; fact && !fact->is_open && axis < fact->rank; axis++)
+            if (gx_dim_at_most(algebra, fact->shape[axis], 2))
+                gx_dim_pin(algebra, fact->shape[axis]);
+    }
+}
+
+/* This comes last, since the order in which sizes are built shows in the kernels. */
+static void guard_hunches(gx_planner *planner) {
+    gx_algebra_guard_hunches(planner->algebra);
+    for (size_t index = 0; index < planner->tasks.count; index++) {
+        const gx_task *task = planner->tasks.items[index];
+        guard_small_sizes(planner->algebra, task->inputs, task->input_count);
+        guard_small_sizes(planner->algebra, task->outputs, task->node->output_count);
+    }
+}
+
 typedef struct planning {
     gx_planner planner;
     gx_segment *parent;
@@ -113,6 +133,8 @@ static gx_status plan_segment(void *context, gx_error *error) {
     if (gx_planner_ends_graph(planner))
         GX_TRY(find_results(planner));
     GX_TRY(make_stages(planner));
+    if (planner->context->guards_hunches)
+        guard_hunches(planner);
     if (gx_algebra_take_overflow(planner->algebra))
         return gx_fail(error, GX_NO_MEMORY, "the sizes of the tensors overflow 64 bits");
     gx_planner_take_guards(planner);

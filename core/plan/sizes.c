@@ -65,6 +65,9 @@ static const gx_dim *match_named(gx_planner *planner, named_sizes *named, const 
         }
     }
     const gx_dim *dim = match_freely(planner, value, match);
+    for (size_t index = 0; index < named->count; index++)
+        if (strcmp(named->items[index].name, name) == 0)
+            gx_dim_note_hunch(planner->algebra, GX_HUNCH_UNEQUAL, named->items[index].dim, dim);
     if (match->kind == GX_MATCH_NEW_SYMBOL)
         GX_PUSH(&planner->scratch, *named, ((named_size){name, value, match->symbol, dim}));
     return dim;

@@ -11,17 +11,10 @@ void gx_wiring_init(gx_wiring *wiring, const gx_model *model, gx_arena *arena) {
     wiring->is_node_needed = GX_NEW_ARRAY(arena, bool, model->node_count);
 }
 
-static void rehash(gx_wiring *wiring) {
-    const gx_graph *graph = wiring->model->graph;
-    gx_hash hash = {0};
-    for (size_t output = 0; output < graph->output_count; output++)
-        if (wiring->is_left_out[output])
-            hash = gx_hash_integer(hash, output);
-    for (size_t input = 0; input < graph->input_count; input++)
-        if (wiring->sources[input])
-            hash =
-                gx_hash_integer(gx_hash_integer(hash, ~input), (uintptr_t)wiring->sources[input]);
-    wiring->hash = hash;
+/* The hash is the XOR of its parts, so that a second call takes a part out again. */
+static void toggle(gx_wiring *wiring, size_t port, const gx_state *source) {
+    gx_hash part = gx_hash_integer(gx_hash_integer((gx_hash){0}, port), (uintptr_t)source);
+    wiring->hash = (gx_hash){wiring->hash.low ^ part.low, wiring->hash.high ^ part.high};
 }
 
 void gx_wiring_want(gx_wiring *wiring, size_t output, bool is_wanted) {
@@ -29,12 +22,14 @@ void gx_wiring_want(gx_wiring *wiring, size_t output, bool is_wanted) {
         return;
     wiring->is_left_out[output] = !is_wanted;
     wiring->is_surveyed = false;
-    rehash(wiring);
+    toggle(wiring, output, NULL);
 }
 
 void gx_wiring_feed_back(gx_wiring *wiring, size_t output, size_t input) {
+    if (wiring->sources[input])
+        toggle(wiring, input, wiring->sources[input]);
     wiring->sources[input] = &wiring->states[output];
-    rehash(wiring);
+    toggle(wiring, input, wiring->sources[input]);
 }
 
 static void need_value(gx_wiring *wiring, const gx_value *value) {

@@ -69,8 +69,7 @@ static const char *keep_text(gx_executor *executor, const char *text) {
 static gx_status open_devices(gx_executor *executor, const gx_tool_options *tools,
                               gx_error *error) {
     gx_options *options = &executor->options;
-    options->backends = keep_text(executor, options->backends);
-    options->cache_folder = keep_text(executor, options->cache_folder);
+    gx_options_keep_texts(options, &executor->arena);
     gx_device_options *wanted = &executor->device_options;
     *wanted = (gx_device_options){&executor->model->allocator,
                                   options->precision,
@@ -82,7 +81,9 @@ static gx_status open_devices(gx_executor *executor, const gx_tool_options *tool
                                   options->cuda_device,
                                   options->cuda_stream,
                                   .watch = &executor->watch,
-                                  .trial = tools->trial};
+                                  .trial = tools->trial,
+                                  .kernel_file = options->kernel_file,
+                                  .collected = tools->collected};
     gx_device_options first = *wanted;
     for (size_t index = 0; tools->donor && index < tools->donor->devices.count; index++)
         if (tools->donor->devices.items[index].backend->shares_by_donor)
@@ -177,6 +178,7 @@ void gx_executor_close(gx_executor *executor) {
     for (size_t output = 0; states && output < model->graph->output_count; output++)
         gx_storage_free(states[output].storage);
     gx_device_set_close(&executor->devices);
+    gx_executor_free_zeros(executor);
     gx_arena_free(&executor->kept_arena);
     gx_arena_free(&executor->planning.scratch);
     gx_arena_free(&executor->planning.constants);

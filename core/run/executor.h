@@ -57,12 +57,16 @@ struct gx_executor {
     gx_tensor_storage **results; /* for each output: that of the last run, if it succeeded */
     gx_offer_of_memory *offers;  /* for each output */
     gx_ahead ahead;
+    void *zeros[8 * sizeof(size_t) - 1]; /* untouched pages of 2^index bytes, or NULL */
 
     gx_arena kept_arena;
     GX_ARRAY(gx_kept_value) kept;
 
     bool is_profiling;
     gx_table launch_times; /* by kernel or task */
+
+    gx_executor *next_idle; /* in its session */
+    uint32_t fork_depth;    /* of the process in which a session opened it */
 
     gx_report *report;
     bool counts_work;
@@ -92,6 +96,10 @@ gx_device_context *gx_device_for_memory(gx_executor *executor, gx_memory memory)
 
 /* Finds or makes each segment and runs it. The results tell which slots have the outputs. */
 gx_status gx_invocation_run(const gx_invocation *call, const gx_result **results, gx_error *error);
+
+/* ---- sweep.c ---- */
+
+void gx_executor_free_zeros(gx_executor *executor);
 
 /* ---- recovery.c ---- */
 

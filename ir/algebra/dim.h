@@ -141,12 +141,25 @@ bool gx_dim_multiple_of(gx_algebra *algebra, const gx_dim *dim, int64_t divisor)
 /* The current value, guarded to stay so: every other value then needs a plan of its own. */
 int64_t gx_dim_pin(gx_algebra *algebra, const gx_dim *dim);
 
+/* A *hunch* is a choice that rests on the current values, but is right for any, and so has no
+ * guard. Noting it builds nothing. Guarding those noted makes the same choices wherever the guards
+ * hold, which compiling ahead of time needs. */
+typedef enum gx_hunch_kind {
+    GX_HUNCH_UNEQUAL,
+    GX_HUNCH_NO_MULTIPLE /* `left` is none of `right`, which is positive */
+} gx_hunch_kind;
+
+void gx_dim_note_hunch(gx_algebra *algebra, gx_hunch_kind kind, const gx_dim *left,
+                       const gx_dim *right);
+void gx_algebra_guard_hunches(gx_algebra *algebra);
+
 /* ---- Evaluating sizes; these allocate nothing and record no guard ---- */
 
 int64_t gx_dim_value(gx_algebra *algebra, const gx_dim *dim);
 bool gx_guard_holds(gx_algebra *algebra, const gx_guard *guard);
 
-/* An upper bound on a size while each symbol k stays from `low[k]` to `high[k]`. */
+/* An upper and a lower bound on a size while each symbol k stays from `low[k]` to `high[k]`. */
 int64_t gx_dim_capacity(const gx_dim *dim, const int64_t *low, const int64_t *high);
+int64_t gx_dim_least(const gx_dim *dim, const int64_t *low, const int64_t *high);
 
 #endif

@@ -58,6 +58,12 @@ struct gx_memo {
     struct gx_memo *next_spare;
 };
 
+typedef struct gx_hunch {
+    gx_hunch_kind kind;
+    const gx_dim *left;
+    const gx_dim *right;
+} gx_hunch;
+
 struct gx_algebra {
     gx_arena *arena;
     gx_table atoms;
@@ -71,6 +77,7 @@ struct gx_algebra {
     GX_ARRAY(int64_t) symbols;
     GX_ARRAY(gx_guard) guards;
     gx_table guarded;
+    GX_ARRAY(gx_hunch) hunches;
     GX_ARRAY(gx_term) pending; /* the terms of the sums being built, innermost last */
     gx_memo *spare_memos;
 };

@@ -75,11 +75,19 @@ static gx_interval atom_within(const void *context, const gx_atom *atom) {
     return node->evaluated;
 }
 
-int64_t gx_dim_capacity(const gx_dim *dim, const int64_t *low, const int64_t *high) {
+static gx_interval bounds_of(const gx_dim *dim, const int64_t *low, const int64_t *high) {
     if (dim->term_count > 0)
         gx_atom_inside(dim->terms[0].factors[0])->algebra->evaluation++;
     const symbol_ranges ranges = {low, high};
-    return gx_interval_of_dim(dim, atom_within, &ranges).high;
+    return gx_interval_of_dim(dim, atom_within, &ranges);
+}
+
+int64_t gx_dim_capacity(const gx_dim *dim, const int64_t *low, const int64_t *high) {
+    return bounds_of(dim, low, high).high;
+}
+
+int64_t gx_dim_least(const gx_dim *dim, const int64_t *low, const int64_t *high) {
+    return bounds_of(dim, low, high).low;
 }
 
 /* ---- Guards ---- */
@@ -158,4 +166,20 @@ bool gx_dim_at_most(gx_algebra *algebra, const gx_dim *dim, int64_t value) {
 
 bool gx_dim_multiple_of(gx_algebra *algebra, const gx_dim *dim, int64_t divisor) {
     return gx_dim_equal_to(algebra, gx_dim_mod(algebra, dim, gx_dim_constant(algebra, divisor)), 0);
+}
+
+void gx_dim_note_hunch(gx_algebra *algebra, gx_hunch_kind kind, const gx_dim *left,
+                       const gx_dim *right) {
+    GX_PUSH(algebra->arena, algebra->hunches, ((gx_hunch){kind, left, right}));
+}
+
+void gx_algebra_guard_hunches(gx_algebra *algebra) {
+    for (size_t index = 0; index < algebra->hunches.count; index++) {
+        gx_hunch hunch = algebra->hunches.items[index];
+        if (hunch.kind == GX_HUNCH_UNEQUAL)
+            gx_dim_equal(algebra, hunch.left, hunch.right);
+        else
+            gx_dim_equal_to(algebra, gx_dim_mod(algebra, hunch.left, hunch.right), 0);
+    }
+    algebra->hunches.count = 0;
 }

@@ -149,9 +149,12 @@ bool gx_sizes_match(gx_fusion *fusion, const gx_dim *left, const gx_dim *right) 
     gx_algebra *algebra = fusion->algebra;
     if (left == right)
         return true;
-    return left->is_size && right->is_size && left->term_count > 0 && right->term_count > 0 &&
-           gx_dim_value(algebra, left) == gx_dim_value(algebra, right) &&
-           gx_dim_equal(algebra, left, right);
+    if (!left->is_size || !right->is_size || left->term_count == 0 || right->term_count == 0)
+        return false;
+    if (gx_dim_value(algebra, left) == gx_dim_value(algebra, right))
+        return gx_dim_equal(algebra, left, right);
+    gx_dim_note_hunch(algebra, GX_HUNCH_UNEQUAL, left, right);
+    return false;
 }
 
 gx_digits gx_axes_digits(gx_fusion *fusion, const gx_axis *axes, size_t count) {

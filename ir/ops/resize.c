@@ -270,8 +270,10 @@ static int64_t repeats_of(gx_algebra *algebra, const resizing *resize, const res
     if (axis->scale != 0)
         return axis->scale == floorf(axis->scale) ? (int64_t)axis->scale : 0;
     int64_t repeats = gx_dim_value(algebra, axis->to) / gx_dim_value(algebra, axis->from);
-    return gx_dim_equal(algebra, axis->to, gx_dim_affine(algebra, axis->from, repeats, 0)) ? repeats
-                                                                                           : 0;
+    if (gx_dim_equal(algebra, axis->to, gx_dim_affine(algebra, axis->from, repeats, 0)))
+        return repeats;
+    gx_dim_note_hunch(algebra, GX_HUNCH_NO_MULTIPLE, axis->to, axis->from);
+    return 0;
 }
 
 static const gx_expr *round_to_pixel(gx_algebra *algebra, rounding how, const gx_expr *point) {

@@ -8,6 +8,7 @@ import numpy
 from . import _errors, _native, _types, _values, capi
 from ._binding import IOBinding, SessionIOBinding
 from ._blockwise import Blockwise, dequantize, quantize
+from ._compile import Compilation, compile_decoder, compile_model
 from ._decoder import Decoder, Token
 from ._devices import OrtAllocatorType, OrtDevice, OrtMemoryInfo, OrtMemType
 from ._errors import (
@@ -55,6 +56,7 @@ __all__ = [
     "Blockwise",
     "Cancelled",
     "Check",
+    "Compilation",
     "ContextFull",
     "Decoder",
     "Device",
@@ -90,6 +92,8 @@ __all__ = [
     "Unsupported",
     "__version__",
     "capi",
+    "compile_decoder",
+    "compile_model",
     "copy_tensors",
     "create_and_register_allocator",
     "dequantize",

@@ -4,11 +4,12 @@ from typing import Any, NewType, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ._compile import CompileSettings
 from ._options import LoadSettings, RunSettings
 from ._tensor import Tensor
 
 Model = NewType("Model", object)
-Executor = NewType("Executor", object)
+Session = NewType("Session", object)
 Decoder = NewType("Decoder", object)
 Quantizer = NewType("Quantizer", object)
 
@@ -33,34 +34,55 @@ def metadata(model: Model, /) -> tuple[str, str, str, str, str, int, list[tuple[
 def check(
     model: Model, settings: RunSettings, inputs: tuple[Tensor | None, ...], folder: bytes | None, /
 ) -> tuple[Any, ...]: ...
-def open_executor(model: Model, settings: RunSettings, /) -> Executor: ...
+def compile_model(
+    model: Model,
+    settings: RunSettings,
+    inputs: tuple[Tensor | None, ...],
+    asked: CompileSettings,
+    /,
+) -> tuple[int, int, int, bool]: ...
+def compile_decoder(
+    opening: tuple[Any, ...],
+    settings: dict[str, float | bytes | None],
+    has_bias: bool,
+    wants_logits: bool,
+    asked: CompileSettings,
+    /,
+) -> tuple[int, int, int, bool]: ...
+def open_session(model: Model, settings: RunSettings, /) -> Session: ...
 def run(
-    executor: Executor,
+    session: Session,
     feed: dict[str, Any],
     describe: _Describe,
     outputs: tuple[int, ...],
     place: _Place | None,
+    ticket: bytearray = ...,
+    trims: bool = ...,
     /,
 ) -> list[Any]: ...
 def plan(
-    executor: Executor,
+    session: Session,
     feed: dict[str, Any],
     describe: _Describe,
     outputs: tuple[int, ...],
     place: _Place | None,
+    ticket: bytearray = ...,
+    trims: bool = ...,
     /,
 ) -> tuple[Any, ...]: ...
 def time_launches(
-    executor: Executor,
+    session: Session,
     feed: dict[str, Any],
     describe: _Describe,
     outputs: tuple[int, ...],
     place: _Place | None,
+    ticket: bytearray = ...,
+    trims: bool = ...,
     /,
 ) -> list[tuple[str, list[tuple[int, str, str]], float]]: ...
-def backends(executor: Executor, /) -> list[str]: ...
-def cancel(executor: Executor, /) -> None: ...
-def trim(executor: Executor, /) -> None: ...
+def backends(session: Session, /) -> list[str]: ...
+def cancel(ticket: bytearray, /) -> None: ...
+def trim(session: Session, /) -> None: ...
 def view_capsule(
     capsule: object, /
 ) -> tuple[int, tuple[int, ...], int, int, int, object, bool]: ...

@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 
 from . import _native, _process, _tensor
 from ._errors import InvalidArgument, warn
-from ._locks import Lock
 from ._ortvalue import OrtValue
 
 Path = str | os.PathLike[str]
@@ -69,6 +68,7 @@ class RunSettings(NamedTuple):
     cuda_stream: int
     memory_limit: int
     time_limit_ms: int
+    kernel_file: bytes | None
 
 
 def position_among(choices: tuple[str, ...], option: str, chosen: str) -> int:
@@ -100,6 +100,8 @@ class SessionOptions:
     """Refuse a node that would leave the first provider."""
     cache_folder: Path | None = None
     """For compiled kernels. None: the user's cache; "": no cache."""
+    kernel_file: Path | None = None
+    """From `compile_model` or `compile_decoder`. CUDA then needs NVRTC only for what it lacks."""
     data_folder: Path | None = None
     """Holds the model's external data. None: the model's own folder."""
     memory_limit: int = 0
@@ -190,6 +192,9 @@ class SessionOptions:
             cuda_stream=0,
             memory_limit=not_negative("memory_limit", self.memory_limit),
             time_limit_ms=not_negative("time_limit_ms", self.time_limit_ms),
+            kernel_file=os.fsencode(os.path.abspath(self.kernel_file))
+            if self.kernel_file
+            else None,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -211,8 +216,7 @@ class RunOptions:
         self.only_execute_path_to_fetches = False
         self._entries: dict[str, str] = {}
         self._terminate = False
-        self._running: list[_native.Executor] = []
-        self._lock = Lock()
+        self._running: dict[int, bytearray] = {}  # the ticket of each run, for _native.cancel
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -237,7 +241,6 @@ class RunOptions:
     def _cancel_all(self) -> None:
         """A run that is still reading its inputs misses a cancellation, so it is repeated."""
         while self._terminate and self._running:
-            with self._lock:
-                for executor in self._running:
-                    _native.cancel(executor)
+            for ticket in list(self._running.values()):
+                _native.cancel(ticket)
             time.sleep(0.001)

@@ -1,10 +1,9 @@
-"""One model, and an executor for each thread that is running it."""
+"""The library's session, which has an executor for each thread that is running it."""
 
 from __future__ import annotations
 
-import os
-import weakref
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from . import _native, _tensor, _values
@@ -14,6 +13,12 @@ from ._tensor import Tensor
 
 Result = TypeVar("Result")
 Place = Callable[[int, int, tuple[int, ...]], Tensor | None]
+
+
+def unknown_port(kind: str, name: str, known: Iterable[str]) -> InvalidArgument:
+    return InvalidArgument(
+        f"the model has no {kind} {name!r}; it has {', '.join(map(repr, known)) or 'none'}"
+    )
 
 
 class _Unordered(Exception):
@@ -48,6 +53,23 @@ class Inputs:
         return tensor
 
 
+def host_inputs(
+    model: _native.Model, settings: RunSettings, feed: Mapping[str, Any]
+) -> tuple[Tensor | None, ...]:
+    """For each of the model's inputs, the feed's value on the host, or None."""
+    inputs = Inputs(model, settings._replace(cuda_stream=0))
+    places = {name: index for index, (name, _) in enumerate(inputs.ports)}
+    tensors: list[Tensor | None] = [None] * len(places)
+    for name, value in feed.items():
+        if name not in places:
+            raise unknown_port("input", name, places)
+        tensor = inputs.read(value, places[name])
+        if tensor and tensor.memory == _tensor.CUDA:
+            tensor = _tensor.moved(tensor, _tensor.HOST, 0)
+        tensors[places[name]] = tensor
+    return tuple(tensors)
+
+
 class Pool:
     """Executors start on streams of their own, so that threads and sessions overlap on the GPU.
 
@@ -57,19 +79,16 @@ class Pool:
 
     def __init__(self, model: _native.Model, settings: RunSettings) -> None:
         self.model = model
-        self.settings = settings
-        self.idle = [self._open()]
-        self.backends = _native.backends(self.idle[0][0])
-        _pools.add(self)
+        self._open(settings)
+        self.backends = _native.backends(self._current[0])
 
-    def _open(self) -> tuple[_native.Executor, Inputs]:
-        settings = self.settings
-        return _native.open_executor(self.model, settings), Inputs(self.model, settings)
+    def _open(self, settings: RunSettings) -> None:
+        self._current = _native.open_session(self.model, settings), Inputs(self.model, settings)
+        self.settings = settings
 
     def use_default_stream(self) -> None:
         if not self.settings.cuda_stream:
-            self.settings = self.settings._replace(cuda_stream=_tensor.DEFAULT_STREAM)
-            self.idle = []
+            self._open(self.settings._replace(cuda_stream=_tensor.DEFAULT_STREAM))
 
     def call(
         self,
@@ -79,58 +98,27 @@ class Pool:
         place: Place | None = None,
         options: RunOptions | None = None,
     ) -> Result:
-        """Calls _native.run or _native.plan with an executor that no other thread has."""
-        idle = self.idle
-        try:
-            executor, inputs = lent = idle.pop()
-        except IndexError:
-            executor, inputs = lent = self._open()
+        """Calls _native.run or _native.plan."""
+        session, inputs = self._current
         try:
             if options is None:
-                return work(executor, feed, inputs, outputs, place)
-            return _watched(options, work, executor, feed, inputs, outputs, place)
+                return work(session, feed, inputs, outputs, place)
+            return _watched(options, work, session, feed, inputs, outputs, place)
         except _Unordered:
             pass
-        finally:
-            idle.append(lent)
         self.use_default_stream()
         return self.call(work, feed, outputs, place, options)
 
     def trim(self) -> None:
-        """Keeps one of the idle executors, and has it free its working memory."""
-        idle = self.idle
-        try:
-            lent = idle.pop()
-        except IndexError:
-            return
-        idle.clear()
-        _native.trim(lent[0])
-        idle.append(lent)
+        _native.trim(self._current[0])
 
 
-def _watched(
-    options: RunOptions, work: Callable[..., Result], executor: _native.Executor, *arguments: Any
-) -> Result:
-    with options._lock:
-        options._running.append(executor)
+def _watched(options: RunOptions, work: Callable[..., Result], *arguments: Any) -> Result:
+    ticket = bytearray(struct.calcsize("P"))
+    options._running[id(ticket)] = ticket
     try:
         if options.terminate:
             raise Cancelled("the run was cancelled: RunOptions.terminate is set")
-        return work(executor, *arguments)
+        return work(*arguments, ticket, options._trims)
     finally:
-        with options._lock:
-            options._running.remove(executor)
-        if options._trims:
-            _native.trim(executor)
-
-
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-
-
-def _forget_executors() -> None:
-    """A forked child has none of their threads, and so opens its own."""
-    for pool in _pools:
-        pool.idle = []
-
-
-os.register_at_fork(after_in_child=_forget_executors)
+        del options._running[id(ticket)]

@@ -79,19 +79,22 @@ class Profile:
 
     def run(
         self,
-        executor: _native.Executor,
+        session: _native.Session,
         feed: dict[str, Any],
         describe: Callable[..., Any],
         outputs: tuple[int, ...],
         place: Callable[..., Any] | None,
+        *watch: Any,
     ) -> list[Any]:
         """As _native.run. A run is never slowed: its launches are timed before, once per shape."""
         key = outputs, frozenset((name, _shape(value)) for name, value in feed.items())
         if key not in self._launches:
             with self.span("plan_and_time_launches"):
-                self._launches[key] = _native.time_launches(executor, feed, describe, outputs, None)
+                self._launches[key] = _native.time_launches(
+                    session, feed, describe, outputs, None, *watch
+                )
         with self.span("model_run", self._launches[key]):
-            return _native.run(executor, feed, describe, outputs, place)
+            return _native.run(session, feed, describe, outputs, place, *watch)
 
     def _event(
         self, category: str, name: str, thread: int, start: int, duration: int, **details: Any

@@ -93,19 +93,20 @@ def normalize(
     return requested
 
 
-def _why_missing(backend: str) -> str | None:
+def _why_missing(backend: str, has_kernels: bool) -> str | None:
     if backend.endswith("ExecutionProvider"):
         return f"graphexec has only {', '.join(_BACKENDS)}"
     if backend in ("cpu", _ORACLE) or backend not in _PROVIDERS:
         return None
     # The search ends at this backend, so that no other driver is started.
     device = next(device for device in _each_device() if device.backend == backend)
-    return None if device.is_available else device.detail
+    lacks_only_compiler = backend == "cuda" and "NVRTC" in device.detail  # it is sought last
+    return None if device.is_available or (has_kernels and lacks_only_compiler) else device.detail
 
 
-def usable(requested: Requested) -> list[str]:
+def usable(requested: Requested, has_kernels: bool) -> list[str]:
     """Leaves out each missing provider with a warning, and fails if that leaves none."""
-    reasons = {backend: _why_missing(backend) for backend in requested}
+    reasons = {backend: _why_missing(backend, has_kernels) for backend in requested}
     kept = [backend for backend, reason in reasons.items() if reason is None]
     complaints = [
         f"{_PROVIDERS.get(backend, backend)} is unavailable: {reason}"
@@ -130,7 +131,7 @@ def apply(settings: RunSettings, requested: Requested) -> RunSettings:
     """Adds the providers and their options. As in ONNX Runtime, the CPU is always the last."""
     if not requested:
         return settings
-    backends = usable(requested)
+    backends = usable(requested, settings.kernel_file is not None)
     has_host = "cpu" in backends or _ORACLE in backends
     settings = settings._replace(backends=",".join(backends if has_host else [*backends, "cpu"]))
     if "cuda" not in backends:

@@ -5,7 +5,7 @@ import copy
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from . import _native, _profile, _providers, _reports, _tensor, _types
@@ -13,19 +13,13 @@ from ._binding import IOBinding
 from ._errors import InvalidArgument
 from ._options import Path, RunOptions, SessionOptions
 from ._ortvalue import OrtValue
-from ._pool import Inputs, Pool
+from ._pool import Pool, host_inputs, unknown_port
 from ._providers import Provider
 from ._reports import Check, ModelMetadata, NodeArg, Plan
 from ._source import DataFile, Model, Source
 from ._tensor import Tensor
 
 Feed = Mapping[str, Any]
-
-
-def _unknown(kind: str, name: str, known: Iterable[str]) -> InvalidArgument:
-    return InvalidArgument(
-        f"the model has no {kind} {name!r}; it has {', '.join(map(repr, known)) or 'none'}"
-    )
 
 
 class InferenceSession:
@@ -154,7 +148,7 @@ class InferenceSession:
 
     def _input_index(self, name: str) -> int:
         if name not in self._input_places:
-            raise _unknown("input", name, self._input_places)
+            raise unknown_port("input", name, self._input_places)
         return self._input_places[name]
 
     def _output_indices(self, names: Sequence[str] | None) -> tuple[int, ...]:
@@ -165,7 +159,7 @@ class InferenceSession:
         try:
             return tuple(map(self._output_places.__getitem__, names))
         except KeyError as error:
-            raise _unknown("output", error.args[0], self._output_places) from None
+            raise unknown_port("output", error.args[0], self._output_places) from None
 
     def run(
         self,
@@ -267,16 +261,9 @@ class InferenceSession:
 
     def check(self, input_feed: Feed, folder: Path | None = None) -> Check:
         """Compares each kernel with plain loops. A faulty one is written to `folder` as a test."""
-        inputs = Inputs(self._model, self._pool.settings._replace(cuda_stream=0))
-        tensors: list[Tensor | None] = [None] * len(self._inputs)
-        for name, value in input_feed.items():
-            index = self._input_index(name)
-            tensor = inputs.read(value, index)
-            if tensor and tensor.memory == _tensor.CUDA:
-                tensor = _tensor.moved(tensor, _tensor.HOST, 0)
-            tensors[index] = tensor
+        tensors = host_inputs(self._model, self._pool.settings, input_feed)
         path = None if folder is None else os.fsencode(folder)
-        found = _native.check(self._model, self._pool.settings, tuple(tensors), path)
+        found = _native.check(self._model, self._pool.settings, tensors, path)
         return _reports.check_from(found)
 
     def trim(self) -> None:

@@ -23,24 +23,37 @@ static PyObject *none_or_raise(gx_status status, const gx_error *error) {
     return status == GX_OK ? Py_NewRef(Py_None) : native_raise(error);
 }
 
-static PyObject *open_decoder(PyObject *module, PyObject *arguments) {
-    (void)module;
-    const char *path = NULL;
+typedef struct opening {
+    const char *path;
     native_load_options load;
     gx_options run;
-    gx_decoder_options options = {.size = sizeof options, .load = &load.options, .run = &run};
+    gx_decoder_options options;
+} opening;
+
+static int read_opening(PyObject *given, void *out) {
+    opening *own = out;
+    gx_decoder_options *options = &own->options;
+    *options = (gx_decoder_options){sizeof *options, &own->load.options, &own->run};
     int ignores_settings = 0;
-    if (!PyArg_ParseTuple(arguments, "yO&O&O&O&O&zO&O&O&p", &path, native_read_load_options, &load,
-                          native_read_options, &run, read_count, &options.batch, read_count,
-                          &options.context, read_count, &options.chunk, &options.kv_cache,
-                          read_count, &options.kv_page, read_count, &options.kv_hot, read_count,
-                          &options.kv_pool, &ignores_settings))
+    if (!PyArg_ParseTuple(given, "yO&O&O&O&O&zO&O&O&p", &own->path, native_read_load_options,
+                          &own->load, native_read_options, &own->run, read_count, &options->batch,
+                          read_count, &options->context, read_count, &options->chunk,
+                          &options->kv_cache, read_count, &options->kv_page, read_count,
+                          &options->kv_hot, read_count, &options->kv_pool, &ignores_settings))
+        return 0;
+    options->ignores_settings = ignores_settings;
+    return 1;
+}
+
+static PyObject *open_decoder(PyObject *module, PyObject *arguments) {
+    (void)module;
+    opening asked;
+    if (!read_opening(arguments, &asked))
         return NULL;
-    options.ignores_settings = ignores_settings;
     gx_decoder *decoder = NULL;
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_decoder_open(path, &options, &decoder, &error);
+    gx_status status = gx_decoder_open(asked.path, &asked.options, &decoder, &error);
     PyEval_RestoreThread(thread);
     return status == GX_OK ? native_wrap(&decoder_kind, decoder, NULL) : native_raise(&error);
 }
@@ -310,6 +323,27 @@ static PyObject *generate(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *compile_decoder(PyObject *module, PyObject *arguments) {
+    (void)module;
+    opening asked;
+    gx_generation generation = {.size = sizeof generation, .biases = &(gx_token_bias){0}};
+    int has_bias = 0;
+    int wants_logits = 0;
+    native_compile_options compile;
+    if (!PyArg_ParseTuple(arguments, "O&O&ppO&", read_opening, &asked, read_settings, &generation,
+                          &has_bias, &wants_logits, native_read_compile_options, &compile))
+        return NULL;
+    generation.bias_count = (size_t)has_bias;
+    generation.wants_logits = wants_logits;
+    gx_compilation made;
+    gx_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_status status = gx_decoder_compile(asked.path, &asked.options, &generation, &compile.options,
+                                          compile.path, &made, &error);
+    PyEval_RestoreThread(thread);
+    return status == GX_OK ? native_compilation(&made) : native_raise(&error);
+}
+
 static PyObject *cancel_decoder(PyObject *module, PyObject *handle) {
     (void)module;
     gx_decoder *decoder = NULL;
@@ -328,5 +362,6 @@ PyMethodDef decoder_methods[] = {{"open_decoder", open_decoder, METH_VARARGS},
                                  {"fork", fork_sequence, METH_VARARGS},
                                  {"tokens", tokens, METH_VARARGS},
                                  {"generate", generate, METH_VARARGS},
+                                 {"compile_decoder", compile_decoder, METH_VARARGS},
                                  {"cancel_decoder", cancel_decoder, METH_O},
                                  {NULL}};

@@ -1,4 +1,4 @@
-/* Executors. The package lends each to one thread at a time, and the GIL is released in a run. */
+/* Running a session. Each call borrows an executor, and the GIL is released in a run. */
 #include "python/native/native.h"
 
 #include <string.h>
@@ -13,74 +13,18 @@ typedef struct output_slot {
     gx_tensor tensor;
     PyObject *offered; /* an array like the last run's output, for this one to write; or NULL */
     Py_buffer buffer;  /* of that */
-    gx_dtype offered_type;
-    size_t offered_rank;
-    int64_t offered_shape[NATIVE_MAX_RANK];
+    native_large_array offered_as;
     bool is_unclaimed; /* the array has the output's type and shape, and is not yet a result */
 } output_slot;
 
+/* What one call has to itself. */
 typedef struct runner {
     const gx_model *model;
+    native_session *shared;
     gx_executor *executor;
-    PyObject *names;      /* of the inputs */
-    Py_buffer *buffers;   /* of the inputs, during a call */
-    output_slot *outputs; /* likewise */
+    Py_buffer *buffers; /* of the inputs */
+    output_slot *outputs;
 } runner;
-
-static void close_runner(void *pointer) {
-    runner *own = pointer;
-    gx_executor_close(own->executor);
-    Py_XDECREF(own->names);
-    PyMem_Free(own->buffers);
-    PyMem_Free(own->outputs);
-    PyMem_Free(own);
-}
-
-static const native_kind runner_kind = {"graphexec.executor", close_runner};
-
-static int read_runner(PyObject *given, void *out) {
-    *(runner **)out = native_unwrap(&runner_kind, given);
-    return *(runner **)out != NULL;
-}
-
-static PyObject *name_at(const void *model, size_t index) {
-    return native_text(gx_model_input(model, index)->name);
-}
-
-static bool open_runner(runner *own, const gx_options *options) {
-    size_t input_count = gx_model_input_count(own->model);
-    own->buffers = PyMem_Calloc(input_count, sizeof *own->buffers);
-    own->outputs = PyMem_Calloc(gx_model_output_count(own->model), sizeof *own->outputs);
-    if (!own->buffers || !own->outputs)
-        return PyErr_NoMemory();
-    own->names = native_list(input_count, name_at, own->model);
-    if (!own->names)
-        return false;
-    gx_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_executor_open(own->model, options, &own->executor, &error);
-    PyEval_RestoreThread(thread);
-    return status == GX_OK || native_raise(&error);
-}
-
-static PyObject *open_executor(PyObject *module, PyObject *arguments) {
-    (void)module;
-    PyObject *parent = NULL;
-    gx_options options;
-    if (!PyArg_ParseTuple(arguments, "OO&", &parent, native_read_options, &options))
-        return NULL;
-    const gx_model *model = native_unwrap(&model_kind, parent);
-    if (!model)
-        return NULL;
-    runner *own = PyMem_Calloc(1, sizeof *own);
-    if (!own)
-        return PyErr_NoMemory();
-    own->model = model;
-    PyObject *handle = native_wrap(&runner_kind, own, parent);
-    if (handle && !open_runner(own, &options))
-        Py_CLEAR(handle);
-    return handle;
-}
 
 /* ---- Inputs ---- */
 
@@ -146,7 +90,7 @@ static bool refuse_unknown_name(const call *now) {
 static bool bind_inputs(const call *now) {
     Py_ssize_t found = 0;
     for (size_t index = 0; index < gx_model_input_count(now->own->model); index++) {
-        PyObject *name = PyList_GetItem(now->own->names, (Py_ssize_t)index);
+        PyObject *name = PyList_GetItem(now->own->shared->names, (Py_ssize_t)index);
         PyObject *value = PyDict_GetItem(now->feed, name);
         found += value != NULL;
         Py_XINCREF(value);
@@ -196,19 +140,16 @@ static bool is_large_array(const gx_tensor *tensor) {
 static void offer_arrays(runner *own) {
     for (size_t index = 0; index < gx_model_output_count(own->model); index++) {
         output_slot *slot = &own->outputs[index];
-        gx_tensor last;
-        if (!slot->is_wanted || gx_executor_output_shape(own->executor, index, &last, NULL) ||
-            !is_large_array(&last) || !native_numpy_type(last.type))
+        if (!slot->is_wanted || own->shared->last[index].type == GX_NONE)
             continue;
+        slot->offered_as = own->shared->last[index];
+        gx_tensor last = {slot->offered_as.type, GX_MEMORY_HOST, slot->offered_as.rank,
+                          slot->offered_as.shape};
         slot->offered = native_empty_array(&last, &slot->buffer);
         if (!slot->offered) {
             PyErr_Clear(); /* this run may need less */
             continue;
         }
-        slot->offered_type = last.type;
-        slot->offered_rank = last.rank;
-        memcpy(slot->offered_shape, last.shape, last.rank * sizeof *last.shape);
-        last.memory = GX_MEMORY_HOST;
         last.data = slot->buffer.buf;
         (void)gx_executor_offer_output(own->executor, index, &last, NULL);
     }
@@ -223,9 +164,9 @@ static void release_offers(runner *own) {
 }
 
 static bool fits(const output_slot *slot, const gx_tensor *tensor) {
-    bool is_same = slot->offered_type == tensor->type && slot->offered_rank == tensor->rank;
+    bool is_same = slot->offered_as.type == tensor->type && slot->offered_as.rank == tensor->rank;
     for (size_t axis = 0; is_same && axis < tensor->rank; axis++)
-        is_same = slot->offered_shape[axis] == tensor->shape[axis];
+        is_same = slot->offered_as.shape[axis] == tensor->shape[axis];
     return is_same;
 }
 
@@ -253,9 +194,19 @@ static bool copy_output(runner *own, size_t index, const gx_tensor *into) {
     return status == GX_OK || native_raise(&error);
 }
 
+static void note_shape(native_large_array *last, const gx_tensor *tensor) {
+    last->type = GX_NONE;
+    if (!is_large_array(tensor) || tensor->rank > NATIVE_OFFERED_RANK ||
+        !native_numpy_type(tensor->type))
+        return;
+    *last = (native_large_array){tensor->type, tensor->rank};
+    memcpy(last->shape, tensor->shape, tensor->rank * sizeof *tensor->shape);
+}
+
 static PyObject *fetch_value(runner *own, size_t index) {
     output_slot *slot = &own->outputs[index];
     gx_tensor tensor = slot->tensor;
+    note_shape(&own->shared->last[index], &tensor);
     if (slot->is_unclaimed) {
         slot->is_unclaimed = false;
         tensor.memory = GX_MEMORY_HOST;
@@ -346,18 +297,52 @@ static PyObject *time_bound(const call *now, PyObject *wanted, PyObject *place) 
     return report(now, gx_executor_time, native_timings);
 }
 
-static PyObject *with_inputs(PyObject *arguments,
-                             PyObject *(*work)(const call *, PyObject *wanted, PyObject *place)) {
-    call now = {0};
+typedef PyObject *(*bound_work)(const call *now, PyObject *wanted, PyObject *place);
+
+static PyObject *bind_and_work(call *now, bound_work work, PyObject *wanted, PyObject *place) {
+    runner *own = now->own;
+    own->buffers = PyMem_Calloc(gx_model_input_count(own->model), sizeof *own->buffers);
+    own->outputs = PyMem_Calloc(gx_model_output_count(own->model), sizeof *own->outputs);
+    now->kept = own->buffers && own->outputs ? PyList_New(0) : PyErr_NoMemory();
+    bool is_ready = now->kept && bind_inputs(now) && choose_outputs(own, wanted);
+    PyObject *result = is_ready ? work(now, wanted, place == Py_None ? NULL : place) : NULL;
+    if (now->kept)
+        release_inputs(now);
+    PyMem_Free(own->buffers);
+    PyMem_Free(own->outputs);
+    return result;
+}
+
+/* `ticket` is a bytearray that holds the executor's address for as long as it is lent. */
+static void write_ticket(PyObject *ticket, const gx_executor *executor) {
+    if (ticket && PyByteArray_Size(ticket) == sizeof(void *))
+        memcpy(PyByteArray_AsString(ticket), (const void *)&executor, sizeof(void *));
+}
+
+static PyObject *with_inputs(PyObject *arguments, bound_work work) {
+    runner own = {0};
+    call now = {&own};
     PyObject *wanted = NULL;
     PyObject *place = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&O!OO!|O", read_runner, &now.own, &PyDict_Type, &now.feed,
-                          &now.describe, &PyTuple_Type, &wanted, &place))
+    PyObject *ticket = NULL;
+    int trims = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O!OO!O|Yp", native_read_session, &own.shared, &PyDict_Type,
+                          &now.feed, &now.describe, &PyTuple_Type, &wanted, &place, &ticket,
+                          &trims))
         return NULL;
-    now.kept = PyList_New(0);
-    bool is_ready = now.kept && bind_inputs(&now) && choose_outputs(now.own, wanted);
-    PyObject *result = is_ready ? work(&now, wanted, place == Py_None ? NULL : place) : NULL;
-    release_inputs(&now);
+    own.model = own.shared->model;
+    own.executor = native_acquire(own.shared);
+    if (!own.executor)
+        return NULL;
+    write_ticket(ticket, own.executor);
+    PyObject *result = bind_and_work(&now, work, wanted, place);
+    write_ticket(ticket, NULL);
+    if (trims) {
+        PyThreadState *thread = PyEval_SaveThread();
+        gx_executor_trim(own.executor);
+        PyEval_RestoreThread(thread);
+    }
+    gx_session_release(own.shared->session, own.executor);
     return result;
 }
 
@@ -376,48 +361,18 @@ static PyObject *time_launches(PyObject *module, PyObject *arguments) {
     return with_inputs(arguments, time_bound);
 }
 
-/* ---- The rest ---- */
-
-static PyObject *backend_at(const void *executor, size_t index) {
-    return native_text(gx_executor_backend(executor, index));
-}
-
-static PyObject *backends(PyObject *module, PyObject *handle) {
+/* It keeps the GIL, so the executor cannot go to another call meanwhile. */
+static PyObject *cancel(PyObject *module, PyObject *ticket) {
     (void)module;
-    const runner *own = native_unwrap(&runner_kind, handle);
-    if (!own)
-        return NULL;
-    size_t count = 0;
-    while (gx_executor_backend(own->executor, count))
-        count++;
-    return native_list(count, backend_at, own->executor);
-}
-
-static PyObject *act_on(PyObject *handle, void (*action)(gx_executor *executor)) {
-    runner *own = native_unwrap(&runner_kind, handle);
-    if (!own)
-        return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    action(own->executor);
-    PyEval_RestoreThread(thread);
+    gx_executor *executor = NULL;
+    if (PyByteArray_Check(ticket) && PyByteArray_Size(ticket) == sizeof(void *))
+        memcpy((void *)&executor, PyByteArray_AsString(ticket), sizeof(void *));
+    gx_executor_cancel(executor);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *cancel(PyObject *module, PyObject *handle) {
-    (void)module;
-    return act_on(handle, gx_executor_cancel);
-}
-
-static PyObject *trim(PyObject *module, PyObject *handle) {
-    (void)module;
-    return act_on(handle, gx_executor_trim);
-}
-
-PyMethodDef executor_methods[] = {{"open_executor", open_executor, METH_VARARGS},
-                                  {"run", run, METH_VARARGS},
+PyMethodDef executor_methods[] = {{"run", run, METH_VARARGS},
                                   {"plan", plan, METH_VARARGS},
                                   {"time_launches", time_launches, METH_VARARGS},
-                                  {"backends", backends, METH_O},
                                   {"cancel", cancel, METH_O},
-                                  {"trim", trim, METH_O},
                                   {NULL}};

@@ -22,9 +22,9 @@ int native_read_options(PyObject *given, void *options) {
     PyObject *stream = NULL;
     unsigned long long memory_limit = 0;
     unsigned long long time_limit_ms = 0;
-    if (!PyArg_ParseTuple(given, "ziinO&piOKK", &out->backends, &mode, &precision, &threads,
+    if (!PyArg_ParseTuple(given, "ziinO&piOKKO&", &out->backends, &mode, &precision, &threads,
                           read_path, &out->cache_folder, &no_fallback, &out->cuda_device, &stream,
-                          &memory_limit, &time_limit_ms))
+                          &memory_limit, &time_limit_ms, read_path, &out->kernel_file))
         return 0;
     out->mode = (gx_mode)mode;
     out->precision = (gx_precision)precision;
@@ -157,8 +157,7 @@ static PyObject *data_files(PyObject *module, PyObject *handle) {
     return model ? native_list(count, data_file_at, model) : NULL;
 }
 
-static PyObject *check_with(const gx_model *model, const gx_options *options, PyObject *given,
-                            const char *folder, PyObject *kept) {
+const gx_tensor **native_read_inputs(const gx_model *model, PyObject *given, PyObject *kept) {
     size_t count = gx_model_input_count(model);
     gx_tensor *tensors = native_scratch(kept, count, sizeof *tensors);
     const gx_tensor **inputs = native_scratch(kept, count, sizeof *inputs);
@@ -170,6 +169,14 @@ static PyObject *check_with(const gx_model *model, const gx_options *options, Py
             return NULL;
         inputs[index] = input == Py_None ? NULL : &tensors[index];
     }
+    return inputs;
+}
+
+static PyObject *check_with(const gx_model *model, const gx_options *options, PyObject *given,
+                            const char *folder, PyObject *kept) {
+    const gx_tensor **inputs = native_read_inputs(model, given, kept);
+    if (!inputs)
+        return NULL;
     gx_check *found = NULL;
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();

@@ -62,7 +62,7 @@ typedef struct handle {
 /* A forked child has none of the threads and devices that closing would wait for. */
 static void close_handle(PyObject *capsule) {
     handle *own = PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule));
-    if (own->process != getpid())
+    if (own->process != getpid() && !own->kind->closes_after_fork)
         return;
     own->kind->close(own->pointer);
     Py_XDECREF(own->parent);
@@ -128,8 +128,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "graphexec._na
                                  .m_methods = module_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyMethodDef *const parts[] = {model_methods,   executor_methods,  dlpack_methods,
-                                  decoder_methods, blockwise_methods, NULL};
+    PyMethodDef *const parts[] = {
+        model_methods,     executor_methods, dlpack_methods,  decoder_methods,
+        blockwise_methods, compile_methods,  session_methods, NULL};
     PyObject *module = PyModule_Create(&definition);
     for (PyMethodDef *const *part = parts; module && *part; part++)
         if (PyModule_AddFunctions(module, *part) != 0)

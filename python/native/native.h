@@ -41,6 +41,7 @@ void *native_scratch(PyObject *kept, size_t count, size_t size);
 typedef struct native_kind {
     const char *name;
     void (*close)(void *pointer);
+    bool closes_after_fork;
 } native_kind;
 
 PyObject *native_wrap(const native_kind *kind, void *pointer, PyObject *parent);
@@ -92,6 +93,43 @@ typedef struct native_load_options {
 
 int native_read_load_options(PyObject *given, void *load_options);
 
+/* Reads a tuple with a Tensor or None for each input. The list lasts as long as that and `kept`. */
+const gx_tensor **native_read_inputs(const gx_model *model, PyObject *given, PyObject *kept);
+
+/* ---- session.c ---- */
+
+#define NATIVE_OFFERED_RANK 8
+
+/* The type and shape of an output that is a large array; else its type is GX_NONE. */
+typedef struct native_large_array {
+    gx_dtype type;
+    size_t rank;
+    int64_t shape[NATIVE_OFFERED_RANK];
+} native_large_array;
+
+typedef struct native_session {
+    const gx_model *model;
+    gx_session *session;
+    PyObject *names;          /* of the inputs */
+    native_large_array *last; /* of each output; the GIL guards them */
+} native_session;
+
+int native_read_session(PyObject *given, void *out);
+
+/* Give it back with gx_session_release(). */
+gx_executor *native_acquire(const native_session *shared);
+
+/* ---- compile.c ---- */
+
+typedef struct native_compile_options {
+    gx_compile_options options;
+    const char *path;
+    PyObject *kept; /* borrowed */
+} native_compile_options;
+
+int native_read_compile_options(PyObject *given, void *compile_options);
+PyObject *native_compilation(const gx_compilation *made);
+
 /* ---- reports.c ---- */
 
 PyObject *native_plan(const gx_plan *plan);
@@ -99,7 +137,9 @@ PyObject *native_timings(const gx_plan *plan);
 PyObject *native_check(const gx_check *check);
 
 extern PyMethodDef model_methods[];
+extern PyMethodDef session_methods[];
 extern PyMethodDef executor_methods[];
+extern PyMethodDef compile_methods[];
 extern PyMethodDef dlpack_methods[];
 extern PyMethodDef decoder_methods[];
 extern PyMethodDef blockwise_methods[];

@@ -32,7 +32,7 @@ gx_status gx_cuda_leave(gx_cuda_device *device, cu_result result, const char *ac
 }
 
 /* 0 unless the text is just a short number. */
-static int parse_arch(const char *digits) {
+static int parse_number(const char *digits) {
     size_t length = strspn(digits, "0123456789");
     return length <= 3 && digits[length] == '\0' ? (int)strtol(digits, NULL, 10) : 0;
 }
@@ -40,10 +40,9 @@ static int parse_arch(const char *digits) {
 /* Runs the kernels of an older architecture, so that one GPU can test them all. */
 static gx_status limit_arch(gx_cuda_device *device, gx_error *error) {
     const char *asked = gx_env("GX_CUDA_ARCH");
-    device->real_arch = device->gpu.arch;
     if (!asked)
         return GX_OK;
-    int arch = parse_arch(asked);
+    int arch = parse_number(asked);
     if (arch < GX_CUDA_OLDEST_ARCH || arch > device->real_arch)
         return gx_fail(error, GX_INVALID_ARGUMENT, "GX_CUDA_ARCH is '%.20s', not from %d to %d",
                        asked, GX_CUDA_OLDEST_ARCH, device->real_arch);
@@ -58,18 +57,34 @@ static gx_status limit_arch(gx_cuda_device *device, gx_error *error) {
     return GX_OK;
 }
 
-static gx_status open_target(gx_cuda_device *device, const char *target, gx_error *error) {
+bool gx_cuda_parse_target(const char *target, gx_cuda_gpu *out) {
     static const char prefix[] = "sm_";
-    int arch =
-        strncmp(target, prefix, strlen(prefix)) == 0 ? parse_arch(target + strlen(prefix)) : 0;
-    if (arch < GX_CUDA_OLDEST_ARCH)
-        return gx_fail(
-            error, GX_INVALID_ARGUMENT,
-            "the target '%.100s' is not a CUDA architecture from sm_80 on, such as sm_90", target);
-    device->gpu = gx_cuda_gpu_of(arch);
+    if (strncmp(target, prefix, strlen(prefix)) != 0)
+        return false;
+    const char *rest = target + strlen(prefix);
+    size_t length = strcspn(rest, ":");
+    char digits[8];
+    (void)snprintf(digits, sizeof digits, "%.*s", (int)length, rest);
+    *out = gx_cuda_gpu_of(parse_number(digits));
+    if (rest[length] == ':')
+        out->sm_count = parse_number(rest + length + 1);
+    return out->arch >= GX_CUDA_OLDEST_ARCH && out->sm_count >= GX_CUDA_LARGEST_CLUSTER;
+}
+
+static gx_status open_target(gx_cuda_device *device, const gx_device_options *options,
+                             gx_error *error) {
+    if (!gx_cuda_parse_target(options->target, &device->gpu))
+        return gx_fail(error, GX_INVALID_ARGUMENT,
+                       "the target '%.100s' is not a CUDA architecture from sm_80 on, such as "
+                       "sm_90, or sm_90:114 with a count of at least %d SMs",
+                       options->target, GX_CUDA_LARGEST_CLUSTER);
     device->info.is_absent = true;
-    (void)snprintf(device->info.description, sizeof device->info.description, "target sm_%d", arch);
-    return gx_cuda_compiler_load(&device->compiler, arch, INT_MAX, error);
+    (void)snprintf(device->info.description, sizeof device->info.description, "target %s",
+                   options->target);
+    device->real_arch = device->gpu.arch;
+    device->real_sm_count = device->gpu.sm_count;
+    device->driver_major = INT_MAX;
+    return gx_cuda_open_kernels(device, options, error);
 }
 
 static cu_result query_gpu(gx_cuda_device *device, int ordinal, int *gpu) {
@@ -89,7 +104,8 @@ static cu_result query_gpu(gx_cuda_device *device, int ordinal, int *gpu) {
     for (size_t i = 0; i < GX_COUNT(queries) && result == CU_SUCCESS; i++)
         result = driver->device_attribute(queries[i].value, queries[i].attribute, *gpu);
     device->gpu = gx_cuda_gpu_of(major * 10 + minor);
-    device->gpu.sm_count = sm_count;
+    device->real_arch = device->gpu.arch;
+    device->gpu.sm_count = device->real_sm_count = sm_count;
     device->gpu.shared_bytes = shared_bytes;
     if (result != CU_SUCCESS)
         return result;
@@ -130,7 +146,8 @@ static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *optio
         return gx_fail(error, GX_UNAVAILABLE,
                        "%s is sm_%d, and kernels need sm_80 or newer: use the webgpu backend",
                        device->info.description, device->gpu.arch);
-    GX_TRY(gx_cuda_compiler_load(&device->compiler, device->gpu.arch, version / 1000, error));
+    device->driver_major = version / 1000;
+    GX_TRY(gx_cuda_open_kernels(device, options, error));
     return open_stream(device, gpu, options->cuda_stream, error);
 }
 
@@ -145,6 +162,7 @@ static void close_device(gx_device *handle) {
         gx_cuda_memory_close(device);
         gx_cuda_leave(device, device->driver.stream_destroy(device->own_stream), "close", NULL);
     }
+    gx_kernel_file_free(&device->own_file);
     gx_release(device->allocator, device);
 }
 
@@ -161,9 +179,10 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         .alignment = SPAN_ALIGNMENT,
         .block_limit = (uint64_t)1 << 46,
     };
+    gx_kernel_file_init(&device->own_file, options->allocator);
     gx_cuda_cache_open(&device->cache, options->cache_folder);
-    gx_status status = options->target ? open_target(device, options->target, error)
-                                       : open_gpu(device, options, error);
+    gx_status status =
+        options->target ? open_target(device, options, error) : open_gpu(device, options, error);
     device->precision = options->precision;
     if (status == GX_OK)
         status = limit_arch(device, error);

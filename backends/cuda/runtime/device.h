@@ -6,6 +6,7 @@
 #include "backends/cuda/codegen/generate.h"
 #include "backends/cuda/runtime/driver.h"
 #include "backends/cuda/runtime/kernel_cache.h"
+#include "backends/kernel_file.h"
 
 /* The loaded code of one source, which programs share. */
 typedef struct gx_cuda_module {
@@ -34,11 +35,18 @@ typedef struct gx_cuda_fault_report {
 typedef struct gx_cuda_device {
     gx_device_info info;
     gx_cuda_gpu gpu;
-    int real_arch; /* compiled for; under GX_CUDA_ARCH, the one in `gpu` is older */
+    int real_arch;     /* compiled for; under GX_CUDA_ARCH, the one in `gpu` is older */
+    int real_sm_count; /* with a kernel file, `gpu` has that of the file's target */
+    int driver_major;  /* the newest CUDA whose code can be loaded */
     gx_precision precision;
     const gx_allocator *allocator;
     size_t threads;
     gx_cuda_compiler compiler;
+    bool has_compiler;
+    gx_hash identity;     /* that the keys of modules start from */
+    gx_kernel_file *file; /* `own_file`, one that is being filled, or NULL */
+    gx_kernel_file own_file;
+    const char *file_path;
     gx_cuda_cache cache;
     const gx_table *trial; /* as in gx_device_options */
     gx_cuda_module *modules;
@@ -71,6 +79,25 @@ static inline gx_cuda_device *gx_cuda_device_of(gx_device *device) {
 gx_status gx_cuda_enter(gx_cuda_device *device, gx_error *error);
 gx_status gx_cuda_leave(gx_cuda_device *device, cu_result result, const char *action,
                         gx_error *error);
+
+/* Reads "sm_90", or "sm_90:114" for a card with so many SMs. */
+bool gx_cuda_parse_target(const char *target, gx_cuda_gpu *out);
+
+/* ---- precompiled.c ---- */
+
+/* Opens the kernel file and makes `gpu` follow it, or else finds NVRTC. */
+gx_status gx_cuda_open_kernels(gx_cuda_device *device, const gx_device_options *options,
+                               gx_error *error);
+
+/* Finds NVRTC for a kernel that the file lacks, or says what to rebuild. */
+gx_status gx_cuda_replace_missing(gx_cuda_device *device, gx_error *error);
+
+/* Whether the file has the kernel. Its bytes are NULL if memory ran out. */
+bool gx_cuda_fetch_precompiled(const gx_cuda_device *device, gx_hash key, gx_cubin *out);
+
+/* Adds a kernel to the file, if that is being filled. */
+gx_status gx_cuda_collect(gx_cuda_device *device, gx_hash key, const gx_cubin *cubin,
+                          gx_error *error);
 
 /* ---- memory.c ---- */
 
@@ -105,7 +132,8 @@ void gx_cuda_events_close(gx_cuda_device *device); /* inside the context */
 /* ---- tuned.c ---- */
 
 /* Sets the program's code and choice, and prints its source into `text`, which is empty. The
- * configuration is that of GX_CUDA_CONFIG, or else of the device's trial or the kernel's record. */
+ * configuration is that of GX_CUDA_CONFIG, or else of the device's trial or the kernel's record.
+ * With a kernel file, which has the defaults, records do not count. */
 gx_status gx_cuda_generate_tuned(const gx_cuda_device *device, const gx_cuda_problem *problem,
                                  gx_cuda_program *program, gx_text *text, gx_error *error);
 

@@ -97,15 +97,15 @@ static gx_status size_grid(const gx_cuda_code *code, const gx_launch *launch, un
  * small grid would crowd a few SMs and leave the rest idle. Shared memory that the blocks do not
  * use keeps each SM to its share: the driver adds 1 KiB to each block's, so one more does not fit.
  */
-static void spread_blocks(const gx_cuda_gpu *gpu, const gx_cuda_program *program,
+static void spread_blocks(const gx_cuda_device *device, const gx_cuda_program *program,
                           cu_launch_config *config) {
     int64_t blocks = config->grid[0];
-    int64_t share = gx_ceil_div(blocks, gpu->sm_count);
+    int64_t share = gx_ceil_div(blocks, device->real_sm_count);
     int64_t surplus = gx_min(program->module->blocks_per_sm, blocks) - share;
     if (share <= MOST_SPREAD_BLOCKS && program->code.block_bytes > LIGHT_BLOCK_BYTES &&
         surplus * program->code.block_bytes >= CROWDED_BYTES)
         config->shared_bytes =
-            (unsigned)gx_max(config->shared_bytes, gpu->shared_bytes / (share + 1));
+            (unsigned)gx_max(config->shared_bytes, device->gpu.shared_bytes / (share + 1));
 }
 
 /* What a launch needs to know of the one before it. */
@@ -128,7 +128,7 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, pre
         return GX_OK;
     if (last->may_be_overlapped) {
         attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
-        spread_blocks(&device->gpu, program, &config);
+        spread_blocks(device, program, &config);
     }
     if (code->cluster[0] * code->cluster[1] * code->cluster[2] > 1)
         attributes[config.attribute_count++] = (cu_launch_attribute){

@@ -145,12 +145,16 @@ static gx_hash hash_text(gx_hash hash, const char *text) {
     return gx_hash_bytes(hash, text, strlen(text));
 }
 
-static gx_hash identify(const gx_cuda_compiler *compiler) {
-    gx_hash hash = gx_hash_integer((gx_hash){0}, (uint64_t)compiler->major);
-    hash = gx_hash_integer(hash, (uint64_t)compiler->minor);
+static gx_hash identify(int major, int minor) {
+    gx_hash hash = gx_hash_integer((gx_hash){0}, (uint64_t)major);
+    hash = gx_hash_integer(hash, (uint64_t)minor);
     for (size_t i = 0; i < GX_COUNT(known_options); i++)
         hash = hash_text(hash, known_options[i].text);
     return hash_text(hash_text(hash, gx_source_prelude_cuh), gx_source_elements_cuh);
+}
+
+gx_hash gx_cuda_portable_identity(void) {
+    return identify(0, 0);
 }
 
 gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest_major,
@@ -170,7 +174,7 @@ gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest
             "GX_NVRTC to the library's file",
             wanted.refusal, newest_major == OLDEST_MAJOR ? "-cu12" : "");
     }
-    compiler->identity = identify(compiler);
+    compiler->identity = identify(compiler->major, compiler->minor);
     return GX_OK;
 }
 

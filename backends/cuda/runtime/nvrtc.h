@@ -38,6 +38,9 @@ typedef struct gx_cubin {
 gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest_major,
                                 gx_error *error);
 
+/* As a compiler's `identity`, but the same for every version. */
+gx_hash gx_cuda_portable_identity(void);
+
 /* The prelude and then `text`, in memory from the allocator; NULL when that runs out. */
 char *gx_cuda_whole_source(const gx_allocator *allocator, const char *text);
 

@@ -14,8 +14,8 @@ static double attribute(const gx_cuda_device *device, int which) {
 
 gx_peaks gx_cuda_peaks(gx_device *handle) {
     const gx_cuda_device *device = gx_cuda_device_of(handle);
-    double half = (double)gx_cuda_gpu_of(device->real_arch).half_operations * device->gpu.sm_count *
-                  attribute(device, ATTRIBUTE_CLOCK_KHZ) * 1e3;
+    double half = (double)gx_cuda_gpu_of(device->real_arch).half_operations *
+                  device->real_sm_count * attribute(device, ATTRIBUTE_CLOCK_KHZ) * 1e3;
     double tf32 = half / 2;
     /* A float32 product takes as long as two or three in tf32. */
     double single = tf32 / (device->gpu.has_wgmma ? 2 : 3);

@@ -1,5 +1,5 @@
 /* From kernels to programs. Each distinct source is compiled once, on several threads, unless the
- * device still has it loaded or the disk cache holds it. */
+ * device still has it loaded, or the kernel file or the disk cache holds it. */
 #include "backends/cuda/runtime/device.h"
 
 #include "base/checked.h"
@@ -109,6 +109,13 @@ static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *er
 
 /* ---- Building ---- */
 
+/* Dynamic shared memory is no part of the source, but is set on the loaded function. */
+static gx_hash key_of(gx_hash identity, const build_job *job) {
+    gx_hash key = gx_hash_bytes(identity, job->target, strlen(job->target));
+    key = gx_hash_integer(key, job->program->code.shared_bytes);
+    return gx_hash_bytes(key, job->text, strlen(job->text));
+}
+
 static void dump_source(const build_job *job, const char *folder, const char *source) {
     char path[GX_PATH_SIZE];
     int length = snprintf(path, sizeof path, "%s/%s_%016" PRIx64 ".%s.cu", folder,
@@ -119,10 +126,14 @@ static void dump_source(const build_job *job, const char *folder, const char *so
 }
 
 static gx_status build_from(const gx_cuda_device *device, build_job *job, const char *source) {
-    gx_hash key = job->program->module->key;
     const char *dump_folder = gx_env("GX_DUMP_KERNELS");
     if (dump_folder)
         dump_source(job, dump_folder, source);
+    if (gx_cuda_fetch_precompiled(device, job->program->module->key, &job->cubin))
+        return job->cubin.bytes
+                   ? GX_OK
+                   : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a compiled kernel");
+    gx_hash key = key_of(device->compiler.identity, job);
     if (gx_cuda_cache_read(&device->cache, device->allocator, key, &job->cubin))
         return GX_OK;
     GX_TRY(gx_cuda_compile_source(&device->compiler, device->allocator, source, job->target,
@@ -149,6 +160,7 @@ static gx_status finish(gx_cuda_device *device, const build_job *job, gx_error *
         return gx_fail(error, job->status, "%s: %s", job->program->code.entry, job->error.message);
     if (!device->info.is_absent)
         GX_TRY(load(device, job, error));
+    GX_TRY(gx_cuda_collect(device, job->program->module->key, &job->cubin, error));
     job->program->module->is_ready = true;
     device->info.kernels_compiled += job->was_compiled;
     device->info.kernels_loaded++;
@@ -156,6 +168,9 @@ static gx_status finish(gx_cuda_device *device, const build_job *job, gx_error *
 }
 
 static gx_status build_all(gx_cuda_device *device, build_batch *batch, gx_error *error) {
+    for (size_t i = 0; device->file && i < batch->count; i++)
+        if (!gx_kernel_file_find(device->file, batch->jobs[i].program->module->key))
+            GX_TRY(gx_cuda_replace_missing(device, error));
     gx_parallel_for(batch->count, device->threads, build, batch);
     gx_status status = GX_OK;
     for (size_t i = 0; i < batch->count; i++) {
@@ -176,14 +191,6 @@ static bool writes_prepared(const gx_kernel *kernel) {
     return false;
 }
 
-/* Dynamic shared memory is no part of the source, but is set on the loaded function. */
-static gx_hash key_of(const gx_cuda_device *device, const gx_cuda_code *code,
-                      const build_job *job) {
-    gx_hash key = gx_hash_bytes(device->compiler.identity, job->target, strlen(job->target));
-    key = gx_hash_integer(key, code->shared_bytes);
-    return gx_hash_bytes(key, job->text, strlen(job->text));
-}
-
 static bool is_in_batch(const build_batch *batch, const gx_cuda_module *module) {
     for (size_t i = 0; i < batch->count; i++) {
         if (batch->jobs[i].program->module == module)
@@ -199,10 +206,10 @@ static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program,
     job->text = text;
     (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->real_arch,
                    program->code.wants_arch_features ? "a" : "");
-    program->module = use_module(device, key_of(device, &program->code, job));
+    job->program = program;
+    program->module = use_module(device, key_of(device->identity, job));
     if (!program->module)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a CUDA module");
-    job->program = program;
     if (!program->module->is_ready && !is_in_batch(batch, program->module))
         batch->count++;
     return GX_OK;

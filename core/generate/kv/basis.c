@@ -1,10 +1,6 @@
 /* Numbers the token ids that have a basis row. Row 0 takes the writes that are not wanted. */
 #include "core/generate/kv/paged.h"
 
-enum {
-    FEWEST_ROWS = 64
-};
-
 typedef struct numbering {
     gx_paged_cache *paged;
     gx_chunk chunk;
@@ -45,7 +41,7 @@ gx_status gx_basis_bind(gx_paged_cache *paged, gx_chunk chunk, gx_error *error) 
     GX_TRY(gx_arena_guard(&basis->arena, number_tokens, &work, error));
     int64_t rows = (int64_t)basis->rows.count;
     if (basis->size <= rows) {
-        basis->size = (rows + rows / 4) / FEWEST_ROWS * FEWEST_ROWS + FEWEST_ROWS;
+        basis->size = (rows + rows / 4) / GX_BASIS_GROWTH * GX_BASIS_GROWTH + GX_BASIS_GROWTH;
         GX_TRY(gx_stores_resize(executor, basis->stores, GX_PAGED_BASIS_SIZE, &basis->size, error));
     }
     size_t sequences = chunk.end - chunk.first;

@@ -48,6 +48,8 @@ typedef struct gx_tier {
     bool shuffles;
 } gx_tier;
 
+#define GX_BASIS_GROWTH 64 /* its stores have a multiple of so many rows */
+
 /* The first row that a token id gets stays its basis. */
 typedef struct gx_basis {
     gx_stores_of_rows stores;

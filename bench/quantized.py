@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -16,11 +17,12 @@ from models.layout import Array, Feed
 from . import cpu, engines
 from .case import OURS, Case, Place, Side
 
-CALIBRATION_PICTURES = 4
+CALIBRATION_PICTURES, CHECKED_TOKENS = 4, 16
 
 # A value on the edge of a step moves to the next code, and later layers amplify that. ONNX Runtime
-# with and without its rewrites differs from itself by up to half of each limit.
-RESNET_LIMIT, MOBILENET_LIMIT, TEXT_LIMIT = 0.02, 0.08, 0.2
+# differs from itself by 0.007 on the ResNets and 0.04 on MobileNetV2 when it fuses, and by 0.23 on
+# BERT when its norms' weights move by one bit. So text models also have to pass `gx check`.
+RESNET_LIMIT, MOBILENET_LIMIT, TEXT_LIMIT = 0.02, 0.08, 0.35
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,22 @@ def _quantize(recipe: Recipe, source: Path, target: Path, feed: Feed) -> None:
     )
 
 
+def _check_each_kernel(place: Place, feed: Feed) -> None:
+    arguments = []
+    for name, array in feed.items():
+        np.save(place.folder / f"{name}.npy", array[:, :CHECKED_TOKENS])
+        arguments += ["-i", f"{name}={place.folder / name}.npy"]
+    place.gx.run("check", str(place.model), *arguments, "-b", place.backend)
+
+
 def write(model: str, recipe: Recipe, place: Place) -> list[Array]:
     """The expected outputs are those of the quantised graph's own nodes, with nothing fused."""
     cpu.write_real_model(model, place)
     feed, target = layout.read_feed(place.data_set), place.folder / "quantized.onnx"
     _quantize(recipe, place.model, target, feed)
     reference.write_folder(place.folder, onnx.load(target), [feed])
+    if "input_ids" in feed:
+        _check_each_kernel(place, feed)
     return layout.read_outputs(place.data_set)
 
 

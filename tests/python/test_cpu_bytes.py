@@ -240,3 +240,20 @@ def test_level_4_rounds_as_onnx_runtime_does_and_passes_the_check(gx, usable_pat
     assert gx.run("check", *gx.stage(model, feed), "-b", "cpu").stdout.endswith("ok\n")
     feed["x"][0, 77] = np.nan
     assert np.isnan(gx.exec(model, feed, "-b", "cpu")[0][0]).all()
+
+
+def test_long_windows_volumes_and_constant_pads(gx):
+    network = Network()
+    value = network.pair("x", network.grid(-5, 100))
+    value = network.pair(network.conv(value, 20, 2, 1, 1, 1), network.grid(-5, 140))
+    wide = network.conv(value, 5, 20, 6, 5, 5, form="pads = [1, 1, 1, 1, 1, 1]")
+    network.pair(wide, network.grid(-1, 128))
+    each = network.conv(value, 20, 1, 3, 1, 3, form="group = 20, pads = [1, 0, 1, 1, 0, 1]")
+    network.pair(each, network.grid(-4, 128))
+    padded = network.node("Pad", value, network.constant([0, 0, 1, 0, 2, 0, 0, 0, 1, 0]))
+    network.pair(network.conv(padded, 3, 20, 2, 2, 2), network.grid(-3, 128))
+    turned = network.node(
+        "ConvTranspose<strides = [1, 2, 2]>", value, network.table(20, 4, 1, 2, 2, axis=1)
+    )
+    network.pair(turned, network.grid(-4, 128))
+    network.assert_exact(gx, (1, 2, 5, 4, 9), (2, 2, 4, 3, 3))

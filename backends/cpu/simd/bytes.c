@@ -188,7 +188,7 @@ GX_INLINE void multiply_tile(tile at, const block *left, panel *right) {
             ahead += ahead_step;
         } while (++word < length);
     } while (++tap < left->taps);
-    for (const repeat *own = right->repeats; SPLITS && own < right->repeats_end; own++)
+    for (const repeat *own = right->repeats; own < right->repeats_end; own++)
         multiply_word(at, sums, (const uint32_t *const *)product->starts + own->start + at.row,
                       own->word, 0, own->weights);
     right->ahead = ahead;

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from cpu_paths import sweep_with_threads
+from cpu_paths import PATHS, sweep_with_threads
 from layers import FLOAT_LIMITS, filled, layer_model, normal
 from sweep import assert_sweep, text_model
+
+from models.reference import open_session, relative_error
 
 
 @pytest.mark.parametrize(
@@ -119,3 +121,51 @@ def test_depthwise_windows_slide(gx, path, window, attributes):
     weights = {"w": (40, 8, 1, 1), "each": (40, 1, *window), "v": (8, 40, 1, 1)}
     tables = {name: normal(*shape, scale=0.25) for name, shape in weights.items()}
     sweep_with_threads(gx, layer_model(text, feeds[0], **tables), feeds)
+
+
+def random_window(rng):
+    """A convolution or a pool between two 1 x 1 convolutions, often with a side of one place."""
+    rank = rng.choice([1, 2, 2, 2, 2, 3])
+    kind = rng.choice(["Conv", "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool"])
+    channels = rng.choice([3, 8, 16, 24, 40])
+    is_square = rng.random() < 0.5
+    taps = np.resize(rng.choice([1, 2, 3, 3, 3, 5, 7], 1 if is_square else rank), rank)
+    strides, dilations = (np.resize(rng.choice([1, 1, 1, 2], 2 - is_square), rank) for _ in "sd")
+    if kind.endswith("Pool") or rng.random() < 0.5:
+        dilations[:] = 1
+    pads = rng.integers(0, np.tile(taps, 2))
+    least = np.maximum(1, dilations * (taps - 1) + 1 - pads[:rank] - pads[rank:])
+    if kind == "ConvTranspose":
+        least = 2 * taps
+    picture = least + rng.choice([0, 0, 1, 2, 5, 30 // rank], rank)
+    lists = {"kernel_shape": taps, "strides": strides, "pads": pads, "dilations": dilations}
+    attributes = ", ".join(f"{name} = {own.tolist()}" for name, own in lists.items())
+    tables = {"w": (channels, 4, *[1] * rank), "v": (5, channels, *[1] * rank)}
+    node = f"{kind}<{attributes}>(a)"
+    if kind.startswith("Conv"):
+        groups = rng.choice([g for g in (1, 1, 2, 4, channels, channels) if channels % g == 0])
+        tables |= {"k": (channels, channels // groups, *taps.tolist()), "b": (channels,)}
+        node = f"{kind}<group = {groups}, {attributes}>(a, k, b)"
+    ending = rng.choice(["Relu", "Identity", "HardSwish"])
+    text = f"c = Conv(x, w) a = Relu(c) d = {node} e = {ending}(d) y = Conv(e, v)"
+    return text, normal(rng.choice([1, 1, 2]), 4, *picture.tolist()), filled(tables)
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.long)])
+def test_random_windows(graphexec, path, count):
+    """Sizes that the file fixes simplify the indices in other ways than open ones do."""
+    for seed in range(count):
+        text, x, tables = random_window(np.random.default_rng([seed, PATHS.index(path)]))
+        model = text_model(text, {"x": x}, **tables)
+        for axis, size in zip(
+            model.graph.input[0].type.tensor_type.shape.dim, x.shape, strict=True
+        ):
+            if seed % 2:
+                axis.dim_value = size
+        (expected,) = open_session(model.SerializeToString(), threads=1).run(None, {"x": x})
+        session = graphexec.InferenceSession(model.SerializeToString(), providers=["cpu"])
+        assert relative_error(session.run(None, {"x": x})[0], expected) < 1e-5, (
+            seed,
+            text,
+            x.shape,
+        )

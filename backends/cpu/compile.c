@@ -52,11 +52,11 @@ static bool has_parts(const gx_cpu_builder *build, gx_stores stores, gx_axis lan
            gx_cpu_branches_along(build->algebra, stores, lanes);
 }
 
-static bool only_moves(const gx_expr *value, gx_dtype stored) {
-    if (value->op == GX_EXPR_BRANCH)
-        return only_moves(value->operands[1], stored) && only_moves(value->operands[2], stored);
-    return value->op == GX_EXPR_READ ? value->stored == stored
-                                     : value->op == GX_EXPR_CONSTANT || value->op == GX_EXPR_FAULT;
+static bool may_only_move(const gx_expr *value, gx_dtype stored) {
+    if (value->op == GX_EXPR_BRANCH) /* an arm that computes cuts its own tiles */
+        return may_only_move(value->operands[1], stored) ||
+               may_only_move(value->operands[2], stored);
+    return value->op == GX_EXPR_READ && value->stored == stored;
 }
 
 static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row, gx_axis column,
@@ -82,7 +82,7 @@ static void compile_stores(gx_cpu_builder *build, gx_stores stores, gx_axis row,
             items[i].condition = gx_cpu_value_node(build, store->condition, scope);
         items[i].offset = gx_cpu_offset_node(build, store->offset, scope);
         gx_cpu_compile_stored_value(build, store->value, scope, &items[i]);
-        program->stores.only_move &= only_moves(store->value, stored);
+        program->stores.only_move &= may_only_move(store->value, stored);
         if (gx_dtype_bits(stored) < 8)
             program->is_serial = true; /* neighbours share a byte */
     }

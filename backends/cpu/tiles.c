@@ -7,7 +7,8 @@
 
 enum {
     TICKS_BETWEEN_CHECKS = 1024,
-    MOVED_TILES = 8
+    MOVED_TILES = 8,
+    LONGEST_MOVE = 1 << 17
 };
 
 void gx_cpu_worker_reset(gx_cpu_worker *worker) {
@@ -55,6 +56,13 @@ bool gx_cpu_next_run(gx_cpu_worker *worker, gx_cpu_run *run) {
     return true;
 }
 
+/* As where a loop's new state has taken over the memory of the old. */
+static bool is_same_place(const gx_cpu_place *to, const gx_cpu_place *from) {
+    return to->data == from->data && to->first == from->first && gx_cpu_is_strided(to) &&
+           gx_cpu_is_strided(from) && to->offsets.step == from->offsets.step &&
+           to->offsets.pitch == from->offsets.pitch;
+}
+
 /* A plain read goes from buffer to buffer, unless it is a gather that all rows share. */
 static bool try_moving(gx_cpu_worker *worker, const gx_cpu_node *read, const gx_cpu_place *to) {
     if (read->kind != GX_CPU_READ || read->expr->stored != to->stored || read->users > 1 ||
@@ -66,7 +74,8 @@ static bool try_moving(gx_cpu_worker *worker, const gx_cpu_node *read, const gx_
     if (bits % 8 != 0 ||
         (from.offsets.data && !read->moves[GX_CPU_ROWS] && worker->sides[GX_CPU_ROWS].size > 1))
         return false;
-    worker->loops->moves->copy[bits / 8](to, &from, gx_cpu_tile_shape(worker));
+    if (!is_same_place(to, &from))
+        worker->loops->moves->copy[bits / 8](to, &from, gx_cpu_tile_shape(worker));
     worker->work++;
     return true;
 }
@@ -158,6 +167,17 @@ static void scatter_tile(gx_cpu_worker *worker, const gx_cpu_store *store,
         gx_cpu_put(worker->loops, &place, updates, gx_cpu_tile_shape(worker));
 }
 
+/* A tile that only moves elements needs no room. It stays within a cache unless its rows are whole,
+ * since those of several parts are passed over once for each. */
+static void enlarge_tiles(gx_cpu_run *lanes, gx_cpu_run *rows, bool has_whole_rows) {
+    if (has_whole_rows && gx_cpu_count_of(rows->rest) == 1)
+        lanes->limit = LONGEST_MOVE;
+    else if (has_whole_rows && lanes->limit >= gx_cpu_count_of(lanes->rest))
+        rows->limit = LONGEST_MOVE / lanes->limit;
+    else
+        rows->limit = gx_min(rows->limit * MOVED_TILES, GX_CPU_TILE / GX_CPU_VECTOR);
+}
+
 /* An inner loop that one tile covers is not set again, so what depends on it alone is kept. */
 void gx_cpu_store_block(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range columns) {
     const gx_cpu_program *program = worker->program;
@@ -168,7 +188,7 @@ void gx_cpu_store_block(gx_cpu_worker *worker, gx_cpu_range rows, gx_cpu_range c
         gx_cpu_runs(is_turned ? GX_CPU_ROWS : GX_CPU_LANES, &program->column, columns, 0);
     fit_tiles(is_turned ? &outer : &inner, is_turned ? &inner : &outer, stores->widest);
     if (stores->only_move && !is_turned)
-        outer.limit = gx_min(outer.limit * MOVED_TILES, GX_CPU_TILE / GX_CPU_VECTOR);
+        enlarge_tiles(&inner, &outer, stores->widest == GX_CPU_TILE);
     bool is_kept = false;
     while (gx_cpu_next_run(worker, &outer)) {
         gx_cpu_run run = inner;

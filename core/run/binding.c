@@ -47,13 +47,21 @@ static gx_bucket *new_bucket(const gx_stage *stage, gx_arena *arena) {
     return bucket;
 }
 
+typedef struct vacancy {
+    const gx_invocation *call;
+    gx_stage *stage;
+} vacancy;
+
 /* Puts a bucket whose layout is free to be overwritten first in the stage's list. */
 static gx_status vacate_bucket(void *context, gx_error *error) {
     (void)error;
-    gx_stage *stage = context;
+    const vacancy *wanted = context;
+    gx_stage *stage = wanted->stage;
     gx_arena *arena = &stage->segment->tree->arena;
-    if (!stage->binding)
+    if (!stage->binding) {
         stage->binding = new_binding(stage, arena);
+        stage->binding->heirs = gx_stage_find_heirs(wanted->call, stage, arena);
+    }
     gx_bucket **last = &stage->binding->buckets;
     size_t count = 1;
     for (; *last && (*last)->next; last = &(*last)->next)
@@ -90,11 +98,13 @@ static bool promote_bucket(const gx_stage *stage) {
     return false;
 }
 
-gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bucket **out,
+gx_status gx_stage_find_bucket(const gx_invocation *call, gx_stage *stage, gx_bucket **out,
                                gx_error *error) {
     if (!stage->binding || !promote_bucket(stage)) {
-        GX_TRY(gx_arena_guard(&stage->segment->tree->arena, vacate_bucket, stage, error));
-        GX_TRY(gx_layout_make(planning, stage, &stage->binding->buckets->layout, error));
+        GX_TRY(gx_arena_guard(&stage->segment->tree->arena, vacate_bucket, &(vacancy){call, stage},
+                              error));
+        GX_TRY(gx_layout_make(&call->executor->planning, stage, &stage->binding->buckets->layout,
+                              error));
     }
     *out = stage->binding->buckets;
     return GX_OK;
@@ -191,6 +201,10 @@ gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
         if (status == GX_NO_MEMORY)
             return blame_value(stage->ios.items[index].info, status, error);
         GX_TRY(status);
+        const size_t *heirs = stage->binding->heirs;
+        if (heirs && index < stage->input_count && heirs[index] > 0 &&
+            may_work_in_place(call->executor))
+            gx_stage_bequeath(call, stage, layout, index);
     }
     return GX_OK;
 }

@@ -139,7 +139,7 @@ gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *
     size_t symbol_count = 0;
     const int64_t *symbols = gx_algebra_symbols(stage->segment->tree->algebra, &symbol_count);
     gx_bucket *bucket = NULL;
-    GX_TRY(gx_stage_find_bucket(&executor->planning, stage, &bucket, error));
+    GX_TRY(gx_stage_find_bucket(call, stage, &bucket, error));
     const gx_layout *layout = &bucket->layout;
     GX_TRY(gx_device_write_parameters(stage->device, symbols, stage->segment->symbol_count, error));
     if (!stage->binding->has_weights)

@@ -94,7 +94,7 @@ static void count_weights(gx_report *report, const gx_stage *stage) {
 static gx_status report_device_stage(const reporting *context, gx_stage *stage, gx_error *error) {
     gx_report *report = context->report;
     gx_bucket *bucket = NULL;
-    GX_TRY(gx_stage_find_bucket(&context->call->executor->planning, stage, &bucket, error));
+    GX_TRY(gx_stage_find_bucket(context->call, stage, &bucket, error));
     const gx_layout *layout = &bucket->layout;
     uint64_t *working = &report->working_bytes[stage->device->index];
     if (layout->working_bytes > *working) {

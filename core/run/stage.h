@@ -21,15 +21,16 @@ typedef struct gx_stage_binding {
     bool cannot_record;     /* its device has refused to, so it runs eagerly */
     gx_device_copy *copies; /* for each input or output, in this run */
     bool *is_overrun;       /* for each buffer: some kernel may read past its end */
-    gx_span *spans;         /* for each buffer */
-    gx_launch *launches;    /* for each kernel */
-    gx_span *launch_spans;  /* what the launches point into */
+    size_t *heirs;       /* for each input: the output that may take its block, or 0; may be NULL */
+    gx_span *spans;      /* for each buffer */
+    gx_launch *launches; /* for each kernel */
+    gx_span *launch_spans; /* what the launches point into */
 } gx_stage_binding;
 
 /* ---- binding.c ---- */
 
 /* The bucket for the symbols' current values. The first call gives the stage its binding. */
-gx_status gx_stage_find_bucket(gx_plan_context *planning, gx_stage *stage, gx_bucket **out,
+gx_status gx_stage_find_bucket(const gx_invocation *call, gx_stage *stage, gx_bucket **out,
                                gx_error *error);
 
 /* Brings the inputs to the device, makes room there for the outputs, and sets `copies`. */
@@ -52,6 +53,15 @@ gx_status gx_stage_blame_largest(const gx_stage *stage, const gx_layout *layout,
 /* Points launches `first` to `end` - 1 at the `spans`. */
 void gx_stage_bind_launches(const gx_stage *stage, const gx_layout *layout, size_t first,
                             size_t end);
+
+/* ---- overwriting.c ---- */
+
+/* For a binding's `heirs`. `arena` is guarded, and is that of the stage's plan. */
+size_t *gx_stage_find_heirs(const gx_invocation *call, const gx_stage *stage, gx_arena *arena);
+
+/* Gives the block of an input that has been bound to its heir, if that would fit in it. */
+void gx_stage_bequeath(const gx_invocation *call, const gx_stage *stage, const gx_layout *layout,
+                       size_t input);
 
 /* ---- weights.c ---- */
 

@@ -244,8 +244,8 @@ void gx_cpu_compute_extreme(gx_cpu_worker *worker, const gx_cpu_node *node, gx_c
 
 /* A product takes long rows that each have one index, as in an embedding, one at a time. */
 void gx_cpu_compute_from_data(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
-    gx_cpu_work work = {.in = {gx_cpu_evaluate(worker, node->operands[0])->grid}};
-    gx_cpu_grid data = work.in[0];
+    gx_cpu_grid data;
+    gx_cpu_copy_grid(&data, &gx_cpu_evaluate(worker, node->operands[0])->grid);
     gx_dtype type = node->operands[0]->expr->type;
     if (data.step == 0 && data.pitch != 0 && !worker->program->fills_tiles &&
         gx_cpu_tile_shape(worker).length >= LEAST_PIECE) {
@@ -258,6 +258,7 @@ void gx_cpu_compute_from_data(gx_cpu_worker *worker, const gx_cpu_node *node, gx
     } else if (gx_cpu_is_wide(type)) {
         give_table(data, out);
     } else {
+        gx_cpu_work work = {.in = {data}};
         apply(worker, node, worker->loops->wide->casts[GX_I64][GX_I32], &work);
         give_table(work.out, out);
     }

@@ -146,8 +146,8 @@ void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx
     gx_cpu_work work;
     const gx_cpu_result *values[3];
     size_t count = node->expr->operand_count;
-    for (size_t i = 0; i < GX_COUNT(work.in); i++) {
-        values[i] = i < count ? gx_cpu_evaluate(worker, node->operands[i]) : values[0];
+    for (size_t i = 0; i < GX_COUNT(values); i++) {
+        values[i] = i == 0 || i < count ? gx_cpu_evaluate(worker, node->operands[i]) : values[0];
         gx_cpu_copy_grid(&work.in[i], &values[i]->grid);
     }
     gx_cpu_prepare_work(worker, node, &work);
@@ -155,8 +155,8 @@ void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx
     bool is_aimed =
         shape.length % GX_CPU_VECTOR == 0 && aim_at_target(worker, node, shape, &work.out);
     out->is_spare = !is_aimed && node->users == 1;
-    for (size_t i = 0; i < count && !is_aimed; i++)
-        if (can_write_over(node, node->operands[i], values[i], &work.out))
+    for (size_t i = 0; i < GX_COUNT(values) && !is_aimed; i++)
+        if (i < count && can_write_over(node, node->operands[i], values[i], &work.out))
             gx_cpu_copy_grid(&work.out, &work.in[i]);
     gx_cpu_operate(&node->operation, &work);
     gx_cpu_copy_grid(&out->grid, &work.out);

@@ -82,7 +82,8 @@ static gx_prim *new_table(const plan *fft, size_t rank, const gx_dim *const *sha
 /* Radices near the root that would take the fewest passes. Returns false if one is too large. */
 static bool choose_radices(plan *fft) {
     fft->pass_count = 0;
-    for (int64_t rest = fft->form.length; rest > 1;) {
+    int64_t rest = fft->form.length;
+    do {
         double passes = ceil(log((double)rest) / log(USUAL_RADIX + 0.5));
         double wanted = pow((double)rest, 1 / passes);
         int64_t best = 0;
@@ -93,7 +94,7 @@ static bool choose_radices(plan *fft) {
             return false;
         fft->radices[fft->pass_count++] = best;
         rest /= best;
-    }
+    } while (rest > 1);
     return true;
 }
 

@@ -306,6 +306,25 @@ static void an_output_is_copied_only_into_a_tensor_that_fits(void **state) {
                  GX_INVALID_INPUT, "must have type float32 and shape [3, 256]");
 }
 
+static void an_offered_output_is_used_for_one_run_and_only_if_it_fits(void **state) {
+    gx_test *test = *state;
+    sketch_layers(test);
+    gx_test_open(test);
+    gx_tensor expected = run_and_keep(test, gx_test_noise(test, "3,256"));
+    gx_tensor fitting = many_rows(test, 3), small = many_rows(test, 2), found;
+    const gx_tensor *offers[] = {&fitting, NULL, &small};
+    for (size_t i = 0; i < GX_COUNT(offers); i++) {
+        if (offers[i])
+            assert_ok(test, gx_executor_offer_output(test->executor, 0, offers[i], &test->error));
+        assert_ok(test, gx_test_run(test));
+        assert_ok(test,
+                  gx_executor_output(test->executor, 0, GX_MEMORY_HOST, &found, &test->error));
+        gx_test_assert_near(&found, &expected, 0);
+        assert_int_equal(found.data == fitting.data, offers[i] == &fitting);
+        assert_ptr_not_equal(found.data, small.data);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(eight_threads_get_the_same_results_from_one_copy_of_the_weights),
@@ -322,6 +341,7 @@ int main(void) {
     };
     const struct CMUnitTest on_cpu[] = {
         cmocka_unit_test(a_kernel_that_was_cut_short_is_right_the_next_time),
+        cmocka_unit_test(an_offered_output_is_used_for_one_run_and_only_if_it_fits),
     };
     int failed = gx_test_each_backend(tests, GX_COUNT(tests));
     failed += gx_test_on("cpu", on_cpu, GX_COUNT(on_cpu));

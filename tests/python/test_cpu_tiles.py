@@ -6,10 +6,13 @@ import mmap
 
 import numpy as np
 import pytest
-from sweep import text_model
+from onnx import TensorProto, helper
+from sweep import assert_sweep, text_model
 
-from bench.sweep import elementwise, layers, movement, quantized
+from bench.sweep import classical, elementwise, layers, movement, quantized
 from models import compare
+
+EXACT = ("--rtol", "0", "--atol", "0")
 
 
 def fenced(array, is_at_end):
@@ -57,7 +60,7 @@ def test_probes_of_movement_stay_within_their_inputs(graphexec, path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", [elementwise, movement, layers, quantized])
+@pytest.mark.parametrize("family", [elementwise, movement, layers, quantized, classical])
 def test_all_probes_stay_within_their_inputs(graphexec, path, family):
     check_probes(graphexec, family.probes(1))
 
@@ -189,3 +192,34 @@ def test_recurrent_layers_across_panels(graphexec, path, batch, hidden, rng):
     both = f'hidden_size = {hidden}, direction = "bidirectional"'
     text = f'a = GRU<{both}>(x, w3, r3) b, c, d = LSTM<{both}>(x, w4, r4, "", n)'
     assert_like_oracle(graphexec, text_model(text, feed, **weights), feed, limit=1e-5)
+
+
+PUT = "shape = Constant<value_ints = [1, 1]>() place = Reshape(turn, shape)"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "next = Concat<axis = 0>(state, row) seen = ReduceSum(next)",
+        "next = Concat<axis = 0>(row, state) seen = ReduceSum(row)",
+        "last = ReduceMax<axes = [0]>(state) next = Concat<axis = 0>(state, last) seen = Neg(row)",
+        f"{PUT} next = ScatterND(state, place, row) seen = ReduceSum(row)",
+        f"{PUT} next = ScatterND(state, place, row) seen = Sub(next, state)",
+        f"{PUT} next = ScatterND(state, place, row) seen = Identity(state)",
+    ],
+)
+def test_a_state_that_a_loop_changes_in_place_is_not_seen_to_be(graphexec, body, rng):
+    """The loop's start is an output too, so it must come through unchanged."""
+    text = f"""start = Neg(x) kept = Identity(start)
+        r, y, all = Loop<body = body (int64 turn, bool going, float[1, 8] old, float[n, 8] state)
+            => (bool still, float[1, 8] row, float[m, 8] next, float[a, b] seen) {{
+            still = Identity(going) row = Cos(old) {body} }}>(turns, "", first, start)"""
+    feed = {"x": rng.standard_normal((40, 8), np.float32), "first": np.zeros((1, 8), np.float32)}
+    assert_like_oracle(graphexec, text_model(text, feed, 17, turns=40), feed, limit=1e-5)
+
+
+@pytest.mark.parametrize("kind", [TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2])
+def test_every_8_bit_float_is_read_exactly(gx, path, kind):
+    x = np.arange(256, dtype=np.uint8).view(helper.tensor_dtype_to_np_dtype(kind))
+    model = text_model("y = Cast<to = 1>(x)", {"x": x})
+    assert_sweep(gx, "cpu", model, [{"x": x}], lambda x: [x.astype(np.float32)], options=EXACT)

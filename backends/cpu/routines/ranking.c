@@ -136,7 +136,10 @@ static gx_status run_top_k(const gx_routine_call *call) {
     task.places = task.places && task.places->data ? task.places : NULL;
     for (size_t later = (size_t)axis + 1; later < input->rank; later++)
         task.inner *= input->shape[later];
-    task.kept = (task.values ? task.values : task.places)->shape[axis];
+    const gx_tensor *wanted = task.values ? task.values : task.places;
+    if (!wanted)
+        return GX_OK;
+    task.kept = wanted->shape[axis];
     task.most_held = gx_min(task.length, 2 * task.kept);
     size_t loaded = gx_cpu_holds_lanes(input->type) ? 0 : (size_t)task.length * sizeof(int64_t);
     return gx_cpu_share(

@@ -357,20 +357,19 @@ DEFINE_FOLD(greatest_long, int64_t, GREATER)
         typedef total_type total;                                                                  \
         const gx_cpu_scan own = *scan;                                                             \
         total totals[GX_CPU_WIDEST_SCAN];                                                          \
-        int64_t steps = own.steps - own.is_exclusive;                                              \
+        int64_t width = scan->width, steps = own.steps - own.is_exclusive;                         \
         for (int64_t block = 0; block < own.count; block++) {                                      \
             const element *from = (const element *)own.from + block * own.gap;                     \
             element *restrict to = (element *)own.to + block * own.gap;                            \
             int64_t later = own.is_exclusive ? own.pitch : 0;                                      \
+            for (int64_t lane = 0; lane < width; lane++)                                           \
+                totals[lane] = to[lane] = identity;                                                \
             total one = identity;                                                                  \
-            to[0] = identity;                                                                      \
-            for (int64_t step = 0; own.width == 1 && step < steps; step++)                         \
+            for (int64_t step = 0; width == 1 && step < steps; step++)                             \
                 to[step * own.pitch + later] =                                                     \
                     (element)(one = one operator from[step * own.pitch]);                          \
-            for (int64_t lane = 0; own.width > 1 && lane < own.width; lane++)                      \
-                totals[lane] = to[lane] = identity;                                                \
-            for (int64_t step = 0; own.width > 1 && step < steps; step++)                          \
-                for (int64_t lane = 0, at = step * own.pitch; lane < own.width; lane++)            \
+            for (int64_t step = 0; width > 1 && step < steps; step++)                              \
+                for (int64_t lane = 0, at = step * own.pitch; lane < width; lane++)                \
                     to[at + later + lane] =                                                        \
                         (element)(totals[lane] = totals[lane] operator from[at + lane]);           \
         }                                                                                          \

@@ -18,7 +18,7 @@
 #define GX_CPU_ADDENDS 2
 
 #define GX_CPU_OP_COUNT (GX_EXPR_LESS_EQUAL + 1)
-#define GX_CPU_TYPE_COUNT (GX_BF16 + 1)
+#define GX_CPU_TYPE_COUNT (GX_F8E5M2 + 1)
 
 /* Elements in rows. Strides count elements, and one of 0 repeats. */
 typedef struct gx_cpu_grid {

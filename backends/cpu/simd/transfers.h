@@ -73,6 +73,16 @@ DEFINE_TRANSFER(load_bf16, uint32_t, uint16_t, __builtin_convertvector(value, wo
 DEFINE_TRANSFER(store_bf16, uint16_t, float,
                 __builtin_convertvector(nearest_bf16(value) >> 16, halves))
 
+/* Both 8-bit floats fit a half, E4M3 with a smaller bias. */
+GX_INLINE vector from_e4m3(integers bits) {
+    integers size = bits & 0x7f;
+    vector value = from_halves(__builtin_convertvector(size << 7 | (bits & 0x80) << 8, halves));
+    return choose(size == 0x7f, splat(NAN), value * 256);
+}
+
+DEFINE_TRANSFER(load_e4m3, float, uint8_t, from_e4m3(from_octets(value, false)))
+DEFINE_TRANSFER(load_e5m2, float, uint8_t,
+                from_halves(__builtin_convertvector(from_octets(value, false) << 8, halves)))
 DEFINE_TRANSFER(load_bool, int32_t, uint8_t, (from_octets(value, false) != 0) & 1)
 DEFINE_TRANSFER(load_u8, int32_t, uint8_t, from_octets(value, false))
 DEFINE_TRANSFER(load_i8, int32_t, uint8_t, from_octets(value, true))

@@ -1,6 +1,7 @@
 """Probes of products, windows, recurrences, attention and transforms. `n` multiplies sizes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -86,13 +87,13 @@ def _windows(n: int) -> Iterator[Probe]:
     sound = real(n, 32, 1500), weight(32, 1, 12)
     yield probe("ConvTranspose<strides = [2], group = 32>", "depthwise-sound", *sound)
     yield probe("CausalConvWithState", "f32", real(n, 768, 128), weight(768, 1, 4), outputs=2)
-    image = real(n, 32, 56, 56)
+    planes = real(n, 32, 56, 56)
     for name in ("MaxPool", "AveragePool", "LpPool"):
-        yield probe(f"{name}<kernel_shape = [3, 3], strides = [2, 2], {SAME}>", "halving", image)
-        yield probe(f"Global{name}", "large-planes", image)
+        yield probe(f"{name}<kernel_shape = [3, 3], strides = [2, 2], {SAME}>", "halving", planes)
+        yield probe(f"Global{name}", "large-planes", planes)
     yield probe("GlobalAveragePool", "small-planes", real(n, 2048, 7, 7))
     yield probe("MaxPool<kernel_shape = [5, 5], pads = [2, 2, 2, 2]>", "wide", real(n, 64, 20, 20))
-    yield probe("MaxPool<kernel_shape = [2, 2], strides = [2, 2]>", "indices", image, outputs=2)
+    yield probe("MaxPool<kernel_shape = [2, 2], strides = [2, 2]>", "indices", planes, outputs=2)
 
 
 def _recurrences(n: int) -> Iterator[Probe]:
@@ -141,6 +142,29 @@ def _attention(n: int) -> Iterator[Probe]:
     yield probe("com.microsoft.EmbedLayerNormalization", "f32", *ids, *tables)
 
 
+def _decoders(n: int) -> Iterator[Probe]:
+    def microsoft(call: str, *inputs: Any, **settings: Any) -> Probe:
+        return probe(f"com.microsoft.{call}", "f32", *inputs, **settings)
+
+    x, each, tokens = real(n, 128, 768), weight(768), real(1, 16 * n, 256)
+    yield microsoft("GatedAdd", x, x, real(n, 128, 1))
+    yield microsoft("GatedRMSNorm", x, weight(128), x)
+    yield microsoft("LinearAttentionGate", x, each, each, x, outputs=2)
+    yield microsoft("CausalConvWithState", real(n, 768, 128), weight(768, 1, 4), outputs=2)
+    call = 'LinearAttention<q_num_heads = 4, kv_num_heads = 4, update_rule = "linear">'
+    yield microsoft(call, tokens, tokens, tokens, outputs=2)
+    heads, gates = real(1, 16 * n, 4, 64), real(1, 16 * n, 4, low=-1, high=0)
+    call = 'GatedDeltaNet<qk_l2_norm = 1, beta_activation = "sigmoid">'
+    yield microsoft(call, heads, heads, heads, None, gates, gates, real(1, 4, 64, 64), outputs=2)
+    angles, places = weight(128, 32), whole(3, n, 128, high=128)
+    call = "MRotaryEmbedding<mrope_section = [8, 12, 12], num_heads = 12>"
+    yield microsoft(call, x, places, angles, angles)
+    query, past = real(1, 1, 256), real(1, 4, 256 * n, 64)
+    yield microsoft("DecoderMaskedMultiHeadAttention<num_heads = 4>", query, past, past)
+    routed = real(16 * n, 256), real(16 * n, 8), weight(8, 256, 256), None, weight(8, 256, 256)
+    yield microsoft('MoE<k = 2, activation_type = "silu">', *routed, operations=n * 8.4e6)
+
+
 def _transforms(n: int) -> Iterator[Probe]:
     for way, signals, length in (
         ("short", 256 * n, 64),
@@ -162,5 +186,5 @@ def _transforms(n: int) -> Iterator[Probe]:
 
 
 def probes(n: int) -> Iterator[Probe]:
-    for family in (_products, _windows, _recurrences, _attention, _transforms):
+    for family in (_products, _windows, _recurrences, _attention, _decoders, _transforms):
         yield from family(n)

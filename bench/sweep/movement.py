@@ -166,19 +166,20 @@ def _resampled(n: int) -> Iterator[Probe]:
 
 
 def _loop(body: str) -> str:
-    header = "(int64 turn, bool going, float[n, 64] state) => (bool still, float[m, 64] next)"
-    return f"Loop<body = body {header} {{ still = Identity(going) {body} }}>"
+    """`body` makes `next` of `state`, and may use the turn's `row`."""
+    header = """(int64 turn, bool going, float[1, 64] last, float[n, 64] state)
+        => (bool still, float[1, 64] row, float[m, 64] next)"""
+    return f"Loop<body = body {header} {{ still = Identity(going) row = Tanh(last) {body} }}>"
 
 
 def _loops(n: int) -> Iterator[Probe]:
-    row = "zero = Constant<value_ints = [0]>() one = Constant<value_ints = [1]>() "
-    row += "first = Slice(state, zero, one) row = Tanh(first) "
     put = "shape = Constant<value_ints = [1, 1]>() place = Reshape(turn, shape) "
-    yield probe(_loop("next = Tanh(state)"), "steady", 100 * n, True, real(1, 64))
-    append = _loop(row + "next = Concat<axis = 0>(state, row)")
-    yield probe(append, "append", 100 * n, True, real(1, 64))
-    scatter = _loop(row + put + "next = ScatterND(state, place, row)")
-    yield probe(scatter, "scatter", 100 * n, True, real(100 * n, 64))
+    for way, body, rows in (
+        ("steady", "next = Add(state, row)", 1),
+        ("append", "next = Concat<axis = 0>(state, row)", 1),
+        ("scatter", put + "next = ScatterND(state, place, row)", 200 * n),
+    ):
+        yield probe(_loop(body), way, 200 * n, True, real(1, 64), real(rows, 64), outputs=2)
     body = "(float[64] total, float[64] x) => (float[64] next, float[64] y)"
     body += " { next = Add(total, x) y = Tanh(next) }"
     call = f"Scan<num_scan_inputs = 1, body = body {body}>"

@@ -75,6 +75,7 @@ class Probe:
     variant: str
     inputs: Sequence[Any]
     outputs: int = 1
+    # Of its own domain; 0 for the usual one.
     opset: int = 0
     # Of its products, for the floor.
     operations: float = 0
@@ -97,10 +98,9 @@ class Probe:
 
     def _opsets(self) -> list[onnx.OperatorSetIdProto]:
         domain = self.operator.rpartition(".")[0]
-        opset = self.opset or USUAL_OPSET
-        while not domain and not onnx.defs.has(self.operator, opset):
-            opset += 1
-        opsets = {"": opset} | ({domain: 1} if domain else {})
+        opsets = {"": USUAL_OPSET} | {domain: self.opset or (1 if domain else USUAL_OPSET)}
+        later = range(opsets[""], onnx.defs.onnx_opset_version() + 1)
+        opsets[""] = next((x for x in later if onnx.defs.has(self.operator, x)), opsets[""])
         return [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
 
     def build(self) -> tuple[onnx.ModelProto, dict[str, Array]]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx
 
 from .probe import (
     F32,
@@ -23,6 +24,7 @@ from .probe import (
     whole,
 )
 
+FP8 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN)
 # Scales and zero points.
 UNSIGNED, SIGNED, WIDE = (F32(0.02), U8(128)), (F32(0.002), I8(0)), (F32(0.05), U8(128))
 
@@ -104,6 +106,17 @@ def _weights(n: int) -> Iterator[Probe]:
         yield microsoft(f"MatMulBnb4<{sizes}, quant_type = 1>", way, x, *blocks, operations=work)
         packed = fixed(Tensor((columns, 288), U8, _q4_k_blocks))
         yield probe("graphexec.MatMulQ4K", way, x, packed, operations=work)
+        units = fixed(whole(columns, 32, low=0x20, high=0x38, kind=U8))
+        blocks4 = fixed(codes(columns, 256)), units, F32(0.25)
+        yield microsoft("MatMulBlockQuantizedFp4Weight", way, x, *blocks4, operations=work)
+        blocks = fixed(real(columns, 512, kind=FP8)), weight(columns, 4)
+        call = "MatMulBlockQuantizedFp8Weight<block_size = 128>"
+        yield microsoft(call, way, x, *blocks, operations=work)
+    experts = [fixed(codes(8, 512, 128)), weight(8, 512), None, fixed(codes(8, 256, 128))]
+    call = (
+        'QMoE<k = 2, activation_type = "swiglu", swiglu_fusion = 1, normalize_routing_weights = 1>'
+    )
+    yield microsoft(call, "u4", real(16 * n, 256), real(16 * n, 8), *experts, weight(8, 256))
     table = in_part(fixed(codes(1000, 384))), whole(128 * n, high=1000), weight(1000, 24)
     yield microsoft("GatherBlockQuantized<block_size = 32>", "u4", *table)
 

@@ -22,7 +22,7 @@ from .. import engines, tables, timing
 from ..case import OURS, Case, Place, Ready, Side
 from ..cases import ONNXRUNTIME
 from ..results import Row
-from . import elementwise, layers, movement, quantized
+from . import classical, elementwise, layers, movement, quantized
 from .probe import Probe
 
 SIZES = (1, 10)
@@ -45,7 +45,7 @@ def probes(scale: int) -> dict[str, Probe]:
     """By OPERATOR/VARIANT-xSIZE."""
     return {
         f"{probe.operator}/{probe.variant}-x{size}": probe
-        for family in (elementwise, movement, layers, quantized)
+        for family in (elementwise, movement, layers, quantized, classical)
         for size in SIZES
         for probe in family.probes(scale * size)
     }

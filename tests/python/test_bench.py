@@ -1,6 +1,7 @@
 """The benchmark's runner, its record of results, and the figures that it writes into the manual."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from bench.decoding import Decoding
 from bench.machine import Machine
 from bench.results import Row
 from bench.runner import Runner
+from bench.sweep import rows as sweep
 from models.program import Program
 
 
@@ -196,3 +198,25 @@ def test_the_manual_holds_the_recorded_results():
         assert page.read_text() == text, f"{page.name} is stale: run `python -m bench record`"
     shown = [found[2] for text in pages.values() for found in manual.MARKED.finditer(text)]
     assert sorted(shown) == sorted(["summary", *cases.GROUPS])
+
+
+def test_the_sweep_has_a_probe_for_each_operator_with_a_lowering():
+    """test_operators keeps that page true. A composite is covered by its parts."""
+    lowered = set()
+    for section in (ROOT / "docs" / "operators.md").read_text().split("\n## ")[1:]:
+        domain = f"{section.split()[0]}.".removesuffix("ai.onnx.")
+        names = re.findall(r"^\| (\w+)[.\w]* \| \d+ \| [^|]+ \| yes \|$", section, re.M)
+        lowered |= {domain + name for name in names}
+    assert len(lowered) > 200
+    assert lowered - {probe.operator for probe in sweep.probes(1).values()} == set()
+
+
+def test_the_sweep_checks_and_times_a_row_with_and_without_a_peer(graphexec, run, device):
+    """ONNX Runtime has no Log1p."""
+    keys = ["Log1p/f32-x1", "Gather/short-rows-x1"]
+    rows = {key: run(replace(sweep.CASES[key], name=str(hash(key))), device) for key in keys}
+    assert [(row.problems, bool(row.ratio())) for row in rows.values()] == [([], False), ([], True)]
+    rows[keys[1]].ours["ms"] = 100
+    lines = sweep.table(rows, {"bytes_per_s": 1e9}).splitlines()
+    assert re.match(r"\| Gather/short-rows-x1 \| 100,000 \| .* CLIFF \| 724 \| 1% \|", lines[2])
+    assert lines[-1] == "1 of 2 rows are cliffs."

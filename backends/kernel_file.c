@@ -135,16 +135,14 @@ gx_status gx_kernel_file_add_target(gx_kernel_file *file, const char *target, gx
 /* ---- Writing ---- */
 
 gx_status gx_kernel_file_check_place(const char *path, gx_error *error) {
-    gx_file_info info;
-    if (!gx_file_stat(path, &info) || (info.is_regular && info.size == 0))
+    if (!gx_path_exists(path))
         return GX_OK;
     char start[sizeof magic] = {0};
     gx_file file;
-    if (gx_file_open(path, &file, NULL) == GX_OK) {
-        (void)gx_file_read(&file, 0, sizeof start, start, NULL);
-        gx_file_close(&file);
-    }
-    if (memcmp(start, magic, sizeof magic) == 0)
+    GX_TRY(gx_file_open(path, &file, error));
+    (void)gx_file_read(&file, 0, sizeof start, start, NULL);
+    gx_file_close(&file);
+    if (file.info.size == 0 || memcmp(start, magic, sizeof magic) == 0)
         return GX_OK;
     return gx_fail(
         error, GX_INVALID_ARGUMENT,

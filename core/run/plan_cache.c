@@ -5,7 +5,8 @@
 /* Segments share their plan's arena, so a plan that has forked too often goes as a whole. */
 enum {
     MOST_TREES = 32,
-    MOST_FORKS = 256
+    MOST_FORKS = 256,
+    MOST_SWEPT_BYTES = 1 << 30 /* a sweep fills the cache at once, and a plan may take 100 MB */
 };
 
 static void free_tree(gx_device_set *devices, gx_plan_tree *tree) {
@@ -90,9 +91,12 @@ static gx_status make_tree(const gx_invocation *call, gx_segment **out, gx_error
     GX_TRY(plan_or_drop(call, NULL, out, error));
     tree->segment = *out;
     gx_plan_tree **link = &plans->trees;
-    for (size_t count = 0; *link && count < MOST_TREES; count++)
+    size_t bytes = 0;
+    for (size_t count = 0; *link && count < MOST_TREES && bytes < MOST_SWEPT_BYTES; count++) {
+        bytes += call->executor->planning.guards_hunches ? (*link)->arena.bytes : 0;
         link = &(*link)->next;
-    if (*link)
+    }
+    while (*link)
         drop_tree(plans, link);
     return GX_OK;
 }

@@ -10,7 +10,8 @@ struct gx_session {
     gx_arena arena; /* for the options' texts */
     gx_mutex lock;
     uint32_t fork_depth; /* of the process that the idle executors belong to */
-    gx_executor *idle;   /* the last one used comes first, as its plans are the warmest */
+    gx_executor *idle;
+    _Atomic(gx_executor *) latest; /* idle too, with the warmest plans; taking it needs no lock */
 };
 
 /* A forked child has none of the threads and devices that its parent's executors would wait for, so
@@ -22,7 +23,11 @@ static void lock(gx_session *session) {
     session->fork_depth = gx_fork_depth();
 }
 
-/* Takes the first idle executor, with all the others behind it if `takes_all`. */
+static bool is_ours(const gx_executor *executor) {
+    return executor && executor->fork_depth == gx_fork_depth();
+}
+
+/* Takes the first of the list, with all the others behind it if `takes_all`. */
 static gx_executor *take_idle(gx_session *session, bool takes_all) {
     lock(session);
     gx_executor *first = session->idle;
@@ -40,7 +45,10 @@ static void close_all(gx_executor *executor) {
 }
 
 gx_executor *gx_session_try_acquire(gx_session *session) {
-    return session ? take_idle(session, false) : NULL;
+    if (!session)
+        return NULL;
+    gx_executor *latest = atomic_exchange(&session->latest, NULL);
+    return is_ours(latest) ? latest : take_idle(session, false);
 }
 
 gx_status gx_session_acquire(gx_session *session, gx_executor **out, gx_error *error) {
@@ -75,23 +83,26 @@ static bool reset(gx_executor *executor) {
 }
 
 void gx_session_release(gx_session *session, gx_executor *executor) {
-    if (!session || !executor || executor->fork_depth != gx_fork_depth())
+    if (!session || !is_ours(executor))
         return;
     if (!reset(executor)) {
         gx_executor_close(executor);
         return;
     }
+    gx_executor *earlier = atomic_exchange(&session->latest, executor);
+    if (!is_ours(earlier))
+        return;
     lock(session);
-    executor->next_idle = session->idle;
-    session->idle = executor;
+    earlier->next_idle = session->idle;
+    session->idle = earlier;
     gx_mutex_unlock(&session->lock);
 }
 
 void gx_session_trim(gx_session *session) {
-    gx_executor *kept = session ? take_idle(session, true) : NULL;
+    gx_executor *kept = gx_session_try_acquire(session);
     if (!kept)
         return;
-    close_all(kept->next_idle);
+    close_all(take_idle(session, true));
     gx_executor_trim(kept);
     gx_session_release(session, kept);
 }
@@ -131,6 +142,7 @@ gx_status gx_session_open(const gx_model *model, const gx_options *options, gx_s
 void gx_session_close(gx_session *session) {
     if (!session)
         return;
+    gx_executor_close(gx_session_try_acquire(session));
     close_all(take_idle(session, true));
     gx_mutex_destroy(&session->lock);
     gx_arena_free(&session->arena);

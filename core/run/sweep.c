@@ -171,22 +171,40 @@ static bool is_sure(const gx_guard *guard, const corners *at) {
     return holds_between(guard->kind, least, most);
 }
 
+static bool are_steady(const gx_dim *const *dims, int64_t count, const corners *at) {
+    for (int64_t index = 0; dims && index < count; index++)
+        if (gx_dim_least(dims[index], at->low, at->high) !=
+            gx_dim_capacity(dims[index], at->low, at->high))
+            return false;
+    return true;
+}
+
+/* A size that the host computes may rise and fall in any way, unless what it reads stays put. */
+static bool reads_steady_sizes(const gx_task *task, const corners *at) {
+    for (size_t index = 0; index < task->input_count; index++) {
+        if (!task->inputs[index])
+            continue;
+        const gx_fact *fact = &task->inputs[index]->fact;
+        int64_t count = 1;
+        for (size_t axis = 0; fact->elements && axis < fact->rank; axis++)
+            count *= fact->shape[axis]->constant;
+        if (!are_steady(fact->shape, (int64_t)fact->rank, at) ||
+            !are_steady(fact->elements, count, at))
+            return false;
+    }
+    return true;
+}
+
 static bool holds_within(const gx_segment *segment, const corners *at) {
     for (size_t index = 0; at->high && index < segment->conditions.count; index++) {
         const gx_condition *condition = &segment->conditions.items[index];
+        if (condition->task && !reads_steady_sizes(condition->task, at))
+            return false;
         for (size_t guard = 0; condition->guards && guard < condition->count; guard++)
             if (!is_sure(&condition->guards[guard], at))
                 return false;
     }
     return at->high != NULL;
-}
-
-/* Sizes that the host computes may rise and fall in any way between two corners. */
-static bool computes_sizes(const gx_segment *segment) {
-    for (size_t index = 0; index < segment->conditions.count; index++)
-        if (segment->conditions.items[index].kind == GX_CONDITION_COMPUTE)
-            return true;
-    return false;
 }
 
 static int64_t steps_along(const sweeper *work, const box *sizes, size_t axis) {
@@ -210,7 +228,7 @@ static size_t longest_axis(const sweeper *work, const box *sizes, const bool *is
 static gx_status choose_cut(sweeper *work, const gx_segment *segment, const box *sizes, size_t *out,
                             gx_error *error) {
     *out = longest_axis(work, sizes, NULL);
-    if (*out == SIZE_MAX || computes_sizes(segment))
+    if (*out == SIZE_MAX)
         return GX_OK;
     gx_arena_reset(&work->scratch);
     size_t count = 0;

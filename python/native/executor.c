@@ -301,15 +301,21 @@ typedef PyObject *(*bound_work)(const call *now, PyObject *wanted, PyObject *pla
 
 static PyObject *bind_and_work(call *now, bound_work work, PyObject *wanted, PyObject *place) {
     runner *own = now->own;
-    own->buffers = PyMem_Calloc(gx_model_input_count(own->model), sizeof *own->buffers);
-    own->outputs = PyMem_Calloc(gx_model_output_count(own->model), sizeof *own->outputs);
-    now->kept = own->buffers && own->outputs ? PyList_New(0) : PyErr_NoMemory();
+    native_session *shared = own->shared;
+    size_t input_count = gx_model_input_count(own->model);
+    size_t bytes = input_count * sizeof *own->buffers +
+                   gx_model_output_count(own->model) * sizeof *own->outputs;
+    own->buffers = shared->spare ? shared->spare : PyMem_Calloc(1, bytes);
+    shared->spare = NULL;
+    if (!own->buffers)
+        return PyErr_NoMemory();
+    own->outputs = (output_slot *)(own->buffers + input_count);
+    now->kept = PyList_New(0);
     bool is_ready = now->kept && bind_inputs(now) && choose_outputs(own, wanted);
     PyObject *result = is_ready ? work(now, wanted, place == Py_None ? NULL : place) : NULL;
-    if (now->kept)
-        release_inputs(now);
-    PyMem_Free(own->buffers);
-    PyMem_Free(own->outputs);
+    release_inputs(now);
+    PyMem_Free(shared->spare);
+    shared->spare = own->buffers;
     return result;
 }
 

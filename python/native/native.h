@@ -112,6 +112,7 @@ typedef struct native_session {
     gx_session *session;
     PyObject *names;          /* of the inputs */
     native_large_array *last; /* of each output; the GIL guards them */
+    void *spare; /* an earlier call's memory for its inputs and outputs, or NULL; likewise */
 } native_session;
 
 int native_read_session(PyObject *given, void *out);

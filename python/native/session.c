@@ -6,6 +6,7 @@ static void close_session(void *pointer) {
     gx_session_close(own->session);
     Py_XDECREF(own->names);
     PyMem_Free(own->last);
+    PyMem_Free(own->spare);
     PyMem_Free(own);
 }
 

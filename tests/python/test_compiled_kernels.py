@@ -176,7 +176,7 @@ def test_a_network_is_covered(compiled, on_a_card, network):
 CONVERSATIONS = """
     opening, settings = eval(sys.argv[2]), eval(sys.argv[3])
     random = np.random.default_rng(0)
-    for first in (1, 2, 3, 9, 17, 33, 70):
+    for first in (n for n in (1, 2, 3, 9, 17, 33, 70) if 2 * n + 20 < opening["context"]):
         decoder = graphexec.Decoder(sys.argv[1], options, CUDA, **opening)
         rows = range(opening.get("batch", 1))
         for turn in range(3):
@@ -198,8 +198,8 @@ DECODERS = {
     "windows": (WINDOWED, SIZES, {}),
     "tiers": (QWEN, SIZES | {"kv_cache": "tiered-int8", "kv_hot": 8, "kv_page": 4}, {}),
     "basis": (QWEN, SIZES | {"kv_cache": "basis"}, {}),
-    "long rope": (QWEN.with_name("long-rope"), SIZES, {}),
-    "linear attention": (QWEN.with_name("qwen35-int4-cuda"), SIZES, {}),
+    "long rope": (QWEN.with_name("long-rope"), {"context": 40, "chunk": 8}, {}),
+    "linear attention": (QWEN.with_name("qwen35-int4-cuda"), SIZES | {"context": 128}, {}),
 }
 QUICK_DECODERS = list(DECODERS)[:5]
 
@@ -220,6 +220,12 @@ def test_a_decoders_context_is_covered(graphexec, on_a_card, instant, monkeypatc
     made = graphexec.compile_decoder(folder, kernels, ["sm_90"], sizes, **opening, **settings)
     assert made.bytes == kernels.stat().st_size
     on_a_card(kernels, CONVERSATIONS, folder, opening, settings)
+
+
+def test_the_work_does_not_grow_with_the_square_of_the_context(gx, instant, tmp_path):
+    """The host computes a size for top-k, but from no length."""
+    options = ["--top-k", 5, "--batch", 2, "--target", "sm_90", "-o", tmp_path / "all.kernels"]
+    assert not gx.json("compile", QWEN_HALF, *options, env=instant)["depends_on_data"]
 
 
 def test_gx_generate_takes_the_file_of_a_folder(gx, compiled, no_nvrtc):

@@ -39,7 +39,7 @@ def assert_within_limits(card, arch):
         assert cluster <= (limits.CLUSTER if arch >= 90 else 1)
 
 
-@pytest.mark.parametrize(("name", "arch"), cases(NAMES, QUICK))
+@pytest.mark.parametrize(("name", "arch"), list(cases(NAMES, QUICK)))
 def test_a_networks_kernels_fit(gx, network, name, arch):
     if name not in QUICK and gx.sanitized:
         pytest.skip("the tiny networks run the same code under the sanitizers")

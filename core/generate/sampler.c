@@ -70,15 +70,35 @@ static gx_choice choice_for(const gx_generation *asked) {
         return GX_CHOICE_GREEDY;
     if (asked->top_k > 0)
         return GX_CHOICE_TOP_K;
-    return has_top_p(asked) ? GX_CHOICE_TOP_P : GX_CHOICE_ANY;
+    if (!has_top_p(asked))
+        return GX_CHOICE_ANY;
+    return (float)asked->top_p >= GX_WIDE_TOP_P ? GX_CHOICE_WIDE_TOP_P : GX_CHOICE_NARROW_TOP_P;
 }
 
-/* The cheapest that serves the sequences of both. */
-static gx_choice join_choices(gx_choice one, gx_choice other) {
-    gx_choice lesser = one < other ? one : other;
-    gx_choice greater = one < other ? other : one;
-    bool mixes = greater == GX_CHOICE_TOP_K && lesser != greater && lesser != GX_CHOICE_GREEDY;
-    return mixes ? GX_CHOICE_MIXED : greater;
+/* The cheapest that serves each choice that has a bit in `asked`. */
+static gx_choice join_choices(unsigned asked) {
+    enum {
+        ANY = 1 << GX_CHOICE_ANY,
+        WIDE = 1 << GX_CHOICE_WIDE_TOP_P,
+        NARROW = 1 << GX_CHOICE_NARROW_TOP_P,
+        TOP_K = 1 << GX_CHOICE_TOP_K
+    };
+    const unsigned served[GX_CHOICES] = {
+        0, ANY, ANY | WIDE, ANY | NARROW, TOP_K, ANY | WIDE | TOP_K, ANY | WIDE | NARROW | TOP_K};
+    gx_choice choice = GX_CHOICE_GREEDY;
+    while (asked & ~(served[choice] | 1U << GX_CHOICE_GREEDY))
+        choice++;
+    return choice;
+}
+
+/* So many that all miss the nucleus with odds of at most 2^-24, which is below a draw's grain. */
+static int64_t tries_for(const gx_generation *asked) {
+    enum {
+        GRAIN = 8
+    };
+    if (choice_for(asked) != GX_CHOICE_WIDE_TOP_P)
+        return GRAIN;
+    return GRAIN * (int64_t)ceil(-24 / log2(1 - asked->top_p) / GRAIN);
 }
 
 /* Says whether the sequence has a penalty. */
@@ -102,6 +122,7 @@ static bool set_row(gx_sampler *sampler, size_t row) {
     sampler->ngram_size = gx_max(sampler->ngram_size, (int64_t)ngram);
     sampler->top_count =
         gx_max(sampler->top_count, (int64_t)gx_size_min(asked->top_logprobs, INT32_MAX));
+    sampler->tries = gx_max(sampler->tries, tries_for(asked));
     sampler->wants_logits |= asked->wants_logits;
     return settings[GX_ROW_PENALTY] != 1 || ngram > 0;
 }
@@ -169,6 +190,7 @@ static gx_status bind_settings(gx_sampler *sampler, gx_error *error) {
     } inputs[] = {{GX_SAMPLING_SETTINGS, {GX_F32, .rank = 3, settings, sampler->settings}},
                   {GX_SAMPLING_TOP_K, {GX_I64, .rank = 1, &one, &sampler->top_k}},
                   {GX_SAMPLING_NGRAM, {GX_I64, .data = &sampler->ngram_size}},
+                  {GX_SAMPLING_TRIES, {GX_I64, .data = &sampler->tries}},
                   {GX_SAMPLING_BANNED, {GX_I32, .rank = 2, bans, sampler->banned}},
                   {GX_SAMPLING_BANNED_BELOW, {GX_I32, .rank = 2, bans, sampler->banned_below}},
                   {GX_SAMPLING_HISTORY, {GX_I32, .rank = 2, empty}},
@@ -195,20 +217,20 @@ gx_status gx_sampler_begin(gx_sampler *sampler, gx_token_ids end_tokens, gx_erro
     const gx_kv_cache *kv = sampler->kv;
     gx_arena_reset(&sampler->arena);
     GX_TRY(gx_arena_guard(&sampler->arena, list_bans, &(banning){sampler, end_tokens}, error));
-    sampler->top_k = sampler->ngram_size = 1;
+    sampler->top_k = sampler->ngram_size = sampler->tries = 1;
     sampler->top_count = 0;
     sampler->wants_logits = false;
-    gx_choice choice = GX_CHOICE_GREEDY;
+    unsigned choices = 0;
     bool penalizes = sampler->ban_count > 0;
     bool is_biased = false;
     for (size_t row = 0; row < kv->rows; row++) {
         const gx_generation *asked = kv->sequences[row].task.asked;
         penalizes |= set_row(sampler, row);
         is_biased |= asked->bias_count > 0 || asked->on_bias;
-        choice = join_choices(choice, choice_for(asked));
+        choices |= 1U << choice_for(asked);
     }
     size_t unbiased = penalizes ? GX_OUTPUT_PENALIZED : GX_OUTPUT_PLAIN;
-    sampler->output = (is_biased ? GX_OUTPUT_BIASED : unbiased) + choice;
+    sampler->output = (is_biased ? GX_OUTPUT_BIASED : unbiased) + join_choices(choices);
     sampler->wants_logprobs = sampler->top_count > 0;
     sampler->top_k = shared_count(kv, sampler->top_k, USUAL_TOP_K);
     sampler->top_count = shared_count(kv, sampler->top_count, USUAL_TOP_COUNT);

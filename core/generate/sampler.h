@@ -19,6 +19,7 @@ typedef struct gx_sampler {
     float *settings;
     int64_t top_k;
     int64_t ngram_size;
+    int64_t tries;
     size_t ban_count;
     int32_t *banned;
     int32_t *banned_below;

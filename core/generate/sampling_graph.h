@@ -10,6 +10,7 @@
 #define GX_SAMPLING_SETTINGS "gx.settings"         /* [GX_ROW_SETTINGS, batch, 1] */
 #define GX_SAMPLING_TOP_K "gx.top_k"               /* int64 [1]: no less than any sequence's */
 #define GX_SAMPLING_NGRAM "gx.ngram_size"          /* int64: the same, and at least 1 */
+#define GX_SAMPLING_TRIES "gx.tries"               /* int64: the candidates that wide top-p draws */
 #define GX_SAMPLING_BANNED "gx.banned"             /* int32 [batch, bans]: token ids */
 #define GX_SAMPLING_BANNED_BELOW "gx.banned_below" /* the same: the length at which a ban ends */
 #define GX_SAMPLING_HISTORY "gx.history"     /* int32 [batch, past]: a state; -1 in the gaps */
@@ -39,15 +40,19 @@ typedef enum gx_mark {
     GX_MARK_BANNED
 } gx_mark;
 
-/* Each also serves a greedy sequence, and top-p one that has no cut. */
+/* Each also serves a greedy sequence, and those for top-p one that has no cut. */
 typedef enum gx_choice {
     GX_CHOICE_GREEDY,
     GX_CHOICE_ANY,
-    GX_CHOICE_TOP_P,
-    GX_CHOICE_TOP_K, /* and then top-p among those */
-    GX_CHOICE_MIXED, /* top-k for the sequences that have one, and top-p for the others */
+    GX_CHOICE_WIDE_TOP_P,   /* from GX_WIDE_TOP_P on */
+    GX_CHOICE_NARROW_TOP_P, /* below that */
+    GX_CHOICE_TOP_K,        /* and then top-p among those */
+    GX_CHOICE_MIXED,        /* each sequence by its own of the above, but for narrow top-p */
+    GX_CHOICE_ALL,
     GX_CHOICES
 } gx_choice;
+
+#define GX_WIDE_TOP_P 0.5F
 
 /* Its outputs, which follow the last new token. Those that choose are int64 [batch, 1]. */
 enum {

@@ -181,6 +181,8 @@ static void vary_settings(rig *run) {
     own[4].generation.top_p = 0.7;
     own[5].generation.top_k = 20;
     own[5].generation.top_p = 0.8;
+    own[8].generation.top_p = 0.3;
+    own[9].generation.top_p = 0.95;
     own[6].generation.min_p = 0.3;
     own[7].generation.no_repeat_ngram_size = 2;
     own[7].generation.suppressed = (gx_token_ids){suppressed, GX_COUNT(suppressed)};

@@ -8,7 +8,7 @@ from typing import Any
 from models.catalog import CATALOG
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
-from . import cpu, decoding, engines, quantized, scale, tabular
+from . import cpu, decoding, engines, quantized, scale, tabular, traffic
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
@@ -82,6 +82,12 @@ def decoder(name: str, title: str, case: Decoding, has_peer: bool = False) -> Ca
     sides += [Side(PYTORCH, lazy("decoder_peer:peer", case))] * has_peer
     prepare = partial(decoding.onnxruntime_logits, case)
     return Case(name, title, prepare, sides, limit=decoding.LIMIT, work=case.batch)
+
+
+def requests(name: str, title: str, case: traffic.Traffic, backend: str = "cuda") -> Case:
+    prepare = partial(decoding.onnxruntime_logits, case.checked)
+    sides = [Side(OURS, partial(traffic.ours, case))]
+    return Case(name, title, prepare, sides, backend, decoding.LIMIT)
 
 
 def weight_format(name: str, model: str = "qwen3-0.6b-fp16") -> Case:
@@ -253,6 +259,18 @@ GROUPS: dict[str, list[Case]] = {
         decoder("qwen3-0.6b-int4-b8", "the same at batch 8", Decoding("qwen3-0.6b-int4", 8)),
         decoder("llama3.2-1b-fp16", "Llama-3.2-1B, fp16", Decoding("llama3.2-1b-fp16")),
         decoder("qwen3-8b-int4", "Qwen3-8B, 4 bits", Decoding("qwen3-8b-int4", checked_prompt=96)),
+    ],
+    "requests": [
+        requests("qwen3-0.6b-int4", "Qwen3-0.6B, 4 bits", traffic.Traffic("qwen3-0.6b-int4")),
+        requests(
+            "qwen3-8b-int4", "Qwen3-8B, 4 bits", traffic.Traffic("qwen3-8b-int4", per_second=20)
+        ),
+        requests(
+            "cpu",
+            "SmolLM2-135M, 4 bits, on one core",
+            traffic.Traffic("smollm2-135m-int4fp32", 16, (32, 128), (8, 32), 4, batch=8, threads=1),
+            "cpu",
+        ),
     ],
     "formats": [weight_format(name) for name in ("nf4", "fp4", "q4_k")],
     "caches": [

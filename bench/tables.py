@@ -115,6 +115,14 @@ COLUMNS: dict[str, Columns] = {
     },
     "decoding": DECODING,
     "webgpu-decoding": DECODING,
+    "requests": {
+        "Tokens/s": figure("tokens_per_s"),
+        "To the first token, ms": figure("first_ms"),
+        "Its 99th percentile": figure("first_p99_ms"),
+        "Between tokens, ms": figure("between_ms"),
+        "Their 99th percentile": figure("between_p99_ms"),
+        "All, s": figure("ms", scale=1e-3),
+    },
     "formats": {
         "A step, ms": figure("ms"),
         "Share of `int4`'s tokens/s": _cell(OURS, "of_int4", lambda share, _: f"{share:.0%}"),

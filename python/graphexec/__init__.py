@@ -49,6 +49,7 @@ from ._process import (
 )
 from ._providers import Device, devices, get_all_providers, get_available_providers, get_device
 from ._reports import Check, Finding, ModelMetadata, NodeArg, Placement, Plan
+from ._scheduler import Request, Scheduler
 from ._session import InferenceSession
 from ._stand_in import replace_onnxruntime
 
@@ -84,7 +85,9 @@ __all__ = [
     "Plan",
     "PoolEmpty",
     "ProviderWarning",
+    "Request",
     "RunOptions",
+    "Scheduler",
     "SessionIOBinding",
     "SessionOptions",
     "Token",

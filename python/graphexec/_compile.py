@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from . import _native
-from ._decoder import _count, _ids
+from ._decoder import _generation
 from ._errors import InvalidArgument
 from ._options import Path, SessionOptions, not_negative
 from ._pool import host_inputs
@@ -118,18 +118,18 @@ def compile_decoder(
     `bias` says whether there will be one. Only an encoder's "source" takes `sizes`.
     """
     options = sess_options or SessionOptions()
-    generation: dict[str, float | bytes | None] = {
-        "temperature": temperature,
-        "top_k": _count("top_k", top_k),
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "no_repeat_ngram_size": _count("no_repeat_ngram_size", no_repeat_ngram_size),
-        "min_length": _count("min_length", min_length),
-        "top_logprobs": not_negative("top_logprobs", top_logprobs),
-    }
-    if suppress_tokens is not None:
-        generation["suppress_tokens"] = _ids("suppress_tokens", suppress_tokens).tobytes()
+    generation, *_ = _generation(
+        None,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        no_repeat_ngram_size=no_repeat_ngram_size,
+        min_length=min_length,
+        suppress_tokens=suppress_tokens,
+        top_logprobs=top_logprobs,
+    )
     decoder = (
         os.fsencode(path),
         options._load_settings(),

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -61,6 +62,93 @@ def _dense_bias(given: ArrayLike | None, count: int) -> bytes | None:
     return bias.tobytes()
 
 
+def _token(
+    sequence: int,
+    id: int,
+    is_end: bool,
+    row: NDArray[np.float32] | None,
+    is_stop: bool,
+    logprob: float,
+    top_ids: NDArray[np.int64] | None,
+    top: NDArray[np.float32],
+) -> Token:
+    if top_ids is None:
+        return Token(sequence, id, is_end, row, is_stop)
+    ranked = dict(zip(top_ids.tolist(), top.tolist(), strict=True))
+    return Token(sequence, id, is_end, row, is_stop, logprob, ranked)
+
+
+def _opening(
+    path: Path,
+    sess_options: SessionOptions | None,
+    providers: Sequence[Provider] | None,
+    *,
+    batch: int,
+    kv_cache: str,
+    context: int = 0,
+    chunk: int = 0,
+    kv_page: int = 0,
+    kv_hot: int = 0,
+    kv_pool: int = 0,
+    ignore_settings: bool = False,
+) -> tuple[Any, ...]:
+    """The arguments with which the library opens a decoder or a scheduler."""
+    options = sess_options or SessionOptions()
+    return (
+        os.fsencode(path),
+        options._load_settings(),
+        _providers.apply(options._run_settings(), _providers.normalize(providers, None)),
+        not_negative("batch", batch),
+        not_negative("context", context),
+        not_negative("chunk", chunk),
+        kv_cache,
+        not_negative("kv_page", kv_page),
+        not_negative("kv_hot", kv_hot),
+        not_negative("kv_pool", kv_pool),
+        ignore_settings,
+    )
+
+
+def _generation(
+    max_tokens: int | None,
+    *,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    seed: int | None = None,
+    repetition_penalty: float | None = None,
+    no_repeat_ngram_size: int | None = None,
+    min_length: int | None = None,
+    suppress_tokens: ArrayLike | None = None,
+    bias: object = None,
+    stop: Iterable[ArrayLike] = (),
+    ignore_end: bool = False,
+    logits: bool = False,
+    top_logprobs: int = 0,
+) -> tuple[Any, ...]:
+    """What the library reads a gx_generation from."""
+    settings: dict[str, float | bytes | None] = {
+        "max_tokens": _count("max_tokens", max_tokens),
+        "temperature": temperature,
+        "top_k": _count("top_k", top_k),
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": None if seed is None else operator.index(seed),
+        "repetition_penalty": repetition_penalty,
+        "no_repeat_ngram_size": _count("no_repeat_ngram_size", no_repeat_ngram_size),
+        "min_length": _count("min_length", min_length),
+        "top_logprobs": not_negative("top_logprobs", top_logprobs),
+    }
+    if suppress_tokens is not None:
+        settings["suppress_tokens"] = _ids("suppress_tokens", suppress_tokens).tobytes()
+    if not (bias is None or callable(bias) or isinstance(bias, Mapping)):
+        raise InvalidArgument("bias must be a dict by token id, or a function")
+    stops = [_ids("each stop sequence", ids).tobytes() for ids in stop]
+    biases = list(bias.items()) if isinstance(bias, Mapping) else []
+    return settings, stops, biases, ignore_end, logits
+
+
 class Decoder:
     """A model, its cache, and `batch` sequences of token ids. Threads take turns with it.
 
@@ -90,21 +178,21 @@ class Decoder:
         kv_pool: int = 0,
         ignore_settings: bool = False,
     ) -> None:
-        options = sess_options or SessionOptions()
         self._batch = not_negative("batch", batch) or 1
-        self._handle = _native.open_decoder(
-            os.fsencode(path),
-            options._load_settings(),
-            _providers.apply(options._run_settings(), _providers.normalize(providers, None)),
-            self._batch,
-            not_negative("context", context),
-            not_negative("chunk", chunk),
-            kv_cache,
-            not_negative("kv_page", kv_page),
-            not_negative("kv_hot", kv_hot),
-            not_negative("kv_pool", kv_pool),
-            ignore_settings,
+        opening = _opening(
+            path,
+            sess_options,
+            providers,
+            batch=self._batch,
+            context=context,
+            chunk=chunk,
+            kv_cache=kv_cache,
+            kv_page=kv_page,
+            kv_hot=kv_hot,
+            kv_pool=kv_pool,
+            ignore_settings=ignore_settings,
         )
+        self._handle = _native.open_decoder(*opening)
         self._lock = Lock()
         self._is_busy = False
 
@@ -224,55 +312,36 @@ class Decoder:
         if max_tokens == 0:
             return made
 
-        def deliver(
-            sequence: int,
-            id: int,
-            is_end: bool,
-            row: NDArray[np.float32] | None,
-            is_stop: bool,
-            logprob: float,
-            top_ids: NDArray[np.int64] | None,
-            top: NDArray[np.float32],
-        ) -> bool:
+        def deliver(sequence: int, id: int, *members: Any) -> bool:
             made[sequence].append(id)
-            if not on_token:
-                return True
-            if top_ids is None:
-                answer = on_token(Token(sequence, id, is_end, row, is_stop))
-            else:
-                ranked = dict(zip(top_ids.tolist(), top.tolist(), strict=True))
-                answer = on_token(Token(sequence, id, is_end, row, is_stop, logprob, ranked))
+            answer = on_token(_token(sequence, id, *members)) if on_token else None
             return answer is None or bool(answer)
 
-        settings: dict[str, float | bytes | None] = {
-            "max_tokens": _count("max_tokens", max_tokens),
-            "temperature": temperature,
-            "top_k": _count("top_k", top_k),
-            "top_p": top_p,
-            "min_p": min_p,
-            "seed": None if seed is None else operator.index(seed),
-            "repetition_penalty": repetition_penalty,
-            "no_repeat_ngram_size": _count("no_repeat_ngram_size", no_repeat_ngram_size),
-            "min_length": _count("min_length", min_length),
-            "top_logprobs": not_negative("top_logprobs", top_logprobs),
-        }
-        if suppress_tokens is not None:
-            settings["suppress_tokens"] = _ids("suppress_tokens", suppress_tokens).tobytes()
-        stops = [_ids("each stop sequence", ids).tobytes() for ids in stop]
-        on_bias, biases = None, []
-        if isinstance(bias, Mapping):
-            biases = list(bias.items())
-        elif callable(bias):
+        on_bias = None
+        if callable(bias):
 
             def on_bias(sequence: int, count: int) -> bytes | None:
                 return _dense_bias(bias(sequence), count)
 
-        elif bias is not None:
-            raise InvalidArgument("bias must be a dict by token id, or a function")
+        asked = _generation(
+            max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            min_length=min_length,
+            suppress_tokens=suppress_tokens,
+            bias=bias,
+            stop=stop,
+            ignore_end=ignore_end,
+            logits=logits,
+            top_logprobs=top_logprobs,
+        )
         with self._changing():
-            _native.generate(
-                self._handle, deliver, on_bias, settings, stops, biases, ignore_end, logits
-            )
+            _native.generate(self._handle, deliver, on_bias, asked)
         return made
 
     def cancel(self) -> None:

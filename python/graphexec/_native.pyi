@@ -11,6 +11,7 @@ from ._tensor import Tensor
 Model = NewType("Model", object)
 Session = NewType("Session", object)
 Decoder = NewType("Decoder", object)
+Scheduler = NewType("Scheduler", object)
 Quantizer = NewType("Quantizer", object)
 
 _Port: TypeAlias = tuple[str, str, list[int | str | None], int, bool]
@@ -123,13 +124,23 @@ def generate(
     decoder: Decoder,
     on_token: Callable[..., bool],
     on_bias: Callable[[int, int], bytes | None] | None,
-    settings: dict[str, float | bytes | None],
-    stops: list[bytes],
-    biases: list[tuple[int, float]],
-    ignores_end: bool,
-    wants_logits: bool,
+    asked: tuple[Any, ...],
     /,
 ) -> None: ...
+def open_scheduler(*opening: Any) -> Scheduler: ...
+def serve(scheduler: Scheduler, on_flush: Callable[[], None], /) -> None: ...
+def submit(
+    scheduler: Scheduler,
+    prompt: bytes,
+    on_token: Callable[..., None],
+    on_bias: Callable[[int, int], bytes | bool | None] | None,
+    on_end: Callable[[int, str], None],
+    asked: tuple[Any, ...],
+    /,
+) -> int: ...
+def cancel_request(scheduler: Scheduler, id: int, /) -> None: ...
+def stop_scheduler(scheduler: Scheduler, /) -> None: ...
+def scheduler_counts(scheduler: Scheduler, /) -> dict[str, int]: ...
 def cancel_decoder(decoder: Decoder, /) -> None: ...
 def open_quantizer(memory: int, device: int, /) -> Quantizer: ...
 def convert_blocks(

@@ -1,9 +1,10 @@
 """Text in and out of a decoder. It needs the extra `text`: pip install "graphexec[text]"."""
 
+import contextlib
 import functools
 import os
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -18,8 +19,9 @@ from ._errors import InvalidArgument, InvalidModel, Unsupported
 from ._locks import Lock
 from ._options import Path, SessionOptions
 from ._providers import Provider
+from ._scheduler import Request, Scheduler
 
-__all__ = ["SAMPLE_RATE", "TextModel"]
+__all__ = ["SAMPLE_RATE", "TextModel", "TextRequest", "TextScheduler"]
 
 SAMPLE_RATE = 16000
 """Of the sound that Whisper hears."""
@@ -45,6 +47,7 @@ class _Grammar:
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), defaults=spacing)
         self.matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+        self._followed = 0
         self._check()
 
     def _check(self) -> None:
@@ -58,8 +61,24 @@ class _Grammar:
 
     def goes_on_after(self, token: int) -> bool:
         self.matcher.consume_token(token)
+        self._followed += 1
         self._check()
         return not self.matcher.is_stopped()
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        for token in tokens[self._followed :]:
+            if not self.matcher.is_stopped():
+                self.goes_on_after(token)
+
+    def mask_after(self, tokens: Sequence[int]) -> NDArray[np.bool_]:
+        self.follow(tokens)
+        return self.mask(0)
+
+    def check_end(self, text: str) -> None:
+        if not self.matcher.is_accepting():
+            raise InvalidArgument(
+                f"the answer ended before its JSON did; allow more tokens: {text!r}"
+            )
 
 
 class _Answer:
@@ -83,20 +102,10 @@ class _Answer:
         return not self.is_stopped
 
 
-class TextModel:
-    """A `Decoder` of one sequence, with its folder's tokenizer. Threads take turns with it.
+class _Language:
+    """A folder's tokenizer, and the lock under which it is used."""
 
-    The arguments are those of `Decoder`.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        sess_options: SessionOptions | None = None,
-        providers: Sequence[Provider] | None = None,
-        **options: Any,
-    ) -> None:
-        self.decoder = Decoder(path, sess_options, providers, batch=1, **options)
+    def __init__(self, path: Path) -> None:
         self.tokenizer = _load_tokenizer(path)
         self._lock = Lock()
 
@@ -113,6 +122,32 @@ class TextModel:
             list(prompt), add_generation_prompt=True, tokenize=False, **template
         )
         return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def _steer(self, schema: Mapping[str, Any] | None, settings: dict[str, Any]) -> _Grammar | None:
+        """Adds the tokenizer's end to `settings`, which the model's configuration may leave out."""
+        end = self.tokenizer.eos_token_id
+        if end is not None and not settings.get("ignore_end"):
+            settings["stop"] = [*settings.get("stop", ()), [end]]
+        if schema is not None and settings.get("bias") is not None:
+            raise InvalidArgument("a schema takes the place of a bias; give only one")
+        return None if schema is None else _Grammar(self._vocabulary, schema)
+
+
+class TextModel(_Language):
+    """A `Decoder` of one sequence, with its folder's tokenizer. Threads take turns with it.
+
+    The arguments are those of `Decoder`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        **options: Any,
+    ) -> None:
+        self.decoder = Decoder(path, sess_options, providers, batch=1, **options)
+        super().__init__(path)
 
     def _set_prompt(self, tokens: list[int]) -> None:
         """What the last prompt and its answer share with this one stays in the cache."""
@@ -145,24 +180,17 @@ class TextModel:
             tokens = self._encode(prompt, template or {})
             continues = isinstance(prompt, str) and self.decoder.source_shape is None
             answer = _Answer(self.tokenizer, on_text, tokens if continues else ())
-            grammar = None if schema is None else _Grammar(self._vocabulary, schema)
+            grammar = self._steer(schema, settings)
             if grammar:
-                if settings.get("bias") is not None:
-                    raise InvalidArgument("a schema takes the place of a bias; give only one")
                 settings["bias"] = grammar.mask
-            end = self.tokenizer.eos_token_id  # which the model's configuration may leave out
-            if end is not None and not settings.get("ignore_end"):
-                settings["stop"] = [*settings.get("stop", ()), [end]]
 
             def on_token(token: Token) -> bool:
                 return answer.add(token) and (not grammar or grammar.goes_on_after(token.id))
 
             self._set_prompt(tokens)
             self.decoder.generate(max_tokens, on_token=on_token, **settings)
-            if grammar and not answer.is_stopped and not grammar.matcher.is_accepting():
-                raise InvalidArgument(
-                    f"the answer ended before its JSON did; allow more tokens: {answer.text!r}"
-                )
+            if grammar and not answer.is_stopped:
+                grammar.check_end(answer.text)
             return answer.text
 
     def _special(self, name: str) -> int:
@@ -220,3 +248,119 @@ class TextModel:
                 if answer.is_stopped:
                     break
         return answer.text.strip()
+
+
+class TextRequest:
+    """Like a `Request`, but its loop gives pieces of text."""
+
+    def __init__(
+        self,
+        request: Request,
+        answer: _Answer,
+        grammar: _Grammar | None,
+        stop_text: Sequence[str],
+        prompt_tokens: int,
+    ) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.new_tokens = 0
+        self.text = ""
+        """All that the loop has given."""
+        self.is_complete = False
+        """Whether the model or a stop ended it, and not a limit."""
+        self._request = request
+        self._answer = answer
+        self._grammar = grammar
+        self._stop_text = stop_text
+        self._is_cut = False
+
+    def cancel(self) -> None:
+        self._request.cancel()
+
+    def result(self) -> str:
+        """Waits for the end, and gives all the text."""
+        for _ in self:
+            pass
+        return self.text
+
+    def __iter__(self) -> Generator[str, None, None]:
+        with contextlib.closing(iter(self._request)) as tokens:
+            while not self._is_cut and (token := next(tokens, None)):
+                if piece := self._add(token):
+                    yield piece
+        if rest := self._finish():
+            yield rest
+
+    async def __aiter__(self) -> AsyncGenerator[str, None]:
+        async with contextlib.aclosing(self._request.__aiter__()) as tokens:
+            while not self._is_cut and (token := await anext(tokens, None)):
+                if piece := self._add(token):
+                    yield piece
+        if rest := self._finish():
+            yield rest
+
+    def _add(self, token: Token) -> str:
+        """Holds back what may yet become a stop text."""
+        self.new_tokens += 1
+        self._answer.add(token)
+        held = self._answer.text[len(self.text) :]
+        stops = [held.index(stop) for stop in self._stop_text if stop in held]
+        starts = (
+            start
+            for start in range(len(held))
+            if any(stop.startswith(held[start:]) for stop in self._stop_text)
+        )
+        self._is_cut = bool(stops)
+        self.is_complete = self._is_cut or token.is_end or token.is_stop
+        piece = held[: min(stops or starts, default=len(held))]
+        self.text += piece
+        return piece
+
+    def _finish(self) -> str:
+        if self._is_cut:
+            return ""
+        if self._grammar:
+            self._grammar.follow(self._request.tokens)
+            self._grammar.check_end(self._answer.text)
+        rest, self.text = self._answer.text[len(self.text) :], self._answer.text
+        return rest
+
+
+class TextScheduler(_Language):
+    """A `Scheduler` with its folder's tokenizer. The arguments are those of `Scheduler`."""
+
+    def __init__(
+        self,
+        path: Path,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        **options: Any,
+    ) -> None:
+        self.scheduler = Scheduler(path, sess_options, providers, **options)
+        super().__init__(path)
+
+    def submit(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        max_tokens: int | None = None,
+        *,
+        schema: Mapping[str, Any] | None = None,
+        template: Mapping[str, Any] | None = None,
+        stop_text: str | Sequence[str] = (),
+        **settings: Any,
+    ) -> TextRequest:
+        """Queues what `TextModel.generate` would do. Any thread may call it.
+
+        The answer ends before the first `stop_text` in it. The `settings` are those of
+        `Scheduler.submit`.
+        """
+        stops = [stop_text] if isinstance(stop_text, str) else list(stop_text)
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise InvalidArgument("each stop text must be a string that is not empty")
+        with self._lock:
+            tokens = self._encode(prompt, template or {})
+            answer = _Answer(self.tokenizer, None, tokens if isinstance(prompt, str) else ())
+            grammar = self._steer(schema, settings)
+        if grammar:
+            settings["bias"] = grammar.mask_after
+        request = self.scheduler.submit(tokens, max_tokens, **settings)
+        return TextRequest(request, answer, grammar, stops, len(tokens))

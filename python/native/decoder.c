@@ -23,15 +23,8 @@ static PyObject *none_or_raise(gx_status status, const gx_error *error) {
     return status == GX_OK ? Py_NewRef(Py_None) : native_raise(error);
 }
 
-typedef struct opening {
-    const char *path;
-    native_load_options load;
-    gx_options run;
-    gx_decoder_options options;
-} opening;
-
-static int read_opening(PyObject *given, void *out) {
-    opening *own = out;
+int native_read_decoder_opening(PyObject *given, void *out) {
+    native_decoder_opening *own = out;
     gx_decoder_options *options = &own->options;
     *options = (gx_decoder_options){sizeof *options, &own->load.options, &own->run};
     int ignores_settings = 0;
@@ -47,8 +40,8 @@ static int read_opening(PyObject *given, void *out) {
 
 static PyObject *open_decoder(PyObject *module, PyObject *arguments) {
     (void)module;
-    opening asked;
-    if (!read_opening(arguments, &asked))
+    native_decoder_opening asked;
+    if (!native_read_decoder_opening(arguments, &asked))
         return NULL;
     gx_decoder *decoder = NULL;
     gx_error error;
@@ -176,13 +169,17 @@ static PyObject *array_of(gx_dtype type, const void *data, size_t count) {
         &(gx_tensor){data ? type : GX_NONE, GX_MEMORY_HOST, 1, &size, (void *)data});
 }
 
+PyObject *native_tell_token(PyObject *on_token, const gx_token *token) {
+    return PyObject_CallFunction(on_token, "nLNNNdNN", (Py_ssize_t)token->sequence,
+                                 (long long)token->id, PyBool_FromLong(token->is_end),
+                                 array_of(GX_F32, token->logits, token->logit_count),
+                                 PyBool_FromLong(token->is_stop), (double)token->logprob,
+                                 array_of(GX_I64, token->top_ids, token->top_count),
+                                 array_of(GX_F32, token->top_logprobs, token->top_count));
+}
+
 static bool call_listener(listener *own, const gx_token *token) {
-    PyObject *answer = PyObject_CallFunction(
-        own->on_token, "nLNNNdNN", (Py_ssize_t)token->sequence, (long long)token->id,
-        PyBool_FromLong(token->is_end), array_of(GX_F32, token->logits, token->logit_count),
-        PyBool_FromLong(token->is_stop), (double)token->logprob,
-        array_of(GX_I64, token->top_ids, token->top_count),
-        array_of(GX_F32, token->top_logprobs, token->top_count));
+    PyObject *answer = native_tell_token(own->on_token, token);
     own->has_raised = !answer;
     bool goes_on = answer == Py_True;
     Py_XDECREF(answer);
@@ -199,19 +196,20 @@ static bool deliver(void *context, const gx_token *token) {
     return goes_on;
 }
 
-static bool call_for_bias(const listener *own, size_t sequence, float *bias, size_t count) {
+PyObject *native_ask_bias(PyObject *on_bias, size_t sequence, float *bias, size_t count) {
     PyObject *answer =
-        PyObject_CallFunction(own->on_bias, "nn", (Py_ssize_t)sequence, (Py_ssize_t)count);
+        PyObject_CallFunction(on_bias, "nn", (Py_ssize_t)sequence, (Py_ssize_t)count);
     if (answer && PyBytes_Check(answer) && (size_t)PyBytes_Size(answer) == count * sizeof *bias)
         memcpy(bias, PyBytes_AsString(answer), count * sizeof *bias);
-    Py_XDECREF(answer);
-    return answer != NULL;
+    return answer;
 }
 
 static bool ask_for_bias(void *context, size_t sequence, float *bias, size_t count) {
     listener *own = context;
     PyEval_RestoreThread(own->thread);
-    own->has_raised = !call_for_bias(own, sequence, bias, count);
+    PyObject *answer = native_ask_bias(own->on_bias, sequence, bias, count);
+    own->has_raised = !answer;
+    Py_XDECREF(answer);
     own->thread = PyEval_SaveThread();
     return !own->has_raised;
 }
@@ -226,8 +224,7 @@ static int read_seed(PyObject *given, void *out) {
     return !PyErr_Occurred();
 }
 
-/* From bytes, which outlive the call. */
-static int read_token_ids(PyObject *given, void *out) {
+int native_read_token_ids(PyObject *given, void *out) {
     char *bytes = NULL;
     Py_ssize_t size = 0;
     if (PyBytes_AsStringAndSize(given, &bytes, &size) != 0)
@@ -256,7 +253,7 @@ static int read_settings(PyObject *given, void *out) {
          &own->no_repeat_ngram_size},
         {"min_length", GX_SETTING_MIN_LENGTH, read_count, &own->min_length},
         {"top_logprobs", 0, read_count, &own->top_logprobs},
-        {"suppress_tokens", GX_SETTING_SUPPRESSED, read_token_ids, &own->suppressed}};
+        {"suppress_tokens", GX_SETTING_SUPPRESSED, native_read_token_ids, &own->suppressed}};
     for (size_t index = 0; index < sizeof settings / sizeof *settings; index++) {
         PyObject *value = PyDict_GetItemString(given, settings[index].name);
         if (!value || value == Py_None)
@@ -277,7 +274,8 @@ static bool read_lists(PyObject *stops, PyObject *biases, PyObject *kept, gx_gen
         own_stops ? native_scratch(kept, out->bias_count, sizeof *own_biases) : NULL;
     bool is_read = own_biases != NULL;
     for (size_t index = 0; is_read && index < out->stop_count; index++)
-        is_read = read_token_ids(PyList_GetItem(stops, (Py_ssize_t)index), &own_stops[index]);
+        is_read =
+            native_read_token_ids(PyList_GetItem(stops, (Py_ssize_t)index), &own_stops[index]);
     for (size_t index = 0; is_read && index < out->bias_count; index++) {
         long long id = 0;
         is_read = PyArg_ParseTuple(PyList_GetItem(biases, (Py_ssize_t)index), "Lf", &id,
@@ -289,7 +287,24 @@ static bool read_lists(PyObject *stops, PyObject *biases, PyObject *kept, gx_gen
     return is_read;
 }
 
+bool native_read_generation(PyObject *given, PyObject *kept, gx_generation *out) {
+    *out = (gx_generation){.size = sizeof *out};
+    int ignores_end = 0;
+    int wants_logits = 0;
+    PyObject *stops = NULL;
+    PyObject *biases = NULL;
+    if (!PyArg_ParseTuple(given, "O&O!O!pp", read_settings, out, &PyList_Type, &stops, &PyList_Type,
+                          &biases, &ignores_end, &wants_logits))
+        return false;
+    out->ignores_end = ignores_end;
+    out->wants_logits = wants_logits;
+    return read_lists(stops, biases, kept, out);
+}
+
 static PyObject *run(gx_decoder *decoder, gx_generation *generation, listener *own) {
+    generation->on_token = deliver;
+    generation->on_bias = own->on_bias == Py_None ? NULL : ask_for_bias;
+    generation->context = own;
     gx_error error;
     if (gx_decoder_fill_generation(decoder, generation, &error) != GX_OK)
         return native_raise(&error);
@@ -303,20 +318,13 @@ static PyObject *generate(PyObject *module, PyObject *arguments) {
     (void)module;
     gx_decoder *decoder = NULL;
     listener own = {0};
-    gx_generation generation = {.size = sizeof generation, .on_token = deliver, .context = &own};
-    int ignores_end = 0;
-    int wants_logits = 0;
-    PyObject *stops = NULL;
-    PyObject *biases = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&OOO&O!O!pp", read_decoder, &decoder, &own.on_token,
-                          &own.on_bias, read_settings, &generation, &PyList_Type, &stops,
-                          &PyList_Type, &biases, &ignores_end, &wants_logits))
+    gx_generation generation;
+    PyObject *asked = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&OOO!", read_decoder, &decoder, &own.on_token, &own.on_bias,
+                          &PyTuple_Type, &asked))
         return NULL;
-    generation.ignores_end = ignores_end;
-    generation.wants_logits = wants_logits;
-    generation.on_bias = own.on_bias == Py_None ? NULL : ask_for_bias;
     PyObject *kept = PyList_New(0);
-    PyObject *result = kept && read_lists(stops, biases, kept, &generation)
+    PyObject *result = kept && native_read_generation(asked, kept, &generation)
                            ? run(decoder, &generation, &own)
                            : NULL;
     Py_XDECREF(kept);
@@ -325,13 +333,14 @@ static PyObject *generate(PyObject *module, PyObject *arguments) {
 
 static PyObject *compile_decoder(PyObject *module, PyObject *arguments) {
     (void)module;
-    opening asked;
+    native_decoder_opening asked;
     gx_generation generation = {.size = sizeof generation, .biases = &(gx_token_bias){0}};
     int has_bias = 0;
     int wants_logits = 0;
     native_compile_options compile;
-    if (!PyArg_ParseTuple(arguments, "O&O&ppO&", read_opening, &asked, read_settings, &generation,
-                          &has_bias, &wants_logits, native_read_compile_options, &compile))
+    if (!PyArg_ParseTuple(arguments, "O&O&ppO&", native_read_decoder_opening, &asked, read_settings,
+                          &generation, &has_bias, &wants_logits, native_read_compile_options,
+                          &compile))
         return NULL;
     generation.bias_count = (size_t)has_bias;
     generation.wants_logits = wants_logits;

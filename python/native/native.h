@@ -131,6 +131,26 @@ typedef struct native_compile_options {
 int native_read_compile_options(PyObject *given, void *compile_options);
 PyObject *native_compilation(const gx_compilation *made);
 
+/* ---- decoder.c ---- */
+
+typedef struct native_decoder_opening {
+    const char *path;
+    native_load_options load;
+    gx_options run;
+    gx_decoder_options options;
+} native_decoder_opening;
+
+/* Converters for O&. Token ids are read from bytes, which must outlive them. */
+int native_read_decoder_opening(PyObject *given, void *opening);
+int native_read_token_ids(PyObject *given, void *ids);
+
+/* From the tuple that the package makes. Its lists last as long as that and `kept`. */
+bool native_read_generation(PyObject *given, PyObject *kept, gx_generation *out);
+
+/* These call a function and give its answer. One that is `count` floats as bytes sets `bias`. */
+PyObject *native_tell_token(PyObject *on_token, const gx_token *token);
+PyObject *native_ask_bias(PyObject *on_bias, size_t sequence, float *bias, size_t count);
+
 /* ---- reports.c ---- */
 
 PyObject *native_plan(const gx_plan *plan);
@@ -143,6 +163,7 @@ extern PyMethodDef executor_methods[];
 extern PyMethodDef compile_methods[];
 extern PyMethodDef dlpack_methods[];
 extern PyMethodDef decoder_methods[];
+extern PyMethodDef scheduler_methods[];
 extern PyMethodDef blockwise_methods[];
 
 #endif

@@ -20,6 +20,7 @@ from bench.machine import Machine
 from bench.results import Row
 from bench.runner import Runner
 from bench.sweep import rows as sweep
+from bench.traffic import Traffic
 from models.program import Program
 
 
@@ -106,6 +107,16 @@ def test_a_decoder_is_checked_and_timed(run, device):
     assert row.problems == []
     assert 0 < row.ours["error"] < 5e-3
     assert min(row.ours[name] for name in ("ms", "prompt_ms", "gb_per_s", "memory")) > 0
+
+
+def test_random_requests_are_checked_and_timed(run, graphexec):
+    traffic = Traffic("qwen3-tiny-int4fp32", 12, (4, 40), (3, 3), 1000, batch=4, threads=1)
+    row = run(cases.requests("tiny", "", traffic, "cpu"))
+    assert row.problems == []
+    assert 0 < row.ours["error"] < 2e-2
+    assert row.ours["step_tokens"] == 36 == round(row.ours["tokens_per_s"] * row.ours["ms"] / 1000)
+    assert 0 < row.ours["first_ms"] <= row.ours["first_p99_ms"] < row.ours["ms"]
+    assert 0 < row.ours["between_ms"] <= row.ours["between_p99_ms"]
 
 
 def test_a_failing_peer_costs_only_itself_and_the_fastest_configuration_counts(run):

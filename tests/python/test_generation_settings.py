@@ -121,6 +121,7 @@ WIDE = np.random.default_rng(1).standard_normal((1, 1300), np.float32) * 3
     [
         {},
         {"top_p": 0.9, "temperature": 0.7},
+        {"top_p": 0.5, "temperature": 2.0},
         {"top_p": 0.02, "temperature": 5.0},
         {"top_p": 1e-9},
         {"min_p": 0.05},

@@ -1,5 +1,6 @@
 """graphexec.text, and the examples that use it."""
 
+import asyncio
 import importlib
 import io
 import json
@@ -14,6 +15,7 @@ import pytest
 from harness import ROOT
 from test_encoder_decoders import Reference, assert_greedy
 from test_generate import generate, spelt_out_decoder
+from test_python_clients import only_loopback
 
 from models import encoder_decoders, published_decoders
 
@@ -161,3 +163,36 @@ def test_smollm2_chats_and_fills_a_schema(text, exclusively):
         {"role": "user", "content": "Alice is 31 years old. Give her name and age as JSON."}
     ]
     assert json.loads(model.generate(messages, schema=PERSON)) == {"name": "Alice", "age": 31}
+
+
+def test_a_scheduler_writes_what_a_text_model_does(text, tokenizer, tmp_path):
+    async def read(request):
+        return [piece async for piece in request]
+
+    letters = [id for id in range(len(tokenizer)) if tokenizer.decode(id).isalpha()]
+    settings = {"temperature": 1, "seed": 3, "bias": dict.fromkeys(letters, 50)}
+    messages = [{"role": "user", "content": "hello"}]
+    model, served = text.TextModel(tmp_path), text.TextScheduler(tmp_path)
+    whole = model.generate(messages, 20, **settings)
+    stop, unfinished = whole[9:14], whole[-3:] + "?"
+    plain = served.submit(messages, 20, stop_text=unfinished, **settings)
+    stopped = served.submit(messages, 20, stop_text=[stop, "?"], **settings)
+    person = served.submit(messages, 80, schema=PERSON, temperature=1, seed=3)
+    short = served.submit(messages, 3, schema=PERSON)
+    assert (plain.result(), plain.new_tokens, plain.is_complete) == (whole, 20, False)
+    assert "".join(asyncio.run(read(stopped))) == stopped.result() == whole[: whole.index(stop)]
+    assert stopped.is_complete
+    assert person.result() == model.generate(messages, 80, schema=PERSON, temperature=1, seed=3)
+    assert set(json.loads(person.text)) == {"name", "age"}
+    with pytest.raises(text.InvalidArgument, match="allow more tokens"):
+        short.result()
+    served.scheduler.close()
+
+
+@pytest.mark.long
+def test_ray_serve_answers_the_openai_client(tokenizer, lacking, tmp_path):
+    for name in ("ray", "starlette", "openai"):
+        if not importlib.util.find_spec(name):
+            lacking(name, "it is not installed")
+    command = [sys.executable, ROOT / "tests" / "python" / "ray_chat.py", tmp_path]
+    subprocess.run([*only_loopback(), *command], check=True, cwd=tmp_path, timeout=900)

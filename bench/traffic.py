@@ -1,0 +1,98 @@
+"""A scheduler under requests of random lengths, which arrive at random."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from models.layout import Array
+
+from . import engines
+from .case import Figures, Place, Ready
+from .decoding import CHECKED_STEPS, Decoding
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Lengths are uniform between their bounds, and arrivals are a Poisson process."""
+
+    model: str
+    requests: int = 1000
+    prompts: tuple[int, int] = (32, 2048)
+    answers: tuple[int, int] = (16, 512)
+    per_second: float = 100
+    batch: int = 64
+    threads: int = 0
+
+    @property
+    def checked(self) -> Decoding:
+        return Decoding(self.model, batch=2, prompt=self.prompts[0])
+
+
+def _logits(case: Decoding, scheduler: Any) -> list[Array]:
+    """As `decoding.onnxruntime_logits` lays them out. A bias makes each request follow the text."""
+    text = case.tokens(case.prompt + CHECKED_STEPS + 1)
+
+    def follow(tokens: list[int]) -> Array:
+        return np.asarray(np.arange(case.sizes.vocabulary) == text[case.prompt + len(tokens)])
+
+    settings = {"bias": follow, "logits": True, "ignore_end": True}
+    requests = [
+        scheduler.submit(text[: case.prompt], CHECKED_STEPS + 1, **settings)
+        for _ in range(case.batch)
+    ]
+    return [token.logits for step in zip(*map(list, requests), strict=True) for token in step]
+
+
+async def _client(scheduler: Any, arrival: float, prompt: Array, length: int) -> list[float]:
+    """The time at which its request was due, and that of each token."""
+    await asyncio.sleep(arrival - time.perf_counter())
+    request = scheduler.submit(prompt, length, ignore_end=True)
+    return [arrival, *[time.perf_counter() async for _ in request]]
+
+
+async def _serve(traffic: Traffic, scheduler: Any, seed: int) -> list[list[float]]:
+    random, count = np.random.default_rng(seed), traffic.requests
+    prompts = [
+        random.integers(traffic.checked.sizes.vocabulary, size=size)
+        for size in random.integers(*traffic.prompts, count, endpoint=True)
+    ]
+    lengths = random.integers(*traffic.answers, count, endpoint=True).tolist()
+    arrivals = time.perf_counter() + np.cumsum(random.exponential(1 / traffic.per_second, count))
+    clients = zip(arrivals, prompts, lengths, strict=True)
+    return await asyncio.gather(*(_client(scheduler, *client) for client in clients))
+
+
+def ours(traffic: Traffic, place: Place) -> Ready:
+    package = engines.graphexec(place)
+    scheduler = package.Scheduler(
+        traffic.checked.folder(place),
+        engines.session_options(package, traffic.threads),
+        [place.backend],
+        batch=traffic.batch,
+        context=traffic.prompts[1] + max(traffic.answers[1], CHECKED_STEPS + 1),
+        ignore_settings=True,
+    )
+    logits = _logits(traffic.checked, scheduler)
+    # Other requests of the same kind compile the kernels and grow the pool.
+    asyncio.run(_serve(traffic, scheduler, seed=0))
+
+    def measure() -> Figures:
+        before = scheduler.counts()
+        times = asyncio.run(_serve(traffic, scheduler, seed=1))
+        counts = {name: count - before[name] for name, count in scheduler.counts().items()}
+        seconds = max(own[-1] for own in times) - min(own[0] for own in times)
+        firsts = 1000 * np.array([own[1] - own[0] for own in times])
+        gaps = 1000 * np.concatenate([np.diff(own[1:]) for own in times])
+        return counts | {
+            "ms": 1000 * seconds,
+            "tokens_per_s": (firsts.size + gaps.size) / seconds,
+            "first_ms": float(np.median(firsts)),
+            "first_p99_ms": float(np.percentile(firsts, 99)),
+            "between_ms": float(np.median(gaps)),
+            "between_p99_ms": float(np.percentile(gaps, 99)),
+        }
+
+    return Ready(logits, measure)

@@ -22,7 +22,8 @@ def _call(name: str, **attributes: Any) -> str:
 
 
 def _numbers(count: int) -> Any:
-    return np.random.default_rng(count).uniform(-1, 1, count).round(3)
+    """Their sums are exact, so rounding cannot break a tie between classes."""
+    return np.random.default_rng(count).integers(-1024, 1024, count) / 1024
 
 
 def _tensor(kind: str, values: Any) -> str:

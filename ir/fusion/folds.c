@@ -107,6 +107,18 @@ static const gx_expr *in_memory_order(void *context, const gx_expr *fold) {
                           gx_expr_at(algebra, fold->operands[0], index, position));
 }
 
+/* On the CPU, partials of rows that lie side by side take turns, so that lanes read neighbours. */
+static bool takes_turns(gx_fusion *fusion, const gx_expr *fold) {
+    gx_survey survey = gx_survey_expr(fusion, fold->operands[0]);
+    const gx_use *use = fusion->policy->panel_columns > 0 ? gx_main_use(fusion, &survey) : NULL;
+    const gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
+    if (!source || source->prim.rank == 0)
+        return false;
+    const gx_dim *innermost = use->load->coordinates[gx_unit_innermost_axis(source)];
+    return !gx_dim_is_constant(innermost, NULL) &&
+           !gx_dim_uses(fusion->algebra, innermost, fold->axis.index);
+}
+
 /* Folds partial reductions of each row in one kernel, and their results in another. */
 static void reduce_partially(gx_fusion *fusion, gx_unit *unit, const gx_expr *fold) {
     gx_algebra *algebra = fusion->algebra;
@@ -114,8 +126,10 @@ static void reduce_partially(gx_fusion *fusion, gx_unit *unit, const gx_expr *fo
         algebra, fold->axis.extent, gx_dim_constant(algebra, PARTIAL_COUNT * PARTIAL_ALIGNMENT));
     gx_axis partial = gx_axis_new(algebra, gx_dim_constant(algebra, PARTIAL_COUNT));
     gx_axis within = gx_axis_new(algebra, gx_dim_affine(algebra, rounds, PARTIAL_ALIGNMENT, 0));
+    bool is_in_turn = takes_turns(fusion, fold);
+    gx_axis slow = is_in_turn ? within : partial, fast = is_in_turn ? partial : within;
     const gx_dim *position =
-        gx_dim_add(algebra, gx_dim_mul(algebra, partial.index, within.extent), within.index);
+        gx_dim_add(algebra, gx_dim_mul(algebra, slow.index, fast.extent), fast.index);
     const gx_expr *element =
         gx_expr_branch(algebra, gx_expr_index_less(algebra, position, fold->axis.extent),
                        gx_expr_at(algebra, fold->operands[0], fold->axis.index, position),

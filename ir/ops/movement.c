@@ -214,10 +214,11 @@ static gx_status lower_reverse_sequence(gx_lowering *lowering) {
     length.site =
         gx_lower_site(lowering, "sequence length", "is out of range for an axis of size", steps);
     const gx_dim *mirrored = gx_dim_sub(algebra, length.index, gx_dim_affine(algebra, time, 1, 1));
-    const gx_expr *reversed =
-        gx_lower_load_along(lowering, source, result->index, time_axis, mirrored);
-    const gx_expr *value = gx_expr_branch(algebra, gx_expr_index_less(algebra, time, length.index),
-                                          reversed, gx_expr_load(algebra, source, result->index));
+    const gx_expr *step = gx_expr_select(algebra, gx_expr_index_less(algebra, time, length.index),
+                                         gx_expr_index(algebra, GX_I64, mirrored),
+                                         gx_expr_index(algebra, GX_I64, time));
+    const gx_expr *value = gx_lower_load_along(lowering, source, result->index, time_axis,
+                                               gx_dim_from_data(algebra, step, steps));
     result->body = gx_lower_checked(lowering, &length, value);
     return GX_OK;
 }

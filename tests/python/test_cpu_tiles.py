@@ -165,6 +165,15 @@ def test_running_folds_along_each_axis(graphexec, path, dtype, rng):
     assert_like_oracle(graphexec, model, {"x": x}, limit=0)
 
 
+@pytest.mark.parametrize(
+    "shape", [(70001, 2), (70001, 3), (3, 66000, 4), (66001, 2, 2), (65537, 7)]
+)
+def test_long_folds_down_a_few_columns(graphexec, shape, rng):
+    x, axis = rng.standard_normal(shape).astype(np.float32), int(np.argmax(shape))
+    text = f"y0 = ArgMax<axis = {axis}>(x) y1 = Softmax<axis = {axis}>(x) y2 = ReduceL1(x, axes)"
+    assert_like_oracle(graphexec, text_model(text, {"x": x}, 26, axes=[axis]), {"x": x})
+
+
 @pytest.mark.parametrize("samples", [0, 1, 3])
 @pytest.mark.parametrize("mode", ["half_pixel", "output_half_pixel"])
 def test_boxes_that_are_empty_reversed_or_off_the_image(graphexec, samples, mode, rng):

@@ -221,12 +221,16 @@ static bool can_close_gaps(const gx_loop *work) {
     return kv->operations->is_paged;
 }
 
+gx_status gx_loop_feed_back(const gx_loop *work, gx_error *error) {
+    const char *source = gx_model_output(work->decoder->model, work->sampler->output)->name;
+    return gx_executor_feed_back(work->decoder->executor, source, GX_DECODER_TOKENS, error);
+}
+
 gx_status gx_loop_run_steps(gx_loop *work, gx_error *error) {
     gx_decoder *decoder = work->decoder;
     size_t output = work->sampler->output;
-    const char *source = gx_model_output(decoder->model, output)->name;
     GX_TRY(gx_sampler_want(work->sampler, true, error));
-    GX_TRY(gx_executor_feed_back(decoder->executor, source, GX_DECODER_TOKENS, error));
+    GX_TRY(gx_loop_feed_back(work, error));
     work->needs_tokens = true;
     while (wants_more(work, 0) && !is_stale(work, 0) && !work->needs_prefill) {
         GX_TRY(check_cancelled(decoder, error));

@@ -37,6 +37,9 @@ gx_status gx_loop_begin(gx_loop *work, gx_error *error);
  * step. */
 gx_status gx_loop_take(gx_loop *work, gx_chunk chunk, gx_error *error);
 
+/* Has the tokens that those settings choose be the next step's input. */
+gx_status gx_loop_feed_back(const gx_loop *work, gx_error *error);
+
 /* Steps until no sequence wants more, one needs another prefill, or it must pause. */
 gx_status gx_loop_run_steps(gx_loop *work, gx_error *error);
 

@@ -221,13 +221,15 @@ static gx_job *find_reader(const gx_scheduler *scheduler) {
     return NULL;
 }
 
-/* A fault ends only this job. */
+/* A fault ends only this job. The settings are those of no sequence, so that the plans of prompts
+ * do not depend on how the last step chose. */
 static gx_status read_piece(gx_scheduler *scheduler, gx_loop *loop, gx_job *job, size_t count,
                             gx_error *error) {
     size_t row = row_of(scheduler, job);
     gx_chunk chunk = {row, row + 1, count};
     loop->kv->rows = 0;
     GX_TRY(gx_loop_begin(loop, error));
+    GX_TRY(gx_loop_feed_back(loop, error));
     GX_TRY(gx_paged_bind_prompt(scheduler->paged, chunk, error));
     add_count(scheduler, &scheduler->counts.prompt_tokens, count);
     gx_status status = gx_loop_take(loop, chunk, error);

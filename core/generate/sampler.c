@@ -101,8 +101,32 @@ static int64_t tries_for(const gx_generation *asked) {
     return GRAIN * (int64_t)ceil(-24 / log2(1 - asked->top_p) / GRAIN);
 }
 
-/* Says whether the sequence has a penalty. */
-static bool set_row(gx_sampler *sampler, size_t row) {
+static gx_sampling_needs join_needs(gx_sampling_needs one, gx_sampling_needs other) {
+    return (gx_sampling_needs){one.choices | other.choices, one.penalizes || other.penalizes,
+                               gx_max(one.top_k, other.top_k), gx_max(one.tries, other.tries)};
+}
+
+/* As requests come and go, their needs would pass through more plans than an executor keeps. So a
+ * scheduler goes on serving recent needs for a while, unless all are greedy. Narrow top-p costs too
+ * much for that. */
+static gx_sampling_needs hold_needs(gx_sampler *sampler, gx_sampling_needs needs) {
+    enum {
+        MOST_SPARE_ROUNDS = 64
+    };
+    gx_sampling_needs *held = &sampler->held;
+    if (needs.choices <= 1U << GX_CHOICE_GREEDY && !needs.penalizes)
+        return needs;
+    bool is_less = (held->choices & ~needs.choices) || (held->penalizes && !needs.penalizes) ||
+                   held->top_k > needs.top_k || held->tries > needs.tries;
+    sampler->spare_rounds = is_less ? sampler->spare_rounds + 1 : 0;
+    if (sampler->spare_rounds <= MOST_SPARE_ROUNDS)
+        needs = join_needs(needs, *held);
+    *held = needs;
+    held->choices &= ~(1U << GX_CHOICE_GREEDY | 1U << GX_CHOICE_NARROW_TOP_P);
+    return needs;
+}
+
+static gx_sampling_needs set_row(gx_sampler *sampler, size_t row) {
     const gx_kv_cache *kv = sampler->kv;
     const gx_generation *asked = kv->sequences[row].task.asked;
     bool is_greedy = choice_for(asked) == GX_CHOICE_GREEDY;
@@ -118,13 +142,12 @@ static bool set_row(gx_sampler *sampler, size_t row) {
         [GX_ROW_NGRAM] = (float)ngram};
     for (size_t setting = 0; setting < GX_ROW_SETTINGS; setting++)
         sampler->settings[setting * kv->rows + row] = settings[setting];
-    sampler->top_k = gx_max(sampler->top_k, (int64_t)top_k);
     sampler->ngram_size = gx_max(sampler->ngram_size, (int64_t)ngram);
     sampler->top_count =
         gx_max(sampler->top_count, (int64_t)gx_size_min(asked->top_logprobs, INT32_MAX));
-    sampler->tries = gx_max(sampler->tries, tries_for(asked));
     sampler->wants_logits |= asked->wants_logits;
-    return settings[GX_ROW_PENALTY] != 1 || ngram > 0;
+    return (gx_sampling_needs){1U << choice_for(asked), settings[GX_ROW_PENALTY] != 1 || ngram > 0,
+                               (int64_t)top_k, tries_for(asked)};
 }
 
 typedef struct banning {
@@ -188,9 +211,9 @@ static gx_status bind_settings(gx_sampler *sampler, gx_error *error) {
         const char *name;
         gx_tensor tensor;
     } inputs[] = {{GX_SAMPLING_SETTINGS, {GX_F32, .rank = 3, settings, sampler->settings}},
-                  {GX_SAMPLING_TOP_K, {GX_I64, .rank = 1, &one, &sampler->top_k}},
+                  {GX_SAMPLING_TOP_K, {GX_I64, .rank = 1, &one, &sampler->needs.top_k}},
                   {GX_SAMPLING_NGRAM, {GX_I64, .data = &sampler->ngram_size}},
-                  {GX_SAMPLING_TRIES, {GX_I64, .data = &sampler->tries}},
+                  {GX_SAMPLING_TRIES, {GX_I64, .data = &sampler->needs.tries}},
                   {GX_SAMPLING_BANNED, {GX_I32, .rank = 2, bans, sampler->banned}},
                   {GX_SAMPLING_BANNED_BELOW, {GX_I32, .rank = 2, bans, sampler->banned_below}},
                   {GX_SAMPLING_HISTORY, {GX_I32, .rank = 2, empty}},
@@ -217,22 +240,22 @@ gx_status gx_sampler_begin(gx_sampler *sampler, gx_token_ids end_tokens, gx_erro
     const gx_kv_cache *kv = sampler->kv;
     gx_arena_reset(&sampler->arena);
     GX_TRY(gx_arena_guard(&sampler->arena, list_bans, &(banning){sampler, end_tokens}, error));
-    sampler->top_k = sampler->ngram_size = sampler->tries = 1;
+    sampler->ngram_size = 1;
     sampler->top_count = 0;
     sampler->wants_logits = false;
-    unsigned choices = 0;
-    bool penalizes = sampler->ban_count > 0;
+    gx_sampling_needs needs = {.penalizes = sampler->ban_count > 0, .top_k = 1, .tries = 1};
     bool is_biased = false;
     for (size_t row = 0; row < kv->rows; row++) {
         const gx_generation *asked = kv->sequences[row].task.asked;
-        penalizes |= set_row(sampler, row);
+        needs = join_needs(needs, set_row(sampler, row));
         is_biased |= asked->bias_count > 0 || asked->on_bias;
-        choices |= 1U << choice_for(asked);
     }
-    size_t unbiased = penalizes ? GX_OUTPUT_PENALIZED : GX_OUTPUT_PLAIN;
-    sampler->output = (is_biased ? GX_OUTPUT_BIASED : unbiased) + join_choices(choices);
+    needs.top_k = shared_count(kv, needs.top_k, USUAL_TOP_K);
+    sampler->needs = kv->model->is_scheduled ? hold_needs(sampler, needs) : needs;
+    size_t unbiased = sampler->needs.penalizes ? GX_OUTPUT_PENALIZED : GX_OUTPUT_PLAIN;
+    sampler->output =
+        (is_biased ? GX_OUTPUT_BIASED : unbiased) + join_choices(sampler->needs.choices);
     sampler->wants_logprobs = sampler->top_count > 0;
-    sampler->top_k = shared_count(kv, sampler->top_k, USUAL_TOP_K);
     sampler->top_count = shared_count(kv, sampler->top_count, USUAL_TOP_COUNT);
     return bind_settings(sampler, error);
 }

@@ -6,6 +6,14 @@
 #include "core/generate/kv/kv_cache.h"
 #include "core/generate/sampling_graph.h"
 
+/* What the sequences of a step need of the nodes that choose. Each combination takes a plan. */
+typedef struct gx_sampling_needs {
+    unsigned choices; /* a bit for each gx_choice */
+    bool penalizes;
+    int64_t top_k;
+    int64_t tries;
+} gx_sampling_needs;
+
 typedef struct gx_sampler {
     const gx_kv_cache *kv;
     gx_arena arena; /* of one call, or one round of a scheduler */
@@ -14,12 +22,14 @@ typedef struct gx_sampler {
     bool wants_logprobs;
     size_t draws_end; /* the column up to which the device has draws */
 
+    gx_sampling_needs held; /* a scheduler's recent ones */
+    size_t spare_rounds;    /* in a row, in which less would have done */
+
     /* What the inputs are bound to. */
     float *draws;
     float *settings;
-    int64_t top_k;
+    gx_sampling_needs needs;
     int64_t ngram_size;
-    int64_t tries;
     size_t ban_count;
     int32_t *banned;
     int32_t *banned_below;

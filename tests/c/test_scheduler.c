@@ -326,6 +326,26 @@ static void a_request_that_outgrows_the_context_or_the_pool_keeps_its_tokens(voi
     }
 }
 
+static size_t way_of(rig *run, double top_p, size_t top_k) {
+    client *own = run->clients;
+    own->generation =
+        (gx_generation){sizeof own->generation, 1, top_p > 0 || top_k > 0, top_k, top_p};
+    own->generation.context = own;
+    serve_first(run, 1);
+    return run->scheduler->decoder->sampler.output;
+}
+
+static void a_dearer_way_of_choosing_is_kept_only_for_a_while(void **state) {
+    rig *run = open_rig(state, windowed, (gx_decoder_options){0}, 4);
+    assert_int_equal(way_of(run, 0.1, 0), GX_CHOICE_NARROW_TOP_P);
+    assert_int_equal(way_of(run, 0.9, 0), GX_CHOICE_WIDE_TOP_P);
+    assert_int_equal(way_of(run, 0, 0), GX_CHOICE_GREEDY);
+    for (size_t round = 0; round < 64; round++)
+        assert_int_equal(way_of(run, 0, 5), GX_CHOICE_MIXED);
+    assert_int_equal(way_of(run, 0, 5), GX_CHOICE_TOP_K);
+    close_rig(run);
+}
+
 static void steps_run_ahead_while_the_batch_stays_the_same(void **state) {
     const CMUnitTestFunction tests[] = {
         a_request_gets_the_same_tokens_whatever_else_is_in_the_batch,
@@ -471,6 +491,7 @@ int main(void) {
         cmocka_unit_test(a_shared_prefix_is_read_once),
         cmocka_unit_test(requests_cross_the_switch_of_long_rope_at_their_own_times),
         cmocka_unit_test(a_request_that_outgrows_the_context_or_the_pool_keeps_its_tokens),
+        cmocka_unit_test(a_dearer_way_of_choosing_is_kept_only_for_a_while),
         cmocka_unit_test(steps_run_ahead_while_the_batch_stays_the_same),
         cmocka_unit_test(a_step_of_any_requests_compiles_for_cuda_as_one_recording),
         cmocka_unit_test(threads_submit_and_cancel_while_it_runs),

@@ -33,6 +33,7 @@ OTHERS = ("model", "messages", "user", "max_tokens", "max_completion_tokens", "s
 KNOWN = {*SETTINGS, *OTHERS, "response_format", "stream", "stream_options"}
 # Any other parameter is refused, unless it has the value under which it does nothing.
 NEUTRAL = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False, "store": False}
+BAD_REQUESTS = (graphexec.Error, jinja2.TemplateError, AttributeError, TypeError, ValueError)
 
 
 def text_of(content: str | list[Json]) -> str:
@@ -128,7 +129,7 @@ class Chat:
             return refusal(500, str(error))
         except KeyError as error:
             return refusal(400, f"{error} is missing or not known")
-        except (graphexec.Error, jinja2.TemplateError, ValueError, TypeError) as error:
+        except BAD_REQUESTS as error:
             return refusal(400, str(error))
 
     async def complete(self, given: Json) -> Response:

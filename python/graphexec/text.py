@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from tokenizers.decoders import DecodeStream
 
 from ._decoder import Decoder, Token
-from ._errors import InvalidArgument, InvalidModel, Unsupported
+from ._errors import Error, InvalidArgument, InvalidModel, Unsupported
 from ._locks import Lock
 from ._options import Path, SessionOptions
 from ._providers import Provider
@@ -272,6 +272,7 @@ class TextRequest:
         self._grammar = grammar
         self._stop_text = stop_text
         self._is_cut = False
+        self._error: Error | None = None
 
     def cancel(self) -> None:
         self._request.cancel()
@@ -283,20 +284,28 @@ class TextRequest:
         return self.text
 
     def __iter__(self) -> Generator[str, None, None]:
-        with contextlib.closing(iter(self._request)) as tokens:
+        with self._keeping_error(), contextlib.closing(iter(self._request)) as tokens:
             while not self._is_cut and (token := next(tokens, None)):
                 if piece := self._add(token):
                     yield piece
-        if rest := self._finish():
-            yield rest
+        yield from self._finish()
 
     async def __aiter__(self) -> AsyncGenerator[str, None]:
-        async with contextlib.aclosing(self._request.__aiter__()) as tokens:
-            while not self._is_cut and (token := await anext(tokens, None)):
-                if piece := self._add(token):
-                    yield piece
-        if rest := self._finish():
+        with self._keeping_error():
+            async with contextlib.aclosing(self._request.__aiter__()) as tokens:
+                while not self._is_cut and (token := await anext(tokens, None)):
+                    if piece := self._add(token):
+                        yield piece
+        for rest in self._finish():
             yield rest
+
+    @contextlib.contextmanager
+    def _keeping_error(self) -> Generator[None, None, None]:
+        """The text that was held back comes before it."""
+        try:
+            yield
+        except Error as error:
+            self._error = error
 
     def _add(self, token: Token) -> str:
         """Holds back what may yet become a stop text."""
@@ -315,14 +324,17 @@ class TextRequest:
         self.text += piece
         return piece
 
-    def _finish(self) -> str:
+    def _finish(self) -> Generator[str, None, None]:
         if self._is_cut:
-            return ""
+            return
+        rest, self.text = self._answer.text[len(self.text) :], self._answer.text
+        if rest:
+            yield rest
+        if self._error:
+            raise self._error
         if self._grammar:
             self._grammar.follow(self._request.tokens)
-            self._grammar.check_end(self._answer.text)
-        rest, self.text = self._answer.text[len(self.text) :], self._answer.text
-        return rest
+            self._grammar.check_end(self.text)
 
 
 class TextScheduler(_Language):

@@ -141,8 +141,8 @@ typedef struct native_decoder_opening {
 } native_decoder_opening;
 
 /* Converters for O&. Token ids are read from bytes, which must outlive them. */
-int native_read_decoder_opening(PyObject *given, void *opening);
-int native_read_token_ids(PyObject *given, void *ids);
+int native_read_decoder_opening(PyObject *given, void *out);
+int native_read_token_ids(PyObject *given, void *out);
 
 /* From the tuple that the package makes. Its lists last as long as that and `kept`. */
 bool native_read_generation(PyObject *given, PyObject *kept, gx_generation *out);

@@ -83,7 +83,8 @@ static size_t draw(rig *run, size_t end) {
 /* The clients are greedy, and have prompts of up to `longest` tokens. */
 static rig *open_rig(void **state, const char *folder, gx_decoder_options options, size_t longest) {
     gx_test *test = *state;
-    rig *run = test_calloc(1, sizeof *run);
+    static rig only;
+    rig *run = &only;
     *run = (rig){test, folder, options, {.size = sizeof run->load, .allocator = &test->allocator}};
     test->options.threads = 1;
     run->options.size = sizeof options;
@@ -91,11 +92,8 @@ static rig *open_rig(void **state, const char *folder, gx_decoder_options option
     run->options.run = &test->options;
     gx_status status = gx_scheduler_open_for_tools(folder, &run->options, &test->tools,
                                                    &run->scheduler, &test->error);
-    if (status == GX_UNAVAILABLE) {
-        test_free(run);
+    if (status == GX_UNAVAILABLE)
         gx_test_lacks(test->tools.target ? "nvrtc" : test->options.backends, test->error.message);
-        return NULL;
-    }
     assert_ok(test, status);
     for (client *own = run->clients; own < run->clients + CLIENTS; own++) {
         own->run = run;
@@ -115,7 +113,6 @@ static void close_rig(rig *run) {
     gx_test_ahead.events = 0;
     gx_scheduler_close(run->scheduler);
     gx_decoder_close(run->alone);
-    test_free(run);
 }
 
 static gx_scheduler_counts serve(rig *run) {

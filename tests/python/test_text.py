@@ -165,7 +165,7 @@ def test_smollm2_chats_and_fills_a_schema(text, exclusively):
     assert json.loads(model.generate(messages, schema=PERSON)) == {"name": "Alice", "age": 31}
 
 
-def test_a_scheduler_writes_what_a_text_model_does(text, tokenizer, tmp_path):
+def test_a_scheduler_writes_what_a_text_model_does(graphexec, text, tokenizer, tmp_path):
     async def read(request):
         return [piece async for piece in request]
 
@@ -184,9 +184,14 @@ def test_a_scheduler_writes_what_a_text_model_does(text, tokenizer, tmp_path):
     assert stopped.is_complete
     assert person.result() == model.generate(messages, 80, schema=PERSON, temperature=1, seed=3)
     assert set(json.loads(person.text)) == {"name", "age"}
-    with pytest.raises(text.InvalidArgument, match="allow more tokens"):
+    with pytest.raises(graphexec.InvalidArgument, match="allow more tokens"):
         short.result()
-    served.scheduler.close()
+
+    narrow = text.TextScheduler(tmp_path, context=plain.prompt_tokens + 20)
+    full = narrow.submit(messages, stop_text=unfinished, **settings)
+    with pytest.raises(graphexec.ContextFull):
+        full.result()
+    assert full.text == whole
 
 
 @pytest.mark.long

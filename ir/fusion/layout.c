@@ -193,9 +193,11 @@ void gx_fusion_choose_layouts(gx_fusion *fusion) {
     for (size_t i = fusion->units.count; i-- > 0;)
         if (fusion->units.items[i]->product)
             narrow_like_consumers(fusion, fusion->units.items[i]);
-    for (size_t i = 0; i < fusion->units.count; i++)
+    for (size_t i = 0; i < fusion->units.count; i++) {
+        gx_keep_channels_last(fusion, fusion->units.items[i]);
         if (is_fusions_to_place(fusion->units.items[i]))
             settle(fusion, fusion->units.items[i]);
+    }
 }
 
 /* ---- Addressing ---- */

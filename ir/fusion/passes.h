@@ -93,6 +93,9 @@ bool gx_try_space_to_depth(gx_fusion *fusion, gx_unit *unit);
 /* Gives a convolution by plain weights or bytes a padded copy to read, if it has few channels. */
 void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 
+/* Gives a pool or a depthwise convolution pictures that lie channels last, if the policy wants. */
+void gx_keep_channels_last(gx_fusion *fusion, gx_unit *unit);
+
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 

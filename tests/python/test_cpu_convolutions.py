@@ -124,7 +124,7 @@ def test_depthwise_windows_slide(gx, path, window, attributes):
 
 
 def random_window(rng):
-    """A convolution or a pool between two 1 x 1 convolutions, often with a side of one place."""
+    """A convolution or a pool, mostly between 1 x 1 convolutions, often with a side of one place."""
     rank = rng.choice([1, 2, 2, 2, 2, 3])
     kind = rng.choice(["Conv", "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool"])
     channels = rng.choice([3, 8, 16, 24, 40])
@@ -147,8 +147,11 @@ def random_window(rng):
         tables |= {"k": (channels, channels // groups, *taps.tolist()), "b": (channels,)}
         node = f"{kind}<group = {groups}, {attributes}>(a, k, b)"
     ending = rng.choice(["Relu", "Identity", "HardSwish"])
-    text = f"c = Conv(x, w) a = Relu(c) d = {node} e = {ending}(d) y = Conv(e, v)"
-    return text, normal(rng.choice([1, 1, 2]), 4, *picture.tolist()), filled(tables)
+    is_first, is_last = rng.random(2) < 0.25
+    start = "a = Identity(x)" if is_first else "c = Conv(x, w) a = Relu(c)"
+    text = f"{start} d = {node} e = {ending}(d) y = {'Identity(e)' if is_last else 'Conv(e, v)'}"
+    x = normal(rng.choice([1, 1, 2]), channels if is_first else 4, *picture.tolist())
+    return text, x, filled({name: own for name, own in tables.items() if f" {name}" in text})
 
 
 @pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.long)])

@@ -78,7 +78,7 @@ static operation operation_of(const gx_cpu_node *node) {
         return (operation){GX_CPU_STEP_KEEP_IF_LESS,
                            4,
                            {own[1], own[2], own[0]->operands[0], own[0]->operands[1]}};
-    return (operation){kinds[expr->op], expr->operand_count, {own[0], own[1]}};
+    return (operation){kinds[expr->op], own[1] ? 2 : 1, {own[0], own[1]}};
 }
 
 static note *note_of(const joiner *join, const gx_cpu_node *node) {
@@ -173,13 +173,13 @@ static void compute(joiner *join, const gx_cpu_node *node) {
     if (node == join->running)
         return;
     gx_cpu_step step = {GX_CPU_STEP_LOAD};
-    if (is_at_hand(join, node)) {
+    operation own = operation_of(node);
+    if (own.kind == GX_CPU_STEP_NONE || is_at_hand(join, node)) {
         step.terms[0] = term_of(join, node);
     } else {
-        operation own = operation_of(node);
         own = own.count == 2 ? arrange(join, own) : own;
         step.kind = (uint8_t)own.kind;
-        own.count = take_number(own, &step) ? 1 : own.count;
+        own.count -= own.count == 2 && take_number(own, &step);
         for (size_t i = 1; i < own.count; i++)
             step.terms[i - 1] = term_of(join, own.operands[i]);
         compute(join, own.operands[0]);

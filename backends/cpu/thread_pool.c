@@ -109,7 +109,7 @@ static void take_tasks(gx_cpu_pool *pool, member *self) {
         count++;
     } while (claim(self));
     count += help_others(pool, self->number);
-    if ((pool->done += count) > 0)
+    if (atomic_fetch_add(&pool->done, count) + count > 0)
         wake(pool, &pool->end);
 }
 
@@ -152,7 +152,7 @@ static void announce(gx_cpu_pool *pool, int64_t count, gx_cpu_task work, void *c
         /* The caller's first task is claimed already. */
         atomic_store_explicit(&own->left, end - own->next - (number == 0), memory_order_release);
     }
-    pool->done += 0; /* orders those stores before the look at who sleeps */
+    atomic_fetch_add(&pool->done, 0); /* orders those stores before the look at who sleeps */
     wake(pool, &pool->tasks);
 }
 

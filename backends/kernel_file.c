@@ -11,7 +11,7 @@ enum {
     TARGET_BYTES = 32
 };
 
-static const char magic[8] = "GXKERNEL";
+static const char magic[] = {'G', 'X', 'K', 'E', 'R', 'N', 'E', 'L'};
 
 typedef struct file_header {
     char magic[sizeof magic];

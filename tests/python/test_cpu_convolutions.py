@@ -124,7 +124,7 @@ def test_depthwise_windows_slide(gx, path, window, attributes):
 
 
 def random_window(rng):
-    """A convolution or a pool, mostly between 1 x 1 convolutions, often with a side of one place."""
+    """A convolution or a pool, mostly between 1 x 1 ones, often with a side of one place."""
     rank = rng.choice([1, 2, 2, 2, 2, 3])
     kind = rng.choice(["Conv", "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool"])
     channels = rng.choice([3, 8, 16, 24, 40])

@@ -51,11 +51,13 @@ def gx(gx_path, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def graphexec(gx):
+def graphexec(gx, lacking):
     """The Python package that was built with gx. Child processes find it too."""
     if gx.sanitized and "asan" not in os.environ.get("LD_PRELOAD", ""):
         pytest.skip("Python loads a sanitized library only with ASan in LD_PRELOAD")
     folder = str(gx.path.parent / "python")
+    if not any(Path(folder).glob("graphexec/_native*.so")):
+        lacking("python", "this build has no Python package, as one for another processor has not")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)

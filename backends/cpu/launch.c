@@ -70,10 +70,19 @@ static void run_part(gx_cpu_device *device, size_t thread, int64_t task, jmp_buf
     int64_t across = gx_ceil_div(job->columns, job->columns_per_task);
     gx_cpu_part part = {piece_of(job->rows, job->rows_per_task, task / across % down),
                         piece_of(job->columns, job->columns_per_task, task % across)};
-    if (worker->fault.site == 0)
-        device->seats[thread].faulty_task = task;
+
+    /* A thread that helps others goes backward, and keeps the fault of its earliest task. */
+    int64_t *faulty_task = &device->seats[thread].faulty_task;
+    const gx_fault held = worker->fault;
+    bool is_earlier = held.site == 0 || task < *faulty_task;
+    if (is_earlier)
+        worker->fault = (gx_fault){0};
     gx_cpu_fix(worker, &worker->program->batch, task / across / down);
     job->run(worker, &part);
+    if (is_earlier && worker->fault.site != 0)
+        *faulty_task = task;
+    else
+        worker->fault = held;
 }
 
 static void run_task(void *context, size_t thread, int64_t task) {

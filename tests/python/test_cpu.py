@@ -230,7 +230,9 @@ def test_the_first_bad_index_is_reported_whatever_the_threads(gx):
     ids[[900, 1100, 2100, 3999]] = [70, 71, 72, 73]
     model = text_model("y = Gather(table, ids)", {"ids": ids}, table=normal(10, 64))
     staged = gx.stage(model, {"ids": ids})
-    assert "index 70 " in gx.run("exec", *staged, "-b", "cpu", *THREADS, status=1).stderr
+    # The threads take the tasks in another order each time.
+    for _ in range(10):
+        assert "index 70 " in gx.run("exec", *staged, "-b", "cpu", *THREADS, status=1).stderr
 
 
 @pytest.fixture

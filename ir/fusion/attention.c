@@ -159,6 +159,11 @@ static const gx_expr *move_factors(match *found, const gx_expr *operand, const g
 
 static bool is_narrow_enough(const gx_fusion *fusion, const gx_product *first,
                              const gx_product *second) {
+    int64_t most = fusion->policy->max_attention_width;
+    if (fusion->policy->max_float32_attention_width > 0 &&
+        (first->operand_type != second->operand_type ||
+         gx_product_operand_type(fusion, first) == GX_F32))
+        most = fusion->policy->max_float32_attention_width;
     int64_t widths[] = {1, 1};
     for (size_t i = 0; i < first->depth_count + second->axis_count; i++) {
         bool is_depth = i < first->depth_count;
@@ -167,7 +172,7 @@ static bool is_narrow_enough(const gx_fusion *fusion, const gx_product *first,
         if (!is_depth && second->roles[axis] != GX_ROLE_COLUMN)
             continue;
         if (!gx_dim_is_constant((is_depth ? first->depth : second->axes)[axis].extent, &extent) ||
-            extent > fusion->policy->max_attention_width / widths[is_depth])
+            extent > most / widths[is_depth])
             return false;
         widths[is_depth] *= extent;
     }

@@ -8,9 +8,10 @@
 typedef struct gx_fusion_policy {
     bool has_matmul;
     int64_t max_attention_width; /* of a head, in keys and in values; 0 for no attention kernel */
-    size_t max_slots;            /* buffers in one kernel */
-    gx_dtype f32_operand_type;   /* for float32 matmuls and attention: f32, f16 or bf16 */
-    bool rounds_to_tf32;         /* float32 operands are rounded to 10 bits of fraction as stored */
+    int64_t max_float32_attention_width; /* 0 if it is the same */
+    size_t max_slots;                    /* buffers in one kernel */
+    gx_dtype f32_operand_type;           /* for float32 matmuls and attention: f32, f16 or bf16 */
+    bool rounds_to_tf32; /* float32 operands are rounded to 10 bits of fraction as stored */
 
     /* The depth that tensor cores take at once, to which convolutions are padded; 0 for none. */
     int64_t depth_step;

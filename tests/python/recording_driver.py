@@ -10,7 +10,7 @@ KIB = 1024
 # The shared memory that a block may have, from the table "Technical Specifications per Compute
 # Capability" of NVIDIA's CUDA C++ Programming Guide. The other limits are the same for all of them.
 SHARED_BYTES = {80: 163 * KIB, 86: 99 * KIB, 89: 99 * KIB, 90: 227 * KIB, 100: 227 * KIB}
-SHARED_BYTES[120] = 99 * KIB
+SHARED_BYTES |= {75: 64 * KIB, 120: 99 * KIB}
 THREADS, REGISTERS, THREAD_REGISTERS, CLUSTER = 1024, 64 * KIB, 255, 8
 
 

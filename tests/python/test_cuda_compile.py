@@ -126,7 +126,7 @@ def test_names_stay_out_of_the_source(gx, tmp_path):
     assert hostile == sources(gx, softmax(), tmp_path / "plain")
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_", "90", "sm_90;", "sm_99999999999"])
+@pytest.mark.parametrize("target", ["sm_70", "sm_", "90", "sm_90;", "sm_99999999999"])
 def test_a_bad_target_is_refused(gx, target):
     process = gx.run("plan", *gx.stage(softmax()), "-b", "cuda", "--target", target, status=2)
     assert target in process.stderr

@@ -10,8 +10,8 @@ from models import layout, program
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
-# The largest card of each, whose kernels `--target` compiles too.
-SM_COUNTS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 188}
+# The card of each whose kernels `--target` compiles.
+SM_COUNTS = {75: 40, 80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 188}
 QUICK = ["bert-tiny-random-dynamo-fp16", "resnet-tiny-random-dynamo-fp16"]
 MOST_STACK_BYTES = 256  # more means that registers spill in earnest
 

@@ -46,6 +46,34 @@ INLINE void add_values(const Scores &weights, ValueTile values, Running &running
     }
 }
 
+#elif OPERAND == OPERAND_F32
+
+// The four lanes of a query hand each other their keys' weights.
+INLINE void add_values(const Scores &weights, ValueTile values, Running &running) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 8; j++) {
+#pragma unroll 1
+        for (int owner = 0; owner < 4; owner++) {
+#pragma unroll
+            for (int key = 0; key < 2; key++) {
+                const float upper = __shfl_sync(WHOLE_WARP, weights[0][j][key], owner, 4);
+                const float lower = __shfl_sync(WHOLE_WARP, weights[0][j][2 + key], owner, 4);
+                const float2 *line = (const float2 *)values.at(8 * j + 2 * owner + key, 0);
+#pragma unroll
+                for (int across = 0; across < PADDED_WIDTH / 8; across++) {
+                    const float2 value = line[4 * across + lane % 4];
+                    float(&sums)[4] = running.weighted[across];
+                    sums[0] = multiply_add(upper, value.x, sums[0]);
+                    sums[1] = multiply_add(upper, value.y, sums[1]);
+                    sums[2] = multiply_add(lower, value.x, sums[2]);
+                    sums[3] = multiply_add(lower, value.y, sums[3]);
+                }
+            }
+        }
+    }
+}
+
 #else
 
 // A lane holds keys 2t and 2t + 1 where the tensor cores expect t and t + 4. The order of a sum is

@@ -16,7 +16,12 @@ INLINE unsigned pick_bytes(unsigned first, unsigned second, unsigned choices) {
 
 // On two operands at once, with one rounding.
 INLINE unsigned multiply_add(unsigned pair, unsigned factors, unsigned addends) {
-    if constexpr (OPERAND == OPERAND_BF16)
+    if constexpr (OPERAND == OPERAND_BF16 && GPU_ARCH < 80) {
+        const float2 value = unpack_bfloat16(pair);
+        const float2 factor = unpack_bfloat16(factors);
+        const float2 addend = unpack_bfloat16(addends);
+        return pack_operands(value.x * factor.x + addend.x, value.y * factor.y + addend.y);
+    } else if constexpr (OPERAND == OPERAND_BF16)
         asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
     else
         asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));

@@ -63,20 +63,29 @@ struct BF16 {
     }
 
     static INLINE u32 encode(float value) {
+#if GPU_ARCH >= 80
         u16 bits;
         asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
         return bits;
+#else
+        const u32 bits = bit_cast<u32>(value);
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
     }
 };
 
 // Two 16-bit floats in one word.
 template <class T> INLINE u32 pack_pair(float low, float high) {
+#if GPU_ARCH >= 80
     u32 packed;
     if constexpr (IS_SAME<T, BF16>)
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
     else
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
     return packed;
+#else
+    return T::encode(low) | T::encode(high) << 16;
+#endif
 }
 
 INLINE float power_of_two(int exponent) {

@@ -18,10 +18,14 @@ struct alignas(16) SlotScales {
 
     INLINE void fetch(const F16 *scale) {
         const int lane = threadIdx.x % WARP;
+#if GPU_ARCH >= 80
         asm volatile(
             "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(words + lane)),
             "l"((u64)scale & ~(u64)3), "r"(scale ? 4 : 0)
             : "memory");
+#else
+        words[lane] = scale ? *(const u32 *)((u64)scale & ~(u64)3) : 0;
+#endif
         const u32 high = __ballot_sync(WHOLE_WARP, (u64)scale & 2);
         if (lane == 0)
             are_high = high;
@@ -96,6 +100,11 @@ INLINE void copy_lines(Tile tile, const void *own, int first_lane) {
 // Copies a chunk in each of COUNT rounds. The L2 cache lets them go first, and so keeps the other
 // kernels' code and activations.
 template <int COUNT, int TO_STEP> INLINE void copy_chunks_once(char *to, const char *from) {
+#if GPU_ARCH < 80
+#pragma unroll
+    for (int round = 0; round < COUNT; round++)
+        copy_chunk(to + round * TO_STEP, from + round * WARP * CHUNK_BYTES, true);
+#else
     // CUDA 13.0's assembler makes an illegal instruction of a policy beside an address that it has
     // split into a lane's part and a warp's. It cannot split what comes from a shuffle.
     const unsigned address = __shfl_sync(WHOLE_WARP, shared_address(to), threadIdx.x % WARP);
@@ -108,6 +117,7 @@ template <int COUNT, int TO_STEP> INLINE void copy_chunks_once(char *to, const c
                      : "r"(address + round * TO_STEP), "l"(from + round * WARP * CHUNK_BYTES),
                        "l"(policy)
                      : "memory");
+#endif
 }
 
 // Copies lines that lie one after another, as inside a page.

@@ -98,7 +98,7 @@ INLINE void load_weights(const Kernel &kernel, index_t first_column, int round, 
 // The assembler moves the wait ahead of read-only loads and of arithmetic, unless it depends on
 // them. Weights that need no decoding are loaded early, and may arrive along with the inputs.
 INLINE void wait_after_decoding(const Weights &weights) {
-#if __CUDA_ARCH__ >= 900
+#if GPU_ARCH >= 90
     if constexpr (DECODES_WEIGHTS) {
         const unsigned *words = (const unsigned *)&weights;
         unsigned digest = 0;

@@ -1,5 +1,30 @@
 // A matmul's main loop in which every warp both fetches and multiplies, one k-tile to a barrier.
 
+INLINE void multiply_stage(int stage, Fragments &sums) {
+    warp_product<LINE_CHUNKS>(SwizzledTile{left_k_tile(stage) + warp_row() * LINE_BYTES},
+                              SwizzledTile{right_k_tile(stage) + warp_column() * LINE_BYTES}, sums);
+}
+
+#if GPU_ARCH < 80
+
+// Copies wait, so there is one stage, and the SM's other blocks multiply while this one fetches.
+template <class Meanwhile>
+INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhile,
+                     Fragments &sums) {
+    RightProducer right(kernel, place);
+    meanwhile();
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < place.k_tile_count; k_tile++) {
+        fetch_left(kernel, place, k_tile, 0);
+        right.fetch(k_tile, 0);
+        __syncthreads();
+        multiply_stage(0, sums);
+        __syncthreads();
+    }
+}
+
+#else
+
 constexpr int K_TILES_AHEAD = STAGES - 1;
 
 // Calls `meanwhile` once its first fetches are under way.
@@ -18,8 +43,6 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
     }
     meanwhile();
 
-    const int left_offset = warp_row() * LINE_BYTES;
-    const int right_offset = warp_column() * LINE_BYTES;
     int stage = 0;
     int free_stage = K_TILES_AHEAD;
 #pragma unroll 1
@@ -31,9 +54,10 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
             right.fetch(k_tile + K_TILES_AHEAD, free_stage);
         }
         commit_copies();
-        warp_product<LINE_CHUNKS>(SwizzledTile{left_k_tile(stage) + left_offset},
-                                  SwizzledTile{right_k_tile(stage) + right_offset}, sums);
+        multiply_stage(stage, sums);
         free_stage = stage;
         stage = next_stage(stage);
     }
 }
+
+#endif

@@ -11,6 +11,45 @@ INLINE void load_matrices_transposed(const char *line, unsigned (&to)[4]) {
 
 #if OPERAND <= OPERAND_SPLIT_F32
 
+#if GPU_ARCH < 80 && OPERAND == OPERAND_F16
+
+// Turing's product is half as deep.
+INLINE void multiply_fragment(float (&sums)[4], const unsigned (&left)[4], unsigned right_low,
+                              unsigned right_high) {
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+            " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(left[2 * half]), "r"(left[2 * half + 1]), "r"(half ? right_high : right_low));
+}
+
+#elif GPU_ARCH < 80
+
+// Turing's tensor cores have no bfloat16, so each lane collects its rows and columns by shuffles.
+INLINE void multiply_fragment(float (&sums)[4], const unsigned (&left)[4], unsigned right_low,
+                              unsigned right_high) {
+    const int lane = threadIdx.x % WARP;
+#pragma unroll 1
+    for (int step = 0; step < 8; step++) {
+        const bool is_high = step >= 4;
+        float2 rows[2];
+        float2 columns[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            rows[i] = unpack_bfloat16(
+                __shfl_sync(WHOLE_WARP, is_high ? left[2 + i] : left[i], step % 4, 4));
+            columns[i] = unpack_bfloat16(__shfl_sync(WHOLE_WARP, is_high ? right_high : right_low,
+                                                     4 * (2 * (lane % 4) + i) + step % 4));
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums[i] += rows[i / 2].x * columns[i % 2].x + rows[i / 2].y * columns[i % 2].y;
+    }
+}
+
+#else
+
 #if OPERAND == OPERAND_F16
 #define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
 #elif OPERAND == OPERAND_BF16
@@ -25,6 +64,8 @@ INLINE void multiply_fragment(float (&sums)[4], const unsigned (&left)[4], unsig
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
 }
+
+#endif
 
 // The tensor cores would cut the low bits off, which biases every sum toward zero.
 INLINE unsigned round_to_tf32(unsigned bits) {

@@ -1,4 +1,6 @@
 // What every kernel starts with: launch order, faults, and the operators of ir/algebra/expr.h.
+// GPU_ARCH, such as 80, is the architecture whose instructions it keeps to. It may run on a newer
+// one.
 
 typedef signed char i8;
 typedef unsigned char u8;
@@ -37,13 +39,13 @@ template <class T> using Word = typename Choose<sizeof(T) == 8, u64, u32>::Type;
 
 // Lets the next kernel start. It then waits for this one to end before it touches its results.
 INLINE void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
+#if GPU_ARCH >= 90
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 INLINE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
+#if GPU_ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -254,9 +256,13 @@ template <class T> INLINE T power(T base, T exponent) {
 
 template <class T> INLINE T minimum(T left, T right) {
     if constexpr (IS_SAME<T, float>) {
+#if GPU_ARCH >= 80
         float result;
         asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
         return result;
+#else
+        return left != left || right != right ? left + right : fminf(left, right);
+#endif
     } else {
         return left < right || left != left ? left : right;
     }
@@ -264,9 +270,13 @@ template <class T> INLINE T minimum(T left, T right) {
 
 template <class T> INLINE T maximum(T left, T right) {
     if constexpr (IS_SAME<T, float>) {
+#if GPU_ARCH >= 80
         float result;
         asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
         return result;
+#else
+        return left != left || right != right ? left + right : fmaxf(left, right);
+#endif
     } else {
         return left > right || left != left ? left : right;
     }

@@ -36,6 +36,8 @@ INLINE int warp_number() {
     return __shfl_sync(~0u, threadIdx.x / 32, 0);
 }
 
+#if GPU_ARCH >= 80
+
 // An absent chunk is filled with zeros, and `from` is not read.
 INLINE void copy_chunk(char *to, const void *from, bool is_present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
@@ -51,6 +53,21 @@ template <int STILL_PENDING> INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
 
+#else
+
+// Turing copies through registers, so a copy has ended when it returns.
+INLINE void copy_chunk(char *to, const void *from, bool is_present) {
+    *(uint4 *)to = is_present ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
+}
+
+INLINE void commit_copies() {
+}
+
+template <int STILL_PENDING> INLINE void wait_for_copies() {
+}
+
+#endif
+
 // Orders the writes to shared memory that this thread has seen before the tensor cores' reads.
 INLINE void publish_tiles() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -65,6 +82,10 @@ INLINE void load_matrices(unsigned line, unsigned (&to)[4]) {
 
 INLINE unsigned pack_operands(float low, float high) {
     return OPERAND == OPERAND_BF16 ? pack_pair<BF16>(low, high) : pack_pair<F16>(low, high);
+}
+
+INLINE float2 unpack_bfloat16(unsigned pair) {
+    return make_float2(BF16::decode(pair), BF16::decode(pair >> 16));
 }
 
 INLINE void store_chunk(char *to, const sum_t (&values)[CHUNK]) {

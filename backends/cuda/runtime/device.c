@@ -75,7 +75,7 @@ static gx_status open_target(gx_cuda_device *device, const gx_device_options *op
                              gx_error *error) {
     if (!gx_cuda_parse_target(options->target, &device->gpu))
         return gx_fail(error, GX_INVALID_ARGUMENT,
-                       "the target '%.100s' is not a CUDA architecture from sm_80 on, such as "
+                       "the target '%.100s' is not a CUDA architecture from sm_75 on, such as "
                        "sm_90, or sm_90:114 with a count of at least %d SMs",
                        options->target, GX_CUDA_LARGEST_CLUSTER);
     device->info.is_absent = true;
@@ -144,7 +144,7 @@ static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *optio
     device->info.memory_domain = (uintptr_t)ordinal + 1;
     if (device->gpu.arch < GX_CUDA_OLDEST_ARCH)
         return gx_fail(error, GX_UNAVAILABLE,
-                       "%s is sm_%d, and kernels need sm_80 or newer: use the webgpu backend",
+                       "%s is sm_%d, and kernels need sm_75 or newer: use the webgpu backend",
                        device->info.description, device->gpu.arch);
     device->driver_major = version / 1000;
     GX_TRY(gx_cuda_open_kernels(device, options, error));

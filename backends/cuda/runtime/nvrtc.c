@@ -180,11 +180,15 @@ gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest
 
 /* ---- Compiling ---- */
 
-char *gx_cuda_whole_source(const gx_allocator *allocator, const char *text) {
-    size_t size = strlen(gx_source_prelude_cuh) + strlen(gx_source_elements_cuh) + strlen(text) + 1;
+char *gx_cuda_whole_source(const gx_allocator *allocator, int arch, const char *text) {
+    char macro[32];
+    (void)snprintf(macro, sizeof macro, "#define GPU_ARCH %d\n", arch);
+    size_t size = strlen(macro) + strlen(gx_source_prelude_cuh) + strlen(gx_source_elements_cuh) +
+                  strlen(text) + 1;
     char *source = gx_allocate(allocator, size, 1);
     if (source)
-        (void)snprintf(source, size, "%s%s%s", gx_source_prelude_cuh, gx_source_elements_cuh, text);
+        (void)snprintf(source, size, "%s%s%s%s", macro, gx_source_prelude_cuh,
+                       gx_source_elements_cuh, text);
     return source;
 }
 

@@ -41,8 +41,9 @@ gx_status gx_cuda_compiler_load(gx_cuda_compiler *compiler, int arch, int newest
 /* As a compiler's `identity`, but the same for every version. */
 gx_hash gx_cuda_portable_identity(void);
 
-/* The prelude and then `text`, in memory from the allocator; NULL when that runs out. */
-char *gx_cuda_whole_source(const gx_allocator *allocator, const char *text);
+/* The prelude for an architecture and then `text`, in memory from the allocator; NULL when that
+ * runs out. */
+char *gx_cuda_whole_source(const gx_allocator *allocator, int arch, const char *text);
 
 /* Compiles a whole source for a target such as "sm_90a". Threads may call this at once. */
 gx_status gx_cuda_compile_source(const gx_cuda_compiler *compiler, const gx_allocator *allocator,

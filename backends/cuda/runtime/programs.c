@@ -25,6 +25,7 @@ typedef struct build_job {
     const gx_cuda_program *program;
     const char *text; /* without the prelude */
     char target[16];
+    int arch; /* whose instructions it keeps to */
     gx_cubin cubin;
     bool was_compiled;
     gx_status status;
@@ -112,6 +113,7 @@ static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *er
 /* Dynamic shared memory is no part of the source, but is set on the loaded function. */
 static gx_hash key_of(gx_hash identity, const build_job *job) {
     gx_hash key = gx_hash_bytes(identity, job->target, strlen(job->target));
+    key = gx_hash_integer(key, (uint64_t)job->arch);
     key = gx_hash_integer(key, job->program->code.shared_bytes);
     return gx_hash_bytes(key, job->text, strlen(job->text));
 }
@@ -148,7 +150,7 @@ static gx_status build_from(const gx_cuda_device *device, build_job *job, const 
 static void build(void *context, size_t index) {
     const build_batch *batch = context;
     build_job *job = &batch->jobs[index];
-    char *source = gx_cuda_whole_source(batch->device->allocator, job->text);
+    char *source = gx_cuda_whole_source(batch->device->allocator, job->arch, job->text);
     job->status = source
                       ? build_from(batch->device, job, source)
                       : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a kernel's source");
@@ -204,6 +206,7 @@ static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program,
                                build_batch *batch, gx_error *error) {
     build_job *job = &batch->jobs[batch->count];
     job->text = text;
+    job->arch = device->gpu.arch;
     (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->real_arch,
                    program->code.wants_arch_features ? "a" : "");
     job->program = program;

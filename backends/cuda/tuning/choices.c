@@ -19,6 +19,8 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dty
     case GX_I32:
         return GX_CUDA_PLAIN_I32;
     default:
+        if (problem->gpu->is_turing)
+            return GX_CUDA_PLAIN_F32;
         return problem->precision == GX_PRECISION_TF32 ? GX_CUDA_TF32 : GX_CUDA_SPLIT_F32;
     }
 }

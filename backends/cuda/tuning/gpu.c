@@ -15,17 +15,21 @@
 /* What a team of 32 keeps in registers. */
 #define PARTIAL_LENGTH 256
 
+/* Two tiles of 16 keys and values, and the queries, then fit in 64 KB. */
+#define TURING_FLOAT32_HEAD 192
+
 static const gx_cuda_gpu gpus[] = {
-    {80, 108, 163 * KIB, 2048},
-    {86, 84, 99 * KIB},
-    {87, 16, 163 * KIB},
-    {89, 142, 99 * KIB},
-    {90, 132, 227 * KIB, 4096, .has_dependent_launch = true, .has_clusters = true,
+    {75, 40, 64 * KIB, 0, 1024, .is_turing = true},
+    {80, 108, 163 * KIB, 2048, 2048},
+    {86, 84, 99 * KIB, 0, 1024},
+    {87, 16, 163 * KIB, 0, 2048},
+    {89, 142, 99 * KIB, 0, 1024},
+    {90, 132, 227 * KIB, 4096, 2048, .has_dependent_launch = true, .has_clusters = true,
      .has_wgmma = true},
-    {100, 148, 227 * KIB, .has_dependent_launch = true, .has_clusters = true},
-    {103, 148, 227 * KIB, .has_dependent_launch = true, .has_clusters = true},
-    {120, 188, 99 * KIB, .has_dependent_launch = true, .has_clusters = true},
-    {121, 48, 99 * KIB, .has_dependent_launch = true, .has_clusters = true},
+    {100, 148, 227 * KIB, 0, 2048, .has_dependent_launch = true, .has_clusters = true},
+    {103, 148, 227 * KIB, 0, 2048, .has_dependent_launch = true, .has_clusters = true},
+    {120, 188, 99 * KIB, 0, 1024, .has_dependent_launch = true, .has_clusters = true},
+    {121, 48, 99 * KIB, 0, 1024, .has_dependent_launch = true, .has_clusters = true},
 };
 
 gx_cuda_gpu gx_cuda_gpu_of(int arch) {
@@ -33,7 +37,7 @@ gx_cuda_gpu gx_cuda_gpu_of(int arch) {
         if (gpus[i].arch == arch)
             return gpus[i];
     }
-    return (gx_cuda_gpu){arch, 128, 99 * KIB};
+    return (gx_cuda_gpu){arch, 128, 99 * KIB, 0, 1024};
 }
 
 static gx_dtype f32_operand_type(gx_precision precision) {
@@ -46,6 +50,8 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
     int64_t fitting = (gpu->shared_bytes - GX_CUDA_GEMV_ROWS * GEMV_ROW_OVERHEAD) / 2;
     return (gx_fusion_policy){.has_matmul = true,
                               .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
+                              .max_float32_attention_width =
+                                  gpu->is_turing ? TURING_FLOAT32_HEAD : 0,
                               .max_slots = GX_CUDA_MAX_SLOTS,
                               .depth_step = 16,
                               .few_scores = 1 << 20,

@@ -4,7 +4,7 @@
 
 #include "ir/fusion/fusion.h"
 
-#define GX_CUDA_OLDEST_ARCH 80
+#define GX_CUDA_OLDEST_ARCH 75
 #define GX_CUDA_MOST_THREADS 1024 /* in a block */
 #define GX_CUDA_LARGEST_CLUSTER 8
 #define GX_CUDA_CHUNK_BYTES 16 /* the widest access */
@@ -25,12 +25,17 @@ typedef struct gx_cuda_gpu {
      * the GPUs of the architecture differ among themselves. */
     int half_operations;
 
+    /* The same through mma.sync, on its cards for data centres. */
+    int mma_operations;
+
+    bool is_turing; /* no cp.async, and tensor cores for float16 and integers only */
     bool has_dependent_launch;
     bool has_clusters;
     bool has_wgmma; /* and with it TMA and setmaxnreg, all compiled for the "a" target */
 } gx_cuda_gpu;
 
-/* The largest GPU of an architecture. An unknown one gets what every supported GPU has. */
+/* The largest GPU of an architecture, but the T4 for Turing. An unknown one gets what all from
+ * sm_80 on have. */
 gx_cuda_gpu gx_cuda_gpu_of(int arch);
 
 gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision);

@@ -8,6 +8,7 @@
 #define MAX_STAGES 12
 #define CONVERTERS 128
 #define RESERVED_BYTES_PER_BLOCK 1024
+#define FITTED_MMA_OPERATIONS 2048.0
 #define MANY_LINES 1100 /* for one block to fetch */
 
 typedef struct tile_shape {
@@ -107,7 +108,8 @@ static int64_t shared_budget(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *si
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
-/* False where too few stages fit. */
+/* False where too few stages fit. Turing's copies wait, so it has one stage, and relies on a second
+ * block to multiply meanwhile. */
 static bool fit_stages(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *size,
                        gx_cuda_config *config) {
     int64_t k_tile_bytes =
@@ -115,6 +117,11 @@ static bool fit_stages(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *size,
         GX_CUDA_LINE_BYTES;
     int64_t sum_rows = gx_ceil_div(config->gemm.rows, config->gemm.split_k) * config->gemm.split_k;
     int64_t sum_bytes = sum_rows * config->gemm.columns * (int64_t)sizeof(float);
+    if (gpu->is_turing) {
+        config->gemm.stages = 1;
+        config->gemm.barrier_offset = gx_max(k_tile_bytes, sum_bytes);
+        return 2 * config->gemm.barrier_offset <= gpu->shared_bytes;
+    }
     int64_t beside_ring = config->gemm.split_k > 1 ? sum_bytes : 0;
     int64_t fitting = (shared_budget(gpu, size, config) - beside_ring) / k_tile_bytes;
     fitting = gx_min(fitting, gx_max(3, gx_ceil_div(size->k_tiles, config->gemm.split_k) + 2));
@@ -140,7 +147,8 @@ static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit,
     double lines = (config->gemm.rows + config->gemm.columns) / 128.0;
     double sums = config->gemm.rows * config->gemm.columns / 4096.0;
 
-    double k_tile = unit->k_tile_lines * lines + unit->k_tile_products * sums;
+    double slowness = unit->wgmma ? 1 : FITTED_MMA_OPERATIONS / gpu->mma_operations;
+    double k_tile = unit->k_tile_lines * lines + unit->k_tile_products * slowness * sums;
     double block = k_tiles * fmax(k_tile, decoding_time(size, config)) + 0.56 * sums;
     double time = waves * (unit->wave + k_tiles * unit->k_tile) + blocks_per_sm * block;
     double sent_sums = sums * (config->gemm.split_k - 1) / config->gemm.split_k;
@@ -152,8 +160,9 @@ static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit,
 
 static void count_threads(const gx_cuda_gpu *gpu, gx_cuda_config *config) {
     gx_cuda_gemm_config *gemm = &config->gemm;
-    config->shared_bytes = gemm->barrier_offset + GX_CUDA_BARRIER_BYTES;
-    bool two_fit = 2 * config->shared_bytes + RESERVED_BYTES_PER_BLOCK <= gpu->shared_bytes;
+    config->shared_bytes = gemm->barrier_offset + (gpu->is_turing ? 0 : GX_CUDA_BARRIER_BYTES);
+    bool two_fit =
+        gpu->is_turing || 2 * config->shared_bytes + RESERVED_BYTES_PER_BLOCK <= gpu->shared_bytes;
     int64_t multipliers = GX_CUDA_WARP * gemm->warps_down * gemm->warps_across;
 
     /* Two blocks of the largest tile leave registers for only two more warps each. */

@@ -242,3 +242,12 @@ def test_operators_on_large_uniform_constants(gx, backend):
         third = Where(untrue, reals, first)  y = Add(second, third)
     """
     sweep(gx, backend, text, counting_feeds((5000,)), shape=[5000])
+
+
+@pytest.mark.parametrize("function", ["Log", "Acosh", "Sin", "Cos"])
+def test_a_result_does_not_depend_on_its_neighbours(gx, rng, function):
+    """ArgMax computes each of its values twice, and compares them."""
+    x = rng.uniform(1, 9, 2000).astype(np.float32)
+    feeds = [{"x": x, "mixed": np.where(np.arange(x.size) % 2, np.float32(np.inf), x)}]
+    text = f"clean = {function}(x) beside = {function}(mixed) same = Equal(clean, beside)"
+    sweep(gx, "cpu", text, feeds, expected=lambda x, mixed: [x == mixed])

@@ -91,21 +91,25 @@ GX_INLINE vector vector_coarse_erf(vector value) {
     return with_sign_of(1 - exp_by(true, size * rate), value);
 }
 
+/* Only the odd lanes take the slow form. A result must not depend on its neighbours, since ArgMax
+ * computes each twice and compares them. */
+#define UNLESS_ODD(quick, is_odd, slow) (any(is_odd) ? choose(is_odd, slow, quick) : (quick))
+
 DEFINE_BY_LANE(log_by_lane, logf)
 DEFINE_BY_LANE(sin_by_lane, sinf)
 DEFINE_BY_LANE(cos_by_lane, cosf)
 
 /* The value is 2^n * m with m between the roots of 1/2 and 2, and log(m) is 2 * atanh(ratio). */
 GX_INLINE vector vector_log(vector value) {
-    if (any(~((value >= 0x1p-126F) & (value < INFINITY))))
-        return log_by_lane(value);
+    integers is_odd = ~((value >= 0x1p-126F) & (value < INFINITY));
     integers power = (integers)((words)value - (words)splat(0.70710678F)) >> 23;
     vector rest = (vector)((words)value - ((words)power << 23)) - 1;
     vector ratio = rest / (2 + rest);
     vector square = ratio * ratio;
     vector series = 2.0F / 3 + square * (2.0F / 5 + square * (2.0F / 7 + square * (2.0F / 9)));
     vector near = rest - ratio * (rest - square * series);
-    return to_floats(power) * LN2_HIGH + (to_floats(power) * LN2_LOW + near);
+    vector quick = to_floats(power) * LN2_HIGH + (to_floats(power) * LN2_LOW + near);
+    return UNLESS_ODD(quick, is_odd, log_by_lane(value));
 }
 
 DEFINE_BY_LANE(expm1_by_lane, expm1f)
@@ -114,30 +118,30 @@ DEFINE_BY_LANE(acosh_by_lane, acoshf)
 
 /* 2^n * (e^r - 1) + (2^n - 1), which cancels nothing where n is 0. */
 GX_INLINE vector vector_expm1(vector value) {
-    if (any(~(value < 88)))
-        return expm1_by_lane(value);
+    integers is_odd = ~(value < 88);
     vector held = greater(value, splat(-20));
     vector whole = round_to_even(held * 1.44269504F);
     vector rest = held - whole * LN2_HIGH - whole * LN2_LOW;
     vector series = 1.0F / 720 + rest * (1.0F / 5040 + rest * (1.0F / 40320));
     series = 0.5F + rest * (1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120 + rest * series)));
     vector scale = times_power_of_two(splat(1), whole);
-    return choose(value == 0, value, scale * (rest + rest * rest * series) + (scale - 1));
+    vector quick = choose(value == 0, value, scale * (rest + rest * rest * series) + (scale - 1));
+    return UNLESS_ODD(quick, is_odd, expm1_by_lane(value));
 }
 
 /* The last term makes up for what the sum has rounded away. */
 GX_INLINE vector vector_log1p(vector value) {
-    if (any(~((value > -1) & (value < INFINITY))))
-        return log1p_by_lane(value);
+    integers is_odd = ~((value > -1) & (value < INFINITY));
     vector sum = 1 + value;
-    return choose(sum == 1, value, vector_log(sum) + (value - (sum - 1)) / sum);
+    vector quick = choose(sum == 1, value, vector_log(sum) + (value - (sum - 1)) / sum);
+    return UNLESS_ODD(quick, is_odd, log1p_by_lane(value));
 }
 
 GX_INLINE vector vector_acosh(vector value) {
-    if (any(~((value >= 1) & (value < 0x1p60F))))
-        return acosh_by_lane(value);
+    integers is_odd = ~((value >= 1) & (value < 0x1p60F));
     vector excess = value - 1;
-    return vector_log1p(excess + square_root(excess * (excess + 2)));
+    vector quick = vector_log1p(excess + square_root(excess * (excess + 2)));
+    return UNLESS_ODD(quick, is_odd, acosh_by_lane(value));
 }
 
 /* The angle of a point, neither of whose coordinates is negative. It is measured from the nearest
@@ -190,13 +194,15 @@ GX_INLINE vector turned_sine(vector value, uint32_t quarters) {
 }
 
 GX_INLINE vector vector_sin(vector value) {
-    if (any(~(magnitude(value) < 1e6F)))
-        return sin_by_lane(value);
-    return choose(value == 0, value, turned_sine(value, 0));
+    integers is_odd = ~(magnitude(value) < 1e6F);
+    vector quick = choose(value == 0, value, turned_sine(value, 0));
+    return UNLESS_ODD(quick, is_odd, sin_by_lane(value));
 }
 
 GX_INLINE vector vector_cos(vector value) {
-    return any(~(magnitude(value) < 1e6F)) ? cos_by_lane(value) : turned_sine(value, 1);
+    integers is_odd = ~(magnitude(value) < 1e6F);
+    vector quick = turned_sine(value, 1);
+    return UNLESS_ODD(quick, is_odd, cos_by_lane(value));
 }
 
 /* The nearest bfloat16, in the upper half of each word. */

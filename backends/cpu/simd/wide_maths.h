@@ -127,7 +127,9 @@ GX_INLINE longs is_normal_and_positive(doubles value) {
 DEFINE_BY_WIDE_LANE(wide_log_by_lane, log)
 
 GX_INLINE doubles wide_log(doubles value) {
-    return ANY(~is_normal_and_positive(value)) ? wide_log_by_lane(value) : normal_log(value);
+    longs is_odd = ~is_normal_and_positive(value);
+    doubles quick = normal_log(value);
+    return ANY(is_odd) ? PICKED(doubles, is_odd, wide_log_by_lane(value), quick) : quick;
 }
 
 /* Doubles have the digits to spare that the product with a logarithm loses. */

@@ -83,6 +83,7 @@ struct gx_operand {
     const gx_dim *line_start;  /* its offset at a line's start, if the line lies side by side */
     const gx_expr *page_table; /* the READ that its offset is looked up by, if any */
     gx_strides strides;        /* of a matmul's plain operand that has no mask */
+    int64_t line_stride;       /* of such keys or values, where it is constant; else 0 */
     gx_quantisation quantisation;
 
     const gx_expr *condition;

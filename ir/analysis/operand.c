@@ -124,6 +124,15 @@ static void find_strides(gx_algebra *algebra, gx_operand *operand, gx_axis batch
         operand->strides = strides;
 }
 
+static void find_line_stride(gx_algebra *algebra, gx_operand *operand, gx_axis line) {
+    const gx_dim *rest = operand->line_start;
+    if (operand->kind != GX_OPERAND_PLAIN || operand->mask || !rest)
+        return;
+    int64_t stride = take_stride(algebra, &rest, line.index);
+    if (stride > 0 && gx_dim_at(algebra, rest, line.index, gx_dim_constant(algebra, 0)) == rest)
+        operand->line_stride = stride;
+}
+
 static void describe_matmul(gx_algebra *algebra, gx_kernel *kernel) {
     gx_matmul *matmul = &kernel->matmul;
     fill_in(algebra, kernel, &matmul->left, matmul->depth);
@@ -144,6 +153,8 @@ void gx_kernel_describe(gx_algebra *algebra, gx_kernel *kernel) {
         fill_in(algebra, kernel, &attention->queries, attention->depth);
         fill_in(algebra, kernel, &attention->keys, attention->depth);
         fill_in(algebra, kernel, &attention->values, kernel->column);
+        find_line_stride(algebra, &attention->keys, attention->key);
+        find_line_stride(algebra, &attention->values, attention->key);
     }
 }
 

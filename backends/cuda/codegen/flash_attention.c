@@ -2,8 +2,11 @@
 #include "backends/cuda/codegen/generators.h"
 #include "backends/cuda/codegen/products.h"
 
+#include "base/checked.h"
+
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_barriers_cuh[];
+extern const char gx_source_tma_cuh[];
 extern const char gx_source_wgmma_cuh[];
 extern const char gx_source_flash_softmax_cuh[];
 extern const char gx_source_flash_attention_cu[];
@@ -39,6 +42,17 @@ static void print_scores(gx_cuda_source *source, const char *name, const gx_vect
     gx_cuda_close_method(source);
 }
 
+/* Where a tile starts in its slot, for TMA. */
+static void print_tile_offset(gx_cuda_source *source, const char *name, const gx_operand *operand) {
+    gx_printer *printer = source->printer;
+    gx_cuda_open_method(source, "index_t %s(index_t batch, index_t line)", name);
+    gx_printer_bind_index(printer, source->kernel->batch.index, "batch");
+    gx_printer_bind_index(printer, source->kernel->attention.key.index, "line");
+    gx_print_line(printer, "return %s;",
+                  source->config->flash.tma ? gx_print_dim(printer, operand->line_start) : "0");
+    gx_cuda_close_method(source);
+}
+
 static void print_softmax(gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_attention *attention = &source->kernel->attention;
@@ -58,6 +72,8 @@ static void print_softmax(gx_cuda_source *source) {
     print_scores(source, "scores", &lanes, is_always_dense ? dense : attention->score);
     gx_cuda_print_key_limit(source, true);
     source->wants_cache = uses_keys;
+    if (source->config->flash.tma)
+        gx_cuda_add_key_maps(source, source->config->flash.keys, gx_max((int64_t)lanes.count, 2));
 }
 
 void gx_cuda_generate_flash_attention(gx_cuda_source *source) {
@@ -72,6 +88,7 @@ void gx_cuda_generate_flash_attention(gx_cuda_source *source) {
     gx_cuda_define(source, "TILE_KEYS", flash->keys);
     gx_cuda_define(source, "STAGES", flash->stages);
     gx_cuda_define(source, "QUERY_STAGES", flash->query_stages);
+    gx_cuda_define(source, "USES_TMA", flash->tma);
     gx_cuda_define(source, "OVERLAPS", flash->overlaps);
     gx_cuda_define(source, "BLOCKS_PER_SM", flash->blocks_per_sm);
     gx_cuda_define(source, "CONSUMER_REGISTERS", flash->consumer_registers);
@@ -82,14 +99,16 @@ void gx_cuda_generate_flash_attention(gx_cuda_source *source) {
     source->uses_scratch = true;
 
     gx_cuda_print_attention_operands(source);
+    print_tile_offset(source, "keys_start", &kernel->attention.keys);
+    print_tile_offset(source, "values_start", &kernel->attention.values);
     print_softmax(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_scores", arithmetic, flash->keys});
     gx_cuda_print_wgmma(
         source, &(gx_cuda_wgmma){"wgmma_values", arithmetic, flash->padded_width, true, true});
-    const char *const templates[] = {gx_source_tile_cuh, gx_source_barriers_cuh,
-                                     gx_source_wgmma_cuh, gx_source_flash_softmax_cuh,
-                                     gx_source_flash_attention_cu};
+    const char *const templates[] = {gx_source_tile_cuh,          gx_source_barriers_cuh,
+                                     gx_source_tma_cuh,           gx_source_wgmma_cuh,
+                                     gx_source_flash_softmax_cuh, gx_source_flash_attention_cu};
     gx_cuda_add_templates(source, templates, GX_COUNT(templates));
 
     const gx_dim *down = gx_cuda_ceil_div(source, kernel->row.extent, flash->queries);

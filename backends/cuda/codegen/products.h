@@ -32,6 +32,10 @@ void gx_cuda_print_dequant_int4(gx_cuda_source *source, bool needs_order);
 /* Describes the operands that a persistent GEMM fetches by TMA. */
 void gx_cuda_add_tensor_maps(gx_cuda_source *source);
 
+/* The same for attention's keys and values, in tiles of `keys` that are ordered for runs of `run`.
+ */
+void gx_cuda_add_key_maps(gx_cuda_source *source, int64_t keys, int64_t run);
+
 /* A function `name(sums, left, right, adds)` that starts a product of 64 rows. */
 typedef struct gx_cuda_wgmma {
     const char *name;

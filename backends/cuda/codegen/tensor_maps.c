@@ -1,4 +1,4 @@
-/* Describes a matmul's strided operands to TMA, in the dimensions that kernels/tma.cuh expects. */
+/* Describes a product's strided operands to TMA, in the dimensions that kernels/tma.cuh expects. */
 #include "backends/cuda/codegen/products.h"
 
 #include "base/dtype.h"
@@ -33,16 +33,21 @@ static void map_left(gx_cuda_source *source, gx_cuda_tensor_map *map) {
         add_dimension(map, 1, strides.line, 1);
 }
 
-/* The digits of a column come in the order of line_for_runs(). Batches are just further spans. */
+/* The digits of a line within its span, in the order of line_for_runs(). */
+static void add_runs(gx_cuda_tensor_map *map, int64_t pitch, int64_t run) {
+    add_dimension(map, 2, pitch, 2);
+    add_dimension(map, 4, run * pitch, 4);
+    add_dimension(map, run / 2, 2 * pitch, run / 2);
+}
+
+/* Batches are just further spans. */
 static void map_right(gx_cuda_source *source, gx_cuda_tensor_map *map) {
     const gx_cuda_gemm_config *gemm = &source->config->gemm;
     const gx_operand *right = &source->kernel->matmul.right;
     int64_t pitch = right->strides.line;
     int64_t span = 4 * gemm->column_run;
     *map = along_depth(right);
-    add_dimension(map, 2, pitch, 2);
-    add_dimension(map, 4, gemm->column_run * pitch, 4);
-    add_dimension(map, gemm->column_run / 2, 2 * pitch, gemm->column_run / 2);
+    add_runs(map, pitch, gemm->column_run);
     add_dimension(map,
                   right->strides.batch > 0 ? GX_CUDA_OPEN_EXTENT
                                            : source->kernel->column.extent->constant / span,
@@ -65,4 +70,20 @@ void gx_cuda_add_tensor_maps(gx_cuda_source *source) {
     gx_cuda_define(source, "LEFT_HAS_BATCHES", gemm->left_tma && matmul->left.strides.batch > 0);
     gx_cuda_define(source, "RIGHT_BATCH_SPANS",
                    gemm->right_tma ? right.batch / (4 * gemm->column_run * right.line) : 0);
+}
+
+/* Heads lie in any way, so a map is one tile, and its first coordinate moves it through memory. */
+void gx_cuda_add_key_maps(gx_cuda_source *source, int64_t keys, int64_t run) {
+    const gx_attention *attention = &source->kernel->attention;
+    const gx_operand *operands[] = {&attention->keys, &attention->values};
+    gx_cuda_tensor_map *maps =
+        GX_NEW_ARRAY(source->printer->arena, gx_cuda_tensor_map, GX_CUDA_TENSOR_MAPS);
+    for (size_t i = 0; i < GX_COUNT(operands); i++) {
+        int64_t pitch = operands[i]->line_stride;
+        maps[i] = along_depth(operands[i]);
+        maps[i].dimensions[0].extent = GX_CUDA_OPEN_EXTENT;
+        add_runs(&maps[i], pitch, run);
+        add_dimension(&maps[i], keys / (4 * run), 4 * run * pitch, keys / (4 * run));
+    }
+    source->tensor_maps = maps;
 }

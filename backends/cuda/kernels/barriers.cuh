@@ -9,6 +9,12 @@ INLINE void arrive(unsigned long long &barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
+INLINE void arrive_for(int threads, unsigned long long &barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+                 "r"(threads)
+                 : "memory");
+}
+
 INLINE void wait_for_phase(unsigned long long &barrier, int parity) {
     asm volatile("{\n"
                  ".reg .pred is_done;\n"

@@ -54,6 +54,7 @@ typedef Panels<WIDTH, TILE_KEYS> ValueTile;
 struct Work {
     index_t batch;
     index_t first_query;
+    index_t end_query;
     index_t first_key;
     int key_tiles;
 };
@@ -97,14 +98,19 @@ INLINE Work find_work(const Kernel &kernel, index_t item, index_t &end_key) {
         (plain_div(plain_div(item, down) + missing, section) + 1) * section - missing;
     const index_t batches = min(section, end_batch);
     const index_t within = item - (end_batch - batches) * down;
+
+    // Under such a mask the tile that is not full is the first, which has the least to do.
+    const index_t end_query =
+        (LIMITS_KEYS ? ceil_div(kernel.rows(), 64) * 64 : down * TILE_QUERIES) -
+        plain_div(within, batches) * TILE_QUERIES;
     Work work = {end_batch - batches + plain_mod(within, batches),
-                 (down - 1 - plain_div(within, batches)) * TILE_QUERIES};
+                 max(end_query - TILE_QUERIES, (index_t)0), min(end_query, kernel.rows())};
     index_t start = kernel.key_count();
     end_key = 0;
 #pragma unroll
     for (int first = 0; first < TILE_QUERIES; first += WARP) {
         const index_t query =
-            min(work.first_query + first + (int)(threadIdx.x % WARP), kernel.rows() - 1);
+            min(work.first_query + first + (int)(threadIdx.x % WARP), work.end_query - 1);
         start = min(start, kernel.key_start(work.batch, query));
         end_key = max(end_key, kernel.key_limit(work.batch, query));
     }
@@ -120,7 +126,31 @@ INLINE Work find_work(const Kernel &kernel, index_t item, index_t &end_key) {
     return work;
 }
 
-INLINE void produce(const Kernel &kernel, unsigned *tickets_taken) {
+// TMA takes the whole tiles, so that the other warps rest. The last needs zeros beyond its end.
+template <auto METHOD, int LANES, class Tile>
+INLINE void fetch_keys(const Kernel &kernel, const TensorMap &map, index_t offset, Tile tile,
+                       int length, Ring<STAGES> &ring, Cursor<STAGES> at, index_t batch,
+                       index_t first_key, index_t end_key) {
+    if (!USES_TMA || warp_number() == CONSUMERS / WARP)
+        ring.wait_until_free(at);
+    if (USES_TMA && first_key + TILE_KEYS <= end_key) {
+        if (threadIdx.x == CONSUMERS) {
+            arrive_expecting(ring.full[at.slot], Tile::BYTES);
+            arrive_for(GROUP_THREADS - 1, ring.full[at.slot]);
+#pragma unroll
+            for (int panel = 0; panel < Tile::COUNT; panel++)
+                copy_spans<1>(tile.start + panel * Tile::PANEL_BYTES, map, offset + 64 * panel, 0,
+                              ring.full[at.slot]);
+        }
+        return;
+    }
+    if constexpr (USES_TMA)
+        meet<GROUP_THREADS>(PRODUCERS_MEET);
+    tile.template fetch<METHOD, LANES, KEY_RUN>(kernel, batch, first_key, end_key, length);
+    arrive_when_fetched<LANES != DIRECT>(ring.full[at.slot]);
+}
+
+INLINE void produce(const Kernel &kernel, const TensorMaps &maps, unsigned *tickets_taken) {
     Shared &memory = shared();
     Cursor<QUERY_STAGES> queries;
     Cursor<STAGES> keys;
@@ -148,22 +178,23 @@ INLINE void produce(const Kernel &kernel, unsigned *tickets_taken) {
             if (IS_UNEVEN && tile == work.key_tiles - 1 && threadIdx.x == CONSUMERS)
                 next = gridDim.x + (index_t)atomicInc(tickets_taken, (unsigned)items - 1);
             if (tile < work.key_tiles) {
-                memory.key_ring.wait_until_free(keys);
-                KeyTile{memory.keys[keys.slot]}.fetch<&Kernel::keys, KEYS_LANES, KEY_RUN>(
-                    kernel, work.batch, first_key, end_key, DEPTH);
-                arrive_when_fetched<KEYS_LANES != DIRECT>(memory.key_ring.full[keys.slot]);
+                fetch_keys<&Kernel::keys, KEYS_LANES>(
+                    kernel, maps.left, kernel.keys_start(work.batch, first_key),
+                    KeyTile{memory.keys[keys.slot]}, DEPTH, memory.key_ring, keys, work.batch,
+                    first_key, end_key);
                 keys.advance();
             }
             if (tile == 0) {
                 memory.query_ring.wait_until_free(queries);
                 QueryTile{memory.queries[queries.slot]}.fetch<&Kernel::queries, QUERIES_LANES, 2>(
-                    kernel, work.batch, work.first_query, kernel.rows(), DEPTH);
+                    kernel, work.batch, work.first_query, work.end_query, DEPTH);
                 announce(work);
             } else {
-                memory.value_ring.wait_until_free(values);
-                ValueTile{memory.values[values.slot]}.fetch<&Kernel::values, VALUES_LANES, KEY_RUN>(
-                    kernel, work.batch, first_key - TILE_KEYS, end_key, WIDTH);
-                arrive_when_fetched<VALUES_LANES != DIRECT>(memory.value_ring.full[values.slot]);
+                const index_t first_value = first_key - TILE_KEYS;
+                fetch_keys<&Kernel::values, VALUES_LANES>(
+                    kernel, maps.right, kernel.values_start(work.batch, first_value),
+                    ValueTile{memory.values[values.slot]}, WIDTH, memory.value_ring, values,
+                    work.batch, first_value, end_key);
                 values.advance();
             }
         }
@@ -245,7 +276,7 @@ template <int RUN> INLINE void gather_run(float (&run)[RUN]) {
     }
 }
 
-INLINE void store_sums(const Kernel &kernel, index_t batch, index_t first_query,
+INLINE void store_sums(const Kernel &kernel, index_t batch, index_t first_query, index_t end_query,
                        const Softmax &softmax, const Sums &sums) {
     constexpr int RUN = RESULT_LANES < 2 ? 2 : RESULT_LANES;
     const int member = threadIdx.x % 4;
@@ -264,7 +295,7 @@ INLINE void store_sums(const Kernel &kernel, index_t batch, index_t first_query,
 #pragma unroll
             for (int i = 0; i < RUN; i += RESULT_LANES) {
                 const unsigned column = first + own_column + i;
-                if (query >= kernel.rows() || (first + 4 * RUN > WIDTH && column >= WIDTH))
+                if (query >= end_query || (first + 4 * RUN > WIDTH && column >= WIDTH))
                     continue;
                 float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
                 kernel.fetch_side_inputs(batch, query, column / RESULT_LANES, sides);
@@ -369,17 +400,22 @@ INLINE void consume(const Kernel &kernel) {
                 add_values();
             } while (++tile < key_tiles);
         }
-        store_sums(kernel, work.batch, first_query, softmax, sums);
+        store_sums(kernel, work.batch, first_query, work.end_query, softmax, sums);
     }
 }
 
-KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
+KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments, const __grid_constant__ TensorMaps maps) {
     launch_dependents();
+    if (USES_TMA && threadIdx.x == CONSUMERS) {
+        prefetch_map(maps.left);
+        prefetch_map(maps.right);
+    }
     const Kernel kernel(arguments);
     if (threadIdx.x == 0) {
         shared().query_ring.make(GROUP_THREADS + 1, CONSUMERS / WARP);
         shared().key_ring.make(GROUP_THREADS, CONSUMERS / WARP);
         shared().value_ring.make(GROUP_THREADS, CONSUMERS / WARP);
+        publish_tiles();
     }
     __syncthreads();
     wait_for_inputs();
@@ -388,6 +424,6 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
         consume(kernel);
     } else {
         keep_registers<PRODUCER_REGISTERS>();
-        produce(kernel, (unsigned *)arguments.buffers[SCRATCH_SLOT]);
+        produce(kernel, maps, (unsigned *)arguments.buffers[SCRATCH_SLOT]);
     }
 }

@@ -149,6 +149,7 @@ typedef struct gx_cuda_flash_config {
     int64_t overlaps; /* a warp group's softmax, with its own products */
     int64_t stages;
     int64_t query_stages;
+    int64_t tma; /* fetches the whole tiles of keys and values */
     int64_t blocks_per_sm;
     int64_t consumer_registers;
     int64_t producer_registers;

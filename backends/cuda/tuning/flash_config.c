@@ -66,8 +66,20 @@ static void consider(const gx_cuda_problem *problem, gx_cuda_attention_size size
                          estimate_time(problem, &flash, size) / 1000, .flash = flash});
 }
 
+/* A box takes whole panels, so narrower ones would read past the tensor's end. */
+static bool suits_tma(const gx_cuda_problem *problem, const gx_operand *operand) {
+    const int64_t chunk = GX_CUDA_CHUNK_BYTES / 2;
+    return operand->line_stride > 0 && operand->reads.count == 1 &&
+           gx_operand_is_stored_as(operand, problem->kernel->attention.operand_type) &&
+           gx_dim_divisor(operand->line_start) % chunk == 0 &&
+           gx_dim_divisor(operand->along.extent) % PANEL_CHANNELS == 0;
+}
+
 void gx_cuda_offer_flash_attention(const gx_cuda_problem *problem, gx_cuda_attention_size size,
                                    gx_cuda_configs *list) {
+    const gx_attention *attention = &problem->kernel->attention;
+    bool has_strides =
+        suits_tma(problem, &attention->keys) && suits_tma(problem, &attention->values);
     for (size_t i = 0; i < GX_COUNT(block_shapes) * GX_COUNT(tile_keys) * 2; i++) {
         const struct block_shape *shape = &block_shapes[i / 2 / GX_COUNT(tile_keys)];
         gx_cuda_flash_config flash = {.depth = size.depth,
@@ -80,6 +92,7 @@ void gx_cuda_offer_flash_attention(const gx_cuda_problem *problem, gx_cuda_atten
                                       .blocks_per_sm = shape->blocks_per_sm,
                                       .consumer_registers = shape->consumer_registers,
                                       .producer_registers = shape->producer_registers};
-        consider(problem, size, flash, list);
+        for (flash.tma = has_strides; flash.tma >= 0; flash.tma--)
+            consider(problem, size, flash, list);
     }
 }

@@ -51,13 +51,19 @@ static const gx_dim *at_corner(gx_algebra *algebra, const gx_product *product, c
     return dim;
 }
 
+/* Codes that cannot be laid out channels last, as a model's input, are transposed by the copy. */
+static bool is_worth_copying(const gx_product *product, const gx_expr *load) {
+    return product->depth[product->depth_count - 1].extent->constant < FEW_CHANNELS ||
+           (product->operand_type == GX_I32 && product->matmul.is_convolution &&
+            load->prim->kind != GX_PRIM_MAP && load->prim->kind != GX_PRIM_MATMUL);
+}
+
 /* The load of a copy that has `filler` for its padding; or NULL. */
 static const gx_expr *load_with_borders(gx_fusion *fusion, const gx_product *product,
                                         const gx_expr *left, const gx_expr *filler) {
     gx_algebra *algebra = fusion->algebra;
     const gx_expr *load = gx_operand_load(left);
-    if (!load || product->depth_count < 2 ||
-        product->depth[product->depth_count - 1].extent->constant >= FEW_CHANNELS ||
+    if (!load || product->depth_count < 2 || !is_worth_copying(product, load) ||
         !gx_operand_is_loaded_where(left,
                                     gx_expr_is_inside(algebra, load->prim, load->coordinates)))
         return NULL;

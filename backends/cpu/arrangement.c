@@ -4,6 +4,8 @@
 
 #include "backends/cpu/access.h"
 
+#include <string.h>
+
 enum {
     MOST_DIGITS = GX_CPU_MOST_PERIODS + 1,
     LEAST_LANES = 5, /* fewer are better as rows */
@@ -174,6 +176,47 @@ static bool try_transposing(digits *loop, gx_cpu_arrangement *out) {
     return true;
 }
 
+/* ---- Pairs ---- */
+
+static void look_for_condition(void *context, const gx_expr *expr) {
+    digits *loop = context;
+    if (expr->op == GX_EXPR_NOT_NEGATIVE)
+        loop->found |= loop->sought == 0 || digits_in(loop, expr->dim) == loop->sought;
+}
+
+/* With no `digit`, of any kind. */
+static bool has_condition_on(digits *loop, gx_stores stores, digit_set digit) {
+    loop->sought = digit;
+    loop->found = 0;
+    gx_cpu_visit_stores(loop->algebra, stores, look_for_condition, loop);
+    return loop->found != 0;
+}
+
+/* Where a digit of two values chooses between formulas, as in RoPE, each value gets stores of its
+ * own. They share their loads, and need no blending. */
+static bool try_pairing(digits *loop, gx_stores stores, gx_axis flat, gx_cpu_arrangement *out) {
+    gx_algebra *algebra = loop->algebra;
+    size_t digit = gx_dim_is(loop->places[1], 2) ? 0 : 1;
+    if (loop->count < 3 || !gx_dim_is_constant(loop->places[2], NULL) ||
+        place_of(loop, digit + 1) != 2 * place_of(loop, digit) ||
+        place_of(loop, 2) < 2 * SHORT_ROW || !has_condition_on(loop, stores, 0))
+        return false;
+    separate(loop, stores, flat);
+    if (!has_condition_on(loop, loop->stores, 1U << digit))
+        return false;
+    gx_store *items = GX_NEW_ARRAY(gx_algebra_arena(algebra), gx_store, 2 * stores.count);
+    for (size_t member = 0; member < 2; member++) {
+        const gx_dim *value = gx_dim_constant(algebra, (int64_t)member);
+        gx_stores own = gx_cpu_rewrite_stores(algebra, loop->stores,
+                                              &(gx_rewrite){1, &loop->axes[digit].index, &value});
+        memcpy(items + member * stores.count, own.items, stores.count * sizeof *items);
+    }
+    loop->stores = (gx_stores){items, 2 * stores.count};
+    loop->axes[digit].extent = gx_dim_constant(algebra, 1);
+    *out = deal(loop, 3, 2);
+    return true;
+}
+
 /* ---- Choosing ---- */
 
 typedef struct survey {
@@ -212,8 +255,7 @@ static gx_cpu_arrangement lengthen_rows(const digits *loop, gx_stores stores, gx
 
 gx_cpu_arrangement gx_cpu_arrange(gx_algebra *algebra, gx_stores stores, gx_axis flat,
                                   gx_cpu_arrangement usual, bool keeps_order) {
-    bool is_gapped = usual.column.index != flat.index && has_gaps(algebra, usual);
-    if (usual.column.index == flat.index || (!is_gapped && !gx_cpu_is_short(usual.column.extent)))
+    if (usual.column.index == flat.index)
         return usual;
     digits loop = {algebra, .places = {gx_dim_constant(algebra, 1)}};
     loop.count = gx_cpu_periods(algebra, stores, flat, loop.places + 1) + 1;
@@ -221,6 +263,11 @@ gx_cpu_arrangement gx_cpu_arrange(gx_algebra *algebra, gx_stores stores, gx_axis
     if (loop.count < 2 || place_of(&loop, 1) < 1)
         return usual;
     gx_cpu_arrangement better = usual;
+    if (!keeps_order && try_pairing(&loop, stores, flat, &better))
+        return better;
+    bool is_gapped = has_gaps(algebra, usual);
+    if (!is_gapped && !gx_cpu_is_short(usual.column.extent))
+        return usual;
     bool may_reorder = is_gapped && !keeps_order;
     if (may_reorder)
         separate(&loop, stores, flat);

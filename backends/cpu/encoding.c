@@ -30,8 +30,7 @@ static const gx_expr *stay_in_floats(void *context, const gx_expr *expr) {
 }
 
 static bool moves(gx_algebra *algebra, const gx_expr *expr, gx_cpu_scope scope) {
-    return gx_expr_uses(algebra, expr, scope.sides[0].index) ||
-           gx_expr_uses(algebra, expr, scope.sides[1].index);
+    return gx_expr_uses(algebra, expr, scope.sides[GX_CPU_LANES].index);
 }
 
 void gx_cpu_compile_stored_value(gx_cpu_builder *build, const gx_expr *value, gx_cpu_scope scope,
@@ -50,10 +49,24 @@ void gx_cpu_compile_stored_value(gx_cpu_builder *build, const gx_expr *value, gx
     store->value = gx_cpu_value_node(build, value, scope);
 }
 
+/* The scale and the zero may differ from row to row. */
+static void encode(const gx_cpu_worker *worker, gx_cpu_work work, gx_cpu_grid scales,
+                   gx_cpu_grid zeros, gx_dtype stored) {
+    int64_t rows = work.height;
+    work.height = scales.pitch != 0 || zeros.pitch != 0 ? 1 : rows;
+    for (int64_t row = 0; row < rows; row += work.height) {
+        worker->path->bytes->encode(
+            &work, (gx_cpu_code_range){((const float *)scales.data)[row * scales.pitch],
+                                       ((const float *)zeros.data)[row * zeros.pitch],
+                                       stored == GX_U8 ? 0 : INT8_MIN});
+        work.in[0].data = (float *)work.in[0].data + work.in[0].pitch;
+        work.out.data = (uint8_t *)work.out.data + work.out.pitch;
+    }
+}
+
 void gx_cpu_put_codes(gx_cpu_worker *worker, const gx_cpu_store *store, const gx_cpu_place *place) {
-    gx_cpu_code_range range = {*(const float *)gx_cpu_evaluate(worker, store->scale)->grid.data,
-                               *(const float *)gx_cpu_evaluate(worker, store->zero)->grid.data,
-                               store->stored == GX_U8 ? 0 : INT8_MIN};
+    gx_cpu_grid scales = gx_cpu_evaluate(worker, store->scale)->grid;
+    gx_cpu_grid zeros = gx_cpu_evaluate(worker, store->zero)->grid;
     gx_cpu_grid values = gx_cpu_evaluate(worker, store->value)->grid;
     gx_cpu_shape shape = gx_cpu_tile_shape(worker);
     gx_cpu_work work = {shape.length,
@@ -62,7 +75,7 @@ void gx_cpu_put_codes(gx_cpu_worker *worker, const gx_cpu_store *store, const gx
                         {values}};
     worker->work++;
     if (gx_cpu_is_strided(place) && place->offsets.step == 1 && values.step == 1) {
-        worker->path->bytes->encode(&work, range);
+        encode(worker, work, scales, zeros, store->stored);
         return;
     }
 
@@ -72,7 +85,7 @@ void gx_cpu_put_codes(gx_cpu_worker *worker, const gx_cpu_store *store, const gx
     gx_cpu_cut(worker, GX_CPU_ROWS, GX_CPU_TILE / work.length);
     work.height = worker->sides[GX_CPU_ROWS].size;
     work.out = (gx_cpu_grid){codes, 1, work.length};
-    worker->path->bytes->encode(&work, range);
+    encode(worker, work, scales, zeros, store->stored);
     worker->loops->moves->copy[1](
         place, &(gx_cpu_place){codes, store->stored, 0, {NULL, values.step, work.length}},
         gx_cpu_tile_shape(worker));

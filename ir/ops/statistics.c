@@ -168,14 +168,16 @@ gx_prim *gx_lower_softmax(gx_lowering *lowering, gx_dtype type, gx_prim *source,
 }
 
 static const gx_expr *one_at_peak(gx_algebra *algebra, const gx_expr *shifted) {
-    return gx_expr_cast(algebra, shifted->type,
-                        gx_equal(algebra, shifted, gx_like(algebra, shifted, 0)));
+    const gx_expr *zero = gx_like(algebra, shifted, 0);
+    return gx_expr_select(algebra, gx_less(algebra, shifted, zero), zero,
+                          gx_like(algebra, shifted, 1));
 }
 
+/* 0 at the peak, and NaN stays. */
 static const gx_expr *exp_below_peak(gx_algebra *algebra, const gx_expr *shifted) {
     const gx_expr *zero = gx_like(algebra, shifted, 0);
-    return gx_expr_select(algebra, gx_equal(algebra, shifted, zero), zero,
-                          gx_exp(algebra, shifted));
+    return gx_expr_select(algebra, gx_less(algebra, shifted, zero), gx_exp(algebra, shifted),
+                          shifted);
 }
 
 /* The peak's own 1 stays out of the sum, where it would swamp a log probability near 0. */

@@ -181,8 +181,7 @@ static void weigh(const head *task, gx_cpu_range keys) {
     int64_t count = gx_cpu_count_of(keys);
     int64_t height = GX_CPU_TILE / gx_cpu_whole_vectors(count);
     const gx_cpu_node *score = task->is_dense ? program->dense_score : program->value;
-    bool is_product =
-        score->kind == GX_CPU_READ && score->expr->slot == program->kernel->slot_count;
+    bool is_product = gx_cpu_reads_sums(program, score);
     gx_cpu_set_argument(worker, room->products, task->rows.first * GX_CPU_SUMS_PITCH + keys.first);
     for (int64_t first = task->rows.first; first < task->rows.end; first += height) {
         gx_cpu_range rows = {first, gx_min(task->rows.end, first + height)};

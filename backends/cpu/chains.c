@@ -216,9 +216,9 @@ static const gx_cpu_chained *make_chain(joiner *join, const gx_cpu_node *root) {
 
 /* ---- Finishes that need no chain ---- */
 
-static bool is_read(const gx_cpu_program *program, const gx_cpu_node *node, bool of_sums) {
+static bool is_addend(const gx_cpu_program *program, const gx_cpu_node *node) {
     return node->kind == GX_CPU_READ && node->expr->stored == GX_F32 &&
-           (node->expr->slot == program->kernel->slot_count) == of_sums;
+           !gx_cpu_reads_sums(program, node);
 }
 
 /* Takes a bound off a value, if it has one of this kind. */
@@ -235,13 +235,13 @@ static bool find_simple_finish(const gx_cpu_program *program, gx_cpu_store *stor
     store->most = take_bound(&rest, GX_EXPR_MIN, INFINITY);
     store->least = take_bound(&rest, GX_EXPR_MAX, -INFINITY);
     for (size_t i = GX_CPU_ADDENDS; i-- > 0 && rest->expr->op == GX_EXPR_ADD;) {
-        size_t side = is_read(program, rest->operands[1], false);
+        size_t side = is_addend(program, rest->operands[1]);
         store->addends[i] = rest->operands[side];
-        if (!is_read(program, store->addends[i], false))
+        if (!is_addend(program, store->addends[i]))
             return false;
         rest = rest->operands[1 - side];
     }
-    return is_read(program, rest, true);
+    return gx_cpu_reads_sums(program, rest);
 }
 
 void gx_cpu_join_chains(gx_cpu_builder *build) {

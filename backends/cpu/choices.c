@@ -61,6 +61,12 @@ bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition) {
     return find_piece(worker, condition, &(piece){gx_cpu_tile_shape(worker), true});
 }
 
+const gx_cpu_node *gx_cpu_take_branches(gx_cpu_worker *worker, const gx_cpu_node *node) {
+    while (node->expr->op == GX_EXPR_BRANCH)
+        node = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
+    return node;
+}
+
 /* The arm that the whole tile takes, perhaps after a cut; or NULL if the two are to be blended. In
  * a fold, each step would cut the tile somewhere else. */
 static const gx_cpu_node *find_arm(gx_cpu_worker *worker, const gx_cpu_node *node) {

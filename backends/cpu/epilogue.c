@@ -2,8 +2,7 @@
 
 /* Floats that can be read for all of a block, where they lie; else a grid with no data. */
 static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_node *node) {
-    while (node->expr->op == GX_EXPR_BRANCH)
-        node = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
+    node = gx_cpu_take_branches(worker, node);
     /* What is computed for each column stays in its room, if nothing else has a use for it. */
     bool is_kept = !node->moves[GX_CPU_ROWS] && node->users == 1 && node->kind != GX_CPU_CHOICE;
     if (node->kind == GX_CPU_CONSTANT || is_kept)
@@ -13,11 +12,6 @@ static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_node *node) {
     gx_cpu_grid offsets = gx_cpu_evaluate(worker, node->operands[0])->grid;
     bool is_plain = !offsets.data && (offsets.step == 0 || offsets.step == 1);
     return is_plain ? gx_cpu_evaluate(worker, node)->grid : (gx_cpu_grid){0};
-}
-
-static bool is_sum(const gx_cpu_program *program, const gx_cpu_node *node) {
-    return node->kind == GX_CPU_READ && node->expr->slot == program->kernel->slot_count &&
-           node->expr->stored == GX_F32;
 }
 
 static bool needs_sums(const gx_cpu_node *node) {
@@ -35,7 +29,7 @@ static bool aim_store(gx_cpu_worker *worker, const gx_cpu_store *store, gx_cpu_f
     for (size_t i = 0; i < store->finish->chain.input_count; i++) {
         const gx_cpu_node *input = store->finish->inputs[i];
         out->inputs[i] = needs_sums(input) ? (gx_cpu_grid){0} : locate(worker, input);
-        if (!out->inputs[i].data && !is_sum(worker->program, input))
+        if (!out->inputs[i].data && !gx_cpu_reads_sums(worker->program, input))
             return false;
     }
     out->is_simple = store->is_simple;

@@ -52,20 +52,8 @@ static const gx_expr *split_into_digits(gx_algebra *algebra, const gx_expr *elem
     return element;
 }
 
-/* Takes a variable's term out of `*dim`, and gives its factor; NULL unless that is a size. */
-static const gx_dim *take_stride(gx_algebra *algebra, const gx_dim **dim, gx_axis axis) {
-    const gx_dim *rest = gx_dim_at(algebra, *dim, axis.index, gx_dim_constant(algebra, 0));
-    const gx_dim *stride = gx_dim_sub(
-        algebra, gx_dim_at(algebra, *dim, axis.index, gx_dim_constant(algebra, 1)), rest);
-    if (!stride->is_size ||
-        gx_dim_add(algebra, rest, gx_dim_mul(algebra, stride, axis.index)) != *dim)
-        return NULL;
-    *dim = rest;
-    return stride;
-}
-
 static bool take_constant(gx_algebra *algebra, const gx_dim **dim, gx_axis axis, int64_t *out) {
-    const gx_dim *stride = take_stride(algebra, dim, axis);
+    const gx_dim *stride = gx_dim_take_stride(algebra, dim, axis.index);
     return stride && gx_dim_is_constant(stride, out);
 }
 
@@ -98,7 +86,7 @@ static bool add_bounds(const analysis *look, const gx_expr *mask) {
 static bool take_digits(const analysis *look, const gx_dim **offset, const gx_axis *axes,
                         digit *out) {
     for (size_t i = 0; i < GX_CPU_SIDES; i++) {
-        const gx_dim *stride = take_stride(look->build->algebra, offset, axes[i]);
+        const gx_dim *stride = gx_dim_take_stride(look->build->algebra, offset, axes[i].index);
         if (!stride)
             return false;
         out[i] = (digit){node_of(look, axes[i].extent), node_of(look, stride)};

@@ -23,9 +23,7 @@ void gx_cpu_copy_operand(gx_cpu_worker *worker, gx_cpu_block block, gx_cpu_place
 /* Follows branches to what the tile is made of. If that is a buffer's own lanes, or padding, it
  * gives them, having cut the tile to where that is so; else a grid with no data. */
 static gx_cpu_grid locate(gx_cpu_worker *worker, const gx_cpu_operand *operand) {
-    const gx_cpu_node *node = operand->value;
-    while (node->expr->op == GX_EXPR_BRANCH)
-        node = node->operands[gx_cpu_settle(worker, node->operands[0]) ? 1 : 2];
+    const gx_cpu_node *node = gx_cpu_take_branches(worker, operand->value);
     if (node->kind == GX_CPU_CONSTANT && node->constant == 0)
         return (gx_cpu_grid){gx_cpu_zeros, 1, 0};
     if (node == operand->padding)

@@ -212,6 +212,12 @@ typedef struct gx_cpu_program {
     gx_expr_op window_fold;
 } gx_cpu_program;
 
+/* Whether a node is the read of a product's float32 sums. */
+static inline bool gx_cpu_reads_sums(const gx_cpu_program *program, const gx_cpu_node *node) {
+    return node->kind == GX_CPU_READ && node->expr->stored == GX_F32 &&
+           node->expr->slot == program->kernel->slot_count;
+}
+
 /* The program lives in the algebra's arena. GX_UNSUPPORTED declines the kernel. */
 gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_kernel *kernel,
                          gx_cpu_program **out, gx_error *error);

@@ -133,6 +133,9 @@ static inline void gx_cpu_cut_to(gx_cpu_worker *worker, gx_cpu_shape piece) {
 /* Whether a condition holds, having cut the tile to where it holds or fails throughout. */
 bool gx_cpu_settle(gx_cpu_worker *worker, const gx_cpu_node *condition);
 
+/* The arm that all branches lead to, having cut the tile to where that is so. */
+const gx_cpu_node *gx_cpu_take_branches(gx_cpu_worker *worker, const gx_cpu_node *node);
+
 /* Follows choices for as long as each goes one way, which may cut the tile. */
 const gx_cpu_node *gx_cpu_follow(gx_cpu_worker *worker, const gx_cpu_node *node);
 

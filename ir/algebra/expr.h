@@ -179,6 +179,9 @@ const gx_expr *gx_expr_at(gx_algebra *algebra, const gx_expr *expr, const gx_dim
 const gx_dim *gx_dim_at(gx_algebra *algebra, const gx_dim *dim, const gx_dim *from,
                         const gx_dim *to);
 
+/* Takes a variable's term out of `*dim`, and gives its factor; NULL unless that is a size. */
+const gx_dim *gx_dim_take_stride(gx_algebra *algebra, const gx_dim **dim, const gx_dim *index);
+
 /* Calls `visit` on each part, and then on the whole. Visits may nest. */
 void gx_expr_visit(gx_algebra *algebra, const gx_expr *expr,
                    void (*visit)(void *context, const gx_expr *expr), void *context);

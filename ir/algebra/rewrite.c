@@ -186,6 +186,16 @@ const gx_dim *gx_dim_at(gx_algebra *algebra, const gx_dim *dim, const gx_dim *fr
     return gx_dim_rewrite(algebra, dim, &rewrite);
 }
 
+const gx_dim *gx_dim_take_stride(gx_algebra *algebra, const gx_dim **dim, const gx_dim *index) {
+    const gx_dim *rest = gx_dim_at(algebra, *dim, index, gx_dim_constant(algebra, 0));
+    const gx_dim *stride =
+        gx_dim_sub(algebra, gx_dim_at(algebra, *dim, index, gx_dim_constant(algebra, 1)), rest);
+    if (!stride->is_size || gx_dim_add(algebra, rest, gx_dim_mul(algebra, stride, index)) != *dim)
+        return NULL;
+    *dim = rest;
+    return stride;
+}
+
 /* ---- Visiting ---- */
 
 typedef struct visitor {

@@ -1,5 +1,6 @@
 #include "ir/analysis/operand.h"
 
+#include "base/checked.h"
 #include "base/dtype.h"
 #include "ir/analysis/convolution.h"
 #include "ir/analysis/quantisation.h"
@@ -101,17 +102,10 @@ static void fill_in(gx_algebra *algebra, const gx_kernel *kernel, gx_operand *op
     *operand = describe(&(describer){algebra, kernel, along}, operand->value);
 }
 
-/* Takes the term of `index` out of `offset`, and returns its coefficient. */
+/* -1 unless it is constant. */
 static int64_t take_stride(gx_algebra *algebra, const gx_dim **offset, const gx_dim *index) {
-    for (size_t i = 0; i < (*offset)->term_count; i++) {
-        const gx_term *term = &(*offset)->terms[i];
-        if (term->factor_count == 1 && gx_atom_dim(term->factors[0]) == index) {
-            *offset =
-                gx_dim_sub(algebra, *offset, gx_dim_affine(algebra, index, term->coefficient, 0));
-            return term->coefficient;
-        }
-    }
-    return 0;
+    const gx_dim *stride = gx_dim_take_stride(algebra, offset, index);
+    return stride && gx_dim_is_constant(stride, NULL) ? stride->constant : -1;
 }
 
 static void find_strides(gx_algebra *algebra, gx_operand *operand, gx_axis batch, gx_axis line) {
@@ -128,9 +122,7 @@ static void find_line_stride(gx_algebra *algebra, gx_operand *operand, gx_axis l
     const gx_dim *rest = operand->line_start;
     if (operand->kind != GX_OPERAND_PLAIN || operand->mask || !rest)
         return;
-    int64_t stride = take_stride(algebra, &rest, line.index);
-    if (stride > 0 && gx_dim_at(algebra, rest, line.index, gx_dim_constant(algebra, 0)) == rest)
-        operand->line_stride = stride;
+    operand->line_stride = gx_max(take_stride(algebra, &rest, line.index), 0);
 }
 
 static void describe_matmul(gx_algebra *algebra, gx_kernel *kernel) {

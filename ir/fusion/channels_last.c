@@ -37,7 +37,7 @@ static gx_unit *turned_unit(gx_fusion *fusion, const gx_unit *like, gx_dtype typ
 }
 
 void gx_keep_channels_last(gx_fusion *fusion, gx_unit *unit) {
-    if (fusion->policy->panel_columns == 0 || unit->prim.kind != GX_PRIM_MAP || unit->is_constant ||
+    if (!fusion->policy->evaluates_tiles || unit->prim.kind != GX_PRIM_MAP || unit->is_constant ||
         unit->in_place.state || !unit->reduction.has_folds)
         return;
     gx_map_form form = gx_map_form_of(fusion, unit);

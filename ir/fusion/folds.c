@@ -110,7 +110,7 @@ static const gx_expr *in_memory_order(void *context, const gx_expr *fold) {
 /* On the CPU, partials of rows that lie side by side take turns, so that lanes read neighbours. */
 static bool takes_turns(gx_fusion *fusion, const gx_expr *fold) {
     gx_survey survey = gx_survey_expr(fusion, fold->operands[0]);
-    const gx_use *use = fusion->policy->panel_columns > 0 ? gx_main_use(fusion, &survey) : NULL;
+    const gx_use *use = fusion->policy->evaluates_tiles ? gx_main_use(fusion, &survey) : NULL;
     const gx_unit *source = use ? gx_loaded_unit(use->load) : NULL;
     if (!source || source->prim.rank == 0)
         return false;

@@ -38,6 +38,10 @@ typedef struct gx_fusion_policy {
     /* If not 0, long folds across memory are split into partial ones of at most this length. */
     int64_t partial_length;
 
+    /* Formulas are evaluated a tile at a time in vector loops, as on the CPU. Irregular indices
+     * then cost more than a copy that makes them regular. */
+    bool evaluates_tiles;
+
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;
 

@@ -64,7 +64,7 @@ static const gx_expr *load_unit(void *context, const gx_expr *expr) {
 static bool suits_matmul_kernel(const gx_fusion *fusion, const gx_prim *prim) {
     const gx_prim_matmul *matmul = prim->matmul;
     /* On the CPU, a window is quicker to walk as a matmul's rows even so. */
-    bool has_columns = fusion->policy->panel_columns > 0 && matmul->depth_count > 1;
+    bool has_columns = fusion->policy->evaluates_tiles && matmul->depth_count > 1;
     bool has_depth = false;
     for (size_t i = 0; i < prim->rank; i++)
         has_columns |= matmul->roles[i] == GX_ROLE_COLUMN && !gx_dim_is(prim->shape[i], 1);

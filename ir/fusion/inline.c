@@ -64,7 +64,7 @@ static bool rows_line_up(candidate *map, const gx_unit *host, const gx_use *use)
         return !host->reduction.has_folds && gx_dim_is(columns, 1);
     /* Where an output's rows are adjacent, the CPU would repeat the fold for each tile of them.
      * A narrow one stays all the same, as storing it would round it. */
-    if (fusion->policy->panel_columns > 0 && host->is_output && !gx_dim_is(columns, 1) &&
+    if (fusion->policy->evaluates_tiles && host->is_output && !gx_dim_is(columns, 1) &&
         gx_axis_set_has(map->rows, host->prim.rank - 1) && gx_dtype_bits(unit->prim.type) >= 32)
         return false;
     return !host->reduction.needs_partials && !gx_rows_starve_device(fusion, rows, columns);
@@ -161,7 +161,7 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
         return true;
     if (is_better_prepared(map))
         return false;
-    if (unit->prim.is_interleaved && map->fusion->policy->panel_columns > 0)
+    if (unit->prim.is_interleaved && map->fusion->policy->evaluates_tiles)
         return false; /* the CPU cuts a tile wherever a mask changes */
     if (unit->reduction.has_folds || map->own.has_loops)
         return map->load_count == 1 && (unit->reduction.has_folds || recomputed <= 1);
@@ -175,7 +175,7 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
     if (has_one_host && map->hosts.items[0]->reduction.has_folds && recomputed <= ROW_PASSES)
         return cost <= ROW_COST &&
                !(map->own.has_data &&
-                 map->fusion->policy->panel_columns > 0); /* the CPU finds each gathered row anew */
+                 map->fusion->policy->evaluates_tiles); /* the CPU finds each gathered row anew */
     if (!has_one_host && map->own.has_faults)
         return false;
     if (has_one_host && map->own.cost == 0)

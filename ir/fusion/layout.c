@@ -167,7 +167,7 @@ void gx_unit_follow_main_input(gx_fusion *fusion, gx_unit *unit) {
 /* Where a graph's output is spread from a smaller map, as by Resize, the CPU transposes the map. */
 static bool is_spread_to_output(gx_fusion *fusion, const gx_unit *unit) {
     const gx_unit *reader = unit->consumers.count == 1 ? unit->consumers.items[0] : NULL;
-    return fusion->policy->panel_columns > 0 && reader && reader->is_output &&
+    return fusion->policy->evaluates_tiles && reader && reader->is_output &&
            reader->prim.kind == GX_PRIM_MAP && reader->prim.rank == unit->prim.rank &&
            !unit->reduction.has_folds &&
            gx_typical_elements(fusion, reader) >= 2 * gx_typical_elements(fusion, unit);

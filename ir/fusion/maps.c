@@ -137,7 +137,7 @@ static bool fits_rows(const family *group, size_t member, size_t model) {
                form->rows_are_adjacent == group->forms[model].rows_are_adjacent &&
                gx_dim_never_negative(fusion->algebra, gx_dim_affine(fusion->algebra, rows, 1, -1));
     /* On the CPU a launch costs nothing, and one loop over unlike maps has no regular indices. */
-    if (fusion->policy->panel_columns > 0 && !group->forms[model].has_folds &&
+    if (fusion->policy->evaluates_tiles && !group->forms[model].has_folds &&
         rows != gx_unit_extent(fusion, group->members[model], group->forms[model].rows))
         return false;
     int64_t elements = ELEMENT_ALIGNMENT;

@@ -134,7 +134,7 @@ static bool should_split(splitter *pass, const gx_map_form *form) {
     if (run % LEAST_LANES == 0 && run * (int64_t)bits >= SECTOR_BITS && longest < RESIDENT_RUNS)
         longest = RESIDENT_RUNS;
     const gx_dim *rows = gx_unit_extent(fusion, pass->unit, form->rows);
-    if (fusion->policy->panel_columns > 0 && run == 1 && gx_dim_at_most(algebra, rows, LEAST_LANES))
+    if (fusion->policy->evaluates_tiles && run == 1 && gx_dim_at_most(algebra, rows, LEAST_LANES))
         return false; /* the CPU's lanes then go along each row */
     if (gx_dim_at_most(algebra, length, longest) ||
         gx_dim_at_most(algebra, gx_dim_mul(algebra, rows, length), SMALL_IMAGE))

@@ -68,7 +68,7 @@ static bool tangles_windows(gx_fusion *fusion, const gx_unit *unit) {
     const gx_expr *load = gx_operand_load(unit->parts[GX_PART_BODY]);
     bool has_windows = false;
     bool has_strides = true;
-    if (fusion->policy->panel_columns == 0 || !load || unit->is_constant)
+    if (!fusion->policy->evaluates_tiles || !load || unit->is_constant)
         return false;
     for (size_t i = 0; i < unit->consumers.count; i++) {
         const gx_unit *reader = unit->consumers.items[i];

@@ -59,6 +59,14 @@ def test_probes_of_movement_stay_within_their_inputs(graphexec, path):
     check_probes(graphexec, (x for x in movement.probes(1) if x.operator not in slow))
 
 
+def test_probes_with_pairs_of_stores_or_turned_codes(graphexec, path):
+    kinds = ("RotaryEmbedding", "QLinearConv", "ConvInteger", "QuantizeLinear", "LogSoftmax")
+    probes = [x for family in (elementwise, layers, quantized) for x in family.probes(1)]
+    chosen = [x for x in probes if x.operator in kinds]
+    assert {x.operator for x in chosen} == set(kinds)
+    check_probes(graphexec, chosen)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("family", [elementwise, movement, layers, quantized, classical])
 def test_all_probes_stay_within_their_inputs(graphexec, path, family):

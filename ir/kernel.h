@@ -25,9 +25,10 @@ typedef struct gx_buffer_part {
 typedef struct gx_buffer {
     size_t id; /* its position in the schedule */
     gx_buffer_role role;
-    gx_dtype type;       /* may be narrower than that of `prim`, under a lower precision */
-    const gx_dim *count; /* of elements; its first is aligned to at least 16 bytes */
-    gx_hash identity;    /* of a constant or prepared one: equal means equal contents */
+    gx_dtype type;        /* may be narrower than that of `prim`, under a lower precision */
+    const gx_dim *count;  /* of elements; its first is aligned to at least 16 bytes */
+    gx_hash identity;     /* of a constant or prepared one: equal means equal contents */
+    bool has_needed_rows; /* of later kernels */
 
     /* What it holds, and the stride of each of its axes. NULL for scratch of fusion's own. */
     const gx_prim *prim;

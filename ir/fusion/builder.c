@@ -88,8 +88,11 @@ const gx_expr *gx_build_expr(gx_builder *build, const gx_expr *expr) {
 
 void gx_build_needed_rows(gx_builder *build) {
     const gx_expr *is_needed = build->unit->parts[GX_PART_IS_NEEDED];
-    if (is_needed && gx_build_expr(build, is_needed->operands[0])->dim == build->kernel.row.index)
-        build->kernel.needed_rows = gx_build_expr(build, is_needed->operands[1]);
+    if (!is_needed || gx_build_expr(build, is_needed->operands[0])->dim != build->kernel.row.index)
+        return;
+    build->kernel.needed_rows = gx_build_expr(build, is_needed->operands[1]);
+    gx_emitter_buffer(build->schedule, gx_loaded_unit(is_needed->operands[1]))->has_needed_rows =
+        true;
 }
 
 void gx_build_fold(gx_builder *build, const gx_expr *fold) {

@@ -69,8 +69,7 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
             "        s%zu = (index_t)read_symbol(arguments.parameters, arguments.symbols[%zu]);\n",
             i, i);
     if (source->reads_needed_rows)
-        gx_text_append(text,
-                       "        wait_for_inputs();\n        needed_rows = read_needed_rows();\n");
+        gx_text_append(text, "        needed_rows = read_needed_rows();\n");
     gx_text_append(text, "    }\n");
 }
 
@@ -133,6 +132,14 @@ static int64_t estimate_block_bytes(const gx_cuda_source *source) {
                          INT32_MAX);
 }
 
+static bool writes_needed_rows(const gx_kernel *kernel) {
+    for (size_t i = 0; i < kernel->slot_count; i++) {
+        if (kernel->slots[i].is_written && kernel->slots[i].buffer->has_needed_rows)
+            return true;
+    }
+    return false;
+}
+
 static gx_cuda_code describe_launch(const gx_cuda_source *source) {
     gx_arena *arena = gx_algebra_arena(source->algebra);
     gx_cuda_code code = {
@@ -146,6 +153,7 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .tensor_maps = source->tensor_maps,
         .can_go_backward =
             source->config->form == GX_CUDA_GEMM || source->config->form == GX_CUDA_PERSISTENT_GEMM,
+        .is_read_early = writes_needed_rows(source->kernel),
         .uses_scratch = source->uses_scratch,
         .wants_cache = source->wants_cache,
         .wants_arch_features = source->wants_arch_features};

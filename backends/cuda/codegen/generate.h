@@ -50,9 +50,11 @@ typedef struct gx_cuda_code {
     /* NULL, or the GX_CUDA_TENSOR_MAPS that are the kernel's second parameter. */
     const gx_cuda_tensor_map *tensor_maps;
 
+    bool can_go_backward; /* through its tiles */
+    bool is_read_early;   /* by kernels that have not yet waited, so none may overlap it */
+
     /* `Arguments::buffers` has the device's scratch memory after the slots. All kernels share it,
      * so it is for use between wait_for_inputs() and the end. */
-    bool can_go_backward; /* through its tiles */
     bool uses_scratch;
 
     /* Kernels leave all that they can of the first-level cache to shared memory, since two that

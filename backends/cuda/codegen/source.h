@@ -65,8 +65,7 @@ void gx_cuda_close_method(gx_cuda_source *source);
 /* Adds "index_t name()", which gives `size`. */
 void gx_cuda_size_method(gx_cuda_source *source, const char *name, const gx_dim *size);
 
-/* Adds rows(), which stops at the kernel's `needed_rows`. To read those, making the Kernel waits
- * for the inputs. */
+/* Adds rows(), which stops at the kernel's `needed_rows`. */
 void gx_cuda_rows_method(gx_cuda_source *source);
 
 /* `size` / `divisor`, rounded up. */

@@ -139,7 +139,7 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, pre
 
     /* The L2 cache still holds what was written last, so a kernel best starts at that end. */
     arguments.goes_backward = code->can_go_backward && last->went_forward;
-    *last = (predecessor){!program->is_setup, !arguments.goes_backward};
+    *last = (predecessor){!program->is_setup && !code->is_read_early, !arguments.goes_backward};
     cu_tensor_map maps[GX_CUDA_TENSOR_MAPS] = {0};
     GX_TRY(encode_maps(&device->driver, code, launch, maps, error));
     void *pointers[] = {&arguments, maps};

@@ -3,6 +3,7 @@
 #include "backends/cuda/codegen/products.h"
 
 #include "base/checked.h"
+#include "ir/analysis/reads.h"
 
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_barriers_cuh[];
@@ -53,6 +54,19 @@ static void print_tile_offset(gx_cuda_source *source, const char *name, const gx
     gx_cuda_close_method(source);
 }
 
+/* Whether a query has a result to store, as a packed batch's padding has not. */
+static void print_is_needed(gx_cuda_source *source) {
+    gx_algebra *algebra = source->algebra;
+    const gx_kernel *kernel = source->kernel;
+    const gx_expr *always = gx_expr_integer(algebra, GX_BOOL, true);
+    const gx_expr *needed = kernel->stores.count == 1 ? kernel->stores.items[0].condition : NULL;
+    if (!needed || gx_expr_uses(algebra, needed, kernel->column.index) ||
+        gx_reads_of(algebra, needed).has_argument)
+        needed = always;
+    gx_cuda_define(source, "SKIPS_QUERIES", needed != always);
+    gx_cuda_print_for_query(source, "bool", "is_needed", needed);
+}
+
 static void print_softmax(gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_attention *attention = &source->kernel->attention;
@@ -101,6 +115,7 @@ void gx_cuda_generate_flash_attention(gx_cuda_source *source) {
     gx_cuda_print_attention_operands(source);
     print_tile_offset(source, "keys_start", &kernel->attention.keys);
     print_tile_offset(source, "values_start", &kernel->attention.values);
+    print_is_needed(source);
     print_softmax(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_scores", arithmetic, flash->keys});

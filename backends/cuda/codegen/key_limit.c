@@ -3,8 +3,8 @@
 
 #include "ir/analysis/key_range.h"
 
-static void print_for_query(gx_cuda_source *source, const char *type, const char *method,
-                            const gx_expr *value) {
+void gx_cuda_print_for_query(gx_cuda_source *source, const char *type, const char *method,
+                             const gx_expr *value) {
     gx_cuda_open_method(source, "%s %s(index_t batch, index_t row)", type, method);
     gx_printer_bind_index(source->printer, source->kernel->batch.index, "batch");
     gx_printer_bind_index(source->printer, source->kernel->row.index, "row");
@@ -18,7 +18,7 @@ void gx_cuda_print_key_limit(gx_cuda_source *source, bool is_wanted) {
         is_wanted ? attention->key_range : gx_key_range_all(source->algebra, attention->key);
     gx_cuda_define(source, "LIMITS_KEYS", range.has_end);
     gx_cuda_define(source, "HAS_KEY_START", range.has_start);
-    print_for_query(source, "bool", "is_dense", range.is_dense);
-    print_for_query(source, "index_t", "key_limit", range.end);
-    print_for_query(source, "index_t", "key_start", range.start);
+    gx_cuda_print_for_query(source, "bool", "is_dense", range.is_dense);
+    gx_cuda_print_for_query(source, "index_t", "key_limit", range.end);
+    gx_cuda_print_for_query(source, "index_t", "key_start", range.start);
 }

@@ -69,6 +69,10 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
 void gx_cuda_print_score(gx_cuda_source *source);
 
+/* Adds `method(batch, row)`, which gives `value` as a `type`. */
+void gx_cuda_print_for_query(gx_cuda_source *source, const char *type, const char *method,
+                             const gx_expr *value);
+
 /* Adds key_start() and key_limit(), outside which a query's scores are all masked. HAS_KEY_START
  * and LIMITS_KEYS say whether each helps, and is_dense() is as in gx_key_range; unless `is_wanted`
  * they leave all keys. */

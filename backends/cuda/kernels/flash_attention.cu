@@ -106,11 +106,13 @@ INLINE Work find_work(const Kernel &kernel, index_t item, index_t &end_key) {
     Work work = {end_batch - batches + plain_mod(within, batches),
                  max(end_query - TILE_QUERIES, (index_t)0), min(end_query, kernel.rows())};
     index_t start = kernel.key_count();
+    bool is_needed = false;
     end_key = 0;
 #pragma unroll
     for (int first = 0; first < TILE_QUERIES; first += WARP) {
         const index_t query =
             min(work.first_query + first + (int)(threadIdx.x % WARP), work.end_query - 1);
+        is_needed |= kernel.is_needed(work.batch, query);
         start = min(start, kernel.key_start(work.batch, query));
         end_key = max(end_key, kernel.key_limit(work.batch, query));
     }
@@ -123,6 +125,8 @@ INLINE Work find_work(const Kernel &kernel, index_t item, index_t &end_key) {
     }
     work.first_key = HAS_KEY_START ? start & -(4 * KEY_RUN) : 0;
     work.key_tiles = ceil_div(max(end_key - work.first_key, (index_t)1), TILE_KEYS);
+    if (SKIPS_QUERIES && !__any_sync(WHOLE_WARP, is_needed))
+        work.key_tiles = 0;
     return work;
 }
 
@@ -164,19 +168,25 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps, unsigned *tick
         queries.advance();
     };
     const index_t items = count_items(kernel);
+
+    // Uneven work goes by tickets. Each item takes one, so the count ends at 0 again.
+    const auto take_ticket = [&] {
+        return gridDim.x + (index_t)atomicInc(tickets_taken, (unsigned)items - 1);
+    };
     int turn = 0;
 #pragma unroll 1
     for (index_t item = blockIdx.x; item < items; turn ^= 1) {
         index_t next = item + gridDim.x;
         index_t end_key;
         const Work work = find_work(kernel, item, end_key);
+        const bool is_skipped = SKIPS_QUERIES && work.key_tiles == 0;
+        if (IS_UNEVEN && is_skipped && threadIdx.x == CONSUMERS)
+            next = take_ticket();
 #pragma unroll 1
-        for (int tile = 0; tile <= work.key_tiles; tile++) {
+        for (int tile = 0; tile <= work.key_tiles && !is_skipped; tile++) {
             const index_t first_key = work.first_key + tile * TILE_KEYS;
-
-            // Uneven work goes by tickets. Each item takes one, so the count ends at 0 again.
             if (IS_UNEVEN && tile == work.key_tiles - 1 && threadIdx.x == CONSUMERS)
-                next = gridDim.x + (index_t)atomicInc(tickets_taken, (unsigned)items - 1);
+                next = take_ticket();
             if (tile < work.key_tiles) {
                 fetch_keys<&Kernel::keys, KEYS_LANES>(
                     kernel, maps.left, kernel.keys_start(work.batch, first_key),

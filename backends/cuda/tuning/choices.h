@@ -6,6 +6,10 @@
 #include "base/checked.h"
 
 #define GX_CUDA_WARP INT64_C(32)
+/* Only the device knows how much of a packed batch is padding. So a configuration is judged by the
+ * geometric mean of its times for all of the tokens, and for one in this many. */
+#define GX_CUDA_SPARSE_BATCH 3
+
 #define GX_CUDA_BARRIER_BYTES 512 /* at the end of a block's shared memory */
 
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is

@@ -58,12 +58,18 @@ static void consider(const gx_cuda_problem *problem, gx_cuda_attention_size size
     int64_t shared_bytes = fit_stages(problem->gpu, &flash);
     if (registers + SPARE_REGISTERS > flash.consumer_registers || flash.stages < 2)
         return;
+    double time = estimate_time(problem, &flash, size);
+    if (problem->kernel->stores.items[0].condition) {
+        size.queries = gx_ceil_div(size.queries, GX_CUDA_SPARSE_BATCH);
+        size.keys = gx_ceil_div(size.keys, GX_CUDA_SPARSE_BATCH);
+        time = sqrt(time * estimate_time(problem, &flash, size));
+    }
     gx_cuda_offer(
         problem, list,
         (gx_cuda_config){GX_CUDA_FLASH_ATTENTION,
                          (flash.queries / GROUP_QUERIES + 1) * GROUP_THREADS, shared_bytes,
                          gx_cuda_arithmetic_for(problem, problem->kernel->attention.operand_type),
-                         estimate_time(problem, &flash, size) / 1000, .flash = flash});
+                         time / 1000, .flash = flash});
 }
 
 /* A box takes whole panels, so narrower ones would read past the tensor's end. */

@@ -282,6 +282,11 @@ static void consider(const search *state, gx_cuda_config config) {
                      gemm->converters;
     config.shared_bytes = gemm->barrier_offset + GX_CUDA_BARRIER_BYTES;
     config.microseconds = estimate_time(state, gemm) / 1000;
+    if (state->problem->kernel->needed_rows) {
+        search sparse = *state;
+        sparse.size.rows = gx_ceil_div(sparse.size.rows, GX_CUDA_SPARSE_BATCH);
+        config.microseconds = sqrt(config.microseconds * estimate_time(&sparse, gemm) / 1000);
+    }
     gx_cuda_offer(state->problem, state->list, config);
 }
 

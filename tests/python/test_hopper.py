@@ -214,13 +214,13 @@ def attend(q, k, v, bias):
 @pytest.mark.parametrize(
     ("wish", "heads", "queries", "keys", "depth", "width", "mask"),
     [
-        ("queries=192 keys=128 overlaps=0", 48, 700, 333, 64, 64, "none"),
-        ("queries=128 keys=128 overlaps=1", 40, 600, 600, 128, 128, "causal"),
-        ("queries=128 keys=64 overlaps=1", 4, 300, 300, 256, 256, "causal"),
+        ("queries=192 keys=128 overlaps=0 tma=1", 48, 700, 333, 64, 64, "none"),
+        ("queries=128 keys=128 overlaps=1 tma=1", 40, 600, 600, 128, 128, "causal"),
+        ("queries=128 keys=64 overlaps=1 tma=0", 4, 300, 300, 256, 256, "causal"),
         ("queries=192 keys=96 overlaps=1", 8, 200, 77, 40, 40, "bias"),
         ("queries=128 keys=96", 8, 520, 520, 80, 160, "window"),
         ("queries=64 keys=64", 600, 49, 49, 32, 32, "bias"),
-        ("queries=128 keys=128", 6, 400, 400, 64, 64, "holes"),
+        ("queries=128 keys=128 tma=1", 6, 400, 400, 64, 64, "holes"),
         ("queries=128 keys=128", 4, 256, 512, 72, 36, "sharp"),
     ],
 )

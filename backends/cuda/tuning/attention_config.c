@@ -232,6 +232,11 @@ static bool offer_flash(const gx_cuda_problem *problem, const gx_cuda_attention_
         size.keys = size.queries;
     gx_cuda_offer_flash_attention(problem, size, list);
     double groups = (double)size.batches * (double)gx_ceil_div(size.queries, GROUP_SIDE);
+
+    /* A packed batch's sequences are mostly short, and narrow heads fill only half of a panel. */
+    bool is_packed = kernel->stores.items[0].condition != NULL;
+    if (is_packed && gx_max(tiling->depth, tiling->width) <= GROUP_SIDE / 2)
+        return false;
     return size.queries > GROUP_SIDE / 2 && groups >= 0.9 * problem->gpu->sm_count;
 }
 

@@ -82,9 +82,12 @@ static const gx_cpu_node *find_arm(gx_cpu_worker *worker, const gx_cpu_node *nod
     int64_t whole = tile.length * tile.height;
     int64_t lanes =
         gx_min(found.shape.length, tile.length) * gx_min(found.shape.height, tile.height);
+
+    /* The pieces of a padded copy are plain moves, so smaller ones pay. */
+    int64_t pieces = node->expr->op == GX_EXPR_BRANCH && node->reads == 1 ? 2 : FEW_PIECES;
     bool is_worth_cutting =
         condition->is_by_index && !node->is_in_fold &&
-        (found.is_ragged ? lanes : gx_max(lanes, whole / FEW_PIECES)) >= LEAST_PIECE;
+        (found.is_ragged ? lanes : gx_max(lanes, whole / pieces)) >= LEAST_PIECE;
     if (lanes < whole && !is_worth_cutting)
         return NULL;
     gx_cpu_cut_to(worker, found.shape);

@@ -10,6 +10,7 @@ from .case import OURS, Case, Figures
 RECORDED = Path(__file__).with_name("results.json")
 # Cards of one kind differ by up to 8%. Beyond this, a peer was disturbed and would flatter us.
 SLOW_PEER = 1.15
+TOOK_TURNS = "Both sides took turns in one process."
 
 
 @dataclass
@@ -58,8 +59,8 @@ def write(path: Path, results: Mapping[str, Row]) -> None:
 
 def hold_against(row: Row, recorded: Row | None) -> None:
     """On the same kind of device, a recorded peer stands in for one that is missing or too slow."""
-    if row.method:
-        return  # the sides took turns, so what disturbed one disturbed the other
+    if row.method == TOOK_TURNS:
+        return  # what disturbed one disturbed the other
     if not recorded or (recorded.backend, recorded.device) != (row.backend, row.device):
         return
     for name, usual in recorded.sides.items():

@@ -19,7 +19,7 @@ from models.program import Failure
 from . import timing
 from .case import IN_TURNS, OURS, Case, Place, Side
 from .machine import Machine, Steps, Worker
-from .results import Row
+from .results import TOOK_TURNS, Row
 
 
 def _expected_file(place: Place) -> Path:
@@ -162,7 +162,7 @@ class Runner:
                     self._say(place, f"one configuration of {name} is left out: {other.problem}")
         for name, figures in row.ours.pop(IN_TURNS, {}).items():
             row.sides[name] = row.sides.get(name, {}) | figures
-            row.method = "Both sides took turns in one process."
+            row.method = TOOK_TURNS
         times = [f"{name} {own['ms']:.4g} ms" for name, own in row.sides.items() if "ms" in own]
         self._say(place, ", ".join(times + row.problems) or "timed")
         return row

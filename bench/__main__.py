@@ -3,15 +3,15 @@
 import argparse
 import os
 import re
-import shutil
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from models import catalog, program, workers
 from models.program import Failure, Program
@@ -22,6 +22,7 @@ from .cases import CASES, GROUPS, PEERS
 from .machine import Machine
 from .runner import Runner
 from .sweep import rows as sweep
+from .sweep.runner import Sweep
 
 USUAL_GROUPS = ["broad", "tuned", "float32", "held-out"]
 # TorchInductor's processes for each row, which keep the largest network from ending long after
@@ -29,7 +30,7 @@ USUAL_GROUPS = ["broad", "tuned", "float32", "held-out"]
 COMPILERS = 4
 
 
-def _select(pattern: str, cases: Mapping[str, Case] = CASES) -> dict[str, Case]:
+def _select(pattern: str, cases: Mapping[str, Any] = CASES) -> dict[str, Any]:
     chosen = {
         key: case
         for key, case in cases.items()
@@ -54,7 +55,7 @@ def _results_file(options: argparse.Namespace) -> Path:
     return Path(options.json or options.output / "results.json")
 
 
-def _measure(options: argparse.Namespace, preload: Sequence[str] = ()) -> results.Results:
+def _measure(options: argparse.Namespace) -> results.Results:
     cases = _chosen(options)
     gx = Program(options.gx, options.timeout)
     backends = {key: options.backend or case.backend for key, case in cases.items()}
@@ -65,7 +66,7 @@ def _measure(options: argparse.Namespace, preload: Sequence[str] = ()) -> result
     workers.share_threads(min(options.jobs, len(cases)))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(COMPILERS, workers.cores())))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    machine = Machine([*preload, *["torch"] * ("cuda" in devices)])
+    machine = Machine(["torch"] * ("cuda" in devices))
     runner = Runner(machine, options.timeout, options.keep)
     rows: results.Results = {}
     writing = threading.Lock()
@@ -77,8 +78,6 @@ def _measure(options: argparse.Namespace, preload: Sequence[str] = ()) -> result
         row = runner.run(cases[key], place, devices[place.backend], options.peers * has_peers)
         if machine.is_closed:
             return
-        if options.discards and not row.problems:
-            shutil.rmtree(place.folder)
         results.hold_against(row, recorded.get(key))
         with writing:
             rows[key] = row
@@ -113,8 +112,16 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _sweep(options: argparse.Namespace) -> int:
-    peaks = sweep.peaks(Program(options.gx, options.timeout), options.backend)
-    rows = _measure(options, preload=["bench.__main__"])
+    gx, path = Program(options.gx, options.timeout), _results_file(options)
+    peaks = sweep.peaks(gx, options.backend)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+    has_gpu_peer = options.backend == "cuda" and options.has_peer
+    machine = Machine(["bench.__main__", *["torch"] * has_gpu_peer])
+    place = Place(options.output.resolve(), options.output.resolve(), options.backend, gx)
+    runner = Sweep(machine, place, _device(gx, options.backend), options.timeout, path)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    rows = runner.run(list(_chosen(options)), options.has_peer, options.jobs)
     print(sweep.table(rows, peaks))
     return _conclude(options, rows)
 
@@ -154,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("list", help="name every row").set_defaults(command=_list)
 
     run = commands.add_parser("run", help="check and time rows")
-    run.set_defaults(command=_run, discards=False)
+    run.set_defaults(command=_run)
     add = run.add_argument
     usual = list(map(_select, USUAL_GROUPS))
     rows = f"groups, or GROUP/ROW with * for any text, in the order to start in: {USUAL_GROUPS}"
@@ -167,13 +174,13 @@ def _parser() -> argparse.ArgumentParser:
     _add_shared_arguments(run, "bench")
 
     probes = commands.add_parser("sweep", help="check and time each operator alone, worst first")
-    probes.set_defaults(command=_sweep, peers=PEERS, peers_for=None, discards=True)
-    probes.set_defaults(keep=False, profile=False)
+    probes.set_defaults(command=_sweep)
     add = probes.add_argument
     rows = "operators, or OPERATOR/ROW with * for any text; by default all"
-    select = partial(_select, cases=sweep.CASES)
-    add("rows", nargs="*", type=select, default=[sweep.CASES], metavar="ROWS", help=rows)
+    select = partial(_select, cases=sweep.probes(1))
+    add("rows", nargs="*", type=select, default=[sweep.probes(1)], metavar="ROWS", help=rows)
     add("-b", "--backend", default="cpu")
+    add("--no-peer", dest="has_peer", action="store_false", help="do not time ONNX Runtime")
     _add_shared_arguments(probes, "sweep")
 
     record = commands.add_parser("record", help="merge runs into results.json, rewrite the manual")

@@ -1,5 +1,6 @@
 """The sides that run a row's ONNX file: the gx program, our Python package and ONNX Runtime."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -59,25 +60,35 @@ def gx(
     return Ready(place.gx.outputs(*checked, *settings), measure)
 
 
-def onnxruntime_bound(place: Place, graph: bool = False) -> Ready:
-    """ONNX Runtime with inputs and outputs bound on the device, perhaps in a CUDA graph."""
-    device, provider, settings = "cpu", CPU_PROVIDER, {}
-    if place.backend == "cuda":
-        if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-            raise Failure("this onnxruntime has no CUDA provider: install onnxruntime-gpu")
-        # PyTorch loads its CUDA libraries, which preload_dlls() finds only in its own folder.
-        importlib.import_module("torch")
-        onnxruntime.preload_dlls()
-        device, provider = "cuda", CUDA_PROVIDER
+@functools.cache
+def _load_cuda_provider() -> None:
+    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        raise Failure("this onnxruntime has no CUDA provider: install onnxruntime-gpu")
+    # PyTorch loads its CUDA libraries, which preload_dlls() finds only in its own folder.
+    importlib.import_module("torch")
+    onnxruntime.preload_dlls()
+
+
+def onnxruntime_on(device: str, model: Path | bytes, graph: bool = False) -> Any:
+    provider, settings = CPU_PROVIDER, {}
+    if device == "cuda":
+        _load_cuda_provider()
+        provider = CUDA_PROVIDER
         settings = {"enable_cuda_graph": "1", "prefer_nhwc": "1"} if graph else {}
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     # Idle threads would spin while other rows prepare.
     options.intra_op_num_threads = 1 if device == "cuda" else 0
-    session = onnxruntime.InferenceSession(place.model, options, providers=[(provider, settings)])
+    session = onnxruntime.InferenceSession(model, options, providers=[(provider, settings)])
     if session.get_providers()[0] != provider:
         raise Failure(f"{provider} did not load")
-    return _bound(session, device, place)
+    return session
+
+
+def onnxruntime_bound(place: Place, graph: bool = False) -> Ready:
+    """ONNX Runtime with inputs and outputs bound on the device, perhaps in a CUDA graph."""
+    device = "cuda" if place.backend == "cuda" else "cpu"
+    return _bound(onnxruntime_on(device, place.model, graph), device, place)
 
 
 def provider_bound(place: Place) -> Ready:
@@ -124,7 +135,9 @@ def _bound(session: Any, device: str, place: Place) -> Ready:
 
 def graphexec(place: Place) -> Any:
     """Our Python package: the one that was built with gx, or else the installed one."""
-    sys.path.insert(0, str(Path(place.gx.command[-1]).resolve().parent / "python"))
+    folder = str(Path(place.gx.command[-1]).resolve().parent / "python")
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
     return importlib.import_module("graphexec")
 
 

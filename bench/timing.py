@@ -17,7 +17,7 @@ RUNS = 50
 FEWEST_RUNS, SECONDS = 7, 0.4
 TURNS = 5
 # For the thousand rows of the sweep.
-BRIEF_FEWEST_RUNS, BRIEF_SECONDS = 5, 0.005
+BRIEF_FEWEST_RUNS, BRIEF_MOST_RUNS, BRIEF_SECONDS = 5, 30, 0.005
 
 # A child starts with its parent's peak memory, so its parent must be small.
 SMALL_PARENT = """
@@ -78,6 +78,16 @@ def in_turns_ms(runs: Sequence[Callable[[], object]], calls: int) -> list[float]
     """Shared machines slow down for seconds at a time, which must fall on all of these alike."""
     rounds = [[median_ms(run, calls=calls, turns=TURNS) for run in runs] for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def brief_ms(run: Callable[[], object]) -> float:
+    """The median wall-clock time of the later half of a few runs, or of a single long one."""
+    times: list[float] = []
+    while len(times) < BRIEF_MOST_RUNS and sum(times) < BRIEF_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[len(times) // 2 :])
 
 
 def brief_cpu_ms(run: Callable[[], object]) -> float:

@@ -14,6 +14,7 @@ from .layout import Array, Feed
 
 FLOAT32_TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 1e-2
+CACHED_ELEMENTS = 8192
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -23,11 +24,18 @@ def relative_error(actual: Array, expected: Array) -> float:
     if expected.dtype.kind != "f":
         return 0.0 if np.array_equal(actual, expected) else math.inf
     finite = np.isfinite(expected)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    wanted = expected[finite].astype(np.float64)
-    distance = float(np.linalg.norm(actual[finite].astype(np.float64) - wanted))
-    error = distance / (float(np.linalg.norm(wanted)) or 1.0)
+    if not finite.all():
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        actual, expected = actual[finite], expected[finite]
+    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    distance = length = 0.0
+    for start in range(0, expected.size, CACHED_ELEMENTS):
+        part = slice(start, start + CACHED_ELEMENTS)
+        wanted = expected[part].astype(np.float64)
+        distance = math.hypot(distance, np.linalg.norm(actual[part] - wanted))
+        length = math.hypot(length, np.linalg.norm(wanted))
+    error = distance / (length or 1.0)
     return math.inf if math.isnan(error) else error
 
 

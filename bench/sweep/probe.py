@@ -1,5 +1,6 @@
 """A probe is one node and its inputs, which are drawn only when it is run."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,8 @@ from models.layout import Array
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
 USUAL_OPSET = 21
+# Drawing takes longer than most probes, so values repeat: after a prime, which no stride shares.
+PERIOD = 262_147
 F16, F32, F64 = np.float16, np.float32, np.float64
 I8, U8, I32, I64 = np.int8, np.uint8, np.int32, np.int64
 
@@ -26,12 +29,20 @@ class Tensor:
     is_read_in_part: bool = False
 
 
+def _repeating(shape: tuple[int, ...], kind: DTypeLike, method: str, *bounds: float) -> Tensor:
+    def draw(random: np.random.Generator, size: tuple[int, ...]) -> Array:
+        values = getattr(random, method)(*bounds, min(math.prod(size), PERIOD))
+        return np.resize(values.astype(kind), size)
+
+    return Tensor(shape, kind, draw)
+
+
 def real(*shape: int, low: float = -2, high: float = 2, kind: DTypeLike = F32) -> Tensor:
-    return Tensor(shape, kind, lambda random, size: random.uniform(low, high, size))
+    return _repeating(shape, kind, "uniform", low, high)
 
 
 def whole(*shape: int, high: int, low: int = 0, kind: DTypeLike = I64) -> Tensor:
-    return Tensor(shape, kind, lambda random, size: random.integers(low, high, size))
+    return _repeating(shape, kind, "integers", low, high)
 
 
 def flags(*shape: int) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import onnxruntime
 import pytest
 from harness import ROOT
 
@@ -20,6 +21,7 @@ from bench.machine import Machine
 from bench.results import Row
 from bench.runner import Runner
 from bench.sweep import rows as sweep
+from bench.sweep.runner import Sweep
 from bench.traffic import Traffic
 from models.program import Program
 
@@ -222,12 +224,18 @@ def test_the_sweep_has_a_probe_for_each_operator_with_a_lowering():
     assert lowered - {probe.operator for probe in sweep.probes(1).values()} == set()
 
 
-def test_the_sweep_checks_and_times_a_row_with_and_without_a_peer(graphexec, run, device):
-    """ONNX Runtime has no Log1p."""
+def test_the_sweep_checks_and_times_rows_and_outlives_one(graphexec, gx, tmp_path, device):
+    """ONNX Runtime has no Log1p, and a row that does not exist ends its process."""
     keys = ["Log1p/f32-x1", "Gather/short-rows-x1"]
-    rows = {key: run(replace(sweep.CASES[key], name=str(hash(key))), device) for key in keys}
+    place = Place(tmp_path, tmp_path, device, Program([str(gx.path)], 300))
+    runner = Sweep(Machine(["bench.cases"]), place, "a device", 300, tmp_path / "rows.json")
+    has_peer = device != "cuda" or engines.CUDA_PROVIDER in onnxruntime.get_available_providers()
+    rows = runner.run([keys[0], "None/such", keys[1]], has_peer, jobs=1)
+    assert rows.pop("None/such").problems == ["graphexec: KeyError: 'None/such'"]
+    assert ("onnxruntime" in rows[keys[1]].sides) == has_peer
+    rows[keys[1]].sides["onnxruntime"] = {"ms": 1}
     assert [(row.problems, bool(row.ratio())) for row in rows.values()] == [([], False), ([], True)]
-    rows[keys[1]].ours["ms"] = 100
+    rows[keys[1]].sides[OURS] = {"ms": 100, "bytes": 724_000, "operations": 0}
     lines = sweep.table(rows, {"bytes_per_s": 1e9}).splitlines()
     assert re.match(r"\| Gather/short-rows-x1 \| 100,000 \| .* CLIFF \| 724 \| 1% \|", lines[2])
     assert lines[-1] == "1 of 2 rows are cliffs."

@@ -335,9 +335,10 @@ GX_API gx_status gx_executor_output_shape(const gx_executor *executor, size_t in
 GX_API gx_status gx_executor_copy_output(gx_executor *executor, size_t index, const gx_tensor *into,
                                          gx_error *error);
 
-/* Offers the next run a host tensor that overlaps no input. If the output turns out to have its
- * type and shape, the CPU may compute it there, and copying it there then costs nothing. The data
- * must last for as long as that output is read. NULL withdraws the offer. */
+/* Offers the next run a tensor. If the output turns out to have its type and shape, it may be
+ * computed there, and copying it there then costs nothing. On the host it must overlap no input.
+ * CUDA takes an address from the second run on that it is offered to. The data must last for as
+ * long as that output is read. NULL withdraws the offer. */
 GX_API gx_status gx_executor_offer_output(gx_executor *executor, size_t index,
                                           const gx_tensor *memory, gx_error *error);
 

@@ -120,24 +120,70 @@ static bool may_work_in_place(const gx_executor *executor) {
            !executor->is_dry_run && !executor->is_profiling;
 }
 
-bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
-                   gx_tensor_storage *storage) {
+/* The offer of `memory` that fits a value, if that is an output of the model's; or NULL. */
+static const gx_offer_of_memory *find_offer(const gx_invocation *call, const gx_segment *segment,
+                                            const gx_value_info *info,
+                                            const gx_tensor_storage *storage, gx_memory memory) {
     const gx_executor *executor = call->executor;
     if (!segment->results || call->caller || !may_work_in_place(executor))
-        return false;
+        return NULL;
     for (size_t output = 0; output < call->plans->graph->output_count; output++) {
         const gx_tensor *offer = &executor->offers[output].tensor;
         const gx_result *result = &segment->results[output];
         size_t bytes = 0;
-        if (offer->data && result->info == info && !result->is_copy && is_aligned(offer) &&
-            !executor->wiring.states[output].storage &&
-            gx_tensor_check_target(offer, &storage->tensor, &bytes, NULL) == GX_OK) {
-            storage->tensor.data = offer->data;
-            storage->is_on_host = true;
-            return true;
-        }
+        if (offer->data && offer->memory == memory && result->info == info && !result->is_copy &&
+            is_aligned(offer) && !executor->wiring.states[output].storage &&
+            gx_tensor_check_target(offer, &storage->tensor, &bytes, NULL) == GX_OK)
+            return &executor->offers[output];
     }
+    return NULL;
+}
+
+bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
+                   gx_tensor_storage *storage) {
+    const gx_offer_of_memory *offer = find_offer(call, segment, info, storage, GX_MEMORY_HOST);
+    if (offer) {
+        storage->tensor.data = offer->tensor.data;
+        storage->is_on_host = true;
+    }
+    return offer != NULL;
+}
+
+static bool overlaps(const gx_tensor *offer, size_t bytes, const gx_tensor *other) {
+    size_t other_bytes = 0;
+    if (!other->data || other == offer || other->memory != offer->memory ||
+        gx_tensor_measure(other->type, other->rank, other->shape, &other_bytes, NULL) != GX_OK)
+        return false;
+    return (uintptr_t)other->data - (uintptr_t)offer->data < bytes ||
+           (uintptr_t)offer->data - (uintptr_t)other->data < other_bytes;
+}
+
+/* Applications bind one buffer as both a past and a present. */
+static bool is_shared(const gx_executor *executor, const gx_tensor *offer, size_t bytes) {
+    const gx_graph *graph = executor->model->graph;
+    for (size_t input = 0; input < graph->input_count; input++)
+        if (overlaps(offer, bytes, &executor->inputs[input].tensor))
+            return true;
+    for (size_t output = 0; output < graph->output_count; output++)
+        if (overlaps(offer, bytes, &executor->offers[output].tensor))
+            return true;
     return false;
+}
+
+/* The caller's memory on a GPU for an output, or NULL. A new address costs a recording, which is
+ * dearer than a copy, so one must be offered twice running. Packed elements are stored by words. */
+static const gx_tensor *offer_on_device(const gx_invocation *call, const gx_stage *stage,
+                                        const gx_stage_io *io, const gx_tensor_storage *storage) {
+    const gx_device_info *device = stage->device->info;
+    if (device->memory == GX_MEMORY_HOST || device->has_handles || storage->bytes == 0 ||
+        storage->bytes % sizeof(uint32_t) != 0)
+        return NULL;
+    const gx_offer_of_memory *offer =
+        find_offer(call, stage->segment, io->info, storage, device->memory);
+    bool is_usable = offer && offer->is_repeated &&
+                     (uintptr_t)offer->tensor.data % GX_WIDEST_ACCESS == 0 &&
+                     !is_shared(call->executor, &offer->tensor, storage->bytes);
+    return is_usable ? &offer->tensor : NULL;
 }
 
 /* Lets a device that is the host work on a tensor where it lies. */
@@ -182,8 +228,13 @@ static gx_status bind_io(const gx_invocation *call, const gx_stage *stage, const
         GX_TRY(gx_storage_reshape_to_fact(storage, algebra, &io->info->fact, error));
     if (try_in_place(call, stage, index, storage))
         return GX_OK;
-    GX_TRY(is_input ? gx_storage_to_device(storage, device, capacity, error)
-                    : gx_storage_place_on_device(storage, device, capacity + band, error));
+    const gx_tensor *offer = is_input ? NULL : offer_on_device(call, stage, io, storage);
+    if (offer)
+        GX_TRY(gx_storage_import(storage, device, offer, false, error));
+    else if (is_input)
+        GX_TRY(gx_storage_to_device(storage, device, capacity, error));
+    else
+        GX_TRY(gx_storage_place_on_device(storage, device, capacity + band, error));
     stage->binding->copies[index] = storage->copies[device->index];
     return GX_OK;
 }

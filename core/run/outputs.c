@@ -24,13 +24,14 @@ gx_status gx_executor_offer_output(gx_executor *executor, size_t index, const gx
                                    gx_error *error) {
     GX_TRY(check_index(executor, index, error));
     gx_offer_of_memory *offer = &executor->offers[index];
+    offer->is_repeated = memory && memory->data == offer->tensor.data;
     offer->tensor.data = NULL;
     if (!memory)
         return GX_OK;
-    if (memory->memory != GX_MEMORY_HOST || !gx_dtype_is_numeric(memory->type) ||
-        memory->rank > GX_MAX_RANK || (memory->rank > 0 && !memory->shape))
+    if (!gx_dtype_is_numeric(memory->type) || memory->rank > GX_MAX_RANK ||
+        (memory->rank > 0 && !memory->shape))
         return gx_fail(error, GX_INVALID_ARGUMENT,
-                       "memory that is offered must be a tensor of numbers on the host");
+                       "memory that is offered must be a tensor of numbers");
     for (size_t axis = 0; axis < memory->rank; axis++)
         offer->shape[axis] = memory->shape[axis];
     offer->is_for_next_run = true;
@@ -126,6 +127,8 @@ static gx_status copy_to_device(gx_executor *executor, gx_tensor_storage *storag
                                 const gx_tensor *into, gx_error *error) {
     gx_device_context *device = NULL;
     GX_TRY(bring_to_device(executor, storage, into->memory, &device, error));
+    if (storage->copies[device->index].address == into->data)
+        return GX_OK;
     gx_span target = {0};
     GX_TRY(
         device->backend->import(device->handle, into->data, storage->bytes, &target.block, error));

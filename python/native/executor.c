@@ -266,10 +266,29 @@ static PyObject *run_and_fetch(const call *now, PyObject *wanted, PyObject *plac
     return results;
 }
 
+/* Asked with no type, `place` gives only a tensor that was bound before the run. */
+static bool offer_targets(const call *now, PyObject *wanted, PyObject *place) {
+    for (Py_ssize_t position = 0; position < PyTuple_Size(wanted); position++) {
+        PyObject *index = PyTuple_GetItem(wanted, position);
+        PyObject *target = PyObject_CallFunction(place, "Oi()", index, (int)GX_NONE);
+        gx_tensor tensor;
+        if (!native_keep(now->kept, target) || !native_read_tensor(target, now->kept, &tensor)) {
+            for (size_t output = 0; output < gx_model_output_count(now->own->model); output++)
+                (void)gx_executor_offer_output(now->own->executor, output, NULL, NULL);
+            return false;
+        }
+        if (tensor.memory != GX_MEMORY_HOST)
+            (void)gx_executor_offer_output(now->own->executor, PyLong_AsSize_t(index), &tensor,
+                                           NULL);
+    }
+    return true;
+}
+
 static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
     if (!place)
         offer_arrays(now->own);
-    PyObject *results = run_and_fetch(now, wanted, place);
+    bool is_ready = !place || offer_targets(now, wanted, place);
+    PyObject *results = is_ready ? run_and_fetch(now, wanted, place) : NULL;
     release_offers(now->own);
     return results;
 }

@@ -9,6 +9,8 @@ size_t gx_kernel_axes(const gx_kernel *kernel, gx_axis out[GX_MAX_KERNEL_AXES]) 
     out[count++] = kernel->column;
     if (kernel->kind == GX_KERNEL_RECURRENCE) {
         out[count++] = kernel->recurrence.step;
+    } else if (kernel->kind == GX_KERNEL_SORT && kernel->sort.among.extent) {
+        out[count++] = kernel->sort.among;
     } else if (kernel->kind == GX_KERNEL_MATMUL) {
         out[count++] = kernel->matmul.depth;
     } else if (kernel->kind == GX_KERNEL_ATTENTION) {
@@ -65,7 +67,7 @@ static kernel_inputs inputs_of_attention(const gx_attention *attention) {
 static kernel_inputs inputs_of(const gx_kernel *kernel) {
     switch (kernel->kind) {
     case GX_KERNEL_SCAN:
-        return (kernel_inputs){{kernel->scan.value}};
+        return (kernel_inputs){{kernel->scan.value, kernel->scan.start}};
     case GX_KERNEL_SORT:
         return (kernel_inputs){{kernel->sort.value}};
     case GX_KERNEL_MATMUL:

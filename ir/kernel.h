@@ -67,8 +67,8 @@ typedef enum gx_kernel_kind {
      * the columns so far. */
     GX_KERNEL_SCAN,
 
-    /* For each `row`: `stores` at each `column`, with the int64 argument 0 as the column whose
-     * `value` has that place in the order. There is one store, plainly of that argument. */
+    /* For each `row`: one store at each `column`, with the int64 argument 0 as the point of
+     * `sort.among` whose `value` has that place in the order. */
     GX_KERNEL_SORT,
 
     /* The one store at each `column`, into a buffer that an earlier kernel has filled. Offsets may
@@ -95,11 +95,30 @@ typedef struct gx_rowwise {
 typedef struct gx_scan {
     const gx_expr *value;
     gx_expr_op fold;
+
+    /* Only for a policy that `splits_orders`, as is a condition on the store. */
+    const gx_expr *start; /* of row: what the first column is folded into; NULL for nothing */
+    bool are_adjacent;    /* as in gx_rowwise */
 } gx_scan;
 
+/* For a policy that `splits_orders`, a sort that is no merge has at most so many columns, and so
+ * many points to choose among. With few columns, it has no more points than a warp holds. */
+#define GX_SORT_MOST_KEPT 2048
+#define GX_SORT_MOST_LENGTH 8192
+#define GX_SORT_FEW_KEPT 16
+#define GX_SORT_WARP_LENGTH 1024
+#define GX_SORT_MERGED_RUNS 4
+
+/* Under any other policy, `among` is the column, and what is stored is plainly the argument. */
 typedef struct gx_sort {
-    const gx_expr *value;
+    const gx_expr *value; /* of row and `among` */
     bool descending;
+    gx_axis among;
+
+    /* If not 0, a power of two: the points lie in sorted runs of this length, and each
+     * GX_SORT_MERGED_RUNS of those are merged by themselves. */
+    int64_t run;
+    bool are_adjacent;
 } gx_sort;
 
 typedef struct gx_scatter {

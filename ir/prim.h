@@ -101,6 +101,10 @@ struct gx_prim {
 
     gx_expr_op fold;
     bool descending;
+    const gx_dim *kept; /* of a sort: no place from this one on is read; NULL for all */
+
+    /* Set on a map that finds the first places of this sort by other means. */
+    gx_prim *start_of;
 
     /* Set on a softmax along the last axis of `softmax_of`, so that fusion can find attention. */
     gx_prim *softmax_of;

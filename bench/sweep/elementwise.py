@@ -146,6 +146,7 @@ def _along_an_axis(n: int) -> Iterator[Probe]:
     yield probe("CumSum<reverse = 1, exclusive = 1>", "backward", _numbers(F32, *shape), 1)
     yield probe("TopK", "one", real(*shape), [1], outputs=2)
     yield probe("TopK", "all", real(16 * n, 768), [768], outputs=2)
+    yield probe("TopK", "whole-row", real(1, 3000 * n), [3000 * n], outputs=2)
     yield probe("TopK", "detections", real(1, 24000 * n), [300], outputs=2)
     yield probe("TopK<largest = 0>", "nearest", real(20 * n, 5000), [10], outputs=2)
     yield probe("TopK", "i64", whole(*shape, high=2**40), [10], outputs=2)

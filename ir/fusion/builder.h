@@ -55,4 +55,7 @@ void gx_emit_maps(gx_emitter *schedule, gx_unit *leader);
 void gx_emit_tiles(gx_emitter *schedule, gx_unit *unit);
 void gx_emit_fill(gx_emitter *schedule, gx_unit *unit);
 
+void gx_emit_scan(gx_emitter *schedule, gx_unit *unit);
+void gx_emit_sort(gx_emitter *schedule, gx_unit *unit);
+
 #endif

@@ -7,21 +7,6 @@ static gx_stores store_element(gx_builder *build, const gx_expr *value) {
     return gx_build_one_store(build, gx_build_store(build, build->unit, offset, value));
 }
 
-static void emit_along_last_axis(gx_emitter *schedule, gx_unit *unit, gx_kernel_kind kind) {
-    gx_builder build = gx_build_begin(schedule, unit, kind);
-    gx_axis_set last = unit->prim.rank > 0 ? 1U << (unit->prim.rank - 1) : 0;
-    build.kernel.row = gx_build_loop(&build, ~last);
-    build.kernel.column = gx_build_loop(&build, last);
-    const gx_expr *value = gx_build_expr(&build, unit->parts[GX_PART_BODY]);
-    if (kind == GX_KERNEL_SCAN)
-        build.kernel.scan = (gx_scan){value, unit->prim.fold};
-    else
-        build.kernel.sort = (gx_sort){value, unit->prim.descending};
-    build.kernel.stores =
-        store_element(&build, gx_expr_argument(build.fusion->algebra, unit->prim.type, 0));
-    gx_build_finish(&build);
-}
-
 static void emit_recurrence(gx_emitter *schedule, gx_unit *unit) {
     gx_builder build = gx_build_begin(schedule, unit, GX_KERNEL_RECURRENCE);
     build.kernel.row = gx_build_loop(&build, 1U << 0);
@@ -205,10 +190,10 @@ static void emit_unit(gx_emitter *schedule, gx_unit *unit) {
             emit_matmul(schedule, unit);
         break;
     case GX_PRIM_SCAN:
-        emit_along_last_axis(schedule, unit, GX_KERNEL_SCAN);
+        gx_emit_scan(schedule, unit);
         break;
     case GX_PRIM_SORT:
-        emit_along_last_axis(schedule, unit, GX_KERNEL_SORT);
+        gx_emit_sort(schedule, unit);
         break;
     case GX_PRIM_SCATTER:
         emit_scatter(schedule, unit);

@@ -42,6 +42,13 @@ typedef struct gx_fusion_policy {
      * then cost more than a copy that makes them regular. */
     bool evaluates_tiles;
 
+    /* Long scans and sorts are cut into chunks, and their kernels may have all that gx_scan and
+     * gx_sort can say. */
+    bool splits_orders;
+
+    /* If not 0, a deep product with few tiles is split along its depth for this many blocks. */
+    int64_t depth_blocks;
+
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */
     int64_t panel_columns;
 

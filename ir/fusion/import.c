@@ -157,7 +157,9 @@ static void import_unit(importer *import, gx_unit *unit) {
         import_append(import, unit);
         return;
     }
-    unit->parts[GX_PART_BODY] = prim->body;
+    unit->parts[GX_PART_BODY] = prim->start_of && fusion->policy->splits_orders
+                                    ? gx_expr_load(fusion->algebra, prim->start_of, prim->index)
+                                    : prim->body;
     if ((prim->kind == GX_PRIM_MATMUL || gx_bundle_size(fusion, prim) > 0) &&
         suits_matmul_kernel(fusion, prim))
         import_matmul(fusion, unit);

@@ -195,6 +195,7 @@ void gx_fusion_choose_layouts(gx_fusion *fusion) {
             narrow_like_consumers(fusion, fusion->units.items[i]);
     for (size_t i = 0; i < fusion->units.count; i++) {
         gx_keep_channels_last(fusion, fusion->units.items[i]);
+        gx_choose_scan_layout(fusion, fusion->units.items[i]);
         if (is_fusions_to_place(fusion->units.items[i]))
             settle(fusion, fusion->units.items[i]);
     }

@@ -18,6 +18,7 @@ void gx_fusion_cut_to_demand(gx_fusion *fusion);
 void gx_fusion_phase_upsamplings(gx_fusion *fusion);
 void gx_fusion_bundle_groups(gx_fusion *fusion);
 void gx_fusion_turn_in_epilogues(gx_fusion *fusion);
+void gx_fusion_split_depths(gx_fusion *fusion);
 void gx_fusion_separate_folds(gx_fusion *fusion);
 void gx_fusion_grow_epilogues(gx_fusion *fusion);
 void gx_fusion_split_axes(gx_fusion *fusion);
@@ -28,9 +29,12 @@ void gx_fusion_skip_padding(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
 void gx_fusion_find_gemvs(gx_fusion *fusion);
+void gx_fusion_turn_scans(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_prepare_windows(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
+void gx_fusion_split_scans(gx_fusion *fusion);
+void gx_fusion_split_sorts(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
 void gx_fusion_pack_recurrences(gx_fusion *fusion);
 void gx_fusion_fuse_appends(gx_fusion *fusion);
@@ -163,6 +167,15 @@ size_t gx_unit_innermost_axis(const gx_unit *unit);
 /* Splits the folds of a map that run across memory, if that pays: see partials.c. */
 typedef GX_ARRAY(struct gx_partial) gx_partials;
 bool gx_split_folds_across(gx_fusion *fusion, gx_partials *made, gx_unit *unit);
+
+/* Whether a large scan or sort reads far apart along `axis`, and neighbours along another. It may
+ * record a guard. */
+bool gx_unit_runs_across_memory(gx_fusion *fusion, const gx_unit *unit, size_t axis);
+void gx_choose_scan_layout(gx_fusion *fusion, gx_unit *unit);
+
+/* Where a scan is after so many steps, and whether one that is in chunks gets that far. */
+const gx_dim *gx_scan_coordinate(gx_fusion *fusion, const gx_unit *scan, const gx_dim *step);
+const gx_expr *gx_scan_has_step(gx_fusion *fusion, const gx_unit *scan, const gx_dim *step);
 
 void gx_unit_strides(gx_fusion *fusion, const gx_unit *unit, const gx_dim **strides);
 const gx_dim *gx_unit_offset(gx_fusion *fusion, const gx_unit *unit,

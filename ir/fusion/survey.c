@@ -146,7 +146,7 @@ static void survey_part(const surveyor *walk, const gx_expr *expr, double repeat
 }
 
 static double repeats_of_part(const gx_fusion *fusion, const gx_unit *unit, gx_part part) {
-    if (part > GX_PART_BODY && !unit->in_place.state)
+    if (part > GX_PART_BODY && unit->prim.scatter)
         return gx_typical_size(fusion, unit->prim.scatter->update_axis.extent);
     if (part >= GX_PART_IS_NEEDED)
         return gx_typical_elements(fusion, unit);

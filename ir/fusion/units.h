@@ -26,7 +26,7 @@ typedef enum gx_part {
     GX_PART_BODY,      /* of a product, its epilogue: the sum is argument 0 */
     GX_PART_CONDITION,
     GX_PART_TARGET, /* a scatter's row-major position, or a patch's start */
-    GX_PART_UPDATE,
+    GX_PART_UPDATE, /* also what a scan's chunk starts from, and what a split sort stores */
     GX_PART_COUNT
 } gx_part;
 
@@ -126,6 +126,15 @@ typedef struct gx_tile {
     bool has_rows; /* its windows overlap along the next axis out too */
 } gx_tile;
 
+/* How a scan or a sort goes along its rows: see scans.c and sorts.c. */
+typedef struct gx_order {
+    size_t later_axes; /* of a scan: those after the one that it runs along */
+    bool is_backward;
+    bool are_adjacent; /* its rows are neighbours in memory */
+    int64_t run;       /* the length of a scan's chunks, or of the runs that a sort merges; or 0 */
+    gx_axis along;     /* a scan's chunks, or what a sort chooses among */
+} gx_order;
+
 /* How a unit lies in memory: see layout.c. */
 typedef struct gx_layout {
     bool is_chosen;
@@ -158,6 +167,7 @@ struct gx_unit {
     gx_sharing sharing;
     gx_reduction reduction;
     gx_tile tile;
+    gx_order order;
     gx_layout layout;
 };
 
@@ -187,6 +197,10 @@ static inline bool gx_unit_is_optional(const gx_unit *unit) {
 
 static inline bool gx_unit_is_attention(const gx_unit *unit) {
     return unit->parts[GX_PART_SCORE] != NULL;
+}
+
+static inline size_t gx_scan_axis(const gx_unit *scan) {
+    return scan->prim.rank - 1 - scan->order.later_axes;
 }
 
 /* ---- units.c ---- */

@@ -84,11 +84,15 @@ gx_prim *gx_lower_best_places(gx_lowering *lowering, gx_prim *rows, const gx_dim
                               bool descending) {
     gx_algebra *algebra = lowering->algebra;
     size_t last = rows->rank - 1;
+    gx_prim *order = sorting_places(lowering, rows, descending);
+    order->kept = count;
     int64_t length = 0;
     if (descending && gx_dim_is_constant(rows->shape[last], &length) &&
         length > LONGEST_SORTED_WHOLE && !gx_dim_equal_to(algebra, count, 0) &&
-        gx_dim_at_most(algebra, count, length / BLOCK / LEAST_GAIN))
-        return search_blocks(lowering, rows, length, count);
-    return gx_lower_slice(lowering, sorting_places(lowering, rows, descending), last,
-                          gx_dim_constant(algebra, 0), count);
+        gx_dim_at_most(algebra, count, length / BLOCK / LEAST_GAIN)) {
+        gx_prim *best = search_blocks(lowering, rows, length, count);
+        best->start_of = order;
+        return best;
+    }
+    return gx_lower_slice(lowering, order, last, gx_dim_constant(algebra, 0), count);
 }

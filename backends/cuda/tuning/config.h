@@ -36,7 +36,9 @@ typedef enum gx_cuda_form {
     GX_CUDA_ROW,
     GX_CUDA_COLUMN, /* a row kernel whose rows are neighbours in memory */
     GX_CUDA_SCAN,
+    GX_CUDA_SELECT, /* the first few places of a short sort */
     GX_CUDA_SORT,
+    GX_CUDA_MERGE,
     GX_CUDA_RECURRENCE,
     GX_CUDA_GEMV,
     GX_CUDA_GEMM,
@@ -61,15 +63,17 @@ typedef enum gx_cuda_arithmetic {
 typedef struct gx_cuda_map_config {
     int64_t lanes; /* neighbouring elements for each thread */
     int64_t has_loops;
+    int64_t lines; /* of a transpose, that each thread takes */
 } gx_cuda_map_config;
 
 #define GX_CUDA_MOST_ROW_STEPS 8
 
-/* Of row kernels and scans. */
+/* Of row kernels, scans and sorts. */
 typedef struct gx_cuda_row_config {
     int64_t team;  /* the threads that share a row */
     int64_t lanes; /* the most neighbouring elements in a group; for columns, its rows */
     int64_t steps; /* the groups that each thread keeps in registers; 0 if each pass reads anew */
+    int64_t slots; /* the most places that a sort keeps */
 } gx_cuda_row_config;
 
 typedef struct gx_cuda_gemv_config {

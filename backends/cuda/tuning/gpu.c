@@ -61,6 +61,8 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .decodes_in_pages = true,
                               .window_tile = WINDOW_TILE,
                               .partial_length = PARTIAL_LENGTH,
+                              .splits_orders = true,
+                              .depth_blocks = gpu->sm_count,
                               .f32_operand_type = f32_operand_type(precision),
                               .rounds_to_tf32 = precision == GX_PRECISION_TF32,
                               .gemv_rows = GX_CUDA_GEMV_ROWS,

@@ -1,5 +1,4 @@
-/* Chooses the threads of the kernels that work row by row: reductions and norms, scans, sorts and
- * recurrences. */
+/* Chooses the threads of the kernels that work row by row: reductions, norms and recurrences. */
 #include "backends/cuda/tuning/choices.h"
 
 #include "backends/codegen/printer.h"
@@ -25,10 +24,6 @@ enum {
 };
 
 enum {
-    LONG_SCAN_THREADS = 512,
-    LONGEST_SCAN_BY_THREAD = 16,
-    LONGEST_SCAN_BY_WARP = 1024,
-    LONGEST_SHORT_SORT = 2 * BLOCK_THREADS,
     RECURRENCE_THREADS = 512
 };
 
@@ -228,28 +223,6 @@ void gx_cuda_offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list) {
         return;
     streaming.team = choose_streaming_team(problem, &streaming);
     offer_row(problem, list, streaming);
-}
-
-static int64_t scan_team(const gx_cuda_problem *problem) {
-    const gx_dim *columns = problem->kernel->column.extent;
-    int64_t count = 0;
-    if (gx_dim_is_constant(columns, &count) && count <= LONGEST_SCAN_BY_THREAD)
-        return 1;
-    return gx_dim_at_most(problem->algebra, columns, LONGEST_SCAN_BY_WARP) ? GX_CUDA_WARP
-                                                                           : LONG_SCAN_THREADS;
-}
-
-void gx_cuda_offer_scan(const gx_cuda_problem *problem, gx_cuda_configs *list) {
-    int64_t team = scan_team(problem);
-    int64_t threads = team > GX_CUDA_WARP ? team : BLOCK_THREADS;
-    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_SCAN, threads, .row = {team}});
-}
-
-void gx_cuda_offer_sort(const gx_cuda_problem *problem, gx_cuda_configs *list) {
-    const gx_dim *columns = problem->kernel->column.extent;
-    bool is_short = gx_dim_at_most(problem->algebra, columns, LONGEST_SHORT_SORT);
-    gx_cuda_offer(problem, list,
-                  (gx_cuda_config){GX_CUDA_SORT, is_short ? BLOCK_THREADS : LARGEST_TEAM});
 }
 
 void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *list) {

@@ -63,10 +63,14 @@ typedef struct gx_device_info {
     uint64_t block_limit;    /* the largest block, in bytes */
     uintptr_t memory_domain; /* devices with the same, unless 0, can use each other's blocks */
     gx_fusion_policy fusion;
-    bool has_clock;            /* that `time_launches` can read */
-    uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
-    uint64_t kernels_loaded;   /* distinct kernels so far, from wherever */
-    bool is_lost; /* a call has given GX_DEVICE_LOST; all that can still be done is to free */
+    bool has_clock; /* that `time_launches` can read */
+
+    /* One more thread may `claim`, `compile` and `build` while the device runs other programs. */
+    bool builds_in_background;
+
+    _Atomic uint64_t kernels_compiled; /* so far, not counting those that a cache supplied */
+    _Atomic uint64_t kernels_loaded;   /* distinct kernels so far, from wherever */
+    atomic_bool is_lost; /* a call has given GX_DEVICE_LOST; all that can be done is to free */
 } gx_device_info;
 
 /* The most that a device can do in a second; 0 where that is not known. */
@@ -99,6 +103,14 @@ typedef struct gx_fault {
     uint32_t site; /* 0 for none */
     int64_t value;
 } gx_fault;
+
+/* Programs from one call of `compile`, which are to be built. */
+typedef struct gx_build {
+    gx_program *const *programs;
+    size_t count;
+    size_t threads;
+    const gx_watch *background; /* NULL on the device's own thread; else it may end the build */
+} gx_build;
 
 /* A node as it is offered to a backend. */
 typedef struct gx_offer {
@@ -133,6 +145,12 @@ typedef struct gx_backend {
     gx_status (*compile)(gx_device *device, gx_algebra *algebra, const gx_kernel *kernels,
                          size_t count, gx_program **programs, size_t *declined, gx_error *error);
     void (*release)(gx_device *device, gx_program *program);
+
+    /* Optional, both or neither. The slow part of compiling, which leaves the algebra alone and
+     * must come before a launch. Two threads may build the same programs at once. The estimate is
+     * of the processor's seconds, and is 0 if all are at hand or in a cache. */
+    gx_status (*build)(gx_device *device, const gx_build *job, gx_error *error);
+    double (*estimate_build)(gx_device *device, gx_program *const *programs, size_t count);
 
     /* Optional. The configuration that a program was compiled with, in the algebra's arena. */
     const char *(*describe)(const gx_program *program);
@@ -193,6 +211,14 @@ typedef struct gx_backend {
     gx_status (*record_event)(gx_device *device, size_t event, gx_span from, gx_error *error);
     gx_status (*read_at_event)(gx_device *device, size_t event, gx_span from, void *bytes,
                                bool *has_fault, gx_error *error);
+
+    /* Optional, all or none. After `detach`, work goes to a queue that the application does not
+     * share, and with `follows` comes after what the application has queued so far. `signal` makes
+     * the application's later work wait for all of that. `attach` ends this, once all is done. */
+    gx_status (*detach)(gx_device *device, bool follows, gx_error *error);
+    gx_status (*signal)(gx_device *device, gx_error *error);
+    void (*attach)(gx_device *device);
+    bool (*is_idle)(gx_device *device); /* `wait` would return at once */
 
     /* Optional, for profiles. */
     gx_peaks (*peaks)(gx_device *device);

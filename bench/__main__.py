@@ -66,6 +66,7 @@ def _measure(options: argparse.Namespace) -> results.Results:
     workers.share_threads(min(options.jobs, len(cases)))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(COMPILERS, workers.cores())))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("GX_PLANS", "specialised")
     machine = Machine(["torch"] * ("cuda" in devices))
     runner = Runner(machine, options.timeout, options.keep)
     rows: results.Results = {}

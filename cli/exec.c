@@ -136,6 +136,7 @@ static void report_outputs(cli_context *context) {
 gx_status cli_exec(cli_context *context, gx_error *error) {
     cli_session *session = &context->session;
     double started = gx_now_ms();
+    context->options.run.waits_for_kernels = false; /* as an application's first run */
     GX_TRY(cli_session_prepare(session, error));
     GX_TRY(cli_session_open(session, error));
     GX_TRY(cli_session_bind(session, error));

@@ -393,7 +393,10 @@ static unsigned given_settings(const parser *at) {
 
 gx_status cli_options_parse(gx_arena *arena, int count, char **words, cli_options *out,
                             gx_error *error) {
-    *out = (cli_options){.run.size = sizeof out->run, .jobs = 1, .rtol = 1e-3, .atol = 1e-7};
+    *out = (cli_options){.run = {.size = sizeof out->run, .waits_for_kernels = true},
+                         .jobs = 1,
+                         .rtol = 1e-3,
+                         .atol = 1e-7};
     out->is_json = find_word("--json", (const char *const *)words, (size_t)count) > 0;
     char **arguments = count > 0 ? words + 1 : words;
     parser at = {

@@ -63,6 +63,21 @@ gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *
 gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error);
 gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
 
+/* Whether general plans serve new sizes while their kernels compile. If so, preparing makes the one
+ * for the inputs now bound, and runs nothing; the third builds all that were made. */
+bool gx_executor_uses_general_plans(const gx_executor *executor);
+gx_status gx_executor_prepare(gx_executor *executor, gx_error *error);
+gx_status gx_executor_build_prepared(gx_executor *executor, gx_error *error);
+
+/* Waits until the background has nothing left to do. */
+void gx_executor_await_kernels(gx_executor *executor);
+
+/* Gives a size of 1 general plans of its own, as suits a decoder's batch and its steps. */
+void gx_executor_keep_ones(gx_executor *executor);
+
+/* Brackets runs that make one answer. The first answer may wait a while for its own kernels. */
+void gx_executor_mark_call(gx_executor *executor, bool is_in_call);
+
 #define GX_MAX_RANGES 32
 
 /* Sizes for which an executor is to plan and compile. */

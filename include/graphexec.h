@@ -285,7 +285,7 @@ typedef struct gx_options {
     const char *kernel_file;
 
     /* A run at new sizes waits for the kernels that suit them, so that no result depends on how
-     * far the compiler has got. */
+     * far the compiler has got. Otherwise general kernels serve meanwhile. */
     bool waits_for_kernels;
 } gx_options;
 
@@ -348,6 +348,25 @@ GX_API void gx_executor_cancel(gx_executor *executor);
 
 /* Frees the working memory and the last run's outputs. Plans, weights, inputs and states stay. */
 GX_API void gx_executor_trim(gx_executor *executor);
+
+/* ---- Runs that do not wait ---- */
+
+/* As gx_executor_run(), but on CUDA returns once the last kernels are queued, unless there is
+ * state. Inputs on the host have been read by then, and the outputs' shapes are known. A run with
+ * tensors on the GPU takes its place in the order of `cuda_stream`. */
+GX_API gx_status gx_executor_start(gx_executor *executor, gx_error *error);
+
+/* As gx_executor_copy_output(), but does not wait. A tensor on the GPU is filled in the order of
+ * `cuda_stream`, and one on the host by gx_executor_finish(), until which it must last. */
+GX_API gx_status gx_executor_queue_output(gx_executor *executor, size_t index,
+                                          const gx_tensor *into, gx_error *error);
+
+/* Whether the device has done the run that was started. */
+GX_API bool gx_executor_is_done(gx_executor *executor);
+
+/* Waits for that run, and gives its fault if it had one. Reading an output does so too. Running
+ * again, planning, trimming, releasing or closing waits for it and drops it. */
+GX_API gx_status gx_executor_finish(gx_executor *executor, gx_error *error);
 
 /* ---- A session, which threads may share ---- */
 

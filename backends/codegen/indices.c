@@ -46,7 +46,7 @@ static bool is_subtracted(int64_t coefficient) {
 
 static void append_term(gx_printer *printer, gx_text *sum, const gx_term *term) {
     int64_t coefficient = term->coefficient;
-    if (is_subtracted(coefficient)) {
+    if (is_subtracted(coefficient) && !printer->prints_all_literals) {
         gx_text_append(sum, sum->size ? " - " : "-");
         coefficient = -coefficient;
     } else if (sum->size) {
@@ -54,7 +54,7 @@ static void append_term(gx_printer *printer, gx_text *sum, const gx_term *term) 
     }
     for (size_t i = 0; i < term->factor_count; i++)
         gx_text_printf(sum, "%s%s", i ? " * " : "", print_atom(printer, term->factors[i]));
-    if (coefficient != 1 || term->factor_count == 0)
+    if (coefficient != 1 || term->factor_count == 0 || printer->prints_all_literals)
         gx_text_printf(sum, "%s%s", term->factor_count ? " * " : "",
                        printer->dialect->index_literal(printer, coefficient));
 }
@@ -76,7 +76,7 @@ const char *gx_print_dim(gx_printer *printer, const gx_dim *dim) {
     gx_text sum = {.arena = printer->arena};
     for (size_t i = 0; i < dim->term_count; i++)
         append_term(printer, &sum, &dim->terms[i]);
-    if (dim->constant != 0)
+    if (dim->constant != 0 || printer->prints_all_literals)
         append_term(printer, &sum, &(gx_term){.coefficient = dim->constant});
     name = gx_print_constant(printer, GX_NONE, sum.bytes);
     gx_printer_remember(printer, GX_NAMED_DIM, dim, name);

@@ -60,6 +60,10 @@ struct gx_printer {
      * no branch, so that a window's reads are all under way at once. */
     bool overlaps_reads;
     const char *read_condition; /* while set, `read` finds zero bits wherever this fails */
+
+    /* Coefficients of 1 and constants of 0 are printed too, and none is subtracted, so that sums of
+     * one form differ only in their literals. */
+    bool prints_all_literals;
 };
 
 gx_printer *gx_printer_new(gx_algebra *algebra, const gx_kernel *kernel, const gx_dialect *dialect,

@@ -17,6 +17,7 @@ typedef struct gx_statistics {
     uint64_t replays;
     uint64_t eager_launches;
     uint64_t most_device_bytes; /* that one device has held at once */
+    uint64_t general_runs;      /* of segments, while their own kernels were not there */
 } gx_statistics;
 
 #endif

@@ -2,7 +2,7 @@
 #include "core/compile.h"
 
 #include "base/checked.h"
-#include "core/generate/generate.h"
+#include "core/generate/compile.h"
 #include "core/generate/kv/sizes.h"
 
 #include <stdio.h>
@@ -201,6 +201,42 @@ static gx_status sweep_decoder(void *context, const gx_options *options,
     gx_status status = sweep_open_decoder(work, coverage, error);
     gx_decoder_close(work->decoder);
     return status;
+}
+
+/* ---- General plans ---- */
+
+/* Of several tokens, on an empty cache and on one that is not; and a step of one token. */
+static gx_status prepare_runs(compiling *work, run_kind kind, gx_error *error) {
+    static const int64_t forms[][2] = {{5, 0}, {5, 7}, {1, 7}}; /* new and cached tokens */
+    gx_decoder *decoder = work->decoder;
+    work->kind = kind;
+    GX_TRY(gx_sampler_want(&decoder->sampler, kind == STEP, error));
+    for (size_t form = 0; form < GX_COUNT(forms) - (kind == PREFILL); form++) {
+        int64_t most = (int64_t)gx_kv_most_tokens(decoder->kv, kind == STEP, forms[form][1] == 0);
+        int64_t sizes[GX_MAX_RANGES] = {[NEW_TOKENS] = gx_min(forms[form][0], most),
+                                        [CACHED_TOKENS] = forms[form][1],
+                                        [SPARE_ROOM] = 1};
+        if (!is_possible(work, sizes))
+            continue;
+        GX_TRY(bind_sizes(work, sizes, error));
+        GX_TRY(gx_executor_prepare(decoder->executor, error));
+    }
+    return GX_OK;
+}
+
+gx_status gx_loop_prepare(gx_loop *work, gx_error *error) {
+    gx_decoder *decoder = work->decoder;
+    gx_kv_cache *kv = work->kv;
+    if (!gx_executor_uses_general_plans(decoder->executor) || kv->operations->is_paged ||
+        kv->model->has_encoder || decoder->companions.embeddings.width > 0)
+        return GX_OK;
+    compiling runs = {.decoder = decoder, .first_of_cache = SOURCE_SIZES};
+    GX_TRY(gx_loop_feed_back(work, error));
+    gx_status status = prepare_runs(&runs, STEP, error);
+    if (status == GX_OK)
+        status = prepare_runs(&runs, PREFILL, error);
+    kv->length = 0;
+    return status == GX_OK ? gx_executor_build_prepared(decoder->executor, error) : status;
 }
 
 gx_status gx_decoder_compile(const char *model_path, const gx_decoder_options *options,

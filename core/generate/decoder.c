@@ -85,6 +85,7 @@ static gx_status open_parts(void *context, gx_error *error) {
                             &decoder->kv, error));
     GX_TRY(gx_executor_open_for_tools(decoder->model, options->run, asked->tools,
                                       &decoder->executor, error));
+    gx_executor_keep_ones(decoder->executor);
     GX_TRY(gx_kv_cache_connect(decoder->kv, decoder->executor, error));
     GX_TRY(gx_encoder_connect(&decoder->companions.encoder, decoder->kv, error));
     return gx_sampler_open(&decoder->sampler, decoder->kv, error);

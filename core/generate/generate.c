@@ -2,6 +2,7 @@
 #include "core/generate/generate.h"
 
 #include "base/checked.h"
+#include "core/generate/compile.h"
 #include "core/generate/kv/states.h"
 
 /* Feeds each sequence's tokens from where its cache ends, and zeros past its own end. */
@@ -318,7 +319,14 @@ gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generati
     GX_TRY(begin_call(&work, &asked, false, error));
     GX_TRY(set_goals(decoder, &asked, error));
     GX_TRY(gx_embeddings_check(&decoder->companions.embeddings, work.kv, error));
+    if (!decoder->is_prepared) {
+        GX_TRY(gx_loop_prepare(&work, error));
+        GX_TRY(gx_loop_begin(&work, error));
+        decoder->is_prepared = true;
+    }
+    gx_executor_mark_call(decoder->executor, true);
     gx_status status = prefill_and_step(&work, asked.max_tokens, error);
+    gx_executor_mark_call(decoder->executor, false);
     if (status != GX_OK && work.kv->length == 0) /* what lost the cache may have lost these too */
         decoder->companions.encoder.is_current = false;
     return work.kv->operations->finish(work.kv, status, error);

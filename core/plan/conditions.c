@@ -8,7 +8,7 @@ static bool match_number(const gx_match *match, int64_t value, int64_t greatest,
         return value == match->constant;
     if (match->kind == GX_MATCH_SAME_SYMBOL)
         return value == symbols[match->symbol];
-    if (value < GX_LEAST_SYMBOL || value > greatest)
+    if (value < match->constant || value > greatest)
         return false;
     symbols[match->symbol] = value;
     return true;

@@ -15,6 +15,7 @@ typedef struct gx_plan_context {
     bool keeps_values; /* both as in gx_tool_options */
     bool poisons;
     bool guards_hunches; /* a plan then holds only where a new one would be the same */
+    bool keeps_ones;     /* a size of 1 is a constant in general plans too */
 
     gx_draws draws;
     gx_arena scratch; /* for one task on the host, or one layout */
@@ -38,13 +39,22 @@ typedef struct gx_plan_request {
     gx_frame *frame;
     const gx_task *caller; /* of a body; NULL for the main graph */
     gx_carried carried;
+    bool is_general;
 } gx_plan_request;
 
 /* Plans the first segment of `tree`, or one that follows `parent`, for what the frame now holds.
- * After a failure the tree can only be freed. */
+ * Its programs have yet to be built. After a failure the tree can only be freed. */
 gx_status gx_segment_plan(gx_plan_context *context, const gx_plan_request *request,
                           gx_plan_tree *tree, gx_segment *parent, gx_segment **out,
                           gx_error *error);
+
+/* Builds its programs. That uses nothing else of its plan, which may run meanwhile. `background` is
+ * as in gx_build. */
+gx_status gx_segment_build(gx_segment *segment, size_t threads, const gx_watch *background,
+                           gx_error *error);
+
+/* About how many seconds that would take on so many threads. */
+double gx_segment_estimate_build(const gx_segment *segment, size_t threads);
 
 /* Sets the segment's symbols from the frame, for as long as its conditions hold. */
 gx_status gx_segment_fits(gx_plan_context *context, const gx_segment *segment, gx_frame *frame,

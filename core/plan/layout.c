@@ -45,7 +45,8 @@ static void widen_range(const layout_job *job, const gx_growth *growth) {
         high *= 2;
     if (high <= job->symbols[symbol])
         return;
-    job->layout->low[symbol] = high > SHORTEST_GROWING_BUCKET ? high / 2 : GX_LEAST_SYMBOL;
+    job->layout->low[symbol] =
+        high > SHORTEST_GROWING_BUCKET ? high / 2 : gx_min(job->symbols[symbol], GX_LEAST_SYMBOL);
     job->layout->high[symbol] = high - 1;
 }
 

@@ -311,8 +311,8 @@ static gx_status compile(gx_planner *planner, gx_device_context *device, bool *i
             GX_PUSH(planner->arena, kernels, stage->schedule.kernels[kernel]);
     }
     gx_program **programs = GX_NEW_ARRAY(planner->arena, gx_program *, kernels.count);
-    GX_PUSH(planner->arena, planner->tree->compiled,
-            ((gx_compiled){device, kernels.count, programs}));
+    planner->segment->compiled[device->index] = (gx_compiled){device, kernels.count, programs};
+    GX_PUSH(planner->arena, planner->tree->compiled, segment->compiled[device->index]);
     size_t declined = 0;
     gx_status status =
         compile_kernels(planner, device, kernels.items, kernels.count, programs, &declined);

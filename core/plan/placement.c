@@ -57,8 +57,9 @@ static bool has_few_samples(const gx_planner *planner, const gx_task *task) {
     const gx_device_set *devices = planner->context->devices;
     return (task->node->op->traits & GX_OP_TABULAR) && may_prefer_host(planner) &&
            devices->count > 1 &&
-           gx_dim_at_most(planner->algebra, gx_fact_count(planner->algebra, &task->inputs[0]->fact),
-                          MOST_HOST_FEATURES);
+           gx_dim_is_small(planner->algebra,
+                           gx_fact_count(planner->algebra, &task->inputs[0]->fact),
+                           MOST_HOST_FEATURES);
 }
 
 static gx_status choose_device(gx_planner *planner, gx_task *task) {
@@ -131,8 +132,8 @@ static void group(gx_planner *planner) {
 
 static bool are_tiny(gx_algebra *algebra, gx_value_info *const *values, size_t count) {
     for (size_t index = 0; index < count; index++)
-        if (values[index] && !gx_dim_at_most(algebra, gx_fact_count(algebra, &values[index]->fact),
-                                             MOST_ISLAND_ELEMENTS))
+        if (values[index] && !gx_dim_is_small(algebra, gx_fact_count(algebra, &values[index]->fact),
+                                              MOST_ISLAND_ELEMENTS))
             return false;
     return true;
 }

@@ -83,11 +83,12 @@ typedef struct gx_match {
         GX_MATCH_NEW_SYMBOL, /* sets it */
         GX_MATCH_SAME_SYMBOL
     } kind;
-    int64_t constant;
+    int64_t constant; /* or the least value of a new symbol */
     size_t symbol;
 } gx_match;
 
-/* Smaller numbers are constants. So are greater elements, such as the end of an open slice. */
+/* Smaller numbers are constants, but for the open sizes of a general plan's inputs, which may be 1.
+ * So are greater elements, such as the end of an open slice. */
 #define GX_LEAST_SYMBOL 2
 #define GX_GREATEST_ELEMENT_SYMBOL INT32_MAX
 
@@ -156,11 +157,29 @@ typedef struct gx_definition {
     gx_value_info *info;
 } gx_definition;
 
+/* Programs that one call of a backend's `compile` has given. */
+typedef struct gx_compiled {
+    gx_device_context *device;
+    size_t count;
+    gx_program **programs;
+} gx_compiled;
+
+typedef enum gx_readiness {
+    GX_UNBUILT,
+    GX_BUILDING, /* in the background */
+    GX_FAILED,   /* there */
+    GX_BUILT
+} gx_readiness;
+
 struct gx_segment {
     gx_plan_tree *tree;
     gx_segment *parent;
     gx_segment *children; /* the most recently used first */
     gx_segment *sibling;
+
+    bool is_general; /* its kernels are right for any size, and the best for none */
+    _Atomic gx_readiness readiness;
+    gx_compiled compiled[GX_MAX_DEVICES];
 
     GX_ARRAY(gx_condition) conditions;
     GX_ARRAY(gx_stage *) stages;
@@ -175,21 +194,14 @@ struct gx_segment {
     GX_ARRAY(uint64_t) slot_bytes;
 };
 
-/* The programs that a plan must release on one device. */
-typedef struct gx_compiled {
-    gx_device_context *device;
-    size_t count;
-    gx_program **programs;
-} gx_compiled;
-
 struct gx_plan_tree {
     gx_plan_tree *next; /* less recently used */
     gx_arena arena;
     gx_algebra *algebra;
     gx_segment *segment;
-    gx_hash wiring; /* the hash of the gx_wiring that it was made for */
-    GX_ARRAY(gx_compiled) compiled;
-    size_t fork_count; /* segments that have an older sibling */
+    gx_hash wiring;                 /* the hash of the gx_wiring that it was made for */
+    GX_ARRAY(gx_compiled) compiled; /* all that it must release */
+    size_t fork_count;              /* segments that have an older sibling */
 };
 
 /* Whether the value has to be read from its runtime value. */

@@ -120,7 +120,9 @@ static gx_status plan_segment(void *context, gx_error *error) {
         tree->algebra = gx_algebra_new(planner->arena);
     planner->algebra = tree->algebra;
     gx_segment *segment = GX_NEW(planner->arena, gx_segment);
-    *segment = (gx_segment){.tree = tree, .parent = asked->parent};
+    *segment = (gx_segment){
+        .tree = tree, .parent = asked->parent, .is_general = planner->request->is_general};
+    gx_algebra_set_general(tree->algebra, segment->is_general);
     planner->segment = segment;
     planner->values =
         GX_NEW_ARRAY(&planner->scratch, gx_value_info *, planner->context->model->value_count);
@@ -159,7 +161,29 @@ gx_status gx_segment_plan(gx_plan_context *context, const gx_plan_request *reque
     gx_arena_free(scratch);
     if (status != GX_OK)
         return gx_fail(error, status, "%s", reason.message);
-    context->devices->statistics->plans_made++;
     *out = asked.planner.segment;
     return GX_OK;
+}
+
+gx_status gx_segment_build(gx_segment *segment, size_t threads, const gx_watch *background,
+                           gx_error *error) {
+    for (size_t index = 0; index < GX_MAX_DEVICES; index++) {
+        const gx_compiled *compiled = &segment->compiled[index];
+        gx_build job = {compiled->programs, compiled->count, threads, background};
+        if (compiled->count > 0 && compiled->device->backend->build)
+            GX_TRY(compiled->device->backend->build(compiled->device->handle, &job, error));
+    }
+    segment->readiness = GX_BUILT;
+    return GX_OK;
+}
+
+double gx_segment_estimate_build(const gx_segment *segment, size_t threads) {
+    double seconds = 0;
+    for (size_t index = 0; index < GX_MAX_DEVICES; index++) {
+        const gx_compiled *compiled = &segment->compiled[index];
+        if (compiled->count > 0 && compiled->device->backend->build)
+            seconds += compiled->device->backend->estimate_build(
+                compiled->device->handle, compiled->programs, compiled->count);
+    }
+    return seconds / (double)threads;
 }

@@ -28,13 +28,24 @@ static const gx_dim *match_constant(gx_planner *planner, int64_t value, gx_match
     return gx_dim_constant(planner->algebra, value);
 }
 
-static const gx_dim *match_freely(gx_planner *planner, int64_t value, gx_match *match) {
-    if (value < GX_LEAST_SYMBOL)
+static const gx_dim *match_from(gx_planner *planner, int64_t least, int64_t value,
+                                gx_match *match) {
+    if (value < least)
         return match_constant(planner, value, match);
-    *match = (gx_match){.kind = GX_MATCH_NEW_SYMBOL};
+    *match = (gx_match){.kind = GX_MATCH_NEW_SYMBOL, .constant = least};
     gx_algebra_symbols(planner->algebra, &match->symbol);
     GX_PUSH(planner->arena, planner->segment->symbols, match->symbol);
-    return gx_dim_symbol(planner->algebra, value, GX_LEAST_SYMBOL);
+    return gx_dim_symbol(planner->algebra, value, least);
+}
+
+static const gx_dim *match_freely(gx_planner *planner, int64_t value, gx_match *match) {
+    return match_from(planner, GX_LEAST_SYMBOL, value, match);
+}
+
+/* A size that an input declares to be open. */
+static const gx_dim *match_open(gx_planner *planner, int64_t value, gx_match *match) {
+    bool may_be_one = planner->request->is_general && !planner->context->keeps_ones;
+    return match_from(planner, may_be_one ? 1 : GX_LEAST_SYMBOL, value, match);
 }
 
 /* ---- Shapes ---- */
@@ -64,7 +75,7 @@ static const gx_dim *match_named(gx_planner *planner, named_sizes *named, const 
             return earlier->dim;
         }
     }
-    const gx_dim *dim = match_freely(planner, value, match);
+    const gx_dim *dim = match_open(planner, value, match);
     for (size_t index = 0; index < named->count; index++)
         if (strcmp(named->items[index].name, name) == 0)
             gx_dim_note_hunch(planner->algebra, GX_HUNCH_UNEQUAL, named->items[index].dim, dim);
@@ -87,7 +98,7 @@ static const gx_dim *match_axis(gx_planner *planner, const expectation *expected
         return match_constant(planner, value, match);
     if (port->dim_names && port->dim_names[axis][0] != '\0')
         return match_named(planner, expected->named, port->dim_names[axis], value, match);
-    return match_freely(planner, value, match);
+    return match_open(planner, value, match);
 }
 
 static gx_value_info *read_shape(gx_planner *planner, const gx_value *value,

@@ -11,6 +11,25 @@ void gx_wiring_init(gx_wiring *wiring, const gx_model *model, gx_arena *arena) {
     wiring->is_node_needed = GX_NEW_ARRAY(arena, bool, model->node_count);
 }
 
+void gx_wiring_copy(gx_wiring *copy, const gx_wiring *wiring, gx_arena *arena) {
+    const gx_graph *graph = wiring->model->graph;
+    gx_wiring_init(copy, wiring->model, arena);
+    copy->hash = wiring->hash;
+    for (size_t output = 0; output < graph->output_count; output++) {
+        const gx_tensor_storage *storage = wiring->states[output].storage;
+        copy->is_left_out[output] = wiring->is_left_out[output];
+        copy->states[output] = wiring->states[output];
+        if (!storage)
+            continue;
+        copy->states[output].storage = GX_NEW(arena, gx_tensor_storage);
+        copy->states[output].storage->growable = (gx_growable_buffer){
+            .axis = storage->growable.axis, .capacity = storage->growable.capacity};
+    }
+    for (size_t input = 0; input < graph->input_count; input++)
+        if (wiring->sources[input])
+            copy->sources[input] = copy->states + (wiring->sources[input] - wiring->states);
+}
+
 /* The hash is the XOR of its parts, so that a second call takes a part out again. */
 static void toggle(gx_wiring *wiring, size_t port, const gx_state *source) {
     gx_hash part = gx_hash_integer(gx_hash_integer((gx_hash){0}, port), (uintptr_t)source);

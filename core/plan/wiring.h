@@ -26,6 +26,9 @@ typedef struct gx_wiring {
 /* Wants every output, and feeds back none. `arena` is guarded. */
 void gx_wiring_init(gx_wiring *wiring, const gx_model *model, gx_arena *arena);
 
+/* A copy for planning with, whose states have their room but no memory. `arena` is guarded. */
+void gx_wiring_copy(gx_wiring *copy, const gx_wiring *wiring, gx_arena *arena);
+
 void gx_wiring_want(gx_wiring *wiring, size_t output, bool is_wanted);
 void gx_wiring_feed_back(gx_wiring *wiring, size_t output, size_t input);
 

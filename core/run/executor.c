@@ -3,6 +3,7 @@
 
 #include "base/os/machine.h"
 #include "core/options.h"
+#include "core/run/background.h"
 #include "core/run/report.h"
 
 #include <string.h>
@@ -27,8 +28,7 @@ static void make_body_caches(gx_executor *executor, const gx_graph *graph) {
         const gx_graph *body = gx_node_graph(node, "body");
         if (body) {
             executor->bodies[node->id] = GX_NEW(&executor->arena, gx_plan_cache);
-            gx_plan_cache_init(executor->bodies[node->id], &executor->devices, body,
-                               node->capture_count);
+            gx_plan_cache_init(executor->bodies[node->id], executor, body, node->capture_count);
         }
     }
 }
@@ -100,12 +100,14 @@ static gx_status open_executor(void *context, gx_error *error) {
     gx_arena *arena = &executor->arena;
     executor->counts_work = asked->tools->counts_work;
     GX_TRY(open_devices(executor, asked->tools, error));
+    GX_TRY(gx_choice_init(executor, asked->tools, error));
     executor->inputs = GX_NEW_ARRAY(arena, gx_input, graph->input_count);
     executor->results = GX_NEW_ARRAY(arena, gx_tensor_storage *, graph->output_count);
     executor->offers = GX_NEW_ARRAY(arena, gx_offer_of_memory, graph->output_count);
+    executor->started.targets = GX_NEW_ARRAY(arena, void *, graph->output_count);
     gx_wiring_init(&executor->wiring, model, arena);
     executor->bodies = GX_NEW_ARRAY(arena, gx_plan_cache *, model->node_count);
-    gx_plan_cache_init(&executor->main, &executor->devices, graph, 0);
+    gx_plan_cache_init(&executor->main, executor, graph, 0);
     make_body_caches(executor, graph);
     for (size_t input = 0; input < graph->input_count; input++)
         GX_TRY(gx_storage_ensure(&executor->devices, &executor->inputs[input].storage, error));
@@ -170,8 +172,10 @@ void gx_executor_close(gx_executor *executor) {
     if (!executor)
         return;
     const gx_model *model = executor->model;
+    gx_executor_drop_started(executor);
     gx_report_free(executor);
     gx_executor_visit_plan_caches(executor, gx_plan_cache_clear);
+    gx_background_free(executor);
     for (size_t input = 0; executor->inputs && input < model->graph->input_count; input++)
         gx_storage_free(executor->inputs[input].storage);
     gx_state *states = executor->wiring.states;
@@ -224,19 +228,18 @@ static gx_status run_once(gx_executor *executor, gx_error *error) {
     gx_status status = gx_inputs_lend(executor, call.frame, error);
     if (status == GX_OK)
         status = gx_invocation_run(&call, &results, error);
-    bool waits = !executor->ahead.device;
+    bool waits = !executor->ahead.device && !executor->started.device;
     gx_status settled =
         waits ? gx_device_set_settle(&executor->devices, status == GX_OK ? error : NULL) : GX_OK;
     GX_TRY(status);
     GX_TRY(settled);
     GX_TRY(gx_watch_check(&executor->watch, error)); /* the last step may have overrun */
     hand_out(executor, results);
+    gx_choice_end_call(executor);
     return GX_OK;
 }
 
-gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
-    if (!executor)
-        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor cannot be NULL");
+gx_status gx_executor_launch(gx_executor *executor, gx_error *error) {
     if (executor->devices.count > 0 && executor->devices.items[0].info->is_absent)
         return gx_fail(error, GX_UNAVAILABLE, "a target can be planned for, but not run on");
     gx_executor_forget_results(executor);
@@ -250,6 +253,13 @@ gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
     if (status == GX_NO_MEMORY) /* what this run got must not keep a smaller one from fitting */
         gx_executor_trim(executor);
     return gx_meter_explain(&executor->meter, status, error);
+}
+
+gx_status gx_executor_run(gx_executor *executor, gx_error *error) {
+    if (!executor)
+        return gx_fail(error, GX_INVALID_ARGUMENT, "the executor cannot be NULL");
+    gx_executor_drop_started(executor);
+    return gx_executor_launch(executor, error);
 }
 
 const gx_model *gx_executor_model(const gx_executor *executor) {

@@ -33,6 +33,28 @@ typedef struct gx_ahead {
     gx_span results[GX_EVENTS];
 } gx_ahead;
 
+/* A run that was started and is not yet finished. */
+typedef struct gx_started {
+    gx_device_context *device; /* NULL where there is none */
+    const gx_stage *unchecked; /* its last, if that may yet fault */
+    void **targets;            /* for each output: where on the host it is to go, or NULL */
+} gx_started;
+
+typedef enum gx_plan_kinds {
+    GX_PLANS_SPECIALISED,
+    GX_PLANS_GENERAL,
+    GX_PLANS_BOTH
+} gx_plan_kinds;
+
+/* What decides whether a run waits for the compiler. A call is a run, or all those of a decoder's.
+ */
+typedef struct gx_choice {
+    gx_plan_kinds kinds;
+    bool is_in_call;       /* that is longer than a run */
+    bool has_answered;     /* some call has ended */
+    double seconds_waited; /* for the compiler, in this call */
+} gx_choice;
+
 typedef struct gx_kept_value {
     const gx_value *value;
     gx_tensor tensor;
@@ -51,6 +73,8 @@ struct gx_executor {
 
     gx_wiring wiring;
     gx_plan_context planning;
+    gx_choice choice;
+    struct gx_background *background; /* NULL until it is needed */
     gx_plan_cache main;
     gx_plan_cache **bodies; /* by the id of their node, whose captures follow their inputs */
 
@@ -58,6 +82,7 @@ struct gx_executor {
     gx_tensor_storage **results; /* for each output: that of the last run, if it succeeded */
     gx_offer_of_memory *offers;  /* for each output */
     gx_ahead ahead;
+    gx_started started;
     void *zeros[8 * sizeof(size_t) - 1]; /* untouched pages of 2^index bytes, or NULL */
 
     gx_arena kept_arena;
@@ -81,6 +106,15 @@ void gx_executor_visit_plan_caches(gx_executor *executor, void (*visit)(gx_plan_
 
 void gx_executor_forget_results(gx_executor *executor);
 
+/* gx_executor_run(), which leaves a run that has been started to go on. */
+gx_status gx_executor_launch(gx_executor *executor, gx_error *error);
+
+/* ---- choice.c ---- */
+
+/* Once the devices are open. */
+gx_status gx_choice_init(gx_executor *executor, const gx_tool_options *tools, gx_error *error);
+void gx_choice_end_call(gx_executor *executor);
+
 /* ---- inputs.c ---- */
 
 /* The position of the port that has this name. `kind` is "input" or "output", for the error. */
@@ -97,6 +131,18 @@ gx_device_context *gx_device_for_memory(gx_executor *executor, gx_memory memory)
 
 /* Finds or makes each segment and runs it. The results tell which slots have the outputs. */
 gx_status gx_invocation_run(const gx_invocation *call, const gx_result **results, gx_error *error);
+
+/* ---- outputs.c ---- */
+
+/* Copies an output to the host, or else queues its copy on a device. It only checks `into` if that
+ * is on the host and `is_later`. */
+gx_status gx_output_send(gx_executor *executor, size_t index, const gx_tensor *into, bool is_later,
+                         gx_error *error);
+
+/* ---- started.c ---- */
+
+/* Waits for the run that was started, if any, and forgets its outputs. */
+void gx_executor_drop_started(gx_executor *executor);
 
 /* ---- sweep.c ---- */
 

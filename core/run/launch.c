@@ -21,7 +21,7 @@ static gx_status describe_fault(gx_algebra *algebra, const gx_fault_site *site, 
 }
 
 /* Sites are numbered within a stage, so each stage that can fault reads the word itself. */
-static gx_status check_fault(const gx_stage *stage, gx_error *error) {
+gx_status gx_stage_check_fault(const gx_stage *stage, gx_error *error) {
     gx_fault fault;
     GX_TRY(gx_device_wait(stage->device, &fault, error));
     if (fault.site == 0)
@@ -49,7 +49,7 @@ gx_status gx_stage_launch_eagerly(const gx_stage *stage, const gx_layout *layout
         GX_TRY(device->backend->launch(device->handle, &stage->binding->launches[first],
                                        index + 1 - first, error));
         if (can_fault)
-            GX_TRY(check_fault(stage, error));
+            GX_TRY(gx_stage_check_fault(stage, error));
         first = index + 1;
     }
     return GX_OK;
@@ -105,7 +105,24 @@ static gx_status replay_recording(const gx_executor *executor, const gx_stage *s
     device->is_busy = true;
     device->set->statistics->replays++;
     GX_TRY(device->backend->replay(device->handle, replay->recording, error));
-    return stage->can_fault && device != executor->ahead.device ? check_fault(stage, error) : GX_OK;
+    bool checks = stage->can_fault && device != executor->ahead.device &&
+                  stage != executor->started.unchecked;
+    return checks ? gx_stage_check_fault(stage, error) : GX_OK;
+}
+
+static gx_status launch_unchecked(const gx_stage *stage, const gx_layout *layout, gx_error *error) {
+    size_t first = stage->schedule.setup_count;
+    gx_stage_bind_launches(stage, layout, first, stage->schedule.kernel_count);
+    stage->device->is_busy = true;
+    return stage->device->backend->launch(stage->device->handle, &stage->binding->launches[first],
+                                          gx_stage_launch_count(stage), error);
+}
+
+/* Whether nothing of the run comes after it. */
+static bool is_last(const gx_invocation *call, const gx_stage *stage) {
+    const gx_segment *segment = stage->segment;
+    return !call->caller && segment->results &&
+           stage == segment->stages.items[segment->stages.count - 1];
 }
 
 static gx_status launch_kernels(gx_executor *executor, const gx_stage *stage, gx_bucket *bucket,
@@ -130,6 +147,8 @@ static gx_status launch_kernels(gx_executor *executor, const gx_stage *stage, gx
     }
     GX_TRY(gx_stage_bind_spans(stage, layout, error));
     executor->statistics.eager_launches += gx_stage_launch_count(stage);
+    if (stage == executor->started.unchecked)
+        return launch_unchecked(stage, layout, error);
     return gx_stage_launch_eagerly(stage, layout, stage->schedule.setup_count,
                                    stage->schedule.kernel_count, error);
 }
@@ -149,6 +168,9 @@ gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *
         GX_TRY(gx_stage_bind_spans(stage, layout, error));
     if (executor->planning.poisons)
         GX_TRY(gx_stage_poison(executor, stage, layout, error));
+    if (stage->can_fault && stage->device == executor->started.device && is_last(call, stage) &&
+        !executor->planning.poisons)
+        executor->started.unchecked = stage;
     GX_TRY(launch_kernels(executor, stage, bucket, error));
     if (executor->planning.poisons)
         GX_TRY(gx_stage_check_bands(executor, stage, layout, error));

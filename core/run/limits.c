@@ -16,6 +16,7 @@ static void trim_device(gx_executor *executor, gx_device_context *device) {
 void gx_executor_trim(gx_executor *executor) {
     if (!executor)
         return;
+    gx_executor_drop_started(executor);
     gx_executor_forget_results(executor);
     for (size_t index = 0; index < executor->devices.count; index++)
         trim_device(executor, &executor->devices.items[index]);

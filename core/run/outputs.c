@@ -102,6 +102,7 @@ gx_status gx_executor_output(gx_executor *executor, size_t index, gx_memory memo
     if (out)
         *out = (gx_tensor){0};
     GX_TRY(find_result(executor, index, out, &storage, error));
+    GX_TRY(gx_executor_finish(executor, error));
     void *address = NULL;
     gx_status status = find_address(executor, storage, memory, &address, error);
     GX_TRY(blame_output(executor, index, status, error));
@@ -134,25 +135,32 @@ static gx_status copy_to_device(gx_executor *executor, gx_tensor_storage *storag
         device->backend->import(device->handle, into->data, storage->bytes, &target.block, error));
     gx_status status = gx_device_copy_span(device, target, storage->copies[device->index].span,
                                            storage->bytes, error);
-    if (status == GX_OK)
+    if (status == GX_OK && !executor->started.device)
         status = gx_device_set_settle(&executor->devices, error);
     device->backend->free(device->handle, target.block);
     return status;
 }
 
 static gx_status copy_result(gx_executor *executor, gx_tensor_storage *storage,
-                             const gx_tensor *into, gx_error *error) {
+                             const gx_tensor *into, bool is_later, gx_error *error) {
     size_t bytes = 0;
     GX_TRY(gx_tensor_check_target(into, &storage->tensor, &bytes, error));
-    if (bytes == 0)
+    if (bytes == 0 || (is_later && into->memory == GX_MEMORY_HOST))
         return GX_OK;
     return into->memory == GX_MEMORY_HOST ? copy_to_host(executor, storage, into->data, error)
                                           : copy_to_device(executor, storage, into, error);
 }
 
-gx_status gx_executor_copy_output(gx_executor *executor, size_t index, const gx_tensor *into,
-                                  gx_error *error) {
+gx_status gx_output_send(gx_executor *executor, size_t index, const gx_tensor *into, bool is_later,
+                         gx_error *error) {
     gx_tensor_storage *storage = NULL;
     GX_TRY(find_result(executor, index, into, &storage, error));
-    return blame_output(executor, index, copy_result(executor, storage, into, error), error);
+    return blame_output(executor, index, copy_result(executor, storage, into, is_later, error),
+                        error);
+}
+
+gx_status gx_executor_copy_output(gx_executor *executor, size_t index, const gx_tensor *into,
+                                  gx_error *error) {
+    GX_TRY(gx_executor_finish(executor, error));
+    return gx_output_send(executor, index, into, false, error);
 }

@@ -1,15 +1,29 @@
 #include "core/run/plan_cache.h"
 
+#include "core/run/background.h"
 #include "core/run/executor.h"
 
 /* Segments share their plan's arena, so a plan that has forked too often goes as a whole. */
 enum {
-    MOST_TREES = 32,
+    FEWEST_TREES = 32,
+    MOST_TREES = 128,
+    MOST_BYTES = 256 << 20, /* beyond the fewest */
     MOST_FORKS = 256,
     MOST_SWEPT_BYTES = 1 << 30 /* a sweep fills the cache at once, and a plan may take 100 MB */
 };
 
-static void free_tree(gx_device_set *devices, gx_plan_tree *tree) {
+gx_plan_tree *gx_plan_tree_new(const gx_allocator *allocator, gx_hash wiring) {
+    gx_plan_tree *tree = gx_allocate(allocator, 1, sizeof *tree);
+    if (!tree)
+        return NULL;
+    gx_arena_init(&tree->arena, allocator);
+    tree->wiring = wiring;
+    return tree;
+}
+
+static void free_tree(gx_executor *executor, gx_plan_tree *tree) {
+    gx_device_set *devices = &executor->devices;
+    gx_background_abandon(executor, tree);
     (void)gx_device_set_settle(devices, NULL); /* one that has failed says so at its next use */
     for (size_t index = 0; index < devices->count; index++)
         gx_device_discard_owned(&devices->items[index], tree);
@@ -27,11 +41,13 @@ static void free_tree(gx_device_set *devices, gx_plan_tree *tree) {
 static void drop_tree(const gx_plan_cache *plans, gx_plan_tree **link) {
     gx_plan_tree *tree = *link;
     *link = tree->next;
-    free_tree(plans->frame.devices, tree);
+    free_tree(plans->executor, tree);
 }
 
-void gx_plan_cache_init(gx_plan_cache *plans, gx_device_set *devices, const gx_graph *graph,
+void gx_plan_cache_init(gx_plan_cache *plans, gx_executor *executor, const gx_graph *graph,
                         size_t capture_count) {
+    gx_device_set *devices = &executor->devices;
+    plans->executor = executor;
     plans->graph = graph;
     plans->frame = (gx_frame){devices, graph->input_count + capture_count};
     gx_body_memory *body = &plans->body;
@@ -59,6 +75,10 @@ void gx_plan_cache_trim(gx_plan_cache *plans) {
 }
 
 void gx_plan_cache_clear(gx_plan_cache *plans) {
+    if (!plans->executor)
+        return;
+    gx_background_abandon(plans->executor, NULL);
+    gx_plan_cache_update(plans);
     while (plans->trees)
         drop_tree(plans, &plans->trees);
     gx_frame_clear(&plans->frame);
@@ -66,86 +86,119 @@ void gx_plan_cache_clear(gx_plan_cache *plans) {
     free_arenas(&plans->body);
 }
 
-/* The plan in use is always the cache's first. */
-static gx_status plan_or_drop(const gx_invocation *call, gx_segment *parent, gx_segment **out,
-                              gx_error *error) {
-    gx_plan_cache *plans = call->plans;
-    gx_plan_request request = {plans->graph, call->frame, call->caller, plans->body.carried};
-    gx_status status =
-        gx_segment_plan(&call->executor->planning, &request, plans->trees, parent, out, error);
-    if (status != GX_OK)
-        drop_tree(plans, &plans->trees);
-    return status;
-}
-
-static gx_status make_tree(const gx_invocation *call, gx_segment **out, gx_error *error) {
-    gx_plan_cache *plans = call->plans;
-    const gx_allocator *allocator = call->executor->devices.allocator;
-    gx_plan_tree *tree = gx_allocate(allocator, 1, sizeof *tree);
-    if (!tree)
-        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
-    gx_arena_init(&tree->arena, allocator);
-    tree->wiring = call->executor->wiring.hash;
+static void push_tree(gx_plan_cache *plans, gx_plan_tree *tree) {
     tree->next = plans->trees;
     plans->trees = tree;
-    GX_TRY(plan_or_drop(call, NULL, out, error));
-    tree->segment = *out;
-    gx_plan_tree **link = &plans->trees;
-    size_t bytes = 0;
-    for (size_t count = 0; *link && count < MOST_TREES && bytes < MOST_SWEPT_BYTES; count++) {
-        bytes += call->executor->planning.guards_hunches ? (*link)->arena.bytes : 0;
-        link = &(*link)->next;
-    }
-    while (*link)
-        drop_tree(plans, link);
-    return GX_OK;
 }
 
-static gx_status find_first_segment(const gx_invocation *call, gx_segment **out, gx_error *error) {
-    gx_plan_cache *plans = call->plans;
+static gx_plan_tree **link_to(gx_plan_cache *plans, const gx_plan_tree *tree) {
+    gx_plan_tree **link = &plans->trees;
+    while (*link != tree)
+        link = &(*link)->next;
+    return link;
+}
+
+/* Drops the plans that were used longest ago. General ones are counted apart, and a new plan never
+ * pushes out one of the other kind, which its maker may be holding. */
+static void make_room(gx_plan_cache *plans, bool is_general) {
+    bool is_sweep = plans->executor->planning.guards_hunches;
+    size_t count = 0;
+    size_t bytes = 0;
+    for (gx_plan_tree **link = &plans->trees; *link;) {
+        if ((*link)->segment->is_general != is_general) {
+            link = &(*link)->next;
+            continue;
+        }
+        bool stays = count++ < FEWEST_TREES
+                         ? !is_sweep || bytes < MOST_SWEPT_BYTES
+                         : !is_sweep && !is_general && count <= MOST_TREES && bytes < MOST_BYTES;
+        bytes += (*link)->arena.bytes;
+        if (stays)
+            link = &(*link)->next;
+        else
+            drop_tree(plans, link);
+    }
+}
+
+void gx_plan_cache_update(gx_plan_cache *plans) {
+    gx_executor *executor = plans->executor;
     if (plans->trees && plans->trees->fork_count > MOST_FORKS)
         drop_tree(plans, &plans->trees);
-    for (gx_plan_tree **link = &plans->trees; *link; link = &(*link)->next) {
-        gx_plan_tree *tree = *link;
-        bool fits = false;
-        if (call->caller || gx_hash_equal(tree->wiring, call->executor->wiring.hash))
-            GX_TRY(gx_segment_fits(&call->executor->planning, tree->segment, call->frame, &fits,
-                                   error));
-        if (!fits)
-            continue;
-        *link = tree->next;
-        tree->next = plans->trees;
-        plans->trees = tree;
-        *out = tree->segment;
-        return GX_OK;
+    gx_plan_tree *tree = plans == &executor->main ? gx_background_take_plans(executor) : NULL;
+    if (!tree)
+        return;
+    while (tree) {
+        gx_plan_tree *next = tree->next;
+        executor->statistics.plans_made += tree->segment != NULL;
+        if (tree->segment)
+            push_tree(plans, tree);
+        else
+            free_tree(executor, tree);
+        tree = next;
     }
-    return make_tree(call, out, error);
+    make_room(plans, false);
 }
 
-static gx_status find_next_segment(const gx_invocation *call, gx_segment *parent, gx_segment **out,
-                                   gx_error *error) {
-    gx_segment **link = &parent->children;
-    for (; *link; link = &(*link)->sibling) {
-        bool fits = false;
-        GX_TRY(gx_segment_fits(&call->executor->planning, *link, call->frame, &fits, error));
+static gx_segment *root_of(const gx_plan_tree *tree) {
+    return tree ? tree->segment : NULL;
+}
+
+gx_status gx_plan_cache_search(const gx_invocation *call, const gx_segment *parent, bool is_general,
+                               gx_segment **out, gx_error *error) {
+    bool fits = false;
+    for (*out = parent ? parent->children : root_of(call->plans->trees); *out;
+         *out = parent ? (*out)->sibling : root_of((*out)->tree->next)) {
+        bool is_wired = parent || call->caller ||
+                        gx_hash_equal((*out)->tree->wiring, call->executor->wiring.hash);
+        if (is_wired && (*out)->is_general == is_general)
+            GX_TRY(gx_segment_fits(&call->executor->planning, *out, call->frame, &fits, error));
         if (fits)
             break;
     }
-    if (*link) {
-        *out = *link;
-        *link = (*out)->sibling;
-    } else {
-        GX_TRY(plan_or_drop(call, parent, out, error));
-        if (parent->children)
-            parent->tree->fork_count++;
-    }
-    (*out)->sibling = parent->children;
-    parent->children = *out;
     return GX_OK;
 }
 
-gx_status gx_plan_cache_find(const gx_invocation *call, gx_segment *parent, gx_segment **out,
-                             gx_error *error) {
-    return parent ? find_next_segment(call, parent, out, error)
-                  : find_first_segment(call, out, error);
+gx_status gx_plan_cache_add(const gx_invocation *call, gx_segment *parent, bool is_general,
+                            gx_segment **out, gx_error *error) {
+    gx_plan_cache *plans = call->plans;
+    gx_executor *executor = call->executor;
+    gx_plan_tree *tree = parent
+                             ? parent->tree
+                             : gx_plan_tree_new(executor->devices.allocator, executor->wiring.hash);
+    if (!tree)
+        return gx_fail(error, GX_NO_MEMORY, "out of host memory");
+    if (!parent)
+        push_tree(plans, tree);
+    gx_plan_request request = {plans->graph, call->frame, call->caller, plans->body.carried,
+                               is_general};
+    gx_status status = gx_segment_plan(&executor->planning, &request, tree, parent, out, error);
+    if (status != GX_OK) {
+        drop_tree(plans, link_to(plans, tree));
+        return status;
+    }
+    executor->statistics.plans_made++;
+    if (parent) {
+        tree->fork_count += parent->children != NULL;
+        (*out)->sibling = parent->children;
+        parent->children = *out;
+    } else {
+        tree->segment = *out;
+        make_room(plans, is_general);
+    }
+    return GX_OK;
+}
+
+/* The plan in use is always the cache's first. */
+void gx_plan_cache_choose(gx_plan_cache *plans, gx_segment *segment) {
+    if (!segment->parent) {
+        *link_to(plans, segment->tree) = segment->tree->next;
+        push_tree(plans, segment->tree);
+        return;
+    }
+    gx_segment **link = &segment->parent->children;
+    while (*link != segment)
+        link = &(*link)->sibling;
+    *link = segment->sibling;
+    segment->sibling = segment->parent->children;
+    segment->parent->children = segment;
 }

@@ -207,6 +207,7 @@ gx_status gx_executor_plan(gx_executor *executor, const gx_plan **out, gx_error 
     if (!executor || !out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "the executor and `out` cannot be NULL");
     *out = NULL;
+    gx_executor_drop_started(executor);
     gx_report_free(executor);
     gx_watch_start(&executor->watch, &executor->options);
     GX_TRY(gx_executor_recover(executor, error));

@@ -68,6 +68,7 @@ gx_status gx_session_acquire(gx_session *session, gx_executor **out, gx_error *e
  */
 static bool reset(gx_executor *executor) {
     const gx_graph *graph = executor->model->graph;
+    gx_executor_drop_started(executor);
     for (size_t output = 0; output < graph->output_count; output++) {
         if (executor->wiring.states[output].storage)
             return false;
@@ -159,7 +160,7 @@ static gx_status run_lent(gx_executor *executor, const gx_tensor *const *inputs,
             gx_executor_set_input(executor, graph->input_ports[index].name, inputs[index], error));
     for (size_t index = 0; index < graph->output_count; index++) {
         gx_wiring_want(&executor->wiring, index, outputs[index] != NULL);
-        if (outputs[index] && outputs[index]->memory == GX_MEMORY_HOST)
+        if (outputs[index] && outputs[index]->memory != GX_MEMORY_WEBGPU)
             GX_TRY(gx_executor_offer_output(executor, index, outputs[index], error));
     }
     GX_TRY(gx_executor_run(executor, error));

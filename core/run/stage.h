@@ -72,6 +72,10 @@ gx_status gx_stage_load_weights(const gx_model *model, const gx_stage *stage,
 /* ---- launch.c ---- */
 
 gx_status gx_stage_launch(const gx_invocation *call, gx_stage *stage, gx_error *error);
+
+/* Waits for the stage, and says which of its nodes met a bad value, if any did. */
+gx_status gx_stage_check_fault(const gx_stage *stage, gx_error *error);
+
 bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage);
 
 /* Launches kernels `first` to `end` - 1 on the stage's spans, stopping at one that faults. */

@@ -141,6 +141,17 @@ bool gx_dim_multiple_of(gx_algebra *algebra, const gx_dim *dim, int64_t divisor)
 /* The current value, guarded to stay so: every other value then needs a plan of its own. */
 int64_t gx_dim_pin(gx_algebra *algebra, const gx_dim *dim);
 
+/* ---- Preferences: questions whose answers only choose the faster of two ways ---- */
+
+/* In a *general* algebra they record no guard, and are false unless they hold for any values. So
+ * the way taken on false must be right for every size. Elsewhere they are guarded like the rest. */
+void gx_algebra_set_general(gx_algebra *algebra, bool is_general);
+bool gx_algebra_is_general(const gx_algebra *algebra);
+
+/* Whether `dim` is at most `bound`, and whether it is above it. */
+bool gx_dim_is_small(gx_algebra *algebra, const gx_dim *dim, int64_t bound);
+bool gx_dim_is_large(gx_algebra *algebra, const gx_dim *dim, int64_t bound);
+
 /* A *hunch* is a choice that rests on the current values, but is right for any, and so has no
  * guard. Noting it builds nothing. Guarding those noted makes the same choices wherever the guards
  * hold, which compiling ahead of time needs. */

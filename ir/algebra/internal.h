@@ -73,6 +73,7 @@ struct gx_algebra {
     size_t atom_count;
     size_t prim_count;
     bool overflowed;
+    bool is_general;
     uint64_t evaluation;
     GX_ARRAY(int64_t) symbols;
     GX_ARRAY(gx_guard) guards;

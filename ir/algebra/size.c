@@ -168,6 +168,28 @@ bool gx_dim_multiple_of(gx_algebra *algebra, const gx_dim *dim, int64_t divisor)
     return gx_dim_equal_to(algebra, gx_dim_mod(algebra, dim, gx_dim_constant(algebra, divisor)), 0);
 }
 
+/* ---- Preferences ---- */
+
+void gx_algebra_set_general(gx_algebra *algebra, bool is_general) {
+    algebra->is_general = is_general;
+}
+
+bool gx_algebra_is_general(const gx_algebra *algebra) {
+    return algebra->is_general;
+}
+
+bool gx_dim_is_small(gx_algebra *algebra, const gx_dim *dim, int64_t bound) {
+    if (!algebra->is_general)
+        return gx_dim_at_most(algebra, dim, bound);
+    return gx_dim_surely_below(algebra, dim, gx_dim_constant(algebra, bound), 0);
+}
+
+bool gx_dim_is_large(gx_algebra *algebra, const gx_dim *dim, int64_t bound) {
+    if (!algebra->is_general)
+        return !gx_dim_at_most(algebra, dim, bound);
+    return gx_dim_surely_below(algebra, gx_dim_constant(algebra, bound), dim, 1);
+}
+
 void gx_dim_note_hunch(gx_algebra *algebra, gx_hunch_kind kind, const gx_dim *left,
                        const gx_dim *right) {
     GX_PUSH(algebra->arena, algebra->hunches, ((gx_hunch){kind, left, right}));

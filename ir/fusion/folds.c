@@ -13,8 +13,8 @@
 bool gx_rows_starve_device(gx_fusion *fusion, const gx_dim *rows, const gx_dim *length) {
     if (gx_dim_divisor(rows) > FEW_ROWS)
         return false;
-    return !gx_dim_at_most(fusion->algebra, length, LONG_ROW) &&
-           gx_dim_at_most(fusion->algebra, rows, FEW_ROWS);
+    return gx_dim_is_large(fusion->algebra, length, LONG_ROW) &&
+           gx_dim_is_small(fusion->algebra, rows, FEW_ROWS);
 }
 
 /* A fold of folds as one, so that a group of threads can share all of it. */

@@ -29,7 +29,7 @@ static int64_t gemv_rows(gx_fusion *fusion, const gx_unit *unit) {
     const gx_dim *rows = unit->product->axes[GX_ROLE_ROW].extent;
     int64_t depth = gx_max(unit->product->depth[0].extent->constant, 1);
     int64_t most = gx_min(policy->gemv_rows, policy->gemv_elements / depth);
-    if (most == 0 || !gx_dim_at_most(fusion->algebra, rows, most))
+    if (most == 0 || !gx_dim_is_small(fusion->algebra, rows, most))
         return 0;
     return gx_dim_is_constant(rows, NULL) ? rows->constant : most;
 }

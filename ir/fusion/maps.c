@@ -48,7 +48,7 @@ static bool has_few_long_rows(gx_fusion *fusion, const gx_unit *unit, const gx_m
     const gx_dim *length = form->survey.folds.items[0]->axis.extent;
     return gx_dim_is_constant(length, NULL) && length->constant >= LONG_FOLD &&
            gx_dim_divisor(rows) <= CACHED_ELEMENTS / length->constant &&
-           gx_dim_at_most(fusion->algebra, rows, CACHED_ELEMENTS / length->constant);
+           gx_dim_is_small(fusion->algebra, rows, CACHED_ELEMENTS / length->constant);
 }
 
 gx_map_form gx_map_form_of(gx_fusion *fusion, const gx_unit *unit) {

@@ -311,7 +311,7 @@ static bool has_many_tokens(const gx_padding *padding) {
     gx_algebra *algebra = padding->fusion->algebra;
     const gx_dim *tokens = gx_dim_mul(algebra, padding->sequences, padding->length);
     int64_t least = padding->fusion->policy->packed_tokens;
-    return (least == 1 || !gx_dim_at_most(algebra, tokens, least - 1)) &&
+    return (least == 1 || gx_dim_is_large(algebra, tokens, least - 1)) &&
            gx_dim_at_most(algebra, tokens, INT32_MAX / 2);
 }
 

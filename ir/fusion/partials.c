@@ -108,7 +108,7 @@ static bool is_whole_row_moment(gx_fusion *fusion, const gx_unit *unit, const gx
         return false;
     const gx_dim *offset = gx_unit_offset(fusion, gx_loaded_unit(load), load->coordinates);
     return !gx_dim_uses(algebra, gx_dim_sub(algebra, offset, fold->axis.index), fold->axis.index) &&
-           gx_dim_at_most(algebra, fold->axis.extent, LONGEST_WHOLE_ROW);
+           gx_dim_is_small(algebra, fold->axis.extent, LONGEST_WHOLE_ROW);
 }
 
 /* Sets `run`, and says whether all folds can be split alike and that pays. It may record guards. */
@@ -136,12 +136,12 @@ static bool should_split(splitter *pass, const gx_map_form *form) {
     const gx_dim *rows = gx_unit_extent(fusion, pass->unit, form->rows);
     if (fusion->policy->evaluates_tiles && run == 1 && gx_dim_at_most(algebra, rows, LEAST_LANES))
         return false; /* the CPU's lanes then go along each row */
-    if (gx_dim_at_most(algebra, length, longest) ||
-        gx_dim_at_most(algebra, gx_dim_mul(algebra, rows, length), SMALL_IMAGE))
+    if (!gx_dim_is_large(algebra, length, longest) ||
+        !gx_dim_is_large(algebra, gx_dim_mul(algebra, rows, length), SMALL_IMAGE))
         return false;
     bool has_one_pass = form->survey.folds.count == 1 && form->columns == 0 &&
                         !deviation_in(algebra, form->survey.folds.items[0]);
-    return run > 1 || !has_one_pass || gx_dim_at_most(algebra, rows, ROWS_TO_FILL_DEVICE - 1);
+    return run > 1 || !has_one_pass || gx_dim_is_small(algebra, rows, ROWS_TO_FILL_DEVICE - 1);
 }
 
 /* ---- Splitting one fold ---- */

@@ -100,7 +100,7 @@ bool gx_scores_are_many(const gx_scores *scores) {
             count = gx_dim_mul(algebra, count, product->axes[i].extent);
     int64_t few = scores->fusion->policy->few_scores;
     return few == 0 || gx_scores_key(scores).extent == scores->summarised_keys ||
-           !gx_dim_at_most(algebra, count, few);
+           !gx_dim_is_small(algebra, count, few);
 }
 
 double gx_scores_count(const gx_scores *scores) {

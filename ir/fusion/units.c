@@ -149,7 +149,8 @@ bool gx_sizes_match(gx_fusion *fusion, const gx_dim *left, const gx_dim *right) 
     gx_algebra *algebra = fusion->algebra;
     if (left == right)
         return true;
-    if (!left->is_size || !right->is_size || left->term_count == 0 || right->term_count == 0)
+    if (!left->is_size || !right->is_size || left->term_count == 0 || right->term_count == 0 ||
+        gx_algebra_is_general(algebra))
         return false;
     if (gx_dim_value(algebra, left) == gx_dim_value(algebra, right))
         return gx_dim_equal(algebra, left, right);

@@ -161,7 +161,7 @@ static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window 
         int64_t places = gx_max(length->constant / found->step, 1);
         count = gx_ceil_div(places, gx_ceil_div(places, count));
     }
-    if (count < 2 || gx_dim_at_most(fusion->algebra, length, count * found->step - 1))
+    if (count < 2 || !gx_dim_is_large(fusion->algebra, length, count * found->step - 1))
         return (gx_tile){0};
     return (gx_tile){count, found->axis, found->step, found->has_rows};
 }

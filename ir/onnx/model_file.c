@@ -1,7 +1,9 @@
 /* Reading a model's file with no second copy of its weights. Each large `raw_data` is read straight
  * to where it stays, and the parser sees an outline of the file, with a ticket in its place. */
 #include "base/checked.h"
+#include "base/os/machine.h"
 #include "base/os/pages.h"
+#include "base/os/threads.h"
 #include "base/table.h"
 #include "ir/onnx/wire.h"
 
@@ -10,8 +12,21 @@
 enum {
     LEAST_LIFTED = 1 << 14, /* a smaller field or message goes into the outline as it is */
     READ_AHEAD = 1 << 12,
-    LONGEST_HEADER = 20 /* a key and a varint */
+    LONGEST_HEADER = 20, /* a key and a varint */
+
+    /* One thread is slower at taking fresh pages than a file in memory is at filling them. */
+    PIECE_BYTES = 8 << 20,
+    BYTES_FOR_A_THREAD = 32 << 20,
+    MOST_THREADS = 8
 };
+
+/* Lifted bytes that have yet to be read. */
+typedef struct piece {
+    uint64_t offset;
+    size_t size;
+    uint8_t *to;
+    bool is_read;
+} piece;
 
 typedef struct model_reader {
     const gx_file *file;
@@ -22,6 +37,7 @@ typedef struct model_reader {
     size_t at;       /* the next to look at */
     size_t removed;  /* before it, so that its place in the file is at + removed */
     gx_table lifted; /* ticket -> ProtobufCBinaryData */
+    GX_ARRAY(piece) pieces;
     GxOnnx__Model **out;
 } model_reader;
 
@@ -38,16 +54,37 @@ static gx_status fill(model_reader *reader, size_t end, gx_error *error) {
     return GX_OK;
 }
 
-static gx_status lift(model_reader *reader, size_t size, gx_error *error) {
+static void lift(model_reader *reader, size_t size) {
     ProtobufCBinaryData *data = GX_NEW(reader->scratch, ProtobufCBinaryData);
     *data = (ProtobufCBinaryData){size, gx_wire_alloc_array(reader->lasting, size)};
-    GX_TRY(gx_file_read(reader->file, reader->at + reader->removed, size, data->data, error));
+    for (size_t done = 0; done < size; done += PIECE_BYTES)
+        GX_PUSH(reader->scratch, reader->pieces,
+                ((piece){reader->at + reader->removed + done, gx_size_min(size - done, PIECE_BYTES),
+                         data->data + done}));
     gx_hash ticket = gx_hash_bytes((gx_hash){0}, data, sizeof *data);
     gx_table_put(&reader->lifted, reader->scratch, &ticket, sizeof ticket, data);
     memcpy(reader->outline + reader->at, &ticket, sizeof ticket);
     reader->at += sizeof ticket;
     reader->filled = reader->at;
     reader->removed += size - sizeof ticket;
+}
+
+static void read_piece(void *context, size_t index) {
+    const model_reader *reader = context;
+    piece *part = &reader->pieces.items[index];
+    part->is_read = gx_file_read(reader->file, part->offset, part->size, part->to, NULL) == GX_OK;
+}
+
+/* A piece that has failed is read again, for the error. */
+static gx_status read_pieces(model_reader *reader, gx_error *error) {
+    size_t threads = gx_size_min(reader->removed / BYTES_FOR_A_THREAD, MOST_THREADS);
+    gx_parallel_for(reader->pieces.count, threads > 1 ? gx_size_min(threads, gx_cpu_count()) : 1,
+                    read_piece, reader);
+    for (size_t index = 0; index < reader->pieces.count; index++) {
+        const piece *part = &reader->pieces.items[index];
+        if (!part->is_read)
+            GX_TRY(gx_file_read(reader->file, part->offset, part->size, part->to, error));
+    }
     return GX_OK;
 }
 
@@ -77,7 +114,7 @@ static gx_status read_message(model_reader *reader, const ProtobufCMessageDescri
                                 depth + 1, error));
         } else if (large && type == &gx_onnx__tensor__descriptor &&
                    large->offset == offsetof(GxOnnx__Tensor, raw_data)) {
-            GX_TRY(lift(reader, field.size, error));
+            lift(reader, field.size);
         } else {
             reader->at += field.size;
             GX_TRY(fill(reader, reader->at, error));
@@ -110,6 +147,7 @@ static gx_status read_model(void *context, gx_error *error) {
         return gx_wire_refuse((gx_mapping){reader->outline, reader->filled}, GX_WIRE_MODEL,
                               "above 2 GiB, weights must be external data", error);
     GX_TRY(read_message(reader, &gx_onnx__model__descriptor, size, 0, error));
+    GX_TRY(read_pieces(reader, error));
     GX_TRY(gx_wire_parse_model((gx_mapping){reader->outline, reader->filled}, reader->lasting,
                                reader->scratch, reader->out, error));
     if (reader->lifted.count > 0)

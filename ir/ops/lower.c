@@ -222,15 +222,24 @@ gx_status gx_lower_alias(gx_lowering *lowering) {
     return gx_lower_finish(lowering, 0, lowering->sources[0]);
 }
 
+/* Whether the coordinate is a loop over just that size, and so is right even if the size is 1. */
+static bool runs_over(gx_algebra *algebra, const gx_dim *coordinate, const gx_dim *size) {
+    const gx_atom *loop = coordinate->term_count == 1 ? coordinate->terms[0].factors[0] : NULL;
+    return loop && loop->kind == GX_ATOM_AXIS && gx_atom_dim(loop) == coordinate &&
+           !gx_dim_is_constant(size, NULL) && loop->left->is_size &&
+           gx_dim_value(algebra, loop->left) == gx_dim_value(algebra, size) &&
+           gx_dim_equal(algebra, loop->left, size);
+}
+
 const gx_expr *gx_lower_load_broadcast(gx_lowering *lowering, gx_prim *source, size_t rank,
                                        const gx_dim *const *coordinates) {
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *at[GX_MAX_PRIM_RANK] = {0};
     for (size_t axis = 0; axis < source->rank; axis++) {
-        if (gx_dim_equal_to(algebra, source->shape[axis], 1))
+        const gx_dim *size = source->shape[axis];
+        at[axis] = gx_dim_is(size, 1) ? NULL : coordinates[rank + axis - source->rank];
+        if (!at[axis] || (!runs_over(algebra, at[axis], size) && gx_dim_equal_to(algebra, size, 1)))
             at[axis] = gx_dim_constant(algebra, 0);
-        else
-            at[axis] = coordinates[rank + axis - source->rank];
     }
     return gx_expr_load(algebra, source, at);
 }

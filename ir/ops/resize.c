@@ -296,27 +296,48 @@ static const gx_dim *nearest_index(gx_algebra *algebra, const resizing *resize,
     return gx_pixel_index(algebra, round_to_pixel(algebra, how, point), axis->from);
 }
 
-/* Antialiasing widens the filter by the inverse of this. */
-static double filter_scale(const gx_lowering *lowering, const resized_axis *axis) {
+/* Antialiasing widens the filter by the inverse of `narrowing`, which is NULL for 1. */
+typedef struct filter_width {
+    const gx_dim *radius;
+    const gx_expr *narrowing;
+} filter_width;
+
+static filter_width width_of(const gx_lowering *lowering, const resizing *resize,
+                             const resized_axis *axis, gx_dtype type) {
+    gx_algebra *algebra = lowering->algebra;
+    int64_t radius = gx_filter_radius(resize->filter);
+    filter_width plain = {gx_dim_constant(algebra, radius)};
     if (!gx_node_int(lowering->node, "antialias", 0))
-        return 1;
-    return fmin(axis->scale != 0 ? axis->scale : ratio_of(lowering->algebra, axis), 1);
+        return plain;
+    if (axis->scale == 0 && (axis->from->term_count > 0 || axis->to->term_count > 0)) {
+        const gx_dim *reach = gx_dim_affine(algebra, axis->from, radius, 0);
+        const gx_expr *ratio = gx_expr_cast(algebra, type, scale_of(algebra, axis));
+        return (filter_width){
+            gx_dim_max(algebra, plain.radius, gx_dim_ceil_div(algebra, reach, axis->to)),
+            gx_minimum(algebra, ratio, gx_like(algebra, ratio, 1))};
+    }
+    double narrowing = axis->scale != 0 ? axis->scale : ratio_of(algebra, axis);
+    if (narrowing >= 1)
+        return plain;
+    return (filter_width){gx_dim_constant(algebra, (int64_t)ceil((double)radius / narrowing)),
+                          gx_expr_real(algebra, type, narrowing)};
 }
 
 static const gx_expr *filter_along(gx_lowering *lowering, const resizing *resize, size_t along,
                                    gx_prim *image, const gx_prim *map) {
     gx_algebra *algebra = lowering->algebra;
     const resized_axis *axis = &resize->axes[along];
-    double narrowing = filter_scale(lowering, axis);
-    int64_t radius = (int64_t)ceil((double)gx_filter_radius(resize->filter) / narrowing);
-    gx_axis taps = gx_axis_new(algebra, gx_dim_constant(algebra, 2 * radius));
+    filter_width width = width_of(lowering, resize, axis, map->type);
+    gx_axis taps = gx_axis_new(algebra, gx_dim_affine(algebra, width.radius, 2, 0));
+    const gx_dim *offset =
+        gx_dim_sub(algebra, gx_dim_affine(algebra, taps.index, 1, 1), width.radius);
     const gx_expr *point = source_of(algebra, resize, axis, map->index[along]);
     const gx_expr *pixel =
-        gx_add(algebra, gx_expr_unary(algebra, GX_EXPR_FLOOR, point),
-               real_of(algebra, gx_dim_affine(algebra, taps.index, 1, 1 - radius)));
+        gx_add(algebra, gx_expr_unary(algebra, GX_EXPR_FLOOR, point), real_of(algebra, offset));
     const gx_expr *distance = gx_expr_cast(algebra, map->type, gx_sub(algebra, pixel, point));
     const gx_expr *weight =
-        gx_filter_weight(algebra, resize->filter, gx_affine(algebra, distance, narrowing, 0),
+        gx_filter_weight(algebra, resize->filter,
+                         width.narrowing ? gx_mul(algebra, distance, width.narrowing) : distance,
                          gx_node_float(lowering->node, "cubic_coeff_a", -0.75F));
     bool excludes = gx_node_int(lowering->node, "exclude_outside", 0) != 0;
     if (excludes)
@@ -325,7 +346,7 @@ static const gx_expr *filter_along(gx_lowering *lowering, const resizing *resize
     const gx_expr *value = gx_lower_load_along(lowering, image, map->index, along,
                                                gx_pixel_index(algebra, pixel, axis->from));
     const gx_expr *sum = gx_short_sum(algebra, taps, gx_weighted(algebra, weight, value));
-    if (!excludes && narrowing == 1)
+    if (!excludes && !width.narrowing)
         return sum;
     gx_axis again = gx_axis_new(algebra, taps.extent);
     return gx_div(

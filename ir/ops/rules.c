@@ -284,9 +284,14 @@ gx_status gx_rule_append(const gx_inference *inference, gx_shape *shape, size_t 
 static const gx_dim *broadcast_size(gx_algebra *algebra, const gx_dim *left, const gx_dim *right) {
     if (left == right || gx_dim_is(right, 1))
         return left;
-    if (gx_dim_equal_to(algebra, left, 1))
+    if (gx_dim_is(left, 1))
         return right;
-    if (gx_dim_equal_to(algebra, right, 1))
+    /* Equal sizes broadcast whether they are 1 or not, so that needs no guard. */
+    bool are_open = left->term_count > 0 && right->term_count > 0;
+    bool are_equal = are_open && gx_dim_value(algebra, left) == gx_dim_value(algebra, right);
+    if (!are_equal && gx_dim_equal_to(algebra, left, 1))
+        return right;
+    if (!are_equal && gx_dim_equal_to(algebra, right, 1))
         return left;
     if (!gx_dim_equal(algebra, left, right))
         return NULL;

@@ -48,6 +48,7 @@ from ._process import (
     set_seed,
 )
 from ._providers import Device, devices, get_all_providers, get_available_providers, get_device
+from ._queue import QueuedRun
 from ._reports import Check, Finding, ModelMetadata, NodeArg, Placement, Plan
 from ._scheduler import Request, Scheduler
 from ._session import InferenceSession
@@ -85,6 +86,7 @@ __all__ = [
     "Plan",
     "PoolEmpty",
     "ProviderWarning",
+    "QueuedRun",
     "Request",
     "RunOptions",
     "Scheduler",

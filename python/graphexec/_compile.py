@@ -14,7 +14,7 @@ from . import _native
 from ._decoder import _generation
 from ._errors import InvalidArgument
 from ._options import Path, SessionOptions, not_negative
-from ._pool import host_inputs
+from ._runner import host_inputs
 from ._source import Model, Source
 
 Sizes = Mapping[str, int | range | tuple[int, int] | tuple[int, int, int]]

@@ -69,6 +69,7 @@ class RunSettings(NamedTuple):
     memory_limit: int
     time_limit_ms: int
     kernel_file: bytes | None
+    waits_for_kernels: bool
 
 
 def position_among(choices: tuple[str, ...], option: str, chosen: str) -> int:
@@ -102,6 +103,10 @@ class SessionOptions:
     """For compiled kernels. None: the user's cache; "": no cache."""
     kernel_file: Path | None = None
     """From `compile_model` or `compile_decoder`. CUDA then needs NVRTC only for what it lacks."""
+    waits_for_kernels: bool = False
+    """A new size waits for the kernels that suit it, so equal inputs give equal bits."""
+    use_deterministic_compute: bool = False
+    """ONNX Runtime's name for the same."""
     data_folder: Path | None = None
     """Holds the model's external data. None: the model's own folder."""
     memory_limit: int = 0
@@ -121,7 +126,6 @@ class SessionOptions:
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     use_per_session_threads: bool = True
-    use_deterministic_compute: bool = False
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
@@ -195,6 +199,7 @@ class SessionOptions:
             kernel_file=os.fsencode(os.path.abspath(self.kernel_file))
             if self.kernel_file
             else None,
+            waits_for_kernels=self.waits_for_kernels or self.use_deterministic_compute,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -170,3 +170,20 @@ def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue]) -> None:
         raise InvalidArgument(f"there are {len(src)} sources for {len(dst)} targets")
     for source, target in zip(src, dst, strict=True):
         target.update_inplace(source)
+
+
+def writable_view(value: Any, what: str, stream: int) -> Tensor:
+    """The memory of an OrtValue, an array or a DLPack tensor, for an output to be written to."""
+    if isinstance(value, OrtValue):
+        return value._writable(what)
+    if isinstance(value, np.ndarray):
+        tensor = _tensor.from_array(value)
+        if tensor.data != value.ctypes.data:
+            raise InvalidArgument(f"{what} can only go to an array that is dense and aligned")
+    elif hasattr(value, "__dlpack__"):
+        tensor = _tensor.from_dlpack(value, stream or _tensor.DEFAULT_STREAM)
+    else:
+        raise InvalidArgument(f"{what} cannot go to a {type(value).__name__}")
+    if tensor.is_read_only:
+        raise InvalidArgument(f"{what} cannot go to an array that is read-only")
+    return tensor

@@ -12,10 +12,11 @@ from . import _native, _profile, _providers, _reports, _tensor, _types
 from ._binding import IOBinding
 from ._errors import InvalidArgument
 from ._options import Path, RunOptions, SessionOptions
-from ._ortvalue import OrtValue
-from ._pool import Pool, host_inputs, unknown_port
+from ._ortvalue import OrtValue, writable_view
 from ._providers import Provider
+from ._queue import Queue, QueuedRun
 from ._reports import Check, ModelMetadata, NodeArg, Plan
+from ._runner import Runner, host_inputs, unknown_port
 from ._source import DataFile, Model, Source
 from ._tensor import Tensor
 
@@ -58,8 +59,9 @@ class InferenceSession:
         with span("model_loading_uri" if source.contents is None else "model_loading_array"):
             self._model = source.load(options._load_settings())
         with span("session_initialization"):
-            self._pool = Pool(self._model, settings)
+            self._runner = Runner(self._model, settings)
         self._start_profiling(profile)
+        self._queue = Queue()
         self._source = source
         self._data_files = list(map(DataFile, _native.data_files(self._model)))
         self._requested = requested
@@ -110,12 +112,12 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """Those in use, by preference. `plan` tells which of them runs each node."""
-        return _providers.provider_names(self._pool.backends)
+        return _providers.provider_names(self._runner.backends)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         options: dict[str, dict[str, str]] = {name: {} for name in self.get_providers()}
-        if "cuda" in self._pool.backends:
-            device = {"device_id": str(self._pool.settings.cuda_device)}
+        if "cuda" in self._runner.backends:
+            device = {"device_id": str(self._runner.settings.cuda_device)}
             options["CUDAExecutionProvider"] = self._requested.get("cuda", {}) | device
         return options
 
@@ -125,7 +127,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         requested = _providers.normalize(providers, provider_options)
-        self._pool = Pool(
+        self._runner = Runner(
             self._model, _providers.apply(self._sess_options._run_settings(), requested)
         )
         self._requested = requested
@@ -174,7 +176,7 @@ class InferenceSession:
         """
         feed = input_feed if isinstance(input_feed, dict) else dict(input_feed)
         outputs = self._output_indices(output_names)
-        return self._pool.call(self._run, feed, outputs, None, run_options)
+        return self._runner.call(self._run, feed, outputs, None, run_options)
 
     def run_async(
         self,
@@ -208,7 +210,7 @@ class InferenceSession:
         """Like `run`, but gives OrtValues, which are on the GPU if `device` says so."""
         memory = _tensor.memory_named(device)
         if memory == _tensor.CUDA:
-            self._accept_gpu_memory("an output", self._pool.settings.cuda_device)
+            self._accept_gpu_memory("an output", self._runner.settings.cuda_device)
         outputs = self._output_indices(output_names)
         targets: dict[int, Tensor | int] = dict.fromkeys(outputs, memory)
         return self._run_into(dict(input_dict_ort_values), outputs, targets, run_options)
@@ -228,9 +230,9 @@ class InferenceSession:
         iobinding._results = self._run_into(iobinding._feed, tuple(targets), targets, run_options)
 
     def _accept_gpu_memory(self, what: str, device: int) -> None:
-        if "cuda" not in self._pool.backends or device != self._pool.settings.cuda_device:
+        if "cuda" not in self._runner.backends or device != self._runner.settings.cuda_device:
             raise InvalidArgument(f"{what} cannot be on GPU {device}: the session does not use it")
-        self._pool.use_default_stream()
+        self._runner.use_default_stream()
 
     def _run_into(
         self,
@@ -239,7 +241,7 @@ class InferenceSession:
         targets: dict[int, Tensor | int],
         run_options: RunOptions | None,
     ) -> list[OrtValue]:
-        device = self._pool.settings.cuda_device
+        device = self._runner.settings.cuda_device
 
         def place(index: int, element_type: int, shape: tuple[int, ...]) -> Tensor | None:
             target = targets[index]
@@ -249,26 +251,55 @@ class InferenceSession:
                 return None
             return _tensor.allocate(element_type, shape, target, device)
 
-        return list(map(OrtValue, self._pool.call(self._run, feed, outputs, place, run_options)))
+        return list(map(OrtValue, self._runner.call(self._run, feed, outputs, place, run_options)))
 
     # ---- Beyond ONNX Runtime ----
+
+    def submit(
+        self, output_names: Sequence[str] | None, input_feed: Feed, into: Feed | None = None
+    ) -> QueuedRun:
+        """Queues a run, so that its copies overlap with the runs before and after it.
+
+        Inputs on the host have been read when it returns. `into` has arrays or tensors of the
+        caller's for some outputs, by name. Those on the GPU are written in the order of the stream.
+        """
+        outputs = self._output_indices(output_names)
+        given = {self._output_indices([name])[0]: value for name, value in (into or {}).items()}
+        targets = {index: self._target(index, value, outputs) for index, value in given.items()}
+
+        def place(index: int, element_type: int, shape: tuple[int, ...]) -> Tensor | None:
+            return targets.get(index)
+
+        self._queue.make_room()
+        made, started = self._runner.call(_native.start, dict(input_feed), outputs, place)
+        results = [given.get(index, value) for index, value in zip(outputs, made, strict=True)]
+        return self._queue.add(QueuedRun(results, started))
+
+    def _target(self, index: int, value: Any, wanted: tuple[int, ...]) -> Tensor:
+        what = f"output {self._outputs[index][0]!r}"
+        if index not in wanted:
+            raise InvalidArgument(f"{what} is in `into`, but is not asked for")
+        tensor = writable_view(value, what, self._runner.settings.cuda_stream)
+        if tensor.memory == _tensor.CUDA:
+            self._accept_gpu_memory(what, tensor.device)
+        return tensor
 
     def plan(self, input_feed: Feed) -> Plan:
         """Plans and compiles for these inputs, and tells where each node runs and why."""
         return _reports.plan_from(
-            self._pool.call(_native.plan, dict(input_feed), self._all_outputs)
+            self._runner.call(_native.plan, dict(input_feed), self._all_outputs)
         )
 
     def check(self, input_feed: Feed, folder: Path | None = None) -> Check:
         """Compares each kernel with plain loops. A faulty one is written to `folder` as a test."""
-        tensors = host_inputs(self._model, self._pool.settings, input_feed)
+        tensors = host_inputs(self._model, self._runner.settings, input_feed)
         path = None if folder is None else os.fsencode(folder)
-        found = _native.check(self._model, self._pool.settings, tensors, path)
+        found = _native.check(self._model, self._runner.settings, tensors, path)
         return _reports.check_from(found)
 
     def trim(self) -> None:
         """Gives back working memory, but for that of runs in progress."""
-        self._pool.trim()
+        self._runner.trim()
 
     # ---- Pickling ----
 

@@ -24,6 +24,7 @@ typedef struct runner {
     gx_executor *executor;
     Py_buffer *buffers; /* of the inputs */
     output_slot *outputs;
+    bool is_queued; /* the run is only started, and its outputs are filled when it is finished */
 } runner;
 
 /* ---- Inputs ---- */
@@ -172,7 +173,7 @@ static bool fits(const output_slot *slot, const gx_tensor *tensor) {
 
 /* Runs without the GIL. */
 static gx_status run_and_stage(runner *own, bool stages, gx_error *error) {
-    gx_status status = gx_executor_run(own->executor, error);
+    gx_status status = (own->is_queued ? gx_executor_start : gx_executor_run)(own->executor, error);
     for (size_t index = 0; status == GX_OK && index < gx_model_output_count(own->model); index++) {
         gx_tensor *tensor = &own->outputs[index].tensor;
         if (!own->outputs[index].is_wanted)
@@ -180,7 +181,7 @@ static gx_status run_and_stage(runner *own, bool stages, gx_error *error) {
         status = gx_executor_output_shape(own->executor, index, tensor, error);
         output_slot *slot = &own->outputs[index];
         slot->is_unclaimed = status == GX_OK && slot->offered && fits(slot, tensor);
-        if (status == GX_OK && stages && !is_large_array(tensor))
+        if (status == GX_OK && stages && !own->is_queued && !is_large_array(tensor))
             status = gx_executor_output(own->executor, index, GX_MEMORY_HOST, tensor, error);
     }
     return status;
@@ -189,7 +190,8 @@ static gx_status run_and_stage(runner *own, bool stages, gx_error *error) {
 static bool copy_output(runner *own, size_t index, const gx_tensor *into) {
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_executor_copy_output(own->executor, index, into, &error);
+    gx_status status = (own->is_queued ? gx_executor_queue_output : gx_executor_copy_output)(
+        own->executor, index, into, &error);
     PyEval_RestoreThread(thread);
     return status == GX_OK || native_raise(&error);
 }
@@ -213,7 +215,7 @@ static PyObject *fetch_value(runner *own, size_t index) {
         tensor.data = slot->buffer.buf;
         return copy_output(own, index, &tensor) ? Py_NewRef(slot->offered) : NULL;
     }
-    if (is_large_array(&tensor) && native_numpy_type(tensor.type)) {
+    if ((own->is_queued || is_large_array(&tensor)) && native_numpy_type(tensor.type)) {
         Py_buffer buffer;
         PyObject *array = native_empty_array(&tensor, &buffer);
         if (!array)
@@ -291,6 +293,29 @@ static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
     PyObject *results = is_ready ? run_and_fetch(now, wanted, place) : NULL;
     release_offers(now->own);
     return results;
+}
+
+/* ---- Runs that do not wait ---- */
+
+typedef struct started_run {
+    gx_session *session;
+    gx_executor *executor; /* NULL once it is finished */
+} started_run;
+
+static void close_started(void *pointer) {
+    started_run *started = pointer;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_session_release(started->session, started->executor);
+    PyEval_RestoreThread(thread);
+    PyMem_Free(started);
+}
+
+static const native_kind started_kind = {"graphexec.started", close_started};
+
+/* Gives the outputs, and what the run reads or writes until it is finished. */
+static PyObject *start_bound(const call *now, PyObject *wanted, PyObject *place) {
+    PyObject *results = run_bound(now, wanted, place);
+    return results ? Py_BuildValue("NO", results, now->kept) : NULL;
 }
 
 static PyObject *report(const call *now,
@@ -386,6 +411,55 @@ static PyObject *time_launches(PyObject *module, PyObject *arguments) {
     return with_inputs(arguments, time_bound);
 }
 
+/* Gives the outputs, which are not filled yet, and a handle that keeps the executor. */
+static PyObject *start(PyObject *module, PyObject *arguments) {
+    (void)module;
+    runner own = {.is_queued = true};
+    call now = {&own};
+    PyObject *wanted = NULL;
+    PyObject *place = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O!OO!O", native_read_session, &own.shared, &PyDict_Type,
+                          &now.feed, &now.describe, &PyTuple_Type, &wanted, &place))
+        return NULL;
+    own.model = own.shared->model;
+    started_run *started = PyMem_Malloc(sizeof *started);
+    if (!started)
+        return PyErr_NoMemory();
+    own.executor = native_acquire(own.shared);
+    *started = (started_run){own.shared->session, own.executor};
+    PyObject *made = own.executor ? bind_and_work(&now, start_bound, wanted, place) : NULL;
+    PyObject *in_use = made ? Py_BuildValue("ON", arguments, made) : NULL;
+    if (!in_use) {
+        close_started(started);
+        return NULL;
+    }
+    PyObject *handle = native_wrap(&started_kind, started, in_use);
+    PyObject *pair = handle ? Py_BuildValue("ON", PyTuple_GetItem(made, 0), handle) : NULL;
+    Py_DECREF(in_use);
+    return pair;
+}
+
+static PyObject *is_done(PyObject *module, PyObject *handle) {
+    (void)module;
+    const started_run *started = native_unwrap(&started_kind, handle);
+    return started ? PyBool_FromLong(gx_executor_is_done(started->executor)) : NULL;
+}
+
+static PyObject *finish(PyObject *module, PyObject *handle) {
+    (void)module;
+    started_run *started = native_unwrap(&started_kind, handle);
+    if (!started)
+        return NULL;
+    gx_executor *executor = started->executor;
+    started->executor = NULL;
+    gx_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gx_status status = gx_executor_finish(executor, &error);
+    gx_session_release(started->session, executor);
+    PyEval_RestoreThread(thread);
+    return status == GX_OK ? Py_NewRef(Py_None) : native_raise(&error);
+}
+
 /* It keeps the GIL, so the executor cannot go to another call meanwhile. */
 static PyObject *cancel(PyObject *module, PyObject *ticket) {
     (void)module;
@@ -396,8 +470,8 @@ static PyObject *cancel(PyObject *module, PyObject *ticket) {
     return Py_NewRef(Py_None);
 }
 
-PyMethodDef executor_methods[] = {{"run", run, METH_VARARGS},
-                                  {"plan", plan, METH_VARARGS},
-                                  {"time_launches", time_launches, METH_VARARGS},
-                                  {"cancel", cancel, METH_O},
-                                  {NULL}};
+PyMethodDef executor_methods[] = {
+    {"run", run, METH_VARARGS},   {"start", start, METH_VARARGS},
+    {"is_done", is_done, METH_O}, {"finish", finish, METH_O},
+    {"plan", plan, METH_VARARGS}, {"time_launches", time_launches, METH_VARARGS},
+    {"cancel", cancel, METH_O},   {NULL}};

@@ -17,19 +17,21 @@ int native_read_options(PyObject *given, void *options) {
     *out = (gx_options){.size = sizeof *out, .should_stop = native_is_interrupted};
     int mode = 0;
     int precision = 0;
+    int waits = 0;
     int no_fallback = 0;
     Py_ssize_t threads = 0;
     PyObject *stream = NULL;
     unsigned long long memory_limit = 0;
     unsigned long long time_limit_ms = 0;
-    if (!PyArg_ParseTuple(given, "ziinO&piOKKO&", &out->backends, &mode, &precision, &threads,
+    if (!PyArg_ParseTuple(given, "ziinO&piOKKO&p", &out->backends, &mode, &precision, &threads,
                           read_path, &out->cache_folder, &no_fallback, &out->cuda_device, &stream,
-                          &memory_limit, &time_limit_ms, read_path, &out->kernel_file))
+                          &memory_limit, &time_limit_ms, read_path, &out->kernel_file, &waits))
         return 0;
     out->mode = (gx_mode)mode;
     out->precision = (gx_precision)precision;
     out->threads = (size_t)threads;
     out->no_fallback = no_fallback;
+    out->waits_for_kernels = waits;
     out->cuda_stream = PyLong_AsVoidPtr(stream);
     out->memory_limit = memory_limit;
     out->time_limit_ms = time_limit_ms;

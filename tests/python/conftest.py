@@ -19,6 +19,9 @@ from harness import DIGITS, ROOT, TEST_MODELS, Gx  # noqa: E402
 import web  # noqa: E402
 from models import carry, onnx_tests  # noqa: E402
 
+# No test is to depend on how far a compiler in the background has got, unless it unsets this.
+os.environ.setdefault("GX_PLANS", "specialised")
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")

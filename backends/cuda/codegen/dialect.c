@@ -128,9 +128,14 @@ static const char *spell_i64(gx_arena *arena, int64_t value) {
 }
 
 static const char *spell_index(gx_printer *printer, int64_t value) {
-    const gx_cuda_source *source = printer->context;
+    gx_cuda_source *source = printer->context;
     if (source->problem.is_wide)
         return spell_i64(printer->arena, value);
+    if (source->problem.takes_literals && value == (int32_t)value &&
+        source->literals.count < GX_CUDA_MAX_LITERALS) {
+        GX_PUSH(printer->arena, source->literals, (int32_t)value);
+        return gx_arena_printf(printer->arena, "literals[%zu]", source->literals.count - 1);
+    }
     return gx_arena_printf(printer->arena, "%" PRId64, value);
 }
 

@@ -58,6 +58,8 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
     const gx_kernel *kernel = source->kernel;
     if (source->reads_needed_rows)
         gx_text_append(text, "    index_t needed_rows;\n");
+    if (source->literals.count > 0)
+        gx_text_printf(text, "    index_t literals[%zu];\n", source->literals.count);
     gx_text_append(text, "\n    INLINE Kernel(const Arguments &arguments) {\n"
                          "        fault_word = arguments.fault_word;\n"
                          "        first_site = (u32)arguments.first_site;\n"
@@ -70,6 +72,9 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
             text,
             "        s%zu = (index_t)read_symbol(arguments.parameters, arguments.symbols[%zu]);\n",
             i, i);
+    for (size_t i = 0; i < source->literals.count; i++)
+        gx_text_printf(text, "        literals[%zu] = (index_t)arguments.symbols[%zu];\n", i,
+                       symbol_count + i);
     if (source->reads_needed_rows)
         gx_text_append(text, "        needed_rows = read_needed_rows();\n");
     gx_text_append(text, "    }\n");
@@ -80,7 +85,8 @@ static void assemble(const gx_cuda_source *source, const gx_cuda_code *code, gx_
                    source->problem.is_wide ? "i64" : "i32");
     gx_text_printf(text, "constexpr int THREADS = %u;\n", code->threads);
     gx_text_append(text, source->constants.size ? source->constants.bytes : "");
-    append_arguments(text, source->kernel->slot_count + source->uses_scratch, code->symbol_count);
+    append_arguments(text, source->kernel->slot_count + source->uses_scratch,
+                     code->symbol_count + code->literal_count);
     gx_text_append(text, "\nstruct Kernel {\n");
     append_members(text, source->kernel, code->symbol_count);
     append_constructor(text, source, code->symbol_count);
@@ -151,6 +157,8 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .shared_bytes = (unsigned)source->config->shared_bytes,
         .block_bytes = estimate_block_bytes(source),
         .slot_count = source->kernel->slot_count,
+        .literal_count = source->literals.count,
+        .literals = source->literals.items,
         .strides_over_grid = source->strides_over_grid,
         .tensor_maps = source->tensor_maps,
         .can_go_backward =
@@ -182,6 +190,7 @@ gx_status gx_cuda_generate(const gx_cuda_problem *problem, const char *wish, gx_
                              .constants = {.arena = arena},
                              .methods = {.arena = arena}};
     source.printer = gx_printer_new(algebra, kernel, &gx_cuda_dialect, &source, &source.methods);
+    source.printer->prints_all_literals = problem->takes_literals && kernel->kind != GX_KERNEL_MAP;
     gx_cuda_configs configs = gx_cuda_list_configs(problem);
     if (configs.count == 0)
         return gx_fail(error, GX_UNSUPPORTED, "this GPU has too little shared memory for the %s",

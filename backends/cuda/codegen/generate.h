@@ -6,6 +6,7 @@
 #include "base/text.h"
 
 #define GX_CUDA_MAX_SYMBOLS 256
+#define GX_CUDA_MAX_LITERALS 128
 
 #define GX_CUDA_TENSOR_MAPS 2
 #define GX_CUDA_MAP_RANK 5
@@ -46,6 +47,8 @@ typedef struct gx_cuda_code {
     size_t slot_count;
     size_t symbol_count;
     const size_t *symbols; /* the numbers that a launch passes */
+    size_t literal_count;
+    const int32_t *literals; /* which it passes after those */
 
     /* NULL, or the GX_CUDA_TENSOR_MAPS that are the kernel's second parameter. */
     const gx_cuda_tensor_map *tensor_maps;

@@ -20,7 +20,7 @@ static bool print_method(gx_cuda_source *source, const char *name, const char *r
         size_t bytes = 0;
         if (!gx_slot_is_constant(kernel, slot))
             continue;
-        if (gx_dim_is_constant(buffer->count, &count) &&
+        if (!source->problem.takes_literals && gx_dim_is_constant(buffer->count, &count) &&
             gx_dtype_bytes(buffer->type, count, &bytes) && bytes <= most_bytes)
             gx_print_line(source->printer, "%s(b%zu, %zu);", request, slot, bytes);
         else

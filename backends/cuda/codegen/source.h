@@ -42,6 +42,8 @@ typedef struct gx_cuda_source {
     /* While set, reads of constant slots are issued just where they are printed. */
     bool reads_early;
 
+    GX_ARRAY(int32_t) literals; /* of a problem that `takes_literals` */
+
     gx_text constants; /* may be added to freely */
     gx_text methods;
     GX_ARRAY(const char *) templates;

@@ -119,7 +119,7 @@ static gx_status open_stream(gx_cuda_device *device, int gpu, cu_stream given, g
                          error));
     GX_TRY(gx_cuda_enter(device, error));
     cu_result result = driver->stream_create(&device->own_stream, CU_STREAM_IS_NON_BLOCKING);
-    device->stream = given ? given : device->own_stream;
+    device->stream = device->home_stream = given ? given : device->own_stream;
     if (result == CU_SUCCESS)
         result = gx_cuda_memory_open(device);
     return gx_cuda_leave(device, result, "set up a stream", error);
@@ -148,6 +148,7 @@ static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *optio
                        device->info.description, device->gpu.arch);
     device->driver_major = version / 1000;
     GX_TRY(gx_cuda_open_kernels(device, options, error));
+    device->info.builds_in_background = !device->file;
     return open_stream(device, gpu, options->cuda_stream, error);
 }
 
@@ -163,6 +164,7 @@ static void close_device(gx_device *handle) {
         gx_cuda_leave(device, device->driver.stream_destroy(device->own_stream), "close", NULL);
     }
     gx_kernel_file_free(&device->own_file);
+    gx_mutex_destroy(&device->lock);
     gx_release(device->allocator, device);
 }
 
@@ -179,6 +181,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
         .alignment = SPAN_ALIGNMENT,
         .block_limit = (uint64_t)1 << 46,
     };
+    gx_mutex_init(&device->lock);
     gx_kernel_file_init(&device->own_file, options->allocator);
     gx_cuda_cache_open(&device->cache, options->cache_folder);
     gx_status status =
@@ -213,6 +216,8 @@ const gx_backend gx_cuda_backend = {
     .info = device_info,
     .claim = claim,
     .compile = gx_cuda_compile,
+    .build = gx_cuda_build,
+    .estimate_build = gx_cuda_estimate_build,
     .release = gx_cuda_release,
     .describe = gx_cuda_describe,
     .choice = gx_cuda_choice,
@@ -235,6 +240,10 @@ const gx_backend gx_cuda_backend = {
     .address = gx_cuda_address,
     .record_event = gx_cuda_record_event,
     .read_at_event = gx_cuda_read_at_event,
+    .detach = gx_cuda_detach,
+    .signal = gx_cuda_signal,
+    .attach = gx_cuda_attach,
+    .is_idle = gx_cuda_is_idle,
     .peaks = gx_cuda_peaks,
     .convert_blocks = gx_cuda_convert_blocks,
 };

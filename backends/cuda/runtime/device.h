@@ -7,6 +7,7 @@
 #include "backends/cuda/runtime/driver.h"
 #include "backends/cuda/runtime/kernel_cache.h"
 #include "backends/kernel_file.h"
+#include "base/os/threads.h"
 
 /* The loaded code of one source, which programs share. */
 typedef struct gx_cuda_module {
@@ -16,11 +17,13 @@ typedef struct gx_cuda_module {
     cu_module handle; /* NULL for a target, and until it is loaded */
     cu_function function;
     int blocks_per_sm; /* the most that fit, if its code has `block_bytes`; else 0 */
-    bool is_ready;
+    atomic_bool is_ready;
 } gx_cuda_module;
 
 typedef struct gx_cuda_program {
     gx_cuda_module *module;
+    const char *text; /* without the prelude, if this is the program that builds the module */
+    double seconds;   /* about what compiling that takes */
     gx_cuda_code code;
     gx_config_choice choice;
     bool is_setup; /* it writes what later kernels take to be constant */
@@ -49,6 +52,7 @@ typedef struct gx_cuda_device {
     const char *file_path;
     gx_cuda_cache cache;
     const gx_table *trial; /* as in gx_device_options */
+    gx_mutex lock;         /* for the modules */
     gx_cuda_module *modules;
 
     /* None of these is set for a target. */
@@ -56,7 +60,10 @@ typedef struct gx_cuda_device {
     int number;                    /* the driver's, of the GPU */
     bool records_dependent_launch; /* the driver can keep it in a graph */
     cu_context context;
-    cu_stream stream;     /* the application's, or else `own_stream` */
+    cu_stream stream;      /* `home_stream`, or `own_stream` while it is detached */
+    cu_stream home_stream; /* the application's, or else `own_stream` */
+    bool is_detached;
+    cu_event link;        /* between those two; made when needed */
     cu_stream own_stream; /* on which recordings are made */
     char *staging;        /* pinned; small copies pass through it */
     size_t staging_size;
@@ -127,6 +134,10 @@ void *gx_cuda_address(gx_device *handle, gx_span span);
 gx_status gx_cuda_record_event(gx_device *handle, size_t event, gx_span from, gx_error *error);
 gx_status gx_cuda_read_at_event(gx_device *handle, size_t event, gx_span from, void *bytes,
                                 bool *has_fault, gx_error *error);
+gx_status gx_cuda_detach(gx_device *handle, bool follows, gx_error *error);
+gx_status gx_cuda_signal(gx_device *handle, gx_error *error);
+void gx_cuda_attach(gx_device *handle);
+bool gx_cuda_is_idle(gx_device *handle);
 void gx_cuda_events_close(gx_cuda_device *device); /* inside the context */
 
 /* ---- tuned.c ---- */
@@ -144,11 +155,13 @@ gx_status gx_cuda_record_choice(gx_device *handle, gx_config_choice choice, gx_e
 
 gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kernel *kernels,
                           size_t count, gx_program **programs, size_t *declined, gx_error *error);
+gx_status gx_cuda_build(gx_device *handle, const gx_build *job, gx_error *error);
+double gx_cuda_estimate_build(gx_device *handle, gx_program *const *programs, size_t count);
 void gx_cuda_release(gx_device *handle, gx_program *program);
 const char *gx_cuda_describe(const gx_program *program);
 
 /* A kernel that is not generated: `preamble` sets the constants of `text`. It
- * stays loaded until the next gx_cuda_compile(). */
+ * stays loaded until a program is released. */
 gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, const char *text,
                                const char *entry, cu_function *out, gx_error *error);
 

@@ -18,6 +18,8 @@ static const gx_import driver_imports[] = {
     {"cuStreamCreate", offsetof(gx_cuda_driver, stream_create)},
     {"cuStreamDestroy_v2", offsetof(gx_cuda_driver, stream_destroy)},
     {"cuStreamSynchronize", offsetof(gx_cuda_driver, stream_wait)},
+    {"cuStreamQuery", offsetof(gx_cuda_driver, stream_query)},
+    {"cuStreamWaitEvent", offsetof(gx_cuda_driver, stream_follow)},
     {"cuEventCreate", offsetof(gx_cuda_driver, event_create)},
     {"cuEventDestroy_v2", offsetof(gx_cuda_driver, event_destroy)},
     {"cuEventRecord", offsetof(gx_cuda_driver, event_record)},

@@ -17,6 +17,7 @@ typedef struct cu_executable_handle *cu_executable;
 enum {
     CU_SUCCESS = 0,
     CU_OUT_OF_MEMORY = 2,
+    CU_NOT_READY = 600,
 
     CU_DEVICE_SM_COUNT = 16,
     CU_DEVICE_MAJOR = 75,
@@ -74,6 +75,8 @@ typedef struct gx_cuda_driver {
     cu_result (*stream_create)(cu_stream *out, unsigned flags);
     cu_result (*stream_destroy)(cu_stream stream);
     cu_result (*stream_wait)(cu_stream stream);
+    cu_result (*stream_query)(cu_stream stream);
+    cu_result (*stream_follow)(cu_stream stream, cu_event event, unsigned flags);
 
     cu_result (*event_create)(cu_event *out, unsigned flags);
     cu_result (*event_destroy)(cu_event event);

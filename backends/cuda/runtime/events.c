@@ -1,4 +1,5 @@
-/* Events in the stream, and reads that wait for an event but not for the work after it. */
+/* Events: for reads that do not wait for the work after them, and for working beside the
+ * application's stream. */
 #include "backends/cuda/runtime/device.h"
 
 static cu_result open_events(gx_cuda_device *device) {
@@ -15,6 +16,8 @@ void gx_cuda_events_close(gx_cuda_device *device) {
     for (size_t event = 0; event < GX_EVENTS; event++)
         if (device->events[event])
             device->driver.event_destroy(device->events[event]);
+    if (device->link)
+        device->driver.event_destroy(device->link);
     if (device->side_stream)
         device->driver.stream_destroy(device->side_stream);
 }
@@ -42,4 +45,49 @@ gx_status gx_cuda_read_at_event(gx_device *handle, size_t event, gx_span from, v
         result = driver->stream_wait(device->side_stream);
     *has_fault = device->fault_report->site != 0;
     return gx_cuda_leave(device, result, "copy from the device", error);
+}
+
+/* Makes later work on `follower` wait for what `leader` has been given so far. */
+static gx_status link_streams(gx_cuda_device *device, cu_stream leader, cu_stream follower,
+                              gx_error *error) {
+    const gx_cuda_driver *driver = &device->driver;
+    if (leader == follower)
+        return GX_OK;
+    GX_TRY(gx_cuda_enter(device, error));
+    cu_result result =
+        device->link ? CU_SUCCESS : driver->event_create(&device->link, CU_EVENT_IS_UNTIMED);
+    if (result == CU_SUCCESS)
+        result = driver->event_record(device->link, leader);
+    if (result == CU_SUCCESS)
+        result = driver->stream_follow(follower, device->link, 0);
+    return gx_cuda_leave(device, result, "order its work with the application's", error);
+}
+
+gx_status gx_cuda_detach(gx_device *handle, bool follows, gx_error *error) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    if (follows)
+        GX_TRY(link_streams(device, device->home_stream, device->own_stream, error));
+    device->stream = device->own_stream;
+    device->is_detached = true;
+    return GX_OK;
+}
+
+gx_status gx_cuda_signal(gx_device *handle, gx_error *error) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    return link_streams(device, device->own_stream, device->home_stream, error);
+}
+
+void gx_cuda_attach(gx_device *handle) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    device->stream = device->home_stream;
+    device->is_detached = false;
+}
+
+bool gx_cuda_is_idle(gx_device *handle) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    if (gx_cuda_enter(device, NULL) != GX_OK)
+        return true;
+    cu_result result = device->driver.stream_query(device->stream);
+    gx_cuda_leave(device, CU_SUCCESS, "", NULL);
+    return result != CU_NOT_READY;
 }

@@ -35,6 +35,11 @@ static bool entry_path(const gx_cuda_cache *cache, gx_hash key, char path[GX_PAT
                                         cache->folder, key.high, key.low) < GX_PATH_SIZE;
 }
 
+bool gx_cuda_cache_has(const gx_cuda_cache *cache, gx_hash key) {
+    char path[GX_PATH_SIZE];
+    return entry_path(cache, key, path) && gx_path_exists(path);
+}
+
 static bool unpack_entry(const gx_mapping *entry, const gx_allocator *allocator, gx_hash key,
                          gx_cubin *out) {
     gx_hash checksum;

@@ -15,6 +15,8 @@ typedef struct gx_cuda_cache {
 /* `folder` is as in gx_options. */
 void gx_cuda_cache_open(gx_cuda_cache *cache, const char *folder);
 
+bool gx_cuda_cache_has(const gx_cuda_cache *cache, gx_hash key);
+
 /* False where the entry is absent or damaged. */
 bool gx_cuda_cache_read(const gx_cuda_cache *cache, const gx_allocator *allocator, gx_hash key,
                         gx_cubin *out);

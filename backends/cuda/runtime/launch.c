@@ -22,7 +22,8 @@ typedef struct launch_arguments {
     cu_address fault_report;
     uint64_t first_site;
     uint64_t goes_backward;
-    cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 + GX_CUDA_MAX_SYMBOLS / 2];
+    cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 +
+                                    (GX_CUDA_MAX_SYMBOLS + GX_CUDA_MAX_LITERALS) / 2];
 } launch_arguments;
 
 static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch,
@@ -40,6 +41,9 @@ static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch
         uint32_t number = (uint32_t)code->symbols[i];
         memcpy(symbols + i * sizeof number, &number, sizeof number);
     }
+    if (code->literal_count > 0)
+        memcpy(symbols + code->symbol_count * sizeof(uint32_t), code->literals,
+               code->literal_count * sizeof *code->literals);
 }
 
 /* An open extent covers the whole span, so that a recording serves every size in its bucket. Lines
@@ -159,9 +163,18 @@ static gx_status launch_all(gx_cuda_device *device, const gx_launch *launches, s
     return GX_OK;
 }
 
+static gx_status provide_scratch(gx_cuda_device *device, const gx_launch *launches, size_t count,
+                                 gx_error *error) {
+    for (size_t i = 0; i < count && !device->scratch; i++)
+        if (((const gx_cuda_program *)launches[i].program)->code.uses_scratch)
+            GX_TRY(gx_cuda_ensure_scratch(device, error));
+    return GX_OK;
+}
+
 gx_status gx_cuda_launch(gx_device *handle, const gx_launch *launches, size_t count,
                          gx_error *error) {
     gx_cuda_device *device = gx_cuda_device_of(handle);
+    GX_TRY(provide_scratch(device, launches, count, error));
     GX_TRY(gx_cuda_enter(device, error));
     gx_status status = launch_all(device, launches, count, false, error);
     gx_cuda_leave(device, CU_SUCCESS, "", NULL);
@@ -187,6 +200,7 @@ gx_status gx_cuda_capture(gx_device *handle, const gx_launch *launches, size_t c
                           gx_recording **out, gx_error *error) {
     gx_cuda_device *device = gx_cuda_device_of(handle);
     *out = NULL;
+    GX_TRY(provide_scratch(device, launches, count, error));
     GX_TRY(gx_cuda_enter(device, error));
     cu_executable executable = NULL;
     cu_stream stream = device->stream; /* the application's may be in use, or not recordable */

@@ -1,6 +1,8 @@
 /* Device memory, copies, and the fault word. */
 #include "backends/cuda/runtime/device.h"
 
+#include "base/checked.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -8,6 +10,7 @@ enum {
     /* The driver carves small pinned buffers from what it has, but large ones take milliseconds. */
     FIRST_STAGING_BYTES = 64 << 10,
     LARGEST_STAGED_COPY = 1 << 20,
+    MOST_STAGING_BYTES = 64 << 20,
     STAGING_ALIGNMENT = 256,
     LEAST_HALVED_COPY = 192 << 10,
 
@@ -25,9 +28,12 @@ static uint64_t round_up(uint64_t size, uint64_t grain) {
     return (size + grain - 1) / grain * grain;
 }
 
+/* It waits, since the next run may be on either stream. */
 static cu_result clear_fault(gx_cuda_device *device) {
     device->fault_report->site = 0;
-    return device->driver.fill(device->fault_claim, 0, sizeof(uint32_t), device->stream);
+    cu_result result =
+        device->driver.fill(device->fault_claim, 0, sizeof(uint32_t), device->own_stream);
+    return result == CU_SUCCESS ? device->driver.stream_wait(device->own_stream) : result;
 }
 
 cu_result gx_cuda_memory_open(gx_cuda_device *device) {
@@ -206,17 +212,40 @@ static cu_result take_staging(gx_cuda_device *device, size_t size, char **out) {
     return CU_SUCCESS;
 }
 
-static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes, size_t size) {
-    if (size > LARGEST_STAGED_COPY) {
-        cu_result result = device->driver.upload(to, bytes, size, device->stream);
-        return result == CU_SUCCESS ? drain(device) : result;
-    }
+static cu_result upload_staged(gx_cuda_device *device, cu_address to, const void *bytes,
+                               size_t size) {
     char *staged = NULL;
     cu_result result = take_staging(device, size, &staged);
     if (result != CU_SUCCESS)
         return result;
     memcpy(staged, bytes, size);
     return device->driver.upload(to, staged, size, device->stream);
+}
+
+/* With room for all of it the host waits for nothing, and each piece is on the bus while the next
+ * is staged. */
+static cu_result upload_in_pieces(gx_cuda_device *device, cu_address to, const char *bytes,
+                                  size_t size) {
+    size_t wanted = device->staging_size > 0 ? device->staging_size : FIRST_STAGING_BYTES;
+    while (wanted < device->staging_used + size + LARGEST_STAGED_COPY &&
+           wanted < MOST_STAGING_BYTES)
+        wanted *= 2;
+    cu_result result = wanted > device->staging_size ? drain(device) : CU_SUCCESS;
+    if (result == CU_SUCCESS && wanted > device->staging_size)
+        result = grow_staging(device, wanted);
+    for (size_t done = 0; done < size && result == CU_SUCCESS; done += LARGEST_STAGED_COPY)
+        result = upload_staged(device, to + done, bytes + done,
+                               gx_size_min(size - done, LARGEST_STAGED_COPY));
+    return result;
+}
+
+static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes, size_t size) {
+    if (size <= LARGEST_STAGED_COPY)
+        return upload_staged(device, to, bytes, size);
+    if (device->is_detached)
+        return upload_in_pieces(device, to, bytes, size);
+    cu_result result = device->driver.upload(to, bytes, size, device->stream);
+    return result == CU_SUCCESS ? drain(device) : result;
 }
 
 /* The host copies the first half out of the staging buffer while the second is on its way. More

@@ -16,6 +16,9 @@ enum {
     IDLE_MODULES_KEPT = 256,
     ALL_SHARED_PERCENT = 100,
 
+    /* A general plan with more shapes of matmul than this makes them share their sources. */
+    MOST_OWN_MATMULS = 12,
+
     /* Trimming lists the whole folder, so it is done for one new entry in this many. */
     ENTRIES_FOR_A_TRIM = 32
 };
@@ -23,9 +26,6 @@ enum {
 /* A source that has no loaded module yet. */
 typedef struct build_job {
     const gx_cuda_program *program;
-    const char *text; /* without the prelude */
-    char target[16];
-    int arch; /* whose instructions it keeps to */
     gx_cubin cubin;
     bool was_compiled;
     gx_status status;
@@ -34,6 +34,7 @@ typedef struct build_job {
 
 typedef struct build_batch {
     const gx_cuda_device *device;
+    const gx_watch *watch;
     build_job *jobs;
     size_t count;
 } build_batch;
@@ -68,6 +69,7 @@ static void unload(gx_cuda_device *device, gx_cuda_module *module) {
 }
 
 void gx_cuda_drop_modules(gx_cuda_device *device, size_t kept) {
+    gx_mutex_lock(&device->lock);
     size_t idle = 0;
     for (gx_cuda_module **link = &device->modules; *link;) {
         gx_cuda_module *module = *link;
@@ -79,14 +81,17 @@ void gx_cuda_drop_modules(gx_cuda_device *device, size_t kept) {
         unload(device, module);
         gx_release(device->allocator, module);
     }
+    gx_mutex_unlock(&device->lock);
 }
 
 static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *error) {
     const gx_cuda_driver *driver = &device->driver;
     const gx_cuda_code *code = &job->program->code;
     gx_cuda_module *module = job->program->module;
-    unload(device, module); /* what an earlier failure left */
     GX_TRY(gx_cuda_enter(device, error));
+    if (module->handle) /* what an earlier failure left, which has never run */
+        driver->module_unload(module->handle);
+    module->handle = NULL;
     cu_module handle = NULL;
     cu_result result = driver->module_load(&handle, job->cubin.bytes);
     if (result == CU_SUCCESS) {
@@ -110,36 +115,51 @@ static gx_status load(gx_cuda_device *device, const build_job *job, gx_error *er
 
 /* ---- Building ---- */
 
-/* Dynamic shared memory is no part of the source, but is set on the loaded function. */
-static gx_hash key_of(gx_hash identity, const build_job *job) {
-    gx_hash key = gx_hash_bytes(identity, job->target, strlen(job->target));
-    key = gx_hash_integer(key, (uint64_t)job->arch);
-    key = gx_hash_integer(key, job->program->code.shared_bytes);
-    return gx_hash_bytes(key, job->text, strlen(job->text));
+typedef struct target_name {
+    char text[16];
+} target_name;
+
+static target_name target_of(const gx_cuda_device *device, const gx_cuda_program *program) {
+    target_name name;
+    (void)snprintf(name.text, sizeof name.text, "sm_%d%s", device->real_arch,
+                   program->code.wants_arch_features ? "a" : "");
+    return name;
 }
 
-static void dump_source(const build_job *job, const char *folder, const char *source) {
+/* Dynamic shared memory is no part of the source, but is set on the loaded function. */
+static gx_hash key_of(const gx_cuda_device *device, gx_hash identity,
+                      const gx_cuda_program *program, const char *text) {
+    target_name target = target_of(device, program);
+    gx_hash key = gx_hash_bytes(identity, target.text, strlen(target.text));
+    key = gx_hash_integer(key, (uint64_t)device->gpu.arch); /* whose instructions it keeps to */
+    key = gx_hash_integer(key, program->code.shared_bytes);
+    return gx_hash_bytes(key, text, strlen(text));
+}
+
+static void dump_source(const build_job *job, const char *folder, const char *target,
+                        const char *source) {
     char path[GX_PATH_SIZE];
     int length = snprintf(path, sizeof path, "%s/%s_%016" PRIx64 ".%s.cu", folder,
-                          job->program->code.entry, job->program->module->key.high, job->target);
+                          job->program->code.entry, job->program->module->key.high, target);
     gx_mapping text = {(const uint8_t *)source, strlen(source)};
     if (length < (int)sizeof path && gx_folder_make(folder, NULL) == GX_OK)
         (void)gx_file_write(path, &text, 1, NULL);
 }
 
 static gx_status build_from(const gx_cuda_device *device, build_job *job, const char *source) {
+    target_name target = target_of(device, job->program);
     const char *dump_folder = gx_env("GX_DUMP_KERNELS");
     if (dump_folder)
-        dump_source(job, dump_folder, source);
+        dump_source(job, dump_folder, target.text, source);
     if (gx_cuda_fetch_precompiled(device, job->program->module->key, &job->cubin))
         return job->cubin.bytes
                    ? GX_OK
                    : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a compiled kernel");
-    gx_hash key = key_of(device->compiler.identity, job);
+    gx_hash key = key_of(device, device->compiler.identity, job->program, job->program->text);
     if (gx_cuda_cache_read(&device->cache, device->allocator, key, &job->cubin))
         return GX_OK;
-    GX_TRY(gx_cuda_compile_source(&device->compiler, device->allocator, source, job->target,
-                                  &job->cubin, &job->error));
+    GX_TRY(gx_cuda_compile_source(&device->compiler, device->allocator, source, target.text,
+                                  job->program->code.literal_count > 0, &job->cubin, &job->error));
     job->was_compiled = true;
     gx_cuda_cache_write(&device->cache, key, &job->cubin);
     if (key.low % ENTRIES_FOR_A_TRIM == 0)
@@ -150,7 +170,11 @@ static gx_status build_from(const gx_cuda_device *device, build_job *job, const 
 static void build(void *context, size_t index) {
     const build_batch *batch = context;
     build_job *job = &batch->jobs[index];
-    char *source = gx_cuda_whole_source(batch->device->allocator, job->arch, job->text);
+    job->status = gx_watch_check(batch->watch, &job->error);
+    if (job->status != GX_OK || job->program->module->is_ready)
+        return;
+    char *source =
+        gx_cuda_whole_source(batch->device->allocator, batch->device->gpu.arch, job->program->text);
     job->status = source
                       ? build_from(batch->device, job, source)
                       : gx_fail(&job->error, GX_NO_MEMORY, "out of memory for a kernel's source");
@@ -160,6 +184,8 @@ static void build(void *context, size_t index) {
 static gx_status finish(gx_cuda_device *device, const build_job *job, gx_error *error) {
     if (job->status != GX_OK)
         return gx_fail(error, job->status, "%s: %s", job->program->code.entry, job->error.message);
+    if (job->program->module->is_ready) /* the other thread was quicker */
+        return GX_OK;
     if (!device->info.is_absent)
         GX_TRY(load(device, job, error));
     GX_TRY(gx_cuda_collect(device, job->program->module->key, &job->cubin, error));
@@ -169,18 +195,71 @@ static gx_status finish(gx_cuda_device *device, const build_job *job, gx_error *
     return GX_OK;
 }
 
-static gx_status build_all(gx_cuda_device *device, build_batch *batch, gx_error *error) {
+static gx_status build_all(gx_cuda_device *device, build_batch *batch, size_t threads,
+                           gx_error *error) {
     for (size_t i = 0; device->file && i < batch->count; i++)
         if (!gx_kernel_file_find(device->file, batch->jobs[i].program->module->key))
             GX_TRY(gx_cuda_replace_missing(device, error));
-    gx_parallel_for(batch->count, device->threads, build, batch);
+    gx_parallel_for(batch->count, threads, build, batch);
     gx_status status = GX_OK;
     for (size_t i = 0; i < batch->count; i++) {
+        gx_mutex_lock(&device->lock);
         if (status == GX_OK)
             status = finish(device, &batch->jobs[i], error);
+        gx_mutex_unlock(&device->lock);
         gx_release(device->allocator, batch->jobs[i].cubin.bytes);
     }
     return status;
+}
+
+static bool is_unbuilt(const gx_program *program) {
+    const gx_cuda_program *own = (const gx_cuda_program *)program;
+    return own->text && !own->module->is_ready;
+}
+
+static bool is_in_batch(const build_batch *batch, const gx_program *program) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->jobs[i].program->module == ((const gx_cuda_program *)program)->module)
+            return true;
+    return false;
+}
+
+/* The threads then end at about the same time. */
+static int slowest_first(const void *left, const void *right) {
+    const gx_cuda_program *first = ((const build_job *)left)->program;
+    const gx_cuda_program *second = ((const build_job *)right)->program;
+    if (first->seconds != second->seconds)
+        return first->seconds > second->seconds ? -1 : 1;
+    return (first > second) - (first < second);
+}
+
+gx_status gx_cuda_build(gx_device *handle, const gx_build *job, gx_error *error) {
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    size_t count = 0;
+    for (size_t i = 0; i < job->count; i++)
+        count += is_unbuilt(job->programs[i]);
+    build_batch batch = {device, job->background,
+                         gx_allocate(device->allocator, count, sizeof(build_job))};
+    if (!batch.jobs)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for compiling");
+    for (size_t i = 0; i < job->count; i++)
+        if (is_unbuilt(job->programs[i]) && !is_in_batch(&batch, job->programs[i]))
+            batch.jobs[batch.count++].program = (const gx_cuda_program *)job->programs[i];
+    qsort(batch.jobs, batch.count, sizeof *batch.jobs, slowest_first);
+    gx_status status = build_all(device, &batch, job->threads, error);
+    gx_release(device->allocator, batch.jobs);
+    return status;
+}
+
+double gx_cuda_estimate_build(gx_device *handle, gx_program *const *programs, size_t count) {
+    const gx_cuda_device *device = gx_cuda_device_of(handle);
+    double seconds = 0;
+    for (size_t i = 0; i < count; i++) {
+        const gx_cuda_program *program = (const gx_cuda_program *)programs[i];
+        if (is_unbuilt(programs[i]) && !gx_cuda_cache_has(&device->cache, program->module->key))
+            seconds += program->seconds;
+    }
+    return seconds;
 }
 
 /* ---- Programs ---- */
@@ -193,29 +272,45 @@ static bool writes_prepared(const gx_kernel *kernel) {
     return false;
 }
 
-static bool is_in_batch(const build_batch *batch, const gx_cuda_module *module) {
-    for (size_t i = 0; i < batch->count; i++) {
-        if (batch->jobs[i].program->module == module)
-            return true;
-    }
-    return false;
+static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program, const char *text,
+                               gx_error *error) {
+    gx_hash key = key_of(device, device->identity, program, text);
+    gx_mutex_lock(&device->lock);
+    program->module = use_module(device, key);
+    gx_mutex_unlock(&device->lock);
+    return program->module ? GX_OK
+                           : gx_fail(error, GX_NO_MEMORY, "out of memory for a CUDA module");
 }
 
-/* Gives the program its module, and adds a job if that has yet to be built. */
-static gx_status attach_module(gx_cuda_device *device, gx_cuda_program *program, const char *text,
-                               build_batch *batch, gx_error *error) {
-    build_job *job = &batch->jobs[batch->count];
-    job->text = text;
-    job->arch = device->gpu.arch;
-    (void)snprintf(job->target, sizeof job->target, "sm_%d%s", device->real_arch,
-                   program->code.wants_arch_features ? "a" : "");
-    job->program = program;
-    program->module = use_module(device, key_of(device->identity, job));
-    if (!program->module)
-        return gx_fail(error, GX_NO_MEMORY, "out of memory for a CUDA module");
-    if (!program->module->is_ready && !is_in_batch(batch, program->module))
-        batch->count++;
-    return GX_OK;
+static size_t count_matmul_shapes(gx_arena *arena, const gx_kernel *kernels, size_t count) {
+    gx_table shapes = {0};
+    size_t found = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (kernels[i].kind != GX_KERNEL_MATMUL)
+            continue;
+        const gx_dim *shape[] = {kernels[i].row.extent, kernels[i].column.extent,
+                                 kernels[i].matmul.depth.extent};
+        found += !gx_table_get(&shapes, (const void *)shape, sizeof shape);
+        gx_table_put(&shapes, arena, (const void *)shape, sizeof shape, arena);
+    }
+    return found;
+}
+
+/* Set-up kernels run once, and those of a general plan for seconds, so the number of their sources
+ * counts for more than their speed. */
+static bool takes_literals(const gx_kernel *kernel, bool has_many_matmuls) {
+    if (kernel->kind == GX_KERNEL_MATMUL)
+        return has_many_matmuls && !kernel->matmul.is_gemv;
+    return kernel->kind == GX_KERNEL_MAP && (has_many_matmuls || writes_prepared(kernel));
+}
+
+/* NVRTC's usual time on one core of a busy server. */
+static double compile_seconds(const gx_kernel *kernel, bool is_hasty) {
+    if (kernel->kind == GX_KERNEL_ATTENTION)
+        return 0.5;
+    if (kernel->kind == GX_KERNEL_MATMUL)
+        return is_hasty ? 0.25 : 0.3;
+    return 0.06;
 }
 
 /* Programs live in the algebra's arena, and each holds one use of its module. */
@@ -226,25 +321,28 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
     for (size_t i = 0; i < count; i++)
         programs[i] = NULL;
     gx_cuda_program *made = GX_NEW_ARRAY(arena, gx_cuda_program, count);
-    build_batch batch = {device, GX_NEW_ARRAY(arena, build_job, count), 0};
-    gx_text text = {.arena = arena}; /* written over, unless a job has taken it */
+    bool has_many_matmuls = gx_algebra_is_general(algebra) &&
+                            count_matmul_shapes(arena, kernels, count) > MOST_OWN_MATMULS;
+    gx_table builders = {0};         /* by module */
+    gx_text text = {.arena = arena}; /* written over, unless a program has taken it */
     for (size_t i = 0; i < count; i++) {
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
-        const gx_cuda_problem problem =
+        gx_cuda_problem problem =
             gx_cuda_problem_of(algebra, &kernels[i], &device->gpu, device->precision);
-        GX_TRY(gx_cuda_generate_tuned(device, &problem, &made[i], &text, error));
-        if (made[i].code.uses_scratch)
-            GX_TRY(gx_cuda_ensure_scratch(device, error));
-        size_t job_count = batch.count;
-        GX_TRY(attach_module(device, &made[i], text.bytes, &batch, error));
+        problem.takes_literals = takes_literals(&kernels[i], has_many_matmuls);
+        made[i].seconds = compile_seconds(&kernels[i], problem.takes_literals);
         text.size = 0;
-        if (batch.count > job_count)
-            text = (gx_text){.arena = arena};
+        GX_TRY(gx_cuda_generate_tuned(device, &problem, &made[i], &text, error));
+        GX_TRY(attach_module(device, &made[i], text.bytes, error));
         programs[i] = (gx_program *)&made[i];
+        if (made[i].module->is_ready || gx_table_get_by_address(&builders, made[i].module))
+            continue;
+        gx_table_put_by_address(&builders, arena, made[i].module, &made[i]);
+        made[i].text = text.bytes;
+        text = (gx_text){.arena = arena};
     }
-    gx_cuda_drop_modules(device, IDLE_MODULES_KEPT);
-    return build_all(device, &batch, error);
+    return GX_OK;
 }
 
 const char *gx_cuda_describe(const gx_program *program) {
@@ -252,9 +350,13 @@ const char *gx_cuda_describe(const gx_program *program) {
 }
 
 void gx_cuda_release(gx_device *handle, gx_program *program) {
-    (void)handle;
-    if (program)
-        ((gx_cuda_program *)program)->module->users--;
+    gx_cuda_device *device = gx_cuda_device_of(handle);
+    if (!program)
+        return;
+    gx_mutex_lock(&device->lock);
+    if (--((gx_cuda_program *)program)->module->users == 0)
+        gx_cuda_drop_modules(device, IDLE_MODULES_KEPT);
+    gx_mutex_unlock(&device->lock);
 }
 
 gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, const char *text,
@@ -264,14 +366,13 @@ gx_status gx_cuda_fixed_kernel(gx_cuda_device *device, const char *preamble, con
     if (!joined)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a kernel's source");
     (void)snprintf(joined, size, "%s%s", preamble, text);
-    gx_cuda_program program = {.code = {.entry = entry, .wants_cache = true}};
-    build_job job = {0};
-    build_batch batch = {device, &job, 0};
-    gx_status status = attach_module(device, &program, joined, &batch, error);
+    gx_cuda_program program = {.text = joined, .code = {.entry = entry, .wants_cache = true}};
+    gx_program *programs[] = {(gx_program *)&program};
+    gx_status status = attach_module(device, &program, joined, error);
     if (program.module) {
-        status = build_all(device, &batch, error);
+        status = gx_cuda_build((gx_device *)device, &(gx_build){programs, 1, 1}, error);
         *out = program.module->function;
-        program.module->users--;
+        gx_cuda_release((gx_device *)device, programs[0]);
     }
     gx_release(device->allocator, joined);
     return status;

@@ -42,7 +42,8 @@ gx_status gx_cuda_generate_tuned(const gx_cuda_device *device, const gx_cuda_pro
     if (device->trial && !device->cache.folder[0])
         return gx_fail(error, GX_INVALID_ARGUMENT, "tuning needs a kernel cache for its records");
     GX_TRY(gx_cuda_generate(problem, wish, &program->code, text, error));
-    if (is_overridden || device->file || program->is_setup || program->code.candidate_count < 2)
+    if (is_overridden || device->file || program->is_setup ||
+        gx_algebra_is_general(problem->algebra) || program->code.candidate_count < 2)
         return GX_OK;
 
     program->choice =

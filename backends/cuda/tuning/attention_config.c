@@ -198,7 +198,7 @@ static bool choose_stream(const gx_cuda_problem *problem, const gx_cuda_lines *l
     if (!gx_dim_is_constant(kernel->row.extent, &queries) || queries > WARP_QUERIES ||
         !can_stream(problem, tiling, lines) ||
         (lines->key_bits == 0 &&
-         gx_dim_at_most(problem->algebra, kernel->attention.key.extent, SHORT_CACHE)))
+         gx_dim_is_small(problem->algebra, kernel->attention.key.extent, SHORT_CACHE)))
         return false;
     int64_t batches = gx_max(gx_cuda_size_class(problem->algebra, kernel->batch.extent, 8, 256), 1);
     *tiling = (gx_cuda_attention_config){.depth = tiling->depth,

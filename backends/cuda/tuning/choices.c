@@ -5,7 +5,7 @@ int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t leas
     if (gx_dim_is_constant(size, &bound))
         return bound;
     bound = least;
-    while (bound < most && !gx_dim_at_most(algebra, size, bound))
+    while (bound < most && !gx_dim_is_small(algebra, size, bound))
         bound *= 2;
     return bound;
 }

@@ -13,7 +13,8 @@
 #define GX_CUDA_BARRIER_BYTES 512 /* at the end of a block's shared memory */
 
 /* The least power of two, from `least` to `most`, that is at least `size`; guarded. A constant is
- * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. */
+ * returned as it is. Tile shapes are chosen from this, so a range of sizes shares a kernel. A
+ * general plan gets `most` for any size, so what is chosen for `most` must be right for all. */
 int64_t gx_cuda_size_class(gx_algebra *algebra, const gx_dim *size, int64_t least, int64_t most);
 
 /* The fastest that keeps the precision asked for. */

@@ -21,7 +21,7 @@ enum {
 static int64_t estimate(gx_algebra *algebra, const gx_dim *size, int64_t low, int64_t high) {
     if (gx_dim_is_constant(size, NULL))
         return size->constant;
-    return gx_dim_at_most(algebra, size, low) ? low : high;
+    return gx_dim_is_small(algebra, size, low) ? low : high;
 }
 
 /* `length` is 0 where the rows cannot stay in registers. */

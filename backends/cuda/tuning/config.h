@@ -23,6 +23,10 @@ typedef struct gx_cuda_problem {
     bool is_wide;          /* indices have 64 bits; else all counts and extents are below 2^30 */
     bool has_int4_weights; /* that are decoded GX_CUDA_INT4_RUN at a time */
     gx_cuda_lines lines;
+
+    /* The numbers in its indices are passed at launch, so kernels of other shapes share its source,
+     * though they run more slowly. */
+    bool takes_literals;
 } gx_cuda_problem;
 
 #define GX_CUDA_INT4_RUN 32

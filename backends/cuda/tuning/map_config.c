@@ -51,6 +51,8 @@ static size_t lanes_to_fill_a_store(const gx_kernel *kernel) {
 
 static size_t most_lanes(const gx_cuda_problem *problem, bool has_loops) {
     const gx_dim *extent = problem->kernel->column.extent;
+    if (has_loops && problem->takes_literals) /* each lane would be compiled by itself */
+        return 1;
     size_t lanes = lanes_to_fill_a_store(problem->kernel);
     while (has_loops && lanes > 1 &&
            (lanes > MOST_LANES_WITH_LOOPS || lanes * problem->kernel->stores.count > MOST_SUMS))
@@ -58,7 +60,7 @@ static size_t most_lanes(const gx_cuda_problem *problem, bool has_loops) {
     int64_t few = has_loops ? FEW_THREADS_WITH_LOOPS : FEW_THREADS;
     int64_t count = 0;
     if (!gx_dim_is_constant(extent, &count))
-        return has_loops && gx_dim_at_most(problem->algebra, extent, 2 * few) ? 1 : lanes;
+        return has_loops && gx_dim_is_small(problem->algebra, extent, 2 * few) ? 1 : lanes;
     while (lanes > 1 && count / (int64_t)lanes < few)
         lanes /= 2;
     return lanes;
@@ -69,7 +71,7 @@ static size_t choose_lanes(const gx_cuda_problem *problem, bool has_loops) {
     gx_axis column = problem->kernel->column;
     size_t most = problem->kernel->kind == GX_KERNEL_MAP ? most_lanes(problem, has_loops) : 1;
     size_t sure = gx_vector_axis_split(algebra, column, most).count;
-    bool keeps = sure > 1 || most == 1 || gx_dim_at_most(algebra, column.extent, LARGE_MAP) ||
+    bool keeps = sure > 1 || most == 1 || !gx_dim_is_large(algebra, column.extent, LARGE_MAP) ||
                  !gx_dim_multiple_of(algebra, column.extent, (int64_t)most);
     return keeps ? sure : most;
 }

@@ -9,6 +9,7 @@
 #define CONVERTERS 128
 #define RESERVED_BYTES_PER_BLOCK 1024
 #define FITTED_MMA_OPERATIONS 2048.0
+#define GENERAL_ROWS 4096
 #define MANY_LINES 1100 /* for one block to fetch */
 
 typedef struct tile_shape {
@@ -51,6 +52,8 @@ static const product_unit slow_cores = {
 
 /* Where a matmul is about one wave of tiles, a quarter fewer rows is worth other tiles. */
 static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
+    if (gx_algebra_is_general(algebra) && !gx_dim_is_constant(rows, NULL))
+        return GENERAL_ROWS;
     int64_t bound = gx_cuda_size_class(algebra, rows, 64, 32768);
     bool is_divided = !gx_dim_is_constant(rows, NULL) && bound >= 256 && bound <= 1024;
     return is_divided && gx_dim_at_most(algebra, rows, bound / 4 * 3) ? bound / 4 * 3 : bound;
@@ -59,6 +62,8 @@ static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
 static gx_cuda_gemm_size measure(const gx_cuda_problem *problem) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
+    if (problem->takes_literals) /* one tile for all, so that they share their sources */
+        return (gx_cuda_gemm_size){1, 2 * GENERAL_ROWS, 64, 12};
     int64_t k_tile_depth =
         (int64_t)GX_CUDA_LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
     int64_t depth = gx_cuda_size_class(algebra, kernel->matmul.depth.extent, 512, 8192);
@@ -203,6 +208,6 @@ void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
             consider(problem, unit, &size, config, list);
         }
     }
-    if (unit->wgmma)
+    if (unit->wgmma && !problem->takes_literals)
         gx_cuda_offer_persistent_gemm(problem, size, arithmetic, list);
 }

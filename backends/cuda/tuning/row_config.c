@@ -92,7 +92,7 @@ static int64_t bound_groups(gx_algebra *algebra, const gx_dim *groups) {
     if (gx_dim_is_constant(groups, &count))
         return count;
     for (size_t i = 0; i < GX_COUNT(bounds); i++) {
-        if (gx_dim_at_most(algebra, groups, bounds[i]))
+        if (gx_dim_is_small(algebra, groups, bounds[i]))
             return gx_dim_at_most(algebra, groups, 0) ? 0 : bounds[i];
     }
     return 0;
@@ -147,7 +147,7 @@ static bool stores_across_rows(const gx_cuda_problem *problem) {
 static bool has_many_small_blocks(const gx_cuda_problem *problem, int64_t team) {
     int64_t block_rows = team > GX_CUDA_WARP ? 1 : BLOCK_THREADS / team;
     return team <= SMALL_BLOCK &&
-           !gx_dim_at_most(problem->algebra, problem->kernel->row.extent, MANY_BLOCKS * block_rows);
+           gx_dim_is_large(problem->algebra, problem->kernel->row.extent, MANY_BLOCKS * block_rows);
 }
 
 static void offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list,
@@ -192,15 +192,15 @@ static bool passes_fit(const gx_cuda_problem *problem, const gx_cuda_row_config 
     const gx_kernel *kernel = problem->kernel;
     int64_t limit = team * GROUPS_FOR_A_MEMBER * shape->lanes;
     for (size_t i = 0; i < kernel->fold_count; i++) {
-        if (!gx_dim_at_most(algebra, kernel->folds[i]->axis.extent, limit))
+        if (gx_dim_is_large(algebra, kernel->folds[i]->axis.extent, limit))
             return false;
     }
-    return kernel->stores.count == 0 || gx_dim_at_most(algebra, kernel->column.extent, limit);
+    return kernel->stores.count == 0 || !gx_dim_is_large(algebra, kernel->column.extent, limit);
 }
 
 static int64_t choose_streaming_team(const gx_cuda_problem *problem,
                                      const gx_cuda_row_config *shape) {
-    if (passes_fit(problem, shape, GX_CUDA_WARP))
+    if (passes_fit(problem, shape, GX_CUDA_WARP) && !gx_algebra_is_general(problem->algebra))
         return GX_CUDA_WARP;
     return passes_fit(problem, shape, USUAL_TEAM) ? USUAL_TEAM : LARGEST_TEAM;
 }

@@ -69,6 +69,7 @@ static void close_device(gx_device *device) {
 
 GUARD(compile, (algebra, kernels, count, programs, declined), gx_algebra *algebra,
       const gx_kernel *kernels, size_t count, gx_program **programs, size_t *declined)
+GUARD(build, (job), const gx_build *job)
 GUARD(alloc, (size, out), uint64_t size, gx_block **out)
 GUARD(write, (to, bytes), gx_span to, const void *bytes)
 GUARD(read, (from, bytes), gx_span from, void *bytes)
@@ -97,6 +98,8 @@ const gx_backend gx_webgpu_backend = {
     .info = device_info,
     .claim = claim,
     .compile = guarded_compile,
+    .build = guarded_build,
+    .estimate_build = gx_webgpu_estimate_build,
     .release = guarded_release,
     .alloc = guarded_alloc,
     .free = guarded_free,

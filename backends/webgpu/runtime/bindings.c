@@ -182,8 +182,10 @@ static bool group_holds(const gx_webgpu_group *group, size_t range_count, const 
 void gx_webgpu_unbind(gx_webgpu_device *device, const gx_block *block) {
     if (!((const gx_webgpu_block *)block)->was_bound)
         return;
+    gx_mutex_lock(device->shared->lock);
     for (gx_webgpu_program *program = device->programs; program; program = program->next)
         for (size_t i = 0; i < GX_WEBGPU_GROUPS_KEPT; i++)
             if (group_holds(&program->groups[i], program->shader.range_count, block))
                 gx_webgpu_group_drop(device, &program->groups[i]);
+    gx_mutex_unlock(device->shared->lock);
 }

@@ -105,6 +105,8 @@ static gx_status read_limits(gx_webgpu_device *device, bool acts_as_gpu, gx_erro
 
     device->info.memory = device->info.is_adopted ? GX_MEMORY_WEBGPU : GX_MEMORY_HOST;
     device->info.has_handles = true;
+    /* A build outside the lock has no error scope, and an application's device may abort then. */
+    device->info.builds_in_background = !device->info.is_adopted;
     device->info.alignment = limits.minStorageBufferOffsetAlignment;
     if (device->info.alignment < GX_WGSL_WIDEST_ACCESS)
         device->info.alignment = GX_WGSL_WIDEST_ACCESS;

@@ -17,7 +17,7 @@
 typedef struct gx_webgpu_shared {
     const gx_allocator *allocator;
     atomic_size_t users;
-    gx_mutex *lock; /* for error scopes, which all threads share, and the queue */
+    gx_mutex *lock; /* for error scopes, which all threads share, the queue and the lists */
     gx_mutex own_lock;
     atomic_bool is_lost; /* callbacks set it, on any thread */
 } gx_webgpu_shared;

@@ -76,13 +76,9 @@ static WGPUBindGroupLayout make_layout(gx_webgpu_device *device, const gx_wgsl_s
     return device->wgpu.DeviceCreateBindGroupLayout(device->handle, &descriptor);
 }
 
-static void build_one(void *context, size_t index) {
-    const build_job *job = context;
-    gx_webgpu_device *device = job->device;
+static void build_into(gx_webgpu_device *device, const gx_wgsl_shader *shader,
+                       gx_webgpu_pipeline *pipeline) {
     const gx_wgpu *wgpu = &device->wgpu;
-    const gx_wgsl_shader *shader = &job->programs[index]->shader;
-    gx_webgpu_pipeline *pipeline = job->programs[index]->pipeline;
-
     WGPUStringView label = gx_wgpu_text(shader->variant);
     WGPUShaderSourceWGSL source = {.chain.sType = WGPUSType_ShaderSourceWGSL,
                                    .code = gx_wgpu_text(shader->source)};
@@ -103,6 +99,28 @@ static void build_one(void *context, size_t index) {
     }
     wgpu->PipelineLayoutRelease(layout);
     wgpu->ShaderModuleRelease(module);
+}
+
+static void build_one(void *context, size_t index) {
+    const build_job *job = context;
+    build_into(job->device, &job->programs[index]->shader, job->programs[index]->pipeline);
+}
+
+void gx_webgpu_pipeline_build_apart(gx_webgpu_device *device, const gx_webgpu_program *program) {
+    gx_webgpu_pipeline made = {0};
+    gx_webgpu_pipeline *pipeline = program->pipeline;
+    build_into(device, &program->shader, &made);
+    gx_mutex_lock(device->shared->lock);
+    if (pipeline->handle) { /* the other thread was quicker */
+        unbuild(device, &made);
+    } else {
+        pipeline->layout = made.layout;
+        pipeline->joiner = made.joiner;
+        pipeline->handle = made.handle;
+        device->info.kernels_compiled++;
+        device->info.kernels_loaded++;
+    }
+    gx_mutex_unlock(device->shared->lock);
 }
 
 static gx_status build_together(gx_webgpu_device *device, gx_webgpu_program *const *programs,

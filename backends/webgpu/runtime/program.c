@@ -12,6 +12,9 @@ enum {
     IDLE_PIPELINES_KEPT = 256
 };
 
+/* About what a driver takes for a pipeline. */
+#define BUILD_SECONDS 0.05
+
 gx_status gx_webgpu_blame(const gx_webgpu_program *program, gx_status status, gx_error *error) {
     const gx_kernel *kernel = &program->kernel;
     gx_error_prefix(error, status, "%s kernel (%s)", gx_kernel_kind_name(kernel->kind),
@@ -30,11 +33,13 @@ static gx_status program_new(gx_webgpu_device *device, const gx_kernel *kernel,
     program->device = device;
     program->kernel = *kernel;
     program->shader = *shader;
+    gx_mutex_lock(device->shared->lock);
     program->next = device->programs;
     if (program->next)
         program->next->previous = program;
     device->programs = program;
     program->pipeline = gx_webgpu_pipeline_take(device, shader->source);
+    gx_mutex_unlock(device->shared->lock);
     if (!program->pipeline)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for a pipeline");
     return GX_OK;
@@ -52,20 +57,18 @@ static gx_status dump_source(gx_arena *arena, const gx_webgpu_program *program, 
     return gx_file_write(path, &source, 1, error);
 }
 
-/* Builds each pipeline that the programs want and the cache lacks. */
-static gx_status build_missing(gx_webgpu_device *device, gx_arena *arena,
-                               gx_program *const *programs, size_t count, gx_error *error) {
-    GX_ARRAY(gx_webgpu_program *) missing = {0};
+static gx_status choose_builders(gx_arena *arena, gx_program *const *programs, size_t count,
+                                 gx_error *error) {
     gx_table listed = {0};
     for (size_t i = 0; i < count; i++) {
         gx_webgpu_program *program = (gx_webgpu_program *)programs[i];
-        if (program->pipeline->handle || gx_table_get_by_address(&listed, program->pipeline))
+        if (gx_table_get_by_address(&listed, program->pipeline))
             continue;
         gx_table_put_by_address(&listed, arena, program->pipeline, program);
-        GX_PUSH(arena, missing, program);
+        program->is_builder = true;
         GX_TRY(dump_source(arena, program, error));
     }
-    return gx_webgpu_pipelines_build(device, missing.items, missing.count, error);
+    return GX_OK;
 }
 
 gx_status gx_webgpu_compile(gx_device *opaque, gx_algebra *algebra, const gx_kernel *kernels,
@@ -75,7 +78,9 @@ gx_status gx_webgpu_compile(gx_device *opaque, gx_algebra *algebra, const gx_ker
     for (size_t i = 0; i < count; i++)
         programs[i] = NULL;
     GX_TRY(gx_webgpu_check_alive(device, error));
+    gx_mutex_lock(device->shared->lock);
     gx_webgpu_pipelines_trim(device, IDLE_PIPELINES_KEPT);
+    gx_mutex_unlock(device->shared->lock);
     for (size_t i = 0; i < count; i++) {
         gx_wgsl_shader shader;
         const char *reason = gx_wgsl_generate(algebra, &device->target, &kernels[i], &shader);
@@ -85,7 +90,65 @@ gx_status gx_webgpu_compile(gx_device *opaque, gx_algebra *algebra, const gx_ker
         }
         GX_TRY(program_new(device, &kernels[i], &shader, &programs[i], error));
     }
-    return build_missing(device, gx_algebra_arena(algebra), programs, count, error);
+    return choose_builders(gx_algebra_arena(algebra), programs, count, error);
+}
+
+/* Under the lock. */
+static bool is_unbuilt(const gx_program *program) {
+    const gx_webgpu_program *own = (const gx_webgpu_program *)program;
+    return own->is_builder && !own->pipeline->handle;
+}
+
+static bool is_listed(gx_webgpu_program *const *list, size_t count, const gx_program *program) {
+    for (size_t i = 0; i < count; i++)
+        if (list[i]->pipeline == ((const gx_webgpu_program *)program)->pipeline)
+            return true;
+    return false;
+}
+
+typedef struct building {
+    gx_webgpu_device *device;
+    const gx_watch *watch;
+    gx_webgpu_program **missing;
+} building;
+
+static void build_apart(void *context, size_t index) {
+    const building *work = context;
+    if (gx_watch_check(work->watch, NULL) == GX_OK)
+        gx_webgpu_pipeline_build_apart(work->device, work->missing[index]);
+}
+
+gx_status gx_webgpu_build(gx_device *opaque, const gx_build *job, gx_error *error) {
+    gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    building work = {device, job->background};
+    work.missing =
+        (gx_webgpu_program **)gx_allocate(device->allocator, job->count, sizeof *work.missing);
+    if (!work.missing)
+        return gx_fail(error, GX_NO_MEMORY, "out of memory for compiling");
+    size_t count = 0;
+    gx_mutex_lock(device->shared->lock);
+    for (size_t i = 0; i < job->count; i++)
+        if (is_unbuilt(job->programs[i]) && !is_listed(work.missing, count, job->programs[i]))
+            work.missing[count++] = (gx_webgpu_program *)job->programs[i];
+    gx_status status =
+        job->background ? GX_OK : gx_webgpu_pipelines_build(device, work.missing, count, error);
+    gx_mutex_unlock(device->shared->lock);
+    if (job->background) {
+        gx_parallel_for(count, job->threads, build_apart, &work);
+        status = gx_watch_check(job->background, error);
+    }
+    gx_release(device->allocator, (void *)work.missing);
+    return status;
+}
+
+double gx_webgpu_estimate_build(gx_device *opaque, gx_program *const *programs, size_t count) {
+    const gx_webgpu_device *device = gx_webgpu_device_of(opaque);
+    double seconds = 0;
+    gx_mutex_lock(device->shared->lock);
+    for (size_t i = 0; i < count; i++)
+        seconds += is_unbuilt(programs[i]) ? BUILD_SECONDS : 0;
+    gx_mutex_unlock(device->shared->lock);
+    return seconds;
 }
 
 void gx_webgpu_release(gx_device *opaque, gx_program *program) {
@@ -93,6 +156,7 @@ void gx_webgpu_release(gx_device *opaque, gx_program *program) {
     gx_webgpu_program *released = (gx_webgpu_program *)program;
     if (!released)
         return;
+    gx_mutex_lock(device->shared->lock);
     for (size_t i = 0; i < GX_WEBGPU_GROUPS_KEPT; i++)
         gx_webgpu_group_drop(device, &released->groups[i]);
     if (released->pipeline)
@@ -103,5 +167,6 @@ void gx_webgpu_release(gx_device *opaque, gx_program *program) {
         device->programs = released->next;
     if (released->next)
         released->next->previous = released->previous;
+    gx_mutex_unlock(device->shared->lock);
     gx_release(device->allocator, released);
 }

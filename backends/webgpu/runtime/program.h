@@ -30,6 +30,7 @@ typedef struct gx_webgpu_program {
     gx_kernel kernel;
     gx_wgsl_shader shader;
     gx_webgpu_pipeline *pipeline;
+    bool is_builder; /* the first to use that among those compiled with it */
     gx_webgpu_group groups[GX_WEBGPU_GROUPS_KEPT];
     size_t oldest_group;
 } gx_webgpu_program;
@@ -38,6 +39,8 @@ typedef struct gx_webgpu_program {
 
 gx_status gx_webgpu_compile(gx_device *opaque, gx_algebra *algebra, const gx_kernel *kernels,
                             size_t count, gx_program **programs, size_t *declined, gx_error *error);
+gx_status gx_webgpu_build(gx_device *opaque, const gx_build *job, gx_error *error);
+double gx_webgpu_estimate_build(gx_device *opaque, gx_program *const *programs, size_t count);
 void gx_webgpu_release(gx_device *opaque, gx_program *program);
 
 /* Prefixes the error with the program's node, kernel and variant, and returns `status`. */
@@ -51,6 +54,10 @@ gx_webgpu_pipeline *gx_webgpu_pipeline_take(gx_webgpu_device *device, const char
 /* Builds the pipeline of each program, side by side; no two may share one. */
 gx_status gx_webgpu_pipelines_build(gx_webgpu_device *device, gx_webgpu_program *const *programs,
                                     size_t count, gx_error *error);
+
+/* The same for one, without holding up the device's other threads. A failure shows at its launch.
+ */
+void gx_webgpu_pipeline_build_apart(gx_webgpu_device *device, const gx_webgpu_program *program);
 
 /* Frees the pipelines that have no user, but for the `kept` most recent ones. */
 void gx_webgpu_pipelines_trim(gx_webgpu_device *device, size_t kept);

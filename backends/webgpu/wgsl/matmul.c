@@ -92,7 +92,7 @@ static tiling choose_tiling(gx_wgsl_writer *writer) {
     }
     int64_t rows = 0;
     if (!gx_dim_is_constant(kernel->row.extent, &rows))
-        rows = gx_dim_at_most(algebra, kernel->row.extent, FEW_ROWS) ? FEW_ROWS / 4 : FEW_ROWS * 8;
+        rows = gx_dim_is_small(algebra, kernel->row.extent, FEW_ROWS) ? FEW_ROWS / 4 : FEW_ROWS * 8;
     tiles.rows = gx_wgsl_at_most_extent(kernel->row.extent, rows > FEW_ROWS ? MOST_LINES : QUAD);
     tiles.columns = QUAD;
     tiles.band = rows >= 4 * tiles.rows ? 4 : 1;

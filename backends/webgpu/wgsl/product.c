@@ -18,7 +18,7 @@ int64_t gx_wgsl_size_class(gx_wgsl_writer *writer, const gx_dim *size) {
     int64_t most = LEAST_CLASS;
     if (gx_dim_is_constant(size, &most))
         return most;
-    while (most < GREATEST_CLASS && !gx_dim_at_most(writer->algebra, size, most))
+    while (most < GREATEST_CLASS && !gx_dim_is_small(writer->algebra, size, most))
         most *= 4;
     return most;
 }

@@ -32,12 +32,12 @@ static int64_t team_for(gx_wgsl_writer *writer, const gx_dim *length, int64_t sh
     if (writer->spreads_widely)
         return most;
     if (writer->target->favours_cpu)
-        return gx_dim_at_most(algebra, length, SOFTWARE_SOLO_LENGTH) ? 1 : SOFTWARE_THREADS;
-    if (!gx_dim_at_most(algebra, length, USUAL_THREADS * share * (share > 1 ? LONG_SHARE : 1)))
+        return gx_dim_is_small(algebra, length, SOFTWARE_SOLO_LENGTH) ? 1 : SOFTWARE_THREADS;
+    if (gx_dim_is_large(algebra, length, USUAL_THREADS * share * (share > 1 ? LONG_SHARE : 1)))
         return most;
     int64_t items = 0;
     if (!gx_dim_is_constant(length, &items))
-        return gx_dim_at_most(algebra, length, (int64_t)WARP * LONG_SHARE) ? WARP : USUAL_THREADS;
+        return gx_dim_is_small(algebra, length, (int64_t)WARP * LONG_SHARE) ? WARP : USUAL_THREADS;
     int64_t size = 1;
     while (size < USUAL_THREADS && size * share < items)
         size *= 2;

@@ -1,6 +1,10 @@
 /* A stand-in for NVRTC 12.99 whose every kernel is a few zeros. With it, tests of which kernels are
  * compiled take no time to compile them. */
+#define _DEFAULT_SOURCE 1 /* NOLINT(bugprone-reserved-identifier,readability-identifier-naming) */
+#include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -39,6 +43,12 @@ EXPORTED int nvrtcGetCUBIN(void *program, char *out) {
     return 0;
 }
 
+/* Fails on the thread whose id is $GX_TEST_BARRED_THREAD. */
+EXPORTED int nvrtcCompileProgram(void) {
+    const char *barred = getenv("GX_TEST_BARRED_THREAD");
+    return barred && strtol(barred, NULL, 10) == syscall(SYS_gettid);
+}
+
 /* These ignore their arguments, which the C calling conventions allow. */
 #define SUCCEEDS(name)                                                                             \
     EXPORTED int name(void) {                                                                      \
@@ -48,7 +58,6 @@ EXPORTED int nvrtcGetCUBIN(void *program, char *out) {
 SUCCEEDS(nvrtcGetErrorString)
 SUCCEEDS(nvrtcCreateProgram)
 SUCCEEDS(nvrtcDestroyProgram)
-SUCCEEDS(nvrtcCompileProgram)
 SUCCEEDS(nvrtcGetProgramLogSize)
 SUCCEEDS(nvrtcGetProgramLog)
 

@@ -73,6 +73,7 @@ int gx_test_on(const char *backend, const struct CMUnitTest *tests, size_t count
     for (size_t index = 0; index < count; index++)
         bound[index] = (struct CMUnitTest){tests[index].name, tests[index].test_func, set_up,
                                            tear_down, (void *)backend};
+    setenv("GX_PLANS", "specialised", 0); /* so that none depends on a compiler's pace */
     cmocka_set_test_filter(getenv("GX_TESTS"));
     print_message("On %s:\n", backend);
     gx_device *held = hold_context(backend);

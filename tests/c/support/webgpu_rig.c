@@ -114,8 +114,9 @@ size_t gx_rig_output(gx_rig *rig, gx_dtype type, const gx_expr *value) {
 gx_status gx_rig_compile(gx_rig *rig) {
     size_t declined = 0;
     gx_kernel_describe(rig->algebra, &rig->kernel);
-    return backend->compile(rig->device, rig->algebra, &rig->kernel, 1, &rig->program, &declined,
-                            &rig->error);
+    GX_TRY(backend->compile(rig->device, rig->algebra, &rig->kernel, 1, &rig->program, &declined,
+                            &rig->error));
+    return backend->build(rig->device, &(gx_build){&rig->program, 1, 1}, &rig->error);
 }
 
 gx_launch gx_rig_launch(const gx_rig *rig) {

@@ -1,4 +1,4 @@
-"""The library's session, which has an executor for each thread that is running it."""
+"""Calls the library's session, and reads the inputs for it."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def host_inputs(
     return tuple(tensors)
 
 
-class Pool:
+class Runner:
     """Executors start on streams of their own, so that threads and sessions overlap on the GPU.
 
     Once the application hands over GPU memory, they move to CUDA's default stream, which orders
@@ -98,7 +98,7 @@ class Pool:
         place: Place | None = None,
         options: RunOptions | None = None,
     ) -> Result:
-        """Calls _native.run or _native.plan."""
+        """Calls _native.run, or another function that takes the same."""
         session, inputs = self._current
         try:
             if options is None:

@@ -293,7 +293,9 @@ GROUPS: dict[str, list[Case]] = {
         on_webgpu(float32("resnet50", "ResNet-50, float32", "resnet50", 1)),
     ],
     "webgpu-decoding": [replace(QWEN_INT4, backend="webgpu")],
-    **{f"cpu-{threads}": models_on_cpu(threads) for threads in (*THREADS, 16)},
+    **{f"cpu-{threads}": models_on_cpu(threads) for threads in THREADS},
+    # The same rows, so that a second processor's figures are kept beside the first's.
+    **{f"cpu-server-{threads}": models_on_cpu(threads) for threads in (*THREADS, 16)},
     "cpu-held-out": real_models(CPU_HELD_OUT, 1),
     "cpu-decoding": [cpu_decoder(threads) for threads in THREADS],
     "cpu-start": [cpu_start(threads) for threads in THREADS],

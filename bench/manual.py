@@ -1,7 +1,7 @@
 """The README's and the manual's figures, from the recorded results.
 
 What stands between `<!-- figures: NAME -->` and `<!-- end -->` is the table of the group NAME, or
-the summary.
+the summary; for PREFIX*, the means of those groups.
 """
 
 import html
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import tables
 from .case import OURS
-from .cases import CASES
+from .cases import CASES, GROUPS
 from .results import Results, Row
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -49,6 +49,25 @@ def summary(results: Results) -> str:
     return text
 
 
+def means(prefix: str, results: Results) -> str:
+    """A line for each whole group whose name starts so, and the row that fares worst in it."""
+    rows: list[list[str]] = []
+    shown: list[tables.Line] = []
+    for group in GROUPS:
+        if group.startswith(prefix) and (ratios := tables.ratios_of(group, results)):
+            lines = tables.lines_of(group, results)
+            least = f"{min(ratios):.2f}: {lines[ratios.index(min(ratios))].case.title}"
+            losses = str(sum(ratio < 1 for ratio in ratios))
+            rows.append(
+                [f"`{group}`", f"**{statistics.geometric_mean(ratios):.2f}**", losses, least]
+            )
+            shown += lines
+    if not rows:
+        return "These have not been measured."
+    header = ["", "Geometric mean of the ratios", "Rows under 1", "The least"]
+    return f"{tables.markdown(header, rows)}\n\n{tables.caption(shown)}"
+
+
 def plot(results: Results) -> str:
     """A bar for each network, as SVG."""
     bars = [
@@ -80,6 +99,8 @@ def plot(results: Results) -> str:
 
 def fill(text: str, results: Results) -> str:
     def figures(found: re.Match[str]) -> str:
+        if found[2].endswith("*"):
+            return f"{found[1]}{means(found[2][:-1], results)}\n{found[3]}"
         table = summary(results) if found[2] == "summary" else tables.render(found[2], results)
         return f"{found[1]}{table}\n{found[3]}"
 

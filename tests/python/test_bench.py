@@ -1,5 +1,6 @@
 """The benchmark's runner, its record of results, and the figures that it writes into the manual."""
 
+import fnmatch
 import os
 import re
 import subprocess
@@ -210,7 +211,8 @@ def test_the_manual_holds_the_recorded_results():
     for page, text in pages.items():
         assert page.read_text() == text, f"{page.name} is stale: run `python -m bench record`"
     shown = [found[2] for text in pages.values() for found in manual.MARKED.finditer(text)]
-    assert sorted(shown) == sorted(["summary", *cases.GROUPS])
+    names = ["summary", *cases.GROUPS]
+    assert sorted(name for mark in shown for name in fnmatch.filter(names, mark)) == sorted(names)
 
 
 def test_the_sweep_has_a_probe_for_each_operator_with_a_lowering():

@@ -12,7 +12,8 @@ from typing import Any
 VOCABULARY = 176
 WINDOW = 8
 
-SIZES = {
+SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+SIZES = SPECIAL_TOKENS | {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -21,9 +22,6 @@ SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "max_position_embeddings": 128,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
 }
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -185,20 +183,35 @@ def _add_mxfp4_experts(file: Path) -> None:
     save_file(tensors, file, {"format": "pt"})
 
 
-def _write_checkpoint(name: str, folder: Path) -> None:
-    """Saves a family's model with seeded random weights, and a tokenizer of numbers."""
-    import tokenizers
-    import torch
+def new_model(family: Family, sizes: dict[str, Any]) -> Any:
+    """What neither the family nor `sizes` sets has the default of transformers."""
     import transformers
 
-    family = FAMILIES[name]
     kind = getattr(transformers, family.architecture)
-    settings = SIZES | family.settings
+    settings = sizes | family.settings
     if family.vision is not None:
-        ends = {key: value for key, value in SIZES.items() if key.endswith("token_id")}
-        settings = {"text_config": settings, "vision_config": family.vision or None} | ends
+        parts = {"text_config": settings, "vision_config": family.vision or None}
+        settings = parts | SPECIAL_TOKENS
+    return kind(kind.config_class(**settings))
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Its words are numbers."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({str(id): id for id in range(VOCABULARY)}, "0")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
+    ).save_pretrained(folder)
+
+
+def _write_checkpoint(name: str, folder: Path) -> None:
+    """Saves a family's model with seeded random weights."""
+    import torch
+
     torch.manual_seed(0)
-    model = kind(kind.config_class(**settings))
+    model = new_model(FAMILIES[name], SIZES)
     with torch.no_grad():
         # Weights as small as a new model's would leave the logits nearly deaf to its layers.
         for weight in model.parameters():
@@ -206,22 +219,26 @@ def _write_checkpoint(name: str, folder: Path) -> None:
     model.save_pretrained(folder)
     if name == "gptoss":
         _add_mxfp4_experts(folder / "model.safetensors")
-    words = tokenizers.models.WordLevel({str(id): id for id in range(VOCABULARY)}, "0")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
-    ).save_pretrained(folder)
+    write_tokenizer(folder)
+
+
+def run(
+    family: Family, source: Path, folder: Path, precision: str, provider: str, *options: str
+) -> None:
+    """Runs the builder on a checkpoint."""
+    from onnxruntime_genai.models import builder
+
+    arguments = (None, str(source), str(folder), precision, provider, str(source / "cache"))
+    parsed = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
+    parsed["hf_details"]["hf_config"].get_text_config().update(family.spelling)
+    builder.create_model(*arguments, **parsed)
 
 
 def build(name: str, folder: Path, precision: str, provider: str, *options: str) -> None:
-    """Runs the builder on a family's model. The tokenizer's files are not kept."""
-    from onnxruntime_genai.models import builder
-
+    """Writes a family's tiny model. The tokenizer's files are not kept."""
     with tempfile.TemporaryDirectory() as source, contextlib.redirect_stdout(io.StringIO()):
         _write_checkpoint(name, Path(source))
-        arguments = (None, source, str(folder), precision, provider, source + "/cache")
-        parsed = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
-        parsed["hf_details"]["hf_config"].get_text_config().update(FAMILIES[name].spelling)
-        builder.create_model(*arguments, **parsed)
+        run(FAMILIES[name], Path(source), folder, precision, provider, *options)
     for file in folder.iterdir():
         if ".onnx" not in file.name and file.name != "genai_config.json":
             file.unlink()

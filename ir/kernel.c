@@ -16,6 +16,8 @@ size_t gx_kernel_axes(const gx_kernel *kernel, gx_axis out[GX_MAX_KERNEL_AXES]) 
     } else if (kernel->kind == GX_KERNEL_ATTENTION) {
         out[count++] = kernel->attention.depth;
         out[count++] = kernel->attention.key;
+    } else if (kernel->kind == GX_KERNEL_DELTA_RULE) {
+        out[count++] = kernel->delta_rule.depth;
     }
     return count;
 }
@@ -39,6 +41,8 @@ gx_stores gx_kernel_all_stores(gx_arena *arena, const gx_kernel *kernel) {
     } else if (kernel->kind == GX_KERNEL_ATTENTION) {
         add_appends(arena, &list, kernel->attention.appends, GX_APPEND_COUNT);
         add_appends(arena, &list, kernel->attention.cold_appends, kernel->attention.cold_count);
+    } else if (kernel->kind == GX_KERNEL_DELTA_RULE) {
+        add_stores(arena, &list, kernel->delta_rule.state_stores);
     } else {
         return kernel->stores;
     }
@@ -64,6 +68,11 @@ static kernel_inputs inputs_of_attention(const gx_attention *attention) {
                             range->start, range->end, range->is_dense}};
 }
 
+static kernel_inputs inputs_of_delta_rule(const gx_delta_rule *rule) {
+    return (kernel_inputs){
+        {rule->key, rule->query, rule->value, rule->decay, rule->rate, rule->past}};
+}
+
 static kernel_inputs inputs_of(const gx_kernel *kernel) {
     switch (kernel->kind) {
     case GX_KERNEL_SCAN:
@@ -75,6 +84,8 @@ static kernel_inputs inputs_of(const gx_kernel *kernel) {
             {kernel->matmul.left.value, kernel->matmul.right.value, kernel->matmul.totals}};
     case GX_KERNEL_ATTENTION:
         return inputs_of_attention(&kernel->attention);
+    case GX_KERNEL_DELTA_RULE:
+        return inputs_of_delta_rule(&kernel->delta_rule);
     default:
         return (kernel_inputs){0};
     }
@@ -99,7 +110,7 @@ void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
 }
 
 const char *gx_kernel_kind_name(gx_kernel_kind kind) {
-    static const char *const names[] = {"map",     "row",        "scan",   "sort",
-                                        "scatter", "recurrence", "matmul", "attention"};
+    static const char *const names[] = {"map",        "row",    "scan",      "sort",      "scatter",
+                                        "recurrence", "matmul", "attention", "delta_rule"};
     return names[kind];
 }

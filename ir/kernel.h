@@ -84,7 +84,11 @@ typedef enum gx_kernel_kind {
 
     /* For each `batch`, `row` (a query) and `column` (a channel of the values): `stores`, with
      * argument 0 as the sum over `key` of softmax(score) * value. */
-    GX_KERNEL_ATTENTION
+    GX_KERNEL_ATTENTION,
+
+    /* For each `batch` and `column`, for each `row` (a token) in order: `stores`, if any, with
+     * argument 0 as the output of gx_prim_delta_rule. The state stays in registers. */
+    GX_KERNEL_DELTA_RULE
 } gx_kernel_kind;
 
 typedef struct gx_rowwise {
@@ -249,6 +253,17 @@ typedef struct gx_attention {
     const gx_fused_append *cold_appends;
 } gx_attention;
 
+typedef struct gx_delta_rule {
+    gx_axis depth;          /* constant */
+    const gx_expr *key;     /* of batch, row and depth */
+    const gx_expr *query;   /* likewise; NULL where the kernel has no `stores` */
+    const gx_expr *value;   /* of batch, row and column */
+    const gx_expr *decay;   /* of batch and row */
+    const gx_expr *rate;    /* likewise, or NULL */
+    const gx_expr *past;    /* of batch, depth and column */
+    gx_stores state_stores; /* likewise, with argument 0 as the last state; there may be none */
+} gx_delta_rule;
+
 typedef struct gx_kernel {
     gx_kernel_kind kind;
     size_t slot_count;
@@ -281,6 +296,7 @@ typedef struct gx_kernel {
         gx_recurrence recurrence;
         gx_matmul matmul;
         gx_attention attention;
+        gx_delta_rule delta_rule;
     };
 } gx_kernel;
 

@@ -73,6 +73,24 @@ typedef struct gx_prim_append {
     bool is_scattered;    /* `start` also moves along `axis`, and is each row's own place */
 } gx_prim_append;
 
+/* Says that a map is the outputs, or the last state, of linear attention's recurrence. For each
+ * sample and head, a state S of [depth, column] starts as `past`, and each token does
+ *     S = decay S;   S += key (rate (value - S' key))';   output = S' query
+ * With no rate it adds key value'. The map has all these axes but the depth, or but the token. */
+typedef struct gx_prim_delta_rule {
+    gx_axis sample;
+    gx_axis head;
+    gx_axis token;
+    gx_axis depth;
+    gx_axis column;
+    const gx_expr *query; /* NULL for the state; this and the rest are float32 */
+    const gx_expr *key;
+    const gx_expr *value;
+    const gx_expr *decay; /* one for each token, as is the rate */
+    const gx_expr *rate;  /* may be NULL */
+    const gx_expr *past;
+} gx_prim_delta_rule;
+
 struct gx_prim {
     gx_prim_kind kind;
     size_t id;     /* unique in its algebra, and above that of every other one that it loads */
@@ -90,6 +108,7 @@ struct gx_prim {
     gx_prim_matmul *matmul;
     gx_prim_scatter *scatter;
     const gx_prim_append *append;
+    const gx_prim_delta_rule *delta_rule;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
     bool is_repacked;    /* a map that makes weights quicker to read, and so is always stored */
     bool is_interleaved; /* neighbours in its reader come from slices with different masks */

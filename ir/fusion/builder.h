@@ -57,5 +57,6 @@ void gx_emit_fill(gx_emitter *schedule, gx_unit *unit);
 
 void gx_emit_scan(gx_emitter *schedule, gx_unit *unit);
 void gx_emit_sort(gx_emitter *schedule, gx_unit *unit);
+void gx_emit_delta_rule(gx_emitter *schedule, gx_unit *leader);
 
 #endif

@@ -199,7 +199,7 @@ static void emit_unit(gx_emitter *schedule, gx_unit *unit) {
         emit_scatter(schedule, unit);
         break;
     case GX_PRIM_RECURRENCE:
-        emit_recurrence(schedule, unit);
+        (gx_unit_is_delta_rule(unit) ? gx_emit_delta_rule : emit_recurrence)(schedule, unit);
         break;
     }
 }

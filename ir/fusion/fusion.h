@@ -20,6 +20,11 @@ typedef struct gx_fusion_policy {
     int64_t gemv_rows;
     int64_t gemv_elements;
 
+    /* A matmul whose weights data chooses for each batch may be a GEMV, and may be gated. */
+    bool has_expert_matmuls;
+
+    int64_t max_delta_rule_depth; /* 0 for no such kernel */
+
     /* Attention with no more scores than this gains less from a summary of its mask than the
      * launch costs that makes one. */
     int64_t few_scores;

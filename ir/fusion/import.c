@@ -167,6 +167,8 @@ static void import_unit(importer *import, gx_unit *unit) {
         import_scatter(fusion, unit);
     else if (prim->kind == GX_PRIM_MATMUL || prim->kind == GX_PRIM_SCATTER)
         unit->prim.kind = GX_PRIM_MAP;
+    else if (prim->delta_rule)
+        gx_import_delta_rule(fusion, unit);
     const gx_rewrite rewrite = {.replace = load_unit, .context = import};
     gx_unit_rewrite(fusion, unit, &rewrite);
     if (prim->softmax_of)

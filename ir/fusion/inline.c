@@ -97,6 +97,9 @@ static bool suits_place(candidate *map, const gx_unit *host, const gx_use *use) 
     if (use->part < GX_PART_SCORE)
         return (is_weights && unit->is_constant) || unit->prim.is_paged_view ||
                unpacks_integers(map, host);
+    if (gx_unit_is_delta_rule(host) && !unit->reduction.has_folds &&
+        unit->reduction.rows == gx_unit_all_axes(unit))
+        return true; /* no fold could share its kernel anyway */
     return !unit->reduction.needs_rows || rows_line_up(map, host, use);
 }
 
@@ -115,7 +118,8 @@ static size_t sources_after_inlining(const candidate *map, const gx_survey *host
 
 /* Sorts compute their values many times, and recurrences have few threads to do it with. */
 static bool fits_host(candidate *map, const gx_unit *host) {
-    if (host->prim.kind == GX_PRIM_SORT || host->prim.kind == GX_PRIM_RECURRENCE ||
+    if (host->prim.kind == GX_PRIM_SORT ||
+        (host->prim.kind == GX_PRIM_RECURRENCE && !gx_unit_is_delta_rule(host)) ||
         host->sources.count > GX_KERNEL_SIZE_LIMIT)
         return false;
     gx_survey survey = gx_survey_unit(map->fusion, host);

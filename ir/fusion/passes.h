@@ -39,6 +39,7 @@ void gx_fusion_prepare_operands(gx_fusion *fusion);
 void gx_fusion_pack_recurrences(gx_fusion *fusion);
 void gx_fusion_fuse_appends(gx_fusion *fusion);
 void gx_fusion_assemble_concats(gx_fusion *fusion);
+void gx_fusion_join_delta_rules(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
@@ -105,6 +106,13 @@ void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
 /* The same for weights that data chooses for each batch, if the backend asks for panels. */
 bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit);
+
+/* Whether the weights are constant but for a choice that data makes for each batch, and the policy
+ * `has_expert_matmuls`. The product must be flattened. */
+bool gx_product_chooses_weights(gx_fusion *fusion, const gx_unit *unit);
+
+/* Makes a unit the recurrence that its primitive says it is, if the policy has that kernel. */
+void gx_import_delta_rule(gx_fusion *fusion, gx_unit *unit);
 
 /* Whether a device would multiply by these weights with a GEMV, given few enough rows. */
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);

@@ -21,9 +21,16 @@ typedef enum gx_part {
     GX_PART_KEY_START,
     GX_PART_KEY_END,
     GX_PART_IS_DENSE,
-    GX_PART_TOTALS,    /* of a matmul whose weights are in panels of bytes: see gx_matmul */
-    GX_PART_IS_NEEDED, /* of a packed unit, whether the element at hand is: see padding.h */
-    GX_PART_BODY,      /* of a product, its epilogue: the sum is argument 0 */
+    GX_PART_TOTALS,         /* of a matmul whose weights are in panels of bytes: see gx_matmul */
+    GX_PART_IS_NEEDED,      /* of a packed unit, whether the element at hand is: see padding.h */
+    GX_PART_NEEDED_BATCHES, /* of a matmul */
+    GX_PART_RULE_QUERY,     /* these six are those of a gx_prim_delta_rule */
+    GX_PART_RULE_KEY,
+    GX_PART_RULE_VALUE,
+    GX_PART_RULE_DECAY,
+    GX_PART_RULE_RATE,
+    GX_PART_RULE_PAST,
+    GX_PART_BODY, /* of a product, its epilogue: the sum is argument 0 */
     GX_PART_CONDITION,
     GX_PART_TARGET, /* a scatter's row-major position, or a patch's start */
     GX_PART_UPDATE, /* also what a scan's chunk starts from, and what a split sort stores */
@@ -201,6 +208,11 @@ static inline bool gx_unit_is_attention(const gx_unit *unit) {
 
 static inline size_t gx_scan_axis(const gx_unit *scan) {
     return scan->prim.rank - 1 - scan->order.later_axes;
+}
+
+/* Such a unit is a recurrence, and argument 0 of its body is an output or the last state. */
+static inline bool gx_unit_is_delta_rule(const gx_unit *unit) {
+    return unit->prim.kind == GX_PRIM_RECURRENCE && unit->prim.delta_rule;
 }
 
 /* ---- units.c ---- */

@@ -179,13 +179,72 @@ static gx_delta_results take_each_step(gx_lowering *lowering, const gx_delta_lay
     return results;
 }
 
-gx_delta_results gx_lower_delta_rule(gx_lowering *lowering, const gx_delta_layer *layer,
-                                     bool wants_history) {
+static gx_delta_results take_best_form(gx_lowering *lowering, const gx_delta_layer *layer,
+                                       bool wants_history) {
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *tokens = layer->values->shape[GX_TOKEN];
     if (!wants_history && gx_dim_is(tokens, 1))
         return take_step(lowering, layer);
-    if (wants_history || decays_by_channel(layer) || gx_dim_at_most(algebra, tokens, FEW_TOKENS))
+    if (wants_history || decays_by_channel(layer) || gx_dim_is_small(algebra, tokens, FEW_TOKENS))
         return take_each_step(lowering, layer);
     return gx_lower_delta_chunks(lowering, layer);
+}
+
+/* ---- The whole recurrence, for backends that have a kernel for it ---- */
+
+static gx_prim *convert(gx_lowering *lowering, gx_prim *source, size_t output) {
+    gx_dtype type =
+        gx_node_has_output(lowering->node, output) ? lowering->outputs[output].type : source->type;
+    gx_prim *map = gx_lower_map(lowering, type, source->rank, source->shape);
+    map->body =
+        gx_expr_cast(lowering->algebra, type, gx_expr_load(lowering->algebra, source, map->index));
+    return map;
+}
+
+static gx_axis axis_of(const gx_prim *prim, size_t axis) {
+    return (gx_axis){prim->index[axis], prim->shape[axis]};
+}
+
+/* `rule` has its axes. */
+static void describe(gx_lowering *lowering, const gx_delta_layer *layer, gx_prim_delta_rule rule,
+                     gx_prim *result, bool has_queries) {
+    gx_algebra *algebra = lowering->algebra;
+    moment now = {lowering,          layer,           rule.head.extent,
+                  rule.sample.index, rule.head.index, rule.token.index};
+    if (has_queries)
+        rule.query = gx_affine(algebra, load_input(&now, layer->queries, rule.depth.index),
+                               gx_attention_scale(lowering, rule.depth.extent), 0);
+    rule.key = load_input(&now, layer->keys, rule.depth.index);
+    rule.value = load_input(&now, layer->values, rule.column.index);
+    rule.decay = layer->decay ? gx_exp(algebra, load_input(&now, layer->decay, NULL))
+                              : gx_expr_real(algebra, GX_F32, 1);
+    rule.rate = layer->rate ? load_input(&now, layer->rate, NULL) : NULL;
+    rule.past = load_past(&now, rule.depth.index, rule.column.index);
+    result->delta_rule = gx_arena_copy(gx_algebra_arena(algebra), &rule, 1, sizeof rule);
+}
+
+gx_delta_results gx_lower_delta_rule(gx_lowering *lowering, const gx_delta_layer *layer,
+                                     bool wants_history) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_dim *tokens = layer->values->shape[GX_TOKEN];
+    gx_delta_results results = take_best_form(lowering, layer, wants_history);
+    size_t depth = layer->is_state_turned ? GX_CHANNEL : GX_TOKEN;
+    size_t column = layer->is_state_turned ? GX_TOKEN : GX_CHANNEL;
+    gx_prim *outputs = results.outputs =
+        convert(lowering, gx_lower_move_axis(lowering, results.outputs, GX_HEAD, GX_TOKEN), 0);
+    gx_prim *state = results.state =
+        convert(lowering, gx_lower_move_axis(lowering, results.state, GX_TOKEN, depth), 1);
+    if (wants_history || decays_by_channel(layer) || working_type(layer) != GX_F32 ||
+        gx_dim_is(tokens, 0))
+        return results;
+    describe(lowering, layer,
+             (gx_prim_delta_rule){axis_of(outputs, 0), axis_of(outputs, 2), axis_of(outputs, 1),
+                                  gx_axis_new(algebra, state->shape[depth]), axis_of(outputs, 3)},
+             outputs, true);
+    describe(lowering, layer,
+             (gx_prim_delta_rule){axis_of(state, GX_BATCH), axis_of(state, GX_HEAD),
+                                  gx_axis_new(algebra, tokens), axis_of(state, depth),
+                                  axis_of(state, column)},
+             state, false);
+    return results;
 }

@@ -10,22 +10,26 @@ typedef struct gx_delta_layer {
     gx_prim *queries;
     gx_prim *keys;
     gx_prim *values;
-    gx_prim *past;  /* the state; this and the rest may be NULL */
-    gx_prim *decay; /* of one channel, or of the keys' */
-    gx_prim *rate;  /* of one channel */
+    gx_prim *past;        /* the state; this and the rest may be NULL */
+    gx_prim *decay;       /* of one channel, or of the keys' */
+    gx_prim *rate;        /* of one channel */
+    bool is_state_turned; /* the last state is wanted as [batch, heads, value, key channels] */
 } gx_delta_layer;
 
-/* All have the computing type of the queries. */
 typedef struct gx_delta_results {
-    gx_prim *outputs; /* by heads, times the node's scale */
+    gx_prim *outputs; /* times the node's scale */
     gx_prim *state;
     gx_prim *history; /* [batch, tokens, heads, key, value channels], if it is asked for */
 } gx_delta_results;
 
+/* The outputs are [batch, tokens, heads, channels]. They and the state have the types of the node's
+ * first two outputs. */
 gx_delta_results gx_lower_delta_rule(gx_lowering *lowering, const gx_delta_layer *layer,
                                      bool wants_history);
 
 /* ---- What its forms share ---- */
+
+/* Each gives the outputs by heads, and all results in the computing type of the queries. */
 
 /* The form for long prompts, which needs one decay for each head: see delta_chunks.c. */
 gx_delta_results gx_lower_delta_chunks(gx_lowering *lowering, const gx_delta_layer *layer);

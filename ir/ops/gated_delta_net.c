@@ -241,7 +241,8 @@ static gx_status lower_delta(gx_lowering *lowering) {
     gx_inference inference = gx_lower_inference(lowering);
     delta_form form;
     GX_TRY(read_delta(&inference, &form));
-    gx_delta_layer layer = {.queries = part_by_heads(lowering, &form, QUERIES)};
+    gx_delta_layer layer = {.queries = part_by_heads(lowering, &form, QUERIES),
+                            .is_state_turned = true};
     layer.keys = part_by_heads(lowering, &form, KEYS);
     layer.values = part_by_heads(lowering, &form, VALUES);
     if (gx_lower_source(lowering, STATE))
@@ -253,10 +254,8 @@ static gx_status lower_delta(gx_lowering *lowering) {
     if (form.has_rate && form.squashes_rate)
         layer.rate->body = gx_sigmoid(lowering->algebra, layer.rate->body);
     gx_delta_results results = gx_lower_delta_rule(lowering, &layer, false);
-    gx_lower_optional(lowering, 0,
-                      gx_lower_move_axis(lowering, results.outputs, GX_HEAD, GX_TOKEN));
-    gx_lower_optional(lowering, 1,
-                      gx_lower_move_axis(lowering, results.state, GX_CHANNEL, GX_TOKEN));
+    gx_lower_optional(lowering, 0, results.outputs);
+    gx_lower_optional(lowering, 1, results.state);
     return GX_OK;
 }
 

@@ -168,8 +168,7 @@ static gx_status lower_linear(gx_lowering *lowering) {
         gx_lower_delta_rule(lowering, &layer, gx_node_has_output(lowering->node, ALL_STATES));
     gx_lower_optional(lowering, PRESENT_STATE, results.state);
     gx_lower_optional(lowering, ALL_STATES, results.history);
-    gx_lower_optional(lowering, 0,
-                      gx_lower_move_axis(lowering, results.outputs, GX_HEAD, GX_TOKEN));
+    gx_lower_optional(lowering, 0, results.outputs);
     return GX_OK;
 }
 

@@ -46,6 +46,13 @@ def check(gx, backend, text, feeds, opset=21, expected=None, fallback=False, **c
     assert_sweep(gx, backend, model, feeds, expected, fallback, FLOAT_LIMITS)
 
 
+def cuda_forms(gx, text, feed, target="sm_90", opset=21, **constants):
+    """The form of each launch, such as "gemv". It needs NVRTC, but no GPU."""
+    model = layer_model(text, feed, opset, **constants)
+    plan = gx.json("plan", *gx.stage(model, filled(feed)), "-b", "cuda", "--target", target)
+    return [launch["config"].split()[0] for launch in plan["steps"]]
+
+
 def message(gx, backend, text, feed, status, opset=21, **constants):
     """What gx says when it refuses the model (status 2) or fails to run it (status 1)."""
     model = layer_model(text, feed, opset, **constants)

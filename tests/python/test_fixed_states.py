@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layers import check, message, normal
+from layers import check, cuda_forms, message, normal
 
 WIDTH = 8
 
@@ -63,6 +63,23 @@ def test_a_state_wider_than_the_cpu_takes_at_once(gx, quick_backend):
         "state": (1, 1, WIDTH, 70),
     }
     check(gx, quick_backend, linear((1, 1, 1), "gated_delta"), [feed])
+
+
+@pytest.mark.parametrize("width", [13, 128])
+def test_keys_of_other_widths(gx, quick_backend, width):
+    keys = normal(2, 41, width, seed=7)
+    feed = linear_step(2, 41, (1, 1, 2), "gated_delta") | {
+        "q": normal(2, 41, width, scale=0.3),
+        "k": keys / np.linalg.norm(keys, axis=-1, keepdims=True),
+        "state": (2, 2, width, 6),
+    }
+    check(gx, quick_backend, linear((1, 1, 2), "gated_delta"), [feed])
+
+
+@pytest.mark.parametrize(("tokens", "target"), [(1, "sm_75"), (70, "sm_90")])
+def test_the_outputs_and_the_state_are_one_launch_on_cuda(gx, nvrtc, tokens, target):
+    form = (2, 2, 4), "gated_delta"
+    assert cuda_forms(gx, linear(*form), linear_step(2, tokens, *form), target) == ["delta_rule"]
 
 
 DELTA_NET = """y, next = com.microsoft.GatedDeltaNet

@@ -19,6 +19,7 @@ static void (*const generators[])(gx_cuda_source *) = {
     [GX_CUDA_SORT] = gx_cuda_generate_sort,
     [GX_CUDA_MERGE] = gx_cuda_generate_sort,
     [GX_CUDA_RECURRENCE] = gx_cuda_generate_recurrence,
+    [GX_CUDA_DELTA_RULE] = gx_cuda_generate_delta_rule,
     [GX_CUDA_GEMV] = gx_cuda_generate_gemv,
     [GX_CUDA_GEMM] = gx_cuda_generate_gemm,
     [GX_CUDA_PERSISTENT_GEMM] = gx_cuda_generate_persistent_gemm,

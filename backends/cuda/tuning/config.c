@@ -9,10 +9,15 @@
 
 gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
     static void (*const offers[])(const gx_cuda_problem *, gx_cuda_configs *) = {
-        [GX_KERNEL_MAP] = gx_cuda_offer_map,     [GX_KERNEL_ROW] = gx_cuda_offer_row,
-        [GX_KERNEL_SCAN] = gx_cuda_offer_scan,   [GX_KERNEL_SORT] = gx_cuda_offer_sort,
-        [GX_KERNEL_SCATTER] = gx_cuda_offer_map, [GX_KERNEL_RECURRENCE] = gx_cuda_offer_recurrence,
-        [GX_KERNEL_MATMUL] = gx_cuda_offer_gemm, [GX_KERNEL_ATTENTION] = gx_cuda_offer_attention};
+        [GX_KERNEL_MAP] = gx_cuda_offer_map,
+        [GX_KERNEL_ROW] = gx_cuda_offer_row,
+        [GX_KERNEL_SCAN] = gx_cuda_offer_scan,
+        [GX_KERNEL_SORT] = gx_cuda_offer_sort,
+        [GX_KERNEL_SCATTER] = gx_cuda_offer_map,
+        [GX_KERNEL_RECURRENCE] = gx_cuda_offer_recurrence,
+        [GX_KERNEL_MATMUL] = gx_cuda_offer_gemm,
+        [GX_KERNEL_ATTENTION] = gx_cuda_offer_attention,
+        [GX_KERNEL_DELTA_RULE] = gx_cuda_offer_delta_rule};
     const gx_kernel *kernel = problem->kernel;
     bool is_gemv = kernel->kind == GX_KERNEL_MATMUL && kernel->matmul.is_gemv;
     gx_cuda_configs list = {0};
@@ -40,6 +45,8 @@ static const struct form_text {
     [GX_CUDA_SORT] = {"sort", {SETTING(row, lanes), SETTING(row, steps), SETTING(row, slots)}},
     [GX_CUDA_MERGE] = {"merge"},
     [GX_CUDA_RECURRENCE] = {"recurrence"},
+    [GX_CUDA_DELTA_RULE] = {"delta_rule",
+                            {SETTING(delta_rule, columns), SETTING(delta_rule, tokens)}},
     [GX_CUDA_GEMV] = {"gemv", {SETTING(gemv, tiles), SETTING(gemv, round_steps)}},
     [GX_CUDA_GEMM] = {"gemm",
                       {SETTING(gemm, rows), SETTING(gemm, columns), SETTING(gemm, split_k),

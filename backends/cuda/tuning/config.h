@@ -44,6 +44,7 @@ typedef enum gx_cuda_form {
     GX_CUDA_SORT,
     GX_CUDA_MERGE,
     GX_CUDA_RECURRENCE,
+    GX_CUDA_DELTA_RULE,
     GX_CUDA_GEMV,
     GX_CUDA_GEMM,
     GX_CUDA_PERSISTENT_GEMM,
@@ -88,6 +89,12 @@ typedef struct gx_cuda_gemv_config {
     int64_t blocks;
     int64_t blocks_per_sm;
 } gx_cuda_gemv_config;
+
+typedef struct gx_cuda_delta_rule_config {
+    int64_t columns; /* of a block */
+    int64_t tokens;  /* that it fetches at once */
+    int64_t padded_depth;
+} gx_cuda_delta_rule_config;
 
 typedef struct gx_cuda_gemm_config {
     int64_t rows; /* of a tile */
@@ -173,6 +180,7 @@ typedef struct gx_cuda_config {
         gx_cuda_map_config map;
         gx_cuda_row_config row;
         gx_cuda_gemv_config gemv;
+        gx_cuda_delta_rule_config delta_rule;
         gx_cuda_gemm_config gemm;
         gx_cuda_attention_config attention;
         gx_cuda_flash_config flash;

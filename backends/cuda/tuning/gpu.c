@@ -15,6 +15,9 @@
 /* What a team of 32 keeps in registers. */
 #define PARTIAL_LENGTH 256
 
+/* A worker of ../kernels/delta_rule.cu then keeps 32 elements of the state. */
+#define MAX_DELTA_RULE_DEPTH 256
+
 /* Two tiles of 16 keys and values, and the queries, then fit in 64 KB. */
 #define TURING_FLOAT32_HEAD 192
 
@@ -57,6 +60,8 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .few_scores = 1 << 20,
                               .packed_tokens = 4096,
                               .has_gated_matmul = true,
+                              .has_expert_matmuls = true,
+                              .max_delta_rule_depth = MAX_DELTA_RULE_DEPTH,
                               .decode_queries = GX_CUDA_DECODE_QUERIES,
                               .decodes_in_pages = true,
                               .window_tile = WINDOW_TILE,

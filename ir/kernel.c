@@ -94,8 +94,11 @@ static kernel_inputs inputs_of(const gx_kernel *kernel) {
 void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
                      void (*visit)(void *context, const gx_expr *expr), void *context) {
     const kernel_inputs inputs = inputs_of(kernel);
-    for (size_t i = 0; i < GX_COUNT(inputs.items) && inputs.items[i]; i++)
-        gx_expr_visit(algebra, inputs.items[i], visit, context);
+    for (size_t i = 0; i < GX_COUNT(inputs.items); i++)
+        if (inputs.items[i])
+            gx_expr_visit(algebra, inputs.items[i], visit, context);
+    if (kernel->needed_batches)
+        gx_expr_visit(algebra, kernel->needed_batches, visit, context);
     if (kernel->needed_rows)
         gx_expr_visit(algebra, kernel->needed_rows, visit, context);
     for (size_t i = 0; i < kernel->fold_count; i++)

@@ -179,8 +179,9 @@ typedef struct gx_matmul {
     gx_operand right;      /* of batch, column and depth */
     gx_dtype operand_type; /* f16, bf16 or f32, to which operands may be rounded; or int32 */
 
-    /* It is within the policy's GEMV limits, has no batches, a constant depth and constant 16-bit
-     * weights. `left` is computed only a few times, and may use the kernel's f32 `folds`. */
+    /* It is within the policy's GEMV limits, and has a constant depth and constant 16-bit weights.
+     * It has batches only where data chooses the weights of each. `left` is computed only a few
+     * times, and may use the kernel's f32 `folds`. */
     bool is_gemv;
     int64_t most_rows;   /* of a GEMV; a guard keeps it so */
     bool may_round_left; /* see gx_prim_matmul */
@@ -282,8 +283,9 @@ typedef struct gx_kernel {
     /* Of a matmul or a row kernel, an int32 from data that is at least 1; or NULL for all. Nothing
      * depends on the rows from there on, so they need not be computed, though they may be. */
     const gx_expr *needed_rows;
+    const gx_expr *needed_batches; /* the same for a matmul's batches */
 
-    /* Of a row kernel or a GEMV: REDUCE expressions that use no variable but `row`. */
+    /* Of a row kernel or a GEMV: REDUCE expressions that use no variable but `batch` and `row`. */
     size_t fold_count;
     const gx_expr *const *folds;
 

@@ -52,6 +52,11 @@ typedef struct gx_prim_matmul {
     bool is_grouped;
 
     bool may_round_left; /* to 8 bits in blocks along the depth, as the model allows */
+
+    /* Both are from data, or both NULL. Nothing depends on a row for which the bool fails, and it
+     * fails for all rows from the int32's batch on. */
+    const gx_expr *is_row_needed;
+    const gx_expr *needed_batches;
 } gx_prim_matmul;
 
 typedef struct gx_prim_scatter {

@@ -1,5 +1,6 @@
-/* Weights that data chooses from a stack, one matrix for each batch, as experts' are. The whole
- * stack is packed once, as if each of its matrices were a batch, and the choice then picks one. */
+/* Weights that data chooses from a stack, one matrix for each batch, as experts' are. For the CPU
+ * the whole stack is packed once, as if each of its matrices were a batch, and the choice then
+ * picks one. */
 #include "ir/fusion/passes.h"
 
 typedef struct choice {
@@ -38,20 +39,38 @@ static bool goes_by_batch(const choice *found, const gx_product *product, const 
            !gx_expr_uses(algebra, data, product->depth[0].index);
 }
 
+/* The weights along `found->stack`; NULL unless they are chosen. */
+static const gx_expr *find_stack(const gx_unit *unit, choice *found) {
+    gx_algebra *algebra = found->fusion->algebra;
+    const gx_expr *right = unit->parts[GX_PART_RIGHT];
+    if (!right || unit->product->depth_count != 1 || gx_unit_is_attention(unit))
+        return NULL;
+    gx_expr_visit(algebra, right, find_choice, found);
+    if (!found->atom)
+        return NULL;
+    found->stack = gx_axis_new(algebra, found->atom->left);
+    const gx_expr *stacked = gx_expr_rewrite(
+        algebra, right, &(gx_rewrite){.replace = count_through_stack, .context = found});
+    return goes_by_batch(found, unit->product, stacked) ? stacked : NULL;
+}
+
+bool gx_product_chooses_weights(gx_fusion *fusion, const gx_unit *unit) {
+    choice found = {fusion};
+    const gx_expr *stacked = fusion->policy->has_expert_matmuls ? find_stack(unit, &found) : NULL;
+    if (!stacked)
+        return false;
+    gx_survey survey = gx_survey_expr(fusion, stacked);
+    return gx_survey_is_constant(&survey) &&
+           gx_dim_is_constant(unit->product->depth[0].extent, NULL) &&
+           gx_dim_is_constant(unit->product->axes[GX_ROLE_COLUMN].extent, NULL);
+}
+
 bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit) {
     gx_algebra *algebra = fusion->algebra;
     gx_product *product = unit->product;
-    const gx_expr *right = unit->parts[GX_PART_RIGHT];
     choice found = {fusion};
-    if (fusion->policy->panel_columns == 0 || product->depth_count != 1 || !right)
-        return false;
-    gx_expr_visit(algebra, right, find_choice, &found);
-    if (!found.atom)
-        return false;
-    found.stack = gx_axis_new(algebra, found.atom->left);
-    const gx_expr *stacked = gx_expr_rewrite(
-        algebra, right, &(gx_rewrite){.replace = count_through_stack, .context = &found});
-    if (!goes_by_batch(&found, product, stacked))
+    const gx_expr *stacked = fusion->policy->panel_columns > 0 ? find_stack(unit, &found) : NULL;
+    if (!stacked)
         return false;
 
     gx_axis batch = product->axes[GX_ROLE_BATCH];

@@ -45,7 +45,8 @@ static int64_t count_slices(gx_fusion *fusion, const gx_unit *unit) {
     if (!product || gx_unit_is_attention(unit) || unit->is_constant || product->depth_count != 1 ||
         unit->prim.rank >= GX_MAX_PRIM_RANK || gx_computing_type(unit->prim.type) != GX_F32 ||
         unit->parts[GX_PART_BODY]->op != GX_EXPR_ARGUMENT || product->matmul.real_terms ||
-        product->origin != unit || !is_stored_plainly(unit->parts[GX_PART_LEFT]) ||
+        unit->parts[GX_PART_NEEDED_BATCHES] || product->origin != unit ||
+        !is_stored_plainly(unit->parts[GX_PART_LEFT]) ||
         !is_stored_plainly(unit->parts[GX_PART_RIGHT]))
         return 0;
     const gx_dim *depth = product->depth[0].extent;

@@ -136,6 +136,7 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
     if (product->matmul.real_terms)
         matmul->repaired_sum = gx_build_expr(&build, repair_sum(build.fusion, unit));
     build.kernel.stores = store_epilogues(&build);
+    build.kernel.needed_batches = gx_build_expr(&build, unit->parts[GX_PART_NEEDED_BATCHES]);
     gx_build_needed_rows(&build);
     gx_build_finish(&build);
 }

@@ -6,6 +6,7 @@
 /* The most elements of a left operand that is worth recomputing when it is not a norm. */
 #define RECOMPUTED_ELEMENTS 8192
 #define CHEAP_COST 4
+#define MOST_BATCHES 1024
 
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit) {
     const gx_product *product = unit->product;
@@ -20,11 +21,20 @@ bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit) {
            gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE;
 }
 
+/* Each token's choice of an expert is a batch of one row. */
+static bool is_gemv_of_experts(gx_fusion *fusion, const gx_unit *unit) {
+    const gx_product *product = unit->product;
+    gx_dtype type = gx_product_operand_type(fusion, product);
+    return (type == GX_F16 || type == GX_BF16) && gx_dim_is(product->axes[GX_ROLE_ROW].extent, 1) &&
+           gx_product_chooses_weights(fusion, unit) &&
+           gx_dim_is_small(fusion->algebra, product->axes[GX_ROLE_BATCH].extent, MOST_BATCHES);
+}
+
 /* An open number of rows gets as many as fit beside the depth, so deep weights stay in a GEMV for
  * small batches. */
 static int64_t gemv_rows(gx_fusion *fusion, const gx_unit *unit) {
     const gx_fusion_policy *policy = fusion->policy;
-    if (!gx_product_can_be_gemv(fusion, unit))
+    if (!gx_product_can_be_gemv(fusion, unit) && !is_gemv_of_experts(fusion, unit))
         return 0;
     const gx_dim *rows = unit->product->axes[GX_ROLE_ROW].extent;
     int64_t depth = gx_max(unit->product->depth[0].extent->constant, 1);

@@ -84,6 +84,18 @@ static gx_dtype kernel_operand_type(const gx_prim *prim) {
     return type == GX_F16 || type == GX_BF16 ? type : gx_computing_type(prim->type);
 }
 
+/* The CPU leaves out the rows that a mask makes zeros. A GPU's tiles are better off unmasked, and
+ * leave out whole batches. */
+static void skip_what_is_unneeded(gx_fusion *fusion, gx_unit *unit) {
+    const gx_prim_matmul *matmul = unit->original->matmul;
+    if (matmul->is_row_needed && fusion->policy->panel_columns > 0)
+        unit->parts[GX_PART_LEFT] =
+            gx_expr_branch(fusion->algebra, matmul->is_row_needed, matmul->left,
+                           gx_expr_integer(fusion->algebra, matmul->left->type, 0));
+    else if (fusion->policy->has_expert_matmuls)
+        unit->parts[GX_PART_NEEDED_BATCHES] = matmul->needed_batches;
+}
+
 static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
     const gx_prim *prim = unit->original;
     gx_product *product = GX_NEW(fusion->arena, gx_product);
@@ -107,6 +119,7 @@ static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
     unit->parts[GX_PART_LEFT] = prim->matmul->left;
     unit->parts[GX_PART_RIGHT] = prim->matmul->right;
     unit->parts[GX_PART_BODY] = gx_expr_argument(fusion->algebra, prim->type, 0);
+    skip_what_is_unneeded(fusion, unit);
 }
 
 static void import_scatter(gx_fusion *fusion, gx_unit *unit) {

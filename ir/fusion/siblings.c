@@ -246,6 +246,7 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
     map->product = product;
     map->parts[GX_PART_BODY] = body;
     map->parts[GX_PART_IS_NEEDED] = members[0]->parts[GX_PART_IS_NEEDED];
+    map->parts[GX_PART_NEEDED_BATCHES] = members[0]->parts[GX_PART_NEEDED_BATCHES];
     map->parts[GX_PART_LEFT] = members[0]->parts[GX_PART_LEFT];
     map->parts[GX_PART_RIGHT] =
         joined ? joined
@@ -296,7 +297,21 @@ static gx_unit *split_off(gx_fusion *fusion, gx_unit *map, const gx_expr *load, 
     return half;
 }
 
-static bool try_gating_halves(gx_fusion *fusion, gx_unit *unit) {
+/* Chosen weights are not packed anew: each column of `map` reads the one that it stands for. */
+static void read_pairs_in_place(gx_fusion *fusion, gx_unit *map, const gx_unit *whole,
+                                const gx_dim *const *picked, size_t axis) {
+    gx_algebra *algebra = fusion->algebra;
+    const gx_dim *two = gx_dim_constant(algebra, 2);
+    const gx_dim *column = map->product->axes[GX_ROLE_COLUMN].index;
+    const gx_dim *own = gx_dim_add(algebra, picked[0],
+                                   gx_dim_mul(algebra, gx_dim_sub(algebra, picked[1], picked[0]),
+                                              gx_dim_mod(algebra, column, two)));
+    own = gx_dim_at(algebra, own, map->prim.index[axis], gx_dim_div(algebra, column, two));
+    map->parts[GX_PART_RIGHT] =
+        gx_expr_at(algebra, whole->parts[GX_PART_RIGHT], whole->product->place[axis], own);
+}
+
+static bool try_gating_halves(gx_fusion *fusion, gx_unit *unit, bool is_chosen) {
     gx_unit *map = unit->consumers.count == 1 ? unit->consumers.items[0] : NULL;
     size_t axis = column_axis(unit);
     int64_t width = 0;
@@ -304,22 +319,27 @@ static bool try_gating_halves(gx_fusion *fusion, gx_unit *unit) {
         axis == unit->prim.rank || map->prim.rank != unit->prim.rank ||
         !gx_dim_is_constant(map->prim.shape[axis], &width) || width % COLUMN_ALIGNMENT != 0 ||
         2 * width > unit->prim.shape[axis]->constant ||
-        gx_product_weights(fusion, unit) != GX_WEIGHTS_PLAIN ||
+        (!is_chosen && gx_product_weights(fusion, unit) != GX_WEIGHTS_PLAIN) ||
         gx_count_loads(fusion, map, unit) != 2)
         return false;
     const gx_expr *body = map->parts[GX_PART_BODY];
     gx_survey survey = gx_survey_unit(fusion, map);
     family halves = {.fusion = fusion, .slots = unit->sources.count + 1};
+    const gx_dim *picked[2] = {0};
     for (size_t i = 0; i < survey.uses.count; i++) {
         const gx_use *use = &survey.uses.items[i];
-        if (gx_loaded_unit(use->load) == unit && picks_columns(fusion, map, use, axis))
-            halves.members[halves.count++] = split_off(fusion, map, use->load, axis);
+        if (gx_loaded_unit(use->load) != unit || !picks_columns(fusion, map, use, axis))
+            continue;
+        picked[halves.count] = use->load->coordinates[axis];
+        halves.members[halves.count++] = split_off(fusion, map, use->load, axis);
     }
     if (!find_meeting(&halves)) {
         map->parts[GX_PART_BODY] = body;
         return false;
     }
     merge_in_pairs(&halves, map);
+    if (is_chosen)
+        read_pairs_in_place(fusion, map, unit, picked, axis);
     unit->product->matmul.columns_owned = map->product->matmul.columns_owned;
     return true;
 }
@@ -360,8 +380,11 @@ void gx_fusion_merge_siblings(gx_fusion *fusion) {
         if (fusion->units.items[i]->product)
             flatten_roles(fusion, fusion->units.items[i]);
     size_t count = fusion->units.count;
-    for (size_t i = 0; i < count; i++)
-        if (may_merge(fusion, fusion->units.items[i]) &&
-            !try_gating_halves(fusion, fusion->units.items[i]))
-            gather_siblings(fusion, fusion->units.items[i]);
+    for (size_t i = 0; i < count; i++) {
+        gx_unit *unit = fusion->units.items[i];
+        if (unit->product && gx_product_chooses_weights(fusion, unit))
+            try_gating_halves(fusion, unit, true);
+        else if (may_merge(fusion, unit) && !try_gating_halves(fusion, unit, false))
+            gather_siblings(fusion, unit);
+    }
 }

@@ -297,25 +297,30 @@ static const gx_dim *expert_of(gx_algebra *algebra, const gx_projection *project
                             gx_dim_constant(algebra, projection->experts));
 }
 
+static void note_needed_rows(gx_algebra *algebra, gx_prim *product, const gx_groups *groups) {
+    const gx_dim *count =
+        gx_dim_from_data(algebra, gx_expr_load(algebra, groups->counts, product->index),
+                         gx_dim_affine(algebra, product->shape[1], 1, 1));
+    const gx_dim *last = gx_dim_affine(algebra, groups->ends->shape[0], 1, -1);
+    product->matmul->is_row_needed = gx_expr_index_less(algebra, product->index[1], count);
+    product->matmul->needed_batches = gx_expr_load(algebra, groups->ends, &last);
+}
+
 gx_prim *gx_lower_projection(gx_lowering *lowering, const gx_projection *projection, gx_prim *rows,
-                             gx_prim *experts, gx_prim *counts) {
+                             const gx_groups *groups) {
     gx_algebra *algebra = lowering->algebra;
+    gx_prim *experts = groups->experts;
     weight_table table = arrange_weights(lowering, projection);
     const gx_dim *shape[] = {rows->shape[0], rows->shape[1], table.codes->shape[1]};
     gx_prim *product = gx_product_begin(lowering, gx_computing_type(rows->type), 3, shape);
     const gx_dim *step =
         gx_product_depth(lowering, product, gx_dim_constant(algebra, projection->depth));
     const gx_expr *left = gx_lower_load_along(lowering, rows, product->index, 2, step);
-    if (counts) {
-        const gx_dim *count =
-            gx_dim_from_data(algebra, gx_expr_load(algebra, counts, product->index),
-                             gx_dim_affine(algebra, shape[1], 1, 1));
-        left = gx_expr_branch(algebra, gx_expr_index_less(algebra, product->index[1], count), left,
-                              gx_like(algebra, left, 0));
-    }
     const gx_dim *at[] = {expert_of(algebra, projection, experts, product), product->index[2],
                           step};
     gx_product_end(lowering, product, left, load_weight(lowering, &table, at), rows->type);
+    if (groups->counts && product->kind == GX_PRIM_MATMUL)
+        note_needed_rows(algebra, product, groups);
 
     gx_prim *bias = gx_lower_source(lowering, projection->bias);
     if (!bias)

@@ -3,7 +3,7 @@
 #ifndef GX_IR_OPS_EXPERT_WEIGHTS_H
 #define GX_IR_OPS_EXPERT_WEIGHTS_H
 
-#include "ir/ops/lower.h"
+#include "ir/ops/routing.h"
 
 typedef enum gx_projection_number {
     GX_FC1,
@@ -56,8 +56,8 @@ gx_status gx_rule_projections(const gx_inference *inference, gx_projection *proj
                               size_t count);
 
 /* Rows [groups, rows, depth] times the weights of each group's expert, plus its bias, in float32.
- * `experts` is int64 [groups]. `counts`, unless NULL, has how many rows of each group matter. */
+ */
 gx_prim *gx_lower_projection(gx_lowering *lowering, const gx_projection *projection, gx_prim *rows,
-                             gx_prim *experts, gx_prim *counts);
+                             const gx_groups *groups);
 
 #endif

@@ -2,6 +2,7 @@
 #include "ir/ops/expert_weights.h"
 #include "ir/ops/families.h"
 #include "ir/ops/routing.h"
+#include "ir/ops/statistics.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -152,12 +153,12 @@ static const gx_expr *activate(gx_algebra *algebra, activation kind, const gx_ex
 static gx_prim *inner_layer(gx_lowering *lowering, const experts_form *form,
                             const gx_groups *groups) {
     gx_algebra *algebra = lowering->algebra;
-    gx_prim *first = gx_lower_projection(lowering, &form->projections[GX_FC1], groups->rows,
-                                         groups->experts, groups->counts);
-    gx_prim *second = form->gating != SEPARATE
-                          ? first
-                          : gx_lower_projection(lowering, &form->projections[GX_FC3], groups->rows,
-                                                groups->experts, groups->counts);
+    gx_prim *first =
+        gx_lower_projection(lowering, &form->projections[GX_FC1], groups->rows, groups);
+    gx_prim *second =
+        form->gating != SEPARATE
+            ? first
+            : gx_lower_projection(lowering, &form->projections[GX_FC3], groups->rows, groups);
     int64_t inner = form->projections[GX_FC2].depth;
     const gx_dim *shape[] = {first->shape[0], first->shape[1], gx_dim_constant(algebra, inner)};
     gx_prim *map = gx_lower_map(lowering, groups->rows->type, GX_COUNT(shape), shape);
@@ -188,8 +189,8 @@ static gx_status lower_experts(gx_lowering *lowering) {
         gx_lower_choices(lowering, gx_lower_reshape(lowering, lowering->sources[LOGITS], 2, routes),
                          gx_lower_source(lowering, ROUTER_WEIGHTS));
     gx_groups groups = gx_lower_groups(lowering, tokens, choices.experts, down->experts);
-    gx_prim *rows = gx_lower_projection(lowering, down, inner_layer(lowering, &form, &groups),
-                                        groups.experts, groups.counts);
+    gx_prim *rows =
+        gx_lower_projection(lowering, down, inner_layer(lowering, &form, &groups), &groups);
     const gx_dim *flat[] = {gx_dim_product(algebra, rows->shape, 2), form.tokens[1]};
     rows = gx_lower_reshape(lowering, rows, GX_COUNT(flat), flat);
 
@@ -198,9 +199,15 @@ static gx_status lower_experts(gx_lowering *lowering) {
     const gx_dim *at[] = {mixed->index[0], choice.index};
     const gx_dim *place =
         gx_dim_from_data(algebra, gx_expr_load(algebra, groups.places, at), flat[0]);
-    const gx_expr *term = gx_mul(algebra, gx_expr_load(algebra, choices.weights, at),
-                                 gx_lower_load_along(lowering, rows, mixed->index, 0, place));
-    mixed->body = gx_expr_reduce(algebra, GX_EXPR_ADD, choice, term);
+    const gx_expr *weight = gx_expr_load(algebra, choices.weights, at);
+
+    /* In a step, a few exponentials for each channel cost less than a launch. */
+    if (!groups.counts && choices.are_weights_short)
+        weight = gx_expr_rewrite(algebra, choices.weights->body,
+                                 &(gx_rewrite){GX_COUNT(at), choices.weights->index, at});
+    mixed->body = gx_short_sum(
+        algebra, choice,
+        gx_mul(algebra, weight, gx_lower_load_along(lowering, rows, mixed->index, 0, place)));
     return gx_lower_finish(lowering, 0, mixed);
 }
 

@@ -1,6 +1,7 @@
 #include "ir/ops/routing.h"
 
 #include "ir/ops/ranking.h"
+#include "ir/ops/statistics.h"
 
 /* The sparse mixer weighs an expert against those whose logits are within this fraction of its. */
 #define MIXER_MARGIN 0.02F
@@ -48,9 +49,8 @@ static const gx_expr *softmax_weight(gx_algebra *algebra, gx_prim *logits, gx_pr
     const gx_expr *own = at_choice(algebra, logits, chosen, at[0], at[1]);
     const gx_expr *other = among_chosen ? at_choice(algebra, logits, chosen, at[0], rival.index)
                                         : load_at(algebra, logits, at[0], rival.index);
-    return gx_div(
-        algebra, gx_exp(algebra, gx_sub(algebra, own, peak)),
-        gx_expr_reduce(algebra, GX_EXPR_ADD, rival, gx_exp(algebra, gx_sub(algebra, other, peak))));
+    return gx_div(algebra, gx_exp(algebra, gx_sub(algebra, own, peak)),
+                  gx_short_sum(algebra, rival, gx_exp(algebra, gx_sub(algebra, other, peak))));
 }
 
 static const gx_expr *given_weight(gx_algebra *algebra, gx_prim *given, gx_prim *chosen,
@@ -59,8 +59,8 @@ static const gx_expr *given_weight(gx_algebra *algebra, gx_prim *given, gx_prim 
     if (!is_normalized)
         return own;
     gx_axis rival = gx_axis_new(algebra, chosen->shape[1]);
-    const gx_expr *sum = gx_expr_reduce(algebra, GX_EXPR_ADD, rival,
-                                        at_choice(algebra, given, chosen, at[0], rival.index));
+    const gx_expr *sum =
+        gx_short_sum(algebra, rival, at_choice(algebra, given, chosen, at[0], rival.index));
     const gx_expr *zero = gx_like(algebra, sum, 0);
     return gx_expr_select(algebra, gx_equal(algebra, sum, zero), zero, gx_div(algebra, own, sum));
 }
@@ -72,13 +72,14 @@ gx_choices gx_lower_choices(gx_lowering *lowering, gx_prim *logits, gx_prim *giv
     gx_prim *chosen = gx_lower_best_places(
         lowering, logits, gx_dim_constant(algebra, gx_node_int(node, "k", 1)), true);
     gx_prim *weights = gx_lower_map(lowering, gx_computing_type(logits->type), 2, chosen->shape);
+    bool uses_mixer = gx_node_int(node, "use_sparse_mixer", 0) == 1;
     if (given_weights)
         weights->body = given_weight(algebra, given_weights, chosen, weights->index, is_normalized);
-    else if (gx_node_int(node, "use_sparse_mixer", 0) == 1)
+    else if (uses_mixer)
         weights->body = mixer_weight(algebra, logits, chosen, weights->index);
     else
         weights->body = softmax_weight(algebra, logits, chosen, weights->index, is_normalized);
-    return (gx_choices){chosen, weights};
+    return (gx_choices){chosen, weights, given_weights || (is_normalized && !uses_mixer)};
 }
 
 /* ---- Grouping ---- */
@@ -204,14 +205,13 @@ static gx_prim *invert_places(gx_lowering *lowering, gx_prim *places, const gx_d
     return owners;
 }
 
-/* Larger groups share each read of the weights further, but each expert's last one is part empty.
- */
+/* A group has room for about twice an expert's share, so that most experts are read only once. */
 static int64_t group_size(gx_algebra *algebra, const gx_dim *choices, int64_t expert_count) {
-    if (gx_dim_at_most(algebra, choices, expert_count))
+    if (gx_dim_is_small(algebra, choices, expert_count))
         return 1;
-    if (gx_dim_at_most(algebra, choices, 16 * expert_count))
+    if (gx_dim_is_small(algebra, choices, 12 * expert_count))
         return 16;
-    return gx_dim_at_most(algebra, choices, 256 * expert_count) ? 64 : 128;
+    return gx_dim_is_small(algebra, choices, 48 * expert_count) ? 64 : 128;
 }
 
 gx_groups gx_lower_groups(gx_lowering *lowering, gx_prim *tokens, gx_prim *chosen,
@@ -227,7 +227,7 @@ gx_groups gx_lower_groups(gx_lowering *lowering, gx_prim *tokens, gx_prim *chose
                    size),
         size, tokens->shape[1]};
     count_choices(&sort, gx_dim_constant(algebra, expert_count));
-    gx_groups groups = {.places = place_choices(&sort)};
+    gx_groups groups = {.ends = sort.ends, .places = place_choices(&sort)};
     describe_groups(&sort, shape[0], &groups);
     gx_prim *owners = invert_places(lowering, groups.places, gx_dim_product(algebra, shape, 2));
     groups.rows = gx_lower_map(lowering, tokens->type, GX_COUNT(shape), shape);

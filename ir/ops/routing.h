@@ -9,6 +9,7 @@
 typedef struct gx_choices {
     gx_prim *experts; /* int64 */
     gx_prim *weights;
+    bool are_weights_short; /* each is computed from the chosen experts alone */
 } gx_choices;
 
 /* Chooses by `logits`, [tokens, experts], and the node's attributes. `given_weights` has the same
@@ -20,7 +21,8 @@ typedef struct gx_groups {
     gx_prim *rows;    /* [groups, rows, channels]: the tokens; unused rows hold any of them */
     gx_prim *experts; /* int64 [groups] */
     gx_prim *counts;  /* int32 [groups]: the rows in use, which come first; NULL for all */
-    gx_prim *places;  /* int32 [tokens, k]: each choice's row, counted through all groups */
+    gx_prim *ends;   /* int32 [experts]: its last element counts the groups in use; with `counts` */
+    gx_prim *places; /* int32 [tokens, k]: each choice's row, counted through all groups */
 } gx_groups;
 
 /* `tokens` is [tokens, channels]. */

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from built_models import in_cutlass_order, pack
-from layers import check, codes, filled, layer_model, message, normal
+from layers import check, codes, cuda_forms, filled, layer_model, message, normal
 from sweep import assert_sweep
 
 EXPERTS, HIDDEN, INNER = 4, 128, 64
@@ -163,6 +163,37 @@ def test_weights_prepacked_for_cuda(gx, backend, bits):
     model = layer_model(text, feeds[0], **constants)
     limits = ("--rtol", "1e-2", "--atol", "2e-3")
     assert_sweep(gx, backend, model, feeds, dense_experts(*stacks), options=limits)
+
+
+@pytest.mark.parametrize("form", ["4 bits, interleaved", "16 bits, in halves"])
+def test_a_float16_layer_with_its_norm_and_its_residual(gx, quick_backend, form):
+    """On CUDA the first two sizes are GEMVs that also normalise, and the rest are grouped."""
+    if "halves" in form:
+        stacks = [np.float16(weights(*shape)) for shape in SHAPES.values()]
+        constants = dict(zip(("w1", "w2"), stacks, strict=True))
+        text = f"y = com.microsoft.MoE<{SWIGLU.replace('fusion = 1', 'fusion = 2')}>"
+        text += '(x, router, w1, "", w2)'
+        layer = dense_experts(*stacks, lambda s: silu(s[..., :INNER]) * s[..., INNER:])
+    else:
+        constants, _, stacks = integer_experts(4, 32, dtype=np.float16)
+        text, layer = quantised("block_size = 32, weights_prepacked = 0"), dense_experts(*stacks)
+    text = f"n = RMSNormalization(x, scale) {text.replace('(x,', '(n,')} z = Add(x, y)"
+
+    def expected(x, router):
+        squares = np.square(np.float32(x)).mean(-1, keepdims=True)
+        return [x + layer(np.float16(x / np.sqrt(squares + 1e-5)), router)[0]]
+
+    feeds = [{k: np.float16(v) for k, v in filled(feed).items()} for feed in tokens(1, 2, 30, 150)]
+    model = layer_model(text, feeds[0], 23, scale=np.ones(HIDDEN, np.float16), **constants)
+    limits = ("--rtol", "1e-2", "--atol", "4e-3")
+    assert_sweep(gx, quick_backend, model, feeds, expected, options=limits)
+
+
+def test_a_step_is_a_choice_two_gemvs_and_a_sum_on_cuda(gx, nvrtc):
+    feed = {name: np.float16(array) for name, array in filled(tokens(1)[0]).items()}
+    text = quantised("block_size = 32, weights_prepacked = 0")
+    forms = cuda_forms(gx, text, feed, **integer_experts(4, 32, dtype=np.float16)[0])
+    assert forms[1:] == ["gemv", "gemv", "map"]
 
 
 @pytest.mark.parametrize("kind", ["fp4", "nvfp4", "nvfp4 along the depth"])

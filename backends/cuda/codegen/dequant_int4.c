@@ -49,9 +49,12 @@ static void print_dequant_int4(gx_cuda_source *source) {
         define_codebook(source, source->kernel->slots[form->codebook->slot].buffer->prim->constant);
     else if (!drop && form->scale_type != matmul->operand_type)
         gx_cuda_define_macro(source, "INT4_WIDE_SCALES", 1);
-    gx_cuda_open_method(source, "const void *nibbles(index_t column, index_t run, float &zero, "
-                                "float &scale, float &drop)");
+    gx_cuda_open_method(
+        source, "const void *nibbles(index_t batch, index_t column, index_t run, float &zero, "
+                "float &scale, float &drop)");
     gx_printer_bind_index(printer, source->kernel->column.index, "column");
+    gx_printer_bind_index(printer, source->kernel->batch.index, "batch");
+    source->waits_first |= !matmul->right.is_constant;
     gx_printer_bind_index(printer, run.group.index, "run");
     gx_print_line(printer, "zero = %s + %d;", print_term(source, &run, zero), signs);
     gx_print_line(printer, "scale = %s;", print_term(source, &run, form->scale));

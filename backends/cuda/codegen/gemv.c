@@ -34,11 +34,27 @@ static void print_fold(gx_printer *printer, size_t number) {
     bind_fold(printer, number);
 }
 
+static void bind_row(gx_printer *printer) {
+    gx_printer_bind_index(printer, printer->kernel->batch.index, "own_batch()");
+    gx_printer_bind_index(printer, printer->kernel->row.index, "row");
+}
+
+/* Each batch has blocks of its own. Weights that data chooses cannot be loaded early. */
+static void print_batches(gx_cuda_source *source) {
+    const gx_dim *batches = source->kernel->batch.extent;
+    gx_cuda_batches_method(source);
+    gx_cuda_open_method(source, "index_t own_batch()");
+    gx_print_line(source->printer, "return %s;", gx_dim_is(batches, 1) ? "0" : "blockIdx.y");
+    gx_cuda_close_method(source);
+    source->grid[1] = batches;
+    source->waits_first |= !source->kernel->matmul.right.is_constant;
+}
+
 static void print_left(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     gx_printer *printer = source->printer;
     gx_cuda_open_method(source, "void compute_folds(index_t row, index_t lane, float *folds)");
-    gx_printer_bind_index(printer, kernel->row.index, "row");
+    bind_row(printer);
     for (size_t i = 0; i < kernel->fold_count; i++)
         print_fold(printer, i);
     gx_cuda_close_method(source);
@@ -46,7 +62,7 @@ static void print_left(gx_cuda_source *source) {
     gx_vector_axis lanes = gx_vector_axis_split(source->algebra, kernel->matmul.depth, CHUNK);
     gx_cuda_open_method(source,
                         "void left(index_t row, index_t group, const float *folds, float *to)");
-    gx_printer_bind_index(printer, kernel->row.index, "row");
+    bind_row(printer);
     for (size_t i = 0; i < kernel->fold_count; i++)
         bind_fold(printer, i);
     gx_cuda_print_values(source, &lanes,
@@ -82,6 +98,7 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     gx_cuda_define(source, "TILES", config->tiles);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
+    print_batches(source);
     print_left(source);
     gx_cuda_print_prefetches(source);
     gx_cuda_print_epilogue(source, GX_F32, matmul->has_pairs ? 2 : 1);

@@ -61,6 +61,8 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
         gx_text_append(text, "    index_t needed_rows;\n");
     if (source->literals.count > 0)
         gx_text_printf(text, "    index_t literals[%zu];\n", source->literals.count);
+    if (source->reads_needed_batches)
+        gx_text_append(text, "    index_t needed_batches;\n");
     gx_text_append(text, "\n    INLINE Kernel(const Arguments &arguments) {\n"
                          "        fault_word = arguments.fault_word;\n"
                          "        first_site = (u32)arguments.first_site;\n"
@@ -76,8 +78,12 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
     for (size_t i = 0; i < source->literals.count; i++)
         gx_text_printf(text, "        literals[%zu] = (index_t)arguments.symbols[%zu];\n", i,
                        symbol_count + i);
+    if (source->waits_first)
+        gx_text_append(text, "        wait_for_inputs();\n");
     if (source->reads_needed_rows)
         gx_text_append(text, "        needed_rows = read_needed_rows();\n");
+    if (source->reads_needed_batches)
+        gx_text_append(text, "        needed_batches = read_needed_batches();\n");
     gx_text_append(text, "    }\n");
 }
 

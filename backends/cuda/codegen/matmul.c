@@ -62,7 +62,7 @@ static void print_common(gx_cuda_source *source) {
     gx_cuda_print_dequant_int4(source, true);
     define_tiles(source, gemm);
     (has_int4_weights ? gx_cuda_print_weight_prefetches : gx_cuda_print_prefetches)(source);
-    gx_cuda_size_method(source, "batches", kernel->batch.extent);
+    gx_cuda_batches_method(source);
     gx_cuda_rows_method(source);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
     gx_cuda_size_method(source, "depth", matmul->depth.extent);

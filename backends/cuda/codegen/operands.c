@@ -20,21 +20,30 @@ static void note_mask_part(void *context, const gx_expr *expr) {
 }
 
 /* An address is found even for a line that does not exist. So all the data that it may need is what
- * the mask reads once for each batch, such as where a packed sequence starts. */
-static bool has_safe_address(gx_algebra *algebra, const gx_cuda_operand *operand) {
+ * is read once for each batch: an expert's number, or by the mask, where a packed sequence starts.
+ */
+static bool has_safe_address(const gx_cuda_source *source, const gx_cuda_operand *operand) {
+    gx_algebra *algebra = source->algebra;
     const gx_operand *from = operand->source;
-    if (from->reads.count == 1 || !from->mask)
-        return from->reads.count == 1;
+    if (from->reads.count == 1)
+        return true;
+    if (operand->convolution && !from->mask)
+        return false;
     mask_survey seen = {algebra, operand, true};
+    if (!from->mask) {
+        gx_dim_visit(algebra, from->read->dim, note_mask_part, &seen);
+        return seen.is_safe && source->kernel->kind == GX_KERNEL_MATMUL;
+    }
     gx_expr_visit(algebra, from->mask, note_mask_part, &seen);
     return seen.is_safe && from->reads.count == 1 + gx_reads_of(algebra, from->mask).count;
 }
 
 /* Whether the lanes are one aligned chunk of memory. */
-static bool lies_in_chunks(gx_algebra *algebra, const gx_cuda_operand *operand,
+static bool lies_in_chunks(const gx_cuda_source *source, const gx_cuda_operand *operand,
                            const gx_vector_axis *lanes) {
+    gx_algebra *algebra = source->algebra;
     const gx_operand *from = operand->source;
-    return gx_operand_is_stored_as(from, operand->type) && has_safe_address(algebra, operand) &&
+    return gx_operand_is_stored_as(from, operand->type) && has_safe_address(source, operand) &&
            gx_operand_lies_in_runs(algebra, from, lanes->group.index, (int64_t)lanes->count);
 }
 
@@ -122,8 +131,7 @@ void gx_cuda_print_operand(gx_cuda_source *source, const gx_cuda_operand *operan
     size_t chunk_elements = (size_t)GX_CUDA_CHUNK_BYTES * 8 / gx_dtype_bits(operand->type);
     gx_vector_axis lanes =
         gx_vector_axis_split(source->algebra, operand->source->along, chunk_elements);
-    bool is_direct =
-        lanes.count == chunk_elements && lies_in_chunks(source->algebra, operand, &lanes);
+    bool is_direct = lanes.count == chunk_elements && lies_in_chunks(source, operand, &lanes);
     if (is_direct)
         print_direct(source, operand, &lanes);
     else

@@ -38,19 +38,32 @@ void gx_cuda_close_method(gx_cuda_source *source) {
     gx_print_close(source->printer);
 }
 
-void gx_cuda_rows_method(gx_cuda_source *source) {
-    const gx_expr *needed = source->kernel->needed_rows;
+/* Returns whether the size comes from data. */
+static bool add_needed_size(gx_cuda_source *source, const char *name, const gx_expr *needed,
+                            gx_axis axis) {
     if (!needed) {
-        gx_cuda_size_method(source, "rows", source->kernel->row.extent);
-        return;
+        gx_cuda_size_method(source, name, axis.extent);
+        return false;
     }
-    source->reads_needed_rows = true;
-    gx_cuda_open_method(source, "index_t read_needed_rows()");
+    gx_cuda_open_method(source, "index_t read_needed_%s()", name);
     gx_print_line(source->printer, "return %s;", gx_print_expr(source->printer, needed));
     gx_cuda_close_method(source);
-    gx_cuda_open_method(source, "index_t rows()");
-    gx_print_line(source->printer, "return needed_rows;");
+    gx_cuda_open_method(source, "index_t %s()", name);
+    gx_print_line(source->printer, "return needed_%s;", name);
     gx_cuda_close_method(source);
+    return true;
+}
+
+void gx_cuda_rows_method(gx_cuda_source *source) {
+    const gx_kernel *kernel = source->kernel;
+    source->reads_needed_rows = add_needed_size(source, "rows", kernel->needed_rows, kernel->row);
+}
+
+void gx_cuda_batches_method(gx_cuda_source *source) {
+    const gx_kernel *kernel = source->kernel;
+    source->reads_needed_batches =
+        add_needed_size(source, "batches", kernel->needed_batches, kernel->batch);
+    source->waits_first |= source->reads_needed_batches;
 }
 
 void gx_cuda_size_method(gx_cuda_source *source, const char *name, const gx_dim *size) {

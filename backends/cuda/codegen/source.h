@@ -36,6 +36,8 @@ typedef struct gx_cuda_source {
     bool strides_over_grid;
     bool uses_scratch;
     bool reads_needed_rows;
+    bool reads_needed_batches;
+    bool waits_first; /* for its inputs, as the Kernel is made */
     bool wants_cache;
     bool wants_arch_features;
 
@@ -69,6 +71,9 @@ void gx_cuda_size_method(gx_cuda_source *source, const char *name, const gx_dim 
 
 /* Adds rows(), which stops at the kernel's `needed_rows`. */
 void gx_cuda_rows_method(gx_cuda_source *source);
+
+/* The same for batches() and `needed_batches`. To read those, the Kernel `waits_first`. */
+void gx_cuda_batches_method(gx_cuda_source *source);
 
 /* `size` / `divisor`, rounded up. */
 const gx_dim *gx_cuda_ceil_div(gx_cuda_source *source, const gx_dim *size, int64_t divisor);

@@ -134,11 +134,11 @@ struct PackedRun {
     Scaling scaling;
 };
 
-INLINE PackedRun load_packed_run(const Kernel &kernel, index_t column, index_t run) {
+INLINE PackedRun load_packed_run(const Kernel &kernel, index_t batch, index_t column, index_t run) {
     PackedRun packed;
     Scaling &scaling = packed.scaling;
-    packed.codes = __ldg(
-        (const uint4 *)kernel.nibbles(column, run, scaling.zero, scaling.scale, scaling.drop));
+    packed.codes = __ldg((const uint4 *)kernel.nibbles(batch, column, run, scaling.zero,
+                                                       scaling.scale, scaling.drop));
     return packed;
 }
 

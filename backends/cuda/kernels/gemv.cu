@@ -39,7 +39,7 @@ constexpr bool DECODES_WEIGHTS = true;
 
 INLINE Run load_run(const Kernel &kernel, index_t column, index_t run) {
     Run result;
-    expand_run(load_packed_run(kernel, column, run), result.chunks);
+    expand_run(load_packed_run(kernel, kernel.own_batch(), column, run), result.chunks);
     return result;
 }
 
@@ -59,12 +59,12 @@ INLINE Run load_run(const Kernel &kernel, index_t column, index_t run) {
     Run result = {};
     if constexpr (RIGHT_LANES == DIRECT) {
         bool is_present;
-        const void *from = (kernel.*METHOD)(0, column, run, is_present);
+        const void *from = (kernel.*METHOD)(kernel.own_batch(), column, run, is_present);
         if (is_present)
             result.chunks[0] = bit_cast<uint4>(load_words<Path::EARLY, CHUNK_BYTES>(from));
     } else {
-        fetch_chunk<METHOD, RIGHT_LANES>(kernel, (char *)result.chunks, 0, column, run, DEPTH,
-                                         true);
+        fetch_chunk<METHOD, RIGHT_LANES>(kernel, (char *)result.chunks, kernel.own_batch(), column,
+                                         run, DEPTH, true);
     }
     return result;
 }
@@ -179,6 +179,8 @@ INLINE void share_sums(const Sums &sums, int turn) {
 KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
+    if (kernel.own_batch() >= kernel.batches())
+        return;
     const int row = threadIdx.x * RESULT_LANES / BLOCK_COLUMNS;
     const int own_column = threadIdx.x * RESULT_LANES % BLOCK_COLUMNS;
     index_t first_column = (index_t)blockIdx.x * BLOCK_COLUMNS;
@@ -194,7 +196,7 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
 
     float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
     if (finishes())
-        kernel.fetch_side_inputs(0, row, group(), sides);
+        kernel.fetch_side_inputs(kernel.own_batch(), row, group(), sides);
     compute_left(kernel);
     __syncthreads();
 
@@ -217,7 +219,7 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
                 for (int lane = 0; lane < RESULT_LANES; lane++)
                     totals[lane] += shared().sums[turn][warp][row][own_column + lane];
             }
-            kernel.store_results(0, row, group(), totals, sides);
+            kernel.store_results(kernel.own_batch(), row, group(), totals, sides);
         }
 
         first_column += (index_t)gridDim.x * BLOCK_COLUMNS;
@@ -225,6 +227,6 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
             break;
         load_weights(kernel, first_column, 0, weights);
         if (finishes())
-            kernel.fetch_side_inputs(0, row, group(), sides);
+            kernel.fetch_side_inputs(kernel.own_batch(), row, group(), sides);
     }
 }

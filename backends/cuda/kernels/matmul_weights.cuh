@@ -23,7 +23,8 @@ class RightProducer {
 #pragma unroll
         for (int i = 0; i < OWN_RUNS; i++) {
             const unsigned item = i * PRODUCERS + producer();
-            ahead[i] = load_packed_run(kernel, column_at(item / 2), run_at(2 * k_tile + item % 2));
+            ahead[i] = load_packed_run(kernel, place.batch, column_at(item / 2),
+                                       run_at(2 * k_tile + item % 2));
         }
     }
 
@@ -61,8 +62,8 @@ class RightProducer {
         for (int item = producer(); item < requests; item += PRODUCERS) {
             const int k_tile = first + (unsigned)item / TILE_COLUMNS * 2;
             float unused;
-            prefetch(kernel.nibbles(column_at((unsigned)item % TILE_COLUMNS), run_at(2 * k_tile),
-                                    unused, unused, unused));
+            prefetch(kernel.nibbles(place.batch, column_at((unsigned)item % TILE_COLUMNS),
+                                    run_at(2 * k_tile), unused, unused, unused));
         }
     }
 };

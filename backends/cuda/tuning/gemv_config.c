@@ -24,7 +24,8 @@ static int64_t shared_bytes(const gx_cuda_gemv_config *gemv, int64_t steps, int6
 void gx_cuda_offer_gemv(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
-    int64_t sm_count = problem->gpu->sm_count;
+    int64_t batches = gx_cuda_size_class(algebra, kernel->batch.extent, 8, 128);
+    int64_t sm_count = gx_max(problem->gpu->sm_count / batches, 1); /* for each batch */
     gx_cuda_gemv_config gemv = {kernel->matmul.most_rows,
                                 problem->has_int4_weights ? INT4_RUN_CHUNKS : 1};
     int64_t depth = gx_dim_pin(algebra, kernel->matmul.depth.extent);

@@ -33,11 +33,9 @@ static bool can_decode(const gx_kernel *kernel) {
     const gx_matmul *matmul = &kernel->matmul;
     const gx_operand *weights = &matmul->right;
     return weights->kind == GX_OPERAND_QUANTISED && weights->quantisation.bits == 4 &&
-           weights->quantisation.block >= GX_CUDA_INT4_RUN && weights->is_constant &&
-           !weights->mask && gx_operand_rounds_as(weights, matmul->operand_type) &&
-           has_known_formula(kernel) &&
-           gx_dim_divisor(matmul->depth.extent) % GX_CUDA_INT4_RUN == 0 &&
-           gx_dim_is(kernel->batch.extent, 1);
+           weights->quantisation.block >= GX_CUDA_INT4_RUN && !weights->mask &&
+           gx_operand_rounds_as(weights, matmul->operand_type) && has_known_formula(kernel) &&
+           gx_dim_divisor(matmul->depth.extent) % GX_CUDA_INT4_RUN == 0;
 }
 
 static bool has_int4_weights(gx_algebra *algebra, const gx_kernel *kernel) {

@@ -8,11 +8,11 @@ from typing import Any
 from models.catalog import CATALOG
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
-from . import cpu, decoding, engines, quantized, scale, tabular, traffic
+from . import cpu, decoding, engines, families, quantized, scale, tabular, traffic
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
-PYTORCH, ONNXRUNTIME, DIRECT = "pytorch", "onnxruntime", "gx"
+PYTORCH, ONNXRUNTIME, DIRECT, GENAI = "pytorch", "onnxruntime", "gx", "onnxruntime-genai"
 THREADS = {1: "1 thread", 2: "2 threads"}
 CPU_MODELS = {
     "minilm": "MiniLM",
@@ -82,6 +82,11 @@ def decoder(name: str, title: str, case: Decoding, has_peer: bool = False) -> Ca
     sides += [Side(PYTORCH, lazy("decoder_peer:peer", case))] * has_peer
     prepare = partial(decoding.onnxruntime_logits, case)
     return Case(name, title, prepare, sides, limit=decoding.LIMIT, work=case.batch)
+
+
+def family(name: str, title: str) -> Case:
+    sides = [Side(OURS, partial(families.ours, name)), Side(GENAI, lazy("genai:peer", name))]
+    return Case(name, title, lazy("genai:logits", name), sides, limit=decoding.LIMIT, work=1)
 
 
 def requests(name: str, title: str, case: traffic.Traffic, backend: str = "cuda") -> Case:
@@ -260,6 +265,12 @@ GROUPS: dict[str, list[Case]] = {
         decoder("llama3.2-1b-fp16", "Llama-3.2-1B, fp16", Decoding("llama3.2-1b-fp16")),
         decoder("qwen3-8b-int4", "Qwen3-8B, 4 bits", Decoding("qwen3-8b-int4", checked_prompt=96)),
     ],
+    "families": [
+        family("gpt-oss-20b", "gpt-oss-20b"),
+        family("gemma3-4b", "Gemma 3, 4B"),
+        family("qwen3.5-9b", "Qwen3.5-9B"),
+    ],
+    "speech": [family("whisper-small", "Whisper-small")],
     "requests": [
         requests("qwen3-0.6b-int4", "Qwen3-0.6B, 4 bits", traffic.Traffic("qwen3-0.6b-int4")),
         requests(

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .case import OURS, Case
-from .cases import DIRECT, GROUPS, ONNXRUNTIME, PYTORCH
+from .cases import DIRECT, GENAI, GROUPS, ONNXRUNTIME, PYTORCH
 from .results import Results, Row
 
 NAMES = {
     OURS: "graphexec",
     PYTORCH: "PyTorch",
     ONNXRUNTIME: "ONNX Runtime",
+    GENAI: "onnxruntime-genai",
     "bitsandbytes": "bitsandbytes",
     "cuda": "CUDA",
     DIRECT: "`gx bench`",
@@ -115,6 +116,22 @@ COLUMNS: dict[str, Columns] = {
     },
     "decoding": DECODING,
     "webgpu-decoding": DECODING,
+    "families": {
+        "Tokens/s": rate(1),
+        "onnxruntime-genai's": rate(1, GENAI),
+        "Ratio": ratio(),
+        "GB/s read": figure("gb_per_s"),
+        "4,096 tokens of prompt, ms": figure("prompt_ms"),
+        "onnxruntime-genai's, ms": figure("prompt_ms", GENAI),
+        "Its ratio": ratio("prompt_ms"),
+    },
+    "speech": {
+        "30 s to 100 tokens, ms": figure("ms"),
+        "onnxruntime-genai's": figure("ms", GENAI),
+        "Ratio": ratio(),
+        "To the first token, ms": figure("prompt_ms"),
+        "onnxruntime-genai's, ms": figure("prompt_ms", GENAI),
+    },
     "requests": {
         "Tokens/s": figure("tokens_per_s"),
         "To the first token, ms": figure("first_ms"),

@@ -98,7 +98,7 @@ def _distribution(tensor: onnx.TensorProto, depths: dict[str, int]) -> tuple[str
     return "normal", 1 / math.sqrt(depth)
 
 
-def _byte_count(tensor: onnx.TensorProto) -> int:
+def byte_count(tensor: onnx.TensorProto) -> int:
     if tensor.data_type == onnx.TensorProto.INT4:
         return math.prod(tensor.dims) // 2
     return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
@@ -117,13 +117,13 @@ def _draw(tensors: list[onnx.TensorProto], file: BinaryIO) -> None:
     for (kind, deviation, dtype), members in kinds.items():
         file.write(bytes(-file.tell() % SHIFT_BYTES))
         start = file.tell()
-        size = max(map(_byte_count, members)) + SHIFT_BYTES * len(members)
+        size = max(map(byte_count, members)) + SHIFT_BYTES * len(members)
         weights.drawn(str(start), [size // dtype.itemsize], dtype, kind, deviation)
         for number, tensor in enumerate(members):
             place = {
                 "location": DATA_FILE,
                 "offset": start + SHIFT_BYTES * number,
-                "length": _byte_count(tensor),
+                "length": byte_count(tensor),
             }
             del tensor.external_data[:]
             for key, value in place.items():
@@ -137,7 +137,8 @@ def make(name: str, root: Path) -> Path:
         return folder
     models = {
         path.stem: onnx.load_from_string(lzma.decompress(path.read_bytes()))
-        for path in sorted((STORED / name).glob("*.xz"))
+        for path in sorted((STORED / name).iterdir())
+        if path.suffix == ".xz"
     }
     with layout.replacing(folder) as draft, open(draft / DATA_FILE, "wb") as file:
         tensors = [tensor for model in models.values() for tensor in model.graph.initializer]

@@ -15,7 +15,7 @@ from built_models import Reference, drop_attribute, from_cutlass_order
 from harness import ROOT
 from layers import normal
 
-from models import builder, reference
+from models import builder, reference, skeletons
 
 STORED = ROOT / "tests" / "decoders" / "built"
 
@@ -71,6 +71,11 @@ def test_one_of_each_kind(graphexec, quick_backend, name, tmp_path):
 def test_whisper(graphexec, tmp_path):
     """Its 3,000 frames are too many for the oracle and for a software adapter to be quick."""
     assert_agrees(graphexec, STORED / "whisper-int4-cuda", "cpu", tmp_path)
+
+
+def test_a_published_graph_opens_with_the_weights_drawn_for_it(graphexec, tmp_path):
+    decoder = graphexec.Decoder(skeletons.make("whisper-small-short", tmp_path), providers=["cpu"])
+    assert decoder.source_shape == (80, 3000)
 
 
 def test_the_manual_lists_the_families():

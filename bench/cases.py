@@ -76,6 +76,22 @@ def serving(model: str, title: str) -> Case:
     )
 
 
+def stream(model: str, title: str, limit: float = FLOAT32_TOLERANCE) -> Case:
+    sides = [Side(OURS, lazy("streams:ours", model))]
+    sides += [Side(ONNXRUNTIME, lazy("streams:peer", model))] * (model == "bert-base")
+    return Case(model, title, lazy("streams:write_stream", model), sides, limit=limit)
+
+
+def first_result(model: str, title: str) -> Case:
+    sides = [Side(OURS, lazy("streams:first_result"))]
+    return Case(model, title, lazy("streams:write", model), sides, limit=FLOAT32_TOLERANCE)
+
+
+def queued(name: str, fp16: bool) -> Case:
+    prepare = lazy("streams:write", "resnet50", batch=32, fp16=fp16)
+    return Case(name, name, prepare, [Side(OURS, lazy("streams:queued"))])
+
+
 def decoder(name: str, title: str, case: Decoding, has_peer: bool = False) -> Case:
     """The peer computes in fp16, so only such a model may have it."""
     sides = [Side(OURS, partial(decoding.ours, case))]
@@ -258,6 +274,17 @@ GROUPS: dict[str, list[Case]] = {
         *(attention(size, is_causal) for size in (64, 128, 256) for is_causal in (False, True)),
     ],
     "serving": [serving("bert-base", "BERT-base")],
+    "streams": [
+        stream("bert-base", "BERT-base, 150 of 1 to 32 x 8 to 256 tokens"),
+        stream("resnet50", "ResNet-50, 150 pictures with sides of 192 to 768"),
+        stream("qwen3-0.6b-int4", "Qwen3-0.6B, 4 bits, 40 prompts of 32 to 8,192", decoding.LIMIT),
+    ],
+    "first-result": [
+        first_result("bert-base", "BERT-base"),
+        first_result("resnet50", "ResNet-50"),
+        first_result("yolo11n", "YOLO11n"),
+    ],
+    "queued": [queued("float32", fp16=False), queued("fp16", fp16=True)],
     "decoding": [
         decoder("qwen3-0.6b-fp16", "Qwen3-0.6B, fp16", Decoding("qwen3-0.6b-fp16"), has_peer=True),
         QWEN_INT4,

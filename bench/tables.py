@@ -114,6 +114,26 @@ COLUMNS: dict[str, Columns] = {
         "Cold start, s": figure("cold_start_s"),
         "Warm start, s": figure("warm_start_s"),
     },
+    "streams": {
+        "Mean, ms": figure("ms"),
+        "ONNX Runtime's": figure("ms", ONNXRUNTIME),
+        "Slowest, ms": figure("slowest_ms"),
+        "Worst share of the allowance": figure("of_allowed"),
+        "Warm, ms": figure("warm_ms"),
+        "Waiting for kernels, warm": figure("specialised_ms"),
+    },
+    "first-result": {
+        "Empty cache, s": figure("ms", scale=1e-3),
+        "Kernel file, s": figure("compiled_ms", scale=1e-3),
+        "Of which the driver's start": figure("driver_ms", scale=1e-3),
+    },
+    "queued": {
+        "Queued, ms": figure("ms"),
+        "One at a time": figure("blocking_ms"),
+        "The kernels": figure("kernels_ms"),
+        "The bus": figure("bus_ms"),
+        "Share of the limit": _cell(OURS, "of_limit", lambda share, _: f"{share:.0%}"),
+    },
     "decoding": DECODING,
     "webgpu-decoding": DECODING,
     "families": {

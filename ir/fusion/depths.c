@@ -52,8 +52,8 @@ static int64_t count_slices(gx_fusion *fusion, const gx_unit *unit) {
     const gx_dim *depth = product->depth[0].extent;
     const gx_dim *open = NULL;
     int64_t tiles = count_tiles(fusion, product, &open);
-    if (tiles > MOST_TILES || gx_dim_at_most(fusion->algebra, depth, SHALLOW) ||
-        !gx_dim_at_most(fusion->algebra, open, MOST_TILES / tiles))
+    if (tiles > MOST_TILES || !gx_dim_is_large(fusion->algebra, depth, SHALLOW) ||
+        !gx_dim_is_small(fusion->algebra, open, MOST_TILES / tiles))
         return 0;
     int64_t most = fusion->policy->depth_blocks / tiles;
     if (gx_dim_is_constant(depth, NULL))

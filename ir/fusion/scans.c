@@ -86,7 +86,7 @@ bool gx_unit_runs_across_memory(gx_fusion *fusion, const gx_unit *unit, size_t a
     gx_axis_set innermost =
         gx_unit_axes_of_dim(fusion, unit, use->load->coordinates[gx_unit_innermost_axis(source)]);
     return innermost != 0 && !gx_axis_set_has(innermost, axis) &&
-           !gx_dim_at_most(fusion->algebra, gx_unit_extent(fusion, unit, gx_unit_all_axes(unit)),
+           gx_dim_is_large(fusion->algebra, gx_unit_extent(fusion, unit, gx_unit_all_axes(unit)),
                            SMALL_SCAN);
 }
 
@@ -103,10 +103,10 @@ void gx_choose_scan_layout(gx_fusion *fusion, gx_unit *unit) {
 static int64_t choose_chunk(gx_fusion *fusion, const gx_unit *scan) {
     gx_algebra *algebra = fusion->algebra;
     bool are_adjacent = scan->order.are_adjacent;
-    if (gx_dim_at_most(algebra, axis_of(scan).extent,
-                       are_adjacent ? 2 * THREAD_CHUNK : LONGEST_FOR_A_BLOCK) ||
-        !gx_dim_at_most(algebra, count_rows(fusion, scan),
-                        are_adjacent ? ROWS_TO_FILL_DEVICE : BLOCKS_TO_FILL_DEVICE) ||
+    if (!gx_dim_is_large(algebra, axis_of(scan).extent,
+                         are_adjacent ? 2 * THREAD_CHUNK : LONGEST_FOR_A_BLOCK) ||
+        !gx_dim_is_small(algebra, count_rows(fusion, scan),
+                         are_adjacent ? ROWS_TO_FILL_DEVICE : BLOCKS_TO_FILL_DEVICE) ||
         gx_survey_unit(fusion, scan).has_loops)
         return 0;
     return are_adjacent ? THREAD_CHUNK : WARP_CHUNK;

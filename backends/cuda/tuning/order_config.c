@@ -31,7 +31,7 @@ void gx_cuda_offer_scan(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     const gx_kernel *kernel = problem->kernel;
     int64_t length = 0;
     if (!gx_dim_is_constant(kernel->column.extent, &length))
-        length = gx_dim_at_most(problem->algebra, kernel->column.extent, LONGEST_SCAN_BY_WARP)
+        length = gx_dim_is_small(problem->algebra, kernel->column.extent, LONGEST_SCAN_BY_WARP)
                      ? LONGEST_SCAN_BY_WARP / 2
                      : LARGEST_TEAM * USUAL_ITEMS / 2;
     gx_cuda_row_config shape = {.team = 1, .lanes = 1};
@@ -65,7 +65,7 @@ void gx_cuda_offer_sort(const gx_cuda_problem *problem, gx_cuda_configs *list) {
                              .row.lanes = count_lanes(problem, sort->among, sort->value)};
     gx_cuda_row_config *shape = &config.row;
     int64_t groups = gx_ceil_div(length, shape->lanes);
-    bool has_few_rows = gx_dim_at_most(algebra, kernel->row.extent, FEW_ROWS);
+    bool has_few_rows = gx_dim_is_small(algebra, kernel->row.extent, FEW_ROWS);
     if (kept > GX_SORT_FEW_KEPT || length > GX_SORT_WARP_LENGTH) {
         config.form = GX_CUDA_SORT;
         shape->slots = power_of_two_within(kept, 2, GX_SORT_MOST_KEPT);

@@ -63,11 +63,10 @@ gx_status gx_executor_run_ahead(gx_executor *executor, size_t output, gx_error *
 gx_status gx_executor_collect(gx_executor *executor, void *bytes, gx_error *error);
 gx_status gx_executor_catch_up(gx_executor *executor, gx_error *error);
 
-/* Whether general plans serve new sizes while their kernels compile. If so, preparing makes the one
- * for the inputs now bound, and runs nothing; the third builds all that were made. */
+/* Whether general plans serve new sizes while their kernels compile. If so, preparing has the one
+ * for the inputs now bound made in the background, and the end of the call waits for it. */
 bool gx_executor_uses_general_plans(const gx_executor *executor);
 gx_status gx_executor_prepare(gx_executor *executor, gx_error *error);
-gx_status gx_executor_build_prepared(gx_executor *executor, gx_error *error);
 
 /* Waits until the background has nothing left to do. */
 void gx_executor_await_kernels(gx_executor *executor);
@@ -75,8 +74,10 @@ void gx_executor_await_kernels(gx_executor *executor);
 /* Gives a size of 1 general plans of its own, as suits a decoder's batch and its steps. */
 void gx_executor_keep_ones(gx_executor *executor);
 
-/* Brackets runs that make one answer. The first answer may wait a while for its own kernels. */
-void gx_executor_mark_call(gx_executor *executor, bool is_in_call);
+/* These bracket runs that make one answer. The first answer may wait a while for its own kernels.
+ */
+void gx_executor_begin_call(gx_executor *executor);
+void gx_executor_end_call(gx_executor *executor, gx_status status);
 
 #define GX_MAX_RANGES 32
 

@@ -236,7 +236,7 @@ gx_status gx_loop_prepare(gx_loop *work, gx_error *error) {
     if (status == GX_OK)
         status = prepare_runs(&runs, PREFILL, error);
     kv->length = 0;
-    return status == GX_OK ? gx_executor_build_prepared(decoder->executor, error) : status;
+    return status;
 }
 
 gx_status gx_decoder_compile(const char *model_path, const gx_decoder_options *options,

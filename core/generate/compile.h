@@ -4,7 +4,7 @@
 
 #include "core/generate/generate.h"
 
-/* Makes a general plan for each kind of chunk and step, so that no later prompt waits for the
+/* Asks for a general plan for each kind of chunk and step, so that no later prompt waits for the
  * compiler. Nothing may be cached yet, and the loop has to begin again afterwards. */
 gx_status gx_loop_prepare(gx_loop *work, gx_error *error);
 

@@ -20,7 +20,7 @@ struct gx_decoder {
     gx_sampler sampler;
     int64_t *fed; /* the tokens of a run, with room for a chunk of each sequence */
     atomic_bool is_cancelled;
-    bool is_prepared; /* its first call has made the general plans */
+    bool is_prepared; /* its first call has asked for the general plans */
 };
 
 /* The same as gx_decoder_open_for_tools(), but a step may have any number of the sequences. */

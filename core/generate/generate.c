@@ -324,9 +324,9 @@ gx_status gx_decoder_generate(gx_decoder *decoder, const gx_generation *generati
         GX_TRY(gx_loop_begin(&work, error));
         decoder->is_prepared = true;
     }
-    gx_executor_mark_call(decoder->executor, true);
+    gx_executor_begin_call(decoder->executor);
     gx_status status = prefill_and_step(&work, asked.max_tokens, error);
-    gx_executor_mark_call(decoder->executor, false);
+    gx_executor_end_call(decoder->executor, status);
     if (status != GX_OK && work.kv->length == 0) /* what lost the cache may have lost these too */
         decoder->companions.encoder.is_current = false;
     return work.kv->operations->finish(work.kv, status, error);

@@ -12,6 +12,7 @@ enum {
 typedef struct job {
     struct job *next;
     gx_segment *segment;
+    bool is_general;
     gx_hash key;
     gx_arena arena;
     gx_wiring wiring;
@@ -64,8 +65,8 @@ static gx_status lend(gx_background *background, job *work) {
 
 static bool serves(gx_background *background, const gx_plan_tree *tree, job *work) {
     bool fits = false;
-    return !work->segment && gx_hash_equal(tree->wiring, work->wiring.hash) &&
-           lend(background, work) == GX_OK &&
+    return !work->segment && work->is_general == tree->segment->is_general &&
+           gx_hash_equal(tree->wiring, work->wiring.hash) && lend(background, work) == GX_OK &&
            gx_segment_fits(&background->planning, tree->segment, &background->frame, &fits, NULL) ==
                GX_OK &&
            fits;
@@ -92,7 +93,8 @@ static void drop_served_jobs(gx_background *background, const gx_plan_tree *tree
 }
 
 static gx_status plan_and_build(gx_background *background, job *work, gx_plan_tree *tree) {
-    gx_plan_request request = {background->executor->model->graph, &background->frame};
+    gx_plan_request request = {background->executor->model->graph, &background->frame,
+                               .is_general = work->is_general};
     gx_segment *segment = NULL;
     GX_TRY(lend(background, work));
     GX_TRY(gx_segment_plan(&background->planning, &request, tree, NULL, &segment, NULL));
@@ -290,17 +292,18 @@ static bool join_weight_caches(gx_device_set *devices) {
     return true;
 }
 
-bool gx_background_plan(const gx_invocation *call) {
+bool gx_background_plan(const gx_invocation *call, bool is_general) {
     gx_background *background = ensure(call->executor);
     if (!background || background->cannot_plan || !join_weight_caches(&call->executor->devices))
         return false;
-    gx_hash key = key_of(call);
+    gx_hash key = gx_hash_integer(key_of(call), is_general);
     if (!wants(background, key))
         return true;
     job *work = new_job(background);
     if (!work)
         return false;
     work->key = key;
+    work->is_general = is_general;
     if (gx_arena_guard(&work->arena, take_snapshot, &(snapshot){call, work}, NULL) == GX_OK)
         return submit(background, work);
     free_job(background, work);

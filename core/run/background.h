@@ -9,7 +9,7 @@ typedef struct gx_background gx_background;
 
 /* Asks for a plan of the main graph for the inputs in the frame. False if that cannot be made in
  * the background. */
-bool gx_background_plan(const gx_invocation *call);
+bool gx_background_plan(const gx_invocation *call, bool is_general);
 
 /* Asks that a segment be built. False if there is no thread or memory for that. */
 bool gx_background_build(gx_executor *executor, gx_segment *segment);

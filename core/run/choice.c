@@ -47,8 +47,17 @@ void gx_choice_end_call(gx_executor *executor) {
     executor->choice.seconds_waited = 0;
 }
 
-void gx_executor_mark_call(gx_executor *executor, bool is_in_call) {
-    executor->choice.is_in_call = is_in_call;
+void gx_executor_begin_call(gx_executor *executor) {
+    executor->choice.is_in_call = true;
+}
+
+void gx_executor_end_call(gx_executor *executor, gx_status status) {
+    gx_choice *choice = &executor->choice;
+    if (choice->is_preparing && status == GX_OK) {
+        gx_background_finish(executor);
+        choice->is_preparing = false;
+    }
+    choice->is_in_call = false;
     gx_choice_end_call(executor);
 }
 
@@ -130,13 +139,13 @@ static gx_status choose_meanwhile(const gx_invocation *call, gx_segment *parent,
     bool can_serve = general && general->readiness == GX_BUILT;
     bool can_ask = !parent && !call->caller && call->executor->choice.has_answered;
     if (can_serve &&
-        (best ? best->readiness == GX_BUILDING : can_ask && gx_background_plan(call))) {
+        (best ? best->readiness == GX_BUILDING : can_ask && gx_background_plan(call, false))) {
         *out = general;
         return GX_OK;
     }
     if (!best)
         GX_TRY(gx_plan_cache_add(call, parent, false, &best, error));
-    if (!can_serve)
+    if (!can_serve && !call->executor->choice.is_preparing)
         GX_TRY(provide_general(call, best, &general, error));
     bool waits = !general || general->readiness != GX_BUILT || is_worth_waiting(call, best) ||
                  (best->readiness == GX_UNBUILT && !gx_background_build(call->executor, best));
@@ -169,34 +178,9 @@ bool gx_executor_uses_general_plans(const gx_executor *executor) {
 
 gx_status gx_executor_prepare(gx_executor *executor, gx_error *error) {
     gx_invocation call = {executor, &executor->main, &executor->main.frame};
-    gx_segment *segment = NULL;
-    gx_watch_start(&executor->watch, &executor->options);
     GX_TRY(gx_inputs_lend(executor, call.frame, error));
-    return find_or_add(&call, NULL, true, &segment, error);
-}
-
-/* All at once, which keeps more threads busy than one plan's kernels would. */
-static gx_status build_general_plans(void *context, gx_error *error) {
-    gx_executor *executor = context;
-    gx_device_context *device = &executor->devices.items[0];
-    GX_ARRAY(gx_program *) programs = {0};
-    for (const gx_plan_tree *tree = executor->main.trees; tree; tree = tree->next) {
-        const gx_compiled *compiled = &tree->segment->compiled[0];
-        for (size_t index = 0; tree->segment->is_general && index < compiled->count; index++)
-            GX_PUSH(&executor->planning.scratch, programs, compiled->programs[index]);
-    }
-    gx_build job = {programs.items, programs.count, executor->options.threads};
-    if (device->backend->build)
-        GX_TRY(device->backend->build(device->handle, &job, error));
-    for (const gx_plan_tree *tree = executor->main.trees; tree; tree = tree->next)
-        if (tree->segment->is_general)
-            GX_TRY(gx_segment_build(tree->segment, job.threads, NULL, error));
+    executor->choice.is_preparing |= gx_background_plan(&call, true);
     return GX_OK;
-}
-
-gx_status gx_executor_build_prepared(gx_executor *executor, gx_error *error) {
-    gx_arena_reset(&executor->planning.scratch);
-    return gx_arena_guard(&executor->planning.scratch, build_general_plans, executor, error);
 }
 
 void gx_executor_keep_ones(gx_executor *executor) {

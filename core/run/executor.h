@@ -51,6 +51,7 @@ typedef enum gx_plan_kinds {
 typedef struct gx_choice {
     gx_plan_kinds kinds;
     bool is_in_call;       /* that is longer than a run */
+    bool is_preparing;     /* general plans are on their way, so runs make none */
     bool has_answered;     /* some call has ended */
     double seconds_waited; /* for the compiler, in this call */
 } gx_choice;

@@ -7,9 +7,8 @@
 enum {
     FEWEST_TREES = 32,
     MOST_TREES = 128,
-    MOST_BYTES = 256 << 20, /* beyond the fewest */
-    MOST_FORKS = 256,
-    MOST_SWEPT_BYTES = 1 << 30 /* a sweep fills the cache at once, and a plan may take 100 MB */
+    MOST_BYTES = 1 << 30, /* a plan may take 100 MB */
+    MOST_FORKS = 256
 };
 
 gx_plan_tree *gx_plan_tree_new(const gx_allocator *allocator, gx_hash wiring) {
@@ -109,9 +108,9 @@ static void make_room(gx_plan_cache *plans, bool is_general) {
             link = &(*link)->next;
             continue;
         }
-        bool stays = count++ < FEWEST_TREES
-                         ? !is_sweep || bytes < MOST_SWEPT_BYTES
-                         : !is_sweep && !is_general && count <= MOST_TREES && bytes < MOST_BYTES;
+        bool is_few = count < FEWEST_TREES && !is_sweep; /* a sweep fills the cache at once */
+        bool stays = is_few || (count < MOST_TREES && bytes < MOST_BYTES);
+        count++;
         bytes += (*link)->arena.bytes;
         if (stays)
             link = &(*link)->next;
@@ -137,6 +136,7 @@ void gx_plan_cache_update(gx_plan_cache *plans) {
         tree = next;
     }
     make_room(plans, false);
+    make_room(plans, true);
 }
 
 static gx_segment *root_of(const gx_plan_tree *tree) {

@@ -217,13 +217,6 @@ static bool is_unbuilt(const gx_program *program) {
     return own->text && !own->module->is_ready;
 }
 
-static bool is_in_batch(const build_batch *batch, const gx_program *program) {
-    for (size_t i = 0; i < batch->count; i++)
-        if (batch->jobs[i].program->module == ((const gx_cuda_program *)program)->module)
-            return true;
-    return false;
-}
-
 /* The threads then end at about the same time. */
 static int slowest_first(const void *left, const void *right) {
     const gx_cuda_program *first = ((const build_job *)left)->program;
@@ -243,7 +236,7 @@ gx_status gx_cuda_build(gx_device *handle, const gx_build *job, gx_error *error)
     if (!batch.jobs)
         return gx_fail(error, GX_NO_MEMORY, "out of memory for compiling");
     for (size_t i = 0; i < job->count; i++)
-        if (is_unbuilt(job->programs[i]) && !is_in_batch(&batch, job->programs[i]))
+        if (is_unbuilt(job->programs[i]))
             batch.jobs[batch.count++].program = (const gx_cuda_program *)job->programs[i];
     qsort(batch.jobs, batch.count, sizeof *batch.jobs, slowest_first);
     gx_status status = build_all(device, &batch, job->threads, error);

@@ -99,13 +99,6 @@ static bool is_unbuilt(const gx_program *program) {
     return own->is_builder && !own->pipeline->handle;
 }
 
-static bool is_listed(gx_webgpu_program *const *list, size_t count, const gx_program *program) {
-    for (size_t i = 0; i < count; i++)
-        if (list[i]->pipeline == ((const gx_webgpu_program *)program)->pipeline)
-            return true;
-    return false;
-}
-
 typedef struct building {
     gx_webgpu_device *device;
     const gx_watch *watch;
@@ -128,7 +121,7 @@ gx_status gx_webgpu_build(gx_device *opaque, const gx_build *job, gx_error *erro
     size_t count = 0;
     gx_mutex_lock(device->shared->lock);
     for (size_t i = 0; i < job->count; i++)
-        if (is_unbuilt(job->programs[i]) && !is_listed(work.missing, count, job->programs[i]))
+        if (is_unbuilt(job->programs[i]))
             work.missing[count++] = (gx_webgpu_program *)job->programs[i];
     gx_status status =
         job->background ? GX_OK : gx_webgpu_pipelines_build(device, work.missing, count, error);

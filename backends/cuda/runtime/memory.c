@@ -10,7 +10,9 @@ enum {
     /* The driver carves small pinned buffers from what it has, but large ones take milliseconds. */
     FIRST_STAGING_BYTES = 64 << 10,
     LARGEST_STAGED_COPY = 1 << 20,
-    MOST_STAGING_BYTES = 64 << 20,
+    LARGEST_STAGED_PART = 32 << 20, /* of a run that is not waited for */
+    PIECES_FOR_A_THREAD = 2,
+    MOST_COPYING_THREADS = 4,
     STAGING_ALIGNMENT = 256,
     LEAST_HALVED_COPY = 192 << 10,
 
@@ -222,28 +224,43 @@ static cu_result upload_staged(gx_cuda_device *device, cu_address to, const void
     return device->driver.upload(to, staged, size, device->stream);
 }
 
-/* With room for all of it the host waits for nothing, and each piece is on the bus while the next
- * is staged. */
-static cu_result upload_in_pieces(gx_cuda_device *device, cu_address to, const char *bytes,
-                                  size_t size) {
-    size_t wanted = device->staging_size > 0 ? device->staging_size : FIRST_STAGING_BYTES;
-    while (wanted < device->staging_used + size + LARGEST_STAGED_COPY &&
-           wanted < MOST_STAGING_BYTES)
-        wanted *= 2;
-    cu_result result = wanted > device->staging_size ? drain(device) : CU_SUCCESS;
-    if (result == CU_SUCCESS && wanted > device->staging_size)
-        result = grow_staging(device, wanted);
-    for (size_t done = 0; done < size && result == CU_SUCCESS; done += LARGEST_STAGED_COPY)
-        result = upload_staged(device, to + done, bytes + done,
-                               gx_size_min(size - done, LARGEST_STAGED_COPY));
-    return result;
+typedef struct host_copy {
+    char *to;
+    const char *from;
+    size_t size;
+} host_copy;
+
+static void copy_piece(void *context, size_t index) {
+    const host_copy *copy = context;
+    size_t start = index * LARGEST_STAGED_COPY;
+    memcpy(copy->to + start, copy->from + start,
+           gx_size_min(copy->size - start, LARGEST_STAGED_COPY));
+}
+
+/* The host waits for the device only if there is no room. One core copies at a fifth of the bus's
+ * speed, so several share the work. */
+static cu_result upload_in_parts(gx_cuda_device *device, cu_address to, const char *bytes,
+                                 size_t size) {
+    for (size_t done = 0; done < size; done += LARGEST_STAGED_PART) {
+        host_copy copy = {NULL, bytes + done, gx_size_min(size - done, LARGEST_STAGED_PART)};
+        cu_result result = take_staging(device, copy.size, &copy.to);
+        if (result != CU_SUCCESS)
+            return result;
+        size_t pieces = (copy.size - 1) / LARGEST_STAGED_COPY + 1;
+        size_t threads = gx_size_min(pieces / PIECES_FOR_A_THREAD, MOST_COPYING_THREADS);
+        gx_parallel_for(pieces, gx_size_min(threads, device->threads), copy_piece, &copy);
+        result = device->driver.upload(to + done, copy.to, copy.size, device->stream);
+        if (result != CU_SUCCESS)
+            return result;
+    }
+    return CU_SUCCESS;
 }
 
 static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes, size_t size) {
     if (size <= LARGEST_STAGED_COPY)
         return upload_staged(device, to, bytes, size);
     if (device->is_detached)
-        return upload_in_pieces(device, to, bytes, size);
+        return upload_in_parts(device, to, bytes, size);
     cu_result result = device->driver.upload(to, bytes, size, device->stream);
     return result == CU_SUCCESS ? drain(device) : result;
 }

@@ -31,9 +31,6 @@ static const option known_options[] = {{"--std=c++17", 0},
                                        {"--minimal", 1204},
                                        {"--no-cache", 1209}};
 
-/* Saves a quarter of a matmul's time. */
-static const option hasty_option = {"--Ofast-compile=mid", 1300};
-
 static const gx_import nvrtc_imports[] = {
     {"nvrtcVersion", offsetof(gx_nvrtc, version)},
     {"nvrtcGetErrorString", offsetof(gx_nvrtc, error_text)},
@@ -210,19 +207,17 @@ static gx_status report_log(const gx_nvrtc *nvrtc, const gx_allocator *allocator
 }
 
 static gx_status compile_program(const gx_cuda_compiler *compiler, const gx_allocator *allocator,
-                                 nvrtc_program program, const char *target, bool is_hasty,
-                                 gx_cubin *out, gx_error *error) {
+                                 nvrtc_program program, const char *target, gx_cubin *out,
+                                 gx_error *error) {
     const gx_nvrtc *nvrtc = &compiler->nvrtc;
     char architecture[48];
     (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s", target);
-    const char *options[GX_COUNT(known_options) + 2] = {architecture};
+    const char *options[GX_COUNT(known_options) + 1] = {architecture};
     int count = 1;
     for (size_t i = 0; i < GX_COUNT(known_options); i++) {
         if (known_options[i].since <= release_of(compiler))
             options[count++] = known_options[i].text;
     }
-    if (is_hasty && hasty_option.since <= release_of(compiler))
-        options[count++] = hasty_option.text;
     int result = nvrtc->compile(program, count, options);
     if (result == 0)
         result = nvrtc->cubin_size(program, &out->size);
@@ -236,14 +231,14 @@ static gx_status compile_program(const gx_cuda_compiler *compiler, const gx_allo
 }
 
 static gx_status compile_source(const gx_cuda_compiler *compiler, const gx_allocator *allocator,
-                                const char *source, const char *target, bool is_hasty,
-                                gx_cubin *out, gx_error *error) {
+                                const char *source, const char *target, gx_cubin *out,
+                                gx_error *error) {
     const gx_nvrtc *nvrtc = &compiler->nvrtc;
     nvrtc_program program = NULL;
     int result = nvrtc->create(&program, source, "kernel.cu", 0, NULL, NULL);
     if (result != 0)
         return gx_fail(error, GX_INTERNAL, "NVRTC did not start: %s", nvrtc->error_text(result));
-    gx_status status = compile_program(compiler, allocator, program, target, is_hasty, out, error);
+    gx_status status = compile_program(compiler, allocator, program, target, out, error);
     nvrtc->destroy(&program);
     if (status != GX_OK) {
         gx_release(allocator, out->bytes);
@@ -253,14 +248,14 @@ static gx_status compile_source(const gx_cuda_compiler *compiler, const gx_alloc
 }
 
 gx_status gx_cuda_compile_source(const gx_cuda_compiler *compiler, const gx_allocator *allocator,
-                                 const char *source, const char *target, bool is_hasty,
-                                 gx_cubin *out, gx_error *error) {
+                                 const char *source, const char *target, gx_cubin *out,
+                                 gx_error *error) {
     static gx_use_count compiles; /* a fork would leave the child NVRTC's locks, taken */
     *out = (gx_cubin){0};
     if (!gx_use_begin(&compiles))
         return gx_fail(error, GX_UNAVAILABLE,
                        "NVRTC was compiling when this process was forked: fork earlier, or spawn");
-    gx_status status = compile_source(compiler, allocator, source, target, is_hasty, out, error);
+    gx_status status = compile_source(compiler, allocator, source, target, out, error);
     gx_use_end(&compiles);
     static atomic_bool has_compiled;
     if (!atomic_exchange(&has_compiled, true))

@@ -45,10 +45,9 @@ gx_hash gx_cuda_portable_identity(void);
  * runs out. */
 char *gx_cuda_whole_source(const gx_allocator *allocator, int arch, const char *text);
 
-/* Compiles a whole source for a target such as "sm_90a". Threads may call this at once. With
- * `is_hasty` it optimises less. */
+/* Compiles a whole source for a target such as "sm_90a". Threads may call this at once. */
 gx_status gx_cuda_compile_source(const gx_cuda_compiler *compiler, const gx_allocator *allocator,
-                                 const char *source, const char *target, bool is_hasty,
-                                 gx_cubin *out, gx_error *error);
+                                 const char *source, const char *target, gx_cubin *out,
+                                 gx_error *error);
 
 #endif

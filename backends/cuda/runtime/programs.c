@@ -159,7 +159,7 @@ static gx_status build_from(const gx_cuda_device *device, build_job *job, const 
     if (gx_cuda_cache_read(&device->cache, device->allocator, key, &job->cubin))
         return GX_OK;
     GX_TRY(gx_cuda_compile_source(&device->compiler, device->allocator, source, target.text,
-                                  job->program->code.literal_count > 0, &job->cubin, &job->error));
+                                  &job->cubin, &job->error));
     job->was_compiled = true;
     gx_cuda_cache_write(&device->cache, key, &job->cubin);
     if (key.low % ENTRIES_FOR_A_TRIM == 0)
@@ -298,11 +298,11 @@ static bool takes_literals(const gx_kernel *kernel, bool has_many_matmuls) {
 }
 
 /* NVRTC's usual time on one core of a busy server. */
-static double compile_seconds(const gx_kernel *kernel, bool is_hasty) {
+static double compile_seconds(const gx_kernel *kernel, bool is_small) {
     if (kernel->kind == GX_KERNEL_ATTENTION)
         return 0.5;
     if (kernel->kind == GX_KERNEL_MATMUL)
-        return is_hasty ? 0.25 : 0.3;
+        return is_small ? 0.2 : 0.35;
     return 0.06;
 }
 

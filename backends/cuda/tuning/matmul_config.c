@@ -62,8 +62,6 @@ static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
 static gx_cuda_gemm_size measure(const gx_cuda_problem *problem) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
-    if (problem->takes_literals) /* one tile for all, so that they share their sources */
-        return (gx_cuda_gemm_size){1, 2 * GENERAL_ROWS, 64, 12};
     int64_t k_tile_depth =
         (int64_t)GX_CUDA_LINE_BYTES * 8 / (int64_t)gx_dtype_bits(kernel->matmul.operand_type);
     int64_t depth = gx_cuda_size_class(algebra, kernel->matmul.depth.extent, 512, 8192);
@@ -190,7 +188,20 @@ static void consider(const gx_cuda_problem *problem, const product_unit *unit,
     gx_cuda_offer(problem, list, config);
 }
 
+/* One tile for all shapes, so that they share their sources. It compiles in half the time of those
+ * for wgmma, and with a short ring several blocks fit on an SM. */
+static void offer_for_literals(const gx_cuda_problem *problem, gx_cuda_configs *list) {
+    gx_cuda_gemm_size size = {1, GENERAL_ROWS, 64, .k_tiles = 2, problem->has_int4_weights};
+    gx_cuda_config config = {GX_CUDA_GEMM, .arithmetic = choose_arithmetic(problem, &size),
+                             .gemm = {32, 32, 2, 2, .split_k = 1}};
+    consider(problem, &tensor_cores, &size, config, list);
+}
+
 void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
+    if (problem->takes_literals) {
+        offer_for_literals(problem, list);
+        return;
+    }
     const gx_cuda_gpu *gpu = problem->gpu;
     gx_cuda_gemm_size size = measure(problem);
     size.has_int4_weights = problem->has_int4_weights;
@@ -208,6 +219,6 @@ void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
             consider(problem, unit, &size, config, list);
         }
     }
-    if (unit->wgmma && !problem->takes_literals)
+    if (unit->wgmma)
         gx_cuda_offer_persistent_gemm(problem, size, arithmetic, list);
 }

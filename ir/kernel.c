@@ -58,14 +58,14 @@ bool gx_slot_is_constant(const gx_kernel *kernel, size_t slot) {
 
 /* What the kernel computes before its stores; those that it lacks are NULL. */
 typedef struct kernel_inputs {
-    const gx_expr *items[8];
+    const gx_expr *items[9];
 } kernel_inputs;
 
 static kernel_inputs inputs_of_attention(const gx_attention *attention) {
     const gx_key_range *range = &attention->key_range;
     return (kernel_inputs){{attention->queries.value, attention->keys.value,
                             attention->values.value, attention->score, range->dense_score,
-                            range->start, range->end, range->is_dense}};
+                            range->start, range->end, range->is_dense, attention->weight}};
 }
 
 static kernel_inputs inputs_of_delta_rule(const gx_delta_rule *rule) {

@@ -175,9 +175,12 @@ typedef struct gx_convolution {
 
 typedef struct gx_matmul {
     gx_axis depth;
-    gx_operand left;       /* of batch, row and depth */
-    gx_operand right;      /* of batch, column and depth */
-    gx_dtype operand_type; /* f16, bf16 or f32, to which operands may be rounded; or int32 */
+    gx_operand left;  /* of batch, row and depth */
+    gx_operand right; /* of batch, column and depth */
+
+    /* f16, bf16 or f32, to which operands may be rounded; or int32; or the 8-bit type of the codes
+     * that `left` is. `right` has the same, but is an int8 beside a uint8. */
+    gx_dtype operand_type;
 
     /* It is within the policy's GEMV limits, and has a constant depth and constant 16-bit weights.
      * It has batches only where data chooses the weights of each. `left` is computed only a few
@@ -201,6 +204,15 @@ typedef struct gx_matmul {
      * this for the sum: `isnan(sum) ? (a fold of the real terms) : sum`. Otherwise NULL. */
     const gx_expr *repaired_sum;
 } gx_matmul;
+
+static inline gx_dtype gx_right_operand_type(gx_dtype operand_type) {
+    return operand_type == GX_U8 ? GX_I8 : operand_type;
+}
+
+static inline gx_dtype gx_sum_type(gx_dtype operand_type) {
+    bool is_integer = operand_type == GX_U8 || operand_type == GX_I8 || operand_type == GX_I32;
+    return is_integer ? GX_I32 : GX_F32;
+}
 
 /* A line of an operand that attention computes and stores itself, and only then reads: a decode
  * step's queries, or its new key or value. Folds in it, as of a norm, are f32, as long as the line,
@@ -243,6 +255,10 @@ typedef struct gx_attention {
     gx_dtype operand_type; /* f16, bf16 or f32 */
     bool empty_rows_are_zero;
     gx_key_range key_range;
+
+    /* If not NULL, what multiplies a value in place of its softmax, which is argument 0. It reads
+     * nothing, and the range is then that of all keys. */
+    const gx_expr *weight;
 
     /* A decode step has at most the policy's `decode_queries`. It appends one key and value to its
      * caches, which no other kernel of the stage writes, and may compute its queries too. */

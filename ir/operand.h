@@ -65,7 +65,7 @@ typedef enum gx_operand_kind {
 } gx_operand_kind;
 
 /* A matrix for each batch, whose *lines* run `along` one axis:
- * value = mask ? round(what `kind` says) : 0. */
+ * value = mask ? round(what `kind` says) : padding. */
 typedef struct gx_operand gx_operand;
 
 struct gx_operand {
@@ -75,8 +75,9 @@ struct gx_operand {
     bool is_constant; /* it reads only weights, and has no faults */
 
     gx_operand_kind kind;
-    const gx_expr *mask; /* NULL for none; all below may be computed only where it holds */
-    gx_dtype rounding;   /* GX_NONE for none */
+    const gx_expr *mask;    /* NULL for none; all below may be computed only where it holds */
+    const gx_expr *padding; /* the zero point of codes; NULL for 0 */
+    gx_dtype rounding;      /* GX_NONE for none */
 
     /* A READ, which has the slot, the offset and the stored type. NULL where there is no one. */
     const gx_expr *read;

@@ -64,6 +64,8 @@ struct gx_printer {
     /* Coefficients of 1 and constants of 0 are printed too, and none is subtracted, so that sums of
      * one form differ only in their literals. */
     bool prints_all_literals;
+
+    const gx_expr *const *written; /* during `write`: the expression of each value, or NULL */
 };
 
 gx_printer *gx_printer_new(gx_algebra *algebra, const gx_kernel *kernel, const gx_dialect *dialect,

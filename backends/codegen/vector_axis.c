@@ -166,12 +166,16 @@ static void print_writes(gx_printer *printer, store_list stores, const char **va
         }
         gx_access access = gx_access_find(printer, slot, offsets, stores.count, first, false);
         const char *elements[GX_MAX_LANES] = {0};
+        const gx_expr *written[GX_MAX_LANES] = {0};
         for (size_t i = 0; i < access.width; i++) {
             elements[i] = values[access.members[i]];
+            written[i] = stores.items[access.members[i]].value;
             values[access.members[i]] = NULL;
         }
         const char *offset = gx_print_dim(printer, access.offset);
+        printer->written = written;
         printer->dialect->write(printer, slot, offset, access.width, elements);
+        printer->written = NULL;
     }
 }
 

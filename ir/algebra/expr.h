@@ -75,7 +75,11 @@ typedef enum gx_expr_op {
     GX_EXPR_LESS_EQUAL,
 
     /* Of floats: a * b + c, rounded once. Only for a policy that has `window_tile`. */
-    GX_EXPR_MULTIPLY_ADD
+    GX_EXPR_MULTIPLY_ADD,
+
+    /* Its operand, which is the same throughout a kernel but is likely to differ from layer to
+     * layer, as a scale does. Only for a policy that has `has_code_products`. */
+    GX_EXPR_UNIFORM
 } gx_expr_op;
 
 /* A place where data can be bad. Its error reads "node ...: <subject> <value> <complaint>", and

@@ -1,5 +1,6 @@
 #include "ir/analysis/convolution.h"
 
+#include "base/dtype.h"
 #include "ir/analysis/reads.h"
 
 #include <stdlib.h>
@@ -66,7 +67,9 @@ gx_convolution *gx_convolution_find(gx_algebra *algebra, const gx_kernel *kernel
     gx_digits rows = matmul->row_digits;
     gx_digits depth = matmul->depth_digits;
     gx_reads reads = gx_reads_of(algebra, matmul->left.value);
-    if (depth.count < 2 || matmul->is_gemv || reads.has_faults || reads.has_integers)
+    bool has_indices = reads.has_integers && (gx_dtype_bits(matmul->operand_type) > 8 ||
+                                              !matmul->left.read || matmul->left.page_table);
+    if (depth.count < 2 || matmul->is_gemv || reads.has_faults || has_indices)
         return NULL;
     gx_axis x = take_digit(algebra, &rows);
     gx_axis y = take_digit(algebra, &rows);

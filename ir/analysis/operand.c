@@ -26,6 +26,10 @@ bool gx_expr_is_masked(const gx_expr *expr) {
     return (expr->op == GX_EXPR_BRANCH || expr->op == GX_EXPR_SELECT) && is_zero(expr->operands[2]);
 }
 
+bool gx_expr_is_padded(const gx_expr *expr) {
+    return expr->op == GX_EXPR_BRANCH && expr->operands[2]->op == GX_EXPR_UNIFORM;
+}
+
 int64_t gx_operand_per_read(const gx_operand *operand) {
     if (operand->kind != GX_OPERAND_QUANTISED)
         return 1;
@@ -36,6 +40,11 @@ int64_t gx_operand_per_read(const gx_operand *operand) {
  * safe only where the outer one holds, so the two are not joined. */
 static const gx_expr *peel(gx_algebra *algebra, gx_operand *out) {
     const gx_expr *expr = out->value;
+    if (gx_expr_is_padded(expr)) {
+        out->mask = expr->operands[0];
+        out->padding = expr->operands[2];
+        return expr->operands[1];
+    }
     for (;;) {
         const gx_expr *first = expr->operands[0];
         if (gx_expr_is_masked(expr) && (!out->mask || gx_reads_of(algebra, first).count == 0)) {

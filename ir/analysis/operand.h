@@ -11,6 +11,9 @@ void gx_kernel_describe(gx_algebra *algebra, gx_kernel *kernel);
 /* Whether `expr` is condition ? operand 1 : 0. */
 bool gx_expr_is_masked(const gx_expr *expr);
 
+/* Whether it is condition ? a code : its zero point, and that may not be 0. */
+bool gx_expr_is_padded(const gx_expr *expr);
+
 /* How many of a line's elements one element of the operand's `read` holds. */
 int64_t gx_operand_per_read(const gx_operand *operand);
 

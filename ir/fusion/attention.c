@@ -1,6 +1,6 @@
 /* Finds matmul, softmax, matmul, however it is spelt, and makes the last matmul do all three.
  * The units that it looks through stay as they are, and die if nothing else loads them. */
-#include "ir/fusion/passes.h"
+#include "ir/fusion/codes.h"
 
 #include <string.h>
 
@@ -54,6 +54,16 @@ static bool is_only_used_inside(const match *found, const gx_unit *unit) {
     return !unit->is_output;
 }
 
+/* Whether nothing else needs the softmax, or the maps after it. */
+static bool takes_over(match *found, const gx_expr *softmax) {
+    GX_PUSH(found->fusion->arena, found->passed, gx_loaded_unit(softmax));
+    for (size_t i = 0; i < found->passed.count; i++)
+        if (found->passed.items[i]->sources.count > 0 &&
+            !is_only_used_inside(found, found->passed.items[i]))
+            return false;
+    return true;
+}
+
 /* The load of the softmax that the left operand is, or NULL. */
 static const gx_expr *find_softmax(match *found) {
     const gx_expr *weights = uncover(found, found->unit->parts[GX_PART_LEFT]);
@@ -66,14 +76,7 @@ static const gx_expr *find_softmax(match *found) {
             return NULL;
         found->zeroes_empty_rows = true;
     }
-    if (weights->op != GX_EXPR_LOAD || !gx_loaded_unit(weights)->softmax_input)
-        return NULL;
-    GX_PUSH(found->fusion->arena, found->passed, gx_loaded_unit(weights));
-    for (size_t i = 0; i < found->passed.count; i++)
-        if (found->passed.items[i]->sources.count > 0 &&
-            !is_only_used_inside(found, found->passed.items[i]))
-            return NULL;
-    return weights;
+    return weights->op == GX_EXPR_LOAD && gx_loaded_unit(weights)->softmax_input ? weights : NULL;
 }
 
 static bool runs_along_keys(const match *found, const gx_expr *softmax) {
@@ -269,26 +272,37 @@ static bool try_scores(match *found, const gx_expr *score, const gx_expr *load) 
     return true;
 }
 
-static void try_attention(gx_fusion *fusion, gx_unit *unit) {
-    match found = {.fusion = fusion, .unit = unit, .key = unit->product->depth[0]};
-    const gx_expr *softmax = find_softmax(&found);
-    if (!softmax || !runs_along_keys(&found, softmax))
-        return;
-    found.zeroes_empty_rows |= softmax->prim->empty_rows_are_zero;
+static bool try_softmax(match *found, const gx_expr *softmax) {
+    gx_fusion *fusion = found->fusion;
+    if (!softmax || !takes_over(found, softmax) || !runs_along_keys(found, softmax))
+        return false;
+    found->zeroes_empty_rows |= softmax->prim->empty_rows_are_zero;
     const gx_expr *score = gx_expr_at_load(fusion, gx_loaded_unit(softmax)->softmax_input, softmax);
-    score = open_score(&found, score);
+    score = open_score(found, score);
     gx_survey survey = gx_survey_expr(fusion, score);
     for (size_t i = 0; i < survey.uses.count && score->type == GX_F32; i++)
-        if (!survey.uses.items[i].is_guarded &&
-            try_scores(&found, score, survey.uses.items[i].load))
-            return;
+        if (!survey.uses.items[i].is_guarded && try_scores(found, score, survey.uses.items[i].load))
+            return true;
+    return false;
+}
+
+static bool may_attend(const gx_fusion *fusion, const gx_unit *unit) {
+    return fusion->policy->max_attention_width > 0 && is_plain_matmul(unit) &&
+           unit->product->depth_count == 1;
+}
+
+bool gx_try_attention_on(gx_fusion *fusion, gx_unit *unit, const gx_expr *softmax,
+                         gx_units passed) {
+    match found = {fusion, unit, unit->product->depth[0], .passed = passed};
+    return may_attend(fusion, unit) && try_softmax(&found, softmax);
 }
 
 void gx_fusion_find_attention(gx_fusion *fusion) {
     for (size_t i = 0; i < fusion->units.count; i++) {
         gx_unit *unit = fusion->units.items[i];
-        if (fusion->policy->max_attention_width > 0 && is_plain_matmul(unit) &&
-            unit->product->depth_count == 1)
-            try_attention(fusion, unit);
+        if (!may_attend(fusion, unit))
+            continue;
+        match found = {.fusion = fusion, .unit = unit, .key = unit->product->depth[0]};
+        try_softmax(&found, find_softmax(&found));
     }
 }

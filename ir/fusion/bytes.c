@@ -1,8 +1,7 @@
 /* Keeps 8-bit models in 8 bits. A sum of dequantised terms becomes an exact sum of their levels,
  * which is scaled once, and maps dequantise what they load themselves. Only codes then reach
  * memory, whether the file has QDQ pairs or operators on codes. */
-#include "ir/analysis/levels.h"
-#include "ir/fusion/passes.h"
+#include "ir/fusion/codes.h"
 
 /* The most products of two levels whose sum surely fits an int32, and a float32's digits. */
 #define MOST_TERMS (INT32_MAX / (UINT8_MAX * UINT8_MAX))
@@ -91,6 +90,27 @@ static void multiply_as_floats(const converter *pass) {
     unit->parts[GX_PART_BODY] = gx_expr_cast(pass->algebra, GX_I32, unit->parts[GX_PART_BODY]);
 }
 
+gx_unit *gx_product_take_scales(gx_fusion *fusion, gx_unit *unit, const gx_levels *left,
+                                const gx_levels *right) {
+    const converter pass = {fusion, fusion->algebra, unit};
+    bool are_integers = gx_is_byte(left->code->type);
+    for (size_t i = 0; i < unit->product->depth_count; i++)
+        if (!is_steady(&pass, left, unit->product->depth[i]) ||
+            !is_steady(&pass, right, unit->product->depth[i]))
+            return NULL;
+    if (left->scale && are_integers && !has_at_most(&pass, MOST_TERMS))
+        return NULL;
+    absorb_operand(&pass, unit->parts[GX_PART_LEFT]);
+    absorb_operand(&pass, unit->parts[GX_PART_RIGHT]);
+    if (!left->scale)
+        return unit;
+    gx_unit *sums = split_off_sums(&pass, are_integers ? GX_I32 : GX_F32);
+    unit->parts[GX_PART_BODY] =
+        scaled(pass.algebra, unit->parts[GX_PART_BODY],
+               gx_expr_binary(pass.algebra, GX_EXPR_MUL, left->scale, right->scale));
+    return sums;
+}
+
 static void convert_product(const converter *pass) {
     gx_algebra *algebra = pass->algebra;
     gx_unit *unit = pass->unit;
@@ -104,21 +124,9 @@ static void convert_product(const converter *pass) {
             multiply_as_floats(pass);
         return;
     }
-    for (size_t i = 0; i < unit->product->depth_count; i++)
-        if (!is_steady(pass, &left, unit->product->depth[i]) ||
-            !is_steady(pass, &right, unit->product->depth[i]))
-            return;
-    if (left.scale && !has_at_most(pass, MOST_TERMS))
+    gx_unit *sums = gx_product_take_scales(pass->fusion, unit, &left, &right);
+    if (!sums)
         return;
-    absorb_operand(pass, unit->parts[GX_PART_LEFT]);
-    absorb_operand(pass, unit->parts[GX_PART_RIGHT]);
-    gx_unit *sums = unit;
-    if (left.scale) {
-        sums = split_off_sums(pass, GX_I32);
-        unit->parts[GX_PART_BODY] =
-            scaled(algebra, unit->parts[GX_PART_BODY],
-                   gx_expr_binary(algebra, GX_EXPR_MUL, left.scale, right.scale));
-    }
     sums->parts[GX_PART_LEFT] = gx_levels_unscaled(algebra, &left);
     sums->parts[GX_PART_RIGHT] = gx_levels_unscaled(algebra, &right);
 }
@@ -235,16 +243,17 @@ static void convert_map(converter *pass) {
     *body = gx_expr_rewrite(pass->algebra, *body, &rewrite);
 }
 
-/* A model with no codes at all is spared the surveys. */
-static bool has_bytes(const gx_fusion *fusion) {
+bool gx_fusion_has_codes(const gx_fusion *fusion) {
     bool found = false;
-    for (size_t i = 0; i < fusion->units.count && !found; i++)
-        found = gx_is_byte(gx_computing_type(fusion->units.items[i]->prim.type));
+    for (size_t i = 0; i < fusion->units.count && !found; i++) {
+        gx_dtype type = fusion->units.items[i]->prim.type;
+        found = gx_is_byte(gx_computing_type(type)) || gx_is_float8(type);
+    }
     return found;
 }
 
 void gx_fusion_keep_bytes(gx_fusion *fusion) {
-    if (!fusion->policy->has_byte_products || !has_bytes(fusion))
+    if (!fusion->policy->has_byte_products || !gx_fusion_has_codes(fusion))
         return;
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++) {
@@ -252,7 +261,7 @@ void gx_fusion_keep_bytes(gx_fusion *fusion) {
         converter pass = {fusion, fusion->algebra, unit};
         if (unit->is_constant || unit->in_place.state || gx_unit_is_attention(unit))
             continue;
-        if (unit->product)
+        if (unit->product && !fusion->policy->has_code_products)
             convert_product(&pass);
         else if (unit->prim.kind == GX_PRIM_MAP)
             convert_map(&pass);

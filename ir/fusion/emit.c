@@ -166,6 +166,7 @@ static void emit_attention(gx_emitter *schedule, gx_unit *unit) {
     attention->keys.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
     attention->values.value = gx_build_expr(&build, unit->parts[GX_PART_VALUES]);
     attention->score = gx_build_expr(&build, unit->parts[GX_PART_SCORE]);
+    attention->weight = product->attention.weight;
     attention->key_range = key_range(&build, unit);
     build.kernel.stores = store_epilogues(&build);
     for (gx_part part = GX_PART_LEFT; part <= GX_PART_VALUES; part++)

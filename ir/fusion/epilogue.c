@@ -1,7 +1,7 @@
 /* Lets a product compute the elementwise maps that follow it. They are taken in running order, up
  * to the last point where a single result holds all that the rest of the graph needs. Nothing else
  * then depends on the maps in between, so no cycle can form. */
-#include "ir/fusion/passes.h"
+#include "ir/fusion/codes.h"
 
 #include <string.h>
 
@@ -225,6 +225,17 @@ static void commit(const chain *grown, size_t count) {
     }
 }
 
+/* Codes take less memory than what they decode to, and any map can decode them. */
+static bool only_decodes(gx_fusion *fusion, const gx_unit *unit) {
+    gx_levels levels;
+    for (size_t i = 0; i < unit->consumers.count; i++)
+        if (unit->consumers.items[i]->product)
+            return false;
+    return fusion->has_code_products && gx_unit_is_optional(unit) &&
+           gx_codes_find(fusion, unit->parts[GX_PART_BODY], &levels) &&
+           levels.code->op == GX_EXPR_LOAD;
+}
+
 static void grow(chain *grown, gx_unit *unit) {
     grown->members[0] = (member){.unit = unit, .value = unit->parts[GX_PART_BODY]};
     memcpy(grown->members[0].place, unit->product->place, sizeof(unit->product->place));
@@ -235,7 +246,7 @@ static void grow(chain *grown, gx_unit *unit) {
         gx_unit *next = earliest_outsider(grown, grown->count);
         if (!next || !try_join(grown, next))
             break;
-        if (!earliest_outsider(grown, grown->count - 1))
+        if (!earliest_outsider(grown, grown->count - 1) && !only_decodes(grown->fusion, next))
             closed = grown->count;
     }
     if (closed > 1)

@@ -14,16 +14,17 @@ static const int64_t *typical_symbols(gx_algebra *algebra) {
 gx_status gx_fuse(gx_algebra *algebra, const gx_fusion_policy *policy, gx_prim *const *outputs,
                   size_t output_count, gx_schedule *out, gx_error *error) {
     static void (*const passes[])(gx_fusion *) = {
-        gx_fusion_dissolve_views,    gx_fusion_find_attention,    gx_fusion_keep_bytes,
-        gx_fusion_cut_to_demand,     gx_fusion_phase_upsamplings, gx_fusion_bundle_groups,
-        gx_fusion_turn_in_epilogues, gx_fusion_split_depths,      gx_fusion_separate_folds,
-        gx_fusion_grow_epilogues,    gx_fusion_split_axes,        gx_fusion_expect_concats,
-        gx_fusion_inline_maps,       gx_fusion_prepare_scores,    gx_fusion_skip_padding,
-        gx_fusion_widen_depths,      gx_fusion_merge_siblings,    gx_fusion_find_gemvs,
-        gx_fusion_turn_scans,        gx_fusion_choose_layouts,    gx_fusion_prepare_windows,
-        gx_fusion_arrange_folds,     gx_fusion_split_scans,       gx_fusion_split_sorts,
-        gx_fusion_prepare_operands,  gx_fusion_pack_recurrences,  gx_fusion_fuse_appends,
-        gx_fusion_assemble_concats,  gx_fusion_join_delta_rules,  gx_fusion_merge_maps};
+        gx_fusion_dissolve_views,   gx_fusion_find_attention,    gx_fusion_keep_bytes,
+        gx_fusion_multiply_codes,   gx_fusion_cut_to_demand,     gx_fusion_phase_upsamplings,
+        gx_fusion_bundle_groups,    gx_fusion_turn_in_epilogues, gx_fusion_split_depths,
+        gx_fusion_separate_folds,   gx_fusion_grow_epilogues,    gx_fusion_split_axes,
+        gx_fusion_expect_concats,   gx_fusion_inline_maps,       gx_fusion_prepare_scores,
+        gx_fusion_skip_padding,     gx_fusion_requantise,        gx_fusion_widen_depths,
+        gx_fusion_merge_siblings,   gx_fusion_find_gemvs,        gx_fusion_turn_scans,
+        gx_fusion_choose_layouts,   gx_fusion_prepare_windows,   gx_fusion_arrange_folds,
+        gx_fusion_split_scans,      gx_fusion_split_sorts,       gx_fusion_prepare_operands,
+        gx_fusion_pack_recurrences, gx_fusion_fuse_appends,      gx_fusion_assemble_concats,
+        gx_fusion_join_delta_rules, gx_fusion_merge_maps};
     gx_fusion fusion = {.algebra = algebra,
                         .arena = gx_algebra_arena(algebra),
                         .policy = policy,

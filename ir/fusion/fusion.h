@@ -60,6 +60,11 @@ typedef struct gx_fusion_policy {
     /* Sums of dequantised 8-bit codes become exact sums of integers: see bytes.c. */
     bool has_byte_products;
     int64_t byte_panel_columns; /* if not 0, their weights are packed as bytes, in such panels */
+
+    /* Matmuls instead take the codes themselves, and attention may have a `weight`: see codes.c.
+     * Floats of 8 bits are multiplied as float16, unless it has products of those too. */
+    bool has_code_products;
+    bool has_float8_products;
 } gx_fusion_policy;
 
 typedef struct gx_schedule {

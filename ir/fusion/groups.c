@@ -82,9 +82,10 @@ static void bundle_groups(gx_fusion *fusion, gx_unit *unit, int64_t size) {
         gx_dim_sub(algebra, channel.index, gx_dim_mul(algebra, member.index, inputs->extent)),
         inputs->extent);
     unit->parts[GX_PART_LEFT] = left;
-    unit->parts[GX_PART_RIGHT] = gx_expr_branch(algebra, is_own, unit->parts[GX_PART_RIGHT],
-                                                gx_expr_real(algebra, GX_F32, 0));
-    product->matmul.real_terms = is_own;
+    const gx_expr *right = unit->parts[GX_PART_RIGHT];
+    unit->parts[GX_PART_RIGHT] =
+        gx_expr_branch(algebra, is_own, right, gx_expr_integer(algebra, right->type, 0));
+    product->matmul.real_terms = right->type == GX_F32 ? is_own : NULL;
     *inputs = channel;
     split_group_axis(product, bundle, member);
 }
@@ -92,11 +93,9 @@ static void bundle_groups(gx_fusion *fusion, gx_unit *unit, int64_t size) {
 void gx_fusion_bundle_groups(gx_fusion *fusion) {
     for (size_t i = 0; i < fusion->units.count; i++) {
         gx_unit *unit = fusion->units.items[i];
-        if (!unit->product || !unit->original || gx_unit_is_attention(unit) ||
-            unit->product->axis_count == GX_MAX_PRIM_RANK)
-            continue;
-        int64_t size = gx_bundle_size(fusion, unit->original);
-        if (size > 1)
-            bundle_groups(fusion, unit, size);
+        const gx_product *product = unit->product;
+        if (product && (unit->original || product->matmul.has_codes) &&
+            product->matmul.bundle_size > 1 && product->axis_count < GX_MAX_PRIM_RANK)
+            bundle_groups(fusion, unit, product->matmul.bundle_size);
     }
 }

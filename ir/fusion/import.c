@@ -113,6 +113,7 @@ static void import_matmul(gx_fusion *fusion, gx_unit *unit) {
             product->depth[product->depth_count++] = prim->matmul->depth[i];
     product->operand_type = kernel_operand_type(prim);
     product->matmul.may_round_left = prim->matmul->may_round_left;
+    product->matmul.bundle_size = gx_bundle_size(fusion, prim);
     product->origin = unit;
     unit->prim.kind = GX_PRIM_MATMUL;
     unit->product = product;

@@ -1,4 +1,6 @@
 /* Chooses how each temporary lies in memory: the order of its axes, and its element type. */
+#include "base/dtype.h"
+#include "ir/analysis/levels.h"
 #include "ir/analysis/operand.h"
 #include "ir/fusion/passes.h"
 
@@ -60,9 +62,18 @@ void gx_order_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part part, 
 }
 
 const gx_expr *gx_operand_load(const gx_expr *operand) {
-    if (operand->op == GX_EXPR_BRANCH && gx_expr_is_masked(operand))
+    if (operand->op == GX_EXPR_BRANCH && (gx_expr_is_masked(operand) || gx_expr_is_padded(operand)))
         operand = operand->operands[1];
     return operand->op == GX_EXPR_LOAD ? operand : NULL;
+}
+
+const gx_expr *gx_operand_padding(gx_algebra *algebra, const gx_expr *operand) {
+    return gx_expr_is_padded(operand) ? operand->operands[2]
+                                      : gx_expr_integer(algebra, operand->type, 0);
+}
+
+int64_t gx_product_depth_step(const gx_fusion *fusion, const gx_product *product) {
+    return fusion->policy->depth_step * (gx_dtype_bits(product->operand_type) == 8 ? 2 : 1);
 }
 
 gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *product) {
@@ -71,7 +82,8 @@ gx_dtype gx_product_operand_type(const gx_fusion *fusion, const gx_product *prod
 }
 
 void gx_unit_store_as_operand(const gx_fusion *fusion, gx_unit *unit, const gx_product *product) {
-    unit->layout.stored = gx_product_operand_type(fusion, product);
+    if (!gx_is_byte(unit->prim.type))
+        unit->layout.stored = gx_product_operand_type(fusion, product);
     unit->layout.is_rounded = unit->layout.stored == GX_F32 && fusion->policy->rounds_to_tf32;
 }
 
@@ -120,8 +132,8 @@ static void wish_for_operand(gx_fusion *fusion, const gx_unit *unit, gx_part par
     if (!source->layout.is_chosen)
         gx_order_for_operand(fusion, unit, part, use->load, source->layout.order);
     source->layout.is_chosen = true;
-    if (fusion->policy->has_byte_products && unit->product->operand_type == GX_I32 &&
-        !source->product)
+    if (fusion->policy->has_byte_products && !source->product &&
+        (unit->product->operand_type == GX_I32 || unit->product->matmul.has_codes))
         wish_through_codes(fusion, source);
     if (source->layout.stored == GX_F32 && unit->product->operand_type == GX_F32 &&
         use->load == gx_operand_load(unit->parts[part]))

@@ -378,6 +378,10 @@ void gx_scores_take_out_mask(gx_scores *scores) {
     walk look = {scores, algebra, gx_scores_key(scores)};
     const gx_key_range all = gx_key_range_all(algebra, look.key);
     look.taken = (mask){{all.start, all.end}, truth(&look, true)};
+    if (scores->attention->product->attention.weight) {
+        set_parts(&look, score, look.taken.span, truth(&look, true));
+        return;
+    }
     const gx_expr *dense_score = take_score(&look, score, 1);
     const gx_expr *is_whole = truth(&look, true);
     for (size_t i = 0; i < SUMMARY_KINDS; i++)

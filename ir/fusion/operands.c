@@ -2,6 +2,7 @@
  * along the depth. Weights are packed once, and other operands are copied where that pays. */
 #include "base/checked.h"
 #include "base/dtype.h"
+#include "ir/analysis/levels.h"
 #include "ir/fusion/passes.h"
 
 #include <string.h>
@@ -69,8 +70,9 @@ gx_weights gx_product_weights(gx_fusion *fusion, const gx_unit *unit) {
 
     /* A convolution uses each weight so often that a CPU is better off decoding them once. */
     bool stays_coded = !product->matmul.is_convolution || fusion->policy->panel_columns == 0;
-    if (!gx_dtype_is_float(product->operand_type) ||
-        (largest && gx_dtype_bits(largest->prim.type) <= 8 && stays_coded))
+    if (!product->matmul.has_codes &&
+        (!gx_dtype_is_float(product->operand_type) ||
+         (largest && gx_dtype_bits(largest->prim.type) <= 8 && stays_coded)))
         return GX_WEIGHTS_QUANTISED;
     return packed <= total * PACKED_GROWTH + PACKED_SLACK ? GX_WEIGHTS_PLAIN : GX_WEIGHTS_NONE;
 }
@@ -92,8 +94,9 @@ static void pack_weights(gx_fusion *fusion, gx_unit *unit) {
     const gx_product *product = unit->product;
     const gx_expr *right = unit->parts[GX_PART_RIGHT];
     gx_axis depth = product->depth[0];
+    int64_t alignment = gx_max(PACKED_DEPTH_ALIGNMENT, gx_vector_lanes(product->operand_type));
     gx_axis axes[] = {product->axes[GX_ROLE_BATCH], product->axes[GX_ROLE_COLUMN],
-                      gx_axis_padded(algebra, depth, PACKED_DEPTH_ALIGNMENT)};
+                      gx_axis_padded(algebra, depth, alignment)};
     size_t first = !gx_expr_uses(algebra, right, axes[0].index);
     const gx_expr *load;
     gx_unit *packed = gx_unit_outline(fusion, gx_expr_zero_extended(algebra, right, depth, axes[2]),
@@ -125,7 +128,7 @@ static bool reads_vectors(gx_fusion *fusion, const gx_unit *unit, const gx_dim *
 static bool is_ready_as_it_lies(gx_fusion *fusion, const gx_product *product, const gx_expr *load) {
     const gx_unit *source = gx_loaded_unit(load);
     gx_dtype type = gx_product_operand_type(fusion, product);
-    return source->layout.stored == type &&
+    return (source->layout.stored == type || gx_is_byte(load->type)) &&
            (source->layout.is_rounded || type != GX_F32 || !fusion->policy->rounds_to_tf32) &&
            reads_vectors(fusion, source, load->coordinates,
                          product->depth[product->depth_count - 1]);
@@ -193,7 +196,7 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
     const gx_product *product = unit->product;
     gx_weights weights = gx_product_weights(fusion, unit);
     if (!gx_unit_is_attention(unit) && product->matmul.gemv_rows == 0 &&
-        gx_dtype_is_float(product->operand_type)) {
+        product->operand_type != GX_I32) {
         stage_operand(fusion, copies, unit, GX_PART_LEFT);
         if (weights == GX_WEIGHTS_NONE && !gx_pack_chosen_weights(fusion, unit))
             stage_operand(fusion, copies, unit, GX_PART_RIGHT);

@@ -14,6 +14,7 @@ void gx_fusion_import(gx_fusion *fusion, gx_prim *const *outputs, size_t count);
 void gx_fusion_dissolve_views(gx_fusion *fusion);
 void gx_fusion_find_attention(gx_fusion *fusion);
 void gx_fusion_keep_bytes(gx_fusion *fusion);
+void gx_fusion_multiply_codes(gx_fusion *fusion);
 void gx_fusion_cut_to_demand(gx_fusion *fusion);
 void gx_fusion_phase_upsamplings(gx_fusion *fusion);
 void gx_fusion_bundle_groups(gx_fusion *fusion);
@@ -26,6 +27,7 @@ void gx_fusion_expect_concats(gx_fusion *fusion);
 void gx_fusion_inline_maps(gx_fusion *fusion);
 void gx_fusion_prepare_scores(gx_fusion *fusion);
 void gx_fusion_skip_padding(gx_fusion *fusion);
+void gx_fusion_requantise(gx_fusion *fusion);
 void gx_fusion_widen_depths(gx_fusion *fusion);
 void gx_fusion_merge_siblings(gx_fusion *fusion);
 void gx_fusion_find_gemvs(gx_fusion *fusion);
@@ -151,8 +153,14 @@ gx_axis gx_axis_padded(gx_algebra *algebra, gx_axis axis, int64_t multiple);
 const gx_expr *gx_expr_zero_extended(gx_algebra *algebra, const gx_expr *expr, gx_axis own,
                                      gx_axis longer);
 
-/* The load that an operand is, perhaps under a mask of zeros; or NULL. */
+/* The load that an operand is, perhaps under a mask; or NULL. */
 const gx_expr *gx_operand_load(const gx_expr *operand);
+
+/* What such an operand is where it is masked: 0, or the zero point of codes. */
+const gx_expr *gx_operand_padding(gx_algebra *algebra, const gx_expr *operand);
+
+/* The policy's `depth_step`, which is twice as many codes. */
+int64_t gx_product_depth_step(const gx_fusion *fusion, const gx_product *product);
 
 /* The order of axes, outermost first, in which `coordinates` move most slowly through memory
  * while `loops` run, the last of them fastest. */

@@ -231,7 +231,7 @@ static void merge_in_pairs(const family *group, gx_unit *map) {
     }
     const gx_rewrite to_place = {map->prim.rank, map->prim.index, product->place};
     const gx_expr *body = gx_expr_rewrite(algebra, map->parts[GX_PART_BODY], &to_place);
-    gx_dtype sum_type = members[0]->parts[GX_PART_LEFT]->type;
+    gx_dtype sum_type = gx_sum_type(product->operand_type);
     for (size_t i = 0; i < 2; i++) {
         const gx_expr *own = gx_expr_replace(fusion, members[i]->parts[GX_PART_BODY],
                                              gx_expr_argument(algebra, sum_type, 0),

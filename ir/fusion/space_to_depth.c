@@ -9,6 +9,7 @@
 
 /* How much deeper than by widen.c's copy the product may be. */
 #define MAX_DEEPENING 1.6
+#define CODES_DEEPENING 1.5 /* more, as their products are cheap beside their fetches */
 
 /* An axis of the depth is stride * tap + phase - shift. One that no row slides is all phase. */
 typedef struct depth_digits {
@@ -106,13 +107,14 @@ static bool pays(const blocking *plan, int64_t lanes) {
     for (size_t i = 0; i < product->axis_count; i++)
         if (product->roles[i] != GX_ROLE_COLUMN)
             copied *= gx_typical_size(plan->fusion, product->axes[i].extent);
+    double deepening = MAX_DEEPENING * (product->matmul.has_codes ? CODES_DEEPENING : 1);
     return has_stride && copied >= LEAST_ELEMENTS &&
            copied <= MAX_GROWTH * gx_typical_elements(plan->fusion, gx_loaded_unit(plan->load)) &&
-           plan->taps * (double)plan->padded.extent->constant <= MAX_DEEPENING * widened;
+           plan->taps * (double)plan->padded.extent->constant <= deepening * widened;
 }
 
 /* The copy has the padding written out, and the load of it that is returned needs no mask. */
-static const gx_expr *copy_cells(const blocking *plan) {
+static const gx_expr *copy_cells(const blocking *plan, const gx_expr *padding) {
     gx_algebra *algebra = plan->fusion->algebra;
     const gx_product *product = plan->product;
     gx_axis axes[GX_MAX_PRIM_RANK];
@@ -144,7 +146,8 @@ static const gx_expr *copy_cells(const blocking *plan) {
     read_at[rank++] = plan->padded.index;
 
     const gx_expr *moved = gx_expr_rewrite(algebra, plan->load, &rewrite);
-    const gx_expr *element = gx_expr_load_padded(algebra, moved->prim, moved->coordinates);
+    const gx_expr *element = gx_expr_branch(
+        algebra, gx_expr_is_inside(algebra, moved->prim, moved->coordinates), moved, padding);
     const gx_expr *unused;
     gx_unit *copy = gx_unit_outline(
         plan->fusion, gx_expr_zero_extended(algebra, element, plan->run, plan->padded), axes, rank,
@@ -171,11 +174,10 @@ static void move_weights(const blocking *plan, gx_unit *unit) {
                                  gx_expr_index_within(algebra, to[i], product->depth[i].extent));
     }
     const gx_rewrite rewrite = {product->depth_count, from, to};
-    const gx_expr *weight = gx_expr_branch(
-        algebra, is_real, gx_expr_rewrite(algebra, unit->parts[GX_PART_RIGHT], &rewrite),
-        gx_expr_real(algebra, GX_F32, 0));
+    const gx_expr *weight = gx_expr_rewrite(algebra, unit->parts[GX_PART_RIGHT], &rewrite);
+    weight = gx_expr_branch(algebra, is_real, weight, gx_expr_integer(algebra, weight->type, 0));
     unit->parts[GX_PART_RIGHT] = gx_expr_zero_extended(algebra, weight, plan->run, plan->padded);
-    if (is_real->op != GX_EXPR_CONSTANT)
+    if (is_real->op != GX_EXPR_CONSTANT && weight->type == GX_F32)
         product->matmul.real_terms =
             gx_expr_at(algebra, is_real, plan->run.index, plan->padded.index);
 }
@@ -193,14 +195,15 @@ bool gx_try_space_to_depth(gx_fusion *fusion, gx_unit *unit) {
         plan.taps *= gx_typical_size(fusion, plan.digits[i].tap.extent);
     }
     int64_t lanes = gx_vector_lanes(gx_product_operand_type(fusion, product));
-    int64_t multiple = plan.taps > 1 ? fusion->policy->depth_step : lanes;
+    int64_t multiple = plan.taps > 1 ? gx_product_depth_step(fusion, product) : lanes;
     if (multiple == 0)
         return false;
     lay_out_cell(&plan, multiple);
     if (!pays(&plan, lanes))
         return false;
 
-    unit->parts[GX_PART_LEFT] = copy_cells(&plan);
+    unit->parts[GX_PART_LEFT] =
+        copy_cells(&plan, gx_operand_padding(fusion->algebra, unit->parts[GX_PART_LEFT]));
     move_weights(&plan, unit);
     size_t count = 0;
     for (size_t i = 0; i < product->depth_count; i++)

@@ -44,6 +44,8 @@ typedef struct gx_matmul_form {
     bool has_pairs;               /* of columns, each with the other's sum as argument 1 */
     bool is_gated;                /* in pairs of columns, whose second sum is argument 1 */
     bool may_round_left;
+    bool has_codes;      /* for both operands: see codes.c */
+    int64_t bundle_size; /* see gx_bundle_size() */
     gx_panels panels;
 
     /* The terms that the model has, where the others have a weight of 0; NULL for all. */
@@ -58,6 +60,7 @@ typedef struct gx_matmul_form {
 typedef struct gx_attention_form {
     gx_axis key;
     bool empty_rows_are_zero;
+    const gx_expr *weight; /* see gx_attention */
 
     /* Of a decode step: the siblings that make each operand's new lines, or NULL; and more that
      * append to a paged cache's cold stores. */
@@ -186,6 +189,7 @@ typedef struct gx_fusion {
     gx_units outputs;
     size_t mark; /* the latest given to any unit */
     const int64_t *typical_symbols;
+    bool has_code_products;
     gx_table safe_folds; /* by variable: inlined folds that need no branch round them */
 } gx_fusion;
 

@@ -159,7 +159,8 @@ static void try_phases(gx_fusion *fusion, gx_unit *unit) {
 void gx_fusion_phase_upsamplings(gx_fusion *fusion) {
     for (size_t i = 0; i < fusion->units.count; i++) {
         gx_unit *unit = fusion->units.items[i];
-        if (unit->product && unit->product->matmul.is_convolution && !gx_unit_is_attention(unit))
+        if (unit->product && unit->product->matmul.is_convolution &&
+            !unit->product->matmul.has_codes)
             try_phases(fusion, unit);
     }
 }

@@ -15,6 +15,7 @@ typedef struct widening {
     size_t inner_count; /* the last depth axes, which form the run */
     const gx_expr *inner_mask;
     const gx_expr *outer_mask;
+    const gx_expr *padding;
 
     /* The copy's axes, and where the operand reads along each. */
     size_t rank;
@@ -67,9 +68,8 @@ static const gx_expr *copied_element(widening *plan, const gx_expr *load) {
             coordinates[i] = plan->axes[plan->rank - 1].index;
         }
     }
-    const gx_expr *element =
-        gx_expr_branch(algebra, plan->inner_mask, gx_expr_load(algebra, load->prim, coordinates),
-                       gx_expr_integer(algebra, load->type, 0));
+    const gx_expr *element = gx_expr_branch(
+        algebra, plan->inner_mask, gx_expr_load(algebra, load->prim, coordinates), plan->padding);
     for (size_t i = 0; i < plan->product->axis_count; i++)
         if (gx_expr_uses(algebra, element, plan->product->axes[i].index))
             add_axis(plan, plan->product->axes[i], plan->product->axes[i].index);
@@ -100,7 +100,8 @@ static bool try_widen(gx_fusion *fusion, gx_unit *unit, size_t inner_count, int6
     const gx_expr *left = unit->parts[GX_PART_LEFT];
     const gx_expr *load = gx_operand_load(left);
     const gx_expr *always = gx_expr_integer(algebra, GX_BOOL, true);
-    widening plan = {fusion, product, inner_count, always, always};
+    widening plan = {fusion, product, inner_count,
+                     always, always,  gx_operand_padding(algebra, left)};
     if (load != left)
         sort_conditions(&plan, left->operands[0]);
     const gx_expr *element = copied_element(&plan, load);
@@ -118,9 +119,8 @@ static bool try_widen(gx_fusion *fusion, gx_unit *unit, size_t inner_count, int6
                                     &unused_load);
     gx_unit_store_as_operand(fusion, copy, product);
     gx_unit_credit(copy, product->origin);
-    unit->parts[GX_PART_LEFT] =
-        gx_expr_branch(algebra, plan.outer_mask, gx_unit_load(fusion, copy, plan.read_at),
-                       gx_expr_integer(algebra, load->type, 0));
+    unit->parts[GX_PART_LEFT] = gx_expr_branch(
+        algebra, plan.outer_mask, gx_unit_load(fusion, copy, plan.read_at), plan.padding);
     unit->parts[GX_PART_RIGHT] = along_run(&plan, unit->parts[GX_PART_RIGHT], padded);
     product->depth[outer_count] = padded;
     product->depth_count = outer_count + 1;
@@ -148,7 +148,7 @@ static void pad_to_steps(gx_fusion *fusion, gx_unit *unit) {
     const gx_expr *left = unit->parts[GX_PART_LEFT];
     const gx_expr *load = gx_operand_load(left);
     gx_axis own = product->depth[product->depth_count - 1];
-    int64_t step = fusion->policy->depth_step;
+    int64_t step = gx_product_depth_step(fusion, product);
     int64_t channels = own.extent->constant;
     if (step == 0 || channels % step == 0 || !load ||
         channels % gx_vector_lanes(gx_product_operand_type(fusion, product)) != 0 ||
@@ -158,13 +158,15 @@ static void pad_to_steps(gx_fusion *fusion, gx_unit *unit) {
     gx_axis padded = gx_axis_padded(algebra, own, step);
     gx_unit_rewrite(fusion, unit, &(gx_rewrite){1, &own.index, &padded.index});
     const gx_expr *mask = gx_expr_index_less(algebra, padded.index, own.extent);
-    const gx_expr *zero = gx_expr_integer(algebra, left->type, 0);
-    unit->parts[GX_PART_RIGHT] = gx_expr_branch(algebra, mask, unit->parts[GX_PART_RIGHT], zero);
+    const gx_expr *right = unit->parts[GX_PART_RIGHT];
+    unit->parts[GX_PART_RIGHT] =
+        gx_expr_branch(algebra, mask, right, gx_expr_integer(algebra, right->type, 0));
     if (load != left)
         mask = gx_expr_binary(algebra, GX_EXPR_AND, mask,
                               gx_expr_at(algebra, left->operands[0], own.index, padded.index));
     unit->parts[GX_PART_LEFT] =
-        gx_expr_branch(algebra, mask, gx_expr_at(algebra, load, own.index, padded.index), zero);
+        gx_expr_branch(algebra, mask, gx_expr_at(algebra, load, own.index, padded.index),
+                       gx_operand_padding(algebra, left));
     product->depth[product->depth_count - 1] = padded;
 }
 

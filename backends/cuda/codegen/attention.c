@@ -10,6 +10,7 @@ extern const char gx_source_attention_softmax_cuh[];
 extern const char gx_source_attention_mma_cuh[];
 extern const char gx_source_attention_wgmma_cuh[];
 extern const char gx_source_attention_tiles_cuh[];
+extern const char gx_source_attention_rounded_cuh[];
 extern const char gx_source_fused_append_cuh[];
 extern const char gx_source_paged_kv_cuh[];
 extern const char gx_source_attention_partials_cuh[];
@@ -39,6 +40,7 @@ static void define_flash_decode(gx_cuda_source *source, const gx_cuda_attention_
 
 static void define_tiles(gx_cuda_source *source, const gx_cuda_attention_config *tiling) {
     source->cluster[2] = tiling->split_k;
+    gx_cuda_define(source, "HAS_ONE_TILE", tiling->has_one_tile);
     gx_cuda_define(source, "READS_A_CACHE", tiling->reads_a_cache);
     gx_cuda_define(source, "EXCHANGE_OFFSET", tiling->exchange_offset);
     gx_cuda_define(source, "NEWEST_OFFSET", tiling->newest_offset);
@@ -56,6 +58,7 @@ static void set_templates(gx_cuda_source *source, const gx_cuda_attention_config
         uses_groups ? gx_source_attention_wgmma_cuh : gx_source_attention_mma_cuh,
         gx_source_attention_tiles_cuh,
         tiling->code_bits > 0 ? gx_source_attention_codes_cuh : NULL,
+        source->kernel->attention.weight ? gx_source_attention_rounded_cuh : NULL,
         gx_source_attention_partials_cuh,
         has_pages ? gx_source_paged_kv_cuh : NULL,
         source->kernel->attention.is_decode ? gx_source_fused_append_cuh : NULL,
@@ -90,6 +93,14 @@ static void define_tiling(gx_cuda_source *source, const gx_cuda_attention_config
     gx_cuda_define_macro(source, "SPLIT_K", tiling->split_k);
 }
 
+static void print_weight(gx_cuda_source *source, const gx_expr *weight) {
+    gx_cuda_define_macro(source, "HAS_WEIGHT", 1);
+    gx_cuda_open_method(source, "float weight(float softmax)");
+    gx_printer_bind(source->printer, gx_expr_argument(source->algebra, GX_F32, 0), "softmax");
+    gx_print_line(source->printer, "return %s;", gx_print_expr(source->printer, weight));
+    gx_cuda_close_method(source);
+}
+
 void gx_cuda_generate_attention(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
     const gx_attention *attention = &kernel->attention;
@@ -109,5 +120,7 @@ void gx_cuda_generate_attention(gx_cuda_source *source) {
     set_templates(source, tiling, lines.are_paged && !streams(source));
     gx_cuda_print_key_limit(source, !tiling->reads_a_cache);
     gx_cuda_print_score(source);
+    if (attention->weight)
+        print_weight(source, attention->weight);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
 }

@@ -214,6 +214,13 @@ static const char *spell_operator(gx_printer *printer, const gx_expr *expr,
                            operands[0], operands[1]);
 }
 
+static const char *spell_narrow(gx_printer *printer, const gx_expr *expr, const char *operand) {
+    const gx_expr *value = gx_cuda_saturated_value(expr, expr->stored);
+    return gx_arena_printf(printer->arena, "narrow%s<%s>(%s)", value ? "_saturated" : "",
+                           element_types[expr->stored],
+                           value ? gx_print_expr(printer, value) : operand);
+}
+
 static const char *operation(gx_printer *printer, const gx_expr *expr,
                              const char *const *operands) {
     gx_arena *arena = printer->arena;
@@ -224,13 +231,15 @@ static const char *operation(gx_printer *printer, const gx_expr *expr,
         return gx_arena_printf(arena, "%s ? %s : %s", operands[0], operands[1], operands[2]);
     case GX_EXPR_MULTIPLY_ADD:
         return gx_arena_printf(arena, "fma(%s, %s, %s)", operands[0], operands[1], operands[2]);
+    case GX_EXPR_UNIFORM:
+        return gx_cuda_spell_uniform(printer, expr, operands[0]);
     case GX_EXPR_INDEX:
     case GX_EXPR_CAST:
         return gx_arena_printf(arena, "cast<%s>(%s)", value_types[expr->type], operands[0]);
     case GX_EXPR_BITCAST:
         return gx_arena_printf(arena, "bit_cast<%s>(%s)", value_types[expr->type], operands[0]);
     case GX_EXPR_NARROW:
-        return gx_arena_printf(arena, "narrow<%s>(%s)", element_types[expr->stored], operands[0]);
+        return spell_narrow(printer, expr, operands[0]);
     case GX_EXPR_IS_NAN:
         return gx_arena_printf(arena, "%s != %s", operands[0], operands[0]);
     default:
@@ -271,10 +280,19 @@ static void print_write(gx_printer *printer, size_t slot, const char *offset, si
                       slot, offset, values[0]);
         return;
     }
+    const gx_expr *unclamped[GX_MAX_LANES] = {0};
+    bool saturates = printer->written != NULL;
+    for (size_t i = 0; i < count && saturates; i++) {
+        unclamped[i] =
+            gx_cuda_saturated_value(printer->written[i], kernel->slots[slot].buffer->type);
+        saturates = unclamped[i] != NULL;
+    }
     gx_text list = {.arena = printer->arena};
     for (size_t i = 0; i < count; i++)
-        gx_text_printf(&list, "%s%s", i ? ", " : "", values[i]);
-    gx_print_line(printer, "store<%zu>(b%zu, %s, {%s});", count, slot, offset, list.bytes);
+        gx_text_printf(&list, "%s%s", i ? ", " : "",
+                       saturates ? gx_print_expr(printer, unclamped[i]) : values[i]);
+    gx_print_line(printer, "store%s<%zu>(b%zu, %s, {%s});", saturates ? "_saturated" : "", count,
+                  slot, offset, list.bytes);
 }
 
 const gx_dialect gx_cuda_dialect = {

@@ -3,10 +3,12 @@
 #include "backends/cuda/codegen/products.h"
 
 #include "base/checked.h"
+#include "base/dtype.h"
 #include "ir/analysis/reads.h"
 
 /* Each takes a register for as long as the product runs. */
 #define MAX_SIDE_INPUTS 48
+#define MAX_CODE_SIDE_INPUTS 64
 #define MAX_SCORE_INPUTS 2
 
 typedef GX_ARRAY(const gx_expr *) expr_list;
@@ -14,6 +16,7 @@ typedef GX_ARRAY(const gx_expr *) expr_list;
 typedef struct side_search {
     gx_algebra *algebra;
     size_t room;
+    bool has_codes;
     gx_table seen;
     expr_list found;
 } side_search;
@@ -25,14 +28,17 @@ typedef struct store_part {
     size_t first_side;
     expr_list sides;
 
-    /* Sides that are 16-bit neighbours in memory, all lanes of one after another. They follow the
-     * others and stay as they were loaded: half the registers, and nothing waits for the load. */
+    /* Sides that are neighbours of 8 or 16 bits in memory, all lanes of one after another. They
+     * follow the others and stay as they were loaded: fewer registers, and nothing waits for the
+     * load. */
     expr_list packed;
+    expr_list words; /* the first in each of their registers */
 } store_part;
 
 typedef GX_ARRAY(store_part) part_list;
 
-/* Looks only among the parts that are surely computed. A float holds every side input exactly. */
+/* Looks only among the parts that are surely computed. A float holds every side input exactly, or
+ * the bits of an int32. Beside a product of codes, other codes are fetched as they are. */
 static void find_sides(side_search *search, const gx_expr *expr) {
     gx_arena *arena = gx_algebra_arena(search->algebra);
     if (search->found.count == search->room || gx_table_get_by_address(&search->seen, expr))
@@ -41,7 +47,12 @@ static void find_sides(side_search *search, const gx_expr *expr) {
     gx_reads reads = gx_reads_of(search->algebra, expr);
     if (reads.count == 0)
         return;
-    if (!reads.has_argument && (expr->type == GX_F32 || expr->type == GX_BOOL)) {
+    bool is_side = !reads.has_argument && (expr->type == GX_F32 || expr->type == GX_BOOL);
+    if (search->has_codes && expr->op == GX_EXPR_READ)
+        is_side |= expr->type == GX_I32 || gx_dtype_bits(expr->stored) == 8;
+    else if (search->has_codes && expr->op != GX_EXPR_BRANCH && reads.narrowest_bits == 8)
+        is_side = false;
+    if (is_side) {
         GX_PUSH(arena, search->found, expr);
     } else if (expr->op != GX_EXPR_REDUCE) {
         size_t count = expr->op == GX_EXPR_BRANCH ? 1 : expr->operand_count;
@@ -54,14 +65,17 @@ static void print_fetches(gx_printer *printer, expr_list sides, size_t first) {
     const char **values = GX_NEW_ARRAY(printer->arena, const char *, sides.count);
     gx_print_exprs(printer, sides.items, sides.count, values);
     for (size_t i = 0; i < sides.count; i++)
-        gx_print_line(printer, "sides[%zu] = %s;", first + i, values[i]);
+        gx_print_line(printer, "sides[%zu] = %s(%s);", first + i,
+                      sides.items[i]->type == GX_I32 ? "bit_cast<float>" : "", values[i]);
 }
 
 static void bind_sides(gx_printer *printer, expr_list sides, size_t first) {
     for (size_t i = 0; i < sides.count; i++) {
-        const char *test = sides.items[i]->type == GX_BOOL ? " != 0" : "";
+        gx_dtype type = sides.items[i]->type;
         gx_printer_bind(printer, sides.items[i],
-                        gx_arena_printf(printer->arena, "(sides[%zu]%s)", first + i, test));
+                        gx_arena_printf(printer->arena, "%s<%s>(sides[%zu])",
+                                        type == GX_I32 ? "bit_cast" : "static_cast",
+                                        gx_cuda_value_type(type), first + i));
     }
 }
 
@@ -102,9 +116,13 @@ static const gx_expr *neighbour_of(gx_algebra *algebra, const gx_expr *read, siz
                         gx_dim_affine(algebra, read->dim, 1, (int64_t)distance));
 }
 
+static size_t per_word(const gx_expr *read) {
+    return gx_dtype_bits(read->stored) < 32 ? 32 / gx_dtype_bits(read->stored) : 1;
+}
+
 static bool starts_run(gx_algebra *algebra, expr_list sides, const gx_expr *side, size_t lanes) {
-    if (lanes == 1 || side->op != GX_EXPR_READ ||
-        (side->stored != GX_F16 && side->stored != GX_BF16) ||
+    if (side->op != GX_EXPR_READ || side->stored == GX_BOOL || per_word(side) == 1 ||
+        per_word(side) > 4 || lanes % per_word(side) != 0 || lanes / per_word(side) > 4 ||
         gx_dim_divisor(side->dim) % (int64_t)lanes != 0)
         return false;
     for (size_t lane = 1; lane < lanes; lane++) {
@@ -118,8 +136,12 @@ static void pack_sides(gx_algebra *algebra, size_t lanes, expr_list found, store
     gx_arena *arena = gx_algebra_arena(algebra);
     for (size_t i = 0; i < found.count; i++) {
         bool starts = starts_run(algebra, found, found.items[i], lanes);
-        for (size_t lane = 0; starts && lane < lanes; lane++)
-            GX_PUSH(arena, part->packed, neighbour_of(algebra, found.items[i], lane));
+        for (size_t lane = 0; starts && lane < lanes; lane++) {
+            const gx_expr *read = neighbour_of(algebra, found.items[i], lane);
+            GX_PUSH(arena, part->packed, read);
+            if (lane % per_word(read) == 0)
+                GX_PUSH(arena, part->words, read);
+        }
     }
     for (size_t i = 0; i < found.count; i++) {
         if (position_of(part->packed, found.items[i]) == part->packed.count)
@@ -128,31 +150,45 @@ static void pack_sides(gx_algebra *algebra, size_t lanes, expr_list found, store
 }
 
 static size_t count_registers(const store_part *part) {
-    return part->sides.count + part->packed.count / 2;
+    return part->sides.count + part->words.count;
 }
 
-/* The side input that a part's register holds, or the first of the two. */
+/* The side input that a part's register holds, or the first of them. */
 static const gx_expr *side_in(const store_part *part, size_t number) {
     return number < part->sides.count ? part->sides.items[number]
-                                      : part->packed.items[2 * (number - part->sides.count)];
+                                      : part->words.items[number - part->sides.count];
 }
 
-/* Returns the registers that the side inputs of all parts take. */
-static size_t assign_sides(gx_algebra *algebra, const gx_vector_axis *lanes, part_list parts) {
+/* The register that holds one of the packed. */
+static size_t packed_register(const store_part *part, size_t number) {
+    while (position_of(part->words, part->packed.items[number]) == part->words.count)
+        number--;
+    return part->first_side + part->sides.count +
+           position_of(part->words, part->packed.items[number]);
+}
+
+/* Returns the registers that the side inputs of all parts take. Merged products of codes have too
+ * many to keep apart, and need not, as each column belongs to one of them. */
+static size_t assign_sides(gx_algebra *algebra, const gx_kernel *kernel,
+                           const gx_vector_axis *lanes, part_list parts) {
+    bool has_codes =
+        kernel->kind == GX_KERNEL_MATMUL && gx_dtype_bits(kernel->matmul.operand_type) == 8;
     size_t total = 0;
     for (size_t i = 0; i < parts.count; i++) {
         store_part *part = &parts.items[i];
         if (part->condition && !is_known_early(algebra, lanes, part->condition))
             continue;
-        side_search search = {algebra, MAX_SIDE_INPUTS - total};
+        side_search search = {algebra, has_codes ? MAX_CODE_SIDE_INPUTS : MAX_SIDE_INPUTS - total,
+                              has_codes};
         for (size_t store = 0; store < part->stores.count; store++) {
             const gx_expr *value = part->stores.items[store].value;
             for (size_t lane = 0; lane < lanes->count; lane++)
                 find_sides(&search, gx_vector_axis_expr(algebra, lanes, value, lane));
         }
-        part->first_side = total;
+        part->first_side = has_codes ? 0 : total;
         pack_sides(algebra, lanes->count, search.found, part);
-        total += count_registers(part);
+        size_t end = part->first_side + count_registers(part);
+        total = end > total ? end : total;
     }
     return total;
 }
@@ -182,20 +218,21 @@ static void bind_place(gx_cuda_source *source, const gx_dim *third, const char *
     gx_printer_bind_index(source->printer, third, name);
 }
 
-static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lanes,
-                               part_list parts) {
+static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lanes, part_list parts,
+                               size_t side_count) {
     gx_printer *printer = source->printer;
     gx_cuda_open_method(
         source, "void fetch_side_inputs(index_t batch, index_t row, index_t group, float *sides)");
     bind_place(source, lanes->group.index, "group");
+
+    /* A register that might keep an old value is never free for anything else. */
+    for (size_t side = 0; side < side_count; side++)
+        gx_print_line(printer, "sides[%zu] = 0;", side);
     for (size_t i = 0; i < parts.count; i++) {
         const store_part *part = &parts.items[i];
         if (count_registers(part) == 0)
             continue;
         if (part->condition) {
-            /* A register that might keep an old value is never free for anything else. */
-            for (size_t side = 0; side < count_registers(part); side++)
-                gx_print_line(printer, "sides[%zu] = 0;", part->first_side + side);
             const gx_expr *condition =
                 gx_vector_axis_expr(source->algebra, lanes, part->condition, 0);
             gx_print_open(printer, "if (%s)", gx_print_expr(printer, condition));
@@ -206,8 +243,7 @@ static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lan
             bool is_constant = gx_reads_only_constants(source->algebra, source->kernel, read);
             gx_print_line(printer, "load_packed<%zu, Path::%s>(b%zu + %s, sides + %zu);",
                           lanes->count, is_constant ? "CONSTANT" : "PLAIN", read->slot,
-                          gx_print_dim(printer, read->dim),
-                          part->first_side + part->sides.count + first / 2);
+                          gx_print_dim(printer, read->dim), packed_register(part, first));
         }
         if (part->condition)
             gx_print_close(printer);
@@ -300,8 +336,8 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
             const gx_expr *read = part->packed.items[side];
             gx_printer_bind(printer, read,
                             gx_arena_printf(printer->arena, "unpack<%s, %zu>(sides[%zu])",
-                                            gx_cuda_element_type(read->stored), side % 2,
-                                            part->first_side + part->sides.count + side / 2));
+                                            gx_cuda_element_type(read->stored),
+                                            side % per_word(read), packed_register(part, side)));
         }
         gx_print_stores(printer, lanes, (gx_stores){part->stores.items, part->stores.count});
         gx_print_close(printer);
@@ -313,11 +349,11 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
     size_t count = gx_size_min(gx_cuda_result_lanes(source->algebra, source->kernel), most_lanes);
     gx_vector_axis lanes = gx_vector_axis_of(source->algebra, source->kernel->column, count);
     part_list parts = split_stores(gx_algebra_arena(source->algebra), source->kernel->stores);
-    size_t side_count = assign_sides(source->algebra, &lanes, parts);
+    size_t side_count = assign_sides(source->algebra, source->kernel, &lanes, parts);
     gx_cuda_define(source, "RESULT_LANES", (int64_t)lanes.count);
     gx_cuda_define(source, "SIDE_INPUTS", (int64_t)side_count);
     gx_cuda_define(source, "ROW_SIDE_INPUTS", (int64_t)count_row_sides(source, parts));
-    print_fetch_method(source, &lanes, parts);
+    print_fetch_method(source, &lanes, parts, side_count);
     print_prefetch_method(source, &lanes, parts);
     print_store_method(source, &lanes, parts, sum_type);
 }

@@ -28,7 +28,8 @@ static void (*const generators[])(gx_cuda_source *) = {
     [GX_CUDA_FLASH_DECODE] = gx_cuda_generate_attention};
 
 /* ../runtime/launch.c fills this in. */
-static void append_arguments(gx_text *text, size_t slot_count, size_t symbol_count) {
+static void append_arguments(gx_text *text, size_t slot_count, const gx_cuda_code *code) {
+    size_t count = code->symbol_count + code->literal_count;
     gx_text_printf(text,
                    "\nstruct Arguments {\n"
                    "    const i64 *parameters;\n"
@@ -36,9 +37,11 @@ static void append_arguments(gx_text *text, size_t slot_count, size_t symbol_cou
                    "    u64 first_site;\n"
                    "    u64 goes_backward;\n"
                    "    void *buffers[%zu];\n"
-                   "    u32 symbols[%zu];\n"
-                   "};\n",
-                   slot_count ? slot_count : 1, symbol_count ? symbol_count : 1);
+                   "    u32 symbols[%zu];\n",
+                   slot_count ? slot_count : 1, count ? count : 1);
+    if (code->uniform_count > 0)
+        gx_text_printf(text, "    u32 uniforms[%zu];\n", code->uniform_count);
+    gx_text_append(text, "};\n");
 }
 
 static const char *pointer_type(gx_arena *arena, const gx_slot *slot) {
@@ -61,6 +64,8 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
         gx_text_append(text, "    index_t needed_rows;\n");
     if (source->literals.count > 0)
         gx_text_printf(text, "    index_t literals[%zu];\n", source->literals.count);
+    if (source->uniform_count > 0)
+        gx_text_printf(text, "    u32 uniforms[%zu];\n", source->uniform_count);
     if (source->reads_needed_batches)
         gx_text_append(text, "    index_t needed_batches;\n");
     gx_text_append(text, "\n    INLINE Kernel(const Arguments &arguments) {\n"
@@ -78,6 +83,8 @@ static void append_constructor(gx_text *text, const gx_cuda_source *source, size
     for (size_t i = 0; i < source->literals.count; i++)
         gx_text_printf(text, "        literals[%zu] = (index_t)arguments.symbols[%zu];\n", i,
                        symbol_count + i);
+    for (size_t i = 0; i < source->uniform_count; i++)
+        gx_text_printf(text, "        uniforms[%zu] = arguments.uniforms[%zu];\n", i, i);
     if (source->waits_first)
         gx_text_append(text, "        wait_for_inputs();\n");
     if (source->reads_needed_rows)
@@ -92,8 +99,7 @@ static void assemble(const gx_cuda_source *source, const gx_cuda_code *code, gx_
                    source->problem.is_wide ? "i64" : "i32");
     gx_text_printf(text, "constexpr int THREADS = %u;\n", code->threads);
     gx_text_append(text, source->constants.size ? source->constants.bytes : "");
-    append_arguments(text, source->kernel->slot_count + source->uses_scratch,
-                     code->symbol_count + code->literal_count);
+    append_arguments(text, source->kernel->slot_count + source->uses_scratch, code);
     gx_text_append(text, "\nstruct Kernel {\n");
     append_members(text, source->kernel, code->symbol_count);
     append_constructor(text, source, code->symbol_count);
@@ -178,6 +184,9 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         code.grid[axis] = source->grid[axis];
         code.cluster[axis] = source->cluster[axis] > 1 ? (unsigned)source->cluster[axis] : 1;
     }
+    for (; code.uniform_count < source->uniform_count; code.uniform_count++)
+        code.uniforms[code.uniform_count] =
+            gx_cuda_uniform_bits(source->uniforms[code.uniform_count]);
     code.symbols = gx_printer_symbols(source->printer, &code.symbol_count);
     return code;
 }

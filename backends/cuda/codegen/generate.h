@@ -7,6 +7,7 @@
 
 #define GX_CUDA_MAX_SYMBOLS 256
 #define GX_CUDA_MAX_LITERALS 128
+#define GX_CUDA_MAX_UNIFORMS 48
 
 #define GX_CUDA_TENSOR_MAPS 2
 #define GX_CUDA_MAP_RANK 5
@@ -49,6 +50,10 @@ typedef struct gx_cuda_code {
     const size_t *symbols; /* the numbers that a launch passes */
     size_t literal_count;
     const int32_t *literals; /* which it passes after those */
+
+    /* Constants that a launch passes too, so that layers with other scales share the source. */
+    size_t uniform_count;
+    uint32_t uniforms[GX_CUDA_MAX_UNIFORMS];
 
     /* NULL, or the GX_CUDA_TENSOR_MAPS that are the kernel's second parameter. */
     const gx_cuda_tensor_map *tensor_maps;

@@ -11,6 +11,13 @@ extern const gx_dialect gx_cuda_dialect;
 const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
                                    const char *const *operands);
 
+/* A constant becomes one of the launch's `uniforms`, while there is room. */
+const char *gx_cuda_spell_uniform(gx_printer *printer, const gx_expr *expr, const char *operand);
+uint32_t gx_cuda_uniform_bits(const gx_expr *constant);
+
+/* The float32 that `code` clamps and converts to `type`, if one instruction does both; or NULL. */
+const gx_expr *gx_cuda_saturated_value(const gx_expr *code, gx_dtype type);
+
 /* "Fold::ADD" and so on. */
 const char *gx_cuda_fold_name(gx_expr_op fold);
 

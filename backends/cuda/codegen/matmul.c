@@ -22,6 +22,8 @@ extern const char gx_source_fragment_epilogue_cuh[];
 extern const char gx_source_persistent_gemm_cu[];
 extern const char gx_source_matmul_cu[];
 
+#define GEMM_LANES 8 /* the most in an epilogue that goes through shared memory */
+
 static void print_products(gx_cuda_source *source, int64_t columns) {
     gx_cuda_arithmetic arithmetic = source->config->arithmetic;
     if (arithmetic != GX_CUDA_SPLIT_F32) {
@@ -52,6 +54,15 @@ static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm
     source->cluster[2] = gemm->split_k;
 }
 
+static void print_padding(gx_cuda_source *source, const gx_expr *padding) {
+    gx_cuda_define_macro(source, "IS_PADDED", padding != NULL);
+    if (!padding)
+        return;
+    gx_cuda_open_method(source, "int padding()");
+    gx_print_line(source->printer, "return %s;", gx_print_expr(source->printer, padding));
+    gx_cuda_close_method(source);
+}
+
 /* What both forms have, up to the templates of their own. */
 static void print_common(gx_cuda_source *source) {
     const gx_kernel *kernel = source->kernel;
@@ -68,9 +79,11 @@ static void print_common(gx_cuda_source *source) {
     gx_cuda_size_method(source, "depth", matmul->depth.extent);
     gx_cuda_print_operand(source,
                           &(gx_cuda_operand){"left", "LEFT", &matmul->left, type, kernel->row});
-    gx_cuda_print_operand(
-        source, &(gx_cuda_operand){"right", "RIGHT", &matmul->right, type, kernel->column});
-    gx_cuda_print_epilogue(source, gx_computing_type(type), GX_MAX_LANES);
+    gx_cuda_print_operand(source, &(gx_cuda_operand){"right", "RIGHT", &matmul->right,
+                                                     gx_right_operand_type(type), kernel->column});
+    print_padding(source, matmul->left.padding);
+    gx_cuda_print_epilogue(source, gx_sum_type(type),
+                           (size_t)(gemm->column_run > 0 ? gemm->column_run : GEMM_LANES));
     if (gemm->wgmma)
         print_products(source, gemm->columns);
 

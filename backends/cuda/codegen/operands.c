@@ -35,7 +35,9 @@ static bool has_safe_address(const gx_cuda_source *source, const gx_cuda_operand
         return seen.is_safe && source->kernel->kind == GX_KERNEL_MATMUL;
     }
     gx_expr_visit(algebra, from->mask, note_mask_part, &seen);
-    return seen.is_safe && from->reads.count == 1 + gx_reads_of(algebra, from->mask).count;
+    size_t padding = from->padding ? gx_reads_of(algebra, from->padding).count : 0;
+    return seen.is_safe &&
+           from->reads.count == 1 + padding + gx_reads_of(algebra, from->mask).count;
 }
 
 /* Whether the lanes are one aligned chunk of memory. */
@@ -112,7 +114,7 @@ void gx_cuda_print_values(gx_cuda_source *source, const gx_vector_axis *lanes,
 
 static void print_computed(gx_cuda_source *source, const gx_cuda_operand *operand,
                            const gx_vector_axis *lanes) {
-    gx_dtype type = gx_computing_type(operand->type);
+    gx_dtype type = gx_sum_type(operand->type);
     gx_cuda_open_method(source, "void %s(index_t batch, %s line, index_t group, %s *to)",
                         operand->method, line_type(operand), gx_cuda_value_type(type));
     bind_position(source, operand);

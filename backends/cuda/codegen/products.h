@@ -39,7 +39,7 @@ void gx_cuda_add_key_maps(gx_cuda_source *source, int64_t keys, int64_t run);
 /* A function `name(sums, left, right, adds)` that starts a product of 64 rows. */
 typedef struct gx_cuda_wgmma {
     const char *name;
-    gx_cuda_arithmetic arithmetic; /* of 16 bits, or tf32 */
+    gx_cuda_arithmetic arithmetic; /* of 8 or 16 bits, or tf32 */
     int64_t columns;
     bool has_left_in_registers;
     bool reads_down_lines; /* the right operand's lines hold columns, rather than depth */

@@ -72,7 +72,7 @@ static bool is_shared(const gx_printer *printer, const gx_expr *divisor) {
     int exponent = 0;
     if (divisor->op == GX_EXPR_CONSTANT)
         return fabs(frexp(divisor->real, &exponent)) != 0.5;
-    return printer->kernel->kind == GX_KERNEL_ROW;
+    return divisor->op == GX_EXPR_UNIFORM || printer->kernel->kind == GX_KERNEL_ROW;
 }
 
 const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,

@@ -45,6 +45,8 @@ typedef struct gx_cuda_source {
     bool reads_early;
 
     GX_ARRAY(int32_t) literals; /* of a problem that `takes_literals` */
+    size_t uniform_count;
+    const gx_expr *uniforms[GX_CUDA_MAX_UNIFORMS];
 
     gx_text constants; /* may be added to freely */
     gx_text methods;

@@ -155,6 +155,12 @@ ENTRY(const Arguments arguments) {
     const int warp_key = key_warp * WARP_KEYS;
     const index_t first_query = work.first_query + warp_query;
     Running running = {{-infinity<float>(), -infinity<float>()}};
+#if HAS_WEIGHT
+    Running softmax = running;
+    if constexpr (!HAS_ONE_TILE)
+        find_totals(kernel, work, warp_query, softmax);
+    running.total[0] = running.total[1] = 0.25f; // in each of four lanes
+#endif
     int stage = 0;
 #pragma unroll 1
     for (index_t first_key = work.first_key; first_key < work.end_key; first_key += TILE_KEYS) {
@@ -175,7 +181,7 @@ ENTRY(const Arguments arguments) {
 #if HAS_PAGES
         next.start(stage ^ 1);
 #else
-        if (first_key > work.first_key)
+        if (!HAS_ONE_TILE && first_key > work.first_key)
             fetch_keys(kernel, work, first_key + TILE_KEYS, stage ^ 1);
 #endif
 
@@ -189,13 +195,19 @@ ENTRY(const Arguments arguments) {
             Scores scores = {};
             compute_scores(query_tile(), warp_query, key_tile(stage).from(warp_key), scores);
             finish_scores(kernel, work.batch, first_query, first_key + warp_key, inputs, scores);
+#if HAS_WEIGHT
+            round_weights(kernel, scores, softmax);
+#else
             weigh_scores(scores, running);
+#endif
             add_values(scores, value_tile(stage).from(warp_key), running);
         }
         stage ^= 1;
 #if HAS_PAGES
         next.finish(stage);
 #endif
+        if constexpr (HAS_ONE_TILE)
+            break;
     }
     wait_for_copies<0>();
     __syncthreads();

@@ -176,6 +176,39 @@ template <class T> INLINE typename T::Value narrow(typename T::Value value) {
     return T::decode(T::encode(value));
 }
 
+// ---- Codes of 8 bits, from floats that are clamped to their range ----
+
+// Shifts the codes of two more into `word`, from below. A NaN becomes the integer 0.
+template <class T> INLINE u32 saturate_pair(float low, float high, u32 word) {
+    if constexpr (IS_SAME<T, I8>) {
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+            : "+r"(word)
+            : "r"(__float2int_rz(high)), "r"(__float2int_rz(low)));
+    } else if constexpr (IS_SAME<T, U8>) {
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
+            : "+r"(word)
+            : "r"(__float2int_rz(high)), "r"(__float2int_rz(low)));
+    } else {
+#if GPU_ARCH >= 90
+        u16 pair;
+        if constexpr (IS_SAME<T, F8E4M3FN>)
+            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+        else
+            asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#else
+        constexpr float MOST = IS_SAME<T, F8E4M3FN> ? 448.0f : 57344.0f;
+        const u32 pair = T::encode(minimum(maximum(low, -MOST), MOST)) |
+                         T::encode(minimum(maximum(high, -MOST), MOST)) << 8;
+#endif
+        word = word << 16 | pair;
+    }
+    return word;
+}
+
+template <class T> INLINE float narrow_saturated(float value) {
+    return T::decode(saturate_pair<T>(value, 0.0f, 0));
+}
+
 // ---- Accesses of 1 to 16 bytes ----
 
 enum class Path {
@@ -276,16 +309,16 @@ INLINE Lanes<T, COUNT> load(const T *buffer, Index offset, bool is_present = tru
     return lanes;
 }
 
-// COUNT elements of 16 bits, left in pairs in the bits of floats.
-template <int COUNT, Path PATH, class T> INLINE void load_packed(const T *from, float *pairs) {
-    const Words words = load_words<PATH, 2 * COUNT>(from);
+// COUNT elements of 8 or 16 bits, left packed in the bits of floats.
+template <int COUNT, Path PATH, class T> INLINE void load_packed(const T *from, float *packed) {
+    const Words words = load_words<PATH, COUNT * T::BITS / 8>(from);
 #pragma unroll
-    for (int i = 0; i < COUNT / 2; i++)
-        pairs[i] = bit_cast<float>(words.at[i]);
+    for (int i = 0; i < COUNT * T::BITS / 32; i++)
+        packed[i] = bit_cast<float>(words.at[i]);
 }
 
-template <class T, int HALF> INLINE float unpack(float pair) {
-    return T::decode(bit_cast<u32>(pair) >> 16 * HALF);
+template <class T, int PLACE> INLINE typename T::Value unpack(float packed) {
+    return T::decode(bit_cast<u32>(packed) >> T::BITS * PLACE & ((1u << T::BITS) - 1));
 }
 
 // Atomically replaces WIDTH bits, from element `offset` on, by what `change` makes of them.
@@ -324,6 +357,15 @@ INLINE void store(T *buffer, Index offset, const typename T::Value (&values)[COU
         update_bits<COUNT * T::BITS>(buffer, offset, [&](u32) { return words.at[0]; });
     else
         store_words<COUNT * T::BITS / 8>(address_of(buffer, offset), words);
+}
+
+template <int COUNT, class T, class Index>
+INLINE void store_saturated(T *buffer, Index offset, const float (&values)[COUNT]) {
+    Words words = {};
+#pragma unroll
+    for (int i = (COUNT - 1) / 2 * 2; i >= 0; i -= 2)
+        words.at[i / 4] = saturate_pair<T>(values[i], values[(i + 1) % COUNT], words.at[i / 4]);
+    store_words<COUNT>(address_of(buffer, offset), words);
 }
 
 template <Fold FOLD, class T, class Index>

@@ -16,12 +16,13 @@ INLINE constexpr int spans_in(int registers, int least) {
     return spans < least ? least : spans < SPANS ? spans : SPANS;
 }
 
-constexpr int EARLY_SPANS = spans_in(SIDE_REGISTERS, CONVERTERS == 0);
+constexpr bool HAS_SHORT_SUMS = CONVERTERS > 0 || HAS_FLOAT8;
+constexpr int EARLY_SPANS = spans_in(SIDE_REGISTERS, !HAS_SHORT_SUMS && !HAS_BYTES);
 
-// Each span that is stored frees its registers, as does the end of a split float32 product.
+// Each span that is stored frees its registers, as does the end of a product by short sums.
 INLINE constexpr int spans_fetched_before(int span) {
     const int freed =
-        (CONVERTERS > 0 ? TILE_COLUMNS / 2 + 16 : 0) + span * (OWN_ROWS * COLUMN_RUN + SPAN_SIDES);
+        (HAS_SHORT_SUMS ? TILE_COLUMNS / 2 + 16 : 0) + span * (OWN_ROWS * COLUMN_RUN + SPAN_SIDES);
     return span < 0 ? EARLY_SPANS : spans_in(SIDE_REGISTERS + freed, span + 1);
 }
 
@@ -76,7 +77,7 @@ class Epilogue {
         fetch_spans<spans_fetched_before(SPAN - 1), spans_fetched_before(SPAN)>();
 #pragma unroll
         for (int row = 0; row < OWN_ROWS; row++) {
-            float run[COLUMN_RUN];
+            sum_t run[COLUMN_RUN];
 #pragma unroll
             for (int i = 0; i < COLUMN_RUN; i++)
                 run[i] = own_pair(sums, row, (SPAN * COLUMN_RUN + i) / 2).at[i % 2];
@@ -123,7 +124,7 @@ class Epilogue {
             index_t row;
             const bool exists = find_row(kernel, place, first_block() + own_row / 2,
                                          first_row + own_row % 2 * 8, row);
-            float run[COLUMN_RUN] = {};
+            sum_t run[COLUMN_RUN] = {};
             float inputs[RUN_GROUPS][SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
 #pragma unroll
             for (int group = 0; group < RUN_GROUPS; group++)
@@ -133,8 +134,8 @@ class Epilogue {
                 const int pair = i % (COLUMN_RUN / 2);
                 const Sums2 part = OtherBlock(i / (COLUMN_RUN / 2))
                                        .read(shared_pair(own_row, span * COLUMN_RUN / 2 + pair));
-                run[2 * pair] += part.at[0];
-                run[2 * pair + 1] += part.at[1];
+                run[2 * pair] = add(run[2 * pair], part.at[0]);
+                run[2 * pair + 1] = add(run[2 * pair + 1], part.at[1]);
             }
 #pragma unroll
             for (int group = 0; group < RUN_GROUPS; group++) {

@@ -1,7 +1,7 @@
 // The main loop on Hopper of a block that has one tile: what each of its warps does.
 
 INLINE void announce_k_tile(int stage) {
-    arrive_when_fetched<LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT>(
+    arrive_when_fetched<LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT || IS_PADDED>(
         barriers().k_tiles.full[stage]);
 }
 

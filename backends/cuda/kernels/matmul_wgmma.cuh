@@ -6,7 +6,7 @@ constexpr int GROUP_THREADS = 128;
 constexpr int GROUP_BLOCKS = WARP_ROWS / 16; // a warp group's products of 64 rows
 
 // A product that is still running keeps its stage, which only a long ring can afford.
-constexpr int PRODUCTS_RUNNING = STAGES >= 4 && CONVERTERS == 0;
+constexpr int PRODUCTS_RUNNING = STAGES >= 4 && CONVERTERS == 0 && !HAS_FLOAT8;
 
 // Numbered barriers.
 constexpr int CONSUMERS_DONE = 1;
@@ -61,6 +61,24 @@ INLINE void wait_for_k_tile(Cursor<STAGES> at) {
 template <int GROUP_BYTES, int STEPS, class Left>
 INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
     const unsigned right = chunk_number(right_k_tile(stage));
+#if HAS_FLOAT8
+    // The tensor cores keep only 14 bits of such a sum, so they are given one k-tile at a time.
+#pragma unroll
+    for (int block = 0; block < GROUP_BLOCKS; block++) {
+        float part[TILE_COLUMNS / 8][4];
+        begin_products();
+#pragma unroll
+        for (int step = 0; step < STEPS; step++)
+            wgmma_tiles(part, describe_tile<GROUP_BYTES>(left(block, step)),
+                        describe_tile(right + 2 * step), step > 0);
+        commit_products();
+        wait_for_products<0>();
+        pin_sums(part);
+#pragma unroll
+        for (int i = 0; i < TILE_COLUMNS / 2; i++)
+            sums[block][i / 4][i % 4] += part[i / 4][i % 4];
+    }
+#else
     begin_products();
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
@@ -71,6 +89,7 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
     }
     commit_products();
     wait_for_products<PRODUCTS_RUNNING>();
+#endif
 }
 
 #else

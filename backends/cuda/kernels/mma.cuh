@@ -9,9 +9,34 @@ INLINE void load_matrices_transposed(const char *line, unsigned (&to)[4]) {
                  : "memory");
 }
 
-#if OPERAND <= OPERAND_SPLIT_F32
+#if OPERAND <= OPERAND_SPLIT_F32 || HAS_BYTES
 
-#if GPU_ARCH < 80 && OPERAND == OPERAND_F16
+#if HAS_BYTES
+
+#if OPERAND == OPERAND_U8
+#define BYTE_TYPES "row.col.s32.u8.s8.s32"
+#else
+#define BYTE_TYPES "row.col.s32.s8.s8.s32"
+#endif
+
+// Turing's product has half the rows and half the depth.
+INLINE void multiply_fragment(int (&sums)[4], const unsigned (&left)[4], unsigned right_low,
+                              unsigned right_high) {
+#if GPU_ARCH >= 80
+    asm("mma.sync.aligned.m16n8k32." BYTE_TYPES
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        asm("mma.sync.aligned.m8n8k16." BYTE_TYPES " {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+            : "r"(left[i]), "r"(i < 2 ? right_low : right_high));
+#endif
+}
+
+#elif GPU_ARCH < 80 && OPERAND == OPERAND_F16
 
 // Turing's product is half as deep.
 INLINE void multiply_fragment(float (&sums)[4], const unsigned (&left)[4], unsigned right_low,
@@ -117,7 +142,7 @@ struct Operands {
     }
 };
 
-INLINE void multiply_operands(float (&sums)[4], const Operands &rows, const Operands &columns,
+INLINE void multiply_operands(sum_t (&sums)[4], const Operands &rows, const Operands &columns,
                               int first) {
     multiply_fragment(sums, rows.whole, columns.whole[first], columns.whole[first + 1]);
 }
@@ -139,7 +164,7 @@ INLINE Operands make_operands(float first, float second, float third, float four
 }
 
 template <int CHUNKS, int DOWN, int ACROSS, class Tile>
-INLINE void multiply_chunks(Tile left, Tile right, float (&sums)[DOWN][ACROSS][4]) {
+INLINE void multiply_chunks(Tile left, Tile right, sum_t (&sums)[DOWN][ACROSS][4]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
@@ -162,12 +187,12 @@ INLINE void multiply_chunks(Tile left, Tile right, float (&sums)[DOWN][ACROSS][4
 
 // `Tile::at(line, chunk)` is the address of a chunk.
 template <int CHUNKS, int DOWN, int ACROSS, class Tile>
-INLINE void warp_product(Tile left, Tile right, float (&sums)[DOWN][ACROSS][4]) {
+INLINE void warp_product(Tile left, Tile right, sum_t (&sums)[DOWN][ACROSS][4]) {
     if constexpr (OPERAND != OPERAND_SPLIT_F32) {
         multiply_chunks<CHUNKS>(left, right, sums);
     } else {
         // The tensor cores add with rounding toward zero, so they are given only short sums.
-        float part[DOWN][ACROSS][4] = {};
+        sum_t part[DOWN][ACROSS][4] = {};
         multiply_chunks<CHUNKS>(left, right, part);
 #pragma unroll
         for (int i = 0; i < DOWN * ACROSS * 4; i++)

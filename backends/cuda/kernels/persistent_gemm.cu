@@ -108,7 +108,7 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
                 if constexpr (!RIGHT_HAS_MAP)
                     right.fetch(k_tile, cursor.slot);
                 if constexpr (COPIES_K_TILES)
-                    arrive_when_fetched<(COPIES_LEFT && LEFT_LANES != DIRECT) ||
+                    arrive_when_fetched<(COPIES_LEFT && (LEFT_LANES != DIRECT || IS_PADDED)) ||
                                         RIGHT_LANES != DIRECT>(
                         barriers().k_tiles.full[cursor.slot]);
                 cursor.advance();
@@ -121,7 +121,8 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
             barriers().patches.wait_until_free(patch);
             fetch_patch(kernel, place,
                         plain_div<index_t>(place.first_k_tile + first, PATCH_K_TILES), patch.slot);
-            arrive_when_fetched<PATCH_LANES != DIRECT>(barriers().patches.full[patch.slot]);
+            arrive_when_fetched<PATCH_LANES != DIRECT || IS_PADDED>(
+                barriers().patches.full[patch.slot]);
             patch.advance();
             fetch(first, first + PATCH_K_TILES);
         }

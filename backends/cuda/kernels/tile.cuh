@@ -7,15 +7,22 @@
 #define OPERAND_SPLIT_F32 3
 #define OPERAND_F32 4
 #define OPERAND_I32 5
+#define OPERAND_U8 6 // times int8
+#define OPERAND_I8 7
+#define OPERAND_E4M3 8
+#define OPERAND_E5M2 9
 
-#if OPERAND == OPERAND_I32
+#define HAS_BYTES (OPERAND == OPERAND_U8 || OPERAND == OPERAND_I8)
+#define HAS_FLOAT8 (OPERAND >= OPERAND_E4M3)
+
+#if OPERAND == OPERAND_I32 || HAS_BYTES
 typedef int sum_t;
 #else
 typedef float sum_t;
 #endif
 
 constexpr int CHUNK_BYTES = 16;
-constexpr int CHUNK = OPERAND <= OPERAND_BF16 ? 8 : 4;
+constexpr int CHUNK = OPERAND <= OPERAND_BF16 ? 8 : OPERAND <= OPERAND_I32 ? 4 : 16;
 
 struct alignas(16) Sums4 {
     sum_t at[4];
@@ -93,6 +100,14 @@ INLINE void store_chunk(char *to, const sum_t (&values)[CHUNK]) {
     *(uint4 *)to =
         make_uint4(pack_operands(values[0], values[1]), pack_operands(values[2], values[3]),
                    pack_operands(values[4], values[5]), pack_operands(values[6], values[7]));
+#elif HAS_BYTES || HAS_FLOAT8
+    typedef Choose<OPERAND == OPERAND_E4M3, F8E4M3FN, F8E5M2>::Type Float8;
+    u32 words[4] = {};
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++)
+        words[i / 4] |= (HAS_BYTES ? (u32)values[i] & 0xff : Float8::encode(values[i]))
+                        << i % 4 * 8;
+    *(uint4 *)to = make_uint4(words[0], words[1], words[2], words[3]);
 #else
     *(Sums4 *)to = Sums4{{values[0], values[1], values[2], values[3]}};
 #endif
@@ -100,7 +115,8 @@ INLINE void store_chunk(char *to, const sum_t (&values)[CHUNK]) {
 
 // Fetches chunk number `chunk` of a line that has `length` elements, with zeros past its end.
 // The operand's generated METHOD computes LANES neighbouring elements; where LANES is DIRECT, it
-// gives the address of a chunk that lies in memory just as it is needed.
+// gives the address of a chunk that lies in memory just as it is needed. Codes that are masked are
+// zero points, and if those may not be 0 the operand IS_PADDED.
 constexpr int DIRECT = 0;
 
 template <auto METHOD, int LANES, class Line>
@@ -109,7 +125,13 @@ INLINE void fetch_chunk(const Kernel &kernel, char *to, index_t batch, Line line
     if constexpr (LANES == DIRECT) {
         bool is_present;
         const void *from = (kernel.*METHOD)(batch, line, chunk, is_present);
-        copy_chunk(to, from, is_wanted && is_present && chunk * CHUNK < length);
+#if IS_PADDED
+        const u32 padding = (u8)kernel.padding() * 0x01010101u;
+        if (!is_present)
+            *(uint4 *)to = make_uint4(padding, padding, padding, padding);
+        else
+#endif
+            copy_chunk(to, from, is_wanted && is_present && chunk * CHUNK < length);
     } else {
         constexpr int GROUPS = CHUNK / LANES;
         sum_t values[CHUNK] = {};

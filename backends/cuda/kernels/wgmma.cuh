@@ -42,6 +42,14 @@ template <int ACROSS> INLINE void pin_sums(float (&sums)[ACROSS][4]) {
         asm volatile("" : FRAGMENT(j)::"memory");
 }
 
+template <int ACROSS> INLINE void pin_sums(int (&sums)[ACROSS][4]) {
+#pragma unroll
+    for (int j = 0; j < ACROSS; j++)
+        asm volatile(""
+                     : "+r"(sums[j][0]), "+r"(sums[j][1]), "+r"(sums[j][2]),
+                       "+r"(sums[j][3])::"memory");
+}
+
 // Moves registers between warp groups, each of which must do so in one branch of its own.
 template <int COUNT> INLINE void keep_registers() {
     if constexpr (COUNT > 0)

@@ -15,15 +15,17 @@ enum {
     MOST_SPREAD_BLOCKS = 8
 };
 
-/* The generated struct Arguments. Its last two arrays are as long as the kernel needs. */
+/* The generated struct Arguments. Its arrays are as long as the kernel needs. */
 typedef struct launch_arguments {
     cu_address parameters;
     cu_address fault_claim;
     cu_address fault_report;
     uint64_t first_site;
     uint64_t goes_backward;
-    cu_address buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 +
-                                    (GX_CUDA_MAX_SYMBOLS + GX_CUDA_MAX_LITERALS) / 2];
+    cu_address
+        buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 +
+                             (GX_CUDA_MAX_SYMBOLS + GX_CUDA_MAX_LITERALS + GX_CUDA_MAX_UNIFORMS) /
+                                 2];
 } launch_arguments;
 
 static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch,
@@ -44,6 +46,9 @@ static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch
     if (code->literal_count > 0)
         memcpy(symbols + code->symbol_count * sizeof(uint32_t), code->literals,
                code->literal_count * sizeof *code->literals);
+    size_t count = code->symbol_count + code->literal_count;
+    memcpy(symbols + (count ? count : 1) * sizeof(uint32_t), code->uniforms,
+           code->uniform_count * sizeof(uint32_t));
 }
 
 /* An open extent covers the whole span, so that a recording serves every size in its bucket. Lines
@@ -51,6 +56,7 @@ static void fill_arguments(const gx_cuda_device *device, const gx_launch *launch
 static cu_result encode_map(const gx_cuda_driver *driver, const gx_cuda_tensor_map *map,
                             gx_span span, cu_tensor_map *out) {
     static const unsigned every_element[GX_CUDA_MAP_RANK] = {1, 1, 1, 1, 1};
+    static const int types[] = {[1] = CU_MAP_UINT8, [2] = CU_MAP_UINT16, [4] = CU_MAP_UINT32};
     uint64_t extents[GX_CUDA_MAP_RANK];
     uint64_t strides[GX_CUDA_MAP_RANK];
     unsigned box[GX_CUDA_MAP_RANK];
@@ -66,10 +72,10 @@ static cu_result encode_map(const gx_cuda_driver *driver, const gx_cuda_tensor_m
         strides[i] = (uint64_t)dimension->stride;
         box[i] = (unsigned)dimension->box;
     }
-    return driver->encode_tensor_map(
-        out, element_bytes == 2 ? CU_MAP_UINT16 : CU_MAP_UINT32, (unsigned)map->rank,
-        gx_cuda_span_address(span) + (cu_address)map->offset, extents, strides + 1, box,
-        every_element, 0, CU_MAP_SWIZZLE_128_BYTES, CU_MAP_PROMOTE_256_BYTES, 0);
+    return driver->encode_tensor_map(out, types[element_bytes], (unsigned)map->rank,
+                                     gx_cuda_span_address(span) + (cu_address)map->offset, extents,
+                                     strides + 1, box, every_element, 0, CU_MAP_SWIZZLE_128_BYTES,
+                                     CU_MAP_PROMOTE_256_BYTES, 0);
 }
 
 static gx_status encode_maps(const gx_cuda_driver *driver, const gx_cuda_code *code,

@@ -55,7 +55,8 @@ static int64_t tile_bytes(const gx_cuda_attention_config *tiling, gx_dtype type)
     int64_t value_pitch = line_bytes(tiling, tiling->width, type);
     int64_t queries = tiling->query_warps * WARP_QUERIES;
     int64_t keys = tiling->key_warps * tiling->warp_keys;
-    return gx_max(queries * key_pitch + 2 * keys * (key_pitch + value_pitch),
+    return gx_max(queries * key_pitch +
+                      (tiling->has_one_tile ? 1 : 2) * keys * (key_pitch + value_pitch),
                   queries * tiling->key_warps * partial_bytes(tiling));
 }
 
@@ -251,11 +252,35 @@ static void offer(const gx_cuda_problem *problem, gx_cuda_form form, int64_t sha
                                    .attention = tiling});
 }
 
+/* Each warp sees all keys. If a tile holds them, the scores are computed once rather than twice. */
+static void offer_rounded(const gx_cuda_problem *problem, gx_cuda_attention_config tiling,
+                          gx_cuda_configs *list) {
+    static const int64_t query_warps[] = {4, 8, 2, 1};
+    const gx_attention *attention = &problem->kernel->attention;
+    int64_t keys = gx_cuda_size_class(problem->algebra, attention->key.extent, 64, 256);
+    int64_t most_keys = tiling.width > GROUP_SIDE ? GROUP_SIDE : 2L * GROUP_SIDE;
+    tiling.key_warps = tiling.split_k = 1;
+    for (int64_t tile = keys <= most_keys ? gx_ceil_div(gx_max(keys, 1), 16) * 16 : GROUP_SIDE;
+         tile >= 16; tile = tile / 32 * 16) {
+        tiling.warp_keys = tile;
+        tiling.has_one_tile = keys <= tile;
+        for (size_t i = 0; i < GX_COUNT(query_warps); i++) {
+            tiling.query_warps = query_warps[i];
+            offer(problem, GX_CUDA_ATTENTION, shared_bytes(&tiling, attention->operand_type),
+                  tiling, (double)list->count, list);
+        }
+    }
+}
+
 void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     const gx_kernel *kernel = problem->kernel;
     gx_dtype type = kernel->attention.operand_type;
     gx_cuda_attention_config tiling = {gx_dim_pin(problem->algebra, kernel->attention.depth.extent),
                                        gx_dim_pin(problem->algebra, kernel->column.extent)};
+    if (kernel->attention.weight) {
+        offer_rounded(problem, tiling, list);
+        return;
+    }
     if (choose_stream(problem, &problem->lines, &tiling)) {
         tiling.slot_bytes = slot_bytes(&tiling, type);
         tiling.newest_offset = stream_query_bytes(&tiling, type);

@@ -16,6 +16,14 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dty
         return GX_CUDA_F16;
     case GX_BF16:
         return GX_CUDA_BF16;
+    case GX_U8:
+        return GX_CUDA_U8;
+    case GX_I8:
+        return GX_CUDA_I8;
+    case GX_F8E4M3FN:
+        return GX_CUDA_E4M3;
+    case GX_F8E5M2:
+        return GX_CUDA_E5M2;
     case GX_I32:
         return GX_CUDA_PLAIN_I32;
     default:

@@ -56,7 +56,7 @@ static const struct form_text {
                                   SETTING(gemm, pingpong), SETTING(gemm, multicast),
                                   SETTING(gemm, split_k), SETTING(gemm, tile_width),
                                   SETTING(gemm, stages), SETTING(gemm, left_tma),
-                                  SETTING(gemm, right_tma)}},
+                                  SETTING(gemm, right_tma), SETTING(gemm, column_run)}},
     [GX_CUDA_ATTENTION] = {"attention",
                            {SETTING(attention, query_warps), SETTING(attention, key_warps),
                             SETTING(attention, warp_keys), SETTING(attention, split_k),

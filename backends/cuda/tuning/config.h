@@ -60,7 +60,11 @@ typedef enum gx_cuda_arithmetic {
     GX_CUDA_TF32,
     GX_CUDA_SPLIT_F32, /* float32's accuracy from several products of shorter numbers */
     GX_CUDA_PLAIN_F32,
-    GX_CUDA_PLAIN_I32
+    GX_CUDA_PLAIN_I32,
+    GX_CUDA_U8, /* times int8 */
+    GX_CUDA_I8,
+    GX_CUDA_E4M3,
+    GX_CUDA_E5M2
 } gx_cuda_arithmetic;
 
 /* Settings are all int64_t, flags too, so that one table can name them. */
@@ -142,6 +146,7 @@ typedef struct gx_cuda_attention_config {
     int64_t split_k; /* the blocks that share the keys */
     int64_t wgmma;
     int64_t reads_a_cache;
+    int64_t has_one_tile; /* of keys, as attention with a `weight` may */
     int64_t padded_depth;
     int64_t padded_width;
     int64_t exchange_offset; /* in shared memory, as are the other offsets */

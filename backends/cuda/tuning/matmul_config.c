@@ -35,7 +35,10 @@ static const tile_shape group_shapes[] = {{64, 32, 4, 1},  {64, 64, 4, 1},  {64,
                                           {64, 128, 4, 1}, {128, 64, 8, 1}, {128, 96, 8, 1},
                                           {128, 128, 8, 1}};
 
-/* The last has too many sums for all but the 16-bit types. */
+/* Sums of 8-bit floats take their registers twice. */
+static const tile_shape float8_shapes[] = {{64, 32, 4, 1}, {64, 64, 4, 1}, {64, 96, 4, 1}};
+
+/* The last has too many sums for all but the types of 8 and 16 bits. */
 static const tile_shape warp_shapes[] = {{16, 32, 1, 2}, {32, 32, 2, 2},  {32, 64, 2, 2},
                                          {64, 64, 2, 2}, {128, 64, 2, 2}, {128, 128, 2, 4}};
 
@@ -45,6 +48,8 @@ static const product_unit group_cores = {
     group_shapes, GX_COUNT(group_shapes), true, 0.93, 0.048, 0.121, 0.019};
 static const product_unit split_group_cores = {
     group_shapes, GX_COUNT(group_shapes) - 2, true, 1.2, 0.1, 0.121, 0.13};
+static const product_unit float8_group_cores = {
+    float8_shapes, GX_COUNT(float8_shapes), true, 0.93, 0.1, 0.121, 0.025};
 static const product_unit tensor_cores = {
     warp_shapes, GX_COUNT(warp_shapes), false, 1.0, 0.08, 0.12, 0.14};
 static const product_unit slow_cores = {
@@ -83,7 +88,9 @@ static const product_unit *choose_unit(const gx_cuda_gpu *gpu, const gx_cuda_gem
                                        gx_cuda_arithmetic arithmetic) {
     if (arithmetic == GX_CUDA_SPLIT_F32 && gpu->has_wgmma && size->rows > 16)
         return &split_group_cores;
-    if (arithmetic > GX_CUDA_TF32)
+    if (arithmetic >= GX_CUDA_E4M3)
+        return &float8_group_cores;
+    if (arithmetic > GX_CUDA_TF32 && arithmetic < GX_CUDA_U8)
         return &slow_cores;
     return gpu->has_wgmma && size->rows > 16 ? &group_cores : &tensor_cores;
 }

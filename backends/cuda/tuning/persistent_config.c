@@ -29,6 +29,7 @@ typedef struct search {
     gx_cuda_gemm_size size;
     gx_cuda_configs *list;
     int64_t element_bytes;
+    bool has_float8;
     double epilogue_operations; /* for each sum */
     double result_bytes;
     double side_bytes;
@@ -41,11 +42,10 @@ typedef struct search {
 
 /* ---- What the kernel allows ---- */
 
-static bool suits_tma(const search *state, const gx_operand *operand) {
+static bool suits_tma(const search *state, const gx_operand *operand, gx_dtype type) {
     gx_strides strides = operand->strides;
     int64_t chunk = GX_CUDA_CHUNK_BYTES / state->element_bytes;
-    return strides.line > 0 && !state->problem->is_wide &&
-           gx_operand_is_stored_as(operand, state->matmul->operand_type) &&
+    return strides.line > 0 && !state->problem->is_wide && gx_operand_is_stored_as(operand, type) &&
            gx_dim_is_constant(operand->along.extent, NULL) && strides.start % chunk == 0 &&
            strides.line % chunk == 0 && strides.batch % chunk == 0;
 }
@@ -53,14 +53,15 @@ static bool suits_tma(const search *state, const gx_operand *operand) {
 /* A map is made when its kernel is recorded, so only its outermost extent may be open. */
 static bool maps_left(const search *state) {
     const gx_operand *left = &state->matmul->left;
-    return suits_tma(state, left) && (left->strides.batch == 0 ||
-                                      gx_dim_is_constant(state->problem->kernel->row.extent, NULL));
+    return suits_tma(state, left, state->matmul->operand_type) &&
+           (left->strides.batch == 0 ||
+            gx_dim_is_constant(state->problem->kernel->row.extent, NULL));
 }
 
 static bool maps_right(const search *state, int64_t span) {
     const gx_operand *right = &state->matmul->right;
     int64_t columns = 0;
-    return suits_tma(state, right) &&
+    return suits_tma(state, right, gx_right_operand_type(state->matmul->operand_type)) &&
            gx_dim_is_constant(state->problem->kernel->column.extent, &columns) &&
            columns % span == 0 && right->strides.batch % (span * right->strides.line) == 0;
 }
@@ -92,7 +93,8 @@ static void count_operation(void *context, const gx_expr *expr) {
         state->side_bytes += (double)gx_dtype_bits(expr->stored) / 8;
     bool is_slow = (expr->op >= GX_EXPR_SQRT && expr->op <= GX_EXPR_ATANH) ||
                    expr->op == GX_EXPR_DIV || expr->op == GX_EXPR_POW;
-    state->epilogue_operations += is_slow ? 7 : expr->op >= GX_EXPR_READ;
+    state->epilogue_operations +=
+        is_slow ? 7 : expr->op >= GX_EXPR_READ && expr->op != GX_EXPR_UNIFORM;
 }
 
 /* Merged matmuls each store their own columns, so the first stands for all. */
@@ -116,7 +118,7 @@ static int64_t sums_per_thread(const gx_cuda_gemm_config *gemm) {
 }
 
 /* A block of 384 threads starts with 168 registers for each, and one of 512 with 128. */
-static bool share_registers(gx_cuda_gemm_config *gemm) {
+static bool share_registers(const search *state, gx_cuda_gemm_config *gemm) {
     int64_t sums = sums_per_thread(gemm);
     if (gemm->converters > 0) {
         gemm->consumer_registers = 200;
@@ -124,6 +126,7 @@ static bool share_registers(gx_cuda_gemm_config *gemm) {
         gemm->converter_registers = 40;
         return sums + gemm->columns / 2 <= MOST_SPLIT_F32_SUMS;
     }
+    sums += state->has_float8 ? gemm->columns / 2 : 0;
     bool only_tma = gemm->left_tma && gemm->right_tma;
     if (gemm->warps_down > 8) {
         gemm->producer_registers = only_tma ? 32 : 56;
@@ -225,7 +228,9 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
     double left_time =
         line_time(&matmul->left, matmul->operand_type) + (gemm->tile_width > 0 ? 4.6 : 0);
     double right_time =
-        state->problem->has_int4_weights ? 2.5 : line_time(&matmul->right, matmul->operand_type);
+        state->problem->has_int4_weights
+            ? 2.5
+            : line_time(&matmul->right, gx_right_operand_type(matmul->operand_type));
     double fetching = (gemm->left_tma ? 0 : left_lines * left_time) +
                       (gemm->right_tma ? 0 : right_lines * right_time);
     return overlapped(products, loads, fetching);
@@ -272,7 +277,7 @@ static double estimate_time(const search *state, const gx_cuda_gemm_config *gemm
 
 static void consider(const search *state, gx_cuda_config config) {
     gx_cuda_gemm_config *gemm = &config.gemm;
-    if (!share_registers(gemm) || !fit_stages(state, gemm))
+    if (!share_registers(state, gemm) || !fit_stages(state, gemm))
         return;
     double weight_bytes =
         (double)state->size.columns * (double)state->size.k_tiles * GX_CUDA_LINE_BYTES;
@@ -332,6 +337,7 @@ void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_
     measure_epilogue(&state);
     int64_t run = gx_max((int64_t)gx_cuda_result_lanes(problem->algebra, problem->kernel), 2);
     bool splits_f32 = arithmetic == GX_CUDA_SPLIT_F32;
+    state.has_float8 = arithmetic >= GX_CUDA_E4M3;
     gx_cuda_config config = {GX_CUDA_PERSISTENT_GEMM, .arithmetic = arithmetic,
                              .gemm = {.warps_across = 1,
                                       .wgmma = true,
@@ -339,20 +345,24 @@ void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_
                                       .producers = GROUP_THREADS,
                                       .converters = splits_f32 ? GROUP_THREADS : 0,
                                       .multicast = 1,
-                                      .column_run = run,
-                                      .left_tma = maps_left(&state),
-                                      .right_tma = maps_right(&state, 4 * run)}};
+                                      .left_tma = maps_left(&state)}};
 
-    /* A float32 product waits for its sums, so the other group must be there to fill the gaps. */
-    for (int64_t groups = splits_f32 ? 2 : 3; groups > splits_f32; groups--) {
+    /* A product by short sums waits for them, so another group must be there to fill the gaps. */
+    for (int64_t groups = splits_f32 ? 2 : 3; groups > (splits_f32 || state.has_float8); groups--) {
         for (size_t i = 0; i < GX_COUNT(tile_columns) * GX_COUNT(group_rows); i++) {
             size_t across = i % GX_COUNT(tile_columns);
             config.gemm.pingpong = groups == 1;
             config.gemm.warps_down = 4 * groups;
             config.gemm.rows = groups * group_rows[i / GX_COUNT(tile_columns)];
             config.gemm.columns = tile_columns[across];
-            if (across == 0 || tile_columns[across - 1] < size.columns)
-                consider_tile(&state, config);
+            if (across > 0 && tile_columns[across - 1] >= size.columns)
+                continue;
+            for (int64_t own = run; own >= gx_min(run, 8); own /= 2) {
+                config.gemm.column_run = own;
+                config.gemm.right_tma = maps_right(&state, 4 * own);
+                if (config.gemm.columns % (4 * own) == 0)
+                    consider_tile(&state, config);
+            }
         }
     }
 }

@@ -137,5 +137,10 @@ gx_cuda_problem gx_cuda_problem_of(gx_algebra *algebra, const gx_kernel *kernel,
 
 size_t gx_cuda_result_lanes(gx_algebra *algebra, const gx_kernel *kernel) {
     gx_dtype stored = kernel->slots[kernel->stores.items[0].slot].buffer->type;
-    return gx_vector_axis_split(algebra, kernel->column, gx_dtype_bits(stored) >= 32 ? 4 : 8).count;
+    size_t bits = gx_dtype_bits(stored);
+    bool has_codes =
+        kernel->kind == GX_KERNEL_MATMUL && gx_dtype_bits(kernel->matmul.operand_type) == 8;
+    size_t most = bits >= 32 ? 4 : 8;
+    bool fills_chunks = has_codes && bits == 8 && kernel->stores.count == 1;
+    return gx_vector_axis_split(algebra, kernel->column, fills_chunks ? 16 : most).count;
 }

@@ -77,8 +77,11 @@ typedef enum gx_expr_op {
     /* Of floats: a * b + c, rounded once. Only for a policy that has `window_tile`. */
     GX_EXPR_MULTIPLY_ADD,
 
-    /* Its operand, which is the same throughout a kernel but is likely to differ from layer to
-     * layer, as a scale does. Only for a policy that has `has_code_products`. */
+    /* These are only for a policy that has `has_code_products`. */
+    GX_EXPR_SATURATE, /* a float32 clamped to 0 and 1; 0 for NaN */
+
+    /* Its left operand, which is the same throughout a kernel but is likely to differ from layer to
+     * layer, as a scale does. The right is a number that keeps apart those that happen to agree. */
     GX_EXPR_UNIFORM
 } gx_expr_op;
 

@@ -98,7 +98,7 @@ static void make_signed(gx_fusion *fusion, const gx_unit *served, gx_levels *rig
 static const gx_expr *padded_codes(gx_algebra *algebra, const gx_levels *levels) {
     const gx_expr *zero = gx_expr_cast(algebra, levels->code->type, levels->zero);
     return gx_expr_branch(algebra, levels->mask, levels->code,
-                          is_zero(zero) ? zero : gx_expr_unary(algebra, GX_EXPR_UNIFORM, zero));
+                          is_zero(zero) ? zero : gx_expr_uniform(algebra, zero, 0));
 }
 
 /* `factor` times the sum of `term` over the depth, which a map of its own computes. */
@@ -116,8 +116,7 @@ static const gx_expr *total_of(gx_fusion *fusion, const gx_unit *sums, const gx_
         gx_expr_rewrite(algebra, term, &(gx_rewrite){product->depth_count, from, to}));
     bool is_fixed = factor->op == GX_EXPR_CONSTANT;
     if (is_fixed)
-        total = gx_expr_binary(algebra, GX_EXPR_MUL, total,
-                               gx_expr_unary(algebra, GX_EXPR_UNIFORM, factor));
+        total = gx_expr_binary(algebra, GX_EXPR_MUL, total, gx_expr_uniform(algebra, factor, 0));
     gx_axis axes[GX_MAX_PRIM_RANK];
     size_t count = 0;
     for (size_t i = 0; i < product->axis_count; i++)

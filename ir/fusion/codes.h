@@ -22,6 +22,12 @@ static inline bool gx_unit_is_matmul(const gx_unit *unit) {
     return unit->product && !gx_unit_is_attention(unit);
 }
 
+static inline const gx_expr *gx_expr_uniform(gx_algebra *algebra, const gx_expr *value,
+                                             int64_t number) {
+    return gx_expr_binary(algebra, GX_EXPR_UNIFORM, value,
+                          gx_expr_integer(algebra, GX_I32, number));
+}
+
 /* Whether any unit holds 8-bit integers or floats. A model without is spared the surveys. */
 bool gx_fusion_has_codes(const gx_fusion *fusion);
 

@@ -4,6 +4,8 @@
  * - A code that is at once decoded again stays a float, and is rounded by two additions.
  * - Between a sum and its rounding, scales and biases become one multiply-add for each term. That
  *   moves a value no further than another order of the sum would. Other values keep their division.
+ * - That multiply-add also takes the zero point and the clamp, unless the scale is a power of two,
+ *   where values often lie exactly half way between two codes.
  * - Scales and zero points are marked as uniform, so that layers can share a kernel. */
 #include "ir/analysis/reads.h"
 #include "ir/fusion/codes.h"
@@ -25,14 +27,9 @@ typedef struct requantiser {
     gx_unit *unit;
     gx_survey survey; /* of the unit as it was */
     gx_table codes;   /* the rounding behind each that has been rewritten */
-    gx_table levels;
+    gx_table levels;  /* the gx_bounds of each that has been rewritten */
+    int64_t uniform_count;
 } requantiser;
-
-/* code = saturate(round(value) + zero) */
-typedef struct rounding {
-    const gx_expr *value;
-    double zero;
-} rounding;
 
 /* offset + the sum of each term times its factor. The offset and the factors are constants. */
 typedef struct linear_form {
@@ -42,8 +39,17 @@ typedef struct linear_form {
     const gx_expr *offset; /* NULL for none */
 } linear_form;
 
-static const gx_expr *uniform(gx_algebra *algebra, const gx_expr *expr) {
-    return expr->op == GX_EXPR_CONSTANT ? gx_expr_unary(algebra, GX_EXPR_UNIFORM, expr) : expr;
+/* code = saturate(round(value) + zero) */
+typedef struct rounding {
+    const gx_expr *value;
+    double zero;
+    linear_form form; /* of the value; with no terms where ties must be kept */
+} rounding;
+
+static const gx_expr *uniform(requantiser *pass, const gx_expr *expr) {
+    if (expr->op != GX_EXPR_CONSTANT)
+        return expr;
+    return gx_expr_uniform(pass->algebra, expr, ++pass->uniform_count);
 }
 
 static const gx_expr *with_real(gx_algebra *algebra, gx_expr_op op, const gx_expr *left,
@@ -51,10 +57,8 @@ static const gx_expr *with_real(gx_algebra *algebra, gx_expr_op op, const gx_exp
     return gx_expr_binary(algebra, op, left, gx_expr_real(algebra, GX_F32, right));
 }
 
-static const gx_expr *with_uniform(gx_algebra *algebra, gx_expr_op op, const gx_expr *left,
-                                   double right) {
-    return gx_expr_binary(algebra, op, left,
-                          uniform(algebra, gx_expr_real(algebra, GX_F32, right)));
+static const gx_expr *uniform_real(requantiser *pass, double value) {
+    return uniform(pass, gx_expr_real(pass->algebra, GX_F32, value));
 }
 
 /* ---- Constants for each channel ---- */
@@ -108,19 +112,19 @@ static bool is_fixed(const requantiser *pass, const gx_expr *expr) {
 }
 
 static const gx_expr *mark_factors(void *context, const gx_expr *expr) {
-    gx_algebra *algebra = context;
+    requantiser *pass = context;
     if (expr->type != GX_F32 || expr->op < GX_EXPR_ADD || expr->op > GX_EXPR_DIV)
         return expr;
-    return gx_expr_binary(algebra, expr->op, uniform(algebra, expr->operands[0]),
-                          uniform(algebra, expr->operands[1]));
+    const gx_expr *left = uniform(pass, expr->operands[0]);
+    return gx_expr_binary(pass->algebra, expr->op, left, uniform(pass, expr->operands[1]));
 }
 
 /* A fixed value as one number or one load. */
-static const gx_expr *prepared(const requantiser *pass, const gx_expr *fixed) {
+static const gx_expr *prepared(requantiser *pass, const gx_expr *fixed) {
     if (fixed->op == GX_EXPR_CONSTANT || fixed->op == GX_EXPR_LOAD)
-        return uniform(pass->algebra, fixed);
+        return uniform(pass, fixed);
     gx_axis axes[GX_MAX_PRIM_RANK];
-    const gx_rewrite marking = {.replace = mark_factors, .context = pass->algebra};
+    const gx_rewrite marking = {.replace = mark_factors, .context = pass};
     const gx_expr *load;
     gx_unit *table = gx_unit_outline(pass->fusion, gx_expr_rewrite(pass->algebra, fixed, &marking),
                                      axes, list_axes(pass, fixed, axes), &load);
@@ -169,59 +173,110 @@ static bool follows_sum(const requantiser *pass, const gx_expr *expr) {
            (pass->unit->reduction.has_folds && gx_survey_expr(pass->fusion, expr).has_loops);
 }
 
-/* `value` / `scale`, which is about to be rounded to a code. */
-static const gx_expr *quotient(const requantiser *pass, const gx_expr *value,
-                               const gx_expr *scale) {
+/* (the form + `shift`) / `divisor` */
+static const gx_expr *compute(requantiser *pass, const linear_form *form, const gx_expr *shift,
+                              double divisor) {
     gx_algebra *algebra = pass->algebra;
-    linear_form form = {0};
-    if (!follows_sum(pass, value) ||
-        !add_terms(pass, &form, gx_expr_binary(algebra, GX_EXPR_DIV, value, scale),
-                   gx_expr_real(algebra, GX_F32, 1), MOST_LEVELS))
-        return gx_expr_binary(algebra, GX_EXPR_DIV, value, uniform(algebra, scale));
-    const gx_expr *total = form.offset ? prepared(pass, form.offset) : NULL;
-    for (size_t i = form.count; i-- > 0;) {
-        const gx_expr *factor = prepared(pass, form.factors[i]);
-        total = total ? gx_expr_multiply_add(algebra, form.terms[i], factor, total)
-                      : gx_expr_binary(algebra, GX_EXPR_MUL, form.terms[i], factor);
+    const gx_expr *total = shift && form->offset
+                               ? gx_expr_binary(algebra, GX_EXPR_ADD, form->offset, shift)
+                           : shift ? shift
+                                   : form->offset;
+    total = total ? prepared(pass, with_real(algebra, GX_EXPR_DIV, total, divisor)) : NULL;
+    for (size_t i = form->count; i-- > 0;) {
+        const gx_expr *factor =
+            prepared(pass, with_real(algebra, GX_EXPR_DIV, form->factors[i], divisor));
+        total = total ? gx_expr_multiply_add(algebra, form->terms[i], factor, total)
+                      : gx_expr_binary(algebra, GX_EXPR_MUL, form->terms[i], factor);
     }
     return total;
 }
 
+/* `value` / `scale`, which is about to be rounded to a code. It has no form if it must be exact. */
+static const gx_expr *quotient(requantiser *pass, const gx_expr *value, const gx_expr *scale,
+                               linear_form *form) {
+    gx_algebra *algebra = pass->algebra;
+    *form = (linear_form){0};
+    if (follows_sum(pass, value) &&
+        add_terms(pass, form, gx_expr_binary(algebra, GX_EXPR_DIV, value, scale),
+                  gx_expr_real(algebra, GX_F32, 1), MOST_LEVELS))
+        return compute(pass, form, NULL, 1);
+    *form = (linear_form){0};
+    return gx_expr_binary(algebra, GX_EXPR_DIV, value, uniform(pass, scale));
+}
+
 /* ---- Codes and levels ---- */
+
+static bool may_lose_ties(const gx_encoding *encoding) {
+    int exponent = 0;
+    return encoding->scale->op == GX_EXPR_CONSTANT && encoding->zero->op == GX_EXPR_CONSTANT &&
+           frexp(encoding->scale->real, &exponent) != 0.5;
+}
 
 /* A value too large for ROUNDER saturates whatever becomes of its last digits. */
 static const gx_expr *encode(requantiser *pass, gx_dtype type, const gx_encoding *encoding) {
     gx_algebra *algebra = pass->algebra;
-    const gx_expr *value = quotient(pass, encoding->value, encoding->scale);
+    rounding *made = GX_NEW(pass->fusion->arena, rounding);
+    made->value = quotient(pass, encoding->value, encoding->scale, &made->form);
+    made->form.count = may_lose_ties(encoding) ? made->form.count : 0;
     const gx_expr *code =
-        gx_expr_binary(algebra, GX_EXPR_ADD, with_real(algebra, GX_EXPR_ADD, value, ROUNDER),
-                       uniform(algebra, with_real(algebra, GX_EXPR_SUB, encoding->zero, ROUNDER)));
+        made->form.count > 0
+            ? gx_expr_unary(algebra, GX_EXPR_ROUND, compute(pass, &made->form, encoding->zero, 1))
+            : gx_expr_binary(
+                  algebra, GX_EXPR_ADD, with_real(algebra, GX_EXPR_ADD, made->value, ROUNDER),
+                  uniform(pass, with_real(algebra, GX_EXPR_SUB, encoding->zero, ROUNDER)));
     code = with_real(algebra, GX_EXPR_MAX, code, gx_dtype_lowest(type));
     code =
         gx_expr_cast(algebra, type, with_real(algebra, GX_EXPR_MIN, code, gx_dtype_highest(type)));
     if (encoding->zero->op == GX_EXPR_CONSTANT) {
-        const rounding made = {value, encoding->zero->real};
-        gx_table_put_by_address(&pass->codes, pass->fusion->arena, code,
-                                gx_arena_copy(pass->fusion->arena, &made, 1, sizeof made));
+        made->zero = encoding->zero->real;
+        gx_table_put_by_address(&pass->codes, pass->fusion->arena, code, made);
     }
     return code;
 }
 
+/* Whether the form is a level that rounds to itself, as where a scale has absorbed a factor. */
+static bool keeps_level(const requantiser *pass, const linear_form *form, gx_bounds range) {
+    const gx_bounds *own =
+        form->count == 1 ? gx_table_get_by_address(&pass->levels, form->terms[0]) : NULL;
+    return own && !form->offset && form->factors[0]->op == GX_EXPR_CONSTANT &&
+           fabs(form->factors[0]->real - 1) < 0.25 / UINT8_MAX && own->low >= range.low &&
+           own->high <= range.high;
+}
+
+/* The rounded value within `range`, plus ROUNDER. */
+static const gx_expr *round_within(requantiser *pass, const rounding *made, gx_bounds range) {
+    gx_algebra *algebra = pass->algebra;
+    if (made->form.count == 0) {
+        const gx_expr *value =
+            gx_expr_binary(algebra, GX_EXPR_MAX, made->value, uniform_real(pass, range.low));
+        value = gx_expr_binary(algebra, GX_EXPR_MIN, value, uniform_real(pass, range.high));
+        return with_real(algebra, GX_EXPR_ADD, value, ROUNDER);
+    }
+    const gx_expr *share = gx_expr_unary(
+        algebra, GX_EXPR_SATURATE,
+        compute(pass, &made->form, gx_expr_real(algebra, GX_F32, -range.low), UINT8_MAX));
+    return gx_expr_multiply_add(algebra, share, gx_expr_real(algebra, GX_F32, UINT8_MAX),
+                                uniform_real(pass, ROUNDER + range.low));
+}
+
 static const gx_expr *decode(requantiser *pass, gx_levels levels) {
     gx_algebra *algebra = pass->algebra;
+    gx_bounds *range = GX_NEW(pass->fusion->arena, gx_bounds);
+    *range = (gx_bounds){-UINT8_MAX, UINT8_MAX};
     const rounding *made = gx_table_get_by_address(&pass->codes, levels.code);
     const gx_expr *level;
-    if (made && levels.zero->op == GX_EXPR_CONSTANT) {
+    if (made && levels.zero->op == GX_EXPR_CONSTANT && (double)levels.zero->integer == made->zero) {
         gx_dtype type = levels.code->type;
-        level = with_uniform(algebra, GX_EXPR_MAX, made->value, gx_dtype_lowest(type) - made->zero);
-        level = with_uniform(algebra, GX_EXPR_MIN, level, gx_dtype_highest(type) - made->zero);
-        level = with_real(algebra, GX_EXPR_SUB, with_real(algebra, GX_EXPR_ADD, level, ROUNDER),
-                          ROUNDER - made->zero + (double)levels.zero->integer);
+        *range =
+            (gx_bounds){gx_dtype_lowest(type) - made->zero, gx_dtype_highest(type) - made->zero};
+        if (keeps_level(pass, &made->form, *range))
+            return made->form.terms[0];
+        level = with_real(algebra, GX_EXPR_SUB, round_within(pass, made, *range), ROUNDER);
     } else {
-        levels.zero = uniform(algebra, levels.zero);
+        levels.zero = uniform(pass, levels.zero);
         level = gx_expr_cast(algebra, GX_F32, gx_levels_unscaled(algebra, &levels));
     }
-    gx_table_put_by_address(&pass->levels, pass->fusion->arena, level, pass);
+    gx_table_put_by_address(&pass->levels, pass->fusion->arena, level, range);
     return level;
 }
 
@@ -242,6 +297,16 @@ static bool is_level(const requantiser *pass, const gx_expr *expr) {
            (expr->op == GX_EXPR_CAST && expr->operands[0]->type == GX_I32);
 }
 
+/* Whether it is a level that SATURATE has made, times a usual scale. */
+static bool is_saturated(const requantiser *pass, const gx_expr *expr) {
+    if (expr->op != GX_EXPR_MUL || bare(expr->operands[1])->op != GX_EXPR_CONSTANT ||
+        !is_fixed(pass, expr->operands[1]))
+        return false;
+    const gx_expr *level = expr->operands[0];
+    return level->op == GX_EXPR_SUB && level->operands[0]->op == GX_EXPR_MULTIPLY_ADD &&
+           level->operands[0]->operands[0]->op == GX_EXPR_SATURATE;
+}
+
 static const gx_expr *requantise(void *context, const gx_expr *expr) {
     requantiser *pass = context;
     gx_algebra *algebra = pass->algebra;
@@ -252,13 +317,16 @@ static const gx_expr *requantise(void *context, const gx_expr *expr) {
     if (expr->op == GX_EXPR_CAST && expr->type == GX_F32 && gx_levels_find(algebra, expr, &levels))
         return decode(pass, levels);
     const gx_expr *division = float8_division(expr);
+    linear_form form;
     if (division)
         return gx_expr_replace(pass->fusion, expr, division,
-                               quotient(pass, division->operands[0], division->operands[1]));
+                               quotient(pass, division->operands[0], division->operands[1], &form));
     if (expr->op == GX_EXPR_MUL && expr->type == GX_F32 && is_level(pass, expr->operands[0]))
         return gx_expr_binary(algebra, GX_EXPR_MUL, expr->operands[0],
-                              uniform(algebra, expr->operands[1]));
-    return expr;
+                              uniform(pass, expr->operands[1]));
+    return expr->op == GX_EXPR_IS_NAN && is_saturated(pass, expr->operands[0])
+               ? gx_expr_integer(algebra, GX_BOOL, false)
+               : expr;
 }
 
 static void requantise_unit(gx_fusion *fusion, gx_unit *unit) {

@@ -113,6 +113,20 @@ static bool pays(const blocking *plan, int64_t lanes) {
            plan->taps * (double)plan->padded.extent->constant <= deepening * widened;
 }
 
+/* A picture that is quantised only for this copy is quantised by it. */
+static const gx_expr *through_quantiser(const blocking *plan, const gx_expr *load,
+                                        gx_units *taken) {
+    gx_unit *source = gx_loaded_unit(load);
+    if (!plan->product->matmul.has_codes || source->prim.kind != GX_PRIM_MAP ||
+        !gx_unit_is_optional(source) || source->consumers.count != 1 || source->sources.count != 1)
+        return load;
+    gx_survey survey = gx_survey_unit(plan->fusion, source);
+    if (survey.uses.count != 1 || survey.folds.count > 0 || survey.has_loops || survey.has_data)
+        return load;
+    GX_PUSH(plan->fusion->arena, *taken, source);
+    return gx_load_expand(plan->fusion, load);
+}
+
 /* The copy has the padding written out, and the load of it that is returned needs no mask. */
 static const gx_expr *copy_cells(const blocking *plan, const gx_expr *padding) {
     gx_algebra *algebra = plan->fusion->algebra;
@@ -145,15 +159,18 @@ static const gx_expr *copy_cells(const blocking *plan, const gx_expr *padding) {
     axes[rank] = plan->padded;
     read_at[rank++] = plan->padded.index;
 
+    gx_units taken = {0};
     const gx_expr *moved = gx_expr_rewrite(algebra, plan->load, &rewrite);
-    const gx_expr *element = gx_expr_branch(
-        algebra, gx_expr_is_inside(algebra, moved->prim, moved->coordinates), moved, padding);
+    const gx_expr *element =
+        gx_expr_branch(algebra, gx_expr_is_inside(algebra, moved->prim, moved->coordinates),
+                       through_quantiser(plan, moved, &taken), padding);
     const gx_expr *unused;
     gx_unit *copy = gx_unit_outline(
         plan->fusion, gx_expr_zero_extended(algebra, element, plan->run, plan->padded), axes, rank,
         &unused);
     gx_unit_store_as_operand(plan->fusion, copy, product);
     gx_unit_credit(copy, product->origin);
+    copy->provenance.absorbed = taken;
     return gx_unit_load(plan->fusion, copy, read_at);
 }
 

@@ -94,6 +94,7 @@ static const spelling spellings[] = {
     [GX_EXPR_EQUAL] = {NULL, "=="},
     [GX_EXPR_LESS] = {NULL, "<"},
     [GX_EXPR_LESS_EQUAL] = {NULL, "<="},
+    [GX_EXPR_SATURATE] = {"__saturatef"},
 };
 
 const char *gx_cuda_element_type(gx_dtype stored) {
@@ -280,19 +281,12 @@ static void print_write(gx_printer *printer, size_t slot, const char *offset, si
                       slot, offset, values[0]);
         return;
     }
-    const gx_expr *unclamped[GX_MAX_LANES] = {0};
-    bool saturates = printer->written != NULL;
-    for (size_t i = 0; i < count && saturates; i++) {
-        unclamped[i] =
-            gx_cuda_saturated_value(printer->written[i], kernel->slots[slot].buffer->type);
-        saturates = unclamped[i] != NULL;
-    }
+    if (gx_cuda_print_saturated_write(printer, slot, offset, count))
+        return;
     gx_text list = {.arena = printer->arena};
     for (size_t i = 0; i < count; i++)
-        gx_text_printf(&list, "%s%s", i ? ", " : "",
-                       saturates ? gx_print_expr(printer, unclamped[i]) : values[i]);
-    gx_print_line(printer, "store%s<%zu>(b%zu, %s, {%s});", saturates ? "_saturated" : "", count,
-                  slot, offset, list.bytes);
+        gx_text_printf(&list, "%s%s", i ? ", " : "", values[i]);
+    gx_print_line(printer, "store<%zu>(b%zu, %s, {%s});", count, slot, offset, list.bytes);
 }
 
 const gx_dialect gx_cuda_dialect = {

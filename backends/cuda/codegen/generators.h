@@ -13,10 +13,14 @@ const char *gx_cuda_spell_shortcut(gx_printer *printer, const gx_expr *expr,
 
 /* A constant becomes one of the launch's `uniforms`, while there is room. */
 const char *gx_cuda_spell_uniform(gx_printer *printer, const gx_expr *expr, const char *operand);
-uint32_t gx_cuda_uniform_bits(const gx_expr *constant);
+uint32_t gx_cuda_uniform_bits(const gx_expr *uniform);
 
 /* The float32 that `code` clamps and converts to `type`, if one instruction does both; or NULL. */
 const gx_expr *gx_cuda_saturated_value(const gx_expr *code, gx_dtype type);
+
+/* Prints the write of such codes, and says whether all that are `written` are. */
+bool gx_cuda_print_saturated_write(gx_printer *printer, size_t slot, const char *offset,
+                                   size_t count);
 
 /* "Fold::ADD" and so on. */
 const char *gx_cuda_fold_name(gx_expr_op fold);

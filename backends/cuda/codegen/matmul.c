@@ -5,6 +5,8 @@
 
 #include "base/checked.h"
 
+#include <stdlib.h>
+
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_mma_cuh[];
 extern const char gx_source_wgmma_cuh[];
@@ -30,11 +32,13 @@ static void print_products(gx_cuda_source *source, int64_t columns) {
         gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_tiles", arithmetic, columns});
         return;
     }
+    columns /= columns > 128 ? 2 : 1;
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_high", GX_CUDA_TF32, columns, true});
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_corrections", GX_CUDA_BF16, columns, true});
 }
 
 static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm) {
+    gx_cuda_define_macro(source, "EXP", getenv("GX_EXP") ? atoi(getenv("GX_EXP")) : 0);
     gx_cuda_define(source, "PRODUCERS", gemm->producers);
     gx_cuda_define(source, "CONVERTERS", gemm->converters);
     gx_cuda_define(source, "TILE_ROWS", gemm->rows);

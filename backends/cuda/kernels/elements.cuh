@@ -179,15 +179,18 @@ template <class T> INLINE typename T::Value narrow(typename T::Value value) {
 // ---- Codes of 8 bits, from floats that are clamped to their range ----
 
 // Shifts the codes of two more into `word`, from below. A NaN becomes the integer 0.
-template <class T> INLINE u32 saturate_pair(float low, float high, u32 word) {
+template <class T, bool ROUNDS = false> INLINE u32 saturate_pair(float low, float high, u32 word) {
+    const auto whole = [](float value) {
+        return ROUNDS ? __float2int_rn(value) : __float2int_rz(value);
+    };
     if constexpr (IS_SAME<T, I8>) {
         asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
             : "+r"(word)
-            : "r"(__float2int_rz(high)), "r"(__float2int_rz(low)));
+            : "r"(whole(high)), "r"(whole(low)));
     } else if constexpr (IS_SAME<T, U8>) {
         asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
             : "+r"(word)
-            : "r"(__float2int_rz(high)), "r"(__float2int_rz(low)));
+            : "r"(whole(high)), "r"(whole(low)));
     } else {
 #if GPU_ARCH >= 90
         u16 pair;
@@ -359,12 +362,13 @@ INLINE void store(T *buffer, Index offset, const typename T::Value (&values)[COU
         store_words<COUNT * T::BITS / 8>(address_of(buffer, offset), words);
 }
 
-template <int COUNT, class T, class Index>
+template <int COUNT, bool ROUNDS, class T, class Index>
 INLINE void store_saturated(T *buffer, Index offset, const float (&values)[COUNT]) {
     Words words = {};
 #pragma unroll
     for (int i = (COUNT - 1) / 2 * 2; i >= 0; i -= 2)
-        words.at[i / 4] = saturate_pair<T>(values[i], values[(i + 1) % COUNT], words.at[i / 4]);
+        words.at[i / 4] =
+            saturate_pair<T, ROUNDS>(values[i], values[(i + 1) % COUNT], words.at[i / 4]);
     store_words<COUNT>(address_of(buffer, offset), words);
 }
 

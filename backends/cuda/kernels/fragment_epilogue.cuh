@@ -21,8 +21,8 @@ constexpr int EARLY_SPANS = spans_in(SIDE_REGISTERS, !HAS_SHORT_SUMS && !HAS_BYT
 
 // Each span that is stored frees its registers, as does the end of a product by short sums.
 INLINE constexpr int spans_fetched_before(int span) {
-    const int freed =
-        (HAS_SHORT_SUMS ? TILE_COLUMNS / 2 + 16 : 0) + span * (OWN_ROWS * COLUMN_RUN + SPAN_SIDES);
+    const int freed = (HAS_SHORT_SUMS ? (HAS_FLOAT8 ? TILE_COLUMNS : PART_COLUMNS) / 2 + 16 : 0) +
+                      span * (OWN_ROWS * COLUMN_RUN + SPAN_SIDES);
     return span < 0 ? EARLY_SPANS : spans_in(SIDE_REGISTERS + freed, span + 1);
 }
 
@@ -39,6 +39,22 @@ INLINE void share_sums(const Fragments &sums) {
 #pragma unroll
     for (int i = 0; i < OWN_ROWS * TILE_COLUMNS / 8; i++)
         *shared_pair(i % OWN_ROWS, i / OWN_ROWS) = own_pair(sums, i % OWN_ROWS, i / OWN_ROWS);
+}
+
+// For one warp, which runs ahead of the epilogue by as many tiles as the ring holds.
+INLINE void prefetch_side_inputs(const Kernel &kernel, const Place &place) {
+#pragma unroll 1
+    for (unsigned line = threadIdx.x % WARP; line < TILE_ROWS; line += WARP) {
+        index_t row;
+        find_row(kernel, place, line / 64, line % 64, row);
+#pragma unroll
+        for (int span = 0; span < SPANS; span++) {
+            const index_t column = place.column + span * SPAN_COLUMNS;
+            if (TILES_FILL_COLUMNS || column < kernel.columns())
+                kernel.prefetch_side_inputs(place.batch, row,
+                                            plain_div<index_t>(column, RESULT_LANES));
+        }
+    }
 }
 
 class Epilogue {
@@ -110,7 +126,34 @@ class Epilogue {
         }
     }
 
-    INLINE void finish(const Fragments &sums) {
+    INLINE void finish(Fragments &sums) {
+        if constexpr ((EXP & 8) && ROW_SIDE_INPUTS == 0 && EARLY_SPANS == SPANS) {
+#pragma unroll 1
+            for (int half = 0; half < 2; half++) {
+#pragma unroll
+                for (int i = 0; i < SPANS * GROUP_BLOCKS; i++) {
+                    const int span = i / GROUP_BLOCKS, row = i % GROUP_BLOCKS * 2;
+                    sum_t run[COLUMN_RUN];
+#pragma unroll
+                    for (int j = 0; j < COLUMN_RUN; j++)
+                        run[j] = own_pair(sums, row, (span * COLUMN_RUN + j) / 2).at[j % 2];
+#pragma unroll
+                    for (int group = 0; group < RUN_GROUPS; group++)
+                        if (row_exists[row] && has_group(group_at(span, group)))
+                            kernel.store_results(place.batch, rows[row], group_at(span, group),
+                                                 run + group * RESULT_LANES, sides[span][group][0]);
+                }
+#pragma unroll
+                for (int i = 0; i < GROUP_BLOCKS; i++) {
+                    rows[2 * i] = rows[2 * i + 1];
+                    row_exists[2 * i] = row_exists[2 * i + 1];
+#pragma unroll
+                    for (int j = 0; j < TILE_COLUMNS / 4; j++)
+                        sums[i][j / 2][j % 2] = sums[i][j / 2][2 + j % 2];
+                }
+            }
+            return;
+        }
         finish_from<0>(sums);
     }
 

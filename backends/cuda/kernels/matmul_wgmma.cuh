@@ -13,7 +13,10 @@ constexpr int CONSUMERS_DONE = 1;
 constexpr int FIRST_TURN = 2;
 
 // Two groups that split float32 take turns, so that one splits while the other multiplies.
-constexpr bool TAKES_TURNS = CONVERTERS > 0 && MULTIPLIERS == 2 * GROUP_THREADS;
+constexpr bool TAKES_TURNS = CONVERTERS > 0 && MULTIPLIERS == 2 * GROUP_THREADS && !(EXP & 2);
+
+// A wide tile's short sums are made in two halves, for which there are registers.
+constexpr int PART_COLUMNS = TILE_COLUMNS > 128 ? TILE_COLUMNS / 2 : TILE_COLUMNS;
 
 INLINE void start_turns() {
     if (TAKES_TURNS && warp_number() >= 4)
@@ -155,7 +158,7 @@ INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
         barriers().k_tiles.wait_until_full(cursor);
         uint4 *own = (uint4 *)right_k_tile(cursor.slot) + threadIdx.x % CONVERTERS;
 #pragma unroll
-        for (int first = 0; first < CHUNKS; first += AT_ONCE * CONVERTERS) {
+        for (int first = 0; first < (EXP & 1 ? 0 : CHUNKS); first += AT_ONCE * CONVERTERS) {
             alignas(16) unsigned values[4 * AT_ONCE];
             alignas(16) unsigned corrections[4 * AT_ONCE];
 #pragma unroll
@@ -192,27 +195,35 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
             const unsigned chunk = left(block, step) + own;
             load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
         }
-        split<true>(high[0], corrections);
-        float part[TILE_COLUMNS / 8][4];
-        if constexpr (TAKES_TURNS)
-            meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
-        begin_products();
+        if constexpr (EXP & 4) {
+            for (int i = 0; i < 4 * STEPS; i++)
+                corrections[i] = high[i / 4][i % 4];
+        } else
+            split<true>(high[0], corrections);
 #pragma unroll
-        for (int step = 0; step < STEPS; step++)
-            wgmma_corrections(part, *(unsigned(*)[4]) & corrections[4 * step],
-                              describe_tile(right + RIGHT_BYTES / CHUNK_BYTES + 2 * step),
-                              step > 0);
+        for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
+            const unsigned lines = right + first * LINE_CHUNKS;
+            float part[PART_COLUMNS / 8][4];
+            if constexpr (TAKES_TURNS)
+                meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
+            begin_products();
 #pragma unroll
-        for (int step = 0; step < STEPS; step++)
-            wgmma_high(part, high[step], describe_tile(right + 2 * step), true);
-        commit_products();
-        if constexpr (TAKES_TURNS)
-            pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
-        wait_for_products<0>();
-        pin_sums(part);
+            for (int step = 0; step < STEPS; step++)
+                wgmma_corrections(part, *(unsigned(*)[4]) & corrections[4 * step],
+                                  describe_tile(lines + RIGHT_BYTES / CHUNK_BYTES + 2 * step),
+                                  step > 0);
 #pragma unroll
-        for (int i = 0; i < TILE_COLUMNS / 2; i++)
-            sums[block][i / 4][i % 4] += part[i / 4][i % 4];
+            for (int step = 0; step < STEPS; step++)
+                wgmma_high(part, high[step], describe_tile(lines + 2 * step), true);
+            commit_products();
+            if constexpr (TAKES_TURNS)
+                pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
+            wait_for_products<0>();
+            pin_sums(part);
+#pragma unroll
+            for (int i = 0; i < PART_COLUMNS / 2; i++)
+                sums[block][first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
+        }
     }
 }
 

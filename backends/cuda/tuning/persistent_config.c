@@ -121,10 +121,12 @@ static int64_t sums_per_thread(const gx_cuda_gemm_config *gemm) {
 static bool share_registers(const search *state, gx_cuda_gemm_config *gemm) {
     int64_t sums = sums_per_thread(gemm);
     if (gemm->converters > 0) {
-        gemm->consumer_registers = 200;
-        gemm->producer_registers = 72;
+        sums += gemm->columns / (gemm->columns > 128 ? 4 : 2);
+        bool is_large = sums > MOST_SPLIT_F32_SUMS && gemm->left_tma && gemm->right_tma;
+        gemm->producer_registers = is_large ? 40 : 72;
         gemm->converter_registers = 40;
-        return sums + gemm->columns / 2 <= MOST_SPLIT_F32_SUMS;
+        gemm->consumer_registers = is_large ? 216 : 200;
+        return sums <= (is_large ? 144 : MOST_SPLIT_F32_SUMS);
     }
     sums += state->has_float8 ? gemm->columns / 2 : 0;
     bool only_tma = gemm->left_tma && gemm->right_tma;
@@ -162,7 +164,8 @@ static bool fit_stages(const search *state, gx_cuda_gemm_config *gemm) {
     gemm->patch_offset = gemm->stages * stage_bytes;
     gemm->barrier_offset = gemm->patch_offset + gemm->patch_stages * gemm->patch_bytes;
     int64_t shared_sums = gemm->split_k > 1 ? gemm->rows * gemm->columns * 4 : 0;
-    return gemm->stages >= 4 && shared_sums <= gemm->barrier_offset;
+    return gemm->stages >= (gemm->converters > 0 && gemm->columns > 128 ? 3 : 4) &&
+           shared_sums <= gemm->barrier_offset;
 }
 
 /* ---- Time, in nanoseconds, fitted to measurements on Hopper ---- */

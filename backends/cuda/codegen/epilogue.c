@@ -24,6 +24,7 @@ typedef struct side_search {
 /* The stores that have one condition. */
 typedef struct store_part {
     const gx_expr *condition;
+    bool is_early; /* the condition is known ahead of the sums, and is the same for all lanes */
     GX_ARRAY(gx_store) stores;
     size_t first_side;
     expr_list sides;
@@ -176,7 +177,8 @@ static size_t assign_sides(gx_algebra *algebra, const gx_kernel *kernel,
     size_t total = 0;
     for (size_t i = 0; i < parts.count; i++) {
         store_part *part = &parts.items[i];
-        if (part->condition && !is_known_early(algebra, lanes, part->condition))
+        part->is_early = part->condition && is_known_early(algebra, lanes, part->condition);
+        if (part->condition && !part->is_early)
             continue;
         side_search search = {algebra, has_codes ? MAX_CODE_SIDE_INPUTS : MAX_SIDE_INPUTS - total,
                               has_codes};
@@ -218,11 +220,20 @@ static void bind_place(gx_cuda_source *source, const gx_dim *third, const char *
     gx_printer_bind_index(source->printer, third, name);
 }
 
+/* A caller that knows which part a group belongs to says so, and spares it the tests. */
+static void open_part(gx_cuda_source *source, const gx_vector_axis *lanes, const store_part *part,
+                      size_t number) {
+    const gx_expr *condition = gx_vector_axis_expr(source->algebra, lanes, part->condition, 0);
+    gx_print_open(source->printer, "if (part < 0 ? %s : part == %zu)",
+                  gx_print_expr(source->printer, condition), number);
+}
+
 static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lanes, part_list parts,
                                size_t side_count) {
     gx_printer *printer = source->printer;
     gx_cuda_open_method(
-        source, "void fetch_side_inputs(index_t batch, index_t row, index_t group, float *sides)");
+        source, "void fetch_side_inputs(index_t batch, index_t row, index_t group, float *sides, "
+                "int part = -1)");
     bind_place(source, lanes->group.index, "group");
 
     /* A register that might keep an old value is never free for anything else. */
@@ -232,11 +243,8 @@ static void print_fetch_method(gx_cuda_source *source, const gx_vector_axis *lan
         const store_part *part = &parts.items[i];
         if (count_registers(part) == 0)
             continue;
-        if (part->condition) {
-            const gx_expr *condition =
-                gx_vector_axis_expr(source->algebra, lanes, part->condition, 0);
-            gx_print_open(printer, "if (%s)", gx_print_expr(printer, condition));
-        }
+        if (part->condition)
+            open_part(source, lanes, part, i);
         print_fetches(printer, part->sides, part->first_side);
         for (size_t first = 0; first < part->packed.count; first += lanes->count) {
             const gx_expr *read = part->packed.items[first];
@@ -320,7 +328,7 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
     gx_printer *printer = source->printer;
     gx_cuda_open_method(source,
                         "void store_results(index_t batch, index_t row, index_t group, "
-                        "const %s *sums, const float *sides)",
+                        "const %s *sums, const float *sides, int part = -1)",
                         gx_cuda_value_type(sum_type));
     bind_place(source, lanes->group.index, "group");
     for (size_t lane = 0; lane < lanes->count; lane++)
@@ -330,7 +338,12 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
         print_repair(source, lanes, source->kernel->matmul.repaired_sum);
     for (size_t i = 0; i < parts.count; i++) {
         const store_part *part = &parts.items[i];
-        gx_print_open(printer, "%s", "");
+        if (part->is_early)
+            open_part(source, lanes, part, i);
+        else
+            gx_print_open(printer, "%s", "");
+        for (size_t store = 0; store < part->stores.count && part->is_early; store++)
+            part->stores.items[store].condition = NULL;
         bind_sides(printer, part->sides, part->first_side);
         for (size_t side = 0; side < part->packed.count; side++) {
             const gx_expr *read = part->packed.items[side];
@@ -356,6 +369,40 @@ void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t mo
     print_fetch_method(source, &lanes, parts, side_count);
     print_prefetch_method(source, &lanes, parts);
     print_store_method(source, &lanes, parts, sum_type);
+}
+
+/* Whether a condition only bounds the column, and at multiples of `columns`. */
+static bool cuts_between_tiles(gx_algebra *algebra, const gx_expr *condition, gx_axis column,
+                               int64_t columns) {
+    if (condition->op == GX_EXPR_AND)
+        return cuts_between_tiles(algebra, condition->operands[0], column, columns) &&
+               cuts_between_tiles(algebra, condition->operands[1], column, columns);
+    int64_t bound = 0;
+    if (condition->op != GX_EXPR_NOT_NEGATIVE)
+        return false;
+    if (gx_dim_is_constant(gx_dim_sub(algebra, column.index, condition->dim), &bound))
+        return bound % columns == 0;
+    return gx_dim_is_constant(gx_dim_add(algebra, column.index, condition->dim), &bound) &&
+           (bound + 1) % columns == 0;
+}
+
+void gx_cuda_print_tile_parts(gx_cuda_source *source, int64_t columns) {
+    gx_algebra *algebra = source->algebra;
+    gx_axis column = source->kernel->column;
+    part_list parts = split_stores(gx_algebra_arena(algebra), source->kernel->stores);
+    bool are_whole = parts.count > 1 && gx_dim_is_constant(column.extent, NULL) &&
+                     column.extent->constant % columns == 0;
+    for (size_t i = 0; i < parts.count && are_whole; i++)
+        are_whole = parts.items[i].condition &&
+                    cuts_between_tiles(algebra, parts.items[i].condition, column, columns);
+    gx_cuda_define(source, "TILE_PARTS", are_whole ? (int64_t)parts.count : 0);
+    gx_cuda_open_method(source, "bool is_in_part(index_t column, int part)");
+    gx_printer_bind_index(source->printer, column.index, "column");
+    for (size_t i = 0; i < parts.count && are_whole; i++)
+        gx_print_line(source->printer, "if (part == %zu) return %s;", i,
+                      gx_print_expr(source->printer, parts.items[i].condition));
+    gx_print_line(source->printer, "return false;");
+    gx_cuda_close_method(source);
 }
 
 void gx_cuda_print_score(gx_cuda_source *source) {

@@ -154,6 +154,15 @@ static const gx_dim *print_patches(gx_cuda_source *source, const gx_cuda_gemm_co
     return gx_dim_product(source->algebra, tiles, GX_COUNT(tiles));
 }
 
+static bool tiles_fill_rows(const gx_kernel *kernel, const gx_cuda_gemm_config *gemm) {
+    const gx_convolution *conv = kernel->matmul.convolution;
+    if (gemm->tile_width == 0)
+        return !kernel->needed_rows &&
+               gx_dim_divisor(kernel->row.extent) % (gemm->rows * gemm->multicast) == 0;
+    return gemm->multicast == 1 && gx_dim_divisor(conv->across.places) % gemm->tile_width == 0 &&
+           gx_dim_divisor(conv->down.places) % (gemm->rows / gemm->tile_width) == 0;
+}
+
 void gx_cuda_generate_persistent_gemm(gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_kernel *kernel = source->kernel;
@@ -165,6 +174,8 @@ void gx_cuda_generate_persistent_gemm(gx_cuda_source *source) {
     gx_cuda_define(source, "BATCHES_ARE_ADJACENT", kernel->matmul.depth_digits.count > 1);
     gx_cuda_define(source, "TILES_FILL_COLUMNS",
                    gx_dim_divisor(kernel->column.extent) % gemm->columns == 0);
+    gx_cuda_define(source, "TILES_FILL_ROWS", tiles_fill_rows(kernel, gemm));
+    gx_cuda_print_tile_parts(source, gemm->columns);
     gx_cuda_define(source, "CONSUMER_REGISTERS", gemm->consumer_registers);
     gx_cuda_define(source, "PRODUCER_REGISTERS", gemm->producer_registers);
     gx_cuda_define(source, "CONVERTER_REGISTERS", gemm->converter_registers);

@@ -66,6 +66,10 @@ void gx_cuda_print_lines(gx_cuda_source *source, const gx_cuda_lines *lines);
  * SIDE_INPUTS and ROW_SIDE_INPUTS, those of them that are fetched anew for each row. */
 void gx_cuda_print_epilogue(gx_cuda_source *source, gx_dtype sum_type, size_t most_lanes);
 
+/* Adds TILE_PARTS and is_in_part(), for merged matmuls whose tiles of so many columns each belong
+ * to one of them. Otherwise TILE_PARTS is 0. */
+void gx_cuda_print_tile_parts(gx_cuda_source *source, int64_t columns);
+
 /* Adds fetch_score_inputs() and score(), with SCORE_INPUTS. */
 void gx_cuda_print_score(gx_cuda_source *source);
 

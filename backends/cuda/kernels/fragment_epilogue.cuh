@@ -78,35 +78,70 @@ class Epilogue {
         return has_group(group_at(span, group)) ? group_at(span, group) : 0;
     }
 
-    template <int FIRST, int END> INLINE void fetch_spans() {
+    // Calls `work` with the number of the merged matmul that has the tile, or with -1. A branch
+    // round each group would keep the compiler from overlapping them.
+    template <int PART = 0, class Work> INLINE void in_own_part(Work work) const {
+        if constexpr (PART + 1 >= TILE_PARTS)
+            work(Number<TILE_PARTS - 1>{});
+        else if (kernel.is_in_part(place.column, PART))
+            work(Number<PART>{});
+        else
+            in_own_part<PART + 1>(work);
+    }
+
+    template <int FIRST, int END> INLINE void fetch_spans(int part) {
 #pragma unroll
         for (int i = FIRST * RUN_GROUPS * SIDE_ROWS; i < END * RUN_GROUPS * SIDE_ROWS; i++) {
             const int row = i % SIDE_ROWS;
             const int group = i / SIDE_ROWS % RUN_GROUPS;
             const int span = i / SIDE_ROWS / RUN_GROUPS;
             kernel.fetch_side_inputs(place.batch, rows[row], safe_group(span, group),
-                                     sides[span][group][row]);
+                                     sides[span][group][row], part);
         }
     }
 
-    template <int SPAN> INLINE void finish_from(const Fragments &sums) {
-        fetch_spans<spans_fetched_before(SPAN - 1), spans_fetched_before(SPAN)>();
+    INLINE void finish_run(const Fragments &sums, int row, int span, int part) const {
+        sum_t run[COLUMN_RUN];
+#pragma unroll
+        for (int i = 0; i < COLUMN_RUN; i++)
+            run[i] = own_pair(sums, row, (span * COLUMN_RUN + i) / 2).at[i % 2];
+#pragma unroll
+        for (int group = 0; group < RUN_GROUPS; group++) {
+            if (has_group(group_at(span, group)))
+                kernel.store_results(place.batch, rows[row], group_at(span, group),
+                                     run + group * RESULT_LANES,
+                                     sides[span][group][row % SIDE_ROWS], part);
+        }
+    }
+
+    template <int SPAN> INLINE void finish_from(const Fragments &sums, int part) {
+        fetch_spans<spans_fetched_before(SPAN - 1), spans_fetched_before(SPAN)>(part);
 #pragma unroll
         for (int row = 0; row < OWN_ROWS; row++) {
-            sum_t run[COLUMN_RUN];
-#pragma unroll
-            for (int i = 0; i < COLUMN_RUN; i++)
-                run[i] = own_pair(sums, row, (SPAN * COLUMN_RUN + i) / 2).at[i % 2];
-#pragma unroll
-            for (int group = 0; group < RUN_GROUPS; group++) {
-                if (row_exists[row] && has_group(group_at(SPAN, group)))
-                    kernel.store_results(place.batch, rows[row], group_at(SPAN, group),
-                                         run + group * RESULT_LANES,
-                                         sides[SPAN][group][row % SIDE_ROWS]);
-            }
+            if (TILES_FILL_ROWS || row_exists[row])
+                finish_run(sums, row, SPAN, part);
         }
         if constexpr (SPAN + 1 < SPANS)
-            finish_from<SPAN + 1>(sums);
+            finish_from<SPAN + 1>(sums, part);
+    }
+
+    INLINE void finish_halves(Fragments &sums, int part) {
+#pragma unroll 1
+        for (int half = 0; half < 2; half++) {
+#pragma unroll
+            for (int i = 0; i < GROUP_BLOCKS; i++) {
+                if (TILES_FILL_ROWS || row_exists[2 * i]) {
+#pragma unroll
+                    for (int span = 0; span < SPANS; span++)
+                        finish_run(sums, 2 * i, span, part);
+                }
+                rows[2 * i] = rows[2 * i + 1];
+                row_exists[2 * i] = row_exists[2 * i + 1];
+#pragma unroll
+                for (int j = 0; j < TILE_COLUMNS / 4; j++)
+                    sums[i][j / 2][j % 2] = sums[i][j / 2][2 + j % 2];
+            }
+        }
     }
 
   public:
@@ -122,39 +157,17 @@ class Epilogue {
             for (int i = EARLY_SPANS * SIDE_ROWS; i < SPANS * SIDE_ROWS; i++)
                 kernel.prefetch_side_inputs(place.batch, rows[i % SIDE_ROWS],
                                             safe_group(i / SIDE_ROWS, 0));
-            fetch_spans<0, EARLY_SPANS>();
+            in_own_part([&](auto part) { fetch_spans<0, EARLY_SPANS>(part.VALUE); });
         }
     }
 
     INLINE void finish(Fragments &sums) {
-        if constexpr ((EXP & 8) && ROW_SIDE_INPUTS == 0 && EARLY_SPANS == SPANS) {
-#pragma unroll 1
-            for (int half = 0; half < 2; half++) {
-#pragma unroll
-                for (int i = 0; i < SPANS * GROUP_BLOCKS; i++) {
-                    const int span = i / GROUP_BLOCKS, row = i % GROUP_BLOCKS * 2;
-                    sum_t run[COLUMN_RUN];
-#pragma unroll
-                    for (int j = 0; j < COLUMN_RUN; j++)
-                        run[j] = own_pair(sums, row, (span * COLUMN_RUN + j) / 2).at[j % 2];
-#pragma unroll
-                    for (int group = 0; group < RUN_GROUPS; group++)
-                        if (row_exists[row] && has_group(group_at(span, group)))
-                            kernel.store_results(place.batch, rows[row], group_at(span, group),
-                                                 run + group * RESULT_LANES, sides[span][group][0]);
-                }
-#pragma unroll
-                for (int i = 0; i < GROUP_BLOCKS; i++) {
-                    rows[2 * i] = rows[2 * i + 1];
-                    row_exists[2 * i] = row_exists[2 * i + 1];
-#pragma unroll
-                    for (int j = 0; j < TILE_COLUMNS / 4; j++)
-                        sums[i][j / 2][j % 2] = sums[i][j / 2][2 + j % 2];
-                }
-            }
-            return;
-        }
-        finish_from<0>(sums);
+        in_own_part([&](auto part) {
+            if constexpr ((EXP & 8) && ROW_SIDE_INPUTS == 0 && EARLY_SPANS == SPANS)
+                finish_halves(sums, part.VALUE);
+            else
+                finish_from<0>(sums, part.VALUE);
+        });
     }
 
     // Each block takes its turn of the runs, and adds their parts in a fixed order.

@@ -62,10 +62,14 @@ INLINE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// All threads take the same turns. Otherwise the assembler may take a warp for diverged from here
+// on, and give up its uniform registers.
 INLINE void prefetch_by_first_block(const void *start, int bytes) {
-    for (int offset = 64 * threadIdx.x; blockIdx.x == 0 && offset < bytes;
-         offset += 64 * blockDim.x)
-        prefetch((const char *)start + offset);
+#pragma unroll 1
+    for (int first = 0; blockIdx.x == 0 && first < bytes; first += 64 * blockDim.x) {
+        if (first + 64 * threadIdx.x < bytes)
+            prefetch((const char *)start + first + 64 * threadIdx.x);
+    }
 }
 
 // Each thread of the grid asks the L2 cache for its share.

@@ -69,6 +69,26 @@ def attention(head_size: int, is_causal: bool) -> Case:
     return replace(case, work=(2 if is_causal else 4) * heads * tokens**2 * head_size)
 
 
+def in_8_bits(name: str, title: str, prepare: Callable[..., Any], limit: float) -> Case:
+    sides = [
+        Side(OURS, engines.gx),
+        Side(ONNXRUNTIME, engines.onnxruntime_bound),
+        Side(ONNXRUNTIME, partial(engines.onnxruntime_bound, graph=True)),
+    ]
+    return Case(name, title, prepare, sides, limit=limit)
+
+
+def qdq_network(name: str, title: str, maker: str, limit: float, **settings: Any) -> Case:
+    build = lazy(f"networks:{maker}", 32)
+    return in_8_bits(name, title, lazy("eight_bits:write_network", build, settings), limit)
+
+
+def qdq_matmuls(name: str, title: str, is_float8: bool, *sizes: int, limit: float) -> Case:
+    count, rows, size = sizes
+    case = in_8_bits(name, title, lazy("eight_bits:write_matmuls", is_float8, *sizes), limit)
+    return replace(case, work=2 * count * rows * size**2)
+
+
 def serving(model: str, title: str) -> Case:
     peer = Side(PYTORCH, lazy("serving:peer", model), needs_files=False)
     return Case(
@@ -272,6 +292,22 @@ GROUPS: dict[str, list[Case]] = {
     "operators": [
         replace(network("matmul-8192", "MatMul, 8,192 cubed", "matmul", 8192), work=2 * 8192**3),
         *(attention(size, is_causal) for size in (64, 128, 256) for is_causal in (False, True)),
+    ],
+    "8-bit": [
+        qdq_network("bert-b32", "BERT-base, batch 32", "bert", quantized.TEXT_LIMIT),
+        qdq_network(
+            "resnet50-b32",
+            "ResNet-50, batch 32",
+            "resnet50",
+            quantized.RESNET_LIMIT,
+            per_channel=True,
+        ),
+        qdq_matmuls("fp8-8192", "FP8 MatMul, 8,192 cubed", True, 1, 8192, 8192, limit=3e-4),
+        # A sum on the edge of a step moves to the next code, which in FP8 is 6% away or more.
+        qdq_matmuls("fp8-chain", "four of 4,096 cubed", True, 4, 4096, 4096, limit=0.05),
+        qdq_matmuls(
+            "int8-chain", "four in int8, 4,096 x 2,048 x 2,048", False, 4, 4096, 2048, limit=0.01
+        ),
     ],
     "serving": [serving("bert-base", "BERT-base")],
     "streams": [

@@ -71,11 +71,15 @@ def ratio(name: str = "ms") -> Cell:
     return cell
 
 
+def _scientific(error: float) -> str:
+    return f"{error:.0e}".replace("e-0", "e-") if error else "0"
+
+
 def _error(line: Line) -> str:
     if line.case.limit is None:
         return "time only"
     error = line.row.ours.get("error")
-    text = "" if error is None else f"{error:.0e}".replace("e-0", "e-") if error else "0"
+    text = "" if error is None else _scientific(error)
     return f"WRONG {text}" if line.row.ours.get("is_wrong") else text
 
 
@@ -108,6 +112,11 @@ COLUMNS: dict[str, Columns] = {
     "provider": {"Through the provider, ms": figure("ms"), **_times(DIRECT), "Ratio": ratio()},
     "operators": {f"{NAMES[x]}, TFLOP/s": rate(1e12, x) for x in (OURS, PYTORCH, ONNXRUNTIME)}
     | {"Ratio": ratio()},
+    "8-bit": NETWORKS
+    | {
+        "TFLOP/s": rate(1e12),
+        "ONNX Runtime's error": _cell(ONNXRUNTIME, "error", lambda error, _: _scientific(error)),
+    },
     "serving": NETWORKS
     | {
         "Slowest over its median": figure("slowest"),

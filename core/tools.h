@@ -114,6 +114,9 @@ gx_status gx_executor_set_zeros(gx_executor *executor, const char *name, gx_dtyp
 const gx_model *gx_executor_model(const gx_executor *executor);
 const gx_options *gx_executor_options(const gx_executor *executor);
 
+/* Whether one of its devices sums products of 8-bit floats in less than float32. */
+bool gx_executor_has_narrow_sums(const gx_executor *executor);
+
 gx_statistics gx_executor_statistics(const gx_executor *executor);
 
 /* The least that a step does: each byte counts once, and only products count as operations. */

@@ -92,6 +92,7 @@ static gx_status gather_runs(checker *work, gx_error *error) {
     const gx_graph *graph = work->walk.model->graph;
     GX_TRY(run_warm(work, true, error));
     work->walk.options = *gx_executor_options(work->executor);
+    work->walk.has_narrow_sums = gx_executor_has_narrow_sums(work->executor);
     GX_TRY(gx_executor_visit_values(work->executor, store_value, work, error));
     GX_TRY(copy_outputs(work, &work->kept, error));
     for (size_t index = 0; index < graph->output_count; index++)

@@ -17,6 +17,9 @@ enum {
     HANDFUL = 4
 };
 
+/* Tensor cores sum floats of 8 bits to about this share of the sums' typical size. */
+#define NARROW_SPACING 0x1p-12
+
 typedef struct pass {
     gx_check_walk *walk;
     gx_jiggling jiggling; /* its sign is 0 in the pass that compares */
@@ -37,6 +40,8 @@ static bool draws_random_numbers(const gx_node *node) {
 }
 
 static double spacing_of(const gx_check_walk *walk, gx_dtype type) {
+    if (walk->has_narrow_sums && (type == GX_F8E4M3FN || type == GX_F8E5M2))
+        return NARROW_SPACING;
     double spacing = gx_spacing_of_type(type);
     return type == GX_F32 ? fmax(spacing, gx_spacing_of_precision(walk->options.precision))
                           : spacing;
@@ -201,7 +206,8 @@ static void jiggle_output(pass *current, const gx_value *value, gx_tensor *outpu
         overwrite(output, trace->known);
     gx_jiggling how = current->jiggling;
     how.is_worst_case &= !trace->known; /* the kernel and the oracle read the same value */
-    gx_jiggle(output, spacing_of(current->walk, output->type), value->id, how);
+    double spacing = spacing_of(current->walk, output->type);
+    gx_jiggle(output, trace->spacing == NARROW_SPACING ? NARROW_SPACING : spacing, value->id, how);
 }
 
 static gx_status observe_guarded(void *context, gx_error *error) {

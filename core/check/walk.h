@@ -35,13 +35,14 @@ typedef struct gx_trace {
     const gx_witness *cause;  /* of the suspicion, where the oracle overflowed */
 } gx_trace;
 
-/* Set the first five members, and the `stored` of each trace. */
+/* Set the first six members, and the `stored` of each trace. */
 typedef struct gx_check_walk {
     const gx_model *model;
     const gx_tensor *const *inputs;
-    gx_arena *arena;    /* guarded */
-    gx_options options; /* of the run, with the defaults filled in */
-    gx_trace *traces;   /* by value id */
+    gx_arena *arena;      /* guarded */
+    gx_options options;   /* of the run, with the defaults filled in */
+    gx_trace *traces;     /* by value id */
+    bool has_narrow_sums; /* of 8-bit floats, on one of the run's devices */
 
     size_t *positions; /* by node id: when it ran, from 1 */
     size_t nodes_run;

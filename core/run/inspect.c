@@ -189,3 +189,10 @@ gx_status gx_executor_visit_values(gx_executor *executor, gx_value_visitor visit
     }
     return GX_OK;
 }
+
+bool gx_executor_has_narrow_sums(const gx_executor *executor) {
+    bool found = false;
+    for (size_t i = 0; i < executor->devices.count; i++)
+        found |= executor->devices.items[i].info->fusion.has_float8_products;
+    return found;
+}

@@ -11,6 +11,9 @@
 
 #include <string.h>
 
+/* Products of 8-bit floats have narrow sums, which only a large matmul gains by. */
+#define LEAST_FLOAT8_TERMS (1 << 24)
+
 /* Zero points come as a table for each channel, even where they are all the same. */
 static const gx_expr *fold_even_table(void *context, const gx_expr *expr) {
     gx_fusion *fusion = context;
@@ -147,12 +150,19 @@ static void multiply_integers(gx_fusion *fusion, gx_unit *sums, gx_levels left, 
 
 /* ---- Floats of 8 bits ---- */
 
+static bool is_large(const gx_fusion *fusion, const gx_unit *unit) {
+    double terms = gx_typical_elements(fusion, unit);
+    for (size_t i = 0; i < unit->product->depth_count; i++)
+        terms *= gx_typical_size(fusion, unit->product->depth[i].extent);
+    return terms >= LEAST_FLOAT8_TERMS;
+}
+
 /* Float16 holds every one of them, and so takes the place of a type that the tensor cores lack. */
 static void multiply_floats(gx_fusion *fusion, gx_unit *sums, gx_levels left, gx_levels right) {
     gx_algebra *algebra = fusion->algebra;
     gx_dtype type = gx_code_type(left.code);
     bool is_native = fusion->policy->has_float8_products && gx_code_type(right.code) == type &&
-                     (type == GX_F8E4M3FN || type == GX_F8E5M2);
+                     (type == GX_F8E4M3FN || type == GX_F8E5M2) && is_large(fusion, sums);
     sums->parts[GX_PART_LEFT] = gx_expr_branch(algebra, left.mask, left.code, left.zero);
     sums->parts[GX_PART_RIGHT] = gx_expr_branch(algebra, right.mask, right.code, right.zero);
     sums->product->operand_type = is_native ? type : GX_F16;

@@ -5,8 +5,6 @@
 
 #include "base/checked.h"
 
-#include <stdlib.h>
-
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_mma_cuh[];
 extern const char gx_source_wgmma_cuh[];
@@ -32,17 +30,17 @@ static void print_products(gx_cuda_source *source, int64_t columns) {
         gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_tiles", arithmetic, columns});
         return;
     }
-    columns /= columns > 128 ? 2 : 1;
+    columns = gx_cuda_part_columns(columns);
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_high", GX_CUDA_TF32, columns, true});
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_corrections", GX_CUDA_BF16, columns, true});
 }
 
 static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm) {
-    gx_cuda_define_macro(source, "EXP", getenv("GX_EXP") ? atoi(getenv("GX_EXP")) : 0);
     gx_cuda_define(source, "PRODUCERS", gemm->producers);
     gx_cuda_define(source, "CONVERTERS", gemm->converters);
     gx_cuda_define(source, "TILE_ROWS", gemm->rows);
     gx_cuda_define(source, "TILE_COLUMNS", gemm->columns);
+    gx_cuda_define(source, "PART_COLUMNS", gx_cuda_part_columns(gemm->columns));
     gx_cuda_define(source, "COLUMN_RUN", gx_max(gemm->column_run, 2));
     gx_cuda_define(source, "WARPS_DOWN", gemm->warps_down);
     gx_cuda_define(source, "WARPS_ACROSS", gemm->warps_across);
@@ -179,6 +177,7 @@ void gx_cuda_generate_persistent_gemm(gx_cuda_source *source) {
     gx_cuda_define(source, "CONSUMER_REGISTERS", gemm->consumer_registers);
     gx_cuda_define(source, "PRODUCER_REGISTERS", gemm->producer_registers);
     gx_cuda_define(source, "CONVERTER_REGISTERS", gemm->converter_registers);
+    gx_cuda_define(source, "IS_ROLLED", gemm->rolled);
     gx_cuda_define(source, "SIDE_REGISTERS", gemm->side_registers);
     gx_cuda_add_template(source, gx_source_tma_cuh);
     gx_cuda_add_template(source, gx_source_fragment_epilogue_cuh);

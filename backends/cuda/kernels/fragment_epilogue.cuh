@@ -41,22 +41,6 @@ INLINE void share_sums(const Fragments &sums) {
         *shared_pair(i % OWN_ROWS, i / OWN_ROWS) = own_pair(sums, i % OWN_ROWS, i / OWN_ROWS);
 }
 
-// For one warp, which runs ahead of the epilogue by as many tiles as the ring holds.
-INLINE void prefetch_side_inputs(const Kernel &kernel, const Place &place) {
-#pragma unroll 1
-    for (unsigned line = threadIdx.x % WARP; line < TILE_ROWS; line += WARP) {
-        index_t row;
-        find_row(kernel, place, line / 64, line % 64, row);
-#pragma unroll
-        for (int span = 0; span < SPANS; span++) {
-            const index_t column = place.column + span * SPAN_COLUMNS;
-            if (TILES_FILL_COLUMNS || column < kernel.columns())
-                kernel.prefetch_side_inputs(place.batch, row,
-                                            plain_div<index_t>(column, RESULT_LANES));
-        }
-    }
-}
-
 class Epilogue {
     const Kernel &kernel;
     const Place &place;
@@ -125,7 +109,10 @@ class Epilogue {
             finish_from<SPAN + 1>(sums, part);
     }
 
+    // Half of the code, for an epilogue that would not fit the instruction cache. The lower rows of
+    // each fragment move up after the first turn.
     INLINE void finish_halves(Fragments &sums, int part) {
+        fetch_spans<EARLY_SPANS, SPANS>(part);
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
 #pragma unroll
@@ -163,7 +150,7 @@ class Epilogue {
 
     INLINE void finish(Fragments &sums) {
         in_own_part([&](auto part) {
-            if constexpr ((EXP & 8) && ROW_SIDE_INPUTS == 0 && EARLY_SPANS == SPANS)
+            if constexpr (IS_ROLLED && ROW_SIDE_INPUTS == 0 && spans_fetched_before(0) == SPANS)
                 finish_halves(sums, part.VALUE);
             else
                 finish_from<0>(sums, part.VALUE);

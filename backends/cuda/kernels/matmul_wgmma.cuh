@@ -13,10 +13,7 @@ constexpr int CONSUMERS_DONE = 1;
 constexpr int FIRST_TURN = 2;
 
 // Two groups that split float32 take turns, so that one splits while the other multiplies.
-constexpr bool TAKES_TURNS = CONVERTERS > 0 && MULTIPLIERS == 2 * GROUP_THREADS && !(EXP & 2);
-
-// A wide tile's short sums are made in two halves, for which there are registers.
-constexpr int PART_COLUMNS = TILE_COLUMNS > 128 ? TILE_COLUMNS / 2 : TILE_COLUMNS;
+constexpr bool TAKES_TURNS = CONVERTERS > 0 && MULTIPLIERS == 2 * GROUP_THREADS;
 
 INLINE void start_turns() {
     if (TAKES_TURNS && warp_number() >= 4)
@@ -158,7 +155,7 @@ INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
         barriers().k_tiles.wait_until_full(cursor);
         uint4 *own = (uint4 *)right_k_tile(cursor.slot) + threadIdx.x % CONVERTERS;
 #pragma unroll
-        for (int first = 0; first < (EXP & 1 ? 0 : CHUNKS); first += AT_ONCE * CONVERTERS) {
+        for (int first = 0; first < CHUNKS; first += AT_ONCE * CONVERTERS) {
             alignas(16) unsigned values[4 * AT_ONCE];
             alignas(16) unsigned corrections[4 * AT_ONCE];
 #pragma unroll
@@ -195,11 +192,7 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
             const unsigned chunk = left(block, step) + own;
             load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
         }
-        if constexpr (EXP & 4) {
-            for (int i = 0; i < 4 * STEPS; i++)
-                corrections[i] = high[i / 4][i % 4];
-        } else
-            split<true>(high[0], corrections);
+        split<true>(high[0], corrections);
 #pragma unroll
         for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
             const unsigned lines = right + first * LINE_CHUNKS;

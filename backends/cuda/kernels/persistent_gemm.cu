@@ -96,8 +96,6 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
     Cursor<STAGES> cursor;
     Cursor<PATCH_STAGES> patch;
     for_each_tile(kernel, 0, [&](const Place &place) {
-        if ((EXP & 16) && ROW_SIDE_INPUTS > 0 && is_first_warp)
-            prefetch_side_inputs(kernel, place);
         RightProducer right(kernel, place);
         const auto fetch = [&](int first, int end) {
 #pragma unroll 1

@@ -255,9 +255,13 @@ static void offer(const gx_cuda_problem *problem, gx_cuda_form form, int64_t sha
 /* Each warp sees all keys. If a tile holds them, the scores are computed once rather than twice. */
 static void offer_rounded(const gx_cuda_problem *problem, gx_cuda_attention_config tiling,
                           gx_cuda_configs *list) {
-    static const int64_t query_warps[] = {4, 8, 2, 1};
     const gx_attention *attention = &problem->kernel->attention;
     int64_t keys = gx_cuda_size_class(problem->algebra, attention->key.extent, 64, 256);
+    double warps =
+        (double)gx_cuda_size_class(problem->algebra, problem->kernel->batch.extent, 32, 256) *
+        (double)keys / WARP_QUERIES;
+    bool is_many = keys > GROUP_SIDE && warps >= 8.0 * problem->gpu->sm_count;
+    const int64_t query_warps[] = {is_many ? 8 : 4, is_many ? 4 : 8, 2, 1};
     int64_t most_keys = tiling.width > GROUP_SIDE ? GROUP_SIDE : 2L * GROUP_SIDE;
     tiling.key_warps = tiling.split_k = 1;
     for (int64_t tile = keys <= most_keys ? gx_ceil_div(gx_max(keys, 1), 16) * 16 : GROUP_SIDE;

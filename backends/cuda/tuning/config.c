@@ -25,7 +25,7 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
     return list;
 }
 
-#define MOST_SETTINGS 10
+#define MOST_SETTINGS 11
 #define SETTING(member, name)                                                                      \
     { #name, offsetof(gx_cuda_config, member.name) } /* NOLINT(bugprone-macro-parentheses) */
 
@@ -56,7 +56,8 @@ static const struct form_text {
                                   SETTING(gemm, pingpong), SETTING(gemm, multicast),
                                   SETTING(gemm, split_k), SETTING(gemm, tile_width),
                                   SETTING(gemm, stages), SETTING(gemm, left_tma),
-                                  SETTING(gemm, right_tma), SETTING(gemm, column_run)}},
+                                  SETTING(gemm, right_tma), SETTING(gemm, column_run),
+                                  SETTING(gemm, rolled)}},
     [GX_CUDA_ATTENTION] = {"attention",
                            {SETTING(attention, query_warps), SETTING(attention, key_warps),
                             SETTING(attention, warp_keys), SETTING(attention, split_k),

@@ -123,6 +123,7 @@ typedef struct gx_cuda_gemm_config {
     int64_t right_tma;
     int64_t band;       /* of tiles down the rows, that are taken before going across */
     int64_t column_run; /* neighbouring columns of a thread's sums */
+    int64_t rolled;     /* the epilogue is a loop over two halves of them */
     int64_t consumer_registers;
     int64_t producer_registers;
     int64_t converter_registers;
@@ -136,6 +137,11 @@ typedef struct gx_cuda_gemm_config {
     int64_t patch_bytes;
     int64_t patch_offset;
 } gx_cuda_gemm_config;
+
+/* A wide tile's short sums of float32 are made in two halves, for which there are registers. */
+static inline int64_t gx_cuda_part_columns(int64_t columns) {
+    return columns > 128 ? columns / 2 : columns;
+}
 
 typedef struct gx_cuda_attention_config {
     int64_t depth; /* of a head's keys, and of its values */

@@ -12,9 +12,11 @@ enum {
     STEP_BYTES = 32, /* of each line, in one product */
     SWIZZLE_BYTES = 1024,
     MOST_STAGES = 12,
-    MOST_SUMS = 192,           /* in a thread's registers */
-    MOST_SPLIT_F32_SUMS = 128, /* with those of one k-tile */
-    SPARE_REGISTERS = 36,      /* for addresses and for the epilogue's arithmetic */
+    MOST_SUMS = 192,             /* in a thread's registers */
+    MOST_SPLIT_F32_SUMS = 128,   /* with those of one k-tile */
+    MOST_FETCHED_F32_SUMS = 144, /* where TMA leaves the producers little to do */
+    SPARE_REGISTERS = 36,        /* for addresses and for the epilogue's arithmetic */
+    CACHED_OPERATIONS = 1800,    /* of an epilogue that fits the instruction cache */
     BAND_ROWS = 2048,
     CACHED_WEIGHT_BYTES = 12 << 20 /* stay in the L2 cache however the tiles go */
 };
@@ -121,12 +123,12 @@ static int64_t sums_per_thread(const gx_cuda_gemm_config *gemm) {
 static bool share_registers(const search *state, gx_cuda_gemm_config *gemm) {
     int64_t sums = sums_per_thread(gemm);
     if (gemm->converters > 0) {
-        sums += gemm->columns / (gemm->columns > 128 ? 4 : 2);
+        sums += gx_cuda_part_columns(gemm->columns) / 2;
         bool is_large = sums > MOST_SPLIT_F32_SUMS && gemm->left_tma && gemm->right_tma;
         gemm->producer_registers = is_large ? 40 : 72;
         gemm->converter_registers = 40;
         gemm->consumer_registers = is_large ? 216 : 200;
-        return sums <= (is_large ? 144 : MOST_SPLIT_F32_SUMS);
+        return sums <= (is_large ? MOST_FETCHED_F32_SUMS : MOST_SPLIT_F32_SUMS);
     }
     sums += state->has_float8 ? gemm->columns / 2 : 0;
     bool only_tma = gemm->left_tma && gemm->right_tma;
@@ -295,7 +297,13 @@ static void consider(const search *state, gx_cuda_config config) {
         sparse.size.rows = gx_ceil_div(sparse.size.rows, GX_CUDA_SPARSE_BATCH);
         config.microseconds = sqrt(config.microseconds * estimate_time(&sparse, gemm) / 1000);
     }
+    bool is_long = (double)sums_per_thread(gemm) * state->epilogue_operations > CACHED_OPERATIONS;
+    bool may_roll = is_long && state->side_bytes == 0 && gemm->split_k == 1;
+    gemm->rolled = may_roll && state->element_bytes == 1;
     gx_cuda_offer(state->problem, state->list, config);
+    gemm->rolled = !gemm->rolled;
+    if (may_roll)
+        gx_cuda_offer(state->problem, state->list, config);
 }
 
 static void consider_clusters(const search *state, gx_cuda_config config) {

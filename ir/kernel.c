@@ -79,6 +79,9 @@ static kernel_inputs inputs_of(const gx_kernel *kernel) {
         return (kernel_inputs){{kernel->scan.value, kernel->scan.start}};
     case GX_KERNEL_SORT:
         return (kernel_inputs){{kernel->sort.value}};
+    case GX_KERNEL_GREEDY:
+        return (kernel_inputs){
+            {kernel->greedy.is_candidate, kernel->greedy.conflict, kernel->greedy.limit}};
     case GX_KERNEL_MATMUL:
         return (kernel_inputs){
             {kernel->matmul.left.value, kernel->matmul.right.value, kernel->matmul.totals}};
@@ -113,7 +116,8 @@ void gx_kernel_visit(gx_algebra *algebra, const gx_kernel *kernel,
 }
 
 const char *gx_kernel_kind_name(gx_kernel_kind kind) {
-    static const char *const names[] = {"map",        "row",    "scan",      "sort",      "scatter",
-                                        "recurrence", "matmul", "attention", "delta_rule"};
+    static const char *const names[] = {"map",       "row",        "scan",   "sort",
+                                        "scatter",   "recurrence", "greedy", "matmul",
+                                        "attention", "delta_rule"};
     return names[kind];
 }

@@ -79,6 +79,10 @@ typedef enum gx_kernel_kind {
      * earlier steps of the row stored. */
     GX_KERNEL_RECURRENCE,
 
+    /* For each `row`: `stores` at each `column`, with the int32 argument 0 as that entry of a
+     * GX_PRIM_GREEDY. There is one store, plainly of that argument. */
+    GX_KERNEL_GREEDY,
+
     /* For each `batch`, `row` and `column`: `stores`, with argument 0 as the sum. */
     GX_KERNEL_MATMUL,
 
@@ -130,9 +134,40 @@ typedef struct gx_scatter {
     gx_expr_op fold;
 } gx_scatter;
 
+#define GX_MOST_GATES 4
+#define GX_MOST_STATES 3
+
+/* A recurrence's one store again, taken apart as gx_prim_layer allows. Gate g of a unit is the sum
+ * over `depth` of `weights[g]` times state 0 of the unit `depth`. */
+typedef struct gx_cell {
+    gx_axis group;
+    gx_axis sample;
+    gx_axis turn; /* leads from that step to the next */
+    gx_axis unit;
+    gx_axis depth;
+    gx_dtype operand_type;
+    size_t gate_count;
+    size_t state_count;
+    const gx_expr *weights[GX_MOST_GATES]; /* of group, unit and depth */
+
+    /* Each state at step 0, and after a turn. For the latter, argument s is state s before the
+     * turn, and argument GX_MOST_STATES + g is gate g. */
+    const gx_expr *first[GX_MOST_STATES];
+    const gx_expr *next[GX_MOST_STATES];
+    const gx_dim *offsets[GX_MOST_STATES]; /* of group, sample, unit and the kernel's `step` */
+} gx_cell;
+
 typedef struct gx_recurrence {
     gx_axis step;
+    const gx_cell *cell; /* or NULL */
 } gx_recurrence;
+
+typedef struct gx_greedy {
+    const gx_expr *is_candidate;
+    gx_axis earlier;
+    const gx_expr *conflict; /* of row, column and `earlier` */
+    const gx_expr *limit;    /* of row */
+} gx_greedy;
 
 /* Says that `right` reads tables of shape [panel, depth, column of the panel], padded with zeros.
  * With a `block` it is quantised: its zero is a constant, and its scale and offset are float32
@@ -312,6 +347,7 @@ typedef struct gx_kernel {
         gx_sort sort;
         gx_scatter scatter;
         gx_recurrence recurrence;
+        gx_greedy greedy;
         gx_matmul matmul;
         gx_attention attention;
         gx_delta_rule delta_rule;

@@ -27,6 +27,10 @@ void gx_prim_visit(gx_algebra *algebra, const gx_prim *prim,
         gx_expr_visit(algebra, prim->matmul->left, visit, context);
         gx_expr_visit(algebra, prim->matmul->right, visit, context);
     }
+    if (prim->greedy) {
+        gx_expr_visit(algebra, prim->greedy->conflict, visit, context);
+        gx_expr_visit(algebra, prim->greedy->limit, visit, context);
+    }
     const gx_prim_scatter *scatter = prim->scatter;
     if (!scatter)
         return;

@@ -29,7 +29,12 @@ typedef enum gx_prim_kind {
 
     /* A map of shape [rows, steps, width] whose body may load this primitive itself, in the same
      * row and at earlier steps. */
-    GX_PRIM_RECURRENCE
+    GX_PRIM_RECURRENCE,
+
+    /* A greedy choice along the last axis, whose candidates come first, and are where `body` holds.
+     * Each is chosen in turn unless it has a `conflict` with one that was, until `limit` are. The
+     * result is their int32 positions, and then -1. */
+    GX_PRIM_GREEDY
 } gx_prim_kind;
 
 /* Which operands an axis of a matmul's result moves through. Axes of one role count row-major. */
@@ -66,6 +71,21 @@ typedef struct gx_prim_scatter {
     const gx_dim *target[GX_MAX_PRIM_RANK];
     bool folds;
 } gx_prim_scatter;
+
+typedef struct gx_prim_greedy {
+    gx_axis earlier;
+    const gx_expr *conflict; /* a bool, of the element at hand and the `earlier` one */
+    const gx_expr *limit;    /* an int32 for each row, from 0 to its length */
+} gx_prim_greedy;
+
+/* Says that a recurrence is a recurrent layer. Its rows are [sample, group] and its columns [state,
+ * unit]. Each step after the first is made from the same unit's states in the step before, and from
+ * sums of state 0 in that step over all units, by weights that a group shares. */
+typedef struct gx_prim_layer {
+    int64_t groups;
+    int64_t units;
+    gx_dtype operand_type; /* of the weights, to which state 0 may be rounded for those sums */
+} gx_prim_layer;
 
 /* Says that a map is `base` with `patch` put in along `axis`, as when a cache grows. If `base`,
  * which has the map's type and shape, is a state, only the patch is written, into the state's own
@@ -112,6 +132,8 @@ struct gx_prim {
     gx_hash identity; /* of a constant: the same one has the same in every plan of a model */
     gx_prim_matmul *matmul;
     gx_prim_scatter *scatter;
+    const gx_prim_greedy *greedy;
+    const gx_prim_layer *layer;
     const gx_prim_append *append;
     const gx_prim_delta_rule *delta_rule;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
@@ -145,6 +167,7 @@ struct gx_lowering {
     gx_prim **results;        /* to set, with the type and shape of `outputs`; may be sources */
     GX_ARRAY(gx_prim *) made; /* all that the lowering has made, in order */
     gx_error *error;
+    int64_t widest_layer; /* as in gx_fusion_policy */
 };
 
 /* A primitive with new loop variables and no body yet, numbered by gx_algebra_next_prim_id(). */

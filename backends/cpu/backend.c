@@ -136,7 +136,9 @@ static gx_status copy_span(gx_device *device, gx_span to, gx_span from, gx_error
 
 static const char *claim(gx_device *device, const gx_offer *offer) {
     (void)device;
-    (void)offer;
+    for (size_t i = 0; i < offer->prim_count; i++)
+        if (offer->prims[i]->kind == GX_PRIM_GREEDY)
+            return "it has no kernel for a greedy choice";
     return NULL;
 }
 

@@ -38,7 +38,8 @@ static gx_status lower(gx_planner *planner, gx_task *task, const gx_device_conte
                               .sources = sources,
                               .results = GX_NEW_ARRAY(&planner->scratch, gx_prim *,
                                                       node->output_count + GX_MIN_OUTPUT_ROOM),
-                              .error = planner->error};
+                              .error = planner->error,
+                              .widest_layer = device->info->fusion.widest_layer};
     gx_status status = gx_op_lower(lowering);
     if (status != GX_UNSUPPORTED)
         return status;

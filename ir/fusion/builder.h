@@ -50,6 +50,9 @@ gx_stores gx_build_one_store(const gx_builder *build, gx_store store);
 /* The store of a map or a patch at `place`, which it moves to where a patch goes. */
 gx_store gx_build_map_store(gx_builder *build);
 
+/* Of a recurrence that is a `layer`; NULL if simplifying has left it no sums. */
+const gx_cell *gx_build_cell(gx_builder *build);
+
 /* The kernel of a map and its siblings, and the one that gives a scatter its first contents. */
 void gx_emit_maps(gx_emitter *schedule, gx_unit *leader);
 void gx_emit_tiles(gx_emitter *schedule, gx_unit *unit);

@@ -13,6 +13,22 @@ static void emit_recurrence(gx_emitter *schedule, gx_unit *unit) {
     build.kernel.recurrence.step = gx_build_loop(&build, 1U << 1);
     build.kernel.column = gx_build_loop(&build, 1U << 2);
     build.kernel.stores = store_element(&build, gx_build_expr(&build, unit->parts[GX_PART_BODY]));
+    if (unit->prim.layer)
+        build.kernel.recurrence.cell = gx_build_cell(&build);
+    gx_build_finish(&build);
+}
+
+static void emit_greedy(gx_emitter *schedule, gx_unit *unit) {
+    gx_builder build = gx_build_begin(schedule, unit, GX_KERNEL_GREEDY);
+    gx_axis_set last = 1U << (unit->prim.rank - 1);
+    build.kernel.row = gx_build_loop(&build, ~last);
+    build.kernel.column = gx_build_loop(&build, last);
+    gx_greedy *greedy = &build.kernel.greedy;
+    greedy->is_candidate = gx_build_expr(&build, unit->parts[GX_PART_BODY]);
+    greedy->earlier = unit->prim.greedy->earlier;
+    greedy->conflict = gx_build_expr(&build, unit->parts[GX_PART_CONDITION]);
+    greedy->limit = gx_build_expr(&build, unit->parts[GX_PART_TARGET]);
+    build.kernel.stores = store_element(&build, gx_expr_argument(build.fusion->algebra, GX_I32, 0));
     gx_build_finish(&build);
 }
 
@@ -202,6 +218,9 @@ static void emit_unit(gx_emitter *schedule, gx_unit *unit) {
         break;
     case GX_PRIM_RECURRENCE:
         (gx_unit_is_delta_rule(unit) ? gx_emit_delta_rule : emit_recurrence)(schedule, unit);
+        break;
+    case GX_PRIM_GREEDY:
+        emit_greedy(schedule, unit);
         break;
     }
 }

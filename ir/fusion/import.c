@@ -183,6 +183,10 @@ static void import_unit(importer *import, gx_unit *unit) {
         unit->prim.kind = GX_PRIM_MAP;
     else if (prim->delta_rule)
         gx_import_delta_rule(fusion, unit);
+    if (prim->greedy) {
+        unit->parts[GX_PART_CONDITION] = prim->greedy->conflict;
+        unit->parts[GX_PART_TARGET] = prim->greedy->limit;
+    }
     const gx_rewrite rewrite = {.replace = load_unit, .context = import};
     gx_unit_rewrite(fusion, unit, &rewrite);
     if (prim->softmax_of)

@@ -116,9 +116,10 @@ static size_t sources_after_inlining(const candidate *map, const gx_survey *host
     return count;
 }
 
-/* Sorts compute their values many times, and recurrences have few threads to do it with. */
+/* Sorts and greedy choices compute their values many times, and recurrences have few threads to do
+ * it with. */
 static bool fits_host(candidate *map, const gx_unit *host) {
-    if (host->prim.kind == GX_PRIM_SORT ||
+    if (host->prim.kind == GX_PRIM_SORT || host->prim.kind == GX_PRIM_GREEDY ||
         (host->prim.kind == GX_PRIM_RECURRENCE && !gx_unit_is_delta_rule(host)) ||
         host->sources.count > GX_KERNEL_SIZE_LIMIT)
         return false;

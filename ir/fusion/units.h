@@ -30,10 +30,10 @@ typedef enum gx_part {
     GX_PART_RULE_DECAY,
     GX_PART_RULE_RATE,
     GX_PART_RULE_PAST,
-    GX_PART_BODY, /* of a product, its epilogue: the sum is argument 0 */
-    GX_PART_CONDITION,
-    GX_PART_TARGET, /* a scatter's row-major position, or a patch's start */
-    GX_PART_UPDATE, /* also what a scan's chunk starts from, and what a split sort stores */
+    GX_PART_BODY,      /* of a product, its epilogue: the sum is argument 0 */
+    GX_PART_CONDITION, /* of a scatter; the conflict of a greedy choice */
+    GX_PART_TARGET,    /* a scatter's row-major position, a patch's start, or a choice's limit */
+    GX_PART_UPDATE,    /* also what a scan's chunk starts from, and what a split sort stores */
     GX_PART_COUNT
 } gx_part;
 

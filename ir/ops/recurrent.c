@@ -1,205 +1,9 @@
-/* RNN, GRU and LSTM: one matmul for all the inputs, and then a recurrence.
- *
- * A row of the recurrence is one sample in one direction. Its even steps hold the state: the
- * hidden values and, for an LSTM, the cells after them. Each odd step holds the gates that lead
- * from one state to the next, so that each of their long sums is computed once. */
+/* RNN, GRU and LSTM: one matmul for all the inputs, and then a recurrence: see cells.h. */
 #include "ir/ops/recurrent.h"
+#include "ir/ops/cells.h"
 #include "ir/ops/families.h"
-#include "ir/ops/named_activation.h"
 #include "ir/ops/product.h"
 #include "ir/ops/statistics.h"
-
-#include <string.h>
-
-enum {
-    SEQUENCE,
-    INPUT_WEIGHTS,
-    STATE_WEIGHTS,
-    BIASES,
-    LENGTHS,
-    INITIAL_STATE, /* and for an LSTM the cells after it */
-    PEEPHOLES = INITIAL_STATE + 2
-};
-
-enum {
-    FORWARD,
-    REVERSE,
-    BIDIRECTIONAL
-};
-
-enum {
-    MOST_ACTIVATIONS = 3
-};
-
-typedef struct network network;
-
-typedef struct cell_kind {
-    const char *name;
-    int64_t gate_count;
-    size_t state_count;
-    size_t activation_count;
-    const char *activations[MOST_ACTIVATIONS];
-    const gx_expr *(*gate)(const network *net, const gx_dim *column);
-    const gx_expr *(*state)(const network *net, const gx_dim *column);
-} cell_kind;
-
-struct network {
-    const cell_kind *kind;
-    size_t direction;
-    bool is_batch_first;
-    const gx_dim *directions;
-    const gx_dim *batch;
-    const gx_dim *length;
-    const gx_dim *hidden;
-    gx_named_activation activations[2][MOST_ACTIVATIONS];
-
-    /* The rest is for the lowering. */
-    gx_lowering *lowering;
-    gx_algebra *algebra;
-    gx_prim *input_weights;
-    gx_prim *state_weights;
-    gx_prim *lengths;   /* checked; NULL if every sample is whole */
-    gx_prim *projected; /* [time, batch, direction, gates] */
-    gx_prim *steps;
-    const gx_dim *at[3]; /* the time, sample and direction of a step */
-};
-
-/* Where part `part` of the gates or of the state has the entry for a hidden unit. */
-static const gx_dim *column_of(const network *net, int64_t part, const gx_dim *unit) {
-    return gx_dim_add(net->algebra, gx_dim_affine(net->algebra, net->hidden, part, 0), unit);
-}
-
-static const gx_expr *earlier(const network *net, int64_t steps_back, const gx_dim *column) {
-    const gx_dim *at[] = {net->steps->index[0],
-                          gx_dim_affine(net->algebra, net->steps->index[1], 1, -steps_back),
-                          column};
-    return gx_expr_load(net->algebra, net->steps, at);
-}
-
-/* An entry of the step's direction in [directions, columns]; 0 if the input is left out. */
-static const gx_expr *vector_entry(const network *net, size_t input, const gx_dim *column) {
-    gx_prim *source = gx_lower_source(net->lowering, input);
-    const gx_dim *at[] = {net->at[2], column};
-    return source ? gx_expr_load(net->algebra, source, at)
-                  : gx_expr_real(net->algebra, net->steps->type, 0);
-}
-
-static const gx_expr *from_input(const network *net, const gx_dim *column) {
-    return gx_add(net->algebra,
-                  gx_lower_load_along(net->lowering, net->projected, net->at, 3, column),
-                  vector_entry(net, BIASES, column));
-}
-
-/* The weighted sum of `value` over `unit`, with its bias. */
-static const gx_expr *weigh(const network *net, const gx_dim *column, gx_axis unit,
-                            const gx_expr *value) {
-    gx_algebra *algebra = net->algebra;
-    const gx_dim *at[] = {net->at[2], column, unit.index};
-    const gx_expr *weight = gx_expr_load(algebra, net->state_weights, at);
-    return gx_add(algebra,
-                  gx_expr_reduce(algebra, GX_EXPR_ADD, unit, gx_mul(algebra, value, weight)),
-                  vector_entry(net, BIASES, column_of(net, net->kind->gate_count, column)));
-}
-
-static const gx_expr *from_state(const network *net, const gx_dim *column) {
-    gx_axis unit = gx_axis_new(net->algebra, net->hidden);
-    return weigh(net, column, unit, earlier(net, 1, unit.index));
-}
-
-static const gx_expr *activate(const network *net, size_t which, const gx_expr *value) {
-    gx_algebra *algebra = net->algebra;
-    const gx_expr *first = gx_activate(algebra, &net->activations[0][which], value);
-    if (net->direction != BIDIRECTIONAL)
-        return first;
-    return gx_expr_select(algebra,
-                          gx_expr_index_less(algebra, net->at[2], gx_dim_constant(algebra, 1)),
-                          first, gx_activate(algebra, &net->activations[1][which], value));
-}
-
-static const gx_expr *open_gate(const network *net, size_t activation, const gx_expr *value) {
-    double clip = gx_node_float(net->lowering->node, "clip", 0);
-    return activate(net, activation, clip > 0 ? gx_clamp(net->algebra, value, -clip, clip) : value);
-}
-
-static const gx_expr *plain_gate(const network *net, const gx_dim *column) {
-    return gx_add(net->algebra, from_input(net, column), from_state(net, column));
-}
-
-static const gx_expr *rnn_state(const network *net, const gx_dim *column) {
-    return open_gate(net, 0, earlier(net, 1, column));
-}
-
-enum {
-    GRU_UPDATE,
-    GRU_RESET,
-    GRU_CANDIDATE
-};
-
-/* The candidate's entry is only the part that the reset gate may scale. */
-static const gx_expr *gru_gate(const network *net, const gx_dim *column) {
-    gx_algebra *algebra = net->algebra;
-    const gx_expr *recalled = from_state(net, column);
-    const gx_dim *first_candidate = gx_dim_affine(algebra, net->hidden, GRU_CANDIDATE, 0);
-    return gx_expr_select(algebra, gx_expr_index_less(algebra, column, first_candidate),
-                          open_gate(net, 0, gx_add(algebra, from_input(net, column), recalled)),
-                          recalled);
-}
-
-static const gx_expr *gru_state(const network *net, const gx_dim *column) {
-    gx_algebra *algebra = net->algebra;
-    const gx_dim *own = column_of(net, GRU_CANDIDATE, column);
-    const gx_expr *recalled =
-        gx_mul(algebra, earlier(net, 1, column_of(net, GRU_RESET, column)), earlier(net, 1, own));
-    if (!gx_node_int(net->lowering->node, "linear_before_reset", 0)) {
-        gx_axis unit = gx_axis_new(algebra, net->hidden);
-        const gx_expr *reset = earlier(net, 1, column_of(net, GRU_RESET, unit.index));
-        recalled = weigh(net, own, unit, gx_mul(algebra, reset, earlier(net, 2, unit.index)));
-    }
-    const gx_expr *candidate = open_gate(net, 1, gx_add(algebra, from_input(net, own), recalled));
-    const gx_expr *update = earlier(net, 1, column_of(net, GRU_UPDATE, column));
-    return gx_add(algebra, gx_mul(algebra, gx_affine(algebra, update, -1, 1), candidate),
-                  gx_mul(algebra, update, earlier(net, 2, column)));
-}
-
-enum {
-    LSTM_INPUT,
-    LSTM_OUTPUT,
-    LSTM_FORGET,
-    LSTM_CANDIDATE
-};
-
-static const gx_expr *lstm_gate(const network *net, int64_t gate, const gx_dim *unit,
-                                const gx_expr *cell) {
-    const gx_dim *column = column_of(net, gate, unit);
-    const gx_expr *sum = earlier(net, 1, column);
-    if (gx_lower_source(net->lowering, PEEPHOLES))
-        sum = gx_add(net->algebra, sum,
-                     gx_mul(net->algebra, vector_entry(net, PEEPHOLES, column), cell));
-    return open_gate(net, 0, sum);
-}
-
-static const gx_expr *lstm_state(const network *net, const gx_dim *column) {
-    gx_algebra *algebra = net->algebra;
-    const gx_dim *unit = gx_dim_mod(algebra, column, net->hidden);
-    const gx_expr *old = earlier(net, 2, column_of(net, 1, unit));
-    const gx_expr *input = lstm_gate(net, LSTM_INPUT, unit, old);
-    const gx_expr *forget = gx_node_int(net->lowering->node, "input_forget", 0)
-                                ? gx_affine(algebra, input, -1, 1)
-                                : lstm_gate(net, LSTM_FORGET, unit, old);
-    const gx_expr *candidate =
-        open_gate(net, 1, earlier(net, 1, column_of(net, LSTM_CANDIDATE, unit)));
-    const gx_expr *cell =
-        gx_add(algebra, gx_mul(algebra, forget, old), gx_mul(algebra, input, candidate));
-    const gx_expr *hidden =
-        gx_mul(algebra, lstm_gate(net, LSTM_OUTPUT, unit, cell), activate(net, 2, cell));
-    return gx_expr_select(algebra, gx_expr_index_less(algebra, column, net->hidden), hidden, cell);
-}
-
-static const cell_kind kinds[] = {
-    {"RNN", 1, 1, 1, {"Tanh"}, plain_gate, rnn_state},
-    {"GRU", 3, 1, 2, {"Sigmoid", "Tanh"}, gru_gate, gru_state},
-    {"LSTM", 4, 2, 3, {"Sigmoid", "Tanh", "Tanh"}, plain_gate, lstm_state},
-};
 
 /* Each activation that takes a parameter takes the next in the list. */
 static void take_parameter(const gx_node *node, const char *name, size_t *next, float *out) {
@@ -208,11 +12,11 @@ static void take_parameter(const gx_node *node, const char *name, size_t *next, 
         *out = list->floats[(*next)++];
 }
 
-static gx_status read_activations(const gx_inference *inference, network *net) {
+static gx_status read_activations(const gx_inference *inference, gx_rnn *net) {
     const gx_node *node = inference->node;
     const gx_attribute *names = gx_node_attribute(node, "activations", GX_ATTRIBUTE_STRINGS);
     size_t each = net->kind->activation_count;
-    size_t count = each * (net->direction == BIDIRECTIONAL ? 2 : 1);
+    size_t count = each * (net->direction == GX_RNN_BIDIRECTIONAL ? 2 : 1);
     if (names && names->count < count)
         return gx_rule_refuse(inference, "activations has %zu entries, but must have %zu",
                               names->count, count);
@@ -231,19 +35,18 @@ static gx_status read_activations(const gx_inference *inference, network *net) {
     return GX_OK;
 }
 
-static gx_status read_network(const gx_inference *inference, network *out) {
+static gx_status read_network(const gx_inference *inference, gx_rnn *out) {
     static const char *const directions[] = {"forward", "reverse", "bidirectional", NULL};
     gx_algebra *algebra = inference->algebra;
-    *out = (network){kinds, .is_batch_first = gx_node_int(inference->node, "layout", 0) != 0};
-    while (!strstr(inference->node->op_type, out->kind->name))
-        out->kind++;
+    *out = (gx_rnn){gx_rnn_kind_of(inference->node),
+                    .is_batch_first = gx_node_int(inference->node, "layout", 0) != 0};
     GX_TRY(gx_rule_choice(inference, "direction", directions, &out->direction));
-    GX_TRY(gx_rule_rank(inference, SEQUENCE, 3, 3));
-    GX_TRY(gx_rule_rank(inference, STATE_WEIGHTS, 3, 3));
-    out->directions = gx_dim_constant(algebra, out->direction == BIDIRECTIONAL ? 2 : 1);
-    out->length = inference->inputs[SEQUENCE]->shape[out->is_batch_first ? 1 : 0];
-    out->batch = inference->inputs[SEQUENCE]->shape[out->is_batch_first ? 0 : 1];
-    int64_t hidden = gx_dim_pin(algebra, inference->inputs[STATE_WEIGHTS]->shape[2]);
+    GX_TRY(gx_rule_rank(inference, GX_RNN_SEQUENCE, 3, 3));
+    GX_TRY(gx_rule_rank(inference, GX_RNN_STATE_WEIGHTS, 3, 3));
+    out->directions = gx_dim_constant(algebra, out->direction == GX_RNN_BIDIRECTIONAL ? 2 : 1);
+    out->length = inference->inputs[GX_RNN_SEQUENCE]->shape[out->is_batch_first ? 1 : 0];
+    out->batch = inference->inputs[GX_RNN_SEQUENCE]->shape[out->is_batch_first ? 0 : 1];
+    int64_t hidden = gx_dim_pin(algebra, inference->inputs[GX_RNN_STATE_WEIGHTS]->shape[2]);
     out->hidden = gx_dim_constant(algebra, hidden);
     GX_TRY(gx_rule_size_is(
         inference, "hidden_size",
@@ -252,43 +55,43 @@ static gx_status read_network(const gx_inference *inference, network *out) {
     return read_activations(inference, out);
 }
 
-static gx_status check_weights(const gx_inference *inference, const network *net) {
+static gx_status check_weights(const gx_inference *inference, const gx_rnn *net) {
     gx_algebra *algebra = inference->algebra;
     const gx_dim *gates = gx_dim_affine(algebra, net->hidden, net->kind->gate_count, 0);
-    const gx_dim *shape[] = {net->directions, gates, inference->inputs[SEQUENCE]->shape[2]};
-    GX_TRY(gx_rule_one_type(inference, SEQUENCE, BIASES, GX_TYPES_FLOAT));
-    GX_TRY(gx_rule_shape_is(inference, INPUT_WEIGHTS, 3, shape));
+    const gx_dim *shape[] = {net->directions, gates, inference->inputs[GX_RNN_SEQUENCE]->shape[2]};
+    GX_TRY(gx_rule_one_type(inference, GX_RNN_SEQUENCE, GX_RNN_BIASES, GX_TYPES_FLOAT));
+    GX_TRY(gx_rule_shape_is(inference, GX_RNN_INPUT_WEIGHTS, 3, shape));
     shape[2] = net->hidden;
-    GX_TRY(gx_rule_shape_is(inference, STATE_WEIGHTS, 3, shape));
+    GX_TRY(gx_rule_shape_is(inference, GX_RNN_STATE_WEIGHTS, 3, shape));
     shape[1] = gx_dim_affine(algebra, gates, 2, 0);
-    GX_TRY(gx_rule_shape_is(inference, BIASES, 2, shape));
+    GX_TRY(gx_rule_shape_is(inference, GX_RNN_BIASES, 2, shape));
     shape[1] = gx_dim_affine(algebra, net->hidden, 3, 0);
-    GX_TRY(gx_rule_type_is(inference, PEEPHOLES, inference->inputs[SEQUENCE]->type));
-    return gx_rule_shape_is(inference, PEEPHOLES, 2, shape);
+    GX_TRY(gx_rule_type_is(inference, GX_RNN_PEEPHOLES, inference->inputs[GX_RNN_SEQUENCE]->type));
+    return gx_rule_shape_is(inference, GX_RNN_PEEPHOLES, 2, shape);
 }
 
 gx_status gx_infer_recurrent(const gx_inference *inference) {
-    gx_dtype type = inference->inputs[SEQUENCE]->type;
-    network net;
+    gx_dtype type = inference->inputs[GX_RNN_SEQUENCE]->type;
+    gx_rnn net;
     GX_TRY(read_network(inference, &net));
     GX_TRY(check_weights(inference, &net));
-    GX_TRY(gx_rule_type_is(inference, LENGTHS, GX_I32));
-    GX_TRY(gx_rule_shape_is(inference, LENGTHS, 1, &net.batch));
+    GX_TRY(gx_rule_type_is(inference, GX_RNN_LENGTHS, GX_I32));
+    GX_TRY(gx_rule_shape_is(inference, GX_RNN_LENGTHS, 1, &net.batch));
     const gx_dim *time_first[] = {net.length, net.directions, net.batch, net.hidden};
     const gx_dim *batch_first[] = {net.batch, net.length, net.directions, net.hidden};
     const gx_dim *batch_first_state[] = {net.batch, net.directions, net.hidden};
     const gx_dim *const *state = net.is_batch_first ? batch_first_state : time_first + 1;
     for (size_t part = 0; part < net.kind->state_count; part++) {
-        GX_TRY(gx_rule_type_is(inference, INITIAL_STATE + part, type));
-        GX_TRY(gx_rule_shape_is(inference, INITIAL_STATE + part, 3, state));
+        GX_TRY(gx_rule_type_is(inference, GX_RNN_INITIAL_STATE + part, type));
+        GX_TRY(gx_rule_shape_is(inference, GX_RNN_INITIAL_STATE + part, 3, state));
         gx_rule_output(inference, 1 + part, type, 3, state);
     }
     return gx_rule_output(inference, 0, type, 4, net.is_batch_first ? batch_first : time_first);
 }
 
-static gx_prim *check_lengths(const network *net) {
+static gx_prim *check_lengths(const gx_rnn *net) {
     gx_algebra *algebra = net->algebra;
-    gx_prim *given = gx_lower_source(net->lowering, LENGTHS);
+    gx_prim *given = gx_lower_source(net->lowering, GX_RNN_LENGTHS);
     if (!given)
         return NULL;
     gx_prim *map = gx_lower_map(net->lowering, GX_I32, 1, given->shape);
@@ -301,7 +104,7 @@ static gx_prim *check_lengths(const network *net) {
     return map;
 }
 
-static const gx_dim *length_of(const network *net, const gx_dim *sample) {
+static const gx_dim *length_of(const gx_rnn *net, const gx_dim *sample) {
     if (!net->lengths)
         return net->length;
     return gx_dim_from_data(net->algebra, gx_expr_load(net->algebra, net->lengths, &sample),
@@ -309,20 +112,21 @@ static const gx_dim *length_of(const network *net, const gx_dim *sample) {
 }
 
 /* Turns a time into its place in a direction's order, or back. */
-static const gx_dim *in_order(const network *net, const gx_dim *time, const gx_dim *sample,
+static const gx_dim *in_order(const gx_rnn *net, const gx_dim *time, const gx_dim *sample,
                               const gx_dim *direction) {
     gx_algebra *algebra = net->algebra;
-    const gx_dim *is_reversed = gx_dim_affine(algebra, direction, 1, net->direction == REVERSE);
+    const gx_dim *is_reversed =
+        gx_dim_affine(algebra, direction, 1, net->direction == GX_RNN_REVERSE);
     const gx_dim *flip =
         gx_dim_add(algebra, length_of(net, sample), gx_dim_affine(algebra, time, -2, -1));
     return gx_dim_add(algebra, time, gx_dim_mul(algebra, is_reversed, flip));
 }
 
-static gx_prim *project_inputs(const network *net) {
+static gx_prim *project_inputs(const gx_rnn *net) {
     gx_lowering *lowering = net->lowering;
     gx_prim *weights = net->input_weights;
     gx_prim *sequence =
-        gx_lower_move_axis(lowering, lowering->sources[SEQUENCE], net->is_batch_first, 0);
+        gx_lower_move_axis(lowering, lowering->sources[GX_RNN_SEQUENCE], net->is_batch_first, 0);
     const gx_dim *shape[] = {net->length, net->batch, net->directions, weights->shape[1]};
     gx_prim *product = gx_product_begin(lowering, gx_computing_type(weights->type), 4, shape);
     const gx_dim *feature = gx_product_depth(lowering, product, weights->shape[2]);
@@ -333,13 +137,13 @@ static gx_prim *project_inputs(const network *net) {
 }
 
 /* `at` is the sample, the direction and the column. */
-static const gx_expr *given_state(const network *net, const gx_dim *const *at) {
+static const gx_expr *given_state(const gx_rnn *net, const gx_dim *const *at) {
     gx_algebra *algebra = net->algebra;
     const gx_dim *place[] = {at[!net->is_batch_first], at[net->is_batch_first],
                              gx_dim_mod(algebra, at[2], net->hidden)};
     const gx_expr *parts[2];
     for (size_t part = 0; part < GX_COUNT(parts); part++) {
-        gx_prim *source = gx_lower_source(net->lowering, INITIAL_STATE + part);
+        gx_prim *source = gx_lower_source(net->lowering, GX_RNN_INITIAL_STATE + part);
         parts[part] = source ? gx_expr_load(algebra, source, place)
                              : gx_expr_real(algebra, net->projected->type, 0);
     }
@@ -349,44 +153,47 @@ static const gx_expr *given_state(const network *net, const gx_dim *const *at) {
 
 /* An LSTM that has every input would need a ninth buffer, which WebGPU does not promise, so its
  * hidden values and cells are joined beforehand. NULL for any other layer. */
-static gx_prim *join_given_state(const network *net) {
-    if (!net->lengths || !gx_lower_source(net->lowering, PEEPHOLES))
+static gx_prim *join_given_state(const gx_rnn *net) {
+    if (!net->lengths || !gx_lower_source(net->lowering, GX_RNN_PEEPHOLES))
         return NULL;
     gx_prim *map = gx_lower_map(net->lowering, net->projected->type, 3, net->projected->shape + 1);
     map->body = given_state(net, map->index);
     return map;
 }
 
-/* Every step but the first. Past the end of a sample, nothing is computed or read again. */
-static const gx_expr *later_step(network *net) {
+/* Every step but the first. Past the end of a sample, nothing is read again. Fused steps go on
+ * there all the same, so that their reads can be made early. */
+static const gx_expr *later_step(gx_rnn *net) {
     gx_algebra *algebra = net->algebra;
-    const gx_dim *column = net->steps->index[2];
-    const gx_dim *two = gx_dim_constant(algebra, 2);
-    const gx_dim *after_first = gx_dim_affine(algebra, net->steps->index[1], 1, -1);
-    const gx_dim *turn = gx_dim_div(algebra, after_first, two);
+    const gx_dim *turn = gx_dim_div(algebra, gx_dim_affine(algebra, net->steps->index[1], 1, -1),
+                                    gx_dim_constant(algebra, gx_rnn_turn_steps(net)));
     net->at[0] = in_order(net, turn, net->at[1], net->at[2]);
-
-    const gx_expr *zero = gx_expr_real(algebra, net->steps->type, 0);
-    const gx_dim *width = gx_dim_affine(algebra, net->hidden, (int64_t)net->kind->state_count, 0);
-    const gx_expr *state = gx_expr_branch(algebra, gx_expr_index_less(algebra, column, width),
-                                          net->kind->state(net, column), zero);
-    const gx_expr *is_gates = gx_expr_index_less(algebra, gx_dim_mod(algebra, after_first, two),
-                                                 gx_dim_constant(algebra, 1));
-    const gx_expr *step = gx_expr_branch(algebra, is_gates, net->kind->gate(net, column), state);
-    if (!net->lengths)
+    if (net->lengths && net->is_fused)
+        net->at[0] = gx_dim_max(algebra, net->at[0], gx_dim_constant(algebra, 0));
+    const gx_expr *step = gx_rnn_step(net);
+    if (!net->lengths || net->is_fused)
         return step;
     return gx_expr_branch(algebra, gx_expr_index_less(algebra, turn, length_of(net, net->at[1])),
-                          step, zero);
+                          step, gx_like(algebra, step, 0));
 }
 
-static void recur(network *net) {
+static const gx_prim_layer *describe_layer(const gx_rnn *net) {
+    gx_dtype type = net->state_weights->type;
+    const gx_prim_layer layer = {net->directions->constant, net->hidden->constant,
+                                 type == GX_F16 || type == GX_BF16 ? type : GX_F32};
+    return gx_arena_copy(gx_algebra_arena(net->algebra), &layer, 1, sizeof layer);
+}
+
+static void recur(gx_rnn *net) {
     gx_algebra *algebra = net->algebra;
     const gx_dim *shape[] = {gx_dim_mul(algebra, net->batch, net->directions),
-                             gx_dim_affine(algebra, net->length, 2, 1), net->projected->shape[3]};
+                             gx_dim_affine(algebra, net->length, gx_rnn_turn_steps(net), 1),
+                             gx_rnn_width(net)};
     gx_prim *joined = join_given_state(net);
     gx_prim *steps =
         gx_lower_prim(net->lowering, GX_PRIM_RECURRENCE, net->projected->type, 3, shape);
     net->steps = steps;
+    steps->layer = net->is_fused ? describe_layer(net) : NULL;
     gx_dim_unflatten(algebra, steps->index[0], net->projected->shape + 1, 2, net->at + 1);
     const gx_dim *first[] = {net->at[1], net->at[2], steps->index[2]};
     steps->body = joined ? gx_expr_load(algebra, joined, first) : given_state(net, first);
@@ -398,12 +205,12 @@ static void recur(network *net) {
 
 /* A part of the state after `turns` turns, where `time` is within the sample, and else 0. `at` is
  * the direction, the sample and the hidden unit. */
-static const gx_expr *read_state(const network *net, size_t part, const gx_dim *const *at,
+static const gx_expr *read_state(const gx_rnn *net, size_t part, const gx_dim *const *at,
                                  const gx_dim *time, const gx_dim *turns) {
     gx_algebra *algebra = net->algebra;
     const gx_dim *row = gx_dim_add(algebra, gx_dim_mul(algebra, at[1], net->directions), at[0]);
-    const gx_dim *place[] = {row, gx_dim_affine(algebra, turns, 2, 0),
-                             column_of(net, (int64_t)part, at[2])};
+    const gx_dim *place[] = {row, gx_dim_affine(algebra, turns, gx_rnn_turn_steps(net), 0),
+                             gx_rnn_column(net, (int64_t)part, at[2])};
     const gx_expr *state = gx_expr_load(algebra, net->steps, place);
     return gx_expr_branch(algebra, gx_expr_index_less(algebra, time, length_of(net, at[1])), state,
                           gx_like(algebra, state, 0));
@@ -412,7 +219,7 @@ static const gx_expr *read_state(const network *net, size_t part, const gx_dim *
 gx_status gx_lower_recurrent(gx_lowering *lowering, const gx_inference *inference,
                              gx_prim *input_weights, gx_prim *state_weights) {
     gx_algebra *algebra = lowering->algebra;
-    network net;
+    gx_rnn net;
     GX_TRY(read_network(inference, &net));
     net.input_weights = input_weights;
     net.state_weights = state_weights;
@@ -420,6 +227,8 @@ gx_status gx_lower_recurrent(gx_lowering *lowering, const gx_inference *inferenc
     net.algebra = algebra;
     net.lengths = check_lengths(&net);
     net.projected = project_inputs(&net);
+    net.is_fused = net.projected->type == GX_F32 && net.hidden->constant > 1 &&
+                   net.hidden->constant <= lowering->widest_layer;
     recur(&net);
 
     gx_dtype type = lowering->outputs[0].type;
@@ -442,8 +251,8 @@ gx_status gx_lower_recurrent(gx_lowering *lowering, const gx_inference *inferenc
 
 static gx_status lower_recurrent(gx_lowering *lowering) {
     gx_inference inference = gx_lower_inference(lowering);
-    return gx_lower_recurrent(lowering, &inference, lowering->sources[INPUT_WEIGHTS],
-                              lowering->sources[STATE_WEIGHTS]);
+    return gx_lower_recurrent(lowering, &inference, lowering->sources[GX_RNN_INPUT_WEIGHTS],
+                              lowering->sources[GX_RNN_STATE_WEIGHTS]);
 }
 
 static const gx_op ops[] = {

@@ -20,6 +20,8 @@ static void (*const generators[])(gx_cuda_source *) = {
     [GX_CUDA_MERGE] = gx_cuda_generate_sort,
     [GX_CUDA_RECURRENCE] = gx_cuda_generate_recurrence,
     [GX_CUDA_DELTA_RULE] = gx_cuda_generate_delta_rule,
+    [GX_CUDA_PERSISTENT_RNN] = gx_cuda_generate_persistent_rnn,
+    [GX_CUDA_GREEDY] = gx_cuda_generate_greedy,
     [GX_CUDA_GEMV] = gx_cuda_generate_gemv,
     [GX_CUDA_GEMM] = gx_cuda_generate_gemm,
     [GX_CUDA_PERSISTENT_GEMM] = gx_cuda_generate_persistent_gemm,
@@ -177,6 +179,7 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .can_go_backward =
             source->config->form == GX_CUDA_GEMM || source->config->form == GX_CUDA_PERSISTENT_GEMM,
         .is_read_early = writes_needed_rows(source->kernel),
+        .team_blocks = source->team_blocks,
         .uses_scratch = source->uses_scratch,
         .wants_cache = source->wants_cache,
         .wants_arch_features = source->wants_arch_features};

@@ -42,6 +42,10 @@ typedef struct gx_cuda_code {
     unsigned shared_bytes;  /* dynamic */
     bool strides_over_grid; /* the grid is cut off at its limit in x, rather than failing */
 
+    /* If not 0, each so many blocks wait for each other, and the kernel shares its work among as
+     * many such teams as it gets. The launch is cooperative, so all are resident or none starts. */
+    int64_t team_blocks;
+
     /* About what one block moves, in a kernel whose blocks may crowd an SM; else 0. */
     int64_t block_bytes;
 

@@ -36,6 +36,8 @@ void gx_cuda_generate_scan(gx_cuda_source *source);
 void gx_cuda_generate_sort(gx_cuda_source *source);
 void gx_cuda_generate_recurrence(gx_cuda_source *source);
 void gx_cuda_generate_delta_rule(gx_cuda_source *source);
+void gx_cuda_generate_persistent_rnn(gx_cuda_source *source);
+void gx_cuda_generate_greedy(gx_cuda_source *source);
 void gx_cuda_generate_gemv(gx_cuda_source *source);
 void gx_cuda_generate_gemm(gx_cuda_source *source);
 void gx_cuda_generate_persistent_gemm(gx_cuda_source *source);

@@ -33,6 +33,7 @@ typedef struct gx_cuda_source {
     const gx_dim *grid[3];
     int64_t cluster[3];
     const gx_cuda_tensor_map *tensor_maps;
+    int64_t team_blocks;
     bool strides_over_grid;
     bool uses_scratch;
     bool reads_needed_rows;

@@ -118,6 +118,18 @@ static void spread_blocks(const gx_cuda_device *device, const gx_cuda_program *p
             (unsigned)gx_max(config->shared_bytes, device->gpu.shared_bytes / (share + 1));
 }
 
+/* A kernel file may have been made for a card with more SMs. */
+static gx_status fit_teams(const gx_cuda_device *device, const gx_cuda_code *code,
+                           cu_launch_config *config, gx_error *error) {
+    int64_t teams = gx_min(config->grid[0], device->real_sm_count) / code->team_blocks;
+    if (teams == 0)
+        return gx_fail(error, GX_UNSUPPORTED,
+                       "%s was compiled for a GPU with more than this one's %d SMs", code->entry,
+                       device->real_sm_count);
+    config->grid[0] = (unsigned)(teams * code->team_blocks);
+    return GX_OK;
+}
+
 /* What a launch needs to know of the one before it. */
 typedef struct predecessor {
     bool may_be_overlapped; /* not a copy or a set-up kernel, whose results are read early */
@@ -136,7 +148,10 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, pre
     GX_TRY(size_grid(code, launch, config.grid, error));
     if (config.grid[0] == 0 || config.grid[1] == 0 || config.grid[2] == 0)
         return GX_OK;
-    if (last->may_be_overlapped) {
+    if (code->team_blocks > 0) {
+        GX_TRY(fit_teams(device, code, &config, error));
+        attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_COOPERATIVE, {1}};
+    } else if (last->may_be_overlapped) {
         attributes[config.attribute_count++] = (cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
         spread_blocks(device, program, &config);
     }
@@ -149,7 +164,8 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, pre
 
     /* The L2 cache still holds what was written last, so a kernel best starts at that end. */
     arguments.goes_backward = code->can_go_backward && last->went_forward;
-    *last = (predecessor){!program->is_setup && !code->is_read_early, !arguments.goes_backward};
+    *last = (predecessor){!program->is_setup && !code->is_read_early && code->team_blocks == 0,
+                          !arguments.goes_backward};
     cu_tensor_map maps[GX_CUDA_TENSOR_MAPS] = {0};
     GX_TRY(encode_maps(&device->driver, code, launch, maps, error));
     void *pointers[] = {&arguments, maps};

@@ -36,6 +36,7 @@ void gx_cuda_offer_scan(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_sort(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_delta_rule(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_greedy(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_gemv(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *list);

@@ -15,6 +15,7 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
         [GX_KERNEL_SORT] = gx_cuda_offer_sort,
         [GX_KERNEL_SCATTER] = gx_cuda_offer_map,
         [GX_KERNEL_RECURRENCE] = gx_cuda_offer_recurrence,
+        [GX_KERNEL_GREEDY] = gx_cuda_offer_greedy,
         [GX_KERNEL_MATMUL] = gx_cuda_offer_gemm,
         [GX_KERNEL_ATTENTION] = gx_cuda_offer_attention,
         [GX_KERNEL_DELTA_RULE] = gx_cuda_offer_delta_rule};
@@ -45,6 +46,10 @@ static const struct form_text {
     [GX_CUDA_SORT] = {"sort", {SETTING(row, lanes), SETTING(row, steps), SETTING(row, slots)}},
     [GX_CUDA_MERGE] = {"merge"},
     [GX_CUDA_RECURRENCE] = {"recurrence"},
+    [GX_CUDA_PERSISTENT_RNN] = {"persistent_rnn",
+                                {SETTING(rnn, blocks), SETTING(rnn, cluster),
+                                 SETTING(rnn, samples)}},
+    [GX_CUDA_GREEDY] = {"greedy"},
     [GX_CUDA_DELTA_RULE] = {"delta_rule",
                             {SETTING(delta_rule, columns), SETTING(delta_rule, tokens)}},
     [GX_CUDA_GEMV] = {"gemv", {SETTING(gemv, tiles), SETTING(gemv, round_steps)}},

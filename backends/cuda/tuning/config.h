@@ -45,6 +45,8 @@ typedef enum gx_cuda_form {
     GX_CUDA_MERGE,
     GX_CUDA_RECURRENCE,
     GX_CUDA_DELTA_RULE,
+    GX_CUDA_PERSISTENT_RNN,
+    GX_CUDA_GREEDY,
     GX_CUDA_GEMV,
     GX_CUDA_GEMM,
     GX_CUDA_PERSISTENT_GEMM,
@@ -84,6 +86,19 @@ typedef struct gx_cuda_row_config {
     int64_t steps; /* the groups that each thread keeps in registers; 0 if each pass reads anew */
     int64_t slots; /* the most places that a sort keeps */
 } gx_cuda_row_config;
+
+/* A *team* of blocks holds one group's weights, and takes some samples through all steps. */
+typedef struct gx_cuda_rnn_config {
+    int64_t blocks;  /* of a team */
+    int64_t cluster; /* whether they are one; else they meet in the L2 cache */
+    int64_t teams;   /* that can run at once */
+    int64_t samples; /* that a team takes together */
+    int64_t units;   /* of a block */
+    int64_t parts;   /* into which the depth is split among threads */
+    int64_t chunks;  /* of each row of weights, that a thread multiplies */
+    int64_t held;    /* of those, in registers; the others are read in each step */
+    int64_t line;    /* the elements for a sample's hidden values in shared memory */
+} gx_cuda_rnn_config;
 
 typedef struct gx_cuda_gemv_config {
     int64_t most_rows;
@@ -190,6 +205,7 @@ typedef struct gx_cuda_config {
     union {
         gx_cuda_map_config map;
         gx_cuda_row_config row;
+        gx_cuda_rnn_config rnn;
         gx_cuda_gemv_config gemv;
         gx_cuda_delta_rule_config delta_rule;
         gx_cuda_gemm_config gemm;

@@ -21,6 +21,10 @@
 /* Two tiles of 16 keys and values, and the queries, then fit in 64 KB. */
 #define TURING_FLOAT32_HEAD 192
 
+/* A recurrent layer's hidden values fit in shared memory, and its units among the blocks. */
+#define WIDEST_LAYER 8192
+#define MOST_BLOCK_UNITS INT64_C(128)
+
 static const gx_cuda_gpu gpus[] = {
     {75, 40, 64 * KIB, 0, 1024, .is_turing = true},
     {80, 108, 163 * KIB, 2048, 2048},
@@ -51,6 +55,7 @@ static gx_dtype f32_operand_type(gx_precision precision) {
 
 gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision) {
     int64_t fitting = (gpu->shared_bytes - GX_CUDA_GEMV_ROWS * GEMV_ROW_OVERHEAD) / 2;
+    int64_t widest_layer = gx_min(WIDEST_LAYER, gpu->sm_count * MOST_BLOCK_UNITS);
     return (gx_fusion_policy){.has_matmul = true,
                               .max_attention_width = GX_CUDA_MAX_ATTENTION_WIDTH,
                               .max_float32_attention_width =
@@ -68,6 +73,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .decode_queries = GX_CUDA_DECODE_QUERIES,
                               .decodes_in_pages = true,
                               .window_tile = WINDOW_TILE,
+                              .widest_layer = widest_layer,
                               .partial_length = PARTIAL_LENGTH,
                               .splits_orders = true,
                               .depth_blocks = gpu->sm_count,

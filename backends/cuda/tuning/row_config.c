@@ -1,4 +1,4 @@
-/* Chooses the threads of the kernels that work row by row: reductions, norms and recurrences. */
+/* Chooses the threads of the kernels that work row by row: reductions, norms and greedy choices. */
 #include "backends/cuda/tuning/choices.h"
 
 #include "backends/codegen/printer.h"
@@ -21,10 +21,6 @@ enum {
     SMALL_BLOCK = 160,
 
     GROUPS_FOR_A_MEMBER = 16 /* of a row that is not resident, before the team grows */
-};
-
-enum {
-    RECURRENCE_THREADS = 512
 };
 
 /* Enough for 16 bytes of the narrowest tensor, up to 8. */
@@ -225,11 +221,6 @@ void gx_cuda_offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     offer_row(problem, list, streaming);
 }
 
-void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *list) {
-    int64_t columns = 0;
-    if (!gx_dim_is_constant(problem->kernel->column.extent, &columns) ||
-        columns > RECURRENCE_THREADS)
-        columns = RECURRENCE_THREADS;
-    int64_t threads = gx_ceil_div(gx_max(columns, 1), GX_CUDA_WARP) * GX_CUDA_WARP;
-    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_RECURRENCE, threads});
+void gx_cuda_offer_greedy(const gx_cuda_problem *problem, gx_cuda_configs *list) {
+    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_GREEDY, LARGEST_TEAM});
 }

@@ -205,6 +205,8 @@ void gx_wgsl_estimate_work(gx_wgsl_writer *writer) {
             gx_dim_add(algebra, columns, total_length(writer, kernel->folds, kernel->fold_count));
         if (kernel->kind == GX_KERNEL_RECURRENCE)
             repeats = kernel->recurrence.step.extent;
+        if (kernel->kind == GX_KERNEL_GREEDY)
+            repeats = kernel->column.extent;
     }
     const gx_dim *factors[GX_WGSL_WORK_FACTORS] = {repeats, kernel->row.extent, columns, each};
     for (size_t i = 0; i < GX_WGSL_WORK_FACTORS; i++)

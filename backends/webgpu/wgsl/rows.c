@@ -1,4 +1,5 @@
-/* Kernels in which a team of threads shares each row: folds, scans, sorts and recurrences. */
+/* Kernels in which a team of threads shares each row: folds, scans, sorts, recurrences and greedy
+ * choices. */
 #include "backends/webgpu/wgsl/folds.h"
 
 #include "base/checked.h"
@@ -211,4 +212,32 @@ void gx_wgsl_write_recurrence(gx_wgsl_writer *writer) {
     gx_wgsl_define_size(writer, "column_count", kernel->column.extent);
     gx_wgsl_define_size(writer, "step_count", kernel->recurrence.step.extent);
     gx_text_append(&writer->text, gx_source_recurrence_wgsl);
+}
+
+void gx_wgsl_write_greedy(gx_wgsl_writer *writer) {
+    gx_algebra *algebra = writer->algebra;
+    const gx_kernel *kernel = writer->kernel;
+    const gx_store *store = &kernel->stores.items[0];
+    const gx_dim *length = kernel->column.extent;
+    int64_t threads = writer->target->favours_cpu && !writer->spreads_widely
+                          ? USUAL_THREADS
+                          : writer->target->max_threads;
+    writer->shader->variant = gx_arena_printf(writer->arena, "teams of %" PRId64, threads);
+    gx_wgsl_set_grid(writer, threads, kernel->row.extent, 1);
+    const gx_dim *each = gx_wgsl_divide_up(writer, length, 2 * threads / WARP);
+    gx_wgsl_note_loop(writer, NULL,
+                      gx_dim_mul(algebra, gx_wgsl_divide_up(writer, length, WARP),
+                                 gx_dim_affine(algebra, each, 1, 2 * (int64_t)WARP)));
+
+    open_function(writer, "limit_of(row: i32) -> i32");
+    close_with_value(writer, "$0", kernel->greedy.limit);
+    open_function(writer, "is_candidate(row: i32, column: i32) -> bool");
+    close_with_value(writer, "$0", kernel->greedy.is_candidate);
+    open_function(writer, "conflicts(row: i32, column: i32, earlier: i32) -> bool");
+    gx_printer_bind_index(writer->printer, kernel->greedy.earlier.index, "earlier");
+    close_with_value(writer, "$0", kernel->greedy.conflict);
+    open_function(writer, "stored_column(row: i32, column: i32) -> i32");
+    close_with_value(writer, "$0", gx_expr_read(algebra, GX_I32, store->slot, store->offset));
+    write_store_of_argument(writer, GX_I32);
+    gx_text_append(&writer->text, gx_source_greedy_wgsl);
 }

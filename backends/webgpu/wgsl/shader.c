@@ -79,6 +79,7 @@ static void write_kind(gx_wgsl_writer *writer) {
         [GX_KERNEL_SORT] = gx_wgsl_write_sort,
         [GX_KERNEL_SCATTER] = gx_wgsl_write_scatter,
         [GX_KERNEL_RECURRENCE] = gx_wgsl_write_recurrence,
+        [GX_KERNEL_GREEDY] = gx_wgsl_write_greedy,
         [GX_KERNEL_MATMUL] = gx_wgsl_write_matmul,
         [GX_KERNEL_ATTENTION] = gx_wgsl_write_attention,
     };

@@ -16,6 +16,7 @@ extern const char gx_source_scan_wgsl[];
 extern const char gx_source_team_shuffle_wgsl[];
 extern const char gx_source_sort_wgsl[];
 extern const char gx_source_recurrence_wgsl[];
+extern const char gx_source_greedy_wgsl[];
 extern const char gx_source_matmul_wgsl[];
 extern const char gx_source_attention_wgsl[];
 
@@ -144,6 +145,7 @@ void gx_wgsl_write_row(gx_wgsl_writer *writer);
 void gx_wgsl_write_scan(gx_wgsl_writer *writer);
 void gx_wgsl_write_sort(gx_wgsl_writer *writer);
 void gx_wgsl_write_recurrence(gx_wgsl_writer *writer);
+void gx_wgsl_write_greedy(gx_wgsl_writer *writer);
 void gx_wgsl_write_matmul(gx_wgsl_writer *writer);
 void gx_wgsl_write_gemv(gx_wgsl_writer *writer);
 void gx_wgsl_write_tiled_matmul(gx_wgsl_writer *writer, gx_dtype type);

@@ -9,7 +9,8 @@
 #include <string.h>
 
 enum {
-    SHIFT = 397
+    SHIFT = 397,
+    LANES = 32 /* of Threefry's blocks that are made together, in loops that vectorise */
 };
 
 static bool read_seed(const gx_node *node, uint32_t *out) {
@@ -29,9 +30,51 @@ static uint64_t choose_stream(const gx_node *node, gx_draws draws, bool is_seede
     return draws.seed ? gx_hash_integer((gx_hash){draws.seed}, stream).low : stream;
 }
 
-void gx_twister_start(gx_twister *twister, const gx_node *node, gx_draws draws) {
+/* ---- Threefry ---- */
+
+static void encrypt_counters(const uint32_t key[2], uint64_t first, double out[LANES]) {
+    static const int rotations[] = GX_THREEFRY_ROTATIONS;
+    const uint32_t keys[] = {key[0], key[1], key[0] ^ key[1] ^ GX_THREEFRY_PARITY};
+    uint32_t left[LANES];
+    uint32_t right[LANES];
+    for (uint32_t i = 0; i < LANES; i++) {
+        uint32_t low = (uint32_t)first + i;
+        left[i] = low + keys[0];
+        right[i] = (uint32_t)(first >> 32) + (low < i) + keys[1];
+    }
+    for (uint32_t turn = 1; turn <= GX_THREEFRY_ROUNDS / 4; turn++) {
+        const int *by = rotations + (turn - 1) % 2 * 4;
+        for (size_t i = 0; i < LANES; i++) {
+            uint32_t one = left[i];
+            uint32_t other = right[i];
+#pragma GCC unroll 4
+            for (size_t round = 0; round < 4; round++) {
+                one += other;
+                other = (other << by[round] | other >> (32 - by[round])) ^ one;
+            }
+            left[i] = one + keys[turn % 3];
+            right[i] = other + keys[(turn + 1) % 3] + turn;
+        }
+    }
+    for (size_t i = 0; i < LANES; i++)
+        out[i] = (int32_t)(left[i] >> 1) * 0x1p-31 +
+                 (int32_t)((left[i] & 1) << 21 | right[i] >> 11) * 0x1p-53;
+}
+
+static void draw_by_key(gx_generator *generator, double *out, size_t count) {
+    for (size_t done = 0; done < count; done += LANES) {
+        double drawn[LANES];
+        encrypt_counters(generator->key, generator->next + done, drawn);
+        memcpy(out + done, drawn, gx_size_min(count - done, LANES) * sizeof *out);
+    }
+    generator->next += count;
+}
+
+/* ---- The Twister ---- */
+
+static void start_twister(gx_twister *twister, uint32_t seed, uint64_t stream) {
     uint32_t *words = twister->words;
-    uint64_t stream = choose_stream(node, draws, read_seed(node, &words[0]));
+    words[0] = seed;
     for (uint32_t i = 1; i < GX_TWISTER_WORDS; i++)
         words[i] = 1812433253U * (words[i - 1] ^ (words[i - 1] >> 30)) + i;
     gx_hash key = gx_hash_integer((gx_hash){0}, stream);
@@ -67,7 +110,7 @@ static void twist(gx_twister *twister) {
     twister->next = 0;
 }
 
-void gx_twister_draw(gx_twister *twister, double *out, size_t count) {
+static void draw_by_twister(gx_twister *twister, double *out, size_t count) {
     while (count > 0) {
         if (twister->next == GX_COUNT(twister->drawn))
             twist(twister);
@@ -77,4 +120,29 @@ void gx_twister_draw(gx_twister *twister, double *out, size_t count) {
         out += taken;
         count -= taken;
     }
+}
+
+/* ---- Either ---- */
+
+bool gx_draws_as_numpy(const gx_node *node) {
+    return gx_node_is(node, "Dropout") && gx_node_has_attribute(node, "seed");
+}
+
+void gx_generator_start(gx_generator *generator, const gx_node *node, gx_draws draws) {
+    uint32_t seed = 0;
+    uint64_t stream = choose_stream(node, draws, read_seed(node, &seed));
+    uint64_t mixed = stream == 0 ? 0 : gx_hash_integer((gx_hash){0}, stream).low;
+    generator->key[0] = seed ^ (uint32_t)mixed;
+    generator->key[1] = (uint32_t)(mixed >> 32);
+    generator->next = 0;
+    generator->uses_twister = gx_draws_as_numpy(node);
+    if (generator->uses_twister)
+        start_twister(&generator->twister, seed, stream);
+}
+
+void gx_generator_draw(gx_generator *generator, double *out, size_t count) {
+    if (generator->uses_twister)
+        draw_by_twister(&generator->twister, out, count);
+    else
+        draw_by_key(generator, out, count);
 }

@@ -60,6 +60,10 @@ struct gx_node {
     const gx_attribute *attributes;
     size_t capture_count;
     const gx_value **captures; /* what its subgraphs read from outside, constants aside */
+
+    /* Or NULL: the same as other nodes, for a GPU that declines this one. Its inputs and outputs
+     * are values of its own, one for each of the node's. */
+    const gx_graph *device_form;
 };
 
 struct gx_graph {

@@ -61,7 +61,9 @@ def yolo(request: Request) -> Network:
     layers = [branch[-1] for branch in head.cv3]
     outputs = _outputs_of(layers, model, torch.from_numpy(plain.feeds[0]["pixel_values"]))
     logits = torch.cat([_standardise(x, y, 1) for x, y in zip(layers, outputs, strict=True)], 1)
-    shift = float(torch.logit(torch.tensor(YOLO_CONFIDENCE))) - _cut(logits.amax(0), YOLO_CANDIDATES)
+    shift = float(torch.logit(torch.tensor(YOLO_CONFIDENCE))) - _cut(
+        logits.amax(0), YOLO_CANDIDATES
+    )
     for layer in layers:
         layer.bias.add_(shift)
     head.export, head.format, model.task = True, "onnx", "detect"

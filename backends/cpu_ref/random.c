@@ -2,21 +2,45 @@
 #include "backends/cpu_ref/support.h"
 
 #include <math.h>
+#include <string.h>
 
-static gx_twister *generator_for(const gx_ref_call *call) {
-    gx_twister *source = GX_NEW(call->arena, gx_twister);
-    gx_twister_start(source, call->node, call->draws);
+enum {
+    BATCH = 32
+};
+
+typedef struct series {
+    gx_generator generator;
+    double drawn[BATCH];
+    size_t count;
+} series;
+
+/* In a device form, a node is given its key as the last input. */
+static series *generator_for(const gx_ref_call *call) {
+    const gx_node *node = call->node;
+    series *source = GX_NEW(call->arena, series);
+    if (node->domain[0] != '\0')
+        memcpy(source->generator.key, call->inputs[node->input_count - 1]->data,
+               sizeof source->generator.key);
+    else
+        gx_generator_start(&source->generator, node, call->draws);
     return source;
 }
 
-static double next_uniform(gx_twister *source) {
-    double drawn = 0;
-    gx_twister_draw(source, &drawn, 1);
-    return drawn;
+static double next_uniform(series *source) {
+    if (source->count % BATCH == 0)
+        gx_generator_draw(&source->generator, source->drawn, BATCH);
+    return source->drawn[source->count++ % BATCH];
+}
+
+static gx_status run_key(const gx_ref_call *call) {
+    gx_generator generator;
+    gx_generator_start(&generator, call->node, call->draws);
+    memcpy(call->outputs->data, generator.key, sizeof generator.key);
+    return GX_OK;
 }
 
 static gx_status run_uniform(const gx_ref_call *call) {
-    gx_twister *source = generator_for(call);
+    series *source = generator_for(call);
     double low = gx_node_float(call->node, "low", 0);
     double high = gx_node_float(call->node, "high", 1);
     int64_t count = gx_tensor_count(call->outputs);
@@ -27,7 +51,7 @@ static gx_status run_uniform(const gx_ref_call *call) {
 
 /* Box and Muller's transform, which gives two at a time. */
 static gx_status run_normal(const gx_ref_call *call) {
-    gx_twister *source = generator_for(call);
+    series *source = generator_for(call);
     double mean = gx_node_float(call->node, "mean", 0);
     double scale = gx_node_float(call->node, "scale", 1);
     int64_t count = gx_tensor_count(call->outputs);
@@ -43,7 +67,7 @@ static gx_status run_normal(const gx_ref_call *call) {
 }
 
 static gx_status run_bernoulli(const gx_ref_call *call) {
-    gx_twister *source = generator_for(call);
+    series *source = generator_for(call);
     int64_t count = gx_tensor_count(call->outputs);
     for (int64_t i = 0; i < count; i = gx_ref_next(call, i))
         gx_ref_set_integer(call->outputs, i,
@@ -61,7 +85,7 @@ static void accumulate(double *row, int64_t classes) {
 }
 
 static gx_status run_multinomial(const gx_ref_call *call) {
-    gx_twister *source = generator_for(call);
+    series *source = generator_for(call);
     int64_t classes = call->inputs[0]->shape[1];
     double *logits = gx_ref_widen(call, call->inputs[0]);
     for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done; gx_ref_walk_next(&walk)) {
@@ -81,7 +105,7 @@ static gx_status run_multinomial(const gx_ref_call *call) {
 static gx_status run_dropout(const gx_ref_call *call) {
     const gx_tensor *mask = gx_ref_output(call, 1);
     double ratio = gx_ref_integer_or(call, 2, 0) ? gx_ref_real_or(call, 1, 0.5) : 0;
-    gx_twister *source = ratio > 0 ? generator_for(call) : NULL;
+    series *source = ratio > 0 ? generator_for(call) : NULL;
     int64_t count = gx_tensor_count(call->outputs);
     for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
         bool is_kept = !source || next_uniform(source) >= ratio;
@@ -97,7 +121,8 @@ static const gx_ref_op ops[] = {
     {"RandomNormal", run_normal},   {"RandomNormalLike", run_normal},
     {"RandomUniform", run_uniform}, {"RandomUniformLike", run_uniform},
     {"Bernoulli", run_bernoulli},   {"Multinomial", run_multinomial},
-    {"Dropout", run_dropout},
+    {"Dropout", run_dropout},       {"Key", run_key},
 };
 
-const gx_ref_family gx_ref_random = {"", ops, GX_COUNT(ops)};
+const gx_ref_family gx_ref_random = {"", ops, GX_COUNT(ops) - 1};
+const gx_ref_family gx_ref_keyed_draws = {"graphexec.auxiliary", ops, GX_COUNT(ops)};

@@ -210,7 +210,7 @@ static void suppress_class(const gx_ref_call *call, suppression *work,
     }
 }
 
-static gx_status run_suppression(const gx_ref_call *call) {
+static suppression suppress_all(const gx_ref_call *call) {
     const gx_tensor *scores = call->inputs[1];
     size_t count = gx_tensor_count(scores) > 0 ? (size_t)scores->shape[2] : 0;
     suppression work = {gx_ref_widen(call, scores), GX_NEW_ARRAY(call->arena, int64_t, 2 * count),
@@ -218,11 +218,37 @@ static gx_status run_suppression(const gx_ref_call *call) {
     for (gx_ref_walk walk = gx_ref_walk_shape(2, scores->shape); count > 0 && !walk.done;
          gx_ref_walk_on(call, &walk))
         suppress_class(call, &work, &walk);
+    return work;
+}
+
+static gx_status run_suppression(const gx_ref_call *call) {
+    suppression work = suppress_all(call);
     GX_TRY(gx_ref_make(call, 0, GX_I64, 2, (int64_t[]){(int64_t)work.chosen.count / 3, 3}));
     for (size_t entry = 0; entry < work.chosen.count; entry++)
         gx_ref_set_integer(&call->outputs[0], (int64_t)entry, work.chosen.items[entry]);
     return GX_OK;
 }
+
+/* Suppress, of ir/ops/selection.h. */
+static gx_status run_suppress(const gx_ref_call *call) {
+    suppression work = suppress_all(call);
+    const int64_t *triple = work.chosen.items;
+    size_t left = work.chosen.count / 3;
+    for (gx_ref_walk walk = gx_ref_walk_of(call->outputs); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
+        bool is_kept = left > 0 && triple[0] == walk.at[0] && triple[1] == walk.at[1];
+        gx_ref_set_integer(call->outputs, walk.position, is_kept ? triple[2] : -1);
+        if (is_kept) {
+            triple += 3;
+            left--;
+        }
+    }
+    return GX_OK;
+}
+
+static const gx_ref_op parts[] = {{"Suppress", run_suppress}};
+
+const gx_ref_family gx_ref_suppression_parts = {"graphexec.auxiliary", parts, GX_COUNT(parts)};
 
 static const gx_ref_op ops[] = {
     {"RoiAlign", run_align},

@@ -1,4 +1,5 @@
-/* Operators whose output's size depends on the data: NonZero, Compress and Unique. */
+/* Operators whose output's size depends on the data: NonZero, Compress and Unique, and the parts of
+ * their device forms, which ir/ops/selection.h defines. */
 #include "backends/cpu_ref/support.h"
 
 static bool is_set(const gx_tensor *tensor, int64_t position) {
@@ -128,6 +129,60 @@ static gx_status run_unique(const gx_ref_call *call) {
     GX_TRY(give_list(call, 3, counts, distinct));
     return give_slices(call, &all, firsts, distinct);
 }
+
+/* ---- The parts ---- */
+
+enum {
+    WORD_BITS = 32
+};
+
+static gx_status run_tally(const gx_ref_call *call) {
+    uint32_t *words = call->outputs[0].data;
+    int64_t count = gx_tensor_count(call->inputs[0]);
+    int64_t total = 0;
+    gx_ref_clear(&call->outputs[0]);
+    for (int64_t i = 0; i < count; i = gx_ref_next(call, i)) {
+        bool is_found = is_set(call->inputs[0], i);
+        words[i / WORD_BITS] |= (uint32_t)is_found << i % WORD_BITS;
+        total += is_found;
+        gx_ref_set_integer(&call->outputs[1], i / WORD_BITS, total);
+    }
+    gx_ref_set_integer(&call->outputs[2], 0, total);
+    return GX_OK;
+}
+
+static gx_status run_places(const gx_ref_call *call) {
+    const uint32_t *words = call->inputs[0]->data;
+    gx_ref_list shape = gx_ref_ints(call, 3, NULL);
+    int64_t found = 0;
+    for (gx_ref_walk walk = gx_ref_walk_shape(shape.count, shape.items); !walk.done;
+         gx_ref_walk_on(call, &walk)) {
+        if (!(words[walk.position / WORD_BITS] >> walk.position % WORD_BITS & 1))
+            continue;
+        for (int64_t axis = 0; axis < call->outputs->shape[0]; axis++)
+            gx_ref_set_integer(call->outputs, axis * call->outputs->shape[1] + found,
+                               walk.at[axis]);
+        found++;
+    }
+    return GX_OK;
+}
+
+static gx_status run_group(const gx_ref_call *call) {
+    slices all = slices_of(call);
+    int64_t *order = GX_NEW_ARRAY(call->arena, int64_t, 2 * (size_t)all.count);
+    gx_ref_sort(call, order, all.count, compare_slices, &all);
+    for (int64_t i = 0; i < all.count; i = gx_ref_next(call, i)) {
+        gx_ref_set_integer(&call->outputs[0], i, order[i]);
+        gx_ref_set_integer(&call->outputs[1], i,
+                           i == 0 || compare_slices(&all, order[i - 1], order[i]) != 0);
+    }
+    return GX_OK;
+}
+
+static const gx_ref_op parts[] = {
+    {"Tally", run_tally}, {"Places", run_places}, {"Group", run_group}};
+
+const gx_ref_family gx_ref_selection_parts = {"graphexec.auxiliary", parts, GX_COUNT(parts)};
 
 static const gx_ref_op ops[] = {
     {"NonZero", run_non_zero},

@@ -29,7 +29,7 @@ static gx_status refuse_fallback(const gx_planner *planner, const gx_task *task)
 static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
     const gx_plugins *plugins = planner->context->model->plugins;
     const gx_node *node = task->node;
-    if (!plugins || task->offered.declines || gx_task_is_control(task) ||
+    if (!plugins || task->offered.declines || gx_task_belongs_on_host(task) ||
         !gx_task_reads_contents(task))
         return GX_OK;
     gx_dtype *types = GX_NEW_ARRAY(&planner->scratch, gx_dtype, node->input_count);
@@ -38,6 +38,21 @@ static gx_status offer_to_plugins(gx_planner *planner, gx_task *task) {
     gx_status status =
         gx_plugins_offer(plugins, node, types, planner->arena, &task->offered, planner->error);
     return status == GX_OK ? GX_OK : gx_node_blame(node, status, planner->error);
+}
+
+gx_status gx_planner_weigh_device_form(gx_planner *planner, gx_task *task, bool *out) {
+    gx_device_set *devices = planner->context->devices;
+    *out = false;
+    if (!task->node->device_form || devices->count == 0 || devices->items[0].info->is_host ||
+        gx_task_is_constant(task) ||
+        (task->input_count > 0 && task->inputs[0] &&
+         !gx_dtype_is_numeric(task->inputs[0]->fact.type)))
+        return GX_OK;
+    GX_TRY(offer_to_plugins(planner, task));
+    if (!task->offered.plugin)
+        GX_TRY(gx_planner_offer(planner, task, &devices->items[0]));
+    *out = task->declines[0] != NULL;
+    return GX_OK;
 }
 
 /* Whether the user has left the choice of backends to the planner. */
@@ -67,7 +82,7 @@ static gx_status choose_device(gx_planner *planner, gx_task *task) {
     GX_TRY(offer_to_plugins(planner, task));
     if (has_few_samples(planner, task))
         keep_on_host(planner, task, few_samples_reason);
-    task->device = gx_task_is_control(task) || task->offered.plugin ? devices->count : 0;
+    task->device = gx_task_belongs_on_host(task) || task->offered.plugin ? devices->count : 0;
     for (; task->device < devices->count; task->device++) {
         gx_device_context *device = &devices->items[task->device];
         if (!task->declines[task->device])

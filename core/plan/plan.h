@@ -213,6 +213,11 @@ static inline bool gx_task_is_control(const gx_task *task) {
     return task->node->op->traits & GX_OP_CONTROL;
 }
 
+/* Whether the host runs it whatever the backends, which is then no fallback. */
+static inline bool gx_task_belongs_on_host(const gx_task *task) {
+    return task->node->op->traits & (GX_OP_CONTROL | GX_OP_HOST);
+}
+
 /* Whether a task reads more than the type and shape of its inputs. */
 static inline bool gx_task_reads_contents(const gx_task *task) {
     return !(task->node->op->traits & GX_OP_SHAPE_ONLY);

@@ -75,6 +75,9 @@ void gx_planner_prune(gx_planner *planner);
 
 /* ---- placement.c ---- */
 
+/* Whether the node's `device_form` is to take the task's place. */
+gx_status gx_planner_weigh_device_form(gx_planner *planner, gx_task *task, bool *out);
+
 /* Gives each task to the first device that accepts it, and groups the tasks into stages. */
 gx_status gx_planner_place(gx_planner *planner);
 

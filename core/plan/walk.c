@@ -1,4 +1,4 @@
-/* The walk over a graph: shape rules, folding, and the inlining of If. */
+/* The walk over a graph: shape rules, folding, and the inlining of If and of device forms. */
 #include "core/plan/planner.h"
 
 void gx_planner_define(gx_planner *planner, const gx_value *value, gx_value_info *info) {
@@ -34,7 +34,11 @@ static void define_result(gx_planner *planner, const gx_value *value, gx_value_i
 }
 
 static gx_status alias(gx_planner *planner, const gx_value *name, const gx_value *value) {
-    define_result(planner, name, gx_planner_find(planner, value));
+    gx_value_info *info = gx_planner_find(planner, value);
+    /* What a device form gives is the node's own result, to be compared with the oracle's. */
+    if (name && name->producer && name->producer->device_form && info->value == value)
+        info->value = name;
+    define_result(planner, name, info);
     return GX_OK;
 }
 
@@ -157,6 +161,20 @@ static void add_computed(gx_planner *planner, gx_task *task) {
     GX_PUSH(&planner->scratch, planner->tasks, task);
 }
 
+static void enter_device_form(gx_planner *planner, const gx_node *node) {
+    const gx_graph *form = node->device_form;
+    for (size_t output = 0; output < node->output_count; output++)
+        if (node->outputs[output])
+            GX_PUSH(&planner->scratch, planner->worklist,
+                    ((gx_work_item){NULL, node->outputs[output], form->outputs[output]}));
+    for (size_t index = form->node_count; index-- > 0;)
+        GX_PUSH(&planner->scratch, planner->worklist, ((gx_work_item){form->nodes[index]}));
+    for (size_t input = 0; input < form->input_count; input++)
+        if (form->inputs[input])
+            GX_PUSH(&planner->scratch, planner->worklist,
+                    ((gx_work_item){NULL, form->inputs[input], node->inputs[input]}));
+}
+
 static gx_status add_task(gx_planner *planner, const gx_node *node) {
     gx_task *task = new_task(planner, node);
     GX_TRY(infer(planner, task));
@@ -170,6 +188,12 @@ static gx_status add_task(gx_planner *planner, const gx_node *node) {
         *info = (gx_value_info){task->facts[output], node->outputs[output], .is_stable = is_stable};
         info->fact.data = NULL; /* only folding gives data, along with its identity */
         task->outputs[output] = info;
+    }
+    bool takes_form = false;
+    GX_TRY(gx_planner_weigh_device_form(planner, task, &takes_form));
+    if (takes_form) {
+        enter_device_form(planner, node);
+        return GX_OK;
     }
     if (!is_arithmetic_on_sizes(task)) {
         if (gx_task_is_constant(task))

@@ -37,10 +37,10 @@ static void list_declines(const reporting *context, const gx_task *task, size_t 
 static void place_node(const reporting *context, const gx_task *task, size_t device) {
     gx_placed_node *node = &context->report->nodes[task->node->file_index];
     size_t declined = task->offered.plugin ? 0 : device;
-    if (node->computes && (node->devices_declined >= declined || gx_task_is_control(task)))
+    if (node->computes && (node->devices_declined >= declined || gx_task_belongs_on_host(task)))
         return;
     node->placement.backend = runner_name(context->devices, task, device);
-    if (gx_task_is_control(task))
+    if (gx_task_belongs_on_host(task))
         return;
     list_declines(context, task, declined, &node->placement);
     node->computes = true;

@@ -119,10 +119,8 @@ static const char *name_constant(const parser *text, const gx_attribute *numbers
 }
 
 static void find_operator(gx_spelling *spelling, gx_node *node) {
-    for (size_t row = 0; row < gx_ops_auxiliary.count; row++)
-        if (node->domain == gx_ops_auxiliary.domain &&
-            gx_node_is(node, gx_ops_auxiliary.ops[row].name))
-            node->op = &gx_ops_auxiliary.ops[row];
+    if (node->domain == gx_ops_auxiliary.domain)
+        node->op = gx_auxiliary_find(node);
     if (!node->op && spelling->status == GX_OK)
         spelling->status = gx_op_find(node, &node->op, spelling->error);
 }

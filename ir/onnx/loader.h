@@ -38,6 +38,7 @@ typedef struct gx_call {
 /* The graph that nodes are added to. */
 typedef struct gx_draft {
     GX_ARRAY(const gx_node *) nodes;
+    gx_table non_zeros; /* a value -> the result of its first NonZero */
 } gx_draft;
 
 /* Reads a graph whose nodes also see the names of `outer`, which is NULL for the main graph. */

@@ -1,5 +1,6 @@
 /* Nodes, the names that they read and write, and calls of the model's own functions. */
 #include "ir/composites/composite.h"
+#include "ir/composites/device_forms.h"
 #include "ir/onnx/loader.h"
 #include "ir/plugins.h"
 #include "ir/schemas/schema.h"
@@ -199,9 +200,25 @@ static gx_status inline_composite(gx_loader *loader, gx_draft *draft, const gx_c
     gx_writer parts;
     GX_TRY(gx_composite_expand(composite, node, loader->model, loader->scratch, &parts,
                                loader->error));
-    for (size_t index = 0; index < parts.nodes.count; index++)
+    for (size_t index = 0; index < parts.nodes.count; index++) {
         GX_PUSH(loader->scratch, draft->nodes, parts.nodes.items[index]);
+        GX_TRY(gx_device_form_attach((gx_node *)parts.nodes.items[index], loader->model,
+                                     loader->scratch, loader->error));
+    }
     return count_inlined(loader, loader->model->node_count - before);
+}
+
+/* PyTorch exports a NonZero for each tensor that a mask picks from. One serves them all, and so
+ * their sizes are known to be equal. */
+static const gx_value *earlier_result(gx_loader *loader, gx_draft *draft, const gx_node *node) {
+    if (*node->domain || !gx_node_is(node, "NonZero") || node->output_count != 1 ||
+        !node->outputs[0] || loader->model->plugins)
+        return NULL;
+    const gx_value *result = gx_table_get_by_address(&draft->non_zeros, node->inputs[0]);
+    if (!result)
+        gx_table_put_by_address(&draft->non_zeros, loader->scratch, node->inputs[0],
+                                (void *)node->outputs[0]);
+    return result;
 }
 
 static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *scope,
@@ -226,8 +243,13 @@ static gx_status load_node(gx_loader *loader, gx_draft *draft, const gx_scope *s
     if (composite)
         return inline_composite(loader, draft, composite, node);
     GX_TRY(find_op(loader, node));
+    const gx_value *same = earlier_result(loader, draft, node);
+    if (same)
+        return add_copy(loader, draft, node, same, node->outputs[0]);
     gx_draft_add(loader, draft, node);
-    return GX_OK;
+    size_t before = loader->model->node_count;
+    GX_TRY(gx_device_form_attach(node, loader->model, loader->scratch, loader->error));
+    return count_inlined(loader, loader->model->node_count - before);
 }
 
 static gx_node *start_node(gx_loader *loader, const gx_scope *scope, const GxOnnx__Node *message,

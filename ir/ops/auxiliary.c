@@ -1,6 +1,8 @@
 #include "ir/ops/auxiliary.h"
 
 #include "ir/ops/lower.h"
+#include "ir/ops/random.h"
+#include "ir/ops/selection.h"
 
 static gx_status infer_require(const gx_inference *inference) {
     GX_TRY(gx_rule_single(inference, 1));
@@ -32,4 +34,14 @@ static const gx_op ops[] = {
     {"Widen", 1, {1, 1}, 0, infer_widen, lower_widen},
 };
 
-const gx_op_family gx_ops_auxiliary = {"graphexec.auxiliary", ops, GX_COUNT(ops)};
+const gx_op_family gx_ops_auxiliary = {GX_AUXILIARY_DOMAIN, ops, GX_COUNT(ops)};
+
+const gx_op *gx_auxiliary_find(const gx_node *node) {
+    static const gx_op_family *const families[] = {&gx_ops_auxiliary, &gx_ops_selection,
+                                                   &gx_ops_suppression, &gx_ops_keyed_draws};
+    for (size_t family = 0; family < GX_COUNT(families); family++)
+        for (size_t row = 0; row < families[family]->count; row++)
+            if (gx_node_is(node, families[family]->ops[row].name))
+                return &families[family]->ops[row];
+    return NULL;
+}

@@ -7,6 +7,11 @@
 
 #include "ir/op.h"
 
+#define GX_AUXILIARY_DOMAIN "graphexec.auxiliary"
+
 extern const gx_op_family gx_ops_auxiliary;
+
+/* Among these, and those of selection.h and random.h. */
+const gx_op *gx_auxiliary_find(const gx_node *node);
 
 #endif

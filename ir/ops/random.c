@@ -1,4 +1,4 @@
-/* Operators that draw random numbers, which they do on the host, and Dropout. */
+/* Operators that draw random numbers, and Dropout. For a GPU, see keyed_draws.c. */
 #include "ir/ops/random.h"
 
 #include "ir/ops/families.h"
@@ -67,7 +67,7 @@ static gx_status infer_dropout(const gx_inference *inference) {
 
 static gx_status lower_dropout(gx_lowering *lowering) {
     if (gx_dropped_share(lowering->algebra, lowering->node, lowering->inputs) != 0)
-        return gx_lower_decline(lowering, "random numbers are drawn on the host");
+        return gx_lower_decline(lowering, "with a seed it draws NumPy's numbers, on the host");
     if (gx_node_has_output(lowering->node, 1)) {
         gx_prim *mask = gx_lower_result(lowering, 1);
         mask->body = gx_expr_cast(lowering->algebra, mask->type,
@@ -88,3 +88,10 @@ static const gx_op ops[] = {
 };
 
 const gx_op_family gx_ops_random = {"", ops, GX_COUNT(ops)};
+
+gx_status gx_infer_draws(const gx_inference *inference) {
+    const gx_op *op = ops;
+    while (!gx_node_is(inference->node, op->name))
+        op++;
+    return op->infer(inference);
+}

@@ -27,6 +27,8 @@ static void move_graph(const offsets *by, const gx_graph *graph) {
         for (size_t attribute = 0; attribute < node->attribute_count; attribute++)
             if (node->attributes[attribute].kind == GX_ATTRIBUTE_GRAPH)
                 move_graph(by, node->attributes[attribute].graph);
+        if (node->device_form)
+            move_graph(by, node->device_form);
     }
 }
 

@@ -3,6 +3,7 @@
 #include "backends/cpu_ref/cpu_ref.h"
 #include "base/text.h"
 #include "ir/composites/composite.h"
+#include "ir/composites/device_forms.h"
 #include "ir/op.h"
 
 #include <inttypes.h>
@@ -69,7 +70,7 @@ static const char *on_a_device(const row *own) {
     const gx_op *op = own->op;
     if (!op)
         return "its parts";
-    if (op->lower)
+    if (op->lower || (!*own->domain && gx_device_form_exists(op->name)))
         return "yes";
     if (gx_cpu_routine_named(own->domain, op->name))
         return "`cpu` only";

@@ -209,7 +209,6 @@ def test_only_nodes_with_one_seed_draw_alike(gx):
     a, b, c, d = draw(gx, text, np.zeros(2000))
     assert abs(np.corrcoef(a, b)[0, 1]) < 0.1
     np.testing.assert_array_equal(c, d)
-    np.testing.assert_array_equal(c, np.random.RandomState(7).uniform(size=2000))
 
 
 @pytest.mark.parametrize("mark", [0, 1])

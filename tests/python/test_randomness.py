@@ -33,6 +33,11 @@ def session_of(graphexec, model, backend="cpu"):
     return graphexec.InferenceSession(model.SerializeToString(), providers=[backend])
 
 
+def tolerance(backend):
+    """A GPU computes from the same draws in float32."""
+    return 0 if backend.startswith("cpu") else 1e-5
+
+
 def assert_all_differ(*runs):
     for draws in zip(*runs, strict=True):
         assert len({draw.tobytes() for draw in draws}) == len(draws)
@@ -63,13 +68,36 @@ def test_a_seed_gives_one_series_that_advances_with_each_run(graphexec, backend)
     plain = session_of(graphexec, draws_of(SEEDED), "cpu_ref")
     series = [plain.run(None, FEED) for _ in range(4)]
     assert_all_differ(*series)
-    np.testing.assert_array_equal(series[0][0], np.float32(np.random.RandomState(7).rand(64)))
 
     session = session_of(graphexec, draws_of(SEEDED), backend)
     for expected in series:
         session.plan(FEED)
         session.trim()
-        np.testing.assert_equal(session.run(None, FEED), expected)
+        for ours, plain in zip(session.run(None, FEED), expected, strict=True):
+            np.testing.assert_allclose(ours, plain, rtol=0, atol=tolerance(backend))
+
+
+def test_draws_are_threefry_of_their_position(gx, backend):
+    """The block is Random123's known answer for a key and a counter of 0."""
+    (draws,) = gx.exec(draws_of([OPERATORS[0].format(seed=", seed = 0.0")]), FEED, "-b", backend)
+    np.testing.assert_allclose(draws[0], 0x6B20015999BA4EFE / 2**64, rtol=1e-7)
+
+
+def test_a_device_draws_for_itself_what_the_oracle_does(gx, rng, device):
+    text = """
+        normal = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
+        uniform = RandomUniform<low = -1.0, dtype = 10, shape = [701]>()
+        coins = Bernoulli<dtype = 9>(x)
+        logits = Log(x)
+        classes = Multinomial<sample_size = 90>(logits)
+        kept, mask = Dropout(x, half, yes)
+    """
+    feed = {"x": rng.random((7, 101), np.float32) * (rng.random((7, 101)) < 0.6)}
+    model = text_model(text, feed, half=np.float32(0.5), yes=np.array(True))
+    assert gx.plan(model, feed, "-b", device, "--no-fallback")["fallbacks"] == []
+    report = gx.json("check", *gx.stage(model, feed), "-b", device)
+    assert report["ok"]
+    assert report["output_error"] < 1e-3
 
 
 @pytest.mark.parametrize("draw", [SEEDED[0], UNSEEDED[0]])

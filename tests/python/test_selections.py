@@ -1,10 +1,13 @@
-"""The CPU's routines for operators whose result has a size that depends on the data."""
+"""Operators whose result has a size that depends on the data: the CPU's routines, and their forms
+on devices."""
 
 import numpy as np
 import pytest
 from sweep import failure, sweep
 
 TYPES = [np.float32, np.float64, np.float16, np.int64, np.int32, np.int8, np.uint8, np.uint64]
+# Numbers of boxes, and the most that a class may keep.
+KEPT_AMONG = [(700, 2**63 - 1), (500, 45), (300, 0)]
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, np.bool_])
@@ -81,3 +84,56 @@ def test_suppression_agrees_with_onnx_runtime(gx, rng, centers, limits):
     text = f"y = NonMaxSuppression<center_point_box = {centers}>(boxes, scores, {limits})"
     given = {"most": [70], "overlap": np.float32([0.3]), "least": np.float32([0.75])}
     sweep(gx, "cpu", text, feeds, **{name: given[name] for name in limits.split(", ")})
+
+
+# ---- On devices, where only a count comes back ----
+
+
+def test_a_device_finds_and_compresses(gx, rng, device):
+    text = """
+        a = NonZero(x)
+        same = NonZero(x)
+        b = Compress<axis = -2>(x, keep)
+        c = Compress(x, keep)
+    """
+
+    def expected(x, keep):
+        return [np.array(np.nonzero(x))] * 2 + [np.compress(keep, x, -2), np.compress(keep, x)]
+
+    feeds = [
+        {"x": np.float32(rng.random(shape) < share) * 7, "keep": rng.random(shape[1]) < share}
+        for shape, share in [((3, 50, 67), 0.5), ((2, 9, 31), 1), ((4, 3, 8), 0), ((2, 0, 3), 1)]
+    ]
+    feeds[0]["x"][0, 0, :3] = [-0.0, np.nan, -np.inf]
+    sweep(gx, device, text, feeds, expected=expected)
+
+
+def test_a_device_refuses_a_flag_past_the_end(gx, device):
+    feed = {"x": np.float32([1, 2]), "keep": np.array([True, False, False, True])}
+    assert "index 3 is out of range" in failure(gx, device, "y = Compress(x, keep)", feed, 1)
+
+
+@pytest.mark.parametrize(("axis", "is_sorted", "dtype"), [(None, 1, np.float32), (1, 0, np.int64)])
+def test_a_device_finds_what_is_unique(gx, rng, device, axis, is_sorted, dtype):
+    settings = f"sorted = {is_sorted}" + ("" if axis is None else f", axis = {axis}")
+    feeds = [{"x": rng.integers(-2, 2, shape).astype(dtype)} for shape in [(3, 300), (3, 40)]]
+    if dtype is np.float32:
+        feeds[1]["x"][0, :4] = [np.nan, 0, -0.0, np.nan]
+    text = f"y, firsts, inverse, counts = Unique<{settings}>(x)"
+    sweep(gx, device, text, feeds, expected=lambda x: numpy_unique(x, axis, is_sorted))
+
+
+@pytest.mark.parametrize(("centers", "limits"), [(0, "most, overlap"), (1, "most, overlap, least")])
+def test_a_device_suppresses_as_onnx_runtime_does(gx, rng, device, centers, limits):
+    feeds = [detections(rng, count) | {"most": np.array([most])} for count, most in KEPT_AMONG]
+    for feed in feeds:
+        feed["boxes"] = np.abs(feed["boxes"])
+        feed["scores"][..., ::3] = 0.875
+    # Each of these overlaps only its neighbours, so whether it stays hangs on all before it.
+    feeds[0]["boxes"][0, :64] = np.float32(
+        np.arange(64)[:, None] * [0, 1, 0, 1 - centers] + [0, 0, 2, 3]
+    )
+    feeds[0]["scores"][0, 0, :64] = np.linspace(2, 1, 64)
+    text = f"y = NonMaxSuppression<center_point_box = {centers}>(boxes, scores, {limits})"
+    given = {"overlap": np.float32([0.3]), "least": np.float32([0.75])}
+    sweep(gx, device, text, feeds, **{name: given[name] for name in limits.split(", ")[1:]})

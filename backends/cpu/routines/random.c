@@ -42,14 +42,14 @@ static void convert_piece(void *context, gx_cpu_range items, void *unused) {
 static gx_status draw(drawing work) {
     const gx_routine_call *call = work.call;
     int64_t count = gx_tensor_count(call->outputs);
-    gx_twister twister;
-    gx_twister_start(&twister, call->node, call->draws);
+    gx_generator generator;
+    gx_generator_start(&generator, call->node, call->draws);
     work.draws =
         GX_NEW_ARRAY(call->scratch, double, (size_t)gx_min(count, BATCH) + GX_CPU_DOUBLE_SLACK);
     gx_cpu_items items = {0, PIECE, 0, convert_piece, &work};
     for (; work.first < count; work.first += BATCH) {
         items.count = gx_min(count - work.first, BATCH);
-        gx_twister_draw(&twister, work.draws, (size_t)gx_cpu_round_up(items.count, 2));
+        gx_generator_draw(&generator, work.draws, (size_t)gx_cpu_round_up(items.count, 2));
         GX_TRY(gx_cpu_share(call, items));
     }
     return GX_OK;

@@ -8,7 +8,7 @@ from typing import Any
 from models.catalog import CATALOG
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
-from . import cpu, decoding, engines, families, quantized, scale, tabular, traffic
+from . import cpu, decoding, detection, engines, families, quantized, scale, tabular, traffic
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
@@ -292,6 +292,7 @@ GROUPS: dict[str, list[Case]] = {
     "operators": [
         replace(network("matmul-8192", "MatMul, 8,192 cubed", "matmul", 8192), work=2 * 8192**3),
         *(attention(size, is_causal) for size in (64, 128, 256) for is_causal in (False, True)),
+        *detection.operators(),
     ],
     "8-bit": [
         qdq_network("bert-b32", "BERT-base, batch 32", "bert", quantized.TEXT_LIMIT),
@@ -309,6 +310,7 @@ GROUPS: dict[str, list[Case]] = {
             "int8-chain", "four in int8, 4,096 x 2,048 x 2,048", False, 4, 4096, 2048, limit=0.01
         ),
     ],
+    "detection": detection.models(),
     "serving": [serving("bert-base", "BERT-base")],
     "streams": [
         stream("bert-base", "BERT-base, 150 of 1 to 32 x 8 to 256 tokens"),

@@ -110,7 +110,8 @@ TABULAR = {
 COLUMNS: dict[str, Columns] = {
     "padding": NETWORKS,
     "provider": {"Through the provider, ms": figure("ms"), **_times(DIRECT), "Ratio": ratio()},
-    "operators": {f"{NAMES[x]}, TFLOP/s": rate(1e12, x) for x in (OURS, PYTORCH, ONNXRUNTIME)}
+    "operators": _times(OURS, ONNXRUNTIME)
+    | {f"{NAMES[x]}, TFLOP/s": rate(1e12, x) for x in (OURS, PYTORCH, ONNXRUNTIME)}
     | {"Ratio": ratio()},
     "8-bit": NETWORKS
     | {

@@ -1,0 +1,118 @@
+"""Work whose sizes depend on the data, and recurrent layers: single operators, and whole models
+from Python."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from models import layout, reference
+from models.layout import Array, Feed
+
+from . import cpu, engines, timing
+from .case import OURS, Case, Place, Ready, Side
+
+ONNXRUNTIME = "onnxruntime"
+FLAGS_SIDE = 2048
+BOXES, CLASSES = 8400, 80
+
+Node = tuple[str, Feed, Feed]
+
+
+def _non_zero(random: np.random.Generator) -> Node:
+    text = "(int64[2, n] y) { y = NonZero(x) }"
+    return text, {"x": random.random((FLAGS_SIDE, FLAGS_SIDE)) < 0.1}, {}
+
+
+def _suppression(random: np.random.Generator) -> Node:
+    corners = random.uniform(0, 600, (1, BOXES, 2))
+    boxes = np.concatenate([corners, corners + random.uniform(10, 120, corners.shape)], 2)
+    # ONNX Runtime's providers break ties differently, so no two scores are equal.
+    scores = random.permutation(CLASSES * BOXES).reshape(1, CLASSES, BOXES) / (CLASSES * BOXES)
+    feed = {"boxes": boxes.astype(np.float32), "scores": scores.astype(np.float32)}
+    limits = {
+        "most": np.array([100]),
+        "overlap": np.array([0.5], np.float32),
+        "least": np.array([0.25], np.float32),
+    }
+    text = "(int64[n, 3] y) { y = NonMaxSuppression(boxes, scores, most, overlap, least) }"
+    return text, feed, limits
+
+
+def _lstm(dtype: Any, batch: int, random: np.random.Generator) -> Node:
+    steps, width = 200, 512
+    shapes = {"w": (2, 4 * width, width), "r": (2, 4 * width, width), "b": (2, 8 * width)}
+    weights = {
+        name: (random.uniform(-1, 1, shape) / width**0.5).astype(dtype)
+        for name, shape in shapes.items()
+    }
+    kind = "float16" if dtype is np.float16 else "float"
+    text = f"""({kind}[{steps}, 2, {batch}, {width}] y) {{
+        y = LSTM<hidden_size = {width}, direction = "bidirectional">(x, w, r, b) }}"""
+    return text, {"x": random.standard_normal((steps, batch, width)).astype(dtype)}, weights
+
+
+def _write_node(make: Callable[[np.random.Generator], Node], place: Place) -> list[Array]:
+    text, feed, constants = make(np.random.default_rng(0))
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g () => {text}')
+    for name, array in feed.items():
+        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+    for name, array in constants.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    reference.write_folder(place.folder, model, [feed])
+    return layout.read_outputs(place.data_set)
+
+
+def _operator(name: str, title: str, make: Callable[..., Node], is_half: bool = False) -> Case:
+    sides = [Side(OURS, engines.gx), Side(ONNXRUNTIME, engines.onnxruntime_bound)]
+    limit = reference.FLOAT16_TOLERANCE if is_half else reference.FLOAT32_TOLERANCE
+    return Case(name, title, partial(_write_node, make), sides, limit=limit)
+
+
+def operators() -> list[Case]:
+    lstm = "LSTM, both directions, 200 steps, 512 wide, float32, batch 1"
+    return [
+        _operator("non-zero", "NonZero, 2,048 x 2,048, a tenth true", _non_zero),
+        _operator("suppression", "NonMaxSuppression, 8,400 boxes, 80 classes", _suppression),
+        _operator("lstm", lstm, partial(_lstm, np.float32, 1)),
+        _operator("lstm-b32", "the same at batch 32", partial(_lstm, np.float32, 32)),
+        _operator("lstm-b32-fp16", "the same in fp16", partial(_lstm, np.float16, 32), True),
+    ]
+
+
+def _from_host(session: Any, place: Place, version: str, is_checked: bool) -> Ready:
+    run = partial(session.run, None, layout.read_feed(place.data_set))
+    outputs = run()
+    return Ready(outputs if is_checked else None, lambda: {"ms": timing.median_ms(run)}, version)
+
+
+def _ours(place: Place) -> Ready:
+    package = engines.graphexec(place)
+    options = package.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    session = package.InferenceSession(place.model, options, providers=[place.backend])
+    return _from_host(session, place, package.__version__, True)
+
+
+def _theirs(place: Place) -> Ready:
+    """Its TF32 moves boxes across thresholds, so its lists are not held to the expected ones."""
+    session = engines.onnxruntime_on("cuda" if place.backend == "cuda" else "cpu", place.model)
+    return _from_host(session, place, onnxruntime.__version__, False)
+
+
+def models() -> list[Case]:
+    titles = {
+        "faster-rcnn": "Faster R-CNN, 800 x 1,066",
+        "yolo11n-nms": "YOLO11n, 640 x 640",
+        "crnn": "CRNN, a line of 32 x 256",
+    }
+    sides = [Side(OURS, _ours), Side(ONNXRUNTIME, _theirs)]
+    limit = reference.FLOAT32_TOLERANCE
+    return [
+        Case(name, title, partial(cpu.write_real_model, name), sides, limit=limit)
+        for name, title in titles.items()
+    ]

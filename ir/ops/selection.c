@@ -18,7 +18,8 @@ enum {
  * that a count which came from data needs no other kernel. */
 static int count_halvings(gx_algebra *algebra, const gx_dim *length) {
     if (!gx_dim_is_constant(length, NULL))
-        return gx_dim_at_most(algebra, length, INT64_C(1) << USUAL_HALVINGS) ? USUAL_HALVINGS : MOST_HALVINGS;
+        return gx_dim_at_most(algebra, length, INT64_C(1) << USUAL_HALVINGS) ? USUAL_HALVINGS
+                                                                             : MOST_HALVINGS;
     int halvings = 0;
     while (halvings < MOST_HALVINGS && INT64_C(1) << halvings < length->constant)
         halvings++;

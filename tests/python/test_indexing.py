@@ -96,4 +96,4 @@ def test_selections_feed_nodes_whose_sizes_they_set(gx, backend, rng):
         {"x": rng.integers(0, bound, shape).astype(np.float32)}
         for shape, bound in [((6, 2), 2), ((6, 2), 4), ((3, 5), 1), ((1, 7), 9)]
     ]
-    sweep(gx, backend, text, feeds, fallback=True)
+    sweep(gx, backend, text, feeds)

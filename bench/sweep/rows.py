@@ -15,7 +15,7 @@ from models.program import Program
 from .. import tables
 from ..cases import ONNXRUNTIME
 from ..results import Row
-from . import classical, elementwise, layers, movement, quantized
+from . import classical, elementwise, layers, movement, quantized, selections
 from .probe import Probe
 
 SIZES = (1, 10)
@@ -32,7 +32,7 @@ def probes(scale: int) -> dict[str, Probe]:
     """By OPERATOR/VARIANT-xSIZE."""
     return {
         f"{probe.operator}/{probe.variant}-x{size}": probe
-        for family in (elementwise, movement, layers, quantized, classical)
+        for family in (elementwise, movement, selections, layers, quantized, classical)
         for size in SIZES
         for probe in family.probes(scale * size)
     }

@@ -83,7 +83,7 @@ def in_turns_ms(runs: Sequence[Callable[[], object]], calls: int) -> list[float]
 def brief_ms(run: Callable[[], object]) -> float:
     """The median wall-clock time of the later half of a few runs, or of a single long one."""
     times: list[float] = []
-    while len(times) < BRIEF_MOST_RUNS and sum(times) < BRIEF_SECONDS:
+    while len(times) < BRIEF_MOST_RUNS and sum(times) < BRIEF_SECONDS * (1 + 3 * (len(times) < 2)):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

@@ -80,7 +80,7 @@ def _generated(n: int) -> Iterator[Probe]:
     """Sizes are inputs here, or the node would be folded away."""
 
     def size(*values: int, shape: tuple[int, ...] = ()) -> Tensor:
-        return Tensor(shape, I64, lambda *_: np.reshape(values, shape))
+        return Tensor(shape, I64, lambda *_: np.reshape(values, shape), is_size=True)
 
     yield probe("ConstantOfShape<value = float[1] {2}>", "f32", size(128 * n, 768, shape=(2,)))
     yield probe("Range", "i64", 0, size(100_000 * n), 1)

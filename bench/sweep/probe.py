@@ -27,6 +27,8 @@ class Tensor:
     is_weight: bool = False
     # No more of it has to be read than the outputs hold, as of a table.
     is_read_in_part: bool = False
+    # It gives an output's shape, so both engines read it on the host.
+    is_size: bool = False
 
 
 def _repeating(shape: tuple[int, ...], kind: DTypeLike, method: str, *bounds: float) -> Tensor:
@@ -135,6 +137,9 @@ class Probe:
             else:
                 graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
         return onnx.helper.make_model(graph, opset_imports=self._opsets(), ir_version=10), feed
+
+    def is_size(self, name: str) -> bool:
+        return bool(self.inputs[int(name.removeprefix("x"))].is_size)
 
     def bytes_moved(self, outputs: Sequence[Array]) -> int:
         moved = written = sum(output.nbytes for output in outputs)

@@ -67,7 +67,10 @@ def _on_one_thread(package: Any, provider: str, trial: Trial) -> Ready:
 def _bind(package: Any, session: Any, trial: Trial) -> tuple[Callable[[], None], Any, Any]:
     """A run with its inputs and outputs on the GPU, and those."""
     values, binding = package.OrtValue, session.io_binding()
-    inputs = {name: values.ortvalue_from_numpy(x, "cuda", 0) for name, x in trial.feed.items()}
+    inputs = {
+        name: values.ortvalue_from_numpy(x, "cpu" if trial.probe.is_size(name) else "cuda", 0)
+        for name, x in trial.feed.items()
+    }
     outputs = [
         values.ortvalue_from_shape_and_type(list(x.shape), x.dtype.type, "cuda", 0)
         for x in trial.expected
@@ -87,8 +90,8 @@ def _bind(package: Any, session: Any, trial: Trial) -> tuple[Callable[[], None],
 def _ours_on_cuda(package: Any, trial: Trial) -> Ready:
     session = package.InferenceSession(trial.model, providers=["cuda"])
     run, inputs, outputs = _bind(package, session, trial)
-    # The third is replayed, and is the one to check: it finds what the others left in scratch.
-    for _ in range(3):
+    # The fourth is replayed, and is the one to check: it finds what the others left in scratch.
+    for _ in range(4):
         run()
 
     def measure() -> Figures:

@@ -110,82 +110,6 @@ gx_status gx_stage_find_bucket(const gx_invocation *call, gx_stage *stage, gx_bu
     return GX_OK;
 }
 
-static bool is_aligned(const gx_tensor *tensor) {
-    return (uintptr_t)tensor->data * 8 % gx_dtype_bits(tensor->type) == 0;
-}
-
-/* Checks and profiles want blocks of their own. */
-static bool may_work_in_place(const gx_executor *executor) {
-    return !executor->planning.poisons && !executor->planning.keeps_values &&
-           !executor->is_dry_run && !executor->is_profiling;
-}
-
-/* The offer of `memory` that fits a value, if that is an output of the model's; or NULL. */
-static const gx_offer_of_memory *find_offer(const gx_invocation *call, const gx_segment *segment,
-                                            const gx_value_info *info,
-                                            const gx_tensor_storage *storage, gx_memory memory) {
-    const gx_executor *executor = call->executor;
-    if (!segment->results || call->caller || !may_work_in_place(executor))
-        return NULL;
-    for (size_t output = 0; output < call->plans->graph->output_count; output++) {
-        const gx_tensor *offer = &executor->offers[output].tensor;
-        const gx_result *result = &segment->results[output];
-        size_t bytes = 0;
-        if (offer->data && offer->memory == memory && result->info == info && !result->is_copy &&
-            is_aligned(offer) && !executor->wiring.states[output].storage &&
-            gx_tensor_check_target(offer, &storage->tensor, &bytes, NULL) == GX_OK)
-            return &executor->offers[output];
-    }
-    return NULL;
-}
-
-bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
-                   gx_tensor_storage *storage) {
-    const gx_offer_of_memory *offer = find_offer(call, segment, info, storage, GX_MEMORY_HOST);
-    if (offer) {
-        storage->tensor.data = offer->tensor.data;
-        storage->is_on_host = true;
-    }
-    return offer != NULL;
-}
-
-static bool overlaps(const gx_tensor *offer, size_t bytes, const gx_tensor *other) {
-    size_t other_bytes = 0;
-    if (!other->data || other == offer || other->memory != offer->memory ||
-        gx_tensor_measure(other->type, other->rank, other->shape, &other_bytes, NULL) != GX_OK)
-        return false;
-    return (uintptr_t)other->data - (uintptr_t)offer->data < bytes ||
-           (uintptr_t)offer->data - (uintptr_t)other->data < other_bytes;
-}
-
-/* Applications bind one buffer as both a past and a present. */
-static bool is_shared(const gx_executor *executor, const gx_tensor *offer, size_t bytes) {
-    const gx_graph *graph = executor->model->graph;
-    for (size_t input = 0; input < graph->input_count; input++)
-        if (overlaps(offer, bytes, &executor->inputs[input].tensor))
-            return true;
-    for (size_t output = 0; output < graph->output_count; output++)
-        if (overlaps(offer, bytes, &executor->offers[output].tensor))
-            return true;
-    return false;
-}
-
-/* The caller's memory on a GPU for an output, or NULL. A new address costs a recording, which is
- * dearer than a copy, so one must be offered twice running. Packed elements are stored by words. */
-static const gx_tensor *offer_on_device(const gx_invocation *call, const gx_stage *stage,
-                                        const gx_stage_io *io, const gx_tensor_storage *storage) {
-    const gx_device_info *device = stage->device->info;
-    if (device->memory == GX_MEMORY_HOST || device->has_handles || storage->bytes == 0 ||
-        storage->bytes % sizeof(uint32_t) != 0)
-        return NULL;
-    const gx_offer_of_memory *offer =
-        find_offer(call, stage->segment, io->info, storage, device->memory);
-    bool is_usable = offer && offer->is_repeated &&
-                     (uintptr_t)offer->tensor.data % GX_WIDEST_ACCESS == 0 &&
-                     !is_shared(call->executor, &offer->tensor, storage->bytes);
-    return is_usable ? &offer->tensor : NULL;
-}
-
 /* Lets a device that is the host work on a tensor where it lies. */
 static bool try_in_place(const gx_invocation *call, const gx_stage *stage, size_t index,
                          gx_tensor_storage *storage) {
@@ -194,9 +118,10 @@ static bool try_in_place(const gx_invocation *call, const gx_stage *stage, size_
     if (!device->backend->stays_within || stage->binding->is_overrun[io->buffer->id] ||
         storage->copies[device->index].span.block || storage->bytes == 0)
         return false;
-    bool can = index < stage->input_count ? storage->is_on_host && is_aligned(&storage->tensor) &&
-                                                may_work_in_place(call->executor)
-                                          : gx_take_offer(call, stage->segment, io->info, storage);
+    bool can = index < stage->input_count
+                   ? storage->is_on_host && gx_tensor_is_aligned(&storage->tensor) &&
+                         gx_may_work_in_place(call->executor)
+                   : gx_take_offer(call, stage->segment, io->info, storage);
     if (can)
         stage->binding->copies[index] =
             (gx_device_copy){{device->backend->borrow(storage->tensor.data), 0, storage->bytes}};
@@ -228,7 +153,7 @@ static gx_status bind_io(const gx_invocation *call, const gx_stage *stage, const
         GX_TRY(gx_storage_reshape_to_fact(storage, algebra, &io->info->fact, error));
     if (try_in_place(call, stage, index, storage))
         return GX_OK;
-    const gx_tensor *offer = is_input ? NULL : offer_on_device(call, stage, io, storage);
+    const gx_tensor *offer = is_input ? NULL : gx_offer_on_device(call, stage, io, storage);
     if (offer)
         GX_TRY(gx_storage_import(storage, device, offer, false, error));
     else if (is_input)
@@ -254,7 +179,7 @@ gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
         GX_TRY(status);
         const size_t *heirs = stage->binding->heirs;
         if (heirs && index < stage->input_count && heirs[index] > 0 &&
-            may_work_in_place(call->executor))
+            gx_may_work_in_place(call->executor))
             gx_stage_bequeath(call, stage, layout, index);
     }
     return GX_OK;

@@ -20,8 +20,9 @@ typedef struct gx_input {
 /* The caller's memory, which one run may compute an output in. */
 typedef struct gx_offer_of_memory {
     bool is_for_next_run; /* else it was for the last */
-    bool is_repeated;     /* the run before was offered the same address */
-    gx_tensor tensor;     /* has no data where there is none */
+    bool is_repeated;     /* the offer before it had the same address */
+    uintptr_t last_address;
+    gx_tensor tensor; /* has no data where there is none */
     int64_t shape[GX_MAX_RANK];
 } gx_offer_of_memory;
 

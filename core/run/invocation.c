@@ -1,6 +1,7 @@
 /* One run of a graph: the way down a plan's tree of segments, and through their stages. */
 #include "core/run/host.h"
 #include "core/run/report.h"
+#include "core/run/stage.h"
 
 static gx_status run_stage(const gx_invocation *call, gx_stage *stage, gx_error *error) {
     GX_TRY(gx_watch_check(&call->executor->watch, error));
@@ -43,9 +44,14 @@ static gx_status run_segment(const gx_invocation *call, const gx_segment *segmen
         GX_TRY(run_stage(call, segment->stages.items[index], error));
     if (!segment->results || ends_dry_run)
         return GX_OK;
-    for (size_t output = 0; output < call->plans->graph->output_count; output++)
-        if (segment->results[output].is_copy)
-            GX_TRY(gx_result_copy(call, segment->tree->algebra, &segment->results[output], error));
+    for (size_t output = 0; output < call->plans->graph->output_count; output++) {
+        const gx_result *result = &segment->results[output];
+        bool is_in_place = !result->is_copy;
+        if (!is_in_place)
+            GX_TRY(gx_copy_into_offer(call, result, output, &is_in_place, error));
+        if (!is_in_place)
+            GX_TRY(gx_result_copy(call, segment->tree->algebra, result, error));
+    }
     return GX_OK;
 }
 

@@ -24,7 +24,8 @@ gx_status gx_executor_offer_output(gx_executor *executor, size_t index, const gx
                                    gx_error *error) {
     GX_TRY(check_index(executor, index, error));
     gx_offer_of_memory *offer = &executor->offers[index];
-    offer->is_repeated = memory && memory->data == offer->tensor.data;
+    offer->is_repeated = memory && (uintptr_t)memory->data == offer->last_address;
+    offer->last_address = memory ? (uintptr_t)memory->data : 0;
     offer->tensor.data = NULL;
     if (!memory)
         return GX_OK;

@@ -37,11 +37,6 @@ gx_status gx_stage_find_bucket(const gx_invocation *call, gx_stage *stage, gx_bu
 gx_status gx_stage_bind_ios(const gx_invocation *call, const gx_stage *stage,
                             const gx_layout *layout, gx_error *error);
 
-/* Puts a value that has its shape, and is about to be computed on the host's processor, in the
- * memory that the caller has offered for it, if any. */
-bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
-                   gx_tensor_storage *storage);
-
 /* Makes room for the temporaries, and sets their `spans` and those of the inputs and outputs. */
 gx_status gx_stage_bind_spans(const gx_stage *stage, const gx_layout *layout, gx_error *error);
 
@@ -81,5 +76,25 @@ bool gx_stage_is_captured(const gx_executor *executor, const gx_stage *stage);
 /* Launches kernels `first` to `end` - 1 on the stage's spans, stopping at one that faults. */
 gx_status gx_stage_launch_eagerly(const gx_stage *stage, const gx_layout *layout, size_t first,
                                   size_t end, gx_error *error);
+
+/* ---- offers.c ---- */
+
+bool gx_tensor_is_aligned(const gx_tensor *tensor);
+
+/* Checks and profiles want blocks of their own. */
+bool gx_may_work_in_place(const gx_executor *executor);
+
+/* Puts a value that has its shape, and is about to be computed on the host's processor, in the
+ * memory that the caller has offered for it, if any. */
+bool gx_take_offer(const gx_invocation *call, const gx_segment *segment, const gx_value_info *info,
+                   gx_tensor_storage *storage);
+
+/* The caller's memory on the stage's GPU in which to compute an output, or NULL. */
+const gx_tensor *gx_offer_on_device(const gx_invocation *call, const gx_stage *stage,
+                                    const gx_stage_io *io, const gx_tensor_storage *storage);
+
+/* Copies a result that repeats a value on a GPU straight into the caller's memory, if it can. */
+gx_status gx_copy_into_offer(const gx_invocation *call, const gx_result *result, size_t output,
+                             bool *is_copied, gx_error *error);
 
 #endif

@@ -13,6 +13,7 @@ from ._ortvalue import OrtValue
 from ._tensor import Tensor
 
 if TYPE_CHECKING:
+    from ._pool import Pool
     from ._session import InferenceSession
 
 
@@ -35,11 +36,20 @@ class IOBinding:
         # For each output, the tensor to fill or the kind of memory for a new one.
         self._targets: dict[int, Tensor | int] = {}
         self._results: list[OrtValue] = []
+        # Set by a run whose inputs and outputs were all tensors, until one is bound anew.
+        self._settled: tuple[Pool, dict[str, Tensor], dict[int, Tensor]] | None = None
+
+    def _settle(self, pool: Pool) -> None:
+        held = {name: x._held if isinstance(x, OrtValue) else x for name, x in self._feed.items()}
+        targets = {index: x for index, x in self._targets.items() if isinstance(x, Tensor)}
+        if len(targets) == len(self._targets) and all(isinstance(x, Tensor) for x in held.values()):
+            self._settled = pool, held, targets
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Takes all that `run` takes, and reads it anew in each run."""
         self._session._input_index(name)
         self._feed[name] = arr_on_cpu
+        self._settled = None
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
@@ -84,12 +94,15 @@ class IOBinding:
         if (target.memory if isinstance(target, Tensor) else target) == _tensor.CUDA:
             self._session._accept_gpu_memory(f"output {name!r}", device)
         self._targets[index] = target
+        self._settled = None
 
     def clear_binding_inputs(self) -> None:
         self._feed.clear()
+        self._settled = None
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
+        self._settled = None
         self._results = []
 
     def synchronize_inputs(self) -> None:

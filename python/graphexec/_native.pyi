@@ -15,8 +15,8 @@ Scheduler = NewType("Scheduler", object)
 Quantizer = NewType("Quantizer", object)
 
 _Port: TypeAlias = tuple[str, str, list[int | str | None], int, bool]
-_Describe: TypeAlias = Callable[[Any, int], Tensor | None]
-_Place: TypeAlias = Callable[[int, int, tuple[int, ...]], Tensor | None]
+_Describe: TypeAlias = Callable[[Any, int], Tensor | None] | None
+_Place: TypeAlias = Callable[[int, int, tuple[int, ...]], Tensor | None] | dict[int, Tensor]
 
 def connect(
     make_error: Callable[[int, str], Exception],

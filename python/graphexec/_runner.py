@@ -12,7 +12,7 @@ from ._options import RunOptions, RunSettings
 from ._tensor import Tensor
 
 Result = TypeVar("Result")
-Place = Callable[[int, int, tuple[int, ...]], Tensor | None]
+Place = Callable[[int, int, tuple[int, ...]], Tensor | None] | dict[int, Tensor]
 
 
 def unknown_port(kind: str, name: str, known: Iterable[str]) -> InvalidArgument:
@@ -108,6 +108,12 @@ class Runner:
             pass
         self.use_default_stream()
         return self.call(work, feed, outputs, place, options)
+
+    def repeat(
+        self, work: Callable[..., object], feed: dict[str, Tensor], targets: dict[int, Tensor]
+    ) -> None:
+        """Runs on tensors that `call` has accepted, with no Python code for each of them."""
+        work(self._current[0], feed, None, tuple(targets), targets)
 
     def trim(self) -> None:
         _native.trim(self._current[0])

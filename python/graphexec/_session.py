@@ -225,9 +225,16 @@ class InferenceSession:
             raise InvalidArgument("the binding belongs to another session")
         if not iobinding._targets:
             raise InvalidArgument("no output is bound")
-        iobinding._results = []
+        results, iobinding._results = iobinding._results, []
+        settled, iobinding._settled = iobinding._settled, None
+        if settled and settled[0] is self._runner and run_options is None:
+            self._runner.repeat(self._run, settled[1], settled[2])
+            iobinding._results, iobinding._settled = results, settled
+            return
+        del results  # their memory may serve this run
         targets = iobinding._targets
         iobinding._results = self._run_into(iobinding._feed, tuple(targets), targets, run_options)
+        iobinding._settle(self._runner)
 
     def _accept_gpu_memory(self, what: str, device: int) -> None:
         if "cuda" not in self._runner.backends or device != self._runner.settings.cuda_device:
@@ -251,7 +258,9 @@ class InferenceSession:
                 return None
             return _tensor.allocate(element_type, shape, target, device)
 
-        return list(map(OrtValue, self._runner.call(self._run, feed, outputs, place, run_options)))
+        bound = {index: x for index, x in targets.items() if isinstance(x, Tensor)}
+        where = bound if len(bound) == len(targets) else place
+        return list(map(OrtValue, self._runner.call(self._run, feed, outputs, where, run_options)))
 
     # ---- Beyond ONNX Runtime ----
 

@@ -32,7 +32,8 @@ typedef struct runner {
 typedef struct call {
     runner *own;
     PyObject *feed;     /* a dict */
-    PyObject *describe; /* (value, input's index) -> Tensor, for what is no plain array */
+    PyObject *describe; /* (value, input's index) -> Tensor, for what is no plain array; None if
+                           all are Tensors that an earlier run has accepted */
     PyObject *kept;     /* what the inputs point into */
 } call;
 
@@ -60,8 +61,11 @@ static bool bind_input(const call *now, size_t index, PyObject *value) {
     int64_t shape[NATIVE_MAX_RANK];
     gx_tensor tensor;
     bool is_given = value && value != Py_None;
-    if (is_given &&
-        !view_array(value, port, now->kept, &now->own->buffers[index], shape, &tensor)) {
+    if (is_given && now->describe == Py_None) {
+        if (!native_read_tensor(value, now->kept, &tensor))
+            return false;
+    } else if (is_given &&
+               !view_array(value, port, now->kept, &now->own->buffers[index], shape, &tensor)) {
         PyObject *described = native_keep(
             now->kept, PyObject_CallFunction(now->describe, "On", value, (Py_ssize_t)index));
         if (!described || !native_read_tensor(described, now->kept, &tensor))
@@ -234,11 +238,15 @@ static PyObject *fetch_value(runner *own, size_t index) {
     return native_value(&tensor);
 }
 
-/* `place` gives the Tensor to copy an output into, or None for a value on the host. */
-static PyObject *place_output(const call *now, PyObject *place, size_t index) {
+/* `place` gives the Tensor to copy an output into, or None for a value on the host. It is a
+ * function, or a dict by index where all outputs were bound before the run. */
+static PyObject *place_output(const call *now, PyObject *place, PyObject *key) {
+    size_t index = PyLong_AsSize_t(key);
     const gx_tensor *tensor = &now->own->outputs[index].tensor;
-    PyObject *target = PyObject_CallFunction(place, "niN", (Py_ssize_t)index, (int)tensor->type,
-                                             native_shape(tensor));
+    PyObject *target =
+        PyDict_Check(place)
+            ? PyObject_GetItem(place, key)
+            : PyObject_CallFunction(place, "OiN", key, (int)tensor->type, native_shape(tensor));
     if (target == Py_None) {
         Py_DECREF(target);
         return fetch_value(now->own, index);
@@ -260,37 +268,34 @@ static PyObject *run_and_fetch(const call *now, PyObject *wanted, PyObject *plac
     Py_ssize_t count = PyTuple_Size(wanted);
     PyObject *results = PyList_New(count);
     for (Py_ssize_t position = 0; results && position < count; position++) {
-        size_t index = PyLong_AsSize_t(PyTuple_GetItem(wanted, position));
-        PyObject *result = place ? place_output(now, place, index) : fetch_value(now->own, index);
+        PyObject *index = PyTuple_GetItem(wanted, position);
+        PyObject *result =
+            place ? place_output(now, place, index) : fetch_value(now->own, PyLong_AsSize_t(index));
         if (!result || PyList_SetItem(results, position, result) != 0)
             Py_CLEAR(results);
     }
     return results;
 }
 
-/* Asked with no type, `place` gives only a tensor that was bound before the run. */
-static bool offer_targets(const call *now, PyObject *wanted, PyObject *place) {
-    for (Py_ssize_t position = 0; position < PyTuple_Size(wanted); position++) {
-        PyObject *index = PyTuple_GetItem(wanted, position);
-        PyObject *target = PyObject_CallFunction(place, "Oi()", index, (int)GX_NONE);
+static void offer_targets(const call *now, PyObject *targets) {
+    PyObject *index = NULL;
+    PyObject *target = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(targets, &position, &index, &target);) {
         gx_tensor tensor;
-        if (!native_keep(now->kept, target) || !native_read_tensor(target, now->kept, &tensor)) {
-            for (size_t output = 0; output < gx_model_output_count(now->own->model); output++)
-                (void)gx_executor_offer_output(now->own->executor, output, NULL, NULL);
-            return false;
-        }
-        if (tensor.memory != GX_MEMORY_HOST)
+        if (!native_read_tensor(target, now->kept, &tensor))
+            PyErr_Clear(); /* placing the output reports it */
+        else if (tensor.memory != GX_MEMORY_HOST)
             (void)gx_executor_offer_output(now->own->executor, PyLong_AsSize_t(index), &tensor,
                                            NULL);
     }
-    return true;
 }
 
 static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
     if (!place)
         offer_arrays(now->own);
-    bool is_ready = !place || offer_targets(now, wanted, place);
-    PyObject *results = is_ready ? run_and_fetch(now, wanted, place) : NULL;
+    else if (PyDict_Check(place))
+        offer_targets(now, place);
+    PyObject *results = run_and_fetch(now, wanted, place);
     release_offers(now->own);
     return results;
 }

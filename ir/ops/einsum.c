@@ -247,15 +247,105 @@ static const gx_expr *expand_minor(gx_lowering *lowering, const gx_prim *result,
     return sum;
 }
 
+static const gx_expr *load_entry(gx_algebra *algebra, gx_prim *matrices, const gx_prim *map,
+                                 const gx_dim *row, const gx_dim *column) {
+    const gx_dim *at[GX_MAX_PRIM_RANK];
+    size_t rank = matrices->rank - 2;
+    for (size_t axis = 0; axis < rank; axis++)
+        at[axis] = map->index[axis];
+    at[rank] = row;
+    at[rank + 1] = column;
+    return gx_expr_load(algebra, matrices, at);
+}
+
+/* The row whose first entry is the largest, or NaN. */
+static gx_prim *find_pivots(gx_lowering *lowering, gx_prim *matrices) {
+    gx_algebra *algebra = lowering->algebra;
+    gx_prim *pivots = gx_lower_map(lowering, GX_I32, matrices->rank - 2, matrices->shape);
+    const gx_dim *zero = gx_dim_constant(algebra, 0);
+    const gx_expr *largest = gx_abs(algebra, load_entry(algebra, matrices, pivots, zero, zero));
+    pivots->body = gx_expr_integer(algebra, GX_I32, 0);
+    for (int64_t row = 1; row < matrices->shape[pivots->rank]->constant; row++) {
+        const gx_expr *size = gx_abs(
+            algebra, load_entry(algebra, matrices, pivots, gx_dim_constant(algebra, row), zero));
+        const gx_expr *wins = gx_or(algebra, gx_less(algebra, largest, size),
+                                    gx_expr_unary(algebra, GX_EXPR_IS_NAN, size));
+        largest = gx_expr_select(algebra, wins, size, largest);
+        pivots->body =
+            gx_expr_select(algebra, wins, gx_expr_integer(algebra, GX_I32, row), pivots->body);
+    }
+    return pivots;
+}
+
+/* What is left without the pivot's row and the first column, once that column is cleared. */
+static gx_prim *eliminate(gx_lowering *lowering, gx_prim *matrices, gx_prim *pivots) {
+    gx_algebra *algebra = lowering->algebra;
+    size_t rank = pivots->rank;
+    const gx_dim *size = matrices->shape[rank];
+    const gx_dim *shape[GX_MAX_PRIM_RANK];
+    for (size_t axis = 0; axis < matrices->rank; axis++)
+        shape[axis] = axis < rank ? matrices->shape[axis] : gx_dim_affine(algebra, size, 1, -1);
+    gx_prim *rest = gx_lower_map(lowering, gx_computing_type(matrices->type), rank + 2, shape);
+    const gx_expr *chosen = gx_expr_load(algebra, pivots, rest->index);
+    const gx_expr *own = gx_expr_index(algebra, GX_I32, rest->index[rank]);
+    own = gx_add(algebra, own, gx_expr_cast(algebra, GX_I32, gx_less_equal(algebra, chosen, own)));
+    const gx_dim *row = gx_dim_from_data(algebra, own, size);
+    const gx_dim *top = gx_dim_from_data(algebra, chosen, size);
+    const gx_dim *zero = gx_dim_constant(algebra, 0);
+    const gx_dim *column = gx_dim_affine(algebra, rest->index[rank + 1], 1, 1);
+    const gx_expr *pivot = load_entry(algebra, matrices, rest, top, zero);
+    const gx_expr *nothing = gx_like(algebra, pivot, 0);
+    const gx_expr *multiple =
+        gx_expr_select(algebra, gx_equal(algebra, pivot, nothing), nothing,
+                       gx_div(algebra, load_entry(algebra, matrices, rest, row, zero), pivot));
+    rest->body =
+        gx_sub(algebra, load_entry(algebra, matrices, rest, row, column),
+               gx_mul(algebra, multiple, load_entry(algebra, matrices, rest, top, column)));
+    return rest;
+}
+
+/* Gaussian elimination with partial pivoting. Bringing row p to the top takes p swaps. */
+static gx_prim *multiply_pivots(gx_lowering *lowering, int64_t size) {
+    const gx_fact *result = &lowering->outputs[0];
+    gx_algebra *algebra = lowering->algebra;
+    gx_shape shape = gx_shape_of(lowering->inputs[0]);
+    shape.dims[result->rank] = shape.dims[result->rank + 1] = gx_dim_constant(algebra, size);
+    gx_prim *matrices = gx_lower_reshape(lowering, lowering->sources[0], shape.rank, shape.dims);
+    gx_prim *product = NULL;
+    for (; size > 0; size--) {
+        gx_prim *pivots = find_pivots(lowering, matrices);
+        gx_prim *next =
+            gx_lower_map(lowering, gx_computing_type(result->type), result->rank, result->shape);
+        const gx_expr *chosen = gx_expr_load(algebra, pivots, next->index);
+        const gx_expr *one = gx_expr_integer(algebra, GX_I32, 1);
+        const gx_dim *top = gx_dim_from_data(algebra, chosen, matrices->shape[result->rank]);
+        const gx_expr *pivot =
+            load_entry(algebra, matrices, next, top, gx_dim_constant(algebra, 0));
+        next->body = gx_expr_select(algebra, gx_equal(algebra, gx_and(algebra, chosen, one), one),
+                                    gx_neg(algebra, pivot), pivot);
+        if (product)
+            next->body = gx_mul(algebra, gx_expr_load(algebra, product, next->index), next->body);
+        product = next;
+        matrices = size > 1 ? eliminate(lowering, matrices, pivots) : NULL;
+    }
+    return product;
+}
+
 static gx_status lower_determinant(gx_lowering *lowering) {
     enum {
-        LARGEST_EXPANDED = 4
+        LARGEST_EXPANDED = 4,
+        LARGEST_ELIMINATED = 24 /* each row takes two launches */
     };
     const gx_dim *size = lowering->inputs[0]->shape[lowering->outputs[0].rank];
-    if (!gx_dim_at_most(lowering->algebra, size, LARGEST_EXPANDED))
-        return gx_lower_decline(lowering,
-                                "a matrix of more than %d rows needs pivoting, on the host",
-                                LARGEST_EXPANDED);
+    if (!gx_dim_at_most(lowering->algebra, size, LARGEST_ELIMINATED))
+        return gx_lower_decline(lowering, "a matrix of more than %d rows is left to the host",
+                                LARGEST_ELIMINATED);
+    if (gx_dim_pin(lowering->algebra, size) > LARGEST_EXPANDED) {
+        gx_prim *product = multiply_pivots(lowering, gx_dim_pin(lowering->algebra, size));
+        gx_prim *result = gx_lower_result(lowering, 0);
+        result->body = gx_expr_load(lowering->algebra, product, result->index);
+        return GX_OK;
+    }
     gx_prim *result = gx_lower_result(lowering, 0);
     result->body =
         expand_minor(lowering, result, 0, (1U << gx_dim_pin(lowering->algebra, size)) - 1);

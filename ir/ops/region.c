@@ -1,6 +1,7 @@
 /* Operators on boxes in an image: RoiAlign, MaxRoiPool and NonMaxSuppression. */
 #include "ir/ops/families.h"
 #include "ir/ops/interpolation.h"
+#include "ir/ops/statistics.h"
 
 #include <math.h>
 
@@ -63,10 +64,47 @@ static gx_status infer_align(const gx_inference *inference) {
     return gx_rule_shape_is(inference, SAMPLE_INDICES, 1, inference->inputs[BOXES]->shape);
 }
 
-/* Where sample `step` of `count` in the result's bin lies, along one axis. The steps are
- * ONNX Runtime's, so that a sample on the image's edge is rounded to the same side. */
-static const gx_expr *sample_place(gx_lowering *lowering, const gx_prim *result, size_t axis,
-                                   const gx_dim *step, int64_t count) {
+/* The samples of the result's bin along one axis. */
+typedef struct bin_samples {
+    const gx_expr *start;
+    const gx_expr *width;
+    const gx_expr *count;
+    const gx_expr *first; /* of those that `steps` visits */
+    gx_axis steps;
+} bin_samples;
+
+/* A loop from `first` to `end`, which are whole numbers, of at most `most` turns. */
+static gx_axis loop_between(gx_algebra *algebra, const gx_expr *first, const gx_expr *end,
+                            const gx_dim *most) {
+    return gx_axis_new(algebra, gx_pixel_index(algebra, gx_sub(algebra, end, first),
+                                               gx_dim_affine(algebra, most, 1, 1)));
+}
+
+static const gx_expr *floor_of(gx_algebra *algebra, const gx_expr *value) {
+    return gx_expr_unary(algebra, GX_EXPR_FLOOR, value);
+}
+
+/* With a sample for each pixel, they lie over half a pixel apart. Those far outside the image are
+ * all 0, so one stands for them, and a huge box takes no longer than one that fits. */
+static void adapt_samples(gx_algebra *algebra, bin_samples *bin, const gx_dim *extent) {
+    enum {
+        MARGIN = 3
+    };
+    bin->count = gx_relu(algebra, gx_expr_unary(algebra, GX_EXPR_CEIL, bin->width));
+    const gx_expr *density = gx_div(algebra, bin->count, bin->width);
+    const gx_expr *before = gx_mul(algebra, gx_affine(algebra, bin->start, -1, -MARGIN), density);
+    const gx_expr *past =
+        gx_affine(algebra, gx_expr_index(algebra, before->type, extent), 1, MARGIN);
+    const gx_expr *end = gx_mul(algebra, gx_sub(algebra, past, bin->start), density);
+    bin->first = gx_relu(algebra, gx_minimum(algebra, floor_of(algebra, before),
+                                             gx_affine(algebra, bin->count, 1, -1)));
+    end = gx_maximum(algebra, floor_of(algebra, end), gx_affine(algebra, bin->first, 1, 1));
+    bin->steps = loop_between(algebra, bin->first, gx_minimum(algebra, end, bin->count),
+                              gx_dim_affine(algebra, extent, 2, 6 * (int64_t)MARGIN));
+}
+
+static bin_samples sample_bin(gx_lowering *lowering, const gx_prim *result, size_t axis,
+                              int64_t count) {
     gx_algebra *algebra = lowering->algebra;
     const char *otherwise = lowering->node->opset >= 16 ? "half_pixel" : "";
     bool is_centered = gx_node_string_is(lowering->node, "coordinate_transformation_mode",
@@ -79,34 +117,59 @@ static const gx_expr *sample_place(gx_lowering *lowering, const gx_prim *result,
         length = gx_maximum(algebra, length, gx_like(algebra, length, 1));
     const gx_expr *width =
         gx_div(algebra, length, gx_expr_index(algebra, result->type, result->shape[2 + axis]));
-    const gx_expr *bin = gx_expr_index(algebra, result->type, result->index[2 + axis]);
-    const gx_expr *middle = gx_affine(algebra, gx_expr_index(algebra, result->type, step), 1, 0.5);
-    return gx_add(
-        algebra, gx_add(algebra, start, gx_mul(algebra, bin, width)),
-        gx_div(algebra, gx_mul(algebra, middle, width), gx_like(algebra, width, (double)count)));
+    const gx_expr *number = gx_expr_index(algebra, result->type, result->index[2 + axis]);
+    bin_samples bin = {gx_add(algebra, start, gx_mul(algebra, number, width)), width,
+                       gx_like(algebra, width, (double)count)};
+    if (count <= 0)
+        adapt_samples(algebra, &bin, lowering->sources[0]->shape[2 + axis]);
+    return bin;
+}
+
+/* The steps are ONNX Runtime's, so that a sample on the image's edge is rounded to the same side.
+ */
+static const gx_expr *sample_place(gx_algebra *algebra, const bin_samples *bin,
+                                   const gx_dim *step) {
+    const gx_expr *number = gx_expr_index(algebra, bin->width->type, step);
+    number = bin->first ? gx_add(algebra, number, bin->first) : number;
+    const gx_expr *middle = gx_affine(algebra, number, 1, 0.5);
+    return gx_add(algebra, bin->start,
+                  gx_div(algebra, gx_mul(algebra, middle, bin->width), bin->count));
+}
+
+/* A bin with no samples gives 0. */
+static const gx_expr *fold_adaptively(gx_algebra *algebra, const bin_samples *bins, gx_expr_op fold,
+                                      const gx_expr *value) {
+    value = gx_expr_reduce(algebra, fold, bins[0].steps,
+                           gx_expr_reduce(algebra, fold, bins[1].steps, value));
+    const gx_expr *count = gx_mul(algebra, bins[0].count, bins[1].count);
+    const gx_expr *zero = gx_like(algebra, count, 0);
+    return gx_expr_select(algebra, gx_less(algebra, zero, count),
+                          fold == GX_EXPR_ADD ? gx_div(algebra, value, count) : value, zero);
 }
 
 static gx_status lower_align(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
     int64_t count = gx_node_int(lowering->node, "sampling_ratio", 0);
-    if (count <= 0)
-        return gx_lower_decline(
-            lowering, "sampling_ratio is 0, so the number of samples depends on the boxes");
     gx_sampler sampler = {lowering->sources[0], GX_FILTER_LINEAR, GX_BORDER_REPEATED};
     gx_prim *result = gx_lower_result(lowering, 0);
     gx_data_index sample = gx_lower_data_index(
         lowering, gx_expr_load(algebra, lowering->sources[SAMPLE_INDICES], result->index),
         sampler.image->shape[0], false);
-    const gx_dim *grid[] = {gx_dim_constant(algebra, count), gx_dim_constant(algebra, count)};
-    const gx_dim *steps[2];
-    gx_axis samples = gx_axis_new(algebra, gx_dim_product(algebra, grid, 2));
-    gx_dim_unflatten(algebra, samples.index, grid, 2, steps);
+    const bin_samples bins[] = {sample_bin(lowering, result, 0, count),
+                                sample_bin(lowering, result, 1, count)};
+    const gx_dim *steps[] = {bins[0].steps.index, bins[1].steps.index};
+    gx_axis samples = {0};
+    if (count > 0) {
+        const gx_dim *grid[] = {gx_dim_constant(algebra, count), gx_dim_constant(algebra, count)};
+        samples = gx_axis_new(algebra, gx_dim_product(algebra, grid, 2));
+        gx_dim_unflatten(algebra, samples.index, grid, 2, steps);
+    }
 
     const gx_expr *point[2];
     const gx_expr *is_near = gx_expr_integer(algebra, GX_BOOL, 1);
     for (size_t axis = 0; axis < 2; axis++) {
         const gx_dim *extent = sampler.image->shape[2 + axis];
-        const gx_expr *place = sample_place(lowering, result, axis, steps[axis], count);
+        const gx_expr *place = sample_place(algebra, &bins[axis], steps[axis]);
         const gx_expr *last =
             gx_expr_index(algebra, place->type, gx_dim_affine(algebra, extent, 1, -1));
         const gx_expr *is_within =
@@ -119,11 +182,14 @@ static gx_status lower_align(gx_lowering *lowering) {
     gx_neighborhood around = gx_neighborhood_of(algebra, &sampler, plane, point);
     bool averages = gx_node_string_is(lowering->node, "mode", "avg", "avg");
     gx_expr_op fold = averages ? GX_EXPR_ADD : GX_EXPR_MAX;
-    const gx_expr *value =
-        gx_expr_select(algebra, is_near, gx_expr_reduce(algebra, fold, around.taps, around.term),
-                       gx_like(algebra, around.term, 0));
-    value = gx_affine(algebra, gx_expr_reduce(algebra, fold, samples, value),
-                      averages ? 1 / (double)(count * count) : 1, 0);
+    const gx_expr *value = averages ? gx_short_sum(algebra, around.taps, around.term)
+                                    : gx_expr_reduce(algebra, fold, around.taps, around.term);
+    value = gx_expr_select(algebra, is_near, value, gx_like(algebra, value, 0));
+    if (count > 0)
+        value = gx_affine(algebra, gx_expr_reduce(algebra, fold, samples, value),
+                          averages ? 1 / (double)(count * count) : 1, 0);
+    else
+        value = fold_adaptively(algebra, bins, fold, value);
     result->body = gx_lower_checked(lowering, &sample, value);
     return GX_OK;
 }

@@ -109,7 +109,7 @@ def test_roi_align(gx, backend, samples, opset):
     text = f"""y = RoiAlign<output_height = 2, output_width = 3, sampling_ratio = {samples},
         spatial_scale = 0.5>(x, boxes, samples)"""
     feed = {"x": (2, 3, 7, 8), "boxes": BOXES, "samples": [1, 0, 1, 0]}
-    check(gx, backend, text, [feed], opset=opset, fallback=samples == 0)
+    check(gx, backend, text, [feed], opset=opset)
     said = message(gx, backend, text, feed | {"samples": [1, 0, 2, 0]}, 1, opset=opset)
     assert "index 2 is out of range for an axis of size 2" in said
 

@@ -67,7 +67,8 @@ def test_einsum(gx, backend, equation, shapes):
 
 def test_large_determinants_are_left_to_the_host(gx, backend):
     check(gx, backend, "y = Det(x)", images((2, 3, 3), (3, 4, 4), (2, 1, 1)))
-    check(gx, backend, "y = Det(x)", images((2, 6, 6)), fallback=True)
+    check(gx, backend, "y = Det(x)", images((2, 6, 6), (3, 9, 9)))
+    check(gx, backend, "y = Det(x)", images((2, 25, 25)), fallback=True, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ typedef enum gx_kernel_kind {
      * the columns so far. */
     GX_KERNEL_SCAN,
 
-    /* For each `row`: one store at each `column`, with the int64 argument 0 as the point of
+    /* For each `row`: `stores` at each `column`, with the int64 argument 0 as the point of
      * `sort.among` whose `value` has that place in the order. */
     GX_KERNEL_SORT,
 
@@ -117,7 +117,7 @@ typedef struct gx_scan {
 #define GX_SORT_WARP_LENGTH 1024
 #define GX_SORT_MERGED_RUNS 4
 
-/* Under any other policy, `among` is the column, and what is stored is plainly the argument. */
+/* Under any other policy, `among` is the column, and the one store is plainly of the argument. */
 typedef struct gx_sort {
     const gx_expr *value; /* of row and `among` */
     bool descending;

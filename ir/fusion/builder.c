@@ -9,6 +9,7 @@
 gx_buffer *gx_emitter_buffer(gx_emitter *schedule, gx_unit *unit) {
     unit = unit->in_place.state ? unit->in_place.state : unit;
     unit = unit->sharing.whole ? unit->sharing.whole : unit;
+    unit = unit->sharing.output ? unit->sharing.output : unit;
     gx_arena *arena = schedule->fusion->arena;
     gx_buffer *buffer = gx_table_get_by_address(&schedule->buffers_by_unit, unit);
     if (!buffer) {

@@ -1,11 +1,9 @@
 /* The kernels of scans and sorts: see scans.c and sorts.c. */
 #include "ir/fusion/builder.h"
 
-static void store_element(gx_builder *build, const gx_expr *value, const gx_expr *condition) {
+static gx_store store_element(gx_builder *build, const gx_expr *value) {
     const gx_dim *offset = gx_unit_offset(build->fusion, build->unit, build->place);
-    gx_store store = gx_build_store(build, build->unit, offset, value);
-    store.condition = condition;
-    build->kernel.stores = gx_build_one_store(build, store);
+    return gx_build_store(build, build->unit, offset, value);
 }
 
 /* Each chunk of each of the unit's rows is one of the kernel's. Returns where a column exists. */
@@ -47,9 +45,17 @@ void gx_emit_scan(gx_emitter *schedule, gx_unit *unit) {
     const gx_expr *value = gx_build_expr(&build, unit->parts[GX_PART_BODY]);
     scan->value =
         gx_expr_branch(algebra, exists, value, gx_expr_identity(algebra, scan->fold, value->type));
-    store_element(&build, gx_expr_argument(algebra, unit->prim.type, 0),
-                  exists == always ? NULL : exists);
+    gx_store store = store_element(&build, gx_expr_argument(algebra, unit->prim.type, 0));
+    store.condition = exists == always ? NULL : exists;
+    build.kernel.stores = gx_build_one_store(&build, store);
     gx_build_finish(&build);
+}
+
+static bool is_stored(const gx_unit *sort) {
+    for (size_t i = 0; i < sort->consumers.count; i++)
+        if (sort->consumers.items[i]->siblings.leader != sort)
+            return true;
+    return sort->is_output;
 }
 
 void gx_emit_sort(gx_emitter *schedule, gx_unit *unit) {
@@ -62,6 +68,18 @@ void gx_emit_sort(gx_emitter *schedule, gx_unit *unit) {
     build.kernel.sort =
         (gx_sort){value, unit->prim.descending, place ? unit->order.along : build.kernel.column,
                   unit->order.run, unit->order.are_adjacent};
-    store_element(&build, place ? place : gx_expr_argument(build.fusion->algebra, GX_I64, 0), NULL);
+    gx_fusion *fusion = build.fusion;
+    const gx_rewrite placing = {unit->prim.rank, unit->prim.index, build.place};
+    GX_ARRAY(gx_store) stores = {0};
+    place = place ? place : gx_expr_argument(fusion->algebra, GX_I64, 0);
+    if (is_stored(unit))
+        GX_PUSH(fusion->arena, stores, store_element(&build, place));
+    for (gx_unit *map = unit->siblings.next; map; map = map->siblings.next) {
+        const gx_dim *offset = gx_dim_rewrite(
+            fusion->algebra, gx_unit_offset(fusion, map, map->order.place), &placing);
+        const gx_expr *result = gx_build_expr(&build, map->parts[GX_PART_BODY]);
+        GX_PUSH(fusion->arena, stores, gx_build_store(&build, map, offset, result));
+    }
+    build.kernel.stores = (gx_stores){stores.items, stores.count};
     gx_build_finish(&build);
 }

@@ -1,4 +1,4 @@
-/* The kernel of a map whose windows are tiled: see windows.c. Each column stores one tile.
+/* The kernel of a map that is tiled: see windows.c and reuse.c. Each column stores one tile.
  *
  * Columns run over [..., slice of the channels, tile, row, channel of the slice]. A few hundred
  * neighbours thus cover several rows, and find most of their windows in the cache. */
@@ -35,7 +35,8 @@ static tile_loops order_loops(gx_algebra *algebra, const gx_unit *unit, const gx
     gx_axis_set stored = gx_unit_all_axes(unit) & ~unit->layout.dropped;
     const gx_dim *one = gx_dim_constant(algebra, 1);
     size_t channel = gx_unit_innermost_axis(unit);
-    const gx_dim *slice = slice_of(algebra, unit->prim.shape[channel]);
+    const gx_dim *slice = unit->tile.is_window ? slice_of(algebra, unit->prim.shape[channel])
+                                               : unit->prim.shape[channel];
     tile_loops loops = {0};
     for (size_t i = 0; i < unit->prim.rank; i++) {
         size_t axis = unit->layout.order[i];

@@ -4,6 +4,8 @@
 
 #define FEW_ROWS 64
 #define LONG_ROW 65536
+#define SHORTEST_RUN 16
+#define RUN_LANES 4
 #define PARTIAL_COUNT 256
 #define PARTIAL_ALIGNMENT INT64_C(16)
 
@@ -146,15 +148,33 @@ static void reduce_partially(gx_fusion *fusion, gx_unit *unit, const gx_expr *fo
     unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], fold, total);
 }
 
+/* Neighbouring threads that each walked along such a run would share no sector of memory. */
+static bool reads_runs(gx_fusion *fusion, const gx_unit *unit) {
+    gx_algebra *algebra = fusion->algebra;
+    gx_survey survey = gx_survey_unit(fusion, unit);
+    const gx_use *use = gx_main_use(fusion, &survey);
+    if (!fusion->policy->shares_work || survey.folds.count == 0 || !use || !use->along ||
+        !gx_dim_is_constant(survey.folds.items[0]->axis.extent, NULL))
+        return false;
+    int64_t length = survey.folds.items[0]->axis.extent->constant;
+    const gx_dim *offset =
+        gx_unit_offset(fusion, gx_loaded_unit(use->load), use->load->coordinates);
+    const gx_dim *start = gx_dim_sub(algebra, offset, use->along);
+    return length >= SHORTEST_RUN && !gx_dim_uses(algebra, start, use->along) &&
+           gx_dim_divisor(start) % length == 0 && length % RUN_LANES == 0 &&
+           gx_unit_axes_of_dim(fusion, unit, start) == gx_unit_all_axes(unit);
+}
+
 void gx_fusion_arrange_folds(gx_fusion *fusion) {
     const gx_rewrite reorder = {.replace = in_memory_order, .context = fusion};
     gx_partials partials = {0};
     size_t count = fusion->units.count;
     for (size_t i = 0; i < count; i++) {
         gx_unit *unit = fusion->units.items[i];
-        if (!unit->reduction.has_folds)
+        if (!unit->reduction.has_folds || (unit->tile.count > 0 && !unit->tile.is_window))
             continue;
         gx_unit_rewrite(fusion, unit, &reorder);
+        unit->reduction.reads_runs = reads_runs(fusion, unit);
         if (gx_split_folds_across(fusion, &partials, unit))
             continue;
         gx_survey survey = gx_survey_unit(fusion, unit);

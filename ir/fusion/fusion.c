@@ -21,10 +21,11 @@ gx_status gx_fuse(gx_algebra *algebra, const gx_fusion_policy *policy, gx_prim *
         gx_fusion_expect_concats,   gx_fusion_inline_maps,       gx_fusion_prepare_scores,
         gx_fusion_skip_padding,     gx_fusion_requantise,        gx_fusion_widen_depths,
         gx_fusion_merge_siblings,   gx_fusion_find_gemvs,        gx_fusion_turn_scans,
-        gx_fusion_choose_layouts,   gx_fusion_prepare_windows,   gx_fusion_arrange_folds,
-        gx_fusion_split_scans,      gx_fusion_split_sorts,       gx_fusion_prepare_operands,
+        gx_fusion_choose_layouts,   gx_fusion_prepare_windows,   gx_fusion_share_work,
+        gx_fusion_arrange_folds,    gx_fusion_split_scans,       gx_fusion_prepare_operands,
         gx_fusion_pack_recurrences, gx_fusion_fuse_appends,      gx_fusion_assemble_concats,
-        gx_fusion_join_delta_rules, gx_fusion_merge_maps};
+        gx_fusion_join_delta_rules, gx_fusion_split_sorts,       gx_fusion_alias_outputs,
+        gx_fusion_merge_maps};
     gx_fusion fusion = {.algebra = algebra,
                         .arena = gx_algebra_arena(algebra),
                         .policy = policy,

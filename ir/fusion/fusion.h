@@ -40,6 +40,9 @@ typedef struct gx_fusion_policy {
     /* The most neighbouring windows that one point of a map computes together, or 0. */
     int64_t window_tile;
 
+    /* Other large maps get such tiles too, where their elements have work in common. */
+    bool shares_work;
+
     /* If not 0, long folds across memory are split into partial ones of at most this length. */
     int64_t partial_length;
 

@@ -60,6 +60,25 @@ static const gx_expr *load_unit(void *context, const gx_expr *expr) {
     return gx_unit_load(import->fusion, unit, expr->coordinates);
 }
 
+/* Whether each row's columns and depth would fill only a corner of the tensor cores' least tile. */
+static bool is_tiny(const gx_fusion *fusion, const gx_prim *prim) {
+    enum {
+        MOST_COLUMNS = 4,
+        MOST_DEPTH = 64
+    };
+    const gx_prim_matmul *matmul = prim->matmul;
+    if (!fusion->policy->shares_work || matmul->depth_count != 1 || prim->rank == 0 ||
+        matmul->left->op != GX_EXPR_LOAD || matmul->right->op != GX_EXPR_LOAD)
+        return false;
+    for (size_t i = 0; i < prim->rank; i++)
+        if ((matmul->roles[i] == GX_ROLE_COLUMN) != (i == prim->rank - 1))
+            return false;
+    const gx_dim *columns = prim->shape[prim->rank - 1];
+    const gx_dim *depth = matmul->depth[0].extent;
+    return gx_dim_is_constant(columns, NULL) && columns->constant <= MOST_COLUMNS &&
+           gx_dim_is_constant(depth, NULL) && depth->constant <= MOST_DEPTH;
+}
+
 /* A product with one column or one term has nothing for tiles to share: a fold suits it better. */
 static bool suits_matmul_kernel(const gx_fusion *fusion, const gx_prim *prim) {
     const gx_prim_matmul *matmul = prim->matmul;
@@ -74,7 +93,7 @@ static bool suits_matmul_kernel(const gx_fusion *fusion, const gx_prim *prim) {
         has_depth |= !gx_dim_is(matmul->depth[i].extent, 1);
     }
     gx_dtype sum = gx_computing_type(prim->type);
-    return fusion->policy->has_matmul && has_columns && has_depth &&
+    return fusion->policy->has_matmul && !is_tiny(fusion, prim) && has_columns && has_depth &&
            (sum == GX_F32 || sum == GX_I32) && matmul->left->type == sum &&
            matmul->right->type == sum;
 }

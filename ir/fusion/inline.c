@@ -7,6 +7,7 @@
 #define CHEAP_COST 4
 #define ROW_COST 24
 #define ROW_PASSES 4.5
+#define MOST_RESAMPLINGS 4
 
 /* Work that takes less time than a launch. */
 #define TRIFLING_WORK 32768
@@ -158,6 +159,17 @@ static bool is_better_prepared(const candidate *map) {
     return false;
 }
 
+/* Whether it reads a few places of one tensor that follow from its coordinates, as each axis of a
+ * Resize does. Tiles then share the work of finding them, and what is left is cheaper than memory.
+ */
+static bool resamples(const candidate *map) {
+    return map->fusion->policy->shares_work && map->own.has_data && !map->own.has_faults &&
+           map->hosts.items[0]->prim.kind == GX_PRIM_MAP &&
+           !map->hosts.items[0]->reduction.has_folds && map->own.uses.count > 1 &&
+           map->load_count == map->own.uses.count &&
+           gx_survey_source_count(map->fusion, &map->own) == 1;
+}
+
 static bool is_worth_inlining(const candidate *map, double recomputed) {
     const gx_unit *unit = map->unit;
     double cost = map->own.cost + map->verdicts[unit->position].repeated_cost;
@@ -181,6 +193,8 @@ static bool is_worth_inlining(const candidate *map, double recomputed) {
         return cost <= ROW_COST &&
                !(map->own.has_data &&
                  map->fusion->policy->evaluates_tiles); /* the CPU finds each gathered row anew */
+    if (has_one_host && recomputed <= MOST_RESAMPLINGS && resamples(map))
+        return true;
     if (!has_one_host && map->own.has_faults)
         return false;
     if (has_one_host && map->own.cost == 0)

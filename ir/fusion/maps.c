@@ -21,7 +21,8 @@
 static bool is_short(const gx_unit *unit, const gx_expr *fold) {
     return gx_dim_is_constant(fold->axis.extent, NULL) &&
            fold->axis.extent->constant <=
-               (unit->reduction.has_partials ? FEW_PARTIALS : SHORT_FOLD);
+               (unit->reduction.has_partials || unit->reduction.reads_runs ? FEW_PARTIALS
+                                                                           : SHORT_FOLD);
 }
 
 /* Looks at the innermost axis of the largest unit that a fold runs through. */

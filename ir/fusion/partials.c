@@ -4,9 +4,13 @@
  * folds those *partials*.
  *
  * A variance needs no second pass over the image. With n, m and M2 as a chunk's count, mean and
- * sum of (x - m)^2, the sum of (x - mean)^2 is that of M2 + n * (m - mean)^2: nothing cancels. */
+ * sum of (x - m)^2, the sum of (x - mean)^2 is that of M2 + n * (m - mean)^2: nothing cancels. Nor
+ * does a Softmax: with p as a chunk's peak, the sum of exp(x - c) is that of exp(p - c) * its own.
+ */
 #include "base/dtype.h"
 #include "ir/fusion/passes.h"
+
+#include <math.h>
 
 /* Up to this many elements in all, the launches would cost more than they save. */
 #define SMALL_IMAGE (1 << 18)
@@ -43,13 +47,15 @@ typedef struct splitter {
     int64_t run;
 } splitter;
 
-/* The x - c of a sum of (x - c)^2 in which c is the same throughout; else NULL. */
+/* The x - c of a sum of (x - c)^2 or of exp(x - c), in which c is the same throughout; else NULL.
+ */
 static const gx_expr *deviation_in(gx_algebra *algebra, const gx_expr *fold) {
-    const gx_expr *square = fold->operands[0];
-    if (fold->fold != GX_EXPR_ADD || !gx_dtype_is_float(fold->type) || square->op != GX_EXPR_MUL ||
-        square->operands[0] != square->operands[1])
+    const gx_expr *term = fold->operands[0];
+    bool is_square = term->op == GX_EXPR_MUL && term->operands[0] == term->operands[1];
+    if (fold->fold != GX_EXPR_ADD || !gx_dtype_is_float(fold->type) ||
+        (!is_square && term->op != GX_EXPR_EXP))
         return NULL;
-    const gx_expr *deviation = square->operands[0];
+    const gx_expr *deviation = term->operands[0];
     return deviation->op == GX_EXPR_SUB &&
                    !gx_expr_uses(algebra, deviation->operands[1], fold->axis.index)
                ? deviation
@@ -104,6 +110,7 @@ static bool is_whole_row_moment(gx_fusion *fusion, const gx_unit *unit, const gx
     gx_algebra *algebra = fusion->algebra;
     const gx_expr *load = term_of(algebra, fold);
     if (!unit->reduction.needs_partials || fold->fold != GX_EXPR_ADD || load->op != GX_EXPR_LOAD ||
+        fold->operands[0]->op == GX_EXPR_EXP ||
         gx_dim_divisor(fold->axis.extent) % WHOLE_ROW_RUN != 0)
         return false;
     const gx_dim *offset = gx_unit_offset(fusion, gx_loaded_unit(load), load->coordinates);
@@ -282,6 +289,25 @@ static const gx_expr *squared_distance(gx_algebra *algebra, const gx_expr *value
     return gx_expr_binary(algebra, GX_EXPR_MUL, distance, distance);
 }
 
+/* A chunk's share of the sum of exp(term - center). An infinite peak is not subtracted. */
+static const gx_expr *share_of_exponentials(const splitter *pass, const chunking *cut,
+                                            const gx_expr *fold, const gx_expr *peak,
+                                            const gx_expr *center) {
+    gx_algebra *algebra = pass->fusion->algebra;
+    const gx_expr *own = gx_load_expand(pass->fusion, peak);
+    const gx_expr *is_finite =
+        gx_expr_binary(algebra, GX_EXPR_LESS, gx_expr_unary(algebra, GX_EXPR_ABS, own),
+                       gx_expr_real(algebra, own->type, INFINITY));
+    own = gx_expr_select(algebra, is_finite, own, gx_expr_real(algebra, own->type, 0));
+    const gx_expr *term = gx_expr_unary(
+        algebra, GX_EXPR_EXP, gx_expr_binary(algebra, GX_EXPR_SUB, term_of(algebra, fold), own));
+    gx_unit *sums = store_partials(
+        pass, cut, fold_chunk(algebra, cut, fold, term, gx_axis_new(algebra, cut->length)));
+    return gx_expr_binary(
+        algebra, GX_EXPR_MUL, load_partial(pass->fusion, sums, cut),
+        gx_expr_unary(algebra, GX_EXPR_EXP, gx_expr_binary(algebra, GX_EXPR_SUB, peak, center)));
+}
+
 static const gx_expr *split_fold(void *context, const gx_expr *fold) {
     const splitter *pass = context;
     gx_fusion *fusion = pass->fusion;
@@ -293,9 +319,12 @@ static const gx_expr *split_fold(void *context, const gx_expr *fold) {
         return fold;
     const gx_expr *term = term_of(algebra, fold);
     chunking cut = chunk(pass, fold, term);
-    struct gx_partial sums = find_partials(pass, &cut, fold, term);
-    const gx_expr *sum = load_partial(fusion, sums.unit, &cut);
     const gx_expr *deviation = deviation_in(algebra, fold);
+    bool is_exponential = deviation && fold->operands[0]->op == GX_EXPR_EXP;
+    struct gx_partial sums = find_partials(
+        pass, &cut, is_exponential ? gx_expr_reduce(algebra, GX_EXPR_MAX, fold->axis, term) : fold,
+        term);
+    const gx_expr *sum = load_partial(fusion, sums.unit, &cut);
     if (!deviation)
         return fold_across(algebra, &cut, fold->fold, sum, sums.across);
 
@@ -307,6 +336,10 @@ static const gx_expr *split_fold(void *context, const gx_expr *fold) {
         if (gx_loaded_unit(use->load) == sums.total && !use->is_guarded)
             center = gx_expr_replace(fusion, center, use->load, gx_load_expand(fusion, use->load));
     }
+    if (is_exponential)
+        return fold_across(algebra, &cut, GX_EXPR_ADD,
+                           share_of_exponentials(pass, &cut, fold, sum, center),
+                           loop_across(pass, &cut));
     const gx_expr *count = count_of(algebra, &cut, fold->type);
     const gx_expr *square = squared_distance(algebra, term, gx_load_expand(fusion, sum), count);
     gx_unit *squares = store_partials(

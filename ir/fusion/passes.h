@@ -34,14 +34,16 @@ void gx_fusion_find_gemvs(gx_fusion *fusion);
 void gx_fusion_turn_scans(gx_fusion *fusion);
 void gx_fusion_choose_layouts(gx_fusion *fusion);
 void gx_fusion_prepare_windows(gx_fusion *fusion);
+void gx_fusion_share_work(gx_fusion *fusion);
 void gx_fusion_arrange_folds(gx_fusion *fusion);
 void gx_fusion_split_scans(gx_fusion *fusion);
-void gx_fusion_split_sorts(gx_fusion *fusion);
 void gx_fusion_prepare_operands(gx_fusion *fusion);
 void gx_fusion_pack_recurrences(gx_fusion *fusion);
 void gx_fusion_fuse_appends(gx_fusion *fusion);
 void gx_fusion_assemble_concats(gx_fusion *fusion);
 void gx_fusion_join_delta_rules(gx_fusion *fusion);
+void gx_fusion_split_sorts(gx_fusion *fusion);
+void gx_fusion_alias_outputs(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
@@ -179,6 +181,12 @@ void gx_unit_follow_main_input(gx_fusion *fusion, gx_unit *unit);
 
 /* The axis along which a unit's neighbours in memory lie. Its rank must not be 0. */
 size_t gx_unit_innermost_axis(const gx_unit *unit);
+
+/* Lays out the weights that a map's folds read at every point as the points lie. */
+void gx_turn_weights(gx_fusion *fusion, gx_unit *unit, const gx_survey *survey);
+
+/* The fold as a loop over runs of `count` terms, which must divide it. */
+const gx_expr *gx_fold_write_out(gx_algebra *algebra, const gx_expr *fold, int64_t count);
 
 /* Splits the folds of a map that run across memory, if that pays: see partials.c. */
 typedef GX_ARRAY(struct gx_partial) gx_partials;

@@ -116,6 +116,7 @@ typedef struct gx_sharing {
     gx_units parts;             /* of a whole: all that lie in it */
     bool is_expected;           /* it is likely to share one, and so is not inlined */
     bool is_assembled;          /* its parts are written in place, so it has no kernel */
+    gx_unit *output;            /* whose buffer it has, under another shape: see aliases.c */
 } gx_sharing;
 
 /* How a map hangs on a fold that is computed once for each row, as in a norm: see rows.c. */
@@ -126,6 +127,7 @@ typedef struct gx_reduction {
     bool is_partial;     /* it holds partials, for rows that are adjacent: see partials.c */
     bool has_partials;   /* its folds are over partials, which are too few to fill a device */
     bool needs_partials; /* its one fold is too long, and has too few rows, for one kernel */
+    bool reads_runs;     /* its folds are short, but read far more than a thread can at once */
 } gx_reduction;
 
 /* The elements of a map that are computed together, `step` apart along `axis`: see windows.c. */
@@ -134,6 +136,7 @@ typedef struct gx_tile {
     size_t axis;
     int64_t step;
     bool has_rows; /* its windows overlap along the next axis out too */
+    bool is_window;
 } gx_tile;
 
 /* How a scan or a sort goes along its rows: see scans.c and sorts.c. */
@@ -143,6 +146,9 @@ typedef struct gx_order {
     bool are_adjacent; /* its rows are neighbours in memory */
     int64_t run;       /* the length of a scan's chunks, or of the runs that a sort merges; or 0 */
     gx_axis along;     /* a scan's chunks, or what a sort chooses among */
+
+    /* Of a sort's sibling, whose body is in the sort's variables: the element that it stores. */
+    const gx_dim *const *place;
 } gx_order;
 
 /* How a unit lies in memory: see layout.c. */

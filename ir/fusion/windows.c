@@ -49,6 +49,11 @@ static void turn_weights(gx_fusion *fusion, gx_unit *unit, const gx_use *use) {
                                                 gx_unit_load(fusion, copy, use->load->coordinates));
 }
 
+void gx_turn_weights(gx_fusion *fusion, gx_unit *unit, const gx_survey *survey) {
+    for (size_t i = 0; i < survey->uses.count; i++)
+        turn_weights(fusion, unit, &survey->uses.items[i]);
+}
+
 /* ---- Finding a window ---- */
 
 /* A row ends where `coordinate` repeats. One that is too long is cut into equal parts. */
@@ -129,10 +134,9 @@ static bool find_windows(gx_fusion *fusion, const gx_unit *unit, const gx_survey
 
 /* ---- Rewriting it ---- */
 
-/* The fold as a loop over rows of `count` taps. */
-static const gx_expr *write_out_rows(gx_algebra *algebra, const gx_expr *fold, int64_t count) {
-    gx_axis row =
-        gx_axis_new(algebra, gx_dim_constant(algebra, fold->axis.extent->constant / count));
+const gx_expr *gx_fold_write_out(gx_algebra *algebra, const gx_expr *fold, int64_t count) {
+    gx_axis row = gx_axis_new(
+        algebra, gx_dim_div(algebra, fold->axis.extent, gx_dim_constant(algebra, count)));
     const gx_expr *total = NULL;
     for (int64_t i = 0; i < count; i++) {
         const gx_expr *term = gx_expr_at(algebra, fold->operands[0], fold->axis.index,
@@ -163,7 +167,7 @@ static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, const window 
     }
     if (count < 2 || !gx_dim_is_large(fusion->algebra, length, count * found->step - 1))
         return (gx_tile){0};
-    return (gx_tile){count, found->axis, found->step, found->has_rows};
+    return (gx_tile){count, found->axis, found->step, found->has_rows, .is_window = true};
 }
 
 static void prepare(gx_fusion *fusion, gx_unit *unit) {
@@ -172,8 +176,7 @@ static void prepare(gx_fusion *fusion, gx_unit *unit) {
     bool slides = find_windows(fusion, unit, &form.survey, found);
     if ((form.has_folds && !slides) || form.survey.uses.count >= fusion->policy->max_slots)
         return;
-    for (size_t i = 0; i < form.survey.uses.count; i++)
-        turn_weights(fusion, unit, &form.survey.uses.items[i]);
+    gx_turn_weights(fusion, unit, &form.survey);
     if (!slides)
         return;
     gx_survey turned = gx_survey_unit(fusion, unit);
@@ -181,7 +184,7 @@ static void prepare(gx_fusion *fusion, gx_unit *unit) {
         const gx_expr *fold = turned.folds.items[i];
         int64_t taps = fold->axis.extent->constant;
         const gx_expr *rows =
-            write_out_rows(fusion->algebra, fold, found[i].is_small ? taps : found[i].row_taps);
+            gx_fold_write_out(fusion->algebra, fold, found[i].is_small ? taps : found[i].row_taps);
         unit->parts[GX_PART_BODY] = gx_expr_replace(fusion, unit->parts[GX_PART_BODY], fold, rows);
     }
     unit->tile = choose_tile(fusion, unit, &found[0], turned.folds.count);

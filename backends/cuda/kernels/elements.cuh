@@ -337,7 +337,8 @@ INLINE void update_bits(T *buffer, Index offset, Change change) {
     do {
         expected = seen;
         const Unit bits = change(expected >> shift & MASK);
-        seen = atomicCAS(unit, expected, (expected & ~(MASK << shift)) | bits << shift);
+        const Unit changed = (expected & ~(MASK << shift)) | bits << shift;
+        seen = changed == expected ? expected : atomicCAS(unit, expected, changed);
     } while (seen != expected);
 }
 

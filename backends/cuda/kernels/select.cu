@@ -14,27 +14,47 @@ template <class T> INLINE T least_of_team(T value) {
     return value;
 }
 
+struct Item {
+    Key key = LAST_KEY;
+    int number = ITEMS; // whose place is past the end
+};
+
+// Finds a member's two least items that are not taken, which mostly last for several rounds.
+INLINE void find_least(const Key (&keys)[ITEMS], u32 taken, Item &first, Item &second) {
+    first = second = Item();
+#pragma unroll
+    for (int i = ITEMS - 1; i >= 0; i--) {
+        const bool is_left = !(taken >> i & 1);
+        const bool is_first = is_left && keys[i] <= first.key;
+        const bool is_second = is_left && keys[i] <= second.key;
+        second = is_first ? first : is_second ? Item{keys[i], i} : second;
+        first = is_first ? Item{keys[i], i} : first;
+    }
+}
+
 INLINE void select_in_row(const Kernel &kernel, index_t row, bool is_live) {
     const int member = threadIdx.x % TEAM;
     const int kept = (int)kernel.columns();
     Key keys[ITEMS];
     load_keys(kernel, row, member, keys);
+    Item first, second;
+    int known = 0; // of those two
     u32 taken = 0;
     u32 own_result = 0;
 #pragma unroll 1
     for (int round = 0; round < kept; round++) {
-        Key least = LAST_KEY;
-        int item = ITEMS; // whose place is past the end
-#pragma unroll
-        for (int i = ITEMS - 1; i >= 0; i--) {
-            if (!(taken >> i & 1) && keys[i] <= least) {
-                least = keys[i];
-                item = i;
-            }
+        if (__any_sync(WHOLE_WARP, known == 0)) {
+            find_least(keys, taken, first, second);
+            known = 2;
         }
-        const u32 place = least == least_of_team(least) ? place_of(member, item) : ~0u;
+        const bool is_least = first.key == least_of_team(first.key);
+        const u32 place = is_least ? place_of(member, first.number) : ~0u;
         const u32 winner = least_of_team(place);
-        taken |= place == winner ? 1u << item : 0;
+        if (place == winner) {
+            taken |= 1u << first.number;
+            first = second;
+            known--;
+        }
 
         // Members keep the results in turn, and store them together.
         own_result = member == round % TEAM ? winner : own_result;

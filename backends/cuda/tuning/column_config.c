@@ -28,7 +28,8 @@ static int64_t estimate(gx_algebra *algebra, const gx_dim *size, int64_t low, in
 static void offer(const gx_cuda_problem *problem, gx_cuda_configs *list, int64_t lanes,
                   int64_t length, int64_t team, int64_t width) {
     gx_cuda_config config = {GX_CUDA_COLUMN, team * width, .row = {team, lanes}};
-    if (team < 1 || config.threads % GX_CUDA_WARP != 0 || (team > 1 && width > GX_CUDA_WARP))
+    if (team < 1 || width < 1 || config.threads % GX_CUDA_WARP != 0 ||
+        (team > 1 && width > GX_CUDA_WARP))
         return;
     if (length <= team * GX_CUDA_MOST_ROW_STEPS && config.threads <= MOST_RESIDENT_THREADS)
         config.row.steps = gx_ceil_div(length, team);
@@ -68,4 +69,5 @@ void gx_cuda_offer_column(const gx_cuda_problem *problem, gx_cuda_configs *list)
     offer(problem, list, lanes, resident, team, width * 2);
     offer(problem, list, lanes, resident, team * 2, width);
     offer(problem, list, lanes, resident, team / 2, width * 2);
+    offer(problem, list, lanes, resident, team * 2, width / 2);
 }

@@ -75,7 +75,23 @@ typedef struct gx_cuda_map_config {
     int64_t lanes; /* neighbouring elements for each thread */
     int64_t has_loops;
     int64_t lines; /* of a transpose, that each thread takes */
+    int64_t wants_cache;
 } gx_cuda_map_config;
+
+/* How a map's reads move through memory as its column rises. */
+typedef struct gx_cuda_map_reads {
+    int64_t widest_run_bits; /* of an element, among the reads of neighbours */
+    bool is_scattered;       /* some read is not of neighbours */
+    bool gathers;            /* and its place is computed as data */
+
+    /* Of a read that transposes, else NULL: its neighbours in memory are `distance` columns apart,
+     * for so many `lines`. */
+    const gx_dim *distance;
+    const gx_dim *lines;
+    gx_dtype crossed;
+} gx_cuda_map_reads;
+
+gx_cuda_map_reads gx_cuda_survey_map(gx_algebra *algebra, const gx_kernel *kernel);
 
 #define GX_CUDA_MOST_ROW_STEPS 8
 

@@ -22,7 +22,11 @@ enum {
     FEW_THREADS_WITH_LOOPS = 16384,
 
     /* From this size on, wide accesses are worth a plan of their own. */
-    LARGE_MAP = 1 << 18
+    LARGE_MAP = 1 << 18,
+
+    /* A warp whose threads each read more than this of one tensor uses the cache badly. */
+    READ_BITS = 256,
+    MOST_TILE_SIDE = 8 /* of a transpose */
 };
 
 typedef struct loop_signs {
@@ -76,26 +80,66 @@ static size_t choose_lanes(const gx_cuda_problem *problem, bool has_loops) {
     return keeps ? sure : most;
 }
 
+/* An open size counts as large where it has been tiled. */
+static bool is_large(const gx_kernel *kernel) {
+    int64_t count = 0;
+    if (!gx_dim_is_constant(kernel->column.extent, &count))
+        return kernel->stores.count > 1 &&
+               kernel->stores.items[0].slot == kernel->stores.items[1].slot;
+    return count * (int64_t)kernel->stores.count >= LARGE_MAP;
+}
+
+/* Fits a large map to its reads. A tile that gathers has enough under way with no lanes, and
+ * neighbouring threads then read near each other. */
+static void suit_reads(const gx_cuda_problem *problem, gx_cuda_map_config *map) {
+    const gx_kernel *kernel = problem->kernel;
+    gx_cuda_map_reads reads = gx_cuda_survey_map(problem->algebra, kernel);
+    int64_t stores = (int64_t)kernel->stores.count;
+    bool is_tiled = stores > 1 && kernel->stores.items[0].slot == kernel->stores.items[1].slot;
+    map->wants_cache |= reads.is_scattered || is_tiled;
+    while (map->lanes > 1 && (map->lanes * reads.widest_run_bits > READ_BITS ||
+                              (is_tiled && (reads.gathers || map->lanes * stores > MOST_SUMS))))
+        map->lanes /= 2;
+    if (!reads.distance || reads.gathers || map->has_loops || stores > 1)
+        return;
+    int64_t lanes = gx_min(map->lanes, MOST_TILE_SIDE);
+    int64_t lines = gx_min(STORE_BITS / (int64_t)gx_dtype_bits(reads.crossed), MOST_TILE_SIDE);
+    const gx_dim *all_lines = gx_dim_div(problem->algebra, kernel->column.extent, reads.distance);
+    while (gx_dim_divisor(reads.lines) % lines != 0 || gx_dim_divisor(all_lines) % lines != 0)
+        lines /= 2;
+    if (lines > 1 && gx_dim_divisor(reads.distance) % lanes == 0 &&
+        gx_dim_mul(problem->algebra, all_lines, reads.distance) == kernel->column.extent &&
+        gx_dim_divisor(reads.distance) >= MOST_TILE_SIDE / 2 * lanes) {
+        map->lanes = lanes;
+        map->lines = lines;
+    }
+}
+
 void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
+    const gx_kernel *kernel = problem->kernel;
     loop_signs signs = {0};
-    gx_kernel_visit(problem->algebra, problem->kernel, note_loop, &signs);
+    gx_kernel_visit(problem->algebra, kernel, note_loop, &signs);
     bool has_loops = signs.has_loops;
-    int64_t lanes = (int64_t)choose_lanes(problem, has_loops);
-    gx_axis column = problem->kernel->column;
-    bool is_light = !has_loops || problem->kernel->stores.count == 1;
-    bool is_large = is_light && (!gx_dim_is_constant(column.extent, NULL) ||
-                                 column.extent->constant >= lanes * GROUPS_FOR_LARGE_BLOCKS);
-    const int64_t threads[] = {is_large ? LARGE_BLOCK : THREADS, is_large ? THREADS : LARGE_BLOCK,
+    gx_cuda_map_config map = {(int64_t)choose_lanes(problem, has_loops), has_loops, .lines = 1,
+                              .wants_cache = has_loops};
+    if (is_large(kernel))
+        suit_reads(problem, &map);
+    gx_axis column = kernel->column;
+    bool is_light = !has_loops || kernel->stores.count == 1;
+    bool has_many =
+        is_light && (!gx_dim_is_constant(column.extent, NULL) ||
+                     column.extent->constant >= map.lanes * map.lines * GROUPS_FOR_LARGE_BLOCKS);
+    const int64_t threads[] = {has_many ? LARGE_BLOCK : THREADS, has_many ? THREADS : LARGE_BLOCK,
                                2 * LARGE_BLOCK};
     for (size_t i = 0; i < GX_COUNT(threads); i++)
-        gx_cuda_offer(problem, list,
-                      (gx_cuda_config){GX_CUDA_MAP, threads[i], .map = {lanes, has_loops}});
-    if (!has_loops || problem->kernel->kind != GX_KERNEL_MAP)
+        gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_MAP, threads[i], .map = map});
+    if (!map.wants_cache || kernel->kind != GX_KERNEL_MAP)
         return;
     size_t most = gx_vector_axis_split(problem->algebra, column, MOST_LANES_WITH_LOOPS).count;
-    for (int64_t other = (int64_t)most; other > 1; other /= 2) {
-        if (other != lanes)
-            gx_cuda_offer(problem, list,
-                          (gx_cuda_config){GX_CUDA_MAP, THREADS, .map = {other, true}});
+    for (int64_t other = (int64_t)most; other > 0; other /= 2) {
+        if (other != map.lanes || map.lines > 1)
+            gx_cuda_offer(
+                problem, list,
+                (gx_cuda_config){GX_CUDA_MAP, THREADS, .map = {other, has_loops, 1, true}});
     }
 }

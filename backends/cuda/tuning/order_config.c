@@ -46,6 +46,9 @@ void gx_cuda_offer_scan(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     shape.steps = gx_ceil_div(all_steps, gx_ceil_div(all_steps, most_steps));
     int64_t threads = gx_max(shape.team, BLOCK_THREADS);
     gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_SCAN, threads, .row = shape});
+    shape.steps = gx_min(all_steps, 2 * shape.steps);
+    if (kernel->scan.are_adjacent)
+        gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_SCAN, threads, .row = shape});
 }
 
 void gx_cuda_offer_sort(const gx_cuda_problem *problem, gx_cuda_configs *list) {

@@ -142,7 +142,8 @@ static bool stores_across_rows(const gx_cuda_problem *problem) {
 /* The bound on an open number of rows is a power of two, where matmuls change too. */
 static bool has_many_small_blocks(const gx_cuda_problem *problem, int64_t team) {
     int64_t block_rows = team > GX_CUDA_WARP ? 1 : BLOCK_THREADS / team;
-    return team <= SMALL_BLOCK &&
+    bool only_reads = problem->kernel->stores.count == 0;
+    return (team <= SMALL_BLOCK || (only_reads && team <= USUAL_TEAM)) &&
            gx_dim_is_large(problem->algebra, problem->kernel->row.extent, MANY_BLOCKS * block_rows);
 }
 

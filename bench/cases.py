@@ -69,7 +69,7 @@ def attention(head_size: int, is_causal: bool) -> Case:
     return replace(case, work=(2 if is_causal else 4) * heads * tokens**2 * head_size)
 
 
-def in_8_bits(name: str, title: str, prepare: Callable[..., Any], limit: float) -> Case:
+def beside_onnxruntime(name: str, title: str, prepare: Callable[..., Any], limit: float) -> Case:
     sides = [
         Side(OURS, engines.gx),
         Side(ONNXRUNTIME, engines.onnxruntime_bound),
@@ -80,13 +80,22 @@ def in_8_bits(name: str, title: str, prepare: Callable[..., Any], limit: float) 
 
 def qdq_network(name: str, title: str, maker: str, limit: float, **settings: Any) -> Case:
     build = lazy(f"networks:{maker}", 32)
-    return in_8_bits(name, title, lazy("eight_bits:write_network", build, settings), limit)
+    return beside_onnxruntime(name, title, lazy("eight_bits:write_network", build, settings), limit)
 
 
 def qdq_matmuls(name: str, title: str, is_float8: bool, *sizes: int, limit: float) -> Case:
     count, rows, size = sizes
-    case = in_8_bits(name, title, lazy("eight_bits:write_matmuls", is_float8, *sizes), limit)
+    case = beside_onnxruntime(
+        name, title, lazy("eight_bits:write_matmuls", is_float8, *sizes), limit
+    )
     return replace(case, work=2 * count * rows * size**2)
+
+
+def single_node(name: str, title: str, text: str, work: float) -> Case:
+    """`text` is a graph for engines.write_graph()."""
+    limit = FLOAT16_TOLERANCE if "float16" in text else FLOAT32_TOLERANCE
+    case = beside_onnxruntime(name, title, partial(engines.write_graph, text), limit)
+    return replace(case, work=work)
 
 
 def serving(model: str, title: str) -> Case:
@@ -230,6 +239,12 @@ TEN_NODES = """g (float[b, 16] x, float[16, 32] w1, float[32] w2, float[32, 8] w
     float[8] w5, float[8] w6) => (float[b, 8] y) {
     a = MatMul(x, w1)  c = Add(a, w2)  d = Relu(c)  e = MatMul(d, w3)  f = Add(e, w4)
     h = Tanh(f)  i = Mul(h, w5)  j = Sub(i, w6)  k = Sigmoid(j)  y = Softmax(k) }"""
+COLUMN_SUM = """g (float[524288, 128] x) => (float[1, 128] y) <int64[1] axes = {0}> {
+    y = ReduceSum(x, axes) }"""
+DEEP_MATMUL = """g (float16[64, 262144] a, float16[262144, 64] b) => (float16[64, 64] y) {
+    y = MatMul(a, b) }"""
+DEPTHWISE = """g (float16[32, 192, 56, 56] x, float16[192, 1, 7, 7] w)
+    => (float16[32, 192, 56, 56] y) { y = Conv<group = 192, pads = [3, 3, 3, 3]>(x, w) }"""
 QWEN_INT4 = decoder("qwen3-0.6b-int4", "Qwen3-0.6B, 4 bits", Decoding("qwen3-0.6b-int4"))
 
 # Within a group, rows that are slow to prepare come first.
@@ -290,6 +305,9 @@ GROUPS: dict[str, list[Case]] = {
         *(tf32(f"resnet50-b{b}", f"ResNet-50, batch {b}", "resnet50", b) for b in (1, 32)),
     ],
     "operators": [
+        single_node("column-sum", "ReduceSum down [524288, 128], float32", COLUMN_SUM, 2**26),
+        single_node("deep-matmul", "MatMul, 64 x 262,144 x 64", DEEP_MATMUL, 2**31),
+        single_node("depthwise-7", "depthwise 7 x 7, [32, 192, 56, 56]", DEPTHWISE, 98 * 19267584),
         replace(network("matmul-8192", "MatMul, 8,192 cubed", "matmul", 8192), work=2 * 8192**3),
         *(attention(size, is_causal) for size in (64, 128, 256) for is_causal in (False, True)),
         *detection.operators(),

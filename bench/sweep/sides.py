@@ -97,7 +97,9 @@ def _ours_on_cuda(package: Any, trial: Trial) -> Ready:
     def measure() -> Figures:
         figures: Figures = {"ms": timing.brief_ms(run)}
         if figures["ms"] < LONGEST_PROFILED_MS:
-            steps = session._pool.call(package._native.time_launches, inputs, session._all_outputs)
+            steps = session._runner.call(
+                package._native.time_launches, inputs, session._all_outputs
+            )
             times = [microseconds / 1000 for *_, microseconds in steps]
             if times and all(backend == "cuda" for backend, *_ in steps):
                 figures |= {"launches_ms": min(sum(times), figures["ms"]), "profile": times}

@@ -13,7 +13,7 @@ from ._ortvalue import OrtValue
 from ._tensor import Tensor
 
 if TYPE_CHECKING:
-    from ._pool import Pool
+    from ._runner import Runner
     from ._session import InferenceSession
 
 
@@ -37,13 +37,13 @@ class IOBinding:
         self._targets: dict[int, Tensor | int] = {}
         self._results: list[OrtValue] = []
         # Set by a run whose inputs and outputs were all tensors, until one is bound anew.
-        self._settled: tuple[Pool, dict[str, Tensor], dict[int, Tensor]] | None = None
+        self._settled: tuple[Runner, dict[str, Tensor], dict[int, Tensor]] | None = None
 
-    def _settle(self, pool: Pool) -> None:
+    def _settle(self, runner: Runner) -> None:
         held = {name: x._held if isinstance(x, OrtValue) else x for name, x in self._feed.items()}
         targets = {index: x for index, x in self._targets.items() if isinstance(x, Tensor)}
         if len(targets) == len(self._targets) and all(isinstance(x, Tensor) for x in held.values()):
-            self._settled = pool, held, targets
+            self._settled = runner, held, targets
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Takes all that `run` takes, and reads it anew in each run."""

@@ -1,8 +1,9 @@
-"""Work that CUDA shares among blocks whatever its shape: scans, sorts, folds and deep products."""
+"""Work that CUDA shares among blocks whatever its shape: scans, sorts, folds and deep products.
+Also the forms that only large maps take."""
 
 import numpy as np
 import pytest
-from harness import assert_close, make_model
+from harness import assert_close, make_model, ort_outputs, parse_model
 from onnx import helper
 
 
@@ -14,12 +15,25 @@ def run(graphexec, require):
     def run_node(op, inputs, constants=None, outputs=("y",), is_open=False, **attributes):
         node = helper.make_node(op, [*inputs, *(constants or {})], outputs, **attributes)
         shapes = {name: [f"{name}{i}" for i in range(x.ndim)] for name, x in inputs.items()}
+        constants = {name: x for name, x in (constants or {}).items() if name}
         model = make_model([node], inputs, outputs, constants, shapes=shapes if is_open else None)
         session = graphexec.InferenceSession(model.SerializeToString(), providers=["cuda"])
         assert session.plan(inputs).fallback_count == 0
+        run_node.model = model
         return session.run(None, inputs)
 
     return run_node
+
+
+@pytest.fixture
+def matches(run):
+    """The same, held to ONNX Runtime's output."""
+
+    def check(op, inputs, *rest, **attributes):
+        (y,) = run(op, inputs, *rest, **attributes)
+        assert_close(y, ort_outputs(run.model, inputs)[0], atol=1e-4)
+
+    return check
 
 
 @pytest.mark.parametrize(
@@ -83,3 +97,64 @@ def test_a_deep_product_of_few_tiles(run, rng, rows, depth, kind, has_weights, i
     operands = ({"a": a}, {"b": b}) if has_weights else ({"a": a, "b": b},)
     (y,) = run("MatMul", *operands, is_open=is_open)
     assert_close(y, (a.astype(np.float32) @ b.astype(np.float32)).astype(kind))
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "kind"),
+    [((3, 404, 228), (0, 2, 1), np.float32), ((72, 20, 200), (2, 1, 0), np.uint8)],
+)
+def test_a_large_transpose(run, rng, shape, order, kind):
+    x = rng.integers(0, 256, shape).astype(kind)
+    np.testing.assert_array_equal(run("Transpose", {"x": x}, perm=order)[0], x.transpose(order))
+
+
+def test_softmax_down_long_columns_with_infinities(run, rng):
+    x = 30 * rng.standard_normal((1001, 268), np.float32) - 1000
+    x[:600, 0], x[:, 1], x[700, 2], x[3, 3] = -np.inf, -np.inf, np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x.astype(np.float64) - x.max(0))
+    assert_close(run("Softmax", {"x": x}, axis=0)[0], np.float32(powers / powers.sum(0)))
+
+
+@pytest.mark.parametrize(("mode", "is_open"), [("linear", True), ("cubic", False)])
+def test_channels_share_the_places_that_they_read(matches, rng, mode, is_open):
+    """No tile divides 19 channels."""
+    x = rng.standard_normal((2, 19, 70, 111), np.float32)
+    matches("Resize", {"x": x}, {"": None, "scales": np.float32([1, 1, 1.5, 0.75])}, mode=mode)
+    grid = rng.uniform(-1.1, 1.1, (2, 85, 85, 2)).astype(np.float32)
+    matches("GridSample", {"x": x, "grid": grid}, mode=mode, is_open=is_open)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "kind"),
+    [(515, 100, 258, np.float64), (3000, 24, 3, np.float32), (1100, 3, 256, np.float32)],
+)
+def test_a_product_that_tensor_cores_do_not_suit(matches, rng, rows, depth, columns, kind):
+    a, b = (rng.standard_normal(shape).astype(kind) for shape in ((rows, depth), (columns, depth)))
+    matches("Gemm", {"a": a}, {"b": b}, transB=1)
+
+
+@pytest.mark.parametrize("fold", ["add", "max"])
+def test_many_rows_are_scattered_into_few(matches, rng, fold):
+    x, updates = (rng.integers(-99, 99, (rows, 8)).astype(np.float32) for rows in (50, 33000))
+    inputs = {"x": x, "places": rng.integers(-50, 50, (33000, 1)), "updates": updates}
+    matches("ScatterND", inputs, reduction=fold)
+
+
+def test_a_bound_output_is_right_in_each_run_even_where_it_is_an_input(graphexec, require):
+    require("cuda")
+    text = """g (float[64, 64] x) => (float[64, 64] y, float[64, 64] z) {
+        y = Transpose(x)  z = Identity(x) }"""
+    session = graphexec.InferenceSession(parse_model(text), providers=["cuda"])
+    start = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+    x, y, z = (graphexec.OrtValue.ortvalue_from_numpy(start, "cuda") for _ in range(3))
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_output("z", z)
+    for target in (y, x):
+        binding.bind_ortvalue_output("y", target)
+        for turn in range(4):
+            x.update_inplace(start + turn)
+            session.run_with_iobinding(binding)
+            np.testing.assert_array_equal(target.numpy(), start.T + turn)
+            np.testing.assert_array_equal(z.numpy(), start + turn)

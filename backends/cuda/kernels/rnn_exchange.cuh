@@ -1,13 +1,13 @@
 // Brings the hidden values of all blocks of a team to each block's shared memory.
 //
-// A value travels as a *letter*, which one store writes whole with a stamp in its upper half.
+// A value travels as a *letter*, a word whose lowest bit is a stamp; a float32 gives up that bit.
 // Readers poll until each letter has this round's stamp, so a round needs no fence or barrier
 // between blocks. Rounds take turns between two boxes: no block can post to a box again before all
 // have posted to the other, and so have read this one.
 
 constexpr bool USES_MMA = OPERAND <= OPERAND_BF16;
 typedef Choose<USES_MMA, u16, u32>::Type Hidden;
-typedef Choose<USES_MMA, u32, u64>::Type Letter;
+typedef u32 Letter;
 
 constexpr int TEAM_UNITS = BLOCKS * UNITS;
 constexpr int BOX_LETTERS = SAMPLES * TEAM_UNITS;
@@ -60,39 +60,43 @@ class Exchange {
         return boxes + round % 2 * BOX_LETTERS;
     }
 
+    // The boxes start as zeros.
     INLINE unsigned stamp() const {
-        return 1 + round / 2 % 2;
+        return 1 - round / 2 % 2;
     }
 
     INLINE bool has_come(uint4 packet) const {
-        if constexpr (USES_MMA)
-            return (packet.x & packet.y & packet.z & packet.w) >> 16 == stamp();
-        return (packet.y & packet.w) == stamp();
+        const unsigned own = stamp();
+        return (((packet.x ^ own) | (packet.y ^ own) | (packet.z ^ own) | (packet.w ^ own)) & 1) ==
+               0;
     }
 
     INLINE static void unpack(uint4 packet, int number) {
         const int letter = number * PACKET_LETTERS;
-        *(uint2 *)&shared_memory().hidden[letter / TEAM_UNITS][letter % TEAM_UNITS] =
-            USES_MMA ? make_uint2(__byte_perm(packet.x, packet.y, 0x5410),
-                                  __byte_perm(packet.z, packet.w, 0x5410))
-                     : make_uint2(packet.x, packet.z);
+        Hidden *to = &shared_memory().hidden[letter / TEAM_UNITS][letter % TEAM_UNITS];
+        if constexpr (USES_MMA)
+            *(uint2 *)to = make_uint2(__byte_perm(packet.x, packet.y, 0x7632),
+                                      __byte_perm(packet.z, packet.w, 0x7632));
+        else
+            *(uint4 *)to =
+                make_uint4(packet.x & ~1u, packet.y & ~1u, packet.z & ~1u, packet.w & ~1u);
     }
 
     INLINE uint4 poll(int number) const {
         const Letter *from = box() + number * PACKET_LETTERS;
-        u64 low, high;
+        uint4 packet;
 #if IS_IN_CLUSTER
-        asm volatile("ld.relaxed.cluster.shared::cta.v2.u64 {%0, %1}, [%2];"
-                     : "=l"(low), "=l"(high)
+        asm volatile("ld.relaxed.cluster.shared::cta.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(packet.x), "=r"(packet.y), "=r"(packet.z), "=r"(packet.w)
                      : "r"(shared_address(from))
                      : "memory");
 #else
-        asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
-                     : "=l"(low), "=l"(high)
+        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(packet.x), "=r"(packet.y), "=r"(packet.z), "=r"(packet.w)
                      : "l"(from)
                      : "memory");
 #endif
-        return make_uint4((u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32));
+        return packet;
     }
 
 #if IS_IN_CLUSTER
@@ -104,14 +108,9 @@ class Exchange {
             asm("mapa.shared::cluster.u32 %0, %1, %2;"
                 : "=r"(remote)
                 : "r"(shared_address(to)), "r"(block));
-            if constexpr (USES_MMA)
-                asm volatile("st.relaxed.cluster.shared::cluster.u32 [%0], %1;" ::"r"(remote),
-                             "r"((u32)letter)
-                             : "memory");
-            else
-                asm volatile("st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(remote),
-                             "l"((u64)letter)
-                             : "memory");
+            asm volatile("st.relaxed.cluster.shared::cluster.u32 [%0], %1;" ::"r"(remote),
+                         "r"(letter)
+                         : "memory");
         }
     }
 
@@ -124,12 +123,7 @@ class Exchange {
 #else
 
     INLINE static void send(Letter *to, Letter letter) {
-        if constexpr (USES_MMA)
-            asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"((u32)letter)
-                         : "memory");
-        else
-            asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"((u64)letter)
-                         : "memory");
+        asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(letter) : "memory");
     }
 
     // Each block counts once as it arrives and once as it leaves. The last leaves a zero.
@@ -162,8 +156,8 @@ class Exchange {
 #endif
 
     INLINE void post(int sample, int unit, float value) const {
-        send(box() + sample * TEAM_UNITS + unit,
-             (Letter)stamp() << 8 * sizeof(Hidden) | hidden_of(value));
+        const Letter bits = (Letter)hidden_of(value) << (USES_MMA ? 16 : 0);
+        send(box() + sample * TEAM_UNITS + unit, (bits & ~1u) | stamp());
     }
 
     // Polling would only be in the way before this block's own letters are posted.

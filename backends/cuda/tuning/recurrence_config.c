@@ -9,16 +9,17 @@ enum {
     MOST_SAMPLES = 32,
     MOST_OWNED = 4, /* cells of a thread, whose states and inputs are in registers */
     SUMS_BYTES = 16,
+    LETTER_BYTES = 4,
     TYPICAL_TURNS = 64
 };
 
 /* In clocks of an SM, and bytes or multiply-adds in one. */
 #define CLOCKS_PER_MICROSECOND 1700.0
 #define BARRIER_CLOCKS 150.0
-#define CELL_CLOCKS 250.0
+#define CELL_CLOCKS 500.0
 #define PART_CLOCKS 10.0
-#define CLUSTER_CLOCKS 500.0
-#define GRID_CLOCKS 1500.0
+#define CLUSTER_CLOCKS 600.0
+#define GRID_CLOCKS 1000.0
 #define GRID_START_CLOCKS 6000.0
 #define L2_BYTES 32.0
 #define PLAIN_PRODUCTS 96.0
@@ -76,16 +77,15 @@ static gx_cuda_config divide_weights(const layer *net, int64_t blocks, int64_t t
     return (gx_cuda_config){GX_CUDA_PERSISTENT_RNN, threads, .arithmetic = arithmetic, .rnn = team};
 }
 
-/* A letter is twice as long as its value, and there are two boxes. */
-static int64_t mail_bytes(const layer *net, const gx_cuda_rnn_config *team) {
-    return team->blocks > 1 ? 4 * net->operand_bytes * team->samples * team->blocks * team->units
-                            : 0;
+/* Of both boxes. */
+static int64_t mail_bytes(const gx_cuda_rnn_config *team) {
+    return team->blocks > 1 ? team->samples * team->blocks * team->units * LETTER_BYTES * 2 : 0;
 }
 
 static int64_t shared_bytes(const layer *net, const gx_cuda_rnn_config *team) {
     return team->samples *
                (team->line * net->operand_bytes + team->parts * (team->units + 1) * SUMS_BYTES) +
-           (team->cluster ? mail_bytes(net, team) : 0);
+           (team->cluster ? mail_bytes(team) : 0);
 }
 
 static bool fits(const layer *net, const gx_cuda_config *config) {
@@ -93,7 +93,7 @@ static bool fits(const layer *net, const gx_cuda_config *config) {
     const gx_cuda_rnn_config *team = &config->rnn;
     return config->shared_bytes <= gpu->shared_bytes &&
            team->samples * team->units <= MOST_OWNED * config->threads &&
-           (team->cluster || team->teams * mail_bytes(net, team) <=
+           (team->cluster || team->teams * mail_bytes(team) <=
                                  gx_cuda_scratch_bytes(gpu) - gx_cuda_counter_bytes(gpu));
 }
 
@@ -110,7 +110,7 @@ static double estimate(const layer *net, const gx_cuda_config *config) {
         BARRIER_CLOCKS + product + owned * (CELL_CLOCKS + PART_CLOCKS * (double)team->parts);
     if (team->blocks > 1)
         turn += (team->cluster ? CLUSTER_CLOCKS : GRID_CLOCKS) +
-                (double)mail_bytes(net, team) / 2 / L2_BYTES;
+                (double)mail_bytes(team) / 2 / L2_BYTES;
     int64_t rounds = gx_ceil_div(net->groups * gx_ceil_div(net->batch, team->samples), team->teams);
     double start = team->blocks > 1 && !team->cluster ? GRID_START_CLOCKS : 0;
     return (start + (double)rounds * (load + (double)net->turns * turn)) / CLOCKS_PER_MICROSECOND;

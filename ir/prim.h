@@ -137,7 +137,7 @@ struct gx_prim {
     const gx_prim_append *append;
     const gx_prim_delta_rule *delta_rule;
     bool is_state; /* an input that one append may overwrite; nothing reads what the patch covers */
-    bool is_repacked;    /* a map that makes weights quicker to read, and so is always stored */
+    bool is_repacked; /* a map that is always stored, as one that makes weights quicker to read */
     bool is_interleaved; /* neighbours in its reader come from slices with different masks */
 
     /* A map that reads a paged cache through its table, and is never stored:

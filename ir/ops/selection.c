@@ -89,26 +89,42 @@ static gx_status infer_tally(const gx_inference *inference) {
     return gx_rule_output(inference, COUNT, GX_I64, 1, &one);
 }
 
+static const gx_expr *bit_of(gx_lowering *lowering, const gx_dim *first, const gx_dim *bit) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_expr *element =
+        gx_lower_load_flat(lowering, lowering->sources[0], gx_dim_add(algebra, first, bit));
+    return gx_expr_binary(algebra, GX_EXPR_SHIFT_LEFT,
+                          gx_expr_cast(algebra, GX_U32, gx_expr_cast(algebra, GX_BOOL, element)),
+                          gx_expr_index(algebra, GX_U32, bit));
+}
+
+/* A whole word is spelt out, so that its reads are wide and all under way at once. */
+static const gx_expr *pack_word(gx_lowering *lowering, const gx_dim *word, const gx_dim *length) {
+    gx_algebra *algebra = lowering->algebra;
+    const gx_dim *first = gx_dim_affine(algebra, word, GX_TALLY_BITS, 0);
+    const gx_expr *none = gx_expr_integer(algebra, GX_U32, 0);
+    const gx_expr *whole = none;
+    for (int64_t bit = 0; bit < GX_TALLY_BITS; bit++)
+        whole = gx_add(algebra, whole, bit_of(lowering, first, gx_dim_constant(algebra, bit)));
+    gx_axis bit = gx_axis_new(algebra, gx_dim_constant(algebra, GX_TALLY_BITS));
+    const gx_expr *exists =
+        gx_expr_index_less(algebra, gx_dim_add(algebra, first, bit.index), length);
+    const gx_expr *part =
+        gx_expr_reduce(algebra, GX_EXPR_ADD, bit,
+                       gx_expr_branch(algebra, exists, bit_of(lowering, first, bit.index), none));
+    return gx_expr_branch(
+        algebra,
+        gx_expr_index_less(algebra, gx_dim_affine(algebra, first, 1, GX_TALLY_BITS - 1), length),
+        whole, part);
+}
+
 static gx_status lower_tally(gx_lowering *lowering) {
     gx_algebra *algebra = lowering->algebra;
     const gx_dim *length = gx_fact_count(algebra, lowering->inputs[0]);
     bool is_empty = gx_dim_equal_to(algebra, length, 0);
     gx_prim *words = gx_lower_result(lowering, WORDS);
-    gx_axis bit = gx_axis_new(algebra, gx_dim_constant(algebra, GX_TALLY_BITS));
-    const gx_dim *position =
-        gx_dim_add(algebra, gx_dim_mul(algebra, words->index[0], bit.extent), bit.index);
-    words->body = gx_expr_integer(algebra, GX_U32, 0);
-    if (!is_empty) {
-        const gx_expr *is_set = gx_expr_cast(
-            algebra, GX_BOOL, gx_lower_load_flat(lowering, lowering->sources[0], position));
-        const gx_expr *own =
-            gx_expr_binary(algebra, GX_EXPR_SHIFT_LEFT, gx_expr_cast(algebra, GX_U32, is_set),
-                           gx_expr_index(algebra, GX_U32, bit.index));
-        words->body =
-            gx_expr_reduce(algebra, GX_EXPR_ADD, bit,
-                           gx_expr_branch(algebra, gx_expr_index_less(algebra, position, length),
-                                          own, words->body));
-    }
+    words->body = is_empty ? gx_expr_integer(algebra, GX_U32, 0)
+                           : pack_word(lowering, words->index[0], length);
 
     gx_prim *totals =
         gx_lower_prim(lowering, GX_PRIM_SCAN, lowering->outputs[TOTALS].type, 1, words->shape);
@@ -158,6 +174,7 @@ static gx_status lower_places(gx_lowering *lowering) {
         return GX_OK;
     }
     gx_prim *positions = find_positions(lowering);
+    positions->is_repacked = shape.count > 1; /* or each coordinate would search again */
     gx_prim *result = gx_lower_result(lowering, 0);
     const gx_dim *position =
         gx_dim_from_data(algebra, gx_expr_load(algebra, positions, result->index + 1),

@@ -1,7 +1,7 @@
 """Work whose sizes depend on the data, and recurrent layers: single operators, and whole models
 from Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ FLAGS_SIDE = 2048
 BOXES, CLASSES = 8400, 80
 
 Node = tuple[str, Feed, Feed]
+Arrange = Callable[[Sequence[Array]], list[Array]]
 
 
 def _non_zero(random: np.random.Generator) -> Node:
@@ -84,35 +85,46 @@ def operators() -> list[Case]:
     ]
 
 
-def _from_host(session: Any, place: Place, version: str, is_checked: bool) -> Ready:
-    run = partial(session.run, None, layout.read_feed(place.data_set))
-    outputs = run()
-    return Ready(outputs if is_checked else None, lambda: {"ms": timing.median_ms(run)}, version)
+def _in_order(outputs: Sequence[Array]) -> list[Array]:
+    """Detections by their boxes, since rounding may swap two whose scores are all but equal."""
+    lists = [x[0] if x.ndim == 3 else x for x in outputs]
+    order = np.argsort(lists[0][:, :4].sum(1), kind="stable")
+    return [x[order] for x in lists]
 
 
-def _ours(place: Place) -> Ready:
+def _write_model(name: str, arrange: Arrange, place: Place) -> list[Array]:
+    return arrange(cpu.write_real_model(name, place))
+
+
+def _runner(session: Any, place: Place) -> Callable[[], Any]:
+    return partial(session.run, None, layout.read_feed(place.data_set))
+
+
+def _ours(arrange: Arrange, place: Place) -> Ready:
     package = engines.graphexec(place)
     options = package.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = package.InferenceSession(place.model, options, providers=[place.backend])
-    return _from_host(session, place, package.__version__, True)
+    run = _runner(package.InferenceSession(place.model, options, providers=[place.backend]), place)
+    return Ready(arrange(run()), lambda: {"ms": timing.median_ms(run)}, package.__version__)
 
 
 def _theirs(place: Place) -> Ready:
     """Its TF32 moves boxes across thresholds, so its lists are not held to the expected ones."""
-    session = engines.onnxruntime_on("cuda" if place.backend == "cuda" else "cpu", place.model)
-    return _from_host(session, place, onnxruntime.__version__, False)
+    device = "cuda" if place.backend == "cuda" else "cpu"
+    run = _runner(engines.onnxruntime_on(device, place.model), place)
+    run()
+    return Ready(None, lambda: {"ms": timing.median_ms(run)}, onnxruntime.__version__)
+
+
+def _model(name: str, title: str, arrange: Arrange) -> Case:
+    sides = [Side(OURS, partial(_ours, arrange)), Side(ONNXRUNTIME, _theirs)]
+    prepare = partial(_write_model, name, arrange)
+    return Case(name, title, prepare, sides, limit=reference.FLOAT32_TOLERANCE)
 
 
 def models() -> list[Case]:
-    titles = {
-        "faster-rcnn": "Faster R-CNN, 800 x 1,066",
-        "yolo11n-nms": "YOLO11n, 640 x 640",
-        "crnn": "CRNN, a line of 32 x 256",
-    }
-    sides = [Side(OURS, _ours), Side(ONNXRUNTIME, _theirs)]
-    limit = reference.FLOAT32_TOLERANCE
     return [
-        Case(name, title, partial(cpu.write_real_model, name), sides, limit=limit)
-        for name, title in titles.items()
+        _model("faster-rcnn", "Faster R-CNN, 800 x 1,066", _in_order),
+        _model("yolo11n-nms", "YOLO11n, 640 x 640", _in_order),
+        _model("crnn", "CRNN, a line of 32 x 256", list),
     ]

@@ -18,6 +18,9 @@ enum {
     EDGES = 4
 };
 
+/* A factor that rounding cannot make up for. */
+#define SAFELY_BELOW 0.999
+
 static gx_status infer_suppress(const gx_inference *inference) {
     return gx_rule_output(inference, 0, GX_I64, RANK, inference->inputs[SCORES]->shape);
 }
@@ -79,7 +82,7 @@ static const gx_expr *area_of(gx_algebra *algebra, const gx_expr *const *edges) 
                   gx_relu(algebra, gx_sub(algebra, edges[3], edges[1])));
 }
 
-/* Most pairs of boxes are apart, and then need no more than that found out. */
+/* The union is no less than a box's own area, so most pairs are ruled out with no division. */
 static const gx_expr *overlap_too_much(gx_lowering *lowering, gx_prim *edges,
                                        const gx_dim *const *at, const gx_dim *earlier) {
     gx_algebra *algebra = lowering->algebra;
@@ -95,13 +98,13 @@ static const gx_expr *overlap_too_much(gx_lowering *lowering, gx_prim *edges,
     const gx_expr *shared = area_of(algebra, both);
     const gx_expr *all =
         gx_sub(algebra, gx_add(algebra, area_of(algebra, own), area_of(algebra, other)), shared);
-    const gx_expr *is_much =
-        gx_and(algebra, gx_less(algebra, gx_like(algebra, shared, 0), shared),
-               gx_less(algebra, setting(lowering, OVERLAP, GX_F32), gx_div(algebra, shared, all)));
-    return gx_expr_branch(
-        algebra,
-        gx_and(algebra, gx_less(algebra, both[0], both[2]), gx_less(algebra, both[1], both[3])),
-        is_much, gx_expr_integer(algebra, GX_BOOL, 0));
+    const gx_expr *most = setting(lowering, OVERLAP, GX_F32);
+    const gx_expr *harmless =
+        gx_mul(algebra, gx_affine(algebra, gx_relu(algebra, most), SAFELY_BELOW, 0),
+               area_of(algebra, own));
+    return gx_expr_branch(algebra, gx_less(algebra, harmless, shared),
+                          gx_less(algebra, most, gx_div(algebra, shared, all)),
+                          gx_expr_integer(algebra, GX_BOOL, 0));
 }
 
 static gx_prim *choose_boxes(gx_lowering *lowering, gx_prim *order) {

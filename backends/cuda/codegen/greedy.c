@@ -37,5 +37,9 @@ void gx_cuda_generate_greedy(gx_cuda_source *source) {
 
     gx_cuda_add_template(source, gx_source_greedy_cu);
     source->wants_cache = true;
-    gx_cuda_cover(source, kernel->row.extent, 1);
+    int64_t blocks = source->config->greedy.blocks;
+    gx_cuda_define_macro(source, "BLOCKS", blocks);
+    source->grid[0] = gx_dim_affine(source->algebra, kernel->row.extent, blocks, 0);
+    source->cluster[0] = blocks;
+    source->strides_over_grid = blocks == 1;
 }

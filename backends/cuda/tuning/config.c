@@ -49,7 +49,7 @@ static const struct form_text {
     [GX_CUDA_PERSISTENT_RNN] = {"persistent_rnn",
                                 {SETTING(rnn, blocks), SETTING(rnn, cluster),
                                  SETTING(rnn, samples)}},
-    [GX_CUDA_GREEDY] = {"greedy"},
+    [GX_CUDA_GREEDY] = {"greedy", {SETTING(greedy, blocks)}},
     [GX_CUDA_DELTA_RULE] = {"delta_rule",
                             {SETTING(delta_rule, columns), SETTING(delta_rule, tokens)}},
     [GX_CUDA_GEMV] = {"gemv", {SETTING(gemv, tiles), SETTING(gemv, round_steps)}},

@@ -116,6 +116,10 @@ typedef struct gx_cuda_rnn_config {
     int64_t line;    /* the elements for a sample's hidden values in shared memory */
 } gx_cuda_rnn_config;
 
+typedef struct gx_cuda_greedy_config {
+    int64_t blocks; /* of the cluster that shares a row */
+} gx_cuda_greedy_config;
+
 typedef struct gx_cuda_gemv_config {
     int64_t most_rows;
     int64_t run_chunks;
@@ -222,6 +226,7 @@ typedef struct gx_cuda_config {
         gx_cuda_map_config map;
         gx_cuda_row_config row;
         gx_cuda_rnn_config rnn;
+        gx_cuda_greedy_config greedy;
         gx_cuda_gemv_config gemv;
         gx_cuda_delta_rule_config delta_rule;
         gx_cuda_gemm_config gemm;

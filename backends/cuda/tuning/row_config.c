@@ -15,6 +15,7 @@ enum {
     MOST_RESIDENT_ELEMENTS = 40, /* where rows are many or long */
     MOST_HELD_BYTES = 256,       /* of what a member reads for its stores, where rows are many */
     LEAST_TEAM = 4,
+    SHORT_CHOICE = 512, /* candidates, for which one block will do */
 
     /* A GPU starts about one block a nanosecond, which then is what many small blocks wait for. */
     MANY_BLOCKS = 2048,
@@ -222,6 +223,20 @@ void gx_cuda_offer_row(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     offer_row(problem, list, streaming);
 }
 
+/* The length is not asked for if it is open, since it often comes from data. */
 void gx_cuda_offer_greedy(const gx_cuda_problem *problem, gx_cuda_configs *list) {
-    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_GREEDY, LARGEST_TEAM});
+    const gx_kernel *kernel = problem->kernel;
+    const gx_cuda_gpu *gpu = problem->gpu;
+    int64_t length = 0;
+    bool is_short = gx_dim_is_constant(kernel->column.extent, &length) && length <= SHORT_CHOICE;
+    for (int64_t blocks = GX_CUDA_LARGEST_CLUSTER; blocks > 1 && gpu->has_clusters && !is_short;
+         blocks /= 2) {
+        if (!gx_dim_is_small(problem->algebra, kernel->row.extent,
+                             gx_cuda_usable_sms(gpu, blocks, 1) / blocks))
+            continue;
+        gx_cuda_offer(problem, list,
+                      (gx_cuda_config){GX_CUDA_GREEDY, LARGEST_TEAM, .greedy = {blocks}});
+        break;
+    }
+    gx_cuda_offer(problem, list, (gx_cuda_config){GX_CUDA_GREEDY, LARGEST_TEAM, .greedy = {1}});
 }

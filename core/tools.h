@@ -117,6 +117,9 @@ const gx_options *gx_executor_options(const gx_executor *executor);
 /* Whether one of its devices sums products of 8-bit floats in less than float32. */
 bool gx_executor_has_narrow_sums(const gx_executor *executor);
 
+/* The `ample_rows` of its first device's policy, or 0. */
+size_t gx_executor_ample_rows(const gx_executor *executor);
+
 gx_statistics gx_executor_statistics(const gx_executor *executor);
 
 /* The least that a step does: each byte counts once, and only products count as operations. */

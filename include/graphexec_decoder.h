@@ -15,7 +15,7 @@ typedef struct gx_decoder_options {
     const gx_options *run;
     size_t batch;   /* sequences; 0: one */
     size_t context; /* the most tokens in a sequence; 0: what the model's configuration says */
-    size_t chunk;   /* the most prompt tokens of a sequence in one run; 0: 512 */
+    size_t chunk;   /* the most prompt tokens of a sequence in one run; 0: as suits the device */
 
     /* "contiguous" (NULL), "paged", "tiered", "tiered-int8", "tiered-int4" or "basis". */
     const char *kv_cache;

@@ -7,7 +7,9 @@
 #include <string.h>
 
 enum {
-    USUAL_CHUNK = 512,
+    LEAST_CHUNK = 512, /* these three bound the default */
+    MOST_CHUNK = 4096,
+    MOST_SCHEDULED_CHUNK = 2048,
     CONTEXT_IF_UNKNOWN = 1 << 17,
     LONGEST_CONTEXT = 1 << 24
 };
@@ -63,6 +65,15 @@ static gx_status load_models(const opening *asked, gx_error *error) {
                          error);
 }
 
+/* A run of the prompts should have the rows that the device's matmuls want. */
+static size_t usual_chunk(const gx_decoder *decoder) {
+    const gx_kv_cache *kv = decoder->kv;
+    size_t rows = gx_executor_ample_rows(decoder->executor);
+    rows /= kv->operations->is_paged ? 1 : kv->batch;
+    rows = gx_size_min(rows, decoder->wrapped.is_scheduled ? MOST_SCHEDULED_CHUNK : MOST_CHUNK);
+    return gx_size_min(rows > LEAST_CHUNK ? rows : LEAST_CHUNK, kv->context);
+}
+
 static gx_status open_parts(void *context, gx_error *error) {
     opening *asked = context;
     gx_decoder *decoder = asked->decoder;
@@ -76,16 +87,20 @@ static gx_status open_parts(void *context, gx_error *error) {
     if (status != GX_OK)
         return gx_error_prefix(error, status, "%s", decoder->config.model_path);
 
-    options->chunk = options->chunk > 0 ? options->chunk : USUAL_CHUNK;
+    bool chooses_chunk = options->chunk == 0 && !decoder->wrapped.continues_by_one;
+    options->chunk = options->chunk > 0 ? options->chunk : MOST_CHUNK;
     if (options->chunk > options->context || decoder->wrapped.continues_by_one)
         options->chunk = options->context;
-    size_t most_fed = options->batch * options->chunk;
-    decoder->fed = GX_NEW_ARRAY(&decoder->arena, int64_t, most_fed);
     GX_TRY(gx_kv_cache_open(&decoder->arena, &decoder->wrapped, options, asked->tools->poison,
                             &decoder->kv, error));
     GX_TRY(gx_executor_open_for_tools(decoder->model, options->run, asked->tools,
                                       &decoder->executor, error));
     gx_executor_keep_ones(decoder->executor);
+    if (chooses_chunk)
+        decoder->kv->chunk = usual_chunk(decoder);
+    size_t most_fed = decoder->kv->operations->is_paged ? options->batch + decoder->kv->chunk
+                                                        : options->batch * decoder->kv->chunk;
+    decoder->fed = GX_NEW_ARRAY(&decoder->arena, int64_t, most_fed);
     GX_TRY(gx_kv_cache_connect(decoder->kv, decoder->executor, error));
     GX_TRY(gx_encoder_connect(&decoder->companions.encoder, decoder->kv, error));
     return gx_sampler_open(&decoder->sampler, decoder->kv, error);

@@ -270,6 +270,11 @@ const gx_options *gx_executor_options(const gx_executor *executor) {
     return &executor->options;
 }
 
+size_t gx_executor_ample_rows(const gx_executor *executor) {
+    const gx_device_set *devices = &executor->devices;
+    return devices->count > 0 ? (size_t)devices->items[0].info->fusion.ample_rows : 0;
+}
+
 gx_statistics gx_executor_statistics(const gx_executor *executor) {
     gx_statistics statistics = executor->statistics;
     for (size_t index = 0; index < executor->devices.count; index++) {

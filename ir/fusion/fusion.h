@@ -37,6 +37,9 @@ typedef struct gx_fusion_policy {
     int64_t decode_queries; /* the most for which attention appends to its own caches */
     bool decodes_in_pages;  /* also where those are paged, and so it may have `cold_appends` */
 
+    /* The rows from which matmuls are at their quickest, if that takes more than some hundred. */
+    int64_t ample_rows;
+
     /* The most neighbouring windows that one point of a map computes together, or 0. */
     int64_t window_tile;
 

@@ -53,6 +53,14 @@ static gx_dtype f32_operand_type(gx_precision precision) {
     return precision == GX_PRECISION_BF16 ? GX_BF16 : GX_F32;
 }
 
+/* Tiles of 128 by 256 then give each SM work, even in a matmul of 1,024 columns. */
+static int64_t ample_rows(const gx_cuda_gpu *gpu) {
+    int64_t rows = 512;
+    while (2 * rows <= (int64_t)32 * gpu->sm_count)
+        rows *= 2;
+    return rows;
+}
+
 gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision) {
     int64_t fitting = (gpu->shared_bytes - GX_CUDA_GEMV_ROWS * GEMV_ROW_OVERHEAD) / 2;
     int64_t widest_layer = gx_min(WIDEST_LAYER, gpu->sm_count * MOST_BLOCK_UNITS);
@@ -72,6 +80,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .max_delta_rule_depth = MAX_DELTA_RULE_DEPTH,
                               .decode_queries = GX_CUDA_DECODE_QUERIES,
                               .decodes_in_pages = true,
+                              .ample_rows = ample_rows(gpu),
                               .window_tile = WINDOW_TILE,
                               .widest_layer = widest_layer,
                               .partial_length = PARTIAL_LENGTH,

@@ -116,6 +116,9 @@ void gx_cuda_generate_flash_attention(gx_cuda_source *source) {
     print_tile_offset(source, "keys_start", &kernel->attention.keys);
     print_tile_offset(source, "values_start", &kernel->attention.values);
     print_is_needed(source);
+    gx_cuda_define_macro(source, "HAS_PAGES", source->problem.lines.are_paged);
+    if (source->problem.lines.are_paged)
+        gx_cuda_print_lines(source, &source->problem.lines);
     print_softmax(source);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
     gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_scores", arithmetic, flash->keys});

@@ -44,6 +44,36 @@ template <int ELEMENTS, int LINES> struct Panels {
             }
         }
     }
+
+    // The same from pages. A warp copies four lines in each round, and each of its lanes looks up
+    // one of them all by the generated FINDER.
+    template <auto FINDER, int RUN>
+    INLINE void fetch_paged(const Kernel &kernel, index_t batch, index_t first_line,
+                            index_t line_count, int length) const {
+        static_assert(LINES / 4 <= WARP);
+        const unsigned lane = threadIdx.x % WARP;
+        const unsigned line = threadIdx.x % GROUP_THREADS / 8;
+        const unsigned chunk = threadIdx.x % 8;
+        const index_t sought =
+            first_line + line_for_runs<RUN>(lane / 4 * 16 + line / 4 * 4 + lane % 4);
+        const F16 *no_scale;
+        const void *found = lane < LINES / 4 && sought < line_count
+                                ? (kernel.*FINDER)(batch, sought, no_scale)
+                                : nullptr;
+        char *own = start + (line * 8 + (chunk ^ line % 8)) * CHUNK_BYTES;
+#pragma unroll
+        for (int round = 0; round < LINES / 16; round++) {
+            const char *from =
+                (const char *)__shfl_sync(WHOLE_WARP, (u64)found, 4 * round + line % 4);
+#pragma unroll
+            for (int panel = 0; panel < COUNT; panel++) {
+                const int place = panel * 8 + chunk;
+                if ((panel + 1) * 64 <= ELEMENTS || place * CHUNK < ELEMENTS)
+                    copy_chunk(own + panel * PANEL_BYTES + round * 16 * 128,
+                               from + place * CHUNK_BYTES, from && place * CHUNK < length);
+            }
+        }
+    }
 };
 
 typedef Panels<PADDED_DEPTH, TILE_QUERIES> QueryTile;
@@ -150,9 +180,20 @@ INLINE void fetch_keys(const Kernel &kernel, const TensorMap &map, index_t offse
     }
     if constexpr (USES_TMA)
         meet<GROUP_THREADS>(PRODUCERS_MEET);
-    tile.template fetch<METHOD, LANES, KEY_RUN>(kernel, batch, first_key, end_key, length);
-    arrive_when_fetched<LANES != DIRECT>(ring.full[at.slot]);
+    if constexpr (HAS_PAGES)
+        tile.template fetch_paged<METHOD, KEY_RUN>(kernel, batch, first_key, end_key, length);
+    else
+        tile.template fetch<METHOD, LANES, KEY_RUN>(kernel, batch, first_key, end_key, length);
+    arrive_when_fetched<!HAS_PAGES && LANES != DIRECT>(ring.full[at.slot]);
 }
+
+#if HAS_PAGES
+constexpr auto KEYS_METHOD = &Kernel::key_line;
+constexpr auto VALUES_METHOD = &Kernel::value_line;
+#else
+constexpr auto KEYS_METHOD = &Kernel::keys;
+constexpr auto VALUES_METHOD = &Kernel::values;
+#endif
 
 INLINE void produce(const Kernel &kernel, const TensorMaps &maps, unsigned *tickets_taken) {
     Shared &memory = shared();
@@ -188,7 +229,7 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps, unsigned *tick
             if (IS_UNEVEN && tile == work.key_tiles - 1 && threadIdx.x == CONSUMERS)
                 next = take_ticket();
             if (tile < work.key_tiles) {
-                fetch_keys<&Kernel::keys, KEYS_LANES>(
+                fetch_keys<KEYS_METHOD, KEYS_LANES>(
                     kernel, maps.left, kernel.keys_start(work.batch, first_key),
                     KeyTile{memory.keys[keys.slot]}, DEPTH, memory.key_ring, keys, work.batch,
                     first_key, end_key);
@@ -201,7 +242,7 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps, unsigned *tick
                 announce(work);
             } else {
                 const index_t first_value = first_key - TILE_KEYS;
-                fetch_keys<&Kernel::values, VALUES_LANES>(
+                fetch_keys<VALUES_METHOD, VALUES_LANES>(
                     kernel, maps.right, kernel.values_start(work.batch, first_value),
                     ValueTile{memory.values[values.slot]}, WIDTH, memory.value_ring, values,
                     work.batch, first_value, end_key);

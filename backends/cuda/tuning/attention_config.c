@@ -223,8 +223,10 @@ static bool offer_flash(const gx_cuda_problem *problem, const gx_cuda_attention_
                         gx_cuda_configs *list) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
+    const gx_cuda_lines *lines = &problem->lines;
+    bool has_paged_codes = lines->are_paged && (lines->key_bits > 0 || lines->value_bits > 0);
     if (!problem->gpu->has_wgmma || kernel->attention.operand_type == GX_F32 ||
-        kernel->attention.is_decode || problem->lines.are_paged || problem->is_wide)
+        kernel->attention.is_decode || has_paged_codes || problem->is_wide)
         return false;
     gx_cuda_attention_size size = {gx_cuda_size_class(algebra, kernel->batch.extent, 32, 256),
                                    gx_cuda_size_class(algebra, kernel->row.extent, 128, 2048), 0,

@@ -4,7 +4,8 @@
 
 extern const char gx_source_tile_cuh[];
 extern const char gx_source_mma_cuh[];
-extern const char gx_source_cluster_cuh[];
+extern const char gx_source_barriers_cuh[];
+extern const char gx_source_attention_exchange_cuh[];
 extern const char gx_source_wgmma_cuh[];
 extern const char gx_source_attention_softmax_cuh[];
 extern const char gx_source_attention_mma_cuh[];
@@ -23,6 +24,10 @@ extern const char gx_source_flash_decode_cu[];
 
 static bool streams(const gx_cuda_source *source) {
     return source->config->form == GX_CUDA_FLASH_DECODE;
+}
+
+static bool is_in_cluster(const gx_cuda_source *source) {
+    return !streams(source) && source->config->attention.split_k > 1;
 }
 
 static void define_flash_decode(gx_cuda_source *source, const gx_cuda_attention_config *tiling) {
@@ -53,13 +58,14 @@ static void set_templates(gx_cuda_source *source, const gx_cuda_attention_config
     const char *const templates[] = {
         gx_source_tile_cuh,
         uses_groups ? gx_source_wgmma_cuh : gx_source_mma_cuh,
-        is_stream ? NULL : gx_source_cluster_cuh,
+        is_in_cluster(source) ? gx_source_barriers_cuh : NULL,
         gx_source_attention_softmax_cuh,
         uses_groups ? gx_source_attention_wgmma_cuh : gx_source_attention_mma_cuh,
         gx_source_attention_tiles_cuh,
         tiling->code_bits > 0 ? gx_source_attention_codes_cuh : NULL,
         source->kernel->attention.weight ? gx_source_attention_rounded_cuh : NULL,
         gx_source_attention_partials_cuh,
+        is_in_cluster(source) ? gx_source_attention_exchange_cuh : NULL,
         has_pages ? gx_source_paged_kv_cuh : NULL,
         source->kernel->attention.is_decode ? gx_source_fused_append_cuh : NULL,
         is_stream ? gx_source_flash_decode_ring_cuh : NULL,
@@ -108,6 +114,7 @@ void gx_cuda_generate_attention(gx_cuda_source *source) {
     gx_cuda_lines lines = source->problem.lines;
     (streams(source) ? define_flash_decode : define_tiles)(source, tiling);
     define_tiling(source, tiling);
+    gx_cuda_define_macro(source, "IS_IN_CLUSTER", is_in_cluster(source));
     gx_cuda_define(source, "STREAMS", streams(source));
     gx_cuda_define_macro(source, "IS_DECODE", attention->is_decode);
     gx_cuda_define_macro(source, "HAS_PAGES", lines.are_paged);

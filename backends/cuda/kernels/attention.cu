@@ -1,39 +1,23 @@
 // Attention whose scores never reach memory. With few queries, KEY_WARPS warps share them and take
 // different keys, and so do the SPLIT_K blocks of a cluster; their partial results are then merged.
 
-// The blocks' results for a query go to block `query % SPLIT_K`, beyond its tiles.
-INLINE Partial &block_partial(int block, int query) {
-    return ((Partial *)(tile_memory + EXCHANGE_OFFSET))[query / SPLIT_K * SPLIT_K + block];
+INLINE int count_queries(const Kernel &kernel, const Work &work) {
+    return min(kernel.rows() - work.first_query, (index_t)TILE_QUERIES);
 }
 
-INLINE void send_partials(int query_count) {
-    constexpr int PAIRS = PADDED_WIDTH / 2;
-    for (unsigned item = threadIdx.x; item < query_count * PAIRS; item += THREADS) {
-        const int query = item / PAIRS;
-        const int first = item % PAIRS * 2;
-        const Merged<2> merged = merge<KEY_WARPS, 2>(&partial(0, query), TILE_QUERIES, first);
-        Partial &to = block_partial(blockIdx.z, query);
-        send_pair(to.weighted + first, query % SPLIT_K, merged.weighted[0], merged.weighted[1]);
-        if (first == 0)
-            send_pair(&to.greatest, query % SPLIT_K, merged.greatest, merged.total);
-    }
-    wait_for_sums();
-}
-
-INLINE void store_queries(const Kernel &kernel, const Work &work, int query_count) {
+INLINE void store_queries(const Kernel &kernel, const Work &work) {
+#if IS_IN_CLUSTER
+    exchange_partials(count_queries(kernel, work));
+    store_own_groups(kernel, work, count_queries(kernel, work));
+#else
     constexpr int ROW_GROUPS = WIDTH / RESULT_LANES;
-    for (unsigned item = threadIdx.x;; item += THREADS) {
-        const int query = item / ROW_GROUPS * SPLIT_K + (SPLIT_K > 1 ? blockIdx.z : 0);
-        const int group = item % ROW_GROUPS;
-        if (query >= query_count)
-            break;
-        const index_t row = work.first_query + query;
-        if constexpr (SPLIT_K > 1)
-            store_merged<SPLIT_K>(kernel, work.batch, row, group, &block_partial(0, query), 1);
-        else
-            store_merged<KEY_WARPS>(kernel, work.batch, row, group, &partial(0, query),
-                                    TILE_QUERIES);
+    for (unsigned item = threadIdx.x; item / ROW_GROUPS < count_queries(kernel, work);
+         item += THREADS) {
+        const int query = item / ROW_GROUPS;
+        store_merged<KEY_WARPS>(kernel, work.batch, work.first_query + query, item % ROW_GROUPS,
+                                &partial(0, query), TILE_QUERIES);
     }
+#endif
 }
 
 // A cache of keys and values comes from DRAM, and all but its newest rows are already there.
@@ -93,7 +77,9 @@ INLINE void begin(const Kernel &kernel, const Work &work) {
         prefetch_lines<&Kernel::keys, KEYS_LANES, DEPTH>(kernel, work);
         prefetch_lines<&Kernel::values, VALUES_LANES, WIDTH>(kernel, work);
     }
-    wait_for_cluster();
+#if IS_IN_CLUSTER
+    expect_partials(count_queries(kernel, work));
+#endif
     wait_for_inputs();
 #if IS_DECODE
     if constexpr (!MAKES_QUERIES)
@@ -213,9 +199,5 @@ ENTRY(const Arguments arguments) {
     __syncthreads();
     share_partials(running, key_warp, warp_query);
     __syncthreads();
-
-    const int query_count = min(kernel.rows() - work.first_query, (index_t)TILE_QUERIES);
-    if constexpr (SPLIT_K > 1)
-        send_partials(query_count);
-    store_queries(kernel, work, query_count);
+    store_queries(kernel, work);
 }

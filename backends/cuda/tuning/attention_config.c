@@ -6,6 +6,7 @@
 #include <math.h>
 
 #define WARP_QUERIES 16
+#define MOST_RESULT_LANES 16
 #define GROUP_SIDE 64 /* the queries, keys and channels of a warp group's product */
 
 /* Up to this many keys, a cluster's quicker exchange gains more than the other SMs would.
@@ -60,9 +61,14 @@ static int64_t tile_bytes(const gx_cuda_attention_config *tiling, gx_dtype type)
                   queries * tiling->key_warps * partial_bytes(tiling));
 }
 
+/* At least the struct Exchange of ../kernels/attention_exchange.cuh, whatever the groups are. */
+static int64_t exchange_bytes(const gx_cuda_attention_config *tiling) {
+    int64_t floats = tiling->width + tiling->split_k * (MOST_RESULT_LANES + 2);
+    return WARP_QUERIES * floats * (int64_t)sizeof(float) + GX_CUDA_CHUNK_BYTES;
+}
+
 static int64_t newest_offset(const gx_cuda_attention_config *tiling, gx_dtype type) {
-    return tile_bytes(tiling, type) +
-           (tiling->split_k > 1 ? WARP_QUERIES * partial_bytes(tiling) : 0);
+    return tile_bytes(tiling, type) + (tiling->split_k > 1 ? exchange_bytes(tiling) : 0);
 }
 
 static int64_t shared_bytes(const gx_cuda_attention_config *tiling, gx_dtype type) {

@@ -21,13 +21,13 @@ def joined(tokens):
     return ",".join(map(str, tokens))
 
 
-def check_steps(gx, device, folder, sizes, form, lengths, batch):
+def check_steps(gx, device, folder, sizes, form, lengths, batch, *more):
     decoders.write_folder(folder, sizes, decoders.FORMS[form])
     random = np.random.default_rng(0)
     prompts = [random.integers(sizes.vocabulary, size=length).tolist() for length in lengths]
     words = [word for prompt in prompts for word in ("--tokens", joined(prompt))]
     arguments = ["--batch", batch, "-n", 6, "--ignore-eos", "-o", folder, "--no-fallback"]
-    report = gx.json("generate", folder, *words, *arguments, "-b", device)
+    report = gx.json("generate", folder, *words, *arguments, *more, "-b", device)
     logits = np.load(folder / "logits.npy")
     for row in {*range(len(prompts)), batch - 1}:
         tokens = prompts[row % len(prompts)] + report["sequences"][row][:-1]
@@ -50,6 +50,14 @@ def test_webgpu_joins_the_keys_of_several_workgroups(gx, webgpu_as_on_a_gpu, tmp
 @pytest.mark.parametrize(("lengths", "batch"), [([125], 1), ([1010], 1), ([509, 126, 2], 40)])
 def test_the_newest_key_may_lie_in_any_tile(gx, gpu, tmp_path, form, lengths, batch):
     check_steps(gx, gpu, tmp_path / "model", QWEN, form, lengths, batch)
+
+
+@pytest.mark.parametrize("page", [64, 24])
+def test_paged_prompts_and_a_large_batch_of_unlike_lengths(gx, require, tmp_path, page):
+    """Prompts take flash attention, and steps stream each sequence from its own first key."""
+    sizes = replace(SHAPES["wide-heads"], heads=8, layers=2)
+    more = ["--kv-cache", "paged", "--kv-page", page, "--chunk", 600, "--poison"]
+    check_steps(gx, require("cuda"), tmp_path / "model", sizes, "fp16", [900, 126, 1], 140, *more)
 
 
 @pytest.mark.parametrize(

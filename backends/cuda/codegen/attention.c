@@ -30,6 +30,27 @@ static bool is_in_cluster(const gx_cuda_source *source) {
     return !streams(source) && source->config->attention.split_k > 1;
 }
 
+typedef struct read_survey {
+    const gx_kernel *kernel;
+    bool reads_results;
+} read_survey;
+
+static void note_read(void *context, const gx_expr *expr) {
+    read_survey *seen = context;
+    seen->reads_results |= expr->op == GX_EXPR_READ &&
+                           !gx_slot_is_constant(seen->kernel, expr->slot) &&
+                           seen->kernel->slots[expr->slot].buffer->role != GX_BUFFER_INPUT;
+}
+
+/* A step starts on its keys before earlier kernels have ended, so it cannot use their results. */
+static bool knows_range_early(const gx_cuda_source *source) {
+    const gx_attention *attention = &source->kernel->attention;
+    read_survey seen = {source->kernel};
+    gx_expr_visit(source->algebra, attention->key_range.start, note_read, &seen);
+    gx_expr_visit(source->algebra, attention->key_range.end, note_read, &seen);
+    return !attention->is_decode || !seen.reads_results;
+}
+
 static void define_flash_decode(gx_cuda_source *source, const gx_cuda_attention_config *tiling) {
     const gx_kernel *kernel = source->kernel;
     source->uses_scratch = tiling->split_k > 1;
@@ -125,7 +146,8 @@ void gx_cuda_generate_attention(gx_cuda_source *source) {
     if (streams(source) || lines.are_paged)
         gx_cuda_print_lines(source, &lines);
     set_templates(source, tiling, lines.are_paged && !streams(source));
-    gx_cuda_print_key_limit(source, !tiling->reads_a_cache);
+    gx_cuda_print_key_limit(source,
+                            streams(source) ? knows_range_early(source) : !tiling->reads_a_cache);
     gx_cuda_print_score(source);
     if (attention->weight)
         print_weight(source, attention->weight);

@@ -84,12 +84,20 @@ INLINE void attend_to_codes(const Kernel &kernel, index_t batch, Slot slot, Slot
 }
 #endif
 
-INLINE index_t first_key_of_warp() {
-    return (warp_number() * SPLIT_K + blockIdx.z) * WARP;
+// Of the keys that any query sees. Starting at the first keeps spans inside pages.
+INLINE Span first_span(const Kernel &kernel, index_t batch) {
+    index_t start = kernel.key_start(batch, 0);
+    index_t end = kernel.key_limit(batch, 0);
+#pragma unroll
+    for (int query = 1; query < QUERY_COUNT; query++) {
+        start = min(start, kernel.key_start(batch, query));
+        end = max(end, kernel.key_limit(batch, query));
+    }
+    return Span(kernel, batch, start + (index_t)(warp_number() * SPLIT_K + blockIdx.z) * WARP, end);
 }
 
 INLINE Span fill_ring(const Kernel &kernel, index_t batch) {
-    Span span(kernel, batch, first_key_of_warp());
+    Span span = first_span(kernel, batch);
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++)
         fill_slot(kernel, batch, span, Slot(warp_number(), stage));

@@ -145,6 +145,7 @@ INLINE bool follows_first_lane(const void *line, int bytes) {
 // What a warp has yet to fetch of one span.
 struct Span {
     index_t first_key;
+    index_t end_key; // of all spans
     u32 coded_lines;
     u32 other_lines;
     bool is_run; // all its keys lie one after another, and so do its values
@@ -153,10 +154,11 @@ struct Span {
     const F16 *key_scale;
     const F16 *value_scale;
 
-    INLINE Span(const Kernel &kernel, index_t batch, index_t first) {
+    INLINE Span(const Kernel &kernel, index_t batch, index_t first, index_t end) {
         const index_t own = first + threadIdx.x % WARP;
-        const bool exists = own < kernel.key_count();
+        const bool exists = own < end;
         first_key = first;
+        end_key = end;
         key = value = key_scale = value_scale = nullptr;
         if (exists) {
             key = kernel.key_line(batch, own, key_scale);
@@ -212,8 +214,8 @@ struct Span {
 
 // A span is looked up just before it is copied: a load that follows copies waits for them.
 INLINE void fill_slot(const Kernel &kernel, index_t batch, Span &span, Slot slot) {
-    if ((span.coded_lines | span.other_lines) == 0 && span.first_key < kernel.key_count())
-        span = Span(kernel, batch, span.first_key + SPAN_STRIDE);
+    if ((span.coded_lines | span.other_lines) == 0 && span.first_key < span.end_key)
+        span = Span(kernel, batch, span.first_key + SPAN_STRIDE, span.end_key);
     const SlotLabel label = span.fetch_some(slot);
     commit_copies();
     if (threadIdx.x % WARP == 0)

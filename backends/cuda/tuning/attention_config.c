@@ -196,34 +196,6 @@ static bool can_stream(const gx_cuda_problem *problem, const gx_cuda_attention_c
            tiling->width * lines->value_bits % grain == 0;
 }
 
-static bool choose_stream(const gx_cuda_problem *problem, const gx_cuda_lines *lines,
-                          gx_cuda_attention_config *tiling) {
-    const gx_kernel *kernel = problem->kernel;
-    const gx_cuda_gpu *gpu = problem->gpu;
-    gx_dtype type = kernel->attention.operand_type;
-    int64_t queries = 0;
-    if (!gx_dim_is_constant(kernel->row.extent, &queries) || queries > WARP_QUERIES ||
-        !can_stream(problem, tiling, lines) ||
-        (lines->key_bits == 0 &&
-         gx_dim_is_small(problem->algebra, kernel->attention.key.extent, SHORT_CACHE)))
-        return false;
-    int64_t batches = gx_max(gx_cuda_size_class(problem->algebra, kernel->batch.extent, 8, 256), 1);
-    *tiling = (gx_cuda_attention_config){.depth = tiling->depth,
-                                         .width = tiling->width,
-                                         .query_warps = 1,
-                                         .key_warps = batches > gpu->sm_count ? 4 : 8,
-                                         .warp_keys = SPAN_KEYS / 2,
-                                         .reads_a_cache = true,
-                                         .stages = STREAM_STAGES,
-                                         .code_bits = lines->key_bits};
-    while (stream_bytes(tiling, type) > gpu->shared_bytes && tiling->key_warps > 1)
-        tiling->key_warps /= 2;
-    int64_t most = stream_bytes(tiling, type) / (gx_max(queries, 1) * partial_bytes(tiling));
-    most = gx_min(most, MOST_STREAM_BLOCKS);
-    tiling->split_k = gx_max(gx_min(gpu->sm_count / batches, most), 1);
-    return true;
-}
-
 /* Says whether it is the better kernel, as it is once most SMs have a warp group's work. */
 static bool offer_flash(const gx_cuda_problem *problem, const gx_cuda_attention_config *tiling,
                         gx_cuda_configs *list) {
@@ -284,6 +256,73 @@ static void offer_rounded(const gx_cuda_problem *problem, gx_cuda_attention_conf
     }
 }
 
+/* With few batches, all SMs share the keys. */
+static gx_cuda_attention_config stream_with(const gx_cuda_problem *problem,
+                                            const gx_cuda_attention_config *heads, int64_t batches,
+                                            int64_t warps) {
+    const gx_cuda_gpu *gpu = problem->gpu;
+    gx_dtype type = problem->kernel->attention.operand_type;
+    gx_cuda_attention_config tiling = {.depth = heads->depth,
+                                       .width = heads->width,
+                                       .query_warps = 1,
+                                       .key_warps = warps,
+                                       .warp_keys = SPAN_KEYS / 2,
+                                       .reads_a_cache = true,
+                                       .stages = STREAM_STAGES,
+                                       .code_bits = problem->lines.key_bits};
+    while (stream_bytes(&tiling, type) > gpu->shared_bytes && tiling.key_warps > 1)
+        tiling.key_warps /= 2;
+    int64_t queries = gx_max(problem->kernel->row.extent->constant, 1);
+    int64_t most = stream_bytes(&tiling, type) / (queries * partial_bytes(&tiling));
+    tiling.split_k = gx_max(gx_min(gpu->sm_count / batches, gx_min(most, MOST_STREAM_BLOCKS)), 1);
+    tiling.slot_bytes = slot_bytes(&tiling, type);
+    tiling.newest_offset = stream_query_bytes(&tiling, type);
+    tiling.ring_offset = ring_offset(&tiling, type);
+    return tiling;
+}
+
+/* Also a short cache, once there are too many sequences to give each head a cluster. */
+static bool should_stream(const gx_cuda_problem *problem) {
+    const gx_kernel *kernel = problem->kernel;
+    if (problem->lines.key_bits > 0)
+        return true;
+    if ((kernel->attention.is_decode || problem->lines.are_paged) &&
+        2 * gx_cuda_size_class(problem->algebra, kernel->batch.extent, 32, 256) >
+            problem->gpu->sm_count)
+        return true;
+    return !gx_dim_is_small(problem->algebra, kernel->attention.key.extent, SHORT_CACHE);
+}
+
+static bool fits_four_blocks(const gx_cuda_problem *problem, gx_cuda_attention_config tiling) {
+    enum {
+        RESERVED_BYTES = 1024 /* by the driver, for each block but the first */
+    };
+    return 4 * stream_bytes(&tiling, problem->kernel->attention.operand_type) +
+               (int64_t)3 * RESERVED_BYTES <=
+           problem->gpu->shared_bytes;
+}
+
+/* Many batches take smaller blocks, so that up to four for each SM start and end together. */
+static bool offer_stream(const gx_cuda_problem *problem, const gx_cuda_attention_config *heads,
+                         gx_cuda_configs *list) {
+    const gx_kernel *kernel = problem->kernel;
+    int64_t sm_count = problem->gpu->sm_count;
+    int64_t queries = 0;
+    if (!gx_dim_is_constant(kernel->row.extent, &queries) || queries > WARP_QUERIES ||
+        !can_stream(problem, heads, &problem->lines) || !should_stream(problem))
+        return false;
+    int64_t batches = gx_max(gx_cuda_size_class(problem->algebra, kernel->batch.extent, 8, 512), 1);
+    gx_cuda_attention_config tiling =
+        stream_with(problem, heads, batches, batches > sm_count ? 4 : 8);
+    gx_cuda_attention_config smaller = stream_with(problem, heads, batches, 3);
+    if (batches > 2 * sm_count && !fits_four_blocks(problem, tiling) &&
+        fits_four_blocks(problem, smaller))
+        tiling = smaller;
+    offer(problem, GX_CUDA_FLASH_DECODE, stream_bytes(&tiling, kernel->attention.operand_type),
+          tiling, 0, list);
+    return true;
+}
+
 void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     const gx_kernel *kernel = problem->kernel;
     gx_dtype type = kernel->attention.operand_type;
@@ -293,13 +332,8 @@ void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *li
         offer_rounded(problem, tiling, list);
         return;
     }
-    if (choose_stream(problem, &problem->lines, &tiling)) {
-        tiling.slot_bytes = slot_bytes(&tiling, type);
-        tiling.newest_offset = stream_query_bytes(&tiling, type);
-        tiling.ring_offset = ring_offset(&tiling, type);
-        offer(problem, GX_CUDA_FLASH_DECODE, stream_bytes(&tiling, type), tiling, 0, list);
+    if (offer_stream(problem, &tiling, list))
         return;
-    }
     double time = offer_flash(problem, &tiling, list) ? INFINITY : 0;
     bool wants_own_sm = choose_warps(problem, &tiling) && problem->gpu->has_dependent_launch;
     int64_t over_half = wants_own_sm ? problem->gpu->shared_bytes / 2 + 1024 : 0;

@@ -3,12 +3,13 @@
 #include "core/generate/choice_graph.h"
 
 #include "base/checked.h"
+#include "base/text.h"
 #include "core/generate/sampling_graph.h"
 
 #include <math.h>
 
 enum {
-    PART = 512,
+    PART = 256,
 
     /* Narrow top-p looks for its threshold among the odds down to e^-DEEPEST. Each round tries WAYS
      * levels, so the last ones differ by a share of DEEPEST / WAYS^ROUNDS = 3e-5. */
@@ -47,7 +48,7 @@ static void write_batch_shape(gx_writer *graph, const char *name, int64_t count,
 static void write_spans(gx_writer *graph, int64_t vocabulary) {
     enum {
         FEWEST_SPANS = 32,
-        MOST_PARTS = 8
+        MOST_PARTS = 16
     };
     int64_t span = PART * gx_max(1, gx_min(vocabulary / PART / FEWEST_SPANS, MOST_PARTS));
     gx_write_constant(graph, "span_length", 0, 1, &span);
@@ -70,40 +71,32 @@ static void write_mixing(gx_writer *graph, uint32_t places, uint32_t factor) {
     gx_write_node(graph, "bits", "Mul", "bits factor");
 }
 
-/* "tried_draws", [2, batch, tries, 1]: the step's own draws, and then hashes of their 23 bits. The
- * factors are MurmurHash3's. */
-static void write_tried_draws(gx_writer *graph) {
-    gx_write_node(graph, "tries", "Range", "0 " GX_SAMPLING_TRIES " 1");
-    gx_write_node(graph, "is_first_try", "Equal", "tries 0");
-    gx_write_cast(graph, "tries", "tries", GX_U32);
-    write_uint32(graph, "stride", 0x9e3779b9);
-    gx_write_node(graph, "tries", "Mul", "tries stride");
-    gx_write_float(graph, "unit", 0x1p-23F);
-    gx_write_node(graph, "bits", "Div", "draws unit");
-    gx_write_node(graph, "bits", "Round", "bits");
-    gx_write_cast(graph, "bits", "bits", GX_U32);
-    gx_write_node(graph, "bits", "Add", "bits tries");
-    write_mixing(graph, 16, 0x85ebca6b);
-    write_mixing(graph, 13, 0xc2b2ae35);
+/* The top 23 "bits" as a float32 from 0 to 1, and less than 1 even with half a grain added. */
+static void write_fraction(gx_writer *graph, const char *output, bool is_centred) {
     write_shift_right(graph, "bits", 9);
-    gx_write_cast(graph, "hashes", "bits", GX_F32);
-    gx_write_node(graph, "hashes", "Mul", "hashes unit");
-    gx_write_node(graph, "tried_draws", "Where", "is_first_try draws hashes");
-    gx_write_node(graph, "tried_draws", "Unsqueeze", "tried_draws [3]");
+    gx_write_cast(graph, "grains", "bits", GX_F32);
+    gx_write_float(graph, "0.5", 0.5F);
+    if (is_centred)
+        gx_write_node(graph, "grains", "Add", "grains 0.5");
+    gx_write_float(graph, "grain", 0x1p-23F);
+    gx_write_node(graph, output, "Mul", "grains grain");
 }
 
 void gx_write_choice_values(gx_writer *graph, int64_t vocabulary) {
-    gx_write_constant(graph, "[3]", 1, 1, (int64_t[]){3});
-    gx_write_constant(graph, "[2,3]", 1, 2, (int64_t[]){2, 3});
-    gx_write_constant(graph, "-1", 0, 1, (int64_t[]){-1});
     gx_write_constant(graph, "part_length", 0, 1, (int64_t[]){PART});
     write_batch_shape(graph, "[batch,parts,part]", 2, (int64_t[]){-1, PART});
     write_spans(graph, vocabulary);
+    gx_write_constant(graph, "[3]", 1, 1, (int64_t[]){3});
+    gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
+    gx_write_constant(graph, "most_tries", 0, 1, (int64_t[]){GX_MOST_TRIES});
+    gx_write_constant(graph, "2", 0, 1, (int64_t[]){2});
     gx_write_constant(graph, "draw_rows", 0, 1, (int64_t[]){GX_DRAW_ROWS});
     gx_write_node(graph, "last_column", "Sub", "total 1");
     gx_write_node(graph, "draw_row", "Mod", "last_column draw_rows");
     gx_write_node(graph, "draws", "Gather", GX_SAMPLING_DRAWS " draw_row");
-    write_tried_draws(graph);
+    gx_write_float(graph, "coldest", (float)(1 / GX_COLDEST));
+    gx_write_node(graph, "is_greedy", "GreaterOrEqual", "inverse_temperature coldest");
+    gx_write_node(graph, "is_greedy", "Unsqueeze", "is_greedy [2]");
 }
 
 /* ---- Choosing. Each reads "scores", and names its result "chosen". ---- */
@@ -156,16 +149,40 @@ static void write_draw(gx_writer *graph, const char *output) {
     gx_write_attribute(graph, "axis", -1);
 }
 
-static void write_draw_by_shares(gx_writer *graph, const char *output) {
-    gx_write_node(graph, "sums", "CumSum", "shares -1");
-    gx_write_node(graph, "is_kept", "Greater", "shares 0.0");
-    write_draw(graph, output);
+/* Draws a place on the last axis of "shares", [batch, 1 or tries, places], for each of `tries`.
+ * Each place takes a time with an exponential distribution, at the rate of its share, and the first
+ * to finish wins; so no running sum is needed. The times are MurmurHash3's mixing of a counter that
+ * starts at the step's draw number `level`. A greedy sequence takes the first place with a share.
+ */
+static void write_race(gx_writer *graph, const char *output, const char *tries, const char *level) {
+    gx_write_node(graph, "shares_shape", "Shape", "shares");
+    gx_write_node(graph, "[places]", "Gather", "shares_shape [2]");
+    gx_write_node(graph, "count", "Gather", "shares_shape 2");
+    gx_write_node(graph, "count", "Mul", "count most_tries");
+    gx_write_node(graph, "counters", "Range", "0 count 1");
+    gx_write_node(graph, "counters_shape", "Concat", "[-1] [places]");
+    gx_write_attribute(graph, "axis", 0);
+    gx_write_node(graph, "counters", "Reshape", "counters counters_shape");
+    gx_write_cast(graph, "counters", "counters", GX_U32);
+    gx_write_node(graph, "[tries]", "Reshape", gx_arena_printf(graph->arena, "%s [1]", tries));
+    gx_write_node(graph, "counters", "Slice", "counters [0] [tries] [0]");
+    gx_write_node(graph, "bits", "Gather", gx_arena_printf(graph->arena, "draws %s", level));
+    gx_write_node(graph, "bits", "Unsqueeze", "bits [2]");
+    gx_write_node(graph, "bits", "Add", "bits counters");
+    write_mixing(graph, 16, 0x85ebca6b);
+    write_mixing(graph, 13, 0xc2b2ae35);
+    write_fraction(graph, "leads", true);
+    gx_write_node(graph, "leads", "Log", "leads");
+    gx_write_node(graph, "leads", "Div", "leads shares");
+    gx_write_node(graph, "has_share", "Sign", "shares");
+    gx_write_node(graph, "leads", "Where", "is_greedy has_share leads");
+    gx_write_node(graph, output, "ArgMax", "leads");
+    gx_write_attribute(graph, "axis", -1);
 }
 
 static void write_top_k(gx_writer *graph) {
     gx_write_node(graph, "k", "Min", "[vocabulary] " GX_SAMPLING_TOP_K);
     gx_write_node(graph, "top_scores top_tokens", "TopK", "scores k");
-    gx_write_constant(graph, "[0]", 1, 1, (int64_t[]){0});
     gx_write_node(graph, "best", "Slice", "top_scores [0] [1] [1]");
     write_odds(graph, "top_scores", "inverse_temperature");
     gx_write_node(graph, "k", "Gather", "k 0");
@@ -180,7 +197,8 @@ static void write_top_k(gx_writer *graph) {
     gx_write_node(graph, "before", "Sub", "sums odds");
     gx_write_node(graph, "is_kept", "Less", "before nucleus");
     gx_write_node(graph, "is_kept", "And", "is_kept is_likely");
-    gx_write_node(graph, "draw", "Gather", "draws 0");
+    gx_write_node(graph, "bits", "Gather", "draws 0");
+    write_fraction(graph, "draw", false);
     write_draw(graph, "rank");
     gx_write_on_rows(graph, "chosen", "GatherElements", "top_tokens rank");
 }
@@ -199,57 +217,83 @@ void gx_write_parts(gx_writer *graph) {
     gx_write_node(graph, "best", "ReduceMax", "bests [1]");
 }
 
-/* Draws a part, and then an "offset" among that one's "shares", from the tokens that are
- * "is_allowed". If it `tries`, all three have an axis for that after the batch. */
-static void write_draw_in_parts(gx_writer *graph, bool tries) {
-    gx_writer_alias(graph, "own_draws", tries ? "tried_draws" : "draws");
-    gx_write_node(graph, "allowed_odds", "Where", "is_allowed odds 0.0");
-    gx_write_reduction(graph, "shares", "ReduceSum", "allowed_odds [2]");
-    if (tries)
-        gx_write_node(graph, "shares", "Unsqueeze", "shares [1]");
-    gx_write_node(graph, "draw", "Gather", "own_draws 0");
-    write_draw_by_shares(graph, "part");
-    gx_write_node(graph, "shares", "GatherND", "allowed_odds part");
-    gx_write_attribute(graph, "batch_dims", 1);
-    gx_write_node(graph, "draw", "Gather", "own_draws 1");
-    write_draw_by_shares(graph, "offset");
-    gx_write_node(graph, "start", "Mul", "part part_length");
-    gx_write_node(graph, "chosen", "Add", "start offset");
+static void write_allowed(gx_writer *graph, const char *output, const char *odds) {
+    gx_writer_alias(graph, "all_odds", odds);
+    gx_write_node(graph, "is_allowed", "GreaterOrEqual", "all_odds least");
+    gx_write_node(graph, output, "Where", "is_allowed all_odds 0.0");
 }
 
-/* Rejection sampling: draws some candidates with no top-p, and takes the first in the nucleus.
- * masses[b, try] = sum of odds[b, ...] where odds[b, ...] > the candidate's. */
-static void write_wide_top_p(gx_writer *graph) {
-    write_draw_in_parts(graph, true);
-    gx_write_node(graph, "levels", "GatherElements", "shares offset");
-    gx_write_attribute(graph, "axis", 2);
-    gx_write_node(graph, "levels", "Unsqueeze", "levels [3]");
-    gx_write_node(graph, "is_likelier", "Greater", "wide_odds levels");
-    gx_write_node(graph, "masses", "Where", "is_likelier wide_odds 0.0");
-    gx_write_reduction(graph, "masses", "ReduceSum", "masses [3]");
+/* For each of `tries`, draws a "part" and then a token in it, from those with the "least" odds or
+ * more. "chosen" is [batch, tries]. The first try is the same however many follow. */
+static void write_draw_in_parts(gx_writer *graph, const char *tries) {
+    write_allowed(graph, "shares", "odds");
+    gx_write_reduction(graph, "shares", "ReduceSum", "shares [2]");
+    gx_write_node(graph, "shares", "Unsqueeze", "shares [1]");
+    write_race(graph, "part", tries, "0");
+    gx_write_node(graph, "shares", "GatherND", "odds part");
+    gx_write_attribute(graph, "batch_dims", 1);
+    write_allowed(graph, "shares", "shares");
+    write_race(graph, "offset", tries, "1");
+    gx_write_node(graph, "start", "Mul", "part part_length");
+    gx_write_node(graph, "chosen", "Add", "start offset");
+    gx_write_node(graph, "chosen", "Squeeze", "chosen [2]");
+}
+
+/* Levels that have their sums in one row share its reads, but take their turns. That pays where
+ * the odds are too many to be read again for each. */
+static int64_t levels_together(const gx_writer *graph) {
+    enum {
+        SMALL_BATCH = 8
+    };
+    const gx_tensor *batch = gx_writer_value(graph, "[batch]")->constant;
+    return batch && gx_element_integer(GX_I64, batch->data, 0) <= SMALL_BATCH ? 1 : GX_FEWEST_TRIES;
+}
+
+/* masses[b, level] = sum of odds[b, ...] where `test`(odds[b, ...], levels[b, level]). */
+static void write_masses(gx_writer *graph, const char *test) {
+    gx_text sums = {.arena = graph->arena};
+    int64_t together = levels_together(graph);
+    write_batch_shape(graph, "levels_shape", 3, (int64_t[]){-1, 1, together});
+    gx_write_node(graph, "level_groups", "Reshape", "levels levels_shape");
+    for (int64_t level = 0; level < together; level++) {
+        const char *sum = gx_arena_printf(graph->arena, "mass%d", (int)level);
+        gx_write_constant(graph, "[level]", 1, 1, &level);
+        gx_write_node(graph, "level", "Gather", "level_groups [level]");
+        gx_write_attribute(graph, "axis", 3);
+        gx_write_node(graph, "counts", test, "wide_odds level");
+        gx_write_node(graph, "counted", "Where", "counts wide_odds 0.0");
+        gx_write_node(graph, sum, "ReduceSum", "counted [3]");
+        gx_text_printf(&sums, "%s%s", level > 0 ? " " : "", sum);
+    }
+    gx_write_node(graph, "masses", "Concat", sums.bytes);
+    gx_write_attribute(graph, "axis", 3);
     gx_write_reduction(graph, "masses", "ReduceSum", "masses [2]");
-    gx_write_reduction(graph, "nucleus", "ReduceSum", "odds [2]");
-    gx_write_node(graph, "nucleus", "ReduceSum", "nucleus [1]");
+    gx_write_node(graph, "masses", "Reshape", "masses rows_shape");
+}
+
+/* Rejection sampling: draws some candidates with no top-p, and takes the first in the nucleus. */
+static void write_wide_top_p(gx_writer *graph) {
+    write_draw_in_parts(graph, GX_SAMPLING_TRIES);
+    gx_write_node(graph, "flat_odds", "Reshape", "odds rows_shape");
+    gx_write_on_rows(graph, "levels", "GatherElements", "flat_odds chosen");
+    write_masses(graph, "Greater");
+    gx_write_reduction(graph, "nucleus", "ReduceSum", "wide_odds [3]");
+    gx_write_reduction(graph, "nucleus", "ReduceSum", "nucleus [2]");
     gx_write_node(graph, "nucleus", "Mul", "nucleus top_p");
     gx_write_node(graph, "is_inside", "Less", "masses nucleus");
     gx_write_cast(graph, "is_inside", "is_inside", GX_I32);
     gx_write_on_rows(graph, "first_inside", "ArgMax", "is_inside");
-    gx_write_node(graph, "chosen", "Squeeze", "chosen [2]");
     gx_write_on_rows(graph, "chosen", "GatherElements", "chosen first_inside");
 }
 
 /* Raises "floor" to the highest of WAYS steps above it at which the tokens that remain still hold
- * the nucleus. masses[b, way] = sum of odds[b, ...] where odds[b, ...] >= levels[b, way]. */
+ * the nucleus. */
 static void write_search_round(gx_writer *graph, float step, bool is_first) {
     gx_write_float(graph, "step", step);
     gx_write_node(graph, "ratios", "Mul", "ways step");
     gx_write_node(graph, "ratios", "Exp", "ratios");
     gx_write_node(graph, "levels", "Mul", "floor ratios");
-    gx_write_node(graph, "wide_levels", "Unsqueeze", "levels [2,3]");
-    gx_write_node(graph, "remains", "GreaterOrEqual", "wide_odds wide_levels");
-    gx_write_node(graph, "masses", "Where", "remains wide_odds 0.0");
-    gx_write_reduction(graph, "masses", "ReduceSum", "masses [3]");
-    gx_write_reduction(graph, "masses", "ReduceSum", "masses [2]");
+    write_masses(graph, "GreaterOrEqual");
     if (is_first) {
         gx_write_node(graph, "nucleus", "ReduceMax", "masses [1]");
         gx_write_node(graph, "nucleus", "Mul", "nucleus top_p");
@@ -280,9 +324,8 @@ static void write_narrow_top_p(gx_writer *graph) {
         write_search_round(graph, step, round == 0);
     }
     gx_write_node(graph, "floor", "Unsqueeze", "floor [2]");
-    gx_write_node(graph, "is_allowed", "GreaterOrEqual", "odds floor");
-    gx_write_node(graph, "is_allowed", "And", "is_allowed is_likely");
-    write_draw_in_parts(graph, false);
+    gx_write_node(graph, "least", "Max", "least floor");
+    write_draw_in_parts(graph, "1");
 }
 
 /* Also names the value after its way. */
@@ -311,12 +354,10 @@ void gx_write_choices(gx_writer *graph, const char *scores, const char *raw, int
     gx_writer_alias(graph, "scores", scores);
     gx_write_parts(graph);
     gx_write_node(graph, "part_coldness", "Unsqueeze", "inverse_temperature [2]");
-    gx_write_node(graph, "part_min_p", "Unsqueeze", "min_p [2]");
+    gx_write_node(graph, "least", "Unsqueeze", "min_p [2]");
     write_odds(graph, "parts", "part_coldness");
     gx_write_node(graph, "wide_odds", "Reshape", "odds [batch,1,spans,span]");
-    gx_write_node(graph, "is_likely", "GreaterOrEqual", "odds part_min_p");
-    gx_writer_alias(graph, "is_allowed", "is_likely");
-    write_draw_in_parts(graph, false);
+    write_draw_in_parts(graph, "1");
     write_choice(graph, scores, "any");
     write_wide_top_p(graph);
     write_choice(graph, scores, "by_wide_top_p");

@@ -12,7 +12,7 @@ gx_status gx_sampler_open(gx_sampler *sampler, const gx_kv_cache *kv, gx_error *
     sampler->kv = kv;
     gx_arena_init(&sampler->arena, kv->arena->allocator);
     size_t draws = kv->batch * GX_DRAW_ROWS * GX_DRAWS_A_TOKEN;
-    sampler->draws = GX_NEW_ARRAY(kv->arena, float, draws);
+    sampler->draws = GX_NEW_ARRAY(kv->arena, uint32_t, draws);
     sampler->settings = GX_NEW_ARRAY(kv->arena, float, kv->batch *GX_ROW_SETTINGS);
     const char *next = gx_model_output(kv->model->model, GX_OUTPUT_HISTORY)->name;
     return gx_executor_feed_back(kv->executor, next, GX_SAMPLING_HISTORY, error);
@@ -58,15 +58,12 @@ gx_hash gx_sampler_stream(uint64_t seed, size_t index) {
 
 /* ---- Settings ---- */
 
-/* Below this only the likeliest token has any chance. */
-static const double coldest = 1e-12;
-
 static bool has_top_p(const gx_generation *asked) {
     return asked->top_p > 0 && asked->top_p < 1;
 }
 
 static gx_choice choice_for(const gx_generation *asked) {
-    if (asked->temperature < coldest || asked->top_k == 1)
+    if (asked->temperature < GX_COLDEST || asked->top_k == 1)
         return GX_CHOICE_GREEDY;
     if (asked->top_k > 0)
         return GX_CHOICE_TOP_K;
@@ -93,12 +90,10 @@ static gx_choice join_choices(unsigned asked) {
 
 /* So many that all miss the nucleus with odds of at most 2^-24, which is below a draw's grain. */
 static int64_t tries_for(const gx_generation *asked) {
-    enum {
-        GRAIN = 8
-    };
     if (choice_for(asked) != GX_CHOICE_WIDE_TOP_P)
-        return GRAIN;
-    return GRAIN * (int64_t)ceil(-24 / log2(1 - asked->top_p) / GRAIN);
+        return GX_FEWEST_TRIES;
+    return gx_min(GX_FEWEST_TRIES * (int64_t)ceil(-24 / log2(1 - asked->top_p) / GX_FEWEST_TRIES),
+                  GX_MOST_TRIES);
 }
 
 static gx_sampling_needs join_needs(gx_sampling_needs one, gx_sampling_needs other) {
@@ -134,7 +129,7 @@ static gx_sampling_needs set_row(gx_sampler *sampler, size_t row) {
     size_t ngram = asked->no_repeat_ngram_size <= kv->context ? asked->no_repeat_ngram_size : 0;
     const float settings[GX_ROW_SETTINGS] = {
         [GX_ROW_INVERSE_TEMPERATURE] =
-            fmaxf((float)(1 / (is_greedy ? coldest : asked->temperature)), FLT_MIN),
+            fmaxf((float)(1 / (is_greedy ? GX_COLDEST : asked->temperature)), FLT_MIN),
         [GX_ROW_TOP_K] = (float)top_k,
         [GX_ROW_TOP_P] = has_top_p(asked) ? fmaxf((float)asked->top_p, FLT_MIN) : 2,
         [GX_ROW_MIN_P] = fmaxf((float)asked->min_p, FLT_MIN), /* so that a banned token is cut */
@@ -197,7 +192,7 @@ static gx_status list_bans(void *context, gx_error *error) {
 
 static gx_status bind_draws(gx_sampler *sampler, gx_error *error) {
     const int64_t shape[] = {GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, (int64_t)sampler->kv->rows, 1};
-    gx_tensor draws = {GX_F32, GX_MEMORY_HOST, GX_COUNT(shape), shape, sampler->draws};
+    gx_tensor draws = {GX_U32, GX_MEMORY_HOST, GX_COUNT(shape), shape, sampler->draws};
     return gx_executor_set_input(sampler->kv->executor, GX_SAMPLING_DRAWS, &draws, error);
 }
 
@@ -304,13 +299,13 @@ gx_status gx_sampler_line_up(gx_sampler *sampler, gx_error *error) {
  * rewinding changes it. With a draw of 0 a greedy sequence takes the first of equals. */
 static void make_draws(gx_sampler *sampler, size_t column) {
     const gx_kv_cache *kv = sampler->kv;
-    float *draws = sampler->draws + column % GX_DRAW_ROWS * GX_DRAWS_A_TOKEN * kv->rows;
+    uint32_t *draws = sampler->draws + column % GX_DRAW_ROWS * GX_DRAWS_A_TOKEN * kv->rows;
     for (size_t row = 0; row < kv->rows; row++) {
         const gx_task *task = &kv->sequences[row].task;
         uint64_t bits = gx_hash_integer(task->stream, column - (size_t)kv->gaps[row]).low;
         bits = choice_for(task->asked) == GX_CHOICE_GREEDY ? 0 : bits;
-        draws[row] = (float)(bits >> 41) * 0x1p-23F;
-        draws[kv->rows + row] = (float)(bits & 0x7fffff) * 0x1p-23F;
+        draws[row] = (uint32_t)(bits >> 32);
+        draws[kv->rows + row] = (uint32_t)bits;
     }
 }
 

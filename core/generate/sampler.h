@@ -26,7 +26,7 @@ typedef struct gx_sampler {
     size_t spare_rounds;    /* in a row, in which less would have done */
 
     /* What the inputs are bound to. */
-    float *draws;
+    uint32_t *draws;
     float *settings;
     gx_sampling_needs needs;
     int64_t ngram_size;

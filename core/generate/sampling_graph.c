@@ -15,7 +15,7 @@ static void write_inputs(gx_writer *graph, int64_t batch) {
     const int64_t settings[] = {GX_ROW_SETTINGS, batch, 1};
     const int64_t list[] = {batch, -1};
     const char *const bans[] = {rows, "gx.bans"};
-    gx_write_shaped_input(graph, GX_SAMPLING_DRAWS, GX_F32, GX_COUNT(draws), draws,
+    gx_write_shaped_input(graph, GX_SAMPLING_DRAWS, GX_U32, GX_COUNT(draws), draws,
                           (const char *[]){"", "", rows, ""});
     gx_write_shaped_input(graph, GX_SAMPLING_SETTINGS, GX_F32, GX_COUNT(settings), settings,
                           (const char *[]){"", rows, ""});
@@ -100,11 +100,14 @@ static void write_marks(gx_writer *graph) {
     gx_write_node(graph, "targets", "Min", "targets [last_id]");
     gx_write_node(graph, "is_id", "Equal", "targets ids");
     gx_write_node(graph, "id_marks", "Where", "is_id id_marks none");
-    gx_write_node(graph, "marks", "Expand", "none logits_shape");
+    gx_write_cast(graph, "id_marks", "id_marks", GX_U8);
+    gx_write_cast(graph, "no_mark", "none", GX_U8);
+    gx_write_node(graph, "marks", "Expand", "no_mark logits_shape");
     gx_write_on_rows(graph, "marks", "ScatterElements", "marks targets id_marks");
     static const gx_string greatest = {"max", 3};
     gx_writer_attach(graph,
                      (gx_attribute){"reduction", GX_ATTRIBUTE_STRINGS, 1, .strings = &greatest});
+    gx_write_cast(graph, "marks", "marks", GX_I32);
 }
 
 static void write_penalized(gx_writer *graph, const char *output, const char *scores) {

@@ -6,12 +6,12 @@
 #include "ir/rewrite/writer.h"
 
 /* Its inputs. They are float32, unless they say otherwise. */
-#define GX_SAMPLING_DRAWS "gx.draws" /* [GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, batch, 1], in [0, 1) */
-#define GX_SAMPLING_SETTINGS "gx.settings"         /* [GX_ROW_SETTINGS, batch, 1] */
-#define GX_SAMPLING_TOP_K "gx.top_k"               /* int64 [1]: no less than any sequence's */
-#define GX_SAMPLING_NGRAM "gx.ngram_size"          /* int64: the same, and at least 1 */
-#define GX_SAMPLING_TRIES "gx.tries"               /* int64: the candidates that wide top-p draws */
-#define GX_SAMPLING_BANNED "gx.banned"             /* int32 [batch, bans]: token ids */
+#define GX_SAMPLING_DRAWS "gx.draws"       /* uint32 [GX_DRAW_ROWS, GX_DRAWS_A_TOKEN, batch, 1] */
+#define GX_SAMPLING_SETTINGS "gx.settings" /* [GX_ROW_SETTINGS, batch, 1] */
+#define GX_SAMPLING_TOP_K "gx.top_k"       /* int64 [1]: no less than any sequence's */
+#define GX_SAMPLING_NGRAM "gx.ngram_size"  /* int64: the same, and at least 1 */
+#define GX_SAMPLING_TRIES "gx.tries"       /* int64: the candidates that wide top-p draws */
+#define GX_SAMPLING_BANNED "gx.banned"     /* int32 [batch, bans]: token ids */
 #define GX_SAMPLING_BANNED_BELOW "gx.banned_below" /* the same: the length at which a ban ends */
 #define GX_SAMPLING_HISTORY "gx.history"     /* int32 [batch, past]: a state; -1 in the gaps */
 #define GX_SAMPLING_BIAS "gx.bias"           /* [batch * vocabulary], where it is read */
@@ -19,7 +19,9 @@
 
 enum {
     GX_DRAW_ROWS = 256, /* a step reads the row of its last token's column, modulo this */
-    GX_DRAWS_A_TOKEN = 2
+    GX_DRAWS_A_TOKEN = 2,
+    GX_FEWEST_TRIES = 8, /* and they come in multiples of this */
+    GX_MOST_TRIES = 24   /* as GX_WIDE_TOP_P takes */
 };
 
 /* The settings that each sequence has of its own. */
@@ -53,6 +55,9 @@ typedef enum gx_choice {
 } gx_choice;
 
 #define GX_WIDE_TOP_P 0.5F
+
+/* Below this temperature only the likeliest token has any chance. */
+#define GX_COLDEST 1e-12
 
 /* Its outputs, which follow the last new token. Those that choose are int64 [batch, 1]. */
 enum {

@@ -71,7 +71,8 @@ GX_API void gx_scheduler_stop(gx_scheduler *scheduler);
 typedef struct gx_scheduler_counts {
     uint64_t steps;
     uint64_t step_tokens;   /* one for each request in each step */
-    uint64_t prompt_tokens; /* that were read outside the steps, not those found in the cache */
+    uint64_t prompt_tokens; /* that were read to fill the cache, not those found in it */
+    uint64_t packed_tokens; /* those of them that a step took along */
     uint64_t preemptions;   /* the times that a request gave up its pages, to go on later */
 } gx_scheduler_counts;
 

@@ -20,6 +20,10 @@ static size_t unread_tokens(const gx_job *job) {
     return sequence->count - gx_size_min(sequence->cached + 1, sequence->count);
 }
 
+static bool can_step(const gx_job *job) {
+    return job && unread_tokens(job) == 0;
+}
+
 static void add_count(gx_scheduler *scheduler, uint64_t *count, size_t more) {
     gx_mutex_lock(&scheduler->lock);
     *count += more;
@@ -190,12 +194,26 @@ static gx_job *oldest_waiting(gx_scheduler *scheduler) {
     return job;
 }
 
+/* Whether the job could share a page that the pack has yet to fill. */
+static bool shares_with_pack(const gx_scheduler *scheduler, const gx_job *job) {
+    const gx_pack *pack = &scheduler->paged->pack;
+    size_t page = scheduler->paged->page;
+    for (size_t index = 0; index < pack->piece_count; index++) {
+        const gx_sequence *reader = &cache_of(scheduler)->sequences[pack->pieces[index].first];
+        size_t end = reader->cached - reader->cached % page + page;
+        if (end <= gx_size_min(reader->count, job->count) &&
+            memcmp(reader->tokens, job->tokens, end * sizeof *job->tokens) == 0)
+            return true;
+    }
+    return false;
+}
+
 /* Seats the job that has waited longest, if there are pages for all its prompt. */
 static gx_job *admit(gx_scheduler *scheduler) {
     if (scheduler->taken == scheduler->seat_count || (scheduler->is_short && scheduler->taken > 0))
         return NULL;
     gx_job *job = oldest_waiting(scheduler);
-    if (!job)
+    if (!job || shares_with_pack(scheduler, job))
         return NULL;
     size_t row = choose_seat(scheduler, job);
     take_seat(scheduler, job, row);
@@ -232,6 +250,7 @@ static gx_status read_piece(gx_scheduler *scheduler, gx_loop *loop, gx_job *job,
     GX_TRY(gx_loop_feed_back(loop, error));
     GX_TRY(gx_paged_bind_prompt(scheduler->paged, chunk, error));
     add_count(scheduler, &scheduler->counts.prompt_tokens, count);
+    job->is_suspect = false;
     gx_status status = gx_loop_take(loop, chunk, error);
     if (status != GX_FAULT)
         return status;
@@ -240,10 +259,48 @@ static gx_status read_piece(gx_scheduler *scheduler, gx_loop *loop, gx_job *job,
     return GX_OK;
 }
 
-/* One prompt is finished before the next is admitted, so that the next can share its pages. */
+/* Whether the next step is to take the prompts along. The suspects of a fault run alone. */
+static bool will_pack(const gx_scheduler *scheduler) {
+    bool has_step = false;
+    for (size_t row = 0; row < scheduler->seat_count; row++) {
+        const gx_job *job = scheduler->seats[row].job;
+        if (job && job->is_suspect)
+            return false;
+        has_step |= can_step(job);
+    }
+    return has_step && scheduler->paged->pack.tile > 0;
+}
+
+/* No job loses its seat for a piece. False if the pack is full, or the pool. */
+static bool pack_piece(gx_scheduler *scheduler, const gx_job *job) {
+    gx_pack *pack = &scheduler->paged->pack;
+    size_t row = row_of(scheduler, job);
+    size_t count = gx_size_min(unread_tokens(job), cache_of(scheduler)->chunk - pack->token_count);
+    scheduler->has_news = true;
+    if (count == 0)
+        return true;
+    while (!gx_paged_extend(scheduler->paged, row, count))
+        if (!evict_page(scheduler))
+            return false;
+    gx_pack_add(pack, row, count);
+    return pack->token_count < cache_of(scheduler)->chunk && pack->piece_count < GX_MOST_PIECES;
+}
+
+/* Once the step has its rows. */
+static void pack_prompts(gx_scheduler *scheduler) {
+    for (size_t row = cache_of(scheduler)->rows; row < scheduler->seat_count; row++)
+        if (scheduler->seats[row].job && !pack_piece(scheduler, scheduler->seats[row].job))
+            return;
+    const gx_job *job = admit(scheduler);
+    while (job && pack_piece(scheduler, job))
+        job = admit(scheduler);
+}
+
+/* Reads each piece in a run of its own. One prompt is finished before the next is admitted, so that
+ * the next can share its pages. */
 static gx_status read_prompts(gx_scheduler *scheduler, gx_loop *loop, gx_error *error) {
     const gx_kv_cache *kv = loop->kv;
-    for (size_t budget = kv->chunk; budget > 0;) {
+    for (size_t budget = kv->chunk; budget > 0 && !will_pack(scheduler);) {
         gx_job *job = find_reader(scheduler);
         job = job ? job : admit(scheduler);
         if (!job)
@@ -252,16 +309,13 @@ static gx_status read_prompts(gx_scheduler *scheduler, gx_loop *loop, gx_error *
         if (count > 0 && find_pages(scheduler, job, count))
             GX_TRY(read_piece(scheduler, loop, job, count, error));
         budget -= count;
+        if (budget == 0)
+            scheduler->has_news = true;
     }
-    scheduler->has_news = true;
     return GX_OK;
 }
 
 /* ---- Steps ---- */
-
-static bool can_step(const gx_job *job) {
-    return job && unread_tokens(job) == 0;
-}
 
 /* A job that has crossed the switch of Long RoPE is read again, as one that comes back is. */
 static void prepare_for_step(gx_scheduler *scheduler, gx_job *job) {
@@ -313,10 +367,13 @@ static void gather_rows(gx_scheduler *scheduler) {
 }
 
 static void blame(gx_scheduler *scheduler, const gx_error *fault) {
+    const gx_pack *pack = &scheduler->paged->pack;
     size_t rows = cache_of(scheduler)->rows;
     for (size_t row = 0; row < rows; row++)
         scheduler->seats[row].job->is_suspect = true;
-    if (rows == 1)
+    for (size_t index = 0; index < pack->piece_count; index++)
+        scheduler->seats[pack->pieces[index].first].job->is_suspect = true;
+    if (rows + pack->piece_count == 1)
         scheduler->seats[0].job->outcome = *fault;
 }
 
@@ -325,9 +382,12 @@ static gx_status run_steps(gx_scheduler *scheduler, gx_loop *loop, gx_error *err
     for (size_t row = 0; row < scheduler->seat_count; row++)
         if (can_step(scheduler->seats[row].job))
             prepare_for_step(scheduler, scheduler->seats[row].job);
+    bool packs = will_pack(scheduler);
     gather_rows(scheduler);
     if (kv->rows == 0)
         return GX_OK;
+    if (packs)
+        pack_prompts(scheduler);
     gx_kv_cache_review(kv, 0);
     GX_TRY(gx_loop_begin(loop, error));
     GX_TRY(gx_paged_line_up(scheduler->paged, error));
@@ -342,6 +402,10 @@ static gx_status run_steps(gx_scheduler *scheduler, gx_loop *loop, gx_error *err
 static void note_step(void *context) {
     gx_scheduler *scheduler = context;
     add_count(scheduler, &scheduler->counts.steps, 1);
+    size_t packed = scheduler->paged->pack.token_count;
+    add_count(scheduler, &scheduler->counts.prompt_tokens, packed);
+    add_count(scheduler, &scheduler->counts.packed_tokens, packed);
+    gx_pack_finish(scheduler->paged, true);
     add_count(scheduler, &scheduler->counts.step_tokens, cache_of(scheduler)->rows);
     flush(scheduler);
 }
@@ -379,6 +443,7 @@ void gx_scheduler_run_round(gx_scheduler *scheduler) {
     gx_status status = read_prompts(scheduler, &loop, &error);
     if (status == GX_OK)
         status = run_steps(scheduler, &loop, &error);
+    gx_pack_finish(scheduler->paged, false);
     for (size_t row = 0; row < scheduler->seat_count; row++)
         if (scheduler->seats[row].job && gx_job_is_over(scheduler->seats[row].job))
             gx_scheduler_end_job(scheduler, scheduler->seats[row].job);

@@ -284,6 +284,8 @@ static gx_status supply_inputs(const wrapper *work) {
             continue;
         gx_write_cast(graph, "supplied", source, port->type == GX_NONE ? GX_I64 : port->type);
         gx_writer_take_over(graph, value);
+        if (strcmp(port->name, work->config->tokens_name) == 0)
+            work->out->tokens = value;
         if (strcmp(port->name, work->config->mask_name) == 0)
             work->out->mask = value;
         if (strcmp(port->name, work->config->positions_name) == 0)
@@ -345,6 +347,8 @@ static gx_status add_outputs(const wrapper *work) {
         return gx_fail(work->error, GX_UNSUPPORTED, "it has no output '%s'",
                        work->config->logits_name);
     gx_writer_name(graph, "own_logits", own->outputs[logits]);
+    if (work->out->is_scheduled) /* the rows after these are tokens of prompts */
+        gx_write_node(graph, "own_logits", "Slice", "own_logits [0] [batch] [0]");
     work->out->chooses_after_many = own->output_ports[logits].rank == 3;
     if (work->out->chooses_after_many) {
         gx_write_constant(graph, "-1", 0, 1, (int64_t[]){-1});

@@ -1,5 +1,6 @@
 /* Cuts a unit down to one place along an axis where only that is ever loaded, as when the last or
- * the first token is taken from a transformer's result. It works backward, so a cut spreads. */
+ * the first token is taken from a transformer's result. It works backward, so a cut spreads.
+ * An axis whose length is a sum, as after a Concat, is likewise cut to a first part. */
 #include "ir/fusion/passes.h"
 
 /* More than this are not worth surveying: they seldom agree. */
@@ -55,6 +56,17 @@ static const gx_expr *load_at_start(void *context, const gx_expr *expr) {
     return gx_unit_load(made->fusion, made->unit, at);
 }
 
+/* The unit is then no longer all of a value. */
+static void take_loop(gx_unit *unit, size_t axis, gx_axis *loop, gx_axis shorter) {
+    *loop = shorter;
+    unit->prim.index[axis] = shorter.index;
+    unit->prim.shape[axis] = shorter.extent;
+    if (unit->product)
+        unit->product->place[axis] = shorter.index;
+    unit->original = NULL;
+    unit->provenance.valued_view = NULL;
+}
+
 static void try_cut(gx_fusion *fusion, gx_unit *unit, size_t axis, const gx_dim *place) {
     gx_algebra *algebra = fusion->algebra;
     gx_axis own = {unit->prim.index[axis], unit->prim.shape[axis]};
@@ -67,13 +79,51 @@ static void try_cut(gx_fusion *fusion, gx_unit *unit, size_t axis, const gx_dim 
         gx_unit_rewrite(fusion, unit->consumers.items[i],
                         &(gx_rewrite){.replace = load_at_start, .context = &made});
     gx_unit_rewrite(fusion, unit, &(gx_rewrite){1, &loop->index, &place});
-    *loop = gx_axis_new(algebra, gx_dim_constant(algebra, 1));
-    unit->prim.index[axis] = loop->index;
-    unit->prim.shape[axis] = loop->extent;
-    if (unit->product)
-        unit->product->place[axis] = loop->index;
-    unit->original = NULL;
-    unit->provenance.valued_view = NULL;
+    take_loop(unit, axis, loop, gx_axis_new(algebra, gx_dim_constant(algebra, 1)));
+}
+
+/* ---- The first part of an axis ---- */
+
+static bool is_loaded_within(gx_fusion *fusion, const gx_unit *unit, size_t axis,
+                             const gx_dim *length) {
+    gx_algebra *algebra = fusion->algebra;
+    for (size_t i = 0; i < unit->consumers.count; i++) {
+        gx_survey survey = gx_survey_unit(fusion, unit->consumers.items[i]);
+        for (size_t j = 0; j < survey.uses.count; j++) {
+            const gx_expr *load = survey.uses.items[j].load;
+            if (gx_loaded_unit(load) == unit &&
+                gx_expr_index_less(algebra, load->coordinates[axis], length) !=
+                    gx_expr_integer(algebra, GX_BOOL, true))
+                return false;
+        }
+    }
+    return true;
+}
+
+static void shorten(gx_fusion *fusion, gx_unit *unit, size_t axis, const gx_dim *length) {
+    gx_axis own = {unit->prim.index[axis], unit->prim.shape[axis]};
+    gx_axis *loop = unit->product ? loop_of_product(fusion, unit, axis) : &own;
+    if (!loop)
+        return;
+    gx_axis shorter = gx_axis_new(fusion->algebra, length);
+    gx_unit_rewrite(fusion, unit, &(gx_rewrite){1, &loop->index, &shorter.index});
+    take_loop(unit, axis, loop, shorter);
+}
+
+/* Tries the length less each of its symbols. */
+static void try_shortening(gx_fusion *fusion, gx_unit *unit, size_t axis) {
+    const gx_dim *whole = unit->prim.shape[axis];
+    for (size_t i = 0; whole->term_count > 1 && i < whole->term_count; i++) {
+        const gx_term *term = &whole->terms[i];
+        if (term->factor_count != 1 || term->factors[0]->kind != GX_ATOM_SYMBOL ||
+            term->coefficient != 1)
+            continue;
+        const gx_dim *length = gx_dim_sub(fusion->algebra, whole, gx_atom_dim(term->factors[0]));
+        if (is_loaded_within(fusion, unit, axis, length)) {
+            shorten(fusion, unit, axis, length);
+            return;
+        }
+    }
 }
 
 void gx_fusion_cut_to_demand(gx_fusion *fusion) {
@@ -87,5 +137,7 @@ void gx_fusion_cut_to_demand(gx_fusion *fusion) {
         for (size_t axis = 0; axis < unit->prim.rank; axis++)
             if (places[axis] && !gx_dim_is(unit->prim.shape[axis], 1))
                 try_cut(fusion, unit, axis, places[axis]);
+            else
+                try_shortening(fusion, unit, axis);
     }
 }

@@ -135,7 +135,7 @@ class Scheduler:
     """A language model that serves many requests at once, on a thread of its own.
 
     The arguments are those of `Decoder`, but `batch` is the most requests that run at once (0: 64),
-    `chunk` is the most prompt tokens that are read between two steps, and the cache is paged.
+    `chunk` is the most prompt tokens that a step takes along, and the cache is paged.
     """
 
     def __init__(
@@ -189,7 +189,7 @@ class Scheduler:
         return request
 
     def counts(self) -> dict[str, int]:
-        """The `steps`, `step_tokens`, `prompt_tokens` and `preemptions` since it opened."""
+        """Its `steps`, `step_tokens`, `prompt_tokens`, `packed_tokens` and `preemptions` so far."""
         self._check_process()
         return _native.scheduler_counts(self._handle)
 

@@ -191,9 +191,10 @@ static PyObject *scheduler_counts(PyObject *module, PyObject *handle) {
     if (!read_server(handle, (void *)&own))
         return NULL;
     gx_scheduler_counts counts = gx_scheduler_count(own->scheduler);
-    return Py_BuildValue("{sKsKsKsK}", "steps", (unsigned long long)counts.steps, "step_tokens",
+    return Py_BuildValue("{sKsKsKsKsK}", "steps", (unsigned long long)counts.steps, "step_tokens",
                          (unsigned long long)counts.step_tokens, "prompt_tokens",
-                         (unsigned long long)counts.prompt_tokens, "preemptions",
+                         (unsigned long long)counts.prompt_tokens, "packed_tokens",
+                         (unsigned long long)counts.packed_tokens, "preemptions",
                          (unsigned long long)counts.preemptions);
 }
 

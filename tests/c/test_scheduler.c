@@ -200,6 +200,7 @@ static void a_request_gets_the_same_tokens_whatever_else_is_in_the_batch(void **
     for (size_t index = 0; index < CLIENTS; index++)
         tokens += run->clients[index].count;
     assert_in_range(counts.steps, 1, tokens / 2);
+    assert_in_range(counts.packed_tokens, counts.prompt_tokens / 2, counts.prompt_tokens);
     if (gx_test_is_on(run->test, "cpu") &&
         !run->test->tools.backend) /* a device may have started a step ahead */
         assert_int_equal(counts.step_tokens, tokens);
@@ -387,6 +388,43 @@ static void a_step_of_any_requests_compiles_for_cuda_as_one_recording(void **sta
     }
 }
 
+/* Nothing needs what the last layer's attention would make of a prompt, nor its logits. */
+static void a_packed_prompt_goes_no_further_than_its_last_keys(void **state) {
+    enum {
+        LIVE = 3,
+        LAYERS = 2
+    };
+    gx_test *test = *state;
+    rig *run = open_rig(state, qwen, (gx_decoder_options){.batch = LIVE + 1}, 8);
+    gx_decoder *decoder = run->scheduler->decoder;
+    gx_paged_cache *paged = run->scheduler->paged;
+    gx_loop loop = {decoder, decoder->kv, &decoder->sampler};
+    gx_error *error = &test->error;
+    const gx_plan *plan = NULL;
+    for (size_t row = 0; row <= LIVE; row++) {
+        size_t count = row < LIVE ? 1 : MOST_TOKENS;
+        assert_ok(test, gx_decoder_append(decoder, row, run->clients->prompt, count, error));
+        assert_true(gx_paged_extend(paged, row, count));
+        decoder->kv->sequences[row].task.asked = &run->clients->generation;
+    }
+    decoder->kv->rows = LIVE;
+    gx_pack_add(&paged->pack, LIVE, MOST_TOKENS - 1);
+    assert_ok(test, gx_loop_begin(&loop, error));
+    assert_ok(test, gx_paged_line_up(paged, error));
+    assert_ok(test, gx_loop_take(&loop, (gx_chunk){0, LIVE, 1, true}, error));
+    assert_ok(test, gx_bind_matrix(decoder->executor, GX_DECODER_TOKENS, GX_I64, LIVE, 1,
+                                   run->clients->prompt, error));
+    assert_ok(test, gx_sampler_want(&decoder->sampler, true, error));
+    assert_ok(test, gx_decoder_plan_step(decoder, false, &plan, error));
+    size_t count = 0;
+    size_t attentions = 0;
+    const gx_step *steps = gx_executor_steps(decoder->executor, &count);
+    for (size_t step = 0; step < count; step++)
+        attentions += strcmp(steps[step].kind, "attention") == 0;
+    assert_int_equal(attentions, 2 * LAYERS - 1);
+    close_rig(run);
+}
+
 static void *submit_some(void *context) {
     rig *run = context;
     for (size_t index = run->next++; index < CLIENTS; index = run->next++) {
@@ -491,6 +529,7 @@ int main(void) {
         cmocka_unit_test(a_dearer_way_of_choosing_is_kept_only_for_a_while),
         cmocka_unit_test(steps_run_ahead_while_the_batch_stays_the_same),
         cmocka_unit_test(a_step_of_any_requests_compiles_for_cuda_as_one_recording),
+        cmocka_unit_test(a_packed_prompt_goes_no_further_than_its_last_keys),
         cmocka_unit_test(threads_submit_and_cancel_while_it_runs),
         cmocka_unit_test(when_memory_runs_out_a_request_is_served_or_told),
         cmocka_unit_test(what_cannot_be_scheduled_is_refused_by_name),

@@ -5,9 +5,13 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+from test_caches import VOCABULARY, windowed_decoder
+from test_decoder_inputs import make_decoder
 from test_generate import QWEN, reference_logits, spelt_out_decoder
 from test_generation_settings import (
     END,
@@ -19,6 +23,8 @@ from test_generation_settings import (
     greedy,
     odds_of,
 )
+
+from models import decoders, reference
 
 
 def gate():
@@ -35,6 +41,55 @@ def test_threads_get_onnx_runtimes_greedy_tokens(graphexec, tmp_path, rng):
         answers = list(pool.map(lambda prompt: scheduler.submit(prompt, 12).result(), prompts))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert answer == reference_logits(folder, prompt + answer[:-1])[-12:].argmax(-1).tolist()
+
+
+def serve_beside_another(scheduler, prompts):
+    """Each one's tokens and logits, when all its prompt is packed into the steps of others."""
+    is_open, bias = gate()
+    first = scheduler.submit([0], 40, bias=bias, ignore_end=True)
+    requests = [scheduler.submit(prompt, 3, logits=True, ignore_end=True) for prompt in prompts]
+    is_open.set()
+    answers = [[(token.id, token.logits) for token in request] for request in requests]
+    first.cancel()
+    assert scheduler.counts()["packed_tokens"] == sum(len(prompt) - 1 for prompt in prompts)
+    return [zip(*answer, strict=True) for answer in answers]
+
+
+def test_steps_take_pieces_of_prompts_along(graphexec, quick_backend, tmp_path, rng):
+    sizes = replace(decoders.ARCHITECTURES["qwen3-tiny"], head_size=128)
+    folder = decoders.write_folder(tmp_path / "model", sizes, decoders.FORMS["fp16"])
+    lengths, chunk = ([2, 30, 9], 16) if quick_backend == "cpu_ref" else ([2, 700, 129, 64], 512)
+    prompts = [rng.integers(sizes.vocabulary, size=length).tolist() for length in lengths]
+    with graphexec.Scheduler(folder, providers=[quick_backend], chunk=chunk) as scheduler:
+        answers = serve_beside_another(scheduler, prompts)
+    for prompt, (tokens, logits) in zip(prompts, answers, strict=True):
+        text = [*prompt, *tokens[:-1]]
+        expected = reference.whole_sequence_logits(folder / decoders.REFERENCE_FILE, sizes, text)
+        assert max(map(reference.relative_error, logits, expected[-3:])) < 5e-3
+
+
+def sized_windowed_decoder(folder):
+    """A bias needs the size of the vocabulary."""
+    windowed_decoder(folder)
+    (folder / "config.json").write_text(f'{{"vocab_size": {VOCABULARY}}}')
+    return folder
+
+
+@pytest.mark.parametrize(
+    "write",
+    [sized_windowed_decoder, partial(make_decoder, attention="borrowed", keeps=True)],
+    ids=["windows-and-sinks", "borrowed"],
+)
+def test_packed_prompts_see_what_they_would_alone(graphexec, tmp_path, rng, write):
+    folder = write(tmp_path)
+    prompts = [rng.integers(1, 20, size=length).tolist() for length in (45, 7, 2, 33)]
+    with graphexec.Scheduler(folder, providers=["cpu"], chunk=24, kv_page=4) as scheduler:
+        answers = serve_beside_another(scheduler, prompts)
+    for prompt, (tokens, logits) in zip(prompts, answers, strict=True):
+        decoder, alone = graphexec.Decoder(folder, providers=["cpu_ref"]), []
+        decoder.append([*prompt, *tokens[:-1]])
+        decoder.generate(1, logits=True, on_token=alone.append)
+        assert reference.relative_error(logits[-1], alone[0].logits) < 1e-4
 
 
 def test_each_request_of_a_step_has_its_own_penalties(graphexec, tmp_path):

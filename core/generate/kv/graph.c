@@ -54,17 +54,18 @@ static void write_positions(gx_rewriter *work) {
     gx_write_attribute(graph, "axis", 0);
     gx_write_output(graph, "total_length", GX_F32);
 
+    gx_write_packed_rows(work);
     gx_write_cast(graph, "places", "places", GX_I32);
-    gx_write_node(graph, "positions", "Sub", "places gaps");
+    gx_write_node(graph, "positions", "Sub", "places row_gaps");
     gx_write_node(graph, "columns", "Range", "0 total 1");
     gx_write_cast(graph, "columns", "columns", GX_I32);
-    gx_write_node(graph, "mask", "GreaterOrEqual", "columns gaps");
+    gx_write_node(graph, "mask", "GreaterOrEqual", "columns row_gaps");
 }
 
 /* CacheRotate's position is column - gap. Under Long RoPE its columns lie the threshold further on,
  * and the gap of a short sequence takes that back. */
 static void write_rope_columns(gx_writer *graph, const gx_long_rope *rope) {
-    gx_writer_alias(graph, "rope_gaps", "gaps");
+    gx_writer_alias(graph, "rope_gaps", "row_gaps");
     gx_writer_alias(graph, "rope_total", "total");
     if (rope->threshold == 0)
         return;
@@ -80,7 +81,7 @@ static void write_past_shape(gx_writer *graph, const gx_cache_use *use) {
     const gx_tensor *empty = &use->cache->empty;
     gx_write_constant(graph, "[heads]", 1, (int64_t)empty->rank - 3, empty->shape + 1);
     gx_write_constant(graph, "[channels]", 1, 1, empty->shape + empty->rank - 1);
-    gx_write_node(graph, "past_shape", "Concat", "[batch] [heads] [past] [channels]");
+    gx_write_node(graph, "past_shape", "Concat", "[rows] [heads] [past] [channels]");
     gx_write_attribute(graph, "axis", 0);
     gx_write_node(graph, "past_cache", "Expand", "0 past_shape");
     gx_writer_take_over(graph, use->past);
@@ -148,23 +149,43 @@ static void rotate(gx_writer *graph, const gx_node *node, size_t part) {
     gx_write_attribute(graph, "interleaved", gx_node_int(node, "rotary_interleaved", 0));
 }
 
-/* Of "queries", "keys" and "values", up to the column that `total` names. */
-static void attend(gx_writer *graph, const gx_node *node, const char *total) {
-    name_input(graph, "sinks", node, GX_GROUPED_SINKS);
-    gx_write_cache_node(graph, "mixed", &gx_op_cache_attention,
-                        gx_arena_printf(graph->arena, "queries keys values gaps %s sinks", total));
+static void write_attention(gx_writer *graph, const gx_node *node, const char *output,
+                            const char *inputs, const char *total) {
+    gx_write_cache_node(graph, output, &gx_op_cache_attention,
+                        gx_arena_printf(graph->arena, "%s %s sinks", inputs, total));
     graph->last->attributes = node->attributes;
     graph->last->attribute_count = node->attribute_count;
+}
+
+/* Of "queries", "keys" and "values", up to the column that `total` names. */
+static void attend(gx_rewriter *work, const gx_node *node, const char *total) {
+    gx_writer *graph = &work->graph;
+    bool packs = work->paged->pack.tile > 0;
+    name_input(graph, "sinks", node, GX_GROUPED_SINKS);
+    if (packs)
+        gx_write_tile_queries(graph);
+    write_attention(graph, node, "mixed", "queries keys values gaps", total);
+    if (packs) {
+        write_attention(graph, node, "tile_mixed",
+                        "tile_queries tile_keys tile_values " GX_TILE_GAPS, total);
+        gx_write_joined_results(graph);
+    }
     gx_writer_take_over(graph, node->outputs[0]);
 }
 
-/* Under which a layer's cached keys or values stay at hand for those that borrow them. */
-static const char *lent_name(gx_writer *graph, const gx_node *lender, size_t part) {
-    return gx_arena_printf(graph->arena, "%s_of_%zu", part_names[part], lender->id);
+/* A layer's cached keys and values stay at hand for those that borrow them. */
+static void lend(gx_writer *graph, const gx_node *lender, bool is_borrowed) {
+    static const char *const names[] = {"keys", "values", "tile_keys", "tile_values"};
+    for (size_t index = 0; index < GX_COUNT(names); index++) {
+        const char *lent = gx_arena_printf(graph->arena, "%s_of_%zu", names[index], lender->id);
+        gx_writer_alias(graph, is_borrowed ? names[index] : lent,
+                        is_borrowed ? lent : names[index]);
+    }
 }
 
 /* The Reshape launches nothing, but refuses a layer that has new keys after all. */
-static void replace_borrower(gx_writer *graph, const gx_node *node) {
+static void replace_borrower(gx_rewriter *work, const gx_node *node) {
+    gx_writer *graph = &work->graph;
     split_input(graph, node, QUERIES, gx_node_int(node, "num_heads", 0));
     normalize(graph, node, QUERIES);
     rotate(graph, node, QUERIES);
@@ -173,9 +194,8 @@ static void replace_borrower(gx_writer *graph, const gx_node *node) {
     gx_write_attribute(graph, "allowzero", 1);
     gx_write_node(graph, "no_keys", "Size", "no_keys");
     gx_write_node(graph, "checked_total", "Add", "total no_keys");
-    for (size_t part = KEYS; part <= VALUES; part++)
-        gx_writer_alias(graph, part_names[part], lent_name(graph, gx_lender_of(node), part));
-    attend(graph, node, "checked_total");
+    lend(graph, gx_lender_of(node), true);
+    attend(work, node, "checked_total");
 }
 
 static void replace_attention(gx_rewriter *work, const gx_node *node) {
@@ -196,9 +216,8 @@ static void replace_attention(gx_rewriter *work, const gx_node *node) {
     }
     if (rotates_when_read)
         rotate(graph, node, KEYS);
-    for (size_t part = KEYS; part <= VALUES; part++)
-        gx_writer_alias(graph, lent_name(graph, node, part), part_names[part]);
-    attend(graph, node, "total");
+    lend(graph, node, false);
+    attend(work, node, "total");
 }
 
 /* ---- The whole graph ---- */
@@ -216,7 +235,7 @@ static void replace_node(gx_rewriter *work, const gx_node *own, const gx_cache_u
     size_t first = graph->nodes.count;
     size_t file_node_count = graph->file_nodes.count;
     if (!use)
-        replace_borrower(graph, own);
+        replace_borrower(work, own);
     else if (gx_is_grouped_attention(own))
         replace_attention(work, own);
     else

@@ -77,7 +77,8 @@ typedef struct gx_kv_model {
     size_t vocabulary;      /* 0 where it is not known */
     size_t position_axes;   /* 0: a position is one number */
     size_t embedding_bytes; /* of a token; 0: it takes no embeddings */
-    const gx_value *mask;   /* these two are inputs of `own` that a node now supplies, or NULL */
+    const gx_value *tokens; /* these three are inputs of `own` that a node now supplies, or NULL */
+    const gx_value *mask;
     const gx_value *positions;
     const gx_value
         *axis_positions; /* that input, if it has axes; `positions` then lies before it */

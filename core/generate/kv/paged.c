@@ -131,6 +131,7 @@ gx_status gx_paged_bind_prompt(gx_paged_cache *paged, gx_chunk chunk, gx_error *
     kv->length = kv->sequences[chunk.first].cached;
     kv->gaps[chunk.first] = 0;
     GX_TRY(bind_chunk(paged, chunk, kv->length + chunk.count, error));
+    GX_TRY(gx_pack_bind(paged, error));
     return gx_basis_bind(paged, chunk, error);
 }
 
@@ -145,7 +146,7 @@ static gx_chunk whole_step(const gx_kv_cache *kv) {
 
 gx_status gx_paged_line_up(gx_paged_cache *paged, gx_error *error) {
     gx_kv_cache *kv = &paged->base;
-    kv->length = 0;
+    kv->length = gx_pack_least_length(paged);
     for (size_t row = 0; row < kv->rows; row++)
         if (!kv->sequences[row].is_idle && kv->sequences[row].cached > kv->length)
             kv->length = kv->sequences[row].cached;
@@ -154,7 +155,9 @@ gx_status gx_paged_line_up(gx_paged_cache *paged, gx_error *error) {
         kv->gaps[row] = (int32_t)(kv->length - position);
     }
     make_room(paged, 0, kv->rows);
-    return bind_chunk(paged, whole_step(kv), reach_of_step(kv), error);
+    gx_paged_claim_ahead(paged);
+    GX_TRY(bind_chunk(paged, whole_step(kv), reach_of_step(kv), error));
+    return gx_pack_bind(paged, error);
 }
 
 static gx_status prepare_chunk(gx_kv_cache *kv, gx_chunk *out, gx_error *error) {
@@ -176,6 +179,7 @@ static gx_status prepare_step(gx_kv_cache *kv, gx_error *error) {
     for (size_t row = 0; row < kv->rows; row++)
         if (!kv->sequences[row].is_idle && !gx_paged_extend(paged, row, 1))
             stop_for_shortage(paged, row);
+    gx_paged_claim_ahead(paged);
     bool has_bound = false;
     for (size_t index = 0; index < paged->tiers.count; index++) {
         gx_tier *tier = paged->tiers.items[index];
@@ -301,6 +305,7 @@ void gx_paged_make_tables(gx_paged_cache *paged, size_t most_tokens, bool shuffl
         gx_tier_init(tier, kv->arena, kv->batch, kv->context / paged->page + 1, most_pages);
         tier->shuffles = shuffles;
     }
+    gx_pack_open(paged);
     paged->past_length = GX_NEW_ARRAY(kv->arena, float, kv->context);
     paged->basis.fed_rows = GX_NEW_ARRAY(kv->arena, int32_t, kv->batch + kv->chunk);
     paged->basis.fed_writes = GX_NEW_ARRAY(kv->arena, int32_t, kv->batch + kv->chunk);

@@ -5,7 +5,7 @@
 #define GX_CORE_GENERATE_KV_PAGED_H
 
 #include "base/table.h"
-#include "core/generate/kv/kv_cache.h"
+#include "core/generate/kv/packing.h"
 
 /* The cache's length is the size of a float32 state whose contents nothing reads. As a state it
  * advances with no word from the host, and shares the wide buckets of those that grow in place. */
@@ -46,6 +46,12 @@ typedef struct gx_tier {
     int64_t size; /* in slots, as it is bound */
     bool is_changed;
     bool shuffles;
+
+    /* For a pack: the slot of each of its tokens, and the table of each tile. */
+    const char *piece_slots_name;
+    const char *tile_tables_name;
+    int32_t *piece_slots;
+    int32_t *tile_tables;
 } gx_tier;
 
 #define GX_BASIS_GROWTH 64 /* its stores have a multiple of so many rows */
@@ -67,6 +73,7 @@ typedef struct gx_paged_cache {
     size_t hot;
     GX_ARRAY(gx_tier *) tiers;
     gx_basis basis;
+    gx_pack pack;
     float *past_length;
     size_t admitted;   /* the sequences before this one have the pages for their prompts */
     size_t prefilled;  /* and those before this one have read them */
@@ -91,7 +98,7 @@ bool gx_paged_admit(gx_paged_cache *paged, size_t row);
 /* For a chunk of one sequence, which has its pages. */
 gx_status gx_paged_bind_prompt(gx_paged_cache *paged, gx_chunk chunk, gx_error *error);
 
-/* Makes the sequences of a step end in the same column. */
+/* Makes the sequences of a step, and its pack, end in the same column. */
 gx_status gx_paged_line_up(gx_paged_cache *paged, gx_error *error);
 
 /* ---- survey.c ---- */
@@ -160,6 +167,10 @@ bool gx_paged_claim_prompt(gx_paged_cache *paged, size_t row);
 
 /* Gets the pages for a sequence's next `count` tokens, and returns those behind its windows. */
 bool gx_paged_extend(gx_paged_cache *paged, size_t row, size_t count);
+
+/* Gets a step's sequences the pages for a page of tokens more, where the pool can well spare them.
+ * Otherwise nearly each step of a large batch would wait for a new table. */
+void gx_paged_claim_ahead(gx_paged_cache *paged);
 
 /* Makes two sequences change places. Nothing moves on the device. */
 void gx_paged_swap(gx_paged_cache *paged, size_t row, size_t other);

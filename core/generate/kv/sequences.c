@@ -130,6 +130,26 @@ bool gx_paged_extend(gx_paged_cache *paged, size_t row, size_t count) {
     return true;
 }
 
+void gx_paged_claim_ahead(gx_paged_cache *paged) {
+    enum {
+        SPARE_PAGES = 8 /* for each sequence */
+    };
+    const gx_kv_cache *kv = &paged->base;
+    for (size_t index = 0; index < paged->tiers.count; index++) {
+        gx_tier *tier = paged->tiers.items[index];
+        if (!tier->is_changed ||
+            tier->free_count + tier->limit - tier->capacity < SPARE_PAGES * kv->rows)
+            continue;
+        for (size_t row = 0; row < kv->rows && tier->free_count > 0; row++) {
+            const gx_sequence *sequence = &kv->sequences[row];
+            size_t next = sequence->cached / paged->page + 1;
+            if (!sequence->is_idle &&
+                next * paged->page + 1 < gx_size_min(sequence->goal, kv->context))
+                gx_tier_claim(tier, row, next, next + 1);
+        }
+    }
+}
+
 void gx_paged_swap(gx_paged_cache *paged, size_t row, size_t other) {
     gx_sequence *sequences = paged->base.sequences;
     gx_sequence sequence = sequences[row];

@@ -64,6 +64,7 @@ static gx_tier *find_tier(gx_rewriter *work, size_t window, bool is_hot) {
     gx_writer_alias(graph, "table", tier->table_name);
     gx_write_cache_node(graph, tier->slots_name, &gx_op_cache_slots, "table gaps past total");
     gx_write_attribute(graph, "page", (int64_t)paged->page);
+    gx_write_packed_slots(work, tier);
     return tier;
 }
 
@@ -134,4 +135,11 @@ void gx_write_cached_rows(gx_rewriter *work, const gx_cache_use *use, const char
     gx_write_attribute(graph, "window", (int64_t)use->window);
     gx_write_attribute(graph, "hot", (int64_t)paged->hot);
     gx_write_attribute(graph, "bits", layout.bits);
+    if (paged->pack.tile == 0)
+        return;
+    gx_writer_alias(graph, "table", tier->tile_tables_name);
+    gx_write_cache_node(graph, gx_arena_printf(graph->arena, "tile_%s", rows), &gx_op_cache_read,
+                        "cold table " GX_TILE_GAPS " tile_past total");
+    gx_write_attribute(graph, "page", (int64_t)paged->page);
+    gx_write_attribute(graph, "window", (int64_t)use->window);
 }

@@ -123,8 +123,8 @@ static size_t per_word(const gx_expr *read) {
 
 static bool starts_run(gx_algebra *algebra, expr_list sides, const gx_expr *side, size_t lanes) {
     if (side->op != GX_EXPR_READ || side->stored == GX_BOOL || per_word(side) == 1 ||
-        per_word(side) > 4 || lanes % per_word(side) != 0 || lanes / per_word(side) > 4 ||
-        gx_dim_divisor(side->dim) % (int64_t)lanes != 0)
+        per_word(side) > 4 || (lanes > 1 && lanes % per_word(side) != 0) ||
+        lanes / per_word(side) > 4 || gx_dim_divisor(side->dim) % (int64_t)lanes != 0)
         return false;
     for (size_t lane = 1; lane < lanes; lane++) {
         if (position_of(sides, neighbour_of(algebra, side, lane)) == sides.count)

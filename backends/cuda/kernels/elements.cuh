@@ -316,7 +316,7 @@ INLINE Lanes<T, COUNT> load(const T *buffer, Index offset, bool is_present = tru
 template <int COUNT, Path PATH, class T> INLINE void load_packed(const T *from, float *packed) {
     const Words words = load_words<PATH, COUNT * T::BITS / 8>(from);
 #pragma unroll
-    for (int i = 0; i < COUNT * T::BITS / 32; i++)
+    for (int i = 0; i < (COUNT * T::BITS + 31) / 32; i++)
         packed[i] = bit_cast<float>(words.at[i]);
 }
 

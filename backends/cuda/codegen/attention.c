@@ -135,6 +135,7 @@ void gx_cuda_generate_attention(gx_cuda_source *source) {
     gx_cuda_lines lines = source->problem.lines;
     (streams(source) ? define_flash_decode : define_tiles)(source, tiling);
     define_tiling(source, tiling);
+    source->prefetches_weights = attention->is_decode && !streams(source);
     gx_cuda_define_macro(source, "IS_IN_CLUSTER", is_in_cluster(source));
     gx_cuda_define(source, "STREAMS", streams(source));
     gx_cuda_define_macro(source, "IS_DECODE", attention->is_decode);

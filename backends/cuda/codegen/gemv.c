@@ -101,5 +101,6 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     print_batches(source);
     print_left(source);
     gx_cuda_print_prefetches(source);
+    source->prefetches_weights = true;
     gx_cuda_print_epilogue(source, GX_F32, matmul->has_pairs ? 2 : 1);
 }

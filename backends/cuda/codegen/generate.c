@@ -38,9 +38,10 @@ static void append_arguments(gx_text *text, size_t slot_count, const gx_cuda_cod
                    "    FaultWord fault_word;\n"
                    "    u64 first_site;\n"
                    "    u64 goes_backward;\n"
+                   "    Stretch later_weights[%d];\n"
                    "    void *buffers[%zu];\n"
                    "    u32 symbols[%zu];\n",
-                   slot_count ? slot_count : 1, count ? count : 1);
+                   GX_CUDA_STRETCHES, slot_count ? slot_count : 1, count ? count : 1);
     if (code->uniform_count > 0)
         gx_text_printf(text, "    u32 uniforms[%zu];\n", code->uniform_count);
     gx_text_append(text, "};\n");
@@ -163,6 +164,15 @@ static bool writes_needed_rows(const gx_kernel *kernel) {
     return false;
 }
 
+/* A matmul with batches may choose among its weights, as an expert does. */
+static uint64_t find_weight_slots(const gx_kernel *kernel) {
+    bool reads_all = kernel->kind == GX_KERNEL_MATMUL && gx_dim_is(kernel->batch.extent, 1);
+    uint64_t slots = 0;
+    for (size_t i = 0; reads_all && i < kernel->slot_count; i++)
+        slots |= (uint64_t)gx_slot_is_constant(kernel, i) << i;
+    return slots;
+}
+
 static gx_cuda_code describe_launch(const gx_cuda_source *source) {
     gx_arena *arena = gx_algebra_arena(source->algebra);
     gx_cuda_code code = {
@@ -171,6 +181,8 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .threads = (unsigned)source->config->threads,
         .shared_bytes = (unsigned)source->config->shared_bytes,
         .block_bytes = estimate_block_bytes(source),
+        .weight_slots = find_weight_slots(source->kernel),
+        .prefetches_weights = source->prefetches_weights,
         .slot_count = source->kernel->slot_count,
         .literal_count = source->literals.count,
         .literals = source->literals.items,

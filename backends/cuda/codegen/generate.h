@@ -9,6 +9,8 @@
 #define GX_CUDA_MAX_LITERALS 128
 #define GX_CUDA_MAX_UNIFORMS 48
 
+#define GX_CUDA_STRETCHES 4 /* of later kernels' weights, which a launch may name */
+
 #define GX_CUDA_TENSOR_MAPS 2
 #define GX_CUDA_MAP_RANK 5
 #define GX_CUDA_OPEN_EXTENT (-1) /* as much as the slot's memory holds */
@@ -48,6 +50,10 @@ typedef struct gx_cuda_code {
 
     /* About what one block moves, in a kernel whose blocks may crowd an SM; else 0. */
     int64_t block_bytes;
+
+    /* A bit for each slot that has a matmul's weights, and whether it fetches later kernels'. */
+    uint64_t weight_slots;
+    bool prefetches_weights;
 
     size_t slot_count;
     size_t symbol_count;

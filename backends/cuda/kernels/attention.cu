@@ -126,6 +126,8 @@ ENTRY(const Arguments arguments) {
         wait_for_inputs();
         return;
     }
+    if constexpr (IS_DECODE)
+        prefetch_shares(arguments.later_weights);
     begin(kernel, work);
 #if IS_DECODE
     const index_t newest_key = kernel.newest_key(work.batch);

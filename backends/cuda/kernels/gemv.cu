@@ -192,6 +192,7 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     Weights weights;
     kernel.prefetch_constants();
     load_weights(kernel, first_column, 0, weights);
+    prefetch_shares(arguments.later_weights);
     wait_after_decoding(weights);
 
     float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];

@@ -81,6 +81,28 @@ INLINE void prefetch_by_grid(const void *start, int bytes) {
         prefetch((const char *)start + offset);
 }
 
+// Memory that the blocks of a grid share out.
+struct Stretch {
+    const char *start;
+    u32 bytes;
+    u32 share;
+};
+
+template <int COUNT> INLINE void prefetch_shares(const Stretch (&stretches)[COUNT]) {
+#if GPU_ARCH >= 90
+    if (threadIdx.x != blockDim.x - 1 || blockIdx.y != 0)
+        return;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        const u32 start = (blockIdx.x * gridDim.z + blockIdx.z) * stretches[i].share;
+        if (start < stretches[i].bytes)
+            asm volatile(
+                "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(stretches[i].start + start),
+                "r"(min(stretches[i].share, stretches[i].bytes - start)));
+    }
+#endif
+}
+
 // Calls `work` with this block's share of `count` pieces. With 32-bit indices the grid has a block
 // for each piece.
 template <class Index, class Work> INLINE void for_each_block(Index count, Work work) {

@@ -1,5 +1,6 @@
 /* Launches kernels, at once or into a graph. */
 #include "backends/cuda/runtime/device.h"
+#include "backends/cuda/runtime/later_weights.h"
 
 #include "base/checked.h"
 
@@ -22,6 +23,7 @@ typedef struct launch_arguments {
     cu_address fault_report;
     uint64_t first_site;
     uint64_t goes_backward;
+    gx_cuda_stretch later_weights[GX_CUDA_STRETCHES];
     cu_address
         buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 +
                              (GX_CUDA_MAX_SYMBOLS + GX_CUDA_MAX_LITERALS + GX_CUDA_MAX_UNIFORMS) /
@@ -134,6 +136,7 @@ static gx_status fit_teams(const gx_cuda_device *device, const gx_cuda_code *cod
 typedef struct predecessor {
     bool may_be_overlapped; /* not a copy or a set-up kernel, whose results are read early */
     bool went_forward;
+    gx_cuda_lookahead lookahead;
 } predecessor;
 
 static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, predecessor *last,
@@ -164,8 +167,11 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, pre
 
     /* The L2 cache still holds what was written last, so a kernel best starts at that end. */
     arguments.goes_backward = code->can_go_backward && last->went_forward;
-    *last = (predecessor){!program->is_setup && !code->is_read_early && code->team_blocks == 0,
-                          !arguments.goes_backward};
+    last->may_be_overlapped = !program->is_setup && !code->is_read_early && code->team_blocks == 0;
+    last->went_forward = !arguments.goes_backward;
+    if (code->prefetches_weights && device->gpu.has_dependent_launch)
+        gx_cuda_name_later_weights(&last->lookahead, launch, config.grid[0] * config.grid[2],
+                                   arguments.later_weights);
     cu_tensor_map maps[GX_CUDA_TENSOR_MAPS] = {0};
     GX_TRY(encode_maps(&device->driver, code, launch, maps, error));
     void *pointers[] = {&arguments, maps};
@@ -177,7 +183,7 @@ static gx_status launch_all(gx_cuda_device *device, const gx_launch *launches, s
                             bool is_recorded, gx_error *error) {
     bool overlaps =
         device->gpu.has_dependent_launch && (!is_recorded || device->records_dependent_launch);
-    predecessor last = {0};
+    predecessor last = {.lookahead = {launches, launches + count}};
     for (size_t i = 0; i < count; i++) {
         last.may_be_overlapped &= overlaps;
         GX_TRY(launch_one(device, &launches[i], &last, error));

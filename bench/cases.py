@@ -8,7 +8,18 @@ from typing import Any
 from models.catalog import CATALOG
 from models.reference import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 
-from . import cpu, decoding, detection, engines, families, quantized, scale, tabular, traffic
+from . import (
+    batches,
+    cpu,
+    decoding,
+    detection,
+    engines,
+    families,
+    quantized,
+    scale,
+    tabular,
+    traffic,
+)
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
 
@@ -121,6 +132,10 @@ def queued(name: str, fp16: bool) -> Case:
     return Case(name, name, prepare, [Side(OURS, lazy("streams:queued"))])
 
 
+DECODERS = {"qwen3-0.6b-int4": "Qwen3-0.6B", "qwen3-8b-int4": "Qwen3-8B"}
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
 def decoder(name: str, title: str, case: Decoding, has_peer: bool = False) -> Case:
     """The peer computes in fp16, so only such a model may have it."""
     sides = [Side(OURS, partial(decoding.ours, case))]
@@ -132,6 +147,26 @@ def decoder(name: str, title: str, case: Decoding, has_peer: bool = False) -> Ca
 def family(name: str, title: str) -> Case:
     sides = [Side(OURS, partial(families.ours, name)), Side(GENAI, lazy("genai:peer", name))]
     return Case(name, title, lazy("genai:logits", name), sides, limit=decoding.LIMIT, work=1)
+
+
+def batch(model: str, size: int, checked_prompt: int | None = None) -> Case:
+    case = Decoding(model, size, prompt=448, checked_prompt=checked_prompt)
+    prepare, sides = (
+        partial(batches.onnxruntime_logits, case),
+        [Side(OURS, partial(batches.steps, case))],
+    )
+    title = f"{DECODERS.get(model, model)}, {size}"
+    return Case(f"{model}-b{size}", title, prepare, sides, limit=decoding.LIMIT, work=size)
+
+
+def long_prompt(model: str, cache: str, length: int = 8000) -> Case:
+    case = Decoding(model, prompt=length, cache=cache)
+    prepare = partial(batches.logits_in_small_chunks, case)
+    sides, title = (
+        [Side(OURS, partial(batches.prompt, case))],
+        f"{DECODERS.get(model, model)}, `{cache}`",
+    )
+    return Case(f"{model}-{cache}", title, prepare, sides, limit=decoding.LIMIT, work=length)
 
 
 def requests(name: str, title: str, case: traffic.Traffic, backend: str = "cuda") -> Case:
@@ -354,15 +389,30 @@ GROUPS: dict[str, list[Case]] = {
         family("qwen3.5-9b", "Qwen3.5-9B"),
     ],
     "speech": [family("whisper-small", "Whisper-small")],
+    "batches": [
+        *(batch("qwen3-0.6b-int4", size) for size in BATCHES),
+        *(batch("qwen3-8b-int4", size, checked_prompt=96) for size in BATCHES),
+    ],
+    "prompts": [
+        long_prompt(model, cache) for model in DECODERS for cache in ("contiguous", "paged")
+    ],
     "requests": [
-        requests("qwen3-0.6b-int4", "Qwen3-0.6B, 4 bits", traffic.Traffic("qwen3-0.6b-int4")),
         requests(
-            "qwen3-8b-int4", "Qwen3-8B, 4 bits", traffic.Traffic("qwen3-8b-int4", per_second=20)
+            "qwen3-0.6b-int4",
+            "Qwen3-0.6B, 4 bits",
+            traffic.Traffic("qwen3-0.6b-int4", 8000 / 0.03, 38000),
+        ),
+        requests(
+            "qwen3-8b-int4",
+            "Qwen3-8B, 4 bits",
+            traffic.Traffic("qwen3-8b-int4", 8000 / 0.22, 13000),
         ),
         requests(
             "cpu",
             "SmolLM2-135M, 4 bits, on one core",
-            traffic.Traffic("smollm2-135m-int4fp32", 16, (32, 128), (8, 32), 4, batch=8, threads=1),
+            traffic.Traffic(
+                "smollm2-135m-int4fp32", 800, 133, 16, (32, 128), (8, 32), batch=8, threads=1
+            ),
             "cpu",
         ),
     ],

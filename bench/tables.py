@@ -162,6 +162,12 @@ COLUMNS: dict[str, Columns] = {
         "To the first token, ms": figure("prompt_ms"),
         "onnxruntime-genai's, ms": figure("prompt_ms", GENAI),
     },
+    "batches": {
+        "Tokens/s": rate(1),
+        "With top-p and a penalty": rate(1, name="sampled_ms"),
+        "Which adds": _cell(OURS, "sampling_cost", lambda share, _: f"{share:.0%}"),
+    },
+    "prompts": {"To the first token, ms": figure("ms"), "Tokens/s": rate(1)},
     "requests": {
         "Tokens/s": figure("tokens_per_s"),
         "To the first token, ms": figure("first_ms"),
@@ -169,6 +175,7 @@ COLUMNS: dict[str, Columns] = {
         "Between tokens, ms": figure("between_ms"),
         "Their 99th percentile": figure("between_p99_ms"),
         "All, s": figure("ms", scale=1e-3),
+        "Over the planned time": figure("of_planned"),
     },
     "formats": {
         "A step, ms": figure("ms"),

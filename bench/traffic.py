@@ -1,8 +1,9 @@
 """A scheduler under requests of random lengths, which arrive at random."""
 
 import asyncio
+import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,27 @@ from . import engines
 from .case import Figures, Place, Ready
 from .decoding import CHECKED_STEPS, Decoding
 
+WARMING_REQUESTS = 150
+
 
 @dataclass(frozen=True)
 class Traffic:
-    """Lengths are uniform between their bounds, and arrivals are a Poisson process."""
+    """Lengths are uniform between their bounds, and arrivals are a Poisson process. They come as
+    fast as an engine could just serve them that read prompts and took steps at the given rates."""
 
     model: str
+    prompt_tokens_per_s: float
+    step_tokens_per_s: float
     requests: int = 1000
     prompts: tuple[int, int] = (32, 2048)
     answers: tuple[int, int] = (16, 512)
-    per_second: float = 100
     batch: int = 64
     threads: int = 0
+
+    @property
+    def seconds_each(self) -> float:
+        reading = statistics.mean(self.prompts) / self.prompt_tokens_per_s
+        return reading + statistics.mean(self.answers) / self.step_tokens_per_s
 
     @property
     def checked(self) -> Decoding:
@@ -60,7 +70,7 @@ async def _serve(traffic: Traffic, scheduler: Any, seed: int) -> list[list[float
         for size in random.integers(*traffic.prompts, count, endpoint=True)
     ]
     lengths = random.integers(*traffic.answers, count, endpoint=True).tolist()
-    arrivals = time.perf_counter() + np.cumsum(random.exponential(1 / traffic.per_second, count))
+    arrivals = time.perf_counter() + np.cumsum(random.exponential(traffic.seconds_each, count))
     clients = zip(arrivals, prompts, lengths, strict=True)
     return await asyncio.gather(*(_client(scheduler, *client) for client in clients))
 
@@ -77,7 +87,8 @@ def ours(traffic: Traffic, place: Place) -> Ready:
     )
     logits = _logits(traffic.checked, scheduler)
     # Other requests of the same kind compile the kernels and grow the pool.
-    asyncio.run(_serve(traffic, scheduler, seed=0))
+    warming = replace(traffic, requests=min(traffic.requests, WARMING_REQUESTS))
+    asyncio.run(_serve(warming, scheduler, seed=0))
 
     def measure() -> Figures:
         before = scheduler.counts()
@@ -88,6 +99,7 @@ def ours(traffic: Traffic, place: Place) -> Ready:
         gaps = 1000 * np.concatenate([np.diff(own[1:]) for own in times])
         return counts | {
             "ms": 1000 * seconds,
+            "of_planned": seconds / (traffic.requests * traffic.seconds_each),
             "tokens_per_s": (firsts.size + gaps.size) / seconds,
             "first_ms": float(np.median(firsts)),
             "first_p99_ms": float(np.percentile(firsts, 99)),

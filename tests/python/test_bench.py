@@ -112,8 +112,17 @@ def test_a_decoder_is_checked_and_timed(run, device):
     assert min(row.ours[name] for name in ("ms", "prompt_ms", "gb_per_s", "memory")) > 0
 
 
+def test_batches_and_long_prompts_are_checked_and_timed(run, graphexec):
+    model = "qwen3-tiny-int4fp32"
+    steps = run(replace(cases.batch(model, 3, checked_prompt=9), backend="cpu"))
+    prompt = run(replace(cases.long_prompt(model, "paged", 150), backend="cpu"))
+    assert steps.problems == prompt.problems == []
+    assert 0 < steps.ours["error"] < 2e-2
+    assert min(steps.ours["ms"], steps.ours["sampled_ms"], prompt.ours["ms"]) > 0
+
+
 def test_random_requests_are_checked_and_timed(run, graphexec):
-    traffic = Traffic("qwen3-tiny-int4fp32", 12, (4, 40), (3, 3), 1000, batch=4, threads=1)
+    traffic = Traffic("qwen3-tiny-int4fp32", 44000, 6000, 12, (4, 40), (3, 3), batch=4, threads=1)
     row = run(cases.requests("tiny", "", traffic, "cpu"))
     assert row.problems == []
     assert 0 < row.ours["error"] < 2e-2

@@ -136,7 +136,7 @@ def _logits(name: str, place: Place) -> list[Array]:
         np.save(place.folder / "sound.npy", sound())
         options += ["--source", str(place.folder / "sound.npy")]
     short, output = folder(name + skeletons.SHORT, place), place.folder / "ours"
-    warm = place.gx.json("generate", short, *options, "-o", output)["warm"]
+    warm = place.gx.json("generate", short, *options, "--runs", "3", "-o", output)["warm"]
     if place.backend != "cpu" and (warm["eager_launches"] or not warm["replays"]):
         raise Failure(f"a warm step is not one graph launch: {warm}")
     return list(np.load(output / "logits.npy")[:, 0])

@@ -61,6 +61,7 @@ void gx_cuda_generate_delta_rule(gx_cuda_source *source) {
     gx_cuda_define(source, "PADDED_DEPTH", config->padded_depth);
     gx_cuda_define(source, "LANES", (int64_t)lanes.count);
     gx_cuda_define(source, "TILE_COLUMNS", config->columns);
+    gx_cuda_define(source, "TEAM_COLUMNS", config->team_columns);
     gx_cuda_define(source, "TILE_TOKENS", config->tokens);
     gx_cuda_define(source, "HAS_RATE", rule->rate != NULL);
     gx_cuda_define(source, "STORES_OUTPUTS", kernel->stores.count > 0);

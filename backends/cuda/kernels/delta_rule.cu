@@ -1,13 +1,14 @@
 // Linear attention, token by token:  S = decay S;  S += k (rate (v - S' k))';  o = S' q.
 //
-// Each column of a head's state evolves alone. A team of 8 *workers* keeps one in registers from
+// Each column of a head's state evolves alone. A team of 8 *workers* keeps a few in registers from
 // the first token to the last. The block's other threads, its *loaders*, fetch the next tile of
 // tokens meanwhile, and store the outputs of the one before.
 
 constexpr int TEAM = 8;
-constexpr int WORKERS = TEAM * TILE_COLUMNS;
+constexpr int WORKERS = TEAM * TILE_COLUMNS / TEAM_COLUMNS;
 constexpr int LOADERS = THREADS - WORKERS;
-constexpr int QUADS = PADDED_DEPTH / (4 * TEAM); // of a worker
+constexpr int QUADS = PADDED_DEPTH / (4 * TEAM); // of a worker, in each column
+constexpr int WORKER_ELEMENTS = 4 * QUADS * TEAM_COLUMNS;
 
 struct Stage {
     float keys[TILE_TOKENS][PADDED_DEPTH];
@@ -130,62 +131,105 @@ INLINE Line read_line(const float *from) {
     return line;
 }
 
+// The worker's part of a dot product.
 INLINE float dot(const Line &left, const Line &right) {
-    float4 sums = {};
+    float even = 0, odd = 0;
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
-        sums.x = fmaf(left.quads[i].x, right.quads[i].x, sums.x);
-        sums.y = fmaf(left.quads[i].y, right.quads[i].y, sums.y);
-        sums.z = fmaf(left.quads[i].z, right.quads[i].z, sums.z);
-        sums.w = fmaf(left.quads[i].w, right.quads[i].w, sums.w);
+        even = fmaf(left.quads[i].x, right.quads[i].x, even);
+        odd = fmaf(left.quads[i].y, right.quads[i].y, odd);
+        even = fmaf(left.quads[i].z, right.quads[i].z, even);
+        odd = fmaf(left.quads[i].w, right.quads[i].w, odd);
     }
-    float sum = (sums.x + sums.y) + (sums.z + sums.w);
-#pragma unroll
-    for (int distance = TEAM / 2; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
-    return sum;
+    return even + odd;
 }
 
-INLINE float take_token(const Stage &stage, int row, Line &state) {
+template <int COUNT> INLINE void add_across_team(float (&parts)[COUNT]) {
+#pragma unroll
+    for (int distance = TEAM / 2; distance > 0; distance /= 2) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            parts[i] += __shfl_xor_sync(WHOLE_WARP, parts[i], distance);
+    }
+}
+
+// Member i of the team gets the sum of all members' `parts[i]`. Each shuffle halves what is left.
+INLINE float add_and_deal(float (&parts)[TEAM]) {
+#pragma unroll
+    for (int half = TEAM / 2; half > 0; half /= 2) {
+        const bool is_upper = threadIdx.x & half;
+#pragma unroll
+        for (int i = 0; i < half; i++)
+            parts[i] = (is_upper ? parts[half + i] : parts[i]) +
+                       __shfl_xor_sync(WHOLE_WARP, is_upper ? parts[i] : parts[half + i], half);
+    }
+    return parts[0];
+}
+
+typedef Line State[TEAM_COLUMNS];
+
+INLINE int team_column() {
+    return threadIdx.x % WORKERS / TEAM * TEAM_COLUMNS;
+}
+
+// Leaves the worker's part of each output. Only the sums for the next state wait for shuffles.
+INLINE void take_token(const Stage &stage, int row, State &state, float (&parts)[TEAM_COLUMNS]) {
     const Line key = read_line(stage.keys[row]);
+    const Line query = read_line(stage.queries[row]);
     const float decay = stage.decays[row];
-    float written = stage.values[row][threadIdx.x / TEAM];
-    if constexpr (HAS_RATE)
-        written = stage.rates[row] * fmaf(-decay, dot(state, key), written);
+    float recalled[TEAM_COLUMNS];
+    if constexpr (HAS_RATE) {
 #pragma unroll
-    for (int i = 0; i < QUADS; i++) {
-        float4 &own = state.quads[i];
-        own.x = fmaf(key.quads[i].x, written, decay * own.x);
-        own.y = fmaf(key.quads[i].y, written, decay * own.y);
-        own.z = fmaf(key.quads[i].z, written, decay * own.z);
-        own.w = fmaf(key.quads[i].w, written, decay * own.w);
+        for (int column = 0; column < TEAM_COLUMNS; column++)
+            recalled[column] = dot(state[column], key);
+        add_across_team(recalled);
     }
-    return STORES_OUTPUTS ? dot(state, read_line(stage.queries[row])) : 0;
+#pragma unroll
+    for (int column = 0; column < TEAM_COLUMNS; column++) {
+        float written = stage.values[row][team_column() + column];
+        if constexpr (HAS_RATE)
+            written = stage.rates[row] * fmaf(-decay, recalled[column], written);
+#pragma unroll
+        for (int i = 0; i < QUADS; i++) {
+            float4 &own = state[column].quads[i];
+            own.x = fmaf(key.quads[i].x, written, decay * own.x);
+            own.y = fmaf(key.quads[i].y, written, decay * own.y);
+            own.z = fmaf(key.quads[i].z, written, decay * own.z);
+            own.w = fmaf(key.quads[i].w, written, decay * own.w);
+        }
+        parts[column] = dot(state[column], query);
+    }
 }
 
-// Outputs wait in registers for 8 tokens, one with each worker: a store between two tokens would
-// keep the second from loading ahead.
-INLINE void take_tile(const Kernel &kernel, index_t tile, Line &state) {
+// Outputs are added up for 8 tokens at a time, and then for each that is left.
+INLINE void take_tile(const Kernel &kernel, index_t tile, State &state) {
     const Stage &stage = stage_of(tile);
+    auto &outputs = shared().outputs[tile % 2];
     const int count = tokens_in(kernel, tile);
-    const int member = threadIdx.x % TEAM;
+    int row = 0;
 #pragma unroll 1
-    for (int first = 0; first < count; first += TEAM) {
-        float own = 0;
-        const auto take = [&](int i) {
-            const float output = take_token(stage, first + i, state);
-            own = i == member ? output : own;
-        };
-        if (first + TEAM <= count) {
+    for (; row + TEAM <= count; row += TEAM) {
+        float parts[TEAM][TEAM_COLUMNS];
+#pragma unroll
+        for (int i = 0; i < TEAM; i++)
+            take_token(stage, row + i, state, parts[i]);
+#pragma unroll
+        for (int column = 0; column < TEAM_COLUMNS && STORES_OUTPUTS; column++) {
+            float own[TEAM];
 #pragma unroll
             for (int i = 0; i < TEAM; i++)
-                take(i);
-        } else {
-#pragma unroll 1
-            for (int i = 0; first + i < count; i++)
-                take(i);
+                own[i] = parts[i][column];
+            outputs[row + threadIdx.x % TEAM][team_column() + column] = add_and_deal(own);
         }
-        shared().outputs[tile % 2][first + member][threadIdx.x / TEAM] = own;
+    }
+#pragma unroll 1
+    for (; row < count; row++) {
+        float parts[TEAM_COLUMNS];
+        take_token(stage, row, state, parts);
+        add_across_team(parts);
+#pragma unroll
+        for (int column = 0; column < TEAM_COLUMNS && threadIdx.x % TEAM == 0; column++)
+            outputs[row][team_column() + column] = parts[column];
     }
 }
 
@@ -193,7 +237,7 @@ INLINE void take_tile(const Kernel &kernel, index_t tile, Line &state) {
 template <class Work>
 INLINE void for_each_element(const Kernel &kernel, const Place &place, Work work) {
 #pragma unroll
-    for (int turn = 0; turn < 4 * QUADS; turn++) {
+    for (int turn = 0; turn < WORKER_ELEMENTS; turn++) {
         const unsigned item = turn * WORKERS + threadIdx.x;
         const int channel = STATE_LIES_ALONG_DEPTH ? item % PADDED_DEPTH : item / TILE_COLUMNS;
         const int column = STATE_LIES_ALONG_DEPTH ? item / PADDED_DEPTH : item % TILE_COLUMNS;
@@ -204,7 +248,7 @@ INLINE void for_each_element(const Kernel &kernel, const Place &place, Work work
 }
 
 INLINE void load_state(const Kernel &kernel, const Place &place) {
-    float held[4 * QUADS];
+    float held[WORKER_ELEMENTS];
     for_each_element(kernel, place, [&](int turn, int channel, int column, bool exists) {
         held[turn] = exists ? kernel.past(place.batch, channel, place.column + column) : 0;
     });
@@ -224,30 +268,34 @@ INLINE void store_state(const Kernel &kernel, const Place &place) {
 INLINE void run_block(const Kernel &kernel, const Place &place) {
     const index_t tiles = (kernel.tokens() + TILE_TOKENS - 1) / TILE_TOKENS;
     const bool is_worker = threadIdx.x < WORKERS;
-    float *const own_column = shared().state[threadIdx.x / TEAM % TILE_COLUMNS];
+    const auto own_columns = shared().state + team_column();
     if (is_worker)
         load_state(kernel, place);
     else if (tiles > 0)
         load_tile(kernel, place, 0);
     __syncthreads();
-    Line state = read_line(own_column);
+    State state;
+#pragma unroll
+    for (int column = 0; column < TEAM_COLUMNS; column++)
+        state[column] = read_line(own_columns[column]);
     __syncthreads();
 #pragma unroll 1
     for (index_t tile = 0; tile < tiles; tile++) {
         if (is_worker) {
             take_tile(kernel, tile, state);
         } else {
-            if (tile + 1 < tiles)
-                load_tile(kernel, place, tile + 1);
             if (tile > 0)
                 store_outputs(kernel, place, tile - 1);
+            if (tile + 1 < tiles)
+                load_tile(kernel, place, tile + 1);
         }
         __syncthreads();
     }
     if (is_worker) {
 #pragma unroll
-        for (int i = 0; i < QUADS; i++)
-            ((float4 *)own_column)[i * TEAM + threadIdx.x % TEAM] = state.quads[i];
+        for (int i = 0; i < TEAM_COLUMNS * QUADS; i++)
+            ((float4 *)own_columns[i / QUADS])[i % QUADS * TEAM + threadIdx.x % TEAM] =
+                state[i / QUADS].quads[i % QUADS];
     } else if (tiles > 0) {
         store_outputs(kernel, place, tiles - 1);
     }
@@ -256,7 +304,7 @@ INLINE void run_block(const Kernel &kernel, const Place &place) {
         store_state(kernel, place);
 }
 
-ENTRY(const Arguments arguments) {
+KERNEL_ENTRY(1)(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
     const index_t across = (kernel.columns() + TILE_COLUMNS - 1) / TILE_COLUMNS;

@@ -51,7 +51,7 @@ static const struct form_text {
                                  SETTING(rnn, samples)}},
     [GX_CUDA_GREEDY] = {"greedy", {SETTING(greedy, blocks)}},
     [GX_CUDA_DELTA_RULE] = {"delta_rule",
-                            {SETTING(delta_rule, columns), SETTING(delta_rule, tokens)}},
+                            {SETTING(delta_rule, columns), SETTING(delta_rule, team_columns)}},
     [GX_CUDA_GEMV] = {"gemv", {SETTING(gemv, tiles), SETTING(gemv, round_steps)}},
     [GX_CUDA_GEMM] = {"gemm",
                       {SETTING(gemm, rows), SETTING(gemm, columns), SETTING(gemm, split_k),

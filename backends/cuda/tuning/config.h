@@ -133,6 +133,7 @@ typedef struct gx_cuda_delta_rule_config {
     int64_t columns; /* of a block */
     int64_t tokens;  /* that it fetches at once */
     int64_t padded_depth;
+    int64_t team_columns;
 } gx_cuda_delta_rule_config;
 
 typedef struct gx_cuda_gemm_config {

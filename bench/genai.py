@@ -57,18 +57,15 @@ class _Generator:
 
 
 def logits(name: str, place: Place) -> list[Array]:
-    """Of the model with few layers, after the prompt and after each of a few more tokens. With an
-    encoder it takes no more tokens once it has begun, so each row is from a prompt of its own."""
+    """Of the model with few layers, after the prompt and after each of a few more tokens. Each is
+    from a prompt of its own, since its logits for a token that is appended alone can be off."""
     engine = _Generator(name, families.folder(name + skeletons.SHORT, place))
     first = families.checked_prompt(name)
     ids = families.tokens(first + families.CHECKED_STEPS)
-    generator, rows = None, []
+    rows = []
     for end in range(first, len(ids) + 1):
-        if generator is None or families.is_speech(name):
-            generator = engine.begin()
-            engine.read_prompt(generator, ids[:end])
-        else:
-            generator.append_tokens(ids[end - 1 : end].astype(np.int32))
+        generator = engine.begin()
+        engine.read_prompt(generator, ids[:end])
         rows.append(generator.get_logits().ravel().copy())
     return rows
 

@@ -217,7 +217,7 @@ typedef struct gx_matmul {
      * that `left` is. `right` has the same, but is an int8 beside a uint8. */
     gx_dtype operand_type;
 
-    /* It is within the policy's GEMV limits, and has a constant depth and constant 16-bit weights.
+    /* It is within the policy's GEMV limits, and has a constant depth and constant weights.
      * It has batches only where data chooses the weights of each. `left` is computed only a few
      * times, and may use the kernel's f32 `folds`. */
     bool is_gemv;

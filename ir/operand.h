@@ -24,7 +24,8 @@ typedef struct gx_bounds {
 typedef enum gx_packing {
     GX_PACKING_OTHER,
     GX_PACKING_LOW_FIRST, /* also one code in each element */
-    GX_PACKING_HIGH_FIRST
+    GX_PACKING_HIGH_FIRST,
+    GX_PACKING_SHUFFLED /* see gx_shuffled_word() */
 } gx_packing;
 
 /* The `block` of terms that are the same all along a line. */
@@ -34,7 +35,7 @@ typedef enum gx_packing {
 typedef struct gx_quantisation {
     const gx_expr *code; /* an integer */
     gx_bounds bounds;    /* of the code, which is signed if they go below 0 */
-    int64_t bits;        /* 4 or 8: enough for the bounds */
+    int64_t bits;        /* 4 or 8: enough for the bounds; or 2, if they are packed so */
     gx_packing packing;
     const gx_expr *codebook; /* the read of one of 16 float32 entries; may be NULL */
 

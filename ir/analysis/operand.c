@@ -62,7 +62,10 @@ static const gx_expr *peel(gx_algebra *algebra, gx_operand *out) {
 static void locate(gx_algebra *algebra, gx_operand *out) {
     const gx_dim *along = out->along.index;
     const gx_dim *per_read = gx_dim_constant(algebra, gx_operand_per_read(out));
-    const gx_dim *start = gx_dim_sub(algebra, out->read->dim, gx_dim_div(algebra, along, per_read));
+    const gx_dim *place = out->quantisation.packing == GX_PACKING_SHUFFLED
+                              ? gx_shuffled_word(algebra, along)
+                              : gx_dim_div(algebra, along, per_read);
+    const gx_dim *start = gx_dim_sub(algebra, out->read->dim, place);
     out->line_start = gx_dim_uses(algebra, start, along) ? NULL : start;
     out->page_table = gx_reads_of_dim(algebra, out->read->dim).last;
 }

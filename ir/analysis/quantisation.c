@@ -102,6 +102,23 @@ static bool shifts_by(const analysis *look, const gx_expr *shift, int64_t count,
     return true;
 }
 
+/* The digit of `number` that counts in `weight`s up to `base`, times `scale`. */
+static const gx_dim *digit(gx_algebra *algebra, const gx_dim *number, int64_t weight, int64_t base,
+                           int64_t scale) {
+    const gx_dim *quotient = gx_dim_div(algebra, number, gx_dim_constant(algebra, weight));
+    return gx_dim_affine(algebra, gx_dim_mod(algebra, quotient, gx_dim_constant(algebra, base)),
+                         scale, 0);
+}
+
+const gx_dim *gx_shuffled_word(gx_algebra *algebra, const gx_dim *step) {
+    const gx_dim *run = gx_dim_div(algebra, step, gx_dim_constant(algebra, 32));
+    return gx_dim_add(algebra, gx_dim_affine(algebra, run, 4, 0), digit(algebra, step, 2, 4, 1));
+}
+
+const gx_dim *gx_shuffled_bit(gx_algebra *algebra, const gx_dim *step) {
+    return gx_dim_add(algebra, digit(algebra, step, 8, 4, 4), digit(algebra, step, 1, 2, 16));
+}
+
 /* An unsigned code is (element >> shift) & mask, and a signed one (element << shift) >> rest. */
 static gx_packing packing_of(const analysis *look, const gx_expr *code, int64_t bits) {
     code = skip_widening(code);
@@ -121,6 +138,10 @@ static gx_packing packing_of(const analysis *look, const gx_expr *code, int64_t 
     int64_t step = is_signed ? -bits : bits;
     if (count == 0)
         return GX_PACKING_OTHER;
+    if (!is_signed && bits == 4 && count == 8 &&
+        shifted->operands[1] ==
+            gx_expr_index(look->algebra, GX_I32, gx_shuffled_bit(look->algebra, look->along.index)))
+        return GX_PACKING_SHUFFLED;
     if (shifts_by(look, shifted->operands[1], count, lowest, step))
         return GX_PACKING_LOW_FIRST;
     return shifts_by(look, shifted->operands[1], count, lowest + (count - 1) * step, -step)
@@ -134,6 +155,8 @@ static bool take_code(const analysis *look, const gx_expr *code, gx_bounds bound
     look->out->code = code;
     look->out->bounds = bounds;
     look->out->bits = bounds.high - bounds.low < GX_CODEBOOK_SIZE ? 4 : 8;
+    if (bounds.high - bounds.low < 4 && packing_of(look, code, 2) != GX_PACKING_OTHER)
+        look->out->bits = 2;
     look->out->packing = packing_of(look, code, look->out->bits);
     return true;
 }

@@ -16,9 +16,13 @@ typedef struct gx_fusion_policy {
     /* The depth that tensor cores take at once, to which convolutions are padded; 0 for none. */
     int64_t depth_step;
 
-    /* The most rows, and rows times depth, of a GEMV; 0 for none. */
+    /* The most rows, and rows times depth in 16 bits, of a GEMV; 0 for none. */
     int64_t gemv_rows;
     int64_t gemv_elements;
+    bool has_float32_gemv;
+
+    /* The codes of quantised weights should lie side by side along the depth. */
+    bool wants_code_lines;
 
     /* A matmul whose weights data chooses for each batch may be a GEMV, and may be gated. */
     bool has_expert_matmuls;

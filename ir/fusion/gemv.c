@@ -17,7 +17,8 @@ bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit) {
         if (product->roles[i] == GX_ROLE_BATCH && !gx_dim_is(product->axes[i].extent, 1))
             return false;
     gx_dtype type = gx_product_operand_type(fusion, product);
-    return (type == GX_F16 || type == GX_BF16) &&
+    return (type == GX_F16 || type == GX_BF16 ||
+            (type == GX_F32 && fusion->policy->has_float32_gemv)) &&
            gx_product_weights(fusion, unit) != GX_WEIGHTS_NONE;
 }
 
@@ -38,7 +39,8 @@ static int64_t gemv_rows(gx_fusion *fusion, const gx_unit *unit) {
         return 0;
     const gx_dim *rows = unit->product->axes[GX_ROLE_ROW].extent;
     int64_t depth = gx_max(unit->product->depth[0].extent->constant, 1);
-    int64_t most = gx_min(policy->gemv_rows, policy->gemv_elements / depth);
+    int64_t width = gx_product_operand_type(fusion, unit->product) == GX_F32 ? 2 : 1;
+    int64_t most = gx_min(policy->gemv_rows, policy->gemv_elements / width / depth);
     if (most == 0 || !gx_dim_is_small(fusion->algebra, rows, most))
         return 0;
     return gx_dim_is_constant(rows, NULL) ? rows->constant : most;

@@ -29,6 +29,11 @@ static const gx_expr *look_through(void *context, const gx_expr *expr) {
     return gx_expr_rewrite(fusion->algebra, gx_load_expand(fusion, expr), &deeper);
 }
 
+const gx_expr *gx_expr_through_tables(gx_fusion *fusion, const gx_expr *expr) {
+    const gx_rewrite inlining = {.replace = look_through, .context = fusion};
+    return gx_expr_rewrite(fusion->algebra, expr, &inlining);
+}
+
 /* An axis with one step for each `size` steps of the depth. */
 static gx_axis coarser_depth(const packing *pack, int64_t size) {
     int64_t count = gx_ceil_div(pack->depth.extent->constant, size);
@@ -47,9 +52,8 @@ static const gx_expr *make_table(const packing *pack, const gx_expr *entry, gx_a
     gx_axis padded = {gx_dim_add(algebra, gx_dim_mul(algebra, panel.index, width), within.index)};
     gx_axis axes[] = {product->axes[GX_ROLE_BATCH], panel, steps, within};
     size_t first = !gx_expr_uses(algebra, entry, axes[0].index);
-    const gx_rewrite inlining = {.replace = look_through, .context = pack->fusion};
     entry =
-        gx_expr_zero_extended(algebra, gx_expr_rewrite(algebra, entry, &inlining), column, padded);
+        gx_expr_zero_extended(algebra, gx_expr_through_tables(pack->fusion, entry), column, padded);
     const gx_expr *load;
     gx_unit *table =
         gx_unit_outline(pack->fusion, entry, axes + first, GX_COUNT(axes) - first, &load);
@@ -123,7 +127,7 @@ static const gx_expr *pack_codes(const packing *pack, gx_quantisation form) {
     int64_t block = gx_min(form.block, GREATEST_BLOCK);
     pack->product->matmul.panels = (gx_panels){pack->fusion->policy->panel_columns, .block = block};
     double zero = make_unsigned(algebra, &form);
-    const gx_expr *code = pack_bits(pack, form.code, form.bits);
+    const gx_expr *code = pack_bits(pack, form.code, gx_max(form.bits, 4));
     const gx_expr *weight = gx_expr_cast(algebra, GX_F32, code);
     if (form.codebook) {
         gx_prim *codebook = form.codebook->prim;

@@ -105,6 +105,9 @@ void gx_write_out_borders(gx_fusion *fusion, gx_unit *unit);
 /* Gives a pool or a depthwise convolution pictures that lie channels last, if the policy wants. */
 void gx_keep_channels_last(gx_fusion *fusion, gx_unit *unit);
 
+/* `expr` in terms of the model's own constants, rather than tables that were made of them. */
+const gx_expr *gx_expr_through_tables(gx_fusion *fusion, const gx_expr *expr);
+
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
@@ -117,6 +120,9 @@ bool gx_product_chooses_weights(gx_fusion *fusion, const gx_unit *unit);
 
 /* Makes a unit the recurrence that its primitive says it is, if the policy has that kernel. */
 void gx_import_delta_rule(gx_fusion *fusion, gx_unit *unit);
+
+/* Gives the quantised weights of a flattened matmul codes that lie along the depth. */
+void gx_pack_code_lines(gx_fusion *fusion, gx_unit *unit);
 
 /* Whether a device would multiply by these weights with a GEMV, given few enough rows. */
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);

@@ -84,7 +84,7 @@ def test_cuda_merges_them_and_decodes_runs_of_four_bit_codes(gx, rng, tmp_path, 
     assert plan["launches"] == 1
     assert plan["weight_bytes"] * 8 < 5 * 48 * 1024
     sources = [path.read_text() for path in tmp_path.iterdir()]
-    assert sum("#define WEIGHTS_ARE_INT4 1" in source for source in sources) == 1
+    assert sum("#define CODE_BITS 4" in source for source in sources) == 1
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from four_bit import random_product
 from harness import make_model
 from onnx import helper
 
@@ -80,15 +79,6 @@ def test_batches_of_two_inputs(run, rng):
     exact = inputs["a"].astype(np.float64) @ inputs["b"].swapaxes(1, 2)
     wish = "persistent_gemm columns=128 pingpong=1 left_tma=1 right_tma=1"
     assert_near(run(wish, model, inputs), exact, LIMITS[np.float16])
-
-
-def test_four_bit_weights(run, rng):
-    inputs = {"x": normal(rng, np.float16, 5000, 352)}
-    product, weights, matrix = random_product(rng, "int4", 352, 1000, np.float16, "x")
-    actual = run(
-        "persistent_gemm rows=256", make_model([product], inputs, initializers=weights), inputs
-    )
-    assert_near(actual, inputs["x"].astype(np.float64) @ matrix.T, 3e-3)
 
 
 @pytest.mark.parametrize("wish", ["persistent_gemm", "gemm wgmma=1 split_k=2"])

@@ -50,8 +50,8 @@ def test_cuda_decodes_whole_runs(gx, rng, tmp_path, form, rows, target):
     options = ["-b", "cuda", "--no-fallback", "--target", target, "--precision", precision]
     gx.run("plan", *gx.stage(model, {"x": x}), *options, env={"GX_DUMP_KERNELS": tmp_path})
     (source,) = (path.read_text() for path in tmp_path.glob("gx_matmul*"))
-    assert "#define WEIGHTS_ARE_INT4 1" in source
-    assert ("#define INT4_WIDE_SCALES 1" in source) == (dtype == np.float32)
+    assert "#define DECODES_IN_PAIRS 1" in source
+    assert ("HAS_WIDE_SCALES = 1" in source) == (dtype == np.float32)
     assert ("constexpr int RUN_CHUNKS = 4;" in source) == (rows == 1)
 
 

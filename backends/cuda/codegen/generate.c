@@ -25,6 +25,7 @@ static void (*const generators[])(gx_cuda_source *) = {
     [GX_CUDA_GEMV] = gx_cuda_generate_gemv,
     [GX_CUDA_GEMM] = gx_cuda_generate_gemm,
     [GX_CUDA_PERSISTENT_GEMM] = gx_cuda_generate_persistent_gemm,
+    [GX_CUDA_MIXED_GEMM] = gx_cuda_generate_mixed_gemm,
     [GX_CUDA_ATTENTION] = gx_cuda_generate_attention,
     [GX_CUDA_FLASH_ATTENTION] = gx_cuda_generate_flash_attention,
     [GX_CUDA_FLASH_DECODE] = gx_cuda_generate_attention};

@@ -41,6 +41,7 @@ void gx_cuda_generate_greedy(gx_cuda_source *source);
 void gx_cuda_generate_gemv(gx_cuda_source *source);
 void gx_cuda_generate_gemm(gx_cuda_source *source);
 void gx_cuda_generate_persistent_gemm(gx_cuda_source *source);
+void gx_cuda_generate_mixed_gemm(gx_cuda_source *source);
 void gx_cuda_generate_attention(gx_cuda_source *source);
 void gx_cuda_generate_flash_attention(gx_cuda_source *source);
 

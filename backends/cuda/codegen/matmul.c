@@ -10,7 +10,7 @@ extern const char gx_source_mma_cuh[];
 extern const char gx_source_wgmma_cuh[];
 extern const char gx_source_tma_cuh[];
 extern const char gx_source_barriers_cuh[];
-extern const char gx_source_dequant_int4_cuh[];
+extern const char gx_source_k_tiles_cuh[];
 extern const char gx_source_conv_patches_cuh[];
 extern const char gx_source_matmul_pipeline_cuh[];
 extern const char gx_source_matmul_weights_cuh[];
@@ -71,10 +71,8 @@ static void print_common(gx_cuda_source *source) {
     const gx_matmul *matmul = &kernel->matmul;
     const gx_cuda_gemm_config *gemm = &source->config->gemm;
     gx_dtype type = matmul->operand_type;
-    bool has_int4_weights = source->problem.has_int4_weights;
-    gx_cuda_print_dequant_int4(source, true);
     define_tiles(source, gemm);
-    (has_int4_weights ? gx_cuda_print_weight_prefetches : gx_cuda_print_prefetches)(source);
+    gx_cuda_print_prefetches(source);
     gx_cuda_batches_method(source);
     gx_cuda_rows_method(source);
     gx_cuda_size_method(source, "columns", kernel->column.extent);
@@ -92,7 +90,7 @@ static void print_common(gx_cuda_source *source) {
     const char *const templates[] = {gx_source_tile_cuh,
                                      gx_source_barriers_cuh,
                                      gemm->wgmma ? gx_source_wgmma_cuh : gx_source_mma_cuh,
-                                     has_int4_weights ? gx_source_dequant_int4_cuh : NULL,
+                                     gx_source_k_tiles_cuh,
                                      gx_source_matmul_pipeline_cuh,
                                      gemm->wgmma ? gx_source_matmul_wgmma_cuh : NULL,
                                      gemm->tile_width > 0 ? gx_source_conv_patches_cuh : NULL,
@@ -115,6 +113,7 @@ void gx_cuda_generate_gemm(gx_cuda_source *source) {
     gx_cuda_define(source, "EXCHANGE_BARRIER_OFFSET",
                    source->config->shared_bytes - (int64_t)sizeof(uint64_t));
     gx_cuda_define(source, "BLOCKS_PER_SM", gemm->blocks_per_sm);
+    gx_cuda_define(source, "WARPS_DEEP", 1);
     gx_cuda_define(source, "SUMS_OFFSET", gemm->sums_offset);
     gx_cuda_add_template(source,
                          gemm->wgmma ? gx_source_matmul_roles_cuh : gx_source_matmul_mma_cuh);

@@ -26,11 +26,13 @@ void gx_cuda_print_attention_operands(gx_cuda_source *source);
 void gx_cuda_print_values(gx_cuda_source *source, const gx_vector_axis *lanes,
                           const gx_expr *value);
 
-/* Adds WEIGHTS_ARE_INT4, and if so what kernels/dequant_int4.cuh needs. */
-void gx_cuda_print_dequant_int4(gx_cuda_source *source, bool needs_order);
+/* Adds what kernels/dequant.cuh needs. A scaling serves at most `most_block` steps of the depth,
+ * and those of up to `span` steps are loaded together. */
+void gx_cuda_print_dequant(gx_cuda_source *source, int64_t most_block, int64_t span);
 
-/* Describes the operands that a persistent GEMM fetches by TMA. */
+/* Describe the operands that a persistent GEMM, and a mixed one, fetch by TMA. */
 void gx_cuda_add_tensor_maps(gx_cuda_source *source);
+void gx_cuda_add_mixed_maps(gx_cuda_source *source);
 
 /* The same for attention's keys and values, in tiles of `keys` that are ordered for runs of `run`.
  */
@@ -49,9 +51,6 @@ void gx_cuda_print_wgmma(gx_cuda_source *source, const gx_cuda_wgmma *product);
 
 /* Adds prefetch_constants(), for the small ones. */
 void gx_cuda_print_prefetches(gx_cuda_source *source);
-
-/* Adds prefetch_weights(), which the whole grid shares, and PREFETCHES_ALL_WEIGHTS. */
-void gx_cuda_print_weight_prefetches(gx_cuda_source *source);
 
 /* Adds what kernels/fused_append.cuh needs. */
 void gx_cuda_print_fused_appends(gx_cuda_source *source);

@@ -22,11 +22,11 @@ static void add_dimension(gx_cuda_tensor_map *map, int64_t extent, int64_t strid
         (gx_cuda_map_dimension){extent, stride * map->dimensions[0].stride, box};
 }
 
-static void map_left(gx_cuda_source *source, gx_cuda_tensor_map *map) {
+static void map_left(gx_cuda_source *source, int64_t rows, gx_cuda_tensor_map *map) {
     const gx_kernel *kernel = source->kernel;
     gx_strides strides = kernel->matmul.left.strides;
     *map = along_depth(&kernel->matmul.left);
-    add_dimension(map, extent_or_open(kernel->row.extent), strides.line, source->config->gemm.rows);
+    add_dimension(map, extent_or_open(kernel->row.extent), strides.line, rows);
     if (strides.batch > 0)
         add_dimension(map, extent_or_open(kernel->batch.extent), strides.batch, 1);
     else
@@ -61,7 +61,7 @@ void gx_cuda_add_tensor_maps(gx_cuda_source *source) {
     gx_cuda_tensor_map *maps =
         GX_NEW_ARRAY(source->printer->arena, gx_cuda_tensor_map, GX_CUDA_TENSOR_MAPS);
     if (gemm->left_tma)
-        map_left(source, &maps[0]);
+        map_left(source, gemm->rows, &maps[0]);
     if (gemm->right_tma)
         map_right(source, &maps[1]);
     source->tensor_maps = maps;
@@ -86,4 +86,25 @@ void gx_cuda_add_key_maps(gx_cuda_source *source, int64_t keys, int64_t run) {
         add_dimension(&maps[i], keys / (4 * run), 4 * run * pitch, keys / (4 * run));
     }
     source->tensor_maps = maps;
+}
+
+/* Codes are copied as words, and batches are just further lines. */
+void gx_cuda_add_mixed_maps(gx_cuda_source *source) {
+    const gx_cuda_mixed_config *mixed = &source->config->mixed;
+    const gx_cuda_codes *codes = &source->problem.codes;
+    const gx_matmul *matmul = &source->kernel->matmul;
+    const int64_t word_bits = 32;
+    int64_t pitch = codes->pitch * (int64_t)gx_dtype_bits(matmul->right.read->stored) / word_bits;
+    gx_cuda_tensor_map *maps =
+        GX_NEW_ARRAY(source->printer->arena, gx_cuda_tensor_map, GX_CUDA_TENSOR_MAPS);
+    map_left(source, mixed->rows, &maps[0]);
+    maps[1] = (gx_cuda_tensor_map){
+        .slot = matmul->right.read->slot,
+        .rank = 1,
+        .dimensions = {{matmul->depth.extent->constant * codes->bits / word_bits, word_bits / 8,
+                        GX_CUDA_LINE_BYTES * 8 / word_bits}}};
+    add_dimension(&maps[1], GX_CUDA_OPEN_EXTENT, pitch, mixed->columns);
+    add_dimension(&maps[1], 1, pitch, 1);
+    source->tensor_maps = maps;
+    gx_cuda_define(source, "LEFT_HAS_BATCHES", matmul->left.strides.batch > 0);
 }

@@ -3,7 +3,9 @@
 //
 // With SPLIT_K above 1 the blocks of a cluster share a tile and each takes a part of the depth.
 // Each then sends its sums to the block that owns their rows, which adds them in a fixed order.
+// WARPS_DEEP warps of a block may share its part likewise.
 
+constexpr int PARTS = SPLIT_K * WARPS_DEEP;
 constexpr int OWNED_ROWS = (TILE_ROWS + SPLIT_K - 1) / SPLIT_K; // the last block may own fewer
 constexpr int ROW_GROUPS = TILE_COLUMNS / RESULT_LANES;
 constexpr int TURN_ROWS = EPILOGUE_THREADS / ROW_GROUPS;
@@ -15,7 +17,7 @@ constexpr int FITTING_TURNS = ROW_SIDE_INPUTS <= 8 ? 4 : ROW_SIDE_INPUTS <= 16 ?
 constexpr int ROUND_TURNS = TURNS < FITTING_TURNS ? TURNS : FITTING_TURNS;
 constexpr int FETCHED_TURNS = ROW_SIDE_INPUTS > 0 ? ROUND_TURNS : 1;
 
-// The sums are [SPLIT_K][OWNED_ROWS][TILE_COLUMNS], with runs of four columns swapped about so that
+// The sums are [PARTS][OWNED_ROWS][TILE_COLUMNS], with runs of four columns swapped about so that
 // neither the rows of a fragment nor the groups of a row meet in a bank.
 INLINE sum_t *gathered_sum(int part, unsigned row, unsigned column) {
     const unsigned place = column ^ (row % 4 * 8) ^ (column / 32 % 2 * 4);
@@ -39,7 +41,7 @@ INLINE unsigned long long &sums_received() {
 INLINE void expect_sums(const Kernel &kernel, const Place &place) {
 #if SPLIT_K > 1
     if (threadIdx.x == 0) {
-        constexpr int ROW_BYTES = (SPLIT_K - 1) * TILE_COLUMNS * sizeof(sum_t);
+        constexpr int ROW_BYTES = (PARTS - WARPS_DEEP) * TILE_COLUMNS * sizeof(sum_t);
         make_barrier(sums_received(), 1);
         arrive_expecting(sums_received(), count_owned_rows(kernel, place) * ROW_BYTES);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -47,28 +49,21 @@ INLINE void expect_sums(const Kernel &kernel, const Place &place) {
 #endif
 }
 
-INLINE void send_sums(const Kernel &kernel, const Place &place, const Fragments &sums) {
-    const unsigned lane = threadIdx.x % 32;
-    const unsigned first_row = warp_row() + lane / 4;
-    const unsigned first_column = warp_column() + 2 * (lane % 4);
-#pragma unroll
-    for (int i = 0; i < WARP_ROWS / 8; i++) {
-        const unsigned row = first_row + 8 * i;
-        const int owner = row / OWNED_ROWS;
-        if (place.row + (int)row >= kernel.rows())
-            continue;
-        const auto for_each_pair = [&](auto send) {
-#pragma unroll
-            for (int j = 0; j < WARP_COLUMNS / 8; j++)
-                send(gathered_sum(place.part, row % OWNED_ROWS, first_column + 8 * j),
-                     Sums2{{sums[i / 2][j][2 * (i % 2)], sums[i / 2][j][2 * (i % 2) + 1]}});
-        };
-        if (SPLIT_K == 1 || owner == place.part) {
-            for_each_pair([](sum_t *to, Sums2 pair) { *(Sums2 *)to = pair; });
-        } else {
-            const OtherBlock block(owner);
-            for_each_pair([&](sum_t *to, Sums2 pair) { block.send(to, pair, sums_received()); });
-        }
+// `for_each_pair` calls its argument with the column and the sums of each pair that the thread has
+// in that row of the tile.
+template <class Pairs>
+INLINE void send_row(const Kernel &kernel, const Place &place, int part, unsigned row,
+                     Pairs for_each_pair) {
+    const int owner = row / OWNED_ROWS;
+    const auto at = [&](unsigned column) { return gathered_sum(part, row % OWNED_ROWS, column); };
+    if (place.row + (int)row >= kernel.rows())
+        return;
+    if (SPLIT_K == 1 || owner == place.part) {
+        for_each_pair([&](unsigned column, Sums2 pair) { *(Sums2 *)at(column) = pair; });
+    } else {
+        const OtherBlock block(owner);
+        for_each_pair(
+            [&](unsigned column, Sums2 pair) { block.send(at(column), pair, sums_received()); });
     }
 }
 
@@ -94,7 +89,7 @@ class Epilogue {
         for (int first = 0; first < RESULT_LANES; first += RUN) {
             load_sums<RUN>(gathered_sum(0, row, own_column + first), totals + first);
 #pragma unroll
-            for (int part = 1; part < SPLIT_K; part++) {
+            for (int part = 1; part < PARTS; part++) {
                 sum_t more[RUN];
                 load_sums<RUN>(gathered_sum(part, row, own_column + first), more);
 #pragma unroll

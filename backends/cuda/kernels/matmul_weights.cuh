@@ -1,74 +1,4 @@
-// Fetches a tile's right operand into the ring. Its k-tiles must be asked for in order.
-
-#if WEIGHTS_ARE_INT4
-
-// Each thread decodes whole runs, and holds those of the next k-tile while it does.
-class RightProducer {
-    static constexpr int K_TILE_RUNS = 2 * TILE_COLUMNS;
-    static constexpr int OWN_RUNS = (K_TILE_RUNS + PRODUCERS - 1) / PRODUCERS;
-    const Kernel &kernel;
-    const Place &place;
-    PackedRun ahead[OWN_RUNS];
-
-    // A surplus column or run repeats the last. The left operand has zeros for such a run.
-    INLINE index_t column_at(int line) const {
-        return min(place.column + line_for_runs<COLUMN_RUN>(line), kernel.columns() - 1);
-    }
-
-    INLINE index_t run_at(int run) const {
-        return min(2 * place.first_k_tile + run, kernel.depth() / 32 - 1);
-    }
-
-    INLINE void load_ahead(int k_tile) {
-#pragma unroll
-        for (int i = 0; i < OWN_RUNS; i++) {
-            const unsigned item = i * PRODUCERS + producer();
-            ahead[i] = load_packed_run(kernel, place.batch, column_at(item / 2),
-                                       run_at(2 * k_tile + item % 2));
-        }
-    }
-
-  public:
-    INLINE RightProducer(const Kernel &kernel, const Place &place) : kernel(kernel), place(place) {
-        load_ahead(0);
-        if constexpr (!PREFETCHES_ALL_WEIGHTS)
-            prefetch_from(2);
-    }
-
-    INLINE void fetch(int k_tile, int stage) {
-        const SwizzledTile tile = {right_k_tile(stage)};
-        PackedRun held[OWN_RUNS];
-#pragma unroll
-        for (int i = 0; i < OWN_RUNS; i++)
-            held[i] = ahead[i];
-        load_ahead(k_tile + 1);
-#pragma unroll
-        for (int i = 0; i < OWN_RUNS; i++) {
-            const unsigned item = i * PRODUCERS + producer();
-            if (K_TILE_RUNS % PRODUCERS != 0 && item >= K_TILE_RUNS)
-                break;
-            uint4 chunks[4];
-            expand_run(held[i], chunks);
-#pragma unroll
-            for (int chunk = 0; chunk < 4; chunk++)
-                *(uint4 *)tile.at(item / 2, item % 2 * 4 + chunk) = chunks[chunk];
-        }
-    }
-
-    // A request brings the codes of two k-tiles into the L2 cache.
-    INLINE void prefetch_from(int first) const {
-        const int requests = (place.k_tile_count - first + 1) / 2 * TILE_COLUMNS;
-#pragma unroll 1
-        for (int item = producer(); item < requests; item += PRODUCERS) {
-            const int k_tile = first + (unsigned)item / TILE_COLUMNS * 2;
-            float unused;
-            prefetch(kernel.nibbles(place.batch, column_at((unsigned)item % TILE_COLUMNS),
-                                    run_at(2 * k_tile), unused, unused, unused));
-        }
-    }
-};
-
-#else
+// Fetches a tile's right operand into the ring.
 
 class RightProducer {
     const Kernel &kernel;
@@ -84,8 +14,6 @@ class RightProducer {
                                  kernel.columns(), first_chunk_of(place.first_k_tile + k_tile));
     }
 };
-
-#endif
 
 // The first row of tiles asks the L2 cache for the weights from k-tile `first` on.
 template <auto METHOD = &Kernel::right>

@@ -197,11 +197,7 @@ KERNEL_ENTRY(1)(const Arguments arguments, const __grid_constant__ TensorMaps ma
     if (RIGHT_HAS_MAP && producer() == 0)
         prefetch_map(maps.right);
     const Kernel kernel(arguments);
-#if WEIGHTS_ARE_INT4
-    kernel.prefetch_weights();
-#else
     kernel.prefetch_constants();
-#endif
     if (threadIdx.x == 0) {
         make_barriers(HAS_MAPS + COPIES_K_TILES * PRODUCERS, MULTICAST * MULTIPLIERS / WARP);
         if constexpr (READS_PATCHES)

@@ -72,15 +72,6 @@ INLINE void prefetch_by_first_block(const void *start, int bytes) {
     }
 }
 
-// Each thread of the grid asks the L2 cache for its share.
-INLINE void prefetch_by_grid(const void *start, int bytes) {
-    const i64 block = (i64)blockIdx.x * gridDim.z + blockIdx.z;
-    const i64 stride = (i64)64 * blockDim.x * gridDim.x * gridDim.z;
-#pragma unroll 1
-    for (i64 offset = 64 * (block * blockDim.x + threadIdx.x); offset < bytes; offset += stride)
-        prefetch((const char *)start + offset);
-}
-
 // Memory that the blocks of a grid share out.
 struct Stretch {
     const char *start;

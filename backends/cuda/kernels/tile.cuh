@@ -87,6 +87,13 @@ INLINE void load_matrices(unsigned line, unsigned (&to)[4]) {
                  : "memory");
 }
 
+INLINE void load_matrices(unsigned line, unsigned &first, unsigned &second) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(first), "=r"(second)
+                 : "r"(line)
+                 : "memory");
+}
+
 INLINE unsigned pack_operands(float low, float high) {
     return OPERAND == OPERAND_BF16 ? pack_pair<BF16>(low, high) : pack_pair<F16>(low, high);
 }

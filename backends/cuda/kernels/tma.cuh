@@ -22,6 +22,17 @@ INLINE void copy_rows(char *to, const TensorMap &map, int depth, int row, int ba
                  : "memory");
 }
 
+// The same for rows that the L2 cache should let go first.
+INLINE void copy_rows_once(char *to, const TensorMap &map, int depth, int row,
+                           unsigned long long &barrier) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(shared_address(to)),
+        "l"(&map), "r"(depth), "r"(row), "r"(0), "r"(shared_address(&barrier))
+        : "memory");
+}
+
 // Copies spans of columns in the order of line_for_runs(), to the same place in BLOCKS blocks.
 template <int BLOCKS>
 INLINE void copy_spans(char *to, const TensorMap &map, int depth, int span,

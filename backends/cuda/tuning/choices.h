@@ -23,6 +23,11 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dty
 /* Whether 32 bits hold every index of the kernel. It records the guards that keep this true. */
 bool gx_cuda_indices_are_narrow(gx_algebra *algebra, const gx_kernel *kernel);
 
+gx_cuda_codes gx_cuda_find_codes(const gx_cuda_problem *problem);
+
+/* Whether TMA can fetch a matmul's left operand. */
+bool gx_cuda_maps_left(const gx_cuda_problem *problem);
+
 /* Adds a candidate in its place by time, unless the GPU lacks the resources for it. */
 void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config);
 
@@ -38,6 +43,7 @@ void gx_cuda_offer_recurrence(const gx_cuda_problem *problem, gx_cuda_configs *l
 void gx_cuda_offer_delta_rule(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_greedy(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_gemv(const gx_cuda_problem *problem, gx_cuda_configs *list);
+void gx_cuda_offer_mixed_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list);
 void gx_cuda_offer_attention(const gx_cuda_problem *problem, gx_cuda_configs *list);
 
@@ -47,7 +53,6 @@ typedef struct gx_cuda_gemm_size {
     int64_t rows;
     int64_t columns;
     int64_t k_tiles;
-    bool has_int4_weights;
 } gx_cuda_gemm_size;
 
 void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_size size,

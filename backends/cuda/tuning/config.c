@@ -22,7 +22,12 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
     const gx_kernel *kernel = problem->kernel;
     bool is_gemv = kernel->kind == GX_KERNEL_MATMUL && kernel->matmul.is_gemv;
     gx_cuda_configs list = {0};
-    (is_gemv ? gx_cuda_offer_gemv : offers[kernel->kind])(problem, &list);
+    if (is_gemv)
+        gx_cuda_offer_gemv(problem, &list);
+    else if (problem->codes.bits > 0)
+        gx_cuda_offer_mixed_gemm(problem, &list);
+    if (list.count == 0 && !is_gemv)
+        offers[kernel->kind](problem, &list);
     return list;
 }
 
@@ -52,7 +57,9 @@ static const struct form_text {
     [GX_CUDA_GREEDY] = {"greedy", {SETTING(greedy, blocks)}},
     [GX_CUDA_DELTA_RULE] = {"delta_rule",
                             {SETTING(delta_rule, columns), SETTING(delta_rule, team_columns)}},
-    [GX_CUDA_GEMV] = {"gemv", {SETTING(gemv, tiles), SETTING(gemv, round_steps)}},
+    [GX_CUDA_GEMV] = {"gemv",
+                      {SETTING(gemv, tiles), SETTING(gemv, warps_deep), SETTING(gemv, round_steps),
+                       SETTING(gemv, ring), SETTING(gemv, slots)}},
     [GX_CUDA_GEMM] = {"gemm",
                       {SETTING(gemm, rows), SETTING(gemm, columns), SETTING(gemm, split_k),
                        SETTING(gemm, stages), SETTING(gemm, wgmma)}},
@@ -63,6 +70,12 @@ static const struct form_text {
                                   SETTING(gemm, stages), SETTING(gemm, left_tma),
                                   SETTING(gemm, right_tma), SETTING(gemm, column_run),
                                   SETTING(gemm, rolled)}},
+    [GX_CUDA_MIXED_GEMM] = {"mixed_gemm",
+                            {SETTING(mixed, rows), SETTING(mixed, columns),
+                             SETTING(mixed, warps_across), SETTING(mixed, warps_deep),
+                             SETTING(mixed, split_k), SETTING(mixed, blocks_per_sm),
+                             SETTING(mixed, stages), SETTING(mixed, left_stages),
+                             SETTING(mixed, term_stages), SETTING(mixed, wgmma)}},
     [GX_CUDA_ATTENTION] = {"attention",
                            {SETTING(attention, query_warps), SETTING(attention, key_warps),
                             SETTING(attention, warp_keys), SETTING(attention, split_k),

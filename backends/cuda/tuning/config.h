@@ -14,22 +14,32 @@ typedef struct gx_cuda_lines {
     bool has_twin_codes; /* a key and its value are coded alike, and start at whole chunks */
 } gx_cuda_lines;
 
+#define GX_CUDA_RUN_CODES 32
+
+/* How a matmul's weights are decoded in registers, a run of codes at a time. */
+typedef struct gx_cuda_codes {
+    int64_t bits;          /* 0 where they are not, and then so is all else */
+    int64_t pitch;         /* in stored elements, where all lines start at multiples of it; or 0 */
+    int64_t term_bytes;    /* of what a block of codes shares */
+    bool decodes_in_pairs; /* with 16-bit instructions, rather than in float32 */
+    bool has_zeros;        /* other than one constant code */
+    bool has_wide_scales;  /* which take two 16-bit numbers */
+} gx_cuda_codes;
+
 /* What a configuration is chosen for. Choosing may record guards in the algebra. */
 typedef struct gx_cuda_problem {
     gx_algebra *algebra;
     const gx_kernel *kernel;
     const gx_cuda_gpu *gpu;
     gx_precision precision;
-    bool is_wide;          /* indices have 64 bits; else all counts and extents are below 2^30 */
-    bool has_int4_weights; /* that are decoded GX_CUDA_INT4_RUN at a time */
+    bool is_wide; /* indices have 64 bits; else all counts and extents are below 2^30 */
+    gx_cuda_codes codes;
     gx_cuda_lines lines;
 
     /* The numbers in its indices are passed at launch, so kernels of other shapes share its source,
      * though they run more slowly. */
     bool takes_literals;
 } gx_cuda_problem;
-
-#define GX_CUDA_INT4_RUN 32
 
 gx_cuda_problem gx_cuda_problem_of(gx_algebra *algebra, const gx_kernel *kernel,
                                    const gx_cuda_gpu *gpu, gx_precision precision);
@@ -50,6 +60,7 @@ typedef enum gx_cuda_form {
     GX_CUDA_GEMV,
     GX_CUDA_GEMM,
     GX_CUDA_PERSISTENT_GEMM,
+    GX_CUDA_MIXED_GEMM, /* by quantised weights */
     GX_CUDA_ATTENTION,
     GX_CUDA_FLASH_ATTENTION,
     GX_CUDA_FLASH_DECODE
@@ -120,14 +131,39 @@ typedef struct gx_cuda_greedy_config {
     int64_t blocks; /* of the cluster that shares a row */
 } gx_cuda_greedy_config;
 
+#define GX_CUDA_GEMV_BLOCK 256 /* the most steps of the depth that a GEMV gives one scaling */
+
 typedef struct gx_cuda_gemv_config {
     int64_t most_rows;
     int64_t run_chunks;
     int64_t round_steps;
-    int64_t tiles; /* of 16 columns, that a block takes at a time */
+    int64_t tiles;      /* of 16 columns, that a warp takes at a time */
+    int64_t warps_deep; /* that share their depth; at least 2 */
+    int64_t columns;    /* that a block takes at a time */
     int64_t blocks;
     int64_t blocks_per_sm;
+    int64_t ring;  /* weights come through one, rather than being decoded ahead of the inputs */
+    int64_t slots; /* of that */
+    int64_t fold_threads; /* that share a fold of a row */
 } gx_cuda_gemv_config;
+
+typedef struct gx_cuda_mixed_config {
+    int64_t rows; /* of a tile */
+    int64_t columns;
+    int64_t warps_across;
+    int64_t warps_deep; /* that share the block's depth */
+    int64_t wgmma;
+    int64_t blocks_per_sm;
+    int64_t split_k;
+    int64_t stages; /* of the weights */
+    int64_t left_stages;
+    int64_t term_stages;
+    int64_t runs_together; /* that a warp decodes before it multiplies */
+    int64_t band;
+    int64_t barrier_offset;
+    int64_t consumer_registers; /* 0 where none are moved */
+    int64_t producer_registers;
+} gx_cuda_mixed_config;
 
 typedef struct gx_cuda_delta_rule_config {
     int64_t columns; /* of a block */
@@ -231,6 +267,7 @@ typedef struct gx_cuda_config {
         gx_cuda_gemv_config gemv;
         gx_cuda_delta_rule_config delta_rule;
         gx_cuda_gemm_config gemm;
+        gx_cuda_mixed_config mixed;
         gx_cuda_attention_config attention;
         gx_cuda_flash_config flash;
     };

@@ -89,8 +89,15 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .depth_blocks = gpu->sm_count,
                               .f32_operand_type = f32_operand_type(precision),
                               .rounds_to_tf32 = precision == GX_PRECISION_TF32,
+                              .has_float32_gemv = true,
+                              .wants_code_lines = true,
                               .gemv_rows = GX_CUDA_GEMV_ROWS,
                               .gemv_elements = gx_min(fitting, MOST_GEMV_ELEMENTS)};
+}
+
+/* The driver takes 1 KiB more for each. */
+int64_t gx_cuda_shared_share(const gx_cuda_gpu *gpu, int64_t blocks_per_sm) {
+    return (gpu->shared_bytes + KIB) / blocks_per_sm - KIB;
 }
 
 int64_t gx_cuda_usable_sms(const gx_cuda_gpu *gpu, int64_t cluster, int64_t blocks_per_sm) {

@@ -30,8 +30,8 @@ typedef struct gx_cuda_gpu {
 
     bool is_turing; /* no cp.async, and tensor cores for float16 and integers only */
     bool has_dependent_launch;
-    bool has_clusters;
-    bool has_wgmma; /* and with it TMA and setmaxnreg, all compiled for the "a" target */
+    bool has_clusters; /* and with them bulk copies */
+    bool has_wgmma;    /* and with it TMA and setmaxnreg, all compiled for the "a" target */
 } gx_cuda_gpu;
 
 /* The largest GPU of an architecture, but the T4 for Turing. An unknown one gets what all from
@@ -39,6 +39,9 @@ typedef struct gx_cuda_gpu {
 gx_cuda_gpu gx_cuda_gpu_of(int arch);
 
 gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision);
+
+/* The shared memory that each of so many blocks on an SM may have. */
+int64_t gx_cuda_shared_share(const gx_cuda_gpu *gpu, int64_t blocks_per_sm);
 
 /* A cluster must fit in one group of SMs, so large ones leave some SMs unused. */
 int64_t gx_cuda_usable_sms(const gx_cuda_gpu *gpu, int64_t cluster, int64_t blocks_per_sm);

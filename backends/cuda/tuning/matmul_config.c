@@ -110,11 +110,8 @@ static int64_t shared_budget(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *si
                     gx_ceil_div(size->k_tiles, config->gemm.split_k);
     bool is_large = config->gemm.wgmma &&
                     (config->gemm.rows * config->gemm.columns >= 64 * 128 || lines >= MANY_LINES);
-    /* Two blocks of the largest tile would have too few registers to decode weights. */
-    bool decodes_much = size->has_int4_weights &&
-                        config->gemm.rows * config->gemm.columns >= 128 * 96 && config->gemm.wgmma;
-    bool wants_all = config->gemm.converters > 0 || decodes_much ||
-                     (is_large && count_blocks(size, config) <= gpu->sm_count);
+    bool wants_all =
+        config->gemm.converters > 0 || (is_large && count_blocks(size, config) <= gpu->sm_count);
     return wants_all ? all : gx_min(all, gx_max(all / 2 - 512, 98 * 1024));
 }
 
@@ -142,11 +139,6 @@ static bool fit_stages(const gx_cuda_gpu *gpu, const gx_cuda_gemm_size *size,
     return config->gemm.stages >= 3;
 }
 
-/* The least time for a k-tile whose weights the producers decode. */
-static double decoding_time(const gx_cuda_gemm_size *size, const gx_cuda_config *config) {
-    return size->has_int4_weights ? 0.1 + 0.1 * ceil(config->gemm.columns / 64.0) : 0;
-}
-
 static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit,
                             const gx_cuda_gemm_size *size, const gx_cuda_config *config) {
     int64_t resident = 2 * config->gemm.barrier_offset > gpu->shared_bytes ? 1 : 2;
@@ -159,7 +151,7 @@ static double estimate_time(const gx_cuda_gpu *gpu, const product_unit *unit,
 
     double slowness = unit->wgmma ? 1 : FITTED_MMA_OPERATIONS / gpu->mma_operations;
     double k_tile = unit->k_tile_lines * lines + unit->k_tile_products * slowness * sums;
-    double block = k_tiles * fmax(k_tile, decoding_time(size, config)) + 0.56 * sums;
+    double block = k_tiles * k_tile + 0.56 * sums;
     double time = waves * (unit->wave + k_tiles * unit->k_tile) + blocks_per_sm * block;
     double sent_sums = sums * (config->gemm.split_k - 1) / config->gemm.split_k;
     if (config->gemm.split_k > 1)
@@ -198,7 +190,7 @@ static void consider(const gx_cuda_problem *problem, const product_unit *unit,
 /* One tile for all shapes, so that they share their sources. It compiles in half the time of those
  * for wgmma, and with a short ring several blocks fit on an SM. */
 static void offer_for_literals(const gx_cuda_problem *problem, gx_cuda_configs *list) {
-    gx_cuda_gemm_size size = {1, GENERAL_ROWS, 64, .k_tiles = 2, problem->has_int4_weights};
+    gx_cuda_gemm_size size = {1, GENERAL_ROWS, 64, .k_tiles = 2};
     gx_cuda_config config = {GX_CUDA_GEMM, .arithmetic = choose_arithmetic(problem, &size),
                              .gemm = {32, 32, 2, 2, .split_k = 1}};
     consider(problem, &tensor_cores, &size, config, list);
@@ -211,7 +203,6 @@ void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     }
     const gx_cuda_gpu *gpu = problem->gpu;
     gx_cuda_gemm_size size = measure(problem);
-    size.has_int4_weights = problem->has_int4_weights;
     gx_cuda_arithmetic arithmetic = choose_arithmetic(problem, &size);
     const product_unit *unit = choose_unit(gpu, &size, arithmetic);
     int64_t most_split = gpu->has_clusters ? gx_min(GX_CUDA_LARGEST_CLUSTER, size.k_tiles) : 1;

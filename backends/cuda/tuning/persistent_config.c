@@ -44,26 +44,25 @@ typedef struct search {
 
 /* ---- What the kernel allows ---- */
 
-static bool suits_tma(const search *state, const gx_operand *operand, gx_dtype type) {
+static bool suits_tma(const gx_cuda_problem *problem, const gx_operand *operand, gx_dtype type) {
     gx_strides strides = operand->strides;
-    int64_t chunk = GX_CUDA_CHUNK_BYTES / state->element_bytes;
-    return strides.line > 0 && !state->problem->is_wide && gx_operand_is_stored_as(operand, type) &&
+    int64_t chunk = (int64_t)((size_t)GX_CUDA_CHUNK_BYTES * 8 / gx_dtype_bits(type));
+    return strides.line > 0 && !problem->is_wide && gx_operand_is_stored_as(operand, type) &&
            gx_dim_is_constant(operand->along.extent, NULL) && strides.start % chunk == 0 &&
            strides.line % chunk == 0 && strides.batch % chunk == 0;
 }
 
 /* A map is made when its kernel is recorded, so only its outermost extent may be open. */
-static bool maps_left(const search *state) {
-    const gx_operand *left = &state->matmul->left;
-    return suits_tma(state, left, state->matmul->operand_type) &&
-           (left->strides.batch == 0 ||
-            gx_dim_is_constant(state->problem->kernel->row.extent, NULL));
+bool gx_cuda_maps_left(const gx_cuda_problem *problem) {
+    const gx_operand *left = &problem->kernel->matmul.left;
+    return suits_tma(problem, left, problem->kernel->matmul.operand_type) &&
+           (left->strides.batch == 0 || gx_dim_is_constant(problem->kernel->row.extent, NULL));
 }
 
 static bool maps_right(const search *state, int64_t span) {
     const gx_operand *right = &state->matmul->right;
     int64_t columns = 0;
-    return suits_tma(state, right, gx_right_operand_type(state->matmul->operand_type)) &&
+    return suits_tma(state->problem, right, gx_right_operand_type(state->matmul->operand_type)) &&
            gx_dim_is_constant(state->problem->kernel->column.extent, &columns) &&
            columns % span == 0 && right->strides.batch % (span * right->strides.line) == 0;
 }
@@ -78,8 +77,7 @@ static void measure_window(search *state) {
     gx_algebra *algebra = state->problem->algebra;
     const gx_convolution *conv = state->matmul->convolution;
     int64_t channels = 0;
-    if (!conv || state->problem->has_int4_weights ||
-        !gx_dim_is_constant(conv->pixel.along.extent, &channels) ||
+    if (!conv || !gx_dim_is_constant(conv->pixel.along.extent, &channels) ||
         !gx_dim_is_constant(conv->plane.extent, NULL) ||
         channels * state->element_bytes % STEP_BYTES != 0)
         return;
@@ -232,10 +230,7 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
     double loads = 0.88 * (left_lines + right_lines / (double)gemm->multicast);
     double left_time =
         line_time(&matmul->left, matmul->operand_type) + (gemm->tile_width > 0 ? 4.6 : 0);
-    double right_time =
-        state->problem->has_int4_weights
-            ? 2.5
-            : line_time(&matmul->right, gx_right_operand_type(matmul->operand_type));
+    double right_time = line_time(&matmul->right, gx_right_operand_type(matmul->operand_type));
     double fetching = (gemm->left_tma ? 0 : left_lines * left_time) +
                       (gemm->right_tma ? 0 : right_lines * right_time);
     return overlapped(products, loads, fetching);
@@ -356,7 +351,7 @@ void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_
                                       .producers = GROUP_THREADS,
                                       .converters = splits_f32 ? GROUP_THREADS : 0,
                                       .multicast = 1,
-                                      .left_tma = maps_left(&state)}};
+                                      .left_tma = gx_cuda_maps_left(problem)}};
 
     /* A product by short sums waits for them, so another group must be there to fill the gaps. */
     for (int64_t groups = splits_f32 ? 2 : 3; groups > (splits_f32 || state.has_float8); groups--) {

@@ -2,49 +2,8 @@
 #include "backends/cuda/tuning/choices.h"
 
 #include "backends/codegen/printer.h"
-#include "base/codebooks.h"
 #include "base/dtype.h"
 #include "ir/analysis/operand.h"
-
-/* ---- 4-bit weights: see ../kernels/dequant_int4.cuh ---- */
-
-/* Only the tables of lowerings will do: their entries are from -1 to 1. */
-static bool has_known_codebook(const gx_kernel *kernel, const gx_expr *entry) {
-    const gx_buffer *buffer = kernel->slots[entry->slot].buffer;
-    return buffer->role == GX_BUFFER_CONSTANT && buffer->prim->node &&
-           gx_dim_is(buffer->count, GX_CODEBOOK_SIZE);
-}
-
-/* A zero that is no code would be rounded when it is added to the decoder's bias. */
-static bool has_known_formula(const gx_kernel *kernel) {
-    const gx_quantisation *form = &kernel->matmul.right.quantisation;
-    gx_dtype type = kernel->matmul.operand_type;
-    if (form->codebook)
-        return type == GX_F16 && form->packing == GX_PACKING_HIGH_FIRST && !form->zero &&
-               !form->offset && has_known_codebook(kernel, form->codebook);
-    if (form->packing != GX_PACKING_LOW_FIRST)
-        return false;
-    if (form->offset)
-        return type == GX_F16 && !form->zero;
-    return (type == GX_F16 || type == GX_BF16) && form->has_code_zero;
-}
-
-static bool can_decode(const gx_kernel *kernel) {
-    const gx_matmul *matmul = &kernel->matmul;
-    const gx_operand *weights = &matmul->right;
-    return weights->kind == GX_OPERAND_QUANTISED && weights->quantisation.bits == 4 &&
-           weights->quantisation.block >= GX_CUDA_INT4_RUN && !weights->mask &&
-           gx_operand_rounds_as(weights, matmul->operand_type) && has_known_formula(kernel) &&
-           gx_dim_divisor(matmul->depth.extent) % GX_CUDA_INT4_RUN == 0;
-}
-
-static bool has_int4_weights(gx_algebra *algebra, const gx_kernel *kernel) {
-    if (kernel->kind != GX_KERNEL_MATMUL || !can_decode(kernel))
-        return false;
-    gx_vector_axis run = gx_vector_axis_of(algebra, kernel->matmul.depth, GX_CUDA_INT4_RUN);
-    return gx_operand_lies_in_runs(algebra, &kernel->matmul.right, run.group.index,
-                                   GX_CUDA_INT4_RUN);
-}
 
 /* ---- Keys and values by whole lines: see ../kernels/paged_kv.cuh ---- */
 
@@ -66,8 +25,9 @@ static int64_t chunk_elements(gx_dtype type) {
 static bool has_line_codes(const gx_operand *line) {
     const gx_quantisation *form = &line->quantisation;
     return line->kind == GX_OPERAND_QUANTISED && form->packing == GX_PACKING_LOW_FIRST &&
-           gx_dtype_bits(line->read->stored) == 8 && form->bounds.low < 0 && !form->zero &&
-           !form->offset && form->block == GX_WHOLE_LINE && form->scale_type == GX_F16;
+           gx_dtype_bits(line->read->stored) == 8 && form->bits >= 4 && form->bounds.low < 0 &&
+           !form->zero && !form->offset && form->block == GX_WHOLE_LINE &&
+           form->scale_type == GX_F16;
 }
 
 static bool is_whole_line(line_survey *seen, const gx_operand *line) {
@@ -124,12 +84,9 @@ static gx_cuda_lines survey_lines(gx_algebra *algebra, const gx_attention *atten
 
 gx_cuda_problem gx_cuda_problem_of(gx_algebra *algebra, const gx_kernel *kernel,
                                    const gx_cuda_gpu *gpu, gx_precision precision) {
-    gx_cuda_problem problem = {algebra,
-                               kernel,
-                               gpu,
-                               precision,
-                               .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel),
-                               .has_int4_weights = has_int4_weights(algebra, kernel)};
+    gx_cuda_problem problem = {algebra, kernel, gpu, precision,
+                               .is_wide = !gx_cuda_indices_are_narrow(algebra, kernel)};
+    problem.codes = gx_cuda_find_codes(&problem);
     if (kernel->kind == GX_KERNEL_ATTENTION)
         problem.lines = survey_lines(algebra, &kernel->attention);
     return problem;

@@ -208,6 +208,8 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
     else if (weights == GX_WEIGHTS_PLAIN &&
              (right->op != GX_EXPR_LOAD || !is_ready_as_it_lies(fusion, product, right)))
         pack_weights(fusion, unit);
+    else if (weights == GX_WEIGHTS_QUANTISED && fusion->policy->wants_code_lines)
+        gx_pack_code_lines(fusion, unit);
 }
 
 void gx_fusion_prepare_operands(gx_fusion *fusion) {

@@ -19,6 +19,7 @@ from . import (
     scale,
     tabular,
     traffic,
+    weights,
 )
 from .case import OURS, Case, Side, lazy
 from .decoding import Decoding
@@ -364,6 +365,7 @@ GROUPS: dict[str, list[Case]] = {
         ),
     ],
     "detection": detection.models(),
+    "weights": weights.rows(),
     "serving": [serving("bert-base", "BERT-base")],
     "streams": [
         stream("bert-base", "BERT-base, 150 of 1 to 32 x 8 to 256 tokens"),

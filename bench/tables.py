@@ -118,6 +118,7 @@ COLUMNS: dict[str, Columns] = {
         "TFLOP/s": rate(1e12),
         "ONNX Runtime's error": _cell(ONNXRUNTIME, "error", lambda error, _: _scientific(error)),
     },
+    "weights": TABULAR | {"GB/s of weights": figure("gb_per_s"), "TFLOP/s": rate(1e12)},
     "serving": NETWORKS
     | {
         "Slowest over its median": figure("slowest"),

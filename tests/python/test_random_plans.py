@@ -157,3 +157,15 @@ def test_random_plans_match_onnx_runtime(gx, backend, tmp_path):
     report = gx.json("test", tmp_path, "-b", backend, "--poison", status=None)
     assert report["failures"] == []
     assert report["passed"] == count
+
+
+def test_they_stay_right_while_their_kernels_compile(graphexec, gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("GX_PLANS", "")
+    for seed in range(int(os.environ.get("GX_RANDOM_PLANS", 4))):
+        folder = tmp_path / str(seed)
+        write_folder(folder, seed)
+        session = graphexec.InferenceSession(folder / "model.onnx", providers=[gpu])
+        for data_set in layout.data_sets(folder) * 3:
+            outputs = session.run(None, layout.read_feed(data_set))
+            for actual, expected in zip(outputs, layout.read_outputs(data_set), strict=True):
+                np.testing.assert_array_equal(actual, expected)

@@ -45,6 +45,7 @@ static OrtStatus *set_device(ep_session *session, int device) {
 static OrtStatus *set_option(ep_session *session, const char *key, const char *value) {
     static const char *const precisions[] = {"model", "tf32", "fp16", "bf16", NULL};
     static const char *const modes[] = {"auto", "eager", "capture", NULL};
+    static const char *const flags[] = {"0", "1", NULL};
     const OrtApi *ort = session->ort;
     int number = 0;
     if (strcmp(key, "backends") == 0)
@@ -60,13 +61,16 @@ static OrtStatus *set_option(ep_session *session, const char *key, const char *v
     } else if (strcmp(key, "threads") == 0) {
         EP_TRY(read_count(ort, key, value, &number));
         session->options.threads = (size_t)number;
+    } else if (strcmp(key, "waits_for_kernels") == 0) {
+        EP_TRY(choose(ort, key, value, flags, "0, 1", &number));
+        session->options.waits_for_kernels = number;
     } else if (strcmp(key, "device_id") == 0) {
         EP_TRY(read_count(ort, key, value, &number));
         return set_device(session, number);
     } else {
         return ep_fail(ort, ORT_INVALID_ARGUMENT,
                        "graphexec: there is no provider option '%s'; there are backends, "
-                       "cache_folder, device_id, mode, precision and threads",
+                       "cache_folder, device_id, mode, precision, threads and waits_for_kernels",
                        key);
     }
     return NULL;

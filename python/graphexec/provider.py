@@ -65,6 +65,7 @@ def session_options(options: Any = None, /, *, device_id: int = 0, **settings: o
         raise InvalidArgument(
             f"device_id is {device_id}, but the devices are 0 to {len(found) - 1}"
         )
-    settings = {"threads": options.intra_op_num_threads} | settings
+    waits = int(options.use_deterministic_compute)
+    settings = {"threads": options.intra_op_num_threads, "waits_for_kernels": waits} | settings
     options.add_provider_for_devices([found[device_id]], {k: str(v) for k, v in settings.items()})
     return options

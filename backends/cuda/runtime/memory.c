@@ -10,6 +10,7 @@ enum {
     /* The driver carves small pinned buffers from what it has, but large ones take milliseconds. */
     FIRST_STAGING_BYTES = 64 << 10,
     LARGEST_STAGED_COPY = 1 << 20,
+    USUAL_STAGED_PART = 8 << 20,
     LARGEST_STAGED_PART = 32 << 20, /* of a run that is not waited for */
     PIECES_FOR_A_THREAD = 2,
     MOST_COPYING_THREADS = 4,
@@ -240,9 +241,9 @@ static void copy_piece(void *context, size_t index) {
 /* The host waits for the device only if there is no room. One core copies at a fifth of the bus's
  * speed, so several share the work. */
 static cu_result upload_in_parts(gx_cuda_device *device, cu_address to, const char *bytes,
-                                 size_t size) {
-    for (size_t done = 0; done < size; done += LARGEST_STAGED_PART) {
-        host_copy copy = {NULL, bytes + done, gx_size_min(size - done, LARGEST_STAGED_PART)};
+                                 size_t size, size_t part) {
+    for (size_t done = 0; done < size; done += part) {
+        host_copy copy = {NULL, bytes + done, gx_size_min(size - done, part)};
         cu_result result = take_staging(device, copy.size, &copy.to);
         if (result != CU_SUCCESS)
             return result;
@@ -256,11 +257,20 @@ static cu_result upload_in_parts(gx_cuda_device *device, cu_address to, const ch
     return CU_SUCCESS;
 }
 
+/* Memory that the application has pinned needs no staging. */
+static bool is_known_to_driver(const gx_cuda_device *device, const void *bytes) {
+    cu_address found = 0;
+    return device->driver.pointer_attribute(&found, CU_POINTER_DEVICE_ADDRESS, (uintptr_t)bytes) ==
+           CU_SUCCESS;
+}
+
 static cu_result upload(gx_cuda_device *device, cu_address to, const void *bytes, size_t size) {
     if (size <= LARGEST_STAGED_COPY)
         return upload_staged(device, to, bytes, size);
     if (device->is_detached)
-        return upload_in_parts(device, to, bytes, size);
+        return upload_in_parts(device, to, bytes, size, LARGEST_STAGED_PART);
+    if (size >= USUAL_STAGED_PART && device->threads > 1 && !is_known_to_driver(device, bytes))
+        return upload_in_parts(device, to, bytes, size, USUAL_STAGED_PART);
     cu_result result = device->driver.upload(to, bytes, size, device->stream);
     return result == CU_SUCCESS ? drain(device) : result;
 }

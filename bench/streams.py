@@ -3,7 +3,6 @@ kernel cache, and requests that are queued."""
 
 import contextlib
 import gc
-import json
 import os
 import subprocess
 import sys
@@ -185,22 +184,27 @@ def peer(name: str, place: Place) -> Ready:
 
 # ---- The first result ----
 
-# Prints the milliseconds for which a tiny model starts the driver, and those until the result.
+# These print their milliseconds, in processes of their own.
 FIRST = """
 import os, sys, time, numpy
-package, tiny, model, inputs, backend, kernels = sys.argv[1:]
+package, model, inputs, backend, kernels = sys.argv[1:]
 sys.path.insert(0, package)
 import graphexec
 feed, options = dict(numpy.load(inputs)), graphexec.SessionOptions(kernel_file=kernels or None)
 start = time.perf_counter()
-first = graphexec.InferenceSession(tiny, options, [backend])
-opened = time.perf_counter()
 session = graphexec.InferenceSession(model, options, [backend])
 session.run(None, feed)
-print([1000 * (opened - start), 1000 * (time.perf_counter() - start)], flush=True)
+print(1000 * (time.perf_counter() - start), flush=True)
 os._exit(0)
 """
-DIGITS = catalog.CACHE.parent / "digits" / "digits.onnx"
+DRIVER = """
+import ctypes, time
+start = time.perf_counter()
+driver = ctypes.CDLL("libcuda.so.1")
+assert not driver.cuInit(0)
+assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+print(1000 * (time.perf_counter() - start))
+"""
 
 
 def first_result(place: Place) -> Ready:
@@ -212,18 +216,20 @@ def first_result(place: Place) -> Ready:
     target = "sm_{}{}".format(*torch.cuda.get_device_capability())
     package.compile_model(place.model, kernels, target, input_feed=feed)
 
-    def milliseconds(kernel_file: object, **variables: str) -> Any:
-        folder = os.path.dirname(package.__path__[0])
-        arguments = folder, DIGITS, place.model, inputs, place.backend, kernel_file
+    arguments = os.path.dirname(package.__path__[0]), place.model, inputs, place.backend
+
+    def milliseconds(*words: object, **variables: str) -> float:
         with _few_cores(), tempfile.TemporaryDirectory() as cache:
             variables = os.environ | {"GX_CACHE_DIR": cache, "GX_PLANS": ""} | variables
-            command = [sys.executable, "-c", FIRST, *map(str, arguments)]
-            return json.loads(subprocess.check_output(command, env=variables))
+            command = [sys.executable, "-c", *map(str, words)]
+            return float(subprocess.check_output(command, env=variables))
 
     def measure() -> Figures:
-        _, cold = milliseconds("")
-        driver, compiled = milliseconds(kernels, GX_NVRTC="absent")
-        return {"ms": cold, "compiled_ms": compiled, "driver_ms": driver}
+        return {
+            "ms": milliseconds(FIRST, *arguments, ""),
+            "compiled_ms": milliseconds(FIRST, *arguments, kernels, GX_NVRTC="absent"),
+            "driver_ms": milliseconds(DRIVER),
+        }
 
     return Ready([_open_network(place, kernel_file=kernels)(feed)], measure)
 

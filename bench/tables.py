@@ -136,7 +136,7 @@ COLUMNS: dict[str, Columns] = {
     "first-result": {
         "Empty cache, s": figure("ms", scale=1e-3),
         "Kernel file, s": figure("compiled_ms", scale=1e-3),
-        "Of which the driver's start": figure("driver_ms", scale=1e-3),
+        "The driver's start alone": figure("driver_ms", scale=1e-3),
     },
     "queued": {
         "Queued, ms": figure("ms"),

@@ -55,7 +55,7 @@ static int64_t longest_tile(gx_fusion *fusion, const gx_unit *unit) {
     const gx_dim *elements = gx_unit_extent(fusion, unit, gx_unit_all_axes(unit));
     int64_t most = fusion->policy->window_tile;
     if (!gx_dim_is_constant(elements, NULL))
-        return gx_dim_at_most(fusion->algebra, elements, most * FEWEST_TILES) ? 0 : most;
+        return gx_dim_is_large(fusion->algebra, elements, most * FEWEST_TILES) ? most : 0;
     return gx_min(elements->constant / FEWEST_TILES, most);
 }
 
@@ -72,7 +72,7 @@ static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, int64_t most)
             count = gx_ceil_div(length->constant, gx_ceil_div(length->constant, most));
         double saving = tally.shared[axis] * (double)(count - 1) / (double)count;
         if (axis == tally.innermost || saving <= best_saving ||
-            gx_dim_at_most(fusion->algebra, length, count - 1))
+            !gx_dim_is_large(fusion->algebra, length, count - 1))
             continue;
         best = (gx_tile){count, axis, .step = 1};
         best_saving = saving;

@@ -300,23 +300,6 @@ static PyObject *run_bound(const call *now, PyObject *wanted, PyObject *place) {
     return results;
 }
 
-/* ---- Runs that do not wait ---- */
-
-typedef struct started_run {
-    gx_session *session;
-    gx_executor *executor; /* NULL once it is finished */
-} started_run;
-
-static void close_started(void *pointer) {
-    started_run *started = pointer;
-    PyThreadState *thread = PyEval_SaveThread();
-    gx_session_release(started->session, started->executor);
-    PyEval_RestoreThread(thread);
-    PyMem_Free(started);
-}
-
-static const native_kind started_kind = {"graphexec.started", close_started};
-
 /* Gives the outputs, and what the run reads or writes until it is finished. */
 static PyObject *start_bound(const call *now, PyObject *wanted, PyObject *place) {
     PyObject *results = run_bound(now, wanted, place);
@@ -427,42 +410,16 @@ static PyObject *start(PyObject *module, PyObject *arguments) {
                           &now.feed, &now.describe, &PyTuple_Type, &wanted, &place))
         return NULL;
     own.model = own.shared->model;
-    started_run *started = PyMem_Malloc(sizeof *started);
-    if (!started)
-        return PyErr_NoMemory();
     own.executor = native_acquire(own.shared);
-    *started = (started_run){own.shared->session, own.executor};
-    PyObject *made = own.executor ? bind_and_work(&now, start_bound, wanted, place) : NULL;
-    PyObject *in_use = made ? Py_BuildValue("ON", arguments, made) : NULL;
-    if (!in_use) {
-        close_started(started);
+    if (!own.executor)
         return NULL;
-    }
-    PyObject *handle = native_wrap(&started_kind, started, in_use);
+    PyObject *made = bind_and_work(&now, start_bound, wanted, place);
+    PyObject *in_use = made ? Py_BuildValue("OO", arguments, made) : NULL;
+    PyObject *handle = native_wrap_started(own.shared->session, own.executor, in_use);
     PyObject *pair = handle ? Py_BuildValue("ON", PyTuple_GetItem(made, 0), handle) : NULL;
-    Py_DECREF(in_use);
+    Py_XDECREF(in_use);
+    Py_XDECREF(made);
     return pair;
-}
-
-static PyObject *is_done(PyObject *module, PyObject *handle) {
-    (void)module;
-    const started_run *started = native_unwrap(&started_kind, handle);
-    return started ? PyBool_FromLong(gx_executor_is_done(started->executor)) : NULL;
-}
-
-static PyObject *finish(PyObject *module, PyObject *handle) {
-    (void)module;
-    started_run *started = native_unwrap(&started_kind, handle);
-    if (!started)
-        return NULL;
-    gx_executor *executor = started->executor;
-    started->executor = NULL;
-    gx_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    gx_status status = gx_executor_finish(executor, &error);
-    gx_session_release(started->session, executor);
-    PyEval_RestoreThread(thread);
-    return status == GX_OK ? Py_NewRef(Py_None) : native_raise(&error);
 }
 
 /* It keeps the GIL, so the executor cannot go to another call meanwhile. */
@@ -477,6 +434,5 @@ static PyObject *cancel(PyObject *module, PyObject *ticket) {
 
 PyMethodDef executor_methods[] = {
     {"run", run, METH_VARARGS},   {"start", start, METH_VARARGS},
-    {"is_done", is_done, METH_O}, {"finish", finish, METH_O},
     {"plan", plan, METH_VARARGS}, {"time_launches", time_launches, METH_VARARGS},
     {"cancel", cancel, METH_O},   {NULL}};

@@ -128,9 +128,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "graphexec._na
                                  .m_methods = module_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyMethodDef *const parts[] = {model_methods,   executor_methods,  dlpack_methods,
-                                  decoder_methods, blockwise_methods, compile_methods,
-                                  session_methods, scheduler_methods, NULL};
+    PyMethodDef *const parts[] = {
+        model_methods,   executor_methods, dlpack_methods,    decoder_methods, blockwise_methods,
+        compile_methods, session_methods,  scheduler_methods, started_methods, NULL};
     PyObject *module = PyModule_Create(&definition);
     for (PyMethodDef *const *part = parts; module && *part; part++)
         if (PyModule_AddFunctions(module, *part) != 0)

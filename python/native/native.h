@@ -120,6 +120,12 @@ int native_read_session(PyObject *given, void *out);
 /* Give it back with gx_session_release(). */
 gx_executor *native_acquire(const native_session *shared);
 
+/* ---- started.c ---- */
+
+/* Takes the executor, even if it fails, as it does where `in_use` is NULL. The handle keeps that.
+ */
+PyObject *native_wrap_started(gx_session *session, gx_executor *executor, PyObject *in_use);
+
 /* ---- compile.c ---- */
 
 typedef struct native_compile_options {
@@ -160,6 +166,7 @@ PyObject *native_check(const gx_check *check);
 extern PyMethodDef model_methods[];
 extern PyMethodDef session_methods[];
 extern PyMethodDef executor_methods[];
+extern PyMethodDef started_methods[];
 extern PyMethodDef compile_methods[];
 extern PyMethodDef dlpack_methods[];
 extern PyMethodDef decoder_methods[];

@@ -16,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from models import catalog, graphs, layout, reference
 from models.layout import Array
@@ -177,9 +178,7 @@ def peer(name: str, place: Place) -> Ready:
             cold = _round_ms(serve, _requests(name))
         return {"ms": float(cold.mean()), "slowest_ms": float(cold.max())}
 
-    return Ready(
-        2 * serve(layout.read_feed(place.data_set))[:1], measure, engines.onnxruntime.__version__
-    )
+    return Ready(2 * serve(layout.read_feed(place.data_set))[:1], measure, onnxruntime.__version__)
 
 
 # ---- The first result ----

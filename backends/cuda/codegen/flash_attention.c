@@ -10,6 +10,7 @@ extern const char gx_source_barriers_cuh[];
 extern const char gx_source_tma_cuh[];
 extern const char gx_source_wgmma_cuh[];
 extern const char gx_source_flash_softmax_cuh[];
+extern const char gx_source_flash_producer_cuh[];
 extern const char gx_source_flash_attention_cu[];
 
 /* Keys and values of this many bytes are left room for in the L2 cache. */
@@ -126,7 +127,8 @@ void gx_cuda_generate_flash_attention(gx_cuda_source *source) {
         source, &(gx_cuda_wgmma){"wgmma_values", arithmetic, flash->padded_width, true, true});
     const char *const templates[] = {gx_source_tile_cuh,          gx_source_barriers_cuh,
                                      gx_source_tma_cuh,           gx_source_wgmma_cuh,
-                                     gx_source_flash_softmax_cuh, gx_source_flash_attention_cu};
+                                     gx_source_flash_softmax_cuh, gx_source_flash_producer_cuh,
+                                     gx_source_flash_attention_cu};
     gx_cuda_add_templates(source, templates, GX_COUNT(templates));
 
     const gx_dim *down = gx_cuda_ceil_div(source, kernel->row.extent, flash->queries);

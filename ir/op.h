@@ -42,8 +42,9 @@ typedef enum gx_op_trait {
     GX_OP_ANY_OUTPUT = 8, /* a node may leave out even its first output */
     GX_OP_CUSTOM = 16,    /* only a plug-in knows it; see plugins.h */
     GX_OP_TABULAR =
-        32,         /* it is in models that are over sooner than a launch, unless rows are many */
-    GX_OP_HOST = 64 /* it prepares a device's input, so running it on the host is no fallback */
+        32,          /* it is in models that are over sooner than a launch, unless rows are many */
+    GX_OP_HOST = 64, /* it prepares a device's input, so running it on the host is no fallback */
+    GX_OP_COUNTS = 128 /* its result that gives a size counts some elements of its first input */
 } gx_op_trait;
 
 struct gx_op {

@@ -28,24 +28,26 @@ static const gx_dim *match_constant(gx_planner *planner, int64_t value, gx_match
     return gx_dim_constant(planner->algebra, value);
 }
 
-static const gx_dim *match_from(gx_planner *planner, int64_t least, int64_t value,
-                                gx_match *match) {
+/* `among` is NULL unless the number is a count. */
+static const gx_dim *match_from(gx_planner *planner, int64_t least, const gx_dim *among,
+                                int64_t value, gx_match *match) {
     if (value < least)
         return match_constant(planner, value, match);
     *match = (gx_match){.kind = GX_MATCH_NEW_SYMBOL, .constant = least};
     gx_algebra_symbols(planner->algebra, &match->symbol);
     GX_PUSH(planner->arena, planner->segment->symbols, match->symbol);
-    return gx_dim_symbol(planner->algebra, value, least);
+    return among ? gx_dim_count(planner->algebra, value, least, among)
+                 : gx_dim_symbol(planner->algebra, value, least);
 }
 
 static const gx_dim *match_freely(gx_planner *planner, int64_t value, gx_match *match) {
-    return match_from(planner, GX_LEAST_SYMBOL, value, match);
+    return match_from(planner, GX_LEAST_SYMBOL, NULL, value, match);
 }
 
 /* A size that an input declares to be open. */
 static const gx_dim *match_open(gx_planner *planner, int64_t value, gx_match *match) {
     bool may_be_one = planner->request->is_general && !planner->context->keeps_ones;
-    return match_from(planner, may_be_one ? 1 : GX_LEAST_SYMBOL, value, match);
+    return match_from(planner, may_be_one ? 1 : GX_LEAST_SYMBOL, NULL, value, match);
 }
 
 /* ---- Shapes ---- */
@@ -245,8 +247,15 @@ static gx_status compute_early(gx_planner *planner, gx_value_info *info) {
 
 /* ---- Contents ---- */
 
-static void read_elements(gx_planner *planner, size_t slot, const gx_tensor *tensor,
-                          gx_fact *fact) {
+static const gx_dim *counted_among(gx_planner *planner, const gx_runtime_value *runtime) {
+    const gx_task *task = runtime->producer;
+    bool counts = task && (task->node->op->traits & GX_OP_COUNTS);
+    return counts ? gx_fact_count(planner->algebra, &task->inputs[0]->fact) : NULL;
+}
+
+static void read_elements(gx_planner *planner, const gx_runtime_value *runtime,
+                          const gx_tensor *tensor, gx_fact *fact) {
+    const gx_dim *among = counted_among(planner, runtime);
     size_t count = (size_t)gx_tensor_count(tensor);
     gx_match *matches = GX_NEW_ARRAY(planner->arena, gx_match, count);
     const gx_dim **elements = GX_NEW_ARRAY(planner->arena, const gx_dim *, count);
@@ -254,11 +263,11 @@ static void read_elements(gx_planner *planner, size_t slot, const gx_tensor *ten
         int64_t value = gx_element_integer(tensor->type, tensor->data, (int64_t)index);
         elements[index] = value > GX_GREATEST_ELEMENT_SYMBOL
                               ? match_constant(planner, value, &matches[index])
-                              : match_freely(planner, value, &matches[index]);
+                              : match_from(planner, GX_LEAST_SYMBOL, among, value, &matches[index]);
     }
     fact->elements = elements;
-    add_condition(planner,
-                  (gx_condition){GX_CONDITION_ELEMENTS, slot, .count = count, .matches = matches});
+    add_condition(planner, (gx_condition){GX_CONDITION_ELEMENTS, runtime->slot, .count = count,
+                                          .matches = matches});
 }
 
 static void read_bytes(gx_planner *planner, size_t slot, const gx_tensor *tensor,
@@ -287,7 +296,7 @@ static gx_status read_contents(gx_planner *planner, const gx_value *value,
         info->fact.shape[axis] =
             gx_dim_constant(planner->algebra, gx_dim_pin(planner->algebra, info->fact.shape[axis]));
     if (gx_fact_can_have_elements(&info->fact))
-        read_elements(planner, slot, &storage->tensor, &info->fact);
+        read_elements(planner, source->runtime, &storage->tensor, &info->fact);
     else
         read_bytes(planner, slot, &storage->tensor, info);
     gx_planner_define(planner, value, info);

@@ -173,13 +173,25 @@ static const gx_dim *atom_finish(gx_algebra *algebra, gx_atom_node *node) {
     return node->dim;
 }
 
-const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum) {
+static const gx_dim *new_symbol(gx_algebra *algebra, int64_t value, gx_interval range,
+                                bool is_count) {
     gx_atom_node *node = atom_new(algebra, GX_ATOM_SYMBOL);
     node->atom.symbol = algebra->symbols.count;
-    node->range = (gx_interval){minimum, INT64_MAX};
+    node->range = range;
     node->is_size = true;
+    node->has_count = is_count;
     GX_PUSH(algebra->arena, algebra->symbols, value);
     return atom_finish(algebra, node);
+}
+
+const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum) {
+    return new_symbol(algebra, value, (gx_interval){minimum, INT64_MAX}, false);
+}
+
+const gx_dim *gx_dim_count(gx_algebra *algebra, int64_t value, int64_t minimum,
+                           const gx_dim *among) {
+    return new_symbol(algebra, value, (gx_interval){minimum, gx_dim_inside(among)->range.high},
+                      true);
 }
 
 gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent) {
@@ -219,6 +231,7 @@ const gx_dim *gx_dim_of_atom(gx_algebra *algebra, gx_atom_kind kind, const gx_di
     node->variables = gx_variables_join(algebra, first->variables,
                                         data ? gx_expr_variables(data) : second->variables);
     node->is_size = !data && first->dim.is_size && second->dim.is_size;
+    node->has_count = first->has_count || second->has_count;
     node->has_data = data || first->has_data || second->has_data;
     if (!node->is_size)
         node->atom.depth = deepest_atom(left) + (kind == GX_ATOM_DIV || kind == GX_ATOM_MOD);

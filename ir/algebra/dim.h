@@ -87,6 +87,11 @@ const gx_dim *gx_dim_constant(gx_algebra *algebra, int64_t value);
 /* A new symbol. Its maker sees to it that no value below `minimum` is ever set. */
 const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum);
 
+/* A symbol for how many of `among` things the data has picked. It may differ in every run, so it
+ * has no say in preferences. */
+const gx_dim *gx_dim_count(gx_algebra *algebra, int64_t value, int64_t minimum,
+                           const gx_dim *among);
+
 /* A new loop variable, unlike any other. */
 gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent);
 
@@ -147,6 +152,9 @@ int64_t gx_dim_pin(gx_algebra *algebra, const gx_dim *dim);
  * the way taken on false must be right for every size. Elsewhere they are guarded like the rest. */
 void gx_algebra_set_general(gx_algebra *algebra, bool is_general);
 bool gx_algebra_is_general(const gx_algebra *algebra);
+
+/* Whether they treat this size so: any in a general algebra, and elsewhere one with a count. */
+bool gx_dim_is_general(const gx_algebra *algebra, const gx_dim *dim);
 
 /* Whether `dim` is at most `bound`, and whether it is above it. */
 bool gx_dim_is_small(gx_algebra *algebra, const gx_dim *dim, int64_t bound);

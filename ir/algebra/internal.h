@@ -26,6 +26,7 @@ typedef struct gx_atom_node {
     gx_variables variables;
     bool is_size;
     bool has_data;
+    bool has_count;
     const gx_dim *quotient; /* of a MOD's operands, once it has been needed */
     uint64_t evaluation;    /* the one that `evaluated` belongs to */
     gx_interval evaluated;
@@ -42,6 +43,7 @@ typedef struct gx_dim_node {
     gx_interval range;
     gx_variables variables;
     bool has_data;
+    bool has_count;
     gx_proof never_negative;
 } gx_dim_node;
 

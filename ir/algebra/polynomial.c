@@ -133,6 +133,7 @@ static const gx_dim *intern(gx_algebra *algebra, const gx_term *terms, size_t co
             const gx_atom_node *factor = gx_atom_inside(terms[i].factors[j]);
             node->dim.is_size &= factor->is_size;
             node->has_data |= factor->has_data;
+            node->has_count |= factor->has_count;
             node->variables = gx_variables_join(algebra, node->variables, factor->variables);
         }
     }

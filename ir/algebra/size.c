@@ -178,14 +178,18 @@ bool gx_algebra_is_general(const gx_algebra *algebra) {
     return algebra->is_general;
 }
 
+bool gx_dim_is_general(const gx_algebra *algebra, const gx_dim *dim) {
+    return algebra->is_general || gx_dim_inside(dim)->has_count;
+}
+
 bool gx_dim_is_small(gx_algebra *algebra, const gx_dim *dim, int64_t bound) {
-    if (!algebra->is_general)
+    if (!gx_dim_is_general(algebra, dim))
         return gx_dim_at_most(algebra, dim, bound);
     return gx_dim_surely_below(algebra, dim, gx_dim_constant(algebra, bound), 0);
 }
 
 bool gx_dim_is_large(gx_algebra *algebra, const gx_dim *dim, int64_t bound) {
-    if (!algebra->is_general)
+    if (!gx_dim_is_general(algebra, dim))
         return !gx_dim_at_most(algebra, dim, bound);
     return gx_dim_surely_below(algebra, gx_dim_constant(algebra, bound), dim, 1);
 }

@@ -154,11 +154,11 @@ static void split_sort(gx_fusion *fusion, gx_unit *unit) {
     candidates from = {fusion, unit, original, unit->parts[GX_PART_BODY], .count = original.extent};
     const gx_dim *kept = unit->prim.kept ? unit->prim.kept : original.extent;
     bool are_adjacent = gx_unit_runs_across_memory(fusion, unit, last);
-    if (gx_dim_at_most(algebra, kept, GX_SORT_MOST_KEPT)) {
-        if (are_adjacent && gx_dim_at_most(algebra, kept, MOST_KEPT_BY_THREAD) &&
+    if (gx_dim_is_small(algebra, kept, GX_SORT_MOST_KEPT)) {
+        if (are_adjacent && gx_dim_is_small(algebra, kept, MOST_KEPT_BY_THREAD) &&
             !gx_dim_at_most(algebra, from.count, THREAD_CHUNK))
             keep_from_chunks(&from, THREAD_CHUNK, kept);
-        bool are_few = gx_dim_at_most(algebra, kept, GX_SORT_FEW_KEPT);
+        bool are_few = gx_dim_is_small(algebra, kept, GX_SORT_FEW_KEPT);
         int64_t chunk = are_few ? GX_SORT_WARP_LENGTH : GX_SORT_MOST_LENGTH;
         while (!gx_dim_at_most(algebra, from.count, chunk))
             keep_from_chunks(&from, chunk, kept);

@@ -150,7 +150,7 @@ bool gx_sizes_match(gx_fusion *fusion, const gx_dim *left, const gx_dim *right) 
     if (left == right)
         return true;
     if (!left->is_size || !right->is_size || left->term_count == 0 || right->term_count == 0 ||
-        gx_algebra_is_general(algebra))
+        gx_dim_is_general(algebra, left) || gx_dim_is_general(algebra, right))
         return false;
     if (gx_dim_value(algebra, left) == gx_dim_value(algebra, right))
         return gx_dim_equal(algebra, left, right);

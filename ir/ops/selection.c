@@ -301,7 +301,7 @@ static gx_status lower_group(gx_lowering *lowering) {
 }
 
 static const gx_op ops[] = {
-    {"Tally", 1, {1, 1}, 0, infer_tally, lower_tally},
+    {"Tally", 1, {1, 1}, 0, infer_tally, lower_tally, GX_OP_COUNTS},
     {"Places", 1, {4, 4}, GX_INPUT(COUNT) | GX_INPUT(SHAPE), infer_places, lower_places},
     {"Group", 1, {1, 1}, 0, infer_group, lower_group},
 };

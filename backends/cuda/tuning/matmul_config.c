@@ -57,11 +57,12 @@ static const product_unit slow_cores = {
 
 /* Where a matmul is about one wave of tiles, a quarter fewer rows is worth other tiles. */
 static int64_t row_class(gx_algebra *algebra, const gx_dim *rows) {
-    if (gx_algebra_is_general(algebra) && !gx_dim_is_constant(rows, NULL))
+    if (gx_dim_is_general(algebra, rows) && !gx_dim_is_constant(rows, NULL) &&
+        !gx_dim_is_small(algebra, rows, GENERAL_ROWS))
         return GENERAL_ROWS;
     int64_t bound = gx_cuda_size_class(algebra, rows, 64, 32768);
     bool is_divided = !gx_dim_is_constant(rows, NULL) && bound >= 256 && bound <= 1024;
-    return is_divided && gx_dim_at_most(algebra, rows, bound / 4 * 3) ? bound / 4 * 3 : bound;
+    return is_divided && gx_dim_is_small(algebra, rows, bound / 4 * 3) ? bound / 4 * 3 : bound;
 }
 
 static gx_cuda_gemm_size measure(const gx_cuda_problem *problem) {

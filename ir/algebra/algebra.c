@@ -194,6 +194,10 @@ const gx_dim *gx_dim_count(gx_algebra *algebra, int64_t value, int64_t minimum,
                       true);
 }
 
+bool gx_dim_has_count(const gx_dim *dim) {
+    return gx_dim_inside(dim)->has_count;
+}
+
 gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent) {
     if (gx_dim_is(extent, 0) || gx_dim_is(extent, 1))
         return (gx_axis){gx_dim_constant(algebra, 0), extent};

@@ -91,6 +91,7 @@ const gx_dim *gx_dim_symbol(gx_algebra *algebra, int64_t value, int64_t minimum)
  * has no say in preferences. */
 const gx_dim *gx_dim_count(gx_algebra *algebra, int64_t value, int64_t minimum,
                            const gx_dim *among);
+bool gx_dim_has_count(const gx_dim *dim);
 
 /* A new loop variable, unlike any other. */
 gx_axis gx_axis_new(gx_algebra *algebra, const gx_dim *extent);

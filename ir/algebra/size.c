@@ -179,7 +179,7 @@ bool gx_algebra_is_general(const gx_algebra *algebra) {
 }
 
 bool gx_dim_is_general(const gx_algebra *algebra, const gx_dim *dim) {
-    return algebra->is_general || gx_dim_inside(dim)->has_count;
+    return algebra->is_general || gx_dim_has_count(dim);
 }
 
 bool gx_dim_is_small(gx_algebra *algebra, const gx_dim *dim, int64_t bound) {

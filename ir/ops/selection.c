@@ -10,6 +10,7 @@ enum {
 };
 
 enum {
+    WORD_LEVELS = 5,
     USUAL_HALVINGS = 22,
     MOST_HALVINGS = 62
 };
@@ -43,7 +44,7 @@ const gx_expr *gx_lower_search(gx_lowering *lowering, gx_prim *totals, const gx_
         const gx_expr *total = gx_lower_load_along(lowering, totals, row, axis,
                                                    gx_dim_from_data(algebra, probe, length));
         below = gx_expr_select(algebra, gx_less_equal(algebra, total, value),
-                               gx_minimum(algebra, gx_affine(algebra, probe, 1, 1), last), below);
+                               gx_affine(algebra, probe, 1, 1), below);
     }
     return gx_expr_cast(algebra, totals->type, below);
 }
@@ -55,25 +56,38 @@ static const gx_expr *with_word(gx_algebra *algebra, gx_expr_op op, const gx_exp
     return gx_expr_binary(algebra, op, left, gx_expr_integer(algebra, GX_U32, right));
 }
 
-static const gx_expr *count_bits(gx_algebra *algebra, const gx_expr *word) {
-    static const int64_t masks[] = {0x55555555, 0x33333333, 0x0f0f0f0f};
-    for (size_t level = 0; level < GX_COUNT(masks); level++) {
-        const gx_expr *high = with_word(algebra, GX_EXPR_SHIFT_RIGHT, word, 1 << level);
-        word = gx_add(algebra, with_word(algebra, GX_EXPR_AND, word, masks[level]),
-                      with_word(algebra, GX_EXPR_AND, high, masks[level]));
+/* Level k has, in each run of 2^k bits, the number of those that the word has set. */
+static void count_in_runs(gx_algebra *algebra, const gx_expr *word, const gx_expr **levels) {
+    static const int64_t masks[] = {0x55555555, 0x33333333, 0x0f0f0f0f, 0x00ff00ff, 0x0000ffff};
+    levels[0] = word;
+    for (int64_t level = 0; level < WORD_LEVELS; level++) {
+        const gx_expr *high =
+            with_word(algebra, GX_EXPR_SHIFT_RIGHT, levels[level], INT64_C(1) << level);
+        levels[level + 1] =
+            gx_add(algebra, with_word(algebra, GX_EXPR_AND, levels[level], masks[level]),
+                   with_word(algebra, GX_EXPR_AND, high, masks[level]));
     }
-    return with_word(algebra, GX_EXPR_SHIFT_RIGHT,
-                     with_word(algebra, GX_EXPR_MUL, word, 0x01010101), 24);
 }
 
-/* The position of the bit that has `above` others from itself up, itself included. */
-static const gx_expr *find_bit(gx_algebra *algebra, const gx_expr *word, const gx_expr *above) {
+static const gx_expr *count_bits(gx_algebra *algebra, const gx_expr *word) {
+    const gx_expr *levels[WORD_LEVELS + 1];
+    count_in_runs(algebra, word, levels);
+    return levels[WORD_LEVELS];
+}
+
+/* The position of the set bit that has `below` others under it. */
+static const gx_expr *find_bit(gx_algebra *algebra, const gx_expr *word, const gx_expr *below) {
+    const gx_expr *levels[WORD_LEVELS + 1];
+    count_in_runs(algebra, word, levels);
     const gx_expr *bit = gx_expr_integer(algebra, GX_U32, 0);
-    for (int64_t stride = GX_TALLY_BITS / 2; stride > 0; stride /= 2) {
-        const gx_expr *further = with_word(algebra, GX_EXPR_ADD, bit, stride);
-        const gx_expr *left =
-            count_bits(algebra, gx_expr_binary(algebra, GX_EXPR_SHIFT_RIGHT, word, further));
-        bit = gx_expr_select(algebra, gx_less_equal(algebra, above, left), further, bit);
+    for (int64_t level = WORD_LEVELS; level-- > 0;) {
+        int64_t run = INT64_C(1) << level;
+        const gx_expr *passed = with_word(
+            algebra, GX_EXPR_AND, gx_expr_binary(algebra, GX_EXPR_SHIFT_RIGHT, levels[level], bit),
+            (INT64_C(1) << run) - 1);
+        const gx_expr *is_further = gx_less_equal(algebra, passed, below);
+        bit = gx_expr_select(algebra, is_further, with_word(algebra, GX_EXPR_ADD, bit, run), bit);
+        below = gx_expr_select(algebra, is_further, gx_sub(algebra, below, passed), below);
     }
     return bit;
 }
@@ -157,8 +171,10 @@ static gx_prim *find_positions(gx_lowering *lowering) {
     const gx_expr *word = gx_lower_search(lowering, totals, found->index, number);
     const gx_dim *at = gx_dim_from_data(algebra, word, totals->shape[0]);
     const gx_expr *above = gx_sub(algebra, gx_expr_load(algebra, totals, &at), number);
-    const gx_expr *bit = find_bit(algebra, gx_expr_load(algebra, lowering->sources[WORDS], &at),
-                                  gx_expr_cast(algebra, GX_U32, above));
+    const gx_expr *bits = gx_expr_load(algebra, lowering->sources[WORDS], &at);
+    const gx_expr *bit =
+        find_bit(algebra, bits,
+                 gx_sub(algebra, count_bits(algebra, bits), gx_expr_cast(algebra, GX_U32, above)));
     found->body = gx_add(algebra, gx_affine(algebra, word, GX_TALLY_BITS, 0),
                          gx_expr_cast(algebra, totals->type, bit));
     return found;

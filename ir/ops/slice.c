@@ -10,7 +10,7 @@
 #define FAR_BOUND (INT64_C(1) << 61)
 
 /* Counts a negative bound from the end, then keeps it from `low` to `high`. Guards, rather than
- * min and max, keep the usual case a plain size. */
+ * min and max, keep the usual case a plain size. But a count may be on either side in any run. */
 static const gx_dim *place_bound(gx_algebra *algebra, const gx_dim *bound, const gx_dim *size,
                                  const gx_dim *low, const gx_dim *high) {
     int64_t value = gx_dim_value(algebra, bound);
@@ -20,6 +20,8 @@ static const gx_dim *place_bound(gx_algebra *algebra, const gx_dim *bound, const
         bound = gx_dim_add(algebra, bound, size);
     if (gx_dim_less(algebra, bound, low))
         return low;
+    if (gx_dim_has_count(high) && gx_dim_is_constant(bound, NULL))
+        return gx_dim_min(algebra, high, bound);
     return gx_dim_less(algebra, high, bound) ? high : bound;
 }
 

@@ -30,6 +30,37 @@ static void sizes_may_come_from_the_data(void **state) {
     assert_int_equal(gx_test_statistics(test).plans_made, 3);
 }
 
+/* The sum of the first 100 distinct numbers below `end`. */
+static void a_device_sends_back_only_counts_and_plans_once_for_all(void **state) {
+    static const char *const cases[][2] = {
+        {"50", "1225"}, {"3", "3"}, {"100", "4950"}, {"500", "4950"}, {"99", "4851"}};
+    gx_test *test = *state;
+    gx_sketch *sketch = test->sketch;
+    gx_sketch_input(sketch, "end", GX_I64, "");
+    gx_sketch_constant(sketch, "zero", gx_test_tensor(test, GX_I64, "1", "0"));
+    gx_sketch_constant(sketch, "one", gx_test_tensor(test, GX_I64, "", "1"));
+    gx_sketch_constant(sketch, "all", gx_test_tensor(test, GX_I64, "", "3000"));
+    gx_sketch_constant(sketch, "most", gx_test_tensor(test, GX_I64, "1", "100"));
+    gx_sketch_node(sketch, "Squeeze", "zero", "start");
+    gx_sketch_node(sketch, "Range", "start,all,one", "numbers");
+    gx_sketch_node(sketch, "Less", "numbers,end", "flags");
+    gx_sketch_node(sketch, "NonZero", "flags", "places");
+    gx_sketch_node(sketch, "Unique", "places", "distinct");
+    gx_sketch_node(sketch, "Slice", "distinct,zero,most", "first");
+    gx_sketch_node(sketch, "ReduceSum", "first", "y");
+    gx_sketch_output(sketch, "y", GX_I64);
+    test->options.waits_for_kernels = true;
+    gx_test_open(test);
+    for (size_t i = 0; i < GX_COUNT(cases); i++) {
+        gx_test_set(test, "end", GX_I64, "", cases[i][0]);
+        run(test);
+        gx_test_expect(test, 0, "1", cases[i][1]);
+    }
+    assert_int_equal(gx_test_statistics(test).bytes_downloaded,
+                     GX_COUNT(cases) * 3 * sizeof(int64_t));
+    assert_int_equal(gx_test_statistics(test).plans_made, 3);
+}
+
 /* The second NonZero comes after the first one's reader, and `late` before either. */
 static void independent_sizes_share_a_segment(void **state) {
     gx_test *test = *state;
@@ -353,10 +384,13 @@ int main(void) {
         cmocka_unit_test(scan_sums_rows),
         cmocka_unit_test(timing_reaches_every_segment_and_advances_no_state),
     };
+    const struct CMUnitTest devices[] = {
+        cmocka_unit_test(a_device_sends_back_only_counts_and_plans_once_for_all)};
     const struct CMUnitTest caches[] = {
         cmocka_unit_test(plans_beyond_the_bounds_of_the_caches_are_made_again)};
     const struct CMUnitTest targets[] = {cmocka_unit_test(a_target_is_planned_past_a_branch)};
     int failed = gx_test_each_backend(anywhere, GX_COUNT(anywhere));
+    failed += gx_test_each_device(devices, GX_COUNT(devices));
     failed += gx_test_on("cpu_ref", caches, GX_COUNT(caches));
     return failed + gx_test_on("cuda", targets, GX_COUNT(targets)) != 0;
 }

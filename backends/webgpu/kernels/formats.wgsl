@@ -70,3 +70,12 @@ fn encode_float8e8m0(value: f32) -> u32 {
 fn decode_float8e8m0(code: u32) -> f32 {
     return nan_if(from_bits(max(code << 23u, 0x400000u)), code == 0xffu);
 }
+
+fn unpack_quad(words: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+// For values that float16 holds, or a device that is known to round them to nearest even.
+fn pack_quads(low: vec4<f32>, high: vec4<f32>) -> vec4<u32> {
+    return vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+}

@@ -1,47 +1,77 @@
 // A workgroup computes a tile of TILE_ROWS by TILE_COLUMNS sums, a chunk of the depth at a time. It
-// keeps the chunk of both operands in `tiles`, and reads the next while it multiplies. Its threads
-// form SLICES slices, which share the chunk's depth. A slice has DOWN by ACROSS threads, each with a
-// block of sums in registers: PARTS quads of neighbouring columns.
+// keeps the chunk of both operands in `tiles`, as vectors of 16 bytes, and reads the next while it
+// multiplies. Its threads form SLICES slices, which share the chunk's depth, STEPS vectors each. A
+// slice has DOWN by ACROSS threads, each with BLOCKS_DOWN by BLOCKS_ACROSS blocks of sums in registers.
 
 const SEATS = DOWN * ACROSS;
 const SLICES = THREADS / SEATS;
-const STEPS = CHUNK / (4 * SLICES);
+const BLOCKS = BLOCKS_DOWN * BLOCKS_ACROSS;
+
+// Four neighbouring rows, of four neighbouring columns.
+alias Block = array<vec4<Sum>, 4>;
+alias Sums = array<Block, BLOCKS>;
 
 // Lines are the tile's rows, then its columns. The odd pitch spreads stores over the banks.
 const PITCH = (TILE_ROWS + TILE_COLUMNS) / 4 + 1;
 const WIDTH = SLICES * PITCH;
 
 // wgpu clamps every index that is not constant, so the inner loop varies only the second of these.
-var<workgroup> tiles: array<array<vec4<Sum>, WIDTH>, 4 * STEPS>;
+var<workgroup> tiles: array<array<vec4<Word>, WIDTH>, 4 * STEPS>;
 
-fn put_quad(line: i32, quad: i32, values: vec4<Sum>) {
-    let step = modulo(line, 4) * STEPS + quotient(quad, SLICES);
-    tiles[step][modulo(quad, SLICES) * PITCH + quotient(line, 4)] = values;
+struct Seat {
+    slice: i32,
+    down: i32,
+    across: i32,
 }
 
-fn put_left_quad(row: i32, quad: i32, values: vec4<Sum>) {
-    put_quad(row, quad, values);
+// Four neighbouring threads make a square, which halves the cost of their reads on NVIDIA's GPUs.
+fn seat_of(thread: i32) -> Seat {
+    return Seat(modulo(quotient(thread, SEATS), SLICES),
+                2 * quotient(modulo(thread, SEATS), 2 * ACROSS) + modulo(thread, 2),
+                modulo(quotient(thread, 2), ACROSS));
 }
 
-fn put_right_quad(column: i32, quad: i32, values: vec4<Sum>) {
-    put_quad(TILE_ROWS + column, quad, values);
+// Where one of a thread's blocks starts in the tile.
+fn row_of_block(down: i32, block: i32) -> i32 {
+    return 4 * (quotient(block, BLOCKS_ACROSS) * DOWN + down);
 }
 
-fn multiply_tile(batch: i32, first_row: i32, first_column: i32, thread: i32, down: i32, across: i32) -> Sums {
-    let slice = quotient(thread, SEATS);
+fn column_of_block(across: i32, block: i32) -> i32 {
+    return 4 * (modulo(block, BLOCKS_ACROSS) * ACROSS + across);
+}
+
+fn left_of(seat: Seat) -> i32 {
+    return seat.slice * PITCH + seat.down;
+}
+
+fn right_of(seat: Seat) -> i32 {
+    return seat.slice * PITCH + TILE_ROWS / 4 + seat.across;
+}
+
+fn put_left_vector(line: i32, vector: i32, values: vec4<Word>) {
+    let step = modulo(line, 4) * STEPS + quotient(vector, SLICES);
+    tiles[step][modulo(vector, SLICES) * PITCH + quotient(line, 4)] = values;
+}
+
+fn put_right_vector(column: i32, vector: i32, values: vec4<Word>) {
+    put_left_vector(TILE_ROWS + column, vector, values);
+}
+
+fn multiply_tile(batch: i32, first_row: i32, first_column: i32, thread: i32) -> Sums {
+    let seat = seat_of(thread);
     var sums = Sums();
     if (turn_count() > 0) {
         var left = fetch_left(batch, first_row, 0, thread);
         var right = fetch_right(batch, first_column, 0, thread);
         for (var turn = 1; turn <= turn_count(); turn++) {
             put_left(thread, left);
-            put_right(thread, right);
+            put_right(thread, scale_right(right));
             workgroupBarrier();
             if (turn < turn_count()) {
                 left = fetch_left(batch, first_row, turn, thread);
                 right = fetch_right(batch, first_column, turn, thread);
             }
-            sums = add_products(sums, slice * PITCH + down, slice * PITCH + TILE_ROWS / 4 + across);
+            sums = add_products(sums, left_of(seat), right_of(seat));
             workgroupBarrier();
         }
     }

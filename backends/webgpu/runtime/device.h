@@ -99,6 +99,11 @@ void gx_webgpu_lose(gx_device *opaque);
 /* Sets the device's handles. Unless it `is_plain`, the adapter's own limits are asked for first. */
 gx_status gx_webgpu_request_device(gx_webgpu_device *device, bool is_plain, gx_error *error);
 
+/* ---- probe.c ---- */
+
+/* Runs a small shader. A device on which that fails has none. */
+bool gx_webgpu_has_ieee_halves(gx_webgpu_device *device);
+
 /* ---- commands.c ---- */
 
 /* `leave` reports the first error since `enter`, as a failure to do `what`. */

@@ -199,6 +199,7 @@ static void write_software_attention(gx_wgsl_writer *writer) {
     write_fused_appends(writer);
     write_scores(writer, depth);
     gx_wgsl_write_values(writer);
+    gx_wgsl_write_store_sums(writer, GX_F32);
     gx_text_append(&writer->text, gx_source_attention_wgsl);
 }
 
@@ -213,7 +214,6 @@ void gx_wgsl_write_attention(gx_wgsl_writer *writer) {
     write_key_range(writer);
     write_uniform_range(writer);
     write_scores_of(writer);
-    gx_wgsl_write_store_sums(writer, GX_F32);
     gx_text_append(&writer->text, gx_source_softmax_wgsl);
     if (writer->target->favours_cpu || writer->spreads_widely)
         write_software_attention(writer);

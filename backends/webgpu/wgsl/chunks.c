@@ -12,10 +12,17 @@ int64_t gx_wgsl_widest_run(const gx_operand *operand) {
     return gx_max(QUAD, GX_WGSL_WIDEST_ACCESS * 8 / (bits <= 8 ? 4 : bits));
 }
 
+/* One run of the depth, which is padded to whole chunks. */
+typedef struct placed_run {
+    const gx_wgsl_runs *runs;
+    gx_vector_axis lanes;
+    const gx_dim *position; /* among all runs */
+    const gx_expr *is_inside;
+} placed_run;
+
 /* The turn and the run get variables of their own, so that a convolution's place in its window
  * follows from the turn alone. */
-void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t count,
-                      const char *turn, const char *run) {
+static placed_run place_run(const gx_wgsl_runs *runs, const char *turn, const char *run) {
     gx_wgsl_writer *writer = runs->writer;
     gx_algebra *algebra = writer->algebra;
     int64_t per_chunk = runs->chunk / runs->length;
@@ -24,25 +31,80 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
     gx_axis within = gx_axis_new(algebra, gx_dim_constant(algebra, per_chunk));
     gx_printer_bind_index(writer->printer, turns.index, turn);
     gx_printer_bind_index(writer->printer, within.index, run);
-    const gx_dim *position =
-        gx_dim_add(algebra, gx_dim_affine(algebra, turns.index, per_chunk, 0), within.index);
-
     gx_vector_axis lanes = {
         gx_axis_new(algebra, gx_dim_affine(algebra, turns.extent, runs->chunk, 0)),
         gx_axis_new(algebra, gx_dim_affine(algebra, turns.extent, per_chunk, 0)),
         (size_t)runs->length};
-    const gx_expr *is_inside = gx_expr_index_less(algebra, lanes.axis.index, runs->depth.extent);
+    return (placed_run){
+        runs, lanes,
+        gx_dim_add(algebra, gx_dim_affine(algebra, turns.index, per_chunk, 0), within.index),
+        gx_expr_index_less(algebra, lanes.axis.index, runs->depth.extent)};
+}
+
+static const gx_expr *along_padded(const placed_run *place, const gx_expr *expr) {
+    return gx_expr_at(place->runs->writer->algebra, expr, place->runs->depth.index,
+                      place->lanes.axis.index);
+}
+
+static const gx_expr *zero_padded(const placed_run *place, const gx_expr *expr) {
+    gx_algebra *algebra = place->runs->writer->algebra;
+    return gx_expr_branch(algebra, place->is_inside, along_padded(place, expr),
+                          gx_expr_integer(algebra, expr->type, 0));
+}
+
+static const gx_expr *at_lane(const placed_run *place, const gx_expr *padded, size_t lane) {
+    gx_algebra *algebra = place->runs->writer->algebra;
+    return gx_expr_at(algebra, gx_vector_axis_expr(algebra, &place->lanes, padded, lane),
+                      place->lanes.group.index, place->position);
+}
+
+void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t count,
+                      const char *turn, const char *run) {
+    placed_run place = place_run(runs, turn, run);
     for (size_t i = 0; i < count; i++) {
-        const gx_expr *padded =
-            gx_expr_branch(algebra, is_inside,
-                           gx_expr_at(algebra, operands[i], runs->depth.index, lanes.axis.index),
-                           gx_expr_integer(algebra, operands[i]->type, 0));
-        for (size_t lane = 0; lane < lanes.count; lane++) {
-            const gx_expr *element = gx_vector_axis_expr(algebra, &lanes, padded, lane);
-            GX_PUSH(writer->arena, runs->elements,
-                    gx_expr_at(algebra, element, lanes.group.index, position));
-        }
+        const gx_expr *padded = zero_padded(&place, operands[i]);
+        for (size_t lane = 0; lane < place.lanes.count; lane++)
+            GX_PUSH(runs->writer->arena, runs->elements, at_lane(&place, padded, lane));
     }
+}
+
+/* Whether all lanes have the first one's mask, and lie after it in an aligned vector. */
+static bool is_one_vector(const placed_run *place, const gx_expr *mask, const gx_expr *read) {
+    gx_algebra *algebra = place->runs->writer->algebra;
+    const gx_expr *first = at_lane(place, read, 0);
+    bool is_whole = first->op == GX_EXPR_READ && gx_dim_divisor(first->dim) % GX_WGSL_HALVES == 0;
+    for (size_t lane = 1; is_whole && lane < GX_WGSL_HALVES; lane++)
+        is_whole = at_lane(place, mask, lane) == at_lane(place, mask, 0) &&
+                   at_lane(place, read, lane)->dim ==
+                       gx_dim_affine(algebra, first->dim, 1, (int64_t)lane);
+    return is_whole;
+}
+
+bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of *lines,
+                               const char *turn, const char *run, const char **vectors) {
+    gx_algebra *algebra = runs->writer->algebra;
+    gx_printer *printer = runs->writer->printer;
+    const gx_operand *operand = lines->operand;
+    if (runs->length != GX_WGSL_HALVES || !gx_operand_is_stored_as(operand, GX_F16))
+        return false;
+    placed_run place = place_run(runs, turn, run);
+    const gx_expr *mask =
+        zero_padded(&place, operand->mask ? operand->mask : gx_expr_integer(algebra, GX_BOOL, true));
+    const gx_expr *read = along_padded(&place, operand->read);
+    if (!is_one_vector(&place, mask, read))
+        return false;
+    for (size_t i = 0; i < lines->count; i++) {
+        const gx_dim *line = lines->indices[i];
+        const gx_expr *is_read = gx_expr_at(algebra, at_lane(&place, mask, 0), lines->line, line);
+        const gx_expr *first = gx_expr_at(algebra, at_lane(&place, read, 0), lines->line, line);
+        vectors[i] = gx_printer_name(printer);
+        gx_print_line(printer, "var %s = vec4<u32>();", vectors[i]);
+        gx_print_open(printer, "if (%s)", gx_print_expr(printer, is_read));
+        gx_print_line(printer, "%s = %s;", vectors[i],
+                      gx_wgsl_read_vector(printer, first->slot, gx_print_dim(printer, first->dim)));
+        gx_print_close(printer);
+    }
+    return true;
 }
 
 const char **gx_wgsl_runs_print(const gx_wgsl_runs *runs) {

@@ -23,6 +23,19 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
 /* Prints all that was added, and gives a value for each element. */
 const char **gx_wgsl_runs_print(const gx_wgsl_runs *runs);
 
+/* An operand with its variable `line` at each of `count` indices. */
+typedef struct gx_wgsl_lines_of {
+    const gx_operand *operand;
+    const gx_dim *line;
+    const gx_dim *const *indices;
+    size_t count;
+} gx_wgsl_lines_of;
+
+/* If each line's run is one aligned vector of float16 in memory, prints their reads, and gives a
+ * vec4<u32> for each. */
+bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of *lines,
+                               const char *turn, const char *run, const char **vectors);
+
 /* A vec4 of the first four values. */
 const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values);
 

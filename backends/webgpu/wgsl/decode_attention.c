@@ -214,5 +214,6 @@ void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer) {
                       shape.team);
     gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", shape.team, keys);
     write_joining(writer, &shape);
+    gx_wgsl_write_store_sums(writer, GX_F32);
     gx_text_append(&writer->text, gx_source_decode_attention_wgsl);
 }

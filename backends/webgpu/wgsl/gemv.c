@@ -32,7 +32,7 @@ static int64_t chunk_of(const gemv_shape *shape) {
 
 static bool fits(const gx_wgsl_target *target, const gemv_shape *shape) {
     int64_t left_bytes = shape->rows * shape->run * (shape->team + 1) * (int64_t)sizeof(float);
-    return left_bytes + FOLDING_BYTES * shape->threads + GX_WGSL_SUBGROUP_BYTES <=
+    return left_bytes + FOLDING_BYTES * shape->threads <=
            target->shared_bytes;
 }
 

@@ -153,37 +153,3 @@ void gx_wgsl_print_block_products(gx_printer *printer, int64_t rows, int64_t qua
                                    numbers));
     }
 }
-
-void gx_wgsl_note_stores(gx_wgsl_writer *writer, int64_t calls) {
-    const gx_dim *trips = gx_dim_constant(writer->algebra, (calls + 1) * GX_WGSL_QUAD);
-    gx_wgsl_note_loop(writer, writer->kernel->row.index, trips);
-    gx_wgsl_note_loop(writer, writer->kernel->column.index, trips);
-}
-
-void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type) {
-    gx_printer *printer = writer->printer;
-    const gx_kernel *kernel = writer->kernel;
-    gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, kernel->column, GX_WGSL_QUAD);
-    gx_print_open(printer, "fn store_sums(batch: i32, row: i32, column: i32, sums: vec4<%s>)",
-                  gx_wgsl_type(type));
-    gx_printer_bind_index(printer, kernel->batch.index, "batch");
-    gx_printer_bind_index(printer, kernel->row.index, "row");
-    const char *columns = gx_print_dim(printer, kernel->column.extent);
-    if (lanes.count == GX_WGSL_QUAD) {
-        gx_print_line(printer, "const lane = 0;");
-        gx_print_open(printer, "if (column < %s)", columns);
-    } else {
-        gx_print_open(printer, "for (var lane = 0; lane < min(4, %s - column); lane += %zu)",
-                      columns, lanes.count);
-    }
-    gx_print_line(printer, "let group = quotient(column + lane, %zu);", lanes.count);
-    gx_printer_bind_index(printer, lanes.group.index, "group");
-    for (size_t lane = 0; lane < lanes.count; lane++) {
-        const char *sum = gx_arena_printf(writer->arena, "sums[lane + %zu]", lane);
-        gx_printer_bind(printer, gx_expr_argument(writer->algebra, type, lane),
-                        gx_print_constant(printer, type, sum));
-    }
-    gx_print_stores(printer, &lanes, kernel->stores);
-    gx_print_close(printer);
-    gx_print_close(printer);
-}

@@ -6,6 +6,7 @@
 #include "backends/webgpu/wgsl/writer.h"
 
 #define GX_WGSL_QUAD 4
+#define GX_WGSL_HALVES 8 /* float16 elements in the widest access */
 
 /* Set the first three members and zero the rest. */
 typedef struct gx_wgsl_product {
@@ -51,10 +52,15 @@ void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns
  * quads of depth `left<row>` and `right<column>`. */
 void gx_wgsl_print_block_products(gx_printer *printer, int64_t rows, int64_t quads);
 
+/* ---- epilogue.c ---- */
+
 /* Notes a thread's loops for so many calls of `store_sums`. */
 void gx_wgsl_note_stores(gx_wgsl_writer *writer, int64_t calls);
 
 /* Writes `store_sums`, which runs the kernel's stores on those of four columns that exist. */
 void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type);
+
+/* Writes `store_block`, which does that for four rows, and has all their reads under way at once. */
+void gx_wgsl_write_store_block(gx_wgsl_writer *writer, gx_dtype type);
 
 #endif

@@ -118,9 +118,12 @@ static void write_finish(gx_wgsl_writer *writer) {
 }
 
 static void write_main(gx_wgsl_writer *writer) {
-    static const char *const plain[] = {"", ""};
-    static const char *const shuffling[] = {", @builtin(subgroup_invocation_id) lane: u32",
-                                            "\n    find_shuffle_width(thread, lane);"};
+    static const char *const plain[] = {"", "index"};
+    static const char *const shuffling[] = {
+        ", @builtin(subgroup_invocation_id) lane: u32,\n"
+        "        @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_size) size: u32,\n"
+        "        @builtin(num_subgroups) count: u32",
+        "number_thread(index, lane, subgroup, size, count)"};
     if (writer->shuffles)
         gx_text_append(&writer->text, gx_source_subgroups_wgsl);
     gx_text_append(&writer->text, gx_wgsl_fill(writer->arena, gx_source_main_wgsl,
@@ -134,7 +137,7 @@ static void start_writer(gx_wgsl_writer *writer, bool spreads_widely) {
         gx_printer_new(writer->algebra, writer->kernel, &gx_wgsl_dialect, writer, &writer->text);
     writer->uses = GX_NEW_ARRAY(writer->arena, gx_wgsl_use, writer->kernel->slot_count);
     writer->loops.count = 0;
-    writer->shuffles = false;
+    writer->shuffles = writer->has_halves = false;
     writer->spreads_widely = spreads_widely;
 }
 
@@ -165,6 +168,7 @@ const char *gx_wgsl_generate(gx_algebra *algebra, const gx_wgsl_target *target,
     gx_wgsl_declare_slots(&writer);
     write_main(&writer);
     gx_wgsl_link(&writer.text);
-    out->source = writer.text.bytes;
+    out->source = writer.has_halves
+? gx_arena_printf(writer.arena, "enable f16;\n%s", writer.text.bytes) : writer.text.bytes;
     return writer.refusal;
 }

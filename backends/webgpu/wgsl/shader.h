@@ -51,6 +51,7 @@ typedef struct gx_wgsl_target {
     int64_t loop_limit;   /* iterations of all loops in one thread; 0 for no limit */
     bool divides_exactly; /* floats, as IEEE 754 does */
     bool has_subgroups;   /* the feature was granted */
+    bool has_halves;      /* so was shader-f16, and float16 behaves as IEEE 754 says */
     bool favours_cpu;     /* few wide threads are faster than many that cooperate */
 
     /* Its compiler refuses a barrier unless it can prove that all threads reach it, as WGSL asks.

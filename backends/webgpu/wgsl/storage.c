@@ -87,6 +87,20 @@ void gx_wgsl_read(gx_printer *printer, size_t slot, const char *offset, size_t c
         values[i] = element_of(printer->arena, type_of(printer, slot), name, from.words, i);
 }
 
+const char *gx_wgsl_read_vector(gx_printer *printer, size_t slot, const char *offset) {
+    place from = locate(printer, slot, offset, gx_wgsl_widest_access(printer, slot));
+    gx_wgsl_writer_of(printer)->uses[slot].read_widths |= MOST_WORDS;
+    return gx_arena_printf(printer->arena, "read%zux%d(%s)", slot, MOST_WORDS, from.index);
+}
+
+static const char *pack_halves(gx_arena *arena, const char *const *values, size_t count) {
+    gx_text words = {.arena = arena};
+    for (size_t i = 0; i < count; i += 2)
+        gx_text_printf(&words, "%spack2x16float(vec2(%s, %s))", i > 0 ? ", " : "", values[i],
+                       values[i + 1]);
+    return words.bytes;
+}
+
 /* The words that hold the values, between commas. */
 static const char *pack(gx_arena *arena, gx_dtype type, const char *const *values, size_t count) {
     size_t bits = gx_dtype_bits(type);
@@ -107,7 +121,9 @@ void gx_wgsl_write(gx_printer *printer, size_t slot, const char *offset, size_t 
     gx_wgsl_use *use = &gx_wgsl_writer_of(printer)->uses[slot];
     gx_dtype type = type_of(printer, slot);
     place to = locate(printer, slot, offset, count);
-    const char *words = pack(printer->arena, type, values, count);
+    bool is_native = type == GX_F16 && count > 1 && gx_wgsl_writer_of(printer)->target->has_halves;
+    const char *words = is_native ? pack_halves(printer->arena, values, count)
+                                  : pack(printer->arena, type, values, count);
     if (to.shift) {
         use->is_patched = true;
         gx_print_line(printer, "patch%zu(%s, %#" PRIx32 "u << %s, (%s) << %s);", slot, to.index,

@@ -9,36 +9,51 @@
 
 extern const char gx_source_tiled_attention_wgsl[];
 
+#include <stdio.h>
+#include <stdlib.h>
+
 enum {
     QUAD = GX_WGSL_QUAD,
-    LEAST_TEAM = 32,
+    LEAST_COLUMNS = 32,
     MOST_CHUNK = 32,
     FEW_THREADS = 128,
     MANY_THREADS = 256,
-    MANY_QUERIES = 512,
-    QUADS_PER_THREAD = 5 /* of workgroup memory: its weights, and a value to fold */
+    BUSY_GROUPS = 192, /* that keep a large GPU occupied */
+    TYPICAL_BATCHES = 16
 };
 
+/* A thread has a quad to fold, and the workgroup the range of its keys. */
 static bool fits(const gx_wgsl_target *target, const gx_wgsl_tiling *tiles) {
-    int64_t quads = gx_wgsl_tiling_quads(tiles) + QUADS_PER_THREAD * tiles->threads + 2;
-    return quads * GX_WGSL_WIDEST_ACCESS + GX_WGSL_SUBGROUP_BYTES <= target->shared_bytes;
+    int64_t vectors = gx_wgsl_tiling_vectors(tiles) + tiles->threads + 3;
+    return vectors * GX_WGSL_WIDEST_ACCESS <= target->shared_bytes;
 }
 
-static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer, int64_t team) {
+/* A tile has as many keys as channels. */
+static gx_wgsl_tiling tiling_of(int64_t columns, int64_t block_rows, int64_t block_columns) {
+    int64_t across = columns / block_columns;
+    int64_t threads = across > 16 ? MANY_THREADS : FEW_THREADS;
+    return (gx_wgsl_tiling){threads / across * block_rows, columns,    block_rows,
+                            block_columns,                 MOST_CHUNK, threads};
+}
+
+static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
-    int64_t depth = gx_wgsl_at_most_extent(kernel->attention.depth.extent, MOST_CHUNK);
-    gx_wgsl_tiling tiles = {QUAD * MANY_THREADS / team,
-                            QUAD * team,
-                            QUAD,
-                            QUAD,
-                            gx_max(gx_wgsl_power_of_two(depth), QUAD),
-                            MANY_THREADS};
-    if (gx_wgsl_size_class(writer, kernel->row.extent) < MANY_QUERIES ||
-        !fits(writer->target, &tiles)) {
-        tiles.rows = QUAD * FEW_THREADS / team;
-        tiles.threads = FEW_THREADS;
+    int64_t columns =
+        gx_max(QUAD * gx_wgsl_runs_to_cover(writer, kernel->column.extent, QUAD), LEAST_COLUMNS);
+    int64_t rows = gx_wgsl_size_class(writer, kernel->row.extent);
+    int64_t batches = TYPICAL_BATCHES;
+    gx_dim_is_constant(kernel->batch.extent, &batches);
+    gx_wgsl_tiling tiles = tiling_of(columns, 2 * QUAD, columns > LEAST_COLUMNS ? 2 * QUAD : QUAD);
+    if (tiles.rows >= 2 * rows ||
+        (double)batches * (double)gx_ceil_div(rows, tiles.rows) < BUSY_GROUPS)
+        tiles = tiling_of(columns, QUAD, QUAD);
+    if (getenv("GX_X_ATT")) {
+        sscanf(getenv("GX_X_ATT"), "%ld:%ld:%ld:%ld", &tiles.block_rows, &tiles.block_columns, &tiles.chunk, &tiles.threads);
+        tiles.rows = tiles.threads / (columns / tiles.block_columns) * tiles.block_rows;
     }
-    while (!fits(writer->target, &tiles))
+
+    /* A thread reads at most one block of a chunk's values. */
+    while (tiles.chunk * columns > tiles.threads * QUAD * QUAD || !fits(writer->target, &tiles))
         tiles.chunk /= 2;
     return tiles;
 }
@@ -47,9 +62,8 @@ void gx_wgsl_write_tiled_attention(gx_wgsl_writer *writer) {
     gx_algebra *algebra = writer->algebra;
     const gx_kernel *kernel = writer->kernel;
     const gx_attention *attention = &kernel->attention;
-    int64_t quads = gx_wgsl_runs_to_cover(writer, kernel->column.extent, QUAD);
-    int64_t team = gx_max(quads, LEAST_TEAM);
-    gx_wgsl_tiling tiles = choose_tiling(writer, team);
+    gx_wgsl_tiling tiles = choose_tiling(writer);
+    int64_t team = tiles.columns / tiles.block_columns;
     writer->shader->variant =
         gx_arena_printf(writer->arena, "%" PRId64 "x%" PRId64 " tiles", tiles.rows, tiles.columns);
 
@@ -57,17 +71,18 @@ void gx_wgsl_write_tiled_attention(gx_wgsl_writer *writer) {
     const gx_dim *rounds = gx_wgsl_divide_up(writer, attention->key.extent, tiles.columns);
     gx_wgsl_set_grid(writer, tiles.threads, gx_dim_mul(algebra, kernel->batch.extent, down), 1);
     gx_wgsl_define_size(writer, "tiles_down", down);
-    gx_wgsl_define(writer, "CHANNEL_QUADS", quads);
     gx_wgsl_operands operands = {&attention->queries, &attention->keys, attention->key,
                                  attention->depth, GX_F32};
     const gx_dim *turns = gx_wgsl_write_tiles(writer, &tiles, &operands);
     gx_wgsl_write_values(writer);
-    gx_wgsl_write_quad_fold(writer, "team_peak", "max(total, other)", team, rounds);
-    gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", team, gx_dim_constant(algebra, 1));
+    gx_wgsl_write_quad_fold(writer, "team_peak", "max(total, other)", team,
+                            gx_dim_affine(algebra, rounds, 2, 0));
+    gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", team, gx_dim_constant(algebra, 2));
+    gx_wgsl_write_store_tile(writer, &tiles, GX_F32);
     gx_text_append(&writer->text, gx_source_tiled_attention_wgsl);
 
+    /* A thread scores up to 16 quads in each round. */
     gx_wgsl_note_loop(writer, attention->depth.index, gx_dim_mul(algebra, rounds, turns));
     gx_wgsl_note_loop(writer, attention->key.index,
-                      gx_dim_affine(algebra, rounds, quads / 2 + 3, 0));
-    gx_wgsl_note_stores(writer, team);
+                      gx_dim_affine(algebra, rounds, tiles.columns / tiles.chunk + 16, 0));
 }

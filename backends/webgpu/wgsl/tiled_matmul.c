@@ -7,10 +7,16 @@
 
 extern const char gx_source_tiled_matmul_wgsl[];
 
+#include <stdio.h>
+#include <stdlib.h>
+
 enum {
-    QUAD = GX_WGSL_QUAD,
-    BUSY_GROUPS = 96, /* that keep a large GPU occupied */
-    TYPICAL_BATCHES = 8
+    BUSY_GROUPS = 96,       /* that keep a large GPU occupied */
+    BUSY_HALF_GROUPS = 256, /* which have fewer threads */
+    LEAST_HALF_DEPTH = 64,
+    TYPICAL_BATCHES = 8,
+    BAND = 8,
+    FLAG_BYTES = 32 /* of workgroup memory, in half_tiles.wgsl */
 };
 
 /* From the most to the least reuse of what is read. */
@@ -19,74 +25,75 @@ static const gx_wgsl_tiling tilings[] = {
     {32, 32, 4, 4, 64, 256},  {32, 16, 4, 4, 128, 256}, {16, 16, 4, 4, 128, 256},
 };
 
-static int64_t parts(const gx_wgsl_tiling *tiles) {
-    return tiles->block_rows * tiles->block_columns / QUAD;
-}
-
-static int64_t round_parts(const gx_wgsl_tiling *tiles) {
-    int64_t count = parts(tiles);
-    while (count * tiles->threads > gx_wgsl_tiling_quads(tiles))
-        count /= 2;
-    return count;
-}
+static const gx_wgsl_tiling half_tilings[] = {
+    {128, 64, 8, 8, 32, 128, true},
+    {256, 32, 8, 8, 32, 128, true},
+    {64, 64, 8, 8, 64, 128, true},
+};
 
 /* ---- Choosing a tiling ---- */
 
-/* Every slice keeps a quad of the chunk, and the memory keeps room for a part of every thread. */
+/* Every slice keeps a vector of the chunk, and the memory keeps room for a quad of every thread. */
 static void halve_chunk(gx_wgsl_tiling *tiles) {
     tiles->chunk /= 2;
-    if (tiles->chunk < QUAD * gx_wgsl_tiling_slices(tiles) ||
-        gx_wgsl_tiling_quads(tiles) < tiles->threads)
+    if (tiles->chunk < gx_wgsl_tiling_lanes(tiles) * gx_wgsl_tiling_slices(tiles) ||
+        gx_wgsl_tiling_vectors(tiles) < tiles->threads)
         tiles->threads /= 2;
 }
 
 static bool can_halve_chunk(gx_wgsl_tiling tiles) {
     halve_chunk(&tiles);
-    return tiles.chunk >= 2 * QUAD && gx_wgsl_tiling_slices(&tiles) > 0;
+    return tiles.chunk >= 2 * gx_wgsl_tiling_lanes(&tiles) && gx_wgsl_tiling_slices(&tiles) > 0;
 }
 
-static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
+/* The first tiling that gives so many workgroups, and is not mostly empty; or NULL. */
+static const gx_wgsl_tiling *first_busy(gx_wgsl_writer *writer, const gx_wgsl_tiling *choices,
+                                        size_t count, double least_groups) {
     const gx_kernel *kernel = writer->kernel;
     int64_t rows = gx_wgsl_size_class(writer, kernel->row.extent);
     int64_t columns = gx_wgsl_size_class(writer, kernel->column.extent);
     int64_t batches = TYPICAL_BATCHES;
     gx_dim_is_constant(kernel->batch.extent, &batches);
-    gx_wgsl_tiling tiles = tilings[0];
-    for (size_t i = 0; i < GX_COUNT(tilings); i++) {
-        tiles = tilings[i];
-        double groups = (double)batches * (double)gx_ceil_div(rows, tiles.rows) *
-                        (double)gx_ceil_div(columns, tiles.columns);
-        if (groups >= BUSY_GROUPS && tiles.rows < 2 * rows && tiles.columns < 2 * columns)
-            break;
+    for (const gx_wgsl_tiling *tiles = choices; tiles < choices + count; tiles++) {
+        double groups = (double)batches * (double)gx_ceil_div(rows, tiles->rows) *
+                        (double)gx_ceil_div(columns, tiles->columns);
+        if (groups >= least_groups && tiles->rows < 2 * rows && tiles->columns < 2 * columns)
+            return tiles;
     }
-    int64_t depth = gx_wgsl_at_most_extent(kernel->matmul.depth.extent, tiles.chunk);
-    while (gx_wgsl_tiling_quads(&tiles) * GX_WGSL_WIDEST_ACCESS > writer->target->shared_bytes ||
+    return NULL;
+}
+
+static bool may_use_halves(const gx_wgsl_writer *writer) {
+    const gx_matmul *matmul = &writer->kernel->matmul;
+    int64_t depth = 0;
+    return writer->target->has_halves && matmul->operand_type == GX_F16 &&
+           (gx_dim_is_constant(matmul->depth.extent, &depth)
+                ? depth >= LEAST_HALF_DEPTH
+                : !gx_dim_at_most(writer->algebra, matmul->depth.extent, LEAST_HALF_DEPTH - 1));
+}
+
+static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
+    const gx_wgsl_tiling *chosen = NULL;
+    if (may_use_halves(writer))
+        chosen = first_busy(writer, half_tilings, GX_COUNT(half_tilings), BUSY_HALF_GROUPS);
+    if (!chosen)
+        chosen = first_busy(writer, tilings, GX_COUNT(tilings), BUSY_GROUPS);
+    gx_wgsl_tiling tiles = chosen ? *chosen : tilings[GX_COUNT(tilings) - 1];
+    if (getenv("GX_X_TILE")) {
+        int half = 0;
+        sscanf(getenv("GX_X_TILE"), "%ld:%ld:%ld:%ld:%ld:%ld:%d", &tiles.rows, &tiles.columns,
+               &tiles.block_rows, &tiles.block_columns, &tiles.chunk, &tiles.threads, &half);
+        tiles.is_half = half;
+    }
+    int64_t depth = gx_wgsl_at_most_extent(writer->kernel->matmul.depth.extent, tiles.chunk);
+    while (gx_wgsl_tiling_vectors(&tiles) * GX_WGSL_WIDEST_ACCESS + FLAG_BYTES >
+               writer->target->shared_bytes ||
            (tiles.chunk >= 2 * depth && can_halve_chunk(tiles)))
         halve_chunk(&tiles);
     return tiles;
 }
 
 /* ---- What the template calls ---- */
-
-static void write_partials(gx_printer *printer, const gx_wgsl_tiling *tiles) {
-    int64_t at_once = round_parts(tiles);
-    gx_print_open(printer, "fn put_partials(sums: Sums, round: i32, place: i32)");
-    for (int64_t first = 0; first < parts(tiles); first += at_once) {
-        gx_print_open(printer, "if (round == %" PRId64 ")", first / at_once);
-        for (int64_t i = 0; i < at_once; i++)
-            gx_print_line(printer, "put_partial(%" PRId64 " * THREADS + place, sums[%" PRId64 "]);",
-                          i, first + i);
-        gx_print_close(printer);
-    }
-    gx_print_close(printer);
-
-    gx_print_open(printer, "fn sum_slices(place: i32) -> vec4<Sum>");
-    gx_print_line(printer, "var total = partial_at(place);");
-    for (int64_t slice = 1; slice < gx_wgsl_tiling_slices(tiles); slice++)
-        gx_print_line(printer, "total += partial_at(place + %" PRId64 " * SEATS);", slice);
-    gx_print_line(printer, "return total;");
-    gx_print_close(printer);
-}
 
 static void define_grid(gx_wgsl_writer *writer, const gx_wgsl_tiling *tiles) {
     const gx_kernel *kernel = writer->kernel;
@@ -97,8 +104,7 @@ static void define_grid(gx_wgsl_writer *writer, const gx_wgsl_tiling *tiles) {
                      gx_dim_product(writer->algebra, factors, GX_COUNT(factors)), 1);
     gx_wgsl_define_size(writer, "tiles_down", down);
     gx_wgsl_define_size(writer, "tiles_across", across);
-    gx_wgsl_define_size(writer, "matrix_rows", kernel->row.extent);
-    gx_wgsl_define(writer, "ROUND_PARTS", round_parts(tiles));
+    gx_wgsl_define(writer, "BAND", BAND);
 }
 
 void gx_wgsl_write_tiled_matmul(gx_wgsl_writer *writer, gx_dtype type) {
@@ -106,13 +112,14 @@ void gx_wgsl_write_tiled_matmul(gx_wgsl_writer *writer, gx_dtype type) {
     const gx_matmul *matmul = &kernel->matmul;
     gx_wgsl_tiling tiles = choose_tiling(writer);
     writer->shader->variant =
-        gx_arena_printf(writer->arena, "%" PRId64 "x%" PRId64 " tiles", tiles.rows, tiles.columns);
+        gx_arena_printf(writer->arena, "%" PRId64 "x%" PRId64 " tiles%s", tiles.rows, tiles.columns,
+                        tiles.is_half ? " in float16" : "");
     define_grid(writer, &tiles);
     gx_wgsl_operands operands = {&matmul->left, &matmul->right, kernel->column, matmul->depth,
                                  type};
     gx_wgsl_note_loop(writer, matmul->depth.index, gx_wgsl_write_tiles(writer, &tiles, &operands));
-    write_partials(writer->printer, &tiles);
-    gx_wgsl_write_store_sums(writer, type);
-    gx_text_append(&writer->text, gx_source_tiled_matmul_wgsl);
-    gx_wgsl_note_stores(writer, 2 * parts(&tiles));
+    gx_wgsl_write_store_tile(writer, &tiles, type);
+    const char *multiply = tiles.is_half ? "multiply_in_float16" : "multiply_tile";
+    gx_text_append(&writer->text,
+                   gx_wgsl_fill(writer->arena, gx_source_tiled_matmul_wgsl, &multiply));
 }

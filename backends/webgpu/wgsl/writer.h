@@ -20,9 +20,6 @@ extern const char gx_source_greedy_wgsl[];
 extern const char gx_source_matmul_wgsl[];
 extern const char gx_source_attention_wgsl[];
 
-/* Of workgroup memory, for subgroups.wgsl. */
-#define GX_WGSL_SUBGROUP_BYTES 16
-
 /* How the shader uses a slot, which decides how it is declared. Widths are sets of 1, 2, 4 words.
  */
 typedef struct gx_wgsl_use {
@@ -50,6 +47,7 @@ typedef struct gx_wgsl_writer {
     GX_ARRAY(gx_wgsl_loop) loops;
     bool spreads_widely; /* over the most threads, to keep their loops short */
     bool shuffles;
+    bool has_halves; /* it names the type f16 */
     gx_table checked; /* indices that are known to fit */
     const char *refusal;
 } gx_wgsl_writer;
@@ -94,6 +92,9 @@ void gx_wgsl_read(gx_printer *printer, size_t slot, const char *offset, size_t c
                   const char **values);
 void gx_wgsl_write(gx_printer *printer, size_t slot, const char *offset, size_t count,
                    const char *const *values);
+
+/* The words of a whole aligned access, as a vec4<u32>. */
+const char *gx_wgsl_read_vector(gx_printer *printer, size_t slot, const char *offset);
 
 /* Writes one element of up to 32 bits that other threads may be writing too, folding it into what
  * is there if the kernel says so. */

@@ -207,6 +207,12 @@ def on_webgpu(case: Case, **settings: Any) -> Case:
     return replace(case, backend="webgpu", sides=sides)
 
 
+def host_to_host(case: Case) -> Case:
+    """On WebGPU, beside ONNX Runtime's provider for it."""
+    sides = [Side(OURS, engines.graphexec_alone), Side(ONNXRUNTIME, engines.onnxruntime_webgpu)]
+    return replace(case, backend="webgpu", sides=sides)
+
+
 def streaming(name: str, title: str, kind: str, node: str) -> Case:
     """Reads 1 GiB and writes as much. Its rows are open, so a small check runs the same kernel."""
     weight = f", {kind}[4096] w" * ("w" in node)
@@ -437,6 +443,17 @@ GROUPS: dict[str, list[Case]] = {
         streaming("layer-norm", "layer norm, float32", "float", "LayerNormalization(x, w)"),
         on_webgpu(float32("minilm", "MiniLM, float32", "minilm", 1)),
         on_webgpu(float32("resnet50", "ResNet-50, float32", "resnet50", 1)),
+    ],
+    "webgpu-networks": [
+        host_to_host(case)
+        for case in (
+            network(
+                "whisper-small-b4", "Whisper-small's encoder, batch 4", "whisper_small_encoder", 4
+            ),
+            network("hifigan", "HiFi-GAN, 600 frames", "hifigan", 600),
+            *(network(f"bert-b{b}", f"BERT-base, batch {b}", "bert", b) for b in (32, 1)),
+            *(network(f"resnet50-b{b}", f"ResNet-50, batch {b}", "resnet50", b) for b in (32, 1)),
+        )
     ],
     "webgpu-decoding": [replace(QWEN_INT4, backend="webgpu")],
     **{f"cpu-{threads}": models_on_cpu(threads) for threads in THREADS},

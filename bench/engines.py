@@ -172,6 +172,35 @@ def onnxruntime_session(place: Place, threads: int, calls: int = 1) -> Ready:
     return Ready(run(), dict, onnxruntime.__version__)
 
 
+def _host_to_host(session: Any, place: Place, version: str) -> Ready:
+    run = partial(session.run, None, layout.read_feed(place.data_set))
+    return Ready(run(), lambda: {"ms": timing.median_ms(run)}, version)
+
+
+def graphexec_alone(place: Place) -> Ready:
+    """InferenceSession.run, from arrays on the host to new ones."""
+    package = graphexec(place)
+    session = package.InferenceSession(place.model, providers=[place.backend])
+    return _host_to_host(session, place, package.__version__)
+
+
+def onnxruntime_webgpu(place: Place) -> Ready:
+    """The same with ONNX Runtime's WebGPU provider and its defaults."""
+    try:
+        plugin = importlib.import_module("onnxruntime_ep_webgpu")
+    except ImportError as error:
+        raise Failure("install onnxruntime-ep-webgpu") from error
+    onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    devices = [each for each in onnxruntime.get_ep_devices() if each.ep_name == plugin.get_ep_name()]
+    if not devices:
+        raise Failure("ONNX Runtime's WebGPU provider found no device")
+    options = session_options(onnxruntime, 1)
+    options.log_severity_level = 3
+    options.add_provider_for_devices(devices[:1], {})
+    session = onnxruntime.InferenceSession(place.model, options, enable_fallback=False)
+    return _host_to_host(session, place, onnxruntime.__version__)
+
+
 def graphexec_session_and_c(place: Place, threads: int, calls: int) -> Ready:
     """Also times the same run through the C API."""
     ready = graphexec_session(place, threads, calls)

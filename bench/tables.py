@@ -169,6 +169,7 @@ COLUMNS: dict[str, Columns] = {
         "Which adds": _cell(OURS, "sampling_cost", lambda share, _: f"{share:.0%}"),
     },
     "prompts": {"To the first token, ms": figure("ms"), "Tokens/s": rate(1)},
+    "webgpu-networks": _times(OURS, ONNXRUNTIME) | {"Ratio": ratio(), "Error": _error},
     "requests": {
         "Tokens/s": figure("tokens_per_s"),
         "To the first token, ms": figure("first_ms"),

@@ -7,6 +7,7 @@
 
 const MEMBER_STRIDE = 1;
 const TEAMS = THREADS / TEAM;
+const ROUND = 4 * TEAMS;
 
 // In `scratch`, a workgroup has its peaks, its weights, and then the sums of each query.
 const RESULT_QUADS = 2 + 4 * 2 * TEAM;
@@ -40,19 +41,52 @@ fn add_key(before: Running, score: vec4<f32>, values: Channels, is_there: bool) 
                          sums[2] + values * weight.z, sums[3] + values * weight.w));
 }
 
-// Two keys and their values are read at once. Those past `end` repeat the last, and are left out.
-fn add_keys(before: Running, batch: i32, first_row: i32, queries: array<Channels, 4>, key: i32, end: i32,
-            thread: i32) -> Running {
+// A team reads four keys and their values at once. Those past `end` repeat the last, and are left out.
+struct Lines {
+    keys: array<key_share, 4>,
+    values: array<value_share, 4>,
+}
+
+fn keys_of_round(first_key: i32, thread: i32) -> vec4<i32> {
+    return first_key + quotient(thread, TEAM) + TEAMS * vec4(0, 1, 2, 3);
+}
+
+fn fetch_lines(batch: i32, first_key: i32, end: i32, thread: i32) -> Lines {
     let member = modulo(thread, TEAM);
-    let keys = min(vec2(key, key + TEAMS), vec2(end - 1));
-    let lines = array(key_channels(batch, keys.x, member), key_channels(batch, keys.y, member));
-    let values = array(value_channels(batch, keys.x, member), value_channels(batch, keys.y, member));
-    let first = scores_of(batch, first_row, keys.x, team_sum(member, thread, products_of(queries, lines[0])));
-    let second = scores_of(batch, first_row, keys.y, team_sum(member, thread, products_of(queries, lines[1])));
-    let peak = max(before.peak, max(first, second));
+    let keys = min(keys_of_round(first_key, thread), vec4(end - 1));
+    return Lines(array(fetch_key(batch, keys.x, member), fetch_key(batch, keys.y, member),
+                       fetch_key(batch, keys.z, member), fetch_key(batch, keys.w, member)),
+                 array(fetch_value(batch, keys.x, member), fetch_value(batch, keys.y, member),
+                       fetch_value(batch, keys.z, member), fetch_value(batch, keys.w, member)));
+}
+
+// Where there are at most two queries, two keys share a fold.
+fn score_two_keys(batch: i32, first_row: i32, queries: array<Channels, 4>, keys: vec2<i32>,
+                  first: key_share, second: key_share, thread: i32) -> mat2x4<f32> {
+    let member = modulo(thread, TEAM);
+    var sums = mat2x4(products_of(queries, key_channels(first)), products_of(queries, key_channels(second)));
+    if (BLOCK_ROWS <= 2) {
+        let both = team_sum(member, thread, vec4(sums[0].xy, sums[1].xy));
+        sums = mat2x4(both.xyxx, both.zwzz);
+    } else {
+        sums = mat2x4(team_sum(member, thread, sums[0]), team_sum(member, thread, sums[1]));
+    }
+    return mat2x4(scores_of(batch, first_row, keys.x, sums[0]), scores_of(batch, first_row, keys.y, sums[1]));
+}
+
+fn add_keys(before: Running, batch: i32, first_row: i32, queries: array<Channels, 4>, lines: Lines,
+            first_key: i32, end: i32, thread: i32) -> Running {
+    let keys = min(keys_of_round(first_key, thread), vec4(end - 1));
+    let are_there = keys_of_round(first_key, thread) < vec4(end);
+    let low = score_two_keys(batch, first_row, queries, keys.xy, lines.keys[0], lines.keys[1], thread);
+    let high = score_two_keys(batch, first_row, queries, keys.zw, lines.keys[2], lines.keys[3], thread);
+    let peak = max(before.peak, max(max(low[0], low[1]), max(high[0], high[1])));
     let fade = exp(before.peak - peak);
-    let faded = Running(peak, before.weight * fade, times(before.sums, fade));
-    return add_key(add_key(faded, first, values[0], key < end), second, values[1], key + TEAMS < end);
+    var running = Running(peak, before.weight * fade, times(before.sums, fade));
+    running = add_key(running, low[0], value_channels(lines.values[0]), are_there.x);
+    running = add_key(running, low[1], value_channels(lines.values[1]), are_there.y);
+    running = add_key(running, high[0], value_channels(lines.values[2]), are_there.z);
+    return add_key(running, high[1], value_channels(lines.values[3]), are_there.w);
 }
 
 // Hands on one query's sums. `result` is a place in `scratch`, or negative for the output.
@@ -106,15 +140,28 @@ fn run(group: i32, thread: i32) {
     let batch = quotient(block, BLOCKS_DOWN);
     let first_row = 4 * modulo(block, BLOCKS_DOWN);
     let seen = uniform_range(keys_of_rows(batch, first_row, first_row + BLOCK_ROWS - 1), thread);
-    store_fused_appends(batch, quotient(thread, TEAM), modulo(thread, TEAM), thread);
-
-    let queries = query_channels(batch, first_row, modulo(thread, TEAM));
-    let share = 2 * TEAMS * quotient(max(seen.y - seen.x, 0) + 2 * TEAMS * SPLITS - 1, 2 * TEAMS * SPLITS);
+    let share = TEAMS * quotient(max(seen.y - seen.x, 0) + TEAMS * SPLITS - 1, TEAMS * SPLITS);
     let start = seen.x + modulo(group, SPLITS) * share;
     let end = min(start + share, seen.y);
+
+    // The first keys are under way during the appends, and are read again if those may change them.
+    var lines: Lines;
+    if (start < end) {
+        lines = fetch_lines(batch, start, end, thread);
+    }
+    store_fused_appends(batch, quotient(thread, TEAM), modulo(thread, TEAM), thread);
+    if (appends_among(batch, start, min(start + ROUND, end))) {
+        lines = fetch_lines(batch, start, end, thread);
+    }
+
+    let queries = query_channels(batch, first_row, modulo(thread, TEAM));
     var running = Running(lowest_peak(), vec4<f32>(), array<Channels, 4>());
-    for (var first_key = start; first_key < end; first_key += 2 * TEAMS) {
-        running = add_keys(running, batch, first_row, queries, first_key + quotient(thread, TEAM), end, thread);
+    for (var first_key = start; first_key < end; first_key += ROUND) {
+        let fetched = lines;
+        if (first_key + ROUND < end) {
+            lines = fetch_lines(batch, first_key + ROUND, end, thread);
+        }
+        running = add_keys(running, batch, first_row, queries, fetched, first_key, end, thread);
     }
     join_teams(block, running, select(-1, group * RESULT_QUADS, SPLITS > 1), thread);
 }

@@ -11,18 +11,18 @@ fn put_left_quad(row: i32, quad: i32, values: vec4<f32>) {
 fn run_row(block: i32, member: i32, thread: i32, is_stored: bool) {
     let first_column = 4 * BLOCK_QUADS * block;
     let own_row = quotient(thread, ROW_TEAM);
-    compute_folds(min(own_row, matrix_rows() - 1), modulo(thread, ROW_TEAM), thread);
+    var weights = fetch_weights(first_column, 0, member);
+    stage_first(own_row, modulo(thread, ROW_TEAM), 0, thread);
 
     var sums = Sums();
     for (var turn = 0; turn < turn_count(); turn++) {
-        if (turn > 0) {
-            workgroupBarrier();
-        }
-        if (own_row < matrix_rows()) {
-            stage_left(own_row, modulo(thread, ROW_TEAM), turn);
-        }
         workgroupBarrier();
-        sums = add_products(sums, first_column, turn, member);
+        sums = add_products(sums, weights, first_column, turn, member);
+        if (turn + 1 < turn_count()) {
+            weights = fetch_weights(first_column, turn + 1, member);
+            workgroupBarrier();
+            stage_next(own_row, modulo(thread, ROW_TEAM), turn + 1, thread);
+        }
     }
 
     var totals = sum_over_team(sums, member, thread);

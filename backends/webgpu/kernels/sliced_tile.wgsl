@@ -2,11 +2,13 @@
 // thread at a time.
 
 fn put_partial(place: i32, sums: vec4<Sum>) {
-    tiles[quotient(place, WIDTH)][modulo(place, WIDTH)] = bitcast<vec4<Word>>(sums);
+    let line = quotient(place, WIDTH);
+    tiles[quotient(line, 4)].lines[modulo(line, 4)][modulo(place, WIDTH)] = bitcast<vec4<Word>>(sums);
 }
 
 fn partial_at(place: i32) -> vec4<Sum> {
-    return bitcast<vec4<Sum>>(tiles[quotient(place, WIDTH)][modulo(place, WIDTH)]);
+    let line = quotient(place, WIDTH);
+    return bitcast<vec4<Sum>>(tiles[quotient(line, 4)].lines[modulo(line, 4)][modulo(place, WIDTH)]);
 }
 
 fn store_round(batch: i32, first_row: i32, first_column: i32, round: i32, thread: i32) {

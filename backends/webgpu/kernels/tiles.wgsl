@@ -15,8 +15,13 @@ alias Sums = array<Block, BLOCKS>;
 const PITCH = (TILE_ROWS + TILE_COLUMNS) / 4 + 1;
 const WIDTH = SLICES * PITCH;
 
-// wgpu clamps every index that is not constant, so the inner loop varies only the second of these.
-var<workgroup> tiles: array<array<vec4<Word>, WIDTH>, 4 * STEPS>;
+// By step, by line among four, and by slice and the rest of the line. A step's padding does the same.
+struct Step {
+    lines: array<array<vec4<Word>, WIDTH>, 4>,
+    padding: vec4<Word>,
+}
+
+var<workgroup> tiles: array<Step, STEPS>;
 
 struct Seat {
     slice: i32,
@@ -49,8 +54,8 @@ fn right_of(seat: Seat) -> i32 {
 }
 
 fn put_left_vector(line: i32, vector: i32, values: vec4<Word>) {
-    let step = modulo(line, 4) * STEPS + quotient(vector, SLICES);
-    tiles[step][modulo(vector, SLICES) * PITCH + quotient(line, 4)] = values;
+    let place = modulo(vector, SLICES) * PITCH + quotient(line, 4);
+    tiles[quotient(vector, SLICES)].lines[modulo(line, 4)][place] = values;
 }
 
 fn put_right_vector(column: i32, vector: i32, values: vec4<Word>) {

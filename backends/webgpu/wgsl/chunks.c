@@ -1,6 +1,7 @@
 #include "backends/webgpu/wgsl/chunks.h"
 
 #include "base/checked.h"
+#include "ir/analysis/operand.h"
 
 enum {
     QUAD = GX_WGSL_QUAD
@@ -68,16 +69,12 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
     }
 }
 
-/* Whether all lanes have the first one's mask, and lie after it in an aligned vector. */
-static bool is_one_vector(const placed_run *place, const gx_expr *mask, const gx_expr *read) {
-    gx_algebra *algebra = place->runs->writer->algebra;
-    const gx_expr *first = at_lane(place, read, 0);
-    bool is_whole = first->op == GX_EXPR_READ && gx_dim_divisor(first->dim) % GX_WGSL_HALVES == 0;
-    for (size_t lane = 1; is_whole && lane < GX_WGSL_HALVES; lane++)
-        is_whole = at_lane(place, mask, lane) == at_lane(place, mask, 0) &&
-                   at_lane(place, read, lane)->dim ==
-                       gx_dim_affine(algebra, first->dim, 1, (int64_t)lane);
-    return is_whole;
+static bool lies_in_vectors(gx_wgsl_writer *writer, const gx_operand *operand) {
+    const gx_dim *length = operand->along.extent;
+    if (!gx_operand_is_stored_as(operand, GX_F16) || gx_dim_divisor(length) % GX_WGSL_HALVES != 0)
+        return false;
+    gx_axis run = gx_axis_new(writer->algebra, gx_wgsl_divide_up(writer, length, GX_WGSL_HALVES));
+    return gx_operand_lies_in_runs(writer->algebra, operand, run.index, GX_WGSL_HALVES);
 }
 
 bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of *lines,
@@ -85,14 +82,12 @@ bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of 
     gx_algebra *algebra = runs->writer->algebra;
     gx_printer *printer = runs->writer->printer;
     const gx_operand *operand = lines->operand;
-    if (runs->length != GX_WGSL_HALVES || !gx_operand_is_stored_as(operand, GX_F16))
+    if (runs->length != GX_WGSL_HALVES || !lies_in_vectors(runs->writer, operand))
         return false;
     placed_run place = place_run(runs, turn, run);
     const gx_expr *mask =
         zero_padded(&place, operand->mask ? operand->mask : gx_expr_integer(algebra, GX_BOOL, true));
     const gx_expr *read = along_padded(&place, operand->read);
-    if (!is_one_vector(&place, mask, read))
-        return false;
     for (size_t i = 0; i < lines->count; i++) {
         const gx_dim *line = lines->indices[i];
         const gx_expr *is_read = gx_expr_at(algebra, at_lane(&place, mask, 0), lines->line, line);

@@ -6,6 +6,7 @@
 #include "base/checked.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 extern const char gx_source_decode_attention_wgsl[];
 extern const char gx_source_join_attention_wgsl[];
@@ -34,7 +35,7 @@ static int64_t count_splits(gx_wgsl_writer *writer, const spread *shape) {
     if (gx_wgsl_at_most_extent(kernel->attention.key.extent, FEW_KEYS + 1) <= FEW_KEYS ||
         !gx_wgsl_has_spare_binding(writer))
         return 1;
-    int64_t splits = shape->teams;
+    int64_t splits = getenv("GX_X_SPLITS") ? atoi(getenv("GX_X_SPLITS")) : shape->teams;
     while (splits > 1 &&
            !gx_dim_at_most(writer->algebra, shape->blocks, GX_WGSL_MAX_JOINED_GROUPS / splits))
         splits = gx_max(splits / 4, 1);
@@ -121,13 +122,36 @@ static const char *print_channels(gx_wgsl_writer *writer, const gx_expr *line, g
                            gx_wgsl_quad_of(writer->arena, values + QUAD));
 }
 
-static void write_line_reader(gx_wgsl_writer *writer, const char *name, const gx_expr *line,
-                              gx_axis channel, int64_t team) {
+/* Writes `fetch_NAME`, and `NAME_channels` for what that gives. Float16 stays packed in between. */
+static void write_line_reader(gx_wgsl_writer *writer, const char *name, const gx_operand *operand,
+                              int64_t team) {
     gx_printer *printer = writer->printer;
-    gx_print_open(printer, "fn %s(batch: i32, key: i32, member: i32) -> Channels", name);
+    const gx_dim *key = writer->kernel->attention.key.index;
+    gx_print_open(printer, "fn fetch_%s(batch: i32, key: i32, member: i32) -> %s_share", name, name);
     gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
-    gx_printer_bind_index(printer, writer->kernel->attention.key.index, "key");
-    gx_print_line(printer, "return %s;", print_channels(writer, line, channel, team));
+    gx_printer_bind_index(printer, key, "key");
+    gx_wgsl_runs runs = {writer, operand->along, team * CHANNELS, CHANNELS};
+    const char *share = NULL;
+    bool is_packed = gx_wgsl_runs_print_stored(&runs, &(gx_wgsl_lines_of){operand, key, &key, 1},
+                                               "0", "member", &share);
+    gx_print_line(printer, "return %s;",
+                  is_packed ? share : print_channels(writer, operand->value, operand->along, team));
+    gx_print_close(printer);
+    gx_print_line(printer, "alias %s_share = %s;", name, is_packed ? "vec4<u32>" : "Channels");
+    gx_print_line(printer, "fn %s_channels(share: %s_share) -> Channels { return %s; }", name, name,
+                  is_packed ? "Channels(unpack_quad(share.xy), unpack_quad(share.zw))" : "share");
+}
+
+static void write_appends_among(gx_wgsl_writer *writer) {
+    gx_printer *printer = writer->printer;
+    const gx_fused_append *appends = writer->kernel->attention.appends;
+    gx_print_open(printer, "fn appends_among(batch: i32, start: i32, end: i32) -> bool");
+    gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
+    for (size_t i = GX_APPEND_KEY; i <= GX_APPEND_VALUE; i++) {
+        const char *key = appends[i].store.value ? gx_print_dim(printer, appends[i].key) : "-1";
+        gx_print_line(printer, "if ((start <= %s) & (%s < end)) { return true; }", key, key);
+    }
+    gx_print_line(printer, "return false;");
     gx_print_close(printer);
 }
 
@@ -203,15 +227,15 @@ void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer) {
     gx_wgsl_define(writer, "BLOCKS_DOWN", shape.blocks_down);
 
     const gx_dim *rounds =
-        gx_wgsl_divide_up(writer, attention->key.extent, 2 * shape.teams * shape.splits);
-    const gx_dim *keys = gx_dim_affine(algebra, rounds, 2, 1);
+        gx_wgsl_divide_up(writer, attention->key.extent, QUAD * shape.teams * shape.splits);
+    const gx_dim *keys = gx_dim_affine(algebra, rounds, QUAD, 1);
     gx_wgsl_note_loop(writer, attention->key.index, keys);
     gx_wgsl_note_stores(writer, QUAD);
     write_fused_appends(writer, shape.team);
     write_queries(writer, &shape);
-    write_line_reader(writer, "key_channels", attention->keys.value, attention->depth, shape.team);
-    write_line_reader(writer, "value_channels", attention->values.value, kernel->column,
-                      shape.team);
+    write_appends_among(writer);
+    write_line_reader(writer, "key", &attention->keys, shape.team);
+    write_line_reader(writer, "value", &attention->values, shape.team);
     gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", shape.team, keys);
     write_joining(writer, &shape);
     gx_wgsl_write_store_sums(writer, GX_F32);

@@ -47,10 +47,6 @@ void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type) {
     gx_print_close(printer);
 }
 
-static bool is_plain_read(void *context, const gx_expr *read) {
-    return !gx_printer_takes_data(context, read->dim);
-}
-
 /* A driver cannot move a read ahead of a store, since any two bindings may be one buffer. */
 static void print_early_reads(gx_wgsl_writer *writer, const gx_vector_axis *lanes,
                               const gx_stores *rows) {
@@ -63,7 +59,7 @@ static void print_early_reads(gx_wgsl_writer *writer, const gx_vector_axis *lane
                         gx_vector_axis_expr(writer->algebra, lanes, store->value, lane));
         }
     }
-    gx_print_reads(writer->printer, values.items, values.count, is_plain_read, writer->printer);
+    gx_wgsl_print_early_reads(writer->printer, values.items, values.count);
 }
 
 /* The kernel's stores at a row of their own, which repeats the last where it is past the end. */

@@ -153,3 +153,11 @@ void gx_wgsl_print_block_products(gx_printer *printer, int64_t rows, int64_t qua
                                    numbers));
     }
 }
+
+static bool is_plain_read(void *context, const gx_expr *read) {
+    return !gx_printer_takes_data(context, read->dim);
+}
+
+void gx_wgsl_print_early_reads(gx_printer *printer, const gx_expr *const *exprs, size_t count) {
+    gx_print_reads(printer, exprs, count, is_plain_read, printer);
+}

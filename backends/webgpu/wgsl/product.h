@@ -52,6 +52,9 @@ void gx_wgsl_product_print(gx_wgsl_product *product, size_t rows, size_t columns
  * quads of depth `left<row>` and `right<column>`. */
 void gx_wgsl_print_block_products(gx_printer *printer, int64_t rows, int64_t quads);
 
+/* Starts the reads that the expressions surely make, but for those that wait for data. */
+void gx_wgsl_print_early_reads(gx_printer *printer, const gx_expr *const *exprs, size_t count);
+
 /* ---- epilogue.c ---- */
 
 /* Notes a thread's loops for so many calls of `store_sums`. */

@@ -24,8 +24,8 @@ enum {
 
 /* A thread has a quad to fold, and the workgroup the range of its keys. */
 static bool fits(const gx_wgsl_target *target, const gx_wgsl_tiling *tiles) {
-    int64_t vectors = gx_wgsl_tiling_vectors(tiles) + tiles->threads + 3;
-    return vectors * GX_WGSL_WIDEST_ACCESS <= target->shared_bytes;
+    return gx_wgsl_tiling_bytes(tiles) + (tiles->threads + 3) * GX_WGSL_WIDEST_ACCESS <=
+ target->shared_bytes;
 }
 
 /* A tile has as many keys as channels. */

@@ -86,7 +86,7 @@ static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
         tiles.is_half = half;
     }
     int64_t depth = gx_wgsl_at_most_extent(writer->kernel->matmul.depth.extent, tiles.chunk);
-    while (gx_wgsl_tiling_vectors(&tiles) * GX_WGSL_WIDEST_ACCESS + FLAG_BYTES >
+    while (gx_wgsl_tiling_bytes(&tiles) + FLAG_BYTES >
                writer->target->shared_bytes ||
            (tiles.chunk >= 2 * depth && can_halve_chunk(tiles)))
         halve_chunk(&tiles);

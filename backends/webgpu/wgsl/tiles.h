@@ -31,8 +31,9 @@ int64_t gx_wgsl_tiling_lanes(const gx_wgsl_tiling *tiles);
 
 int64_t gx_wgsl_tiling_slices(const gx_wgsl_tiling *tiles);
 
-/* Of workgroup memory. */
+/* Of workgroup memory: the vectors that can be used, and all that it takes. */
 int64_t gx_wgsl_tiling_vectors(const gx_wgsl_tiling *tiles);
+int64_t gx_wgsl_tiling_bytes(const gx_wgsl_tiling *tiles);
 
 /* Writes `multiply_tile`, and returns the trips of its loops. */
 const gx_dim *gx_wgsl_write_tiles(gx_wgsl_writer *writer, const gx_wgsl_tiling *tiles,

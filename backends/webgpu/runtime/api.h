@@ -21,6 +21,7 @@
     X(BufferAddRef)                                                                                \
     X(BufferGetConstMappedRange)                                                                   \
     X(BufferDestroy)                                                                               \
+    X(BufferGetMappedRange)                                                                        \
     X(BufferGetSize)                                                                               \
     X(BufferGetUsage)                                                                              \
     X(BufferMapAsync)                                                                              \

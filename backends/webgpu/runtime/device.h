@@ -54,6 +54,7 @@ typedef struct gx_webgpu_device {
     WGPUBuffer symbols;     /* the parameters of the launches that run next */
     WGPUBuffer placeholder; /* bound in place of an empty span */
     gx_webgpu_readback readback;
+    gx_webgpu_readback upload; /* mapped for writing, between uploads */
     gx_webgpu_readback events[GX_EVENTS];
     WGPUSubmissionIndex submission; /* the last */
     atomic_int work_done;           /* a WGPUQueueWorkDoneStatus, or 0 until the callback has run */
@@ -152,6 +153,11 @@ gx_status gx_webgpu_wait(gx_device *opaque, gx_fault *fault, gx_error *error);
 gx_status gx_webgpu_finish_queue(gx_webgpu_device *device, gx_error *error);
 gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
                                 void *bytes, uint64_t size, gx_error *error);
+
+/* A large upload of whole words, which several threads copy. It may decline, and leave `*is_sent`
+ * false. */
+gx_status gx_webgpu_try_upload(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
+                               const void *bytes, uint64_t size, bool *is_sent, gx_error *error);
 
 gx_status gx_webgpu_record_event(gx_device *opaque, size_t event, gx_span from, gx_error *error);
 gx_status gx_webgpu_read_at_event(gx_device *opaque, size_t event, gx_span from, void *bytes,

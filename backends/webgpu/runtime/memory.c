@@ -107,8 +107,10 @@ static uint64_t chunk_at(gx_span span, uint64_t done) {
 static gx_status write_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
                              const uint8_t *bytes, uint64_t size, gx_error *error) {
     uint64_t whole = size - size % WORD;
+    bool is_sent = false;
+    GX_TRY(gx_webgpu_try_upload(device, buffer, offset, bytes, whole, &is_sent, error));
     gx_webgpu_enter(device);
-    if (whole > 0)
+    if (whole > 0 && !is_sent)
         device->wgpu.QueueWriteBuffer(device->queue, buffer, offset, bytes, whole);
     if (whole < size) {
         uint8_t last[WORD] = {0};
@@ -116,7 +118,7 @@ static gx_status write_chunk(gx_webgpu_device *device, WGPUBuffer buffer, uint64
         device->wgpu.QueueWriteBuffer(device->queue, buffer, offset + whole, last, WORD);
     }
     GX_TRY(gx_webgpu_leave(device, "write a buffer", error));
-    device->unsent_bytes += size;
+    device->unsent_bytes += is_sent ? size - whole : size;
     return device->unsent_bytes >= CHUNK ? gx_webgpu_finish_queue(device, error) : GX_OK;
 }
 

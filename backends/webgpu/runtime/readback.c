@@ -1,11 +1,13 @@
-/* Waiting for the queue, and reading buffers back.
+/* Waiting for the queue, and the buffers that the host maps: to read back, and for large uploads.
  *
  * There is one queue, so a read that must not wait for later work is queued with its event. */
 #include "backends/webgpu/runtime/device.h"
 
+#include "base/checked.h"
 #include "base/os/clock.h"
 #include "base/os/threads.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* A thread that sleeps on a GPU wakes up tens of microseconds late, so short waits spin. */
@@ -13,7 +15,12 @@
 
 enum {
     WORD = 4,
-    UNANSWERED = 0
+    UNANSWERED = 0,
+
+    /* One core copies far slower than the bus. Starting a thread pays from this share on. */
+    THREAD_BYTES = 1 << 20,
+    PIECE_BYTES = 1 << 18,
+    COPYING_THREADS = 4
 };
 
 typedef struct region {
@@ -21,6 +28,27 @@ typedef struct region {
     uint64_t offset;
     uint64_t size;
 } region;
+
+typedef struct copy_job {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t size;
+} copy_job;
+
+static void copy_piece(void *context, size_t index) {
+    const copy_job *job = context;
+    size_t start = index * PIECE_BYTES;
+    memcpy(job->to + start, job->from + start, (size_t)gx_min(job->size - start, PIECE_BYTES));
+}
+
+static size_t copying_threads(const gx_webgpu_device *device, uint64_t size) {
+    return (size_t)gx_min(gx_min(device->threads, getenv("GX_X_COPY") ? atoi(getenv("GX_X_COPY")) : COPYING_THREADS), size / THREAD_BYTES);
+}
+
+static void copy_bytes(const gx_webgpu_device *device, void *to, const void *from, uint64_t size) {
+    gx_parallel_for((size_t)gx_ceil_div(size, PIECE_BYTES), copying_threads(device, size),
+                    copy_piece, &(copy_job){to, from, (size_t)size});
+}
 
 /* A poll calls back for every thread's mappings. What it returns is of no use: one that does not
  * wait says that the queue is empty while work is still running. */
@@ -34,7 +62,7 @@ static void poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissio
  */
 static gx_status await(gx_webgpu_device *device, const atomic_int *answer,
                        const WGPUSubmissionIndex *last, bool is_urgent, gx_error *error) {
-    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + SPIN_MS : 0;
+    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + (getenv("GX_X_SPIN") ? 50 : SPIN_MS) : 0;
     while (*answer == UNANSWERED && gx_now_ms() < deadline)
         poll_queue(device, false, NULL);
     if (*answer == UNANSWERED)
@@ -83,6 +111,18 @@ static gx_status end_read(gx_webgpu_device *device, gx_webgpu_readback *read, gx
     return status;
 }
 
+static gx_status start_mapping(gx_webgpu_device *device, gx_webgpu_readback *read, WGPUMapMode mode,
+                               uint64_t size, gx_error *error) {
+    WGPUBufferMapCallbackInfo callback = {
+        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = note_mapping, .userdata1 = read};
+    read->size = size;
+    read->submission = device->submission;
+    read->mapping = UNANSWERED;
+    gx_webgpu_enter(device);
+    device->wgpu.BufferMapAsync(read->spare.buffer, mode, 0, size, callback);
+    return gx_webgpu_leave(device, "map a buffer", error);
+}
+
 /* The regions are laid end to end, each in whole words. */
 static gx_status start_read(gx_webgpu_device *device, gx_webgpu_readback *read,
                             const region *regions, size_t count, gx_error *error) {
@@ -100,15 +140,7 @@ static gx_status start_read(gx_webgpu_device *device, gx_webgpu_readback *read,
         done += length;
     }
     GX_TRY(gx_webgpu_submit(device, encoder, "read a buffer", error));
-
-    WGPUBufferMapCallbackInfo callback = {
-        .mode = WGPUCallbackMode_AllowSpontaneous, .callback = note_mapping, .userdata1 = read};
-    read->size = size;
-    read->submission = device->submission;
-    read->mapping = UNANSWERED;
-    gx_webgpu_enter(device);
-    device->wgpu.BufferMapAsync(read->spare.buffer, WGPUMapMode_Read, 0, size, callback);
-    return gx_webgpu_leave(device, "map a buffer", error);
+    return start_mapping(device, read, WGPUMapMode_Read, size, error);
 }
 
 /* The bytes last until the read is ended. */
@@ -133,8 +165,44 @@ gx_status gx_webgpu_buffer_read(gx_webgpu_device *device, WGPUBuffer buffer, uin
     const uint8_t *mapped = NULL;
     GX_TRY(start_read(device, &device->readback, &(region){buffer, offset, size}, 1, error));
     GX_TRY(await_bytes(device, &device->readback, &mapped, error));
-    memcpy(bytes, mapped, (size_t)size);
+    copy_bytes(device, bytes, mapped, size);
     return end_read(device, &device->readback, error);
+}
+
+/* `*mapped` is NULL while the device has yet to take the last upload. */
+static gx_status find_upload_room(gx_webgpu_device *device, uint64_t size, void **mapped,
+                                  gx_error *error) {
+    gx_webgpu_readback *upload = &device->upload;
+    if (upload->size < size) {
+        GX_TRY(end_read(device, upload, error));
+        GX_TRY(gx_webgpu_reserve(device, &upload->spare, size,
+                                 WGPUBufferUsage_MapWrite | WGPUBufferUsage_CopySrc, error));
+        GX_TRY(start_mapping(device, upload, WGPUMapMode_Write, upload->spare.size, error));
+    }
+    if (upload->mapping == UNANSWERED)
+        poll_queue(device, false, NULL);
+    GX_TRY(gx_webgpu_probe(device, error));
+    if (upload->mapping == WGPUMapAsyncStatus_Success)
+        *mapped = device->wgpu.BufferGetMappedRange(upload->spare.buffer, 0, upload->size);
+    return GX_OK;
+}
+
+gx_status gx_webgpu_try_upload(gx_webgpu_device *device, WGPUBuffer buffer, uint64_t offset,
+                               const void *bytes, uint64_t size, bool *is_sent, gx_error *error) {
+    gx_webgpu_readback *upload = &device->upload;
+    void *mapped = NULL;
+    if (copying_threads(device, size) > 1 && device->wgpu.BufferGetMappedRange)
+        GX_TRY(find_upload_room(device, size, &mapped, error));
+    *is_sent = mapped != NULL;
+    if (!mapped)
+        return GX_OK;
+    copy_bytes(device, mapped, bytes, size);
+    GX_TRY(end_read(device, upload, error));
+    WGPUCommandEncoder encoder = gx_webgpu_begin(device);
+    device->wgpu.CommandEncoderCopyBufferToBuffer(encoder, upload->spare.buffer, 0, buffer, offset,
+                                                  size);
+    GX_TRY(gx_webgpu_submit(device, encoder, "write a buffer", error));
+    return start_mapping(device, upload, WGPUMapMode_Write, upload->spare.size, error);
 }
 
 gx_status gx_webgpu_record_event(gx_device *opaque, size_t event, gx_span from, gx_error *error) {
@@ -165,6 +233,7 @@ static void close_readback(gx_webgpu_device *device, gx_webgpu_readback *read) {
 
 void gx_webgpu_readbacks_close(gx_webgpu_device *device) {
     close_readback(device, &device->readback);
+    close_readback(device, &device->upload);
     for (size_t event = 0; event < GX_EVENTS; event++)
         close_readback(device, &device->events[event]);
 }

@@ -36,6 +36,7 @@ interface GPUShaderModule {
 
 interface GPUDevice {
     readonly adapterInfo?: { vendor: string; architecture: string; isFallbackAdapter?: boolean };
+    readonly features: ReadonlySet<string>;
     readonly limits: Record<string, number>;
     readonly lost: Promise<{ reason: string; message: string }>;
     readonly queue: {
@@ -55,8 +56,13 @@ interface GPUDevice {
 }
 
 interface GPUAdapter {
+    readonly features: ReadonlySet<string>;
     readonly limits: Record<string, number>;
-    requestDevice(descriptor: { label: string; requiredLimits: object }): Promise<GPUDevice>;
+    requestDevice(descriptor: {
+        label: string;
+        requiredFeatures: string[];
+        requiredLimits: object;
+    }): Promise<GPUDevice>;
 }
 
 interface Navigator {

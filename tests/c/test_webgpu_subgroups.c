@@ -9,10 +9,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define BY_COLUMNS "(index % 4u) * (u32(THREADS) / 4u) + index / 4u"
+
+/* The arguments of number_thread(), of which the first are the shader's own. */
 static const char *const renumberings[] = {
-    "given", "(given % 4u) * (u32(THREADS) / 4u) + given / 4u", /* by columns */
-    "(given + 1u) % u32(THREADS)",                              /* in order, but not aligned */
-    "select(given, 63u - given, given < 64u && THREADS >= 64)", /* only some are out of order */
+    "index, lane, subgroup, size, count",
+    BY_COLUMNS ", lane, count - 1u - subgroup, size, count",
+    BY_COLUMNS ", lane, subgroup, size, count + 1u", /* as if some were not full */
+    "index, lane % 2u, subgroup * size / 2u + lane / 2u, 2u, count * size / 2u", /* narrow ones */
 };
 
 static const char *renumbering;
@@ -21,17 +25,15 @@ static WGPUShaderModule (*create_module)(WGPUDevice, const WGPUShaderModuleDescr
 
 static WGPUShaderModule create_renumbered(WGPUDevice device,
                                           const WGPUShaderModuleDescriptor *descriptor) {
-    static const char parameter[] = "@builtin(local_invocation_index) thread";
     WGPUShaderSourceWGSL source = *(const WGPUShaderSourceWGSL *)descriptor->nextInChain;
     const char *text = source.code.data;
-    const char *entry = strstr(text, "fn main(");
-    const char *name = strstr(entry, parameter);
-    const char *after = name + strlen(parameter);
-    const char *body = strchr(after, '{') + 1;
-    shuffling_shaders += strstr(text, "subgroupShuffle") != NULL;
+    const char *arguments = strstr(text, renumberings[0]);
+    if (!arguments)
+        return create_module(device, descriptor);
+    shuffling_shaders++;
     char *changed = NULL;
-    if (asprintf(&changed, "%.*s@builtin(local_invocation_index) given%.*s let thread = %s;%s",
-                 (int)(name - text), text, (int)(body - after), after, renumbering, body) < 0)
+    if (asprintf(&changed, "%.*s%s%s", (int)(arguments - text), text, renumbering,
+                 arguments + strlen(renumberings[0])) < 0)
         return NULL;
     source.code = gx_wgpu_text(changed);
     WGPUShaderModule module =

@@ -29,7 +29,9 @@ async function requestDevice() {
     const adapter = await gpu.requestAdapter({ powerPreference, forceFallbackAdapter });
     if (!adapter) throw unavailable("the browser gave no adapter");
     const requiredLimits = Object.fromEntries(LIMITS.map((name) => [name, adapter.limits[name]]));
-    return adapter.requestDevice({ label: "graphexec", requiredLimits }).catch((cause) => {
+    const requiredFeatures = adapter.features.has("shader-f16") ? ["shader-f16"] : [];
+    const wanted = { label: "graphexec", requiredLimits, requiredFeatures };
+    return adapter.requestDevice(wanted).catch((cause) => {
         throw unavailable(`the adapter gave no device: ${messageOf(cause)}`);
     });
 }

@@ -270,6 +270,7 @@ function makingImports(runtime) {
         release,
         DeviceGetQueue: hold,
         limit: (device, name) => get(device).device.limits[runtime.heap.text(name)],
+        hasHalves: (device) => get(device).device.features.has("shader-f16"),
         describe(adapter, name, room) {
             const { device } = get(adapter);
             const { vendor = "", architecture = "" } = device.adapterInfo ?? {};

@@ -65,11 +65,8 @@ static const gx_wgsl_tiling *first_busy(gx_wgsl_writer *writer, const gx_wgsl_ti
 
 static bool may_use_halves(const gx_wgsl_writer *writer) {
     const gx_matmul *matmul = &writer->kernel->matmul;
-    int64_t depth = 0;
     return writer->target->has_halves && matmul->operand_type == GX_F16 &&
-           (gx_dim_is_constant(matmul->depth.extent, &depth)
-                ? depth >= LEAST_HALF_DEPTH
-                : !gx_dim_at_most(writer->algebra, matmul->depth.extent, LEAST_HALF_DEPTH - 1));
+           gx_dim_is_large(writer->algebra, matmul->depth.extent, LEAST_HALF_DEPTH - 1);
 }
 
 static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {

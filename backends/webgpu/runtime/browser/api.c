@@ -59,6 +59,7 @@ enum {
 /* Returns whether it is a software adapter. */
 GX_FROM_PAGE(webgpu, describe) bool page_describe(WGPUAdapter adapter, char *name, size_t room);
 GX_FROM_PAGE(webgpu, limit) double page_limit(WGPUDevice device, const char *name);
+GX_FROM_PAGE(webgpu, hasHalves) bool page_has_halves(WGPUDevice device);
 
 static WGPUStatus get_info(WGPUAdapter adapter, WGPUAdapterInfo *info) {
     char *name = malloc(NAME_SIZE);
@@ -88,8 +89,7 @@ static WGPUStatus get_limits(WGPUDevice device, WGPULimits *limits) {
 
 /* Our shaders for subgroups have barriers that a browser cannot prove uniform. */
 static WGPUBool has_feature(WGPUDevice device, WGPUFeatureName feature) {
-    (void)device, (void)feature;
-    return false;
+    return feature == WGPUFeatureName_ShaderF16 && page_has_halves(device);
 }
 
 /* ---- Making objects ---- */

@@ -18,6 +18,7 @@ struct Run {
 fn centred_codes(run: Run, quad: u32) -> vec4<f32> {
     let word = run.words[quad * CODE_BITS / 8u] ^ SIGN_BITS;
     let shifts = select(vec4(0u, 0u, 16u, 16u), vec4(quad % 2u * 16u), CODE_BITS == 4u);
-    let raised = bitcast<vec4<f32>>(((vec4(word) >> shifts) & CODE_MASKS) | CODE_EXPONENTS);
+    let exponents = CODE_EXPONENTS ^ vec4(launch.zeros.x); // in registers, so one instruction does both
+    let raised = bitcast<vec4<f32>>(((vec4(word) >> shifts) & CODE_MASKS) | exponents);
     return raised - (CODE_BASES + (run.zero + f32(SIGN_BITS % (1u << CODE_BITS))));
 }

@@ -41,6 +41,10 @@ fn power_of_two(exponent: i32) -> f32 {
     return from_bits(u32(exponent + 127) << 23u);
 }
 
+fn reciprocal_of_power(power: f32) -> f32 {
+    return from_bits(0x7f000000u - bitcast<u32>(power));
+}
+
 fn min_f32(left: f32, right: f32) -> f32 {
     return nan_if(min(left, right), is_nan(left) | is_nan(right));
 }

@@ -75,7 +75,12 @@ fn unpack_quad(words: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
 }
 
-// For values that float16 holds, or a device that is known to round them to nearest even.
+// For a device that is known to round to nearest even.
 fn pack_quads(low: vec4<f32>, high: vec4<f32>) -> vec4<u32> {
     return vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+}
+
+// On such a device too. The code is hidden, or a driver might drop both conversions.
+fn round_to_float16(value: f32) -> f32 {
+    return unpack2x16float(pack2x16float(vec2(value, 0.0)) ^ launch.zeros.y).x;
 }

@@ -18,7 +18,7 @@ fn run_row(block: i32, member: i32, thread: i32, is_stored: bool) {
     for (var turn = 0; turn < turn_count(); turn++) {
         workgroupBarrier();
         sums = add_products(sums, weights, first_column, turn, member);
-        if (turn + 1 < turn_count()) {
+        if ((turn_count() > 1) & (turn + 1 < turn_count())) {
             weights = fetch_weights(first_column, turn + 1, member);
             workgroupBarrier();
             stage_next(own_row, modulo(thread, ROW_TEAM), turn + 1, thread);

@@ -18,12 +18,13 @@ fn scale_word(word: u32) -> u32 {
     return pack2x16float(vec2<f32>(pair_of(word) * SCALE));
 }
 
-fn scale_vector(words: vec4<u32>) -> vec4<u32> {
-    return vec4(scale_word(words.x), scale_word(words.y), scale_word(words.z), scale_word(words.w));
+fn scale_vector(words: vec4<u32>, is_scaled: bool) -> vec4<u32> {
+    let scaled = vec4(scale_word(words.x), scale_word(words.y), scale_word(words.z), scale_word(words.w));
+    return select(words, reorder(scaled), is_scaled);
 }
 
 fn join_pairs(x: vec2<f16>, y: vec2<f16>, z: vec2<f16>, w: vec2<f16>) -> vec4<f32> {
-    return vec4<f32>(vec4(x.x, y.x, z.x, w.x) + vec4(x.y, y.y, z.y, w.y));
+    return vec4(f32(x.x + x.y), f32(y.x + y.y), f32(z.x + z.y), f32(w.x + w.y));
 }
 
 fn multiply_in_float32(batch: i32, first_row: i32, first_column: i32, thread: i32) -> Sums {
@@ -31,7 +32,7 @@ fn multiply_in_float32(batch: i32, first_row: i32, first_column: i32, thread: i3
     var sums = Sums();
     for (var turn = 0; turn < turn_count(); turn++) {
         put_left(thread, fetch_left(batch, first_row, turn, thread));
-        put_right(thread, fetch_right(batch, first_column, turn, thread));
+        put_right(thread, fetch_right(batch, first_column, turn, thread), false);
         workgroupBarrier();
         for (var word = 0; word < 4 * STEPS; word++) {
             sums = add_word(sums, left_of(seat), right_of(seat), quotient(word, 4), modulo(word, 4));

@@ -92,10 +92,10 @@ fn put_weights(weights: Block, seat: Seat, block: i32, turn: i32) {
     let key = column_of_block(seat.across, block);
     if (quotient(key, CHUNK) == turn) {
         let vector = quotient(modulo(key, CHUNK), 4);
-        put_left_vector(row, vector, weights[0]);
-        put_left_vector(row + 1, vector, weights[1]);
-        put_left_vector(row + 2, vector, weights[2]);
-        put_left_vector(row + 3, vector, weights[3]);
+        put_left_vector(row, 0, vector, weights[0]);
+        put_left_vector(row, 1, vector, weights[1]);
+        put_left_vector(row, 2, vector, weights[2]);
+        put_left_vector(row, 3, vector, weights[3]);
     }
 }
 
@@ -114,10 +114,10 @@ fn put_values(values: Block, count: i32, thread: i32) {
     let are_seen = 4 * vector + vec4(0, 1, 2, 3) < vec4(count);
     let channels = transposed(values);
     if (vector < STEPS) {
-        put_right_vector(column, vector, select(vec4<f32>(), channels[0], are_seen));
-        put_right_vector(column + 1, vector, select(vec4<f32>(), channels[1], are_seen));
-        put_right_vector(column + 2, vector, select(vec4<f32>(), channels[2], are_seen));
-        put_right_vector(column + 3, vector, select(vec4<f32>(), channels[3], are_seen));
+        put_right_vector(column, 0, vector, select(vec4<f32>(), channels[0], are_seen));
+        put_right_vector(column, 1, vector, select(vec4<f32>(), channels[1], are_seen));
+        put_right_vector(column, 2, vector, select(vec4<f32>(), channels[2], are_seen));
+        put_right_vector(column, 3, vector, select(vec4<f32>(), channels[3], are_seen));
     }
 }
 

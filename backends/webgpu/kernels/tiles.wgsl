@@ -53,15 +53,18 @@ fn right_of(seat: Seat) -> i32 {
     return seat.slice * PITCH + TILE_ROWS / 4 + seat.across;
 }
 
-fn put_left_vector(line: i32, vector: i32, values: vec4<Word>) {
-    let place = modulo(vector, SLICES) * PITCH + quotient(line, 4);
-    tiles[quotient(vector, SLICES)].lines[modulo(line, 4)][place] = values;
+// The line is `line` + `skipped`, of which the second is constant, and so adds only to the address.
+fn put_left_vector(line: i32, skipped: i32, vector: i32, values: vec4<Word>) {
+    let near = line + modulo(skipped, 4);
+    let place = modulo(vector, SLICES) * PITCH + quotient(near, 4) + quotient(skipped, 4);
+    tiles[quotient(vector, SLICES)].lines[modulo(near, 4)][place] = values;
 }
 
-fn put_right_vector(column: i32, vector: i32, values: vec4<Word>) {
-    put_left_vector(TILE_ROWS + column, vector, values);
+fn put_right_vector(column: i32, skipped: i32, vector: i32, values: vec4<Word>) {
+    put_left_vector(column, TILE_ROWS + skipped, vector, values);
 }
 
+// The last turn reads its chunk again: after a branch, a driver would wait for the reads at once.
 fn multiply_tile(batch: i32, first_row: i32, first_column: i32, thread: i32) -> Sums {
     let seat = seat_of(thread);
     var sums = Sums();
@@ -70,12 +73,10 @@ fn multiply_tile(batch: i32, first_row: i32, first_column: i32, thread: i32) -> 
         var right = fetch_right(batch, first_column, 0, thread);
         for (var turn = 1; turn <= turn_count(); turn++) {
             put_left(thread, left);
-            put_right(thread, scale_right(right));
+            put_right(thread, right, true);
             workgroupBarrier();
-            if (turn < turn_count()) {
-                left = fetch_left(batch, first_row, turn, thread);
-                right = fetch_right(batch, first_column, turn, thread);
-            }
+            left = fetch_left(batch, first_row, min(turn, turn_count() - 1), thread);
+            right = fetch_right(batch, first_column, min(turn, turn_count() - 1), thread);
             sums = add_products(sums, left_of(seat), right_of(seat));
             workgroupBarrier();
         }

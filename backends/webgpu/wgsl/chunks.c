@@ -1,6 +1,7 @@
 #include "backends/webgpu/wgsl/chunks.h"
 
 #include "base/checked.h"
+#include "base/dtype.h"
 #include "ir/analysis/operand.h"
 
 enum {
@@ -69,20 +70,24 @@ void gx_wgsl_runs_add(gx_wgsl_runs *runs, const gx_expr *const *operands, size_t
     }
 }
 
-static bool lies_in_vectors(gx_wgsl_writer *writer, const gx_operand *operand) {
+/* An offset that is looked up may be found only where the mask holds. */
+static bool lies_in_vectors(const gx_wgsl_runs *runs, const gx_operand *operand, gx_dtype type) {
+    gx_algebra *algebra = runs->writer->algebra;
     const gx_dim *length = operand->along.extent;
-    if (!gx_operand_is_stored_as(operand, GX_F16) || gx_dim_divisor(length) % GX_WGSL_HALVES != 0)
+    if (runs->length * (int64_t)gx_dtype_bits(type) != (int64_t)8 * GX_WGSL_WIDEST_ACCESS ||
+        !gx_operand_is_stored_as(operand, type) || (operand->mask && operand->page_table) ||
+        gx_dim_divisor(length) % runs->length != 0)
         return false;
-    gx_axis run = gx_axis_new(writer->algebra, gx_wgsl_divide_up(writer, length, GX_WGSL_HALVES));
-    return gx_operand_lies_in_runs(writer->algebra, operand, run.index, GX_WGSL_HALVES);
+    gx_axis run = gx_axis_new(algebra, gx_wgsl_divide_up(runs->writer, length, runs->length));
+    return gx_operand_lies_in_runs(algebra, operand, run.index, runs->length);
 }
 
 bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of *lines,
-                               const char *turn, const char *run, const char **vectors) {
+                               const char *turn, const char *run, gx_wgsl_vector *vectors) {
     gx_algebra *algebra = runs->writer->algebra;
     gx_printer *printer = runs->writer->printer;
     const gx_operand *operand = lines->operand;
-    if (runs->length != GX_WGSL_HALVES || !lies_in_vectors(runs->writer, operand))
+    if (!lies_in_vectors(runs, operand, lines->type))
         return false;
     placed_run place = place_run(runs, turn, run);
     const gx_expr *mask =
@@ -92,14 +97,16 @@ bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of 
         const gx_dim *line = lines->indices[i];
         const gx_expr *is_read = gx_expr_at(algebra, at_lane(&place, mask, 0), lines->line, line);
         const gx_expr *first = gx_expr_at(algebra, at_lane(&place, read, 0), lines->line, line);
-        vectors[i] = gx_printer_name(printer);
-        gx_print_line(printer, "var %s = vec4<u32>();", vectors[i]);
-        gx_print_open(printer, "if (%s)", gx_print_expr(printer, is_read));
-        gx_print_line(printer, "%s = %s;", vectors[i],
-                      gx_wgsl_read_vector(printer, first->slot, gx_print_dim(printer, first->dim)));
-        gx_print_close(printer);
+        const char *is_kept = gx_print_expr(printer, is_read);
+        const char *offset = gx_arena_printf(printer->arena, "select(0, %s, %s)",
+                                             gx_print_dim(printer, first->dim), is_kept);
+        vectors[i] = (gx_wgsl_vector){gx_wgsl_read_vector(printer, first->slot, offset), is_kept};
     }
     return true;
+}
+
+const char *gx_wgsl_vector_masked(gx_arena *arena, gx_wgsl_vector vector) {
+    return gx_arena_printf(arena, "select(vec4<u32>(), %s, %s)", vector.words, vector.is_kept);
 }
 
 const char **gx_wgsl_runs_print(const gx_wgsl_runs *runs) {

@@ -29,12 +29,22 @@ typedef struct gx_wgsl_lines_of {
     const gx_dim *line;
     const gx_dim *const *indices;
     size_t count;
+    gx_dtype type; /* that it should be stored as */
 } gx_wgsl_lines_of;
 
-/* If each line's run is one aligned vector of float16 in memory, prints their reads, and gives a
- * vec4<u32> for each. */
+/* A vec4<u32> that stands for zeros unless it `is_kept`. A read has no branch then, and nothing
+ * waits for it before it is used. */
+typedef struct gx_wgsl_vector {
+    const char *words;
+    const char *is_kept;
+} gx_wgsl_vector;
+
+/* If each line's run is one aligned vector in memory, prints their reads. */
 bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of *lines,
-                               const char *turn, const char *run, const char **vectors);
+                               const char *turn, const char *run, gx_wgsl_vector *vectors);
+
+/* Its words or zeros, at once. */
+const char *gx_wgsl_vector_masked(gx_arena *arena, gx_wgsl_vector vector);
 
 /* A vec4 of the first four values. */
 const char *gx_wgsl_quad_of(gx_arena *arena, const char *const *values);

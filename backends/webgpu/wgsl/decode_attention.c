@@ -6,7 +6,6 @@
 #include "base/checked.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 extern const char gx_source_decode_attention_wgsl[];
 extern const char gx_source_join_attention_wgsl[];
@@ -17,6 +16,7 @@ enum {
     LEAST_TEAM = 4,
     MOST_TEAMS = 16,
     MOST_THREADS = 256,
+    OTHER_BYTES = 6 << 10, /* of workgroup memory, at most: for folds, peaks and weights */
     FEW_KEYS = 128 /* are done sooner than a second dispatch */
 };
 
@@ -35,7 +35,7 @@ static int64_t count_splits(gx_wgsl_writer *writer, const spread *shape) {
     if (gx_wgsl_at_most_extent(kernel->attention.key.extent, FEW_KEYS + 1) <= FEW_KEYS ||
         !gx_wgsl_has_spare_binding(writer))
         return 1;
-    int64_t splits = getenv("GX_X_SPLITS") ? atoi(getenv("GX_X_SPLITS")) : shape->teams;
+    int64_t splits = shape->teams;
     while (splits > 1 &&
            !gx_dim_at_most(writer->algebra, shape->blocks, GX_WGSL_MAX_JOINED_GROUPS / splits))
         splits = gx_max(splits / 4, 1);
@@ -69,16 +69,41 @@ static void list_fold(void *context, const gx_expr *expr) {
         GX_PUSH(list->arena, list->folds, expr);
 }
 
+/* A line is stored whole or not at all. */
+static const char *print_condition(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel) {
+    gx_algebra *algebra = writer->algebra;
+    if (!store->condition)
+        return "true";
+    return gx_print_expr(writer->printer, gx_expr_at(algebra, store->condition, channel.index,
+                                                     gx_dim_constant(algebra, 0)));
+}
+
+static const char *channels_of(gx_arena *arena, const char *const *values) {
+    return gx_arena_printf(arena, "Channels(%s, %s)", gx_wgsl_quad_of(arena, values),
+                           gx_wgsl_quad_of(arena, values + QUAD));
+}
+
+/* The workgroup gets the line through its own memory, rounded as it is stored: a barrier for
+ * storage would wait for the whole device. */
 static void print_fused_append(gx_wgsl_writer *writer, const gx_store *store, gx_axis channel,
                                const char *is_own) {
     gx_printer *printer = writer->printer;
     if (!store->value)
         return;
-    gx_vector_axis lanes = gx_vector_axis_split(writer->algebra, channel, CHANNELS);
-    gx_print_open(printer, "if (%s && member < %s)", is_own,
-                  gx_print_dim(printer, lanes.group.extent));
+    gx_vector_axis lanes = gx_vector_axis_of(writer->algebra, channel, CHANNELS);
+    gx_dtype stored = writer->kernel->slots[store->slot].buffer->type;
+    gx_print_open(printer, "if (%s)", is_own);
+    gx_print_line(printer, "var line = Channels();");
+    gx_print_open(printer, "if (member < %s)", gx_print_dim(printer, lanes.group.extent));
     gx_printer_bind_index(printer, lanes.group.index, "member");
-    gx_print_stores(printer, &lanes, (gx_stores){store, 1});
+    gx_print_open(printer, "if (%s)", print_condition(writer, store, channel));
+    const char *values[CHANNELS];
+    gx_print_lanes(printer, &lanes, gx_expr_narrow(writer->algebra, stored, store->value), values);
+    gx_print_line(printer, "line = %s;", channels_of(writer->arena, values));
+    gx_print_stores(printer, &lanes, (gx_stores){&(gx_store){store->slot, store->offset, store->value}, 1});
+    gx_print_close(printer);
+    gx_print_close(printer);
+    gx_print_line(printer, "put_line(team, 0, member, line);");
     gx_print_close(printer);
 }
 
@@ -102,10 +127,10 @@ static void write_fused_appends(gx_wgsl_writer *writer, int64_t team) {
     gx_wgsl_print_team_folds(writer, &folds, CHANNELS);
     print_fused_append(writer, &appends[GX_APPEND_QUERIES].store, attention->depth,
                        "team < BLOCK_ROWS");
-    print_fused_append(writer, &appends[GX_APPEND_KEY].store, attention->depth, "team == 4");
-    print_fused_append(writer, &appends[GX_APPEND_VALUE].store, kernel->column, "team == 6");
+    print_fused_append(writer, &appends[GX_APPEND_KEY].store, attention->depth, "team == KEY_TEAM");
+    print_fused_append(writer, &appends[GX_APPEND_VALUE].store, kernel->column, "team == VALUE_TEAM");
     if (attention->is_decode)
-        gx_print_line(printer, "storageBarrier();");
+        gx_print_line(printer, "workgroupBarrier();");
     gx_print_close(printer);
 }
 
@@ -116,10 +141,7 @@ static const char *print_channels(gx_wgsl_writer *writer, const gx_expr *line, g
     gx_wgsl_runs runs = {writer, channel, team * CHANNELS, CHANNELS};
     line = gx_expr_cast(writer->algebra, GX_F32, line);
     gx_wgsl_runs_add(&runs, &line, 1, "0", "member");
-    const char **values = gx_wgsl_runs_print(&runs);
-    return gx_arena_printf(writer->arena, "Channels(%s, %s)",
-                           gx_wgsl_quad_of(writer->arena, values),
-                           gx_wgsl_quad_of(writer->arena, values + QUAD));
+    return channels_of(writer->arena, gx_wgsl_runs_print(&runs));
 }
 
 /* Writes `fetch_NAME`, and `NAME_channels` for what that gives. Float16 stays packed in between. */
@@ -131,27 +153,29 @@ static void write_line_reader(gx_wgsl_writer *writer, const char *name, const gx
     gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
     gx_printer_bind_index(printer, key, "key");
     gx_wgsl_runs runs = {writer, operand->along, team * CHANNELS, CHANNELS};
-    const char *share = NULL;
-    bool is_packed = gx_wgsl_runs_print_stored(&runs, &(gx_wgsl_lines_of){operand, key, &key, 1},
+    gx_wgsl_vector share = {0};
+    bool is_packed = gx_wgsl_runs_print_stored(&runs, &(gx_wgsl_lines_of){operand, key, &key, 1, GX_F16},
                                                "0", "member", &share);
     gx_print_line(printer, "return %s;",
-                  is_packed ? share : print_channels(writer, operand->value, operand->along, team));
+                  is_packed ? gx_wgsl_vector_masked(writer->arena, share) : print_channels(writer, operand->value, operand->along, team));
     gx_print_close(printer);
     gx_print_line(printer, "alias %s_share = %s;", name, is_packed ? "vec4<u32>" : "Channels");
     gx_print_line(printer, "fn %s_channels(share: %s_share) -> Channels { return %s; }", name, name,
                   is_packed ? "Channels(unpack_quad(share.xy), unpack_quad(share.zw))" : "share");
 }
 
-static void write_appends_among(gx_wgsl_writer *writer) {
+/* Writes `appended_NAME`, which gives the key that the line is stored at, or -1. */
+static void write_appended_key(gx_wgsl_writer *writer, const char *name,
+                               const gx_fused_append *append) {
     gx_printer *printer = writer->printer;
-    const gx_fused_append *appends = writer->kernel->attention.appends;
-    gx_print_open(printer, "fn appends_among(batch: i32, start: i32, end: i32) -> bool");
+    gx_print_open(printer, "fn appended_%s(batch: i32) -> i32", name);
     gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
-    for (size_t i = GX_APPEND_KEY; i <= GX_APPEND_VALUE; i++) {
-        const char *key = appends[i].store.value ? gx_print_dim(printer, appends[i].key) : "-1";
-        gx_print_line(printer, "if ((start <= %s) & (%s < end)) { return true; }", key, key);
+    if (append->store.value) {
+        gx_print_open(printer, "if (%s)", print_condition(writer, &append->store, append->channel));
+        gx_print_line(printer, "return %s;", gx_print_dim(printer, append->key));
+        gx_print_close(printer);
     }
-    gx_print_line(printer, "return false;");
+    gx_print_line(printer, "return -1;");
     gx_print_close(printer);
 }
 
@@ -170,7 +194,9 @@ static void write_queries(gx_wgsl_writer *writer, const spread *shape) {
     for (size_t i = 0; i < (size_t)shape->block_rows; i++) {
         const gx_expr *line = gx_expr_at(writer->algebra, kernel->attention.queries.value,
                                          kernel->row.index, rows.indices[i]);
-        queries[i] = print_channels(writer, line, kernel->attention.depth, shape->team);
+        queries[i] = kernel->attention.appends[GX_APPEND_QUERIES].store.value
+                         ? gx_arena_printf(writer->arena, "appended_line(%zu, member)", i)
+                         : print_channels(writer, line, kernel->attention.depth, shape->team);
         products[i] = gx_arena_printf(
             writer->arena, "dot(queries[%zu][0], key[0]) + dot(queries[%zu][1], key[1])", i, i);
     }
@@ -183,27 +209,32 @@ static void write_queries(gx_wgsl_writer *writer, const spread *shape) {
     gx_print_close(printer);
 }
 
-/* Folds what each team has left in workgroup memory, with no loop. `step` has the team's number. */
-static void write_over_teams(gx_printer *printer, const char *signature, const char *start,
-                             const char *step, int64_t teams) {
-    gx_print_open(printer, "fn %s -> vec4<f32>", signature);
-    gx_print_line(printer, "var total = %s;", start);
+/* The steps of a fold over what each team has left in workgroup memory, with no loop. */
+static void print_over_teams(gx_printer *printer, const char *step, int64_t teams) {
     for (int64_t team = 0; team < teams; team++) {
         const char *number = gx_arena_printf(printer->arena, "%" PRId64, team);
-        gx_print_line(printer, "total = %s;", gx_wgsl_fill(printer->arena, step, &number));
+        gx_print_line(printer, "%s", gx_wgsl_fill(printer->arena, step, &number));
     }
-    gx_print_line(printer, "return total;");
-    gx_print_close(printer);
 }
 
 static void write_joining(gx_wgsl_writer *writer, const spread *shape) {
     gx_printer *printer = writer->printer;
-    write_over_teams(printer, "peak_of_teams()", "lowest_peak()", "max(total, team_peaks[$0])",
+    int64_t threads = shape->team * shape->teams;
+    int64_t at_once = gx_wgsl_power_of_two(shape->block_rows);
+    while (at_once > 1 && at_once * threads * (int64_t)sizeof(float) * CHANNELS + OTHER_BYTES >
+                              writer->target->shared_bytes)
+        at_once /= 2;
+    gx_wgsl_define(writer, "JOINED_ROWS", at_once);
+    gx_print_open(printer, "fn fold_teams(row: i32, quad: i32) -> Joined");
+    gx_print_line(printer, "var total = Joined(lowest_peak().x, 0.0, vec4<f32>());");
+    print_over_teams(printer, "total.peak = max(total.peak, team_parts[$0].scales[row].x);",
                      shape->teams);
-    write_over_teams(printer, "weight_of_teams()", "vec4<f32>()", "total + team_weights[$0]",
+    print_over_teams(printer,
+                     "total = add_part(total, team_parts[$0].scales[row], "
+                     "team_parts[$0].sums[row][quad]);",
                      shape->teams);
-    write_over_teams(printer, "sum_of_teams(quad: i32)", "vec4<f32>()",
-                     "total + team_sums[$0][quad]", shape->teams);
+    gx_print_line(printer, "return total;");
+    gx_print_close(printer);
     if (shape->splits == 1) {
         gx_print_line(printer, "fn put_result(place: i32, values: vec4<f32>) {}");
         return;
@@ -233,7 +264,8 @@ void gx_wgsl_write_decode_attention(gx_wgsl_writer *writer) {
     gx_wgsl_note_stores(writer, QUAD);
     write_fused_appends(writer, shape.team);
     write_queries(writer, &shape);
-    write_appends_among(writer);
+    write_appended_key(writer, "key", &attention->appends[GX_APPEND_KEY]);
+    write_appended_key(writer, "value", &attention->appends[GX_APPEND_VALUE]);
     write_line_reader(writer, "key", &attention->keys, shape.team);
     write_line_reader(writer, "value", &attention->values, shape.team);
     gx_wgsl_write_quad_fold(writer, "team_sum", "total + other", shape.team, keys);

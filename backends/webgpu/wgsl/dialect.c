@@ -4,7 +4,10 @@
 
 #include "base/dtype.h"
 
+#include <float.h>
 #include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef enum family {
@@ -172,10 +175,18 @@ static const char *spell_constant(gx_printer *printer, const gx_expr *constant) 
     }
 }
 
+/* Its reciprocal is exact then, and a normal number too. */
+static bool is_power_of_two(const gx_expr *expr) {
+    int exponent = 0;
+    return expr->op == GX_EXPR_CONSTANT && frexp(expr->real, &exponent) == 0.5 &&
+           abs(exponent) < FLT_MAX_EXP - 2;
+}
+
 static const char *pattern_of(const gx_wgsl_writer *writer, const gx_expr *expr) {
     family operands = family_of(expr->operands[0]->type);
     if (operands == REAL && expr->op == GX_EXPR_DIV && !writer->target->divides_exactly)
-        return "rounded_quotient($0, hidden($1))";
+        return is_power_of_two(expr->operands[1]) ? "($0 * reciprocal_of_power($1))"
+                                                  : "rounded_quotient($0, hidden($1))";
     return operators[expr->op][operands];
 }
 
@@ -219,6 +230,8 @@ static const char *spell_operation(gx_printer *printer, const gx_expr *expr,
     case GX_EXPR_CAST:
         return cast(arena, expr->operands[0]->type, expr->type, operands[0]);
     case GX_EXPR_NARROW:
+        if (expr->stored == GX_F16 && gx_wgsl_writer_of(printer)->target->has_halves)
+            return gx_wgsl_fill(arena, "round_to_float16($0)", operands);
         return narrow(arena, expr->stored, operands[0]);
     default:
         return spell_operator(printer, expr, operands);

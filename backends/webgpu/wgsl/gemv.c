@@ -67,11 +67,14 @@ static const char *fold_name(gx_wgsl_writer *writer, size_t number) {
     return gx_arena_printf(writer->arena, "fold%zu", number);
 }
 
-/* The left operand's reads start before the folds that it needs. */
+/* The left operand's reads start before the folds that it needs. The barrier keeps a driver from
+ * putting off those and the weights' until the folds' have arrived. */
 static void print_folds(const gx_wgsl_runs *runs, gx_wgsl_folds *folds) {
     gx_wgsl_writer *writer = runs->writer;
     gx_printer *printer = writer->printer;
     gx_wgsl_print_early_reads(printer, runs->elements.items, runs->elements.count);
+    if (folds->count > 0 && !getenv("GX_X_NOBAR"))
+        gx_print_line(printer, "workgroupBarrier();");
     gx_wgsl_print_team_folds(writer, folds, (size_t)2 * QUAD);
     for (size_t i = 0; i < folds->count; i++)
         gx_print_line(printer, "%s = %s;", fold_name(writer, i),

@@ -99,17 +99,17 @@ static bool print_stored_runs(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape,
     const gx_kernel *kernel = writer->kernel;
     gx_wgsl_runs runs = runs_of(writer, shape, HALVES);
     gx_wgsl_lines_of lines = {&kernel->matmul.right, kernel->column.index, columns->indices,
-                              columns->count};
+                              columns->count, GX_F16};
     int64_t count = shape->run / HALVES;
     for (int64_t i = 0; i < count; i++) {
-        const char *vectors[GX_MAX_LANES];
+        gx_wgsl_vector vectors[GX_MAX_LANES];
         const char *run = gx_arena_printf(writer->arena, "(member * %" PRId64 " + %" PRId64 ")",
                                           count, i);
         if (!gx_wgsl_runs_print_stored(&runs, &lines, "turn", run, vectors))
             return false;
         for (size_t column = 0; column < columns->count; column++)
             gx_print_line(writer->printer, "weights[%zu][%" PRId64 "] = %s;", column, i,
-                          vectors[column]);
+                          gx_wgsl_vector_masked(writer->arena, vectors[column]));
     }
     return count > 0;
 }

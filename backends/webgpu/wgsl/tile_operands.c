@@ -19,6 +19,7 @@ typedef struct operand_tile {
     const gx_operand *operand;
     gx_axis line;
     int64_t lines;
+    bool is_right;
 
     int64_t length; /* of a run */
     int64_t per_line;
@@ -62,7 +63,7 @@ static const gx_dim *print_line_index(gx_wgsl_writer *writer, const operand_tile
 }
 
 static void print_vectors(gx_wgsl_runs *runs, const operand_tile *tile, gx_dtype type,
-                          const char **vectors) {
+                          gx_wgsl_vector *vectors) {
     gx_wgsl_writer *writer = runs->writer;
     const gx_expr *value = gx_expr_cast(writer->algebra, type, tile->operand->value);
     const gx_expr **lines = GX_NEW_ARRAY(writer->arena, const gx_expr *, (size_t)tile->count);
@@ -71,74 +72,83 @@ static void print_vectors(gx_wgsl_runs *runs, const operand_tile *tile, gx_dtype
         indices[i] = print_line_index(writer, tile, i);
         lines[i] = gx_expr_at(writer->algebra, value, tile->line.index, indices[i]);
     }
-    gx_wgsl_lines_of stored = {tile->operand, tile->line.index, indices, (size_t)tile->count};
-    if (tile->is_packed && gx_wgsl_runs_print_stored(runs, &stored, "turn", "run", vectors))
+    gx_wgsl_lines_of stored = {tile->operand, tile->line.index, indices, (size_t)tile->count,
+                               tile->is_packed ? GX_F16 : type};
+    if (gx_wgsl_runs_print_stored(runs, &stored, "turn", "run", vectors))
         return;
     gx_wgsl_runs_add(runs, lines, (size_t)tile->count, "turn", "run");
     const char **values = gx_wgsl_runs_print(runs);
-    for (int64_t i = 0; i < share_vectors(tile); i++)
-        vectors[i] = tile->is_packed
-                         ? gx_arena_printf(writer->arena, "pack_quads(%s, %s)",
-                                           gx_wgsl_quad_of(writer->arena, values + i * HALVES),
-                                           gx_wgsl_quad_of(writer->arena, values + i * HALVES + QUAD))
-                         : gx_wgsl_quad_of(writer->arena, values + i * QUAD);
+    for (int64_t i = 0; i < share_vectors(tile); i++) {
+        const char *const *first = values + i * (tile->is_packed ? HALVES : QUAD);
+        vectors[i] = (gx_wgsl_vector){gx_wgsl_quad_of(writer->arena, first), "true"};
+        if (tile->is_packed)
+            vectors[i].words = gx_arena_printf(writer->arena, "pack_quads(%s, %s)", vectors[i].words,
+                                               gx_wgsl_quad_of(writer->arena, first + QUAD));
+    }
 }
 
 static void write_fetch(gx_wgsl_runs *runs, const operand_tile *tile, gx_dtype type) {
     gx_printer *printer = runs->writer->printer;
     int64_t count = share_vectors(tile);
-    gx_print_line(printer, "alias %s_share = array<vec4<%s>, %" PRId64 ">;", tile->name,
-                  tile->is_packed ? "u32" : gx_wgsl_type(type), count);
+    gx_print_line(printer, "alias %s_vector = vec4<%s>;", tile->name,
+                  tile->is_packed ? "u32" : gx_wgsl_type(type));
+    gx_print_line(printer,
+                  "struct %s_share { vectors: array<%s_vector, %" PRId64
+                  ">, are_kept: array<bool, %" PRId64 "> }",
+                  tile->name, tile->name, count, count);
     gx_print_open(printer,
                   "fn fetch_%s(batch: i32, first_line: i32, turn: i32, thread: i32) -> %s_share",
                   tile->name, tile->name);
     print_place(printer, tile);
     gx_printer_bind_index(printer, printer->kernel->batch.index, "batch");
-    const char **vectors = GX_NEW_ARRAY(printer->arena, const char *, (size_t)count);
+    gx_wgsl_vector *vectors = GX_NEW_ARRAY(printer->arena, gx_wgsl_vector, (size_t)count);
     print_vectors(runs, tile, type, vectors);
-    gx_print_line(printer, "return %s_share(", tile->name);
-    for (int64_t i = 0; i < count; i++)
-        gx_print_line(printer, "    %s,", vectors[i]);
-    gx_print_line(printer, ");");
+    gx_print_line(printer, "var share: %s_share;", tile->name);
+    for (int64_t i = 0; i < count; i++) {
+        gx_print_line(printer, "share.vectors[%" PRId64 "] = bitcast<%s_vector>(%s);", i, tile->name, vectors[i].words);
+        gx_print_line(printer, "share.are_kept[%" PRId64 "] = %s;", i, vectors[i].is_kept);
+    }
+    gx_print_line(printer, "return share;");
     gx_print_close(printer);
+}
+
+/* Vector number `number` of those that a thread puts. */
+static const char *vector_to_put(gx_arena *arena, const operand_tile *tile, bool is_half,
+                                 int64_t number) {
+    bool is_unpacked = tile->is_packed && !is_half;
+    int64_t own = is_unpacked ? number / 2 : number;
+    const char *vector = gx_arena_printf(
+        arena, "select(%s_vector(), share.vectors[%" PRId64 "], share.are_kept[%" PRId64 "])",
+        tile->name, own, own);
+    if (is_unpacked)
+        return gx_arena_printf(arena, "unpack_quad(%s.%s)", vector, number % 2 ? "zw" : "xy");
+    return is_half && tile->is_right ? gx_arena_printf(arena, "scale_vector(%s, is_scaled)", vector)
+                                     : vector;
 }
 
 static void write_put(gx_printer *printer, const operand_tile *tile, const gx_wgsl_tiling *tiles) {
     int64_t per_run = tile->length / gx_wgsl_tiling_lanes(tiles);
-    gx_print_open(printer, "fn put_%s(thread: i32, share: %s_share)", tile->name, tile->name);
+    gx_print_open(printer, "fn put_%s(thread: i32, share: %s_share%s)", tile->name, tile->name,
+                  tile->is_right ? ", is_scaled: bool" : "");
     print_place(printer, tile);
     if (tile->step > tile->lines)
         gx_print_line(printer, "if (line >= %" PRId64 ") { return; }", tile->lines);
-    for (int64_t i = 0; i < tile->count * per_run; i++) {
-        const char *vector = tile->is_packed && !tiles->is_half
-                                 ? gx_arena_printf(printer->arena, "unpack_quad(share[%" PRId64 "].%s)",
-                                                   i / 2, i % 2 ? "zw" : "xy")
-                                 : gx_arena_printf(printer->arena, "share[%" PRId64 "]", i);
+    for (int64_t i = 0; i < tile->count * per_run; i++)
         gx_print_line(printer,
-                      "put_%s_vector(line + %" PRId64 ", run * %" PRId64 " + %" PRId64 ", %s);",
-                      tile->name, i / per_run * tile->step, per_run, i % per_run, vector);
-    }
-    gx_print_close(printer);
-}
-
-static void write_scale_right(gx_printer *printer, const operand_tile *tile, bool is_half) {
-    gx_print_open(printer, "fn scale_right(given: right_share) -> right_share");
-    gx_print_line(printer, "var share = given;");
-    for (int64_t i = 0; is_half && i < share_vectors(tile); i++)
-        gx_print_line(printer, "share[%" PRId64 "] = scale_vector(given[%" PRId64 "]);", i, i);
-    gx_print_line(printer, "return share;");
+                      "put_%s_vector(line, %" PRId64 ", run * %" PRId64 " + %" PRId64 ", %s);",
+                      tile->name, i / per_run * tile->step, per_run, i % per_run,
+                      vector_to_put(printer->arena, tile, tiles->is_half, i));
     gx_print_close(printer);
 }
 
 void gx_wgsl_write_tile_operands(gx_wgsl_writer *writer, const gx_wgsl_tiling *tiles,
                                  const gx_wgsl_operands *operands) {
     operand_tile sides[] = {{"left", operands->left, writer->kernel->row, tiles->rows},
-                            {"right", operands->right, operands->column, tiles->columns}};
+                            {"right", operands->right, operands->column, tiles->columns, true}};
     for (operand_tile *tile = sides; tile < sides + GX_COUNT(sides); tile++) {
         share_tile(tile, tiles);
         gx_wgsl_runs runs = {writer, operands->depth, tiles->chunk, tile->length};
         write_fetch(&runs, tile, operands->type);
         write_put(writer->printer, tile, tiles);
     }
-    write_scale_right(writer->printer, &sides[1], tiles->is_half);
 }

@@ -43,7 +43,7 @@ static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
     int64_t rows = gx_wgsl_size_class(writer, kernel->row.extent);
     int64_t batches = TYPICAL_BATCHES;
     gx_dim_is_constant(kernel->batch.extent, &batches);
-    gx_wgsl_tiling tiles = tiling_of(columns, 2 * QUAD, columns > LEAST_COLUMNS ? 2 * QUAD : QUAD);
+    gx_wgsl_tiling tiles = tiling_of(columns, columns > 64 ? 2 * QUAD : QUAD, 2 * QUAD);
     if (tiles.rows >= 2 * rows ||
         (double)batches * (double)gx_ceil_div(rows, tiles.rows) < BUSY_GROUPS)
         tiles = tiling_of(columns, QUAD, QUAD);

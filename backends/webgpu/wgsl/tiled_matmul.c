@@ -26,9 +26,8 @@ static const gx_wgsl_tiling tilings[] = {
 };
 
 static const gx_wgsl_tiling half_tilings[] = {
-    {128, 64, 8, 8, 32, 128, true},
-    {256, 32, 8, 8, 32, 128, true},
-    {64, 64, 8, 8, 64, 128, true},
+    {64, 64, 4, 8, 64, 128, true},
+    {128, 32, 4, 8, 32, 128, true},
 };
 
 /* ---- Choosing a tiling ---- */

@@ -12,7 +12,7 @@ extern const char gx_source_half_tiles_wgsl[];
 enum {
     QUAD = GX_WGSL_QUAD,
     WORDS = 4, /* in a vector */
-    LONGEST_BODY = 256, /* of the inner loop, in multiply-adds of a word */
+    LONGEST_BODY = 1024, /* of the inner loop, in multiply-adds of a word */
     GREATEST_SCALE = 64
 };
 
@@ -118,10 +118,10 @@ static void print_half_step(gx_printer *printer, const gx_wgsl_tiling *tiles, in
         for (int64_t word = 0; word < WORDS; word++) {
             for (int64_t row = 0; row < tiles->block_rows; row++) {
                 const char *arguments[] = {numeral(printer, row), numeral(printer, column),
-                                           numeral(printer, word)};
+                                           numeral(printer, word), numeral(printer, word ^ (getenv("GX_X_SWAP") != NULL))};
                 gx_print_line(printer, "%s",
                               gx_wgsl_fill(printer->arena,
-                                           "pair$0_$1 = fma(left$0[$2], right$1[$2], pair$0_$1);",
+                                           "pair$0_$1 = fma(left$0[$2], right$1[$3], pair$0_$1);",
                                            arguments));
             }
         }
@@ -160,6 +160,7 @@ static void write_half_functions(gx_wgsl_writer *writer, const gx_wgsl_tiling *t
                                  const gx_dim *depth) {
     gx_printer *printer = writer->printer;
     writer->has_halves = true;
+    gx_print_line(printer, "fn reorder(v: vec4<u32>) -> vec4<u32> { return v.%s; }", getenv("GX_X_SWAP") ? "yxwz" : "xyzw");
     gx_print_line(printer, "const SCALE = %" PRId64 ".0;", scale_for(depth));
     gx_print_open(printer, "fn add_word(before: Sums, left: i32, right: i32, step: i32, word: i32)"
                            " -> Sums");

@@ -25,6 +25,10 @@ static const char *claim(gx_device *device, const gx_offer *offer) {
     return reason;
 }
 
+static const char *describe(const gx_program *program) {
+    return ((const gx_webgpu_program *)program)->shader.variant;
+}
+
 /* ---- Forks ----
  * A child has its parent's locks but not its driver's threads, so any call might never return. If a
  * device was open at the fork, the child never calls WebGPU, not even to free. */
@@ -101,6 +105,7 @@ const gx_backend gx_webgpu_backend = {
     .build = guarded_build,
     .estimate_build = gx_webgpu_estimate_build,
     .release = guarded_release,
+    .describe = describe,
     .alloc = guarded_alloc,
     .free = guarded_free,
     .write = guarded_write,

@@ -11,17 +11,17 @@ fn put_left_quad(row: i32, quad: i32, values: vec4<f32>) {
 fn run_row(block: i32, member: i32, thread: i32, is_stored: bool) {
     let first_column = 4 * BLOCK_QUADS * block;
     let own_row = quotient(thread, ROW_TEAM);
-    var weights = fetch_weights(first_column, 0, member);
+    let weights = fetch_weights(first_column, 0, member);
     stage_first(own_row, modulo(thread, ROW_TEAM), 0, thread);
-
-    var sums = Sums();
-    for (var turn = 0; turn < turn_count(); turn++) {
-        workgroupBarrier();
-        sums = add_products(sums, weights, first_column, turn, member);
-        if ((turn_count() > 1) & (turn + 1 < turn_count())) {
-            weights = fetch_weights(first_column, turn + 1, member);
+    workgroupBarrier();
+    var sums = add_products(Sums(), weights, first_column, 0, member);
+    if (turn_count() > 1) {
+        for (var turn = 1; turn < turn_count(); turn++) {
+            let next = fetch_weights(first_column, turn, member);
             workgroupBarrier();
-            stage_next(own_row, modulo(thread, ROW_TEAM), turn + 1, thread);
+            stage_next(own_row, modulo(thread, ROW_TEAM), turn, thread);
+            workgroupBarrier();
+            sums = add_products(sums, next, first_column, turn, member);
         }
     }
 

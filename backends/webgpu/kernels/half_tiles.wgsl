@@ -20,7 +20,7 @@ fn scale_word(word: u32) -> u32 {
 
 fn scale_vector(words: vec4<u32>, is_scaled: bool) -> vec4<u32> {
     let scaled = vec4(scale_word(words.x), scale_word(words.y), scale_word(words.z), scale_word(words.w));
-    return select(words, reorder(scaled), is_scaled);
+    return select(words, scaled, is_scaled);
 }
 
 fn join_pairs(x: vec2<f16>, y: vec2<f16>, z: vec2<f16>, w: vec2<f16>) -> vec4<f32> {

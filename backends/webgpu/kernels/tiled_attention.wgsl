@@ -181,8 +181,8 @@ fn run(group: i32, thread: i32) {
         for (var done = 0; done < keys; done += CHUNK) {
             put_all_weights(upper, lower, seat, quotient(done, CHUNK));
             put_values(values, keys - done, thread);
-            workgroupBarrier();
             values = fetch_values(batch, first_key + done + CHUNK, thread);
+            workgroupBarrier();
             sums = add_products(sums, left_of(seat), right_of(seat));
             workgroupBarrier();
         }

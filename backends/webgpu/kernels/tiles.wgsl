@@ -60,11 +60,14 @@ fn put_left_vector(line: i32, skipped: i32, vector: i32, values: vec4<Word>) {
     tiles[quotient(vector, SLICES)].lines[modulo(near, 4)][place] = values;
 }
 
+// Neighbouring words change places. The two factors of a product then come to lie in registers of
+// different banks, which NVIDIA's GPUs read at once.
 fn put_right_vector(column: i32, skipped: i32, vector: i32, values: vec4<Word>) {
-    put_left_vector(column, TILE_ROWS + skipped, vector, values);
+    put_left_vector(column, TILE_ROWS + skipped, vector, values.yxwz);
 }
 
-// The last turn reads its chunk again: after a branch, a driver would wait for the reads at once.
+// The reads come before a barrier, or a driver would put them off. The last turn reads its chunk again,
+// since after a branch a driver would wait for them at once.
 fn multiply_tile(batch: i32, first_row: i32, first_column: i32, thread: i32) -> Sums {
     let seat = seat_of(thread);
     var sums = Sums();
@@ -74,9 +77,9 @@ fn multiply_tile(batch: i32, first_row: i32, first_column: i32, thread: i32) -> 
         for (var turn = 1; turn <= turn_count(); turn++) {
             put_left(thread, left);
             put_right(thread, right, true);
-            workgroupBarrier();
             left = fetch_left(batch, first_row, min(turn, turn_count() - 1), thread);
             right = fetch_right(batch, first_column, min(turn, turn_count() - 1), thread);
+            workgroupBarrier();
             sums = add_products(sums, left_of(seat), right_of(seat));
             workgroupBarrier();
         }

@@ -186,7 +186,7 @@ static gx_status start(gx_webgpu_device *device, const gx_device_options *option
     GX_TRY(describe_adapter(device, is_plain, error));
     GX_TRY(read_most_work(device, error));
     GX_TRY(read_limits(device, is_set, error));
-    if (!device->target.favours_cpu && !gx_env("GX_X_NOHALF"))
+    if (!device->target.favours_cpu)
         device->target.has_halves =
             is_lent ? donor->target.has_halves : gx_webgpu_has_ieee_halves(device);
     return make_own_buffers(device, error);

@@ -7,7 +7,6 @@
 #include "base/os/clock.h"
 #include "base/os/threads.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* A thread that sleeps on a GPU wakes up tens of microseconds late, so short waits spin. */
@@ -42,7 +41,7 @@ static void copy_piece(void *context, size_t index) {
 }
 
 static size_t copying_threads(const gx_webgpu_device *device, uint64_t size) {
-    return (size_t)gx_min(gx_min(device->threads, getenv("GX_X_COPY") ? atoi(getenv("GX_X_COPY")) : COPYING_THREADS), size / THREAD_BYTES);
+    return (size_t)gx_min(gx_min(device->threads, COPYING_THREADS), size / THREAD_BYTES);
 }
 
 static void copy_bytes(const gx_webgpu_device *device, void *to, const void *from, uint64_t size) {
@@ -62,7 +61,7 @@ static void poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissio
  */
 static gx_status await(gx_webgpu_device *device, const atomic_int *answer,
                        const WGPUSubmissionIndex *last, bool is_urgent, gx_error *error) {
-    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + (getenv("GX_X_SPIN") ? 50 : SPIN_MS) : 0;
+    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + SPIN_MS : 0;
     while (*answer == UNANSWERED && gx_now_ms() < deadline)
         poll_queue(device, false, NULL);
     if (*answer == UNANSWERED)

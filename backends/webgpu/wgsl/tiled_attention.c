@@ -15,7 +15,7 @@ extern const char gx_source_tiled_attention_wgsl[];
 enum {
     QUAD = GX_WGSL_QUAD,
     LEAST_COLUMNS = 32,
-    MOST_CHUNK = 32,
+    MOST_CHUNK = 16,
     FEW_THREADS = 128,
     MANY_THREADS = 256,
     BUSY_GROUPS = 192, /* that keep a large GPU occupied */
@@ -47,6 +47,8 @@ static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
     if (tiles.rows >= 2 * rows ||
         (double)batches * (double)gx_ceil_div(rows, tiles.rows) < BUSY_GROUPS)
         tiles = tiling_of(columns, QUAD, QUAD);
+    if (tiles.block_columns == QUAD)
+        tiles.chunk *= 2;
     if (getenv("GX_X_ATT")) {
         sscanf(getenv("GX_X_ATT"), "%ld:%ld:%ld:%ld", &tiles.block_rows, &tiles.block_columns, &tiles.chunk, &tiles.threads);
         tiles.rows = tiles.threads / (columns / tiles.block_columns) * tiles.block_rows;

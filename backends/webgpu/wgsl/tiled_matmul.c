@@ -11,23 +11,24 @@ extern const char gx_source_tiled_matmul_wgsl[];
 #include <stdlib.h>
 
 enum {
-    BUSY_GROUPS = 96,       /* that keep a large GPU occupied */
-    BUSY_HALF_GROUPS = 256, /* which have fewer threads */
     LEAST_HALF_DEPTH = 64,
     TYPICAL_BATCHES = 8,
     BAND = 8,
     FLAG_BYTES = 32 /* of workgroup memory, in half_tiles.wgsl */
 };
 
-/* From the most to the least reuse of what is read. */
-static const gx_wgsl_tiling tilings[] = {
-    {128, 64, 8, 8, 32, 256}, {64, 64, 8, 4, 32, 256},  {64, 32, 4, 4, 64, 256},
-    {32, 32, 4, 4, 64, 256},  {32, 16, 4, 4, 128, 256}, {16, 16, 4, 4, 128, 256},
-};
+typedef struct candidate {
+    gx_wgsl_tiling tiles;
+    double busy_groups; /* that keep a large GPU occupied to the end */
+} candidate;
 
-static const gx_wgsl_tiling half_tilings[] = {
-    {64, 64, 4, 8, 64, 128, true},
-    {128, 32, 4, 8, 32, 128, true},
+/* From the most to the least reuse of what is read. Float16 gains nothing on a small product. */
+static const candidate candidates[] = {
+    {{64, 64, 4, 8, 64, 128, true}, 2048}, {{64, 32, 4, 4, 64, 128, true}, 512},
+    {{32, 32, 4, 4, 128, 128, true}, 384}, {{128, 64, 8, 8, 32, 256}, 96},
+    {{64, 64, 8, 4, 32, 256}, 96},         {{64, 32, 4, 4, 64, 256}, 96},
+    {{32, 32, 4, 4, 64, 256}, 96},         {{32, 16, 4, 4, 128, 256}, 96},
+    {{16, 16, 4, 4, 128, 256}},
 };
 
 /* ---- Choosing a tiling ---- */
@@ -45,46 +46,50 @@ static bool can_halve_chunk(gx_wgsl_tiling tiles) {
     return tiles.chunk >= 2 * gx_wgsl_tiling_lanes(&tiles) && gx_wgsl_tiling_slices(&tiles) > 0;
 }
 
-/* The first tiling that gives so many workgroups, and is not mostly empty; or NULL. */
-static const gx_wgsl_tiling *first_busy(gx_wgsl_writer *writer, const gx_wgsl_tiling *choices,
-                                        size_t count, double least_groups) {
-    const gx_kernel *kernel = writer->kernel;
-    int64_t rows = gx_wgsl_size_class(writer, kernel->row.extent);
-    int64_t columns = gx_wgsl_size_class(writer, kernel->column.extent);
-    int64_t batches = TYPICAL_BATCHES;
-    gx_dim_is_constant(kernel->batch.extent, &batches);
-    for (const gx_wgsl_tiling *tiles = choices; tiles < choices + count; tiles++) {
-        double groups = (double)batches * (double)gx_ceil_div(rows, tiles->rows) *
-                        (double)gx_ceil_div(columns, tiles->columns);
-        if (groups >= least_groups && tiles->rows < 2 * rows && tiles->columns < 2 * columns)
-            return tiles;
-    }
-    return NULL;
-}
-
 static bool may_use_halves(const gx_wgsl_writer *writer) {
     const gx_matmul *matmul = &writer->kernel->matmul;
     return writer->target->has_halves && matmul->operand_type == GX_F16 &&
            gx_dim_is_large(writer->algebra, matmul->depth.extent, LEAST_HALF_DEPTH - 1);
 }
 
+/* The first that keeps the device busy with tiles that are not mostly empty, or else the last. */
+static gx_wgsl_tiling first_busy(gx_wgsl_writer *writer) {
+    const gx_kernel *kernel = writer->kernel;
+    int64_t rows = gx_wgsl_size_class(writer, kernel->row.extent);
+    int64_t columns = gx_wgsl_size_class(writer, kernel->column.extent);
+    int64_t batches = TYPICAL_BATCHES;
+    gx_dim_is_constant(kernel->batch.extent, &batches);
+    bool has_halves = may_use_halves(writer);
+    const candidate *next = candidates;
+    for (; next < candidates + GX_COUNT(candidates) - 1; next++) {
+        gx_wgsl_tiling tiles = next->tiles;
+        double groups = (double)batches * (double)gx_ceil_div(rows, tiles.rows) *
+                        (double)gx_ceil_div(columns, tiles.columns);
+        if ((has_halves || !tiles.is_half) && groups >= next->busy_groups &&
+            tiles.rows < 2 * rows && tiles.columns < 2 * columns)
+            break;
+    }
+    return next->tiles;
+}
+
+/* Whether half the chunk would spare a quarter of the work or more. */
+static bool is_much_padded(const gx_dim *depth, int64_t chunk) {
+    int64_t terms = gx_wgsl_at_most_extent(depth, 2 * chunk);
+    return terms <= chunk / 2 || (terms > chunk && terms <= chunk + chunk / 2);
+}
+
 static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
-    const gx_wgsl_tiling *chosen = NULL;
-    if (may_use_halves(writer))
-        chosen = first_busy(writer, half_tilings, GX_COUNT(half_tilings), BUSY_HALF_GROUPS);
-    if (!chosen)
-        chosen = first_busy(writer, tilings, GX_COUNT(tilings), BUSY_GROUPS);
-    gx_wgsl_tiling tiles = chosen ? *chosen : tilings[GX_COUNT(tilings) - 1];
+    gx_wgsl_tiling tiles = first_busy(writer);
     if (getenv("GX_X_TILE")) {
         int half = 0;
         sscanf(getenv("GX_X_TILE"), "%ld:%ld:%ld:%ld:%ld:%ld:%d", &tiles.rows, &tiles.columns,
                &tiles.block_rows, &tiles.block_columns, &tiles.chunk, &tiles.threads, &half);
         tiles.is_half = half;
     }
-    int64_t depth = gx_wgsl_at_most_extent(writer->kernel->matmul.depth.extent, tiles.chunk);
+    const gx_dim *depth = writer->kernel->matmul.depth.extent;
     while (gx_wgsl_tiling_bytes(&tiles) + FLAG_BYTES >
                writer->target->shared_bytes ||
-           (tiles.chunk >= 2 * depth && can_halve_chunk(tiles)))
+           (is_much_padded(depth, tiles.chunk) && can_halve_chunk(tiles)))
         halve_chunk(&tiles);
     return tiles;
 }

@@ -4,7 +4,6 @@
 #include "base/checked.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 extern const char gx_source_tiles_wgsl[];
 extern const char gx_source_half_tiles_wgsl[];
@@ -12,7 +11,6 @@ extern const char gx_source_half_tiles_wgsl[];
 enum {
     QUAD = GX_WGSL_QUAD,
     WORDS = 4, /* in a vector */
-    LONGEST_BODY = 1024, /* of the inner loop, in multiply-adds of a word */
     GREATEST_SCALE = 64
 };
 
@@ -41,23 +39,19 @@ static const char *numeral(gx_printer *printer, int64_t value) {
     return gx_arena_printf(printer->arena, "%" PRId64, value);
 }
 
-/* A thread's vector of one of its rows or columns. */
-static const char *vector_at(gx_printer *printer, bool is_column, int64_t line, int64_t step) {
-    return gx_arena_printf(printer->arena,
-                           "tiles[step + %" PRId64 "].lines[%" PRId64 "][%s + %" PRId64 " * %s]", step,
-                           line % QUAD, is_column ? "right" : "left", line / QUAD,
-                           is_column ? "ACROSS" : "DOWN");
-}
-
-/* Declares `left<row>` and `right<column>`, by a pattern in which $0 is the vector. */
-static void print_lines(gx_printer *printer, const gx_wgsl_tiling *tiles, int64_t step,
-                        const char *pattern) {
+/* Declares `left<row>` and `right<column>` from a thread's vectors of one step, by a pattern for
+ * each side in which $0 is the vector. */
+static void print_lines(gx_printer *printer, const gx_wgsl_tiling *tiles, const char *step,
+                        const char *left, const char *right) {
     for (int64_t i = 0; i < tiles->block_rows + tiles->block_columns; i++) {
         bool is_column = i >= tiles->block_rows;
         int64_t line = is_column ? i - tiles->block_rows : i;
-        const char *vector = vector_at(printer, is_column, line, step);
-        gx_print_line(printer, "let %s%" PRId64 " = %s;", is_column ? "right" : "left", line,
-                      gx_wgsl_fill(printer->arena, pattern, &vector));
+        const char *side = is_column ? "right" : "left";
+        const char *vector =
+            gx_arena_printf(printer->arena, "tiles[%s].lines[%" PRId64 "][%s + %" PRId64 " * %s]",
+                            step, line % QUAD, side, line / QUAD, is_column ? "ACROSS" : "DOWN");
+        gx_print_line(printer, "let %s%" PRId64 " = %s;", side, line,
+                      gx_wgsl_fill(printer->arena, is_column ? right : left, &vector));
     }
 }
 
@@ -89,23 +83,8 @@ static void print_products(gx_printer *printer, const gx_wgsl_tiling *tiles, siz
     }
 }
 
-/* Opens the loop over a chunk's steps, and returns how many one trip takes. A long body would miss
- * the instruction cache. */
-static int64_t open_steps(gx_printer *printer, const gx_wgsl_tiling *tiles) {
-    int64_t products = WORDS * tiles->block_rows * tiles->block_columns;
-    int64_t most = getenv("GX_X_BODY") ? atoi(getenv("GX_X_BODY")) : LONGEST_BODY;
-    int64_t count = gx_min(gx_max(most / products, 1), steps(tiles));
-    if (count == steps(tiles)) {
-        gx_print_open(printer, "%s", "");
-        gx_print_line(printer, "const step = 0;");
-    } else {
-        gx_print_open(printer, "for (var step = 0; step < STEPS; step += %" PRId64 ")", count);
-    }
-    return count;
-}
-
 static void print_full_step(gx_printer *printer, const gx_wgsl_tiling *tiles, int64_t step) {
-    print_lines(printer, tiles, step, "$0");
+    print_lines(printer, tiles, numeral(printer, step), "$0", "$0.yxwz");
     print_products(printer, tiles, QUAD);
 }
 
@@ -113,15 +92,15 @@ static void print_full_step(gx_printer *printer, const gx_wgsl_tiling *tiles, in
 
 /* `pair<row>_<column>` has the sums of the even and of the odd terms. */
 static void print_half_step(gx_printer *printer, const gx_wgsl_tiling *tiles, int64_t step) {
-    print_lines(printer, tiles, step, "pairs_of($0)");
+    print_lines(printer, tiles, numeral(printer, step), "pairs_of($0)", "pairs_of($0.yxwz)");
     for (int64_t column = 0; column < tiles->block_columns; column++) {
         for (int64_t word = 0; word < WORDS; word++) {
             for (int64_t row = 0; row < tiles->block_rows; row++) {
                 const char *arguments[] = {numeral(printer, row), numeral(printer, column),
-                                           numeral(printer, word), numeral(printer, word ^ (getenv("GX_X_SWAP") != NULL))};
+                                           numeral(printer, word)};
                 gx_print_line(printer, "%s",
                               gx_wgsl_fill(printer->arena,
-                                           "pair$0_$1 = fma(left$0[$2], right$1[$3], pair$0_$1);",
+                                           "pair$0_$1 = fma(left$0[$2], right$1[$2], pair$0_$1);",
                                            arguments));
             }
         }
@@ -134,12 +113,11 @@ static void write_add_products(gx_printer *printer, const gx_wgsl_tiling *tiles)
     for (int64_t i = 0; tiles->is_half && i < tiles->block_rows * tiles->block_columns; i++)
         gx_print_line(printer, "var pair%" PRId64 "_%" PRId64 " = vec2<f16>();",
                       i / tiles->block_columns, i % tiles->block_columns);
-    for (int64_t step = 0, count = open_steps(printer, tiles); step < count; step++) {
+    for (int64_t step = 0; step < steps(tiles); step++) {
         gx_print_open(printer, "%s", "");
         (tiles->is_half ? print_half_step : print_full_step)(printer, tiles, step);
         gx_print_close(printer);
     }
-    gx_print_close(printer);
     if (tiles->is_half)
         print_for_quads(printer, tiles,
                         "$0 += join_pairs(pair$1_$2, pair$1_$3, pair$1_$4, pair$1_$5);");
@@ -160,12 +138,11 @@ static void write_half_functions(gx_wgsl_writer *writer, const gx_wgsl_tiling *t
                                  const gx_dim *depth) {
     gx_printer *printer = writer->printer;
     writer->has_halves = true;
-    gx_print_line(printer, "fn reorder(v: vec4<u32>) -> vec4<u32> { return v.%s; }", getenv("GX_X_SWAP") ? "yxwz" : "xyzw");
     gx_print_line(printer, "const SCALE = %" PRId64 ".0;", scale_for(depth));
     gx_print_open(printer, "fn add_word(before: Sums, left: i32, right: i32, step: i32, word: i32)"
                            " -> Sums");
     gx_print_line(printer, "var sums = before;");
-    print_lines(printer, tiles, 0, "unpack2x16float($0[word])");
+    print_lines(printer, tiles, "step", "unpack2x16float($0[word])", "unpack2x16float($0[word ^ 1])");
     print_products(printer, tiles, 2);
     gx_print_line(printer, "return sums;");
     gx_print_close(printer);
@@ -207,7 +184,7 @@ const gx_dim *gx_wgsl_write_tiles(gx_wgsl_writer *writer, const gx_wgsl_tiling *
     write_add_products(printer, tiles);
     gx_text_append(&writer->text, gx_source_tiles_wgsl);
     if (!tiles->is_half)
-        return gx_dim_affine(writer->algebra, turns, steps(tiles) + 2, 1);
+        return gx_dim_affine(writer->algebra, turns, 1, 1);
     write_half_functions(writer, tiles, operands->depth.extent);
-    return gx_dim_affine(writer->algebra, turns, (WORDS + 1) * steps(tiles) + 4, 2);
+    return gx_dim_affine(writer->algebra, turns, WORDS * steps(tiles) + 3, 2);
 }

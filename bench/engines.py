@@ -191,7 +191,9 @@ def onnxruntime_webgpu(place: Place) -> Ready:
     except ImportError as error:
         raise Failure("install onnxruntime-ep-webgpu") from error
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
-    devices = [each for each in onnxruntime.get_ep_devices() if each.ep_name == plugin.get_ep_name()]
+    devices = [
+        each for each in onnxruntime.get_ep_devices() if each.ep_name == plugin.get_ep_name()
+    ]
     if not devices:
         raise Failure("ONNX Runtime's WebGPU provider found no device")
     options = session_options(onnxruntime, 1)

@@ -13,8 +13,7 @@
 
 /* The arguments of number_thread(), of which the first are the shader's own. */
 static const char *const renumberings[] = {
-    "index, lane, subgroup, size, count",
-    BY_COLUMNS ", lane, count - 1u - subgroup, size, count",
+    "index, lane, subgroup, size, count", BY_COLUMNS ", lane, count - 1u - subgroup, size, count",
     BY_COLUMNS ", lane, subgroup, size, count + 1u", /* as if some were not full */
     "index, lane % 2u, subgroup * size / 2u + lane / 2u, 2u, count * size / 2u", /* narrow ones */
 };

@@ -1,9 +1,10 @@
-"""WebGPU's large products, which it takes in float16 where the device's is IEEE 754's."""
+"""WebGPU's quick products: large ones in float16, and a GEMV's codes a word at a time."""
 
 import numpy as np
 import pytest
 from harness import make_model
-from onnx.helper import make_node
+from onnx import TensorProto
+from onnx.helper import make_node, tensor_dtype_to_np_dtype
 
 # Ragged on every side, with enough tiles to keep a large GPU busy.
 ROWS, DEPTH, COLUMNS = 1030, 136, 1004
@@ -66,3 +67,25 @@ def test_plain_devices_and_small_products_stay_in_float32(gx, require, monkeypat
     x, w = np.ones((rows, DEPTH), np.float16), np.ones((DEPTH, COLUMNS), np.float16)
     (step,) = gx.plan(matmul(x, w), {"x": x}, "-b", require("webgpu"))["steps"]
     assert step["config"].endswith(" tiles")
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"),
+    [("INT4", -8, 8), ("UINT4", 0, 16), ("INT8", -128, 128), ("UINT8", 0, 256)],
+)
+def test_a_gemv_decodes_every_code_exactly(gx, webgpu_as_on_a_gpu, rng, kind, low, high):
+    dtype = tensor_dtype_to_np_dtype(TensorProto.DataType.Value(kind))
+    codes, zeros = rng.integers(low, high, (47, 96)), rng.integers(low, high, (47, 3))
+    codes[0, :2] = low, high - 1
+    scales = np.float32(2.0 ** rng.integers(-2, 3, zeros.shape))
+    nodes = [
+        make_node("DequantizeLinear", ["codes", "scales", "zeros"], ["w"], axis=1, block_size=32),
+        make_node("Gemm", ["x", "w"], ["y"], transB=1),
+    ]
+    inputs = {"x": rng.integers(-3, 4, (2, 96)).astype(np.float32)}
+    constants = {"codes": codes.astype(dtype), "scales": scales, "zeros": zeros.astype(dtype)}
+    model = make_model(nodes, inputs, initializers=constants)
+    (step,) = gx.plan(model, inputs, "-b", webgpu_as_on_a_gpu)["steps"]
+    assert "codes" in step["config"]
+    exact = inputs["x"] @ ((codes - zeros.repeat(32, 1)) * scales.repeat(32, 1)).T
+    gx.matches(model, inputs, webgpu_as_on_a_gpu, expected=[np.float32(exact)], rtol=0, atol=0)

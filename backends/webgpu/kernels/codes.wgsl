@@ -1,7 +1,8 @@
 // Integer codes as floats, with no conversion. Half of a word goes under the exponent of 2^23, where its
 // lowest bit is worth 1. Masking the other codes then leaves 2^23 + code * 2^place, and all steps from
-// there are exact. The generator supplies CODE_BITS, CODE_PLACES for four neighbours, and SIGN_BITS.
+// there are exact. The generator supplies CODE_BITS and SIGN_BITS.
 
+const CODE_PLACES = (vec4(0u, 1u, 2u, 3u) * CODE_BITS) % 16u;
 const CODE_MASKS = (vec4((1u << CODE_BITS) - 1u) << CODE_PLACES) | vec4(0xff800000u);
 const CODE_UNITS = 1.0 / vec4<f32>(vec4(1u) << CODE_PLACES);
 

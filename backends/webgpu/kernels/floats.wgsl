@@ -71,9 +71,10 @@ fn rounded_quotient(left: f32, right: f32) -> f32 {
     let is_smaller = u32(digits.x < digits.y);
     let exponent = exponents.x - exponents.y + 126u - is_smaller;
     let bits = (exponent << 23u) + divide_digits(digits.x << is_smaller, digits.y);
-    let are_normal = max(max(exponents.x - 1u, exponents.y - 1u), exponent) < 254u;
-    let plain = left / select(right, hidden(right * 0.25), (exponents.y > 252u) & !is_finite(left));
-    return select(plain, from_bits(bits | (sign_bit(left) ^ sign_bit(right))), are_normal);
+    if (max(max(exponents.x - 1u, exponents.y - 1u), exponent) < 254u) {
+        return from_bits(bits | (sign_bit(left) ^ sign_bit(right)));
+    }
+    return left / select(right, hidden(right * 0.25), (exponents.y > 252u) & !is_finite(left));
 }
 
 // A finite magnitude that is not zero is `digits` * 2^(`exponent` - 23), with bit 23 of `digits` set.

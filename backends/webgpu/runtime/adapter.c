@@ -71,8 +71,8 @@ static gx_status find_adapter(gx_webgpu_device *device, gx_error *error) {
 /* NULL `limits` asks for the defaults, which every adapter has, and for no feature. */
 static gx_status request_device(gx_webgpu_device *device, const WGPULimits *limits,
                                 gx_error *error) {
-    WGPUFeatureName features[] = {GX_WGPU_SUBGROUPS, WGPUFeatureName_ShaderF16, WGPUFeatureName_TimestampQuery,
-                                  GX_WGPU_STAMPS_IN_PASSES};
+    WGPUFeatureName features[] = {GX_WGPU_SUBGROUPS, WGPUFeatureName_ShaderF16,
+                                  WGPUFeatureName_TimestampQuery, GX_WGPU_STAMPS_IN_PASSES};
     size_t offered = 0;
     for (size_t i = 0; limits && i < GX_COUNT(features); i++)
         if (device->wgpu.AdapterHasFeature(device->adapter, features[i]))

@@ -24,6 +24,11 @@ enum {
 #define MOST_WORK 0x1p33
 #define MOST_WORK_IF_DISCRETE 0x1p37
 
+/* A thread that sleeps on a GPU wakes up late, so a wait spins first: only briefly where the two
+ * share their power. */
+#define SPIN_MS 2.0
+#define SPIN_MS_IF_DISCRETE 50.0
+
 static void share_device(gx_webgpu_device *device, WGPUAdapter adapter, WGPUDevice handle) {
     device->adapter = adapter;
     device->handle = handle;
@@ -51,8 +56,9 @@ static gx_status describe_adapter(gx_webgpu_device *device, bool is_plain, gx_er
     (void)snprintf(device->info.description, sizeof(device->info.description), "%s%s", name,
                    is_plain ? ", default limits" : "");
     device->info.is_software = adapter.adapterType == WGPUAdapterType_CPU;
-    device->most_work =
-        adapter.adapterType == WGPUAdapterType_DiscreteGPU ? MOST_WORK_IF_DISCRETE : MOST_WORK;
+    bool is_discrete = adapter.adapterType == WGPUAdapterType_DiscreteGPU;
+    device->most_work = is_discrete ? MOST_WORK_IF_DISCRETE : MOST_WORK;
+    device->spin_ms = is_discrete ? SPIN_MS_IF_DISCRETE : SPIN_MS;
     device->wgpu.AdapterInfoFreeMembers(adapter);
     return GX_OK;
 }

@@ -41,6 +41,7 @@ typedef struct gx_webgpu_device {
     gx_wgsl_target target;
     const gx_allocator *allocator;
     size_t threads;
+    double spin_ms;   /* before a wait sleeps */
     double most_work; /* in one submission, counted as gx_wgsl_shader does */
 
     gx_wgpu wgpu;

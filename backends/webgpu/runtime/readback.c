@@ -9,9 +9,6 @@
 
 #include <string.h>
 
-/* A thread that sleeps on a GPU wakes up tens of microseconds late, so short waits spin. */
-#define SPIN_MS 2.0
-
 enum {
     WORD = 4,
     UNANSWERED = 0,
@@ -61,7 +58,7 @@ static void poll_queue(gx_webgpu_device *device, bool waits, const WGPUSubmissio
  */
 static gx_status await(gx_webgpu_device *device, const atomic_int *answer,
                        const WGPUSubmissionIndex *last, bool is_urgent, gx_error *error) {
-    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + SPIN_MS : 0;
+    double deadline = is_urgent && !device->target.favours_cpu ? gx_now_ms() + device->spin_ms : 0;
     while (*answer == UNANSWERED && gx_now_ms() < deadline)
         poll_queue(device, false, NULL);
     if (*answer == UNANSWERED)

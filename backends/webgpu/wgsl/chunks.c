@@ -90,8 +90,8 @@ bool gx_wgsl_runs_print_stored(const gx_wgsl_runs *runs, const gx_wgsl_lines_of 
     if (!lies_in_vectors(runs, operand, lines->type))
         return false;
     placed_run place = place_run(runs, turn, run);
-    const gx_expr *mask =
-        zero_padded(&place, operand->mask ? operand->mask : gx_expr_integer(algebra, GX_BOOL, true));
+    const gx_expr *mask = zero_padded(
+        &place, operand->mask ? operand->mask : gx_expr_integer(algebra, GX_BOOL, true));
     const gx_expr *read = along_padded(&place, operand->read);
     for (size_t i = 0; i < lines->count; i++) {
         const gx_dim *line = lines->indices[i];

@@ -17,7 +17,7 @@ enum {
     MOST_TEAMS = 16,
     MOST_THREADS = 256,
     OTHER_BYTES = 6 << 10, /* of workgroup memory, at most: for folds, peaks and weights */
-    FEW_KEYS = 128 /* are done sooner than a second dispatch */
+    FEW_KEYS = 128         /* are done sooner than a second dispatch */
 };
 
 typedef struct spread {
@@ -100,7 +100,8 @@ static void print_fused_append(gx_wgsl_writer *writer, const gx_store *store, gx
     const char *values[CHANNELS];
     gx_print_lanes(printer, &lanes, gx_expr_narrow(writer->algebra, stored, store->value), values);
     gx_print_line(printer, "line = %s;", channels_of(writer->arena, values));
-    gx_print_stores(printer, &lanes, (gx_stores){&(gx_store){store->slot, store->offset, store->value}, 1});
+    gx_print_stores(printer, &lanes,
+                    (gx_stores){&(gx_store){store->slot, store->offset, store->value}, 1});
     gx_print_close(printer);
     gx_print_close(printer);
     gx_print_line(printer, "put_line(team, 0, member, line);");
@@ -128,7 +129,8 @@ static void write_fused_appends(gx_wgsl_writer *writer, int64_t team) {
     print_fused_append(writer, &appends[GX_APPEND_QUERIES].store, attention->depth,
                        "team < BLOCK_ROWS");
     print_fused_append(writer, &appends[GX_APPEND_KEY].store, attention->depth, "team == KEY_TEAM");
-    print_fused_append(writer, &appends[GX_APPEND_VALUE].store, kernel->column, "team == VALUE_TEAM");
+    print_fused_append(writer, &appends[GX_APPEND_VALUE].store, kernel->column,
+                       "team == VALUE_TEAM");
     if (attention->is_decode)
         gx_print_line(printer, "workgroupBarrier();");
     gx_print_close(printer);
@@ -149,15 +151,17 @@ static void write_line_reader(gx_wgsl_writer *writer, const char *name, const gx
                               int64_t team) {
     gx_printer *printer = writer->printer;
     const gx_dim *key = writer->kernel->attention.key.index;
-    gx_print_open(printer, "fn fetch_%s(batch: i32, key: i32, member: i32) -> %s_share", name, name);
+    gx_print_open(printer, "fn fetch_%s(batch: i32, key: i32, member: i32) -> %s_share", name,
+                  name);
     gx_printer_bind_index(printer, writer->kernel->batch.index, "batch");
     gx_printer_bind_index(printer, key, "key");
     gx_wgsl_runs runs = {writer, operand->along, team * CHANNELS, CHANNELS};
     gx_wgsl_vector share = {0};
-    bool is_packed = gx_wgsl_runs_print_stored(&runs, &(gx_wgsl_lines_of){operand, key, &key, 1, GX_F16},
-                                               "0", "member", &share);
+    bool is_packed = gx_wgsl_runs_print_stored(
+        &runs, &(gx_wgsl_lines_of){operand, key, &key, 1, GX_F16}, "0", "member", &share);
     gx_print_line(printer, "return %s;",
-                  is_packed ? gx_wgsl_vector_masked(writer->arena, share) : print_channels(writer, operand->value, operand->along, team));
+                  is_packed ? gx_wgsl_vector_masked(writer->arena, share)
+                            : print_channels(writer, operand->value, operand->along, team));
     gx_print_close(printer);
     gx_print_line(printer, "alias %s_share = %s;", name, is_packed ? "vec4<u32>" : "Channels");
     gx_print_line(printer, "fn %s_channels(share: %s_share) -> Channels { return %s; }", name, name,

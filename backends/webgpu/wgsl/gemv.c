@@ -7,8 +7,6 @@
 #include "base/checked.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 extern const char gx_source_gemv_wgsl[];
 
@@ -27,8 +25,7 @@ static int64_t chunk_of(const gx_wgsl_gemv *shape) {
 
 static bool fits(const gx_wgsl_target *target, const gx_wgsl_gemv *shape) {
     int64_t left_bytes = shape->rows * shape->run * (shape->team + 1) * (int64_t)sizeof(float);
-    return left_bytes + FOLDING_BYTES * shape->threads <=
-           target->shared_bytes;
+    return left_bytes + FOLDING_BYTES * shape->threads <= target->shared_bytes;
 }
 
 /* One turn should cover the depth, so that all of a thread's reads are under way at once. */
@@ -36,9 +33,9 @@ static gx_wgsl_gemv choose_shape(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     int64_t depth = gx_wgsl_at_most_extent(kernel->matmul.depth.extent, INT32_MAX);
     gx_wgsl_gemv shape = {.rows = gx_wgsl_at_most_extent(kernel->row.extent, GX_WGSL_GEMV_ROWS),
-                        .columns = QUAD,
-                        .run = gx_min(2 * gx_wgsl_widest_run(&kernel->matmul.right), LONGEST_RUN),
-                        .threads = THREADS};
+                          .columns = QUAD,
+                          .run = gx_min(2 * gx_wgsl_widest_run(&kernel->matmul.right), LONGEST_RUN),
+                          .threads = THREADS};
     if (shape.rows == 1 &&
         gx_wgsl_at_most_extent(kernel->column.extent, MANY_COLUMNS) == MANY_COLUMNS)
         shape.columns *= 2;
@@ -46,12 +43,6 @@ static gx_wgsl_gemv choose_shape(gx_wgsl_writer *writer) {
         shape.run /= 2;
     if (gx_wgsl_gemv_coded_run(&kernel->matmul) > 0)
         shape.run = gx_wgsl_gemv_coded_run(&kernel->matmul);
-    if (getenv("GX_X_GEMV") && shape.rows == 1) {
-        long few, many, wide, huge, n = gx_wgsl_at_most_extent(kernel->column.extent, INT32_MAX);
-        sscanf(getenv("GX_X_GEMV"), "%ld:%ld:%ld:%ld", &few, &many, &wide, &huge);
-        shape.threads = n <= 1024 ? few : many;
-        shape.columns = n <= 1024 ? 4 : n < MANY_COLUMNS ? wide : huge;
-    }
     shape.team = gx_min(gx_wgsl_power_of_two(gx_ceil_div(depth, shape.run)), shape.threads);
     shape.row_team = shape.threads / gx_wgsl_power_of_two(shape.rows);
     while (!fits(writer->target, &shape)) {
@@ -73,7 +64,7 @@ static void print_folds(const gx_wgsl_runs *runs, gx_wgsl_folds *folds) {
     gx_wgsl_writer *writer = runs->writer;
     gx_printer *printer = writer->printer;
     gx_wgsl_print_early_reads(printer, runs->elements.items, runs->elements.count);
-    if (folds->count > 0 && !getenv("GX_X_NOBAR"))
+    if (folds->count > 0)
         gx_print_line(printer, "workgroupBarrier();");
     gx_wgsl_print_team_folds(writer, folds, (size_t)2 * QUAD);
     for (size_t i = 0; i < folds->count; i++)
@@ -81,7 +72,8 @@ static void print_folds(const gx_wgsl_runs *runs, gx_wgsl_folds *folds) {
                       gx_print_expr(printer, folds->items[i]));
 }
 
-/* With `folds` it computes those too, so all threads run it. Members to spare repeat the last run. */
+/* With `folds` it computes those too, so all threads run it. Members to spare repeat the last run.
+ */
 static void write_staging(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape, const char *name,
                           gx_wgsl_folds *folds) {
     gx_printer *printer = writer->printer;
@@ -145,7 +137,9 @@ static void write_sum_over_team(gx_wgsl_writer *writer, const gx_wgsl_gemv *shap
 void gx_wgsl_write_gemv(gx_wgsl_writer *writer) {
     const gx_kernel *kernel = writer->kernel;
     gx_wgsl_gemv shape = choose_shape(writer);
-    writer->shader->variant = gx_arena_printf(writer->arena, "gemv, teams of %" PRId64, shape.team);
+    writer->shader->variant = gx_arena_printf(
+        writer->arena, "gemv%s, teams of %" PRId64,
+        gx_wgsl_gemv_coded_run(&kernel->matmul) == shape.run ? " of codes" : "", shape.team);
     const gx_dim *turns = gx_wgsl_divide_up(writer, kernel->matmul.depth.extent, chunk_of(&shape));
     gx_wgsl_write_teams(writer, gx_wgsl_divide_up(writer, kernel->column.extent, shape.columns),
                         shape.team, shape.threads, false);

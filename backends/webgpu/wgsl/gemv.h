@@ -13,7 +13,8 @@ typedef struct gx_wgsl_gemv {
     int64_t threads;
 } gx_wgsl_gemv;
 
-/* The run that is one vector of the weights' codes, if they can be decoded a word at a time; or 0. */
+/* The run that is one vector of the weights' codes, if they can be decoded a word at a time; or 0.
+ */
 int64_t gx_wgsl_gemv_coded_run(const gx_matmul *matmul);
 
 /* Writes `fetch_weights` and `add_products`. */

@@ -32,8 +32,7 @@ int64_t gx_wgsl_gemv_coded_run(const gx_matmul *matmul) {
     int64_t per_read = gx_operand_per_read(right);
     bool is_whole = gx_dim_divisor(matmul->depth.extent) % run == 0 && form->block >= run &&
                     gx_dim_divisor(right->line_start) % (run / per_read) == 0;
-    bool is_in_order = form->packing == GX_PACKING_LOW_FIRST || (per_read == 2 && form->bits == 4);
-    return is_whole && is_in_order ? run : 0;
+    return is_whole && form->packing == GX_PACKING_LOW_FIRST ? run : 0;
 }
 
 /* A team's columns; those that the matrix lacks repeat the first. */
@@ -54,11 +53,8 @@ static gx_wgsl_runs runs_of(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape, i
 
 static void define_codes(gx_wgsl_writer *writer) {
     const gx_quantisation *form = &writer->kernel->matmul.right.quantisation;
-    const char *places = form->packing == GX_PACKING_LOW_FIRST ? "0, 4, 8, 12" : "4, 0, 12, 8";
     const char *signs = form->bits == 4 ? "0x88888888" : "0x80808080";
     gx_print_line(writer->printer, "const CODE_BITS = %" PRId64 "u;", form->bits);
-    gx_print_line(writer->printer, "const CODE_PLACES = vec4<u32>(%s);",
-                  form->bits == 4 ? places : "0, 8, 0, 8");
     gx_print_line(writer->printer, "const SIGN_BITS = %su;", form->bounds.low < 0 ? signs : "0");
     gx_text_append(&writer->text, gx_source_codes_wgsl);
 }
@@ -85,9 +81,9 @@ static void print_coded_runs(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape,
             const gx_expr *part =
                 parts[i] ? gx_expr_rewrite(algebra, parts[i], &(gx_rewrite){2, from, to})
                          : gx_expr_real(algebra, GX_F32, 0);
-            values[i] = i == 0
-                            ? gx_wgsl_read_vector(printer, part->slot, gx_print_dim(printer, part->dim))
-                            : gx_print_expr(printer, part);
+            values[i] =
+                i == 0 ? gx_wgsl_read_vector(printer, part->slot, gx_print_dim(printer, part->dim))
+                       : gx_print_expr(printer, part);
         }
         gx_print_line(printer, "weights[%zu] = %s;", column,
                       gx_wgsl_fill(writer->arena, "Run($0, $1, $2, $3)", values));
@@ -103,8 +99,8 @@ static bool print_stored_runs(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape,
     int64_t count = shape->run / HALVES;
     for (int64_t i = 0; i < count; i++) {
         gx_wgsl_vector vectors[GX_MAX_LANES];
-        const char *run = gx_arena_printf(writer->arena, "(member * %" PRId64 " + %" PRId64 ")",
-                                          count, i);
+        const char *run =
+            gx_arena_printf(writer->arena, "(member * %" PRId64 " + %" PRId64 ")", count, i);
         if (!gx_wgsl_runs_print_stored(&runs, &lines, "turn", run, vectors))
             return false;
         for (size_t column = 0; column < columns->count; column++)
@@ -116,7 +112,8 @@ static bool print_stored_runs(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape,
 
 static weights_form write_fetch_weights(gx_wgsl_writer *writer, const gx_wgsl_gemv *shape) {
     gx_printer *printer = writer->printer;
-    gx_print_open(printer, "fn fetch_weights(first_column: i32, turn: i32, member: i32) -> Weights");
+    gx_print_open(printer,
+                  "fn fetch_weights(first_column: i32, turn: i32, member: i32) -> Weights");
     gx_print_line(printer, "var weights: Weights;");
     gx_wgsl_lines columns = print_columns(writer, shape);
     weights_form form = COMPUTED;

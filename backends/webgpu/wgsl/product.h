@@ -63,7 +63,8 @@ void gx_wgsl_note_stores(gx_wgsl_writer *writer, int64_t calls);
 /* Writes `store_sums`, which runs the kernel's stores on those of four columns that exist. */
 void gx_wgsl_write_store_sums(gx_wgsl_writer *writer, gx_dtype type);
 
-/* Writes `store_block`, which does that for four rows, and has all their reads under way at once. */
+/* Writes `store_block`, which does that for four rows, and has all their reads under way at once.
+ */
 void gx_wgsl_write_store_block(gx_wgsl_writer *writer, gx_dtype type);
 
 #endif

@@ -169,6 +169,7 @@ const char *gx_wgsl_generate(gx_algebra *algebra, const gx_wgsl_target *target,
     write_main(&writer);
     gx_wgsl_link(&writer.text);
     out->source = writer.has_halves
-? gx_arena_printf(writer.arena, "enable f16;\n%s", writer.text.bytes) : writer.text.bytes;
+                      ? gx_arena_printf(writer.arena, "enable f16;\n%s", writer.text.bytes)
+                      : writer.text.bytes;
     return writer.refusal;
 }

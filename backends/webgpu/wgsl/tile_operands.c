@@ -53,8 +53,8 @@ static const gx_dim *print_line_index(gx_wgsl_writer *writer, const operand_tile
                                       int64_t number) {
     gx_printer *printer = writer->printer;
     gx_axis own = gx_axis_new(writer->algebra, tile->line.extent);
-    const char *line = gx_arena_printf(writer->arena, "first_line + line + %" PRId64,
-                                       number * tile->step);
+    const char *line =
+        gx_arena_printf(writer->arena, "first_line + line + %" PRId64, number * tile->step);
     if (tile->step > tile->lines || gx_dim_divisor(own.extent) % tile->lines != 0)
         line = gx_arena_printf(writer->arena, "min(%s, %s - 1)", line,
                                gx_print_dim(printer, own.extent));
@@ -82,8 +82,9 @@ static void print_vectors(gx_wgsl_runs *runs, const operand_tile *tile, gx_dtype
         const char *const *first = values + i * (tile->is_packed ? HALVES : QUAD);
         vectors[i] = (gx_wgsl_vector){gx_wgsl_quad_of(writer->arena, first), "true"};
         if (tile->is_packed)
-            vectors[i].words = gx_arena_printf(writer->arena, "pack_quads(%s, %s)", vectors[i].words,
-                                               gx_wgsl_quad_of(writer->arena, first + QUAD));
+            vectors[i].words =
+                gx_arena_printf(writer->arena, "pack_quads(%s, %s)", vectors[i].words,
+                                gx_wgsl_quad_of(writer->arena, first + QUAD));
     }
 }
 
@@ -105,7 +106,8 @@ static void write_fetch(gx_wgsl_runs *runs, const operand_tile *tile, gx_dtype t
     print_vectors(runs, tile, type, vectors);
     gx_print_line(printer, "var share: %s_share;", tile->name);
     for (int64_t i = 0; i < count; i++) {
-        gx_print_line(printer, "share.vectors[%" PRId64 "] = bitcast<%s_vector>(%s);", i, tile->name, vectors[i].words);
+        gx_print_line(printer, "share.vectors[%" PRId64 "] = bitcast<%s_vector>(%s);", i,
+                      tile->name, vectors[i].words);
         gx_print_line(printer, "share.are_kept[%" PRId64 "] = %s;", i, vectors[i].is_kept);
     }
     gx_print_line(printer, "return share;");

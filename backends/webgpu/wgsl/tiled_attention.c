@@ -9,9 +9,6 @@
 
 extern const char gx_source_tiled_attention_wgsl[];
 
-#include <stdio.h>
-#include <stdlib.h>
-
 enum {
     QUAD = GX_WGSL_QUAD,
     LEAST_COLUMNS = 32,
@@ -25,15 +22,15 @@ enum {
 /* A thread has a quad to fold, and the workgroup the range of its keys. */
 static bool fits(const gx_wgsl_target *target, const gx_wgsl_tiling *tiles) {
     return gx_wgsl_tiling_bytes(tiles) + (tiles->threads + 3) * GX_WGSL_WIDEST_ACCESS <=
- target->shared_bytes;
+           target->shared_bytes;
 }
 
 /* A tile has as many keys as channels. */
 static gx_wgsl_tiling tiling_of(int64_t columns, int64_t block_rows, int64_t block_columns) {
     int64_t across = columns / block_columns;
     int64_t threads = across > 16 ? MANY_THREADS : FEW_THREADS;
-    return (gx_wgsl_tiling){threads / across * block_rows, columns,    block_rows,
-                            block_columns,                 MOST_CHUNK, threads};
+    return (gx_wgsl_tiling){
+        threads / across * block_rows, columns, block_rows, block_columns, MOST_CHUNK, threads};
 }
 
 static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
@@ -49,10 +46,6 @@ static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
         tiles = tiling_of(columns, QUAD, QUAD);
     if (tiles.block_columns == QUAD)
         tiles.chunk *= 2;
-    if (getenv("GX_X_ATT")) {
-        sscanf(getenv("GX_X_ATT"), "%ld:%ld:%ld:%ld", &tiles.block_rows, &tiles.block_columns, &tiles.chunk, &tiles.threads);
-        tiles.rows = tiles.threads / (columns / tiles.block_columns) * tiles.block_rows;
-    }
 
     /* A thread reads at most one block of a chunk's values. */
     while (tiles.chunk * columns > tiles.threads * QUAD * QUAD || !fits(writer->target, &tiles))

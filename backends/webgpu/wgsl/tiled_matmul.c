@@ -7,11 +7,7 @@
 
 extern const char gx_source_tiled_matmul_wgsl[];
 
-#include <stdio.h>
-#include <stdlib.h>
-
 enum {
-    LEAST_HALF_DEPTH = 64,
     TYPICAL_BATCHES = 8,
     BAND = 8,
     FLAG_BYTES = 32 /* of workgroup memory, in half_tiles.wgsl */
@@ -20,14 +16,19 @@ enum {
 typedef struct candidate {
     gx_wgsl_tiling tiles;
     double busy_groups; /* that keep a large GPU occupied to the end */
+    int64_t least_depth;
 } candidate;
 
 /* From the most to the least reuse of what is read. Float16 gains nothing on a small product. */
 static const candidate candidates[] = {
-    {{64, 64, 4, 8, 64, 128, true}, 2048}, {{64, 32, 4, 4, 64, 128, true}, 512},
-    {{32, 32, 4, 4, 128, 128, true}, 384}, {{128, 64, 8, 8, 32, 256}, 96},
-    {{64, 64, 8, 4, 32, 256}, 96},         {{64, 32, 4, 4, 64, 256}, 96},
-    {{32, 32, 4, 4, 64, 256}, 96},         {{32, 16, 4, 4, 128, 256}, 96},
+    {{64, 64, 4, 8, 64, 128, true}, 2048, 1024},
+    {{64, 32, 4, 4, 64, 128, true}, 512, 64},
+    {{32, 32, 4, 4, 128, 128, true}, 384, 64},
+    {{128, 64, 8, 8, 32, 256}, 96},
+    {{64, 64, 8, 4, 32, 256}, 96},
+    {{64, 32, 4, 4, 64, 256}, 96},
+    {{32, 32, 4, 4, 64, 256}, 96},
+    {{32, 16, 4, 4, 128, 256}, 96},
     {{16, 16, 4, 4, 128, 256}},
 };
 
@@ -46,10 +47,11 @@ static bool can_halve_chunk(gx_wgsl_tiling tiles) {
     return tiles.chunk >= 2 * gx_wgsl_tiling_lanes(&tiles) && gx_wgsl_tiling_slices(&tiles) > 0;
 }
 
-static bool may_use_halves(const gx_wgsl_writer *writer) {
+static bool suits_operands(const gx_wgsl_writer *writer, const candidate *choice) {
     const gx_matmul *matmul = &writer->kernel->matmul;
-    return writer->target->has_halves && matmul->operand_type == GX_F16 &&
-           gx_dim_is_large(writer->algebra, matmul->depth.extent, LEAST_HALF_DEPTH - 1);
+    return !choice->tiles.is_half ||
+           (writer->target->has_halves && matmul->operand_type == GX_F16 &&
+            gx_dim_is_large(writer->algebra, matmul->depth.extent, choice->least_depth - 1));
 }
 
 /* The first that keeps the device busy with tiles that are not mostly empty, or else the last. */
@@ -59,14 +61,13 @@ static gx_wgsl_tiling first_busy(gx_wgsl_writer *writer) {
     int64_t columns = gx_wgsl_size_class(writer, kernel->column.extent);
     int64_t batches = TYPICAL_BATCHES;
     gx_dim_is_constant(kernel->batch.extent, &batches);
-    bool has_halves = may_use_halves(writer);
     const candidate *next = candidates;
     for (; next < candidates + GX_COUNT(candidates) - 1; next++) {
         gx_wgsl_tiling tiles = next->tiles;
         double groups = (double)batches * (double)gx_ceil_div(rows, tiles.rows) *
                         (double)gx_ceil_div(columns, tiles.columns);
-        if ((has_halves || !tiles.is_half) && groups >= next->busy_groups &&
-            tiles.rows < 2 * rows && tiles.columns < 2 * columns)
+        if (groups >= next->busy_groups && tiles.rows < 2 * rows && tiles.columns < 2 * columns &&
+            suits_operands(writer, next))
             break;
     }
     return next->tiles;
@@ -80,15 +81,8 @@ static bool is_much_padded(const gx_dim *depth, int64_t chunk) {
 
 static gx_wgsl_tiling choose_tiling(gx_wgsl_writer *writer) {
     gx_wgsl_tiling tiles = first_busy(writer);
-    if (getenv("GX_X_TILE")) {
-        int half = 0;
-        sscanf(getenv("GX_X_TILE"), "%ld:%ld:%ld:%ld:%ld:%ld:%d", &tiles.rows, &tiles.columns,
-               &tiles.block_rows, &tiles.block_columns, &tiles.chunk, &tiles.threads, &half);
-        tiles.is_half = half;
-    }
     const gx_dim *depth = writer->kernel->matmul.depth.extent;
-    while (gx_wgsl_tiling_bytes(&tiles) + FLAG_BYTES >
-               writer->target->shared_bytes ||
+    while (gx_wgsl_tiling_bytes(&tiles) + FLAG_BYTES > writer->target->shared_bytes ||
            (is_much_padded(depth, tiles.chunk) && can_halve_chunk(tiles)))
         halve_chunk(&tiles);
     return tiles;

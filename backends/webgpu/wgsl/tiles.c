@@ -142,7 +142,8 @@ static void write_half_functions(gx_wgsl_writer *writer, const gx_wgsl_tiling *t
     gx_print_open(printer, "fn add_word(before: Sums, left: i32, right: i32, step: i32, word: i32)"
                            " -> Sums");
     gx_print_line(printer, "var sums = before;");
-    print_lines(printer, tiles, "step", "unpack2x16float($0[word])", "unpack2x16float($0[word ^ 1])");
+    print_lines(printer, tiles, "step", "unpack2x16float($0[word])",
+                "unpack2x16float($0[word ^ 1])");
     print_products(printer, tiles, 2);
     gx_print_line(printer, "return sums;");
     gx_print_close(printer);

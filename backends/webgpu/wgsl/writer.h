@@ -47,7 +47,7 @@ typedef struct gx_wgsl_writer {
     GX_ARRAY(gx_wgsl_loop) loops;
     bool spreads_widely; /* over the most threads, to keep their loops short */
     bool shuffles;
-    bool has_halves; /* it names the type f16 */
+    bool has_halves;  /* it names the type f16 */
     gx_table checked; /* indices that are known to fit */
     const char *refusal;
 } gx_wgsl_writer;

@@ -116,6 +116,7 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     gx_cuda_define(source, "ROUND_STEPS", config->round_steps);
     gx_cuda_define(source, "TILES", config->tiles);
     gx_cuda_define(source, "WARPS_DEEP", config->warps_deep);
+    gx_cuda_define_macro(source, "SCALES_SUMS", config->scales_sums);
     gx_cuda_define(source, "SLOTS", config->slots);
     gx_cuda_define(source, "FOLD_THREADS", config->fold_threads);
     gx_cuda_size_method(source, "rows", kernel->row.extent);
@@ -124,5 +125,6 @@ void gx_cuda_generate_gemv(gx_cuda_source *source) {
     print_left(source);
     gx_cuda_print_prefetches(source);
     source->prefetches_weights = true;
+    source->prefetches_at_end = config->ring;
     gx_cuda_print_epilogue(source, GX_F32, matmul->has_pairs ? 2 : 1);
 }

@@ -193,6 +193,7 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
             source->config->form == GX_CUDA_GEMM || source->config->form == GX_CUDA_PERSISTENT_GEMM,
         .is_read_early = writes_needed_rows(source->kernel),
         .team_blocks = source->team_blocks,
+        .prefetches_at_end = source->prefetches_at_end,
         .uses_scratch = source->uses_scratch,
         .wants_cache = source->wants_cache,
         .wants_arch_features = source->wants_arch_features};

@@ -54,6 +54,7 @@ typedef struct gx_cuda_code {
     /* A bit for each slot that has a matmul's weights, and whether it fetches later kernels'. */
     uint64_t weight_slots;
     bool prefetches_weights;
+    bool prefetches_at_end; /* once all its own weights have come */
 
     size_t slot_count;
     size_t symbol_count;

@@ -33,6 +33,13 @@ INLINE term_t as_term(float value) {
         return value;
 }
 
+INLINE float value_of(term_t term) {
+    if constexpr (DECODES_IN_PAIRS)
+        return Choose<OPERAND == OPERAND_BF16, BF16, F16>::Type::decode(term);
+    else
+        return term;
+}
+
 // Those of SCALING_LANES neighbouring blocks.
 INLINE void load_scalings(const Kernel &kernel, index_t batch, index_t column, index_t group,
                           Scaling *to) {
@@ -47,9 +54,16 @@ INLINE void load_scalings(const Kernel &kernel, index_t batch, index_t column, i
         if constexpr (HAS_OFFSETS)
             terms[TERMS - 1] = as_term(offsets[i]);
         if constexpr (HAS_WIDE_SCALES)
-            terms[TERMS - 1] = as_term(
-                scales[i] - Choose<OPERAND == OPERAND_BF16, BF16, F16>::Type::decode(terms[0]));
+            terms[TERMS - 1] = as_term(scales[i] - value_of(terms[0]));
     }
+}
+
+// A run that has one scale and no offset can be multiplied as its levels, and the sum be scaled.
+constexpr bool RUNS_HAVE_FACTORS = RUN_BLOCKS == 1 && !HAS_OFFSETS;
+
+INLINE float factor_of(const Scaling &scaling) {
+    const float scale = value_of(scaling.terms[0]);
+    return HAS_WIDE_SCALES ? scale + value_of(scaling.terms[TERMS - 1]) : scale;
 }
 
 struct PackedRun {

@@ -26,7 +26,8 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
     kernel.prefetch_constants();
     if (!weights.start(kernel, first_column))
         return;
-    prefetch_shares(arguments.later_weights);
+    if constexpr (SLOTS == 0)
+        prefetch_shares(arguments.later_weights);
     wait_for_inputs();
 
     float sides[SIDE_INPUTS > 0 ? SIDE_INPUTS : 1];
@@ -38,7 +39,11 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
 #pragma unroll 1
     for (int turn = 0;; turn ^= 1) {
         Sums sums = {};
-        weights.multiply_turn(kernel, first_column, sums);
+        const index_t next_column = first_column + (index_t)gridDim.x * BLOCK_COLUMNS;
+        weights.multiply_turn(kernel, first_column, sums, [&] {
+            if (next_column >= kernel.columns())
+                prefetch_shares(arguments.later_weights, WARPS * WARP - 1);
+        });
         share_sums(sums, turn);
         meet_multipliers();
         if (finishes()) {
@@ -52,7 +57,7 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments) {
             kernel.store_results(kernel.own_batch(), row, group(), totals, sides);
         }
 
-        first_column += (index_t)gridDim.x * BLOCK_COLUMNS;
+        first_column = next_column;
         if (first_column >= kernel.columns())
             break;
         weights.start_turn(kernel, first_column);

@@ -99,7 +99,8 @@ class Weights {
         load_round(kernel, first_column, 0);
     }
 
-    INLINE void multiply_turn(const Kernel &kernel, index_t first_column, Sums &sums) {
+    template <class Ending>
+    INLINE void multiply_turn(const Kernel &kernel, index_t first_column, Sums &sums, Ending) {
         multiply_round(kernel, 0, sums);
 #pragma unroll 1
         for (int round = 1; round < ROUNDS; round++) {

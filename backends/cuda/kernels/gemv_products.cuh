@@ -12,6 +12,7 @@ constexpr int LEFT_PITCH = (STEPS * STEP_CHUNKS + 7) / 8 * 8 + 4;
 
 struct alignas(16) Shared {
     uint4 left[MOST_ROWS][LEFT_PITCH];
+    uint4 zeros[SCALES_SUMS ? STEP_CHUNKS : 1];
     float sums[2][WARPS_DEEP][MOST_ROWS][BLOCK_COLUMNS + 4];
     float folds[FOLDS > 0 ? FOLDS : 1][WARPS];
 };
@@ -99,6 +100,8 @@ INLINE void compute_left(const Kernel &kernel) {
     constexpr int CHUNKS = STEPS * STEP_CHUNKS;
     constexpr int GROUPS = CHUNK / LEFT_LANES;
     const int row = threadIdx.x / ROW_THREADS;
+    if (SCALES_SUMS && threadIdx.x < STEP_CHUNKS)
+        shared().zeros[threadIdx.x] = {};
     if (row >= kernel.rows())
         return;
     float folds[FOLDS > 0 ? FOLDS : 1];
@@ -118,11 +121,49 @@ INLINE void compute_left(const Kernel &kernel) {
 
 // ---- Products ----
 
-#if OPERAND == OPERAND_F32
+#if OPERAND == OPERAND_F32 || SCALES_SUMS
 
-// So few rows of float32 are quicker without the tensor cores, which would need them split.
+// Each lane has the sums of its own runs.
 typedef float Sums[2 * TILES][MOST_ROWS];
 
+#if SCALES_SUMS
+
+// Two rows leave room in a product to keep apart the four runs of a step: places 2 t and 2 t + 1
+// have the rows along lane t's run, and zeros elsewhere. So the lane gets the sums of its own run,
+// and scales those rather than each weight.
+INLINE void multiply_runs(const Kernel &kernel, const Step &runs, int step, Sums &sums) {
+    const int lane = threadIdx.x % 32;
+    const int row = lane / 4 % 2;
+    const uint4 *left = lane / 8 == lane % 4 && row < kernel.rows()
+                            ? shared().left[row] + step * STEP_CHUNKS + lane % 4
+                            : shared().zeros;
+    float parts[TILES][4] = {};
+#pragma unroll
+    for (int i = 0; i < RUN_CHUNKS; i++) {
+        const uint4 inputs = left[4 * i];
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            unsigned upper[4], lower[4];
+            find_levels_of_group(runs[2 * tile], i, upper);
+            find_levels_of_group(runs[2 * tile + 1], i, lower);
+            multiply_fragment(parts[tile], {upper[0], lower[0], upper[1], lower[1]}, inputs.x,
+                              inputs.y);
+            multiply_fragment(parts[tile], {upper[2], lower[2], upper[3], lower[3]}, inputs.z,
+                              inputs.w);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * TILES * MOST_ROWS; i++) {
+        const int half = i / MOST_ROWS;
+        float &sum = sums[half][i % MOST_ROWS];
+        sum = __fmaf_rn(parts[half / 2][half % 2 * 2 + i % MOST_ROWS],
+                        factor_of(runs[half].scalings[0]), sum);
+    }
+}
+
+#else
+
+// So few rows of float32 are quicker without the tensor cores, which would need them split.
 INLINE void multiply_runs(const Kernel &kernel, const Step &runs, int step, Sums &sums) {
 #pragma unroll
     for (int i = 0; i < RUN_CHUNKS; i++) {
@@ -141,6 +182,8 @@ INLINE void multiply_runs(const Kernel &kernel, const Step &runs, int step, Sums
         }
     }
 }
+
+#endif
 
 INLINE void share_sums(const Sums &sums, int turn) {
 #pragma unroll

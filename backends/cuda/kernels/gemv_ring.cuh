@@ -140,12 +140,16 @@ class Weights {
     INLINE void start_turn(const Kernel &, index_t) {
     }
 
-    INLINE void multiply_turn(const Kernel &kernel, index_t, Sums &sums) {
+    // Calls `when_ending` as it starts on the last two rounds.
+    template <class Ending>
+    INLINE void multiply_turn(const Kernel &kernel, index_t, Sums &sums, Ending when_ending) {
         const unsigned lane = threadIdx.x % WARP;
 #pragma unroll(ROUNDS <= 2 ? 2 : 1)
         for (int round = 0; round < ROUNDS; round++) {
             Step steps[ROUND_STEPS];
             ring().barriers.wait_until_full(cursor);
+            if (round == max(ROUNDS - 2, 0))
+                when_ending();
 #pragma unroll
             for (int i = 0; i < 2 * TILES * ROUND_STEPS; i++) {
                 const unsigned run = 4 * step_in_depth(0, i / (2 * TILES)) + lane % 4;

@@ -79,9 +79,11 @@ struct Stretch {
     u32 share;
 };
 
-template <int COUNT> INLINE void prefetch_shares(const Stretch (&stretches)[COUNT]) {
+// Only `thread` asks.
+template <int COUNT>
+INLINE void prefetch_shares(const Stretch (&stretches)[COUNT], unsigned thread = blockDim.x - 1) {
 #if GPU_ARCH >= 90
-    if (threadIdx.x != blockDim.x - 1 || blockIdx.y != 0)
+    if (threadIdx.x != thread || blockIdx.y != 0)
         return;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {

@@ -2,13 +2,18 @@
 
 #include "base/checked.h"
 
+#include <math.h>
+
 enum {
     GRAIN = 256,
     LEAST_BYTES = 32 << 10, /* a kernel asks for smaller constants itself */
 
     /* A kernel with more weights keeps the memory busy by itself, and asking ahead slows it. */
     MOST_BYTES = 4 << 20,
-    BYTES_AHEAD = 8 << 20
+    BYTES_AHEAD = 8 << 20,
+
+    /* What DRAM could give between a large kernel's last weights and the next one's first. */
+    GAP_BYTES = 4608 << 10
 };
 
 static bool has_weights(const gx_launch *launch, size_t slot) {
@@ -36,8 +41,25 @@ static gx_cuda_stretch stretch_of(gx_span span, uint32_t blocks) {
                              (uint32_t)gx_ceil_div(grains, blocks) * GRAIN};
 }
 
+/* Codes and scales are read side by side, so each span gives the same part of itself. */
+static void name_first_weights(const gx_launch *next, uint32_t blocks, gx_cuda_stretch *out) {
+    weights all = weights_of(next);
+    for (size_t slot = 0; slot < GX_CUDA_MAX_SLOTS && all.slots <= GX_CUDA_STRETCHES; slot++) {
+        if (!has_weights(next, slot))
+            continue;
+        gx_span span = next->spans[slot];
+        span.size = (size_t)((double)span.size * fmin((double)GAP_BYTES / (double)all.bytes, 1));
+        *out++ = stretch_of(span, blocks);
+    }
+}
+
 void gx_cuda_name_later_weights(gx_cuda_lookahead *lookahead, const gx_launch *launch,
                                 uint32_t blocks, gx_cuda_stretch *out) {
+    if (((const gx_cuda_program *)launch->program)->code.prefetches_at_end) {
+        if (launch + 1 < lookahead->end)
+            name_first_weights(launch + 1, blocks, out);
+        return;
+    }
     if (weights_of(launch).bytes > MOST_BYTES)
         return;
     if (lookahead->next <= launch)

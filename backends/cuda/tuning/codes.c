@@ -89,6 +89,7 @@ gx_cuda_codes gx_cuda_find_codes(const gx_cuda_problem *problem) {
     gx_cuda_codes codes = {
         .bits = form->bits,
         .pitch = find_pitch(problem->algebra, kernel),
+        .has_run_factors = form->block >= GX_CUDA_RUN_CODES && !form->offset,
         .decodes_in_pairs = in_pairs,
         .has_zeros = form->zero && !(form->has_code_zero && form->zero->op == GX_EXPR_CONSTANT),
         .has_wide_scales = in_pairs && !form->offset && form->scale_type != type &&

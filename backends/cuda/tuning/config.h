@@ -21,6 +21,7 @@ typedef struct gx_cuda_codes {
     int64_t bits;          /* 0 where they are not, and then so is all else */
     int64_t pitch;         /* in stored elements, where all lines start at multiples of it; or 0 */
     int64_t term_bytes;    /* of what a block of codes shares */
+    bool has_run_factors;  /* a run has one scale, and no offset */
     bool decodes_in_pairs; /* with 16-bit instructions, rather than in float32 */
     bool has_zeros;        /* other than one constant code */
     bool has_wide_scales;  /* which take two 16-bit numbers */
@@ -144,6 +145,7 @@ typedef struct gx_cuda_gemv_config {
     int64_t blocks_per_sm;
     int64_t ring;  /* weights come through one, rather than being decoded ahead of the inputs */
     int64_t slots; /* of that */
+    int64_t scales_sums;  /* of runs, rather than each weight */
     int64_t fold_threads; /* that share a fold of a row */
 } gx_cuda_gemv_config;
 
@@ -154,6 +156,8 @@ typedef struct gx_cuda_mixed_config {
     int64_t warps_deep; /* that share the block's depth */
     int64_t wgmma;
     int64_t blocks_per_sm;
+    int64_t tma;
+    int64_t slot_k_tiles; /* of the left operand, that are fetched together */
     int64_t split_k;
     int64_t stages; /* of the weights */
     int64_t left_stages;

@@ -29,7 +29,9 @@ static int64_t shared_bytes(const gx_kernel *kernel, const gx_cuda_gemv_config *
     int64_t left_bytes = (gx_ceil_div(chunks, 8) * 8 + 4) * GX_CUDA_CHUNK_BYTES;
     int64_t sums = gemv->most_rows * 2 * gemv->warps_deep * (gemv->columns + 4);
     int64_t folds = warps * gx_max((int64_t)kernel->fold_count, 1);
-    return gemv->most_rows * left_bytes + gx_ceil_div(sums + folds, 4) * GX_CUDA_CHUNK_BYTES;
+    int64_t zeros = gemv->scales_sums ? STEP_RUNS * gemv->run_chunks : 1;
+    return gemv->most_rows * left_bytes +
+           (zeros + gx_ceil_div(sums + folds, 4)) * GX_CUDA_CHUNK_BYTES;
 }
 
 /* The size of its struct Slot, and of two barriers. */
@@ -89,6 +91,8 @@ static void offer_ring(const gx_cuda_problem *problem, gemv_size size, gx_cuda_c
     gx_cuda_gemv_config *gemv = &config.gemv;
     int64_t runs = ROUND_BYTES / size.run_bytes;
     gemv->ring = true;
+    gemv->scales_sums =
+        gemv->most_rows <= 2 && problem->codes.decodes_in_pairs && problem->codes.has_run_factors;
     gemv->round_steps = gx_min(runs, gx_ceil_div(size.steps, LEAST_WARPS));
     gemv->tiles = 2 * gemv->round_steps <= runs ? 2 : 1;
     gemv->fold_threads = LEAST_WARPS / gemv->most_rows * GX_CUDA_WARP;

@@ -11,7 +11,8 @@ extern const char gx_source_dequant_cuh[];
 extern const char gx_source_k_tiles_cuh[];
 extern const char gx_source_mixed_tiles_cuh[];
 extern const char gx_source_mixed_mma_cuh[];
-extern const char gx_source_mixed_wgmma_cuh[];
+extern const char gx_source_mixed_copies_cuh[];
+extern const char gx_source_mixed_tma_cuh[];
 extern const char gx_source_matmul_epilogue_cuh[];
 extern const char gx_source_mixed_gemm_cu[];
 
@@ -40,7 +41,8 @@ static void define_tiles(gx_cuda_source *source, const gx_cuda_mixed_config *mix
 static void print_fetches(gx_cuda_source *source, const gx_cuda_mixed_config *mixed) {
     const gx_matmul *matmul = &source->kernel->matmul;
     gx_cuda_define(source, "RIGHT_IS_CONSTANT", matmul->right.is_constant);
-    if (!mixed->wgmma) {
+    source->prefetches_weights = true;
+    if (!mixed->tma) {
         gx_cuda_print_operand(source,
                               &(gx_cuda_operand){"left", "LEFT", &matmul->left,
                                                  matmul->operand_type, source->kernel->row});
@@ -49,9 +51,12 @@ static void print_fetches(gx_cuda_source *source, const gx_cuda_mixed_config *mi
     gx_cuda_define(source, "CONSUMER_REGISTERS", mixed->consumer_registers);
     gx_cuda_define(source, "PRODUCER_REGISTERS", mixed->producer_registers);
     gx_cuda_define(source, "RUNS_TOGETHER", mixed->runs_together);
+    gx_cuda_define(source, "SLOT_K_TILES", mixed->slot_k_tiles);
+    gx_cuda_define_macro(source, "USES_WGMMA", mixed->wgmma);
     gx_cuda_add_mixed_maps(source);
-    gx_cuda_print_wgmma(
-        source, &(gx_cuda_wgmma){"wgmma_weights", source->config->arithmetic, mixed->rows, true});
+    if (mixed->wgmma)
+        gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_weights", source->config->arithmetic,
+                                                     mixed->rows, true});
 }
 
 void gx_cuda_generate_mixed_gemm(gx_cuda_source *source) {
@@ -72,13 +77,15 @@ void gx_cuda_generate_mixed_gemm(gx_cuda_source *source) {
 
     const char *const templates[] = {gx_source_tile_cuh,
                                      gx_source_barriers_cuh,
-                                     mixed->wgmma ? gx_source_wgmma_cuh : gx_source_mma_cuh,
-                                     mixed->wgmma ? gx_source_tma_cuh : NULL,
+                                     mixed->wgmma ? NULL : gx_source_mma_cuh,
+                                     mixed->tma ? gx_source_wgmma_cuh : NULL,
+                                     mixed->tma ? gx_source_tma_cuh : NULL,
                                      gx_source_dequant_cuh,
                                      gx_source_k_tiles_cuh,
                                      gx_source_mixed_tiles_cuh,
-                                     mixed->wgmma ? gx_source_mixed_wgmma_cuh
-                                                  : gx_source_mixed_mma_cuh,
+                                     mixed->wgmma ? NULL : gx_source_mixed_mma_cuh,
+                                     mixed->tma ? gx_source_mixed_tma_cuh
+                                                : gx_source_mixed_copies_cuh,
                                      gx_source_matmul_epilogue_cuh,
                                      gx_source_mixed_gemm_cu};
     gx_cuda_add_templates(source, templates, GX_COUNT(templates));

@@ -119,6 +119,13 @@ class StageReader {
         terms = stage_terms(term_slot, depth / SCALING_DEPTH, pair_column(lane / 4));
     }
 
+    INLINE StageReader further(int depth) const {
+        StageReader moved = *this;
+        moved.codes ^= depth * CODE_BITS / 8;
+        moved.terms += depth / SCALING_DEPTH * TERMS * TILE_COLUMNS;
+        return moved;
+    }
+
     // Of shuffled codes a lane gets only its own word, as the run's first.
     static INLINE int own_pair() {
         return CODES_ARE_SHUFFLED ? 0 : threadIdx.x % 4;

@@ -75,7 +75,7 @@ static const struct form_text {
                              SETTING(mixed, warps_across), SETTING(mixed, warps_deep),
                              SETTING(mixed, split_k), SETTING(mixed, blocks_per_sm),
                              SETTING(mixed, stages), SETTING(mixed, left_stages),
-                             SETTING(mixed, term_stages), SETTING(mixed, wgmma)}},
+                             SETTING(mixed, tma), SETTING(mixed, wgmma)}},
     [GX_CUDA_ATTENTION] = {"attention",
                            {SETTING(attention, query_warps), SETTING(attention, key_warps),
                             SETTING(attention, warp_keys), SETTING(attention, split_k),

@@ -29,8 +29,9 @@ typedef struct warp_shape {
     int strips;
 } warp_shape;
 
-static const warp_shape group_shapes[] = {{4, 1, 1},  {4, 2, 1},  {4, 4, 1}, {8, 1, 1}, {8, 2, 1},
-                                          {12, 1, 1}, {16, 1, 1}, {4, 1, 2}, {4, 1, 3}, {8, 1, 2}};
+static const warp_shape group_shapes[] = {{4, 1, 1}, {4, 2, 1},  {4, 4, 1},  {8, 1, 1},
+                                          {8, 2, 1}, {12, 1, 1}, {16, 1, 1}, {4, 1, 2},
+                                          {4, 1, 3}, {8, 1, 2},  {4, 2, 2},  {2, 4, 2}};
 static const warp_shape warp_shapes[] = {{2, 2, 1}, {2, 4, 1}, {4, 1, 1}, {4, 2, 1},
                                          {8, 1, 1}, {4, 1, 2}, {8, 1, 2}};
 static const int64_t tile_rows[] = {8, 16, 32, 48, 64, 96, 128, 160, 192, 256};
@@ -71,7 +72,7 @@ static bool share_registers(const search *state, gx_cuda_config *config) {
     int64_t operands = count_strips(mixed) * (config->arithmetic > GX_CUDA_BF16 ? 48 : 16);
     int64_t needed = count_strips(mixed) * mixed->rows / 2 + operands + SPARE_REGISTERS;
     bool refills = mixed->term_stages * state->stage_k_tiles < own_k_tiles(state, mixed);
-    int64_t producers = !mixed->wgmma ? 0 : refills ? GROUP_WARPS : 2;
+    int64_t producers = !mixed->tma ? 0 : refills ? GROUP_WARPS : 2;
     int64_t own = gx_min(even_registers(warps + producers, mixed->blocks_per_sm), MOST_REGISTERS);
     mixed->consumer_registers = mixed->producer_registers = 0;
     if (mixed->wgmma && own < needed) {
@@ -107,29 +108,31 @@ static bool fit_stages(const search *state, gx_cuda_mixed_config *mixed) {
     const gx_cuda_gpu *gpu = state->problem->gpu;
     int64_t room = gx_cuda_shared_share(gpu, mixed->blocks_per_sm) - GX_CUDA_BARRIER_BYTES -
                    (mixed->blocks_per_sm == 1 && gpu->has_dependent_launch ? NEIGHBOUR_BYTES : 0);
-    int64_t deep = mixed->warps_deep;
+    int64_t together = !mixed->tma ? 1 : mixed->rows <= 16 ? 4 : mixed->rows <= 32 ? 2 : 1;
+    int64_t slot = gx_max(mixed->warps_deep, gx_min(together, state->stage_k_tiles));
+    mixed->slot_k_tiles = slot;
     int64_t k_tiles = own_k_tiles(state, mixed);
-    int64_t most_stages = gx_min(gx_ceil_div(k_tiles, state->stage_k_tiles) + !mixed->wgmma,
+    int64_t most_stages = gx_min(gx_ceil_div(k_tiles, state->stage_k_tiles) + !mixed->tma,
                                  state->size.rows > 2 * mixed->rows ? 3 : MOST_STAGES);
-    int64_t most_left = gx_min(gx_ceil_div(k_tiles, deep) * deep, MOST_LEFT_STAGES);
+    int64_t most_left = gx_min(gx_ceil_div(k_tiles, slot) * slot, MOST_LEFT_STAGES);
     mixed->stages = gx_min(2, most_stages);
-    mixed->left_stages = 2 * deep;
+    mixed->left_stages = 2 * slot;
     int64_t most_terms = gx_min(gx_ceil_div(k_tiles, state->stage_k_tiles),
                                 mixed->rows > FEW_ROWS ? 3 : MOST_TERM_STAGES);
     mixed->term_stages = gx_min(2, most_terms);
     for (bool grows = !gpu->is_turing; grows;) {
         int64_t reach = (mixed->stages - 1) * state->stage_k_tiles;
-        int64_t left_limit = mixed->wgmma ? most_left : gx_min(most_left, reach + deep);
-        grows = (4 * mixed->left_stages <= 3 * reach + 4 * deep &&
-                 try_adding(state, mixed, room, &mixed->left_stages, deep, left_limit)) ||
+        int64_t left_limit = mixed->tma ? most_left : gx_min(most_left, reach + slot);
+        grows = (4 * mixed->left_stages <= 3 * reach + 4 * slot &&
+                 try_adding(state, mixed, room, &mixed->left_stages, slot, left_limit)) ||
                 try_adding(state, mixed, room, &mixed->term_stages, 1,
                            gx_min(most_terms, 2 * mixed->stages)) ||
                 try_adding(state, mixed, room, &mixed->stages, 1, most_stages) ||
                 try_adding(state, mixed, room, &mixed->term_stages, 1, most_terms) ||
-                try_adding(state, mixed, room, &mixed->left_stages, deep, left_limit);
+                try_adding(state, mixed, room, &mixed->left_stages, slot, left_limit);
     }
-    int64_t sum_bytes = gx_ceil_div(mixed->rows, mixed->split_k) * mixed->split_k * deep *
-                        mixed->columns * (int64_t)sizeof(float);
+    int64_t sum_bytes = gx_ceil_div(mixed->rows, mixed->split_k) * mixed->split_k *
+                        mixed->warps_deep * mixed->columns * (int64_t)sizeof(float);
     mixed->barrier_offset = gx_max(ring_bytes(state, mixed), sum_bytes);
     return mixed->barrier_offset <= room &&
            (!mixed->wgmma || mixed->left_stages >= gx_min(3, most_left));
@@ -187,7 +190,12 @@ static double estimate_time(const search *state, const gx_cuda_config *config) {
     double sums = (double)(gx_min(mixed->rows, state->size.rows) * mixed->columns);
     double finish = 300 + 0.05 * sums * (double)mixed->warps_deep +
                     (mixed->split_k > 1 ? 250 + 30 * (double)mixed->split_k + 0.03 * sums : 0);
-    double starts = resident > 1 ? 0.5 * (waves - 1) : waves - 0.3;
+
+    /* Blocks that share an SM hide each other's starts while they wait for memory, and less as
+     * their rows make them wait for the tensor cores. */
+    double starts = resident > 1
+                        ? 0.5 * (waves - 1) + (double)mixed->rows / 48 * fmin(busy / 8000, 1)
+                        : waves - 0.3;
     return overlapped(busy, chain, bytes / 2900) + 1500 + 1800 * starts +
            (resident > 1 ? 0.5 * (waves + 1) : waves) * finish;
 }
@@ -198,7 +206,8 @@ static void consider(const search *state, gx_cuda_config config) {
     gx_cuda_mixed_config *mixed = &config.mixed;
     const gx_cuda_gpu *gpu = state->problem->gpu;
     int64_t lanes = (int64_t)gx_cuda_result_lanes(state->problem->algebra, state->problem->kernel);
-    if (mixed->warps_deep > state->stage_k_tiles ||
+    if ((mixed->wgmma && mixed->warps_across % GROUP_WARPS != 0) ||
+        mixed->warps_deep > state->stage_k_tiles ||
         mixed->columns > lanes * GX_CUDA_WARP * mixed->warps_across * mixed->warps_deep)
         return;
     mixed->band = gx_max(1, gx_min(BAND_ROWS, state->size.rows) / mixed->rows);
@@ -243,28 +252,34 @@ static search measure(const gx_cuda_problem *problem, gx_cuda_configs *list) {
         problem, size, list, k_tile_depth, stage_depth / k_tile_depth, blocks * codes->term_bytes};
 }
 
+static void consider_tiles(const search *state, gx_cuda_config config) {
+    gx_cuda_mixed_config *mixed = &config.mixed;
+    const warp_shape *shapes = mixed->tma ? group_shapes : warp_shapes;
+    size_t shape_count = mixed->tma ? GX_COUNT(group_shapes) : GX_COUNT(warp_shapes);
+    for (size_t i = 0; i < 2 * shape_count; i++) {
+        warp_shape shape = shapes[i / 2];
+        mixed->columns = (int64_t)STRIP_COLUMNS * shape.across * shape.strips;
+        mixed->warps_across = shape.across;
+        mixed->warps_deep = shape.deep;
+        mixed->blocks_per_sm = 2 - (int64_t)i % 2;
+        consider(state, config);
+    }
+}
+
 void gx_cuda_offer_mixed_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     gx_cuda_arithmetic arithmetic =
         gx_cuda_arithmetic_for(problem, problem->kernel->matmul.operand_type);
     if (arithmetic > GX_CUDA_SPLIT_F32)
         return;
     search state = measure(problem, list);
-    bool wgmma = problem->gpu->has_wgmma && arithmetic <= GX_CUDA_BF16 &&
-                 problem->codes.pitch > 0 && gx_cuda_maps_left(problem);
-    const warp_shape *shapes = wgmma ? group_shapes : warp_shapes;
-    size_t shape_count = wgmma ? GX_COUNT(group_shapes) : GX_COUNT(warp_shapes);
+    bool tma = problem->gpu->has_wgmma && problem->codes.pitch > 0 && gx_cuda_maps_left(problem);
     for (size_t i = 0; i < GX_COUNT(tile_rows); i++) {
         if (i > 0 && tile_rows[i - 1] >= state.size.rows)
             break;
-        if (4 * tile_rows[i] < gx_min(state.size.rows, 128))
-            continue;
-        for (size_t j = 0; j < 2 * shape_count; j++) {
-            warp_shape shape = shapes[j / 2];
-            consider(&state, (gx_cuda_config){
-                                 GX_CUDA_MIXED_GEMM, .arithmetic = arithmetic,
-                                 .mixed = {tile_rows[i],
-                                           (int64_t)STRIP_COLUMNS * shape.across * shape.strips,
-                                           shape.across, shape.deep, wgmma, 2 - (int64_t)j % 2}});
-        }
+        bool wgmma = tma && arithmetic <= GX_CUDA_BF16;
+        if (4 * tile_rows[i] >= gx_min(state.size.rows, 128))
+            consider_tiles(&state,
+                           (gx_cuda_config){GX_CUDA_MIXED_GEMM, .arithmetic = arithmetic,
+                                            .mixed = {tile_rows[i], .wgmma = wgmma, .tma = tma}});
     }
 }

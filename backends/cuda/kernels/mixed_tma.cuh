@@ -1,6 +1,5 @@
-// A mixed GEMM's main loop on Hopper. Of the last warps, one has TMA fetch the left
-// operand, one the codes, and two refill the scalings, if need be. The others decode a run while
-// the tensor cores multiply the one before it.
+// A mixed GEMM's main loop on Hopper. Of the last warps, one has TMA fetch the left operand, one
+// the codes, and two refill the scalings, if need be. The others decode and multiply.
 //
 // A load takes microseconds while DRAM is busy, so the multipliers fill the whole ring of scalings
 // at once to begin with. Its barriers are thus a lap ahead.
@@ -9,9 +8,13 @@ constexpr int SCALING_WARPS = TILE_COLUMNS > 128 ? 2 : 1; // that share a stage
 constexpr int SCALING_TEAMS = 2 / SCALING_WARPS;
 constexpr int EARLY_LINES = 384; // of codes
 
+// Each barrier of the left operand's ring is for SLOT_K_TILES of its k-tiles.
+constexpr int LEFT_SLOTS = LEFT_STAGES / SLOT_K_TILES;
+constexpr int SLOT_TURNS = SLOT_K_TILES / WARPS_DEEP;
+
 struct Barriers {
     Ring<STAGES> weights;
-    Ring<LEFT_STAGES> left;
+    Ring<LEFT_SLOTS> left;
     Ring<TERM_STAGES> terms;
     unsigned long long first_terms;
 };
@@ -21,16 +24,19 @@ INLINE Barriers &barriers() {
 }
 
 INLINE void produce_left(const TensorMap &map, const Place &place) {
-    Cursor<LEFT_STAGES> cursor;
+    Cursor<LEFT_SLOTS> cursor;
     prefetch_map(map);
     wait_for_inputs();
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < place.k_tile_count; k_tile++) {
+    for (int first = 0; first < place.k_tile_count; first += SLOT_K_TILES) {
         unsigned long long &full = barriers().left.full[cursor.slot];
         barriers().left.wait_until_free(cursor);
-        arrive_expecting(full, LEFT_BYTES);
-        copy_rows(left_k_tile(cursor.slot), map, (place.first_k_tile + k_tile) * LINE_ELEMENTS,
-                  place.row, LEFT_HAS_BATCHES ? place.batch : 0, full);
+        arrive_expecting(full, SLOT_K_TILES * LEFT_BYTES);
+#pragma unroll
+        for (int i = 0; i < SLOT_K_TILES; i++)
+            copy_rows(left_k_tile(cursor.slot * SLOT_K_TILES + i), map,
+                      (place.first_k_tile + first + i) * LINE_ELEMENTS, place.row,
+                      LEFT_HAS_BATCHES ? place.batch : 0, full);
         cursor.advance();
     }
 }
@@ -84,31 +90,68 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps, const Place &p
         produce_left(maps.left, place);
 }
 
+#if USES_WGMMA
+
 INLINE void pin_fragments(Fragments &sums) {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; strip++)
         pin_sums(sums[strip]);
 }
 
-typedef unsigned Decoded[STRIPS][2 * RUNS_TOGETHER][4];
-
-// Starts the products of some runs, and waits for those of the runs before.
-INLINE void multiply_runs(const Decoded &weights, unsigned left, Fragments &sums) {
-    begin_products();
+// Decodes some runs while the tensor cores multiply the ones before. It calls `await_left` before
+// it needs the k-tile, and `when_started` once all earlier products have ended.
+template <class Await, class Started>
+INLINE void multiply_turn(const StageReader &reader, int k_tile, Fragments &sums, Await await_left,
+                          Started when_started) {
+    const unsigned left = chunk_number(left_k_tile(0)) + k_tile * (LEFT_BYTES / CHUNK_BYTES);
 #pragma unroll
-    for (int i = 0; i < 2 * RUNS_TOGETHER * STRIPS; i++)
-        wgmma_weights(sums[i % STRIPS], weights[i % STRIPS][i / STRIPS],
-                      describe_tile(left + i / STRIPS * 2), true);
-    commit_products();
-    wait_for_products<1>();
+    for (int run = 0; run < K_TILE_RUNS; run += RUNS_TOGETHER) {
+        unsigned weights[STRIPS][2 * RUNS_TOGETHER][4];
+#pragma unroll
+        for (int i = 0; i < RUNS_TOGETHER * STRIPS; i++)
+            reader.decode(i % STRIPS, (run + i / STRIPS) * RUN_CODES,
+                          weights[i % STRIPS] + i / STRIPS * 2);
+        if (run == 0)
+            await_left();
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < 2 * RUNS_TOGETHER * STRIPS; i++)
+            wgmma_weights(sums[i % STRIPS], weights[i % STRIPS][i / STRIPS],
+                          describe_tile(left + 4 * run + i / STRIPS * 2), true);
+        commit_products();
+        wait_for_products<1>();
+        if (run == 0)
+            when_started();
+    }
 }
 
-// Each slot of the left operand's ring belongs to the warps of one depth.
+INLINE void finish_products(Fragments &sums) {
+    wait_for_products<0>();
+    pin_fragments(sums);
+}
+
+#else
+
+INLINE void pin_fragments(Fragments &) {
+}
+
+template <class Await, class Started>
+INLINE void multiply_turn(const StageReader &reader, int k_tile, Fragments &sums, Await await_left,
+                          Started when_started) {
+    when_started();
+    await_left();
+    multiply_k_tile(reader, {left_k_tile(k_tile)}, sums);
+}
+
+INLINE void finish_products(Fragments &) {
+}
+
+#endif
+
 INLINE void consume(const Place &place, Fragments &sums) {
     const int depth = warp_depth();
-    const unsigned first_left = chunk_number(left_k_tile(depth));
     Cursor<STAGES> stage;
-    Cursor<LEFT_STAGES / WARPS_DEEP> lap;
+    Cursor<LEFT_SLOTS> left;
     Cursor<TERM_STAGES> terms = {0, 1};
     int earlier = -1;
     int turns = (unsigned)place.k_tile_count / WARPS_DEEP;
@@ -123,24 +166,22 @@ INLINE void consume(const Place &place, Fragments &sums) {
         for (int turn = 0; turn < STAGE_TURNS; turn++) {
             if (DEPTH % STAGE_DEPTH != 0 && turn > 0 && turn == turns)
                 break;
-            const int slot = lap.slot * WARPS_DEEP + depth;
-            const unsigned left = first_left + lap.slot * (WARPS_DEEP * LEFT_BYTES / CHUNK_BYTES);
-#pragma unroll
-            for (int run = 0; run < K_TILE_RUNS; run += RUNS_TOGETHER) {
-                const int first = turn * WARPS_DEEP * LINE_ELEMENTS + run * RUN_CODES;
-                Decoded weights;
-#pragma unroll
-                for (int i = 0; i < RUNS_TOGETHER * STRIPS; i++)
-                    reader.decode(i % STRIPS, first + i / STRIPS * RUN_CODES,
-                                  weights[i % STRIPS] + i / STRIPS * 2);
-                if (run == 0)
-                    wait_for_phase(barriers().left.full[slot], lap.parity);
-                multiply_runs(weights, left + 4 * run, sums);
-                if (run == 0 && (turn > 0 || earlier >= 0))
+            const bool starts_slot = turn % SLOT_TURNS == 0;
+            const auto await_left = [&] {
+                if (starts_slot)
+                    barriers().left.wait_until_full(left);
+            };
+            const auto release_earlier = [&] {
+                if (starts_slot && (turn > 0 || earlier >= 0))
                     barriers().left.release(earlier);
+            };
+            multiply_turn(reader.further(turn * WARPS_DEEP * LINE_ELEMENTS),
+                          left.slot * SLOT_K_TILES + turn % SLOT_TURNS * WARPS_DEEP + depth, sums,
+                          await_left, release_earlier);
+            if ((turn + 1) % SLOT_TURNS == 0) {
+                earlier = left.slot;
+                left.advance();
             }
-            earlier = slot;
-            lap.advance();
         }
         barriers().weights.release(stage.slot);
         if constexpr (REFILLS_TERMS)
@@ -149,8 +190,7 @@ INLINE void consume(const Place &place, Fragments &sums) {
         terms.advance();
         turns -= STAGE_TURNS;
     } while (turns > 0);
-    wait_for_products<0>();
-    pin_fragments(sums);
+    finish_products(sums);
 }
 
 // The threads that have multiplied call `finish` with their sums.
@@ -162,7 +202,7 @@ INLINE void multiply(const Kernel &kernel, const TensorMaps &maps, const Place &
         barriers().weights.make(1, MULTIPLIERS / WARP);
         if constexpr (REFILLS_TERMS)
             barriers().terms.make(SCALING_WARPS, MULTIPLIERS / WARP);
-        barriers().left.make(1, WARPS_ACROSS);
+        barriers().left.make(1, MULTIPLIERS / WARP);
         make_barrier(barriers().first_terms, 1);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }

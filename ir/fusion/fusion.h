@@ -24,6 +24,9 @@ typedef struct gx_fusion_policy {
     /* The codes of quantised weights should lie side by side along the depth. */
     bool wants_code_lines;
 
+    /* Beyond so many rows of float32, they are better decoded before each matmul; 0 for never. */
+    int64_t float32_coded_rows;
+
     /* A matmul whose weights data chooses for each batch may be a GEMV, and may be gated. */
     bool has_expert_matmuls;
 

@@ -18,6 +18,10 @@
 #define PACKED_GROWTH 16
 #define PACKED_SLACK 65536
 
+/* Decoded weights take working memory, and a launch. */
+#define MOST_DECODED_WEIGHTS (1 << 26)
+#define FEW_WEIGHTS 65536
+
 int64_t gx_vector_lanes(gx_dtype type) {
     return VECTOR_BITS / (int64_t)gx_dtype_bits(type);
 }
@@ -104,6 +108,19 @@ static void pack_weights(gx_fusion *fusion, gx_unit *unit) {
     gx_unit_store_as_operand(fusion, packed, product);
     gx_unit_credit(packed, product->origin);
     unit->parts[GX_PART_RIGHT] = gx_expr_at(algebra, load, axes[2].index, depth.index);
+}
+
+static void decode_first(gx_fusion *fusion, gx_unit *unit) {
+    const gx_product *product = unit->product;
+    int64_t most_rows = fusion->policy->float32_coded_rows;
+    double count = typical_extent(fusion, product, GX_ROLE_COLUMN) * typical_depth(fusion, product);
+    if (most_rows == 0 || gx_product_operand_type(fusion, product) != GX_F32 ||
+        product->matmul.is_convolution || count > MOST_DECODED_WEIGHTS || count < FEW_WEIGHTS ||
+        !gx_dim_is(product->axes[GX_ROLE_BATCH].extent, 1) ||
+        !gx_dim_is_large(fusion->algebra, product->axes[GX_ROLE_ROW].extent, most_rows))
+        return;
+    pack_weights(fusion, unit);
+    gx_loaded_unit(unit->parts[GX_PART_RIGHT])->is_transient = true;
 }
 
 /* ---- Copies ---- */
@@ -210,6 +227,8 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
         pack_weights(fusion, unit);
     else if (weights == GX_WEIGHTS_QUANTISED && fusion->policy->wants_code_lines)
         gx_pack_code_lines(fusion, unit);
+    if (weights == GX_WEIGHTS_QUANTISED)
+        decode_first(fusion, unit);
 }
 
 void gx_fusion_prepare_operands(gx_fusion *fusion) {

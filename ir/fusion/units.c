@@ -247,7 +247,7 @@ static bool is_constant(gx_fusion *fusion, const gx_unit *unit) {
         return true;
     gx_prim_kind kind = unit->prim.kind;
     if ((kind != GX_PRIM_MAP && kind != GX_PRIM_MATMUL && kind != GX_PRIM_SCAN) ||
-        unit->is_output || unit->in_place.state || unit->sharing.whole ||
+        unit->is_output || unit->is_transient || unit->in_place.state || unit->sharing.whole ||
         gx_unit_is_attention(unit) || !has_constant_extents(unit))
         return false;
     for (size_t i = 0; i < unit->sources.count; i++)

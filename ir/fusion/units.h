@@ -168,7 +168,8 @@ struct gx_unit {
     gx_product *product;          /* of a matmul or of attention */
     const gx_expr *softmax_input; /* of a softmax, at the same element */
     bool is_output;
-    bool is_stored; /* a view that is not to be inlined */
+    bool is_transient; /* made anew in each run though it could be kept, to save memory */
+    bool is_stored;    /* a view that is not to be inlined */
 
     /* The graph, as gx_fusion_sort() sets it. */
     size_t position;

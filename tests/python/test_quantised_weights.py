@@ -115,7 +115,7 @@ def product(rng, form, dtype, rows, depth, columns):
         ("wgmma=1 columns=192 split_k=2", "nf4", F16, 20, 1024, 400),
         ("wgmma=1", "4 bits, float zeros", F16, 21, 1056, 70),
         ("wgmma=1", "int8 columns", BF16, 20, 1024, 72),
-        ("wgmma=0 split_k=1", "4 bits in 16s", F16, 1, 49184, 70),
+        ("tma=0 split_k=1", "4 bits in 16s", F16, 1, 49184, 70),
         ("wgmma=0 split_k=2", "4 bits, zeros", F32, 40, 1568, 200),
         ("wgmma=0", "q4_k", F32, 20, 768, 90),
     ],
@@ -130,6 +130,7 @@ def test_mixed_gemm(run, rng, wish, form, dtype, rows, depth, columns):  # noqa:
     ("wish", "form", "dtype", "rows", "depth", "columns"),
     [
         ("ring=1", "4 bits", F16, 3, 4128, 5000),
+        ("ring=1", "4 bits, zeros", BF16, 2, 1152, 9000),
         ("ring=1", "8 bits", F16, 1, 2880, 9001),
         ("ring=1 warps_deep=4", "2 bits", F32, 1, 512, 20000),
         ("ring=1", "plain", F32, 2, 1000, 9000),
@@ -142,6 +143,11 @@ def test_mixed_gemm(run, rng, wish, form, dtype, rows, depth, columns):  # noqa:
 def test_gemv(run, rng, wish, form, dtype, rows, depth, columns):  # noqa: F811
     model, inputs, exact = product(rng, form, dtype, rows, depth, columns)
     assert_near(run(f"gemv {wish}", model, inputs), exact, LIMITS[dtype])
+
+
+def test_many_rows_of_float32_take_decoded_weights(run, rng):  # noqa: F811
+    model, inputs, exact = product(rng, "4 bits, zeros", F32, 300, 512, 200)
+    assert_near(run("gemm", model, inputs), exact, LIMITS[F32])
 
 
 @pytest.mark.usefixtures("nvrtc")

@@ -9,6 +9,9 @@
 #define GEMV_ROW_OVERHEAD (4 * KIB)
 #define MOST_GEMV_ELEMENTS 49152
 
+/* Beyond these, a plain float32 matmul gains more than decoding its weights first costs. */
+#define FLOAT32_CODED_ROWS 128
+
 /* With four channels each, a thread then has 32 sums in registers. */
 #define WINDOW_TILE 8
 
@@ -91,6 +94,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .rounds_to_tf32 = precision == GX_PRECISION_TF32,
                               .has_float32_gemv = true,
                               .wants_code_lines = true,
+                              .float32_coded_rows = FLOAT32_CODED_ROWS,
                               .gemv_rows = GX_CUDA_GEMV_ROWS,
                               .gemv_elements = gx_min(fitting, MOST_GEMV_ELEMENTS)};
 }

@@ -209,20 +209,27 @@ static const gx_expr *round_half_away(gx_algebra *algebra, const gx_expr *value)
                           gx_neg(algebra, size), size);
 }
 
-/* Whether a pixel overlaps the result's bin along one axis. */
-static const gx_expr *is_in_bin(gx_lowering *lowering, const gx_prim *result, size_t axis,
-                                const gx_dim *pixel) {
+/* A loop over the pixels that overlap the result's bin along one axis. */
+static gx_axis loop_over_bin(gx_lowering *lowering, const gx_prim *result, size_t axis,
+                             const gx_dim **pixel) {
     gx_algebra *algebra = lowering->algebra;
+    const gx_dim *extent = lowering->sources[0]->shape[2 + axis];
     const gx_expr *start = round_half_away(algebra, box_edge(lowering, result, 1, axis, false));
     const gx_expr *end = round_half_away(algebra, box_edge(lowering, result, 1, axis, true));
     const gx_expr *length = gx_affine(algebra, gx_relu(algebra, gx_sub(algebra, end, start)), 1, 1);
     const gx_expr *size =
         gx_div(algebra, length, gx_expr_index(algebra, result->type, result->shape[2 + axis]));
     const gx_expr *bin = gx_expr_index(algebra, result->type, result->index[2 + axis]);
-    const gx_expr *within = gx_sub(algebra, gx_expr_index(algebra, result->type, pixel), start);
-    return gx_and(algebra,
-                  gx_less(algebra, gx_mul(algebra, bin, size), gx_affine(algebra, within, 1, 1)),
-                  gx_less(algebra, within, gx_mul(algebra, gx_affine(algebra, bin, 1, 1), size)));
+    const gx_expr *first = floor_of(algebra, gx_mul(algebra, bin, size));
+    const gx_expr *past =
+        gx_expr_unary(algebra, GX_EXPR_CEIL, gx_mul(algebra, gx_affine(algebra, bin, 1, 1), size));
+    first = gx_relu(algebra, gx_add(algebra, first, start));
+    past = gx_minimum(algebra, gx_add(algebra, past, start),
+                      gx_expr_index(algebra, result->type, extent));
+    gx_axis steps = loop_between(algebra, first, past, extent);
+    *pixel = gx_pixel_index(
+        algebra, gx_add(algebra, first, gx_expr_index(algebra, result->type, steps.index)), extent);
+    return steps;
 }
 
 static gx_status lower_max_pool(gx_lowering *lowering) {
@@ -231,16 +238,13 @@ static gx_status lower_max_pool(gx_lowering *lowering) {
     gx_prim *result = gx_lower_result(lowering, 0);
     gx_data_index sample =
         gx_lower_data_index(lowering, box_entry(lowering, result, 0), image->shape[0], false);
-    gx_axis pixels[] = {gx_axis_new(algebra, image->shape[2]),
-                        gx_axis_new(algebra, image->shape[3])};
-    const gx_dim *at[] = {sample.index, result->index[1], pixels[0].index, pixels[1].index};
-    const gx_expr *peak = gx_expr_load(algebra, image, at);
+    const gx_dim *at[4] = {sample.index, result->index[1]};
+    gx_axis down = loop_over_bin(lowering, result, 0, &at[2]);
+    gx_axis across = loop_over_bin(lowering, result, 1, &at[3]);
+    const gx_expr *peak = gx_expr_reduce(
+        algebra, GX_EXPR_MAX, down,
+        gx_expr_reduce(algebra, GX_EXPR_MAX, across, gx_expr_load(algebra, image, at)));
     const gx_expr *nothing = gx_like(algebra, peak, -INFINITY);
-    for (size_t axis = 2; axis-- > 0;) {
-        const gx_expr *inside = is_in_bin(lowering, result, axis, pixels[axis].index);
-        peak = gx_expr_reduce(algebra, GX_EXPR_MAX, pixels[axis],
-                              gx_expr_branch(algebra, inside, peak, nothing));
-    }
     peak =
         gx_expr_select(algebra, gx_equal(algebra, peak, nothing), gx_like(algebra, peak, 0), peak);
     result->body = gx_lower_checked(lowering, &sample, peak);

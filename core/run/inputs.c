@@ -17,6 +17,9 @@ gx_device_context *gx_device_for_memory(gx_executor *executor, gx_memory memory)
 gx_status gx_port_find(const gx_port *ports, size_t count, const char *kind, const char *name,
                        size_t *out, gx_error *error) {
     for (*out = 0; *out < count; (*out)++)
+        if (ports[*out].name == name) /* the port's own, as bindings pass for each run */
+            return GX_OK;
+    for (*out = 0; *out < count; (*out)++)
         if (strcmp(ports[*out].name, name) == 0)
             return GX_OK;
     char names[500] = "none";

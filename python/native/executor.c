@@ -55,6 +55,28 @@ static bool view_array(PyObject *value, const gx_port *port, PyObject *kept, Py_
     return true;
 }
 
+/* As native_read_tensor(), but with no allocation for a Tensor of numbers. */
+static bool view_tensor(PyObject *value, PyObject *kept, int64_t *shape, gx_tensor *out) {
+    enum {
+        TYPE,
+        SHAPE,
+        DATA,
+        MEMORY
+    };
+    bool is_tuple = PyTuple_Check(value) && PyTuple_Size(value) > MEMORY;
+    PyObject *sizes = is_tuple ? PyTuple_GetItem(value, SHAPE) : NULL;
+    if (!sizes || !PyTuple_Check(sizes) || PyTuple_Size(sizes) > NATIVE_MAX_RANK ||
+        !PyLong_Check(PyTuple_GetItem(value, DATA)))
+        return native_read_tensor(value, kept, out);
+    *out = (gx_tensor){(gx_dtype)PyLong_AsLong(PyTuple_GetItem(value, TYPE)),
+                       (gx_memory)PyLong_AsLong(PyTuple_GetItem(value, MEMORY)),
+                       (size_t)PyTuple_Size(sizes), shape,
+                       PyLong_AsVoidPtr(PyTuple_GetItem(value, DATA))};
+    for (size_t axis = 0; axis < out->rank; axis++)
+        shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(sizes, (Py_ssize_t)axis));
+    return !PyErr_Occurred();
+}
+
 /* An input that is left out is unbound, as what it last pointed to may be gone. */
 static bool bind_input(const call *now, size_t index, PyObject *value) {
     const gx_port *port = gx_model_input(now->own->model, index);
@@ -62,7 +84,7 @@ static bool bind_input(const call *now, size_t index, PyObject *value) {
     gx_tensor tensor;
     bool is_given = value && value != Py_None;
     if (is_given && now->describe == Py_None) {
-        if (!native_read_tensor(value, now->kept, &tensor))
+        if (!view_tensor(value, now->kept, shape, &tensor))
             return false;
     } else if (is_given &&
                !view_array(value, port, now->kept, &now->own->buffers[index], shape, &tensor)) {

@@ -56,7 +56,7 @@ def _floor_ms(key: str, row: Row, peak: Mapping[str, Any]) -> float:
 
 def share_of_floor(key: str, row: Row, peak: Mapping[str, Any]) -> float:
     """Waiting for a GPU takes longer than most floors, so there only the launches count."""
-    return _floor_ms(key, row, peak) / float(row.ours.get("launches_ms", row.ours["ms"]))
+    return _floor_ms(key, row, peak) / float(row.ours.get("launches_ms") or row.ours["ms"])
 
 
 def _peer_ms(row: Row) -> float:

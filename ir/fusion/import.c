@@ -60,11 +60,12 @@ static const gx_expr *load_unit(void *context, const gx_expr *expr) {
     return gx_unit_load(import->fusion, unit, expr->coordinates);
 }
 
-/* Whether each row's columns and depth would fill only a corner of the tensor cores' least tile. */
+/* Whether its columns or its depth would fill only a corner of the tensor cores' least tile. */
 static bool is_tiny(const gx_fusion *fusion, const gx_prim *prim) {
     enum {
         MOST_COLUMNS = 4,
-        MOST_DEPTH = 64
+        MOST_NARROW_DEPTH = 64,
+        MOST_DEPTH = 4
     };
     const gx_prim_matmul *matmul = prim->matmul;
     if (!fusion->policy->shares_work || matmul->depth_count != 1 || prim->rank == 0 ||
@@ -75,8 +76,9 @@ static bool is_tiny(const gx_fusion *fusion, const gx_prim *prim) {
             return false;
     const gx_dim *columns = prim->shape[prim->rank - 1];
     const gx_dim *depth = matmul->depth[0].extent;
-    return gx_dim_is_constant(columns, NULL) && columns->constant <= MOST_COLUMNS &&
-           gx_dim_is_constant(depth, NULL) && depth->constant <= MOST_DEPTH;
+    bool is_narrow = gx_dim_is_constant(columns, NULL) && columns->constant <= MOST_COLUMNS;
+    return gx_dim_is_constant(depth, NULL) &&
+           depth->constant <= (is_narrow ? MOST_NARROW_DEPTH : MOST_DEPTH);
 }
 
 /* A product with one column or one term has nothing for tiles to share: a fold suits it better. */

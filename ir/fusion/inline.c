@@ -117,6 +117,16 @@ static size_t sources_after_inlining(const candidate *map, const gx_survey *host
     return count;
 }
 
+/* Whether it reads a few places of one tensor that follow from its coordinates, as each axis of a
+ * Resize does. Tiles share the work of finding them, and what is left is cheaper than memory. */
+static bool resamples(const candidate *map) {
+    size_t taps = map->own.uses.count;
+    return map->fusion->policy->shares_work && map->own.has_data && !map->own.has_faults &&
+           map->hosts.items[0]->prim.kind == GX_PRIM_MAP &&
+           !map->hosts.items[0]->reduction.has_folds && taps > 1 && taps <= MOST_RESAMPLINGS &&
+           map->load_count == taps && gx_survey_source_count(map->fusion, &map->own) == 1;
+}
+
 /* Sorts and greedy choices compute their values many times, and recurrences have few threads to do
  * it with. */
 static bool fits_host(candidate *map, const gx_unit *host) {
@@ -136,6 +146,8 @@ static bool fits_host(candidate *map, const gx_unit *host) {
         map->repeats += use->repeats;
         size += map->own.size;
     }
+    /* The copies of a resampling share its weights. */
+    size = resamples(map) ? size / 2 : size;
     return size <= GX_KERNEL_SIZE_LIMIT && survey.depth + map->own.depth <= GX_INDEX_DEPTH_LIMIT &&
            sources_after_inlining(map, &survey) < map->fusion->policy->max_slots;
 }
@@ -157,17 +169,6 @@ static bool is_better_prepared(const candidate *map) {
         if (map->unit->is_constant && !map->hosts.items[i]->is_constant)
             return map->unit->reduction.has_folds || relative_reads(map) >= 0.75;
     return false;
-}
-
-/* Whether it reads a few places of one tensor that follow from its coordinates, as each axis of a
- * Resize does. Tiles then share the work of finding them, and what is left is cheaper than memory.
- */
-static bool resamples(const candidate *map) {
-    return map->fusion->policy->shares_work && map->own.has_data && !map->own.has_faults &&
-           map->hosts.items[0]->prim.kind == GX_PRIM_MAP &&
-           !map->hosts.items[0]->reduction.has_folds && map->own.uses.count > 1 &&
-           map->load_count == map->own.uses.count &&
-           gx_survey_source_count(map->fusion, &map->own) == 1;
 }
 
 static bool is_worth_inlining(const candidate *map, double recomputed) {

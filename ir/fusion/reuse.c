@@ -7,6 +7,10 @@
 
 /* A tile must leave this many points for the device to share out. */
 #define FEWEST_TILES 32768
+#define FEWEST_UNEVEN_TILES (1 << 18) /* whose loops may differ in length */
+
+/* A row of a bicubic filter is written out, so that its neighbouring pixels are read together. */
+#define CUBIC_TAPS INT64_C(4)
 
 #define LOAD_COST 4
 #define USUAL_LANES 4
@@ -51,12 +55,12 @@ static const gx_expr *find_product(gx_fusion *fusion, const gx_unit *unit,
 }
 
 /* The longest tile that leaves enough of them. It may record guards. */
-static int64_t longest_tile(gx_fusion *fusion, const gx_unit *unit) {
+static int64_t longest_tile(gx_fusion *fusion, const gx_unit *unit, int64_t fewest) {
     const gx_dim *elements = gx_unit_extent(fusion, unit, gx_unit_all_axes(unit));
     int64_t most = fusion->policy->window_tile;
     if (!gx_dim_is_constant(elements, NULL))
-        return gx_dim_is_large(fusion->algebra, elements, most * FEWEST_TILES) ? most : 0;
-    return gx_min(elements->constant / FEWEST_TILES, most);
+        return gx_dim_is_large(fusion->algebra, elements, most * fewest) ? most : 0;
+    return gx_min(elements->constant / fewest, most);
 }
 
 static gx_tile choose_tile(gx_fusion *fusion, const gx_unit *unit, int64_t most) {
@@ -95,9 +99,18 @@ static void share_work(gx_fusion *fusion, gx_unit *unit) {
     if ((!product && (form.has_folds || !form.survey.has_data)) ||
         form.survey.uses.count >= fusion->policy->max_slots)
         return;
-    int64_t most = longest_tile(fusion, unit);
+    int64_t most =
+        longest_tile(fusion, unit, form.survey.has_loops ? FEWEST_UNEVEN_TILES : FEWEST_TILES);
+    if (!product && form.survey.folds.count > 0)
+        most = gx_min(most, fusion->policy->window_tile / 2);
     if (most >= 2)
         unit->tile = choose_tile(fusion, unit, most);
+    const gx_expr *taps = form.survey.folds.count == 1 ? form.survey.folds.items[0] : NULL;
+    if (!product && taps && unit->tile.count > 0 &&
+        gx_dim_is(taps->axis.extent, CUBIC_TAPS * CUBIC_TAPS))
+        unit->parts[GX_PART_BODY] =
+            gx_expr_replace(fusion, unit->parts[GX_PART_BODY], taps,
+                            gx_fold_write_out(fusion->algebra, taps, CUBIC_TAPS));
     if (!product || (form.has_folds && unit->tile.count == 0))
         return;
     gx_turn_weights(fusion, unit, &form.survey);

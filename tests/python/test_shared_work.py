@@ -134,11 +134,13 @@ def test_a_product_that_tensor_cores_do_not_suit(matches, rng, rows, depth, colu
     matches("Gemm", {"a": a}, {"b": b}, transB=1)
 
 
-@pytest.mark.parametrize("fold", ["add", "max"])
-def test_many_rows_are_scattered_into_few(matches, rng, fold):
-    x, updates = (rng.integers(-99, 99, (rows, 8)).astype(np.float32) for rows in (50, 33000))
-    inputs = {"x": x, "places": rng.integers(-50, 50, (33000, 1)), "updates": updates}
-    matches("ScatterND", inputs, reduction=fold)
+@pytest.mark.parametrize(("name", "fold"), [("add", np.add), ("max", np.maximum)])
+def test_many_rows_are_scattered_into_few(run, rng, name, fold):
+    x, updates = (rng.integers(-9999, 9999, (rows, 8)).astype(np.float32) for rows in (50, 33000))
+    places = rng.integers(-50, 50, (33000, 1))
+    (y,) = run("ScatterND", {"x": x, "places": places, "updates": updates}, reduction=name)
+    fold.at(x, places[:, 0], updates)
+    np.testing.assert_array_equal(y, x)
 
 
 def test_a_bound_output_is_right_in_each_run_even_where_it_is_an_input(graphexec, require):

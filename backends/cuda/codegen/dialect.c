@@ -276,17 +276,14 @@ static void print_read(gx_printer *printer, size_t slot, const char *offset, siz
 static void print_write(gx_printer *printer, size_t slot, const char *offset, size_t count,
                         const char *const *values) {
     const gx_kernel *kernel = printer->kernel;
-    if (gx_kernel_folds_stores(kernel)) {
-        gx_print_line(printer, "fold_into<%s>(b%zu, %s, %s);", fold_names[kernel->scatter.fold],
-                      slot, offset, values[0]);
-        return;
-    }
-    if (gx_cuda_print_saturated_write(printer, slot, offset, count))
-        return;
     gx_text list = {.arena = printer->arena};
     for (size_t i = 0; i < count; i++)
         gx_text_printf(&list, "%s%s", i ? ", " : "", values[i]);
-    gx_print_line(printer, "store<%zu>(b%zu, %s, {%s});", count, slot, offset, list.bytes);
+    if (gx_kernel_folds_stores(kernel))
+        gx_print_line(printer, "fold_lanes_into<%s, %zu>(b%zu, %s, {%s});",
+                      fold_names[kernel->scatter.fold], count, slot, offset, list.bytes);
+    else
+        gx_print_line(printer, "store<%zu>(b%zu, %s, {%s});", count, slot, offset, list.bytes);
 }
 
 const gx_dialect gx_cuda_dialect = {

@@ -58,6 +58,7 @@ void gx_cuda_generate_map(gx_cuda_source *source) {
         config->lines > 1 ? stack_lines(source, reads.distance, &column) : source->kernel->stores;
     gx_vector_axis lanes = gx_vector_axis_of(source->algebra, column, (size_t)config->lanes);
     source->printer->overlaps_reads = config->has_loops;
+    gx_cuda_define_macro(source, "BLOCKS_PER_SM", config->blocks);
     add_band(source, &reads);
     gx_cuda_size_method(source, "groups", lanes.group.extent);
     gx_cuda_open_method(source, "void store_group(index_t group)");

@@ -385,3 +385,17 @@ INLINE void fold_into(T *buffer, Index offset, typename T::Value value) {
         });
     }
 }
+
+template <Fold FOLD, int COUNT, class T, class Index>
+INLINE void fold_lanes_into(T *buffer, Index offset, const typename T::Value (&values)[COUNT]) {
+#if GPU_ARCH >= 90
+    if constexpr (FOLD == Fold::ADD && IS_SAME<T, F32> && COUNT == 4) {
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(buffer + offset),
+                     "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+        return;
+    }
+#endif
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        fold_into<FOLD>(buffer, offset + i, values[i]);
+}

@@ -13,7 +13,14 @@ INLINE index_t group_of(const Kernel &kernel, index_t thread) {
     return (first_line + (in_band & (BAND - 1))) * line_groups + plain_div<index_t>(in_band, BAND);
 }
 
-ENTRY(const Arguments arguments) {
+// Told how few blocks share an SM, the assembler spends registers on asking for all loads at once.
+#if BLOCKS_PER_SM
+#define MAP_ENTRY KERNEL_ENTRY(BLOCKS_PER_SM)
+#else
+#define MAP_ENTRY ENTRY
+#endif
+
+MAP_ENTRY(const Arguments arguments) {
     launch_dependents();
     const Kernel kernel(arguments);
     const index_t groups = kernel.groups();

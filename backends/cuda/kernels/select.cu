@@ -38,12 +38,13 @@ INLINE void select_in_row(const Kernel &kernel, index_t row, bool is_live) {
     Key keys[ITEMS];
     load_keys(kernel, row, member, keys);
     Item first, second;
-    int known = 0; // of those two
+    find_least(keys, 0, first, second);
+    int known = 2; // of those two
     u32 taken = 0;
     u32 own_result = 0;
 #pragma unroll 1
     for (int round = 0; round < kept; round++) {
-        if (__any_sync(WHOLE_WARP, known == 0)) {
+        if (round >= 2 && __any_sync(WHOLE_WARP, known == 0)) {
             find_least(keys, taken, first, second);
             known = 2;
         }

@@ -11,8 +11,8 @@ template <class T> INLINE Key key_of(T value) {
     constexpr Key TOP = (Key)1 << (8 * sizeof(Key) - 1);
     Key key;
     if constexpr (IS_FLOAT<T>) {
-        const Key bits = value == 0 ? 0 : bit_cast<Key>(value);
-        key = value != value ? LAST_KEY : bits & TOP ? ~bits : bits | TOP;
+        const Key bits = bit_cast<Key>(value + (T)0);
+        key = value != value ? LAST_KEY : bits ^ (-(bits / TOP) | TOP);
     } else {
         key = IS_SIGNED<T> ? (Key)value ^ TOP : (Key)value;
     }

@@ -39,6 +39,31 @@ static void offer(const gx_cuda_problem *problem, gx_cuda_configs *list, int64_t
     gx_cuda_offer(problem, list, config);
 }
 
+typedef struct neighbour_search {
+    gx_algebra *algebra;
+    const gx_dim *row;
+    int64_t lanes;
+    bool is_found;
+} neighbour_search;
+
+static void note_neighbour(void *context, const gx_expr *read) {
+    neighbour_search *search = context;
+    gx_algebra *algebra = search->algebra;
+    if (read->op != GX_EXPR_READ)
+        return;
+    const gx_dim *first = gx_dim_at(algebra, read->dim, search->row, gx_dim_constant(algebra, 0));
+    const gx_dim *next =
+        gx_dim_at(algebra, read->dim, search->row, gx_dim_constant(algebra, search->lanes));
+    search->is_found |= next == gx_dim_affine(algebra, first, 1, search->lanes);
+}
+
+/* With no more rows than a thread's lanes, only the members of a team read neighbours. */
+static bool has_few_columns(const gx_cuda_problem *problem, int64_t lanes) {
+    neighbour_search search = {problem->algebra, problem->kernel->row.index, lanes};
+    gx_expr_visit(problem->algebra, problem->kernel->folds[0], note_neighbour, &search);
+    return lanes > 1 && !search.is_found;
+}
+
 void gx_cuda_offer_column(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     gx_algebra *algebra = problem->algebra;
     const gx_kernel *kernel = problem->kernel;
@@ -65,9 +90,10 @@ void gx_cuda_offer_column(const gx_cuda_problem *problem, gx_cuda_configs *list)
     while (width > least_width && team * width > LEAST_THREADS &&
            groups < problem->gpu->sm_count * width)
         width /= 2;
+    if (team * width >= USUAL_THREADS && width > LEAST_WIDTH && has_few_columns(problem, lanes))
+        offer(problem, list, lanes, resident, team * 2, width / 2);
     offer(problem, list, lanes, resident, team, width);
     offer(problem, list, lanes, resident, team, width * 2);
     offer(problem, list, lanes, resident, team * 2, width);
     offer(problem, list, lanes, resident, team / 2, width * 2);
-    offer(problem, list, lanes, resident, team * 2, width / 2);
 }

@@ -43,7 +43,7 @@ static const struct form_text {
         size_t offset;
     } settings[MOST_SETTINGS];
 } forms[] = {
-    [GX_CUDA_MAP] = {"map", {SETTING(map, lanes), SETTING(map, lines)}},
+    [GX_CUDA_MAP] = {"map", {SETTING(map, lanes), SETTING(map, lines), SETTING(map, blocks)}},
     [GX_CUDA_ROW] = {"row", {SETTING(row, team), SETTING(row, lanes), SETTING(row, steps)}},
     [GX_CUDA_COLUMN] = {"column", {SETTING(row, team), SETTING(row, lanes), SETTING(row, steps)}},
     [GX_CUDA_SCAN] = {"scan", {SETTING(row, team), SETTING(row, lanes), SETTING(row, steps)}},

@@ -88,6 +88,7 @@ typedef struct gx_cuda_map_config {
     int64_t has_loops;
     int64_t lines; /* of a transpose, that each thread takes */
     int64_t wants_cache;
+    int64_t blocks; /* if not 0, so many share an SM's registers, all of which they may use */
 } gx_cuda_map_config;
 
 /* How a map's reads move through memory as its column rises. */
@@ -95,6 +96,9 @@ typedef struct gx_cuda_map_reads {
     int64_t widest_run_bits; /* of an element, among the reads of neighbours */
     bool is_scattered;       /* some read is not of neighbours */
     bool gathers;            /* and its place is computed as data */
+    bool has_data;           /* some place is, if only that of a run */
+    int64_t stride_bits;     /* the most that a read moves by a few elements at a time */
+    bool looks_up;           /* each column reads data of its own for it */
 
     /* Of a read that transposes, else NULL: its neighbours in memory are `distance` columns apart,
      * for so many `lines`. */
@@ -102,6 +106,11 @@ typedef struct gx_cuda_map_reads {
     const gx_dim *lines;
     gx_dtype crossed;
 } gx_cuda_map_reads;
+
+/* Whether each group of so many columns reads, and stores, at the same distances from its
+ * start, and neighbours from an aligned one. Its lanes then share their indices and accesses.
+ * Weights do not count. */
+bool gx_cuda_lanes_are_regular(gx_algebra *algebra, const gx_kernel *kernel, int64_t lanes);
 
 gx_cuda_map_reads gx_cuda_survey_map(gx_algebra *algebra, const gx_kernel *kernel);
 

@@ -89,7 +89,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .partial_length = PARTIAL_LENGTH,
                               .splits_orders = true,
                               .shares_work = true,
-                              .depth_blocks = gpu->sm_count,
+                              .depth_blocks = 2 * (int64_t)gpu->sm_count,
                               .f32_operand_type = f32_operand_type(precision),
                               .rounds_to_tf32 = precision == GX_PRECISION_TF32,
                               .has_float32_gemv = true,

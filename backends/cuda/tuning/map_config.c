@@ -26,6 +26,7 @@ enum {
 
     /* A warp whose threads each read more than this of one tensor uses the cache badly. */
     READ_BITS = 256,
+    FEW_BLOCKS = 5,    /* for each SM, which then cannot hide the wait for memory */
     MOST_TILE_SIDE = 8 /* of a transpose */
 };
 
@@ -80,39 +81,80 @@ static size_t choose_lanes(const gx_cuda_problem *problem, bool has_loops) {
     return keeps ? sure : most;
 }
 
-/* An open size counts as large where it has been tiled. */
-static bool is_large(const gx_kernel *kernel) {
-    int64_t count = 0;
-    if (!gx_dim_is_constant(kernel->column.extent, &count))
-        return kernel->stores.count > 1 &&
-               kernel->stores.items[0].slot == kernel->stores.items[1].slot;
-    return count * (int64_t)kernel->stores.count >= LARGE_MAP;
+static bool is_tiled(const gx_kernel *kernel) {
+    return kernel->stores.count > 1 && kernel->stores.items[0].slot == kernel->stores.items[1].slot;
 }
 
-/* Fits a large map to its reads. A tile that gathers has enough under way with no lanes, and
- * neighbouring threads then read near each other. */
-static void suit_reads(const gx_cuda_problem *problem, gx_cuda_map_config *map) {
+/* An open size counts as large where it has been tiled. */
+static bool is_large(const gx_cuda_problem *problem) {
     const gx_kernel *kernel = problem->kernel;
-    gx_cuda_map_reads reads = gx_cuda_survey_map(problem->algebra, kernel);
-    int64_t stores = (int64_t)kernel->stores.count;
-    bool is_tiled = stores > 1 && kernel->stores.items[0].slot == kernel->stores.items[1].slot;
-    map->wants_cache |= reads.is_scattered || is_tiled;
-    while (map->lanes > 1 && (map->lanes * reads.widest_run_bits > READ_BITS ||
-                              (is_tiled && (reads.gathers || map->lanes * stores > MOST_SUMS))))
-        map->lanes /= 2;
-    if (!reads.distance || reads.gathers || map->has_loops || stores > 1)
-        return;
+    int64_t count = 0;
+    if (problem->takes_literals)
+        return false;
+    return gx_dim_is_constant(kernel->column.extent, &count)
+               ? count * (int64_t)kernel->stores.count >= LARGE_MAP
+               : is_tiled(kernel);
+}
+
+/* Lanes that share no index or access only take a warp's reads further apart. */
+static bool has_too_many_lanes(const gx_cuda_problem *problem, const gx_cuda_map_reads *reads,
+                               const gx_cuda_map_config *map) {
+    const gx_kernel *kernel = problem->kernel;
+    int64_t results = map->lanes * (int64_t)kernel->stores.count;
+    if (map->lanes * reads->widest_run_bits > READ_BITS ||
+        (map->has_loops && map->lanes * reads->stride_bits > STORE_BITS) ||
+        (reads->looks_up && map->lanes * reads->stride_bits > READ_BITS) ||
+        (is_tiled(kernel) && results > (reads->has_data ? MOST_SUMS / 2 : MOST_SUMS)))
+        return true;
+    return (map->has_loops || is_tiled(kernel) || kernel->kind == GX_KERNEL_SCATTER) &&
+           !gx_cuda_lanes_are_regular(problem->algebra, kernel, map->lanes);
+}
+
+/* Gives a transpose a tile for each thread, where its sizes allow one. */
+static void choose_lines(const gx_cuda_problem *problem, const gx_cuda_map_reads *reads,
+                         gx_cuda_map_config *map) {
+    const gx_dim *count = problem->kernel->column.extent;
     int64_t lanes = gx_min(map->lanes, MOST_TILE_SIDE);
-    int64_t lines = gx_min(STORE_BITS / (int64_t)gx_dtype_bits(reads.crossed), MOST_TILE_SIDE);
-    const gx_dim *all_lines = gx_dim_div(problem->algebra, kernel->column.extent, reads.distance);
-    while (gx_dim_divisor(reads.lines) % lines != 0 || gx_dim_divisor(all_lines) % lines != 0)
+    int64_t lines = gx_min(STORE_BITS / (int64_t)gx_dtype_bits(reads->crossed), MOST_TILE_SIDE);
+    const gx_dim *all_lines = gx_dim_div(problem->algebra, count, reads->distance);
+    while (gx_dim_divisor(reads->lines) % lines != 0 || gx_dim_divisor(all_lines) % lines != 0)
         lines /= 2;
-    if (lines > 1 && gx_dim_divisor(reads.distance) % lanes == 0 &&
-        gx_dim_mul(problem->algebra, all_lines, reads.distance) == kernel->column.extent &&
-        gx_dim_divisor(reads.distance) >= MOST_TILE_SIDE / 2 * lanes) {
+    if (lines > 1 && gx_dim_divisor(reads->distance) % lanes == 0 &&
+        gx_dim_mul(problem->algebra, all_lines, reads->distance) == count &&
+        gx_dim_divisor(reads->distance) >= MOST_TILE_SIDE / 2 * lanes) {
         map->lanes = lanes;
         map->lines = lines;
     }
+}
+
+/* Fits a large map to its reads, and offers first the blocks that those call for, if any. */
+static void suit_reads(const gx_cuda_problem *problem, const loop_signs *signs,
+                       gx_cuda_map_config *map, gx_cuda_configs *list) {
+    const gx_kernel *kernel = problem->kernel;
+    gx_cuda_map_reads reads = gx_cuda_survey_map(problem->algebra, kernel);
+    map->wants_cache |= reads.is_scattered || reads.has_data || is_tiled(kernel);
+    if (kernel->kind == GX_KERNEL_SCATTER) {
+        size_t most = lanes_to_fill_a_store(kernel);
+        map->lanes = (int64_t)gx_vector_axis_split(problem->algebra, kernel->column, most).count;
+    }
+    while (map->lanes > 1 && has_too_many_lanes(problem, &reads, map))
+        map->lanes /= 2;
+    if (reads.distance && !reads.gathers && !map->has_loops && kernel->stores.count == 1)
+        choose_lines(problem, &reads, map);
+
+    int64_t count = INT32_MAX;
+    if (gx_dim_is_constant(kernel->column.extent, NULL))
+        count = kernel->column.extent->constant;
+    int64_t threads_per_sm = gx_ceil_div(count / map->lanes, problem->gpu->sm_count);
+    gx_cuda_config first = {GX_CUDA_MAP, THREADS, .map = *map};
+    /* Large blocks keep an SM among a few of the planes that a tile looks up, which stay cached. */
+    if (reads.looks_up && is_tiled(kernel) && threads_per_sm >= GX_CUDA_MOST_THREADS)
+        first.threads = GX_CUDA_MOST_THREADS;
+    else if (map->has_loops && signs->masked_reads == 0 && threads_per_sm <= FEW_BLOCKS * THREADS)
+        first.map.blocks = gx_ceil_div(threads_per_sm, THREADS);
+    else if (!reads.looks_up)
+        return;
+    gx_cuda_offer(problem, list, first);
 }
 
 void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
@@ -122,8 +164,8 @@ void gx_cuda_offer_map(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     bool has_loops = signs.has_loops;
     gx_cuda_map_config map = {(int64_t)choose_lanes(problem, has_loops), has_loops, .lines = 1,
                               .wants_cache = has_loops};
-    if (is_large(kernel))
-        suit_reads(problem, &map);
+    if (is_large(problem))
+        suit_reads(problem, &signs, &map, list);
     gx_axis column = kernel->column;
     bool is_light = !has_loops || kernel->stores.count == 1;
     bool has_many =

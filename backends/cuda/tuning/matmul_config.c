@@ -209,6 +209,10 @@ void gx_cuda_offer_gemm(const gx_cuda_problem *problem, gx_cuda_configs *list) {
     int64_t most_split = gpu->has_clusters ? gx_min(GX_CUDA_LARGEST_CLUSTER, size.k_tiles) : 1;
     for (size_t i = 0; i < unit->shape_count; i++) {
         const tile_shape *shape = &unit->shapes[i];
+        /* Plain multiply-adds pay in full for columns that do not exist. */
+        if (arithmetic == GX_CUDA_PLAIN_F32 && shape->columns > unit->shapes[0].columns &&
+            shape->columns >= 2 * size.columns)
+            continue;
         gx_cuda_config config = {GX_CUDA_GEMM, .arithmetic = arithmetic,
                                  .gemm = {shape->rows, shape->columns, shape->warps_down,
                                           shape->warps_across, unit->wgmma}};

@@ -291,9 +291,10 @@ static size_t count_matmul_shapes(gx_arena *arena, const gx_kernel *kernels, siz
 
 /* Set-up kernels run once, and those of a general plan for seconds, so the number of their sources
  * counts for more than their speed. */
-static bool takes_literals(const gx_kernel *kernel, bool has_many_matmuls) {
+static bool takes_literals(const gx_cuda_problem *problem, bool has_many_matmuls) {
+    const gx_kernel *kernel = problem->kernel;
     if (kernel->kind == GX_KERNEL_MATMUL)
-        return has_many_matmuls && !kernel->matmul.is_gemv;
+        return has_many_matmuls && !kernel->matmul.is_gemv && problem->codes.bits == 0;
     return kernel->kind == GX_KERNEL_MAP && (has_many_matmuls || writes_prepared(kernel));
 }
 
@@ -323,7 +324,7 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
         made[i].is_setup = writes_prepared(&kernels[i]);
         gx_cuda_problem problem =
             gx_cuda_problem_of(algebra, &kernels[i], &device->gpu, device->precision);
-        problem.takes_literals = takes_literals(&kernels[i], has_many_matmuls);
+        problem.takes_literals = takes_literals(&problem, has_many_matmuls);
         made[i].seconds = compile_seconds(&kernels[i], problem.takes_literals);
         text.size = 0;
         GX_TRY(gx_cuda_generate_tuned(device, &problem, &made[i], &text, error));

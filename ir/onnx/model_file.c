@@ -15,6 +15,7 @@ enum {
     LONGEST_HEADER = 20, /* a key and a varint */
 
     /* One thread is slower at taking fresh pages than a file in memory is at filling them. */
+    LEAST_PUT_OFF = 1 << 20,
     PIECE_BYTES = 8 << 20,
     BYTES_FOR_A_THREAD = 32 << 20,
     MOST_THREADS = 8
@@ -54,10 +55,12 @@ static gx_status fill(model_reader *reader, size_t end, gx_error *error) {
     return GX_OK;
 }
 
-static void lift(model_reader *reader, size_t size) {
+static gx_status lift(model_reader *reader, size_t size, gx_error *error) {
     ProtobufCBinaryData *data = GX_NEW(reader->scratch, ProtobufCBinaryData);
     *data = (ProtobufCBinaryData){size, gx_wire_alloc_array(reader->lasting, size)};
-    for (size_t done = 0; done < size; done += PIECE_BYTES)
+    if (size < LEAST_PUT_OFF)
+        GX_TRY(gx_file_read(reader->file, reader->at + reader->removed, size, data->data, error));
+    for (size_t done = 0; size >= LEAST_PUT_OFF && done < size; done += PIECE_BYTES)
         GX_PUSH(reader->scratch, reader->pieces,
                 ((piece){reader->at + reader->removed + done, gx_size_min(size - done, PIECE_BYTES),
                          data->data + done}));
@@ -67,6 +70,7 @@ static void lift(model_reader *reader, size_t size) {
     reader->at += sizeof ticket;
     reader->filled = reader->at;
     reader->removed += size - sizeof ticket;
+    return GX_OK;
 }
 
 static void read_piece(void *context, size_t index) {
@@ -114,7 +118,7 @@ static gx_status read_message(model_reader *reader, const ProtobufCMessageDescri
                                 depth + 1, error));
         } else if (large && type == &gx_onnx__tensor__descriptor &&
                    large->offset == offsetof(GxOnnx__Tensor, raw_data)) {
-            lift(reader, field.size);
+            GX_TRY(lift(reader, field.size, error));
         } else {
             reader->at += field.size;
             GX_TRY(fill(reader, reader->at, error));

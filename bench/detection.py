@@ -2,6 +2,7 @@
 from Python."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -68,20 +69,25 @@ def _write_node(make: Callable[[np.random.Generator], Node], place: Place) -> li
     return layout.read_outputs(place.data_set)
 
 
-def _operator(name: str, title: str, make: Callable[..., Node], is_half: bool = False) -> Case:
-    sides = [Side(OURS, engines.gx), Side(ONNXRUNTIME, engines.onnxruntime_bound)]
-    limit = reference.FLOAT16_TOLERANCE if is_half else reference.FLOAT32_TOLERANCE
-    return Case(name, title, partial(_write_node, make), sides, limit=limit)
+def _operator(name: str, title: str, make: Callable[..., Node]) -> Case:
+    sides = [Side(OURS, engines.graphexec_bound), Side(ONNXRUNTIME, engines.onnxruntime_bound)]
+    return Case(name, title, partial(_write_node, make), sides, limit=reference.FLOAT32_TOLERANCE)
+
+
+def _layer(name: str, title: str, dtype: Any, batch: int) -> Case:
+    """Its sizes are fixed, so ONNX Runtime may also have a CUDA graph."""
+    case = _operator(name, title, partial(_lstm, dtype, batch))
+    sides = [*case.sides, Side(ONNXRUNTIME, partial(engines.onnxruntime_bound, graph=True))]
+    limit = reference.FLOAT16_TOLERANCE if dtype is np.float16 else case.limit
+    return replace(case, sides=sides, limit=limit)
 
 
 def operators() -> list[Case]:
-    lstm = "LSTM, both directions, 200 steps, 512 wide, float32, batch 1"
     return [
         _operator("non-zero", "NonZero, 2,048 x 2,048, a tenth true", _non_zero),
         _operator("suppression", "NonMaxSuppression, 8,400 boxes, 80 classes", _suppression),
-        _operator("lstm", lstm, partial(_lstm, np.float32, 1)),
-        _operator("lstm-b32", "the same at batch 32", partial(_lstm, np.float32, 32)),
-        _operator("lstm-b32-fp16", "the same in fp16", partial(_lstm, np.float16, 32), True),
+        _layer("lstm", "LSTM, both directions, 200 steps, 512 wide, float32", np.float32, 1),
+        _layer("lstm-b32-fp16", "the same at batch 32, in fp16", np.float16, 32),
     ]
 
 
@@ -101,11 +107,9 @@ def _runner(session: Any, place: Place) -> Callable[[], Any]:
 
 
 def _ours(arrange: Arrange, place: Place) -> Ready:
-    package = engines.graphexec(place)
-    options = package.SessionOptions()
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    run = _runner(package.InferenceSession(place.model, options, providers=[place.backend]), place)
-    return Ready(arrange(run()), lambda: {"ms": timing.median_ms(run)}, package.__version__)
+    run = _runner(engines.graphexec_without_fallback(place), place)
+    version = engines.graphexec(place).__version__
+    return Ready(arrange(run()), lambda: {"ms": timing.median_ms(run)}, version)
 
 
 def _theirs(place: Place) -> Ready:

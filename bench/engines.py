@@ -101,11 +101,24 @@ def provider_bound(place: Place) -> Ready:
     return _bound(session, "cuda" if place.backend == "cuda" else "cpu", place)
 
 
-def _bound(session: Any, device: str, place: Place) -> Ready:
+def graphexec_bound(place: Place) -> Ready:
+    """The same with our Python package."""
+    device = "cuda" if place.backend == "cuda" else "cpu"
+    return _bound(graphexec_without_fallback(place), device, place, graphexec(place))
+
+
+def graphexec_without_fallback(place: Place) -> Any:
+    package = graphexec(place)
+    options = package.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return package.InferenceSession(place.model, options, providers=[place.backend])
+
+
+def _bound(session: Any, device: str, place: Place, package: Any = onnxruntime) -> Ready:
     session.disable_fallback()
 
     def on_device(array: Array) -> Any:
-        return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy(), device, 0)
+        return package.OrtValue.ortvalue_from_numpy(array.copy(), device, 0)
 
     def type_of(port: Any) -> Any:
         name = port.type.removeprefix("tensor(").removesuffix(")")
@@ -130,7 +143,7 @@ def _bound(session: Any, device: str, place: Place) -> Ready:
     for _ in range(4):
         run()
     results = [value.numpy().copy() for value in outputs.values()]
-    return Ready(results, lambda: {"ms": timing.median_ms(run)}, onnxruntime.__version__)
+    return Ready(results, lambda: {"ms": timing.median_ms(run)}, package.__version__)
 
 
 def graphexec(place: Place) -> Any:

@@ -25,7 +25,7 @@ gx_status gx_fuse(gx_algebra *algebra, const gx_fusion_policy *policy, gx_prim *
         gx_fusion_arrange_folds,    gx_fusion_split_scans,       gx_fusion_prepare_operands,
         gx_fusion_pack_recurrences, gx_fusion_fuse_appends,      gx_fusion_assemble_concats,
         gx_fusion_join_delta_rules, gx_fusion_split_sorts,       gx_fusion_alias_outputs,
-        gx_fusion_merge_maps};
+        gx_fusion_chain_norms,      gx_fusion_merge_maps};
     gx_fusion fusion = {.algebra = algebra,
                         .arena = gx_algebra_arena(algebra),
                         .policy = policy,

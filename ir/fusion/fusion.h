@@ -31,6 +31,7 @@ typedef struct gx_fusion_policy {
     bool has_expert_matmuls;
 
     int64_t max_delta_rule_depth; /* 0 for no such kernel */
+    bool chains_norms;            /* see norm_chains.c */
 
     /* Attention with no more scores than this gains less from a summary of its mask than the
      * launch costs that makes one. */

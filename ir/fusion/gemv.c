@@ -106,7 +106,7 @@ static bool is_light(gx_fusion *fusion, const gx_unit *unit, const gx_survey *su
 
 static void try_moving(gx_fusion *fusion, gx_unit *unit) {
     gx_survey survey = gx_survey_unit(fusion, unit);
-    if (!is_light(fusion, unit, &survey))
+    if (!is_light(fusion, unit, &survey) || gx_norm_before(fusion, unit))
         return;
     for (size_t i = 0; i < unit->consumers.count; i++)
         if (!can_host(fusion, unit->consumers.items[i], unit, &survey))

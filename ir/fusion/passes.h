@@ -44,6 +44,7 @@ void gx_fusion_assemble_concats(gx_fusion *fusion);
 void gx_fusion_join_delta_rules(gx_fusion *fusion);
 void gx_fusion_split_sorts(gx_fusion *fusion);
 void gx_fusion_alias_outputs(gx_fusion *fusion);
+void gx_fusion_chain_norms(gx_fusion *fusion);
 void gx_fusion_merge_maps(gx_fusion *fusion);
 void gx_fusion_emit(gx_fusion *fusion, gx_schedule *out);
 
@@ -117,6 +118,9 @@ bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit);
 /* Whether the weights are constant but for a choice that data makes for each batch, and the policy
  * `has_expert_matmuls`. The product must be flattened. */
 bool gx_product_chooses_weights(gx_fusion *fusion, const gx_unit *unit);
+
+/* The norm whose kernel this one would share, or NULL. */
+gx_unit *gx_norm_before(gx_fusion *fusion, const gx_unit *unit);
 
 /* Makes a unit the recurrence that its primitive says it is, if the policy has that kernel. */
 void gx_import_delta_rule(gx_fusion *fusion, gx_unit *unit);

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layers import check, codes, images, message, normal
+from layers import check, cuda_forms, codes, images, message, normal
 
 SIZES = images((2, 6, 3, 4), (3, 6, 5, 2), (1, 6, 1, 7))
 TOKENS = images((2, 5, 8), (1, 3, 8))
@@ -124,3 +124,25 @@ def test_a_batch_norm_after_a_gemm_keeps_its_factors(gx, backend):
     vectors = dict.fromkeys(["c", "scale", "bias", "mean"], (6,))
     variance = np.linspace(0.5, 2, 6, dtype=np.float32)
     check(gx, backend, text, images((3, 5), (1, 5)), w=(6, 5), variance=variance, **vectors)
+
+
+SANDWICH = """
+    inner = RMSNormalization(y, first)
+    sum = Add(x, inner)
+    outer = LayerNormalization(sum, second)
+    kept = Identity(sum)
+"""
+
+
+def test_a_norm_of_a_sum_that_has_a_norm_in_it(gx, quick_backend):
+    feeds = [{"x": (*rows, 320), "y": (*rows, 320)} for rows in ((1, 1), (2, 19))]
+    check(gx, quick_backend, SANDWICH, feeds, opset=23, first=(320,), second=(320,))
+
+
+def test_both_norms_are_one_launch_on_cuda(gx, nvrtc):
+    text = SANDWICH.replace("kept = Identity(sum)", "z = MatMul(outer, w) kept = Add(z, sum)")
+    feed = {"x": (1, 1, 320), "y": (1, 1, 320)}
+    constants = {"first": (320,), "second": (320,), "w": (320, 320)}
+    forms = cuda_forms(gx, text, feed, opset=23, **constants)
+    assert len(forms) == 2
+    assert forms[0] == "row"

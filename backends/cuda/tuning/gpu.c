@@ -80,6 +80,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .packed_tokens = 4096,
                               .has_gated_matmul = true,
                               .has_expert_matmuls = true,
+                              .chains_norms = true,
                               .max_delta_rule_depth = MAX_DELTA_RULE_DEPTH,
                               .decode_queries = GX_CUDA_DECODE_QUERIES,
                               .decodes_in_pages = true,

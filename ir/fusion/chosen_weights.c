@@ -1,6 +1,5 @@
-/* Weights that data chooses from a stack, one matrix for each batch, as experts' are. For the CPU
- * the whole stack is packed once, as if each of its matrices were a batch, and the choice then
- * picks one. */
+/* Weights that data chooses from a stack, one matrix for each batch, as experts' are. The whole
+ * stack is packed once, as if each of its matrices were a batch, and the choice then picks one. */
 #include "ir/fusion/passes.h"
 
 typedef struct choice {
@@ -67,9 +66,11 @@ bool gx_product_chooses_weights(gx_fusion *fusion, const gx_unit *unit) {
 
 bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit) {
     gx_algebra *algebra = fusion->algebra;
+    const gx_fusion_policy *policy = fusion->policy;
     gx_product *product = unit->product;
     choice found = {fusion};
-    const gx_expr *stacked = fusion->policy->panel_columns > 0 ? find_stack(unit, &found) : NULL;
+    bool packs = policy->panel_columns > 0 || policy->wants_code_lines;
+    const gx_expr *stacked = packs ? find_stack(unit, &found) : NULL;
     if (!stacked)
         return false;
 
@@ -77,10 +78,13 @@ bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit) {
     product->axes[GX_ROLE_BATCH] = found.stack;
     unit->parts[GX_PART_RIGHT] = stacked;
     gx_weights weights = gx_product_weights(fusion, unit);
-    if (weights != GX_WEIGHTS_NONE)
+    if (weights != GX_WEIGHTS_NONE && policy->panel_columns > 0)
         gx_pack_in_panels(fusion, unit, weights);
+    else if (weights == GX_WEIGHTS_QUANTISED)
+        gx_pack_code_lines(fusion, unit);
     product->axes[GX_ROLE_BATCH] = batch;
     unit->parts[GX_PART_RIGHT] =
         gx_expr_at(algebra, unit->parts[GX_PART_RIGHT], found.stack.index, gx_atom_dim(found.atom));
-    return weights != GX_WEIGHTS_NONE;
+    return weights == GX_WEIGHTS_QUANTISED ||
+           (weights != GX_WEIGHTS_NONE && policy->panel_columns > 0);
 }

@@ -217,6 +217,8 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
         stage_operand(fusion, copies, unit, GX_PART_LEFT);
         if (weights == GX_WEIGHTS_NONE && !gx_pack_chosen_weights(fusion, unit))
             stage_operand(fusion, copies, unit, GX_PART_RIGHT);
+    } else if (weights == GX_WEIGHTS_NONE && product->matmul.gemv_rows > 0) {
+        gx_pack_chosen_weights(fusion, unit);
     }
     flatten_depth(fusion, unit);
     const gx_expr *right = unit->parts[GX_PART_RIGHT];

@@ -112,7 +112,7 @@ const gx_expr *gx_expr_through_tables(gx_fusion *fusion, const gx_expr *expr);
 /* Replaces the right operand of a flattened matmul, where it can. */
 void gx_pack_in_panels(gx_fusion *fusion, gx_unit *unit, gx_weights weights);
 
-/* The same for weights that data chooses for each batch, if the backend asks for panels. */
+/* The same for weights that data chooses for each batch; or their codes' lines. */
 bool gx_pack_chosen_weights(gx_fusion *fusion, gx_unit *unit);
 
 /* Whether the weights are constant but for a choice that data makes for each batch, and the policy

@@ -100,7 +100,7 @@ def test_sources_of_unequal_length_give_onnx_runtimes_logits(gx, backend, tmp_pa
 
 def test_a_step_runs_nothing_of_the_encoder(gx, nvrtc, tmp_path):
     np.save(tmp_path / "sound.npy", np.ones((1, 6, 8)))
-    arguments = ["--source", tmp_path / "sound.npy", "--tokens", "1,2", "-b", "cuda"]
+    arguments = ["--source", tmp_path / "sound.npy", "--tokens", "1,2,3", "-b", "cuda"]
     report = gx.json("generate", builders_layout(tmp_path), *arguments, "--target", "sm_90")
     assert report["step"]["fallback_count"] == 0
     assert [step["kind"] for step in report["step"]["steps"]].count("matmul") == 1

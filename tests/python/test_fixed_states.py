@@ -80,7 +80,7 @@ def test_keys_of_other_widths(gx, quick_backend, width):
 def test_the_outputs_and_the_state_are_one_launch_on_cuda(gx, nvrtc, tokens, target):
     form = (2, 2, 4), "gated_delta"
     forms = cuda_forms(gx, linear(*form), linear_step(2, tokens, *form), target)
-    assert forms == ["delta_rule", "map"]  # a graph's output that is a view is a copy
+    assert forms == ["delta_rule"]
 
 
 DELTA_NET = """y, next = com.microsoft.GatedDeltaNet

@@ -12,9 +12,7 @@ static bool is_plain_norm(gx_fusion *fusion, const gx_unit *unit, gx_map_form *f
         unit->reduction.needs_partials || unit->siblings.leader || unit->siblings.next)
         return false;
     *form = gx_map_form_of(fusion, unit);
-    const gx_dim *length = unit->prim.shape[unit->prim.rank - 1];
     return form->has_folds && form->columns == 1U << (unit->prim.rank - 1) &&
-           gx_dim_is_constant(length, NULL) && length->constant <= LONGEST_ROW &&
            !form->survey.has_loops && !form->survey.has_faults && unit->layout.dropped == 0;
 }
 
@@ -48,7 +46,8 @@ gx_unit *gx_norm_before(gx_fusion *fusion, const gx_unit *unit) {
                 form.survey.folds.count + earlier.survey.folds.count <= MOST_FOLDS &&
                 form.survey.size + (loads + 1) * earlier.survey.size <= GX_KERNEL_SIZE_LIMIT &&
                 unit->sources.count + first->sources.count < fusion->policy->max_slots;
-    return fits ? first : NULL;
+    const gx_dim *length = unit->prim.shape[unit->prim.rank - 1];
+    return fits && gx_dim_is_small(fusion->algebra, length, LONGEST_ROW) ? first : NULL;
 }
 
 static bool lie_alike(gx_fusion *fusion, const gx_unit *first, const gx_unit *second) {

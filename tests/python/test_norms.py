@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layers import check, cuda_forms, codes, images, message, normal
+from layers import check, codes, cuda_forms, images, message, normal
 
 SIZES = images((2, 6, 3, 4), (3, 6, 5, 2), (1, 6, 1, 7))
 TOKENS = images((2, 5, 8), (1, 3, 8))

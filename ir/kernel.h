@@ -226,6 +226,11 @@ typedef struct gx_matmul {
     gx_panels panels;
     const gx_expr *totals; /* of `right` over the depth, where the panels have a `run` */
 
+    /* May be NULL, and a kernel need not use it. A READ of a dense uint32 table [column, depth],
+     * for float32 weights. The upper half of each is the weight as a finite bfloat16, and the lower
+     * what cutting it to tf32 leaves out. It is 0 for a weight that is not finite. */
+    const gx_expr *corrections;
+
     gx_digits row_digits;
     gx_digits depth_digits;
     const gx_convolution *convolution; /* NULL unless it is one with a stride of 1 */

@@ -146,6 +146,7 @@ static void emit_matmul(gx_emitter *schedule, gx_unit *unit) {
         matmul->has_pairs |= member->product->matmul.has_pairs || matmul->is_gated;
     matmul->left.value = gx_build_expr(&build, unit->parts[GX_PART_LEFT]);
     matmul->right.value = gx_build_expr(&build, unit->parts[GX_PART_RIGHT]);
+    matmul->corrections = gx_build_expr(&build, unit->parts[GX_PART_CORRECTIONS]);
     matmul->totals = gx_build_expr(&build, unit->parts[GX_PART_TOTALS]);
     for (size_t i = 0; i < product->matmul.fold_count; i++)
         gx_build_fold(&build, product->matmul.folds[i]);

@@ -82,6 +82,8 @@ typedef struct gx_fusion_policy {
      * Floats of 8 bits are multiplied as float16, unless it has products of those too. */
     bool has_code_products;
     bool has_float8_products;
+
+    int64_t correction_bytes; /* the most that a stage spends on gx_matmul's `corrections` */
 } gx_fusion_policy;
 
 typedef struct gx_schedule {

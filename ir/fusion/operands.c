@@ -231,6 +231,8 @@ static void prepare(gx_fusion *fusion, gx_table *copies, gx_unit *unit) {
         gx_pack_code_lines(fusion, unit);
     if (weights == GX_WEIGHTS_QUANTISED)
         decode_first(fusion, unit);
+    else if (weights == GX_WEIGHTS_PLAIN)
+        gx_prepare_corrections(fusion, unit);
 }
 
 void gx_fusion_prepare_operands(gx_fusion *fusion) {

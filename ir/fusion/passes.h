@@ -128,6 +128,9 @@ void gx_import_delta_rule(gx_fusion *fusion, gx_unit *unit);
 /* Gives the quantised weights of a flattened matmul codes that lie along the depth. */
 void gx_pack_code_lines(gx_fusion *fusion, gx_unit *unit);
 
+/* Gives a flattened matmul by plain weights its `corrections`, if they pay. */
+void gx_prepare_corrections(gx_fusion *fusion, gx_unit *unit);
+
 /* Whether a device would multiply by these weights with a GEMV, given few enough rows. */
 bool gx_product_can_be_gemv(gx_fusion *fusion, const gx_unit *unit);
 

@@ -22,6 +22,7 @@ typedef enum gx_part {
     GX_PART_KEY_END,
     GX_PART_IS_DENSE,
     GX_PART_TOTALS,         /* of a matmul whose weights are in panels of bytes: see gx_matmul */
+    GX_PART_CORRECTIONS,    /* of float32 weights: see gx_matmul */
     GX_PART_IS_NEEDED,      /* of a packed unit, whether the element at hand is: see padding.h */
     GX_PART_NEEDED_BATCHES, /* of a matmul */
     GX_PART_RULE_QUERY,     /* these six are those of a gx_prim_delta_rule */
@@ -197,7 +198,8 @@ typedef struct gx_fusion {
     size_t mark; /* the latest given to any unit */
     const int64_t *typical_symbols;
     bool has_code_products;
-    gx_table safe_folds; /* by variable: inlined folds that need no branch round them */
+    double correction_bytes; /* so far */
+    gx_table safe_folds;     /* by variable: inlined folds that need no branch round them */
 } gx_fusion;
 
 static inline gx_unit *gx_loaded_unit(const gx_expr *load) {

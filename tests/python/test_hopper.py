@@ -58,6 +58,8 @@ def open_axes(model, **axes):
         ("rows=128 columns=160 split_k=3", np.float16, 300, 1000, 324),
         ("rows=128 columns=128 multicast=2", np.float32, 9000, 300, 384),
         ("rows=256 columns=64 split_k=2", np.float32, 500, 4100, 70),
+        ("rows=128 columns=192 presplit=1 multicast=2", np.float32, 1100, 300, 400),
+        ("rows=256 columns=64 defers=1 split_k=2", np.float32, 1100, 1000, 80),
     ],
 )
 def test_persistent_gemm(run, rng, wish, dtype, rows, depth, columns):
@@ -81,15 +83,18 @@ def test_batches_of_two_inputs(run, rng):
     assert_near(run(wish, model, inputs), exact, LIMITS[np.float16])
 
 
-@pytest.mark.parametrize("wish", ["persistent_gemm", "gemm wgmma=1 split_k=2"])
+@pytest.mark.parametrize(
+    "wish", ["persistent_gemm presplit=0", "presplit=1 defers=1", "gemm wgmma=1 split_k=2"]
+)
 def test_float32_keeps_its_range(run, rng, wish):
     """Rows and columns of any size, a row of mixed sizes, and values that are not finite."""
-    x, w = normal(rng, np.float32, 130, 256), normal(rng, np.float32, 256, 64)
+    x, w = normal(rng, np.float32, 1130, 256), normal(rng, np.float32, 256, 64)
     x[:60] *= np.logspace(-25, 25, 60, dtype=np.float32)[:, None]
     w[:, :8] *= np.logspace(-8, 8, 8, dtype=np.float32)
     x[60, :2], w[:, 8], w[1, 8] = (1e25, 1e-30), 0, 1.2345678
     x[61], x[61, 0], w[0, :8], w[0, 9:] = 0, np.finfo(np.float32).max, 0, 0.7654321
     x[62, 5], x[63, 5], x[64, 5] = np.inf, -np.inf, np.nan
+    w[7, 62], w[8, 63] = np.inf, np.nan
     model = make_model(
         [helper.make_node("MatMul", ["x", "w"], ["y"])], {"x": x}, initializers={"w": w}
     )

@@ -11,7 +11,7 @@
 
 #define GX_CUDA_STRETCHES 4 /* of later kernels' weights, which a launch may name */
 
-#define GX_CUDA_TENSOR_MAPS 2
+#define GX_CUDA_TENSOR_MAPS 3
 #define GX_CUDA_MAP_RANK 5
 #define GX_CUDA_OPEN_EXTENT (-1) /* as much as the slot's memory holds */
 

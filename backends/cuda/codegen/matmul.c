@@ -38,6 +38,8 @@ static void print_products(gx_cuda_source *source, int64_t columns) {
 static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm) {
     gx_cuda_define(source, "PRODUCERS", gemm->producers);
     gx_cuda_define(source, "CONVERTERS", gemm->converters);
+    gx_cuda_define(source, "IS_PRESPLIT", gemm->presplit);
+    gx_cuda_define(source, "DEFERS", gemm->defers);
     gx_cuda_define(source, "TILE_ROWS", gemm->rows);
     gx_cuda_define(source, "TILE_COLUMNS", gemm->columns);
     gx_cuda_define(source, "PART_COLUMNS", gx_cuda_part_columns(gemm->columns));

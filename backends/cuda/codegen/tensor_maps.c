@@ -41,9 +41,8 @@ static void add_runs(gx_cuda_tensor_map *map, int64_t pitch, int64_t run) {
 }
 
 /* Batches are just further spans. */
-static void map_right(gx_cuda_source *source, gx_cuda_tensor_map *map) {
+static void map_right(gx_cuda_source *source, const gx_operand *right, gx_cuda_tensor_map *map) {
     const gx_cuda_gemm_config *gemm = &source->config->gemm;
-    const gx_operand *right = &source->kernel->matmul.right;
     int64_t pitch = right->strides.line;
     int64_t span = 4 * gemm->column_run;
     *map = along_depth(right);
@@ -63,7 +62,13 @@ void gx_cuda_add_tensor_maps(gx_cuda_source *source) {
     if (gemm->left_tma)
         map_left(source, gemm->rows, &maps[0]);
     if (gemm->right_tma)
-        map_right(source, &maps[1]);
+        map_right(source, &matmul->right, &maps[1]);
+    if (gemm->presplit) {
+        const gx_operand table = {.along = matmul->depth,
+                                  .read = matmul->corrections,
+                                  .strides.line = matmul->depth.extent->constant};
+        map_right(source, &table, &maps[2]);
+    }
     source->tensor_maps = maps;
     gx_cuda_define(source, "LEFT_HAS_MAP", gemm->left_tma);
     gx_cuda_define(source, "RIGHT_HAS_MAP", gemm->right_tma);

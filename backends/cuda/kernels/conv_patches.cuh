@@ -112,6 +112,7 @@ INLINE void multiply_patches(const Place &place, Cursor<STAGES> &cursor,
     int patches_left = (unsigned)place.k_tile_count / PATCH_K_TILES;
     int earlier_stage = -1;
     int earlier_patch = -1;
+    RunningProduct running = {};
     const auto release_earlier = [&] {
         if (earlier_stage >= 0)
             release(earlier_stage);
@@ -126,7 +127,7 @@ INLINE void multiply_patches(const Place &place, Cursor<STAGES> &cursor,
             [&](int block, int step) {
                 return start + block_start(own_block + block) + step_start(k_tile, step);
             },
-            cursor.slot, sums);
+            cursor.slot, sums, running);
         release_earlier();
         earlier_stage = cursor.slot;
         if constexpr (!PRODUCTS_RUNNING)
@@ -134,7 +135,7 @@ INLINE void multiply_patches(const Place &place, Cursor<STAGES> &cursor,
         cursor.advance();
     };
     const auto multiply_all = [&](int count, auto steps) {
-        constexpr int UNROLLED = TILE_COLUMNS <= 64 && CONVERTERS == 0 ? 3 : 1;
+        constexpr int UNROLLED = TILE_COLUMNS <= 64 && !HAS_CORRECTIONS ? 3 : 1;
 #pragma unroll UNROLLED
         for (int k_tile = 0; k_tile < count; k_tile++)
             multiply(k_tile, steps);
@@ -159,7 +160,6 @@ INLINE void multiply_patches(const Place &place, Cursor<STAGES> &cursor,
         patch.advance();
     } while (--patches_left > 0);
     when_started();
-    wait_for_products<0>();
-    pin_fragments(sums);
+    end_products(sums, running);
     release_earlier();
 }

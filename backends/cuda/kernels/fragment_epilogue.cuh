@@ -16,7 +16,7 @@ INLINE constexpr int spans_in(int registers, int least) {
     return spans < least ? least : spans < SPANS ? spans : SPANS;
 }
 
-constexpr bool HAS_SHORT_SUMS = CONVERTERS > 0 || HAS_FLOAT8;
+constexpr bool HAS_SHORT_SUMS = HAS_CORRECTIONS || HAS_FLOAT8;
 constexpr int EARLY_SPANS = spans_in(SIDE_REGISTERS, !HAS_SHORT_SUMS && !HAS_BYTES);
 
 // Each span that is stored frees its registers, as does the end of a product by short sums.

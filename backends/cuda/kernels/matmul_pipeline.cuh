@@ -3,8 +3,9 @@
 constexpr int RIGHT_BYTES = TILE_COLUMNS * LINE_BYTES;
 
 // A convolution's patches have a ring of their own, and split float32 weights a second tile.
+constexpr bool HAS_CORRECTIONS = CONVERTERS > 0 || IS_PRESPLIT;
 constexpr int LEFT_BYTES = READS_PATCHES ? 0 : TILE_ROWS * LINE_BYTES;
-constexpr int K_TILE_BYTES = LEFT_BYTES + (CONVERTERS > 0 ? 2 : 1) * RIGHT_BYTES;
+constexpr int K_TILE_BYTES = LEFT_BYTES + (HAS_CORRECTIONS ? 2 : 1) * RIGHT_BYTES;
 constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN;
 constexpr int WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
 constexpr int MULTIPLIERS = 32 * WARPS_DOWN * WARPS_ACROSS;

@@ -6,14 +6,14 @@ constexpr int GROUP_THREADS = 128;
 constexpr int GROUP_BLOCKS = WARP_ROWS / 16; // a warp group's products of 64 rows
 
 // A product that is still running keeps its stage, which only a long ring can afford.
-constexpr int PRODUCTS_RUNNING = STAGES >= 4 && CONVERTERS == 0 && !HAS_FLOAT8;
+constexpr int PRODUCTS_RUNNING = DEFERS || (STAGES >= 4 && !HAS_CORRECTIONS && !HAS_FLOAT8);
 
 // Numbered barriers.
 constexpr int CONSUMERS_DONE = 1;
 constexpr int FIRST_TURN = 2;
 
 // Two groups that split float32 take turns, so that one splits while the other multiplies.
-constexpr bool TAKES_TURNS = CONVERTERS > 0 && MULTIPLIERS == 2 * GROUP_THREADS;
+constexpr bool TAKES_TURNS = HAS_CORRECTIONS && !DEFERS && MULTIPLIERS == 2 * GROUP_THREADS;
 
 INLINE void start_turns() {
     if (TAKES_TURNS && warp_number() >= 4)
@@ -58,8 +58,15 @@ INLINE void wait_for_k_tile(Cursor<STAGES> at) {
     barriers().k_tiles.wait_until_full(at);
 }
 
+struct RunningProduct {};
+
+INLINE void end_products(Fragments &sums, RunningProduct &) {
+    wait_for_products<0>();
+    pin_fragments(sums);
+}
+
 template <int GROUP_BYTES, int STEPS, class Left>
-INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
+INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduct &) {
     const unsigned right = chunk_number(right_k_tile(stage));
 #if HAS_FLOAT8
     // The tensor cores keep only 14 bits of such a sum, so they are given one k-tile at a time.
@@ -153,9 +160,9 @@ INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < count; k_tile++) {
         barriers().k_tiles.wait_until_full(cursor);
-        uint4 *own = (uint4 *)right_k_tile(cursor.slot) + threadIdx.x % CONVERTERS;
+        uint4 *own = (uint4 *)right_k_tile(cursor.slot) + threadIdx.x % GROUP_THREADS;
 #pragma unroll
-        for (int first = 0; first < CHUNKS; first += AT_ONCE * CONVERTERS) {
+        for (int first = 0; first < CHUNKS; first += AT_ONCE * GROUP_THREADS) {
             alignas(16) unsigned values[4 * AT_ONCE];
             alignas(16) unsigned corrections[4 * AT_ONCE];
 #pragma unroll
@@ -173,12 +180,43 @@ INLINE void convert_k_tiles(int count, Cursor<STAGES> &cursor) {
 }
 
 INLINE void wait_for_k_tile(Cursor<STAGES> at) {
-    wait_for_phase(barriers().converted[at.slot], at.parity);
+    wait_for_phase(IS_PRESPLIT ? barriers().k_tiles.full[at.slot] : barriers().converted[at.slot],
+                   at.parity);
 }
 
-// The tensor cores add with rounding toward zero, so they are given only short sums.
+// The tensor cores add with rounding toward zero, so they are given only short sums. A group that
+// DEFERS leaves each running, and adds it up only once it has split the rows for the next.
+struct RunningProduct {
+    float part[PART_COLUMNS / 8][4];
+};
+
+// Adds the product that comes before number `next` of a k-tile, or ends the k-tile before.
+INLINE void add_part(Fragments &sums, RunningProduct &running, int next) {
+    constexpr int PARTS = TILE_COLUMNS / PART_COLUMNS;
+    const int number = (next + GROUP_BLOCKS * PARTS - 1) % (GROUP_BLOCKS * PARTS);
+    wait_for_products<0>();
+    pin_sums(running.part);
+#pragma unroll
+    for (int i = 0; i < PART_COLUMNS / 2; i++)
+        sums[number / PARTS][number % PARTS * (PART_COLUMNS / 8) + i / 4][i % 4] +=
+            running.part[i / 4][i % 4];
+}
+
+INLINE void end_products(Fragments &sums, RunningProduct &running) {
+    if constexpr (DEFERS)
+        add_part(sums, running, 0);
+}
+
+// The registers of a running product must not change, so the next operands move in after it. The
+// assembler would drop a plain move and then overwrite them early; it cannot know that this is one.
+template <int COUNT> INLINE void move_operands(unsigned *operands) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        asm volatile("xor.b32 %0, %0, %1;" : "+r"(operands[i]) : "r"(blockIdx.y) : "memory");
+}
+
 template <int GROUP_BYTES, int STEPS, class Left>
-INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
+INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduct &running) {
     const unsigned right = chunk_number(right_k_tile(stage));
     const unsigned row = threadIdx.x % GROUP_THREADS / WARP * 16 + threadIdx.x % 16;
     const unsigned own =
@@ -195,27 +233,30 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums) {
         split<true>(high[0], corrections);
 #pragma unroll
         for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
+            const int number = (block * TILE_COLUMNS + first) / PART_COLUMNS;
             const unsigned lines = right + first * LINE_CHUNKS;
-            float part[PART_COLUMNS / 8][4];
+            if constexpr (DEFERS)
+                add_part(sums, running, number);
+            if (DEFERS && first == 0 && GROUP_BLOCKS == 1) {
+                move_operands<4 * STEPS>(high[0]);
+                move_operands<4 * STEPS>(corrections);
+            }
             if constexpr (TAKES_TURNS)
                 meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
             begin_products();
 #pragma unroll
             for (int step = 0; step < STEPS; step++)
-                wgmma_corrections(part, *(unsigned(*)[4]) & corrections[4 * step],
+                wgmma_corrections(running.part, *(unsigned(*)[4]) & corrections[4 * step],
                                   describe_tile(lines + RIGHT_BYTES / CHUNK_BYTES + 2 * step),
                                   step > 0);
 #pragma unroll
             for (int step = 0; step < STEPS; step++)
-                wgmma_high(part, high[step], describe_tile(lines + 2 * step), true);
+                wgmma_high(running.part, high[step], describe_tile(lines + 2 * step), true);
             commit_products();
             if constexpr (TAKES_TURNS)
                 pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
-            wait_for_products<0>();
-            pin_sums(part);
-#pragma unroll
-            for (int i = 0; i < PART_COLUMNS / 2; i++)
-                sums[block][first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
+            if constexpr (!DEFERS)
+                add_part(sums, running, number + 1);
         }
     }
 }
@@ -230,6 +271,7 @@ INLINE void multiply_k_tiles(int count, Cursor<STAGES> &cursor, Fragments &sums,
     const unsigned first_line = first_block() * 64;
     int k_tile = 0;
     int earlier_stage = 0;
+    RunningProduct running = {};
     pin_fragments(sums);
 #pragma unroll 1
     do {
@@ -237,15 +279,14 @@ INLINE void multiply_k_tiles(int count, Cursor<STAGES> &cursor, Fragments &sums,
         const unsigned rows = chunk_number(left_k_tile(cursor.slot)) + first_line * LINE_CHUNKS;
         multiply_k_tile<8 * LINE_BYTES, K_TILE_STEPS>(
             [&](int block, int step) { return rows + block * 64 * LINE_CHUNKS + 2 * step; },
-            cursor.slot, sums);
+            cursor.slot, sums, running);
         if (k_tile >= PRODUCTS_RUNNING)
             release(PRODUCTS_RUNNING ? earlier_stage : cursor.slot);
         earlier_stage = cursor.slot;
         cursor.advance();
     } while (++k_tile < count);
     when_started();
-    wait_for_products<0>();
-    pin_fragments(sums);
+    end_products(sums, running);
     if constexpr (PRODUCTS_RUNNING)
         release(earlier_stage);
 }

@@ -66,13 +66,16 @@ INLINE int first_span(const Place &place) {
 INLINE void copy_boxes(const TensorMaps &maps, const Place &place, int k_tile, int stage) {
     unsigned long long &full = barriers().k_tiles.full[stage];
     const int depth = first_chunk_of(place.first_k_tile + k_tile) * CHUNK;
-    arrive_expecting(full, LEFT_HAS_MAP * LEFT_BYTES + RIGHT_HAS_MAP * RIGHT_BYTES);
+    arrive_expecting(full, LEFT_HAS_MAP * LEFT_BYTES + (RIGHT_HAS_MAP + IS_PRESPLIT) * RIGHT_BYTES);
     if constexpr (LEFT_HAS_MAP)
         copy_rows(left_k_tile(stage), maps.left, depth, place.row,
                   LEFT_HAS_BATCHES ? place.batch : 0, full);
+    char *share = right_k_tile(stage) + block_in_pair() * (RIGHT_BYTES / MULTICAST);
     if constexpr (RIGHT_HAS_MAP)
-        copy_spans<MULTICAST>(right_k_tile(stage) + block_in_pair() * (RIGHT_BYTES / MULTICAST),
-                              maps.right, depth, first_span(place), full);
+        copy_spans<MULTICAST>(share, maps.right, depth, first_span(place), full);
+    if constexpr (IS_PRESPLIT)
+        copy_spans<MULTICAST>(share + RIGHT_BYTES, maps.corrections, depth, first_span(place),
+                              full);
 }
 
 // Weights do not depend on the kernel before this one, so the first are asked for while it runs.
@@ -81,9 +84,12 @@ INLINE void prefetch_boxes(const Kernel &kernel, const TensorMaps &maps) {
     if (!RIGHT_HAS_MAP || !RIGHT_IS_CONSTANT || !find_tile(kernel, blockIdx.x / MULTICAST, place))
         return;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < min(STAGES, place.k_tile_count); k_tile++)
-        prefetch_spans(maps.right, first_chunk_of(place.first_k_tile + k_tile) * CHUNK,
-                       first_span(place));
+    for (int k_tile = 0; k_tile < min(STAGES, place.k_tile_count); k_tile++) {
+        const int depth = first_chunk_of(place.first_k_tile + k_tile) * CHUNK;
+        prefetch_spans(maps.right, depth, first_span(place));
+        if constexpr (IS_PRESPLIT)
+            prefetch_spans(maps.corrections, depth, first_span(place));
+    }
 }
 
 INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
@@ -214,7 +220,7 @@ KERNEL_ENTRY(1)(const Arguments arguments, const __grid_constant__ TensorMaps ma
         consume(kernel);
         leave_cluster(kernel, true);
 #if OPERAND == OPERAND_SPLIT_F32
-    } else if (warp_number() < (CONSUMERS + CONVERTERS) / WARP) {
+    } else if (CONVERTERS > 0 && warp_number() < (CONSUMERS + CONVERTERS) / WARP) {
         keep_registers<CONVERTER_REGISTERS>();
         Cursor<STAGES> cursor;
         for_each_tile(kernel, 0,

@@ -8,6 +8,7 @@ struct alignas(64) TensorMap {
 struct TensorMaps {
     TensorMap left;
     TensorMap right;
+    TensorMap corrections;
 };
 
 INLINE void prefetch_map(const TensorMap &map) {

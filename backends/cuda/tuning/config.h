@@ -206,6 +206,8 @@ typedef struct gx_cuda_gemm_config {
     int64_t multicast; /* the blocks that share each fetch of the right operand */
     int64_t left_tma;
     int64_t right_tma;
+    int64_t presplit;   /* TMA fetches the weights' corrections too, so there are no converters */
+    int64_t defers;     /* a group splits its next rows while its product runs */
     int64_t band;       /* of tiles down the rows, that are taken before going across */
     int64_t column_run; /* neighbouring columns of a thread's sums */
     int64_t rolled;     /* the epilogue is a loop over two halves of them */

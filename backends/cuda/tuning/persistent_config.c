@@ -15,8 +15,9 @@ enum {
     MOST_SUMS = 192,             /* in a thread's registers */
     MOST_SPLIT_F32_SUMS = 128,   /* with those of one k-tile */
     MOST_FETCHED_F32_SUMS = 144, /* where TMA leaves the producers little to do */
-    SPARE_REGISTERS = 36,        /* for addresses and for the epilogue's arithmetic */
-    CACHED_OPERATIONS = 1800,    /* of an epilogue that fits the instruction cache */
+    SPLIT_ROW_REGISTERS = 32,
+    SPARE_REGISTERS = 36,     /* for addresses and for the epilogue's arithmetic */
+    CACHED_OPERATIONS = 1800, /* of an epilogue that fits the instruction cache */
     BAND_ROWS = 2048,
     CACHED_WEIGHT_BYTES = 12 << 20 /* stay in the L2 cache however the tiles go */
 };
@@ -113,6 +114,10 @@ static void measure_epilogue(search *state) {
 
 /* ---- Resources ---- */
 
+static bool has_corrections(const gx_cuda_gemm_config *gemm) {
+    return gemm->converters > 0 || gemm->presplit;
+}
+
 static int64_t sums_per_thread(const gx_cuda_gemm_config *gemm) {
     return gemm->rows * gemm->columns / (gemm->warps_down * GX_CUDA_WARP);
 }
@@ -129,12 +134,14 @@ static bool share_registers(const search *state, gx_cuda_gemm_config *gemm) {
         return sums <= (is_large ? MOST_FETCHED_F32_SUMS : MOST_SPLIT_F32_SUMS);
     }
     sums += state->has_float8 ? gemm->columns / 2 : 0;
+    if (gemm->presplit)
+        sums += gx_cuda_part_columns(gemm->columns) / 2 + (1 + gemm->defers) * SPLIT_ROW_REGISTERS;
     bool only_tma = gemm->left_tma && gemm->right_tma;
     if (gemm->warps_down > 8) {
         gemm->producer_registers = only_tma ? 32 : 56;
         gemm->consumer_registers = (4L * 128 - gemm->producer_registers) / 3;
         gemm->side_registers = gemm->consumer_registers - sums - SPARE_REGISTERS;
-        return sums <= 96;
+        return sums <= (gemm->presplit ? 128 : 96);
     }
     gemm->producer_registers = only_tma ? 40 : sums > 128 ? 56 : sums > 64 ? 88 : 136;
     gemm->consumer_registers = (3L * 168 - gemm->producer_registers) / 2;
@@ -148,7 +155,7 @@ static int64_t reach_of(gx_window_side side) {
 
 static bool fit_stages(const search *state, gx_cuda_gemm_config *gemm) {
     int64_t room = state->problem->gpu->shared_bytes - GX_CUDA_BARRIER_BYTES;
-    int64_t stage_bytes = (gemm->converters > 0 ? 2 : 1) * gemm->columns * GX_CUDA_LINE_BYTES;
+    int64_t stage_bytes = (has_corrections(gemm) ? 2 : 1) * gemm->columns * GX_CUDA_LINE_BYTES;
     if (gemm->tile_width > 0) {
         const gx_convolution *conv = state->matmul->convolution;
         gemm->patch_height = gemm->rows / gemm->tile_width + reach_of(conv->down);
@@ -164,7 +171,8 @@ static bool fit_stages(const search *state, gx_cuda_gemm_config *gemm) {
     gemm->patch_offset = gemm->stages * stage_bytes;
     gemm->barrier_offset = gemm->patch_offset + gemm->patch_stages * gemm->patch_bytes;
     int64_t shared_sums = gemm->split_k > 1 ? gemm->rows * gemm->columns * 4 : 0;
-    return gemm->stages >= (gemm->converters > 0 && gemm->columns > 128 ? 3 : 4) &&
+    return gemm->stages >=
+               (has_corrections(gemm) && !gemm->defers && gemm->columns > 128 ? 3 : 4) &&
            shared_sums <= gemm->barrier_offset;
 }
 
@@ -225,9 +233,12 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
     }
     double step =
         gemm->converters > 0 ? 0.5 * columns + 25 : fmax(0.29 * columns, 0.142 * (72 + columns));
+    if (gemm->presplit)
+        step = gemm->defers || gemm->warps_down > 8 ? 0.46 * columns + 14 : 0.46 * columns + 20;
     double products = steps * rows / BLOCK_ROWS * step + 103 * k_tiles;
     double right_lines = columns * k_tiles;
-    double loads = 0.88 * (left_lines + right_lines / (double)gemm->multicast);
+    double loads =
+        0.88 * (left_lines + (double)(1 + gemm->presplit) * right_lines / (double)gemm->multicast);
     double left_time =
         line_time(&matmul->left, matmul->operand_type) + (gemm->tile_width > 0 ? 4.6 : 0);
     double right_time = line_time(&matmul->right, gx_right_operand_type(matmul->operand_type));
@@ -241,7 +252,7 @@ static double side_input_time(const search *state, const gx_cuda_gemm_config *ge
     double registers = (double)sums_per_thread(gemm) * state->side_bytes / 4;
     double rounds =
         ceil((registers + (double)gemm->columns / 8) / (double)gx_max(gemm->side_registers, 16));
-    return registers > 0 ? 524 * fmin(rounds - 1, gemm->converters > 0 ? 1 : 3) : 0;
+    return registers > 0 ? 524 * fmin(rounds - 1, has_corrections(gemm) ? 1 : 3) : 0;
 }
 
 static double memory_time(const search *state, const gx_cuda_gemm_config *gemm) {
@@ -335,6 +346,17 @@ static void consider_tile(const search *state, gx_cuda_config config) {
         consider_clusters(state, config);
 }
 
+/* Converters split the weights, unless that has been done. They leave room for only two groups. */
+static void consider_splitting(const search *state, gx_cuda_config config) {
+    gx_cuda_gemm_config *gemm = &config.gemm;
+    if (gemm->warps_down <= 8)
+        consider_tile(state, config);
+    gemm->converters = 0;
+    gemm->presplit = state->matmul->corrections && gemm->right_tma;
+    for (gemm->defers = 0; gemm->presplit && gemm->defers < 2; gemm->defers++)
+        consider_tile(state, config);
+}
+
 void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_size size,
                                    gx_cuda_arithmetic arithmetic, gx_cuda_configs *list) {
     const gx_matmul *matmul = &problem->kernel->matmul;
@@ -354,7 +376,7 @@ void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_
                                       .left_tma = gx_cuda_maps_left(problem)}};
 
     /* A product by short sums waits for them, so another group must be there to fill the gaps. */
-    for (int64_t groups = splits_f32 ? 2 : 3; groups > (splits_f32 || state.has_float8); groups--) {
+    for (int64_t groups = 3; groups > (splits_f32 || state.has_float8); groups--) {
         for (size_t i = 0; i < GX_COUNT(tile_columns) * GX_COUNT(group_rows); i++) {
             size_t across = i % GX_COUNT(tile_columns);
             config.gemm.pingpong = groups == 1;
@@ -367,7 +389,7 @@ void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_
                 config.gemm.column_run = own;
                 config.gemm.right_tma = maps_right(&state, 4 * own);
                 if (config.gemm.columns % (4 * own) == 0)
-                    consider_tile(&state, config);
+                    (splits_f32 ? consider_splitting : consider_tile)(&state, config);
             }
         }
     }

@@ -136,6 +136,13 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
         fetch(0, place.k_tile_count);
 #endif
     });
+
+    // The other block's last releases may still be on their way, and must find this one alive.
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES && MULTICAST > 1 && is_first_warp; stage++) {
+        barriers().k_tiles.wait_until_free(cursor);
+        cursor.advance();
+    }
 }
 
 // Both blocks of a pair write to a stage, so both hear that it is free.

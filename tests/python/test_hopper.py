@@ -60,6 +60,7 @@ def open_axes(model, **axes):
         ("rows=256 columns=64 split_k=2", np.float32, 500, 4100, 70),
         ("rows=128 columns=192 presplit=1 multicast=2", np.float32, 1100, 300, 400),
         ("rows=256 columns=64 defers=1 split_k=2", np.float32, 1100, 1000, 80),
+        ("rows=128 columns=128 stream_k=1 multicast=2", np.float32, 1100, 1000, 400),
     ],
 )
 def test_persistent_gemm(run, rng, wish, dtype, rows, depth, columns):
@@ -72,6 +73,14 @@ def test_persistent_gemm(run, rng, wish, dtype, rows, depth, columns):
     model = open_axes(make_model(nodes, inputs, initializers=weights), x=[0], r=[0])
     exact = inputs["x"].astype(np.float64) @ weights["w"] + weights["b"] + inputs["r"]
     assert_near(run(f"persistent_gemm {wish}", model, inputs), exact, LIMITS[dtype])
+
+
+def test_stream_k_follows_whole_tiles(run, rng):
+    """Of two waves and more. Small whole numbers have exact sums."""
+    x, w = (np.rint(9 * normal(rng, np.float32, *shape)) for shape in ((18000, 100), (100, 192)))
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    model = open_axes(make_model([node], {"x": x}, initializers={"w": w}), x=[0])
+    assert_near(run("rows=192 columns=64 stream_k=1 multicast=1", model, {"x": x}), x @ w, 0)
 
 
 def test_batches_of_two_inputs(run, rng):

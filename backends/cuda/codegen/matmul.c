@@ -19,6 +19,7 @@ extern const char gx_source_matmul_wgmma_cuh[];
 extern const char gx_source_matmul_roles_cuh[];
 extern const char gx_source_matmul_epilogue_cuh[];
 extern const char gx_source_fragment_epilogue_cuh[];
+extern const char gx_source_stream_k_cuh[];
 extern const char gx_source_persistent_gemm_cu[];
 extern const char gx_source_matmul_cu[];
 
@@ -162,6 +163,14 @@ static bool tiles_fill_rows(const gx_kernel *kernel, const gx_cuda_gemm_config *
            gx_dim_divisor(conv->down.places) % (gemm->rows / gemm->tile_width) == 0;
 }
 
+static void add_stream_k(gx_cuda_source *source) {
+    source->uses_scratch = true;
+    gx_cuda_define(source, "SCRATCH_SLOT", (int64_t)source->kernel->slot_count);
+    gx_cuda_define(source, "STREAM_OFFSET", gx_cuda_scratch_bytes(source->gpu));
+    gx_cuda_define(source, "FLAG_BYTES", source->gpu->sm_count * GX_CUDA_STREAM_K_FLAG_BYTES);
+    gx_cuda_add_template(source, gx_source_stream_k_cuh);
+}
+
 void gx_cuda_generate_persistent_gemm(gx_cuda_source *source) {
     gx_algebra *algebra = source->algebra;
     const gx_kernel *kernel = source->kernel;
@@ -182,15 +191,18 @@ void gx_cuda_generate_persistent_gemm(gx_cuda_source *source) {
     gx_cuda_define(source, "SIDE_REGISTERS", gemm->side_registers);
     gx_cuda_add_template(source, gx_source_tma_cuh);
     gx_cuda_add_template(source, gx_source_fragment_epilogue_cuh);
+    gx_cuda_define_macro(source, "STREAM_K", gemm->stream_k);
+    if (gemm->stream_k)
+        add_stream_k(source);
     gx_cuda_add_template(source, gx_source_persistent_gemm_cu);
 
     const gx_dim *down = gemm->tile_width > 0
                              ? print_patches(source, gemm)
                              : gx_cuda_ceil_div(source, kernel->row.extent, gemm->rows);
     const gx_dim *clusters = count_tiles(source, gx_cuda_ceil_div(source, down, gemm->multicast));
+    const gx_dim *most = gx_dim_constant(algebra, source->gpu->sm_count / gemm->multicast);
     if (gemm->split_k == 1)
-        clusters = gx_dim_min(algebra, clusters,
-                              gx_dim_constant(algebra, source->gpu->sm_count / gemm->multicast));
+        clusters = gemm->stream_k ? most : gx_dim_min(algebra, clusters, most);
     source->grid[0] = gx_dim_affine(algebra, clusters, gemm->multicast, 0);
     source->cluster[0] = gemm->multicast;
 }

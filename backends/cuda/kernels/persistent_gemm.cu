@@ -5,6 +5,7 @@
 //
 // With MULTICAST 2, a cluster of two blocks takes tiles of the same columns, and each fetches half
 // of the right operand for both. With SPLIT_K above 1 a cluster shares the depth of its one tile.
+// With STREAM_K any blocks may share a tile's: see stream_k.cuh.
 
 constexpr int CONSUMERS = THREADS - PRODUCERS - CONVERTERS;
 constexpr bool IS_PINGPONG = MULTIPLIERS < CONSUMERS;
@@ -47,6 +48,37 @@ INLINE bool find_tile(const Kernel &kernel, index_t number, Place &place) {
     return true;
 }
 
+#if STREAM_K
+
+INLINE Shares shares_of(const Kernel &kernel) {
+    return Shares(kernel.batches() * ceil_div(count_row_tiles(kernel), MULTICAST) *
+                      ceil_div(kernel.columns(), TILE_COLUMNS),
+                  ceil_div(kernel.depth(), LINE_ELEMENTS), gridDim.x / MULTICAST);
+}
+
+// Calls `work` with the block's whole tiles, and then with the pieces of its share.
+template <int STRIDE = 1, class Work>
+INLINE void for_each_tile(const Kernel &kernel, int, Work work) {
+    const Shares shares = shares_of(kernel);
+    const int start = shares.start(blockIdx.x / MULTICAST);
+    int end = shares.start(blockIdx.x / MULTICAST + 1);
+#pragma unroll 1
+    for (index_t number = blockIdx.x / MULTICAST; end > start; number += gridDim.x / MULTICAST) {
+        const bool is_whole = number < shares.whole_tiles;
+        const int tile = plain_div(end - 1, shares.tile_length);
+        Place place;
+        find_tile(kernel, is_whole ? number : shares.whole_tiles + tile, place);
+        if (!is_whole) {
+            place.first_k_tile = max(start - tile * shares.tile_length, 0);
+            place.k_tile_count = end - tile * shares.tile_length - place.first_k_tile;
+            end -= place.k_tile_count;
+        }
+        work(place);
+    }
+}
+
+#else
+
 // Calls `work` with the block's tiles number `first`, `first` + STRIDE and so on.
 template <int STRIDE = 1, class Work>
 INLINE void for_each_tile(const Kernel &kernel, int first, Work work) {
@@ -57,6 +89,8 @@ INLINE void for_each_tile(const Kernel &kernel, int first, Work work) {
          find_tile(kernel, number, place); number += STRIDE * clusters)
         work(place);
 }
+
+#endif
 
 INLINE int first_span(const Place &place) {
     return place.batch * RIGHT_BATCH_SPANS + plain_div<index_t>(place.column, SPAN_COLUMNS) +
@@ -81,7 +115,8 @@ INLINE void copy_boxes(const TensorMaps &maps, const Place &place, int k_tile, i
 // Weights do not depend on the kernel before this one, so the first are asked for while it runs.
 INLINE void prefetch_boxes(const Kernel &kernel, const TensorMaps &maps) {
     Place place;
-    if (!RIGHT_HAS_MAP || !RIGHT_IS_CONSTANT || !find_tile(kernel, blockIdx.x / MULTICAST, place))
+    if (!RIGHT_HAS_MAP || !RIGHT_IS_CONSTANT || STREAM_K ||
+        !find_tile(kernel, blockIdx.x / MULTICAST, place))
         return;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < min(STAGES, place.k_tile_count); k_tile++) {
@@ -155,7 +190,7 @@ INLINE void release_stage(int stage) {
 
 // In ping-pong a group must wait for its turn before it looks at the ring, whose barriers tell only
 // odd laps from even ones.
-INLINE void consume(const Kernel &kernel) {
+INLINE void consume(const Kernel &kernel, const Arguments &arguments) {
     const int turn = IS_PINGPONG ? warp_number() / 4 : 0;
     Cursor<STAGES> cursor;
     Cursor<PATCH_STAGES> patch;
@@ -182,6 +217,11 @@ INLINE void consume(const Kernel &kernel) {
         multiply_patches(place, cursor, patch, sums, release, end_turn);
 #else
         multiply_k_tiles(place.k_tile_count, cursor, sums, release, end_turn);
+#endif
+#if STREAM_K
+        if (!complete_sums((char *)arguments.buffers[SCRATCH_SLOT] + STREAM_OFFSET,
+                           shares_of(kernel), place, sums))
+            return;
 #endif
         if constexpr (SPLIT_K > 1) {
             meet<CONSUMERS>(CONSUMERS_DONE);
@@ -224,7 +264,7 @@ KERNEL_ENTRY(1)(const Arguments arguments, const __grid_constant__ TensorMaps ma
     }
     if (warp_number() < CONSUMERS / WARP) {
         claim_registers<CONSUMER_REGISTERS>();
-        consume(kernel);
+        consume(kernel, arguments);
         leave_cluster(kernel, true);
 #if OPERAND == OPERAND_SPLIT_F32
     } else if (CONVERTERS > 0 && warp_number() < (CONSUMERS + CONVERTERS) / WARP) {

@@ -74,7 +74,8 @@ gx_status gx_cuda_ensure_scratch(gx_cuda_device *device, gx_error *error) {
     if (device->scratch || device->info.is_absent)
         return GX_OK;
     GX_TRY(gx_cuda_enter(device, error));
-    size_t size = (size_t)gx_cuda_scratch_bytes(&device->gpu);
+    size_t size =
+        (size_t)(gx_cuda_scratch_bytes(&device->gpu) + gx_cuda_stream_k_bytes(&device->gpu));
     cu_address scratch = 0;
     cu_result result = device->driver.alloc(&scratch, size);
     if (result == CU_SUCCESS)

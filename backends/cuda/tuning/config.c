@@ -31,7 +31,7 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
     return list;
 }
 
-#define MOST_SETTINGS 13
+#define MOST_SETTINGS 14
 #define SETTING(member, name)                                                                      \
     { #name, offsetof(gx_cuda_config, member.name) } /* NOLINT(bugprone-macro-parentheses) */
 
@@ -70,7 +70,7 @@ static const struct form_text {
                                   SETTING(gemm, stages), SETTING(gemm, left_tma),
                                   SETTING(gemm, right_tma), SETTING(gemm, column_run),
                                   SETTING(gemm, rolled), SETTING(gemm, presplit),
-                                  SETTING(gemm, defers)}},
+                                  SETTING(gemm, defers), SETTING(gemm, stream_k)}},
     [GX_CUDA_MIXED_GEMM] = {"mixed_gemm",
                             {SETTING(mixed, rows), SETTING(mixed, columns),
                              SETTING(mixed, warps_across), SETTING(mixed, warps_deep),

@@ -203,6 +203,7 @@ typedef struct gx_cuda_gemm_config {
 
     /* Of a persistent GEMM. */
     int64_t pingpong;
+    int64_t stream_k;  /* blocks share the k-tiles of the last waves evenly */
     int64_t multicast; /* the blocks that share each fetch of the right operand */
     int64_t left_tma;
     int64_t right_tma;
@@ -307,6 +308,11 @@ const gx_cuda_config *gx_cuda_pick_config(gx_arena *arena, gx_cuda_configs confi
 /* The device's scratch memory, which starts as zeros: counters, and then partial results. */
 int64_t gx_cuda_counter_bytes(const gx_cuda_gpu *gpu);
 int64_t gx_cuda_scratch_bytes(const gx_cuda_gpu *gpu);
+
+/* After that, what stream-K needs for each SM: a flag for each warp, and the sums of a tile. */
+#define GX_CUDA_STREAM_K_FLAG_BYTES INT64_C(64)
+#define GX_CUDA_STREAM_K_SUMS (INT64_C(128) * 128)
+int64_t gx_cuda_stream_k_bytes(const gx_cuda_gpu *gpu);
 
 /* The axis of a row kernel's first pass, if all its passes are as long; else NULL. */
 const gx_axis *gx_cuda_common_axis(const gx_kernel *kernel);

@@ -28,6 +28,9 @@
 #define WIDEST_LAYER 8192
 #define MOST_BLOCK_UNITS INT64_C(128)
 
+/* What float32 weights may take a second time. */
+#define CORRECTION_BYTES (2048 * KIB * KIB)
+
 static const gx_cuda_gpu gpus[] = {
     {75, 40, 64 * KIB, 0, 1024, .is_turing = true},
     {80, 108, 163 * KIB, 2048, 2048},
@@ -65,6 +68,7 @@ static int64_t ample_rows(const gx_cuda_gpu *gpu) {
 }
 
 gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision precision) {
+    bool splits_weights = gpu->has_wgmma && precision == GX_PRECISION_MODEL;
     int64_t fitting = (gpu->shared_bytes - GX_CUDA_GEMV_ROWS * GEMV_ROW_OVERHEAD) / 2;
     int64_t widest_layer = gx_min(WIDEST_LAYER, gpu->sm_count * MOST_BLOCK_UNITS);
     return (gx_fusion_policy){.has_matmul = true,
@@ -76,6 +80,7 @@ gx_fusion_policy gx_cuda_fusion_policy(const gx_cuda_gpu *gpu, gx_precision prec
                               .has_byte_products = true,
                               .has_code_products = true,
                               .has_float8_products = gpu->has_wgmma,
+                              .correction_bytes = splits_weights ? CORRECTION_BYTES : 0,
                               .few_scores = 1 << 20,
                               .packed_tokens = 4096,
                               .has_gated_matmul = true,

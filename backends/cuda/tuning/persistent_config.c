@@ -18,6 +18,7 @@ enum {
     SPLIT_ROW_REGISTERS = 32,
     SPARE_REGISTERS = 36,     /* for addresses and for the epilogue's arithmetic */
     CACHED_OPERATIONS = 1800, /* of an epilogue that fits the instruction cache */
+    DEEPEST_STREAM = 1 << 20, /* keeps the k-tiles of two waves, times the workers, in an int */
     BAND_ROWS = 2048,
     CACHED_WEIGHT_BYTES = 12 << 20 /* stay in the L2 cache however the tiles go */
 };
@@ -176,6 +177,11 @@ static bool fit_stages(const search *state, gx_cuda_gemm_config *gemm) {
            shared_sums <= gemm->barrier_offset;
 }
 
+int64_t gx_cuda_stream_k_bytes(const gx_cuda_gpu *gpu) {
+    int64_t each = GX_CUDA_STREAM_K_FLAG_BYTES + GX_CUDA_STREAM_K_SUMS * (int64_t)sizeof(float);
+    return gpu->has_wgmma ? gpu->sm_count * each : 0;
+}
+
 /* ---- Time, in nanoseconds, fitted to measurements on Hopper ---- */
 
 static double count_row_tiles(const search *state, const gx_cuda_gemm_config *gemm) {
@@ -234,13 +240,18 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
     double step =
         gemm->converters > 0 ? 0.5 * columns + 25 : fmax(0.29 * columns, 0.142 * (72 + columns));
     if (gemm->presplit)
-        step = gemm->defers || gemm->warps_down > 8 ? 0.46 * columns + 14 : 0.46 * columns + 20;
+        step = 0.66 * columns + (gemm->defers || gemm->warps_down > 8 ? 2 : 4);
+    else if (gemm->converters > 0 && matmul->corrections)
+        step = 0.66 * columns + 16;
     double products = steps * rows / BLOCK_ROWS * step + 103 * k_tiles;
     double right_lines = columns * k_tiles;
     double loads =
         0.88 * (left_lines + (double)(1 + gemm->presplit) * right_lines / (double)gemm->multicast);
-    double left_time =
-        line_time(&matmul->left, matmul->operand_type) + (gemm->tile_width > 0 ? 4.6 : 0);
+    double left_time = line_time(&matmul->left, matmul->operand_type);
+    if (gemm->tile_width > 0)
+        left_time += 4.6;
+    else if (matmul->corrections)
+        left_time *= 2; /* the groups' splitting leaves fewer turns to the producers */
     double right_time = line_time(&matmul->right, gx_right_operand_type(matmul->operand_type));
     double fetching = (gemm->left_tma ? 0 : left_lines * left_time) +
                       (gemm->right_tma ? 0 : right_lines * right_time);
@@ -277,6 +288,9 @@ static double estimate_time(const search *state, const gx_cuda_gemm_config *gemm
     if (gemm->split_k > 1) {
         time = waves * (depth + epilogue / (double)gemm->split_k + 1100 +
                         100 * (double)gemm->split_k + sums / 8);
+    } else if (gemm->stream_k) {
+        double share = count_tiles(state, gemm) / (double)at_once;
+        time = share * depth + waves * (epilogue + side_input_time(state, gemm)) + 1000 + sums / 8;
     } else if (gemm->pingpong) {
         double alone = 1.97 * epilogue + side_input_time(state, gemm);
         time = depth + alone + (waves - 1) * fmax(fmax(depth, epilogue), (depth + alone) / 2);
@@ -312,11 +326,25 @@ static void consider(const search *state, gx_cuda_config config) {
         gx_cuda_offer(state->problem, state->list, config);
 }
 
+/* Only float32 has tiles that take long enough to repay the handing on of their sums. */
+static void consider_streams(const search *state, gx_cuda_config config) {
+    gx_cuda_gemm_config *gemm = &config.gemm;
+    int64_t depth = 0;
+    consider(state, config);
+    gemm->stream_k = gemm->presplit && gemm->tile_width == 0 &&
+                     gemm->rows * gemm->columns <= GX_CUDA_STREAM_K_SUMS &&
+                     gx_dim_is_constant(state->matmul->depth.extent, &depth) &&
+                     depth <= DEEPEST_STREAM &&
+                     4 * count_tiles(state, gemm) >= state->problem->gpu->sm_count;
+    if (gemm->stream_k)
+        consider(state, config);
+}
+
 static void consider_clusters(const search *state, gx_cuda_config config) {
     gx_cuda_gemm_config *gemm = &config.gemm;
     int64_t sm_count = state->problem->gpu->sm_count;
     double tiles = count_tiles(state, gemm);
-    consider(state, config);
+    consider_streams(state, config);
     for (size_t i = 0; i < GX_COUNT(splits) && !gemm->pingpong; i++) {
         gemm->split_k = splits[i];
         if (2 * splits[i] <= count_pieces(state, gemm) &&
@@ -327,7 +355,7 @@ static void consider_clusters(const search *state, gx_cuda_config config) {
     gemm->multicast = 2;
     if (gemm->right_tma && gemm->columns >= 64 && gemm->columns % (8 * gemm->column_run) == 0 &&
         sm_count > 1 && count_row_tiles(state, gemm) > 1)
-        consider(state, config);
+        consider_streams(state, config);
 }
 
 static void consider_tile(const search *state, gx_cuda_config config) {

@@ -6,6 +6,7 @@
  *   moves a value no further than another order of the sum would. Other values keep their division.
  * - That multiply-add also takes the zero point and the clamp, unless the scale is a power of two,
  *   where values often lie exactly half way between two codes.
+ * - A stored code that is a costly function of one level, as after Gelu, is looked up in a table.
  * - Scales and zero points are marked as uniform, so that layers can share a kernel. */
 #include "ir/analysis/reads.h"
 #include "ir/fusion/codes.h"
@@ -15,6 +16,8 @@
 /* Adding this rounds a float32 below 2^22 to a whole number, halves to even. */
 #define ROUNDER 0x1.8p23
 
+#define CODE_COUNT 256
+#define LEAST_TABLE_COST 16 /* in additions */
 #define MOST_TERMS 4
 #define MOST_LEVELS 12
 
@@ -329,6 +332,55 @@ static const gx_expr *requantise(void *context, const gx_expr *expr) {
                : expr;
 }
 
+/* ---- Tables ---- */
+
+typedef struct table_search {
+    requantiser *pass;
+    const gx_expr *code;
+    const gx_expr *load;
+} table_search;
+
+/* The lowest byte of level + ROUNDER is the level modulo 256. */
+static void try_table(void *context, const gx_expr *level) {
+    table_search *search = context;
+    gx_fusion *fusion = search->pass->fusion;
+    gx_algebra *algebra = fusion->algebra;
+    const gx_bounds *range = gx_table_get_by_address(&search->pass->levels, level);
+    if (search->load || !range || level->op != GX_EXPR_SUB)
+        return;
+    gx_axis entry = gx_axis_new(algebra, gx_dim_constant(algebra, CODE_COUNT));
+    const gx_expr *last = gx_expr_integer(algebra, GX_I32, CODE_COUNT - 1);
+    const gx_expr *low = uniform(search->pass, gx_expr_real(algebra, GX_I32, range->low));
+    const gx_expr *own =
+        gx_expr_binary(algebra, GX_EXPR_SUB, gx_expr_index(algebra, GX_I32, entry.index), low);
+    own =
+        gx_expr_binary(algebra, GX_EXPR_ADD, gx_expr_binary(algebra, GX_EXPR_AND, own, last), low);
+    const gx_expr *code =
+        gx_expr_replace(fusion, search->code, level, gx_expr_cast(algebra, GX_F32, own));
+    gx_survey survey = gx_survey_expr(fusion, code);
+    gx_axis axes[GX_MAX_PRIM_RANK];
+    if (survey.uses.count > 0 || !gx_survey_is_constant(&survey) ||
+        survey.cost < LEAST_TABLE_COST || gx_reads_of(algebra, code).has_argument ||
+        list_axes(search->pass, code, axes) > 0)
+        return;
+    const gx_expr *unused;
+    gx_unit *table = gx_unit_outline(fusion, code, &entry, 1, &unused);
+    gx_unit_credit(table, search->pass->unit);
+    const gx_expr *byte = gx_expr_binary(
+        algebra, GX_EXPR_AND, gx_expr_bitcast(algebra, GX_I32, level->operands[0]), last);
+    const gx_dim *place =
+        gx_dim_from_data(algebra, gx_expr_cast(algebra, GX_I64, byte), entry.extent);
+    search->load = gx_unit_load(fusion, table, &place);
+}
+
+/* Levels are met from the innermost on, so the table takes as much as it can. */
+static const gx_expr *look_up(requantiser *pass, const gx_expr *code) {
+    table_search search = {pass, code};
+    if (pass->unit->product && gx_is_byte(code->type))
+        gx_expr_visit(pass->algebra, code, try_table, &search);
+    return search.load ? search.load : code;
+}
+
 static void requantise_unit(gx_fusion *fusion, gx_unit *unit) {
     requantiser pass = {fusion, fusion->algebra, unit, gx_survey_unit(fusion, unit)};
     const gx_rewrite rewrite = {.replace = requantise, .context = &pass};
@@ -336,7 +388,8 @@ static void requantise_unit(gx_fusion *fusion, gx_unit *unit) {
     /* Tables must not take the last of a kernel's buffers. */
     if (unit->sources.count > fusion->policy->max_slots / 4)
         return;
-    parts[GX_PART_BODY] = gx_expr_rewrite(fusion->algebra, parts[GX_PART_BODY], &rewrite);
+    parts[GX_PART_BODY] =
+        look_up(&pass, gx_expr_rewrite(fusion->algebra, parts[GX_PART_BODY], &rewrite));
     const gx_expr **weight = unit->product ? &unit->product->attention.weight : NULL;
     if (!weight || !*weight)
         return;

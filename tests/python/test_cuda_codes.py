@@ -123,6 +123,16 @@ def test_extreme_codes_sum_exactly(gx, cuda, monkeypatch, wish, dtype, other, is
     np.testing.assert_array_equal(actual, exact)
 
 
+@pytest.mark.parametrize("dtype", [U8, S8])
+def test_an_activation_of_codes_comes_from_a_table(gx, cuda, dtype):
+    n, feed = Network(dtype), filled({"x": (300, 64)})
+    value = n.node("MatMul", n.pair("x", n.grid(-5, 128)), n.table(64, 128, axis=1))
+    value = n.node("Gelu", n.pair(value, n.grid(-5, 150)))
+    n.node("QuantizeLinear", value, n.constant(np.float32(0.0123)), n.grid(0, 15)[1])
+    (actual,) = gx.exec(n.model(feed), feed, "-b", cuda, "--no-fallback")
+    np.testing.assert_array_equal(actual, ort_outputs(n.model(feed), feed)[0])
+
+
 def test_a_dynamic_zero_point_pads_pictures(gx, cuda):
     text = """
         q, scale, zero = DynamicQuantizeLinear(x)

@@ -50,7 +50,8 @@ static void find_sides(side_search *search, const gx_expr *expr) {
         return;
     bool is_side = !reads.has_argument && (expr->type == GX_F32 || expr->type == GX_BOOL);
     if (search->has_codes && expr->op == GX_EXPR_READ)
-        is_side |= expr->type == GX_I32 || gx_dtype_bits(expr->stored) == 8;
+        is_side |=
+            !reads.has_argument && (expr->type == GX_I32 || gx_dtype_bits(expr->stored) == 8);
     else if (search->has_codes && expr->op != GX_EXPR_BRANCH && reads.narrowest_bits == 8)
         is_side = false;
     if (is_side) {

@@ -145,6 +145,8 @@ static bool share_registers(const search *state, gx_cuda_gemm_config *gemm) {
         return sums <= (gemm->presplit ? 128 : 96);
     }
     gemm->producer_registers = only_tma ? 40 : sums > 128 ? 56 : sums > 64 ? 88 : 136;
+    if (gemm->presplit && !only_tma && gemm->tile_width == 0 && sums > 128)
+        gemm->producer_registers = sums > 160 ? 72 : 104; /* to keep the places of their rows */
     gemm->consumer_registers = (3L * 168 - gemm->producer_registers) / 2;
     gemm->side_registers = gemm->consumer_registers - sums - SPARE_REGISTERS;
     return sums <= MOST_SUMS;
@@ -239,7 +241,9 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
     }
     double step =
         gemm->converters > 0 ? 0.5 * columns + 25 : fmax(0.29 * columns, 0.142 * (72 + columns));
-    if (gemm->presplit)
+    if (gemm->presplit && gemm->tile_width > 0 && state->tap_steps >= 4)
+        step = 0.66 * columns + (gemm->defers ? 8 : 10);
+    else if (gemm->presplit)
         step = 0.66 * columns + (gemm->defers || gemm->warps_down > 8 ? 2 : 4);
     else if (gemm->converters > 0 && matmul->corrections)
         step = 0.66 * columns + 16;
@@ -251,7 +255,7 @@ static double depth_time(const search *state, const gx_cuda_gemm_config *gemm) {
     if (gemm->tile_width > 0)
         left_time += 4.6;
     else if (matmul->corrections)
-        left_time *= 2; /* the groups' splitting leaves fewer turns to the producers */
+        left_time *= gemm->producer_registers >= 88 ? 1.3 : 2; /* splitting takes their turns */
     double right_time = line_time(&matmul->right, gx_right_operand_type(matmul->operand_type));
     double fetching = (gemm->left_tma ? 0 : left_lines * left_time) +
                       (gemm->right_tma ? 0 : right_lines * right_time);

@@ -276,6 +276,10 @@ static void write_wide_top_p(gx_writer *graph) {
     write_draw_in_parts(graph, GX_SAMPLING_TRIES);
     gx_write_node(graph, "flat_odds", "Reshape", "odds rows_shape");
     gx_write_on_rows(graph, "levels", "GatherElements", "flat_odds chosen");
+
+    /* A scan of one element stores them. Else each term of a mass would look its level up. */
+    gx_write_node(graph, "levels", "Unsqueeze", "levels [2]");
+    gx_write_node(graph, "levels", "CumSum", "levels 2");
     write_masses(graph, "Greater");
     gx_write_reduction(graph, "nucleus", "ReduceSum", "wide_odds [3]");
     gx_write_reduction(graph, "nucleus", "ReduceSum", "nucleus [2]");

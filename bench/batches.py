@@ -18,6 +18,7 @@ from .case import Figures, Place, Ready
 from .decoding import TIMED_TOKENS, Decoding
 
 CHECKED_LAYERS, CHECKED_STEPS, RUNS = 2, 3, 3
+ENOUGH_SECONDS = 0.2
 SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.1}
 
 
@@ -72,7 +73,11 @@ def onnxruntime_logits(case: Decoding, place: Place) -> list[Array]:
 
 
 def _median_ms(run: Callable[[], float]) -> float:
-    return 1000 * statistics.median(run() for _ in range(RUNS))
+    times: list[float] = []
+    end = time.perf_counter() + ENOUGH_SECONDS
+    while len(times) < RUNS and time.perf_counter() < end:
+        times.append(run())
+    return 1000 * statistics.median(times)
 
 
 def steps(case: Decoding, place: Place) -> Ready:

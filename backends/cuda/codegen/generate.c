@@ -40,6 +40,7 @@ static void append_arguments(gx_text *text, size_t slot_count, const gx_cuda_cod
                    "    u64 first_site;\n"
                    "    u64 goes_backward;\n"
                    "    Stretch later_weights[%d];\n"
+                   "    Stretch later_cache[2];\n"
                    "    void *buffers[%zu];\n"
                    "    u32 symbols[%zu];\n",
                    GX_CUDA_STRETCHES, slot_count ? slot_count : 1, count ? count : 1);
@@ -174,6 +175,18 @@ static uint64_t find_weight_slots(const gx_kernel *kernel) {
     return slots;
 }
 
+static uint64_t find_cache_slots(const gx_cuda_source *source) {
+    const gx_attention *attention = &source->kernel->attention;
+    if (source->config->form != GX_CUDA_FLASH_DECODE || !attention->is_decode ||
+        source->problem.lines.are_paged)
+        return 0;
+    uint64_t slots = 0;
+    for (int i = GX_APPEND_KEY; i <= GX_APPEND_VALUE; i++)
+        if (attention->appends[i].store.value)
+            slots |= (uint64_t)1 << attention->appends[i].store.slot;
+    return slots;
+}
+
 static gx_cuda_code describe_launch(const gx_cuda_source *source) {
     gx_arena *arena = gx_algebra_arena(source->algebra);
     gx_cuda_code code = {
@@ -184,6 +197,8 @@ static gx_cuda_code describe_launch(const gx_cuda_source *source) {
         .block_bytes = estimate_block_bytes(source),
         .weight_slots = find_weight_slots(source->kernel),
         .prefetches_weights = source->prefetches_weights,
+        .cache_slots = find_cache_slots(source),
+        .prefetches_cache = source->prefetches_cache,
         .slot_count = source->kernel->slot_count,
         .literal_count = source->literals.count,
         .literals = source->literals.items,

@@ -56,6 +56,11 @@ typedef struct gx_cuda_code {
     bool prefetches_weights;
     bool prefetches_at_end; /* once all its own weights have come */
 
+    /* Likewise for a step's contiguous keys and values, which have a head for each x of the grid.
+     */
+    uint64_t cache_slots;
+    bool prefetches_cache;
+
     size_t slot_count;
     size_t symbol_count;
     const size_t *symbols; /* the numbers that a launch passes */

@@ -72,6 +72,7 @@ void gx_cuda_generate_mixed_gemm(gx_cuda_source *source) {
     gx_cuda_size_method(source, "depth", kernel->matmul.depth.extent);
     gx_cuda_print_dequant(source, stage_depth, stage_depth);
     gx_cuda_print_prefetches(source);
+    source->prefetches_cache = true;
     print_fetches(source, mixed);
     gx_cuda_print_epilogue(source, GX_F32, GX_MAX_LANES);
 

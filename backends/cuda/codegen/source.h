@@ -39,6 +39,7 @@ typedef struct gx_cuda_source {
     bool reads_needed_rows;
     bool reads_needed_batches;
     bool waits_first; /* for its inputs, as the Kernel is made */
+    bool prefetches_cache;
     bool prefetches_weights;
     bool prefetches_at_end;
     bool wants_cache;

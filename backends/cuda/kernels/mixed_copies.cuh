@@ -35,7 +35,8 @@ INLINE void fetch_turn(const Kernel &kernel, const Place &place, int turn) {
 
 // Calls `finish` with the sums.
 template <class Finish>
-INLINE void multiply(const Kernel &kernel, const TensorMaps &, const Place &place, Finish finish) {
+INLINE void multiply(const Kernel &kernel, const Arguments &, const TensorMaps &,
+                     const Place &place, Finish finish) {
     if constexpr (!RIGHT_IS_CONSTANT)
         wait_for_inputs();
 #pragma unroll 1

@@ -72,5 +72,6 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments, const __grid_constant__ T
         return;
     }
     expect_sums(kernel, place);
-    multiply(kernel, maps, place, [&](const Fragments &sums) { finish_tile(kernel, place, sums); });
+    multiply(kernel, arguments, maps, place,
+             [&](const Fragments &sums) { finish_tile(kernel, place, sums); });
 }

@@ -195,8 +195,8 @@ INLINE void consume(const Place &place, Fragments &sums) {
 
 // The threads that have multiplied call `finish` with their sums.
 template <class Finish>
-INLINE void multiply(const Kernel &kernel, const TensorMaps &maps, const Place &place,
-                     Finish finish) {
+INLINE void multiply(const Kernel &kernel, const Arguments &arguments, const TensorMaps &maps,
+                     const Place &place, Finish finish) {
     if (threadIdx.x == MULTIPLIERS + WARP) {
         prefetch_map(maps.right);
         barriers().weights.make(1, MULTIPLIERS / WARP);
@@ -222,5 +222,7 @@ INLINE void multiply(const Kernel &kernel, const TensorMaps &maps, const Place &
     } else {
         keep_registers<PRODUCER_REGISTERS>();
         produce(kernel, maps, place);
+        prefetch_shares(arguments.later_cache,
+                        MULTIPLIERS); // behind its copies of the left operand
     }
 }

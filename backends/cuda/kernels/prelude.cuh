@@ -72,11 +72,12 @@ INLINE void prefetch_by_first_block(const void *start, int bytes) {
     }
 }
 
-// Memory that the blocks of a grid share out.
+// Memory of which the blocks of a grid take pieces in turn.
 struct Stretch {
     const char *start;
     u32 bytes;
-    u32 share;
+    u32 share; // the bytes of a piece
+    u32 pitch; // from one piece to the next
 };
 
 // Only `thread` asks.
@@ -87,11 +88,12 @@ INLINE void prefetch_shares(const Stretch (&stretches)[COUNT], unsigned thread =
         return;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-        const u32 start = (blockIdx.x * gridDim.z + blockIdx.z) * stretches[i].share;
-        if (start < stretches[i].bytes)
-            asm volatile(
-                "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(stretches[i].start + start),
-                "r"(min(stretches[i].share, stretches[i].bytes - start)));
+        const Stretch &all = stretches[i];
+#pragma unroll 1
+        for (u64 start = (u64)(blockIdx.x * gridDim.z + blockIdx.z) * all.pitch; start < all.bytes;
+             start += (u64)(gridDim.x * gridDim.z) * all.pitch)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(all.start + start),
+                         "r"(min(all.share, all.bytes - (u32)start)));
     }
 #endif
 }

@@ -37,8 +37,8 @@ static weights weights_of(const gx_launch *launch) {
 
 static gx_cuda_stretch stretch_of(gx_span span, uint32_t blocks) {
     int64_t grains = (int64_t)span.size / GRAIN;
-    return (gx_cuda_stretch){gx_cuda_span_address(span), (uint32_t)grains * GRAIN,
-                             (uint32_t)gx_ceil_div(grains, blocks) * GRAIN};
+    uint32_t share = (uint32_t)gx_ceil_div(grains, blocks) * GRAIN;
+    return (gx_cuda_stretch){gx_cuda_span_address(span), (uint32_t)grains * GRAIN, share, share};
 }
 
 /* Codes and scales are read side by side, so each span gives the same part of itself. */
@@ -76,4 +76,48 @@ void gx_cuda_name_later_weights(gx_cuda_lookahead *lookahead, const gx_launch *l
             if (has_weights(lookahead->next, slot))
                 out[used++] = stretch_of(lookahead->next->spans[slot], blocks);
     }
+}
+
+/* ---- Caches ---- */
+
+enum {
+    CACHE_BYTES = 6 << 20, /* that a launch asks for, of keys and values together */
+    CACHE_ASKERS = 4       /* the launches before an attention that do */
+};
+
+static const gx_cuda_code *code_of(const gx_launch *launch) {
+    return &((const gx_cuda_program *)launch->program)->code;
+}
+
+/* Attention fills its shared memory with the start of each head before its inputs are there. The
+ * launches that ask take the parts after that, in their order. */
+static gx_cuda_stretch part_of_heads(const gx_launch *attention, size_t slot, uint64_t part) {
+    const gx_cuda_code *code = code_of(attention);
+    gx_span span = attention->spans[slot];
+    int64_t heads = gx_dim_capacity(code->grid[0], attention->low, attention->high);
+    if (heads < 1 || span.size > UINT32_MAX)
+        return (gx_cuda_stretch){0};
+    uint64_t pitch = span.size / (uint64_t)heads;
+    uint64_t share = CACHE_BYTES / 2 / (uint64_t)heads / GRAIN * GRAIN;
+    uint64_t skipped = (uint64_t)code->shared_bytes / 2 / GRAIN * GRAIN + part * share;
+    if (pitch % GRAIN != 0 || share == 0 || skipped + share > pitch)
+        return (gx_cuda_stretch){0};
+    return (gx_cuda_stretch){gx_cuda_span_address(span) + skipped,
+                             (uint32_t)((uint64_t)heads * pitch - skipped), (uint32_t)share,
+                             (uint32_t)pitch};
+}
+
+void gx_cuda_name_later_cache(const gx_cuda_lookahead *lookahead, const gx_launch *launch,
+                              gx_cuda_stretch *out) {
+    if (weights_of(launch).bytes > MOST_BYTES)
+        return;
+    uint64_t askers = 1;
+    const gx_launch *next = launch + 1;
+    for (; next < lookahead->end && askers <= CACHE_ASKERS && !code_of(next)->cache_slots; next++)
+        askers += code_of(next)->prefetches_cache;
+    if (next == lookahead->end || askers > CACHE_ASKERS)
+        return;
+    for (size_t slot = 0; slot < GX_CUDA_MAX_SLOTS; slot++)
+        if (code_of(next)->cache_slots >> slot & 1)
+            *out++ = part_of_heads(next, slot, CACHE_ASKERS - askers);
 }

@@ -9,7 +9,8 @@
 typedef struct gx_cuda_stretch {
     cu_address start;
     uint32_t bytes;
-    uint32_t share; /* of each block */
+    uint32_t share;
+    uint32_t pitch;
 } gx_cuda_stretch;
 
 /* The launches whose weights have not been asked for. */
@@ -21,5 +22,10 @@ typedef struct gx_cuda_lookahead {
 /* Fills those of the GX_CUDA_STRETCHES in `out` that it needs. */
 void gx_cuda_name_later_weights(gx_cuda_lookahead *lookahead, const gx_launch *launch,
                                 uint32_t blocks, gx_cuda_stretch *out);
+
+/* Likewise with the first keys and values of each head of the next attention. A batch's small
+ * matmuls leave DRAM idle, and its attention is bound by it. */
+void gx_cuda_name_later_cache(const gx_cuda_lookahead *lookahead, const gx_launch *launch,
+                              gx_cuda_stretch *out);
 
 #endif

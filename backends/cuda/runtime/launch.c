@@ -24,6 +24,7 @@ typedef struct launch_arguments {
     uint64_t first_site;
     uint64_t goes_backward;
     gx_cuda_stretch later_weights[GX_CUDA_STRETCHES];
+    gx_cuda_stretch later_cache[2]; /* keys and values */
     cu_address
         buffers_then_symbols[GX_CUDA_MAX_SLOTS + 1 +
                              (GX_CUDA_MAX_SYMBOLS + GX_CUDA_MAX_LITERALS + GX_CUDA_MAX_UNIFORMS) /
@@ -172,6 +173,8 @@ static gx_status launch_one(gx_cuda_device *device, const gx_launch *launch, pre
     if (code->prefetches_weights && device->gpu.has_dependent_launch)
         gx_cuda_name_later_weights(&last->lookahead, launch, config.grid[0] * config.grid[2],
                                    arguments.later_weights);
+    if (code->prefetches_cache && device->gpu.has_dependent_launch)
+        gx_cuda_name_later_cache(&last->lookahead, launch, arguments.later_cache);
     cu_tensor_map maps[GX_CUDA_TENSOR_MAPS] = {0};
     GX_TRY(encode_maps(&device->driver, code, launch, maps, error));
     void *pointers[] = {&arguments, maps};

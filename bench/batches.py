@@ -18,7 +18,7 @@ from .case import Figures, Place, Ready
 from .decoding import TIMED_TOKENS, Decoding
 
 CHECKED_LAYERS, CHECKED_STEPS, RUNS = 2, 3, 3
-ENOUGH_SECONDS = 0.2
+WAKING_SECONDS, ENOUGH_SECONDS = 0.1, 0.2
 SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.1}
 
 
@@ -85,16 +85,22 @@ def steps(case: Decoding, place: Place) -> Ready:
     for row in range(case.batch):
         decoder.append(case.tokens(case.prompt), row)
 
-    def step_seconds(**settings: Any) -> float:
+    def step_seconds(count: int = TIMED_TOKENS, **settings: Any) -> float:
         start = time.perf_counter()
-        decoder.generate(TIMED_TOKENS, ignore_end=True, **settings)
+        decoder.generate(count, ignore_end=True, **settings)
         seconds = time.perf_counter() - start
         for row in range(case.batch):
             decoder.rewind(case.prompt, row)
-        return seconds / TIMED_TOKENS
+        return seconds / count
+
+    def step_ms(**settings: Any) -> float:
+        end = time.perf_counter() + WAKING_SECONDS
+        while time.perf_counter() < end:
+            step_seconds(4, **settings)
+        return _median_ms(lambda: step_seconds(**settings))
 
     def measure() -> Figures:
-        greedy, sampled = _median_ms(step_seconds), _median_ms(lambda: step_seconds(**SAMPLING))
+        greedy, sampled = step_ms(), step_ms(**SAMPLING)
         return {"ms": greedy, "sampled_ms": sampled, "sampling_cost": sampled / greedy - 1}
 
     step_seconds()

@@ -171,7 +171,7 @@ def long_prompt(model: str, cache: str, length: int = 8000) -> Case:
 
 
 def requests(name: str, title: str, case: traffic.Traffic, backend: str = "cuda") -> Case:
-    prepare = partial(decoding.onnxruntime_logits, case.checked)
+    prepare = partial(batches.onnxruntime_logits, case.checked)
     sides = [Side(OURS, partial(traffic.ours, case))]
     return Case(name, title, prepare, sides, backend, decoding.LIMIT)
 

@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 from models.layout import Array
 
 from . import engines
+from .batches import CHECKED_LAYERS, CHECKED_STEPS
 from .case import Figures, Place, Ready
-from .decoding import CHECKED_STEPS, Decoding
+from .decoding import Decoding
 
-WARMING_REQUESTS = 150
+WARMING_REQUESTS, CHECKED_PROMPT = 150, 96
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,12 @@ class Traffic:
 
     @property
     def checked(self) -> Decoding:
-        return Decoding(self.model, batch=2, prompt=self.prompts[0])
+        prompt = min(self.prompts[1], CHECKED_PROMPT)
+        return Decoding(self.model, batch=2, prompt=prompt, layers=CHECKED_LAYERS)
 
 
 def _logits(case: Decoding, scheduler: Any) -> list[Array]:
-    """As `decoding.onnxruntime_logits` lays them out. A bias makes each request follow the text."""
+    """As `batches.onnxruntime_logits` lays them out. A bias makes each request follow the text."""
     text = case.tokens(case.prompt + CHECKED_STEPS + 1)
 
     def follow(tokens: list[int]) -> Array:
@@ -75,17 +78,22 @@ async def _serve(traffic: Traffic, scheduler: Any, seed: int) -> list[list[float
     return await asyncio.gather(*(_client(scheduler, *client) for client in clients))
 
 
-def ours(traffic: Traffic, place: Place) -> Ready:
+def _open(traffic: Traffic, case: Decoding, place: Place) -> Any:
     package = engines.graphexec(place)
-    scheduler = package.Scheduler(
-        traffic.checked.folder(place),
+    return package.Scheduler(
+        case.folder(place),
         engines.session_options(package, traffic.threads),
         [place.backend],
         batch=traffic.batch,
         context=traffic.prompts[1] + max(traffic.answers[1], CHECKED_STEPS + 1),
         ignore_settings=True,
     )
-    logits = _logits(traffic.checked, scheduler)
+
+
+def ours(traffic: Traffic, place: Place) -> Ready:
+    with closing(_open(traffic, traffic.checked, place)) as short:
+        logits = _logits(traffic.checked, short)
+    scheduler = _open(traffic, Decoding(traffic.model), place)
     # Other requests of the same kind compile the kernels and grow the pool.
     warming = replace(traffic, requests=min(traffic.requests, WARMING_REQUESTS))
     asyncio.run(_serve(warming, scheduler, seed=0))

@@ -19,7 +19,7 @@ from .decoding import TIMED_TOKENS, Decoding
 
 CHECKED_LAYERS, CHECKED_STEPS, RUNS = 2, 3, 3
 WAKING_SECONDS, ENOUGH_SECONDS = 0.1, 0.2
-SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.1}
+SAMPLING: dict[str, Any] = {"top_p": 0.9, "repetition_penalty": 1.1}
 
 
 def _short(case: Decoding) -> Decoding:
@@ -97,7 +97,7 @@ def steps(case: Decoding, place: Place) -> Ready:
         end = time.perf_counter() + WAKING_SECONDS
         while time.perf_counter() < end:
             step_seconds(4, **settings)
-        return _median_ms(lambda: step_seconds(**settings))
+        return _median_ms(lambda: step_seconds(TIMED_TOKENS, **settings))
 
     def measure() -> Figures:
         greedy, sampled = step_ms(), step_ms(**SAMPLING)

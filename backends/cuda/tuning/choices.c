@@ -33,7 +33,15 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dty
     }
 }
 
+/* A first result waits for a general plan, and wider tiles take twice as long to compile. */
+static bool is_slow_to_compile(const gx_cuda_problem *problem, const gx_cuda_config *config) {
+    return gx_algebra_is_general(problem->algebra) && config->form == GX_CUDA_PERSISTENT_GEMM &&
+           config->gemm.columns > 128;
+}
+
 void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config) {
+    if (is_slow_to_compile(problem, &config))
+        return;
     if (config.threads > GX_CUDA_MOST_THREADS || config.shared_bytes > problem->gpu->shared_bytes)
         return;
     GX_PUSH(gx_algebra_arena(problem->algebra), *list, config);

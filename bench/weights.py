@@ -22,24 +22,23 @@ DEPTH, COLUMNS, BLOCK = 4096, 12288, 32
 # Rows and columns repeat with these periods, so that the expected products are quick to compute.
 ROW_PERIOD, COLUMN_PERIOD = 61, 251
 COLD_BYTES = 150e6
-FEW_ROWS = 256
+FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Product:
     rows: int
     bits: int = 4  # 16 for plain weights
-    dtype: type = np.float16
 
     @property
     def weight_bytes(self) -> float:
-        scales = np.dtype(self.dtype).itemsize / BLOCK * (self.bits < 16)
+        scales = 2 / BLOCK * (self.bits < 16)
         return DEPTH * COLUMNS * (self.bits / 8 + scales)
 
     @property
     def count(self) -> int:
         """Enough to hide the launch of their graph."""
-        return 48 if self.rows <= FEW_ROWS // 4 else 12 if self.rows <= FEW_ROWS else 2
+        return 48 if self.rows <= FEW_ROWS else 2
 
 
 def _repeated(array: Array, count: int) -> Array:
@@ -50,10 +49,10 @@ def _weights(product: Product, random: np.random.Generator) -> tuple[list[Array]
     """The node's constants, and the first columns of the [columns, depth] matrix."""
     shape, bits = (COLUMN_PERIOD, DEPTH // BLOCK, BLOCK), product.bits
     if bits == 16:
-        matrix = (random.standard_normal((COLUMN_PERIOD, DEPTH)) / DEPTH**0.5).astype(product.dtype)
+        matrix = (random.standard_normal((COLUMN_PERIOD, DEPTH)) / DEPTH**0.5).astype(np.float16)
         return [_repeated(matrix, COLUMNS).T], matrix
     codes = random.integers(0, 2**bits, shape, np.uint8)
-    scales: Array = (random.uniform(2, 4, shape[:2]) / 2**bits / DEPTH**0.5).astype(product.dtype)
+    scales: Array = (random.uniform(2, 4, shape[:2]) / 2**bits / DEPTH**0.5).astype(np.float16)
     packed = np.bitwise_or.reduce(
         [codes[..., i :: 8 // bits] << i * bits for i in range(8 // bits)]
     )
@@ -80,15 +79,15 @@ def write(product: Product, place: Place) -> list[Array]:
         tables, matrix = weights[i % copies]
         own = {f"w{i % copies}_{j}": table for j, table in enumerate(tables)}
         x: Array = random.standard_normal((min(product.rows, ROW_PERIOD), DEPTH))
-        x = x.astype(product.dtype)
-        y = (x.astype(np.float32) @ matrix.T.astype(np.float32)).astype(product.dtype)
+        x = x.astype(np.float16)
+        y = (x.astype(np.float32) @ matrix.T.astype(np.float32)).astype(np.float16)
         feed[f"x{i}"] = _repeated(x, product.rows)
         expected[f"y{i}"] = _repeated(y[:, np.arange(COLUMNS) % COLUMN_PERIOD], product.rows)
         constants |= own
         nodes.append(_node(product, [f"x{i}", *own], f"y{i}"))
 
     def ports(arrays: dict[str, Array]) -> list[onnx.ValueInfoProto]:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(product.dtype))
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(np.float16))
         return [helper.make_tensor_value_info(name, kind, x.shape) for name, x in arrays.items()]
 
     tensors = [numpy_helper.from_array(array, name) for name, array in constants.items()]
@@ -112,9 +111,8 @@ def _each(product: Product, side: Callable[[Place], Ready], place: Place) -> Rea
 
 def _case(product: Product) -> Case:
     kind = "plain" if product.bits == 16 else f"{product.bits} bits"
-    kind += ", float32" * (product.dtype == np.float32)
     title = f"{kind}, {product.rows:,} row" + "s" * (product.rows > 1)
-    name = f"{kind.replace(', ', '-').replace(' ', '-')}-{product.rows}"
+    name = f"{kind.replace(' ', '-')}-{product.rows}"
     peer = partial(engines.onnxruntime_bound, graph=True)
     sides = [
         Side(OURS, partial(_each, product, engines.gx)),
@@ -126,6 +124,6 @@ def _case(product: Product) -> Case:
 
 
 def rows() -> list[Case]:
-    products = [Product(count) for count in (1, 8, 9, 16, 32, 64, 256, 2048)]
-    products += [Product(2048, 16), Product(1, 8), Product(1, 4, np.float32)]
+    products = [Product(count) for count in (1, 8, 9, 16, 32, 64, 2048)]
+    products += [Product(2048, 16), Product(1, 8)]
     return [_case(product) for product in products]

@@ -114,7 +114,7 @@ static void decode_first(gx_fusion *fusion, gx_unit *unit) {
     const gx_product *product = unit->product;
     int64_t most_rows = fusion->policy->float32_coded_rows;
     double count = typical_extent(fusion, product, GX_ROLE_COLUMN) * typical_depth(fusion, product);
-    if (most_rows == 0 || gx_product_operand_type(fusion, product) != GX_F32 ||
+    if (most_rows == 0 || unit->is_constant || gx_product_operand_type(fusion, product) != GX_F32 ||
         product->matmul.is_convolution || count > MOST_DECODED_WEIGHTS || count < FEW_WEIGHTS ||
         !gx_dim_is(product->axes[GX_ROLE_BATCH].extent, 1) ||
         !gx_dim_is_large(fusion->algebra, product->axes[GX_ROLE_ROW].extent, most_rows))

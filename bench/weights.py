@@ -74,7 +74,8 @@ def write(product: Product, place: Place) -> list[Array]:
     random = np.random.default_rng(0)
     copies = min(product.count, int(np.ceil(COLD_BYTES / product.weight_bytes)))
     weights = [_weights(product, random) for _ in range(copies)]
-    nodes, constants, feed, expected = [], {}, {}, {}
+    nodes, feed, expected = [], {}, {}
+    constants: dict[str, Array] = {}
     for i in range(product.count):
         tables, matrix = weights[i % copies]
         own = {f"w{i % copies}_{j}": table for j, table in enumerate(tables)}

@@ -41,7 +41,9 @@ static void define_tiles(gx_cuda_source *source, const gx_cuda_mixed_config *mix
 static void print_fetches(gx_cuda_source *source, const gx_cuda_mixed_config *mixed) {
     const gx_matmul *matmul = &source->kernel->matmul;
     gx_cuda_define(source, "RIGHT_IS_CONSTANT", matmul->right.is_constant);
+    gx_cuda_define(source, "PREFETCHES_AT_END", mixed->prefetches_at_end);
     source->prefetches_weights = true;
+    source->prefetches_at_end = mixed->prefetches_at_end;
     if (!mixed->tma) {
         gx_cuda_print_operand(source,
                               &(gx_cuda_operand){"left", "LEFT", &matmul->left,

@@ -65,7 +65,8 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments, const __grid_constant__ T
     launch_dependents();
     const Kernel kernel(arguments);
     kernel.prefetch_constants();
-    prefetch_shares(arguments.later_weights);
+    if constexpr (!PREFETCHES_AT_END)
+        prefetch_shares(arguments.later_weights);
     Place place;
     if (!find_place(kernel, blockIdx.x, place)) {
         wait_for_inputs();

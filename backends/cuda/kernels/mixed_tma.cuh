@@ -224,5 +224,14 @@ INLINE void multiply(const Kernel &kernel, const Arguments &arguments, const Ten
         produce(kernel, maps, place);
         prefetch_shares(arguments.later_cache,
                         MULTIPLIERS); // behind its copies of the left operand
+
+        // DRAM would idle from the last codes until the next kernel has started.
+        if (PREFETCHES_AT_END && threadIdx.x == MULTIPLIERS + WARP) {
+            Cursor<STAGES> last;
+            last.skip(count_stages(place) - 1);
+            barriers().weights.wait_until_full(last);
+            wait_for_inputs();
+            prefetch_shares(arguments.later_weights, threadIdx.x);
+        }
     }
 }

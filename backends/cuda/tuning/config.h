@@ -166,7 +166,8 @@ typedef struct gx_cuda_mixed_config {
     int64_t wgmma;
     int64_t blocks_per_sm;
     int64_t tma;
-    int64_t slot_k_tiles; /* of the left operand, that are fetched together */
+    int64_t prefetches_at_end; /* the first weights of the next launch */
+    int64_t slot_k_tiles;      /* of the left operand, that are fetched together */
     int64_t split_k;
     int64_t stages; /* of the weights */
     int64_t left_stages;

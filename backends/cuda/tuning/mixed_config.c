@@ -18,6 +18,7 @@ enum {
     PRODUCER_REGISTERS = 40,
     SPARE_REGISTERS = 32,   /* for codes and addresses */
     NEIGHBOUR_BYTES = 4096, /* left for a norm to start beside a block that has an SM */
+    MANY_LINES = (6 << 20) / GX_CUDA_LINE_BYTES, /* of codes */
     GENERAL_ROWS = 1024,
     BAND_ROWS = 1024
 };
@@ -195,7 +196,7 @@ static double estimate_time(const search *state, const gx_cuda_config *config) {
      * their rows make them wait for the tensor cores. */
     double starts = resident > 1
                         ? 0.5 * (waves - 1) + (double)mixed->rows / 48 * fmin(busy / 8000, 1)
-                        : waves - 0.3;
+                        : waves - (mixed->warps_deep == 1 ? 0.3 : 0);
     return overlapped(busy, chain, bytes / 2900) + 1500 + 1800 * starts +
            (resident > 1 ? 0.5 * (waves + 1) : waves) * finish;
 }
@@ -210,6 +211,9 @@ static void consider(const search *state, gx_cuda_config config) {
         mixed->warps_deep > state->stage_k_tiles ||
         mixed->columns > lanes * GX_CUDA_WARP * mixed->warps_across * mixed->warps_deep)
         return;
+    mixed->prefetches_at_end =
+        mixed->tma && state->size.batches == 1 && state->size.rows <= FEW_ROWS &&
+        state->size.columns * state->size.k_tiles / state->stage_k_tiles >= MANY_LINES;
     mixed->band = gx_max(1, gx_min(BAND_ROWS, state->size.rows) / mixed->rows);
     int64_t stages = gx_ceil_div(state->size.k_tiles, state->stage_k_tiles);
     for (size_t i = 0; i < GX_COUNT(splits) && splits[i] <= (gpu->has_clusters ? stages : 1); i++) {

@@ -33,10 +33,10 @@ gx_cuda_arithmetic gx_cuda_arithmetic_for(const gx_cuda_problem *problem, gx_dty
     }
 }
 
-/* A first result waits for a general plan, and wider tiles take twice as long to compile. */
+/* A first result waits for a general plan, and larger tiles take up to twice as long to compile. */
 static bool is_slow_to_compile(const gx_cuda_problem *problem, const gx_cuda_config *config) {
     return gx_algebra_is_general(problem->algebra) && config->form == GX_CUDA_PERSISTENT_GEMM &&
-           config->gemm.columns > 128;
+           config->gemm.rows * config->gemm.columns > 128L * 128;
 }
 
 void gx_cuda_offer(const gx_cuda_problem *problem, gx_cuda_configs *list, gx_cuda_config config) {

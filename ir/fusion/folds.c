@@ -4,6 +4,8 @@
 
 #define FEW_ROWS 64
 #define LONG_ROW 65536
+#define LONG_COLUMN 4096
+#define FEW_COLUMNS 1024
 #define SHORTEST_RUN 16
 #define RUN_LANES 4
 #define PARTIAL_COUNT 256
@@ -165,6 +167,28 @@ static bool reads_runs(gx_fusion *fusion, const gx_unit *unit) {
            gx_unit_axes_of_dim(fusion, unit, start) == gx_unit_all_axes(unit);
 }
 
+/* Folds that need each other's results, as those of ArgMax do, share a kernel. Down a few long
+ * columns that has too few blocks, so each becomes a unit again, which can be split by itself. */
+static bool split_in_turn(gx_fusion *fusion, gx_partials *partials, gx_unit *unit) {
+    if (!fusion->policy->shares_work || unit->is_constant || unit->prim.kind != GX_PRIM_MAP ||
+        unit->in_place.state || unit->parts[GX_PART_IS_NEEDED])
+        return false;
+    gx_map_form form = gx_map_form_of(fusion, unit);
+    if (!form.rows_are_adjacent || form.survey.folds.count < 2 ||
+        !gx_dim_is_large(fusion->algebra, form.survey.folds.items[0]->axis.extent, LONG_COLUMN) ||
+        !gx_dim_is_small(fusion->algebra, gx_unit_extent(fusion, unit, form.rows), FEW_COLUMNS))
+        return false;
+    size_t first = fusion->units.count;
+    separate(fusion, unit);
+    size_t end = fusion->units.count;
+    for (size_t i = first; i < end; i++) {
+        gx_unit_absorb(fusion, fusion->units.items[i], unit);
+        (void)gx_split_folds_across(fusion, partials, fusion->units.items[i]);
+    }
+    unit->reduction.has_folds = gx_split_folds_across(fusion, partials, unit);
+    return true;
+}
+
 void gx_fusion_arrange_folds(gx_fusion *fusion) {
     const gx_rewrite reorder = {.replace = in_memory_order, .context = fusion};
     gx_partials partials = {0};
@@ -175,7 +199,8 @@ void gx_fusion_arrange_folds(gx_fusion *fusion) {
             continue;
         gx_unit_rewrite(fusion, unit, &reorder);
         unit->reduction.reads_runs = reads_runs(fusion, unit);
-        if (gx_split_folds_across(fusion, &partials, unit))
+        if (gx_split_folds_across(fusion, &partials, unit) ||
+            split_in_turn(fusion, &partials, unit))
             continue;
         gx_survey survey = gx_survey_unit(fusion, unit);
         if (unit->reduction.needs_partials && survey.folds.count == 1 &&

@@ -116,6 +116,11 @@ def test_softmax_down_long_columns_with_infinities(run, rng):
     assert_close(run("Softmax", {"x": x}, axis=0)[0], np.float32(powers / powers.sum(0)))
 
 
+@pytest.mark.parametrize("op", ["ArgMax", "LogSoftmax"])
+def test_folds_that_need_each_other_down_long_columns(matches, rng, op):
+    matches(op, {"x": rng.integers(-999, 999, (4200, 132)).astype(np.float32) / 99}, axis=0)
+
+
 @pytest.mark.parametrize(("mode", "is_open"), [("linear", True), ("cubic", False)])
 def test_channels_share_the_places_that_they_read(matches, rng, mode, is_open):
     """No tile divides 19 channels."""
@@ -127,7 +132,7 @@ def test_channels_share_the_places_that_they_read(matches, rng, mode, is_open):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "kind"),
-    [(515, 100, 258, np.float64), (3000, 24, 3, np.float32), (1100, 3, 256, np.float32)],
+    [(1030, 100, 260, np.float64), (3000, 24, 3, np.float32), (1100, 3, 256, np.float32)],
 )
 def test_a_product_that_tensor_cores_do_not_suit(matches, rng, rows, depth, columns, kind):
     a, b = (rng.standard_normal(shape).astype(kind) for shape in ((rows, depth), (columns, depth)))

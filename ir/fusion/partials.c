@@ -26,6 +26,10 @@
 #define WHOLE_ROW_RUN 64
 #define LONGEST_WHOLE_ROW (1 << 23)
 
+/* So many partials of one column take long to fold, so chunks are then this much longer. */
+#define MANY_CHUNKS 2048
+#define LONGER_CHUNKS 4
+
 #define FEWEST_PIXELS 32
 #define ROWS_TO_FILL_DEVICE 32768
 #define MOST_FOLDS 4
@@ -175,8 +179,11 @@ static chunking chunk(const splitter *pass, const gx_expr *fold, const gx_expr *
     gx_algebra *algebra = pass->fusion->algebra;
     const gx_dim *run = gx_dim_constant(algebra, pass->run);
     chunking cut = {.pixels = gx_dim_div(algebra, fold->axis.extent, run)};
-    cut.length =
-        gx_dim_constant(algebra, chunk_length(cut.pixels, pass->fusion->policy->partial_length));
+    int64_t most = pass->fusion->policy->partial_length;
+    if (pass->run == 1 && pass->fusion->policy->shares_work &&
+        gx_dim_is_constant(cut.pixels, NULL) && cut.pixels->constant >= most * MANY_CHUNKS)
+        most *= LONGER_CHUNKS;
+    cut.length = gx_dim_constant(algebra, chunk_length(cut.pixels, most));
     cut.axes[0] = gx_axis_new(algebra, gx_dim_ceil_div(algebra, cut.pixels, cut.length));
     cut.count = 1 + gx_unit_axes_in(pass->fusion, pass->unit, term, cut.axes + 1);
     cut.axes[cut.count++] = gx_axis_new(algebra, run);

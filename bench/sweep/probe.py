@@ -102,6 +102,10 @@ class Probe:
         return self.call.partition("<")[0]
 
     @property
+    def is_random(self) -> bool:
+        return "seed =" in self.call
+
+    @property
     def is_half(self) -> bool:
         return any(isinstance(x, Tensor) and x.kind == F16 for x in self.inputs)
 

@@ -91,8 +91,11 @@ def _ours_on_cuda(package: Any, trial: Trial) -> Ready:
     session = package.InferenceSession(trial.model, providers=["cuda"])
     run, inputs, outputs = _bind(package, session, trial)
     # The fourth is replayed, and is the one to check: it finds what the others left in scratch.
-    for _ in range(4):
+    # Only the first draws the random numbers that are expected.
+    for turn in range(4):
         run()
+        if turn == (0 if trial.probe.is_random else 3):
+            results = [value.numpy() for value in outputs]
 
     def measure() -> Figures:
         figures: Figures = {"ms": timing.brief_ms(run)}
@@ -105,7 +108,7 @@ def _ours_on_cuda(package: Any, trial: Trial) -> Ready:
                 figures |= {"launches_ms": min(sum(times), figures["ms"]), "profile": times}
         return figures
 
-    return Ready([value.numpy() for value in outputs], measure)
+    return Ready(results, measure)
 
 
 def _ours_from_files(trial: Trial, place: Place) -> Ready:

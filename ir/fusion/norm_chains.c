@@ -50,12 +50,23 @@ gx_unit *gx_norm_before(gx_fusion *fusion, const gx_unit *unit) {
     return fits && gx_dim_is_small(fusion->algebra, length, LONGEST_ROW) ? first : NULL;
 }
 
+/* Where an axis of one element goes makes no difference. */
+static bool is_row_major(const gx_unit *unit) {
+    size_t least = 0;
+    for (size_t i = 0; i < unit->prim.rank; i++) {
+        size_t axis = unit->layout.order[i];
+        if (!gx_axis_set_has(gx_unit_all_axes(unit), axis))
+            continue;
+        if (axis < least)
+            return false;
+        least = axis;
+    }
+    return true;
+}
+
 static bool lie_alike(gx_fusion *fusion, const gx_unit *first, const gx_unit *second) {
-    bool alike = !first->sharing.whole && !second->sharing.whole &&
-                 !gx_map_form_of(fusion, first).rows_are_adjacent;
-    for (size_t i = 0; i < first->prim.rank; i++)
-        alike &= first->layout.order[i] == i && second->layout.order[i] == i;
-    return alike;
+    return !first->sharing.whole && !second->sharing.whole && is_row_major(first) &&
+           is_row_major(second) && !gx_map_form_of(fusion, first).rows_are_adjacent;
 }
 
 typedef struct chain {

@@ -135,13 +135,14 @@ SANDWICH = """
 
 
 def test_a_norm_of_a_sum_that_has_a_norm_in_it(gx, quick_backend):
-    feeds = [{"x": (*rows, 320), "y": (*rows, 320)} for rows in ((1, 1), (2, 19))]
+    feeds = [{"x": (*rows, 320), "y": (*rows, 320)} for rows in ((1, 1), (3, 1), (2, 19))]
     check(gx, quick_backend, SANDWICH, feeds, opset=23, first=(320,), second=(320,))
 
 
-def test_both_norms_are_one_launch_on_cuda(gx, nvrtc):
+@pytest.mark.parametrize("batch", [1, 3])
+def test_both_norms_are_one_launch_on_cuda(gx, nvrtc, batch):
     text = SANDWICH.replace("kept = Identity(sum)", "z = MatMul(outer, w) kept = Add(z, sum)")
-    feed = {"x": (1, 1, 320), "y": (1, 1, 320)}
+    feed = {"x": (batch, 1, 320), "y": (batch, 1, 320)}
     constants = {"first": (320,), "second": (320,), "w": (320, 320)}
     forms = cuda_forms(gx, text, feed, opset=23, **constants)
     assert len(forms) == 2

@@ -22,8 +22,9 @@ STORED = ROOT / "tests" / "decoders" / "built"
 # In float32 for CUDA the builder writes graphs that are not valid ONNX.
 FORMS = ["fp32-cpu", "int4-cpu", "fp16-cuda", "int4-cuda"]
 
-# One is past the window from the start, and the other crosses it while it generates.
-PROMPTS = [list(range(3, 120, 6)), [1, 77, 31, 9, 100]]
+# One is past the window from the start, and the other crosses it while it generates. No router
+# nearly ties on these, where rounding to float16 could choose another expert than the reference.
+PROMPTS = [list(range(34, 154, 6)), [1, 77, 31, 9, 100]]
 NEW_TOKENS = 6
 
 

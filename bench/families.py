@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -22,6 +22,8 @@ from .case import Figures, Place, Ready
 CHECKED_PROMPT, CHECKED_STEPS = 204, 5
 SHORT_PROMPT, LONG_PROMPT, STEPS = 512, 4096, 64
 SPEECH_PROMPT, SPEECH_TOKENS = 4, 100
+# The steps after it stay in one bucket of lengths. The first step in each is not yet recorded.
+SETTLED_SPEECH_PROMPT = 65
 RUNS = 3
 
 
@@ -126,24 +128,34 @@ class _Ours:
         return 1000 * (times[0] - start), 1000 * (times[-1] - times[0])
 
 
-def _logits(name: str, place: Place) -> list[Array]:
-    """Of the model with few layers. A warm step must be one graph launch."""
-    ids = [str(token) for token in tokens(checked_prompt(name) + CHECKED_STEPS)]
-    prompt, forced = ",".join(ids[:-CHECKED_STEPS]), ",".join(ids[-CHECKED_STEPS:])
-    options = ["--tokens", prompt, "--force", forced, "-n", str(CHECKED_STEPS + 1), "--ignore-eos"]
-    options += ["--context", str(context(name)), "-b", place.backend, "--no-fallback"]
+def _generate(name: str, place: Place, prompt: int, *more: str | Path) -> Any:
+    """`gx generate` on the model with few layers."""
+    ids = [str(token) for token in tokens(prompt + CHECKED_STEPS)]
+    options = ["--tokens", ",".join(ids[:prompt]), "--force", ",".join(ids[prompt:])]
+    options += ["-n", str(CHECKED_STEPS + 1), "--ignore-eos", "--context", str(context(name))]
     if is_speech(name):
         np.save(place.folder / "sound.npy", sound())
         options += ["--source", str(place.folder / "sound.npy")]
-    short, output = folder(name + skeletons.SHORT, place), place.folder / "ours"
-    warm = place.gx.json("generate", short, *options, "--runs", "3", "-o", output)["warm"]
+    short = folder(name + skeletons.SHORT, place)
+    return place.gx.json("generate", short, *options, "-b", place.backend, "--no-fallback", *more)
+
+
+def _logits(name: str, place: Place) -> list[Array]:
+    output = place.folder / "ours"
+    _generate(name, place, checked_prompt(name), "-o", output)
+    return list(np.load(output / "logits.npy")[:, 0])
+
+
+def _check_warm_steps(name: str, place: Place) -> None:
+    prompt = SETTLED_SPEECH_PROMPT if is_speech(name) else CHECKED_PROMPT
+    warm = _generate(name, place, prompt, "--runs", "3")["warm"]
     if place.backend != "cpu" and (warm["eager_launches"] or not warm["replays"]):
         raise Failure(f"a warm step is not one graph launch: {warm}")
-    return list(np.load(output / "logits.npy")[:, 0])
 
 
 def ours(name: str, place: Place) -> Ready:
     logits = _logits(name, place)
+    _check_warm_steps(name, place)
     measure_times = timer(name, _Ours(name, place))
     read = 0 if is_speech(name) else step_bytes(folder(name, place), SHORT_PROMPT + STEPS // 2)
 

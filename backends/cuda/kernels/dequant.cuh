@@ -243,13 +243,11 @@ constexpr bool GROUPS_ARE_INTERLEAVED = false;
 
 #ifdef CODEBOOK_ENTRIES
 
+__device__ constexpr unsigned ENTRIES[] = {CODEBOOK_ENTRIES};
+
 // Each lane holds an entry, and a shuffle looks only at the low bits of its number.
 template <int SHIFT> INLINE float level_at(unsigned bits) {
-    constexpr unsigned ENTRIES[] = {CODEBOOK_ENTRIES};
-    unsigned own = 0;
-#pragma unroll
-    for (int code = 0; code <= CODE_MASK; code++)
-        own = (threadIdx.x & CODE_MASK) == code ? ENTRIES[code] : own;
+    const unsigned own = ENTRIES[threadIdx.x & CODE_MASK];
     return __shfl_sync(WHOLE_WARP, bit_cast<float>(own), bits >> SHIFT) - FIXED_ZERO;
 }
 

@@ -351,7 +351,8 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
             gx_printer_bind(printer, read,
                             gx_arena_printf(printer->arena, "unpack<%s, %zu>(sides[%zu])",
                                             gx_cuda_element_type(read->stored),
-                                            side % per_word(read), packed_register(part, side)));
+                                            side % lanes->count % per_word(read),
+                                            packed_register(part, side)));
         }
         gx_print_stores(printer, lanes, (gx_stores){part->stores.items, part->stores.count});
         gx_print_close(printer);

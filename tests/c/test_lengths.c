@@ -7,7 +7,7 @@
 #include "tests/c/support/encoder.h"
 
 enum {
-    MOST_PLANS = 8,
+    MOST_PLANS = 9, /* length 1, GEMVs, six classes of GEMM, and many scores */
     MOST_KERNELS = 48,
     MOST_LAUNCHES = 60
 };

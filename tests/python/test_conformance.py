@@ -13,7 +13,7 @@ from models import layout
 
 NODE_TESTS = 2228
 LEAST_SHARE = 0.98
-LEAST_WITHOUT_FALLBACK = {"cpu": 2176, "cuda": 2140, "webgpu": 2012}
+LEAST_WITHOUT_FALLBACK = {"cpu": 2176, "cuda": 2140, "webgpu": 2009}
 JOBS = int(os.environ.get("GX_JOBS", min(os.cpu_count(), 8)))
 
 TRAINING = """

@@ -1,6 +1,7 @@
 #include "base/os/threads.h"
 
 #include <sched.h>
+#include <string.h>
 
 enum {
     MOST_THREADS = 256
@@ -142,4 +143,23 @@ void gx_parallel_for(size_t count, size_t threads, void (*work)(void *context, s
     drain(&loop);
     for (size_t index = 0; index < started; index++)
         gx_thread_join(others[index]);
+}
+
+typedef struct shared_copy {
+    char *to;
+    const char *from;
+    size_t size;
+    size_t piece;
+} shared_copy;
+
+static void copy_piece(void *context, size_t index) {
+    const shared_copy *copy = context;
+    size_t start = index * copy->piece;
+    size_t rest = copy->size - start;
+    memcpy(copy->to + start, copy->from + start, rest < copy->piece ? rest : copy->piece);
+}
+
+void gx_parallel_copy(void *to, const void *from, size_t size, size_t piece, size_t threads) {
+    gx_parallel_for(size / piece + (size % piece != 0), threads, copy_piece,
+                    &(shared_copy){to, from, size, piece});
 }

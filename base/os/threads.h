@@ -65,4 +65,7 @@ void gx_thread_yield(void);
 void gx_parallel_for(size_t count, size_t threads, void (*work)(void *context, size_t index),
                      void *context);
 
+/* memcpy, which those threads share in pieces of `piece` bytes. */
+void gx_parallel_copy(void *to, const void *from, size_t size, size_t piece, size_t threads);
+
 #endif

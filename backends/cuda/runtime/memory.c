@@ -226,32 +226,21 @@ static cu_result upload_staged(gx_cuda_device *device, cu_address to, const void
     return device->driver.upload(to, staged, size, device->stream);
 }
 
-typedef struct host_copy {
-    char *to;
-    const char *from;
-    size_t size;
-} host_copy;
-
-static void copy_piece(void *context, size_t index) {
-    const host_copy *copy = context;
-    size_t start = index * LARGEST_STAGED_COPY;
-    memcpy(copy->to + start, copy->from + start,
-           gx_size_min(copy->size - start, LARGEST_STAGED_COPY));
-}
-
 /* The host waits for the device only if there is no room. One core copies at a fifth of the bus's
  * speed, so several share the work. */
 static cu_result upload_in_parts(gx_cuda_device *device, cu_address to, const char *bytes,
                                  size_t size, size_t part) {
     for (size_t done = 0; done < size; done += part) {
-        host_copy copy = {NULL, bytes + done, gx_size_min(size - done, part)};
-        cu_result result = take_staging(device, copy.size, &copy.to);
+        size_t length = gx_size_min(size - done, part);
+        char *staged = NULL;
+        cu_result result = take_staging(device, length, &staged);
         if (result != CU_SUCCESS)
             return result;
-        size_t pieces = (copy.size - 1) / LARGEST_STAGED_COPY + 1;
+        size_t pieces = (length - 1) / LARGEST_STAGED_COPY + 1;
         size_t threads = gx_size_min(pieces / PIECES_FOR_A_THREAD, MOST_COPYING_THREADS);
-        gx_parallel_for(pieces, gx_size_min(threads, device->threads), copy_piece, &copy);
-        result = device->driver.upload(to + done, copy.to, copy.size, device->stream);
+        gx_parallel_copy(staged, bytes + done, length, LARGEST_STAGED_COPY,
+                         gx_size_min(threads, device->threads));
+        result = device->driver.upload(to + done, staged, length, device->stream);
         if (result != CU_SUCCESS)
             return result;
     }

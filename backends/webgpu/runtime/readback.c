@@ -25,25 +25,12 @@ typedef struct region {
     uint64_t size;
 } region;
 
-typedef struct copy_job {
-    uint8_t *to;
-    const uint8_t *from;
-    size_t size;
-} copy_job;
-
-static void copy_piece(void *context, size_t index) {
-    const copy_job *job = context;
-    size_t start = index * PIECE_BYTES;
-    memcpy(job->to + start, job->from + start, (size_t)gx_min(job->size - start, PIECE_BYTES));
-}
-
 static size_t copying_threads(const gx_webgpu_device *device, uint64_t size) {
     return (size_t)gx_min(gx_min(device->threads, COPYING_THREADS), size / THREAD_BYTES);
 }
 
 static void copy_bytes(const gx_webgpu_device *device, void *to, const void *from, uint64_t size) {
-    gx_parallel_for((size_t)gx_ceil_div(size, PIECE_BYTES), copying_threads(device, size),
-                    copy_piece, &(copy_job){to, from, (size_t)size});
+    gx_parallel_copy(to, from, (size_t)size, PIECE_BYTES, copying_threads(device, size));
 }
 
 /* A poll calls back for every thread's mappings. What it returns is of no use: one that does not

@@ -161,12 +161,16 @@ static const gx_expr *side_in(const store_part *part, size_t number) {
                                       : part->words.items[number - part->sides.count];
 }
 
-/* The register that holds one of the packed. */
-static size_t packed_register(const store_part *part, size_t number) {
+/* The first of the packed that shares a register with this one. */
+static size_t first_in_word(const store_part *part, size_t number) {
     while (position_of(part->words, part->packed.items[number]) == part->words.count)
         number--;
+    return number;
+}
+
+static size_t packed_register(const store_part *part, size_t number) {
     return part->first_side + part->sides.count +
-           position_of(part->words, part->packed.items[number]);
+           position_of(part->words, part->packed.items[first_in_word(part, number)]);
 }
 
 /* Returns the registers that the side inputs of all parts take. Merged products of codes have too
@@ -351,7 +355,7 @@ static void print_store_method(gx_cuda_source *source, const gx_vector_axis *lan
             gx_printer_bind(printer, read,
                             gx_arena_printf(printer->arena, "unpack<%s, %zu>(sides[%zu])",
                                             gx_cuda_element_type(read->stored),
-                                            side % lanes->count % per_word(read),
+                                            side - first_in_word(part, side),
                                             packed_register(part, side)));
         }
         gx_print_stores(printer, lanes, (gx_stores){part->stores.items, part->stores.count});

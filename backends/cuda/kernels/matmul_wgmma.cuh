@@ -49,6 +49,14 @@ INLINE void pin_fragments(Fragments &sums) {
         pin_sums(sums[block]);
 }
 
+// The fragment of a step of the 64 rows that start at `first_chunk`.
+template <int GROUP_BYTES> INLINE void load_rows(unsigned first_chunk, unsigned (&fragment)[4]) {
+    const unsigned row = threadIdx.x % GROUP_THREADS / WARP * 16 + threadIdx.x % 16;
+    const unsigned chunk = first_chunk + row / 8 * (GROUP_BYTES / CHUNK_BYTES) +
+                           row % 8 * LINE_CHUNKS + threadIdx.x % WARP / 16;
+    load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), fragment);
+}
+
 // Both forms of multiply_k_tile() add the first `steps` steps of a stage to the sums.
 // `left(block, step)` is the chunk at which those rows start, in groups GROUP_BYTES apart.
 
@@ -65,6 +73,19 @@ INLINE void end_products(Fragments &sums, RunningProduct &) {
     pin_fragments(sums);
 }
 
+template <class Value> struct Rows { Value value; };
+
+// Rows that several products take are read from shared memory once.
+template <int GROUP_BYTES> INLINE auto rows_of(unsigned first_chunk) {
+    if constexpr (PART_COLUMNS < TILE_COLUMNS) {
+        Rows<unsigned[4]> rows;
+        load_rows<GROUP_BYTES>(first_chunk, rows.value);
+        return rows;
+    } else {
+        return Rows<unsigned long long>{describe_tile<GROUP_BYTES>(first_chunk)};
+    }
+}
+
 template <int GROUP_BYTES, int STEPS, class Left>
 INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduct &) {
     const unsigned right = chunk_number(right_k_tile(stage));
@@ -72,18 +93,25 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
     // The tensor cores keep only 14 bits of such a sum, so they are given one k-tile at a time.
 #pragma unroll
     for (int block = 0; block < GROUP_BLOCKS; block++) {
-        float part[TILE_COLUMNS / 8][4];
-        begin_products();
+        decltype(rows_of<GROUP_BYTES>(0)) rows[STEPS];
 #pragma unroll
         for (int step = 0; step < STEPS; step++)
-            wgmma_tiles(part, describe_tile<GROUP_BYTES>(left(block, step)),
-                        describe_tile(right + 2 * step), step > 0);
-        commit_products();
-        wait_for_products<0>();
-        pin_sums(part);
+            rows[step] = rows_of<GROUP_BYTES>(left(block, step));
 #pragma unroll
-        for (int i = 0; i < TILE_COLUMNS / 2; i++)
-            sums[block][i / 4][i % 4] += part[i / 4][i % 4];
+        for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
+            float part[PART_COLUMNS / 8][4];
+            begin_products();
+#pragma unroll
+            for (int step = 0; step < STEPS; step++)
+                wgmma_tiles(part, rows[step].value,
+                            describe_tile(right + first * LINE_CHUNKS + 2 * step), step > 0);
+            commit_products();
+            wait_for_products<0>();
+            pin_sums(part);
+#pragma unroll
+            for (int i = 0; i < PART_COLUMNS / 2; i++)
+                sums[block][first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
+        }
     }
 #else
     begin_products();
@@ -218,18 +246,13 @@ template <int COUNT> INLINE void move_operands(unsigned *operands) {
 template <int GROUP_BYTES, int STEPS, class Left>
 INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduct &running) {
     const unsigned right = chunk_number(right_k_tile(stage));
-    const unsigned row = threadIdx.x % GROUP_THREADS / WARP * 16 + threadIdx.x % 16;
-    const unsigned own =
-        row / 8 * (GROUP_BYTES / CHUNK_BYTES) + row % 8 * LINE_CHUNKS + threadIdx.x % WARP / 16;
 #pragma unroll
     for (int block = 0; block < GROUP_BLOCKS; block++) {
         unsigned high[STEPS][4];
         unsigned corrections[4 * STEPS];
 #pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            const unsigned chunk = left(block, step) + own;
-            load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
-        }
+        for (int step = 0; step < STEPS; step++)
+            load_rows<GROUP_BYTES>(left(block, step), high[step]);
         split<true>(high[0], corrections);
 #pragma unroll
         for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {

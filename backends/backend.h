@@ -127,6 +127,9 @@ typedef struct gx_backend {
     /* Two of its devices can use each other's blocks only if one was the other's `donor`. */
     bool shares_by_donor;
 
+    /* Optional. Does ahead of `open` what that does only once in a process, and reports nothing. */
+    void (*start)(const gx_device_options *options);
+
     /* GX_UNAVAILABLE says the cause and the cure. */
     gx_status (*open)(const gx_device_options *options, gx_device **out, gx_error *error);
     void (*close)(gx_device *device);

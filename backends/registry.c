@@ -102,6 +102,12 @@ gx_status gx_registry_open(const char *names, const gx_backend *substitute,
     return status;
 }
 
+const gx_backend *gx_registry_first(const char *names) {
+    choice chosen = {0};
+    bool is_chosen = choose(&chosen, names, NULL, NULL) == GX_OK && chosen.usable_count > 0;
+    return is_chosen ? chosen.backends[0] : NULL;
+}
+
 const gx_backend *gx_registry_for_memory(gx_memory memory) {
     for (size_t index = 0; index < GX_COUNT(built_in) && memory != GX_MEMORY_HOST; index++)
         if (built_in[index]->memory == memory)

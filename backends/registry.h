@@ -24,6 +24,9 @@ typedef struct gx_device_list {
 gx_status gx_registry_open(const char *names, const gx_backend *substitute,
                            const gx_device_options *options, gx_device_list *out, gx_error *error);
 
+/* The backend that would be opened first, or NULL if `names` is wrong or starts with the oracle. */
+const gx_backend *gx_registry_first(const char *names);
+
 /* The backend whose devices deal in this memory; NULL for the host's, or an unknown one. */
 const gx_backend *gx_registry_for_memory(gx_memory memory);
 

@@ -31,10 +31,13 @@ const gx_allocator *cli_allocator(void) {
 #endif
 
 gx_load_options cli_load_options(const cli_options *options) {
+    bool runs = !options->uses_oracle && !options->tools.target &&
+                options->command != CLI_COMPILE && options->command != CLI_QUANTIZE;
     return (gx_load_options){.size = sizeof(gx_load_options),
                              .allocator = cli_allocator(),
                              .plugins = options->plugins.items,
-                             .memory_limit = options->run.memory_limit};
+                             .memory_limit = options->run.memory_limit,
+                             .run = runs ? &options->run : NULL};
 }
 
 void cli_session_note_model(cli_session *session, const char *path, const gx_model *model) {

@@ -1,7 +1,9 @@
 /* The public functions on models. */
 #include "backends/cpu_ref/cpu_ref.h"
+#include "backends/registry.h"
 #include "base/os/files.h"
 #include "base/os/machine.h"
+#include "base/os/threads.h"
 #include "core/device/weight_cache.h"
 #include "core/options.h"
 #include "core/tools.h"
@@ -44,6 +46,25 @@ static gx_status parse(void *context, gx_error *error) {
     return GX_OK;
 }
 
+static void *start_device(void *context) {
+    const gx_options *run = context;
+    gx_registry_first(run->backends)->start(&(gx_device_options){.cuda_device = run->cuda_device});
+    return NULL;
+}
+
+/* A GPU's driver takes about as long to start as a model of 500 MB to load. */
+static gx_status parse_beside_start(loading *load, gx_error *error) {
+    gx_options run;
+    GX_TRY(gx_options_copy(&run, sizeof run, load->options.run, error));
+    const gx_backend *first = load->options.run ? gx_registry_first(run.backends) : NULL;
+    gx_thread thread;
+    bool has_thread = first && first->start && gx_thread_start(&thread, start_device, &run);
+    gx_status status = gx_arena_guard_both(&load->model->arena, &load->scratch, parse, load, error);
+    if (has_thread)
+        gx_thread_join(thread);
+    return status;
+}
+
 static gx_status load_model(const gx_file *file, gx_mapping bytes, const gx_load_options *options,
                             gx_model **out, gx_error *error) {
     loading load = {.file = file, .bytes = bytes};
@@ -57,7 +78,7 @@ static gx_status load_model(const gx_file *file, gx_mapping bytes, const gx_load
         gx_meter_init(meter, &load.model->allocator, load.options.memory_limit);
     gx_arena_init(&load.model->arena, metered);
     gx_arena_init(&load.scratch, metered);
-    gx_status status = gx_arena_guard_both(&load.model->arena, &load.scratch, parse, &load, error);
+    gx_status status = parse_beside_start(&load, error);
     gx_arena_free(&load.scratch);
     status = gx_meter_explain(meter, status, error);
     if (status == GX_OK)

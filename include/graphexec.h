@@ -169,6 +169,9 @@ typedef struct gx_load_options {
     size_t initializer_count;
 
     uint64_t seed; /* for random nodes that have none; 0: a new one from the system for each run */
+
+    /* What the model will be run with, or NULL. A GPU that they choose starts while it loads. */
+    const struct gx_options *run;
 } gx_load_options;
 
 /* A loaded model never changes, so threads may share it. */

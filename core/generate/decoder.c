@@ -108,12 +108,15 @@ static gx_status open_parts(void *context, gx_error *error) {
 
 static gx_status open_decoder(opening asked, const gx_decoder_options *options, gx_decoder **out,
                               gx_error *error) {
+    static const gx_options usual = {sizeof usual};
     if (out)
         *out = NULL;
     if (!asked.path || !out)
         return gx_fail(error, GX_INVALID_ARGUMENT, "gx_decoder_open: `path` or `out` is NULL");
     GX_TRY(gx_options_copy(&asked.options, sizeof asked.options, options, error));
     GX_TRY(gx_load_options_read(asked.options.load, &asked.load, error));
+    const gx_options *run = asked.options.run ? asked.options.run : &usual;
+    asked.load.run = asked.tools->target ? NULL : run;
     if (asked.options.batch > LARGEST_BATCH)
         return gx_fail(error, GX_INVALID_ARGUMENT, "a batch has at most %d sequences",
                        LARGEST_BATCH);

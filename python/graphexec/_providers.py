@@ -127,6 +127,15 @@ def _number(options: dict[str, str], name: str) -> int:
         raise InvalidArgument(f"the CUDA option {name} cannot be {options[name]!r}") from None
 
 
+def intend(settings: RunSettings, requested: Requested) -> RunSettings:
+    """Names the GPU that is asked for, before any driver has been started to see if it is there."""
+    if not requested:
+        return settings
+    if "cuda" not in requested:
+        return settings._replace(backends="cpu")
+    return settings._replace(backends="cuda", cuda_device=_number(requested["cuda"], "device_id"))
+
+
 def apply(settings: RunSettings, requested: Requested) -> RunSettings:
     """Adds the providers and their options. As in ONNX Runtime, the CPU is always the last."""
     if not requested:

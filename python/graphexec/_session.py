@@ -51,14 +51,15 @@ class InferenceSession:
     def _open(
         self, source: Source, options: SessionOptions, requested: _providers.Requested
     ) -> None:
-        settings = _providers.apply(options._run_settings(), requested)
+        intended = _providers.intend(options._run_settings(), requested)
         own_prefix = options.profile_file_prefix if options.enable_profiling else None
         prefix = os.environ.get(_profile.VARIABLE) or own_prefix
         profile = None if prefix is None else _profile.Profile(prefix)
         span: Callable[[str], Any] = profile.span if profile else contextlib.nullcontext
         with span("model_loading_uri" if source.contents is None else "model_loading_array"):
-            self._model = source.load(options._load_settings())
+            self._model = source.load(options._load_settings(), intended)
         with span("session_initialization"):
+            settings = _providers.apply(options._run_settings(), requested)
             self._runner = Runner(self._model, settings)
         self._start_profiling(profile)
         self._queue = Queue()

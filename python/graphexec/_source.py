@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import _native
 from ._errors import FileError
-from ._options import LoadSettings
+from ._options import LoadSettings, RunSettings
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview
 Stamp = tuple[int, int] | None
@@ -40,10 +40,11 @@ class Source:
         path = Path(model).absolute()
         return cls(path, _stamp(path))
 
-    def load(self, settings: LoadSettings) -> _native.Model:
+    def load(self, settings: LoadSettings, *run: RunSettings) -> _native.Model:
+        """The GPU of `run`, if that is given, starts meanwhile."""
         if self.contents is not None and self.path and settings.data_folder is None:
             settings = settings._replace(data_folder=os.fsencode(self.path.parent))
-        return _native.load(os.fsencode(self.path or ""), self.contents, settings)
+        return _native.load(os.fsencode(self.path or ""), self.contents, settings, *run)
 
     def packed(self) -> tuple[str | None, bytes]:
         """The path, if any, and the model's bytes. External data stays where it is."""

@@ -87,9 +87,11 @@ static PyObject *load(PyObject *module, PyObject *arguments) {
     const char *contents = NULL;
     Py_ssize_t size = 0;
     native_load_options given;
-    if (!PyArg_ParseTuple(arguments, "yz#O&", &path, &contents, &size, native_read_load_options,
-                          &given))
+    gx_options run = {0};
+    if (!PyArg_ParseTuple(arguments, "yz#O&|O&", &path, &contents, &size, native_read_load_options,
+                          &given, native_read_options, &run))
         return NULL;
+    given.options.run = run.size > 0 ? &run : NULL;
     gx_model *model = NULL;
     gx_error error;
     PyThreadState *thread = PyEval_SaveThread();

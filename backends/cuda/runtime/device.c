@@ -152,6 +152,15 @@ static gx_status open_gpu(gx_cuda_device *device, const gx_device_options *optio
     return open_stream(device, gpu, options->cuda_stream, error);
 }
 
+static void start_gpu(const gx_device_options *options) {
+    gx_cuda_driver driver;
+    cu_context context = NULL;
+    int gpu = 0;
+    if (gx_cuda_driver_load(&driver, NULL) == GX_OK &&
+        driver.device_get(&gpu, options->cuda_device) == CU_SUCCESS)
+        driver.context_retain(&context, gpu);
+}
+
 static void close_device(gx_device *handle) {
     gx_cuda_device *device = gx_cuda_device_of(handle);
     if (!device)
@@ -211,6 +220,7 @@ static const char *claim(gx_device *handle, const gx_offer *offer) {
 const gx_backend gx_cuda_backend = {
     .name = "cuda",
     .memory = GX_MEMORY_CUDA,
+    .start = start_gpu,
     .open = open_device,
     .close = close_device,
     .info = device_info,

@@ -237,12 +237,15 @@ void *gx_arena_copy(gx_arena *arena, const void *items, size_t count, size_t siz
 }
 
 char *gx_arena_vprintf(gx_arena *arena, const char *format, va_list arguments) {
+    char piece[GX_SHORT_TEXT];
     va_list measured;
     va_copy(measured, arguments);
-    int length = vsnprintf(NULL, 0, format, measured);
+    int length = vsnprintf(piece, sizeof piece, format, measured);
     va_end(measured);
     if (length < 0)
         gx_arena_give_up(arena);
+    if (length < GX_SHORT_TEXT)
+        return gx_arena_copy(arena, piece, (size_t)length + 1, 1);
     char *text = take(arena, (size_t)length + 1, 1);
     (void)vsnprintf(text, (size_t)length + 1, format, arguments);
     return text;

@@ -9,6 +9,9 @@
 /* How far past the end of an array vector loops may read. */
 #define GX_READ_SLACK 128
 
+/* Text of fewer bytes is formatted once, on the stack; longer text is first measured. */
+#define GX_SHORT_TEXT 256
+
 /* malloc and free. */
 const gx_allocator *gx_allocator_default(void);
 

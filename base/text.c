@@ -24,13 +24,18 @@ void gx_text_append(gx_text *text, const char *piece) {
 }
 
 void gx_text_printf(gx_text *text, const char *format, ...) {
+    char piece[GX_SHORT_TEXT];
     va_list arguments;
     va_start(arguments, format);
-    int length = vsnprintf(NULL, 0, format, arguments);
+    int length = vsnprintf(piece, sizeof piece, format, arguments);
     va_end(arguments);
     if (length < 0)
         return;
     char *end = extend(text, (size_t)length);
+    if (length < GX_SHORT_TEXT) {
+        memcpy(end, piece, (size_t)length + 1);
+        return;
+    }
     va_start(arguments, format);
     (void)vsnprintf(end, (size_t)length + 1, format, arguments);
     va_end(arguments);

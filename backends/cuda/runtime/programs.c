@@ -319,12 +319,14 @@ gx_status gx_cuda_compile(gx_device *handle, gx_algebra *algebra, const gx_kerne
                             count_matmul_shapes(arena, kernels, count) > MOST_OWN_MATMULS;
     gx_table builders = {0};         /* by module */
     gx_text text = {.arena = arena}; /* written over, unless a program has taken it */
+    gx_cuda_configs room = {0};
     for (size_t i = 0; i < count; i++) {
         *declined = i;
         made[i].is_setup = writes_prepared(&kernels[i]);
         gx_cuda_problem problem =
             gx_cuda_problem_of(algebra, &kernels[i], &device->gpu, device->precision);
         problem.takes_literals = takes_literals(&problem, has_many_matmuls);
+        problem.room = &room;
         made[i].seconds = compile_seconds(&kernels[i], problem.takes_literals);
         text.size = 0;
         GX_TRY(gx_cuda_generate_tuned(device, &problem, &made[i], &text, error));

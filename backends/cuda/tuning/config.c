@@ -21,13 +21,16 @@ gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem) {
         [GX_KERNEL_DELTA_RULE] = gx_cuda_offer_delta_rule};
     const gx_kernel *kernel = problem->kernel;
     bool is_gemv = kernel->kind == GX_KERNEL_MATMUL && kernel->matmul.is_gemv;
-    gx_cuda_configs list = {0};
+    gx_cuda_configs list = problem->room ? *problem->room : (gx_cuda_configs){0};
+    list.count = 0;
     if (is_gemv)
         gx_cuda_offer_gemv(problem, &list);
     else if (problem->codes.bits > 0)
         gx_cuda_offer_mixed_gemm(problem, &list);
     if (list.count == 0 && !is_gemv)
         offers[kernel->kind](problem, &list);
+    if (problem->room)
+        *problem->room = list;
     return list;
 }
 

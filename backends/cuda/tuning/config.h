@@ -40,6 +40,8 @@ typedef struct gx_cuda_problem {
     /* The numbers in its indices are passed at launch, so kernels of other shapes share its source,
      * though they run more slowly. */
     bool takes_literals;
+
+    struct gx_cuda_configs *room; /* for its candidates, in place of another kernel's; or NULL */
 } gx_cuda_problem;
 
 gx_cuda_problem gx_cuda_problem_of(gx_algebra *algebra, const gx_kernel *kernel,
@@ -291,7 +293,11 @@ typedef struct gx_cuda_config {
     };
 } gx_cuda_config;
 
-typedef GX_ARRAY(gx_cuda_config) gx_cuda_configs;
+typedef struct gx_cuda_configs {
+    gx_cuda_config *items;
+    size_t count;
+    size_t capacity;
+} gx_cuda_configs;
 
 /* All that can run the kernel within the GPU's resources, the quickest first. There may be none. */
 gx_cuda_configs gx_cuda_list_configs(const gx_cuda_problem *problem);

@@ -45,6 +45,7 @@ typedef struct search {
     int64_t k_tile_depth;
     int64_t stage_k_tiles;
     int64_t term_bytes; /* of a column in a stage */
+    int64_t lanes;      /* of the epilogue */
 } search;
 
 /* ---- Resources ---- */
@@ -206,10 +207,9 @@ static double estimate_time(const search *state, const gx_cuda_config *config) {
 static void consider(const search *state, gx_cuda_config config) {
     gx_cuda_mixed_config *mixed = &config.mixed;
     const gx_cuda_gpu *gpu = state->problem->gpu;
-    int64_t lanes = (int64_t)gx_cuda_result_lanes(state->problem->algebra, state->problem->kernel);
     if ((mixed->wgmma && mixed->warps_across % GROUP_WARPS != 0) ||
         mixed->warps_deep > state->stage_k_tiles ||
-        mixed->columns > lanes * GX_CUDA_WARP * mixed->warps_across * mixed->warps_deep)
+        mixed->columns > state->lanes * GX_CUDA_WARP * mixed->warps_across * mixed->warps_deep)
         return;
     mixed->prefetches_at_end =
         mixed->tma && state->size.batches == 1 && state->size.rows <= FEW_ROWS &&
@@ -252,8 +252,13 @@ static search measure(const gx_cuda_problem *problem, gx_cuda_configs *list) {
                               row_class(problem->algebra, kernel->row.extent),
                               kernel->column.extent->constant,
                               gx_ceil_div(matmul->depth.extent->constant, k_tile_depth)};
-    return (search){
-        problem, size, list, k_tile_depth, stage_depth / k_tile_depth, blocks * codes->term_bytes};
+    return (search){problem,
+                    size,
+                    list,
+                    k_tile_depth,
+                    stage_depth / k_tile_depth,
+                    blocks * codes->term_bytes,
+                    (int64_t)gx_cuda_result_lanes(problem->algebra, kernel)};
 }
 
 static void consider_tiles(const search *state, gx_cuda_config config) {

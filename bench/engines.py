@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -21,6 +23,11 @@ from .case import IN_TURNS, Figures, Place, Ready
 from .runner import expected_outputs
 
 CUDA_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def plans(kind: str) -> Any:
+    """Sets GX_PLANS for what is opened within. The benchmark's own is not the default, ""."""
+    return mock.patch.dict(os.environ, GX_PLANS=kind)
 
 
 def write_graph(text: str, place: Place, rows: int = 1) -> list[Array]:

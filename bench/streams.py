@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -43,10 +42,6 @@ def _few_cores() -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, cores)
-
-
-def _plans(kind: str) -> Any:
-    return mock.patch.dict(os.environ, GX_PLANS=kind)
 
 
 # ---- Models ----
@@ -142,12 +137,12 @@ def ours(name: str, place: Place) -> Ready:
     requests, outputs = _requests(name), []
     start: Open = partial(_open_decoder if name == DECODER.model else _open_network, place)
     for kind in ("general", "specialised"):
-        with _plans(kind):
+        with engines.plans(kind):
             if name == DECODER.model:
                 outputs.append(start(logits=True)(DECODER.tokens(DECODER.prompt)))
             else:
                 outputs.append(start()(layout.read_feed(place.data_set)))
-    with _plans(""):
+    with engines.plans(""):
         waiting, warm = start(waits_for_kernels=True), start()
     for serve in (waiting, waiting, warm, warm, warm, warm):
         _round_ms(serve, requests)
@@ -156,7 +151,7 @@ def ours(name: str, place: Place) -> Ready:
     def measure() -> Figures:
         turns = [[_round_ms(serve, requests) for serve in (warm, waiting)] for _ in range(2)]
         again, best = np.min(turns, axis=0)
-        with _few_cores(), _plans(""), tempfile.TemporaryDirectory() as cache:
+        with _few_cores(), engines.plans(""), tempfile.TemporaryDirectory() as cache:
             cold = _round_ms(start(cache_folder=cache), requests)
         return {
             "ms": float(cold.mean()),

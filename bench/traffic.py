@@ -93,7 +93,8 @@ def _open(traffic: Traffic, case: Decoding, place: Place) -> Any:
 def ours(traffic: Traffic, place: Place) -> Ready:
     with closing(_open(traffic, traffic.checked, place)) as short:
         logits = _logits(traffic.checked, short)
-    scheduler = _open(traffic, Decoding(traffic.model), place)
+    with engines.plans(""):
+        scheduler = _open(traffic, Decoding(traffic.model), place)
     # Other requests of the same kind compile the kernels and grow the pool.
     warming = replace(traffic, requests=min(traffic.requests, WARMING_REQUESTS))
     asyncio.run(_serve(warming, scheduler, seed=0))

@@ -12,8 +12,20 @@ constexpr int PRODUCTS_RUNNING = DEFERS || (STAGES >= 4 && !HAS_CORRECTIONS && !
 constexpr int CONSUMERS_DONE = 1;
 constexpr int FIRST_TURN = 2;
 
-// Two groups that split float32 take turns, so that one splits while the other multiplies.
-constexpr bool TAKES_TURNS = HAS_CORRECTIONS && !DEFERS && MULTIPLIERS == 2 * GROUP_THREADS;
+// Two groups that wait for short sums take turns, so that one splits or adds while the other
+// multiplies.
+constexpr bool TAKES_TURNS =
+    (HAS_CORRECTIONS || HAS_FLOAT8) && !DEFERS && MULTIPLIERS == 2 * GROUP_THREADS;
+
+INLINE void await_turn() {
+    if constexpr (TAKES_TURNS)
+        meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
+}
+
+INLINE void pass_turn() {
+    if constexpr (TAKES_TURNS)
+        pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
+}
 
 INLINE void start_turns() {
     if (TAKES_TURNS && warp_number() >= 4)
@@ -100,12 +112,14 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
 #pragma unroll
         for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
             float part[PART_COLUMNS / 8][4];
+            await_turn();
             begin_products();
 #pragma unroll
             for (int step = 0; step < STEPS; step++)
                 wgmma_tiles(part, rows[step].value,
                             describe_tile(right + first * LINE_CHUNKS + 2 * step), step > 0);
             commit_products();
+            pass_turn();
             wait_for_products<0>();
             pin_sums(part);
 #pragma unroll
@@ -264,8 +278,7 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
                 move_operands<4 * STEPS>(high[0]);
                 move_operands<4 * STEPS>(corrections);
             }
-            if constexpr (TAKES_TURNS)
-                meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
+            await_turn();
             begin_products();
 #pragma unroll
             for (int step = 0; step < STEPS; step++)
@@ -276,8 +289,7 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
             for (int step = 0; step < STEPS; step++)
                 wgmma_high(running.part, high[step], describe_tile(lines + 2 * step), true);
             commit_products();
-            if constexpr (TAKES_TURNS)
-                pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
+            pass_turn();
             if constexpr (!DEFERS)
                 add_part(sums, running, number + 1);
         }

@@ -27,14 +27,13 @@ extern const char gx_source_matmul_cu[];
 
 static void print_products(gx_cuda_source *source, int64_t columns) {
     gx_cuda_arithmetic arithmetic = source->config->arithmetic;
-    int64_t part = gx_cuda_part_columns(arithmetic, columns);
     if (arithmetic != GX_CUDA_SPLIT_F32) {
-        gx_cuda_print_wgmma(source,
-                            &(gx_cuda_wgmma){"wgmma_tiles", arithmetic, part, part < columns});
+        gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_tiles", arithmetic, columns});
         return;
     }
-    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_high", GX_CUDA_TF32, part, true});
-    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_corrections", GX_CUDA_BF16, part, true});
+    columns = gx_cuda_part_columns(columns);
+    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_high", GX_CUDA_TF32, columns, true});
+    gx_cuda_print_wgmma(source, &(gx_cuda_wgmma){"wgmma_corrections", GX_CUDA_BF16, columns, true});
 }
 
 static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm) {
@@ -44,8 +43,7 @@ static void define_tiles(gx_cuda_source *source, const gx_cuda_gemm_config *gemm
     gx_cuda_define(source, "DEFERS", gemm->defers);
     gx_cuda_define(source, "TILE_ROWS", gemm->rows);
     gx_cuda_define(source, "TILE_COLUMNS", gemm->columns);
-    gx_cuda_define(source, "PART_COLUMNS",
-                   gx_cuda_part_columns(source->config->arithmetic, gemm->columns));
+    gx_cuda_define(source, "PART_COLUMNS", gx_cuda_part_columns(gemm->columns));
     gx_cuda_define(source, "COLUMN_RUN", gx_max(gemm->column_run, 2));
     gx_cuda_define(source, "WARPS_DOWN", gemm->warps_down);
     gx_cuda_define(source, "WARPS_ACROSS", gemm->warps_across);

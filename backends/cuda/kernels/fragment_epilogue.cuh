@@ -21,7 +21,7 @@ constexpr int EARLY_SPANS = spans_in(SIDE_REGISTERS, !HAS_SHORT_SUMS && !HAS_BYT
 
 // Each span that is stored frees its registers, as does the end of a product by short sums.
 INLINE constexpr int spans_fetched_before(int span) {
-    const int freed = (HAS_SHORT_SUMS ? PART_COLUMNS / 2 + 16 : 0) +
+    const int freed = (HAS_SHORT_SUMS ? (HAS_FLOAT8 ? TILE_COLUMNS : PART_COLUMNS) / 2 + 16 : 0) +
                       span * (OWN_ROWS * COLUMN_RUN + SPAN_SIDES);
     return span < 0 ? EARLY_SPANS : spans_in(SIDE_REGISTERS + freed, span + 1);
 }

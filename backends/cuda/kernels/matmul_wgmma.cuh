@@ -12,20 +12,8 @@ constexpr int PRODUCTS_RUNNING = DEFERS || (STAGES >= 4 && !HAS_CORRECTIONS && !
 constexpr int CONSUMERS_DONE = 1;
 constexpr int FIRST_TURN = 2;
 
-// Two groups that wait for short sums take turns, so that one splits or adds while the other
-// multiplies.
-constexpr bool TAKES_TURNS =
-    (HAS_CORRECTIONS || HAS_FLOAT8) && !DEFERS && MULTIPLIERS == 2 * GROUP_THREADS;
-
-INLINE void await_turn() {
-    if constexpr (TAKES_TURNS)
-        meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
-}
-
-INLINE void pass_turn() {
-    if constexpr (TAKES_TURNS)
-        pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
-}
+// Two groups that split float32 take turns, so that one splits while the other multiplies.
+constexpr bool TAKES_TURNS = HAS_CORRECTIONS && !DEFERS && MULTIPLIERS == 2 * GROUP_THREADS;
 
 INLINE void start_turns() {
     if (TAKES_TURNS && warp_number() >= 4)
@@ -61,14 +49,6 @@ INLINE void pin_fragments(Fragments &sums) {
         pin_sums(sums[block]);
 }
 
-// The fragment of a step of the 64 rows that start at `first_chunk`.
-template <int GROUP_BYTES> INLINE void load_rows(unsigned first_chunk, unsigned (&fragment)[4]) {
-    const unsigned row = threadIdx.x % GROUP_THREADS / WARP * 16 + threadIdx.x % 16;
-    const unsigned chunk = first_chunk + row / 8 * (GROUP_BYTES / CHUNK_BYTES) +
-                           row % 8 * LINE_CHUNKS + threadIdx.x % WARP / 16;
-    load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), fragment);
-}
-
 // Both forms of multiply_k_tile() add the first `steps` steps of a stage to the sums.
 // `left(block, step)` is the chunk at which those rows start, in groups GROUP_BYTES apart.
 
@@ -85,19 +65,6 @@ INLINE void end_products(Fragments &sums, RunningProduct &) {
     pin_fragments(sums);
 }
 
-template <class Value> struct Rows { Value value; };
-
-// Rows that several products take are read from shared memory once.
-template <int GROUP_BYTES> INLINE auto rows_of(unsigned first_chunk) {
-    if constexpr (PART_COLUMNS < TILE_COLUMNS) {
-        Rows<unsigned[4]> rows;
-        load_rows<GROUP_BYTES>(first_chunk, rows.value);
-        return rows;
-    } else {
-        return Rows<unsigned long long>{describe_tile<GROUP_BYTES>(first_chunk)};
-    }
-}
-
 template <int GROUP_BYTES, int STEPS, class Left>
 INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduct &) {
     const unsigned right = chunk_number(right_k_tile(stage));
@@ -105,27 +72,18 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
     // The tensor cores keep only 14 bits of such a sum, so they are given one k-tile at a time.
 #pragma unroll
     for (int block = 0; block < GROUP_BLOCKS; block++) {
-        decltype(rows_of<GROUP_BYTES>(0)) rows[STEPS];
+        float part[TILE_COLUMNS / 8][4];
+        begin_products();
 #pragma unroll
         for (int step = 0; step < STEPS; step++)
-            rows[step] = rows_of<GROUP_BYTES>(left(block, step));
+            wgmma_tiles(part, describe_tile<GROUP_BYTES>(left(block, step)),
+                        describe_tile(right + 2 * step), step > 0);
+        commit_products();
+        wait_for_products<0>();
+        pin_sums(part);
 #pragma unroll
-        for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
-            float part[PART_COLUMNS / 8][4];
-            await_turn();
-            begin_products();
-#pragma unroll
-            for (int step = 0; step < STEPS; step++)
-                wgmma_tiles(part, rows[step].value,
-                            describe_tile(right + first * LINE_CHUNKS + 2 * step), step > 0);
-            commit_products();
-            pass_turn();
-            wait_for_products<0>();
-            pin_sums(part);
-#pragma unroll
-            for (int i = 0; i < PART_COLUMNS / 2; i++)
-                sums[block][first / 8 + i / 4][i % 4] += part[i / 4][i % 4];
-        }
+        for (int i = 0; i < TILE_COLUMNS / 2; i++)
+            sums[block][i / 4][i % 4] += part[i / 4][i % 4];
     }
 #else
     begin_products();
@@ -260,13 +218,18 @@ template <int COUNT> INLINE void move_operands(unsigned *operands) {
 template <int GROUP_BYTES, int STEPS, class Left>
 INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduct &running) {
     const unsigned right = chunk_number(right_k_tile(stage));
+    const unsigned row = threadIdx.x % GROUP_THREADS / WARP * 16 + threadIdx.x % 16;
+    const unsigned own =
+        row / 8 * (GROUP_BYTES / CHUNK_BYTES) + row % 8 * LINE_CHUNKS + threadIdx.x % WARP / 16;
 #pragma unroll
     for (int block = 0; block < GROUP_BLOCKS; block++) {
         unsigned high[STEPS][4];
         unsigned corrections[4 * STEPS];
 #pragma unroll
-        for (int step = 0; step < STEPS; step++)
-            load_rows<GROUP_BYTES>(left(block, step), high[step]);
+        for (int step = 0; step < STEPS; step++) {
+            const unsigned chunk = left(block, step) + own;
+            load_matrices(chunk_address(chunk ^ (chunk / LINE_CHUNKS % 8)), high[step]);
+        }
         split<true>(high[0], corrections);
 #pragma unroll
         for (int first = 0; first < TILE_COLUMNS; first += PART_COLUMNS) {
@@ -278,7 +241,8 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
                 move_operands<4 * STEPS>(high[0]);
                 move_operands<4 * STEPS>(corrections);
             }
-            await_turn();
+            if constexpr (TAKES_TURNS)
+                meet<MULTIPLIERS>(FIRST_TURN + threadIdx.x / GROUP_THREADS);
             begin_products();
 #pragma unroll
             for (int step = 0; step < STEPS; step++)
@@ -289,7 +253,8 @@ INLINE void multiply_k_tile(Left left, int stage, Fragments &sums, RunningProduc
             for (int step = 0; step < STEPS; step++)
                 wgmma_high(running.part, high[step], describe_tile(lines + 2 * step), true);
             commit_products();
-            pass_turn();
+            if constexpr (TAKES_TURNS)
+                pass_by<MULTIPLIERS>(FIRST_TURN + 1 - threadIdx.x / GROUP_THREADS);
             if constexpr (!DEFERS)
                 add_part(sums, running, number + 1);
         }

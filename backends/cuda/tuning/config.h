@@ -229,10 +229,9 @@ typedef struct gx_cuda_gemm_config {
     int64_t patch_offset;
 } gx_cuda_gemm_config;
 
-/* A wide tile's short sums are made in two halves, for which there are registers. */
-static inline int64_t gx_cuda_part_columns(gx_cuda_arithmetic arithmetic, int64_t columns) {
-    int64_t most = arithmetic == GX_CUDA_SPLIT_F32 ? 128 : arithmetic >= GX_CUDA_E4M3 ? 192 : 256;
-    return columns > most ? columns / 2 : columns;
+/* A wide tile's short sums of float32 are made in two halves, for which there are registers. */
+static inline int64_t gx_cuda_part_columns(int64_t columns) {
+    return columns > 128 ? columns / 2 : columns;
 }
 
 typedef struct gx_cuda_attention_config {

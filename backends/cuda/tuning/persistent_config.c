@@ -33,7 +33,6 @@ typedef struct search {
     gx_cuda_gemm_size size;
     gx_cuda_configs *list;
     int64_t element_bytes;
-    gx_cuda_arithmetic arithmetic;
     bool has_float8;
     double epilogue_operations; /* for each sum */
     double result_bytes;
@@ -127,21 +126,18 @@ static int64_t sums_per_thread(const gx_cuda_gemm_config *gemm) {
 /* A block of 384 threads starts with 168 registers for each, and one of 512 with 128. */
 static bool share_registers(const search *state, gx_cuda_gemm_config *gemm) {
     int64_t sums = sums_per_thread(gemm);
-    int64_t short_sums = gx_cuda_part_columns(state->arithmetic, gemm->columns) / 2;
     if (gemm->converters > 0) {
-        sums += short_sums;
+        sums += gx_cuda_part_columns(gemm->columns) / 2;
         bool is_large = sums > MOST_SPLIT_F32_SUMS && gemm->left_tma && gemm->right_tma;
         gemm->producer_registers = is_large ? 40 : 72;
         gemm->converter_registers = 40;
         gemm->consumer_registers = is_large ? 216 : 200;
         return sums <= (is_large ? MOST_FETCHED_F32_SUMS : MOST_SPLIT_F32_SUMS);
     }
-    sums += state->has_float8 ? short_sums : 0;
+    sums += state->has_float8 ? gemm->columns / 2 : 0;
     if (gemm->presplit)
-        sums += short_sums + (1 + gemm->defers) * SPLIT_ROW_REGISTERS;
+        sums += gx_cuda_part_columns(gemm->columns) / 2 + (1 + gemm->defers) * SPLIT_ROW_REGISTERS;
     bool only_tma = gemm->left_tma && gemm->right_tma;
-    if (state->has_float8 && 2 * short_sums < gemm->columns && !only_tma)
-        return false; /* the rows need the registers that the producers would */
     if (gemm->warps_down > 8) {
         gemm->producer_registers = only_tma ? 32 : 56;
         gemm->consumer_registers = (4L * 128 - gemm->producer_registers) / 3;
@@ -401,7 +397,6 @@ void gx_cuda_offer_persistent_gemm(const gx_cuda_problem *problem, gx_cuda_gemm_
     measure_epilogue(&state);
     int64_t run = gx_max((int64_t)gx_cuda_result_lanes(problem->algebra, problem->kernel), 2);
     bool splits_f32 = arithmetic == GX_CUDA_SPLIT_F32;
-    state.arithmetic = arithmetic;
     state.has_float8 = arithmetic >= GX_CUDA_E4M3;
     gx_cuda_config config = {GX_CUDA_PERSISTENT_GEMM, .arithmetic = arithmetic,
                              .gemm = {.warps_across = 1,

@@ -333,20 +333,27 @@ static void prepare_for_step(gx_scheduler *scheduler, gx_job *job) {
     find_pages(scheduler, job, 1);
 }
 
-/* Adds a sequence to the `rows` of the next steps. */
+static void swap_seats(gx_scheduler *scheduler, size_t row, size_t other) {
+    gx_sequence *sequences = cache_of(scheduler)->sequences;
+    gx_seat *seats = scheduler->seats;
+    gx_seat seat = seats[row];
+    seats[row] = seats[other];
+    seats[other] = seat;
+    gx_paged_swap(scheduler->paged, row, other);
+    seat.job->sequence = &sequences[other];
+    if (seats[row].job)
+        seats[row].job->sequence = &sequences[row];
+}
+
+/* Adds a sequence to the `rows` of the next steps. The longest come first, so that a GPU's
+ * attention does not end on them. */
 static void bring_forward(gx_scheduler *scheduler, size_t row) {
     gx_kv_cache *kv = cache_of(scheduler);
-    gx_seat *seats = scheduler->seats;
-    size_t front = kv->rows++;
-    if (row == front)
-        return;
-    gx_seat seat = seats[row];
-    seats[row] = seats[front];
-    seats[front] = seat;
-    gx_paged_swap(scheduler->paged, row, front);
-    seat.job->sequence = &kv->sequences[front];
-    if (seats[row].job)
-        seats[row].job->sequence = &kv->sequences[row];
+    size_t place = kv->rows++;
+    if (row != place)
+        swap_seats(scheduler, row, place);
+    for (; place > 0 && kv->sequences[place - 1].cached < kv->sequences[place].cached; place--)
+        swap_seats(scheduler, place, place - 1);
 }
 
 /* The suspects of a fault take a step each alone, which tells whose it was. */

@@ -293,16 +293,18 @@ static bool should_stream(const gx_cuda_problem *problem) {
     return !gx_dim_is_small(problem->algebra, kernel->attention.key.extent, SHORT_CACHE);
 }
 
-static bool fits_four_blocks(const gx_cuda_problem *problem, gx_cuda_attention_config tiling) {
+static bool fits_blocks(const gx_cuda_problem *problem, gx_cuda_attention_config tiling,
+                        int64_t blocks) {
     enum {
         RESERVED_BYTES = 1024 /* by the driver, for each block but the first */
     };
-    return 4 * stream_bytes(&tiling, problem->kernel->attention.operand_type) +
-               (int64_t)3 * RESERVED_BYTES <=
+    return blocks * stream_bytes(&tiling, problem->kernel->attention.operand_type) +
+               (blocks - 1) * RESERVED_BYTES <=
            problem->gpu->shared_bytes;
 }
 
-/* Many batches take smaller blocks, so that up to four for each SM start and end together. */
+/* Many batches take smaller blocks. Where four do not fit an SM, two larger ones beat three: those
+ * of short sequences make way for others, and those of long ones do not end on a few warps. */
 static bool offer_stream(const gx_cuda_problem *problem, const gx_cuda_attention_config *heads,
                          gx_cuda_configs *list) {
     const gx_kernel *kernel = problem->kernel;
@@ -314,10 +316,10 @@ static bool offer_stream(const gx_cuda_problem *problem, const gx_cuda_attention
     int64_t batches = gx_max(gx_cuda_size_class(problem->algebra, kernel->batch.extent, 8, 512), 1);
     gx_cuda_attention_config tiling =
         stream_with(problem, heads, batches, batches > sm_count ? 4 : 8);
-    gx_cuda_attention_config smaller = stream_with(problem, heads, batches, 3);
-    if (batches > 2 * sm_count && !fits_four_blocks(problem, tiling) &&
-        fits_four_blocks(problem, smaller))
-        tiling = smaller;
+    gx_cuda_attention_config larger = stream_with(problem, heads, batches, 6);
+    if (batches > 2 * sm_count && !fits_blocks(problem, tiling, 4) &&
+        fits_blocks(problem, larger, 2))
+        tiling = larger;
     offer(problem, GX_CUDA_FLASH_DECODE, stream_bytes(&tiling, kernel->attention.operand_type),
           tiling, 0, list);
     return true;

@@ -22,28 +22,50 @@ typedef struct machine {
     _Alignas(sizeof(vector)) vector rooms[OUT][BLOCK];
 } machine;
 
-GX_INLINE vector *vector_of(term of, int64_t lane, int64_t i) {
-    return (vector *)(of.first + (lane & of.moves) + i * of.stride);
+/* A term's vectors in a block, one after the other. */
+typedef struct cursor {
+    float *next;
+    int64_t stride;
+} cursor;
+
+GX_INLINE cursor start(const term *of, int64_t lane) {
+    return (cursor){of->first + (lane & of->moves), of->stride};
 }
 
-#define TERM(number) (*vector_of(terms[number], lane, i))
+/* Left to itself, the compiler works out all addresses first, and runs out of registers. */
+GX_INLINE vector *take(cursor *at) {
+    float *own = at->next;
+    __asm__("" : "+r"(own));
+    at->next = own + at->stride;
+    return (vector *)own;
+}
+
+#define TERM(number) (*take(&terms[number]))
 #define STEP(kind, statement)                                                                      \
     case GX_CPU_STEP_##kind: {                                                                     \
-        const term terms[] = {state->terms[step->terms[0]], state->terms[step->terms[1]],          \
-                              state->terms[step->terms[2]]};                                       \
+        cursor terms[] = {start(&state->terms[step->terms[0]], lane),                              \
+                          start(&state->terms[step->terms[1]], lane),                              \
+                          start(&state->terms[step->terms[2]], lane)};                             \
         (void)terms;                                                                               \
         UNROLLED                                                                                   \
-        for (int64_t i = 0; i < count; i++)                                                        \
+        for (int64_t i = 0; i < count; i++) {                                                      \
             (statement);                                                                           \
+            KEEP_IN_REGISTER(value[i]);                                                            \
+        }                                                                                          \
         break;                                                                                     \
     }
 
-/* Stores the first `kept` lanes of each vector. */
+/* Stores the first `kept` lanes of each vector. A chain starts with a load. */
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): it is one flat table
 GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int64_t kept) {
-    vector value[BLOCK] = {0};
-    const gx_cpu_step *end = state->chain->steps + state->chain->step_count;
-    for (const gx_cpu_step *step = state->chain->steps; step < end; step++) {
+    const gx_cpu_step *step = state->chain->steps;
+    const gx_cpu_step *end = step + state->chain->step_count;
+    vector value[BLOCK];
+    cursor first = start(&state->terms[step->terms[0]], lane);
+    UNROLLED
+    for (int64_t i = 0; i < count; i++)
+        value[i] = *take(&first);
+    while (++step < end) {
         switch (step->kind) {
             STEP(LOAD, value[i] = TERM(0))
             STEP(SAVE, TERM(0) = value[i])
@@ -76,13 +98,13 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
             __builtin_unreachable();
         }
     }
-    const term out = state->terms[OUT];
+    cursor out = start(&state->terms[OUT], lane);
     UNROLLED
     for (int64_t i = 0; i < count; i++) {
         if (kept >= WIDTH)
-            *vector_of(out, lane, i) = value[i];
+            *take(&out) = value[i];
         else
-            store_first((float *)vector_of(out, lane, i), value[i], kept);
+            store_first((float *)take(&out), value[i], kept);
     }
 }
 

@@ -1,5 +1,7 @@
 #include "backends/cpu/chains.h"
 
+#include "backends/cpu/steps.h"
+
 #include <math.h>
 
 /* A node as one step of a chain. */
@@ -54,6 +56,19 @@ static bool is_sigmoid(const gx_expr *quotient) {
            is_number(quotient->operands[1]->operands[1], 1);
 }
 
+static bool has_int32_lanes(const gx_cpu_node *node) {
+    return !gx_cpu_is_real(node->expr->type) && !gx_cpu_is_wide(node->expr->type);
+}
+
+/* Codes are dequantised as they are converted. */
+static operation conversion_of(const gx_cpu_node *integer) {
+    if (integer->expr->op == GX_EXPR_SUB && integer->expr->type == GX_I32 && integer->users == 1 &&
+        integer->operands[0]->group == integer->group)
+        return (operation){
+            GX_CPU_STEP_FROM_DIFFERENCE, 2, {integer->operands[0], integer->operands[1]}};
+    return (operation){GX_CPU_STEP_FROM_INTEGER, 1, {integer}};
+}
+
 static operation operation_of(const gx_cpu_node *node) {
     static const gx_cpu_step_kind kinds[GX_CPU_OP_COUNT] = {
         [GX_EXPR_ADD] = GX_CPU_STEP_ADD,      [GX_EXPR_SUB] = GX_CPU_STEP_SUBTRACT,
@@ -67,6 +82,8 @@ static operation operation_of(const gx_cpu_node *node) {
     const gx_cpu_node *const *own = node->operands;
     if (!expr || expr->type != GX_F32 || expr->op >= GX_CPU_OP_COUNT)
         return (operation){0};
+    if (expr->op == GX_EXPR_CAST && has_int32_lanes(own[0]))
+        return conversion_of(own[0]);
     if (expr->op == GX_EXPR_DIV && is_sigmoid(expr))
         return (operation){GX_CPU_STEP_SIGMOID, 1, {own[0]->operands[0]->operands[0]}, 1};
     for (size_t i = 0; expr->op == GX_EXPR_MUL && i < 2; i++)
@@ -177,7 +194,7 @@ static void compute(joiner *join, const gx_cpu_node *node) {
     if (own.kind == GX_CPU_STEP_NONE || is_at_hand(join, node)) {
         step.terms[0] = term_of(join, node);
     } else {
-        own = own.count == 2 ? arrange(join, own) : own;
+        own = own.count == 2 && own.kind != GX_CPU_STEP_FROM_DIFFERENCE ? arrange(join, own) : own;
         step.kind = (uint8_t)own.kind;
         own.count -= own.count == 2 && take_number(own, &step);
         for (size_t i = 1; i < own.count; i++)
@@ -190,17 +207,6 @@ static void compute(joiner *join, const gx_cpu_node *node) {
         save(join, note_of(join, node));
 }
 
-/* GELU adds 1 to erf, or 1/2 to half of it, which rounds away the last bits of a small one. */
-static void coarsen_erf(gx_cpu_step *steps, size_t count) {
-    for (size_t i = 0; i + 1 < count; i++) {
-        bool is_scaled = steps[i + 1].kind == GX_CPU_STEP_TIMES && i + 2 < count;
-        gx_cpu_step sum = steps[i + 1 + is_scaled];
-        if (steps[i].kind == GX_CPU_STEP_ERF && sum.kind == GX_CPU_STEP_PLUS &&
-            fabsf(sum.number) >= (is_scaled ? fabsf(steps[i + 1].number) : 1))
-            steps[i].kind = GX_CPU_STEP_COARSE_ERF;
-    }
-}
-
 /* A node that is no operation gives a chain that copies it. */
 static const gx_cpu_chained *make_chain(joiner *join, const gx_cpu_node *root) {
     *join = (joiner){join->arena, join->notes, join->chain + 1, .loose_ends = 1,
@@ -208,9 +214,8 @@ static const gx_cpu_chained *make_chain(joiner *join, const gx_cpu_node *root) {
     if (operation_of(root).kind != GX_CPU_STEP_NONE)
         take_in(join, root);
     compute(join, root);
-    coarsen_erf(join->steps.items, join->steps.count);
     join->made->chain.steps = join->steps.items;
-    join->made->chain.step_count = join->steps.count;
+    join->made->chain.step_count = gx_cpu_join_steps(join->steps.items, join->steps.count);
     return join->made;
 }
 
@@ -255,7 +260,7 @@ void gx_cpu_join_chains(gx_cpu_builder *build) {
             continue;
         node->chained = make_chain(&join, node);
         if (join.members > 1 || kind == GX_CPU_STEP_SIGMOID || kind == GX_CPU_STEP_SILU ||
-            kind == GX_CPU_STEP_KEEP_IF_LESS)
+            kind == GX_CPU_STEP_KEEP_IF_LESS || kind == GX_CPU_STEP_FROM_DIFFERENCE)
             node->kind = GX_CPU_CHAIN;
     }
     for (size_t i = 0; (program->left.value || program->bytes) && i < program->stores.count; i++) {

@@ -57,6 +57,7 @@ typedef struct gx_cpu_operation {
     gx_dtype stored;  /* for NARROW */
     gx_cpu_loop loop; /* if NULL, it goes lane by lane */
     gx_cpu_loop wrap; /* if not NULL, follows it, to keep the bits of a narrower type */
+    bool keeps_lanes; /* as they are, as a cast to a wider integer does */
 } gx_cpu_operation;
 
 /* Fills in the loops. */

@@ -64,6 +64,8 @@ gx_cpu_operation gx_cpu_prepare(const gx_cpu_loops *loops, gx_cpu_operation oper
                        op == GX_EXPR_AND || op == GX_EXPR_OR || op == GX_EXPR_XOR ||
                        op == GX_EXPR_SHIFT_RIGHT;
     operation.loop = find_loop(loops, &operation);
+    operation.keeps_lanes = op == GX_EXPR_CAST && operation.to == GX_I32 &&
+                            operation.loop == loops->integers[GX_EXPR_CAST];
     if (!operation.loop || keeps_range || !gx_dtype_is_integer(operation.to))
         return operation;
     if (operation.to == GX_U32)

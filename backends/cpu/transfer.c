@@ -15,6 +15,10 @@ static void load_row(const gx_cpu_place *from, void *lanes, int64_t row, int64_t
             int32_t code = ((uint8_t *)own.data)[offset / 2] >> (offset % 2 * 4) & 15;
             ((int32_t *)lanes)[lane] = (code ^ sign) - sign;
         }
+    } else if (own.stored == GX_U32 && gx_cpu_is_strided(&own) && own.offsets.step == 1) {
+        const uint32_t *restrict first = (uint32_t *)own.data + gx_cpu_offset_at(&own, row, 0);
+        for (int64_t lane = 0; lane < length; lane++)
+            ((int64_t *)lanes)[lane] = first[lane];
     } else if (own.stored == GX_U32) {
         for (int64_t lane = 0; lane < length; lane++)
             ((int64_t *)lanes)[lane] = ((uint32_t *)own.data)[gx_cpu_offset_at(&own, row, lane)];

@@ -150,6 +150,11 @@ void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx
         values[i] = i == 0 || i < count ? gx_cpu_evaluate(worker, node->operands[i]) : values[0];
         gx_cpu_copy_grid(&work.in[i], &values[i]->grid);
     }
+    if (node->operation.keeps_lanes) {
+        gx_cpu_copy_grid(&out->grid, &work.in[0]);
+        out->is_spare = values[0]->is_spare && node->users == 1;
+        return;
+    }
     gx_cpu_prepare_work(worker, node, &work);
     gx_cpu_shape shape = {work.length, work.height};
     bool is_aimed =

@@ -81,6 +81,8 @@ def test_functions_are_within_a_few_units_in_the_last_place(gx, path, rng):
 CHAINS = {
     "silu": "s = Sigmoid(a) y = Mul(a, s)",
     "gelu": "d = Div(a, c) e = Erf(d) f = Add(e, c) g = Mul(a, f) y = Mul(g, c)",
+    "hard_swish": "d = Add(a, c) e = Clip(d, z, c) f = Mul(a, e) g = Div(f, c) y = Add(g, a)",
+    "other_gate": "d = HardSigmoid(a) e = Mul(d, b) f = Erf(a) g = Add(f, c) y = Mul(g, e)",
     "reversed": "d = Sub(c, a) e = Abs(d) f = Add(e, c) g = Div(b, f) h = Sqrt(f) y = Sub(h, g)",
     "shared": "d = Mul(a, a) e = Tanh(d) f = Neg(d) g = Exp(f) h = Max(e, g, r) y = Min(h, d)",
     "bounds": "d = HardSwish(a) e = PRelu(d, b) f = LeakyRelu(a) y = Add(e, f)",
@@ -96,6 +98,7 @@ def test_chains_alone_and_after_a_matmul(gx, path, name):
         feeds = [{"x": (rows, columns), "r": (rows, 1)} for rows in (13, 1, 2, 4, 5, 40)]
         tables = {f"b{i}": normal(columns, seed=i, scale=0.1) for i in range(30)}
         tables |= {"b": (columns,), "c": np.float32(1.25), "w": normal(columns, 72, scale=0.1)}
+        tables["z"] = np.float32(0)
         text = f"{start} {chain}"
         used = {key: value for key, value in tables.items() if re.search(rf"\b{key}\b", text)}
         sweep_with_threads(gx, layer_model(text, feeds[0], **used), feeds)
@@ -110,6 +113,17 @@ def test_bounds_in_a_chain_keep_nan(gx, path):
         high=np.float32(6),
     )
     gx.matches(model, {"x": x}, "cpu", expected=[np.maximum(np.clip(-x, 0, 6), x)], rtol=0, atol=0)
+
+
+def test_gates_keep_what_is_not_finite(gx, path):
+    x = np.resize(np.float32([np.nan, -np.inf, np.inf, -4, -1, 0, 2, 9, 3e38]), (7, 50))
+    with np.errstate(invalid="ignore"):
+        wide = x.astype(np.float64)
+        hard = wide * np.clip(wide / 6 + 0.5, 0, 1)
+        gelu = wide * (1 + np.vectorize(math.erf)(wide / math.sqrt(2))) / 2
+    model = text_model("hard = HardSwish(x) gelu = Gelu(x)", {"x": x}, 20)
+    expected = [hard.astype(np.float32), gelu.astype(np.float32)]
+    gx.matches(model, {"x": x}, "cpu", expected=expected, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

@@ -33,6 +33,12 @@ typedef enum gx_cpu_step_kind {
     GX_CPU_STEP_COARSE_ERF,
     GX_CPU_STEP_SIGMOID,
     GX_CPU_STEP_SILU,
+    GX_CPU_STEP_FROM_INTEGER,    /* the value is an int32 */
+    GX_CPU_STEP_FROM_DIFFERENCE, /* of that and another */
+
+    /* The value times a function of it, by the step's `gate`. */
+    GX_CPU_STEP_HARD_GATE, /* scale * clamp(slope * value + offset, 0, most), as in HardSwish */
+    GX_CPU_STEP_ERF_GATE,  /* scale * (erf(slope * value) + offset), as in GELU */
 
     /* These take the step's `number`, which is not NaN. */
     GX_CPU_STEP_PLUS,
@@ -42,10 +48,18 @@ typedef enum gx_cpu_step_kind {
     GX_CPU_STEP_AT_LEAST
 } gx_cpu_step_kind;
 
+typedef struct gx_cpu_gate {
+    float slope;
+    float offset;
+    float most;
+    float scale;
+} gx_cpu_gate;
+
 typedef struct gx_cpu_step {
     uint8_t kind;
     uint8_t terms[3];
     float number;
+    gx_cpu_gate gate;
 } gx_cpu_step;
 
 typedef struct gx_cpu_chain {

@@ -40,6 +40,15 @@ GX_INLINE vector *take(cursor *at) {
     return (vector *)own;
 }
 
+GX_INLINE vector hard_gate(gx_cpu_gate gate, vector value) {
+    return gate.scale *
+           lesser(splat(gate.most), greater(splat(0), gate.slope * value + gate.offset));
+}
+
+GX_INLINE vector erf_gate(gx_cpu_gate gate, vector value) {
+    return gate.scale * (vector_coarse_erf(gate.slope * value) + gate.offset);
+}
+
 #define TERM(number) (*take(&terms[number]))
 #define STEP(kind, statement)                                                                      \
     case GX_CPU_STEP_##kind: {                                                                     \
@@ -94,6 +103,11 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
             STEP(COARSE_ERF, value[i] = vector_coarse_erf(value[i]))
             STEP(SIGMOID, value[i] = times_sigmoid(splat(1), value[i]))
             STEP(SILU, value[i] = times_sigmoid(value[i], value[i]))
+            STEP(FROM_INTEGER, value[i] = to_floats((integers)value[i]))
+            STEP(FROM_DIFFERENCE,
+                 value[i] = to_floats((integers)((words)value[i] - (words)TERM(0))))
+            STEP(HARD_GATE, value[i] *= hard_gate(step->gate, value[i]))
+            STEP(ERF_GATE, value[i] *= erf_gate(step->gate, value[i]))
         default:
             __builtin_unreachable();
         }

@@ -41,6 +41,16 @@ gx_stores gx_cpu_rewrite_stores(gx_algebra *algebra, gx_stores stores, const gx_
     return (gx_stores){items, stores.count};
 }
 
+gx_stores gx_cpu_unroll(gx_algebra *algebra, gx_stores stores, const gx_dim *index, size_t count) {
+    gx_store *items = GX_NEW_ARRAY(gx_algebra_arena(algebra), gx_store, count * stores.count);
+    for (size_t turn = 0; turn < count; turn++) {
+        const gx_dim *value = gx_dim_constant(algebra, (int64_t)turn);
+        gx_stores own = gx_cpu_rewrite_stores(algebra, stores, &(gx_rewrite){1, &index, &value});
+        memcpy(items + turn * stores.count, own.items, stores.count * sizeof *items);
+    }
+    return (gx_stores){items, count * stores.count};
+}
+
 gx_cpu_arrangement gx_cpu_split(gx_algebra *algebra, gx_stores stores, gx_axis flat,
                                 const gx_dim *period) {
     if (!period)
@@ -204,14 +214,7 @@ static bool try_pairing(digits *loop, gx_stores stores, gx_axis flat, gx_cpu_arr
     separate(loop, stores, flat);
     if (!has_condition_on(loop, loop->stores, 1U << digit))
         return false;
-    gx_store *items = GX_NEW_ARRAY(gx_algebra_arena(algebra), gx_store, 2 * stores.count);
-    for (size_t member = 0; member < 2; member++) {
-        const gx_dim *value = gx_dim_constant(algebra, (int64_t)member);
-        gx_stores own = gx_cpu_rewrite_stores(algebra, loop->stores,
-                                              &(gx_rewrite){1, &loop->axes[digit].index, &value});
-        memcpy(items + member * stores.count, own.items, stores.count * sizeof *items);
-    }
-    loop->stores = (gx_stores){items, 2 * stores.count};
+    loop->stores = gx_cpu_unroll(algebra, loop->stores, loop->axes[digit].index, 2);
     loop->axes[digit].extent = gx_dim_constant(algebra, 1);
     *out = deal(loop, 3, 2);
     return true;

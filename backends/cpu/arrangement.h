@@ -14,6 +14,9 @@ typedef struct gx_cpu_arrangement {
 
 gx_stores gx_cpu_rewrite_stores(gx_algebra *algebra, gx_stores stores, const gx_rewrite *rewrite);
 
+/* The stores for each of the first `count` values of a loop variable. */
+gx_stores gx_cpu_unroll(gx_algebra *algebra, gx_stores stores, const gx_dim *index, size_t count);
+
 /* Splits the loop at a period, or with NULL, not at all. */
 gx_cpu_arrangement gx_cpu_split(gx_algebra *algebra, gx_stores stores, gx_axis flat,
                                 const gx_dim *period);

@@ -40,6 +40,7 @@ static gx_status open_device(const gx_device_options *options, gx_device **out, 
                                                .packed_tokens = 1,
                                                .partial_length = PARTIAL_LENGTH,
                                                .evaluates_tiles = true,
+                                               .widest_layer = INT64_MAX,
                                                .panel_columns = path->products->panel_columns,
                                                .has_byte_products = true,
                                                .byte_panel_columns = path->bytes->panel_columns}};

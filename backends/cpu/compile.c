@@ -15,6 +15,10 @@ enum {
     BRANCHING_LANES = 128
 };
 
+enum {
+    MOST_STATES = 3 /* of a recurrent layer's unit */
+};
+
 /* ---- Stores ---- */
 
 /* A kernel's argument lies in a buffer of the thread's, which gets the slot after the last. */
@@ -328,6 +332,20 @@ static void look_at_weights(void *context, const gx_expr *expr) {
                            gx_dim_uses(look->build->algebra, expr->dim, kernel->row.index);
 }
 
+/* A row holds several states side by side, as an LSTM's hidden values and cells. With a store for
+ * each they share their gates. */
+static gx_cpu_arrangement separate_states(gx_algebra *algebra, gx_stores stores, gx_axis column) {
+    const gx_dim *periods[GX_CPU_MOST_PERIODS];
+    size_t count = gx_cpu_periods(algebra, stores, column, periods);
+    gx_cpu_arrangement states =
+        gx_cpu_split(algebra, stores, column, count ? periods[count - 1] : NULL);
+    int64_t parts = 0;
+    if (!gx_dim_is_constant(states.row.extent, &parts) || parts < 2 || parts > MOST_STATES)
+        return (gx_cpu_arrangement){stores, .column = column};
+    states.stores = gx_cpu_unroll(algebra, states.stores, states.row.index, (size_t)parts);
+    return states;
+}
+
 /* Rows that take turns between weights, as the directions of a layer do, go to separate batches, so
  * that all rows of a tile share theirs. */
 static void compile_recurrence(gx_cpu_builder *build) {
@@ -343,13 +361,30 @@ static void compile_recurrence(gx_cpu_builder *build) {
             build->program->batch = gx_cpu_axis_of(build, rows.column);
         }
     }
-    compile_stores(build, rows.stores, rows.row, kernel->column, false);
+    gx_cpu_arrangement states = separate_states(algebra, rows.stores, kernel->column);
+    compile_stores(build, states.stores, rows.row, states.column, false);
 }
 
 static void note_read(void *context, const gx_expr *expr) {
     gx_cpu_program *program = context;
     if (expr->op == GX_EXPR_READ && expr->slot < GX_CPU_COUNTED_SLOTS)
         program->overrun_slots |= UINT64_C(1) << expr->slot;
+}
+
+static void list_dependents(gx_arena *arena, gx_cpu_program *program) {
+    const uint64_t *groups = program->groups.items;
+    size_t count = 0;
+    for (size_t group = 0; group < program->groups.count; group++)
+        count += (size_t)__builtin_popcountll(groups[group]);
+    uint32_t *dependents = GX_NEW_ARRAY(arena, uint32_t, count);
+    uint32_t listed = 0;
+    for (size_t variable = 0; variable < GX_CPU_MOST_VARIABLES; variable++) {
+        for (size_t group = 0; group < program->groups.count; group++)
+            if (groups[group] >> variable & 1)
+                dependents[listed++] = (uint32_t)group;
+        program->dependents_start[variable + 1] = listed;
+    }
+    program->dependents = dependents;
 }
 
 gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_kernel *kernel,
@@ -385,6 +420,7 @@ gx_status gx_cpu_compile(gx_algebra *algebra, const gx_cpu_path *path, const gx_
     if (kernel->needed_rows && kernel->stores.count > 0)
         program->needed_rows = gx_cpu_value_node(&build, kernel->needed_rows, (gx_cpu_scope){0});
     gx_cpu_join_chains(&build);
+    list_dependents(build.arena, program);
     if (build.variable_count + 2 > GX_CPU_MOST_VARIABLES)
         return gx_fail(error, GX_UNSUPPORTED, "it has too many loops");
     *out = program;

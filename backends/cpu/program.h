@@ -176,7 +176,12 @@ typedef struct gx_cpu_program {
     size_t node_count;
     size_t room_bytes;
     GX_ARRAY(uint64_t) groups; /* the variables of each */
-    bool is_serial;            /* threads would get in each other's way */
+
+    /* The groups that depend on each variable lie from its start to that of the next. */
+    const uint32_t *dependents;
+    uint32_t dependents_start[GX_CPU_MOST_VARIABLES + 1];
+
+    bool is_serial; /* threads would get in each other's way */
 
     /* It uses tables and blends to keep its tiles full, and reads nothing past a buffer's end. A
      * product does not: it looks for operands that it can use where they lie. */

@@ -23,15 +23,16 @@ void gx_cpu_worker_reset(gx_cpu_worker *worker) {
 
 /* Every loop of a kernel comes by here. */
 void gx_cpu_set(gx_cpu_worker *worker, size_t variable, int64_t value) {
-    const uint64_t *groups = worker->program->groups.items;
-    size_t count = worker->program->groups.count;
+    const gx_cpu_program *program = worker->program;
+    const uint32_t *group = program->dependents + program->dependents_start[variable];
+    const uint32_t *end = program->dependents + program->dependents_start[variable + 1];
     uint64_t *versions = worker->versions;
     uint64_t clock = ++worker->clock;
     if (clock % TICKS_BETWEEN_CHECKS == 0 && gx_watch_check(worker->watch, NULL) != GX_OK)
         longjmp(*worker->escape, 1);
     worker->variables[variable] = value;
-    for (size_t group = 0; group < count; group++)
-        versions[group] = groups[group] >> variable & 1 ? clock : versions[group];
+    for (; group < end; group++)
+        versions[*group] = clock;
 }
 
 void gx_cpu_set_argument(gx_cpu_worker *worker, void *elements, int64_t origin) {

@@ -68,7 +68,8 @@ typedef struct gx_fusion_policy {
     /* If not 0, a deep product with few tiles is split along its depth for this many blocks. */
     int64_t depth_blocks;
 
-    /* The most units of a recurrent layer whose kernel has a use for a gx_cell; 0 for none. */
+    /* The most units of a recurrent layer that takes its gates and its state in one step, and has a
+     * gx_cell; 0 for none. */
     int64_t widest_layer;
 
     /* If not 0, weights are packed in panels of at most this many columns: see gx_panels. */

@@ -47,19 +47,20 @@ INLINE void arrive_expecting(unsigned long long &barrier, int bytes) {
         : "memory");
 }
 
-// Arrives once all that this thread has fetched so far is in shared memory, by asynchronous copies
-// or, if it says so, by plain stores too. Only those need a fence before their products.
+// Arrives once this thread's asynchronous copies so far are in shared memory, and if it says so,
+// once more for its plain stores. Only those need a fence before their products. The form of the
+// instruction that counts itself would do, but synccheck takes that for an arrival too many.
 template <bool HAS_STORES> INLINE void arrive_when_fetched(unsigned long long &barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+                 : "memory");
     if constexpr (HAS_STORES) {
-        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
-                     : "memory");
         publish_tiles();
         arrive(barrier);
-    } else {
-        asm volatile(
-            "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
-            : "memory");
     }
+}
+
+INLINE constexpr int arrivals_of(int threads, bool has_stores) {
+    return has_stores ? 2 * threads : threads;
 }
 
 // A place in a ring of SLOTS buffers that producers fill and consumers empty, both in order.

@@ -200,9 +200,12 @@ KERNEL_ENTRY(BLOCKS_PER_SM)(const Arguments arguments, const __grid_constant__ T
     }
     const Kernel kernel(arguments);
     if (threadIdx.x == 0) {
-        shared().query_ring.make(GROUP_THREADS + 1, CONSUMERS / WARP);
-        shared().key_ring.make(GROUP_THREADS, CONSUMERS / WARP);
-        shared().value_ring.make(GROUP_THREADS, CONSUMERS / WARP);
+        shared().query_ring.make(arrivals_of(GROUP_THREADS, QUERIES_LANES != DIRECT) + 1,
+                                 CONSUMERS / WARP);
+        shared().key_ring.make(arrivals_of(GROUP_THREADS, stores_keys(KEYS_LANES)),
+                               CONSUMERS / WARP);
+        shared().value_ring.make(arrivals_of(GROUP_THREADS, stores_keys(VALUES_LANES)),
+                                 CONSUMERS / WARP);
         publish_tiles();
     }
     __syncthreads();

@@ -159,6 +159,10 @@ INLINE Work find_work(const Kernel &kernel, index_t item, index_t &end_key) {
     return work;
 }
 
+INLINE constexpr bool stores_keys(int lanes) {
+    return !HAS_PAGES && lanes != DIRECT;
+}
+
 // TMA takes the whole tiles, so that the other warps rest. The last needs zeros beyond its end.
 template <auto METHOD, int LANES, class Tile>
 INLINE void fetch_keys(const Kernel &kernel, const TensorMap &map, index_t offset, Tile tile,
@@ -169,7 +173,7 @@ INLINE void fetch_keys(const Kernel &kernel, const TensorMap &map, index_t offse
     if (USES_TMA && first_key + TILE_KEYS <= end_key) {
         if (threadIdx.x == CONSUMERS) {
             arrive_expecting(ring.full[at.slot], Tile::BYTES);
-            arrive_for(GROUP_THREADS - 1, ring.full[at.slot]);
+            arrive_for(arrivals_of(GROUP_THREADS, stores_keys(LANES)) - 1, ring.full[at.slot]);
 #pragma unroll
             for (int panel = 0; panel < Tile::COUNT; panel++)
                 copy_spans<1>(tile.start + panel * Tile::PANEL_BYTES, map, offset + 64 * panel, 0,
@@ -183,7 +187,7 @@ INLINE void fetch_keys(const Kernel &kernel, const TensorMap &map, index_t offse
         tile.template fetch_paged<METHOD, KEY_RUN>(kernel, batch, first_key, end_key, length);
     else
         tile.template fetch<METHOD, LANES, KEY_RUN>(kernel, batch, first_key, end_key, length);
-    arrive_when_fetched<!HAS_PAGES && LANES != DIRECT>(ring.full[at.slot]);
+    arrive_when_fetched<stores_keys(LANES)>(ring.full[at.slot]);
 }
 
 #if HAS_PAGES

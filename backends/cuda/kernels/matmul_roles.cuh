@@ -1,8 +1,9 @@
 // The main loop on Hopper of a block that has one tile: what each of its warps does.
 
+constexpr bool STORES_K_TILES = LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT || IS_PADDED;
+
 INLINE void announce_k_tile(int stage) {
-    arrive_when_fetched<LEFT_LANES != DIRECT || RIGHT_LANES != DIRECT || IS_PADDED>(
-        barriers().k_tiles.full[stage]);
+    arrive_when_fetched<STORES_K_TILES>(barriers().k_tiles.full[stage]);
 }
 
 // Waits for the inputs, and fetches into the empty ring. Returns the number of k-tiles.
@@ -46,7 +47,7 @@ INLINE void multiply(const Kernel &kernel, const Place &place, Meanwhile meanwhi
                      Fragments &sums) {
     Cursor<STAGES> cursor;
     if (threadIdx.x == 0) {
-        make_barriers(PRODUCERS, MULTIPLIERS / WARP);
+        make_barriers(arrivals_of(PRODUCERS, STORES_K_TILES), MULTIPLIERS / WARP);
         make_barrier(barriers().inputs_ready, 1);
     }
     __syncthreads();

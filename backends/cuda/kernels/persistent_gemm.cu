@@ -11,6 +11,11 @@ constexpr int CONSUMERS = THREADS - PRODUCERS - CONVERTERS;
 constexpr bool IS_PINGPONG = MULTIPLIERS < CONSUMERS;
 constexpr bool COPIES_LEFT = !LEFT_HAS_MAP && !READS_PATCHES;
 constexpr bool COPIES_K_TILES = COPIES_LEFT || !RIGHT_HAS_MAP;
+constexpr bool STORES_K_TILES =
+    (COPIES_LEFT && (LEFT_LANES != DIRECT || IS_PADDED)) || RIGHT_LANES != DIRECT;
+#if READS_PATCHES
+constexpr bool STORES_PATCHES = PATCH_LANES != DIRECT || IS_PADDED;
+#endif
 constexpr bool HAS_MAPS = LEFT_HAS_MAP || RIGHT_HAS_MAP;
 constexpr int SHARE_SPANS = SPANS / MULTICAST;
 
@@ -149,9 +154,7 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
                 if constexpr (!RIGHT_HAS_MAP)
                     right.fetch(k_tile, cursor.slot);
                 if constexpr (COPIES_K_TILES)
-                    arrive_when_fetched<(COPIES_LEFT && (LEFT_LANES != DIRECT || IS_PADDED)) ||
-                                        RIGHT_LANES != DIRECT>(
-                        barriers().k_tiles.full[cursor.slot]);
+                    arrive_when_fetched<STORES_K_TILES>(barriers().k_tiles.full[cursor.slot]);
                 cursor.advance();
                 __syncwarp();
             }
@@ -162,8 +165,7 @@ INLINE void produce(const Kernel &kernel, const TensorMaps &maps) {
             barriers().patches.wait_until_free(patch);
             fetch_patch(kernel, place,
                         plain_div<index_t>(place.first_k_tile + first, PATCH_K_TILES), patch.slot);
-            arrive_when_fetched<PATCH_LANES != DIRECT || IS_PADDED>(
-                barriers().patches.full[patch.slot]);
+            arrive_when_fetched<STORES_PATCHES>(barriers().patches.full[patch.slot]);
             patch.advance();
             fetch(first, first + PATCH_K_TILES);
         }
@@ -252,9 +254,11 @@ KERNEL_ENTRY(1)(const Arguments arguments, const __grid_constant__ TensorMaps ma
     const Kernel kernel(arguments);
     kernel.prefetch_constants();
     if (threadIdx.x == 0) {
-        make_barriers(HAS_MAPS + COPIES_K_TILES * PRODUCERS, MULTICAST * MULTIPLIERS / WARP);
-        if constexpr (READS_PATCHES)
-            barriers().patches.make(PRODUCERS, MULTIPLIERS / WARP);
+        make_barriers(HAS_MAPS + COPIES_K_TILES * arrivals_of(PRODUCERS, STORES_K_TILES),
+                      MULTICAST * MULTIPLIERS / WARP);
+#if READS_PATCHES
+        barriers().patches.make(arrivals_of(PRODUCERS, STORES_PATCHES), MULTIPLIERS / WARP);
+#endif
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();

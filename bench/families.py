@@ -22,8 +22,9 @@ from .case import Figures, Place, Ready
 CHECKED_PROMPT, CHECKED_STEPS = 204, 5
 SHORT_PROMPT, LONG_PROMPT, STEPS = 512, 4096, 64
 SPEECH_PROMPT, SPEECH_TOKENS = 4, 100
-# The steps after it stay in one bucket of lengths. The first step in each is not yet recorded.
-SETTLED_SPEECH_PROMPT = 65
+# A step is recorded when its addresses come a second time, and an encoder's results alternate
+# between two places.
+SETTLING_RUNS = 5
 RUNS = 3
 
 
@@ -128,8 +129,9 @@ class _Ours:
         return 1000 * (times[0] - start), 1000 * (times[-1] - times[0])
 
 
-def _generate(name: str, place: Place, prompt: int, *more: str | Path) -> Any:
+def _generate(name: str, place: Place, *more: str | Path) -> Any:
     """`gx generate` on the model with few layers."""
+    prompt = checked_prompt(name)
     ids = [str(token) for token in tokens(prompt + CHECKED_STEPS)]
     options = ["--tokens", ",".join(ids[:prompt]), "--force", ",".join(ids[prompt:])]
     options += ["-n", str(CHECKED_STEPS + 1), "--ignore-eos", "--context", str(context(name))]
@@ -142,13 +144,12 @@ def _generate(name: str, place: Place, prompt: int, *more: str | Path) -> Any:
 
 def _logits(name: str, place: Place) -> list[Array]:
     output = place.folder / "ours"
-    _generate(name, place, checked_prompt(name), "-o", output)
+    _generate(name, place, "-o", output)
     return list(np.load(output / "logits.npy")[:, 0])
 
 
 def _check_warm_steps(name: str, place: Place) -> None:
-    prompt = SETTLED_SPEECH_PROMPT if is_speech(name) else CHECKED_PROMPT
-    warm = _generate(name, place, prompt, "--runs", "3")["warm"]
+    warm = _generate(name, place, "--runs", str(SETTLING_RUNS))["warm"]
     if place.backend != "cpu" and (warm["eager_launches"] or not warm["replays"]):
         raise Failure(f"a warm step is not one graph launch: {warm}")
 

@@ -69,6 +69,22 @@ static operation conversion_of(const gx_cpu_node *integer) {
     return (operation){GX_CPU_STEP_FROM_INTEGER, 1, {integer}};
 }
 
+/* A filter's tap is weight == 0 ? 0 : weight * value, so that it ignores an infinite value. */
+static operation tap_of(const gx_cpu_node *choice) {
+    const gx_cpu_node *test = choice->operands[0];
+    const gx_cpu_node *zero = choice->operands[1];
+    const gx_cpu_node *product = choice->operands[2];
+    if (test->expr->op != GX_EXPR_EQUAL || !is_number(test->expr->operands[1], 0) ||
+        !is_number(zero->expr, 0) || signbit(zero->expr->real) ||
+        product->expr->op != GX_EXPR_MUL || product->users > 1)
+        return (operation){0};
+    const gx_cpu_node *weight = test->operands[0];
+    size_t side = product->operands[0] == weight;
+    if (product->operands[1 - side] != weight)
+        return (operation){0};
+    return (operation){GX_CPU_STEP_WEIGH, 2, {product->operands[side], weight}};
+}
+
 static operation operation_of(const gx_cpu_node *node) {
     static const gx_cpu_step_kind kinds[GX_CPU_OP_COUNT] = {
         [GX_EXPR_ADD] = GX_CPU_STEP_ADD,      [GX_EXPR_SUB] = GX_CPU_STEP_SUBTRACT,
@@ -95,6 +111,8 @@ static operation operation_of(const gx_cpu_node *node) {
         return (operation){GX_CPU_STEP_KEEP_IF_LESS,
                            4,
                            {own[1], own[2], own[0]->operands[0], own[0]->operands[1]}};
+    if (expr->op == GX_EXPR_SELECT)
+        return tap_of(node);
     return (operation){kinds[expr->op], own[1] ? 2 : 1, {own[0], own[1]}};
 }
 
@@ -194,7 +212,8 @@ static void compute(joiner *join, const gx_cpu_node *node) {
     if (own.kind == GX_CPU_STEP_NONE || is_at_hand(join, node)) {
         step.terms[0] = term_of(join, node);
     } else {
-        own = own.count == 2 && own.kind != GX_CPU_STEP_FROM_DIFFERENCE ? arrange(join, own) : own;
+        bool can_swap = own.kind != GX_CPU_STEP_FROM_DIFFERENCE && own.kind != GX_CPU_STEP_WEIGH;
+        own = own.count == 2 && can_swap ? arrange(join, own) : own;
         step.kind = (uint8_t)own.kind;
         own.count -= own.count == 2 && take_number(own, &step);
         for (size_t i = 1; i < own.count; i++)
@@ -255,8 +274,9 @@ void gx_cpu_join_chains(gx_cpu_builder *build) {
     for (size_t i = build->values.count; i-- > 0;) {
         gx_cpu_node *node = build->values.items[i];
         gx_cpu_step_kind kind = operation_of(node).kind;
-        if (kind == GX_CPU_STEP_NONE || !node->moves[GX_CPU_LANES] ||
-            join.notes[node->id].is_absorbed)
+        bool moves =
+            node->moves[GX_CPU_LANES] || (node->moves[GX_CPU_ROWS] && program->fills_tiles);
+        if (kind == GX_CPU_STEP_NONE || !moves || join.notes[node->id].is_absorbed)
             continue;
         node->chained = make_chain(&join, node);
         if (join.members > 1 || kind == GX_CPU_STEP_SIGMOID || kind == GX_CPU_STEP_SILU ||

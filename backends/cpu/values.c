@@ -170,17 +170,24 @@ void gx_cpu_compute_operation(gx_cpu_worker *worker, const gx_cpu_node *node, gx
 static void run_chain(gx_cpu_worker *worker, const gx_cpu_node *node, gx_cpu_result *out) {
     gx_cpu_finish finish;
     bool along_lanes = false;
-    bool along_rows = false;
+    uint64_t pitches = 0;
     finish.chain = &node->chained->chain;
     for (size_t i = 0; i < finish.chain->input_count; i++) {
         gx_cpu_copy_grid(&finish.inputs[i],
                          &gx_cpu_evaluate(worker, node->chained->inputs[i])->grid);
         along_lanes |= finish.inputs[i].step != 0;
-        along_rows |= finish.inputs[i].pitch != 0;
+        pitches |= (uint64_t)finish.inputs[i].pitch;
     }
-    gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, along_rows, &out->grid);
+    gx_cpu_shape shape = gx_cpu_take_room(worker, node, along_lanes, pitches != 0, &out->grid);
     out->is_spare = !aim_at_target(worker, node, shape, &out->grid) && node->users == 1;
     gx_cpu_copy_grid(&finish.out, &out->grid);
+    if (!along_lanes && pitches == 1) { /* a column of neighbours runs as a row */
+        for (size_t i = 0; i < finish.chain->input_count; i++)
+            finish.inputs[i] = (gx_cpu_grid){finish.inputs[i].data, finish.inputs[i].pitch};
+        finish.out = (gx_cpu_grid){out->grid.data, 1};
+        out->grid.pitch = 1;
+        shape = (gx_cpu_shape){shape.height, 1};
+    }
     worker->products->finish(&finish, (gx_cpu_sums){.rows = shape.height, .columns = shape.length});
 }
 

@@ -22,6 +22,7 @@ typedef enum gx_cpu_step_kind {
     GX_CPU_STEP_MIN,
     GX_CPU_STEP_MAX,
     GX_CPU_STEP_KEEP_IF_LESS, /* term 1 < term 2 ? value : term 0 */
+    GX_CPU_STEP_WEIGH,        /* term 0 * value, but 0 where that term is */
     GX_CPU_STEP_NEGATE,
     GX_CPU_STEP_ABS,
     GX_CPU_STEP_SQRT,

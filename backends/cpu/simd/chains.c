@@ -49,6 +49,10 @@ GX_INLINE vector erf_gate(gx_cpu_gate gate, vector value) {
     return gate.scale * (vector_coarse_erf(gate.slope * value) + gate.offset);
 }
 
+GX_INLINE vector weighted(vector weight, vector value) {
+    return (vector)((integers)(weight * value) & (weight != 0));
+}
+
 #define TERM(number) (*take(&terms[number]))
 #define STEP(kind, statement)                                                                      \
     case GX_CPU_STEP_##kind: {                                                                     \
@@ -92,6 +96,7 @@ GX_INLINE void run_block(int64_t count, const machine *state, int64_t lane, int6
             STEP(AT_MOST, value[i] = lesser(splat(step->number), value[i]))
             STEP(AT_LEAST, value[i] = greater(splat(step->number), value[i]))
             STEP(KEEP_IF_LESS, value[i] = where_less(TERM(1), TERM(2), value[i], TERM(0)))
+            STEP(WEIGH, value[i] = weighted(TERM(0), value[i]))
             STEP(NEGATE, value[i] = -value[i])
             STEP(ABS, value[i] = magnitude(value[i]))
             STEP(SQRT, value[i] = square_root(value[i]))

@@ -240,3 +240,28 @@ def test_every_8_bit_float_is_read_exactly(gx, path, kind):
     x = np.arange(256, dtype=np.uint8).view(helper.tensor_dtype_to_np_dtype(kind))
     model = text_model("y = Cast<to = 1>(x)", {"x": x})
     assert_sweep(gx, "cpu", model, [{"x": x}], lambda x: [x.astype(np.float32)], options=EXACT)
+
+
+@pytest.mark.parametrize("axes", [(1, 2), (2, 3)])
+def test_a_tap_of_no_weight_ignores_an_infinity(graphexec, path, axes, rng):
+    x = expected = rng.standard_normal((2, 19, 37, 21), np.float32)
+    x[rng.random(x.shape) < 0.02] = np.inf
+    for axis in axes:
+        lines = np.repeat(np.moveaxis(expected, axis, 0), 2, 0)
+        expected = np.moveaxis((lines[:-1] + lines[1:]) / 2, 0, axis)
+    text = """y = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(
+        x, "", "", sizes)"""
+    model = text_model(text, {"x": x}, sizes=list(expected.shape))
+    (y,) = on_threads(graphexec, model, "cpu").run(None, {"x": fenced(x, True)})
+    np.testing.assert_allclose(y, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("pairs", [12, 16, 31])
+def test_halves_of_pairs_are_stored_between_each_other(graphexec, path, pairs, rng):
+    x = rng.standard_normal((2, 3, 5, 2 * pairs), np.float32)
+    turns = np.exp(1j * rng.standard_normal((2, 5, pairs))).astype(np.complex64)
+    feed = {"x": x, "cos": turns.real.copy(), "sin": turns.imag.copy()}
+    model = text_model("y = RotaryEmbedding<interleaved = 1>(x, cos, sin)", feed, 23)
+    (y,) = on_threads(graphexec, model, "cpu").run(None, feed)
+    expected = x.view(np.complex64) * turns[:, None]
+    np.testing.assert_allclose(y, expected.view(np.float32), atol=1e-6)

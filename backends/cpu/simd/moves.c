@@ -226,9 +226,23 @@ static void pick_evenly(walk to, walk from, gx_cpu_shape shape) {
     }
 }
 
+/* Picking goes down the rows, which is no order that the hardware fetches ahead in. */
+static void prefetch_rows(const walk *from, gx_cpu_shape shape) {
+    enum {
+        LINE = 16
+    };
+    int64_t span = from->table[shape.length - 1] - from->table[0];
+    for (int64_t row = 0; span <= MOST_WINDOWS * shape.length && row < shape.height; row++) {
+        const uint32_t *first = (uint32_t *)from->data + (start_of(from, row) + from->table[0]);
+        for (int64_t at = 0; at <= span; at += LINE)
+            __builtin_prefetch(first + at);
+    }
+}
+
 /* It gives up at the first vector whose elements lie far apart. */
 static void pick_by_table(walk to, walk from, gx_cpu_shape shape) {
     picking plan = {0};
+    prefetch_rows(&from, shape);
     for (; shape.length > 0; shape.length -= WIDTH, to.first += WIDTH, from.table += WIDTH) {
         plan_picking(&plan, from.table, 1, gx_min(WIDTH, shape.length));
         if (plan.windows > MOST_WINDOWS) {
@@ -249,7 +263,33 @@ static bool try_picking(walk to, walk from, gx_cpu_shape shape) {
         (from.table ? pick_by_table : pick_evenly)(to, from, shape);
     return is_worth_a_plan;
 }
+
+/* Neighbours go to every other place, as half of each pair does. The rest is not touched. */
+static bool try_spreading(walk to, walk from, gx_cpu_shape shape) {
+    const int64_t half = WIDTH / 2;
+    if (to.table || from.table || to.step != 2 || from.step != 1 || shape.length < half)
+        return false;
+    const integers lanes = lane_numbers();
+    const picking plan = {.lanes = set_of((lanes & 1) == 0),
+                          .takers = {set_of(lanes >= 0)},
+                          .readable = {set_of(first_lanes(half))},
+                          .places = lanes >> 1};
+    for (int64_t row = 0; row < shape.height; row++) {
+        uint32_t *out = (uint32_t *)row_of(4, &to, row);
+        const uint32_t *in = (const uint32_t *)row_of(4, &from, row);
+        for (int64_t done = 0; done < shape.length; done += half) {
+            int64_t lane = gx_min(done, shape.length - half);
+            pick(&plan, 1, out + 2 * lane, in + lane);
+        }
+    }
+    return true;
+}
 #else
+static bool try_spreading(walk to, walk from, gx_cpu_shape shape) {
+    (void)to, (void)from, (void)shape;
+    return false;
+}
+
 static bool try_picking(walk to, walk from, gx_cpu_shape shape) {
     (void)to, (void)from, (void)shape;
     return false;
@@ -291,6 +331,8 @@ GX_INLINE void move(int64_t size, walk to, walk from, gx_cpu_shape shape) {
             return;
         }
     }
+    if (size == 4 && try_spreading(to, from, shape))
+        return;
     if (can_turn && shape.length < gx_min(shape.height, 4) && to.pitch != 0) {
         to = turned(to);
         from = turned(from);

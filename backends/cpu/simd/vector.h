@@ -87,11 +87,15 @@ GX_INLINE vector with_sign_of(vector size, vector source) {
     return (vector)((words)size | ((words)source & 0x80000000U));
 }
 
-/* A mask of the first `count` lanes, from 0 to all. */
-GX_INLINE integers first_lanes(int64_t count) {
+GX_INLINE integers lane_numbers(void) {
     static const int32_t numbers[GX_CPU_VECTOR] = {0, 1, 2,  3,  4,  5,  6,  7,
                                                    8, 9, 10, 11, 12, 13, 14, 15};
-    return *(const integers *)numbers < (int32_t)count;
+    return *(const integers *)numbers;
+}
+
+/* A mask of the first `count` lanes, from 0 to all. */
+GX_INLINE integers first_lanes(int64_t count) {
+    return lane_numbers() < (int32_t)count;
 }
 
 /* Writes fewer lanes than all. */
